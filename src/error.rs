@@ -1,0 +1,107 @@
+//! The one error type. An error names the place, the evidence and the next move; `ui` prints it.
+
+use std::fmt;
+
+use serde::Serialize;
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    /// Bad usage, inventory, playbook or template.
+    Input,
+    /// A host did not answer, or its connection broke. A run may go on without it.
+    Unreachable,
+    /// Everything else that failed or was refused.
+    Failed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Error {
+    pub kind: Kind,
+    /// One line, in lower case, that starts with the place: `w2: ...` or `kpush.toml:12: ...`.
+    pub message: String,
+    pub evidence: Vec<String>,
+    pub help: Option<String>,
+    /// Further errors that were found in the same pass.
+    pub others: Vec<Error>,
+}
+
+impl Error {
+    fn new(kind: Kind, message: impl Into<String>) -> Self {
+        Self {
+            kind,
+            message: message.into(),
+            evidence: Vec::new(),
+            help: None,
+            others: Vec::new(),
+        }
+    }
+
+    pub fn input(message: impl Into<String>) -> Self {
+        Self::new(Kind::Input, message)
+    }
+
+    pub fn unreachable(message: impl Into<String>) -> Self {
+        Self::new(Kind::Unreachable, message)
+    }
+
+    pub fn failed(message: impl Into<String>) -> Self {
+        Self::new(Kind::Failed, message)
+    }
+
+    /// Adds each line of `text` that is not blank.
+    pub fn evidence(mut self, text: impl AsRef<str>) -> Self {
+        let lines = text.as_ref().lines().filter(|line| !line.trim().is_empty());
+        self.evidence.extend(lines.map(str::to_owned));
+        self
+    }
+
+    pub fn help(mut self, help: impl Into<String>) -> Self {
+        self.help = Some(help.into());
+        self
+    }
+
+    /// Puts the place in front of the message.
+    pub fn at(mut self, place: impl fmt::Display) -> Self {
+        self.message = format!("{place}: {}", self.message);
+        self
+    }
+
+    /// Fails with all of `errors` at once, unless there are none.
+    pub fn all(errors: impl IntoIterator<Item = Self>) -> Result<()> {
+        let mut flat = Vec::new();
+        for mut error in errors {
+            let others = std::mem::take(&mut error.others);
+            flat.push(error);
+            flat.extend(others);
+        }
+        let mut flat = flat.into_iter();
+        match flat.next() {
+            Some(first) => Err(Self {
+                others: flat.collect(),
+                ..first
+            }),
+            None => Ok(()),
+        }
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "error: {}", self.message)?;
+        for line in &self.evidence {
+            write!(f, "\n  {line}")?;
+        }
+        if let Some(help) = &self.help {
+            write!(f, "\nhelp: {help}")?;
+        }
+        for other in &self.others {
+            write!(f, "\n\n{other}")?;
+        }
+        Ok(())
+    }
+}
+
+impl std::error::Error for Error {}

@@ -1,0 +1,5 @@
+//! The operator's description of the cluster.
+
+mod model;
+
+pub use model::*;
