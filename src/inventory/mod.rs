@@ -1,5 +1,87 @@
-//! The operator's description of the cluster.
+//! The operator's description of the cluster, from the bytes of a file to an [`Inventory`].
+//!
+//! Nothing here does I/O. An inventory comes out only if the whole file is sound; otherwise every
+//! problem is reported at once, each with its line.
 
+mod address;
+mod artifacts;
+mod edit;
+mod encoding;
+mod forms;
+mod hosts;
 mod model;
+mod reader;
+mod report;
+mod sections;
+mod settings;
+mod starter;
+mod syntax;
+#[cfg(test)]
+mod tests;
 
+pub use edit::with_version;
+pub use encoding::decode;
+pub use forms::parse_version;
 pub use model::*;
+pub use starter::starter;
+
+use crate::error::{Error, Result};
+use reader::Table;
+use report::Report;
+
+/// The size of the largest inventory that [`parse`] takes.
+pub const MAX_BYTES: usize = 16 << 20;
+
+const KEYS: &[&str] = &[
+    "cluster",
+    "network",
+    "ssh",
+    "masters",
+    "pools",
+    "artifacts",
+    "images",
+    "components",
+    "addons",
+    "rollout",
+    "vars",
+    "tokens",
+];
+
+/// Reads and checks an inventory. `file` is only for messages.
+pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
+    if bytes.len() > MAX_BYTES {
+        let cause = format!("the inventory is over the limit of {} MB", MAX_BYTES >> 20);
+        return Err(Error::input(cause)
+            .at(file)
+            .help("check that this is the right file, and move bulky `vars` into templates"));
+    }
+    let typed = decode(bytes, file)?;
+    let mended = syntax::mend(&typed);
+    let report = Report::new(file, &typed, &mended.text);
+    let document = syntax::parse(&mended, &report);
+    let inventory = document.and_then(|document| read(&Table::root(&document, &report, KEYS)));
+    report.finish()?;
+    inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(file))
+}
+
+/// Reads every section before giving up on any, so that one pass finds all problems.
+fn read(root: &Table) -> Option<Inventory> {
+    root.unsupported("tokens");
+    let cluster = sections::cluster(root);
+    let (mut hosts, pools) = hosts::read(root);
+    let network = sections::network(root, &hosts);
+    let addons = sections::addons(root, &mut hosts);
+    let artifacts = artifacts::read(root, cluster.as_ref().map(|cluster| &cluster.kubernetes));
+    let images = sections::images(root);
+    let rollout = sections::rollout(root);
+    Some(Inventory {
+        cluster: cluster?,
+        network: network?,
+        hosts: hosts.into_iter().map(|listed| listed.host).collect(),
+        pools,
+        artifacts,
+        images,
+        addons,
+        rollout,
+    })
+}

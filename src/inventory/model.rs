@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use semver::Version;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
 use crate::names::{Arch, Digest, HostName};
@@ -197,8 +197,25 @@ pub struct Addons {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Rollout {
     /// Replaces the time limit of every built-in gate.
+    #[serde(serialize_with = "optional_duration")]
     pub gate_timeout: Option<Duration>,
     /// How long a restarted node must stay healthy before the rollout moves on.
+    #[serde(serialize_with = "duration")]
     pub hold: Duration,
+    #[serde(serialize_with = "duration")]
     pub drain_timeout: Duration,
+}
+
+fn duration<S: Serializer>(value: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(&humantime::format_duration(*value))
+}
+
+fn optional_duration<S: Serializer>(
+    value: &Option<Duration>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    match value {
+        Some(value) => duration(value, serializer),
+        None => serializer.serialize_none(),
+    }
 }

@@ -1,0 +1,193 @@
+//! Addresses as people type them: `user@host:port`, and ranges such as `198.51.100.[21:29]`.
+//!
+//! No user or host that comes out can be taken for an option or means anything to a shell.
+
+use std::fmt;
+use std::net::Ipv6Addr;
+
+use super::forms::{self, Checked, is_numeric, is_word, not_a};
+use super::hosts::{MAX_HOSTS, too_many_hosts};
+use super::model::Endpoint;
+use super::report::Problem;
+
+/// Room for a name, a user, a DNS name and a port; it bounds what a range multiplies.
+const MAX_PATTERN: usize = 512;
+
+pub(super) struct Target {
+    pub user: Option<String>,
+    pub host: String,
+    pub port: Option<u16>,
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(user) = &self.user {
+            write!(f, "{user}@")?;
+        }
+        if self.host.contains(':') {
+            write!(f, "[{}]", self.host)?;
+        } else {
+            f.write_str(&self.host)?;
+        }
+        self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
+    }
+}
+
+pub(super) fn target(text: &str) -> Checked<Target> {
+    let text = text.trim();
+    let text = text.strip_prefix("ssh://").unwrap_or(text);
+    let (name, rest) = text
+        .rsplit_once('@')
+        .map_or((None, text), |(a, b)| (Some(a), b));
+    let (address, port) = match rest.rsplit_once(':') {
+        Some((address, port)) if ipv6(rest).is_none() && !rest.contains("://") => {
+            (address, Some(port))
+        }
+        _ => (rest, None),
+    };
+    Ok(Target {
+        user: name.map(|name| user(name.trim())).transpose()?,
+        host: host(address.trim())?,
+        port: port.map(|port| forms::port(port.trim())).transpose()?,
+    })
+}
+
+/// Directory services have users such as `ops@corp.example`.
+pub(super) fn user(text: &str) -> Checked<String> {
+    if is_word(text, "._-@") {
+        return Ok(text.to_owned());
+    }
+    // The text is left out of the cause, as it may be `user:password`.
+    let help = "use letters, digits and `._-@`, and do not start with `-`";
+    Err(Problem::new("not a valid user name", help))
+}
+
+fn ipv6(text: &str) -> Option<Ipv6Addr> {
+    let inner = text
+        .strip_prefix('[')
+        .and_then(|text| text.strip_suffix(']'));
+    inner.unwrap_or(text).parse().ok()
+}
+
+fn host(text: &str) -> Checked<String> {
+    if let Some(address) = ipv6(text) {
+        Ok(address.to_string())
+    } else if text.len() > 253 || !is_word(text, "._-") {
+        let help = "write one IP address, DNS name or SSH alias, in letters, digits and `._-`, \
+                    not starting with `-`";
+        Err(not_a(text, "an address", help))
+    } else if is_numeric(text) {
+        forms::ipv4(text).map(|address| address.to_string())
+    } else {
+        Ok(text.to_ascii_lowercase())
+    }
+}
+
+/// A chain of bastions, as `ssh -J` takes it.
+pub(super) fn jump(text: &str) -> Checked<String> {
+    let hops = text
+        .split(',')
+        .map(|hop| target(hop).map(|hop| hop.to_string()));
+    Ok(hops.collect::<Checked<Vec<_>>>()?.join(","))
+}
+
+pub(super) fn endpoint(text: &str) -> Checked<Endpoint> {
+    let lower = text.trim_end_matches('/').to_ascii_lowercase();
+    let (rest, default_port) = match lower.strip_prefix("https://") {
+        Some(rest) => (rest, "443"),
+        None => (&*lower, "6443"),
+    };
+    let (host, port) = rest.rsplit_once(':').unwrap_or((rest, default_port));
+    let host = forms::dns_name(host).or_else(|_| forms::ipv4(host).map(|ip| ip.to_string()));
+    match (host, forms::port(port)) {
+        (Ok(host), Ok(port)) => Ok(Endpoint { host, port }),
+        _ => {
+            let help = "write a DNS name or an IPv4 address and a port: \"k8s.example:6443\"";
+            Err(not_a(text, "an endpoint", help))
+        }
+    }
+}
+
+/// A registry's name, with its port if it has one.
+pub(super) fn registry(text: &str) -> Checked<String> {
+    let plain = target(text).ok().filter(|target| target.user.is_none());
+    let help = "write its name alone, such as \"registry.example\"";
+    plain
+        .map(|target| target.to_string())
+        .ok_or_else(|| not_a(text, "a registry", help))
+}
+
+/// Text with at most one `[FIRST:LAST]` in it, whose length is known before it is spelled out.
+pub(super) struct Pattern {
+    before: String,
+    numbers: Option<std::ops::RangeInclusive<u32>>,
+    /// `[01:10]` keeps its zeros.
+    width: usize,
+    after: String,
+}
+
+impl Pattern {
+    pub fn parse(text: &str) -> Checked<Self> {
+        if text.len() > MAX_PATTERN {
+            let cause = format!("longer than {MAX_PATTERN} characters");
+            return Err(Problem::new(cause, "list each host as an item of its own"));
+        }
+        let (before, rest) = text.split_once('[').unwrap_or((text, ""));
+        let (inside, after) = rest.split_once(']').unwrap_or_default();
+        if before == text || ipv6(inside).is_some() {
+            return Ok(Self {
+                before: text.to_owned(),
+                numbers: None,
+                width: 0,
+                after: String::new(),
+            });
+        }
+        let (first, last) = inside.split_once(':').unwrap_or_default();
+        let (first, last) = (first.trim(), last.trim());
+        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), after.contains('['))
+        else {
+            let help = "write one [FIRST:LAST], such as \"198.51.100.[21:29]\"";
+            return Err(not_a(text, "a valid range", help));
+        };
+        if low > high {
+            let cause = format!("the range [{first}:{last}] runs backwards");
+            return Err(Problem::new(
+                cause,
+                format!("did you mean [{last}:{first}]?"),
+            ));
+        }
+        if (high - low) as usize >= MAX_HOSTS {
+            return Err(too_many_hosts());
+        }
+        Ok(Self {
+            before: before.to_owned(),
+            numbers: Some(low..=high),
+            width: if first.starts_with('0') {
+                first.len()
+            } else {
+                0
+            },
+            after: after.to_owned(),
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.numbers.clone().map_or(1, Iterator::count)
+    }
+
+    /// Each text that the pattern stands for, in the form that `form` checks.
+    pub fn expand<T>(&self, form: impl Fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
+        let Self {
+            before,
+            numbers,
+            width,
+            after,
+        } = self;
+        match numbers.clone() {
+            Some(numbers) => numbers
+                .map(|n| form(&format!("{before}{n:0width$}{after}")))
+                .collect(),
+            None => Ok(vec![form(before)?]),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Reads `[artifacts]`. Each artifact has exactly one source; whether kpush knows its name is
+//! for the playbooks to say.
+
+use std::collections::BTreeMap;
+
+use semver::Version;
+
+use super::forms::{self, Checked, not_a};
+use super::model::{Artifact, Source};
+use super::reader::{Node, Table};
+use super::report::Problem;
+use crate::names::{Arch, Digest};
+
+pub(super) const SOURCE_KEYS: [&str; 4] = ["path", "url", "image", "mirror"];
+
+pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<String, Artifact> {
+    let mut artifacts = BTreeMap::new();
+    for (name, node) in root.named("artifacts", forms::name) {
+        let artifact = if node.value().is_table() {
+            from_table(&node, kubernetes.filter(|_| name == "kubernetes"))
+        } else {
+            node.parse(from_text).unwrap_or_default()
+        };
+        artifacts.insert(name, artifact);
+    }
+    artifacts
+}
+
+fn from_text(text: &str) -> Checked<Artifact> {
+    if text.eq_ignore_ascii_case("host") {
+        return Ok(Artifact {
+            source: Source::Host,
+            ..Artifact::default()
+        });
+    }
+    let key = if forms::version(text).is_ok() {
+        "version"
+    } else if text.contains("://") {
+        "url"
+    } else {
+        "path"
+    };
+    let help = format!("write \"host\", or {{ {key} = {text:?} }}");
+    Err(Problem::new("expected \"host\" or a table", help))
+}
+
+fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
+    let table = node.table(&[&["version", "sha256"][..], &SOURCE_KEYS].concat());
+    let version = table.parse("version", |text| match (forms::version(text)?, required) {
+        (version, Some(required)) if version != *required => Err(Problem::new(
+            format!("{version} differs from cluster.kubernetes, which is {required}"),
+            "remove this version; cluster.kubernetes is enough",
+        )),
+        (version, _) => Ok(version),
+    });
+    let given: Vec<_> = SOURCE_KEYS
+        .into_iter()
+        .filter(|key| table.get(key).is_some())
+        .collect();
+    if given.len() > 1 {
+        node.refuse(
+            format!("has more than one source: {}", given.join(", ")),
+            "keep one of them",
+        );
+    }
+    let source = (table.parse("path", forms::path).map(Source::Path))
+        .or(table.parse("url", forms::url).map(Source::Url))
+        .or(table.parse("image", image).map(Source::Image))
+        .or(table.parse("mirror", forms::origin).map(Source::Mirror));
+    Artifact {
+        version,
+        source: source.unwrap_or_default(),
+        sha256: table.get("sha256").map(digests).unwrap_or_default(),
+    }
+}
+
+/// Looser than an image reference, since it may be the path of an archive.
+fn image(text: &str) -> Checked<String> {
+    if text.is_empty() {
+        return Err(Problem::new(
+            "the image is empty",
+            "name a reference or an image archive",
+        ));
+    }
+    Ok(text.to_owned())
+}
+
+fn digests(node: &Node) -> BTreeMap<Arch, Digest> {
+    let digest = |text: &str| {
+        let help = "paste the 64 hexadecimal digits that `sha256sum` prints";
+        text.parse::<Digest>()
+            .map_err(|_| not_a(text, "a SHA-256 digest", help))
+    };
+    if !node.value().is_table() {
+        let both = |digest: Digest| [(Arch::Amd64, digest.clone()), (Arch::Arm64, digest)].into();
+        return node.parse(digest).map(both).unwrap_or_default();
+    }
+    let arch = |text: &str| match text.parse::<Arch>() {
+        Ok(arch) => Ok(arch.to_string()),
+        Err(_) => Err(not_a(text, "an architecture", "choose from amd64, arm64")),
+    };
+    let entries = node.named(arch).into_iter();
+    entries
+        .filter_map(|(arch, node)| Some((arch.parse().ok()?, node.parse(digest)?)))
+        .collect()
+}

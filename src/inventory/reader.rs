@@ -1,0 +1,332 @@
+//! Typed access to a parsed document, with the place of every value.
+//!
+//! A value that is there but cannot be had has been reported, so callers carry on without it.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Map, Number, Value};
+use toml::de::{DeTable, DeValue};
+
+use super::forms::Checked;
+use super::report::{Problem, Report, clip};
+use super::syntax::is_space;
+use crate::names::closest;
+
+/// Keys that people bring from other installers, each with kpush's word for it.
+const SYNONYMS: &[(&str, &str)] = &[
+    ("control_plane", "masters"),
+    ("host", "address"),
+    ("hostname", "name"),
+    ("identity_file", "key"),
+    ("ip", "address"),
+    ("nodes", "hosts"),
+    ("pod_cidr", "pods"),
+    ("private_key", "key"),
+    ("service_cidr", "services"),
+    ("username", "user"),
+    ("version", "kubernetes"),
+    ("workers", "pools"),
+];
+
+/// No key or choice is longer, which keeps paths short and the search for a slip cheap.
+const MAX_WORD: usize = 64;
+
+#[derive(Clone)]
+pub(super) struct Node<'a> {
+    report: &'a Report<'a>,
+    value: &'a DeValue<'a>,
+    offset: usize,
+    /// The dotted keys that lead here.
+    path: String,
+}
+
+impl<'a> Node<'a> {
+    pub fn line(&self) -> usize {
+        self.report.line(self.offset)
+    }
+
+    pub fn value(&self) -> &'a DeValue<'a> {
+        self.value
+    }
+
+    pub fn refuse(&self, cause: impl AsRef<str>, help: impl Into<String>) {
+        let cause = format!("{}: {}", self.path, cause.as_ref());
+        self.report
+            .add(Some(self.offset), Problem::new(cause, help));
+    }
+
+    pub fn check<T>(&self, checked: Checked<T>) -> Option<T> {
+        checked
+            .map_err(|problem| self.refuse(problem.cause, problem.help))
+            .ok()
+    }
+
+    pub fn unsupported(&self, help: impl Into<String>) {
+        self.refuse("not supported by this version of kpush", help);
+    }
+
+    fn expected<T>(&self, what: &str, help: impl Into<String>) -> Option<T> {
+        let found = match self.value {
+            DeValue::String(_) => "text",
+            DeValue::Integer(_) | DeValue::Float(_) => "a number",
+            DeValue::Boolean(_) => "a boolean",
+            DeValue::Datetime(_) => "a date or time",
+            DeValue::Array(_) => "a list",
+            DeValue::Table(_) => "a table",
+        };
+        self.refuse(format!("expected {what}, found {found}"), help);
+        None
+    }
+
+    fn printable(&self, text: &str) -> Option<String> {
+        // YAML takes the two Unicode separators for line breaks.
+        let control = |next: &char| next.is_control() || matches!(next, '\u{2028}' | '\u{2029}');
+        let Some(character) = text.chars().find(control) else {
+            return Some(text.to_owned());
+        };
+        self.refuse(
+            format!("holds the control character {character:?}"),
+            "remove it; if a backslash was meant, put the text in single quotes",
+        );
+        None
+    }
+
+    /// A string, a number or a boolean as text, with its spaces.
+    pub fn verbatim(&self) -> Option<String> {
+        match self.value {
+            DeValue::String(text) => self.printable(text),
+            DeValue::Integer(_) => self.json().map(|number| number.to_string()),
+            // As written, since 1.30 and 1.3 are the same number.
+            DeValue::Float(number) => Some(number.as_str().to_owned()),
+            DeValue::Boolean(value) => Some(value.to_string()),
+            DeValue::Table(_) => self.expected(
+                "one value",
+                "write key = \"value\", and put a key that holds dots in quotes",
+            ),
+            _ => self.expected("one value", "write one value, in quotes"),
+        }
+    }
+
+    /// The value's text without stray spaces, in the form that `form` checks.
+    pub fn parse<T>(&self, form: impl FnOnce(&str) -> Checked<T>) -> Option<T> {
+        let text = match self.value {
+            DeValue::String(text) => self.printable(text.trim_matches(is_space))?,
+            _ => self.verbatim()?,
+        };
+        self.check(form(&text))
+    }
+
+    /// A list's items. One value alone is a list of one.
+    pub fn items(&self) -> Vec<Self> {
+        let DeValue::Array(items) = self.value else {
+            return vec![self.clone()];
+        };
+        let item = |item: &'a toml::Spanned<DeValue<'a>>| Self {
+            value: item.get_ref(),
+            offset: item.span().start,
+            ..self.clone()
+        };
+        items.iter().map(item).collect()
+    }
+
+    fn as_table(&self) -> Option<&'a DeTable<'a>> {
+        let help = || format!("write [{}] or {{ key = \"value\" }}", self.path);
+        self.value
+            .as_table()
+            .or_else(|| self.expected("a table", help()))
+    }
+
+    /// A table's keys and values, in the order written.
+    pub fn entries(&self) -> Vec<(&'a str, Self)> {
+        let mut entries = Vec::new();
+        for (key, value) in self.as_table().into_iter().flatten() {
+            let node = Self {
+                report: self.report,
+                value: value.get_ref(),
+                offset: key.span().start,
+                path: join(&self.path, key.get_ref()),
+            };
+            entries.push((&**key.get_ref(), node));
+        }
+        entries.sort_by_key(|(_, node)| node.offset);
+        entries
+    }
+
+    /// The entries of a table whose keys the user chooses, each key in the form that `form` checks.
+    pub fn named(&self, form: impl Fn(&str) -> Checked<String>) -> Vec<(String, Self)> {
+        let mut lines = BTreeMap::new();
+        let mut named = Vec::new();
+        for (key, node) in self.entries() {
+            let Some(name) = node.check(form(key.trim_matches(is_space))) else {
+                continue;
+            };
+            match lines.insert(name.clone(), node.line()) {
+                Some(line) => node.refuse(
+                    format!("`{name}` is already set on line {line}"),
+                    "remove one of the two",
+                ),
+                None => named.push((name, node)),
+            }
+        }
+        named
+    }
+
+    /// A table whose keys must be among `keys`.
+    pub fn table(&self, keys: &[&str]) -> Table<'a> {
+        let mut table = Table {
+            report: self.report,
+            path: self.path.clone(),
+            offset: (!self.path.is_empty()).then_some(self.offset),
+            entries: BTreeMap::new(),
+            explained: Vec::new(),
+        };
+        if !self.value.is_table() {
+            table.explained.extend(keys.iter().map(ToString::to_string));
+        }
+        for (key, node) in self.entries() {
+            if keys.contains(&key) {
+                table.entries.insert(key, node);
+                continue;
+            }
+            let meant = synonym(key, keys).or_else(|| slip(key, keys));
+            table.explained.extend(meant.map(str::to_owned));
+            node.refuse(
+                "unknown key",
+                match meant {
+                    Some("pools") => "did you mean `pools`, as in [pools.workers]?".to_owned(),
+                    Some(meant) => format!("did you mean `{meant}`?"),
+                    None => format!("the keys here are {}", keys.join(", ")),
+                },
+            );
+        }
+        table
+    }
+
+    /// A table of anything at all, for `vars` and `config`.
+    pub fn object(&self) -> Map<String, Value> {
+        let entries = self.entries().into_iter();
+        entries
+            .filter_map(|(key, node)| Some((key.to_owned(), node.json()?)))
+            .collect()
+    }
+
+    fn json(&self) -> Option<Value> {
+        let number = match self.value {
+            DeValue::String(text) => return Some(Value::from(&**text)),
+            DeValue::Boolean(value) => return Some(Value::from(*value)),
+            DeValue::Datetime(time) => return Some(Value::from(time.to_string())),
+            DeValue::Array(_) => return Some(self.items().iter().filter_map(Self::json).collect()),
+            DeValue::Table(_) => return Some(Value::Object(self.object())),
+            DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
+                .ok()
+                .map(Number::from),
+            DeValue::Float(number) => number.as_str().parse().ok().and_then(Number::from_f64),
+        };
+        if number.is_none() {
+            self.refuse(
+                "the number is out of range",
+                "put it in quotes to keep it as text",
+            );
+        }
+        number.map(Value::Number)
+    }
+}
+
+/// A table with fixed keys. One that the file lacks reads as empty.
+pub(super) struct Table<'a> {
+    report: &'a Report<'a>,
+    path: String,
+    offset: Option<usize>,
+    entries: BTreeMap<&'a str, Node<'a>>,
+    /// Keys whose absence an earlier error accounts for, such as a misspelling.
+    explained: Vec<String>,
+}
+
+impl<'a> Table<'a> {
+    pub fn root(value: &'a DeValue<'a>, report: &'a Report<'a>, keys: &[&str]) -> Self {
+        let node = Node {
+            report,
+            value,
+            offset: 0,
+            path: String::new(),
+        };
+        node.table(keys)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Node<'a>> {
+        self.entries.get(key)
+    }
+
+    pub fn parse<T>(&self, key: &str, form: impl FnOnce(&str) -> Checked<T>) -> Option<T> {
+        self.get(key)?.parse(form)
+    }
+
+    pub fn list<T>(&self, key: &str, form: impl Fn(&str) -> Checked<T>) -> Vec<T> {
+        let items = self.get(key).map(Node::items).unwrap_or_default();
+        items.iter().filter_map(|item| item.parse(&form)).collect()
+    }
+
+    pub fn named(
+        &self,
+        key: &str,
+        form: impl Fn(&str) -> Checked<String>,
+    ) -> Vec<(String, Node<'a>)> {
+        self.get(key)
+            .map(|node| node.named(form))
+            .unwrap_or_default()
+    }
+
+    pub fn section(&self, key: &str, keys: &[&str]) -> Self {
+        if let Some(node) = self.get(key) {
+            return node.table(keys);
+        }
+        let explained = keys.iter().filter(|_| self.explains(key));
+        Self {
+            report: self.report,
+            path: join(&self.path, key),
+            offset: self.offset,
+            entries: BTreeMap::new(),
+            explained: explained.map(ToString::to_string).collect(),
+        }
+    }
+
+    pub fn require(&self, key: &str, example: &str) -> Option<&Node<'a>> {
+        let node = self.get(key);
+        if node.is_none() && !self.explains(key) {
+            let place = match self.offset {
+                Some(_) => String::new(),
+                None => format!("[{}] with ", self.path),
+            };
+            let cause = format!("{} is missing", join(&self.path, key));
+            let help = format!("add {place}{key} = {example}");
+            self.report.add(self.offset, Problem::new(cause, help));
+        }
+        node
+    }
+
+    /// Refuses a key that is reserved for a feature which kpush lacks.
+    pub fn unsupported(&self, key: &str) {
+        if let Some(node) = self.get(key) {
+            node.unsupported("remove it");
+        }
+    }
+
+    fn explains(&self, key: &str) -> bool {
+        self.explained.iter().any(|explained| explained == key)
+    }
+}
+
+fn join(path: &str, key: &str) -> String {
+    let dot = if path.is_empty() { "" } else { "." };
+    format!("{path}{dot}{}", clip(key, MAX_WORD))
+}
+
+fn synonym(typed: &str, keys: &[&str]) -> Option<&'static str> {
+    let fits = |(other, ours): &&(&str, &str)| *other == typed && keys.contains(ours);
+    SYNONYMS.iter().find(fits).map(|(_, ours)| *ours)
+}
+
+/// The word that `typed` is most likely a slip for.
+pub(super) fn slip<'w>(typed: &str, words: &[&'w str]) -> Option<&'w str> {
+    closest(&clip(typed, MAX_WORD), words.iter().copied())
+}

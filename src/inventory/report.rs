@@ -1,0 +1,113 @@
+//! Collects an inventory's problems and gives each its file, line and evidence.
+//!
+//! However large or odd the file, the report is short and safe to print on a terminal.
+
+use std::cell::{Cell, RefCell};
+
+use crate::error::{Error, Result};
+
+const MAX_PROBLEMS: usize = 50;
+const MAX_SENTENCE: usize = 300;
+const MAX_EVIDENCE: usize = 160;
+
+/// What is wrong and the way out, before the place is known.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Problem {
+    pub cause: String,
+    pub help: String,
+}
+
+impl Problem {
+    pub fn new(cause: impl Into<String>, help: impl Into<String>) -> Self {
+        Self {
+            cause: cause.into(),
+            help: help.into(),
+        }
+    }
+}
+
+pub(super) struct Report<'a> {
+    file: &'a str,
+    typed: &'a str,
+    line_starts: Vec<usize>,
+    problems: RefCell<Vec<(Option<usize>, Problem)>>,
+    omitted: Cell<usize>,
+}
+
+impl<'a> Report<'a> {
+    /// Offsets count in `parsed`, and evidence is quoted from `typed`, which has the same lines.
+    pub fn new(file: &'a str, typed: &'a str, parsed: &str) -> Self {
+        let breaks = parsed.match_indices('\n').map(|(offset, _)| offset + 1);
+        Self {
+            file,
+            typed,
+            line_starts: std::iter::once(0).chain(breaks).collect(),
+            problems: RefCell::default(),
+            omitted: Cell::new(0),
+        }
+    }
+
+    pub fn line(&self, offset: usize) -> usize {
+        self.line_starts.partition_point(|start| *start <= offset)
+    }
+
+    /// Without an offset the problem is the whole file's, such as a table that it lacks.
+    pub fn add(&self, offset: Option<usize>, problem: Problem) {
+        let mut problems = self.problems.borrow_mut();
+        let entry = (offset, problem);
+        if problems.len() == MAX_PROBLEMS {
+            self.omitted.set(self.omitted.get() + 1);
+        } else if !problems.contains(&entry) {
+            problems.push(entry);
+        }
+    }
+
+    /// Fails with every problem, in the order of the file.
+    pub fn finish(self) -> Result<()> {
+        let mut problems = self.problems.take();
+        problems.sort_by_key(|(offset, _)| offset.unwrap_or(usize::MAX));
+        let errors = problems.iter().map(|(offset, problem)| {
+            let error = Error::input(clip(&problem.cause, MAX_SENTENCE))
+                .help(clip(&problem.help, MAX_SENTENCE));
+            match offset {
+                Some(offset) => error
+                    .at(format!("{}:{}", self.file, self.line(*offset)))
+                    .evidence(self.excerpt(*offset)),
+                None => error.at(self.file),
+            }
+        });
+        let omitted = self.omitted.get();
+        let rest = (omitted > 0).then(|| {
+            Error::input(format!("{omitted} more not shown"))
+                .at(self.file)
+                .help("fix the errors above, then run `kpush validate`")
+        });
+        Error::all(errors.chain(rest))
+    }
+
+    /// The line at `offset`, or the part of a long line that is around it.
+    fn excerpt(&self, offset: usize) -> String {
+        let index = self.line(offset) - 1;
+        let line = self.typed.lines().nth(index).unwrap_or_default();
+        let column = offset - self.line_starts[index];
+        if column < MAX_EVIDENCE {
+            return clip(line.trim(), MAX_EVIDENCE);
+        }
+        let start = line.floor_char_boundary(column - MAX_EVIDENCE / 2);
+        format!("...{}", clip(&line[start..], MAX_EVIDENCE))
+    }
+}
+
+/// At most `limit` characters of `text`, with control characters spelled out.
+pub(super) fn clip(text: &str, limit: usize) -> String {
+    let mut clipped = String::new();
+    for (count, character) in text.chars().enumerate() {
+        match character {
+            _ if count == limit => return clipped + "...",
+            '\t' => clipped.push(' '),
+            _ if character.is_control() => clipped.extend(character.escape_default()),
+            _ => clipped.push(character),
+        }
+    }
+    clipped
+}

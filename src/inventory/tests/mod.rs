@@ -1,0 +1,1 @@
+//! Inventories in, settings or errors out.
