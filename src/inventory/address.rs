@@ -57,9 +57,8 @@ pub(super) fn user(text: &str) -> Checked<String> {
     if is_word(text, "._-@") {
         return Ok(text.to_owned());
     }
-    // The text is left out of the cause, as it may be `user:password`.
     let help = "use letters, digits and `._-@`, and do not start with `-`";
-    Err(Problem::new("not a valid user name", help))
+    Err(not_a(text, "a valid user name", help))
 }
 
 fn ipv6(text: &str) -> Option<Ipv6Addr> {

@@ -40,7 +40,7 @@ fn from_text(text: &str) -> Checked<Artifact> {
     } else {
         "path"
     };
-    let help = format!("write \"host\", or {{ {key} = {text:?} }}");
+    let help = format!("write \"host\", or {{ {key} = \"...\" }}");
     Err(Problem::new("expected \"host\" or a table", help))
 }
 

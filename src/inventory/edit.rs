@@ -1,6 +1,7 @@
 //! Edits an inventory on the operator's behalf.
 //!
-//! Lines that an edit does not concern keep their bytes, and the result is an inventory that parses.
+//! The result is an inventory that parses, in the same encoding. Lines that an edit does not concern
+//! keep their bytes, though dotted keys of one table that stood apart are brought together.
 
 use semver::Version;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
@@ -166,11 +167,6 @@ fn is_over_several_lines(table: &InlineTable) -> bool {
 fn restore(typed: &str, before: &str, after: &str) -> String {
     let body = typed.trim_start_matches(BOM);
     let lines = lines_with_endings(body);
-    let first = lines.first().copied().unwrap_or_default();
-    let ending = ["\r\n", "\r"]
-        .into_iter()
-        .find(|ending| first.ends_with(ending))
-        .unwrap_or("\n");
     let (before, after): (Vec<_>, Vec<_>) = (before.lines().collect(), after.lines().collect());
 
     let mut text = typed[..typed.len() - body.len()].to_owned();
@@ -182,6 +178,11 @@ fn restore(typed: &str, before: &str, after: &str) -> String {
             open = !text.ends_with(['\r', '\n']);
             continue;
         }
+        // Endings may be mixed, so new lines take that of the line they replace or follow.
+        let mut nearby = lines.iter().take(old.start + 1).rev();
+        let ending = nearby
+            .find_map(|line| Some(&line[line.find(['\r', '\n'])?..]))
+            .unwrap_or("\n");
         for line in &after[new] {
             if std::mem::take(&mut open) {
                 text.push_str(ending);

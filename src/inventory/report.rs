@@ -2,6 +2,7 @@
 //!
 //! However large or odd the file, the report is short and safe to print on a terminal.
 
+use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
 use crate::error::{Error, Result};
@@ -89,12 +90,27 @@ impl<'a> Report<'a> {
     fn excerpt(&self, offset: usize) -> String {
         let index = self.line(offset) - 1;
         let line = self.typed.lines().nth(index).unwrap_or_default();
-        let column = offset - self.line_starts[index];
+        let line = before_any_password(line);
+        let column = (offset - self.line_starts[index]).min(line.len());
         if column < MAX_EVIDENCE {
             return clip(line.trim(), MAX_EVIDENCE);
         }
         let start = line.floor_char_boundary(column - MAX_EVIDENCE / 2);
         format!("...{}", clip(&line[start..], MAX_EVIDENCE))
+    }
+}
+
+/// Errors end up in logs, so a line is quoted only as far as a password key or a URL's credentials.
+fn before_any_password(line: &str) -> Cow<'_, str> {
+    let lower = line.to_ascii_lowercase();
+    let keys = ["password", "passphrase"].map(|key| lower.find(key).map(|at| at + key.len()));
+    let url = line.match_indices("://").map(|(at, _)| at + 3).find(|at| {
+        let authority = line[*at..].split(['/', '"', '\'']).next();
+        authority.is_some_and(|authority| authority.contains('@'))
+    });
+    match keys.into_iter().chain([url]).flatten().min() {
+        Some(end) => format!("{}...", &line[..end]).into(),
+        None => line.into(),
     }
 }
 

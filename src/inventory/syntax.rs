@@ -129,12 +129,20 @@ fn explain(message: &str, line: &str) -> Problem {
     if code.contains(CURLY_DOUBLE) || code.contains(CURLY_SINGLE) {
         return curly_quote();
     }
+    // To TOML, a bare version or address is a number with too many dots.
+    let message = if message.starts_with("invalid float") {
+        "this value needs quotes"
+    } else {
+        message
+    };
     let help = if message.contains("duplicate") {
         "a key or table may appear once: remove one, or merge the two"
     } else if message.contains("escape") || message.contains("unicode") {
         "put text with backslashes, such as a Windows path, in single quotes"
     } else if message.contains("unquoted key") {
         "put a key with other characters in quotes: \"example.com/key\" = \"value\""
+    } else if message.contains("unclosed") {
+        "add the closing bracket, and check the quotes and commas before it"
     } else if message.contains("boolean") {
         "write true or false in lower case, and put other text in quotes"
     } else {
