@@ -15,7 +15,7 @@ cached() {
       flock 9
       [[ ! -d $entry ]] || exit 0
       echo "lab: building $name"
-      rm -rf --one-file-system "$entry.partial"
+      rm -rf --one-file-system "$CACHE/built/$name"-*.partial
       mkdir -p "$entry.partial"/{out,scratch}
       "$builder" "$entry.partial/out" "$entry.partial/scratch" "$@"
       mv "$entry.partial/out" "$entry"

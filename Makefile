@@ -1,0 +1,45 @@
+CARGO ?= cargo
+KPUSH = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug/kpush
+SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root) $(shell find src tests -name '*.sh')
+
+# rustup's programs, which a shell that was started before their installation does not know.
+export PATH := $(PATH):$(HOME)/.cargo/bin
+
+.PHONY: build test quick lab lint setup demo demo-clean
+.NOTPARALLEL:
+
+build:
+	@tests/lab/setup build
+	$(CARGO) build --locked
+
+# Every test.
+test: quick lab
+
+# The tests that need no lab.
+quick:
+	@tests/lab/setup build quick
+	$(CARGO) test --locked
+
+# Built as you and run as root. `make lab ONLY=ha::` picks scenarios by name.
+lab:
+	@tests/lab/setup build lab
+	$(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root']" -- $(ONLY)
+
+# --all-targets leaves out a test that plain `cargo test` does not run, so the lab is named.
+lint:
+	@tests/lab/setup build lint
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --test lab -- -D warnings
+	$(CARGO) check --locked
+	shellcheck --external-sources $(SCRIPTS)
+
+setup:
+	@tests/lab/setup build quick lab lint
+
+demo: build
+	@tests/lab/setup lab
+	@tests/lab/demo start "$(KPUSH)"
+
+demo-clean:
+	@tests/lab/demo clean

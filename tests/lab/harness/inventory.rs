@@ -1,0 +1,55 @@
+//! An inventory as `lab inventory` prints it: one `dotted.key = value` to a line.
+
+use std::fs;
+use std::path::PathBuf;
+
+/// Edits go straight to the file, which is the only copy.
+pub struct Inventory {
+    pub folder: PathBuf,
+}
+
+impl Inventory {
+    pub fn create(folder: PathBuf, text: &str) -> Self {
+        let inventory = Self { folder };
+        inventory.write("kpush.toml", &format!("{text}\n"));
+        inventory
+    }
+
+    /// Writes a file beside the inventory, such as `playbooks/demo.toml`.
+    pub fn write(&self, path: &str, content: &str) {
+        let path = self.folder.join(path);
+        fs::create_dir_all(path.parent().expect("a folder")).expect("a new folder");
+        fs::write(path, content).expect("a written file");
+    }
+
+    pub fn remove(&self, path: &str) {
+        fs::remove_file(self.folder.join(path)).expect("a file to remove");
+    }
+
+    /// The value of a key that is a plain string.
+    pub fn string(&self, key: &str) -> String {
+        let (text, prefix) = (self.text(), format!("{key} = "));
+        let value = text.lines().find_map(|line| line.strip_prefix(&prefix));
+        value
+            .unwrap_or_else(|| panic!("no {key} in the inventory"))
+            .trim_matches('"')
+            .to_owned()
+    }
+
+    /// Adds or replaces a key. The value is TOML.
+    pub fn set(&self, key: &str, value: &str) {
+        let (text, prefix) = (self.text(), format!("{key} = "));
+        let others: Vec<_> = text
+            .lines()
+            .filter(|line| !line.starts_with(&prefix))
+            .collect();
+        self.write(
+            "kpush.toml",
+            &format!("{}\n{prefix}{value}\n", others.join("\n")),
+        );
+    }
+
+    fn text(&self) -> String {
+        fs::read_to_string(self.folder.join("kpush.toml")).expect("an inventory")
+    }
+}

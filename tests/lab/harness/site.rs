@@ -1,0 +1,130 @@
+//! A lab with an operator at it: hosts, an inventory, a home folder, and all that kpush has said.
+
+use std::cell::RefCell;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use super::command::Outcome;
+use super::inventory::Inventory;
+use super::kubectl::Kubectl;
+use super::lab::{KPUSH, Lab, Networks};
+use super::plan::Plan;
+
+/// The hosts of a site. Those named `m…` are masters, and the rest are the pool `web`.
+pub struct Shape {
+    pub name: &'static str,
+    pub hosts: &'static [&'static str],
+    pub networks: Networks,
+    /// Adjusts the booted hosts or the inventory before kpush first runs.
+    pub prepare: fn(&Site),
+}
+
+pub struct Site {
+    pub lab: Lab,
+    pub inventory: Inventory,
+    pub home: PathBuf,
+    transcript: RefCell<Vec<Outcome>>,
+}
+
+impl Site {
+    pub fn boot(shape: &Shape) -> Self {
+        let mut lab = Lab::create(shape.name);
+        lab.add(shape.networks, shape.hosts);
+        let inventory =
+            Inventory::create(lab.folder.join("inventory"), &lab.call("inventory", &[]));
+        lab.call("on", shape.hosts);
+        for host in &lab.hosts {
+            host.sh("systemctl is-system-running --wait");
+        }
+        let home = lab.folder.join("home");
+        let site = Self {
+            lab,
+            inventory,
+            home,
+            transcript: RefCell::default(),
+        };
+        (shape.prepare)(&site);
+        site
+    }
+
+    /// Builds the cluster, saves the kubeconfig that kpush prints, and waits until all is at rest.
+    pub fn install(&self) {
+        self.kpush("up").exits(0);
+        // Not for the transcript: this output is meant to hold a key.
+        let kubeconfig = self
+            .invoke(&self.home, &self.inventory, "kubeconfig")
+            .exits(0);
+        fs::write(self.lab.folder.join("kubeconfig"), kubeconfig.stdout)
+            .expect("a saved kubeconfig");
+        self.kubectl().await_cluster();
+    }
+
+    /// Runs kpush in the inventory's folder. The arguments are split at spaces.
+    pub fn kpush(&self, arguments: &str) -> Outcome {
+        self.kpush_from(&self.home, &self.inventory, arguments)
+    }
+
+    /// The same for another operator.
+    pub fn kpush_from(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Outcome {
+        let outcome = self.invoke(home, inventory, arguments);
+        self.transcript.borrow_mut().push(outcome.clone());
+        outcome
+    }
+
+    fn invoke(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Outcome {
+        let mut command = self.lab.operator(600, home, KPUSH);
+        command
+            .current_dir(&inventory.folder)
+            .args(arguments.split_whitespace());
+        Outcome::of(format!("kpush {arguments}"), &mut command)
+    }
+
+    #[track_caller]
+    pub fn plan(&self, arguments: &str) -> Plan {
+        Plan::new(
+            &self
+                .kpush(&format!("plan --json {arguments}"))
+                .exits(0)
+                .json(),
+        )
+    }
+
+    #[track_caller]
+    pub fn assert_converged(&self, arguments: &str) {
+        let outcome = self
+            .kpush(&format!("plan --json --exit-code {arguments}"))
+            .exits(0);
+        assert!(
+            Plan::new(&outcome.json()).steps.is_empty(),
+            "expected no steps from {outcome}"
+        );
+    }
+
+    pub fn kubectl(&self) -> Kubectl<'_> {
+        Kubectl::new(self)
+    }
+
+    /// Every run of kpush so far.
+    pub fn transcript(&self) -> Vec<Outcome> {
+        self.transcript.borrow().clone()
+    }
+
+    /// Prints what helps to explain a failure, with the runs of kpush from this one on.
+    pub fn dump(&self, first_run: usize) {
+        for outcome in self.transcript().iter().skip(first_run) {
+            eprintln!("---- {outcome}");
+        }
+        for host in &self.lab.hosts {
+            let report = host.attempt(include_str!("report.sh"));
+            eprintln!("---- {}\n{}{}", host.name, report.stdout, report.stderr);
+        }
+        if self.lab.folder.join("kubeconfig").exists() {
+            let kubectl = self.kubectl();
+            eprintln!("---- {}", kubectl.attempt("get nodes,pods -A -o wide"));
+            eprintln!(
+                "---- {}",
+                kubectl.attempt("get events -A --field-selector type=Warning")
+            );
+        }
+    }
+}

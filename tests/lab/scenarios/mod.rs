@@ -1,0 +1,99 @@
+//! Every scenario, in the order in which they run, and the hosts that they run on.
+
+mod availability;
+mod convergence;
+mod hosts;
+mod playbooks;
+mod secrets;
+mod security;
+mod topology;
+mod workload;
+
+use crate::harness::lab::Networks;
+use crate::harness::runner::Needs::{Bare, Cluster};
+use crate::harness::runner::Scenario;
+use crate::harness::site::Shape;
+
+/// For tests of the lab itself, which never run kpush.
+const LAB: Shape = Shape {
+    name: "lab",
+    hosts: &["m1", "w1"],
+    networks: Networks::PublicAndPrivate,
+    prepare: |_| {},
+};
+
+const BARE: Shape = Shape {
+    name: "bare",
+    hosts: &["m1", "w1", "w2"],
+    networks: Networks::One,
+    prepare: |_| {},
+};
+
+const SOLO: Shape = Shape {
+    name: "solo",
+    hosts: &["m1"],
+    networks: Networks::One,
+    prepare: topology::bring_own_runtime_and_use_sudo,
+};
+
+const SPLIT: Shape = Shape {
+    name: "split",
+    hosts: &["m1", "w1", "w2"],
+    networks: Networks::PublicAndPrivate,
+    prepare: |_| {},
+};
+
+const HA: Shape = Shape {
+    name: "ha",
+    hosts: &["m1", "m2", "m3", "w1", "w2"],
+    networks: Networks::One,
+    prepare: |_| {},
+};
+
+/// Names each scenario after its function.
+macro_rules! scenarios {
+    ($($needs:expr => [$($module:ident::$function:ident),+ $(,)?]),+ $(,)?) => {
+        vec![$($(Scenario { name: stringify!($function), needs: $needs, run: $module::$function }),+),+]
+    };
+}
+
+pub fn all() -> Vec<Scenario> {
+    scenarios! {
+        Bare(&LAB) => [
+            hosts::hosts_are_cut_off_from_the_machine,
+            hosts::disks_outlast_power_cuts_and_reboots,
+            hosts::snapshots_see_changes,
+            hosts::a_dead_owners_lab_is_swept,
+        ],
+        Bare(&BARE) => [
+            convergence::plan_leaves_bare_hosts_alone,
+            playbooks::only_runs_a_users_playbook,
+            playbooks::a_crash_loop_fails_the_run,
+            playbooks::a_failed_restart_is_undone,
+        ],
+        Cluster(&SOLO) => [
+            workload::pods_run_and_reach_each_other,
+            topology::the_runtime_is_the_one_kpush_installed,
+            convergence::a_second_up_changes_nothing,
+        ],
+        Cluster(&SPLIT) => [
+            workload::pods_run_and_reach_each_other,
+            topology::only_ssh_and_the_api_are_public,
+        ],
+        Cluster(&HA) => [
+            topology::every_host_is_a_ready_node,
+            workload::pods_run_and_reach_each_other,
+            convergence::a_second_up_changes_nothing,
+            convergence::another_laptop_changes_nothing,
+            convergence::drift_is_shown_and_repaired,
+            availability::api_servers_restart_in_turn,
+            security::kubelets_refuse_anonymous_clients,
+            security::etcd_refuses_clients_without_its_certificates,
+            security::secrets_are_encrypted_in_etcd,
+            secrets::keys_are_private_and_authorities_stay_on_masters,
+            secrets::no_secret_is_printed_or_logged,
+            availability::any_one_master_can_be_off,
+            availability::the_cluster_comes_back_from_a_reboot,
+        ],
+    }
+}
