@@ -1,0 +1,168 @@
+//! Reads ssh_config by asking `ssh -G`, since only OpenSSH knows all of `Match` and `Include`.
+//!
+//! `ssh` is not run where no file says anything that kpush would use, and is never required.
+
+use std::collections::HashMap;
+use std::fs;
+use std::io::{self, Write as _};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::{Arc, Mutex, Once};
+use std::time::Duration;
+
+use tempfile::NamedTempFile;
+use tokio::process::Command;
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::laptop::Laptop;
+use super::{last_words, lock};
+use crate::error::{Error, Result};
+use crate::event::Events;
+
+/// `Match exec` and `CanonicalizeHostname` can wait on anything.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+/// How the keywords that kpush honours begin.
+const KEYWORDS: [&str; 13] = [
+    "canonical",
+    "certificatefile",
+    "connecttimeout",
+    "globalknownhostsfile",
+    "hostkeyalias",
+    "hostname",
+    "identit",
+    "include",
+    "port",
+    "proxy",
+    "serveralive",
+    "stricthostkeychecking",
+    "user",
+];
+
+/// A host as it would be typed on `ssh`'s command line.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Destination {
+    pub host: String,
+    pub user: Option<String>,
+    pub port: Option<u16>,
+}
+
+/// What `ssh -G` printed. Empty when there is no configuration.
+#[derive(Clone, Default)]
+pub struct Options(Arc<str>);
+
+impl Options {
+    pub fn all(&self, keyword: &str) -> impl Iterator<Item = &str> {
+        self.0
+            .lines()
+            .filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
+    }
+
+    pub fn get(&self, keyword: &str) -> Option<&str> {
+        self.all(keyword).next()
+    }
+
+    /// A number above zero. Zero and `none` are how `ssh` says "not set".
+    pub fn count(&self, keyword: &str) -> Option<u64> {
+        self.get(keyword)?.parse().ok().filter(|count| *count > 0)
+    }
+
+    /// The home folder that `ssh` took from passwd when it expanded `~`.
+    pub fn passwd_home(&self) -> Option<&Path> {
+        self.get("controlpath").map(Path::new)
+    }
+}
+
+pub struct Config {
+    program: PathBuf,
+    /// Includes the files that matter, if any do.
+    root: Result<Option<NamedTempFile>>,
+    answers: Mutex<HashMap<Destination, Arc<OnceCell<Result<Options>>>>>,
+    processes: Semaphore,
+    missing_program: Once,
+    events: Events,
+}
+
+impl Config {
+    pub fn new(laptop: &Laptop, events: Events) -> Self {
+        Self {
+            program: laptop.ssh_program.clone(),
+            root: write_root(laptop).map_err(|error| {
+                Error::failed("cannot write a temporary file for `ssh -G`")
+                    .evidence(error.to_string())
+                    .help("set TMPDIR to a folder that you can write to")
+            }),
+            answers: Mutex::default(),
+            processes: Semaphore::new(16),
+            missing_program: Once::new(),
+            events,
+        }
+    }
+
+    pub async fn options(&self, destination: &Destination) -> Result<Options> {
+        let Some(root) = self.root.as_ref().map_err(Error::clone)? else {
+            return Ok(Options::default());
+        };
+        let answer = Arc::clone(lock(&self.answers).entry(destination.clone()).or_default());
+        let ask = || self.ask(root.path(), destination);
+        answer.get_or_init(ask).await.clone()
+    }
+
+    async fn ask(&self, root: &Path, destination: &Destination) -> Result<Options> {
+        let _turn = self.processes.acquire().await;
+        let mut command = Command::new(&self.program);
+        // kpush has no use for a control path, so it serves to learn ssh's idea of `~`.
+        command.args(["-T", "-G", "-o", "ControlPath=%d", "-F"]);
+        command.arg(root);
+        if let Some(user) = &destination.user {
+            command.args(["-l", user]);
+        }
+        if let Some(port) = destination.port {
+            command.args(["-p", &port.to_string()]);
+        }
+        command.args(["--", &destination.host]);
+        command.stdin(Stdio::null()).kill_on_drop(true);
+        let evidence = match tokio::time::timeout(PATIENCE, command.output()).await {
+            Ok(Ok(output)) if output.status.success() => {
+                return Ok(Options(String::from_utf8_lossy(&output.stdout).into()));
+            }
+            Ok(Err(error)) if error.kind() == io::ErrorKind::NotFound => {
+                let warning = "the SSH configuration is ignored, because `ssh` is not installed";
+                self.missing_program.call_once(|| self.events.warn(warning));
+                return Ok(Options::default());
+            }
+            Ok(Ok(output)) => last_words(&output.stderr),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("ssh did not finish within {}s", PATIENCE.as_secs()),
+        };
+        Err(Error::failed("cannot read the SSH configuration")
+            .evidence(evidence)
+            .help(format!("make `ssh -G {}` work", destination.host)))
+    }
+}
+
+/// `ssh` would look for the user's file by passwd and not by `$HOME`, and `-F` alone would drop
+/// the system's file. So it gets a file that includes both.
+fn write_root(laptop: &Laptop) -> io::Result<Option<NamedTempFile>> {
+    let files = [
+        laptop.home.join(".ssh/config"),
+        laptop.system.join("ssh_config"),
+    ];
+    let drop_ins = laptop.system.join("ssh_config.d");
+    let listed = fs::read_dir(&drop_ins).into_iter().flatten().flatten();
+    let usual_include = format!("include {}/*.conf", drop_ins.display()).to_lowercase();
+    let matters = |line: &str| {
+        line != usual_include && KEYWORDS.iter().any(|keyword| line.starts_with(keyword))
+    };
+    let mut texts = (listed.map(|entry| entry.path()).chain(files.clone()))
+        .filter_map(|path| fs::read(path).ok())
+        .map(|bytes| String::from_utf8_lossy(&bytes).to_lowercase());
+    if !texts.any(|text| text.lines().map(str::trim).any(matters)) {
+        return Ok(None);
+    }
+    let mut root = NamedTempFile::with_prefix("kpush-ssh-config-")?;
+    for file in files {
+        writeln!(root, "Include \"{}\"", file.display())?;
+    }
+    Ok(Some(root))
+}

@@ -1,0 +1,293 @@
+//! One SSH connection, up to the end of its handshake. None exists whose host key was not verified.
+
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use russh::client::{self, DisconnectReason, Handle};
+use russh::keys::{Algorithm, PublicKeyOrCertificate};
+use russh::{ChannelOpenFailure, Preferred};
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::process::{Child, Command};
+use tokio::task::JoinHandle;
+
+use super::endpoint::{Endpoint, Via};
+use super::trust::{Expected, Stranger, Trust};
+use super::{last_words, lock};
+use crate::error::Error;
+use crate::inventory::HostKeys;
+
+const CHECK_HOST: &str = "check that the host is up, and that its address and port are right";
+
+/// Why there is no connection, sorted by what can be done about it.
+#[derive(Clone, Debug)]
+pub enum Setback {
+    /// The operator may yet accept this key.
+    Unknown(Box<Stranger>),
+    /// The host hung up before the handshake ended, as a busy sshd does.
+    Dropped(Error),
+    Final(Error),
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl From<russh::Error> for Setback {
+    fn from(error: russh::Error) -> Self {
+        use russh::Error::{ConnectionTimeout, Disconnect, HUP, IO, KeepaliveTimeout, SendError};
+        match error {
+            IO(_) | Disconnect | HUP | SendError | ConnectionTimeout | KeepaliveTimeout => {
+                Self::Dropped(
+                    Error::unreachable("the connection closed during the SSH handshake")
+                        .evidence(error.to_string())
+                        .help("see sshd's log on the host; `MaxStartups` may be too low"),
+                )
+            }
+            _ => Self::Final(
+                Error::failed("the SSH handshake failed")
+                    .evidence(last_words(error.to_string().as_bytes()))
+                    .help("check that this port is sshd's, and compare with `ssh -v`"),
+            ),
+        }
+    }
+}
+
+impl Setback {
+    pub fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
+        match self {
+            Self::Unknown(stranger) => Self::Unknown(stranger),
+            Self::Dropped(error) => Self::Dropped(change(error)),
+            Self::Final(error) => Self::Final(change(error)),
+        }
+    }
+
+    pub fn into_error(self) -> Error {
+        match self {
+            Self::Unknown(stranger) => stranger.refusal(
+                "check the fingerprint and add the key to known_hosts, run kpush on a terminal, \
+                 or set `host_keys = \"accept-new\"` under [ssh]",
+            ),
+            Self::Dropped(error) | Self::Final(error) => error,
+        }
+    }
+}
+
+/// Closes when it and its channels are dropped.
+pub struct Connection {
+    pub handle: Handle<Verifier>,
+    farewell: Arc<Mutex<Option<String>>>,
+    _bastion: Option<Arc<Connection>>,
+    _proxy: Option<Proxy>,
+}
+
+trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
+impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
+
+impl Connection {
+    /// `bastion` is the connection that `endpoint` jumps through, if it does.
+    pub async fn open(
+        endpoint: &Endpoint,
+        bastion: Option<Arc<Self>>,
+        trust: &Arc<Trust>,
+    ) -> Result<Self, Setback> {
+        let expected = trust.expect(endpoint)?;
+        let config = Arc::new(client::Config {
+            preferred: preferred(&expected),
+            keepalive_interval: Some(endpoint.keepalive_interval),
+            keepalive_max: endpoint.keepalive_count,
+            ..client::Config::default()
+        });
+        let farewell = Arc::default();
+        let verifier = Verifier {
+            expected,
+            trust: Arc::clone(trust),
+            farewell: Arc::clone(&farewell),
+        };
+        let mut proxy = None;
+        let handshake = async {
+            let stream = match (&bastion, &endpoint.via) {
+                (Some(bastion), _) => bastion.tunnel(endpoint).await?,
+                (None, Via::Command(command)) => {
+                    let (started, stream) = Proxy::start(command)?;
+                    proxy = Some(started);
+                    stream
+                }
+                (None, _) => dial(endpoint).await?,
+            };
+            client::connect_stream(config, stream, verifier).await
+        };
+        let patience = endpoint.connect_timeout;
+        let outcome = tokio::time::timeout(patience, handshake).await;
+        let outcome = outcome.unwrap_or_else(|_| {
+            let (address, seconds) = (endpoint.address(), patience.as_secs());
+            let message = format!("no answer from {address} within {seconds}s");
+            Err(Error::unreachable(message).help(CHECK_HOST).into())
+        });
+        match (outcome, proxy) {
+            (Ok(handle), proxy) => Ok(Self {
+                handle,
+                farewell,
+                _bastion: bastion,
+                _proxy: proxy,
+            }),
+            (Err(setback), Some(proxy)) => {
+                let complaint = proxy.complaint().await;
+                Err(setback.map(|error| error.evidence(complaint)))
+            }
+            (Err(setback), None) => Err(setback),
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.handle.is_closed()
+    }
+
+    /// The reason that the host gave for hanging up, if it did.
+    pub fn farewell(&self) -> Option<String> {
+        lock(&self.farewell).clone()
+    }
+
+    async fn tunnel(&self, to: &Endpoint) -> Result<Box<dyn Stream>, Setback> {
+        let (host, port) = (&to.hostname, to.port.into());
+        let open = self
+            .handle
+            .channel_open_direct_tcpip(host, port, "127.0.0.1", 0);
+        let address = to.address();
+        match open.await {
+            Ok(channel) => Ok(Box::new(channel.into_stream())),
+            Err(russh::Error::ChannelOpenFailure(
+                ChannelOpenFailure::AdministrativelyProhibited,
+            )) => Err(
+                Error::failed(format!("the bastion may not forward to {address}"))
+                    .help("allow it with `AllowTcpForwarding` and `PermitOpen` in its sshd_config")
+                    .into(),
+            ),
+            Err(russh::Error::ChannelOpenFailure(_)) => Err(Error::unreachable(format!(
+                "the bastion cannot connect to {address}"
+            ))
+            .help(CHECK_HOST)
+            .into()),
+            Err(error) => Err(Setback::Dropped(
+                Error::unreachable("the connection to the bastion broke")
+                    .evidence(error.to_string())
+                    .help("check that the bastion is up"),
+            )),
+        }
+    }
+}
+
+async fn dial(endpoint: &Endpoint) -> Result<Box<dyn Stream>, Error> {
+    let refused = |error: std::io::Error| {
+        Error::unreachable(format!("cannot connect to {}", endpoint.address()))
+            .evidence(error.to_string())
+            .help(CHECK_HOST)
+    };
+    let address = (endpoint.hostname.as_str(), endpoint.port);
+    let stream = TcpStream::connect(address).await.map_err(refused)?;
+    // Without this every small request waits some 40 ms for a delayed acknowledgement.
+    stream.set_nodelay(true).map_err(refused)?;
+    Ok(Box::new(stream))
+}
+
+fn preferred(expected: &Expected) -> Preferred {
+    let mut keys = Preferred::DEFAULT.key.to_vec();
+    // That is RSA with SHA-1, which OpenSSH no longer takes either.
+    keys.retain(|algorithm| *algorithm != Algorithm::Rsa { hash: None });
+    keys.sort_by_key(|algorithm| !expected.knows(algorithm));
+    let mut ciphers = Preferred::DEFAULT.cipher.to_vec();
+    // The fastest wherever the processor knows AES.
+    ciphers.sort_by_key(|name| !name.as_ref().contains("-gcm"));
+    Preferred {
+        host_key_certificates: match expected.has_authority() {
+            true => keys.clone().into(),
+            false => Vec::new().into(),
+        },
+        key: keys.into(),
+        cipher: ciphers.into(),
+        ..Preferred::DEFAULT
+    }
+}
+
+pub struct Verifier {
+    expected: Expected,
+    trust: Arc<Trust>,
+    farewell: Arc<Mutex<Option<String>>>,
+}
+
+impl client::Handler for Verifier {
+    type Error = Setback;
+
+    async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Setback> {
+        let Some(stranger) = self.expected.judge(key)? else {
+            return Ok(true);
+        };
+        match self.expected.policy {
+            HostKeys::AcceptNew => Ok(self.trust.accept(&stranger).map(|()| true)?),
+            HostKeys::Ask => Err(Setback::Unknown(Box::new(stranger))),
+            HostKeys::Strict => Err(stranger
+                .refusal(
+                    "checking is strict: verify the fingerprint and add the key to known_hosts",
+                )
+                .into()),
+        }
+    }
+
+    async fn disconnected(&mut self, reason: DisconnectReason<Setback>) -> Result<(), Setback> {
+        match reason {
+            DisconnectReason::ReceivedDisconnect(info) => {
+                *lock(&self.farewell) = Some(last_words(info.message.as_bytes()));
+                Ok(())
+            }
+            DisconnectReason::Error(setback) => Err(setback),
+        }
+    }
+}
+
+/// A running `ProxyCommand`, which ends when it is dropped.
+struct Proxy {
+    child: Child,
+    stderr: JoinHandle<Vec<u8>>,
+}
+
+impl Proxy {
+    fn start(command: &str) -> Result<(Self, Box<dyn Stream>), Error> {
+        let failed = |reason: String| {
+            Error::failed("cannot start the ProxyCommand")
+                .evidence(reason)
+                .help("check `ProxyCommand` in ~/.ssh/config")
+        };
+        let mut child = Command::new("/bin/sh")
+            .args(["-c", &format!("exec {command}")])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .kill_on_drop(true)
+            .spawn()
+            .map_err(|error| failed(error.to_string()))?;
+        let pipes = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (Some(stdin), Some(stdout), Some(mut stderr)) = pipes else {
+            return Err(failed("it has no pipes".to_owned()));
+        };
+        let stderr = tokio::spawn(async move {
+            let mut kept = Vec::new();
+            // Reading goes on to the end, or a talkative command would block.
+            let _ = (&mut stderr).take(16 << 10).read_to_end(&mut kept).await;
+            let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
+            kept
+        });
+        let stream = Box::new(tokio::io::join(stdout, stdin));
+        Ok((Self { child, stderr }, stream))
+    }
+
+    async fn complaint(self) -> String {
+        drop(self.child);
+        match tokio::time::timeout(Duration::from_secs(1), self.stderr).await {
+            Ok(Ok(said)) if !said.is_empty() => format!("ProxyCommand: {}", last_words(&said)),
+            _ => String::new(),
+        }
+    }
+}

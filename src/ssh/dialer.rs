@@ -1,0 +1,177 @@
+//! Opens sessions, and holds what they share: configuration, keys, known hosts, bastions, answers.
+//!
+//! There is one connection to each bastion, and one question about all the unknown keys in sight.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use futures::future::{BoxFuture, join_all};
+
+use super::config::Config;
+use super::connection::{Connection, Setback};
+use super::endpoint::{Endpoint, Via};
+use super::identity::Keyring;
+use super::laptop::Laptop;
+use super::prompts::Prompts;
+use super::shell::Shell;
+use super::trust::{Stranger, Trust};
+use super::{Prompter, Session, Target, auth, lock};
+use crate::error::{Error, Result};
+use crate::event::Events;
+
+/// The waits before each new try at a host that hung up during the handshake.
+const BACKOFF_MS: [u64; 4] = [100, 200, 400, 800];
+
+#[derive(Clone)]
+pub struct Dialer(Arc<Inner>);
+
+struct Inner {
+    laptop: Laptop,
+    config: Config,
+    trust: Arc<Trust>,
+    keyring: Keyring,
+    prompts: Prompts,
+    bastions: Mutex<HashMap<String, Arc<tokio::sync::Mutex<Bastion>>>>,
+}
+
+enum Bastion {
+    Untried,
+    Open(Arc<Connection>),
+    Failed(Instant, Setback),
+}
+
+impl Dialer {
+    /// Without a `prompter` nothing is asked. Relative paths in a target start at `folder`.
+    pub fn new(prompter: Option<Arc<dyn Prompter>>, folder: PathBuf, events: Events) -> Self {
+        Self::on(Laptop::current(folder), prompter, events)
+    }
+
+    pub(super) fn on(laptop: Laptop, prompter: Option<Arc<dyn Prompter>>, events: Events) -> Self {
+        Self(Arc::new(Inner {
+            config: Config::new(&laptop, events.clone()),
+            laptop,
+            trust: Arc::new(Trust::new(events)),
+            keyring: Keyring::default(),
+            prompts: Prompts::new(prompter),
+            bastions: Mutex::default(),
+        }))
+    }
+
+    /// Connects in parallel. The results are in the order of `targets`.
+    pub async fn connect_all(&self, targets: &[Target]) -> Vec<Result<Session>> {
+        let Inner { laptop, config, .. } = &*self.0;
+        let resolve = |target| Endpoint::resolve(target, laptop, config);
+        let endpoints = join_all(targets.iter().map(resolve)).await;
+        let open = |index: usize| {
+            let endpoint = &endpoints[index];
+            async move { self.shell(endpoint.as_ref().map_err(Error::clone)?).await }
+        };
+        let mut shells = join_all((0..targets.len()).map(open)).await;
+
+        // Keys behind a bastion come into sight only once its own is trusted, hence the loop.
+        loop {
+            let (mut waiting, mut strangers) = (Vec::new(), Vec::new());
+            for (index, shell) in shells.iter().enumerate() {
+                if let Err(Setback::Unknown(stranger)) = shell {
+                    waiting.push(index);
+                    if !strangers.contains(&**stranger) {
+                        strangers.push(Stranger::clone(stranger));
+                    }
+                }
+            }
+            if waiting.is_empty() {
+                break;
+            }
+            let Some(trusted) = self.0.prompts.confirm(question(&strangers)).await else {
+                break;
+            };
+            let mut again = Vec::new();
+            for index in waiting {
+                if let Err(Setback::Unknown(stranger)) = &shells[index] {
+                    let verdict = match trusted {
+                        true => self.0.trust.accept(stranger),
+                        false => Err(stranger.refusal("check the fingerprint, then accept it")),
+                    };
+                    match verdict {
+                        Ok(()) => again.push(index),
+                        Err(error) => shells[index] = Err(error.into()),
+                    }
+                }
+            }
+            let opened = join_all(again.iter().copied().map(open)).await;
+            for (index, shell) in again.into_iter().zip(opened) {
+                shells[index] = shell;
+            }
+        }
+
+        let session = |(endpoint, shell): (Result<Endpoint>, Result<Shell, Setback>)| {
+            let shell = shell.map_err(Setback::into_error)?;
+            Ok(Session::new(self.clone(), endpoint?, shell))
+        };
+        endpoints.into_iter().zip(shells).map(session).collect()
+    }
+
+    pub(super) async fn shell(&self, endpoint: &Endpoint) -> Result<Shell, Setback> {
+        let connection = self.connect(endpoint).await?;
+        let password = self.0.laptop.sudo_password.as_ref();
+        Ok(Shell::start(connection, endpoint, &self.0.prompts, password).await?)
+    }
+
+    fn connect<'a>(&'a self, endpoint: &'a Endpoint) -> BoxFuture<'a, Result<Connection, Setback>> {
+        Box::pin(async move {
+            let mut backoff = BACKOFF_MS.into_iter();
+            let mut connection = loop {
+                let bastion = match &endpoint.via {
+                    Via::Jump(bastion) => Some(self.bastion(bastion).await?),
+                    Via::Direct | Via::Command(_) => None,
+                };
+                let opened = Connection::open(endpoint, bastion, &self.0.trust).await;
+                match (opened, backoff.next()) {
+                    (Err(Setback::Dropped(_)), Some(wait)) => {
+                        tokio::time::sleep(Duration::from_millis(wait)).await;
+                    }
+                    (opened, _) => break opened?,
+                }
+            };
+            auth::log_in(&mut connection, endpoint, &self.0.keyring, &self.0.prompts).await?;
+            Ok(connection)
+        })
+    }
+
+    async fn bastion(&self, endpoint: &Endpoint) -> Result<Arc<Connection>, Setback> {
+        let asked = Instant::now();
+        let slot = Arc::clone(
+            lock(&self.0.bastions)
+                .entry(endpoint.route())
+                .or_insert_with(|| Arc::new(Bastion::Untried.into())),
+        );
+        let mut bastion = slot.lock().await;
+        match &*bastion {
+            Bastion::Open(connection) if !connection.is_closed() => {
+                return Ok(Arc::clone(connection));
+            }
+            // Hosts that queued behind one try share its failure, and do not each wait again.
+            Bastion::Failed(when, setback) if *when >= asked => return Err(setback.clone()),
+            _ => {}
+        }
+        let place = format!("bastion {}", endpoint.hostname);
+        let opened = (self.connect(endpoint).await.map(Arc::new))
+            .map_err(|setback| setback.map(|error| error.at(place)));
+        *bastion = match &opened {
+            Ok(connection) => Bastion::Open(Arc::clone(connection)),
+            Err(setback) => Bastion::Failed(Instant::now(), setback.clone()),
+        };
+        opened
+    }
+}
+
+fn question(strangers: &[Stranger]) -> String {
+    let line = |stranger: &Stranger| format!("  {}\n", stranger.describe());
+    let lines: String = strangers.iter().map(line).collect();
+    match strangers {
+        [_] => format!("This host key is not known yet:\n{lines}Trust it?"),
+        _ => format!("These host keys are not known yet:\n{lines}Trust them?"),
+    }
+}

@@ -1,0 +1,41 @@
+#!/bin/sh
+# Answers requests, one at a time, until its input ends. Nothing touches a file or a command line.
+#
+#   request   "MARK SCRIPT-SIZE INPUT-SIZE\n", the script, its input
+#   stdout    the script's output, "\036MARK STATUS\n", and at last "\036MARK idle\n"
+#   stderr    the script's errors, "\036MARK ", and at last "\036MARK idle\n"
+#
+# The braces make the shell read all of this before it runs any, so that it buffers no request.
+{
+    export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+    umask 077
+    cd / || exit
+
+    kpush_answer() {
+        (eval "$kpush_script")
+        kpush_status=$?
+        # Input that the script left unread would be taken for the next request.
+        [ "$kpush_input_size" = 0 ] || cat >/dev/null
+        printf '\036%s ' "$kpush_mark" >&2
+        printf '\036%s %d\n' "$kpush_mark" "$kpush_status"
+    }
+
+    printf '\036kpush-ready\n' >&2
+    printf '\036kpush-ready\n'
+    while read -r kpush_mark kpush_script_size kpush_input_size; do
+        kpush_script=$(head -c "$kpush_script_size")
+        [ "${#kpush_script}" = "$kpush_script_size" ] || exit
+        # Each script writes to pipes of its own. A daemon that holds one open holds back
+        # "idle", and kpush then moves to a new shell, where that daemon cannot write.
+        {
+            if [ "$kpush_input_size" = 0 ]; then
+                kpush_answer </dev/null
+            else
+                head -c "$kpush_input_size" | kpush_answer
+            fi 2>&1 >&3 3>&- | cat >&2
+        } 3>&1 | cat
+        printf '\036%s idle\n' "$kpush_mark" >&2
+        printf '\036%s idle\n' "$kpush_mark"
+    done
+    exit
+}

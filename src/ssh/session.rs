@@ -1,0 +1,128 @@
+//! One host's queue of requests. A request that fails is never repeated, because a command
+//! outlives its connection; the next one reconnects.
+
+use std::path::Path;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{StreamExt as _, stream};
+use tokio::fs::File;
+use tokio::io::AsyncReadExt as _;
+use tokio::sync::{Mutex, Notify};
+
+use super::connection::Setback;
+use super::endpoint::Endpoint;
+use super::shell::Shell;
+use super::{Dialer, Output};
+use crate::error::{Error, Result};
+
+const CHUNK: usize = 256 << 10;
+/// How long an upload may stand still, and its script may run on after the last byte.
+const STALL: Duration = Duration::from_secs(120);
+
+pub struct Session {
+    dialer: Dialer,
+    endpoint: Endpoint,
+    /// Empty after a request that did not end cleanly.
+    shell: Mutex<Option<Shell>>,
+}
+
+impl Session {
+    pub(super) fn new(dialer: Dialer, endpoint: Endpoint, shell: Shell) -> Self {
+        Self {
+            dialer,
+            endpoint,
+            shell: Mutex::new(Some(shell)),
+        }
+    }
+
+    /// The name or address that was dialled, after ssh_config's aliases.
+    pub fn hostname(&self) -> &str {
+        &self.endpoint.hostname
+    }
+
+    /// Runs `script` as root with `input` as its standard input. The timeout counts from when
+    /// the request's turn comes, and covers reconnecting.
+    pub async fn run(&self, script: &str, input: &[u8], timeout: Duration) -> Result<Output> {
+        check(script)?;
+        let mut turn = self.shell.lock().await;
+        let request = async {
+            let chunks = stream::iter(input.chunks(CHUNK).map(Bytes::copy_from_slice).map(Ok));
+            let shell = self.revive(turn.take()).await?;
+            let size = input.len() as u64;
+            shell.request(script, size, chunks.boxed(), drop).await
+        };
+        let (output, finished) = tokio::time::timeout(timeout, request).await.map_err(|_| {
+            let timeout = humantime::format_duration(timeout);
+            timed_out(format!("a command did not finish within {timeout}"))
+        })??;
+        *turn = finished.reuse().await;
+        Ok(output)
+    }
+
+    /// Like `run`, but streams a file. `progress` hears how many bytes have been sent so far.
+    pub async fn run_with_file(
+        &self,
+        script: &str,
+        input: &Path,
+        progress: &(dyn Fn(u64) + Send + Sync),
+    ) -> Result<Output> {
+        check(script)?;
+        let unreadable = |error: std::io::Error| {
+            Error::failed(format!("cannot read {}", input.display())).evidence(error.to_string())
+        };
+        let mut turn = self.shell.lock().await;
+        let file = File::open(input).await.map_err(unreadable)?;
+        let size = file.metadata().await.map_err(unreadable)?.len();
+        let chunks = stream::try_unfold((file, size), |(mut file, left)| async move {
+            if left == 0 {
+                return Ok(None);
+            }
+            let mut chunk = vec![0; left.min(CHUNK as u64) as usize];
+            let read = file.read_exact(&mut chunk).await.map_err(unreadable)?;
+            Ok(Some((Bytes::from(chunk), (file, left - read as u64))))
+        });
+
+        let shell = self.revive(turn.take()).await?;
+        let movement = Notify::new();
+        let moved = |sent| {
+            movement.notify_one();
+            progress(sent);
+        };
+        let stalled = async {
+            while (tokio::time::timeout(STALL, movement.notified()).await).is_ok() {}
+            timed_out(format!(
+                "an upload made no progress for {}s",
+                STALL.as_secs()
+            ))
+        };
+        let (output, finished) = tokio::select! {
+            answer = shell.request(script, size, chunks.boxed(), moved) => answer?,
+            error = stalled => return Err(error),
+        };
+        *turn = finished.reuse().await;
+        Ok(output)
+    }
+
+    async fn revive(&self, shell: Option<Shell>) -> Result<Shell> {
+        match shell.filter(|shell| !shell.is_closed()) {
+            Some(shell) => Ok(shell),
+            None => (self.dialer.shell(&self.endpoint).await).map_err(Setback::into_error),
+        }
+    }
+}
+
+fn check(script: &str) -> Result<()> {
+    if script.contains('\0') {
+        return Err(Error::failed(
+            "a script holds a NUL byte, which no shell can read",
+        ));
+    }
+    Ok(())
+}
+
+fn timed_out(message: String) -> Error {
+    Error::unreachable(message)
+        .evidence("the command may still be running on the host")
+        .help("check the host and the network, then run kpush again")
+}

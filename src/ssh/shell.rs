@@ -1,0 +1,395 @@
+//! The root shell on a host, and this end of the framing that `serve.sh` describes.
+//!
+//! A request consumes the shell and hands it back only when both ends are known to be idle, so
+//! an error, a timeout or a dropped future can never leave half a frame for the next request.
+
+use std::io::BufRead as _;
+use std::pin::pin;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt as _};
+use russh::client::Msg;
+use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
+use secrecy::{ExposeSecret as _, SecretString};
+use tokio::time::timeout;
+
+use super::connection::Connection;
+use super::endpoint::Endpoint;
+use super::prompts::{Attempt, NoPassword, Prompts};
+use super::{Output, last_words};
+use crate::error::{Error, Result};
+
+const LOGIN: &str = include_str!("login.sh");
+const SERVE: &str = include_str!("serve.sh");
+const ROOT: &[u8] = b"\x1ekpush-root\n";
+const READY: &[u8] = b"\x1ekpush-ready\n";
+const SUDO_PROMPT: &[u8] = b"kpush-sudo-prompt";
+const NO_SUDO: &str = "kpush-no-sudo";
+
+pub const MAX_OUTPUT: usize = 64 << 20;
+/// For each step of starting: start-up files, PAM and sudo can all be slow.
+const START_PATIENCE: Duration = Duration::from_secs(60);
+/// "idle" is right behind the status, unless a daemon holds the script's pipes.
+const IDLE_PATIENCE: Duration = Duration::from_millis(500);
+
+pub struct Shell {
+    writer: ChannelWriteHalf<Msg>,
+    reader: Reader,
+    connection: Connection,
+}
+
+impl Shell {
+    pub async fn start(
+        connection: Connection,
+        endpoint: &Endpoint,
+        prompts: &Prompts,
+        sudo_password: Option<&SecretString>,
+    ) -> Result<Self> {
+        let channel = match step(connection.handle.channel_open_session()).await? {
+            Ok(channel) => channel,
+            Err(russh::Error::ChannelOpenFailure(_)) => {
+                return Err(Error::failed("sshd refused to open a session")
+                    .help("set `MaxSessions` to at least 1 in the host's sshd_config"));
+            }
+            Err(_) => return Err(broken()),
+        };
+        let (channel, writer) = channel.split();
+        // A bare path means the same to every login shell, csh and fish included.
+        writer.exec(true, "/bin/sh").await.map_err(|_| broken())?;
+        let mut shell = Self {
+            writer,
+            reader: Reader {
+                channel,
+                stdout: Buffer::default(),
+                stderr: Buffer::default(),
+            },
+            connection,
+        };
+        shell.become_root(endpoint, prompts, sudo_password).await?;
+        shell.send(SERVE.into()).await?;
+        // Whatever came before these is a banner or a start-up file's chatter.
+        let ready = async {
+            shell.reader.until(Pipe::Stdout, READY).await?;
+            shell.reader.until(Pipe::Stderr, READY).await
+        };
+        match step(ready).await? {
+            Ok(_) => Ok(shell),
+            Err(end) => Err(shell.reader.no_root(end, &endpoint.user)),
+        }
+    }
+
+    /// A write that fails is not reported here: the reader will see the end, and knows more.
+    async fn send(&self, text: String) -> Result<()> {
+        step(self.writer.data_bytes(text)).await.map(drop)
+    }
+
+    async fn become_root(
+        &mut self,
+        endpoint: &Endpoint,
+        prompts: &Prompts,
+        given: Option<&SecretString>,
+    ) -> Result<()> {
+        let user = &endpoint.user;
+        self.send(LOGIN.into()).await?;
+        let mut sent: Option<Attempt> = None;
+        loop {
+            match (step(self.reader.root_or_prompt()).await?, sent.take()) {
+                (Ok(Login::Root), attempt) => {
+                    attempt.into_iter().for_each(Attempt::accepted);
+                    return Ok(());
+                }
+                (Ok(Login::Prompt), None) => {
+                    let prompt = format!("sudo password for {user}");
+                    let attempt = prompts.password(prompt, given, endpoint.address()).await;
+                    let attempt = attempt.map_err(|reason| no_password(reason, user))?;
+                    let secret = attempt.secret.expose_secret();
+                    // sudo would take a second line for a second try, or the shell for a command.
+                    if secret.contains(['\n', '\r']) {
+                        return Err(Error::failed("the sudo password holds a line break")
+                            .help("remove it from KPUSH_SUDO_PASSWORD"));
+                    }
+                    self.send(format!("{secret}\n")).await?;
+                    sent = Some(attempt);
+                }
+                (Ok(Login::Prompt), Some(attempt)) => {
+                    attempt.refused().await;
+                    return Err(wrong_password(user));
+                }
+                // With `passwd_tries=1` sudo gives up and does not ask again.
+                (Err(End::Closed), Some(attempt)) if self.reader.said("incorrect password") => {
+                    attempt.refused().await;
+                    return Err(wrong_password(user));
+                }
+                (Err(end), _) => return Err(self.reader.no_root(end, user)),
+            }
+        }
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.connection.is_closed()
+    }
+
+    /// Runs `script` on `input`, which yields exactly `size` bytes. `moved` hears how many of
+    /// them have been sent.
+    pub async fn request(
+        mut self,
+        script: &str,
+        size: u64,
+        input: impl Stream<Item = Result<Bytes>>,
+        moved: impl Fn(u64),
+    ) -> Result<(Output, Finished)> {
+        let mut random = [0; 16];
+        aws_lc_rs::rand::fill(&mut random)
+            .map_err(|_| Error::failed("this machine gives no random numbers"))?;
+        let mark = hex::encode(random);
+        let marker = format!("\x1e{mark} ");
+        // The closing comment keeps `$(...)` from eating the script's last newlines.
+        let head = format!("{mark} {} {size}\n{script}\n#", script.len() + 2);
+
+        let Self { writer, reader, .. } = &mut self;
+        let write = async {
+            let mut input = pin!(input);
+            let mut sent = 0;
+            let mut open = writer.data_bytes(head).await.is_ok();
+            while open && let Some(chunk) = input.next().await {
+                let chunk = match chunk {
+                    Ok(chunk) => chunk,
+                    Err(error) => return error,
+                };
+                sent += chunk.len() as u64;
+                open = writer.data_bytes(chunk).await.is_ok();
+                moved(sent);
+            }
+            // Only the reader learns reliably that a command or a connection has ended.
+            std::future::pending().await
+        };
+        let answer = tokio::select! {
+            biased;
+            error = write => return Err(error),
+            answer = reader.answer(marker.as_bytes()) => answer,
+        };
+        match answer {
+            Ok(output) => Ok((
+                output,
+                Finished {
+                    shell: self,
+                    marker,
+                },
+            )),
+            Err(End::Overflow) => Err(Error::failed(format!(
+                "a command printed more than {} MB",
+                MAX_OUTPUT >> 20
+            ))
+            .help("make it print less, or send its output to a file on the host")),
+            // The script's own output is no evidence here, and may hold secrets.
+            Err(End::Closed | End::Broken) => Err(broken()
+                .evidence(self.connection.farewell().unwrap_or_default())
+                .evidence("the command may still be running on the host")),
+        }
+    }
+}
+
+/// A shell whose script has exited.
+pub struct Finished {
+    shell: Shell,
+    marker: String,
+}
+
+impl Finished {
+    /// The shell again, unless the script left something behind that can still write to it.
+    pub async fn reuse(mut self) -> Option<Shell> {
+        let idle = format!("{}idle\n", self.marker);
+        let reader = &mut self.shell.reader;
+        let wait = async {
+            reader.until(Pipe::Stdout, idle.as_bytes()).await?;
+            reader.until(Pipe::Stderr, idle.as_bytes()).await
+        };
+        timeout(IDLE_PATIENCE, wait).await.ok()?.ok()?;
+        Some(self.shell)
+    }
+}
+
+enum Pipe {
+    Stdout,
+    Stderr,
+}
+
+enum Login {
+    Root,
+    Prompt,
+}
+
+/// Why there is nothing more to read.
+enum End {
+    /// The shell exited.
+    Closed,
+    Broken,
+    Overflow,
+}
+
+struct Reader {
+    channel: ChannelReadHalf,
+    stdout: Buffer,
+    stderr: Buffer,
+}
+
+impl Reader {
+    async fn receive(&mut self) -> Result<(), End> {
+        // The slack is for the markers.
+        if self.stdout.bytes.len() + self.stderr.bytes.len() > MAX_OUTPUT + 256 {
+            return Err(End::Overflow);
+        }
+        match self.channel.wait().await {
+            Some(ChannelMsg::Data { data }) => self.stdout.bytes.extend_from_slice(&data),
+            Some(ChannelMsg::ExtendedData { data, .. }) => {
+                self.stderr.bytes.extend_from_slice(&data);
+            }
+            Some(ChannelMsg::Close | ChannelMsg::Failure) => return Err(End::Closed),
+            Some(_) => {}
+            None => return Err(End::Broken),
+        }
+        Ok(())
+    }
+
+    async fn until(&mut self, pipe: Pipe, marker: &[u8]) -> Result<Vec<u8>, End> {
+        loop {
+            let buffer = match pipe {
+                Pipe::Stdout => &mut self.stdout,
+                Pipe::Stderr => &mut self.stderr,
+            };
+            if let Some(before) = buffer.take_until(marker) {
+                return Ok(before);
+            }
+            self.receive().await?;
+        }
+    }
+
+    async fn root_or_prompt(&mut self) -> Result<Login, End> {
+        loop {
+            if self.stdout.take_until(ROOT).is_some() {
+                self.stderr.searched = 0;
+                return Ok(Login::Root);
+            }
+            if self.stderr.take_until(SUDO_PROMPT).is_some() {
+                return Ok(Login::Prompt);
+            }
+            self.receive().await?;
+        }
+    }
+
+    async fn answer(&mut self, marker: &[u8]) -> Result<Output, End> {
+        let stdout = self.until(Pipe::Stdout, marker).await?;
+        let status = self.until(Pipe::Stdout, b"\n").await?;
+        let stderr = self.until(Pipe::Stderr, marker).await?;
+        let status = String::from_utf8_lossy(&status).parse();
+        Ok(Output {
+            status: status.map_err(|_| End::Broken)?,
+            stdout,
+            stderr: String::from_utf8_lossy(&stderr).into_owned(),
+        })
+    }
+
+    fn said(&self, text: &str) -> bool {
+        String::from_utf8_lossy(&self.stderr.bytes).contains(text)
+    }
+
+    fn no_root(&self, end: End, user: &str) -> Error {
+        if matches!(end, End::Broken) {
+            return broken();
+        }
+        if self.said(NO_SUDO) {
+            return Error::failed(format!("{user} is not root, and sudo is not installed"))
+                .help("install sudo on the host, or set `user = \"root\"` under [ssh]");
+        }
+        let error = if self.said("must have a tty") {
+            Error::failed("sudo insists on a terminal").help(format!(
+                "add `Defaults:{user} !requiretty` to the host's sudoers with `visudo`"
+            ))
+        } else {
+            Error::failed(format!("cannot get a root shell as {user}")).help(format!(
+                "{user} needs a login shell, and sudo's permission to run /bin/sh"
+            ))
+        };
+        error
+            .evidence(last_words(&self.stdout.bytes))
+            .evidence(last_words(&self.stderr.bytes))
+    }
+}
+
+#[derive(Default)]
+struct Buffer {
+    bytes: Vec<u8>,
+    /// The marker that is being waited for does not start before here.
+    searched: usize,
+}
+
+impl Buffer {
+    /// Removes everything up to the end of `marker`, and returns what came before it.
+    fn take_until(&mut self, marker: &[u8]) -> Option<Vec<u8>> {
+        let mut rest = &self.bytes[self.searched..];
+        while rest.len() >= marker.len() {
+            let candidate = self.bytes.len() - rest.len();
+            if rest.starts_with(marker) {
+                let after = self.bytes.split_off(candidate + marker.len());
+                self.bytes.truncate(candidate);
+                self.searched = 0;
+                return Some(std::mem::replace(&mut self.bytes, after));
+            }
+            // This is the standard library's way to memchr.
+            let mut ahead = &rest[1..];
+            let skipped = ahead.skip_until(marker[0]).ok()?;
+            rest = &rest[skipped.max(1)..];
+        }
+        self.searched = self.bytes.len() - rest.len();
+        None
+    }
+}
+
+async fn step<T>(work: impl Future<Output = T>) -> Result<T> {
+    timeout(START_PATIENCE, work).await.map_err(|_| {
+        let seconds = START_PATIENCE.as_secs();
+        Error::unreachable(format!("no shell started within {seconds}s"))
+            .help("check the host's load, and that no start-up file waits for input")
+    })
+}
+
+fn broken() -> Error {
+    Error::unreachable("the connection broke")
+        .help("check the host and the network, then run kpush again")
+}
+
+fn wrong_password(user: &str) -> Error {
+    Error::failed(format!("sudo refused the password of {user}"))
+        .help("run kpush again with the right one, typed or in KPUSH_SUDO_PASSWORD")
+}
+
+fn no_password(reason: NoPassword, user: &str) -> Error {
+    match reason {
+        NoPassword::NotGiven => Error::failed(format!("sudo wants the password of {user}"))
+            .help("set KPUSH_SUDO_PASSWORD, run kpush on a terminal, or allow sudo with NOPASSWD"),
+        NoPassword::RefusedBy(host) => {
+            wrong_password(user).evidence(format!("{host} refused it, so it was not tried again"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_marker_is_found_however_the_bytes_are_split() {
+        let stream = b"\x1e\x1eEN one \x1eE\x1eEND two";
+        for size in 1..=stream.len() {
+            let mut buffer = Buffer::default();
+            let mut found = Vec::new();
+            for chunk in stream.chunks(size) {
+                buffer.bytes.extend_from_slice(chunk);
+                found.extend(buffer.take_until(b"\x1eEND"));
+            }
+            assert_eq!(found, [b"\x1e\x1eEN one \x1eE"], "in chunks of {size}");
+            assert_eq!(buffer.bytes, b" two");
+        }
+    }
+}

@@ -1,0 +1,4 @@
+//! Tests against real OpenSSH and sudo.
+
+mod requests;
+mod rig;

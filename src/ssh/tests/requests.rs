@@ -1,0 +1,281 @@
+//! The framing: what scripts see, and that nothing a script does upsets the next one.
+
+use std::io::Write as _;
+use std::process::{Command, Stdio};
+use std::sync::Mutex;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::rig::*;
+use crate::error::Kind;
+use crate::names::Digest;
+use crate::ssh::{Dialer, Session};
+
+async fn session(user: &str) -> (Operator, Host, Session) {
+    let operator = Operator::new();
+    let host = operator.host();
+    let session = connect(&operator.dialer(), host.target(user)).await;
+    (operator, host, session.unwrap())
+}
+
+fn noise(size: usize) -> Vec<u8> {
+    let mut bytes = vec![0; size];
+    aws_lc_rs::rand::fill(&mut bytes).unwrap();
+    bytes
+}
+
+#[tokio::test]
+async fn scripts_run_as_root_in_a_fresh_known_environment() {
+    if lacks(&["sudo"]) {
+        return;
+    }
+    for user in ["root", "free"] {
+        let (_operator, _host, session) = session(user).await;
+        stdout(&session, "cd /tmp; umask 0; left=over; exec >/dev/null").await;
+        assert_eq!(
+            stdout(
+                &session,
+                "echo $(id -u) $PWD $(umask) $LC_ALL $PATH $# $left; cat"
+            )
+            .await,
+            "0 / 0077 C /usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin 0\n"
+        );
+        assert_eq!(session.hostname(), "127.0.0.1");
+    }
+}
+
+#[tokio::test]
+async fn bytes_arrive_intact_both_ways() {
+    if lacks(&[]) {
+        return;
+    }
+    let (_operator, _host, session) = session("root").await;
+    // More than both windows hold, so this hangs unless reading and writing overlap.
+    let input = noise(10 << 20);
+    let padding = "# é padding\n".repeat(40_000);
+    let script = format!("{padding}head -c 3 >/dev/null; head -c 5; cat; printf é >&2; exit 7");
+    let output = session.run(&script, &input, LONG).await.unwrap();
+    assert_eq!((output.status, output.stderr.as_str()), (7, "é"));
+    assert!(output.stdout == input[3..]);
+    fails(session.run("a\0b", b"", LONG).await, Kind::Failed, &["NUL"]);
+}
+
+#[tokio::test]
+async fn no_script_upsets_the_next() {
+    if lacks(&[]) {
+        return;
+    }
+    let (_operator, host, session) = session("root").await;
+    let input = b"echo this is input\n".repeat(20_000);
+    for (script, status) in [
+        ("", 0),
+        ("exit 3", 3),
+        ("head -c 10", 0),
+        ("set -e; false; exit 0", 1),
+        ("if then 'unfinished", 2),
+        ("exec <&- >&- 2>&-", 0),
+        ("exec true", 0),
+        ("set; set -x; trap 'exit 9' EXIT", 9),
+        ("sh -c 'kill -9 $$'", 137),
+    ] {
+        for input in [&input[..], b""] {
+            let output = session.run(script, input, LONG).await.unwrap();
+            assert_eq!(output.status, status, "{script}");
+            assert_eq!(stdout(&session, "echo next").await, "next\n", "{script}");
+        }
+    }
+    assert_eq!(host.connections(), 1);
+}
+
+#[tokio::test]
+async fn a_daemon_neither_hangs_a_request_nor_writes_into_the_next() {
+    if lacks(&[]) {
+        return;
+    }
+    let (_operator, host, session) = session("root").await;
+    let at = format!("cd {}", text(&host.path("")));
+    let daemon =
+        "timeout 60 sh -c 'read go <go; trap \"\" PIPE; echo late; echo late >&2; : >done'";
+    stdout(&session, &format!("{at}; mkfifo go done; {daemon} &")).await;
+    let next = format!("{at}; echo >go; cat done; echo next");
+    assert_eq!(stdout(&session, &next).await, "next\n");
+}
+
+#[test]
+fn a_truncated_script_never_runs_in_dash_or_bash() {
+    if lacks(&["dash", "bash"]) {
+        return;
+    }
+    for shell in ["dash", "bash"] {
+        for (size, runs) in [(10, true), (11, false)] {
+            let mut child = Command::new(shell)
+                .args(["-c", include_str!("../serve.sh")])
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .stderr(Stdio::null())
+                .spawn()
+                .unwrap();
+            write!(child.stdin.take().unwrap(), "M {size} 0\necho ran\n#").unwrap();
+            let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+            assert_eq!(
+                output.contains("ran\n\x1eM 0\n"),
+                runs,
+                "{shell}: {output:?}"
+            );
+            assert_eq!(output.contains("ran"), runs);
+        }
+    }
+}
+
+#[tokio::test]
+async fn requests_are_framed_where_sh_is_bash() {
+    if lacks(&["bash"]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    write(host.path("sh-is-bash"), "");
+    let session = connect(&operator.dialer(), host.target("root"))
+        .await
+        .unwrap();
+    let script = "set -e; echo ${BASH_VERSION:+bash} é; head -c 2; false; echo on";
+    for _ in 0..2 {
+        let output = session.run(script, b"abcdef", LONG).await.unwrap();
+        assert_eq!(
+            (output.status, &*output.stdout),
+            (1, "bash é\nab".as_bytes())
+        );
+    }
+}
+
+#[tokio::test]
+async fn neither_script_nor_input_shows_in_a_command_line_or_environment() {
+    if lacks(&["sudo"]) {
+        return;
+    }
+    let (_operator, _host, session) = session("free").await;
+    let secret = hex::encode(noise(16));
+    let look = "cat /proc/[0-9]*/cmdline /proc/self/environ 2>/dev/null";
+    let planted = format!("sh -c '{look}; :' {secret}");
+    for (script, shows) in [(format!("{look} # {secret}"), false), (planted, true)] {
+        let output = session.run(&script, secret.as_bytes(), LONG).await.unwrap();
+        assert_eq!(
+            String::from_utf8_lossy(&output.stdout).contains(&secret),
+            shows
+        );
+    }
+}
+
+#[tokio::test]
+async fn output_is_bounded() {
+    if lacks(&[]) {
+        return;
+    }
+    let (_operator, _host, session) = session("root").await;
+    let most = session.run("head -c 64M /dev/zero", b"", LONG).await;
+    assert_eq!(most.unwrap().stdout.len(), 64 << 20);
+    fails(
+        session.run("yes", b"", LONG).await,
+        Kind::Failed,
+        &["more than 64 MB"],
+    );
+    assert_eq!(stdout(&session, "echo next").await, "next\n");
+}
+
+#[tokio::test]
+async fn callers_queue_and_each_gets_its_own_answer() {
+    if lacks(&[]) {
+        return;
+    }
+    let (_operator, _host, session) = session("root").await;
+    let scripts: Vec<_> = (0..50).map(|n| format!("printf {n}")).collect();
+    let answers = join_all(scripts.iter().map(|script| stdout(&session, script))).await;
+    assert_eq!(answers, (0..50).map(|n| n.to_string()).collect::<Vec<_>>());
+}
+
+#[tokio::test]
+async fn after_a_timeout_a_drop_or_a_cut_the_next_call_reconnects() {
+    if lacks(&[]) {
+        return;
+    }
+    let (_operator, host, session) = session("root").await;
+    // It ends when the host's folder is removed.
+    let runs = host.path("runs");
+    let stuck = format!(
+        "echo >>{0}; while [ -e {0} ]; do sleep 0.2; done",
+        text(&runs)
+    );
+    let started = |count| {
+        until("the script start", {
+            let host = &host;
+            move || host.read("runs").len() == count
+        })
+    };
+
+    let brief = Duration::from_millis(200);
+    let (result, queued) =
+        tokio::join!(session.run(&stuck, b"", brief), stdout(&session, "echo 1"));
+    fails(
+        result,
+        Kind::Unreachable,
+        &["within 200ms", "still be running"],
+    );
+    assert_eq!(queued, "1\n");
+
+    tokio::select! {
+        _ = session.run(&stuck, b"", LONG) => panic!("the script ended"),
+        () = started(2) => {}
+    }
+    assert_eq!(stdout(&session, "echo 2").await, "2\n");
+
+    let cut = async {
+        started(3).await;
+        host.cut();
+    };
+    let unread = vec![0; 8 << 20];
+    let (result, ()) = tokio::join!(session.run(&stuck, &unread, LONG), cut);
+    fails(result, Kind::Unreachable, &["connection broke"]);
+    assert_eq!(stdout(&session, "echo 3").await, "3\n");
+    assert_eq!((host.read("runs").len(), host.connections()), (3, 4));
+}
+
+#[tokio::test]
+async fn a_file_is_streamed_with_progress() {
+    if lacks(&[]) {
+        return;
+    }
+    let (operator, _host, session) = session("root").await;
+    let (path, content) = (operator.path("upload"), noise((12 << 20) + 1));
+    write(&path, &content);
+    let reports = Mutex::new(Vec::new());
+    let progress = |sent| reports.lock().unwrap().push(sent);
+    let output = session.run_with_file("sha256sum", &path, &progress).await;
+    assert!(
+        output
+            .unwrap()
+            .stdout
+            .starts_with(Digest::of(&content).as_str().as_bytes())
+    );
+    let reports = reports.into_inner().unwrap();
+    assert!(reports.len() > 10 && reports.is_sorted());
+    assert_eq!(reports.last(), Some(&(content.len() as u64)));
+
+    let early = session.run_with_file("exit 4", &path, &drop).await;
+    assert_eq!(early.unwrap().status, 4);
+    let shrink = |_| write(&path, "");
+    let shrunk = session
+        .run_with_file("cat >/dev/null", &path, &shrink)
+        .await;
+    fails(shrunk, Kind::Failed, &["cannot read", "upload"]);
+    assert_eq!(stdout(&session, "echo next").await, "next\n");
+}
+
+/// Fails to compile unless the futures can be spawned.
+fn _futures_are_send(dialer: Dialer, session: Session) {
+    tokio::spawn(async move {
+        dialer.connect_all(&[]).await;
+        let _ = session.run("", b"", LONG).await;
+        let _ = session.run_with_file("", "".as_ref(), &drop).await;
+    });
+}
