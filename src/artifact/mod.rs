@@ -1,1 +1,235 @@
-//! Programs for hosts.
+//! Turns the inventory's artifacts into files with digests, on this machine, for a host's platform.
+//!
+//! What `kpush.lock` pins is never replaced silently, and is answered without the network or the
+//! cache. Bytes are fetched only to make a pin, or when someone asks for the file itself.
+
+mod archive;
+mod cache;
+mod download;
+mod folder;
+mod hashes;
+mod image;
+mod lock;
+mod part;
+mod program;
+mod read;
+mod search;
+#[cfg(test)]
+mod tests;
+mod tree;
+mod upstream;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use futures::future::join_all;
+use tokio::sync::OwnedMutexGuard;
+
+use self::cache::Cache;
+use self::download::Patience;
+use self::lock::{Lock, Pin};
+use self::part::Part;
+use self::read::Reader;
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::inventory::Artifact;
+use crate::names::{Arch, Blob, Digest};
+
+/// Some files of one artifact, for one architecture.
+#[derive(Clone, Debug)]
+pub struct Want {
+    pub name: String,
+    pub arch: Arch,
+    pub artifact: Artifact,
+    /// By base name, such as `kubelet`.
+    pub files: BTreeSet<String>,
+}
+
+/// Where a digest that was handed out can be had.
+#[derive(Clone, PartialEq)]
+enum Origin {
+    File(PathBuf),
+    Part(Arc<Part>, Pin),
+}
+
+pub struct Resolver {
+    folder: PathBuf,
+    reader: Reader,
+    lock: Mutex<Lock>,
+    origins: Mutex<BTreeMap<Digest, Vec<Origin>>>,
+    turns: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+impl Resolver {
+    /// `folder` is the inventory's. Nothing is created yet.
+    pub fn open(folder: &Path, events: Events) -> Result<Self> {
+        let cache = Cache::new(cache::root(|name| std::env::var_os(name)));
+        let docker = image::docker_config(|name| std::env::var_os(name));
+        Self::with(folder, Reader::new(cache, docker, Patience::USUAL, events))
+    }
+
+    fn with(folder: &Path, reader: Reader) -> Result<Self> {
+        Ok(Self {
+            folder: folder.to_owned(),
+            reader,
+            lock: Mutex::new(Lock::open(folder)?),
+            origins: Mutex::default(),
+            turns: Mutex::default(),
+        })
+    }
+
+    /// For each want, in order, each of its files. Fails with every error at once.
+    pub async fn resolve(&self, wants: &[Want]) -> Result<Vec<BTreeMap<String, Blob>>> {
+        gather(join_all(wants.iter().map(|want| self.resolve_want(want))).await)
+    }
+
+    /// A local file as it is: not pinned, not unpacked and not checked.
+    pub async fn resolve_file(&self, path: &Path) -> Result<Blob> {
+        let full = self.folder.join(path);
+        let blob = self.reader.hash(&full).await;
+        let blob =
+            blob.map_err(|error| Error::input(format!("{}: {}", path.display(), error.message)))?;
+        self.remember(&blob.digest, Origin::File(full));
+        Ok(blob)
+    }
+
+    /// A local file with a digest that was resolved earlier, fetched now if it is not at hand.
+    pub async fn obtain(&self, digest: &Digest) -> Result<PathBuf> {
+        let origins = locked(&self.origins).get(digest).cloned();
+        let mut first_error = None;
+        for origin in origins.unwrap_or_default() {
+            match self.obtain_from(&origin, digest).await {
+                Ok(path) => return Ok(path),
+                Err(error) => first_error = first_error.or(Some(error)),
+            }
+        }
+        self.reader.cached(digest).await?.ok_or_else(|| {
+            first_error.unwrap_or_else(|| {
+                Error::failed(format!(
+                    "sha256:{digest} is not in the cache, and no artifact of this run has it"
+                ))
+            })
+        })
+    }
+
+    /// Forgets every pin of one artifact.
+    pub fn unpin(&self, name: &str) {
+        locked(&self.lock).unpin(name);
+    }
+
+    /// Writes `kpush.lock` if it changed, and says whether it did.
+    pub fn save_lock(&self) -> Result<bool> {
+        locked(&self.lock).save()
+    }
+
+    async fn resolve_want(&self, want: &Want) -> Result<BTreeMap<String, Blob>> {
+        let (owned, folder) = (want.clone(), self.folder.clone());
+        let parts = blocking(move || part::split(&owned, &folder)).await?;
+        let parts = parts.into_iter().map(|part| async move {
+            let part = Arc::new(part);
+            let resolved = self.resolve_part(&part).await;
+            resolved.map_err(|error| error.at(&part.key))
+        });
+        Ok(gather(join_all(parts).await)?
+            .into_iter()
+            .flatten()
+            .collect())
+    }
+
+    async fn resolve_part(&self, part: &Arc<Part>) -> Result<BTreeMap<String, Blob>> {
+        let _turn = self.turn(part).await;
+        let mut pin = locked(&self.lock).pin(&part.key);
+        pin.retain(|file, _| !part.per_file || part.files.contains(file));
+        let overruled = (part.sha256.as_ref())
+            .is_some_and(|sha256| pin.values().any(|file| file.fetched() != sha256));
+        let dropped = if overruled {
+            std::mem::take(&mut pin)
+        } else {
+            Pin::new()
+        };
+
+        let complete = part.files.iter().all(|file| pin.contains_key(file));
+        if !(complete && self.reader.can_rest_on(part, &pin).await?) {
+            let found = self.reader.read(part, &pin).await?;
+            pin.extend(found.into_iter().map(|(file, (pinned, _))| (file, pinned)));
+            locked(&self.lock).update(&part.key, &dropped, &pin);
+        }
+
+        let mut blobs = BTreeMap::new();
+        for (file, pinned) in pin.iter().filter(|(file, _)| part.files.contains(*file)) {
+            self.remember(&pinned.sha256, Origin::Part(part.clone(), pin.clone()));
+            blobs.insert(file.clone(), pinned.blob());
+        }
+        Ok(blobs)
+    }
+
+    async fn obtain_from(&self, origin: &Origin, digest: &Digest) -> Result<PathBuf> {
+        match origin {
+            Origin::File(path) => {
+                let seen = self.reader.hash(path).await;
+                if seen.map_err(|error| error.at(path.display()))?.digest == *digest {
+                    return Ok(path.clone());
+                }
+                let error = Error::failed("changed while kpush was running");
+                Err(error.at(path.display()).help("run the command again"))
+            }
+            Origin::Part(part, pin) => {
+                let _turn = self.turn(part).await;
+                if let Some(path) = self.reader.cached(digest).await? {
+                    return Ok(path);
+                }
+                let found = self.reader.read(part, pin).await;
+                let mut found = found.map_err(|error| error.at(&part.key))?.into_values();
+                match found.find(|(pinned, _)| pinned.sha256 == *digest) {
+                    Some((_, path)) => Ok(path),
+                    None => {
+                        let gone = pin.iter().filter(|(_, file)| file.sha256 == *digest);
+                        Err(read::lacks(part, gone.map(|(name, _)| name)).at(&part.key))
+                    }
+                }
+            }
+        }
+    }
+
+    fn remember(&self, digest: &Digest, origin: Origin) {
+        let mut origins = locked(&self.origins);
+        let known = origins.entry(digest.clone()).or_default();
+        if !known.contains(&origin) {
+            known.push(origin);
+        }
+    }
+
+    /// One reader of a source at a time, so that the second finds what the first has fetched.
+    async fn turn(&self, part: &Part) -> OwnedMutexGuard<()> {
+        let name = format!("{} {}", part.key.arch, part.shown);
+        let turn = locked(&self.turns).entry(name).or_default().clone();
+        turn.lock_owned().await
+    }
+}
+
+/// Every value, or else every distinct error.
+fn gather<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
+    let (mut values, mut errors) = (Vec::new(), Vec::new());
+    for result in results {
+        match result {
+            Ok(value) => values.push(value),
+            Err(error) if errors.contains(&error) => {}
+            Err(error) => errors.push(error),
+        }
+    }
+    Error::all(errors).map(|()| values)
+}
+
+/// The maps behind these locks are valid after every statement, so a panic cannot spoil them.
+fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+async fn blocking<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T> + Send + 'static,
+) -> Result<T> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Error::failed(format!("reading an artifact stopped: {error}")))?
+}

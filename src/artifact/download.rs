@@ -1,0 +1,283 @@
+//! Streams downloads into the cache's staging folder, with progress, time limits and retries.
+//!
+//! Every wait is bounded, and no message holds a URL's password or query.
+
+use std::io::{self, Read};
+use std::net::IpAddr;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::{Buf, Bytes};
+use futures::{Stream, StreamExt};
+use reqwest::{Client, Response, StatusCode, Url, redirect};
+use tokio::sync::{OnceCell, mpsc};
+
+use super::archive::MOST_BYTES;
+use super::blocking;
+use super::cache::{Cache, Item};
+use super::part::public;
+use crate::error::{Error, Result};
+use crate::event::{Event, Events};
+use crate::names::Digest;
+
+pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
+const ATTEMPTS: u32 = 3;
+const MOST_REDIRECTS: usize = 10;
+const MOST_TEXT_BYTES: usize = 1 << 20;
+const REPORT_EVERY: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy)]
+pub struct Patience {
+    pub connect: Duration,
+    /// How long a connection may carry nothing.
+    pub silence: Duration,
+    /// Before the second attempt; twice that before the third.
+    pub pause: Duration,
+}
+
+impl Patience {
+    pub const USUAL: Self = Self {
+        connect: Duration::from_secs(15),
+        silence: Duration::from_secs(30),
+        pause: Duration::from_secs(1),
+    };
+}
+
+/// Why an attempt failed.
+pub enum Failure {
+    /// The connection, or a gateway on the way: worth another attempt.
+    Broken(String),
+    Final(Error),
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self::Final(error)
+    }
+}
+
+impl Failure {
+    pub fn of_request(shown: &str, error: &reqwest::Error) -> Self {
+        if error.is_timeout() {
+            Self::Broken("timed out".to_owned())
+        } else if error.is_redirect() || error.is_builder() {
+            Error::failed(format!("cannot download {shown}: {}", cause(error))).into()
+        } else {
+            Self::Broken(cause(error))
+        }
+    }
+
+    pub fn of_status(shown: &str, status: StatusCode) -> Self {
+        let help = match status.as_u16() {
+            502..=504 => return Self::Broken(format!("HTTP {status}")),
+            401 | 403 => "check the credentials",
+            404 => "check the version and the address",
+            _ => "try again later, or name another source under [artifacts]",
+        };
+        let error = Error::failed(format!("cannot download {shown}: HTTP {status}"));
+        error.help(help).into()
+    }
+}
+
+/// The innermost error is the most telling, and only the outermost quotes the URL.
+pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    let text = error.to_string();
+    text.split(" for url (")
+        .next()
+        .unwrap_or_default()
+        .to_owned()
+}
+
+pub fn is_loopback(url: &Url) -> bool {
+    let host = url.host_str().unwrap_or_default().trim_matches(['[', ']']);
+    host == "localhost" || host.parse::<IpAddr>().is_ok_and(|ip| ip.is_loopback())
+}
+
+pub struct Downloader {
+    pub patience: Patience,
+    cache: Arc<Cache>,
+    events: Events,
+    /// Made on first use, since a client reads the system's certificates.
+    proxied: OnceCell<Client>,
+    direct: OnceCell<Client>,
+}
+
+impl Downloader {
+    pub fn new(cache: Arc<Cache>, patience: Patience, events: Events) -> Self {
+        Self {
+            patience,
+            cache,
+            events,
+            proxied: OnceCell::new(),
+            direct: OnceCell::new(),
+        }
+    }
+
+    pub async fn cached(&self, digest: &Digest) -> Result<Option<Item>> {
+        let (cache, digest) = (self.cache.clone(), digest.clone());
+        blocking(move || Ok(cache.get(&digest))).await
+    }
+
+    pub async fn keep(&self, item: Item) -> Result<Item> {
+        let cache = self.cache.clone();
+        blocking(move || cache.keep(&item)).await
+    }
+
+    /// Staged, and not yet checked.
+    pub async fn file(&self, url: &Url, title: &str) -> Result<Item> {
+        let shown = &public(url.as_str());
+        self.retry(shown, || async move {
+            let response = self.get(url, shown).await?;
+            let total = response.content_length();
+            let body = response.bytes_stream();
+            let body = body.map(|piece| piece.map_err(|e| Failure::of_request(shown, &e)));
+            self.receive(title, total, body).await
+        })
+        .await
+    }
+
+    pub async fn text(&self, url: &Url) -> Result<String> {
+        let shown = &public(url.as_str());
+        self.retry(shown, || async move {
+            let (mut response, mut text) = (self.get(url, shown).await?, Vec::new());
+            let broken = |error| Failure::of_request(shown, &error);
+            while let Some(piece) = response.chunk().await.map_err(broken)? {
+                text.extend_from_slice(&piece);
+                if text.len() > MOST_TEXT_BYTES {
+                    return Err(Error::failed(format!("{shown} is too long for a checksum")).into());
+                }
+            }
+            Ok(String::from_utf8_lossy(&text).into_owned())
+        })
+        .await
+    }
+
+    pub async fn retry<T, F>(&self, shown: &str, attempt: impl Fn() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T, Failure>>,
+    {
+        let mut made = 0;
+        loop {
+            made += 1;
+            match attempt().await {
+                Ok(value) => return Ok(value),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Broken(reason)) if made == ATTEMPTS => {
+                    return Err(Error::failed(format!("cannot download {shown}"))
+                        .evidence(format!("last of {ATTEMPTS} attempts: {reason}"))
+                        .help("check the network and HTTPS_PROXY, or name another source under [artifacts]"));
+                }
+                Err(Failure::Broken(_)) => tokio::time::sleep(self.patience.pause * made).await,
+            }
+        }
+    }
+
+    /// Stages `body`. Hashing and writing happen on a blocking thread.
+    pub async fn receive(
+        &self,
+        title: &str,
+        total: Option<u64>,
+        body: impl Stream<Item = Result<Bytes, Failure>>,
+    ) -> Result<Item, Failure> {
+        let report = |done, total| {
+            self.events.send(Event::Transfer {
+                host: None,
+                what: title.to_owned(),
+                done,
+                total,
+            });
+        };
+        let (sender, pieces) = mpsc::channel(16);
+        let cache = self.cache.clone();
+        let writing = blocking(move || {
+            let staged = cache.stage(Incoming(pieces, Bytes::new()))?;
+            staged.map_err(|error| Error::failed(error.to_string()))
+        });
+        let reading = async move {
+            let (mut body, mut done, mut reported) = (pin!(body), 0, Instant::now());
+            report(0, total);
+            while let Some(piece) = body.next().await {
+                let piece = piece?;
+                done += piece.len() as u64;
+                if done > MOST_BYTES {
+                    let message = format!("the download is over {} GiB", MOST_BYTES >> 30);
+                    return Err(Failure::Final(Error::failed(message)));
+                }
+                if sender.send(piece).await.is_err() {
+                    // The writer has failed, and will say why.
+                    break;
+                }
+                if reported.elapsed() >= REPORT_EVERY && Some(done) != total {
+                    report(done, total);
+                    reported = Instant::now();
+                }
+            }
+            Ok(())
+        };
+        let (item, read) = tokio::join!(writing, reading);
+        read?;
+        let item = item?;
+        report(item.blob.size, Some(item.blob.size));
+        Ok(item)
+    }
+
+    async fn get(&self, url: &Url, shown: &str) -> Result<Response, Failure> {
+        let sent = self.client(url).await?.get(url.clone()).send().await;
+        let response = sent.map_err(|error| Failure::of_request(shown, &error))?;
+        match response.status() {
+            StatusCode::OK => Ok(response),
+            status => Err(Failure::of_status(shown, status)),
+        }
+    }
+
+    async fn client(&self, url: &Url) -> Result<&Client> {
+        let builder = Client::builder()
+            .user_agent(USER_AGENT)
+            .connect_timeout(self.patience.connect)
+            .read_timeout(self.patience.silence)
+            // It would carry the query to the next server.
+            .referer(false)
+            .redirect(redirect::Policy::custom(follow));
+        // A proxy's loopback is not ours.
+        let (cell, builder) = if is_loopback(url) {
+            (&self.direct, builder.no_proxy())
+        } else {
+            (&self.proxied, builder)
+        };
+        let failed = |error| Error::failed(format!("cannot set up HTTP: {}", cause(&error)));
+        cell.get_or_try_init(|| blocking(move || builder.build().map_err(failed)))
+            .await
+    }
+}
+
+fn follow(attempt: redirect::Attempt<'_>) -> redirect::Action {
+    let secure = |url: &Url| url.scheme() == "https";
+    if attempt.previous().len() > MOST_REDIRECTS {
+        attempt.error("too many redirects")
+    } else if attempt.previous().iter().any(secure) && !secure(attempt.url()) {
+        attempt.error("it redirects from HTTPS to plain HTTP")
+    } else {
+        attempt.follow()
+    }
+}
+
+/// The pieces still to come, and the rest of the current one.
+struct Incoming(mpsc::Receiver<Bytes>, Bytes);
+
+impl Read for Incoming {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        while self.1.is_empty() {
+            match self.0.blocking_recv() {
+                Some(piece) => self.1 = piece,
+                None => return Ok(0),
+            }
+        }
+        let count = buffer.len().min(self.1.len());
+        self.1.copy_to_slice(&mut buffer[..count]);
+        Ok(count)
+    }
+}

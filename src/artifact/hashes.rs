@@ -1,0 +1,113 @@
+//! Hashes local files, and remembers the answers for as long as the files stay untouched.
+//!
+//! A memo only saves time: one that is missing, damaged or cannot be written changes no result.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use sha2::{Digest as _, Sha256};
+
+use super::cache::Cache;
+use super::locked;
+use crate::names::{Blob, Digest};
+
+/// Smaller files are hashed about as fast as a memo is read.
+const WORTH_A_MEMO: u64 = 1 << 20;
+
+/// Gives `each` all of `reader`, piece by piece.
+pub fn pieces(
+    mut reader: impl Read,
+    mut each: impl FnMut(&[u8]) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut buffer = vec![0; 256 << 10];
+    loop {
+        match reader.read(&mut buffer) {
+            Ok(0) => return Ok(()),
+            Ok(count) => each(&buffer[..count])?,
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+pub fn copy(reader: impl Read, mut writer: impl Write) -> io::Result<Blob> {
+    let (mut hasher, mut size) = (Sha256::new(), 0);
+    pieces(reader, |piece| {
+        hasher.update(piece);
+        size += piece.len() as u64;
+        writer.write_all(piece)
+    })?;
+    let digest = Digest::from_hasher(hasher);
+    Ok(Blob { digest, size })
+}
+
+/// What this process has hashed: each path with the file's stamp at the time.
+#[derive(Default)]
+pub struct Hashes(Mutex<BTreeMap<PathBuf, (String, Blob)>>);
+
+impl Hashes {
+    /// With `memos`, the answer for a large file outlives the process.
+    pub fn of(&self, path: &Path, memos: Option<&Cache>) -> io::Result<Blob> {
+        let metadata = fs::metadata(path)?;
+        if !metadata.is_file() {
+            return Err(io::Error::other("not a regular file"));
+        }
+        let before = stamp(&metadata);
+        if let Some((_, blob)) = locked(&self.0).get(path).filter(|(at, _)| *at == before) {
+            return Ok(blob.clone());
+        }
+        let size = metadata.len();
+        let memos = memos.filter(|_| size >= WORTH_A_MEMO);
+        let name = Digest::of(fs::canonicalize(path)?.as_os_str().as_encoded_bytes());
+        let memo = memos.and_then(|cache| cache.memo(&name));
+        if let Some(digest) = memo.and_then(|text| text.strip_prefix(&before)?.parse().ok()) {
+            return Ok(Blob { digest, size });
+        }
+
+        let settled = has_settled(&metadata);
+        let blob = copy(File::open(path)?, io::sink())?;
+        if stamp(&fs::metadata(path)?) != before {
+            return Err(io::Error::other("it changed while it was being read"));
+        }
+        if settled {
+            if let Some(cache) = memos {
+                cache.keep_memo(&name, &format!("{before}{}\n", blob.digest));
+            }
+            locked(&self.0).insert(path.to_owned(), (before, blob.clone()));
+        }
+        Ok(blob)
+    }
+
+    /// For a file that this process has just written.
+    pub fn note(&self, path: &Path, blob: &Blob) {
+        if let Ok(metadata) = fs::metadata(path) {
+            locked(&self.0).insert(path.to_owned(), (stamp(&metadata), blob.clone()));
+        }
+    }
+}
+
+fn stamp(file: &Metadata) -> String {
+    format!(
+        "1 {} {}.{} {}.{} {} ",
+        file.len(),
+        file.mtime(),
+        file.mtime_nsec(),
+        file.ctime(),
+        file.ctime_nsec(),
+        file.ino()
+    )
+}
+
+/// A second write within one tick of the file system's clock would leave the stamp as it is.
+fn has_settled(file: &Metadata) -> bool {
+    let tick = Duration::from_millis(if file.ctime_nsec() == 0 { 2000 } else { 20 });
+    let changed = Duration::from_secs(file.ctime().unsigned_abs())
+        + Duration::from_nanos(file.ctime_nsec().unsigned_abs());
+    let now = SystemTime::now().duration_since(UNIX_EPOCH);
+    now.is_ok_and(|now| now > changed + tick)
+}

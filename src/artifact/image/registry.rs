@@ -1,0 +1,257 @@
+//! Pulls an image's layers from a registry into the cache.
+//!
+//! Everything is verified back to the first manifest's digest, which is what the lock pins. Only
+//! a registry on loopback is spoken to in plain HTTP.
+
+use std::path::Path;
+
+use futures::{StreamExt, TryStreamExt, future, stream};
+use oci_client::client::{ClientConfig, ClientProtocol};
+use oci_client::errors::{OciDistributionError, OciErrorCode};
+use oci_client::secrets::RegistryAuth;
+use oci_client::{Client, Reference, RegistryOperation};
+use reqwest::{StatusCode, Url};
+
+use super::credentials;
+use super::manifest::{self, DEEPEST, Descriptor, Document, MOST_DOCUMENT_BYTES, Platform};
+use crate::artifact::blocking;
+use crate::artifact::cache::Item;
+use crate::artifact::download::{self, Downloader, Failure, Patience};
+use crate::artifact::part::Part;
+use crate::error::{Error, Result};
+use crate::names::Digest;
+
+const LAYERS_AT_ONCE: usize = 3;
+const MEDIA_TYPES: [&str; 4] = [
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+];
+
+struct Pull<'a> {
+    part: &'a Part,
+    reference: &'a Reference,
+    downloader: &'a Downloader,
+    client: Client,
+    auth: RegistryAuth,
+}
+
+/// The digest that names the image, and its layers, lowest first. A pin outranks the tag.
+pub async fn pull(
+    part: &Part,
+    reference: &Reference,
+    pinned: Option<&Digest>,
+    docker_config: Option<&Path>,
+    downloader: &Downloader,
+) -> Result<(Digest, Vec<Item>)> {
+    let pull = Pull {
+        part,
+        reference,
+        downloader,
+        client: client(reference.resolve_registry(), downloader.patience).await?,
+        auth: credentials::find(docker_config, reference.registry()).await?,
+    };
+    pull.sign_in().await?;
+    let written = reference.digest().map(str::parse::<Digest>).transpose();
+    let written = written.map_err(Error::input)?;
+    let (digest, document) = pull.document(pinned.or(written.as_ref())).await?;
+    let layers = pull.layers(document).await?;
+    let layers: Vec<_> = layers.iter().map(|layer| pull.layer(layer)).collect();
+    let layers = stream::iter(layers).buffered(LAYERS_AT_ONCE);
+    Ok((digest, layers.try_collect().await?))
+}
+
+fn is_loopback(registry: &str) -> bool {
+    Url::parse(&format!("http://{registry}")).is_ok_and(|url| download::is_loopback(&url))
+}
+
+async fn client(registry: &str, patience: Patience) -> Result<Client> {
+    let mut config = ClientConfig {
+        connect_timeout: Some(patience.connect),
+        read_timeout: Some(patience.silence),
+        user_agent: download::USER_AGENT,
+        ..ClientConfig::default()
+    };
+    if is_loopback(registry) {
+        config.protocol = ClientProtocol::Http;
+        // The client ignores the environment's proxy only when given another, so it gets one
+        // from which every address is exempt.
+        config.http_proxy = Some(format!("http://{registry}"));
+        config.no_proxy = Some("*,0.0.0.0/0,::/0".to_owned());
+    }
+    let failed = |error| Error::failed(format!("cannot set up HTTP: {}", download::cause(&error)));
+    blocking(move || Client::try_from(config).map_err(failed)).await
+}
+
+impl Pull<'_> {
+    async fn sign_in(&self) -> Result<()> {
+        let attempt = || async move {
+            let token = (self.client).auth(self.reference, &self.auth, RegistryOperation::Pull);
+            token.await.map(drop).map_err(|error| self.failure(error))
+        };
+        self.downloader.retry(&self.part.shown, attempt).await
+    }
+
+    async fn document(&self, digest: Option<&Digest>) -> Result<(Digest, Document)> {
+        let reference = &match digest {
+            Some(digest) => self.reference.clone_with_digest(format!("sha256:{digest}")),
+            None => self.reference.clone(),
+        };
+        let attempt = || async move {
+            let pulled = (self.client).pull_manifest_raw(reference, &self.auth, &MEDIA_TYPES);
+            pulled.await.map_err(|error| self.failure(error))
+        };
+        let (bytes, _) = self.downloader.retry(&self.part.shown, attempt).await?;
+        let seen = Digest::of(&bytes);
+        manifest::verify(self.part, "a manifest", digest.unwrap_or(&seen), &seen)?;
+        Ok((seen, manifest::parse(self.part, &bytes)?))
+    }
+
+    /// Follows indexes down to the image for the part's architecture.
+    async fn layers(&self, mut document: Document) -> Result<Vec<Descriptor>> {
+        let arch = self.part.key.arch;
+        for _ in 0..=DEEPEST {
+            match document {
+                Document::Image { config, layers } => {
+                    let platform = self.platform(&config).await?;
+                    if !platform.suits(arch) {
+                        return Err(manifest::wrong_platform(self.part, [platform]));
+                    }
+                    return Ok(layers);
+                }
+                Document::Index { manifests } => {
+                    let suits = |platform: &Platform| platform.suits(arch);
+                    let entry = (manifests.iter())
+                        .find(|entry| entry.platform.as_ref().is_some_and(suits))
+                        .or_else(|| manifests.iter().find(|entry| entry.platform.is_none()));
+                    let Some(entry) = entry else {
+                        let seen = manifests.into_iter().filter_map(|entry| entry.platform);
+                        return Err(manifest::wrong_platform(self.part, seen));
+                    };
+                    document = self.document(Some(&entry.digest)).await?.1;
+                }
+            }
+        }
+        Err(manifest::malformed(
+            self.part,
+            "its indexes nest too deeply",
+        ))
+    }
+
+    async fn platform(&self, config: &Descriptor) -> Result<Platform> {
+        let item = self.blob("configuration", config).await?;
+        if item.blob.size > MOST_DOCUMENT_BYTES {
+            return Err(manifest::malformed(
+                self.part,
+                "its configuration is too long",
+            ));
+        }
+        let bytes = tokio::fs::read(&item.path).await;
+        manifest::parse(
+            self.part,
+            &bytes.map_err(|e| manifest::malformed(self.part, e))?,
+        )
+    }
+
+    async fn layer(&self, layer: &Descriptor) -> Result<Item> {
+        self.downloader.keep(self.blob("layer", layer).await?).await
+    }
+
+    async fn blob(&self, kind: &str, blob: &Descriptor) -> Result<Item> {
+        if let Some(item) = self.downloader.cached(&blob.digest).await? {
+            return Ok(item);
+        }
+        let title = &format!("{} {kind} {}", self.part.title(), blob.digest.short());
+        let digest = &format!("sha256:{}", blob.digest);
+        let attempt = || async move {
+            // By digest alone: a descriptor's own `urls` could lead anywhere.
+            let body = self
+                .client
+                .pull_blob_stream(self.reference, digest.as_str());
+            let body = body.await.map_err(|error| self.failure(error))?.stream;
+            // After a wrong digest the client yields errors without end. The body stops at the
+            // first, and our own check below says more.
+            let body = body.scan((), |(), piece| {
+                future::ready(match piece {
+                    Ok(piece) => Some(Ok(piece)),
+                    Err(error) => (error.get_ref().and_then(|inner| inner.downcast_ref()))
+                        .map(|request| Err(Failure::of_request(&self.part.shown, request))),
+                })
+            });
+            self.downloader.receive(title, Some(blob.size), body).await
+        };
+        let item = self.downloader.retry(&self.part.shown, attempt).await?;
+        manifest::verify(
+            self.part,
+            &format!("a {kind}"),
+            &blob.digest,
+            &item.blob.digest,
+        )?;
+        Ok(item)
+    }
+
+    /// The client's own messages quote URLs, and after a redirect those are signed.
+    fn failure(&self, error: OciDistributionError) -> Failure {
+        let shown = &self.part.shown;
+        let refused = || {
+            let registry = self.reference.registry();
+            let sent = match self.auth {
+                RegistryAuth::Anonymous => "Docker's configuration has no credentials for it",
+                _ => "kpush sent the credentials from Docker's configuration",
+            };
+            Error::failed(format!("{registry} refused access to {shown}"))
+                .evidence(sent)
+                .help(format!(
+                    "check the image's name, or run `docker login {registry}`"
+                ))
+        };
+        Failure::Final(match error {
+            OciDistributionError::RequestError(error) => return Failure::of_request(shown, &error),
+            OciDistributionError::ServerError { code, .. } => {
+                let status = StatusCode::from_u16(code).unwrap_or(StatusCode::BAD_REQUEST);
+                return Failure::of_status(shown, status);
+            }
+            OciDistributionError::AuthenticationFailure(_)
+            | OciDistributionError::UnauthorizedError { .. } => refused(),
+            OciDistributionError::RegistryError { envelope, .. } => {
+                let mut errors = envelope.errors.iter();
+                if errors.any(|error| error.code == OciErrorCode::Denied) {
+                    return refused().into();
+                }
+                let said = envelope.errors.iter().map(|error| error.message.as_str());
+                Error::failed(format!("cannot pull {shown}"))
+                    .evidence(format!(
+                        "the registry says: {}",
+                        Vec::from_iter(said).join("; ")
+                    ))
+                    .help("check the image's name and tag")
+            }
+            other => Error::failed(format!("cannot pull {shown}: {}", download::cause(&other))),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_loopback;
+
+    #[test]
+    fn only_loopback_registries_get_plain_http() {
+        for registry in [
+            "localhost",
+            "localhost:5000",
+            "127.0.0.1:5000",
+            "[::1]:5000",
+        ] {
+            assert!(is_loopback(registry), "{registry}");
+        }
+        for registry in [
+            "localhost.example",
+            "127.0.0.1.example:5000",
+            "198.51.100.1:5000",
+        ] {
+            assert!(!is_loopback(registry), "{registry}");
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! `kpush.lock`: the digest of every file, for each artifact, version, source and architecture.
+//!
+//! The same pins always give the same text, and a file that cannot be understood is never rewritten.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Write as _};
+use std::fs::{self, Permissions};
+use std::io::{self, Write as _};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use semver::Version;
+use serde::Deserialize;
+
+use crate::error::{Error, Result};
+use crate::names::{Arch, Blob, Digest};
+
+const NAME: &str = "kpush.lock";
+const FORMAT: i64 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Key {
+    pub artifact: String,
+    pub version: Option<Version>,
+    pub source: String,
+    pub arch: Arch,
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.version {
+            Some(version) => write!(f, "{} {version} ({})", self.artifact, self.arch),
+            None => write!(f, "{} ({})", self.artifact, self.arch),
+        }
+    }
+}
+
+/// Files by base name.
+pub type Pin = BTreeMap<String, Pinned>;
+
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Pinned {
+    pub sha256: Digest,
+    pub size: u64,
+    /// The archive or image manifest that the file was taken out of.
+    pub from: Option<Digest>,
+}
+
+impl Pinned {
+    pub fn blob(&self) -> Blob {
+        Blob {
+            digest: self.sha256.clone(),
+            size: self.size,
+        }
+    }
+
+    /// The digest of what the source names.
+    pub fn fetched(&self) -> &Digest {
+        self.from.as_ref().unwrap_or(&self.sha256)
+    }
+}
+
+type Pins = BTreeMap<Key, Pin>;
+
+pub struct Lock {
+    path: PathBuf,
+    saved: Pins,
+    pins: Pins,
+}
+
+impl Lock {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let path = folder.join(NAME);
+        let pins = load(&path)?;
+        Ok(Self {
+            path,
+            saved: pins.clone(),
+            pins,
+        })
+    }
+
+    pub fn pin(&self, key: &Key) -> Pin {
+        self.pins.get(key).cloned().unwrap_or_default()
+    }
+
+    pub fn update(&mut self, key: &Key, dropped: &Pin, added: &Pin) {
+        let pin = self.pins.entry(key.clone()).or_default();
+        pin.retain(|file, _| !dropped.contains_key(file));
+        pin.extend(added.clone());
+    }
+
+    pub fn unpin(&mut self, artifact: &str) {
+        self.pins.retain(|key, _| key.artifact != artifact);
+    }
+
+    pub fn save(&mut self) -> Result<bool> {
+        if self.pins == self.saved {
+            return Ok(false);
+        }
+        // Another kpush or a `git pull` may have written since: only our own changes go on top.
+        let theirs = load(&self.path)?;
+        let mut merged = theirs.clone();
+        merged.retain(|key, _| self.pins.contains_key(key) || !self.saved.contains_key(key));
+        for (key, pin) in &self.pins {
+            if self.saved.get(key) != Some(pin) {
+                merged.insert(key.clone(), pin.clone());
+            }
+        }
+        let changed = merged != theirs;
+        if changed {
+            replace(&self.path, &render(&merged))
+                .map_err(|error| Error::failed(format!("{NAME}: cannot write it: {error}")))?;
+        }
+        self.saved = merged.clone();
+        self.pins = merged;
+        Ok(changed)
+    }
+}
+
+#[derive(Deserialize)]
+struct Header {
+    format: i64,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Document {
+    #[serde(rename = "format")]
+    _format: i64,
+    #[serde(default)]
+    pin: Vec<Entry>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Entry {
+    artifact: String,
+    version: Option<Version>,
+    source: String,
+    arch: Arch,
+    files: Pin,
+}
+
+fn load(path: &Path) -> Result<Pins> {
+    let text = match fs::read_to_string(path) {
+        Ok(text) => text,
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Pins::new()),
+        Err(error) => return Err(Error::input(format!("{NAME}: cannot read it: {error}"))),
+    };
+    let help = "restore it from version control, or delete it to pin everything afresh";
+    let damaged = |error: toml::de::Error| {
+        let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+        let line = before.filter(|byte| *byte == b'\n').count() + 1;
+        Error::input(format!("{NAME}:{line}: {}", error.message().trim())).help(help)
+    };
+    let Header { format } = toml::from_str(&text).map_err(damaged)?;
+    if format != FORMAT {
+        return Err(Error::input(format!(
+            "{NAME}: has format {format}, and this kpush reads format {FORMAT}"
+        ))
+        .help("use the newer kpush that wrote it"));
+    }
+    let document: Document = toml::from_str(&text).map_err(damaged)?;
+    let mut pins = Pins::new();
+    for entry in document.pin {
+        let key = Key {
+            artifact: entry.artifact,
+            version: entry.version,
+            source: entry.source,
+            arch: entry.arch,
+        };
+        if pins.insert(key.clone(), entry.files).is_some() {
+            return Err(Error::input(format!("{NAME}: pins {key} twice")).help(help));
+        }
+    }
+    Ok(pins)
+}
+
+/// By hand, to keep each file on one line of a diff.
+fn render(pins: &Pins) -> String {
+    let quoted = |text: &str| toml_edit::Value::from(text).to_string();
+    let mut text = format!("# Written by kpush. Keep it with the inventory.\nformat = {FORMAT}\n");
+    for (key, pin) in pins {
+        let _ = writeln!(text, "\n[[pin]]\nartifact = {}", quoted(&key.artifact));
+        if let Some(version) = &key.version {
+            let _ = writeln!(text, "version = \"{version}\"");
+        }
+        let _ = writeln!(text, "source = {}", quoted(&key.source));
+        let _ = writeln!(text, "arch = \"{}\"\n\n[pin.files]", key.arch);
+        for (name, Pinned { sha256, size, from }) in pin {
+            let name = toml_edit::Key::new(name);
+            let from = from.as_ref().map(|from| format!(", from = \"{from}\""));
+            let from = from.unwrap_or_default();
+            let _ = writeln!(
+                text,
+                "{name} = {{ sha256 = \"{sha256}\", size = {size}{from} }}"
+            );
+        }
+    }
+    text
+}
+
+fn replace(path: &Path, text: &str) -> io::Result<()> {
+    // A lock that several inventories share through a link stays shared.
+    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
+    let mut file = tempfile::Builder::new()
+        .prefix(".kpush.lock.")
+        .permissions(Permissions::from_mode(0o666))
+        .tempfile_in(path.parent().unwrap_or(&path))?;
+    file.write_all(text.as_bytes())?;
+    file.as_file().sync_all()?;
+    file.persist(&path)?;
+    Ok(())
+}

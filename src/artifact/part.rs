@@ -1,0 +1,220 @@
+//! Splits a want into parts: each is one place to read, with the files expected there.
+//!
+//! Whatever of a part is shown or stored is as the user wrote it, less any credentials.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use oci_client::Reference;
+use reqwest::Url;
+
+use super::Want;
+use super::lock::Key;
+use super::upstream::{self, Checksum};
+use crate::error::{Error, Result};
+use crate::inventory::Source;
+use crate::names::Digest;
+
+#[derive(PartialEq)]
+pub struct Part {
+    pub key: Key,
+    pub location: Location,
+    /// The location, fit for a message.
+    pub shown: String,
+    pub files: BTreeSet<String>,
+    /// Whether the artifact's other files come from other locations.
+    pub per_file: bool,
+    /// The inventory's digest of what is at the location.
+    pub sha256: Option<Digest>,
+}
+
+#[derive(PartialEq)]
+pub enum Location {
+    Url(Url, Option<Checksum>),
+    Path(PathBuf),
+    ImageArchive(PathBuf),
+    Registry(Reference),
+}
+
+impl Part {
+    pub fn is_built_in(&self) -> bool {
+        upstream::release(&self.key.artifact, None).is_some()
+    }
+
+    pub fn is_kubernetes(&self) -> bool {
+        self.key.artifact == "kubernetes"
+    }
+
+    /// What a progress bar calls this part.
+    pub fn title(&self) -> String {
+        let mut key = self.key.clone();
+        if let Some(file) = self.files.first().filter(|_| self.per_file) {
+            key.artifact.clone_from(file);
+        }
+        key.to_string()
+    }
+}
+
+pub fn split(want: &Want, folder: &Path) -> Result<Vec<Part>> {
+    let key = Key {
+        artifact: want.name.clone(),
+        version: want.artifact.version.clone(),
+        source: source_in_lock(&want.artifact.source),
+        arch: want.arch,
+    };
+    parts(want, folder, &key).map_err(|error| error.at(&key))
+}
+
+fn parts(want: &Want, folder: &Path, key: &Key) -> Result<Vec<Part>> {
+    let per_file = template(want)?.contains("{file}");
+    let groups: Vec<BTreeSet<String>> = if per_file || want.files.is_empty() {
+        let files = want.files.iter().cloned();
+        files.map(|file| BTreeSet::from([file])).collect()
+    } else {
+        vec![want.files.clone()]
+    };
+    let sha256 = want.artifact.sha256.get(&want.arch);
+    if sha256.is_some() && groups.len() > 1 {
+        return Err(sha256_of_many());
+    }
+    let part = |files: BTreeSet<String>| {
+        let file = files.first().map_or("", String::as_str);
+        let (location, shown) = locate(want, folder, file)?;
+        if sha256.is_some() && matches!(location, Location::Registry(_)) {
+            return Err(
+                Error::input("`sha256` does not apply to an image reference").help(format!(
+                    "remove it, and write the image as {shown}@sha256:DIGEST"
+                )),
+            );
+        }
+        Ok(Part {
+            key: key.clone(),
+            location,
+            shown,
+            files,
+            per_file,
+            sha256: sha256.cloned(),
+        })
+    };
+    groups.into_iter().map(part).collect()
+}
+
+pub fn sha256_of_many() -> Error {
+    Error::input("`sha256` is the digest of one file, but this source is several")
+        .help("remove it; kpush.lock pins each file")
+}
+
+fn release(want: &Want) -> Result<upstream::Release> {
+    upstream::release(&want.name, want.artifact.version.as_ref()).ok_or_else(|| {
+        Error::input("kpush knows no upstream release of this artifact").help(format!(
+            "give `{}` a path, url or image under [artifacts]",
+            want.name
+        ))
+    })
+}
+
+fn template(want: &Want) -> Result<String> {
+    match &want.artifact.source {
+        Source::Upstream | Source::Mirror(_) => Ok(release(want)?.path.to_owned()),
+        Source::Url(text) | Source::Image(text) => Ok(text.clone()),
+        Source::Path(path) => Ok(path.to_string_lossy().into_owned()),
+        Source::Host => Err(Error::input("comes from the host, and cannot be fetched")),
+    }
+}
+
+fn locate(want: &Want, folder: &Path, file: &str) -> Result<(Location, String)> {
+    let text = fill(&template(want)?, want, file)?;
+    let location = match &want.artifact.source {
+        Source::Path(_) => Location::Path(folder.join(&text)),
+        Source::Image(_) if names_an_archive(&text, folder) => {
+            Location::ImageArchive(folder.join(&text))
+        }
+        Source::Image(_) => Location::Registry(text.parse().map_err(|_| {
+            Error::input("`image` is neither an image reference nor an archive")
+                .help("write REGISTRY/NAME:TAG, with no scheme or password, or a path to a .tar")
+        })?),
+        Source::Url(_) => Location::Url(parse_url(&text)?, None),
+        Source::Mirror(origin) => released(want, Some(origin), &text, file)?,
+        Source::Upstream | Source::Host => released(want, None, &text, file)?,
+    };
+    let shown = match &location {
+        Location::Url(url, _) => public(url.as_str()),
+        _ => text,
+    };
+    Ok((location, shown))
+}
+
+fn released(want: &Want, mirror: Option<&str>, path: &str, file: &str) -> Result<Location> {
+    let release = release(want)?;
+    if mirror.is_none() && release.only.is_some_and(|arch| arch != want.arch) {
+        let error = Error::input(format!("upstream has no release for {}", want.arch));
+        return Err(error.help("build it, and give its path or url under [artifacts]"));
+    }
+    let origin = fill(mirror.unwrap_or(release.origin), want, file)?;
+    let mut url = parse_url(&origin)?;
+    url.set_path(&format!("{}{path}", url.path().trim_end_matches('/')));
+    let checksum = release.sums.map(|sums| sums.of(&url));
+    Ok(Location::Url(url, checksum))
+}
+
+fn fill(template: &str, want: &Want, file: &str) -> Result<String> {
+    let text = template
+        .replace("{arch}", &want.arch.to_string())
+        .replace("{file}", file);
+    match &want.artifact.version {
+        Some(version) => Ok(text.replace("{version}", &version.to_string())),
+        None if text.contains("{version}") => Err(Error::input("its source needs a version")
+            .help(format!("give `{}` a version under [artifacts]", want.name))),
+        None => Ok(text),
+    }
+}
+
+/// The spelling comes first because a pinned archive may be missing.
+fn names_an_archive(text: &str, folder: &Path) -> bool {
+    let endings = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
+    text.starts_with(['.', '/'])
+        || endings.iter().any(|ending| text.ends_with(ending))
+        || folder.join(text).is_file()
+}
+
+/// The error leaves the text out: in a malformed URL there is no telling where a password ends.
+fn parse_url(text: &str) -> Result<Url> {
+    let url = Url::parse(text).map_err(|error| Error::input(format!("bad URL: {error}")))?;
+    if matches!(url.scheme(), "http" | "https") {
+        Ok(url)
+    } else {
+        Err(
+            Error::input("bad URL: it must start with https:// or http://")
+                .help("for a local file, use `path`"),
+        )
+    }
+}
+
+/// `url` without its user, password, query and fragment.
+pub fn public(url: &str) -> String {
+    let url = url.split(['?', '#']).next().unwrap_or(url);
+    let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
+    let authority = rest.split('/').next().unwrap_or(rest);
+    let host = authority.rfind('@').map_or(0, |at| at + 1);
+    format!("{scheme}{}", &rest[host..])
+}
+
+fn source_in_lock(source: &Source) -> String {
+    // A query may be a secret, or the only thing that tells two files apart.
+    let url = |text: &str| match text.split_once('?') {
+        Some((_, query)) => format!(
+            "{} (query {})",
+            public(text),
+            &Digest::of(query).short()[..8]
+        ),
+        None => public(text).trim_end_matches('/').to_owned(),
+    };
+    match source {
+        Source::Upstream => "upstream".to_owned(),
+        Source::Host => "host".to_owned(),
+        Source::Mirror(text) => format!("mirror {}", url(text)),
+        Source::Url(text) => format!("url {}", url(text)),
+        Source::Path(path) => format!("path {}", path.display()),
+        Source::Image(text) => format!("image {text}"),
+    }
+}

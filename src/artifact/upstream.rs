@@ -1,0 +1,131 @@
+//! Where each built-in artifact is released, and how its checksums are published.
+//!
+//! This table is the only place that knows an upstream address.
+
+use reqwest::Url;
+use semver::Version;
+
+use crate::names::Arch;
+
+pub struct Release {
+    pub origin: &'static str,
+    pub path: &'static str,
+    pub sums: Option<Sums>,
+    /// The one architecture that is released, if not both are.
+    pub only: Option<Arch>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Sums {
+    /// The file's own name with this added.
+    Suffix(&'static str, Algorithm),
+    /// A list of SHA-256 digests in the same folder.
+    Beside(&'static str),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Algorithm {
+    Sha256,
+    Sha512,
+}
+
+/// A published checksum file.
+#[derive(PartialEq)]
+pub struct Checksum {
+    pub url: Url,
+    pub algorithm: Algorithm,
+    /// The name that a list knows the download by.
+    name: String,
+}
+
+pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
+    use Algorithm::{Sha256, Sha512};
+    use Sums::{Beside, Suffix};
+
+    let github = |path, sums| Release {
+        origin: "https://github.com",
+        path,
+        sums,
+        only: None,
+    };
+    Some(match name {
+        "kubernetes" => Release {
+            origin: "https://dl.k8s.io",
+            path: "/release/v{version}/bin/linux/{arch}/{file}",
+            // SHA-256 files begin with 1.16.
+            sums: Some(match version {
+                Some(version) if (version.major, version.minor) < (1, 16) => {
+                    Suffix(".sha512", Sha512)
+                }
+                _ => Suffix(".sha256", Sha256),
+            }),
+            only: None,
+        },
+        "etcd" => github(
+            "/etcd-io/etcd/releases/download/v{version}/etcd-v{version}-linux-{arch}.tar.gz",
+            Some(Beside("SHA256SUMS")),
+        ),
+        "containerd" => github(
+            "/containerd/containerd/releases/download/v{version}/containerd-{version}-linux-{arch}.tar.gz",
+            Some(Suffix(".sha256sum", Sha256)),
+        ),
+        "runc" => github(
+            "/opencontainers/runc/releases/download/v{version}/runc.{arch}",
+            Some(Beside("runc.sha256sum")),
+        ),
+        "cni-plugins" => github(
+            "/containernetworking/plugins/releases/download/v{version}/cni-plugins-linux-{arch}-v{version}.tgz",
+            Some(Suffix(".sha256", Sha256)),
+        ),
+        "cri-dockerd" => github(
+            "/Mirantis/cri-dockerd/releases/download/v{version}/cri-dockerd-{version}.{arch}.tgz",
+            None,
+        ),
+        "criproxy" => Release {
+            only: Some(Arch::Amd64),
+            ..github(
+                "/mirantis/criproxy/releases/download/v{version}/criproxy",
+                None,
+            )
+        },
+        _ => return None,
+    })
+}
+
+impl Sums {
+    pub fn of(self, download: &Url) -> Checksum {
+        let (folder, name) = download.path().rsplit_once('/').unwrap_or_default();
+        let (path, algorithm) = match self {
+            Self::Suffix(suffix, algorithm) => (format!("{folder}/{name}{suffix}"), algorithm),
+            Self::Beside(list) => (format!("{folder}/{list}"), Algorithm::Sha256),
+        };
+        let mut url = download.clone();
+        url.set_path(&path);
+        Checksum {
+            url,
+            algorithm,
+            name: name.to_owned(),
+        }
+    }
+}
+
+impl Checksum {
+    /// The download's digest in `text`, which is a bare digest or `sha256sum`'s output. Other
+    /// lines are passed over, since runc's list is wrapped in a PGP signature.
+    pub fn find(&self, text: &str) -> Option<String> {
+        let length = match self.algorithm {
+            Algorithm::Sha256 => 64,
+            Algorithm::Sha512 => 128,
+        };
+        text.lines().find_map(|line| {
+            let mut words = line.split_whitespace();
+            let digest = words.next()?;
+            let ours = match words.next() {
+                Some(path) => path.rsplit(['/', '*']).next() == Some(&self.name),
+                None => text.trim() == digest,
+            };
+            (ours && digest.len() == length && digest.bytes().all(|b| b.is_ascii_hexdigit()))
+                .then(|| digest.to_ascii_lowercase())
+        })
+    }
+}
