@@ -46,6 +46,8 @@ pub fn exercise(site: &Site, namespace: &str) {
         kubectl.apply(
             &json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }),
         );
+        // Not the pod's own name, which its /etc/hosts would answer for.
+        let metadata = json!({ "name": format!("to-{name}"), "namespace": namespace });
         let spec =
             json!({ "selector": { "app": name }, "ports": [{ "port": 80, "targetPort": 8080 }] });
         kubectl.apply(
@@ -72,8 +74,8 @@ pub fn exercise(site: &Site, namespace: &str) {
             let by_address = format!("{}:8080", text(pod, "/status/podIP"));
             for place in [
                 by_address,
-                format!("{server}.{namespace}.svc.cluster.local"),
-                server.to_owned(),
+                format!("to-{server}.{namespace}.svc.cluster.local"),
+                format!("to-{server}"),
             ] {
                 wait::until_equal(&format!("{client} reaches {place}"), server, || {
                     exec(&format!("timeout 5 wget -qO- http://{place}/")).result()
