@@ -7,7 +7,7 @@ use std::time::Duration;
 use russh::client::{self, DisconnectReason, Handle};
 use russh::keys::{Algorithm, PublicKeyOrCertificate};
 use russh::{ChannelOpenFailure, Preferred};
-use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
@@ -18,6 +18,7 @@ use super::{last_words, lock};
 use crate::error::Error;
 use crate::inventory::HostKeys;
 
+const RELAY_BUFFER: usize = 64 << 10;
 const CHECK_HOST: &str = "check that the host is up, and that its address and port are right";
 
 /// Why there is no connection, sorted by what can be done about it.
@@ -99,6 +100,8 @@ impl Connection {
             preferred: preferred(&expected),
             keepalive_interval: Some(endpoint.keepalive_interval),
             keepalive_max: endpoint.keepalive_count,
+            // One full channel freezes a connection, and a bastion's serves many hosts.
+            channel_buffer_size: 4096,
             ..client::Config::default()
         });
         let farewell = Arc::default();
@@ -158,7 +161,7 @@ impl Connection {
             .channel_open_direct_tcpip(host, port, "127.0.0.1", 0);
         let address = to.address();
         match open.await {
-            Ok(channel) => Ok(Box::new(channel.into_stream())),
+            Ok(channel) => Ok(relay(channel.into_stream())),
             Err(russh::Error::ChannelOpenFailure(
                 ChannelOpenFailure::AdministrativelyProhibited,
             )) => Err(
@@ -178,6 +181,23 @@ impl Connection {
             )),
         }
     }
+}
+
+/// russh never wakes a writer whose connection has ended, so a host's connection would hang
+/// with its bastion's. Here the reader's end ends the writer too.
+fn relay(tunnel: impl Stream + 'static) -> Box<dyn Stream> {
+    let (near, far) = tokio::io::duplex(RELAY_BUFFER);
+    tokio::spawn(async move {
+        let (from_host, mut to_host) = tokio::io::split(tunnel);
+        let (from_kpush, mut to_kpush) = tokio::io::split(far);
+        let mut from_host = BufReader::with_capacity(RELAY_BUFFER, from_host);
+        let mut from_kpush = BufReader::with_capacity(RELAY_BUFFER, from_kpush);
+        tokio::select! {
+            _ = tokio::io::copy_buf(&mut from_host, &mut to_kpush) => {}
+            _ = tokio::io::copy_buf(&mut from_kpush, &mut to_host) => {}
+        }
+    });
+    Box::new(near)
 }
 
 async fn dial(endpoint: &Endpoint) -> Result<Box<dyn Stream>, Error> {

@@ -55,7 +55,7 @@ impl Shell {
             Err(_) => return Err(broken()),
         };
         let (channel, writer) = channel.split();
-        // A bare path means the same to every login shell, csh and fish included.
+        // A bare path means the same to every login shell, csh included.
         writer.exec(true, "/bin/sh").await.map_err(|_| broken())?;
         let mut shell = Self {
             writer,
