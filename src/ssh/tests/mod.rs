@@ -1,4 +1,8 @@
 //! Tests against real OpenSSH and sudo.
 
+mod host_keys;
+mod logins;
 mod requests;
 mod rig;
+mod routes;
+mod sudo;

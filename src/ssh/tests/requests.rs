@@ -3,7 +3,7 @@
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 
@@ -17,6 +17,12 @@ async fn session(user: &str) -> (Operator, Host, Session) {
     let host = operator.host();
     let session = connect(&operator.dialer(), host.target(user)).await;
     (operator, host, session.unwrap())
+}
+
+async fn skip(time: Duration) {
+    tokio::time::pause();
+    tokio::time::advance(time).await;
+    tokio::time::resume();
 }
 
 fn noise(size: usize) -> Vec<u8> {
@@ -200,26 +206,23 @@ async fn after_a_timeout_a_drop_or_a_cut_the_next_call_reconnects() {
         return;
     }
     let (_operator, host, session) = session("root").await;
-    // It ends when the host's folder is removed.
-    let runs = host.path("runs");
-    let stuck = format!(
-        "echo >>{0}; while [ -e {0} ]; do sleep 0.2; done",
-        text(&runs)
-    );
-    let started = |count| {
-        until("the script start", {
-            let host = &host;
-            move || host.read("runs").len() == count
-        })
-    };
+    let stuck = host.endless_script();
+    let started = |count| host.started(count);
 
-    let brief = Duration::from_millis(200);
-    let (result, queued) =
-        tokio::join!(session.run(&stuck, b"", brief), stdout(&session, "echo 1"));
+    let expire = async {
+        started(1).await;
+        skip(Duration::from_secs(30)).await;
+    };
+    let (result, queued, ()) = tokio::join!(
+        biased;
+        session.run(&stuck, b"", Duration::from_secs(30)),
+        stdout(&session, "echo 1"),
+        expire
+    );
     fails(
         result,
         Kind::Unreachable,
-        &["within 200ms", "still be running"],
+        &["within 30s", "still be running"],
     );
     assert_eq!(queued, "1\n");
 
@@ -271,6 +274,37 @@ async fn a_file_is_streamed_with_progress() {
     assert_eq!(stdout(&session, "echo next").await, "next\n");
 }
 
+#[tokio::test]
+async fn an_upload_that_stands_still_times_out() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    write(
+        operator.path(".ssh/config"),
+        "ServerAliveInterval 1000000\n",
+    );
+    let host = operator.host();
+    let session = connect(&operator.dialer(), host.target("root"))
+        .await
+        .unwrap();
+    let (path, script) = (operator.path("upload"), host.endless_script());
+    write(&path, vec![0; 8 << 20]);
+    let age = async {
+        host.started(1).await;
+        // The first bytes may still be moving, and each one starts the wait afresh.
+        loop {
+            skip(Duration::from_secs(121)).await;
+        }
+    };
+    tokio::select! {
+        result = session.run_with_file(&script, &path, &drop) => {
+            fails(result, Kind::Unreachable, &["no progress for 120s"]);
+        }
+        () = age => {}
+    }
+}
+
 /// Fails to compile unless the futures can be spawned.
 fn _futures_are_send(dialer: Dialer, session: Session) {
     tokio::spawn(async move {
@@ -278,4 +312,37 @@ fn _futures_are_send(dialer: Dialer, session: Session) {
         let _ = session.run("", b"", LONG).await;
         let _ = session.run_with_file("", "".as_ref(), &drop).await;
     });
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "a measurement"]
+async fn measure_against_openssh() {
+    if lacks(&[]) {
+        return;
+    }
+    let (operator, host, session) = session("root").await;
+    let start = Instant::now();
+    for _ in 0..200 {
+        stdout(&session, "true").await;
+    }
+    println!("a request: {:?}", start.elapsed() / 200);
+
+    let path = operator.path("upload");
+    write(&path, noise(1 << 20).repeat(512));
+    let start = Instant::now();
+    let output = session.run_with_file("wc -c", &path, &drop).await.unwrap();
+    println!("512 MiB by kpush: {:?}", start.elapsed());
+
+    let mut ssh = Command::new("ssh");
+    ssh.args(["-F", "/dev/null", "-o", "IdentityAgent=none", "-o"])
+        .arg(format!(
+            "UserKnownHostsFile={}",
+            text(&operator.path(".ssh/known_hosts"))
+        ))
+        .args(["-i", text(&operator.path(".ssh/id_ed25519"))])
+        .args(["-p", &host.port.to_string(), "root@127.0.0.1", "wc -c"]);
+    let start = Instant::now();
+    let theirs = ssh.stdin(std::fs::File::open(path).unwrap()).output();
+    println!("512 MiB by ssh: {:?}", start.elapsed());
+    assert_eq!(output.stdout, theirs.unwrap().stdout);
 }

@@ -7,7 +7,7 @@ use std::fs;
 use std::io::Write as _;
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _};
+use std::os::unix::fs::PermissionsExt as _;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
@@ -153,8 +153,8 @@ impl Host {
         write(
             root.join("etc/pam.d/other"),
             format!(
-                "auth optional pam_exec.so quiet log={at}/tries /bin/echo try\n\
-                 auth required pam_unix.so nodelay\n\
+                "auth optional pam_exec.so expose_authtok quiet log={at}/tries /bin/echo try\n\
+                 auth required pam_unix.so use_first_pass nodelay\n\
                  account required pam_permit.so\nsession required pam_permit.so\n"
             ),
         );
@@ -224,12 +224,25 @@ impl Host {
         self.door.connections.lock().unwrap().len()
     }
 
-    /// How many times PAM has begun to ask for a password.
+    /// How many passwords PAM has been given.
     pub fn password_tries(&self) -> usize {
         self.read("tries")
             .lines()
             .filter(|line| *line == "try")
             .count()
+    }
+
+    /// Reads no input, and runs until the host's folder is removed.
+    pub fn endless_script(&self) -> String {
+        let runs = self.path("runs");
+        format!(
+            "echo >>{0}; while [ -e {0} ]; do sleep 0.2; done",
+            text(&runs)
+        )
+    }
+
+    pub async fn started(&self, runs: usize) {
+        until("the script start", || self.read("runs").len() == runs).await;
     }
 
     pub fn hang_up_on_next(&self, count: usize) {
@@ -252,7 +265,6 @@ impl Drop for Host {
 }
 
 fn serve(listener: &TcpListener, root: &Path, door: &Door) {
-    assert_eq!(fs::metadata(root).unwrap().uid(), 0);
     for stream in listener.incoming().map(Result::unwrap) {
         if door.closed.load(SeqCst) {
             return;

@@ -1,0 +1,263 @@
+//! Host keys: who is believed, who is asked, and that a refused host hears nothing.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt as _;
+use std::process::Command;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::rig::*;
+use crate::error::Kind;
+use crate::inventory::HostKeys;
+use crate::ssh::Target;
+use crate::ssh::known_hosts::KnownHosts;
+
+const FILE: &str = ".ssh/known_hosts";
+
+fn target(host: &Host, policy: HostKeys) -> Target {
+    let mut target = host.target("root");
+    target.ssh.host_keys = policy;
+    target
+}
+
+fn fingerprint(host: &Host) -> String {
+    let mut keygen = Command::new("ssh-keygen");
+    let output = keygen.arg("-lf").arg(host.path("key")).output().unwrap();
+    let line = String::from_utf8(output.stdout).unwrap();
+    line.split(' ').nth(1).unwrap().to_owned()
+}
+
+/// The numbers of the lines that OpenSSH finds for `name`.
+fn oracle(operator: &Operator, name: &str) -> Vec<usize> {
+    let mut keygen = Command::new("ssh-keygen");
+    keygen.args(["-F", name, "-f"]).arg(operator.path(FILE));
+    let found = String::from_utf8(keygen.output().unwrap().stdout).unwrap();
+    let number = |line: &str| {
+        line.split_once("found: line ")?
+            .1
+            .split(' ')
+            .next()?
+            .parse()
+            .ok()
+    };
+    found.lines().filter_map(number).collect()
+}
+
+#[test]
+fn lines_are_found_as_ssh_keygen_finds_them() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let (path, key) = (operator.path(FILE), operator.key.trim());
+    write(
+        &path,
+        format!("hidden.example {key}\n[hidden.example]:2222 {key}\n"),
+    );
+    keygen(&["-H", "-f", text(&path)]);
+    let hashed = fs::read_to_string(&path).unwrap();
+    write(
+        &path,
+        format!(
+            "{hashed}# a.example {key}\n\na.example,192.0.2.1 {key}\n  B.Example\t{key}\r\n\
+             *.example,!b.example {key}\n[a.example]:2222 {key}\n[*.example]:22?? {key}\n\
+             192.0.2.? {key}\n!a.example {key}\n*a*a*e {key}\n\
+             @cert-authority *.example {key}\n@revoked * {key}\n2001:db8::1 {key}"
+        ),
+    );
+    let known = KnownHosts::read(&path).unwrap();
+    for name in [
+        "a.example",
+        "b.example",
+        "example",
+        "hidden.example",
+        "[hidden.example]:2222",
+        "[a.example]:2222",
+        "[a.example]:222",
+        "192.0.2.1",
+        "192.0.2.10",
+        "2001:db8::1",
+    ] {
+        let lines: Vec<_> = known.find(name).map(|entry| entry.line).collect();
+        assert!(!lines.is_empty());
+        assert_eq!(lines, oracle(&operator, name), "{name}");
+    }
+}
+
+#[tokio::test]
+async fn unknown_keys_are_confirmed_in_one_prompt() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let hosts = [operator.host(), operator.host()];
+    let targets = [0, 1, 0].map(|index| target(&hosts[index], HostKeys::Ask));
+
+    let unasked = operator.dialer().connect_all(&targets).await.remove(1);
+    let way_out = "host_keys = \"accept-new\"";
+    fails(unasked, Kind::Failed, &[&fingerprint(&hosts[1]), way_out]);
+    let strict = connect(&operator.on_terminal(), target(&hosts[0], HostKeys::Strict)).await;
+    fails(strict, Kind::Failed, &[&fingerprint(&hosts[0]), "strict"]);
+    for declined in operator.on_terminal().connect_all(&targets).await {
+        fails(declined, Kind::Failed, &["is not known"]);
+    }
+    assert_eq!(operator.asked().len(), 1);
+    assert!(!operator.path(FILE).exists());
+    assert!(hosts.iter().all(|host| !host.read("log").contains("root")));
+
+    operator.person.agrees.store(true, SeqCst);
+    for _ in 0..2 {
+        for session in operator.on_terminal().connect_all(&targets).await {
+            session.unwrap();
+        }
+    }
+    let [question] = operator.asked().try_into().unwrap();
+    for host in &hosts {
+        assert_eq!(question.matches(&fingerprint(host)).count(), 1);
+        assert_eq!(oracle(&operator, &host.name()).len(), 1);
+        assert!(host.read("log").contains("root"));
+    }
+}
+
+#[tokio::test]
+async fn new_keys_are_appended_safely() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    let mut elsewhere = host.target("root");
+    elsewhere.ssh.known_hosts = Some("new/known".into());
+    connect(&operator.dialer(), elsewhere).await.unwrap();
+    let mode = |name| operator.path(name).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(
+        (mode("cluster/new"), mode("cluster/new/known")),
+        (0o700, 0o600)
+    );
+
+    // Hashed, with a line that is not text, and without a last newline.
+    let path = operator.path(FILE);
+    write(&path, format!("other {}", operator.key));
+    keygen(&["-H", "-f", text(&path)]);
+    let old = [b"#\xff\n", fs::read(&path).unwrap().trim_ascii_end()].concat();
+    write(&path, &old);
+    connect(&operator.dialer(), host.target("root"))
+        .await
+        .unwrap();
+    let new = fs::read(&path).unwrap();
+    assert!(new.starts_with(&old) && new[old.len()..].starts_with(b"\n|1|"));
+    assert_eq!(oracle(&operator, &host.name()), [3]);
+}
+
+#[tokio::test]
+async fn a_changed_or_revoked_key_is_refused_before_anything_is_sent() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    operator.person.agrees.store(true, SeqCst);
+    let host = operator.host();
+    let (name, key) = (host.name(), &host.key);
+    let ecdsa = new_key(&operator.path("ecdsa"), &["-t", "ecdsa"]);
+    for (lines, words) in [
+        (
+            format!("{name} {}", operator.key),
+            ["has changed", "known_hosts:1"],
+        ),
+        (format!("{name} {ecdsa}"), ["has changed", "ssh-keygen -R"]),
+        (
+            format!("{name} {key}@revoked * {key}"),
+            ["is revoked", "known_hosts:2"],
+        ),
+    ] {
+        write(operator.path(FILE), &lines);
+        for policy in [HostKeys::Ask, HostKeys::AcceptNew, HostKeys::Strict] {
+            let refused = connect(&operator.on_terminal(), target(&host, policy)).await;
+            fails(refused, Kind::Failed, &words);
+        }
+        assert_eq!(fs::read_to_string(operator.path(FILE)).unwrap(), lines);
+    }
+    assert!(operator.asked().is_empty());
+    assert!(!host.read("log").contains("root"));
+}
+
+#[tokio::test]
+async fn a_reconnection_verifies_the_key_again() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    let session = connect(&operator.dialer(), host.target("root"))
+        .await
+        .unwrap();
+    new_key(&host.path("new"), &[]);
+    host.configure(&format!("HostKey {}", text(&host.path("new"))));
+    assert!(session.run("kill $$", b"", LONG).await.is_ok());
+    fails(
+        session.run("true", b"", LONG).await,
+        Kind::Failed,
+        &["has changed"],
+    );
+}
+
+#[tokio::test]
+async fn the_known_type_is_offered_first_and_the_global_file_counts() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    for (kind, bits) in [("ecdsa", "384"), ("rsa", "2048")] {
+        let key = new_key(&host.path(kind), &["-t", kind, "-b", bits]);
+        host.configure(&format!("HostKey {}", text(&host.path(kind))));
+        write(
+            operator.path("etc/ssh_known_hosts"),
+            format!("{} {key}", host.name()),
+        );
+        let session = connect(&operator.dialer(), target(&host, HostKeys::Strict)).await;
+        assert_eq!(stdout(&session.unwrap(), "echo in").await, "in\n");
+    }
+}
+
+#[tokio::test]
+async fn host_certificates_are_checked_against_their_authority() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    let authority = new_key(&operator.path("ca"), &[]);
+    host.configure(&format!(
+        "HostCertificate {}",
+        text(&host.path("key-cert.pub"))
+    ));
+    let trusted = format!("@cert-authority [127.0.0.*]:* {authority}");
+    let revoked = format!("{trusted}@revoked * {authority}");
+    let another = format!("@cert-authority * {}", operator.key);
+    for (lines, principal, validity, refusal) in [
+        (&trusted, "127.0.0.1", "-5m:+1h", None),
+        (&trusted, "other", "-5m:+1h", Some("not for 127.0.0.1")),
+        (&trusted, "127.0.0.1", "-2h:-1h", Some("expired")),
+        (&revoked, "127.0.0.1", "-5m:+1h", Some("is revoked")),
+        (&another, "127.0.0.1", "-5m:+1h", Some("is not known")),
+    ] {
+        write(operator.path(FILE), lines);
+        let (ca, key) = (operator.path("ca"), host.path("key.pub"));
+        keygen(&[
+            "-s",
+            text(&ca),
+            "-hI",
+            "host",
+            "-n",
+            principal,
+            "-V",
+            validity,
+            text(&key),
+        ]);
+        let result = connect(&operator.dialer(), target(&host, HostKeys::Strict)).await;
+        match refusal {
+            None => drop(result.unwrap()),
+            Some(words) => drop(fails(result, Kind::Failed, &[words])),
+        }
+    }
+}
