@@ -129,3 +129,25 @@ impl Checksum {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_checksum_is_found_by_the_exact_name() {
+        let download = Url::parse("https://mirror.example/v1/runc.arm64").unwrap();
+        let checksum = Sums::Beside("SUMS").of(&download);
+        let (ours, other) = ("a".repeat(64), "b".repeat(64));
+        for text in [
+            format!("{}\r\n", ours.to_uppercase()),
+            format!("{other}  runc.arm64.asc\n{other}  old-runc.arm64\n{ours} *runc.arm64"),
+            format!("{other}\n{ours}  ./release/runc.arm64\n"),
+        ] {
+            assert_eq!(checksum.find(&text).as_ref(), Some(&ours), "{text}");
+        }
+        for text in [format!("{other}  runc.arm"), "abc  runc.arm64".to_owned()] {
+            assert_eq!(checksum.find(&text), None, "{text}");
+        }
+    }
+}
