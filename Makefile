@@ -1,6 +1,6 @@
 CARGO ?= cargo
 KPUSH = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug/kpush
-SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root) $(shell find src tests -name '*.sh')
+SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root) $(shell find src templates tests -name '*.sh')
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin

@@ -43,7 +43,7 @@ pub fn etcd_refuses_clients_without_its_certificates(site: &Site) {
             let url = format!("https://{}:{port}/version", master.node_ip);
             let ask = |flags: &str| {
                 master.attempt(&format!(
-                    "cd {PKI} && curl -sS --cacert etcd/ca.crt {flags} {url}"
+                    "cd {PKI} && curl -sS --http1.1 --cacert etcd/ca.crt {flags} {url}"
                 ))
             };
             let as_holder_of = |name: &str| {
