@@ -30,13 +30,7 @@ pub struct Error {
 
 impl Error {
     fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self {
-            kind,
-            message: message.into(),
-            evidence: Vec::new(),
-            help: None,
-            others: Vec::new(),
-        }
+        Self { kind, message: message.into(), evidence: Vec::new(), help: None, others: Vec::new() }
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -69,6 +63,14 @@ impl Error {
         self
     }
 
+    /// The error that is printed last.
+    pub fn last_mut(&mut self) -> &mut Self {
+        match self.others.len() {
+            0 => self,
+            count => &mut self.others[count - 1],
+        }
+    }
+
     /// Fails with all of `errors` at once, unless there are none.
     pub fn all(errors: impl IntoIterator<Item = Self>) -> Result<()> {
         let mut flat = Vec::new();
@@ -79,10 +81,7 @@ impl Error {
         }
         let mut flat = flat.into_iter();
         match flat.next() {
-            Some(first) => Err(Self {
-                others: flat.collect(),
-                ..first
-            }),
+            Some(first) => Err(Self { others: flat.collect(), ..first }),
             None => Ok(()),
         }
     }

@@ -1,5 +1,6 @@
 //! What work reports while it runs. Work never prints; a display in `ui` listens.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use serde::Serialize;
@@ -10,8 +11,29 @@ use crate::names::HostName;
 #[serde(tag = "event", rename_all = "kebab-case")]
 pub enum Event {
     /// What the run as a whole is busy with.
-    Status { message: String },
-    Warning { message: String },
+    Status {
+        message: String,
+    },
+    Warning {
+        message: String,
+    },
+    /// Execution begins, with this many steps for each host and for the cluster as a whole.
+    Begin {
+        hosts: BTreeMap<HostName, usize>,
+        cluster: usize,
+    },
+    Step {
+        host: Option<HostName>,
+        phase: &'static str,
+        playbook: String,
+        action: &'static str,
+        target: String,
+        state: Progress,
+        /// It is part of going back after a failure.
+        undo: bool,
+        #[serde(skip)]
+        bookkeeping: bool,
+    },
     /// Bytes on the move. `what` tells transfers apart; the last report has `done == total`.
     Transfer {
         /// The receiver, or none for a download to this machine.
@@ -20,6 +42,14 @@ pub enum Event {
         done: u64,
         total: Option<u64>,
     },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Progress {
+    Started,
+    Done,
+    Failed,
 }
 
 /// Where events go. Cheap to clone.
@@ -41,14 +71,10 @@ impl Events {
     }
 
     pub fn status(&self, message: impl Into<String>) {
-        self.send(Event::Status {
-            message: message.into(),
-        });
+        self.send(Event::Status { message: message.into() });
     }
 
     pub fn warn(&self, message: impl Into<String>) {
-        self.send(Event::Warning {
-            message: message.into(),
-        });
+        self.send(Event::Warning { message: message.into() });
     }
 }

@@ -1,8 +1,32 @@
-//! An agentless Kubernetes installer.
+//! An agentless Kubernetes installer. The command line is the interface; the library offers only [`main`].
+//!
+//! A module imports only from those listed after it. From `plan` on, none does I/O or reads a clock.
+
+mod cli;
+
+mod ui;
+
+mod converge;
+
+mod execute;
 
 mod artifact;
+mod ssh;
+
+mod plan;
+
+mod compile;
+
+mod settle;
+
+mod observe;
+
+mod playbook;
+
+mod inventory;
+
 mod error;
 mod event;
-mod inventory;
 mod names;
-mod ssh;
+
+pub use cli::main;

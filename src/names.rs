@@ -59,9 +59,7 @@ pub fn is_dns_label(text: &str) -> bool {
     (1..=63).contains(&text.len())
         && !text.starts_with('-')
         && !text.ends_with('-')
-        && text
-            .bytes()
-            .all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
+        && text.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'-'))
 }
 
 /// A SHA-256 digest, in lower-case hexadecimal.
@@ -94,9 +92,7 @@ impl FromStr for Digest {
         if digits.len() == 64 && digits.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             Ok(Self(digits.to_owned()))
         } else {
-            Err(format!(
-                "{text:?} is not a SHA-256 digest of 64 hexadecimal digits"
-            ))
+            Err(format!("{text:?} is not a SHA-256 digest of 64 hexadecimal digits"))
         }
     }
 }

@@ -54,13 +54,7 @@ pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
     let nested = |name: &str| part.is_kubernetes() && name == server;
     let open = |archive: &Item| {
         let likely = |name: &str| search::is_sought(part, name) || nested(name);
-        Contents::scan(
-            part,
-            vec![archive.clone()],
-            Whiteouts::Ignore,
-            cache,
-            likely,
-        )
+        Contents::scan(part, vec![archive.clone()], Whiteouts::Ignore, cache, likely)
     };
     let mut contents = open(archive)?;
     // A full release has its programs in the server tarball; those beside it are for laptops.
@@ -116,13 +110,7 @@ impl<'a> Contents<'a> {
                 Ok(())
             })?;
         }
-        Ok(Self {
-            tree,
-            part,
-            cache,
-            layers,
-            staged,
-        })
+        Ok(Self { tree, part, cache, layers, staged })
     }
 
     /// The paths that have such a base name and lead to a regular file.
@@ -138,24 +126,17 @@ impl<'a> Contents<'a> {
         let members: Vec<(String, Member)> = (paths.into_iter())
             .filter_map(|path| Some((path.as_ref().to_owned(), self.tree.file(path.as_ref())?)))
             .collect();
-        let needed: BTreeSet<Member> = (members.iter().map(|(_, member)| *member))
-            .filter(|member| !self.staged.contains_key(member))
-            .collect();
+        let needed: BTreeSet<Member> =
+            (members.iter().map(|(_, member)| *member)).filter(|member| !self.staged.contains_key(member)).collect();
         let (part, mut spent) = (self.part, Spent::default());
         for layer in needed.iter().map(|at| at.layer).collect::<BTreeSet<_>>() {
-            walk(
-                part,
-                &self.layers[layer].path,
-                &mut spent,
-                |index, entry| {
-                    let member = Member { layer, index };
-                    if needed.contains(&member) {
-                        self.staged
-                            .insert(member, stage(part, self.cache, entry.content)?);
-                    }
-                    Ok(())
-                },
-            )?;
+            walk(part, &self.layers[layer].path, &mut spent, |index, entry| {
+                let member = Member { layer, index };
+                if needed.contains(&member) {
+                    self.staged.insert(member, stage(part, self.cache, entry.content)?);
+                }
+                Ok(())
+            })?;
         }
         let item = |(path, member)| Some((path, self.staged.get(&member)?.clone()));
         Ok(members.into_iter().filter_map(item).collect())
@@ -168,11 +149,7 @@ fn stage(part: &Part, cache: &Cache, content: &mut dyn Read) -> Result<Item> {
 
 fn damaged(part: &Part, error: &io::Error) -> Error {
     // The tar reader's messages quote header bytes, which may be anything.
-    let reason: String = error
-        .to_string()
-        .chars()
-        .filter(|c| !c.is_control())
-        .collect();
+    let reason: String = error.to_string().chars().filter(|c| !c.is_control()).collect();
     Error::failed(format!("cannot unpack {}: {reason}", part.shown))
 }
 
@@ -198,10 +175,7 @@ fn walk(
     let failed = |error: io::Error| damaged(part, &error);
     let refused = |reason: String| Err(failed(io::Error::other(reason)));
     let allowance = Cell::new(MOST_HEADER_BYTES);
-    let mut archive = tar::Archive::new(Rationed {
-        reader: decompress(path).map_err(failed)?,
-        allowance: &allowance,
-    });
+    let mut archive = tar::Archive::new(Rationed { reader: decompress(path).map_err(failed)?, allowance: &allowance });
     for (index, entry) in archive.entries().map_err(failed)?.enumerate() {
         let mut entry = entry.map_err(failed)?;
         let size = entry.size();
@@ -222,15 +196,7 @@ fn walk(
         }
         let kind = entry.header().entry_type();
         let mut content = entry.by_ref().take(size);
-        visit(
-            index,
-            Entry {
-                path,
-                link,
-                kind,
-                content: &mut content,
-            },
-        )?;
+        visit(index, Entry { path, link, kind, content: &mut content })?;
         io::copy(&mut content, &mut io::sink()).map_err(failed)?;
         if content.limit() > 0 {
             return refused("it ends in the middle of a member".to_owned());
@@ -252,8 +218,7 @@ impl Read for Rationed<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         let left = self.allowance.get().checked_sub(count as u64);
-        self.allowance
-            .set(left.ok_or_else(|| io::Error::other("a member's header is too long"))?);
+        self.allowance.set(left.ok_or_else(|| io::Error::other("a member's header is too long"))?);
         Ok(count)
     }
 }

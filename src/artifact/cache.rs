@@ -35,52 +35,31 @@ pub struct Cache {
 }
 
 pub fn root(variable: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
-    let path = |name| {
-        variable(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
+    let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let xdg = path("XDG_CACHE_HOME").filter(|path| path.is_absolute());
-    path("KPUSH_CACHE")
-        .or_else(|| Some(xdg?.join("kpush")))
-        .or_else(|| Some(path("HOME")?.join(".cache/kpush")))
+    path("KPUSH_CACHE").or_else(|| Some(xdg?.join("kpush"))).or_else(|| Some(path("HOME")?.join(".cache/kpush")))
 }
 
 impl Cache {
     pub fn new(root: Option<PathBuf>) -> Self {
-        Self {
-            root,
-            hashes: Hashes::default(),
-            swept: Once::new(),
-        }
+        Self { root, hashes: Hashes::default(), swept: Once::new() }
     }
 
     /// One of the user's files, where it is.
     pub fn in_place(&self, path: &Path) -> io::Result<Item> {
-        Ok(Item {
-            blob: self.hashes.of(path, Some(self))?,
-            path: path.to_owned(),
-            staged: None,
-        })
+        Ok(Item { blob: self.hashes.of(path, Some(self))?, path: path.to_owned(), staged: None })
     }
 
     /// A damaged entry counts as absent; `keep` will replace it.
     pub fn get(&self, digest: &Digest) -> Option<Item> {
         let path = self.root.as_ref()?.join("sha256").join(digest.as_str());
         let blob = self.hashes.of(&path, None).ok()?;
-        (blob.digest == *digest).then_some(Item {
-            blob,
-            path,
-            staged: None,
-        })
+        (blob.digest == *digest).then_some(Item { blob, path, staged: None })
     }
 
     /// The outer error is the cache's own, and the inner one is the reader's.
     pub fn stage(&self, reader: impl Read) -> Result<io::Result<Item>> {
-        let mut file = Watched {
-            file: self.temporary().map_err(|error| self.unwritable(&error))?,
-            failed: false,
-        };
+        let mut file = Watched { file: self.temporary().map_err(|error| self.unwritable(&error))?, failed: false };
         match hashes::copy(reader, &mut file) {
             Ok(blob) => Ok(Ok(Item {
                 blob,
@@ -108,11 +87,7 @@ impl Cache {
         };
         let path = enter().map_err(|error| self.unwritable(&error))?;
         self.hashes.note(&path, &item.blob);
-        Ok(Item {
-            blob: item.blob.clone(),
-            path,
-            staged: None,
-        })
+        Ok(Item { blob: item.blob.clone(), path, staged: None })
     }
 
     pub fn memo(&self, name: &Digest) -> Option<String> {
@@ -132,30 +107,20 @@ impl Cache {
 
     fn folder(&self, name: &str) -> io::Result<PathBuf> {
         let root = self.root.as_ref();
-        let path = root
-            .ok_or_else(|| io::Error::other("HOME is not set"))?
-            .join(name);
+        let path = root.ok_or_else(|| io::Error::other("HOME is not set"))?.join(name);
         // Private, because what is in it may have needed credentials.
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(&path)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
         Ok(path)
     }
 
     fn temporary(&self) -> io::Result<NamedTempFile> {
         let folder = self.folder("tmp")?;
         self.swept.call_once(|| sweep(&folder));
-        tempfile::Builder::new()
-            .prefix("kpush-")
-            .tempfile_in(folder)
+        tempfile::Builder::new().prefix("kpush-").tempfile_in(folder)
     }
 
     fn unwritable(&self, error: &io::Error) -> Error {
-        let place = self
-            .root
-            .as_ref()
-            .map(|root| format!(" in {}", root.display()));
+        let place = self.root.as_ref().map(|root| format!(" in {}", root.display()));
         let place = place.unwrap_or_default();
         Error::failed(format!("cannot write to the cache{place}: {error}"))
             .help("set KPUSH_CACHE to a writable folder with room")

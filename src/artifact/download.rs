@@ -37,11 +37,8 @@ pub struct Patience {
 }
 
 impl Patience {
-    pub const USUAL: Self = Self {
-        connect: Duration::from_secs(15),
-        silence: Duration::from_secs(30),
-        pause: Duration::from_secs(1),
-    };
+    pub const USUAL: Self =
+        Self { connect: Duration::from_secs(15), silence: Duration::from_secs(30), pause: Duration::from_secs(1) };
 }
 
 /// Why an attempt failed.
@@ -86,10 +83,7 @@ pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
         error = source;
     }
     let text = error.to_string();
-    text.split(" for url (")
-        .next()
-        .unwrap_or_default()
-        .to_owned()
+    text.split(" for url (").next().unwrap_or_default().to_owned()
 }
 
 pub fn is_loopback(url: &Url) -> bool {
@@ -108,13 +102,7 @@ pub struct Downloader {
 
 impl Downloader {
     pub fn new(cache: Arc<Cache>, patience: Patience, events: Events) -> Self {
-        Self {
-            patience,
-            cache,
-            events,
-            proxied: OnceCell::new(),
-            direct: OnceCell::new(),
-        }
+        Self { patience, cache, events, proxied: OnceCell::new(), direct: OnceCell::new() }
     }
 
     pub async fn cached(&self, digest: &Digest) -> Result<Option<Item>> {
@@ -184,12 +172,7 @@ impl Downloader {
         body: impl Stream<Item = Result<Bytes, Failure>>,
     ) -> Result<Item, Failure> {
         let report = |done, total| {
-            self.events.send(Event::Transfer {
-                host: None,
-                what: title.to_owned(),
-                done,
-                total,
-            });
+            self.events.send(Event::Transfer { host: None, what: title.to_owned(), done, total });
         };
         let (sender, pieces) = mpsc::channel(16);
         let cache = self.cache.clone();
@@ -243,14 +226,10 @@ impl Downloader {
             .referer(false)
             .redirect(redirect::Policy::custom(follow));
         // A proxy's loopback is not ours.
-        let (cell, builder) = if is_loopback(url) {
-            (&self.direct, builder.no_proxy())
-        } else {
-            (&self.proxied, builder)
-        };
+        let (cell, builder) =
+            if is_loopback(url) { (&self.direct, builder.no_proxy()) } else { (&self.proxied, builder) };
         let failed = |error| Error::failed(format!("cannot set up HTTP: {}", cause(&error)));
-        cell.get_or_try_init(|| blocking(move || builder.build().map_err(failed)))
-            .await
+        cell.get_or_try_init(|| blocking(move || builder.build().map_err(failed))).await
     }
 }
 

@@ -23,10 +23,7 @@ pub fn read(part: &Part, root: &Path, cache: &Cache) -> Result<Files> {
     search::select(part, &paths, |chosen| {
         let load = |path: &&str| match cache.in_place(&root.join(path)) {
             Ok(item) => Ok(((*path).to_owned(), item)),
-            Err(error) => Err(Error::failed(format!(
-                "cannot read {path} in {}: {error}",
-                part.shown
-            ))),
+            Err(error) => Err(Error::failed(format!("cannot read {path} in {}: {error}", part.shown))),
         };
         chosen.iter().map(load).collect()
     })
@@ -39,15 +36,11 @@ fn list(part: &Part, root: &Path) -> Result<Vec<String>> {
     let mut queue = VecDeque::from([(String::new(), Vec::new())]);
     while let Some((folder, mut ancestors)) = queue.pop_front() {
         let here = root.join(&folder);
-        let (metadata, entries) = match here.metadata().and_then(|m| Ok((m, fs::read_dir(&here)?)))
-        {
+        let (metadata, entries) = match here.metadata().and_then(|m| Ok((m, fs::read_dir(&here)?))) {
             Ok(opened) => opened,
             Err(_) if !folder.is_empty() => continue,
             Err(error) => {
-                return Err(Error::failed(format!(
-                    "cannot read {}: {error}",
-                    part.shown
-                )));
+                return Err(Error::failed(format!("cannot read {}: {error}", part.shown)));
             }
         };
         let identity = (metadata.dev(), metadata.ino());

@@ -20,10 +20,7 @@ use crate::names::{Blob, Digest};
 const WORTH_A_MEMO: u64 = 1 << 20;
 
 /// Gives `each` all of `reader`, piece by piece.
-pub fn pieces(
-    mut reader: impl Read,
-    mut each: impl FnMut(&[u8]) -> io::Result<()>,
-) -> io::Result<()> {
+pub fn pieces(mut reader: impl Read, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let mut buffer = vec![0; 256 << 10];
     loop {
         match reader.read(&mut buffer) {
@@ -106,8 +103,8 @@ fn stamp(file: &Metadata) -> String {
 /// A second write within one tick of the file system's clock would leave the stamp as it is.
 fn has_settled(file: &Metadata) -> bool {
     let tick = Duration::from_millis(if file.ctime_nsec() == 0 { 2000 } else { 20 });
-    let changed = Duration::from_secs(file.ctime().unsigned_abs())
-        + Duration::from_nanos(file.ctime_nsec().unsigned_abs());
+    let changed =
+        Duration::from_secs(file.ctime().unsigned_abs()) + Duration::from_nanos(file.ctime_nsec().unsigned_abs());
     let now = SystemTime::now().duration_since(UNIX_EPOCH);
     now.is_ok_and(|now| now > changed + tick)
 }

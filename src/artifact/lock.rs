@@ -49,10 +49,7 @@ pub struct Pinned {
 
 impl Pinned {
     pub fn blob(&self) -> Blob {
-        Blob {
-            digest: self.sha256.clone(),
-            size: self.size,
-        }
+        Blob { digest: self.sha256.clone(), size: self.size }
     }
 
     /// The digest of what the source names.
@@ -73,11 +70,7 @@ impl Lock {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(NAME);
         let pins = load(&path)?;
-        Ok(Self {
-            path,
-            saved: pins.clone(),
-            pins,
-        })
+        Ok(Self { path, saved: pins.clone(), pins })
     }
 
     pub fn pin(&self, key: &Key) -> Pin {
@@ -156,20 +149,13 @@ fn load(path: &Path) -> Result<Pins> {
     };
     let Header { format } = toml::from_str(&text).map_err(damaged)?;
     if format != FORMAT {
-        return Err(Error::input(format!(
-            "{NAME}: has format {format}, and this kpush reads format {FORMAT}"
-        ))
-        .help("use the newer kpush that wrote it"));
+        return Err(Error::input(format!("{NAME}: has format {format}, and this kpush reads format {FORMAT}"))
+            .help("use the newer kpush that wrote it"));
     }
     let document: Document = toml::from_str(&text).map_err(damaged)?;
     let mut pins = Pins::new();
     for entry in document.pin {
-        let key = Key {
-            artifact: entry.artifact,
-            version: entry.version,
-            source: entry.source,
-            arch: entry.arch,
-        };
+        let key = Key { artifact: entry.artifact, version: entry.version, source: entry.source, arch: entry.arch };
         if pins.insert(key.clone(), entry.files).is_some() {
             return Err(Error::input(format!("{NAME}: pins {key} twice")).help(help));
         }
@@ -192,10 +178,7 @@ fn render(pins: &Pins) -> String {
             let name = toml_edit::Key::new(name);
             let from = from.as_ref().map(|from| format!(", from = \"{from}\""));
             let from = from.unwrap_or_default();
-            let _ = writeln!(
-                text,
-                "{name} = {{ sha256 = \"{sha256}\", size = {size}{from} }}"
-            );
+            let _ = writeln!(text, "{name} = {{ sha256 = \"{sha256}\", size = {size}{from} }}");
         }
     }
     text

@@ -88,8 +88,7 @@ impl Resolver {
     pub async fn resolve_file(&self, path: &Path) -> Result<Blob> {
         let full = self.folder.join(path);
         let blob = self.reader.hash(&full).await;
-        let blob =
-            blob.map_err(|error| Error::input(format!("{}: {}", path.display(), error.message)))?;
+        let blob = blob.map_err(|error| Error::input(format!("{}: {}", path.display(), error.message)))?;
         self.remember(&blob.digest, Origin::File(full));
         Ok(blob)
     }
@@ -106,9 +105,7 @@ impl Resolver {
         }
         self.reader.cached(digest).await?.ok_or_else(|| {
             first_error.unwrap_or_else(|| {
-                Error::failed(format!(
-                    "sha256:{digest} is not in the cache, and no artifact of this run has it"
-                ))
+                Error::failed(format!("sha256:{digest} is not in the cache, and no artifact of this run has it"))
             })
         })
     }
@@ -131,23 +128,15 @@ impl Resolver {
             let resolved = self.resolve_part(&part).await;
             resolved.map_err(|error| error.at(&part.key))
         });
-        Ok(gather(join_all(parts).await)?
-            .into_iter()
-            .flatten()
-            .collect())
+        Ok(gather(join_all(parts).await)?.into_iter().flatten().collect())
     }
 
     async fn resolve_part(&self, part: &Arc<Part>) -> Result<BTreeMap<String, Blob>> {
         let _turn = self.turn(part).await;
         let mut pin = locked(&self.lock).pin(&part.key);
         pin.retain(|file, _| !part.per_file || part.files.contains(file));
-        let overruled = (part.sha256.as_ref())
-            .is_some_and(|sha256| pin.values().any(|file| file.fetched() != sha256));
-        let dropped = if overruled {
-            std::mem::take(&mut pin)
-        } else {
-            Pin::new()
-        };
+        let overruled = (part.sha256.as_ref()).is_some_and(|sha256| pin.values().any(|file| file.fetched() != sha256));
+        let dropped = if overruled { std::mem::take(&mut pin) } else { Pin::new() };
 
         let complete = part.files.iter().all(|file| pin.contains_key(file));
         if !(complete && self.reader.can_rest_on(part, &pin).await?) {
@@ -226,9 +215,7 @@ fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T> + Send + 'static,
-) -> Result<T> {
+async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
     tokio::task::spawn_blocking(work)
         .await
         .map_err(|error| Error::failed(format!("reading an artifact stopped: {error}")))?

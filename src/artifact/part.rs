@@ -81,20 +81,10 @@ fn parts(want: &Want, folder: &Path, key: &Key) -> Result<Vec<Part>> {
         let file = files.first().map_or("", String::as_str);
         let (location, shown) = locate(want, folder, file)?;
         if sha256.is_some() && matches!(location, Location::Registry(_)) {
-            return Err(
-                Error::input("`sha256` does not apply to an image reference").help(format!(
-                    "remove it, and write the image as {shown}@sha256:DIGEST"
-                )),
-            );
+            return Err(Error::input("`sha256` does not apply to an image reference")
+                .help(format!("remove it, and write the image as {shown}@sha256:DIGEST")));
         }
-        Ok(Part {
-            key: key.clone(),
-            location,
-            shown,
-            files,
-            per_file,
-            sha256: sha256.cloned(),
-        })
+        Ok(Part { key: key.clone(), location, shown, files, per_file, sha256: sha256.cloned() })
     };
     groups.into_iter().map(part).collect()
 }
@@ -106,10 +96,8 @@ pub fn sha256_of_many() -> Error {
 
 fn release(want: &Want) -> Result<upstream::Release> {
     upstream::release(&want.name, want.artifact.version.as_ref()).ok_or_else(|| {
-        Error::input("kpush knows no upstream release of this artifact").help(format!(
-            "give `{}` a path, url or image under [artifacts]",
-            want.name
-        ))
+        Error::input("kpush knows no upstream release of this artifact")
+            .help(format!("give `{}` a path, url or image under [artifacts]", want.name))
     })
 }
 
@@ -126,9 +114,7 @@ fn locate(want: &Want, folder: &Path, file: &str) -> Result<(Location, String)> 
     let text = fill(&template(want)?, want, file)?;
     let location = match &want.artifact.source {
         Source::Path(_) => Location::Path(folder.join(&text)),
-        Source::Image(_) if names_an_archive(&text, folder) => {
-            Location::ImageArchive(folder.join(&text))
-        }
+        Source::Image(_) if names_an_archive(&text, folder) => Location::ImageArchive(folder.join(&text)),
         Source::Image(_) => Location::Registry(text.parse().map_err(|_| {
             Error::input("`image` is neither an image reference nor an archive")
                 .help("write REGISTRY/NAME:TAG, with no scheme or password, or a path to a .tar")
@@ -158,9 +144,7 @@ fn released(want: &Want, mirror: Option<&str>, path: &str, file: &str) -> Result
 }
 
 fn fill(template: &str, want: &Want, file: &str) -> Result<String> {
-    let text = template
-        .replace("{arch}", &want.arch.to_string())
-        .replace("{file}", file);
+    let text = template.replace("{arch}", &want.arch.to_string()).replace("{file}", file);
     match &want.artifact.version {
         Some(version) => Ok(text.replace("{version}", &version.to_string())),
         None if text.contains("{version}") => Err(Error::input("its source needs a version")
@@ -172,9 +156,7 @@ fn fill(template: &str, want: &Want, file: &str) -> Result<String> {
 /// The spelling comes first because a pinned archive may be missing.
 fn names_an_archive(text: &str, folder: &Path) -> bool {
     let endings = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
-    text.starts_with(['.', '/'])
-        || endings.iter().any(|ending| text.ends_with(ending))
-        || folder.join(text).is_file()
+    text.starts_with(['.', '/']) || endings.iter().any(|ending| text.ends_with(ending)) || folder.join(text).is_file()
 }
 
 /// The error leaves the text out: in a malformed URL there is no telling where a password ends.
@@ -183,10 +165,7 @@ fn parse_url(text: &str) -> Result<Url> {
     if matches!(url.scheme(), "http" | "https") {
         Ok(url)
     } else {
-        Err(
-            Error::input("bad URL: it must start with https:// or http://")
-                .help("for a local file, use `path`"),
-        )
+        Err(Error::input("bad URL: it must start with https:// or http://").help("for a local file, use `path`"))
     }
 }
 
@@ -202,11 +181,7 @@ pub fn public(url: &str) -> String {
 fn source_in_lock(source: &Source) -> String {
     // A query may be a secret, or the only thing that tells two files apart.
     let url = |text: &str| match text.split_once('?') {
-        Some((_, query)) => format!(
-            "{} (query {})",
-            public(text),
-            &Digest::of(query).short()[..8]
-        ),
+        Some((_, query)) => format!("{} (query {})", public(text), &Digest::of(query).short()[..8]),
         None => public(text).trim_end_matches('/').to_owned(),
     };
     match source {

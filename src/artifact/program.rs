@@ -35,13 +35,9 @@ pub fn check(part: &Part, name: &str, path: &Path) -> Result<()> {
             "the source must be the program, or a tar archive (plain, gzip or zstd) that holds it",
         ),
     };
-    Err(
-        Error::failed(format!("{name} from {} {problem}", part.shown))
-            .evidence(format!(
-                "expected: a program for {wanted}\nseen:     {seen}"
-            ))
-            .help(help),
-    )
+    Err(Error::failed(format!("{name} from {} {problem}", part.shown))
+        .evidence(format!("expected: a program for {wanted}\nseen:     {seen}"))
+        .help(help))
 }
 
 fn platform(head: &[u8]) -> Option<String> {

@@ -36,12 +36,7 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(
-        cache: Cache,
-        docker_config: Option<PathBuf>,
-        patience: Patience,
-        events: Events,
-    ) -> Self {
+    pub fn new(cache: Cache, docker_config: Option<PathBuf>, patience: Patience, events: Events) -> Self {
         let cache = Arc::new(cache);
         Self {
             downloader: Downloader::new(cache.clone(), patience, events),
@@ -93,8 +88,7 @@ impl Reader {
             Location::Registry(reference) => {
                 let pinned = pin.values().next().map(Pinned::fetched);
                 let config = self.docker_config.as_deref();
-                let (manifest, layers) =
-                    image::pull(part, reference, pinned, config, &self.downloader).await?;
+                let (manifest, layers) = image::pull(part, reference, pinned, config, &self.downloader).await?;
                 blocking(move || {
                     let files = image::read(&owned, layers, &cache)?;
                     accept(&owned, &pins, &files, Some(&manifest), &cache)
@@ -104,13 +98,7 @@ impl Reader {
         }
     }
 
-    async fn download(
-        &self,
-        part: &Part,
-        pin: &Pin,
-        url: &Url,
-        checksum: Option<&Checksum>,
-    ) -> Result<Item> {
+    async fn download(&self, part: &Part, pin: &Pin, url: &Url, checksum: Option<&Checksum>) -> Result<Item> {
         let mut expected = Expected::of(part, pin);
         if let (None, Some(checksum)) = (&expected, checksum) {
             expected = Some(self.published(checksum).await?);
@@ -180,20 +168,14 @@ impl Expected {
     fn check(&self, what: &str, item: &Item) -> Result<()> {
         let (name, seen) = match self.algorithm {
             Algorithm::Sha256 => ("sha256", item.blob.digest.to_string()),
-            Algorithm::Sha512 => (
-                "sha512",
-                sha512(&item.path).map_err(|e| unreadable(what, &e))?,
-            ),
+            Algorithm::Sha512 => ("sha512", sha512(&item.path).map_err(|e| unreadable(what, &e))?),
         };
         if seen == self.hex {
             return Ok(());
         }
         Err(Error::failed(format!("{what} does not match {}", self.by))
             .evidence(format!("expected: {name}:{}", self.hex))
-            .evidence(format!(
-                "seen:     {name}:{seen} ({} bytes)",
-                item.blob.size
-            ))
+            .evidence(format!("seen:     {name}:{seen} ({} bytes)", item.blob.size))
             .help(&self.help))
     }
 }
@@ -223,9 +205,7 @@ fn read_local(part: &Part, pin: &Pin, path: &Path, cache: &Cache) -> Result<Foun
         }
         return accept(part, pin, &folder::read(part, path, cache)?, None, cache);
     }
-    let item = cache
-        .in_place(path)
-        .map_err(|error| unreadable(&part.shown, &error))?;
+    let item = cache.in_place(path).map_err(|error| unreadable(&part.shown, &error))?;
     if let Some(expected) = Expected::of(part, pin) {
         expected.check(&part.shown, &item)?;
     }
@@ -236,11 +216,7 @@ fn read_file(part: &Part, pin: &Pin, item: &Item, cache: &Cache) -> Result<Found
     // A user's playbook may want a tarball as it is, and then asks for it by its own name.
     let itself = !part.is_built_in() && part.files.contains(search::base_name(&part.shown));
     let unpacked = if matches!(part.location, Location::ImageArchive(_)) {
-        Some(image::read(
-            part,
-            image::saved_layers(part, item, cache)?,
-            cache,
-        )?)
+        Some(image::read(part, image::saved_layers(part, item, cache)?, cache)?)
     } else if !itself && archive::is_tar(&item.path) {
         Some(archive::read(part, item, cache)?)
     } else {
@@ -266,13 +242,7 @@ fn read_file(part: &Part, pin: &Pin, item: &Item, cache: &Cache) -> Result<Found
     Ok(found)
 }
 
-fn accept(
-    part: &Part,
-    pin: &Pin,
-    files: &Files,
-    from: Option<&Digest>,
-    cache: &Cache,
-) -> Result<Found> {
+fn accept(part: &Part, pin: &Pin, files: &Files, from: Option<&Digest>, cache: &Cache) -> Result<Found> {
     let absent = |name: &&String| !files.contains_key(*name) && !pin.contains_key(*name);
     if part.files.iter().any(|name| absent(&name)) {
         return Err(lacks(part, part.files.iter().filter(absent)));
@@ -286,21 +256,15 @@ fn accept(
     }
     let mut found = Found::new();
     for (name, item) in files {
-        let pinned = Pinned {
-            sha256: item.blob.digest.clone(),
-            size: item.blob.size,
-            from: from.cloned(),
-        };
+        let pinned = Pinned { sha256: item.blob.digest.clone(), size: item.blob.size, from: from.cloned() };
         found.insert(name.clone(), (pinned, cache.keep(item)?.path));
     }
     Ok(found)
 }
 
 pub fn lacks<'a>(part: &Part, names: impl IntoIterator<Item = &'a String>) -> Error {
-    Error::input(format!("{} has no {}", part.shown, listed(names))).help(format!(
-        "check the source of `{}` under [artifacts]",
-        part.key.artifact
-    ))
+    Error::input(format!("{} has no {}", part.shown, listed(names)))
+        .help(format!("check the source of `{}` under [artifacts]", part.key.artifact))
 }
 
 fn listed<'a>(names: impl IntoIterator<Item = &'a String>) -> String {

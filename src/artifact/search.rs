@@ -23,11 +23,7 @@ pub fn is_sought(part: &Part, name: &str) -> bool {
 }
 
 /// Those of the part's files that are among `paths`. `load` gives the item at each chosen path.
-pub fn select(
-    part: &Part,
-    paths: &[String],
-    load: impl FnOnce(&BTreeSet<&str>) -> Result<Files>,
-) -> Result<Files> {
+pub fn select(part: &Part, paths: &[String], load: impl FnOnce(&BTreeSet<&str>) -> Result<Files>) -> Result<Files> {
     let mut chosen = BTreeMap::new();
     for name in &part.files {
         let mut best = best_placed(part, name, paths);
@@ -47,9 +43,9 @@ pub fn select(
         };
         if candidates.any(|(_, other)| other.blob != item.blob) {
             let message = format!("{} has more than one {}", part.shown, base_name(path));
-            return Err(Error::input(message).evidence(paths.join("\n")).help(
-                "name a source that holds only one; `{arch}` and `{version}` are filled in",
-            ));
+            return Err(Error::input(message)
+                .evidence(paths.join("\n"))
+                .help("name a source that holds only one; `{arch}` and `{version}` are filled in"));
         }
         // From 1.17 hyperkube is a script that only runs the separate programs.
         let wrapper = base_name(path) != name && separate && program::is_script(&item.path);

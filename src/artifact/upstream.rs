@@ -42,21 +42,14 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
     use Algorithm::{Sha256, Sha512};
     use Sums::{Beside, Suffix};
 
-    let github = |path, sums| Release {
-        origin: "https://github.com",
-        path,
-        sums,
-        only: None,
-    };
+    let github = |path, sums| Release { origin: "https://github.com", path, sums, only: None };
     Some(match name {
         "kubernetes" => Release {
             origin: "https://dl.k8s.io",
             path: "/release/v{version}/bin/linux/{arch}/{file}",
             // SHA-256 files begin with 1.16.
             sums: Some(match version {
-                Some(version) if (version.major, version.minor) < (1, 16) => {
-                    Suffix(".sha512", Sha512)
-                }
+                Some(version) if (version.major, version.minor) < (1, 16) => Suffix(".sha512", Sha512),
                 _ => Suffix(".sha256", Sha256),
             }),
             only: None,
@@ -69,24 +62,19 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
             "/containerd/containerd/releases/download/v{version}/containerd-{version}-linux-{arch}.tar.gz",
             Some(Suffix(".sha256sum", Sha256)),
         ),
-        "runc" => github(
-            "/opencontainers/runc/releases/download/v{version}/runc.{arch}",
-            Some(Beside("runc.sha256sum")),
-        ),
+        "runc" => {
+            github("/opencontainers/runc/releases/download/v{version}/runc.{arch}", Some(Beside("runc.sha256sum")))
+        }
         "cni-plugins" => github(
             "/containernetworking/plugins/releases/download/v{version}/cni-plugins-linux-{arch}-v{version}.tgz",
             Some(Suffix(".sha256", Sha256)),
         ),
-        "cri-dockerd" => github(
-            "/Mirantis/cri-dockerd/releases/download/v{version}/cri-dockerd-{version}.{arch}.tgz",
-            None,
-        ),
+        "cri-dockerd" => {
+            github("/Mirantis/cri-dockerd/releases/download/v{version}/cri-dockerd-{version}.{arch}.tgz", None)
+        }
         "criproxy" => Release {
             only: Some(Arch::Amd64),
-            ..github(
-                "/mirantis/criproxy/releases/download/v{version}/criproxy",
-                None,
-            )
+            ..github("/mirantis/criproxy/releases/download/v{version}/criproxy", None)
         },
         _ => return None,
     })
@@ -101,11 +89,7 @@ impl Sums {
         };
         let mut url = download.clone();
         url.set_path(&path);
-        Checksum {
-            url,
-            algorithm,
-            name: name.to_owned(),
-        }
+        Checksum { url, algorithm, name: name.to_owned() }
     }
 }
 

@@ -36,13 +36,9 @@ impl fmt::Display for Target {
 pub(super) fn target(text: &str) -> Checked<Target> {
     let text = text.trim();
     let text = text.strip_prefix("ssh://").unwrap_or(text);
-    let (name, rest) = text
-        .rsplit_once('@')
-        .map_or((None, text), |(a, b)| (Some(a), b));
+    let (name, rest) = text.rsplit_once('@').map_or((None, text), |(a, b)| (Some(a), b));
     let (address, port) = match rest.rsplit_once(':') {
-        Some((address, port)) if ipv6(rest).is_none() && !rest.contains("://") => {
-            (address, Some(port))
-        }
+        Some((address, port)) if ipv6(rest).is_none() && !rest.contains("://") => (address, Some(port)),
         _ => (rest, None),
     };
     Ok(Target {
@@ -62,9 +58,7 @@ pub(super) fn user(text: &str) -> Checked<String> {
 }
 
 fn ipv6(text: &str) -> Option<Ipv6Addr> {
-    let inner = text
-        .strip_prefix('[')
-        .and_then(|text| text.strip_suffix(']'));
+    let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
     inner.unwrap_or(text).parse().ok()
 }
 
@@ -84,9 +78,7 @@ fn host(text: &str) -> Checked<String> {
 
 /// A chain of bastions, as `ssh -J` takes it.
 pub(super) fn jump(text: &str) -> Checked<String> {
-    let hops = text
-        .split(',')
-        .map(|hop| target(hop).map(|hop| hop.to_string()));
+    let hops = text.split(',').map(|hop| target(hop).map(|hop| hop.to_string()));
     Ok(hops.collect::<Checked<Vec<_>>>()?.join(","))
 }
 
@@ -111,9 +103,7 @@ pub(super) fn endpoint(text: &str) -> Checked<Endpoint> {
 pub(super) fn registry(text: &str) -> Checked<String> {
     let plain = target(text).ok().filter(|target| target.user.is_none());
     let help = "write its name alone, such as \"registry.example\"";
-    plain
-        .map(|target| target.to_string())
-        .ok_or_else(|| not_a(text, "a registry", help))
+    plain.map(|target| target.to_string()).ok_or_else(|| not_a(text, "a registry", help))
 }
 
 /// Text with at most one `[FIRST:LAST]` in it, whose length is known before it is spelled out.
@@ -134,26 +124,17 @@ impl Pattern {
         let (before, rest) = text.split_once('[').unwrap_or((text, ""));
         let (inside, after) = rest.split_once(']').unwrap_or_default();
         if before == text || ipv6(inside).is_some() {
-            return Ok(Self {
-                before: text.to_owned(),
-                numbers: None,
-                width: 0,
-                after: String::new(),
-            });
+            return Ok(Self { before: text.to_owned(), numbers: None, width: 0, after: String::new() });
         }
         let (first, last) = inside.split_once(':').unwrap_or_default();
         let (first, last) = (first.trim(), last.trim());
-        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), after.contains('['))
-        else {
+        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), after.contains('[')) else {
             let help = "write one [FIRST:LAST], such as \"198.51.100.[21:29]\"";
             return Err(not_a(text, "a valid range", help));
         };
         if low > high {
             let cause = format!("the range [{first}:{last}] runs backwards");
-            return Err(Problem::new(
-                cause,
-                format!("did you mean [{last}:{first}]?"),
-            ));
+            return Err(Problem::new(cause, format!("did you mean [{last}:{first}]?")));
         }
         if (high - low) as usize >= MAX_HOSTS {
             return Err(too_many_hosts());
@@ -161,11 +142,7 @@ impl Pattern {
         Ok(Self {
             before: before.to_owned(),
             numbers: Some(low..=high),
-            width: if first.starts_with('0') {
-                first.len()
-            } else {
-                0
-            },
+            width: if first.starts_with('0') { first.len() } else { 0 },
             after: after.to_owned(),
         })
     }
@@ -176,16 +153,9 @@ impl Pattern {
 
     /// Each text that the pattern stands for, in the form that `form` checks.
     pub fn expand<T>(&self, form: impl Fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
-        let Self {
-            before,
-            numbers,
-            width,
-            after,
-        } = self;
+        let Self { before, numbers, width, after } = self;
         match numbers.clone() {
-            Some(numbers) => numbers
-                .map(|n| form(&format!("{before}{n:0width$}{after}")))
-                .collect(),
+            Some(numbers) => numbers.map(|n| form(&format!("{before}{n:0width$}{after}"))).collect(),
             None => Ok(vec![form(before)?]),
         }
     }

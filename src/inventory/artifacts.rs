@@ -28,10 +28,7 @@ pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<Strin
 
 fn from_text(text: &str) -> Checked<Artifact> {
     if text.eq_ignore_ascii_case("host") {
-        return Ok(Artifact {
-            source: Source::Host,
-            ..Artifact::default()
-        });
+        return Ok(Artifact { source: Source::Host, ..Artifact::default() });
     }
     let key = if forms::version(text).is_ok() {
         "version"
@@ -53,15 +50,9 @@ fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
         )),
         (version, _) => Ok(version),
     });
-    let given: Vec<_> = SOURCE_KEYS
-        .into_iter()
-        .filter(|key| table.get(key).is_some())
-        .collect();
+    let given: Vec<_> = SOURCE_KEYS.into_iter().filter(|key| table.get(key).is_some()).collect();
     if given.len() > 1 {
-        node.refuse(
-            format!("has more than one source: {}", given.join(", ")),
-            "keep one of them",
-        );
+        node.refuse(format!("has more than one source: {}", given.join(", ")), "keep one of them");
     }
     let source = (table.parse("path", forms::path).map(Source::Path))
         .or(table.parse("url", forms::url).map(Source::Url))
@@ -77,10 +68,7 @@ fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
 /// Looser than an image reference, since it may be the path of an archive.
 fn image(text: &str) -> Checked<String> {
     if text.is_empty() {
-        return Err(Problem::new(
-            "the image is empty",
-            "name a reference or an image archive",
-        ));
+        return Err(Problem::new("the image is empty", "name a reference or an image archive"));
     }
     Ok(text.to_owned())
 }
@@ -88,8 +76,7 @@ fn image(text: &str) -> Checked<String> {
 fn digests(node: &Node) -> BTreeMap<Arch, Digest> {
     let digest = |text: &str| {
         let help = "paste the 64 hexadecimal digits that `sha256sum` prints";
-        text.parse::<Digest>()
-            .map_err(|_| not_a(text, "a SHA-256 digest", help))
+        text.parse::<Digest>().map_err(|_| not_a(text, "a SHA-256 digest", help))
     };
     if !node.value().is_table() {
         let both = |digest: Digest| [(Arch::Amd64, digest.clone()), (Arch::Arm64, digest)].into();
@@ -100,7 +87,5 @@ fn digests(node: &Node) -> BTreeMap<Arch, Digest> {
         Err(_) => Err(not_a(text, "an architecture", "choose from amd64, arm64")),
     };
     let entries = node.named(arch).into_iter();
-    entries
-        .filter_map(|(arch, node)| Some((arch.parse().ok()?, node.parse(digest)?)))
-        .collect()
+    entries.filter_map(|(arch, node)| Some((arch.parse().ok()?, node.parse(digest)?))).collect()
 }

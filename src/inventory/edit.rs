@@ -23,40 +23,24 @@ pub fn with_version(
     source: Option<&Source>,
 ) -> Result<Vec<u8>> {
     let inventory = parse(original, file)?;
-    let current = inventory
-        .artifacts
-        .get(component)
-        .map(|artifact| &artifact.source);
+    let current = inventory.artifacts.get(component).map(|artifact| &artifact.source);
     let is_kubernetes = component == "kubernetes";
     if !is_kubernetes && source.or(current) == Some(&Source::Host) {
         let cause = format!("{component} is \"host\", so kpush does not choose its version");
-        return Err(Error::input(cause)
-            .at(file)
-            .help("upgrade it on the hosts, or name a source with `--from`"));
+        return Err(Error::input(cause).at(file).help("upgrade it on the hosts, or name a source with `--from`"));
     }
 
     let before = syntax::mend(&decode(original, file)?).text;
-    let mut document: DocumentMut = before
-        .parse()
-        .map_err(|error| Error::input(format!("{file}: {error}")))?;
+    let mut document: DocumentMut = before.parse().map_err(|error| Error::input(format!("{file}: {error}")))?;
     if is_kubernetes && let Some(cluster) = document.get_mut("cluster") {
         set(cluster, "kubernetes", version.to_string());
     }
     if !is_kubernetes || current.is_some() || source.is_some() {
-        edit_artifact(
-            artifact(&mut document, component),
-            is_kubernetes,
-            version,
-            source,
-        );
+        edit_artifact(artifact(&mut document, component), is_kubernetes, version, source);
     }
 
     let encoding = Encoding::of(original);
-    let saved = restore(
-        &encoding.read(original, file)?,
-        &before,
-        &document.to_string(),
-    );
+    let saved = restore(&encoding.read(original, file)?, &before, &document.to_string());
     let saved = encoding.write(&saved);
     parse(&saved, file)?;
     Ok(saved)
@@ -66,12 +50,7 @@ pub fn with_version(
 fn artifact<'a>(document: &'a mut DocumentMut, component: &str) -> &'a mut Item {
     if !document.contains_key("artifacts") {
         // Comments at the end of the file belong to the table above them, not to the new one.
-        let trailing = document
-            .trailing()
-            .as_str()
-            .unwrap_or_default()
-            .trim_end()
-            .to_owned();
+        let trailing = document.trailing().as_str().unwrap_or_default().trim_end().to_owned();
         let gap = if trailing.is_empty() { "\n" } else { "\n\n" };
         let mut table = Table::new();
         table.decor_mut().set_prefix(trailing + gap);
@@ -79,10 +58,7 @@ fn artifact<'a>(document: &'a mut DocumentMut, component: &str) -> &'a mut Item 
         document.insert("artifacts", Item::Table(table));
     }
     let artifacts = &mut document["artifacts"];
-    let mut keys = artifacts
-        .as_table_like()
-        .into_iter()
-        .flat_map(TableLike::iter);
+    let mut keys = artifacts.as_table_like().into_iter().flat_map(TableLike::iter);
     let written = keys.find(|(key, _)| key.trim().eq_ignore_ascii_case(component));
     let key = written.map_or(component, |(key, _)| key).to_owned();
     drop(keys);
@@ -135,11 +111,7 @@ fn set(table: &mut Item, key: &str, text: String) {
 }
 
 fn remove(table: &mut Item, key: &str) {
-    if table
-        .as_table_like_mut()
-        .and_then(|table| table.remove(key))
-        .is_some()
-    {
+    if table.as_table_like_mut().and_then(|table| table.remove(key)).is_some() {
         respace(table);
     }
 }
@@ -157,9 +129,7 @@ fn respace(table: &mut Item) {
 
 fn is_over_several_lines(table: &InlineTable) -> bool {
     let keys = table.iter().filter_map(|(key, _)| table.key(key));
-    let mut prefixes = keys
-        .map(Key::leaf_decor)
-        .filter_map(|decor| decor.prefix()?.as_str());
+    let mut prefixes = keys.map(Key::leaf_decor).filter_map(|decor| decor.prefix()?.as_str());
     prefixes.any(|prefix| prefix.contains('\n'))
 }
 
@@ -180,9 +150,7 @@ fn restore(typed: &str, before: &str, after: &str) -> String {
         }
         // Endings may be mixed, so new lines take that of the line they replace or follow.
         let mut nearby = lines.iter().take(old.start + 1).rev();
-        let ending = nearby
-            .find_map(|line| Some(&line[line.find(['\r', '\n'])?..]))
-            .unwrap_or("\n");
+        let ending = nearby.find_map(|line| Some(&line[line.find(['\r', '\n'])?..])).unwrap_or("\n");
         for line in &after[new] {
             if std::mem::take(&mut open) {
                 text.push_str(ending);

@@ -38,11 +38,7 @@ impl Encoding {
         for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
             text.push(character.map_err(|_| broken(file, &text, "UTF-16"))?);
         }
-        if odd.is_empty() {
-            Ok(text)
-        } else {
-            Err(broken(file, &text, "UTF-16"))
-        }
+        if odd.is_empty() { Ok(text) } else { Err(broken(file, &text, "UTF-16")) }
     }
 
     pub fn write(self, text: &str) -> Vec<u8> {
@@ -56,8 +52,7 @@ impl Encoding {
 
 fn broken(file: &str, before: &str, encoding: &str) -> Error {
     let line = before.matches('\n').count() + 1;
-    Error::input(format!("{file}:{line}: this line is not valid {encoding}"))
-        .help("save the file as UTF-8")
+    Error::input(format!("{file}:{line}: this line is not valid {encoding}")).help("save the file as UTF-8")
 }
 
 /// Turns UTF-8 or UTF-16, with or without a byte-order mark, into text whose lines end in `\n`.

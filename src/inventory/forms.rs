@@ -32,8 +32,7 @@ fn is_dns_name(text: &str) -> bool {
 
 /// Whether `text` can only have been meant as an IPv4 address.
 pub(super) fn is_numeric(text: &str) -> bool {
-    text.bytes()
-        .all(|byte| byte.is_ascii_digit() || byte == b'.')
+    text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
 }
 
 /// Reads a version of three parts, with or without a leading `v`.
@@ -44,9 +43,7 @@ pub fn parse_version(text: &str) -> Result<Version, String> {
 pub(super) fn version(text: &str) -> Checked<Version> {
     let bare = text.strip_prefix(['v', 'V']).unwrap_or(text);
     bare.parse().map_err(|_| {
-        let example = format!("{bare}.0")
-            .parse()
-            .unwrap_or(Version::new(1, 34, 3));
+        let example = format!("{bare}.0").parse().unwrap_or(Version::new(1, 34, 3));
         let help = format!("name the exact release, such as \"{example}\"");
         not_a(text, "a version of three parts", help)
     })
@@ -59,10 +56,7 @@ pub(super) fn one_of(text: &str, words: &[&str]) -> Checked<String> {
 
 pub(super) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Checked<T> {
     let typed = text.replace('_', "-");
-    if let Some((_, value)) = choices
-        .iter()
-        .find(|(word, _)| word.eq_ignore_ascii_case(&typed))
-    {
+    if let Some((_, value)) = choices.iter().find(|(word, _)| word.eq_ignore_ascii_case(&typed)) {
         return Ok(*value);
     }
     let words: Vec<&str> = choices.iter().map(|(word, _)| *word).collect();
@@ -92,9 +86,7 @@ pub(super) fn name(text: &str) -> Checked<String> {
 
 pub(super) fn dns_label(text: &str) -> Checked<String> {
     let help = "use at most 63 letters, digits and `-`, with a letter or digit at each end";
-    Some(text.to_ascii_lowercase())
-        .filter(|label| is_dns_label(label))
-        .ok_or_else(|| not_a(text, "a valid name", help))
+    Some(text.to_ascii_lowercase()).filter(|label| is_dns_label(label)).ok_or_else(|| not_a(text, "a valid name", help))
 }
 
 pub(super) fn dns_name(text: &str) -> Checked<String> {
@@ -116,16 +108,12 @@ pub(super) fn certificate_name(text: &str) -> Checked<String> {
 
 pub(super) fn ipv4(text: &str) -> Checked<Ipv4Addr> {
     let help = "write four numbers from 0 to 255, with no leading zeros";
-    text.parse()
-        .map_err(|_| not_a(text, "an IPv4 address", help))
+    text.parse().map_err(|_| not_a(text, "an IPv4 address", help))
 }
 
 pub(super) fn range(text: &str) -> Checked<Ipv4Net> {
     let help = "write an address and a prefix length, such as \"10.244.0.0/16\"";
-    let range: Ipv4Net = text
-        .replace(' ', "")
-        .parse()
-        .map_err(|_| not_a(text, "an IPv4 range", help))?;
+    let range: Ipv4Net = text.replace(' ', "").parse().map_err(|_| not_a(text, "an IPv4 range", help))?;
     if range != range.trunc() {
         let help = format!("did you mean \"{}\"?", range.trunc());
         return Err(Problem::new(format!("{range} has host bits set"), help));
@@ -140,10 +128,7 @@ pub(super) fn port(text: &str) -> Checked<u16> {
 
 pub(super) fn path(text: &str) -> Checked<PathBuf> {
     if text.is_empty() {
-        return Err(Problem::new(
-            "the path is empty",
-            "name a file, or remove the key",
-        ));
+        return Err(Problem::new("the path is empty", "name a file, or remove the key"));
     }
     Ok(text.into())
 }
@@ -195,26 +180,18 @@ pub(super) fn duration(text: &str) -> Checked<Duration> {
 pub(super) fn timeout(text: &str) -> Checked<Duration> {
     let timeout = duration(text)?;
     if timeout.is_zero() {
-        return Err(Problem::new(
-            "nothing can finish in no time",
-            "allow at least \"1s\"",
-        ));
+        return Err(Problem::new("nothing can finish in no time", "allow at least \"1s\""));
     }
     Ok(timeout)
 }
 
 /// A count, or a percentage of `hosts` that is rounded down, but never to nothing.
 pub(super) fn budget(text: &str, hosts: usize) -> Checked<usize> {
-    let number = |text: &str| {
-        text.trim()
-            .parse::<usize>()
-            .ok()
-            .filter(|number| *number > 0)
-    };
+    let number = |text: &str| text.trim().parse::<usize>().ok().filter(|number| *number > 0);
     let budget = match text.strip_suffix('%') {
-        Some(percent) => number(percent)
-            .filter(|percent| *percent <= 100)
-            .map(|percent| (hosts * percent / 100).max(1)),
+        Some(percent) => {
+            number(percent).filter(|percent| *percent <= 100).map(|percent| (hosts * percent / 100).max(1))
+        }
         None => number(text),
     };
     let help = "use a count of at least 1, or \"1%\" to \"100%\"";
@@ -230,8 +207,7 @@ pub(super) fn flag_name(text: &str) -> Checked<String> {
     Err(not_a(text, "a flag's name", help))
 }
 
-const LABEL_RULE: &str =
-    "use at most 63 letters, digits, `-`, `_` and `.`, with a letter or digit at each end";
+const LABEL_RULE: &str = "use at most 63 letters, digits, `-`, `_` and `.`, with a letter or digit at each end";
 
 fn has_plain_ends(text: &str) -> bool {
     let plain = |next: char| next.is_ascii_alphanumeric();
@@ -239,9 +215,7 @@ fn has_plain_ends(text: &str) -> bool {
 }
 
 pub(super) fn label_key(text: &str) -> Checked<String> {
-    let (prefix, rest) = text
-        .split_once('/')
-        .map_or((None, text), |(a, b)| (Some(a), b));
+    let (prefix, rest) = text.split_once('/').map_or((None, text), |(a, b)| (Some(a), b));
     if prefix.is_none_or(is_dns_name) && name(rest).is_ok() {
         return Ok(text.to_owned());
     }
@@ -258,16 +232,11 @@ pub(super) fn label_value(text: &str) -> Checked<String> {
 
 pub(super) fn taint(text: &str) -> Checked<Taint> {
     let help = "write KEY=VALUE:EFFECT or KEY:EFFECT, such as \"dedicated=web:NoSchedule\"";
-    let (pair, effect) = text
-        .rsplit_once(':')
-        .ok_or_else(|| not_a(text, "a taint", help))?;
+    let (pair, effect) = text.rsplit_once(':').ok_or_else(|| not_a(text, "a taint", help))?;
     let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
     Ok(Taint {
         key: label_key(key.trim())?,
         value: label_value(value.trim())?,
-        effect: one_of(
-            effect.trim(),
-            &["NoSchedule", "PreferNoSchedule", "NoExecute"],
-        )?,
+        effect: one_of(effect.trim(), &["NoSchedule", "PreferNoSchedule", "NoExecute"])?,
     })
 }

@@ -45,10 +45,7 @@ pub(super) fn too_many_hosts() -> Problem {
 
 pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, Pool>) {
     let cluster = Settings::read(root, Reach::ControlPlane);
-    let masters = root.section(
-        "masters",
-        &[GROUP_KEYS, &["schedulable", "pool"], LAYER_KEYS].concat(),
-    );
+    let masters = root.section("masters", &[GROUP_KEYS, &["schedulable", "pool"], LAYER_KEYS].concat());
     let pool_keys = [GROUP_KEYS, &["max_unavailable"], LAYER_KEYS].concat();
     let mut written = Vec::new();
     for (name, node) in root.named("pools", forms::name) {
@@ -60,10 +57,7 @@ pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, P
     let names: Vec<&str> = written.iter().map(|(name, ..)| name.as_str()).collect();
     let masters_pool = masters.parse("pool", |text| pool_among(text, &names));
     let mut settings = cluster.under(&master_settings(&masters));
-    if let Some((.., table, pool)) = written
-        .iter()
-        .find(|(name, ..)| Some(name) == masters_pool.as_ref())
-    {
+    if let Some((.., table, pool)) = written.iter().find(|(name, ..)| Some(name) == masters_pool.as_ref()) {
         settings = settings.under(pool);
         check_runtime(table, settings.runtime);
     }
@@ -71,30 +65,18 @@ pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, P
     let mut roster = Roster::default();
     if let Some(list) = masters.require("hosts", HOSTS_EXAMPLE) {
         if list.items().is_empty() {
-            list.refuse(
-                "a cluster needs at least one master",
-                format!("list one: {HOSTS_EXAMPLE}"),
-            );
+            list.refuse("a cluster needs at least one master", format!("list one: {HOSTS_EXAMPLE}"));
         }
         let (role, pool) = (Role::Master, masters_pool.clone());
-        roster.add_all(list, || Group {
-            role,
-            pool,
-            settings,
-        });
+        roster.add_all(list, || Group { role, pool, settings });
     }
 
     let mut pools = BTreeMap::new();
     for (name, _, table, settings) in &written {
         let before = roster.hosts.len();
         // If the masters' pool is misspelled, this one may be empty for a good reason.
-        let holds_masters =
-            masters.get("pool").is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
-        let list = if holds_masters {
-            table.get("hosts")
-        } else {
-            table.require("hosts", HOSTS_EXAMPLE)
-        };
+        let holds_masters = masters.get("pool").is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
+        let list = if holds_masters { table.get("hosts") } else { table.require("hosts", HOSTS_EXAMPLE) };
         match list {
             Some(list) if !list.items().is_empty() => {
                 check_runtime(table, settings.runtime);
@@ -111,12 +93,7 @@ pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, P
         }
         let own = roster.hosts.len() - before;
         let budget = table.parse("max_unavailable", |text| forms::budget(text, own));
-        pools.insert(
-            name.clone(),
-            Pool {
-                max_unavailable: budget.unwrap_or(1),
-            },
-        );
+        pools.insert(name.clone(), Pool { max_unavailable: budget.unwrap_or(1) });
     }
 
     for (name, node, ..) in &written {
@@ -147,25 +124,17 @@ fn master_settings(masters: &Table) -> Settings {
     let mut settings = Settings::read(masters, Reach::ControlPlane);
     settings.labels.entry(CONTROL_PLANE.to_owned()).or_default();
     if masters.parse("schedulable", forms::boolean) != Some(true) {
-        settings.taint(Taint {
-            key: CONTROL_PLANE.to_owned(),
-            value: String::new(),
-            effect: "NoSchedule".to_owned(),
-        });
+        settings.taint(Taint { key: CONTROL_PLANE.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() });
     }
     settings
 }
 
 /// Refuses settings in `table` that the runtime of its hosts would ignore.
 fn check_runtime(table: &Table, runtime: Option<Runtime>) {
-    for (key, needed, name) in [
-        ("runtime_handlers", Runtime::Containerd, "containerd"),
-        ("criproxy_backends", Runtime::Criproxy, "criproxy"),
-    ] {
-        if let Some(node) = table
-            .get(key)
-            .filter(|_| runtime.unwrap_or_default() != needed)
-        {
+    for (key, needed, name) in
+        [("runtime_handlers", Runtime::Containerd, "containerd"), ("criproxy_backends", Runtime::Criproxy, "criproxy")]
+    {
+        if let Some(node) = table.get(key).filter(|_| runtime.unwrap_or_default() != needed) {
             let help = format!("set runtime = \"{name}\" for these hosts, or remove it");
             node.refuse(format!("only {name} takes this"), help);
         }
@@ -215,12 +184,7 @@ impl<'a> Roster<'a> {
 
     fn add(&mut self, node: &Node<'a>, group: &Group, own: &Settings, members: Vec<Member>) {
         let mut clashed = false;
-        for Member {
-            name,
-            target,
-            node_ip,
-        } in members
-        {
+        for Member { name, target, node_ip } in members {
             let mut settings = group.settings.under(own);
             settings.user = target.user.or(settings.user);
             settings.port = target.port.or(settings.port);
@@ -243,10 +207,7 @@ impl<'a> Roster<'a> {
             let claim = self.claim(&host, node.line());
             clashed = clashed || node.check(claim).is_none();
             self.bytes += serde_json::to_vec(&host).map_or(0, |json| json.len());
-            self.hosts.push(Listed {
-                host,
-                node: node.clone(),
-            });
+            self.hosts.push(Listed { host, node: node.clone() });
             if self.bytes > MAX_RESOLVED_BYTES {
                 let limit = MAX_RESOLVED_BYTES >> 20;
                 return node.refuse(
@@ -264,11 +225,7 @@ impl<'a> Roster<'a> {
             return Err(Problem::new(cause, "give the host another name"));
         }
         let destination = Identity::Destination(host.address.clone(), host.ssh.port.unwrap_or(22));
-        let identities = [
-            Some(destination),
-            name.map(Identity::Name),
-            host.node_ip.map(Identity::NodeIp),
-        ];
+        let identities = [Some(destination), name.map(Identity::Name), host.node_ip.map(Identity::NodeIp)];
         for identity in identities.into_iter().flatten() {
             let Some(first) = self.lines.get(&identity) else {
                 self.lines.insert(identity, line);
@@ -283,10 +240,7 @@ impl<'a> Roster<'a> {
                      `pool` in [masters]",
                 ),
             };
-            return Err(Problem::new(
-                format!("{what} is already used on line {first}"),
-                help,
-            ));
+            return Err(Problem::new(format!("{what} is already used on line {first}"), help));
         }
         Ok(())
     }
@@ -315,21 +269,12 @@ impl Item {
         let settings = Settings::read(&table, Reach::Node);
         let name = table.parse("name", Pattern::parse);
         let node_ip = table.parse("node_ip", Pattern::parse);
-        let address = table
-            .require("address", "\"198.51.100.11\"")?
-            .parse(Pattern::parse)?;
-        Some(Self {
-            address,
-            name,
-            node_ip,
-            settings,
-        })
+        let address = table.require("address", "\"198.51.100.11\"")?.parse(Pattern::parse)?;
+        Some(Self { address, name, node_ip, settings })
     }
 
     fn from_text(text: &str) -> Checked<Self> {
-        let (name, address) = text
-            .split_once('=')
-            .map_or((None, text), |(a, b)| (Some(a), b));
+        let (name, address) = text.split_once('=').map_or((None, text), |(a, b)| (Some(a), b));
         Ok(Self {
             address: Pattern::parse(address)?,
             name: name.map(Pattern::parse).transpose()?,
@@ -339,35 +284,18 @@ impl Item {
     }
 
     fn members(&self) -> Checked<Vec<Member>> {
-        let mut names = self
-            .beside_address("name", &self.name, forms::host_name)?
-            .into_iter();
-        let mut node_ips = self
-            .beside_address("node_ip", &self.node_ip, forms::ipv4)?
-            .into_iter();
-        let members = self
-            .address
-            .expand(address::target)?
-            .into_iter()
-            .map(|target| {
-                agree("user", &target.user, &self.settings.user)?;
-                agree("port", &target.port, &self.settings.port)?;
-                Ok(Member {
-                    name: names.next(),
-                    target,
-                    node_ip: node_ips.next(),
-                })
-            });
+        let mut names = self.beside_address("name", &self.name, forms::host_name)?.into_iter();
+        let mut node_ips = self.beside_address("node_ip", &self.node_ip, forms::ipv4)?.into_iter();
+        let members = self.address.expand(address::target)?.into_iter().map(|target| {
+            agree("user", &target.user, &self.settings.user)?;
+            agree("port", &target.port, &self.settings.port)?;
+            Ok(Member { name: names.next(), target, node_ip: node_ips.next() })
+        });
         members.collect()
     }
 
     /// One value for each address, or none at all.
-    fn beside_address<T>(
-        &self,
-        key: &str,
-        pattern: &Option<Pattern>,
-        form: fn(&str) -> Checked<T>,
-    ) -> Checked<Vec<T>> {
+    fn beside_address<T>(&self, key: &str, pattern: &Option<Pattern>, form: fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
         let Some(pattern) = pattern else {
             return Ok(Vec::new());
         };
@@ -384,10 +312,9 @@ impl Item {
 
 fn agree<T: PartialEq>(key: &str, in_address: &Option<T>, in_ssh: &Option<T>) -> Checked<()> {
     match (in_address, in_ssh) {
-        (Some(one), Some(other)) if one != other => Err(Problem::new(
-            format!("the address and ssh.{key} name different {key}s"),
-            "remove one of the two",
-        )),
+        (Some(one), Some(other)) if one != other => {
+            Err(Problem::new(format!("the address and ssh.{key} name different {key}s"), "remove one of the two"))
+        }
         _ => Ok(()),
     }
 }

@@ -124,6 +124,16 @@ pub enum Runtime {
     Criproxy,
 }
 
+impl Runtime {
+    /// The daemon that holds this runtime's images and containers.
+    pub fn image_store(self) -> &'static str {
+        match self {
+            Self::Containerd => "containerd",
+            Self::Docker | Self::Criproxy => "docker",
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct RuntimeHandler {
     /// The absolute path of a program that behaves as runc does.
@@ -161,7 +171,7 @@ pub struct Artifact {
 }
 
 /// Text here may hold `{version}`, `{arch}` and `{file}`.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
     #[default]
@@ -210,10 +220,7 @@ fn duration<S: Serializer>(value: &Duration, serializer: S) -> Result<S::Ok, S::
     serializer.collect_str(&humantime::format_duration(*value))
 }
 
-fn optional_duration<S: Serializer>(
-    value: &Option<Duration>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
+fn optional_duration<S: Serializer>(value: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
     match value {
         Some(value) => duration(value, serializer),
         None => serializer.serialize_none(),

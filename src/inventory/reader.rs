@@ -51,14 +51,11 @@ impl<'a> Node<'a> {
 
     pub fn refuse(&self, cause: impl AsRef<str>, help: impl Into<String>) {
         let cause = format!("{}: {}", self.path, cause.as_ref());
-        self.report
-            .add(Some(self.offset), Problem::new(cause, help));
+        self.report.add(Some(self.offset), Problem::new(cause, help));
     }
 
     pub fn check<T>(&self, checked: Checked<T>) -> Option<T> {
-        checked
-            .map_err(|problem| self.refuse(problem.cause, problem.help))
-            .ok()
+        checked.map_err(|problem| self.refuse(problem.cause, problem.help)).ok()
     }
 
     pub fn unsupported(&self, help: impl Into<String>) {
@@ -99,10 +96,9 @@ impl<'a> Node<'a> {
             // As written, since 1.30 and 1.3 are the same number.
             DeValue::Float(number) => Some(number.as_str().to_owned()),
             DeValue::Boolean(value) => Some(value.to_string()),
-            DeValue::Table(_) => self.expected(
-                "one value",
-                "write key = \"value\", and put a key that holds dots in quotes",
-            ),
+            DeValue::Table(_) => {
+                self.expected("one value", "write key = \"value\", and put a key that holds dots in quotes")
+            }
             _ => self.expected("one value", "write one value, in quotes"),
         }
     }
@@ -131,9 +127,7 @@ impl<'a> Node<'a> {
 
     fn as_table(&self) -> Option<&'a DeTable<'a>> {
         let help = || format!("write [{}] or {{ key = \"value\" }}", self.path);
-        self.value
-            .as_table()
-            .or_else(|| self.expected("a table", help()))
+        self.value.as_table().or_else(|| self.expected("a table", help()))
     }
 
     /// A table's keys and values, in the order written.
@@ -161,10 +155,7 @@ impl<'a> Node<'a> {
                 continue;
             };
             match lines.insert(name.clone(), node.line()) {
-                Some(line) => node.refuse(
-                    format!("`{name}` is already set on line {line}"),
-                    "remove one of the two",
-                ),
+                Some(line) => node.refuse(format!("`{name}` is already set on line {line}"), "remove one of the two"),
                 None => named.push((name, node)),
             }
         }
@@ -205,9 +196,7 @@ impl<'a> Node<'a> {
     /// A table of anything at all, for `vars` and `config`.
     pub fn object(&self) -> Map<String, Value> {
         let entries = self.entries().into_iter();
-        entries
-            .filter_map(|(key, node)| Some((key.to_owned(), node.json()?)))
-            .collect()
+        entries.filter_map(|(key, node)| Some((key.to_owned(), node.json()?))).collect()
     }
 
     fn json(&self) -> Option<Value> {
@@ -217,16 +206,11 @@ impl<'a> Node<'a> {
             DeValue::Datetime(time) => return Some(Value::from(time.to_string())),
             DeValue::Array(_) => return Some(self.items().iter().filter_map(Self::json).collect()),
             DeValue::Table(_) => return Some(Value::Object(self.object())),
-            DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix())
-                .ok()
-                .map(Number::from),
+            DeValue::Integer(number) => i64::from_str_radix(number.as_str(), number.radix()).ok().map(Number::from),
             DeValue::Float(number) => number.as_str().parse().ok().and_then(Number::from_f64),
         };
         if number.is_none() {
-            self.refuse(
-                "the number is out of range",
-                "put it in quotes to keep it as text",
-            );
+            self.refuse("the number is out of range", "put it in quotes to keep it as text");
         }
         number.map(Value::Number)
     }
@@ -244,12 +228,7 @@ pub(super) struct Table<'a> {
 
 impl<'a> Table<'a> {
     pub fn root(value: &'a DeValue<'a>, report: &'a Report<'a>, keys: &[&str]) -> Self {
-        let node = Node {
-            report,
-            value,
-            offset: 0,
-            path: String::new(),
-        };
+        let node = Node { report, value, offset: 0, path: String::new() };
         node.table(keys)
     }
 
@@ -266,14 +245,8 @@ impl<'a> Table<'a> {
         items.iter().filter_map(|item| item.parse(&form)).collect()
     }
 
-    pub fn named(
-        &self,
-        key: &str,
-        form: impl Fn(&str) -> Checked<String>,
-    ) -> Vec<(String, Node<'a>)> {
-        self.get(key)
-            .map(|node| node.named(form))
-            .unwrap_or_default()
+    pub fn named(&self, key: &str, form: impl Fn(&str) -> Checked<String>) -> Vec<(String, Node<'a>)> {
+        self.get(key).map(|node| node.named(form)).unwrap_or_default()
     }
 
     pub fn section(&self, key: &str, keys: &[&str]) -> Self {

@@ -20,10 +20,7 @@ pub(super) struct Problem {
 
 impl Problem {
     pub fn new(cause: impl Into<String>, help: impl Into<String>) -> Self {
-        Self {
-            cause: cause.into(),
-            help: help.into(),
-        }
+        Self { cause: cause.into(), help: help.into() }
     }
 }
 
@@ -68,12 +65,11 @@ impl<'a> Report<'a> {
         let mut problems = self.problems.take();
         problems.sort_by_key(|(offset, _)| offset.unwrap_or(usize::MAX));
         let errors = problems.iter().map(|(offset, problem)| {
-            let error = Error::input(clip(&problem.cause, MAX_SENTENCE))
-                .help(clip(&problem.help, MAX_SENTENCE));
+            let error = Error::input(clip(&problem.cause, MAX_SENTENCE)).help(clip(&problem.help, MAX_SENTENCE));
             match offset {
-                Some(offset) => error
-                    .at(format!("{}:{}", self.file, self.line(*offset)))
-                    .evidence(self.excerpt(*offset)),
+                Some(offset) => {
+                    error.at(format!("{}:{}", self.file, self.line(*offset))).evidence(self.excerpt(*offset))
+                }
                 None => error.at(self.file),
             }
         });

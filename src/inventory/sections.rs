@@ -17,22 +17,10 @@ const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
 
 pub(super) fn cluster(root: &Table) -> Option<Cluster> {
-    let keys = [
-        "name",
-        "kubernetes",
-        "domain",
-        "cloud_provider",
-        "api_endpoint",
-        "cert_sans",
-        "namespaces",
-    ];
+    let keys = ["name", "kubernetes", "domain", "cloud_provider", "api_endpoint", "cert_sans", "namespaces"];
     let table = root.section("cluster", &keys);
-    let name = table
-        .require("name", "\"prod\"")
-        .and_then(|node| node.parse(forms::name));
-    let kubernetes = table
-        .require("kubernetes", "\"1.34.3\"")
-        .and_then(|node| node.parse(forms::version));
+    let name = table.require("name", "\"prod\"").and_then(|node| node.parse(forms::name));
+    let kubernetes = table.require("kubernetes", "\"1.34.3\"").and_then(|node| node.parse(forms::version));
     let domain = table.parse("domain", forms::dns_name);
     let cloud_provider = table.parse("cloud_provider", forms::dns_label);
     let api_endpoint = table.parse("api_endpoint", address::endpoint);
@@ -56,21 +44,12 @@ fn distinct(mut items: Vec<String>) -> Vec<String> {
 }
 
 pub(super) fn network(root: &Table, hosts: &[Listed]) -> Option<Network> {
-    let table = root.section(
-        "network",
-        &["engine", "pods", "services", "nodes", "flannel", "calico"],
-    );
+    let table = root.section("network", &["engine", "pods", "services", "nodes", "flannel", "calico"]);
     table.unsupported("flannel");
     table.unsupported("calico");
-    let engine = table
-        .require("engine", "\"routes\"")
-        .and_then(|node| node.parse(engine));
+    let engine = table.require("engine", "\"routes\"").and_then(|node| node.parse(engine));
     // A faulty range stays unknown: checking against the default would report overlaps that are not there.
-    let range = |key, default| {
-        table
-            .get(key)
-            .map_or(default, |node| node.parse(forms::range))
-    };
+    let range = |key, default| table.get(key).map_or(default, |node| node.parse(forms::range));
     let pods = range("pods", Some(PODS));
     let services = range("services", Some(SERVICES));
     let nodes = range("nodes", None);
@@ -82,24 +61,13 @@ pub(super) fn network(root: &Table, hosts: &[Listed]) -> Option<Network> {
         && !(12..=28).contains(&services.prefix_len())
     {
         let help = format!("use a /12 to a /28, such as \"{SERVICES}\"");
-        node.refuse(
-            format!("{services} is not a size that the API server takes"),
-            help,
-        );
+        node.refuse(format!("{services} is not a size that the API server takes"), help);
     }
     let ranges = [("pods", pods), ("services", services), ("nodes", nodes)];
-    let ranges: Vec<_> = ranges
-        .into_iter()
-        .filter_map(|(key, range)| Some((key, range?)))
-        .collect();
+    let ranges: Vec<_> = ranges.into_iter().filter_map(|(key, range)| Some((key, range?))).collect();
     check_overlaps(&table, &ranges);
     check_node_ips(hosts, &ranges);
-    Some(Network {
-        engine: engine?,
-        pods: pods?,
-        services: services?,
-        nodes,
-    })
+    Some(Network { engine: engine?, pods: pods?, services: services?, nodes })
 }
 
 fn engine(text: &str) -> Checked<Engine> {
@@ -113,13 +81,9 @@ fn engine(text: &str) -> Checked<Engine> {
 }
 
 fn check_room(table: &Table, pods: Ipv4Net, hosts: &[Listed]) {
-    let room = 24u8
-        .checked_sub(pods.prefix_len())
-        .map_or(0, |bits| 1usize << bits);
+    let room = 24u8.checked_sub(pods.prefix_len()).map_or(0, |bits| 1usize << bits);
     let needed = hosts.len().max(1);
-    let place = table
-        .get("pods")
-        .or(hosts.get(room).map(|listed| &listed.node));
+    let place = table.get("pods").or(hosts.get(room).map(|listed| &listed.node));
     if let Some(node) = place.filter(|_| needed > room) {
         let prefix = 24 - needed.next_power_of_two().ilog2();
         node.refuse(
@@ -148,10 +112,7 @@ fn check_node_ips(hosts: &[Listed], ranges: &[(&str, Ipv4Net)]) {
         let Some(ip) = host.node_ip else { continue };
         if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
             let cause = format!("other hosts cannot reach the node_ip {ip}");
-            node.refuse(
-                cause,
-                "use the host's address on the network that the nodes share",
-            );
+            node.refuse(cause, "use the host's address on the network that the nodes share");
             continue;
         }
         for (key, range) in ranges {
@@ -169,10 +130,7 @@ fn check_node_ips(hosts: &[Listed], ranges: &[(&str, Ipv4Net)]) {
 }
 
 pub(super) fn addons(root: &Table, hosts: &mut [Listed]) -> Addons {
-    let mut addons = Addons {
-        coredns: true,
-        virtlet: false,
-    };
+    let mut addons = Addons { coredns: true, virtlet: false };
     for (name, node) in root.named("addons", forms::name) {
         match name.as_str() {
             "coredns" => addons.coredns = node.parse(forms::boolean).unwrap_or(true),
@@ -184,8 +142,7 @@ pub(super) fn addons(root: &Table, hosts: &mut [Listed]) -> Addons {
             }
             _ => node.unsupported(match slip(&name, &["coredns", "virtlet"]) {
                 Some(meant) => format!("did you mean `{meant}`?"),
-                None => "remove it and apply it with kubectl; the add-ons are coredns and virtlet"
-                    .to_owned(),
+                None => "remove it and apply it with kubectl; the add-ons are coredns and virtlet".to_owned(),
             }),
         }
     }
@@ -194,28 +151,19 @@ pub(super) fn addons(root: &Table, hosts: &mut [Listed]) -> Addons {
 
 fn place_virtlet(node: &Node, hosts: &mut [Listed]) {
     let hosts = hosts.iter_mut().map(|listed| &mut listed.host);
-    let mut hosts = hosts
-        .filter(|host| host.runtime == Runtime::Criproxy)
-        .peekable();
+    let mut hosts = hosts.filter(|host| host.runtime == Runtime::Criproxy).peekable();
     if hosts.peek().is_none() {
-        node.refuse(
-            "no host can run virtlet",
-            "set runtime = \"criproxy\" on a pool",
-        );
+        node.refuse("no host can run virtlet", "set runtime = \"criproxy\" on a pool");
     }
     for host in hosts {
-        host.labels
-            .insert("extraRuntime".to_owned(), "virtlet".to_owned());
+        host.labels.insert("extraRuntime".to_owned(), "virtlet".to_owned());
         let backend = host.criproxy_backends.entry("virtlet.cloud".to_owned());
         backend.or_insert_with(|| "/run/virtlet.sock".to_owned());
     }
 }
 
 pub(super) fn images(root: &Table) -> Images {
-    let table = root.section(
-        "images",
-        &["pause", "coredns", "virtlet", "preload", "mirrors", "check"],
-    );
+    let table = root.section("images", &["pause", "coredns", "virtlet", "preload", "mirrors", "check"]);
     table.unsupported("check");
     let mirrors = table.named("mirrors", address::registry).into_iter();
     Images {
@@ -223,9 +171,7 @@ pub(super) fn images(root: &Table) -> Images {
         coredns: table.parse("coredns", forms::image),
         virtlet: table.parse("virtlet", forms::image),
         preload: table.list("preload", forms::path),
-        mirrors: mirrors
-            .filter_map(|(registry, node)| Some((registry, node.parse(forms::origin)?)))
-            .collect(),
+        mirrors: mirrors.filter_map(|(registry, node)| Some((registry, node.parse(forms::origin)?))).collect(),
     }
 }
 
@@ -233,11 +179,7 @@ pub(super) fn rollout(root: &Table) -> Rollout {
     let table = root.section("rollout", &["gate_timeout", "hold", "drain_timeout"]);
     Rollout {
         gate_timeout: table.parse("gate_timeout", forms::timeout),
-        hold: table
-            .parse("hold", forms::duration)
-            .unwrap_or(Duration::from_secs(10)),
-        drain_timeout: table
-            .parse("drain_timeout", forms::timeout)
-            .unwrap_or(Duration::from_mins(5)),
+        hold: table.parse("hold", forms::duration).unwrap_or(Duration::from_secs(10)),
+        drain_timeout: table.parse("drain_timeout", forms::timeout).unwrap_or(Duration::from_mins(5)),
     }
 }

@@ -22,24 +22,13 @@ const COMPONENTS: &[&str] = &[
     "cri-dockerd",
     "criproxy",
 ];
-const ON_MASTERS_ONLY: &[&str] = &[
-    "etcd",
-    "kube-apiserver",
-    "kube-controller-manager",
-    "kube-scheduler",
-];
+const ON_MASTERS_ONLY: &[&str] = &["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
 const WITH_CONFIG: &[&str] = &["kubelet", "kube-proxy", "kube-scheduler", "containerd"];
 const SSH_KEYS: &[&str] = &["user", "port", "key", "known_hosts", "host_keys", "jump"];
-const HOST_KEYS: &[(&str, HostKeys)] = &[
-    ("ask", HostKeys::Ask),
-    ("accept-new", HostKeys::AcceptNew),
-    ("strict", HostKeys::Strict),
-];
-const RUNTIMES: &[(&str, Runtime)] = &[
-    ("containerd", Runtime::Containerd),
-    ("docker", Runtime::Docker),
-    ("criproxy", Runtime::Criproxy),
-];
+const HOST_KEYS: &[(&str, HostKeys)] =
+    &[("ask", HostKeys::Ask), ("accept-new", HostKeys::AcceptNew), ("strict", HostKeys::Strict)];
+const RUNTIMES: &[(&str, Runtime)] =
+    &[("containerd", Runtime::Containerd), ("docker", Runtime::Docker), ("criproxy", Runtime::Criproxy)];
 
 /// Which components a layer may set. Masters must agree on the control plane.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -71,12 +60,8 @@ impl Settings {
     pub fn read(table: &Table, reach: Reach) -> Self {
         let ssh = table.section("ssh", SSH_KEYS);
         let labels = table.named("labels", forms::label_key).into_iter();
-        let handlers = table
-            .named("runtime_handlers", forms::dns_label)
-            .into_iter();
-        let backends = table
-            .named("criproxy_backends", forms::dns_name)
-            .into_iter();
+        let handlers = table.named("runtime_handlers", forms::dns_label).into_iter();
+        let backends = table.named("criproxy_backends", forms::dns_name).into_iter();
         let components = table.named("components", |name| forms::one_of(name, COMPONENTS));
         let mut settings = Self {
             user: ssh.parse("user", address::user),
@@ -86,20 +71,11 @@ impl Settings {
             host_keys: ssh.parse("host_keys", |text| forms::choice(text, HOST_KEYS)),
             jump: ssh.parse("jump", address::jump),
             runtime: table.parse("runtime", |text| forms::choice(text, RUNTIMES)),
-            labels: labels
-                .filter_map(|(key, node)| Some((key, node.parse(forms::label_value)?)))
-                .collect(),
+            labels: labels.filter_map(|(key, node)| Some((key, node.parse(forms::label_value)?))).collect(),
             taints: BTreeMap::new(),
-            runtime_handlers: handlers
-                .filter_map(|(name, node)| Some((name, handler(&node)?)))
-                .collect(),
-            criproxy_backends: backends
-                .filter_map(|(id, node)| Some((id, node.parse(forms::host_path)?)))
-                .collect(),
-            components: components
-                .iter()
-                .map(|(name, node)| (name.clone(), component(name, node, reach)))
-                .collect(),
+            runtime_handlers: handlers.filter_map(|(name, node)| Some((name, handler(&node)?))).collect(),
+            criproxy_backends: backends.filter_map(|(id, node)| Some((id, node.parse(forms::host_path)?))).collect(),
+            components: components.iter().map(|(name, node)| (name.clone(), component(name, node, reach))).collect(),
             vars: table.get("vars").map(Node::object).unwrap_or_default(),
         };
         for node in table.get("taints").map(Node::items).unwrap_or_default() {
@@ -114,8 +90,7 @@ impl Settings {
 
     /// Adds a taint, and returns the one that it replaces.
     pub fn taint(&mut self, taint: Taint) -> Option<Taint> {
-        self.taints
-            .insert((taint.key.clone(), taint.effect.clone()), taint)
+        self.taints.insert((taint.key.clone(), taint.effect.clone()), taint)
     }
 
     /// These settings with `narrower` laid over them.
@@ -165,9 +140,7 @@ fn merge(wide: &mut Map<String, Value>, narrow: Map<String, Value>) {
 
 fn handler(node: &Node) -> Option<RuntimeHandler> {
     let table = node.table(&["binary"]);
-    let binary = table
-        .require("binary", "\"/usr/bin/crun\"")?
-        .parse(forms::host_path)?;
+    let binary = table.require("binary", "\"/usr/bin/crun\"")?.parse(forms::host_path)?;
     Some(RuntimeHandler { binary })
 }
 
@@ -185,16 +158,9 @@ fn component(name: &str, node: &Node, reach: Reach) -> Component {
         config.refuse(format!("{name} has no configuration file"), help);
     }
     let flags = table.named("flags", forms::flag_name).into_iter();
-    let joined = |node: Node| {
-        node.items()
-            .iter()
-            .filter_map(Node::verbatim)
-            .collect::<Vec<_>>()
-    };
+    let joined = |node: Node| node.items().iter().filter_map(Node::verbatim).collect::<Vec<_>>();
     Component {
-        flags: flags
-            .map(|(flag, node)| (flag, joined(node).join(",")))
-            .collect(),
+        flags: flags.map(|(flag, node)| (flag, joined(node).join(","))).collect(),
         config: config.map(Node::object).unwrap_or_default(),
     }
 }

@@ -6,14 +6,9 @@ use semver::Version;
 /// Each entry is `[NAME=]ADDRESS`. Masters with no workers beside them are schedulable.
 pub fn starter(name: &str, kubernetes: &Version, masters: &[String], workers: &[String]) -> String {
     let (masters, workers, note) = if masters.is_empty() {
-        let note =
-            "# The 198.51.100.x addresses are placeholders: replace them with your hosts'.\n";
+        let note = "# The 198.51.100.x addresses are placeholders: replace them with your hosts'.\n";
         let examples = ["w1=198.51.100.21".to_owned(), "w2=198.51.100.22".to_owned()];
-        let workers = if workers.is_empty() {
-            &examples
-        } else {
-            workers
-        };
+        let workers = if workers.is_empty() { &examples } else { workers };
         (list(&["m1=198.51.100.11".to_owned()]), list(workers), note)
     } else {
         (list(masters), list(workers), "")
@@ -64,11 +59,7 @@ hosts = [
 fn list(entries: &[String]) -> String {
     let line = |entry: &String| match entry.split_once('=') {
         Some((name, address)) => {
-            format!(
-                "  {{ name = {}, address = {} }},\n",
-                quoted(name),
-                quoted(address)
-            )
+            format!("  {{ name = {}, address = {} }},\n", quoted(name), quoted(address))
         }
         None => format!("  {},\n", quoted(entry)),
     };

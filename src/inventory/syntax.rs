@@ -55,11 +55,7 @@ pub(super) fn is_space(character: char) -> bool {
 }
 
 fn straightened(character: char) -> Option<char> {
-    if CURLY_DOUBLE.contains(&character) {
-        Some('"')
-    } else {
-        CURLY_SINGLE.contains(&character).then_some('\'')
-    }
+    if CURLY_DOUBLE.contains(&character) { Some('"') } else { CURLY_SINGLE.contains(&character).then_some('\'') }
 }
 
 /// The length of the string that `text` starts with, quotes included.
@@ -75,11 +71,7 @@ fn string_length(text: &str) -> usize {
             return index + 1;
         } else if bytes[index..].starts_with(&[quote; 3]) {
             // A multi-line string may end in quotes of its own.
-            return index
-                + bytes[index..]
-                    .iter()
-                    .take_while(|next| **next == quote)
-                    .count();
+            return index + bytes[index..].iter().take_while(|next| **next == quote).count();
         } else {
             index += 1;
         }
@@ -118,10 +110,7 @@ fn line_around(text: &str, offset: usize) -> &str {
 }
 
 fn curly_quote() -> Problem {
-    Problem::new(
-        "a curly quote cannot open or close a string",
-        "retype the quotes on this line as straight ones: \"",
-    )
+    Problem::new("a curly quote cannot open or close a string", "retype the quotes on this line as straight ones: \"")
 }
 
 fn explain(message: &str, line: &str) -> Problem {
@@ -130,11 +119,7 @@ fn explain(message: &str, line: &str) -> Problem {
         return curly_quote();
     }
     // To TOML, a bare version or address is a number with too many dots.
-    let message = if message.starts_with("invalid float") {
-        "this value needs quotes"
-    } else {
-        message
-    };
+    let message = if message.starts_with("invalid float") { "this value needs quotes" } else { message };
     let help = if message.contains("duplicate") {
         "a key or table may appear once: remove one, or merge the two"
     } else if message.contains("escape") || message.contains("unicode") {

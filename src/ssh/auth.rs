@@ -24,13 +24,7 @@ pub async fn log_in(
 ) -> Result<()> {
     let mut notes = Vec::new();
     let identities = keyring.identities(endpoint, &mut notes).await?;
-    let mut login = Login {
-        connection,
-        endpoint,
-        prompts,
-        notes,
-        methods: None,
-    };
+    let mut login = Login { connection, endpoint, prompts, notes, methods: None };
     let error = match login.try_all(&identities).await {
         Ok(true) => return Ok(()),
         Ok(false) => None,
@@ -52,11 +46,9 @@ pub async fn log_in(
         login.notes.push(note);
     }
     let Endpoint { user, .. } = endpoint;
-    Err(
-        Error::failed(format!("cannot log in to {} as {user}", endpoint.address()))
-            .evidence(login.notes.join("\n"))
-            .help("set `user` and `key` under [ssh], or load the right key with `ssh-add`"),
-    )
+    Err(Error::failed(format!("cannot log in to {} as {user}", endpoint.address()))
+        .evidence(login.notes.join("\n"))
+        .help("set `user` and `key` under [ssh], or load the right key with `ssh-add`"))
 }
 
 struct Login<'a> {
@@ -80,10 +72,7 @@ impl Login<'_> {
             }
         }
         if self.methods.is_none() {
-            let none = self
-                .connection
-                .handle
-                .authenticate_none(&self.endpoint.user);
+            let none = self.connection.handle.authenticate_none(&self.endpoint.user);
             let result = answer(none).await?.map_err(broken)?;
             if self.record("no credentials", result)? {
                 return Ok(true);
@@ -99,11 +88,7 @@ impl Login<'_> {
 
     /// Whether the login is complete.
     fn record(&mut self, what: &str, result: AuthResult) -> Result<bool> {
-        let AuthResult::Failure {
-            remaining_methods,
-            partial_success,
-        } = result
-        else {
+        let AuthResult::Failure { remaining_methods, partial_success } = result else {
             return Ok(true);
         };
         // This is how russh reports a connection that ended.
@@ -130,9 +115,7 @@ impl Login<'_> {
         if let Some(key) = public.filter(|_| !unlocked) {
             let signer = &mut identity.holder.clone();
             let result = match identity.certificate.clone() {
-                Some(signed) => {
-                    answer(handle.authenticate_certificate_with(user, signed, hash, signer)).await?
-                }
+                Some(signed) => answer(handle.authenticate_certificate_with(user, signed, hash, signer)).await?,
                 None => {
                     let key = key.clone();
                     answer(handle.authenticate_publickey_with(user, key, hash, signer)).await?
@@ -153,8 +136,7 @@ impl Login<'_> {
         let key = match file.unlock(self.prompts).await {
             Ok(key) => PrivateKeyWithHashAlg::new(key, hash),
             Err(reason) => {
-                self.notes
-                    .push(format!("{}: {reason}", identity.describe()));
+                self.notes.push(format!("{}: {reason}", identity.describe()));
                 return Ok(None);
             }
         };
@@ -212,14 +194,8 @@ impl Login<'_> {
         for _ in 0..8 {
             let responses = match reply {
                 Dialogue::Success => return Ok(Some(AuthResult::Success)),
-                Dialogue::Failure {
-                    remaining_methods,
-                    partial_success,
-                } => {
-                    return Ok(Some(AuthResult::Failure {
-                        remaining_methods,
-                        partial_success,
-                    }));
+                Dialogue::Failure { remaining_methods, partial_success } => {
+                    return Ok(Some(AuthResult::Failure { remaining_methods, partial_success }));
                 }
                 Dialogue::InfoRequest { prompts, .. } => match (&prompts[..], &unsent) {
                     ([], _) => Vec::new(),
@@ -238,11 +214,8 @@ impl Login<'_> {
 
 async fn answer<T>(request: impl Future<Output = T>) -> Result<T> {
     tokio::time::timeout(PATIENCE, request).await.map_err(|_| {
-        Error::unreachable(format!(
-            "no answer to a login within {}s",
-            PATIENCE.as_secs()
-        ))
-        .help("check the host's load, and whether your agent is waiting for you")
+        Error::unreachable(format!("no answer to a login within {}s", PATIENCE.as_secs()))
+            .help("check the host's load, and whether your agent is waiting for you")
     })
 }
 

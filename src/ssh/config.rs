@@ -53,9 +53,7 @@ pub struct Options(Arc<str>);
 
 impl Options {
     pub fn all(&self, keyword: &str) -> impl Iterator<Item = &str> {
-        self.0
-            .lines()
-            .filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
+        self.0.lines().filter_map(move |line| line.strip_prefix(keyword)?.strip_prefix(' '))
     }
 
     pub fn get(&self, keyword: &str) -> Option<&str> {
@@ -144,16 +142,11 @@ impl Config {
 /// `ssh` would look for the user's file by passwd and not by `$HOME`, and `-F` alone would drop
 /// the system's file. So it gets a file that includes both.
 fn write_root(laptop: &Laptop) -> io::Result<Option<NamedTempFile>> {
-    let files = [
-        laptop.home.join(".ssh/config"),
-        laptop.system.join("ssh_config"),
-    ];
+    let files = [laptop.home.join(".ssh/config"), laptop.system.join("ssh_config")];
     let drop_ins = laptop.system.join("ssh_config.d");
     let listed = fs::read_dir(&drop_ins).into_iter().flatten().flatten();
     let usual_include = format!("include {}/*.conf", drop_ins.display()).to_lowercase();
-    let matters = |line: &str| {
-        line != usual_include && KEYWORDS.iter().any(|keyword| line.starts_with(keyword))
-    };
+    let matters = |line: &str| line != usual_include && KEYWORDS.iter().any(|keyword| line.starts_with(keyword));
     let mut texts = (listed.map(|entry| entry.path()).chain(files.clone()))
         .filter_map(|path| fs::read(path).ok())
         .map(|bytes| String::from_utf8_lossy(&bytes).to_lowercase());

@@ -41,13 +41,11 @@ impl From<russh::Error> for Setback {
     fn from(error: russh::Error) -> Self {
         use russh::Error::{ConnectionTimeout, Disconnect, HUP, IO, KeepaliveTimeout, SendError};
         match error {
-            IO(_) | Disconnect | HUP | SendError | ConnectionTimeout | KeepaliveTimeout => {
-                Self::Dropped(
-                    Error::unreachable("the connection closed during the SSH handshake")
-                        .evidence(error.to_string())
-                        .help("see sshd's log on the host; `MaxStartups` may be too low"),
-                )
-            }
+            IO(_) | Disconnect | HUP | SendError | ConnectionTimeout | KeepaliveTimeout => Self::Dropped(
+                Error::unreachable("the connection closed during the SSH handshake")
+                    .evidence(error.to_string())
+                    .help("see sshd's log on the host; `MaxStartups` may be too low"),
+            ),
             _ => Self::Final(
                 Error::failed("the SSH handshake failed")
                     .evidence(last_words(error.to_string().as_bytes()))
@@ -90,11 +88,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 impl Connection {
     /// `bastion` is the connection that `endpoint` jumps through, if it does.
-    pub async fn open(
-        endpoint: &Endpoint,
-        bastion: Option<Arc<Self>>,
-        trust: &Arc<Trust>,
-    ) -> Result<Self, Setback> {
+    pub async fn open(endpoint: &Endpoint, bastion: Option<Arc<Self>>, trust: &Arc<Trust>) -> Result<Self, Setback> {
         let expected = trust.expect(endpoint)?;
         let config = Arc::new(client::Config {
             preferred: preferred(&expected),
@@ -105,11 +99,7 @@ impl Connection {
             ..client::Config::default()
         });
         let farewell = Arc::default();
-        let verifier = Verifier {
-            expected,
-            trust: Arc::clone(trust),
-            farewell: Arc::clone(&farewell),
-        };
+        let verifier = Verifier { expected, trust: Arc::clone(trust), farewell: Arc::clone(&farewell) };
         let mut proxy = None;
         let handshake = async {
             let stream = match (&bastion, &endpoint.via) {
@@ -131,12 +121,7 @@ impl Connection {
             Err(Error::unreachable(message).help(CHECK_HOST).into())
         });
         match (outcome, proxy) {
-            (Ok(handle), proxy) => Ok(Self {
-                handle,
-                farewell,
-                _bastion: bastion,
-                _proxy: proxy,
-            }),
+            (Ok(handle), proxy) => Ok(Self { handle, farewell, _bastion: bastion, _proxy: proxy }),
             (Err(setback), Some(proxy)) => {
                 let complaint = proxy.complaint().await;
                 Err(setback.map(|error| error.evidence(complaint)))
@@ -156,24 +141,18 @@ impl Connection {
 
     async fn tunnel(&self, to: &Endpoint) -> Result<Box<dyn Stream>, Setback> {
         let (host, port) = (&to.hostname, to.port.into());
-        let open = self
-            .handle
-            .channel_open_direct_tcpip(host, port, "127.0.0.1", 0);
+        let open = self.handle.channel_open_direct_tcpip(host, port, "127.0.0.1", 0);
         let address = to.address();
         match open.await {
             Ok(channel) => Ok(relay(channel.into_stream())),
-            Err(russh::Error::ChannelOpenFailure(
-                ChannelOpenFailure::AdministrativelyProhibited,
-            )) => Err(
-                Error::failed(format!("the bastion may not forward to {address}"))
+            Err(russh::Error::ChannelOpenFailure(ChannelOpenFailure::AdministrativelyProhibited)) => {
+                Err(Error::failed(format!("the bastion may not forward to {address}"))
                     .help("allow it with `AllowTcpForwarding` and `PermitOpen` in its sshd_config")
-                    .into(),
-            ),
-            Err(russh::Error::ChannelOpenFailure(_)) => Err(Error::unreachable(format!(
-                "the bastion cannot connect to {address}"
-            ))
-            .help(CHECK_HOST)
-            .into()),
+                    .into())
+            }
+            Err(russh::Error::ChannelOpenFailure(_)) => {
+                Err(Error::unreachable(format!("the bastion cannot connect to {address}")).help(CHECK_HOST).into())
+            }
             Err(error) => Err(Setback::Dropped(
                 Error::unreachable("the connection to the bastion broke")
                     .evidence(error.to_string())
@@ -249,9 +228,7 @@ impl client::Handler for Verifier {
             HostKeys::AcceptNew => Ok(self.trust.accept(&stranger).map(|()| true)?),
             HostKeys::Ask => Err(Setback::Unknown(Box::new(stranger))),
             HostKeys::Strict => Err(stranger
-                .refusal(
-                    "checking is strict: verify the fingerprint and add the key to known_hosts",
-                )
+                .refusal("checking is strict: verify the fingerprint and add the key to known_hosts")
                 .into()),
         }
     }

@@ -143,9 +143,7 @@ impl Dialer {
     async fn bastion(&self, endpoint: &Endpoint) -> Result<Arc<Connection>, Setback> {
         let asked = Instant::now();
         let slot = Arc::clone(
-            lock(&self.0.bastions)
-                .entry(endpoint.route())
-                .or_insert_with(|| Arc::new(Bastion::Untried.into())),
+            lock(&self.0.bastions).entry(endpoint.route()).or_insert_with(|| Arc::new(Bastion::Untried.into())),
         );
         let mut bastion = slot.lock().await;
         match &*bastion {
@@ -157,8 +155,8 @@ impl Dialer {
             _ => {}
         }
         let place = format!("bastion {}", endpoint.hostname);
-        let opened = (self.connect(endpoint).await.map(Arc::new))
-            .map_err(|setback| setback.map(|error| error.at(place)));
+        let opened =
+            (self.connect(endpoint).await.map(Arc::new)).map_err(|setback| setback.map(|error| error.at(place)));
         *bastion = match &opened {
             Ok(connection) => Bastion::Open(Arc::clone(connection)),
             Err(setback) => Bastion::Failed(Instant::now(), setback.clone()),

@@ -48,16 +48,8 @@ pub enum Via {
 impl Endpoint {
     pub async fn resolve(target: &Target, laptop: &Laptop, config: &Config) -> Result<Self> {
         let ssh = &target.ssh;
-        let destination = Destination {
-            host: target.address.clone(),
-            user: ssh.user.clone(),
-            port: ssh.port,
-        };
-        let resolver = Resolver {
-            laptop,
-            config,
-            ssh,
-        };
+        let destination = Destination { host: target.address.clone(), user: ssh.user.clone(), port: ssh.port };
+        let resolver = Resolver { laptop, config, ssh };
         resolver.route(destination, ssh.jump.clone(), 0).await
     }
 
@@ -89,21 +81,12 @@ struct Resolver<'a> {
 }
 
 impl Resolver<'_> {
-    fn route(
-        &self,
-        destination: Destination,
-        jump: Option<String>,
-        depth: usize,
-    ) -> BoxFuture<'_, Result<Endpoint>> {
+    fn route(&self, destination: Destination, jump: Option<String>, depth: usize) -> BoxFuture<'_, Result<Endpoint>> {
         Box::pin(async move {
             if depth > MAX_JUMPS {
-                return Err(Error::failed(format!(
-                    "the way to the host has more than {MAX_JUMPS} bastions"
-                ))
-                .help(format!(
-                    "if {} jumps through itself, give it `ProxyJump none` in ~/.ssh/config",
-                    destination.host
-                )));
+                return Err(Error::failed(format!("the way to the host has more than {MAX_JUMPS} bastions")).help(
+                    format!("if {} jumps through itself, give it `ProxyJump none` in ~/.ssh/config", destination.host),
+                ));
             }
             let options = self.config.options(&destination).await?;
             let mut endpoint = self.endpoint(&destination, &options);
@@ -132,8 +115,7 @@ impl Resolver<'_> {
         let user = destination.user.as_deref().or(options.get("user"));
         let alias = options.get("hostkeyalias");
         let principal = alias.unwrap_or(hostname).to_lowercase();
-        let seconds =
-            |keyword, default| Duration::from_secs(options.count(keyword).unwrap_or(default));
+        let seconds = |keyword, default| Duration::from_secs(options.count(keyword).unwrap_or(default));
         let mut endpoint = Endpoint {
             hostname: hostname.to_owned(),
             port,
@@ -299,10 +281,7 @@ mod tests {
             ("2001:db8::1", None, "2001:db8::1", None),
         ] {
             let hop = parse_hop(text).unwrap();
-            assert_eq!(
-                (hop.user.as_deref(), &*hop.host, hop.port),
-                (user, host, port)
-            );
+            assert_eq!((hop.user.as_deref(), &*hop.host, hop.port), (user, host, port));
         }
         for text in ["", "me@", "gate:ssh", "gate:70000", "a b"] {
             assert!(parse_hop(text).is_err(), "{text:?}");

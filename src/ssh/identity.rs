@@ -63,11 +63,7 @@ pub struct Keyring {
 
 impl Keyring {
     /// What to offer, best first. `notes` learns what had to be left out.
-    pub async fn identities(
-        &self,
-        endpoint: &Endpoint,
-        notes: &mut Vec<String>,
-    ) -> Result<Vec<Identity>> {
+    pub async fn identities(&self, endpoint: &Endpoint, notes: &mut Vec<String>) -> Result<Vec<Identity>> {
         let mut in_agent = match &endpoint.agent {
             Some(socket) => self.agent(socket).identities(notes).await,
             None => Vec::new(),
@@ -92,9 +88,7 @@ impl Keyring {
         // last, except for the inventory's own.
         let (mut first, mut last) = (Vec::new(), Vec::new());
         for file in &files {
-            let held: Vec<_> = in_agent
-                .extract_if(.., |identity| identity.is(file.public.as_ref()))
-                .collect();
+            let held: Vec<_> = in_agent.extract_if(.., |identity| identity.is(file.public.as_ref())).collect();
             let ready = file.is_unlocked() || Some(&file.path) == endpoint.key.as_ref();
             if !held.is_empty() {
                 first.extend(held);
@@ -117,20 +111,13 @@ impl Keyring {
     }
 
     fn file(&self, path: &Path) -> Result<Arc<KeyFile>, String> {
-        lock(&self.files)
-            .entry(path.to_owned())
-            .or_insert_with(|| KeyFile::read(path).map(Arc::new))
-            .clone()
+        lock(&self.files).entry(path.to_owned()).or_insert_with(|| KeyFile::read(path).map(Arc::new)).clone()
     }
 
     fn agent(&self, socket: &Path) -> Arc<Agent> {
         let mut agents = lock(&self.agents);
         Arc::clone(agents.entry(socket.to_owned()).or_insert_with(|| {
-            Arc::new(Agent {
-                socket: socket.to_owned(),
-                listed: OnceCell::new(),
-                connections: Semaphore::new(4),
-            })
+            Arc::new(Agent { socket: socket.to_owned(), listed: OnceCell::new(), connections: Semaphore::new(4) })
         }))
     }
 }
@@ -142,10 +129,7 @@ fn with_certificates(plain: Vec<Identity>, certificates: &[Certificate]) -> Vec<
         for certificate in certificates {
             let key = PublicKey::from(certificate.public_key().clone());
             if identity.certificate.is_none() && identity.is(Some(&key)) {
-                all.push(Identity {
-                    certificate: Some(certificate.clone()),
-                    ..identity.clone()
-                });
+                all.push(Identity { certificate: Some(certificate.clone()), ..identity.clone() });
             }
         }
         all.push(identity);
@@ -185,20 +169,11 @@ impl KeyFile {
             let key = keys::decode_secret_key(text, None).map_err(|error| error.to_string())?;
             (Some(key.public_key().clone()), Some(Ok(Arc::new(key))))
         };
-        Ok(Self {
-            path: path.to_owned(),
-            text: secret,
-            public,
-            private: OnceCell::new_with(private),
-        })
+        Ok(Self { path: path.to_owned(), text: secret, public, private: OnceCell::new_with(private) })
     }
 
     fn identity(self: &Arc<Self>) -> Identity {
-        Identity {
-            public: self.public.clone(),
-            certificate: None,
-            holder: Holder::File(Arc::clone(self)),
-        }
+        Identity { public: self.public.clone(), certificate: None, holder: Holder::File(Arc::clone(self)) }
     }
 
     pub fn is_unlocked(&self) -> bool {
@@ -215,9 +190,7 @@ impl KeyFile {
                     return Err("it needs a passphrase; load it with `ssh-add`".to_owned());
                 };
                 let text = self.text.clone();
-                let decrypt = move || {
-                    keys::decode_secret_key(text.expose_secret(), Some(passphrase.expose_secret()))
-                };
+                let decrypt = move || keys::decode_secret_key(text.expose_secret(), Some(passphrase.expose_secret()));
                 if let Ok(Ok(key)) = tokio::task::spawn_blocking(decrypt).await {
                     return Ok(Arc::new(key));
                 }
@@ -285,8 +258,6 @@ impl Signer for Holder {
         let listed = agent.listed.get().into_iter().flatten().flatten();
         let key = identity.public_key();
         let held = { listed }.find(|held| held.public_key().key_data() == key.key_data());
-        client
-            .auth_sign(held.unwrap_or(identity), hash, message)
-            .await
+        client.auth_sign(held.unwrap_or(identity), hash, message).await
     }
 }

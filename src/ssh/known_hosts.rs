@@ -54,19 +54,12 @@ impl KnownHosts {
     }
 
     pub fn empty(path: &Path) -> Self {
-        Self {
-            path: path.to_owned(),
-            entries: Vec::new(),
-            lines: 0,
-        }
+        Self { path: path.to_owned(), entries: Vec::new(), lines: 0 }
     }
 
     /// `name` is in lower case, and is `[host]:port` unless the port is 22.
     pub fn find(&self, name: &str) -> impl Iterator<Item = &Entry> {
-        self.entries
-            .iter()
-            .filter(move |(hosts, _)| hosts.cover(name))
-            .map(|(_, entry)| entry)
+        self.entries.iter().filter(move |(hosts, _)| hosts.cover(name)).map(|(_, entry)| entry)
     }
 
     /// Trusts `key` from now on, even if the file cannot be written.
@@ -92,12 +85,7 @@ impl KnownHosts {
     fn push(&mut self, line: &str) {
         self.lines += 1;
         if let Some((marker, hosts, key)) = parse(line) {
-            let entry = Entry {
-                marker,
-                key,
-                file: self.path.clone(),
-                line: self.lines,
-            };
+            let entry = Entry { marker, key, file: self.path.clone(), line: self.lines };
             self.entries.push((hosts, entry));
         }
     }
@@ -114,10 +102,7 @@ fn parse(line: &str) -> Option<(Marker, Hosts, PublicKey)> {
     let hosts = match hosts.strip_prefix("|1|") {
         Some(hashed) => {
             let (salt, hash) = hashed.split_once('|')?;
-            Hosts::Hashed {
-                salt: BASE64.decode(salt).ok()?,
-                hash: BASE64.decode(hash).ok()?,
-            }
+            Hosts::Hashed { salt: BASE64.decode(salt).ok()?, hash: BASE64.decode(hash).ok()? }
         }
         None => Hosts::Patterns(hosts.to_lowercase()),
     };
@@ -174,17 +159,9 @@ pub fn wildcard(pattern: &str, name: &str) -> bool {
 /// One write in append mode, so that another writer's line is neither lost nor split.
 fn append(path: &Path, line: &str) -> io::Result<()> {
     if let Some(folder) = path.parent() {
-        DirBuilder::new()
-            .recursive(true)
-            .mode(0o700)
-            .create(folder)?;
+        DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     }
-    let mut file = OpenOptions::new()
-        .read(true)
-        .append(true)
-        .create(true)
-        .mode(0o600)
-        .open(path)?;
+    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(path)?;
     let mut last = [b'\n'];
     if let Some(offset) = file.metadata()?.len().checked_sub(1) {
         file.read_exact_at(&mut last, offset)?;

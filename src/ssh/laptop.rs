@@ -23,9 +23,7 @@ impl Laptop {
         let variable = |name| env::var(name).ok().filter(|value| !value.is_empty());
         Self {
             home: env::home_dir().unwrap_or_else(|| "/".into()),
-            user: account()
-                .or_else(|| variable("USER"))
-                .unwrap_or_else(|| "root".into()),
+            user: account().or_else(|| variable("USER")).unwrap_or_else(|| "root".into()),
             folder,
             system: "/etc/ssh".into(),
             ssh_program: "ssh".into(),

@@ -48,14 +48,10 @@ pub struct Output {
 fn last_words(bytes: &[u8]) -> String {
     let tail = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(2000)..]);
     let lines: Vec<&str> = tail.lines().collect();
-    lines[lines.len().saturating_sub(10)..]
-        .join("\n")
-        .replace(|c: char| c.is_control() && c != '\n', " ")
+    lines[lines.len().saturating_sub(10)..].join("\n").replace(|c: char| c.is_control() && c != '\n', " ")
 }
 
 /// Every critical section in this module leaves its value whole, so poison means nothing.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex
-        .lock()
-        .unwrap_or_else(std::sync::PoisonError::into_inner)
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

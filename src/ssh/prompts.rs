@@ -40,17 +40,11 @@ pub struct Attempt {
 
 impl Prompts {
     pub fn new(prompter: Option<Arc<dyn Prompter>>) -> Self {
-        Self {
-            prompter: prompter.map(|prompter| Arc::new(Mutex::new(prompter))),
-            passwords: Mutex::default(),
-        }
+        Self { prompter: prompter.map(|prompter| Arc::new(Mutex::new(prompter))), passwords: Mutex::default() }
     }
 
     /// None without a terminal.
-    async fn ask<T: Send + 'static>(
-        &self,
-        ask: impl FnOnce(&dyn Prompter) -> T + Send + 'static,
-    ) -> Option<T> {
+    async fn ask<T: Send + 'static>(&self, ask: impl FnOnce(&dyn Prompter) -> T + Send + 'static) -> Option<T> {
         let prompter = self.prompter.clone()?;
         let answer = tokio::task::spawn_blocking(move || ask(lock(&prompter).as_ref()));
         answer.await.ok()

@@ -29,11 +29,7 @@ pub struct Session {
 
 impl Session {
     pub(super) fn new(dialer: Dialer, endpoint: Endpoint, shell: Shell) -> Self {
-        Self {
-            dialer,
-            endpoint,
-            shell: Mutex::new(Some(shell)),
-        }
+        Self { dialer, endpoint, shell: Mutex::new(Some(shell)) }
     }
 
     /// The name or address that was dialled, after ssh_config's aliases.
@@ -91,10 +87,7 @@ impl Session {
         };
         let stalled = async {
             while (tokio::time::timeout(STALL, movement.notified()).await).is_ok() {}
-            timed_out(format!(
-                "an upload made no progress for {}s",
-                STALL.as_secs()
-            ))
+            timed_out(format!("an upload made no progress for {}s", STALL.as_secs()))
         };
         let (output, finished) = tokio::select! {
             answer = shell.request(script, size, chunks.boxed(), moved) => answer?,
@@ -114,9 +107,7 @@ impl Session {
 
 fn check(script: &str) -> Result<()> {
     if script.contains('\0') {
-        return Err(Error::failed(
-            "a script holds a NUL byte, which no shell can read",
-        ));
+        return Err(Error::failed("a script holds a NUL byte, which no shell can read"));
     }
     Ok(())
 }

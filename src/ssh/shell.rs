@@ -59,11 +59,7 @@ impl Shell {
         writer.exec(true, "/bin/sh").await.map_err(|_| broken())?;
         let mut shell = Self {
             writer,
-            reader: Reader {
-                channel,
-                stdout: Buffer::default(),
-                stderr: Buffer::default(),
-            },
+            reader: Reader { channel, stdout: Buffer::default(), stderr: Buffer::default() },
             connection,
         };
         shell.become_root(endpoint, prompts, sudo_password).await?;
@@ -140,8 +136,7 @@ impl Shell {
         moved: impl Fn(u64),
     ) -> Result<(Output, Finished)> {
         let mut random = [0; 16];
-        aws_lc_rs::rand::fill(&mut random)
-            .map_err(|_| Error::failed("this machine gives no random numbers"))?;
+        aws_lc_rs::rand::fill(&mut random).map_err(|_| Error::failed("this machine gives no random numbers"))?;
         let mark = hex::encode(random);
         let marker = format!("\x1e{mark} ");
         // The closing comment keeps `$(...)` from eating the script's last newlines.
@@ -170,18 +165,9 @@ impl Shell {
             answer = reader.answer(marker.as_bytes()) => answer,
         };
         match answer {
-            Ok(output) => Ok((
-                output,
-                Finished {
-                    shell: self,
-                    marker,
-                },
-            )),
-            Err(End::Overflow) => Err(Error::failed(format!(
-                "a command printed more than {} MB",
-                MAX_OUTPUT >> 20
-            ))
-            .help("make it print less, or send its output to a file on the host")),
+            Ok(output) => Ok((output, Finished { shell: self, marker })),
+            Err(End::Overflow) => Err(Error::failed(format!("a command printed more than {} MB", MAX_OUTPUT >> 20))
+                .help("make it print less, or send its output to a file on the host")),
             // The script's own output is no evidence here, and may hold secrets.
             Err(End::Closed | End::Broken) => Err(broken()
                 .evidence(self.connection.farewell().unwrap_or_default())
@@ -303,17 +289,13 @@ impl Reader {
                 .help("install sudo on the host, or set `user = \"root\"` under [ssh]");
         }
         let error = if self.said("must have a tty") {
-            Error::failed("sudo insists on a terminal").help(format!(
-                "add `Defaults:{user} !requiretty` to the host's sudoers with `visudo`"
-            ))
+            Error::failed("sudo insists on a terminal")
+                .help(format!("add `Defaults:{user} !requiretty` to the host's sudoers with `visudo`"))
         } else {
-            Error::failed(format!("cannot get a root shell as {user}")).help(format!(
-                "{user} needs a login shell, and sudo's permission to run /bin/sh"
-            ))
+            Error::failed(format!("cannot get a root shell as {user}"))
+                .help(format!("{user} needs a login shell, and sudo's permission to run /bin/sh"))
         };
-        error
-            .evidence(last_words(&self.stdout.bytes))
-            .evidence(last_words(&self.stderr.bytes))
+        error.evidence(last_words(&self.stdout.bytes)).evidence(last_words(&self.stderr.bytes))
     }
 }
 
@@ -355,8 +337,7 @@ async fn step<T>(work: impl Future<Output = T>) -> Result<T> {
 }
 
 fn broken() -> Error {
-    Error::unreachable("the connection broke")
-        .help("check the host and the network, then run kpush again")
+    Error::unreachable("the connection broke").help("check the host and the network, then run kpush again")
 }
 
 fn wrong_password(user: &str) -> Error {

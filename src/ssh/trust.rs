@@ -30,9 +30,7 @@ impl Stranger {
     }
 
     pub fn refusal(&self, help: &str) -> Error {
-        Error::failed(format!("the host key of {} is not known", self.name))
-            .evidence(self.describe())
-            .help(help)
+        Error::failed(format!("the host key of {} is not known", self.name)).evidence(self.describe()).help(help)
     }
 }
 
@@ -44,10 +42,7 @@ pub struct Trust {
 
 impl Trust {
     pub fn new(events: Events) -> Self {
-        Self {
-            files: Mutex::default(),
-            events,
-        }
+        Self { files: Mutex::default(), events }
     }
 
     pub fn expect(&self, endpoint: &Endpoint) -> Result<Expected> {
@@ -82,19 +77,14 @@ impl Trust {
     pub fn accept(&self, stranger: &Stranger) -> Result<()> {
         let Stranger { name, key, file } = stranger;
         let mut files = lock(&self.files);
-        let known = files
-            .entry(file.clone())
-            .or_insert_with(|| KnownHosts::empty(file));
+        let known = files.entry(file.clone()).or_insert_with(|| KnownHosts::empty(file));
         let recorded = known.find(name).find(|entry| entry.marker == Marker::Plain);
         match recorded.cloned() {
             Some(entry) if entry.key.key_data() == key.key_data() => {}
             Some(entry) => return Err(changed(name, key, &entry)),
             None => {
                 if let Err(error) = known.add(name, key) {
-                    self.events.warn(format!(
-                        "cannot record the host key of {name} in {}: {error}",
-                        file.display()
-                    ));
+                    self.events.warn(format!("cannot record the host key of {name} in {}: {error}", file.display()));
                 }
             }
         }
@@ -118,8 +108,7 @@ impl Expected {
     }
 
     fn listed(&self, marker: Marker, key: &PublicKey) -> Option<&Entry> {
-        self.marked(marker)
-            .find(|entry| entry.key.key_data() == key.key_data())
+        self.marked(marker).find(|entry| entry.key.key_data() == key.key_data())
     }
 
     pub fn has_authority(&self) -> bool {
@@ -143,11 +132,9 @@ impl Expected {
         let signer = certificate.map(|signed| PublicKey::from(signed.signature_key().clone()));
         for key in signer.iter().chain([&key]) {
             if let Some(entry) = self.listed(Marker::Revoked, key) {
-                return Err(
-                    Error::failed(format!("the host key of {} is revoked", self.name))
-                        .evidence(format!("{} at {}", describe(key), place(entry)))
-                        .help("give the host a new key; kpush never uses a revoked one"),
-                );
+                return Err(Error::failed(format!("the host key of {} is revoked", self.name))
+                    .evidence(format!("{} at {}", describe(key), place(entry)))
+                    .help("give the host a new key; kpush never uses a revoked one"));
             }
         }
         if self.listed(Marker::Plain, &key).is_some() {
@@ -162,11 +149,7 @@ impl Expected {
         if let Some(entry) = self.marked(Marker::Plain).next() {
             return Err(changed(&self.name, &key, entry));
         }
-        Ok(Some(Stranger {
-            name: self.name.clone(),
-            key,
-            file: self.file.clone(),
-        }))
+        Ok(Some(Stranger { name: self.name.clone(), key, file: self.file.clone() }))
     }
 
     fn check_certificate(&self, certificate: &Certificate, signer: &PublicKey) -> Result<()> {
@@ -184,23 +167,16 @@ impl Expected {
         } else {
             return Ok(());
         };
-        Err(Error::failed(format!(
-            "the host certificate of {} is not valid",
-            self.name
-        ))
-        .evidence(flaw)
-        .help("sign the host's key again, or add that key to known_hosts"))
+        Err(Error::failed(format!("the host certificate of {} is not valid", self.name))
+            .evidence(flaw)
+            .help("sign the host's key again, or add that key to known_hosts"))
     }
 }
 
 fn changed(name: &str, key: &PublicKey, entry: &Entry) -> Error {
     Error::failed(format!("the host key of {name} has changed"))
         .evidence(format!("offered:  {}", describe(key)))
-        .evidence(format!(
-            "expected: {} at {}",
-            describe(&entry.key),
-            place(entry)
-        ))
+        .evidence(format!("expected: {} at {}", describe(&entry.key), place(entry)))
         .help(format!(
             "someone may be intercepting the connection; if the host was reinstalled, \
              run `ssh-keygen -R {} -f {}`",

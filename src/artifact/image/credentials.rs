@@ -49,11 +49,7 @@ struct Answer {
 }
 
 pub fn docker_config(variable: impl Fn(&str) -> Option<OsString>) -> Option<PathBuf> {
-    let path = |name| {
-        variable(name)
-            .filter(|value| !value.is_empty())
-            .map(PathBuf::from)
-    };
+    let path = |name| variable(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let folder = path("DOCKER_CONFIG").or_else(|| Some(path("HOME")?.join(".docker")))?;
     Some(folder.join("config.json"))
 }
@@ -62,11 +58,7 @@ pub async fn find(config: Option<&Path>, registry: &str) -> Result<RegistryAuth>
     find_with(config, registry, |program| Command::new(program)).await
 }
 
-async fn find_with(
-    path: Option<&Path>,
-    registry: &str,
-    command: impl FnOnce(&str) -> Command,
-) -> Result<RegistryAuth> {
+async fn find_with(path: Option<&Path>, registry: &str, command: impl FnOnce(&str) -> Command) -> Result<RegistryAuth> {
     let Some(path) = path else {
         return Ok(RegistryAuth::Anonymous);
     };
@@ -74,8 +66,9 @@ async fn find_with(
     let config: Config = match tokio::fs::read(path).await {
         Ok(bytes) if bytes.trim_ascii().is_empty() => Config::default(),
         // The parser's message could quote a secret.
-        Ok(bytes) => serde_json::from_slice(&bytes)
-            .map_err(|error| bad(format!("line {} is malformed", error.line())))?,
+        Ok(bytes) => {
+            serde_json::from_slice(&bytes).map_err(|error| bad(format!("line {} is malformed", error.line())))?
+        }
         Err(error) if error.kind() == io::ErrorKind::NotFound => Config::default(),
         Err(error) => return Err(bad(error.to_string())),
     };
@@ -100,8 +93,8 @@ async fn find_with(
     } else if !stored.auth.is_empty() {
         let text = STANDARD.decode(stored.auth.trim()).unwrap_or_default();
         let text = String::from_utf8_lossy(&text);
-        let (user, secret) = (text.split_once(':'))
-            .ok_or_else(|| bad(format!("the `auth` of {registry} is malformed")))?;
+        let (user, secret) =
+            (text.split_once(':')).ok_or_else(|| bad(format!("the `auth` of {registry} is malformed")))?;
         Ok(basic(user, secret))
     } else if !stored.username.is_empty() {
         Ok(basic(&stored.username, &stored.password))
@@ -121,8 +114,7 @@ fn server(name: &str) -> &str {
 
 fn entry<'a, T>(map: &'a BTreeMap<String, T>, wanted: &str) -> Option<&'a T> {
     let respelt = || map.iter().find(|(name, _)| server(name) == wanted);
-    map.get(wanted)
-        .or_else(|| respelt().map(|(_, value)| value))
+    map.get(wanted).or_else(|| respelt().map(|(_, value)| value))
 }
 
 async fn ask(command: Command, program: &str, server: &str) -> Result<Option<RegistryAuth>> {
@@ -141,8 +133,8 @@ async fn ask(command: Command, program: &str, server: &str) -> Result<Option<Reg
         }
         return Err(failed(format!("failed for {server} ({})", output.status)));
     }
-    let answer: Answer = serde_json::from_slice(&output.stdout)
-        .map_err(|_| failed("gave a malformed answer".to_owned()))?;
+    let answer: Answer =
+        serde_json::from_slice(&output.stdout).map_err(|_| failed("gave a malformed answer".to_owned()))?;
     Ok((!answer.secret.is_empty()).then_some(RegistryAuth::Basic(answer.username, answer.secret)))
 }
 
@@ -198,11 +190,7 @@ mod tests {
             ("two.example", Ok(RegistryAuth::Anonymous)),
             ("three.example", basic("three", "i")),
         ] {
-            assert_eq!(
-                look_up(config.clone(), registry, "exit 1").await,
-                expected,
-                "{registry}"
-            );
+            assert_eq!(look_up(config.clone(), registry, "exit 1").await, expected, "{registry}");
         }
     }
 
@@ -215,31 +203,16 @@ mod tests {
         let found = look_up(config.clone(), "docker.io", echo).await;
         assert_eq!(found, basic("docker-credential-all get", HUB));
         let none = "echo credentials not found in native keychain; exit 1";
-        assert_eq!(
-            look_up(config, "two.example", none).await,
-            Ok(RegistryAuth::Anonymous)
-        );
+        assert_eq!(look_up(config, "two.example", none).await, Ok(RegistryAuth::Anonymous));
     }
 
     #[tokio::test]
     async fn failures_quote_no_secret() {
         for (config, script, ending) in [
             (json!({ "auths": "hunter2" }), "", "line 1 is malformed"),
-            (
-                json!({ "auths": { "r": { "auth": "hunter2" } } }),
-                "",
-                "`auth` of r is malformed",
-            ),
-            (
-                json!({ "credsStore": "x" }),
-                "echo hunter2",
-                "gave a malformed answer",
-            ),
-            (
-                json!({ "credsStore": "x" }),
-                "echo hunter2; exit 3",
-                "(exit status: 3)",
-            ),
+            (json!({ "auths": { "r": { "auth": "hunter2" } } }), "", "`auth` of r is malformed"),
+            (json!({ "credsStore": "x" }), "echo hunter2", "gave a malformed answer"),
+            (json!({ "credsStore": "x" }), "echo hunter2; exit 3", "(exit status: 3)"),
         ] {
             let error = look_up(config, "r", script).await.unwrap_err();
             assert!(error.message.ends_with(ending), "{error}");

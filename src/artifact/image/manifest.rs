@@ -18,18 +18,10 @@ pub const MOST_DOCUMENT_BYTES: u64 = 4 << 20;
 pub const DEEPEST: usize = 4;
 
 #[derive(Deserialize)]
-#[serde(
-    untagged,
-    expecting = "it is neither an image index nor a manifest of schema 2"
-)]
+#[serde(untagged, expecting = "it is neither an image index nor a manifest of schema 2")]
 pub enum Document {
-    Index {
-        manifests: Vec<Descriptor>,
-    },
-    Image {
-        config: Descriptor,
-        layers: Vec<Descriptor>,
-    },
+    Index { manifests: Vec<Descriptor> },
+    Image { config: Descriptor, layers: Vec<Descriptor> },
 }
 
 #[derive(Deserialize)]
@@ -71,13 +63,9 @@ pub fn verify(part: &Part, what: &str, expected: &Digest, seen: &Digest) -> Resu
     if expected == seen {
         return Ok(());
     }
-    Err(
-        Error::failed(format!("{what} of {} is damaged", part.shown))
-            .evidence(format!(
-                "expected: sha256:{expected}\nseen:     sha256:{seen}"
-            ))
-            .help("push or save the image again"),
-    )
+    Err(Error::failed(format!("{what} of {} is damaged", part.shown))
+        .evidence(format!("expected: sha256:{expected}\nseen:     sha256:{seen}"))
+        .help("push or save the image again"))
 }
 
 pub fn wrong_platform(part: &Part, seen: impl IntoIterator<Item = Platform>) -> Error {
@@ -87,9 +75,6 @@ pub fn wrong_platform(part: &Part, seen: impl IntoIterator<Item = Platform>) -> 
     let seen = Vec::from_iter(seen).join(", ");
     Error::failed(format!("{} has no image for this architecture", part.shown))
         .evidence(format!("expected: linux/{}", part.key.arch))
-        .evidence(format!(
-            "seen:     {}",
-            if seen.is_empty() { "none" } else { &seen }
-        ))
+        .evidence(format!("seen:     {}", if seen.is_empty() { "none" } else { &seen }))
         .help("name a multi-architecture image, or put `{arch}` in its name")
 }

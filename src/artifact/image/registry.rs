@@ -133,25 +133,16 @@ impl Pull<'_> {
                 }
             }
         }
-        Err(manifest::malformed(
-            self.part,
-            "its indexes nest too deeply",
-        ))
+        Err(manifest::malformed(self.part, "its indexes nest too deeply"))
     }
 
     async fn platform(&self, config: &Descriptor) -> Result<Platform> {
         let item = self.blob("configuration", config).await?;
         if item.blob.size > MOST_DOCUMENT_BYTES {
-            return Err(manifest::malformed(
-                self.part,
-                "its configuration is too long",
-            ));
+            return Err(manifest::malformed(self.part, "its configuration is too long"));
         }
         let bytes = tokio::fs::read(&item.path).await;
-        manifest::parse(
-            self.part,
-            &bytes.map_err(|e| manifest::malformed(self.part, e))?,
-        )
+        manifest::parse(self.part, &bytes.map_err(|e| manifest::malformed(self.part, e))?)
     }
 
     async fn layer(&self, layer: &Descriptor) -> Result<Item> {
@@ -166,9 +157,7 @@ impl Pull<'_> {
         let digest = &format!("sha256:{}", blob.digest);
         let attempt = || async move {
             // By digest alone: a descriptor's own `urls` could lead anywhere.
-            let body = self
-                .client
-                .pull_blob_stream(self.reference, digest.as_str());
+            let body = self.client.pull_blob_stream(self.reference, digest.as_str());
             let body = body.await.map_err(|error| self.failure(error))?.stream;
             // After a wrong digest the client yields errors without end. The body stops at the
             // first, and our own check below says more.
@@ -182,12 +171,7 @@ impl Pull<'_> {
             self.downloader.receive(title, Some(blob.size), body).await
         };
         let item = self.downloader.retry(&self.part.shown, attempt).await?;
-        manifest::verify(
-            self.part,
-            &format!("a {kind}"),
-            &blob.digest,
-            &item.blob.digest,
-        )?;
+        manifest::verify(self.part, &format!("a {kind}"), &blob.digest, &item.blob.digest)?;
         Ok(item)
     }
 
@@ -202,9 +186,7 @@ impl Pull<'_> {
             };
             Error::failed(format!("{registry} refused access to {shown}"))
                 .evidence(sent)
-                .help(format!(
-                    "check the image's name, or run `docker login {registry}`"
-                ))
+                .help(format!("check the image's name, or run `docker login {registry}`"))
         };
         Failure::Final(match error {
             OciDistributionError::RequestError(error) => return Failure::of_request(shown, &error),
@@ -212,8 +194,9 @@ impl Pull<'_> {
                 let status = StatusCode::from_u16(code).unwrap_or(StatusCode::BAD_REQUEST);
                 return Failure::of_status(shown, status);
             }
-            OciDistributionError::AuthenticationFailure(_)
-            | OciDistributionError::UnauthorizedError { .. } => refused(),
+            OciDistributionError::AuthenticationFailure(_) | OciDistributionError::UnauthorizedError { .. } => {
+                refused()
+            }
             OciDistributionError::RegistryError { envelope, .. } => {
                 let mut errors = envelope.errors.iter();
                 if errors.any(|error| error.code == OciErrorCode::Denied) {
@@ -221,10 +204,7 @@ impl Pull<'_> {
                 }
                 let said = envelope.errors.iter().map(|error| error.message.as_str());
                 Error::failed(format!("cannot pull {shown}"))
-                    .evidence(format!(
-                        "the registry says: {}",
-                        Vec::from_iter(said).join("; ")
-                    ))
+                    .evidence(format!("the registry says: {}", Vec::from_iter(said).join("; ")))
                     .help("check the image's name and tag")
             }
             other => Error::failed(format!("cannot pull {shown}: {}", download::cause(&other))),
@@ -238,19 +218,10 @@ mod tests {
 
     #[test]
     fn only_loopback_registries_get_plain_http() {
-        for registry in [
-            "localhost",
-            "localhost:5000",
-            "127.0.0.1:5000",
-            "[::1]:5000",
-        ] {
+        for registry in ["localhost", "localhost:5000", "127.0.0.1:5000", "[::1]:5000"] {
             assert!(is_loopback(registry), "{registry}");
         }
-        for registry in [
-            "localhost.example",
-            "127.0.0.1.example:5000",
-            "198.51.100.1:5000",
-        ] {
+        for registry in ["localhost.example", "127.0.0.1.example:5000", "198.51.100.1:5000"] {
             assert!(!is_loopback(registry), "{registry}");
         }
     }

@@ -45,9 +45,7 @@ struct Saved<'a> {
 pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>> {
     let not_an_image = || {
         Error::input(format!("{} is not an image archive", part.shown))
-            .evidence(
-                "expected: a tar archive with index.json (OCI) or manifest.json (docker save)",
-            )
+            .evidence("expected: a tar archive with index.json (OCI) or manifest.json (docker save)")
             .help("for a program or an archive of programs, use `path`")
     };
     if !archive::is_tar(&item.path) {
@@ -55,12 +53,7 @@ pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>
     }
     // The documents may come after the layers that they name, so everything is staged.
     let contents = Contents::scan(part, vec![item.clone()], Whiteouts::Ignore, cache, |_| true)?;
-    let mut saved = Saved {
-        part,
-        contents,
-        images: BTreeMap::new(),
-        others: Vec::new(),
-    };
+    let mut saved = Saved { part, contents, images: BTreeMap::new(), others: Vec::new() };
     if saved.contents.tree.file("index.json").is_some() {
         let index = saved.member("index.json")?;
         saved.read_oci(&index, 0)?;
@@ -84,10 +77,7 @@ impl Saved<'_> {
     fn read_oci(&mut self, document: &Item, depth: usize) -> Result<()> {
         match self.parse(document)? {
             Document::Index { .. } if depth == DEEPEST => {
-                return Err(manifest::malformed(
-                    self.part,
-                    "its indexes nest too deeply",
-                ));
+                return Err(manifest::malformed(self.part, "its indexes nest too deeply"));
             }
             Document::Index { mut manifests } => {
                 manifests.sort_by(|a, b| a.digest.cmp(&b.digest));
@@ -96,8 +86,7 @@ impl Saved<'_> {
                     match entry.platform {
                         Some(other) if !other.suits(self.part.key.arch) => self.others.push(other),
                         // Docker keeps the whole index, but only the platforms that it pulled.
-                        Some(_) if self.contents.tree.file(&blob_path(&entry.digest)).is_none() => {
-                        }
+                        Some(_) if self.contents.tree.file(&blob_path(&entry.digest)).is_none() => {}
                         _ => {
                             let inner = self.blob("a manifest", &entry.digest)?;
                             self.read_oci(&inner, depth + 1)?;
@@ -108,9 +97,7 @@ impl Saved<'_> {
             Document::Image { config, layers } => {
                 let item = self.blob("the configuration", &config.digest)?;
                 if self.suits(&item)? {
-                    let layers = layers
-                        .iter()
-                        .map(|layer| self.blob("a layer", &layer.digest));
+                    let layers = layers.iter().map(|layer| self.blob("a layer", &layer.digest));
                     let layers = layers.collect::<Result<_>>()?;
                     self.images.insert(config.digest, layers);
                 }
@@ -170,10 +157,7 @@ impl Saved<'_> {
 
     fn parse<T: DeserializeOwned>(&self, item: &Item) -> Result<T> {
         if item.blob.size > MOST_DOCUMENT_BYTES {
-            return Err(manifest::malformed(
-                self.part,
-                "a document in it is too long",
-            ));
+            return Err(manifest::malformed(self.part, "a document in it is too long"));
         }
         let bytes = std::fs::read(&item.path).map_err(|e| manifest::malformed(self.part, e))?;
         manifest::parse(self.part, &bytes)

@@ -11,24 +11,12 @@ fn runc(source: &str) -> Want {
 #[tokio::test]
 async fn an_archive_is_told_by_its_content() {
     let laptop = Laptop::new();
-    let tar = Tar::default()
-        .folder("./runc/")
-        .file("./runc/runc", amd64("runc"))
-        .plain();
+    let tar = Tar::default().folder("./runc/").file("./runc/runc", amd64("runc")).plain();
     let two_streams = [gzip(&tar[..700]), gzip(&tar[700..])].concat();
     let zstd = zstd::encode_all(&tar[..], 1).unwrap();
-    for (name, content) in [
-        ("a", gzip(&tar)),
-        ("b", two_streams),
-        ("c", zstd),
-        ("d.gz", tar),
-    ] {
+    for (name, content) in [("a", gzip(&tar)), ("b", two_streams), ("c", zstd), ("d.gz", tar)] {
         laptop.write(name, content);
-        assert_eq!(
-            laptop.fetch(&runc(name)).await.unwrap(),
-            [amd64("runc")],
-            "{name}"
-        );
+        assert_eq!(laptop.fetch(&runc(name)).await.unwrap(), [amd64("runc")], "{name}");
     }
 }
 
@@ -42,9 +30,7 @@ async fn links_lead_to_members_of_other_names() {
         .hard_link("bin/etcdctl", "./libexec/client")
         .file("doc/etcd", "a manual");
     laptop.write("etcd.tgz", tar.gzip());
-    let files = laptop
-        .fetch(&want("etcd", "", path("etcd.tgz"), &["etcd", "etcdctl"]))
-        .await;
+    let files = laptop.fetch(&want("etcd", "", path("etcd.tgz"), &["etcd", "etcdctl"])).await;
     assert_eq!(files.unwrap(), [amd64("server"), amd64("client")]);
     assert_eq!(laptop.cached().len(), 2);
 }
@@ -62,12 +48,7 @@ async fn a_full_release_is_read_from_its_server_tarball() {
         release = release.file(&name, server.gzip());
     }
     laptop.write("kubernetes.tar.gz", release.gzip());
-    let both = want(
-        "kubernetes",
-        "1.16.4",
-        path("kubernetes.tar.gz"),
-        &["kubectl", "kubelet"],
-    );
+    let both = want("kubernetes", "1.16.4", path("kubernetes.tar.gz"), &["kubectl", "kubelet"]);
     for arch in [Amd64, Arm64] {
         let files = laptop.fetch(&on(arch, &both)).await.unwrap();
         assert_eq!(files, [elf(arch, "kubectl"), elf(arch, "kubelet")]);
@@ -96,10 +77,7 @@ async fn members_neither_write_nor_read_outside_the_archive() {
         .file("door/x", "overwritten")
         .file("../../site/runc", amd64("runc"));
     laptop.write("writes.tar", tar.plain());
-    assert_eq!(
-        laptop.fetch(&runc("writes.tar")).await.unwrap(),
-        [amd64("runc")]
-    );
+    assert_eq!(laptop.fetch(&runc("writes.tar")).await.unwrap(), [amd64("runc")]);
     assert_eq!(fs::read(&outside).unwrap(), amd64("outside"));
     assert!(!laptop.path("runc").exists());
 
@@ -109,12 +87,7 @@ async fn members_neither_write_nor_read_outside_the_archive() {
         .symlink("c/runc", "../../x")
         .symlink("d/runc", "runc");
     laptop.write("reads.tar", tar.plain());
-    assert!(
-        laptop
-            .refusal(&runc("reads.tar"))
-            .await
-            .contains("reads.tar has no runc")
-    );
+    assert!(laptop.refusal(&runc("reads.tar")).await.contains("reads.tar has no runc"));
 }
 
 #[tokio::test]
@@ -130,12 +103,7 @@ async fn bad_archives_are_refused_and_leave_nothing_in_the_cache() {
     for (name, content) in [
         ("cut", good().plain()[..1000].to_vec()),
         ("checksum", bad_checksum),
-        (
-            "huge",
-            good()
-                .member(EntryType::Regular, "x", "", 17 << 30, b"")
-                .gzip(),
-        ),
+        ("huge", good().member(EntryType::Regular, "x", "", 17 << 30, b"").gzip()),
         ("long-name", long_name.file("x", "").plain()),
         ("twice", good().file("old/bin/runc", amd64("old")).gzip()),
         ("arm", Tar::default().file("runc", elf(Arm64, "")).gzip()),

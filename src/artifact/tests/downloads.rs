@@ -35,17 +35,13 @@ async fn upstream() -> (Server, Source) {
             format!("{}  {name}\n", Digest::of(body))
         };
         let tar = |folder: &str, files: &[&str]| {
-            let add =
-                |tar: Tar, file: &&str| tar.file(&format!("{folder}/{file}"), elf(arch, file));
+            let add = |tar: Tar, file: &&str| tar.file(&format!("{folder}/{file}"), elf(arch, file));
             files.iter().fold(Tar::default().folder(folder), add).gzip()
         };
         for file in ["kubectl", "kubelet"] {
             let path = format!("/release/v1.34.3/bin/linux/{arch}/{file}");
             server.serve(&path, elf(arch, file));
-            server.serve(
-                &format!("{path}.sha256"),
-                Digest::of(elf(arch, file)).as_str(),
-            );
+            server.serve(&format!("{path}.sha256"), Digest::of(elf(arch, file)).as_str());
         }
         let path = format!("/release/v1.15.4/bin/linux/{arch}/kubelet");
         let sha512 = hex::encode(Sha512::digest(elf(arch, "kubelet")));
@@ -76,10 +72,7 @@ async fn upstream() -> (Server, Source) {
         &format!("{RUNC}/runc.sha256sum"),
         format!("-----BEGIN PGP SIGNED MESSAGE-----\nHash: SHA256\n\n{runc_sums}-----BEGIN PGP SIGNATURE-----\n"),
     );
-    server.serve(
-        "/mirantis/criproxy/releases/download/v0.14.0/criproxy",
-        amd64("criproxy"),
-    );
+    server.serve("/mirantis/criproxy/releases/download/v0.14.0/criproxy", amd64("criproxy"));
     let mirror = Source::Mirror(server.url("/"));
     (server, mirror)
 }
@@ -94,12 +87,10 @@ fn upstream_addresses_are_the_published_ones() {
     let mut wants = built_in(&Source::Upstream);
     wants.push(on(Arm64, &wants[7]));
     wants.push(built_in(&Source::Mirror("https://mirror.example/gh/".into())).remove(4));
-    let lines = wants
-        .iter()
-        .flat_map(|want| match part::split(want, Path::new("")) {
-            Ok(parts) => parts.into_iter().map(|part| part.shown).collect(),
-            Err(error) => vec![error.to_string()],
-        });
+    let lines = wants.iter().flat_map(|want| match part::split(want, Path::new("")) {
+        Ok(parts) => parts.into_iter().map(|part| part.shown).collect(),
+        Err(error) => vec![error.to_string()],
+    });
     assert_snapshot!(Vec::from_iter(lines).join("\n"));
 }
 
@@ -141,9 +132,7 @@ async fn many_hosts_and_a_further_file_cost_one_download() {
     let blobs = files.values().cycle().take(10);
     let paths = join_all(blobs.map(|blob| resolver.obtain(&blob.digest))).await;
     assert!(paths.iter().all(Result::is_ok));
-    let further = laptop
-        .fetch(&want("etcd", "3.5.16", mirror, &["etcdutl"]))
-        .await;
+    let further = laptop.fetch(&want("etcd", "3.5.16", mirror, &["etcdutl"])).await;
     assert_eq!(further.unwrap(), [amd64("etcdutl")]);
     assert_eq!(server.requests().len(), 1);
     assert_eq!(laptop.lock().matches("size = ").count(), 3);
@@ -152,30 +141,15 @@ async fn many_hosts_and_a_further_file_cost_one_download() {
 #[tokio::test]
 async fn an_earlier_version_keeps_its_pin_and_a_moved_source_gets_a_new_one() {
     let (server, laptop) = (Server::start().await, Laptop::new());
-    let from = |version, path| {
-        want(
-            "criproxy",
-            version,
-            Source::Url(server.url(path)),
-            &["criproxy"],
-        )
-    };
-    for (version, template, path) in [
-        ("0.13.0", "/{version}", "/0.13.0"),
-        ("0.14.0", "/{version}", "/0.14.0"),
-        ("0.14.0", "/moved", "/moved"),
-    ] {
+    let from = |version, path| want("criproxy", version, Source::Url(server.url(path)), &["criproxy"]);
+    for (version, template, path) in
+        [("0.13.0", "/{version}", "/0.13.0"), ("0.14.0", "/{version}", "/0.14.0"), ("0.14.0", "/moved", "/moved")]
+    {
         server.serve(path, amd64(path));
-        assert_eq!(
-            laptop.fetch(&from(version, template)).await.unwrap(),
-            [amd64(path)]
-        );
+        assert_eq!(laptop.fetch(&from(version, template)).await.unwrap(), [amd64(path)]);
     }
     server.requests();
-    assert_eq!(
-        laptop.fetch(&from("0.13.0", "/{version}")).await.unwrap(),
-        [amd64("/0.13.0")]
-    );
+    assert_eq!(laptop.fetch(&from("0.13.0", "/{version}")).await.unwrap(), [amd64("/0.13.0")]);
     assert!(server.requests().is_empty());
 }
 
@@ -216,10 +190,7 @@ async fn bad_downloads_are_refused_and_leave_nothing_in_the_cache() {
     server.serve("/release/v1.15.4/bin/linux/amd64/kubelet", amd64("altered"));
     server.serve(&format!("{ETCD}/SHA256SUMS"), "<html>Sign in</html>");
     server.serve("/page", "<html>Sign in</html>");
-    server.serve(
-        "/arm",
-        Tar::default().file("criproxy", elf(Arm64, "")).gzip(),
-    );
+    server.serve("/arm", Tar::default().file("criproxy", elf(Arm64, "")).gzip());
     server.script("/loop", [Reply::Status(302, "location: /loop".into())]);
     server.script("/busy", [Reply::Status(503, "retry-after: 1".into())]);
     let mut refusals = Vec::new();
@@ -249,12 +220,7 @@ async fn broken_connections_are_retried_and_refusals_are_not() {
     server.script("/flaky", [Reply::Cut, busy, Reply::Body(amd64("whole"))]);
     let files = laptop.fetch(&criproxy(server.url("/flaky"))).await;
     assert_eq!(files.unwrap(), [amd64("whole")]);
-    let last = Event::Transfer {
-        host: None,
-        what: "criproxy 0.14.0 (amd64)".to_owned(),
-        done: 25,
-        total: Some(25),
-    };
+    let last = Event::Transfer { host: None, what: "criproxy 0.14.0 (amd64)".to_owned(), done: 25, total: Some(25) };
     assert_eq!(laptop.events.lock().unwrap().last(), Some(&last));
 
     server.script("/cut", [Reply::Cut]);
@@ -271,10 +237,7 @@ async fn a_download_that_makes_no_progress_is_given_up() {
     laptop.patience.silence = Duration::from_millis(100);
     server.script("/stall", [Reply::Stall]);
     let refusal = laptop.refusal(&criproxy(server.url("/stall"))).await;
-    assert!(
-        refusal.contains("last of 3 attempts: timed out"),
-        "{refusal}"
-    );
+    assert!(refusal.contains("last of 3 attempts: timed out"), "{refusal}");
     assert_eq!(laptop.cached(), [] as [PathBuf; 0]);
 }
 
@@ -285,33 +248,18 @@ async fn credentials_reach_their_server_and_nothing_else() {
     server.script("/get", [Reply::Status(302, location)]);
     server.script("/cut", [Reply::Cut]);
     storage.serve("/signed", amd64("one"));
-    let private = |path: &str, id: u8| {
-        criproxy(format!(
-            "http://me:{SECRET}@{}{path}?id={id}&token={SECRET}",
-            server.address
-        ))
-    };
-    assert_eq!(
-        laptop.fetch(&private("/get", 1)).await.unwrap(),
-        [amd64("one")]
-    );
+    let private =
+        |path: &str, id: u8| criproxy(format!("http://me:{SECRET}@{}{path}?id={id}&token={SECRET}", server.address));
+    assert_eq!(laptop.fetch(&private("/get", 1)).await.unwrap(), [amd64("one")]);
     let (sent, passed_on) = (server.requests().remove(0), storage.requests().remove(0));
     assert!(sent.contains(SECRET) && sent.contains("authorization: Basic"));
     assert!(!passed_on.contains(SECRET) && !passed_on.contains("authorization"));
 
     // The query may be all that tells two files apart.
     storage.serve("/signed", amd64("two"));
-    assert_eq!(
-        laptop.fetch(&private("/get", 2)).await.unwrap(),
-        [amd64("two")]
-    );
+    assert_eq!(laptop.fetch(&private("/get", 2)).await.unwrap(), [amd64("two")]);
     for path in ["/cut", "/absent"] {
-        assert!(
-            laptop
-                .refusal(&private(path, 1))
-                .await
-                .contains(&format!("http://SERVER{path}"))
-        );
+        assert!(laptop.refusal(&private(path, 1)).await.contains(&format!("http://SERVER{path}")));
     }
     let kept = format!("{} {:?}", laptop.lock(), laptop.events.lock().unwrap());
     assert!(!kept.contains(SECRET) && !kept.contains("me:"), "{kept}");

@@ -21,10 +21,7 @@ fn descriptor(media_type: &str, content: &[u8]) -> Value {
 
 impl Image {
     fn new(layers: impl IntoIterator<Item = Tar>) -> Self {
-        Self {
-            arch: Amd64,
-            layers: layers.into_iter().map(Tar::plain).collect(),
-        }
+        Self { arch: Amd64, layers: layers.into_iter().map(Tar::plain).collect() }
     }
 
     /// Shaped like the real one, with Debian's files of the same names in the way.
@@ -33,20 +30,12 @@ impl Image {
             .file("bin/bridge", elf(arch, "iproute2"))
             .file("etc/default/kube-proxy", "ARGS=")
             .file("opt/cni/bin/bridge", elf(arch, "bridge"));
-        let top = Tar::default()
-            .file("hyperkube", elf(arch, text))
-            .symlink("usr/local/bin/kubelet", "/hyperkube");
-        Self {
-            arch,
-            ..Self::new([base, top])
-        }
+        let top = Tar::default().file("hyperkube", elf(arch, text)).symlink("usr/local/bin/kubelet", "/hyperkube");
+        Self { arch, ..Self::new([base, top]) }
     }
 
     fn config(&self) -> Vec<u8> {
-        let ids = self
-            .layers
-            .iter()
-            .map(|layer| format!("sha256:{}", Digest::of(layer)));
+        let ids = self.layers.iter().map(|layer| format!("sha256:{}", Digest::of(layer)));
         let rootfs = json!({ "type": "layers", "diff_ids": Vec::from_iter(ids) });
         let config = json!({ "os": "linux", "architecture": self.arch, "rootfs": rootfs });
         config.to_string().into_bytes()
@@ -60,8 +49,7 @@ impl Image {
 
     pub fn manifest(&self) -> Vec<u8> {
         let blobs = self.blobs();
-        let layer =
-            |blob: &Vec<u8>| descriptor("application/vnd.oci.image.layer.v1.tar+gzip", blob);
+        let layer = |blob: &Vec<u8>| descriptor("application/vnd.oci.image.layer.v1.tar+gzip", blob);
         let manifest = json!({
             "schemaVersion": 2,
             "mediaType": MANIFEST,
@@ -84,24 +72,16 @@ pub fn index(images: &[Image]) -> Vec<u8> {
 
 fn oci_layout(images: &[Image]) -> Tar {
     let top = json!({ "schemaVersion": 2, "manifests": [descriptor(INDEX, &index(images))] });
-    let blobs = images
-        .iter()
-        .flat_map(|image| [image.blobs(), vec![image.manifest()]].concat());
+    let blobs = images.iter().flat_map(|image| [image.blobs(), vec![image.manifest()]].concat());
     let add = |tar: Tar, blob| tar.file(&format!("blobs/sha256/{}", Digest::of(&blob)), blob);
     (blobs.chain([index(images)]).fold(Tar::default(), add)).file("index.json", top.to_string())
 }
 
 fn docker_save(image: &Image) -> Tar {
-    let (mut tar, mut paths) = (
-        Tar::default().file("config.json", image.config()),
-        Vec::new(),
-    );
+    let (mut tar, mut paths) = (Tar::default().file("config.json", image.config()), Vec::new());
     for (at, layer) in image.layers.iter().enumerate() {
         paths.push(format!("{at}/layer.tar"));
-        tar = match image.layers[..at]
-            .iter()
-            .position(|earlier| earlier == layer)
-        {
+        tar = match image.layers[..at].iter().position(|earlier| earlier == layer) {
             Some(earlier) => tar.symlink(&paths[at], &format!("../{earlier}/layer.tar")),
             None => tar.file(&paths[at], layer),
         };
@@ -111,12 +91,7 @@ fn docker_save(image: &Image) -> Tar {
 }
 
 pub fn kubernetes(image: &str) -> Want {
-    want(
-        "kubernetes",
-        "1.16.4",
-        Source::Image(image.into()),
-        &["kube-proxy", "kubelet"],
-    )
+    want("kubernetes", "1.16.4", Source::Image(image.into()), &["kube-proxy", "kubelet"])
 }
 
 pub fn cni(image: &str) -> Want {
@@ -142,10 +117,7 @@ async fn hyperkube_and_its_plugins_come_out_of_each_kind_of_archive() {
     assert_eq!(laptop.cached().len(), 4);
 
     fs::remove_file(laptop.path("oci.tar")).unwrap();
-    assert_eq!(
-        laptop.fetch(&cni("oci.tar")).await.unwrap(),
-        [amd64("bridge")]
-    );
+    assert_eq!(laptop.fetch(&cni("oci.tar")).await.unwrap(), [amd64("bridge")]);
 }
 
 #[tokio::test]
@@ -160,12 +132,7 @@ async fn separate_programs_beat_the_wrapper_script() {
     laptop.write("1.18.tar", docker_save(&Image::new([layer])).plain());
     let files = laptop.fetch(&kubernetes("1.18.tar")).await.unwrap();
     assert_eq!(files, [amd64("kube-proxy"), amd64("kubelet")]);
-    assert!(
-        laptop
-            .refusal(&cni("1.18.tar"))
-            .await
-            .contains("has no bridge")
-    );
+    assert!(laptop.refusal(&cni("1.18.tar")).await.contains("has no bridge"));
 }
 
 #[tokio::test]
@@ -178,88 +145,26 @@ async fn a_file_is_what_a_container_would_see() {
     let cases = [
         ("replaced", vec![old(), new()], Some("new")),
         ("a layer twice", vec![old(), new(), old()], Some("old")),
-        (
-            "folder listed again",
-            vec![old(), tar().folder("a/b/")],
-            Some("old"),
-        ),
-        (
-            "whiteout",
-            vec![old(), tar().file("a/b/.wh.tool", "")],
-            None,
-        ),
-        (
-            "whiteout of a folder",
-            vec![old(), tar().file(".wh.a", "")],
-            None,
-        ),
-        (
-            "whiteout of a prefix",
-            vec![old(), tar().file("a/b/.wh.to", "")],
-            Some("old"),
-        ),
-        (
-            "whiteout in its own layer",
-            vec![old(), new().file("a/b/.wh.tool", "")],
-            Some("new"),
-        ),
-        (
-            "opaque",
-            vec![old(), tar().file("a/.wh..wh..opq", "")],
-            None,
-        ),
-        (
-            "opaque at the root",
-            vec![old(), tar().file("./.wh..wh..opq", "")],
-            None,
-        ),
-        (
-            "opaque after its files",
-            vec![old(), new().file("a/.wh..wh..opq", "")],
-            Some("new"),
-        ),
+        ("folder listed again", vec![old(), tar().folder("a/b/")], Some("old")),
+        ("whiteout", vec![old(), tar().file("a/b/.wh.tool", "")], None),
+        ("whiteout of a folder", vec![old(), tar().file(".wh.a", "")], None),
+        ("whiteout of a prefix", vec![old(), tar().file("a/b/.wh.to", "")], Some("old")),
+        ("whiteout in its own layer", vec![old(), new().file("a/b/.wh.tool", "")], Some("new")),
+        ("opaque", vec![old(), tar().file("a/.wh..wh..opq", "")], None),
+        ("opaque at the root", vec![old(), tar().file("./.wh..wh..opq", "")], None),
+        ("opaque after its files", vec![old(), new().file("a/.wh..wh..opq", "")], Some("new")),
         ("file over a folder", vec![old(), tar().file("a", "")], None),
-        (
-            "written through a link",
-            vec![through(), tar().file("door/tool", "new")],
-            Some("new"),
-        ),
-        (
-            "opaque over a link",
-            vec![
-                through(),
-                tar().folder("door").file("door/.wh..wh..opq", ""),
-            ],
-            Some("old"),
-        ),
-        (
-            "hard link outlives",
-            vec![linked(), tar().file(".wh.real", "")],
-            Some("old"),
-        ),
-        (
-            "hard link keeps content",
-            vec![linked(), tar().file("real", "new")],
-            Some("old"),
-        ),
-        (
-            "hard link to a lower layer",
-            vec![tar().file("real", "old"), tar().hard_link("tool", "real")],
-            Some("old"),
-        ),
+        ("written through a link", vec![through(), tar().file("door/tool", "new")], Some("new")),
+        ("opaque over a link", vec![through(), tar().folder("door").file("door/.wh..wh..opq", "")], Some("old")),
+        ("hard link outlives", vec![linked(), tar().file(".wh.real", "")], Some("old")),
+        ("hard link keeps content", vec![linked(), tar().file("real", "new")], Some("old")),
+        ("hard link to a lower layer", vec![tar().file("real", "old"), tar().hard_link("tool", "real")], Some("old")),
         (
             "link to a later layer",
-            vec![
-                tar().symlink("x/tool", "../../../real"),
-                tar().file("real", "new"),
-            ],
+            vec![tar().symlink("x/tool", "../../../real"), tar().file("real", "new")],
             Some("new"),
         ),
-        (
-            "link loop",
-            vec![tar().symlink("tool", "x").symlink("x", "/tool")],
-            None,
-        ),
+        ("link loop", vec![tar().symlink("tool", "x").symlink("x", "/tool")], None),
     ];
     for (name, layers, expected) in cases {
         let laptop = Laptop::new();
@@ -286,19 +191,10 @@ async fn bad_image_archives_are_refused() {
         ("programs.tar", Tar::default().file("hyperkube", amd64(""))),
         ("arm-oci.tar", oci_layout(&[image(Arm64)])),
         ("arm-saved.tar", docker_save(&image(Arm64))),
-        (
-            "altered-saved.tar",
-            docker_save(&image(Amd64)).file("1/layer.tar", &other.layers[1]),
-        ),
-        (
-            "altered-oci.tar",
-            oci_layout(&[image(Amd64)]).file(&top_layer, &other.blobs()[2]),
-        ),
+        ("altered-saved.tar", docker_save(&image(Amd64)).file("1/layer.tar", &other.layers[1])),
+        ("altered-oci.tar", oci_layout(&[image(Amd64)]).file(&top_layer, &other.blobs()[2])),
         ("two.tar", oci_layout(&[image(Amd64), other])),
-        (
-            "partial.tar",
-            docker_save(&image(Amd64)).symlink("0/layer.tar", "gone"),
-        ),
+        ("partial.tar", docker_save(&image(Amd64)).symlink("0/layer.tar", "gone")),
         ("nonsense.tar", Tar::default().file("index.json", "{}")),
     ] {
         laptop.write(name, tar.plain());

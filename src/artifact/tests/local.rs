@@ -23,10 +23,7 @@ async fn files_in_a_folder_are_used_in_place_and_bin_wins() {
     let files = resolver.resolve(&wants).await.unwrap().remove(0);
     assert_eq!(files["etcdctl"], blob_of(&amd64("etcdctl")));
     let obtained = resolver.obtain(&files["etcd"].digest).await.unwrap();
-    assert_eq!(
-        obtained.canonicalize().unwrap(),
-        program.canonicalize().unwrap()
-    );
+    assert_eq!(obtained.canonicalize().unwrap(), program.canonicalize().unwrap());
     assert!(!laptop.cache().exists());
 }
 
@@ -38,12 +35,7 @@ async fn placeholders_are_filled_in_for_each_architecture() {
             laptop.write(&format!("3.5.16/{file}.{arch}"), elf(arch, file));
         }
     }
-    let etcd = want(
-        "etcd",
-        "3.5.16",
-        path("{version}/{file}.{arch}"),
-        &["etcd", "etcdctl"],
-    );
+    let etcd = want("etcd", "3.5.16", path("{version}/{file}.{arch}"), &["etcd", "etcdctl"]);
     for arch in [Amd64, Arm64] {
         let files = laptop.fetch(&on(arch, &etcd)).await.unwrap();
         assert_eq!(files, [elf(arch, "etcd"), elf(arch, "etcdctl")]);
@@ -56,21 +48,11 @@ async fn hyperkube_stands_in_for_separate_programs() {
     let hyperkube = amd64("hyperkube");
     laptop.write("one/hyperkube", &hyperkube);
     laptop.write("renamed", &hyperkube);
-    laptop.write(
-        "one.tgz",
-        Tar::default().file("a/hyperkube", &hyperkube).gzip(),
-    );
+    laptop.write("one.tgz", Tar::default().file("a/hyperkube", &hyperkube).gzip());
     laptop.write("both/hyperkube", "#!/bin/sh\n");
     laptop.write("both/kubectl", amd64("kubectl"));
     laptop.write("both/kubelet", amd64("kubelet"));
-    let from = |source| {
-        want(
-            "kubernetes",
-            "1.16.4",
-            path(source),
-            &["kubectl", "kubelet"],
-        )
-    };
+    let from = |source| want("kubernetes", "1.16.4", path(source), &["kubectl", "kubelet"]);
 
     for source in ["one", "renamed", "one.tgz"] {
         let files = laptop.fetch(&from(source)).await.unwrap();
@@ -78,18 +60,8 @@ async fn hyperkube_stands_in_for_separate_programs() {
     }
     let files = laptop.fetch(&from("both")).await.unwrap();
     assert_eq!(files, [amd64("kubectl"), amd64("kubelet")]);
-    let more = want(
-        "kubernetes",
-        "1.18.8",
-        path("both"),
-        &["kube-proxy", "kubelet"],
-    );
-    assert!(
-        laptop
-            .refusal(&more)
-            .await
-            .contains("both has no kube-proxy")
-    );
+    let more = want("kubernetes", "1.18.8", path("both"), &["kube-proxy", "kubelet"]);
+    assert!(laptop.refusal(&more).await.contains("both has no kube-proxy"));
 }
 
 #[tokio::test]
@@ -108,23 +80,13 @@ async fn programs_for_other_platforms_and_things_that_are_not_programs_are_refus
         ("short", b"\x7fELF\x02\x01".to_vec()),
     ] {
         laptop.write(name, content);
-        refusals.push(
-            laptop
-                .refusal(&want("runc", "", path(name), &["runc"]))
-                .await,
-        );
+        refusals.push(laptop.refusal(&want("runc", "", path(name), &["runc"])).await);
         let own = laptop.fetch(&want("mine", "", path(name), &["data"])).await;
-        assert_eq!(
-            own.is_ok(),
-            ["page", "empty", "short"].contains(&name),
-            "{name}"
-        );
+        assert_eq!(own.is_ok(), ["page", "empty", "short"].contains(&name), "{name}");
     }
     assert_snapshot!(refusals.join("\n\n"));
     laptop.write("script", "#!/bin/sh\n");
-    let script = laptop
-        .fetch(&want("runc", "", path("script"), &["runc"]))
-        .await;
+    let script = laptop.fetch(&want("runc", "", path("script"), &["runc"])).await;
     assert_eq!(script.unwrap(), [b"#!/bin/sh\n"]);
 }
 
@@ -146,29 +108,11 @@ async fn every_mistake_in_the_sources_is_reported_at_once() {
         with_sha256(&want("etcd", "3.5.2", path("two"), &both), b""),
         with_sha256(&want("etcd", "3.5.3", path("{file}"), &both), b""),
         with_sha256(&want("etcd", "3.5.4", path("etcd"), &["etcd"]), b""),
-        with_sha256(
-            &want("etcd", "3.5.5", image("localhost:1/etcd:3"), &both),
-            b"",
-        ),
-        want(
-            "etcd",
-            "3.5.6",
-            image(&format!("http://me:{SECRET}@localhost/etcd")),
-            &both,
-        ),
-        want(
-            "etcd",
-            "3.5.7",
-            url(&format!("http://me:{SECRET}/x@localhost/etcd")),
-            &both,
-        ),
+        with_sha256(&want("etcd", "3.5.5", image("localhost:1/etcd:3"), &both), b""),
+        want("etcd", "3.5.6", image(&format!("http://me:{SECRET}@localhost/etcd")), &both),
+        want("etcd", "3.5.7", url(&format!("http://me:{SECRET}/x@localhost/etcd")), &both),
         want("etcd", "3.5.8", url("file:///etcd"), &both),
-        want(
-            "mine",
-            "1.0.0",
-            Source::Mirror("http://localhost:1".into()),
-            &["mine"],
-        ),
+        want("mine", "1.0.0", Source::Mirror("http://localhost:1".into()), &["mine"]),
     ];
     let error = laptop.open().unwrap().resolve(&wants).await.unwrap_err();
     assert_eq!(error.others.len() + 1, wants.len());
@@ -181,10 +125,7 @@ async fn a_file_taken_as_it_is_gets_no_pin_and_no_check() {
     let content = Tar::default().file("runc", elf(Arm64, "")).plain();
     let file = laptop.write("dist/images.tar", &content);
     let resolver = laptop.open().unwrap();
-    let blob = resolver
-        .resolve_file(Path::new("dist/images.tar"))
-        .await
-        .unwrap();
+    let blob = resolver.resolve_file(Path::new("dist/images.tar")).await.unwrap();
     assert_eq!(blob, blob_of(&content));
     assert_eq!(resolver.obtain(&blob.digest).await.unwrap(), file);
     assert!(!resolver.save_lock().unwrap());
@@ -202,15 +143,7 @@ async fn a_file_taken_as_it_is_gets_no_pin_and_no_check() {
 async fn a_large_file_is_hashed_again_only_when_it_has_been_touched() {
     let laptop = Laptop::new();
     let file = laptop.write("big", vec![1; 1 << 20]);
-    let hash = async || {
-        laptop
-            .open()
-            .unwrap()
-            .resolve_file(&file)
-            .await
-            .unwrap()
-            .digest
-    };
+    let hash = async || laptop.open().unwrap().resolve_file(&file).await.unwrap().digest;
     // A file gets its memo only once the clock has moved on from its last change.
     let start = Instant::now();
     while laptop.cached().is_empty() {
@@ -240,9 +173,7 @@ async fn what_a_killed_run_left_is_swept_and_a_live_one_is_spared() {
     let file = fs::File::options().write(true).open(&old).unwrap();
     file.set_modified(SystemTime::UNIX_EPOCH).unwrap();
     laptop.write("runc.tar", Tar::default().file("runc", amd64("")).plain());
-    laptop
-        .pin(&want("runc", "", path("runc.tar"), &["runc"]))
-        .await;
+    laptop.pin(&want("runc", "", path("runc.tar"), &["runc"])).await;
     assert_eq!((old.exists(), live.exists()), (false, true));
 }
 
@@ -254,11 +185,7 @@ fn the_cache_is_where_the_environment_says() {
             found.map(|(_, value)| OsString::from(value))
         })
     };
-    let all = [
-        ("KPUSH_CACHE", "/k"),
-        ("XDG_CACHE_HOME", "/x"),
-        ("HOME", "/h"),
-    ];
+    let all = [("KPUSH_CACHE", "/k"), ("XDG_CACHE_HOME", "/x"), ("HOME", "/h")];
     assert_eq!(root(&all), Some("/k".into()));
     assert_eq!(root(&all[1..]), Some("/x/kpush".into()));
     let unusable = [("KPUSH_CACHE", ""), ("XDG_CACHE_HOME", "x"), ("HOME", "/h")];

@@ -42,14 +42,7 @@ impl Laptop {
     fn new() -> Self {
         let home = TempDir::new().unwrap();
         fs::create_dir(home.path().join("site")).unwrap();
-        Self {
-            home,
-            events: Arc::default(),
-            patience: Patience {
-                pause: Duration::ZERO,
-                ..Patience::USUAL
-            },
-        }
+        Self { home, events: Arc::default(), patience: Patience { pause: Duration::ZERO, ..Patience::USUAL } }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -118,9 +111,7 @@ impl Laptop {
         assert!(!text.contains(self.home.path().to_str().unwrap()), "{text}");
         let mut pieces = text.split("127.0.0.1:");
         let first = pieces.next().unwrap().to_owned();
-        pieces.fold(first, |text, piece| {
-            text + "SERVER" + piece.trim_start_matches(|c: char| c.is_ascii_digit())
-        })
+        pieces.fold(first, |text, piece| text + "SERVER" + piece.trim_start_matches(|c: char| c.is_ascii_digit()))
     }
 }
 
@@ -128,11 +119,7 @@ fn want(name: &str, version: &str, source: Source, files: &[&str]) -> Want {
     Want {
         name: name.to_owned(),
         arch: Amd64,
-        artifact: Artifact {
-            version: version.parse().ok(),
-            source,
-            sha256: BTreeMap::new(),
-        },
+        artifact: Artifact { version: version.parse().ok(), source, sha256: BTreeMap::new() },
         files: files.iter().map(|file| (*file).to_owned()).collect(),
     }
 }
@@ -142,10 +129,7 @@ fn path(text: &str) -> Source {
 }
 
 fn on(arch: Arch, want: &Want) -> Want {
-    Want {
-        arch,
-        ..want.clone()
-    }
+    Want { arch, ..want.clone() }
 }
 
 fn with_sha256(want: &Want, content: &[u8]) -> Want {
@@ -155,10 +139,7 @@ fn with_sha256(want: &Want, content: &[u8]) -> Want {
 }
 
 fn blob_of(content: &[u8]) -> Blob {
-    Blob {
-        digest: Digest::of(content),
-        size: content.len() as u64,
-    }
+    Blob { digest: Digest::of(content), size: content.len() as u64 }
 }
 
 /// The start of a program, with `text` to tell it from others.
@@ -178,14 +159,7 @@ struct Tar(Vec<u8>);
 
 impl Tar {
     /// Writes the header by hand, since the builder refuses the paths that matter most here.
-    fn member(
-        mut self,
-        kind: EntryType,
-        path: &str,
-        link: &str,
-        size: u64,
-        content: &[u8],
-    ) -> Self {
+    fn member(mut self, kind: EntryType, path: &str, link: &str, size: u64, content: &[u8]) -> Self {
         let mut header = tar::Header::new_gnu();
         header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
         header.as_old_mut().linkname[..link.len()].copy_from_slice(link.as_bytes());

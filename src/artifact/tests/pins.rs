@@ -9,16 +9,8 @@ const FORMAT_1: &str = include_str!("format-1.lock");
 
 fn format_1_wants() -> [Want; 3] {
     [
-        want(
-            "etcd",
-            "3.5.16",
-            path("dist/etcd-{arch}.tar"),
-            &["etcd", "etcdctl"],
-        ),
-        on(
-            Arm64,
-            &want("my.tool", "", path("dist/\"odd\" name"), &["tool.sh"]),
-        ),
+        want("etcd", "3.5.16", path("dist/etcd-{arch}.tar"), &["etcd", "etcdctl"]),
+        on(Arm64, &want("my.tool", "", path("dist/\"odd\" name"), &["tool.sh"])),
         want("runc", "1.2.3", path("dist/runc"), &["runc"]),
     ]
 }
@@ -35,18 +27,13 @@ async fn format_1_is_read_without_sources_or_a_cache() {
     assert!(!resolver.save_lock().unwrap());
     assert!(!laptop.cache().exists());
     let missing = resolver.obtain(&files[2]["runc"].digest).await.unwrap_err();
-    assert_eq!(
-        missing.message,
-        "runc 1.2.3 (amd64): dist/runc does not exist"
-    );
+    assert_eq!(missing.message, "runc 1.2.3 (amd64): dist/runc does not exist");
 }
 
 #[tokio::test]
 async fn the_lock_is_written_the_same_in_any_order() {
     let laptop = Laptop::new();
-    let etcd = Tar::default()
-        .file("etcd", amd64("etcd"))
-        .file("etcdctl", amd64("etcdctl"));
+    let etcd = Tar::default().file("etcd", amd64("etcd")).file("etcdctl", amd64("etcdctl"));
     laptop.write("dist/etcd-amd64.tar", etcd.plain());
     laptop.write("dist/\"odd\" name", "tool");
     laptop.write("dist/runc", amd64("runc"));
@@ -109,17 +96,10 @@ async fn a_file_that_changes_after_it_was_resolved_is_not_handed_out() {
     let laptop = Laptop::new();
     laptop.write("runc", amd64("old"));
     let resolver = laptop.open().unwrap();
-    let files = resolver
-        .resolve(&[want("runc", "", path("runc"), &["runc"])])
-        .await
-        .unwrap();
+    let files = resolver.resolve(&[want("runc", "", path("runc"), &["runc"])]).await.unwrap();
     laptop.write("runc", amd64("newer"));
     let error = resolver.obtain(&files[0]["runc"].digest).await.unwrap_err();
-    assert!(
-        error
-            .message
-            .ends_with("runc does not match its pin in kpush.lock")
-    );
+    assert!(error.message.ends_with("runc does not match its pin in kpush.lock"));
 }
 
 #[tokio::test]
@@ -136,16 +116,9 @@ async fn a_pinned_file_may_be_gone_from_its_folder() {
 #[tokio::test]
 async fn the_inventorys_digest_outranks_the_pin() {
     let laptop = Laptop::new();
-    let tar = |text| {
-        Tar::default()
-            .file("etcd", amd64(text))
-            .file("etcdctl", amd64(text))
-            .plain()
-    };
+    let tar = |text| Tar::default().file("etcd", amd64(text)).file("etcdctl", amd64(text)).plain();
     laptop.write("etcd.tar", tar("old"));
-    laptop
-        .pin(&want("etcd", "", path("etcd.tar"), &["etcd", "etcdctl"]))
-        .await;
+    laptop.pin(&want("etcd", "", path("etcd.tar"), &["etcd", "etcdctl"])).await;
     laptop.write("etcd.tar", tar("new"));
     let etcd = with_sha256(&want("etcd", "", path("etcd.tar"), &["etcd"]), &tar("new"));
     assert_eq!(laptop.fetch(&etcd).await.unwrap(), [amd64("new")]);
@@ -158,10 +131,7 @@ async fn two_runs_at_once_keep_each_others_pins() {
     laptop.write("program", amd64(""));
     let runs = ["runc", "criproxy"].map(|name| (name, laptop.open().unwrap()));
     for (name, resolver) in runs {
-        resolver
-            .resolve(&[want(name, "", path("program"), &[name])])
-            .await
-            .unwrap();
+        resolver.resolve(&[want(name, "", path("program"), &[name])]).await.unwrap();
         assert!(resolver.save_lock().unwrap());
         assert!(!resolver.save_lock().unwrap());
     }

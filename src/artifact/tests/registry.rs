@@ -47,11 +47,7 @@ impl Registry {
                 let reason = format!("docker-registry cannot be run: {error}");
                 assert!(std::env::var_os("CI").is_none(), "{reason}");
                 // Past the harness, which hides what a passing test prints.
-                writeln!(
-                    std::io::stderr(),
-                    "skipped pulling from a registry: {reason}"
-                )
-                .unwrap();
+                writeln!(std::io::stderr(), "skipped pulling from a registry: {reason}").unwrap();
                 return None;
             }
         };
@@ -64,16 +60,9 @@ impl Registry {
                 }
             }
         };
-        let address = tokio::time::timeout(Duration::from_secs(60), listening)
-            .await
-            .unwrap();
+        let address = tokio::time::timeout(Duration::from_secs(60), listening).await.unwrap();
         tokio::spawn(async move { while let Ok(Some(_)) = log.next_line().await {} });
-        Some(Self {
-            address,
-            client: reqwest::Client::builder().no_proxy().build().unwrap(),
-            process,
-            _folder: folder,
-        })
+        Some(Self { address, client: reqwest::Client::builder().no_proxy().build().unwrap(), process, _folder: folder })
     }
 
     async fn push(&self, tag: &str, images: &[Image]) {
@@ -114,10 +103,7 @@ async fn a_real_registry_serves_both_architectures_and_the_pin_outranks_the_tag(
     let images = [Amd64, Arm64].map(|arch| Image::hyperkube(arch, "first"));
     registry.push("v1.16.4", &images).await;
     let name = |rest: &str| format!("{}/hyperkube{rest}", registry.address);
-    let (tag, by_digest) = (
-        name(":v1.16.4"),
-        name(&format!("@sha256:{}", Digest::of(index(&images)))),
-    );
+    let (tag, by_digest) = (name(":v1.16.4"), name(&format!("@sha256:{}", Digest::of(index(&images)))));
 
     let mut refusals = vec![laptop.refusal(&kubernetes(&tag)).await];
     log_in(&laptop, &registry.address, "wrong");
@@ -136,9 +122,7 @@ async fn a_real_registry_serves_both_architectures_and_the_pin_outranks_the_tag(
         assert_eq!(files[1]["bridge"], blob_of(&elf(arch, "bridge")));
     }
 
-    registry
-        .push("v1.16.4", &[Image::hyperkube(Amd64, "second")])
-        .await;
+    registry.push("v1.16.4", &[Image::hyperkube(Amd64, "second")]).await;
     laptop.forget_cache();
     for image in [&tag, &by_digest, &name(":v{version}-{arch}")] {
         let files = laptop.fetch(&on(Arm64, &kubernetes(image))).await.unwrap();
@@ -148,12 +132,7 @@ async fn a_real_registry_serves_both_architectures_and_the_pin_outranks_the_tag(
     resolver.unpin("kubernetes");
     let moved = resolver.resolve(&[kubernetes(&tag)]).await.unwrap();
     assert_eq!(moved[0]["kubelet"], blob_of(&amd64("second")));
-    let unpinned = want(
-        "kubernetes",
-        "1.16.5",
-        Source::Image(tag.clone()),
-        &["kubelet"],
-    );
+    let unpinned = want("kubernetes", "1.16.5", Source::Image(tag.clone()), &["kubelet"]);
     refusals.push(laptop.refusal(&on(Arm64, &unpinned)).await);
     assert_snapshot!(refusals.join("\n\n"));
 
@@ -185,28 +164,15 @@ async fn credentials_buy_a_token_and_a_broken_layer_is_fetched_again() {
     let (server, layer) = scripted(&image).await;
     server.script(&layer, [Reply::Cut, Reply::Body(image.blobs().remove(2))]);
     log_in(&laptop, &server.address, SECRET);
-    let files = laptop
-        .fetch(&kubernetes(&format!("{}/hyperkube:v1", server.address)))
-        .await;
+    let files = laptop.fetch(&kubernetes(&format!("{}/hyperkube:v1", server.address))).await;
     assert_eq!(files.unwrap()[0], amd64("hyperkube"));
 
     let basic = format!("Basic {}", STANDARD.encode(format!("me:{SECRET}")));
     let requests = server.requests();
-    assert_eq!(
-        requests.iter().filter(|head| head.contains(&layer)).count(),
-        2
-    );
+    assert_eq!(requests.iter().filter(|head| head.contains(&layer)).count(), 2);
     for head in requests {
-        assert_eq!(
-            head.contains(&basic),
-            head.starts_with("GET /token"),
-            "{head}"
-        );
-        assert_eq!(
-            head.contains("Bearer granted"),
-            head.starts_with("GET /v2/hyperkube"),
-            "{head}"
-        );
+        assert_eq!(head.contains(&basic), head.starts_with("GET /token"), "{head}");
+        assert_eq!(head.contains("Bearer granted"), head.starts_with("GET /v2/hyperkube"), "{head}");
     }
 }
 
@@ -217,39 +183,14 @@ async fn what_a_registry_alters_is_refused_and_not_kept() {
     let tagged = kubernetes(&format!("{}/hyperkube:v1", server.address));
     server.serve(&layer, "altered");
     let refusal = laptop.refusal(&tagged).await;
-    assert!(
-        refusal.contains("a layer of SERVER/hyperkube:v1 is damaged"),
-        "{refusal}"
-    );
-    assert!(
-        laptop
-            .cached()
-            .iter()
-            .all(|file| fs::read(file).unwrap() != b"altered")
-    );
+    assert!(refusal.contains("a layer of SERVER/hyperkube:v1 is damaged"), "{refusal}");
+    assert!(laptop.cached().iter().all(|file| fs::read(file).unwrap() != b"altered"));
 
-    server.script(
-        &layer,
-        [Reply::Status(
-            307,
-            format!("location: /gone?signature={SECRET}"),
-        )],
-    );
+    server.script(&layer, [Reply::Status(307, format!("location: /gone?signature={SECRET}"))]);
     assert!(laptop.refusal(&tagged).await.contains("HTTP 404"));
 
     let digest = format!("sha256:{}", Digest::of("another manifest"));
-    server.serve(
-        &format!("/v2/hyperkube/manifests/{digest}"),
-        image.manifest(),
-    );
-    let refusal = laptop
-        .refusal(&kubernetes(&format!(
-            "{}/hyperkube@{digest}",
-            server.address
-        )))
-        .await;
-    assert!(
-        refusal.contains(Digest::of(image.manifest()).as_str()),
-        "{refusal}"
-    );
+    server.serve(&format!("/v2/hyperkube/manifests/{digest}"), image.manifest());
+    let refusal = laptop.refusal(&kubernetes(&format!("{}/hyperkube@{digest}", server.address))).await;
+    assert!(refusal.contains(Digest::of(image.manifest()).as_str()), "{refusal}");
 }

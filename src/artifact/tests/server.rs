@@ -33,10 +33,7 @@ pub struct Server {
 impl Server {
     pub async fn start() -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let server = Self {
-            address: listener.local_addr().unwrap().to_string(),
-            state: Arc::default(),
-        };
+        let server = Self { address: listener.local_addr().unwrap().to_string(), state: Arc::default() };
         let state = server.state.clone();
         tokio::spawn(async move {
             while let Ok((stream, _)) = listener.accept().await {
@@ -71,10 +68,7 @@ async fn answer(stream: TcpStream, state: Arc<Mutex<State>>) -> std::io::Result<
     let reply = {
         let mut state = state.lock().unwrap();
         state.requests.push(head.clone());
-        match state
-            .routes
-            .get_mut(head.split([' ', '?']).nth(1).unwrap_or_default())
-        {
+        match state.routes.get_mut(head.split([' ', '?']).nth(1).unwrap_or_default()) {
             Some(replies) if replies.len() > 1 => replies.remove(0),
             Some(replies) => replies[0].clone(),
             None => Reply::Status(404, "server: test".to_owned()),
@@ -85,9 +79,7 @@ async fn answer(stream: TcpStream, state: Arc<Mutex<State>>) -> std::io::Result<
         Reply::Status(status, header) => (*status, header.as_str(), 0, &b""[..]),
         Reply::Cut | Reply::Stall => (200, "server: test", 100, &b"\x7fELF"[..]),
     };
-    let head = format!(
-        "HTTP/1.1 {status} Test\r\n{header}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n"
-    );
+    let head = format!("HTTP/1.1 {status} Test\r\n{header}\r\ncontent-length: {length}\r\nconnection: close\r\n\r\n");
     stream.write_all(&[head.as_bytes(), body].concat()).await?;
     if matches!(reply, Reply::Stall) {
         stream.read_to_end(&mut Vec::new()).await?;

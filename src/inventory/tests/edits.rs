@@ -8,8 +8,7 @@ use crate::inventory::{Source, with_version};
 const NEW: Version = Version::new(2, 0, 1);
 
 fn edit(text: &str, component: &str, source: Option<&Source>) -> String {
-    String::from_utf8(with_version(text.as_bytes(), "kpush.toml", component, &NEW, source).unwrap())
-        .unwrap()
+    String::from_utf8(with_version(text.as_bytes(), "kpush.toml", component, &NEW, source).unwrap()).unwrap()
 }
 
 #[test]
@@ -17,11 +16,7 @@ fn an_artifact_is_edited_in_the_form_it_has() {
     let path = Source::Path("new".into());
     for (before, source, after) in [
         ("", None, "\n[artifacts]\netcd = { version = \"2.0.1\" }\n"),
-        (
-            "# end\n",
-            None,
-            "# end\n\n[artifacts]\netcd = { version = \"2.0.1\" }\n",
-        ),
+        ("# end\n", None, "# end\n\n[artifacts]\netcd = { version = \"2.0.1\" }\n"),
         (
             "[artifacts]\nrunc = 'host' # ours\n\n[ssh]\n",
             None,
@@ -73,16 +68,8 @@ fn kubernetes_is_versioned_by_the_cluster() {
     let url = Source::Url("https://a.example".into());
     for (before, source, after) in [
         ("", None, ""),
-        (
-            "artifacts.kubernetes = 'host'\n",
-            None,
-            "artifacts.kubernetes = 'host'\n",
-        ),
-        (
-            "",
-            Some(&url),
-            "\n[artifacts]\nkubernetes = { url = \"https://a.example\" }\n",
-        ),
+        ("artifacts.kubernetes = 'host'\n", None, "artifacts.kubernetes = 'host'\n"),
+        ("", Some(&url), "\n[artifacts]\nkubernetes = { url = \"https://a.example\" }\n"),
         (
             "artifacts.kubernetes = { version = '1.34.3', sha256 = 'SUM' }\n",
             None,
@@ -103,22 +90,14 @@ fn only_the_version_changes_however_the_file_is_saved() {
         |text| text.replacen('\n', "\r\n", 2).into(),
         |text| text.replace("name = ", "name\u{a0}= ").into(),
         |text| format!("\u{feff}{}", text.replace('\n', "\r\n")).into(),
-        |text| {
-            utf16(
-                &format!("\u{feff}{}", text.replace('\n', "\r\n")),
-                u16::to_be_bytes,
-            )
-        },
+        |text| utf16(&format!("\u{feff}{}", text.replace('\n', "\r\n")), u16::to_be_bytes),
     ];
     for example in examples() {
         let old = format!("kubernetes = \"{}\"", load(&example).cluster.kubernetes);
         let expected = example.replace(&old, "kubernetes = \"2.0.1\"");
         for (index, save) in savers.iter().enumerate() {
             let edited = with_version(&save(&example), "kpush.toml", "kubernetes", &NEW, None);
-            assert!(
-                edited.unwrap() == save(&expected),
-                "saver {index} of {example}"
-            );
+            assert!(edited.unwrap() == save(&expected), "saver {index} of {example}");
         }
     }
 }
@@ -126,14 +105,7 @@ fn only_the_version_changes_however_the_file_is_saved() {
 #[test]
 fn an_edit_that_would_not_hold_is_refused() {
     let text = format!("{MINIMAL}artifacts.runc = 'host'\n");
-    let message = |source| {
-        with_version(text.as_bytes(), "kpush.toml", "runc", &NEW, source)
-            .unwrap_err()
-            .message
-    };
-    assert_eq!(
-        message(None),
-        "kpush.toml: runc is \"host\", so kpush does not choose its version"
-    );
+    let message = |source| with_version(text.as_bytes(), "kpush.toml", "runc", &NEW, source).unwrap_err().message;
+    assert_eq!(message(None), "kpush.toml: runc is \"host\", so kpush does not choose its version");
     assert!(message(Some(&Source::Url("a b".into()))).ends_with("not a valid URL"));
 }

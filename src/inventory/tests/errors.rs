@@ -8,11 +8,7 @@ use crate::inventory::MAX_BYTES;
 fn reports(cases: &[&str]) -> String {
     let report = |case: &&str| {
         let error = refuse(minimal_with(case));
-        assert_eq!(
-            (error.kind, error.others.len()),
-            (Kind::Input, 0),
-            "{error}"
-        );
+        assert_eq!((error.kind, error.others.len()), (Kind::Input, 0), "{error}");
         error.to_string()
     };
     cases.iter().map(report).collect::<Vec<_>>().join("\n\n")
@@ -168,49 +164,24 @@ fn artifacts() {
 
 #[test]
 fn a_password_is_not_quoted() {
-    for line in [
-        "ssh.password = 'MARKER'",
-        "artifacts.etcd = 'https://ops:MARKER@a.example'",
-    ] {
+    for line in ["ssh.password = 'MARKER'", "artifacts.etcd = 'https://ops:MARKER@a.example'"] {
         let report = refuse(minimal_with(line)).to_string();
-        assert!(
-            !report.contains("MARKER") && report.contains(&line[..12]),
-            "{report}"
-        );
+        assert!(!report.contains("MARKER") && report.contains(&line[..12]), "{report}");
     }
-    assert!(
-        refuse(minimal_with("ssh.other = 'MARKER'"))
-            .to_string()
-            .contains("MARKER")
-    );
+    assert!(refuse(minimal_with("ssh.other = 'MARKER'")).to_string().contains("MARKER"));
 }
 
 #[test]
 fn limits() {
     let padded = |size: usize| format!("{MINIMAL}#{}", " ".repeat(size - MINIMAL.len() - 1));
     assert_eq!(super::load(padded(MAX_BYTES)), super::load(MINIMAL));
-    assert!(
-        refuse(padded(MAX_BYTES + 1))
-            .message
-            .contains("limit of 16 MB")
-    );
+    assert!(refuse(padded(MAX_BYTES + 1)).message.contains("limit of 16 MB"));
 
-    let inherited = format!(
-        "vars.a = '{}'\npools.web.hosts = 'w[1:200]'",
-        "x".repeat(1 << 20)
-    );
-    assert!(
-        refuse(minimal_with(&inherited))
-            .message
-            .contains("limit of 64 MB")
-    );
+    let inherited = format!("vars.a = '{}'\npools.web.hosts = 'w[1:200]'", "x".repeat(1 << 20));
+    assert!(refuse(minimal_with(&inherited)).message.contains("limit of 64 MB"));
 
     let nested = format!("vars.a = {}", "[".repeat(100_000));
-    assert!(
-        refuse(minimal_with(&nested))
-            .message
-            .contains("not valid TOML")
-    );
+    assert!(refuse(minimal_with(&nested)).message.contains("not valid TOML"));
 
     let unknown: String = (0..1000).map(|n| format!("key{n} = 1\n")).collect();
     let error = refuse(minimal_with(&unknown));

@@ -18,12 +18,8 @@ masters.hosts = [{ name = "m1", address = "198.51.100.11" }]
 /// [`MINIMAL`] with `lines` added, each in place of any line that sets the same key.
 fn minimal_with(lines: &str) -> String {
     let key = |line: &str| line.split(" =").next().map(str::to_owned);
-    let kept = MINIMAL
-        .lines()
-        .filter(|line| lines.lines().all(|new| key(new) != key(line)));
-    kept.chain(lines.lines())
-        .flat_map(|line| [line, "\n"])
-        .collect()
+    let kept = MINIMAL.lines().filter(|line| lines.lines().all(|new| key(new) != key(line)));
+    kept.chain(lines.lines()).flat_map(|line| [line, "\n"]).collect()
 }
 
 #[track_caller]
@@ -34,9 +30,7 @@ fn load(text: impl AsRef<[u8]>) -> Inventory {
 #[track_caller]
 fn refuse(text: impl AsRef<[u8]>) -> Error {
     let shown = String::from_utf8_lossy(text.as_ref());
-    parse(text.as_ref(), "kpush.toml")
-        .err()
-        .unwrap_or_else(|| panic!("accepted: {shown:.500}"))
+    parse(text.as_ref(), "kpush.toml").err().unwrap_or_else(|| panic!("accepted: {shown:.500}"))
 }
 
 fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
@@ -45,18 +39,9 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 
 fn examples() -> Vec<String> {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/inventory");
-    let mut paths: Vec<_> = std::fs::read_dir(folder)
-        .unwrap()
-        .map(|entry| entry.unwrap().path())
-        .collect();
-    paths.retain(|path| {
-        path.extension()
-            .is_some_and(|extension| extension == "toml")
-    });
+    let mut paths: Vec<_> = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).collect();
+    paths.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
     paths.sort();
     assert!(paths.len() >= 4, "{paths:?}");
-    paths
-        .iter()
-        .map(|path| std::fs::read_to_string(path).unwrap())
-        .collect()
+    paths.iter().map(|path| std::fs::read_to_string(path).unwrap()).collect()
 }

@@ -24,27 +24,15 @@ const KEYS: &[&str] = &[
 fn check(bytes: &[u8]) {
     match parse(bytes, "kpush.toml") {
         Ok(inventory) => {
-            assert!(
-                inventory
-                    .hosts
-                    .iter()
-                    .all(|host| !host.address.starts_with('-'))
-            );
+            assert!(inventory.hosts.iter().all(|host| !host.address.starts_with('-')));
             let version = Version::new(9, 9, 9);
             let edited = load(with_version(bytes, "kpush.toml", "new", &version, None).unwrap());
             assert_eq!(edited.artifacts["new"].version, Some(version));
             assert_eq!(edited.hosts, inventory.hosts);
         }
         Err(error) => {
-            assert!(
-                error.message.starts_with("kpush.toml:") && error.help.is_some(),
-                "{error}"
-            );
-            assert!(
-                !error
-                    .to_string()
-                    .contains(|next: char| next.is_control() && next != '\n')
-            );
+            assert!(error.message.starts_with("kpush.toml:") && error.help.is_some(), "{error}");
+            assert!(!error.to_string().contains(|next: char| next.is_control() && next != '\n'));
         }
     }
 }

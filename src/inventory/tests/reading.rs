@@ -28,23 +28,11 @@ fn every_example_loads_however_it_is_saved() {
 #[test]
 fn decoding_leaves_no_mark_and_no_carriage_return() {
     let unit = utf16("\u{feff}[Unit]\r\nDescription=é 🚀\r\n", u16::to_le_bytes);
-    assert_eq!(
-        decode(&unit, "a.service").unwrap(),
-        "[Unit]\nDescription=é 🚀\n"
-    );
+    assert_eq!(decode(&unit, "a.service").unwrap(), "[Unit]\nDescription=é 🚀\n");
     for (bytes, message) in [
-        (
-            &b"a\nb\xe9\n"[..],
-            "a.service:2: this line is not valid UTF-8",
-        ),
-        (
-            &unit[..unit.len() - 1],
-            "a.service:2: this line is not valid UTF-16",
-        ),
-        (
-            b"\xff\xfe\x00\xd8a\x00",
-            "a.service:1: this line is not valid UTF-16",
-        ),
+        (&b"a\nb\xe9\n"[..], "a.service:2: this line is not valid UTF-8"),
+        (&unit[..unit.len() - 1], "a.service:2: this line is not valid UTF-16"),
+        (b"\xff\xfe\x00\xd8a\x00", "a.service:1: this line is not valid UTF-16"),
     ] {
         assert_eq!(decode(bytes, "a.service").unwrap_err().message, message);
     }
@@ -61,48 +49,20 @@ fn typed_forms_equal_clean_ones() {
         ("cluster.name", r#"" PROD\t""#, r#""prod""#),
         ("cluster.kubernetes", r#"" v1.34.3 ""#, r#""1.34.3""#),
         ("cluster.domain", r#""Corp.Example.""#, r#""corp.example""#),
-        (
-            "cluster.api_endpoint",
-            r#""https://K8S.example:6443/""#,
-            r#""k8s.example""#,
-        ),
-        (
-            "cluster.api_endpoint",
-            r#""https://k8s.example""#,
-            r#""k8s.example:443""#,
-        ),
-        (
-            "cluster.cert_sans",
-            r#""*.K8S.example""#,
-            r#"["*.k8s.example"]"#,
-        ),
+        ("cluster.api_endpoint", r#""https://K8S.example:6443/""#, r#""k8s.example""#),
+        ("cluster.api_endpoint", r#""https://k8s.example""#, r#""k8s.example:443""#),
+        ("cluster.cert_sans", r#""*.K8S.example""#, r#"["*.k8s.example"]"#),
         ("cluster.namespaces", r#"["Web", "web"]"#, r#"["web"]"#),
         ("network.engine", r#""Routes ""#, r#""routes""#),
         ("network.pods", r#""10.8.0.0 / 16""#, r#""10.8.0.0/16""#),
         ("ssh.port", r#""2222""#, "2222"),
         ("ssh.host_keys", r#""ACCEPT_NEW""#, r#""accept-new""#),
-        (
-            "ssh.jump",
-            r#""ops@A.example:2222, b.example""#,
-            r#""ops@a.example:2222,b.example""#,
-        ),
+        ("ssh.jump", r#""ops@A.example:2222, b.example""#, r#""ops@a.example:2222,b.example""#),
         ("masters.schedulable", r#""True""#, "true"),
         ("masters.runtime", r#""Docker""#, r#""docker""#),
-        (
-            "masters.taints",
-            r#"["a = b : noschedule"]"#,
-            r#"["a=b:NoSchedule"]"#,
-        ),
-        (
-            "masters.labels",
-            "{ a = 1.10, b = true }",
-            r#"{ a = "1.10", b = "true" }"#,
-        ),
-        (
-            "masters.hosts",
-            r#""M1 = M1.Example""#,
-            r#"[{ name = "m1", address = "m1.example" }]"#,
-        ),
+        ("masters.taints", r#"["a = b : noschedule"]"#, r#"["a=b:NoSchedule"]"#),
+        ("masters.labels", "{ a = 1.10, b = true }", r#"{ a = "1.10", b = "true" }"#),
+        ("masters.hosts", r#""M1 = M1.Example""#, r#"[{ name = "m1", address = "m1.example" }]"#),
         (
             "masters.hosts",
             r#"[" Ops@198.51.100.11:2222 "]"#,
@@ -113,32 +73,16 @@ fn typed_forms_equal_clean_ones() {
             r#"["a@corp.example@[2001:DB8::1]:2222"]"#,
             r#"[{ address = "2001:db8::1", ssh = { user = "a@corp.example", port = 2222 } }]"#,
         ),
-        (
-            "masters.hosts",
-            r#"["ops@198.51.100.[9:10]:22"]"#,
-            r#"["ops@198.51.100.9:22", "ops@198.51.100.10:22"]"#,
-        ),
-        (
-            "masters.hosts",
-            r#"["m[09:10].example"]"#,
-            r#"["m09.example", "m10.example"]"#,
-        ),
+        ("masters.hosts", r#"["ops@198.51.100.[9:10]:22"]"#, r#"["ops@198.51.100.9:22", "ops@198.51.100.10:22"]"#),
+        ("masters.hosts", r#"["m[09:10].example"]"#, r#"["m09.example", "m10.example"]"#),
         (
             "masters.hosts",
             r#"[{ name = "m[1:2]", address = "a.example:[22:23]", node_ip = "198.51.100.[5:6]" }]"#,
             r#"[{ name = "m1", address = "a.example:22", node_ip = "198.51.100.5" }, { name = "m2", address = "a.example:23", node_ip = "198.51.100.6" }]"#,
         ),
-        (
-            "pools",
-            r#"{ WEB.hosts = "w.example" }"#,
-            r#"{ web.hosts = ["w.example"] }"#,
-        ),
+        ("pools", r#"{ WEB.hosts = "w.example" }"#, r#"{ web.hosts = ["w.example"] }"#),
         ("artifacts", r#"{ Runc = "HOST" }"#, r#"{ runc = "host" }"#),
-        (
-            "artifacts.etcd.mirror",
-            r#""HTTPS://a.example/""#,
-            r#""https://a.example""#,
-        ),
+        ("artifacts.etcd.mirror", r#""HTTPS://a.example/""#, r#""https://a.example""#),
         (
             "components",
             r#"{ Kubelet.flags = { --v = 0x10, a = ["x", 1, true] } }"#,
@@ -193,9 +137,7 @@ fn narrower_settings_win() {
 
 #[test]
 fn a_pool_may_hold_only_masters() {
-    let inventory = load(minimal_with(
-        "masters.pool = 'Web'\nmasters.schedulable = true\n[pools.web]",
-    ));
+    let inventory = load(minimal_with("masters.pool = 'Web'\nmasters.schedulable = true\n[pools.web]"));
     assert_eq!(inventory.hosts[0].pool.as_deref(), Some("web"));
     assert_eq!(inventory.hosts[0].taints, []);
     assert_eq!(inventory.pools["web"].max_unavailable, 1);
@@ -203,35 +145,22 @@ fn a_pool_may_hold_only_masters() {
 
 #[test]
 fn a_budget_rounds_down_but_never_to_nothing() {
-    for (budget, hosts, expected) in [
-        ("'25%'", 3, 1),
-        ("'25%'", 7, 1),
-        ("'25 %'", 8, 2),
-        ("'100%'", 3, 3),
-        ("2", 5, 2),
-    ] {
+    for (budget, hosts, expected) in [("'25%'", 3, 1), ("'25%'", 7, 1), ("'25 %'", 8, 2), ("'100%'", 3, 3), ("2", 5, 2)]
+    {
         let text = minimal_with(&format!(
             "masters.pool = 'web'\n[pools.web]\nmax_unavailable = {budget}\nhosts = 'w[1:{hosts}]'"
         ));
-        assert_eq!(
-            load(text).pools["web"].max_unavailable,
-            expected,
-            "{budget} of {hosts}"
-        );
+        assert_eq!(load(text).pools["web"].max_unavailable, expected, "{budget} of {hosts}");
     }
 }
 
 #[test]
 fn virtlet_goes_to_criproxy_hosts_only() {
-    let text =
-        minimal_with("addons.virtlet = true\npools.vm = { runtime = 'criproxy', hosts = 'w1' }");
+    let text = minimal_with("addons.virtlet = true\npools.vm = { runtime = 'criproxy', hosts = 'w1' }");
     let hosts = load(text).hosts;
     assert!(!hosts[0].labels.contains_key("extraRuntime") && hosts[0].criproxy_backends.is_empty());
     assert_eq!(hosts[1].labels["extraRuntime"], "virtlet");
-    assert_eq!(
-        hosts[1].criproxy_backends["virtlet.cloud"],
-        "/run/virtlet.sock"
-    );
+    assert_eq!(hosts[1].criproxy_backends["virtlet.cloud"], "/run/virtlet.sock");
 }
 
 #[test]
@@ -255,38 +184,25 @@ fn text_arrives_intact() {
         "components.kubelet.flags.a = ''' \"$x\" %i `y` “z”\u{a0}# '''' # “quoted”\nvars.a = \"1\\\"“\\n\\u0000\"",
     ))
     .hosts[0];
-    assert_eq!(
-        host.components["kubelet"].flags["a"],
-        " \"$x\" %i `y` “z”\u{a0}# '"
-    );
+    assert_eq!(host.components["kubelet"].flags["a"], " \"$x\" %i `y` “z”\u{a0}# '");
     assert_eq!(host.vars["a"], json!("1\"“\n\0"));
 }
 
 #[test]
 fn five_thousand_hosts_fit_and_one_more_does_not() {
     let with_workers = |count: usize| {
-        let hosts: String = (0..count)
-            .map(|n| format!("{{ name = 'w{n}', address = 'w{n}.example' }},"))
-            .collect();
-        minimal_with(&format!(
-            "network.pods = '10.128.0.0/11'\npools.web.hosts = [{hosts}]"
-        ))
+        let hosts: String = (0..count).map(|n| format!("{{ name = 'w{n}', address = 'w{n}.example' }},")).collect();
+        minimal_with(&format!("network.pods = '10.128.0.0/11'\npools.web.hosts = [{hosts}]"))
     };
     assert_eq!(load(with_workers(4999)).hosts.len(), 5000);
     let error = refuse(with_workers(5000));
-    assert_eq!(
-        error.message,
-        "kpush.toml:6: pools.web.hosts: more than the limit of 5000 hosts"
-    );
+    assert_eq!(error.message, "kpush.toml:6: pools.web.hosts: more than the limit of 5000 hosts");
     assert!(error.evidence[0].contains("w4999.example") && error.evidence[0].len() < 200);
 }
 
 #[test]
 fn versions_need_three_parts() {
-    assert_eq!(
-        parse_version(" V1.35.0-rc.1 ").unwrap().to_string(),
-        "1.35.0-rc.1"
-    );
+    assert_eq!(parse_version(" V1.35.0-rc.1 ").unwrap().to_string(), "1.35.0-rc.1");
     assert_eq!(
         parse_version("1.30").unwrap_err(),
         r#""1.30" is not a version of three parts: name the exact release, such as "1.30.0""#
@@ -304,12 +220,7 @@ fn the_starter_loads() {
     let alone = load(starter("prod", &version, &masters, &[]));
     assert_eq!((alone.hosts.len(), alone.hosts[0].taints.len()), (1, 0));
     assert_eq!(alone.hosts[0].name.as_ref().unwrap().as_str(), "m1");
-    let pooled = load(starter(
-        "prod",
-        &version,
-        &masters,
-        &["198.51.100.[7:9]".to_owned()],
-    ));
+    let pooled = load(starter("prod", &version, &masters, &["198.51.100.[7:9]".to_owned()]));
     assert_eq!((pooled.hosts.len(), pooled.hosts[0].taints.len()), (4, 1));
 
     let error = refuse(starter("a\" # b", &version, &masters, &[]));

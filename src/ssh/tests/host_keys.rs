@@ -31,14 +31,7 @@ fn oracle(operator: &Operator, name: &str) -> Vec<usize> {
     let mut keygen = Command::new("ssh-keygen");
     keygen.args(["-F", name, "-f"]).arg(operator.path(FILE));
     let found = String::from_utf8(keygen.output().unwrap().stdout).unwrap();
-    let number = |line: &str| {
-        line.split_once("found: line ")?
-            .1
-            .split(' ')
-            .next()?
-            .parse()
-            .ok()
-    };
+    let number = |line: &str| line.split_once("found: line ")?.1.split(' ').next()?.parse().ok();
     found.lines().filter_map(number).collect()
 }
 
@@ -49,10 +42,7 @@ fn lines_are_found_as_ssh_keygen_finds_them() {
     }
     let operator = Operator::new();
     let (path, key) = (operator.path(FILE), operator.key.trim());
-    write(
-        &path,
-        format!("hidden.example {key}\n[hidden.example]:2222 {key}\n"),
-    );
+    write(&path, format!("hidden.example {key}\n[hidden.example]:2222 {key}\n"));
     keygen(&["-H", "-f", text(&path)]);
     let hashed = fs::read_to_string(&path).unwrap();
     write(
@@ -129,10 +119,7 @@ async fn new_keys_are_appended_safely() {
     elsewhere.ssh.known_hosts = Some("new/known".into());
     connect(&operator.dialer(), elsewhere).await.unwrap();
     let mode = |name| operator.path(name).metadata().unwrap().permissions().mode() & 0o777;
-    assert_eq!(
-        (mode("cluster/new"), mode("cluster/new/known")),
-        (0o700, 0o600)
-    );
+    assert_eq!((mode("cluster/new"), mode("cluster/new/known")), (0o700, 0o600));
 
     // Hashed, with a line that is not text, and without a last newline.
     let path = operator.path(FILE);
@@ -140,9 +127,7 @@ async fn new_keys_are_appended_safely() {
     keygen(&["-H", "-f", text(&path)]);
     let old = [b"#\xff\n", fs::read(&path).unwrap().trim_ascii_end()].concat();
     write(&path, &old);
-    connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    connect(&operator.dialer(), host.target("root")).await.unwrap();
     let new = fs::read(&path).unwrap();
     assert!(new.starts_with(&old) && new[old.len()..].starts_with(b"\n|1|"));
     assert_eq!(oracle(&operator, &host.name()), [3]);
@@ -159,15 +144,9 @@ async fn a_changed_or_revoked_key_is_refused_before_anything_is_sent() {
     let (name, key) = (host.name(), &host.key);
     let ecdsa = new_key(&operator.path("ecdsa"), &["-t", "ecdsa"]);
     for (lines, words) in [
-        (
-            format!("{name} {}", operator.key),
-            ["has changed", "known_hosts:1"],
-        ),
+        (format!("{name} {}", operator.key), ["has changed", "known_hosts:1"]),
         (format!("{name} {ecdsa}"), ["has changed", "ssh-keygen -R"]),
-        (
-            format!("{name} {key}@revoked * {key}"),
-            ["is revoked", "known_hosts:2"],
-        ),
+        (format!("{name} {key}@revoked * {key}"), ["is revoked", "known_hosts:2"]),
     ] {
         write(operator.path(FILE), &lines);
         for policy in [HostKeys::Ask, HostKeys::AcceptNew, HostKeys::Strict] {
@@ -187,17 +166,11 @@ async fn a_reconnection_verifies_the_key_again() {
     }
     let operator = Operator::new();
     let host = operator.host();
-    let session = connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
     new_key(&host.path("new"), &[]);
     host.configure(&format!("HostKey {}", text(&host.path("new"))));
     assert!(session.run("kill $$", b"", LONG).await.is_ok());
-    fails(
-        session.run("true", b"", LONG).await,
-        Kind::Failed,
-        &["has changed"],
-    );
+    fails(session.run("true", b"", LONG).await, Kind::Failed, &["has changed"]);
 }
 
 #[tokio::test]
@@ -210,10 +183,7 @@ async fn the_known_type_is_offered_first_and_the_global_file_counts() {
     for (kind, bits) in [("ecdsa", "384"), ("rsa", "2048")] {
         let key = new_key(&host.path(kind), &["-t", kind, "-b", bits]);
         host.configure(&format!("HostKey {}", text(&host.path(kind))));
-        write(
-            operator.path("etc/ssh_known_hosts"),
-            format!("{} {key}", host.name()),
-        );
+        write(operator.path("etc/ssh_known_hosts"), format!("{} {key}", host.name()));
         let session = connect(&operator.dialer(), target(&host, HostKeys::Strict)).await;
         assert_eq!(stdout(&session.unwrap(), "echo in").await, "in\n");
     }
@@ -227,10 +197,7 @@ async fn host_certificates_are_checked_against_their_authority() {
     let operator = Operator::new();
     let host = operator.host();
     let authority = new_key(&operator.path("ca"), &[]);
-    host.configure(&format!(
-        "HostCertificate {}",
-        text(&host.path("key-cert.pub"))
-    ));
+    host.configure(&format!("HostCertificate {}", text(&host.path("key-cert.pub"))));
     let trusted = format!("@cert-authority [127.0.0.*]:* {authority}");
     let revoked = format!("{trusted}@revoked * {authority}");
     let another = format!("@cert-authority * {}", operator.key);
@@ -243,17 +210,7 @@ async fn host_certificates_are_checked_against_their_authority() {
     ] {
         write(operator.path(FILE), lines);
         let (ca, key) = (operator.path("ca"), host.path("key.pub"));
-        keygen(&[
-            "-s",
-            text(&ca),
-            "-hI",
-            "host",
-            "-n",
-            principal,
-            "-V",
-            validity,
-            text(&key),
-        ]);
+        keygen(&["-s", text(&ca), "-hI", "host", "-n", principal, "-V", validity, text(&key)]);
         let result = connect(&operator.dialer(), target(&host, HostKeys::Strict)).await;
         match refusal {
             None => drop(result.unwrap()),

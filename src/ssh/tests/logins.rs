@@ -52,10 +52,7 @@ async fn keys_of_each_type_and_format_log_in() {
         ("keys/a b", "cluster/keys/a b", &["-t", "ecdsa"]),
         ("~/p521", "p521", &["-t", "ecdsa", "-b", "521"]),
     ] {
-        write(
-            host.path("authorized"),
-            new_key(&operator.path(file), options),
-        );
+        write(host.path("authorized"), new_key(&operator.path(file), options));
         let session = connect(&operator.dialer(), with_key(&host, written)).await;
         assert_eq!(stdout(&session.unwrap(), "echo in").await, "in\n");
     }
@@ -73,19 +70,11 @@ async fn a_failed_login_says_what_was_tried() {
     fails(refused, Kind::Failed, &words);
     assert_eq!(host.connections(), 1);
     let missing = connect(&operator.dialer(), with_key(&host, "~/absent")).await;
-    fails(
-        missing,
-        Kind::Failed,
-        &["cannot read the SSH key", "absent"],
-    );
+    fails(missing, Kind::Failed, &["cannot read the SSH key", "absent"]);
 
     host.configure("MaxAuthTries 1");
     let thrown_out = connect(&operator.dialer(), host.target("root")).await;
-    fails(
-        thrown_out,
-        Kind::Failed,
-        &["Too many authentication failures"],
-    );
+    fails(thrown_out, Kind::Failed, &["Too many authentication failures"]);
 
     fs::remove_file(operator.path(".ssh/id_ed25519")).unwrap();
     let keyless = connect(&operator.dialer(), host.target("root")).await;
@@ -107,9 +96,7 @@ async fn the_agent_signs_and_a_named_key_goes_first() {
     let dialer = operator.dialer_with(|laptop| laptop.agent = Some(agent.socket.clone()));
     connect(&dialer, host.target("root")).await.unwrap();
     host.configure("MaxAuthTries 1");
-    connect(&dialer, with_key(&host, "~/rsa.pub"))
-        .await
-        .unwrap();
+    connect(&dialer, with_key(&host, "~/rsa.pub")).await.unwrap();
 
     let stale = operator.dialer_with(|laptop| laptop.agent = Some(operator.path("gone")));
     let other = operator.host();
@@ -147,9 +134,7 @@ async fn user_certificates_log_in_from_a_file_or_the_agent() {
     new_key(&ca, &[]);
     let host = Host::start("", &format!("TrustedUserCAKeys {}.pub", text(&ca)));
     keygen(&["-s", text(&ca), "-I", "me", "-n", "root", text(&key)]);
-    connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    connect(&operator.dialer(), host.target("root")).await.unwrap();
 
     let agent = Agent::start(&operator).await;
     agent.take(key);
@@ -165,10 +150,7 @@ async fn a_password_is_asked_once_and_a_wrong_one_is_tried_once() {
     }
     for method in ["PasswordAuthentication", "KbdInteractiveAuthentication"] {
         let operator = Operator::new();
-        let host = Host::start(
-            "",
-            &format!("{method} yes\nUsePAM yes\nPermitRootLogin yes"),
-        );
+        let host = Host::start("", &format!("{method} yes\nUsePAM yes\nPermitRootLogin yes"));
         let targets = vec![host.target("root"); 2];
         let unasked = connect(&operator.dialer(), host.target("root")).await;
         fails(unasked, Kind::Failed, &["password: none was typed"]);
@@ -199,20 +181,13 @@ async fn ssh_config_picks_the_agent_the_identities_and_the_known_hosts() {
     keygen(&["-s", text(&ca), "-I", "me", "-n", "root", text(&key)]);
     let host = Host::start("", &format!("TrustedUserCAKeys {}.pub", text(&ca)));
     let (socket, known) = (text(&agent.socket), operator.path("my hosts"));
-    let config = format!(
-        "IdentityAgent {socket}\nCertificateFile ~/held-cert.pub\nUserKnownHostsFile \"{}\"\n",
-        text(&known)
-    );
+    let config =
+        format!("IdentityAgent {socket}\nCertificateFile ~/held-cert.pub\nUserKnownHostsFile \"{}\"\n", text(&known));
     write(operator.path(".ssh/config"), &config);
-    connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    connect(&operator.dialer(), host.target("root")).await.unwrap();
     assert!(fs::read_to_string(known).unwrap().starts_with(&host.name()));
 
-    write(
-        operator.path(".ssh/config"),
-        config + "IdentitiesOnly yes\n",
-    );
+    write(operator.path(".ssh/config"), config + "IdentitiesOnly yes\n");
     let refused = connect(&operator.dialer(), host.target("root")).await;
     let error = fails(refused, Kind::Failed, &["id_ed25519: refused"]);
     assert!(!error.evidence.concat().contains("agent"));

@@ -40,11 +40,7 @@ async fn scripts_run_as_root_in_a_fresh_known_environment() {
         let (_operator, _host, session) = session(user).await;
         stdout(&session, "cd /tmp; umask 0; left=over; exec >/dev/null").await;
         assert_eq!(
-            stdout(
-                &session,
-                "echo $(id -u) $PWD $(umask) $LC_ALL $PATH $# $left; cat"
-            )
-            .await,
+            stdout(&session, "echo $(id -u) $PWD $(umask) $LC_ALL $PATH $# $left; cat").await,
             "0 / 0077 C /usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin 0\n"
         );
         assert_eq!(session.hostname(), "127.0.0.1");
@@ -101,8 +97,7 @@ async fn a_daemon_neither_hangs_a_request_nor_writes_into_the_next() {
     }
     let (_operator, host, session) = session("root").await;
     let at = format!("cd {}", text(&host.path("")));
-    let daemon =
-        "timeout 60 sh -c 'read go <go; trap \"\" PIPE; echo late; echo late >&2; : >done'";
+    let daemon = "timeout 60 sh -c 'read go <go; trap \"\" PIPE; echo late; echo late >&2; : >done'";
     stdout(&session, &format!("{at}; mkfifo go done; {daemon} &")).await;
     let next = format!("{at}; echo >go; cat done; echo next");
     assert_eq!(stdout(&session, &next).await, "next\n");
@@ -124,11 +119,7 @@ fn a_truncated_script_never_runs_in_dash_or_bash() {
                 .unwrap();
             write!(child.stdin.take().unwrap(), "M {size} 0\necho ran\n#").unwrap();
             let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
-            assert_eq!(
-                output.contains("ran\n\x1eM 0\n"),
-                runs,
-                "{shell}: {output:?}"
-            );
+            assert_eq!(output.contains("ran\n\x1eM 0\n"), runs, "{shell}: {output:?}");
             assert_eq!(output.contains("ran"), runs);
         }
     }
@@ -142,16 +133,11 @@ async fn requests_are_framed_where_sh_is_bash() {
     let operator = Operator::new();
     let host = operator.host();
     write(host.path("sh-is-bash"), "");
-    let session = connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
     let script = "set -e; echo ${BASH_VERSION:+bash} é; head -c 2; false; echo on";
     for _ in 0..2 {
         let output = session.run(script, b"abcdef", LONG).await.unwrap();
-        assert_eq!(
-            (output.status, &*output.stdout),
-            (1, "bash é\nab".as_bytes())
-        );
+        assert_eq!((output.status, &*output.stdout), (1, "bash é\nab".as_bytes()));
     }
 }
 
@@ -166,10 +152,7 @@ async fn neither_script_nor_input_shows_in_a_command_line_or_environment() {
     let planted = format!("sh -c '{look}; :' {secret}");
     for (script, shows) in [(format!("{look} # {secret}"), false), (planted, true)] {
         let output = session.run(&script, secret.as_bytes(), LONG).await.unwrap();
-        assert_eq!(
-            String::from_utf8_lossy(&output.stdout).contains(&secret),
-            shows
-        );
+        assert_eq!(String::from_utf8_lossy(&output.stdout).contains(&secret), shows);
     }
 }
 
@@ -181,11 +164,7 @@ async fn output_is_bounded() {
     let (_operator, _host, session) = session("root").await;
     let most = session.run("head -c 64M /dev/zero", b"", LONG).await;
     assert_eq!(most.unwrap().stdout.len(), 64 << 20);
-    fails(
-        session.run("yes", b"", LONG).await,
-        Kind::Failed,
-        &["more than 64 MB"],
-    );
+    fails(session.run("yes", b"", LONG).await, Kind::Failed, &["more than 64 MB"]);
     assert_eq!(stdout(&session, "echo next").await, "next\n");
 }
 
@@ -219,11 +198,7 @@ async fn after_a_timeout_a_drop_or_a_cut_the_next_call_reconnects() {
         stdout(&session, "echo 1"),
         expire
     );
-    fails(
-        result,
-        Kind::Unreachable,
-        &["within 30s", "still be running"],
-    );
+    fails(result, Kind::Unreachable, &["within 30s", "still be running"]);
     assert_eq!(queued, "1\n");
 
     tokio::select! {
@@ -254,12 +229,7 @@ async fn a_file_is_streamed_with_progress() {
     let reports = Mutex::new(Vec::new());
     let progress = |sent| reports.lock().unwrap().push(sent);
     let output = session.run_with_file("sha256sum", &path, &progress).await;
-    assert!(
-        output
-            .unwrap()
-            .stdout
-            .starts_with(Digest::of(&content).as_str().as_bytes())
-    );
+    assert!(output.unwrap().stdout.starts_with(Digest::of(&content).as_str().as_bytes()));
     let reports = reports.into_inner().unwrap();
     assert!(reports.len() > 10 && reports.is_sorted());
     assert_eq!(reports.last(), Some(&(content.len() as u64)));
@@ -267,9 +237,7 @@ async fn a_file_is_streamed_with_progress() {
     let early = session.run_with_file("exit 4", &path, &drop).await;
     assert_eq!(early.unwrap().status, 4);
     let shrink = |_| write(&path, "");
-    let shrunk = session
-        .run_with_file("cat >/dev/null", &path, &shrink)
-        .await;
+    let shrunk = session.run_with_file("cat >/dev/null", &path, &shrink).await;
     fails(shrunk, Kind::Failed, &["cannot read", "upload"]);
     assert_eq!(stdout(&session, "echo next").await, "next\n");
 }
@@ -280,14 +248,9 @@ async fn an_upload_that_stands_still_times_out() {
         return;
     }
     let operator = Operator::new();
-    write(
-        operator.path(".ssh/config"),
-        "ServerAliveInterval 1000000\n",
-    );
+    write(operator.path(".ssh/config"), "ServerAliveInterval 1000000\n");
     let host = operator.host();
-    let session = connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
     let (path, script) = (operator.path("upload"), host.endless_script());
     write(&path, vec![0; 8 << 20]);
     let age = async {
@@ -335,10 +298,7 @@ async fn measure_against_openssh() {
 
     let mut ssh = Command::new("ssh");
     ssh.args(["-F", "/dev/null", "-o", "IdentityAgent=none", "-o"])
-        .arg(format!(
-            "UserKnownHostsFile={}",
-            text(&operator.path(".ssh/known_hosts"))
-        ))
+        .arg(format!("UserKnownHostsFile={}", text(&operator.path(".ssh/known_hosts"))))
         .args(["-i", text(&operator.path(".ssh/id_ed25519"))])
         .args(["-p", &host.port.to_string(), "root@127.0.0.1", "wc -c"]);
     let start = Instant::now();

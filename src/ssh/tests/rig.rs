@@ -25,7 +25,8 @@ use crate::ssh::{Dialer, Prompter, Session, Target};
 
 pub const LONG: Duration = Duration::from_secs(60);
 pub const PASSWORD: &str = "it's a $ecret";
-const PASSWORD_HASH: &str = "$6$kpushtest$ogcOGAD/m4G36ShUNEsqqNrCoZhKBUykj5T5PNBiv0duAZKkYiHpHg8gp4Aq.9ggmYg9b/bNCgC91bkqRewQv0";
+const PASSWORD_HASH: &str =
+    "$6$kpushtest$ogcOGAD/m4G36ShUNEsqqNrCoZhKBUykj5T5PNBiv0duAZKkYiHpHg8gp4Aq.9ggmYg9b/bNCgC91bkqRewQv0";
 
 /// Whether this test must be skipped, which it then says. In CI that is a failure.
 pub fn lacks(programs: &[&str]) -> bool {
@@ -34,9 +35,7 @@ pub fn lacks(programs: &[&str]) -> bool {
         let output = shell.args(["-c", script]).output().unwrap();
         output.status.success()
     };
-    let mut all = ["/usr/sbin/sshd", "ssh", "ssh-keygen"]
-        .iter()
-        .chain(programs);
+    let mut all = ["/usr/sbin/sshd", "ssh", "ssh-keygen"].iter().chain(programs);
     let missing = match all.find(|program| !works(&format!("command -v {program}"))) {
         Some(program) => program,
         None if works("unshare -m true") => return false,
@@ -134,9 +133,7 @@ impl Host {
         let at = root.display();
         let mut passwd = "sshd:x:99:99::/run/sshd:/bin/false\n".to_owned();
         let mut shadow = String::new();
-        let users = [
-            "root", "free", "asked", "tty", "plain", "bash", "tcsh", "zsh",
-        ];
+        let users = ["root", "free", "asked", "tty", "plain", "bash", "tcsh", "zsh"];
         for (index, user) in users.into_iter().enumerate() {
             let id = if index == 0 { 0 } else { 61000 + index };
             let shell = if user.ends_with("sh") { user } else { "sh" };
@@ -146,10 +143,7 @@ impl Host {
         write(root.join("home/.hushlogin"), "");
         write(root.join("etc/passwd"), passwd);
         write(root.join("etc/shadow"), shadow);
-        write(
-            root.join("etc/nsswitch.conf"),
-            "passwd: files\nhosts: files\n",
-        );
+        write(root.join("etc/nsswitch.conf"), "passwd: files\nhosts: files\n");
         write(
             root.join("etc/pam.d/other"),
             format!(
@@ -181,12 +175,7 @@ impl Host {
             let door = Arc::clone(&door);
             move || serve(&listener, &root, &door)
         });
-        Self {
-            folder,
-            port,
-            key,
-            door,
-        }
+        Self { folder, port, key, door }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -226,19 +215,13 @@ impl Host {
 
     /// How many passwords PAM has been given.
     pub fn password_tries(&self) -> usize {
-        self.read("tries")
-            .lines()
-            .filter(|line| *line == "try")
-            .count()
+        self.read("tries").lines().filter(|line| *line == "try").count()
     }
 
     /// Reads no input, and runs until the host's folder is removed.
     pub fn endless_script(&self) -> String {
         let runs = self.path("runs");
-        format!(
-            "echo >>{0}; while [ -e {0} ]; do sleep 0.2; done",
-            text(&runs)
-        )
+        format!("echo >>{0}; while [ -e {0} ]; do sleep 0.2; done", text(&runs))
     }
 
     pub async fn started(&self, runs: usize) {
@@ -276,17 +259,10 @@ fn serve(listener: &TcpListener, root: &Path, door: &Door) {
         let copy = || stream.try_clone().unwrap();
         door.connections.lock().unwrap().push(copy());
         let mut sshd = Command::new("unshare");
-        sshd.args([
-            "-m",
-            "sh",
-            "-c",
-            include_str!("sshd.sh"),
-            "sshd.sh",
-            text(root),
-        ])
-        .stdin(OwnedFd::from(copy()))
-        .stdout(OwnedFd::from(copy()))
-        .stderr(Stdio::inherit());
+        sshd.args(["-m", "sh", "-c", include_str!("sshd.sh"), "sshd.sh", text(root)])
+            .stdin(OwnedFd::from(copy()))
+            .stdout(OwnedFd::from(copy()))
+            .stderr(Stdio::inherit());
         std::thread::spawn(move || {
             sshd.status().unwrap();
             let _ = stream.shutdown(Shutdown::Both);

@@ -13,10 +13,7 @@ use crate::ssh::Target;
 const CONFIG: &str = ".ssh/config";
 
 fn alias(name: &str) -> Target {
-    Target {
-        address: name.into(),
-        ssh: Ssh::default(),
-    }
+    Target { address: name.into(), ssh: Ssh::default() }
 }
 
 fn behind(jump: &[&Host], host: &Host) -> Target {
@@ -48,13 +45,7 @@ async fn ssh_config_is_read_from_home_and_the_inventory_outranks_it() {
     let operator = Operator::new();
     let host = Host::start(&new_key(&operator.path("keys/127.0.0.1"), &[]), "");
     let included = operator.path(".ssh/more");
-    write(
-        operator.path(CONFIG),
-        format!(
-            "Include {}\nHost web\n HostName 127.0.0.1\n",
-            text(&included)
-        ),
-    );
+    write(operator.path(CONFIG), format!("Include {}\nHost web\n HostName 127.0.0.1\n", text(&included)));
     write(
         included,
         format!(
@@ -65,10 +56,7 @@ async fn ssh_config_is_read_from_home_and_the_inventory_outranks_it() {
     );
     let mut as_root = alias("web");
     as_root.ssh.user = Some("root".into());
-    let sessions = operator
-        .dialer()
-        .connect_all(&[alias("web"), as_root])
-        .await;
+    let sessions = operator.dialer().connect_all(&[alias("web"), as_root]).await;
     for (session, sudoer) in sessions.into_iter().zip(["free\n", "\n"]) {
         let session = session.unwrap();
         assert_eq!(session.hostname(), "127.0.0.1");
@@ -89,10 +77,8 @@ async fn ssh_is_run_only_for_a_configuration_and_is_never_required() {
     }
     let operator = Operator::new();
     let host = operator.host();
-    let usual = format!(
-        "Include {}/*.conf\nHost *\n#   Port 22\n    SendEnv LANG\n",
-        text(&operator.path("etc/ssh_config.d"))
-    );
+    let usual =
+        format!("Include {}/*.conf\nHost *\n#   Port 22\n    SendEnv LANG\n", text(&operator.path("etc/ssh_config.d")));
     write(operator.path("etc/ssh_config"), usual);
     for warnings in [0, 1] {
         let dialer = operator.dialer_with(|laptop| laptop.ssh_program = operator.path("absent"));
@@ -124,18 +110,13 @@ async fn hosts_share_one_connection_to_each_bastion_of_a_chain() {
     assert!(sessions[0].run("cat", &input, LONG).await.unwrap().stdout == input);
 
     let upload = operator.path("upload");
-    std::fs::File::create(&upload)
-        .unwrap()
-        .set_len(1 << 30)
-        .unwrap();
+    std::fs::File::create(&upload).unwrap().set_len(1 << 30).unwrap();
     let cut_midway = |sent| {
         if sent == 4 << 20 {
             outer.cut();
         }
     };
-    let result = sessions[0]
-        .run_with_file("wc -c", &upload, &cut_midway)
-        .await;
+    let result = sessions[0].run_with_file("wc -c", &upload, &cut_midway).await;
     fails(result, Kind::Unreachable, &["connection broke"]);
     assert_eq!(stdout(&sessions[0], "echo back").await, "back\n");
     assert_eq!((outer.connections(), inner.connections()), (3, 3));
@@ -205,16 +186,9 @@ async fn hosts_that_do_not_answer_are_unreachable_and_results_keep_their_order()
     let silent = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let (_held, port) = dead_port();
     swamped.hang_up_on_next(usize::MAX);
-    let targets = [
-        on_port(&host, silent.local_addr().unwrap().port()),
-        on_port(&host, port),
-        swamped.target("root"),
-    ];
+    let targets = [on_port(&host, silent.local_addr().unwrap().port()), on_port(&host, port), swamped.target("root")];
     let results = operator.dialer().connect_all(&targets).await;
-    for (result, words) in results
-        .into_iter()
-        .zip(["within 1s", "refused", "MaxStartups"])
-    {
+    for (result, words) in results.into_iter().zip(["within 1s", "refused", "MaxStartups"]) {
         fails(result, Kind::Unreachable, &[words]);
     }
 }
@@ -227,9 +201,7 @@ async fn a_busy_sshd_is_tried_again_and_a_dropped_session_ends_its_shell() {
     let operator = Operator::new();
     let host = operator.host();
     host.hang_up_on_next(2);
-    let session = connect(&operator.dialer(), host.target("root"))
-        .await
-        .unwrap();
+    let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
     let program = stdout(&session, "printf /proc/$$/exe").await;
     assert!(Path::new(&program).exists());
     drop(session);
@@ -242,10 +214,7 @@ async fn keepalives_notice_a_host_that_falls_silent() {
         return;
     }
     let operator = Operator::new();
-    write(
-        operator.path(CONFIG),
-        "ServerAliveInterval 1\nServerAliveCountMax 2\n",
-    );
+    write(operator.path(CONFIG), "ServerAliveInterval 1\nServerAliveCountMax 2\n");
     let host = operator.host();
     let relay = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let target = on_port(&host, relay.local_addr().unwrap().port());
@@ -260,9 +229,5 @@ async fn keepalives_notice_a_host_that_falls_silent() {
         end = &mut carry => panic!("the relay ended: {end:?}"),
     };
     // The relay's sockets stay open, but it is polled no more.
-    fails(
-        session.run("true", b"", LONG).await,
-        Kind::Unreachable,
-        &["connection broke"],
-    );
+    fails(session.run("true", b"", LONG).await, Kind::Unreachable, &["connection broke"]);
 }

@@ -38,9 +38,7 @@ pub struct Outcome {
 impl Outcome {
     pub fn of(label: impl Into<String>, command: &mut Command) -> Self {
         let label = label.into();
-        let output = command
-            .output()
-            .unwrap_or_else(|error| panic!("cannot start {label}: {error}"));
+        let output = command.output().unwrap_or_else(|error| panic!("cannot start {label}: {error}"));
         Self {
             label,
             code: output.status.code(),
@@ -51,10 +49,7 @@ impl Outcome {
 
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
-        assert!(
-            self.code == Some(code),
-            "expected exit status {code} from {self}"
-        );
+        assert!(self.code == Some(code), "expected exit status {code} from {self}");
         self
     }
 

@@ -30,23 +30,14 @@ impl Inventory {
     pub fn string(&self, key: &str) -> String {
         let (text, prefix) = (self.text(), format!("{key} = "));
         let value = text.lines().find_map(|line| line.strip_prefix(&prefix));
-        value
-            .unwrap_or_else(|| panic!("no {key} in the inventory"))
-            .trim_matches('"')
-            .to_owned()
+        value.unwrap_or_else(|| panic!("no {key} in the inventory")).trim_matches('"').to_owned()
     }
 
     /// Adds or replaces a key. The value is TOML.
     pub fn set(&self, key: &str, value: &str) {
         let (text, prefix) = (self.text(), format!("{key} = "));
-        let others: Vec<_> = text
-            .lines()
-            .filter(|line| !line.starts_with(&prefix))
-            .collect();
-        self.write(
-            "kpush.toml",
-            &format!("{}\n{prefix}{value}\n", others.join("\n")),
-        );
+        let others: Vec<_> = text.lines().filter(|line| !line.starts_with(&prefix)).collect();
+        self.write("kpush.toml", &format!("{}\n{prefix}{value}\n", others.join("\n")));
     }
 
     fn text(&self) -> String {

@@ -19,19 +19,12 @@ pub struct Kubectl<'a> {
 impl<'a> Kubectl<'a> {
     pub fn new(site: &'a Site) -> Self {
         let version = site.inventory.string("cluster.kubernetes");
-        Self {
-            site,
-            program: program("kubernetes", &version).join("kubectl"),
-            server: None,
-        }
+        Self { site, program: program("kubernetes", &version).join("kubectl"), server: None }
     }
 
     /// Talks to this master, whichever the kubeconfig names.
     pub fn through(self, master: &Host) -> Self {
-        Self {
-            server: Some(format!("--server=https://{}:6443", master.address)),
-            ..self
-        }
+        Self { server: Some(format!("--server=https://{}:6443", master.address)), ..self }
     }
 
     fn command(&self, arguments: &str) -> Command {
@@ -55,10 +48,7 @@ impl<'a> Kubectl<'a> {
     }
 
     pub fn list(&self, what: &str) -> Result<Vec<Value>, String> {
-        Ok(self.get(what)?["items"]
-            .as_array()
-            .cloned()
-            .unwrap_or_default())
+        Ok(self.get(what)?["items"].as_array().cloned().unwrap_or_default())
     }
 
     /// Tries until it is accepted: a new namespace takes no pods before it has a service account.
@@ -75,16 +65,11 @@ impl<'a> Kubectl<'a> {
     #[track_caller]
     pub fn await_cluster(&self) {
         let hosts = self.site.lab.hosts.iter();
-        let mut expected: Vec<_> = hosts
-            .map(|host| format!("{} {} true", host.name, host.boot_id()))
-            .collect();
+        let mut expected: Vec<_> = hosts.map(|host| format!("{} {} true", host.name, host.boot_id())).collect();
         expected.sort();
         wait::until_equal("every host is a Ready node", &expected.join(", "), || {
             let describe = |node: &Value| {
-                let (name, boot) = (
-                    text(node, "/metadata/name"),
-                    text(node, "/status/nodeInfo/bootID"),
-                );
+                let (name, boot) = (text(node, "/metadata/name"), text(node, "/status/nodeInfo/bootID"));
                 format!("{name} {boot} {}", is_ready(node))
             };
             let mut seen: Vec<_> = self.list("nodes")?.iter().map(describe).collect();
@@ -100,11 +85,7 @@ impl<'a> Kubectl<'a> {
         wait::until(&format!("the pods of `{selection}` are Ready"), || {
             let pods = self.list(&format!("pods {selection}"))?;
             match pods.iter().find(|pod| !is_ready(pod)) {
-                Some(pod) => Err(format!(
-                    "{}: {}",
-                    text(pod, "/metadata/name"),
-                    pod["status"]
-                )),
+                Some(pod) => Err(format!("{}: {}", text(pod, "/metadata/name"), pod["status"])),
                 None if pods.is_empty() => Err("no pods".to_owned()),
                 None => Ok(pods),
             }
@@ -114,16 +95,10 @@ impl<'a> Kubectl<'a> {
 
 /// The string at a JSON pointer, or an empty one.
 pub fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
-    object
-        .pointer(pointer)
-        .and_then(Value::as_str)
-        .unwrap_or_default()
+    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
 
 fn is_ready(object: &Value) -> bool {
-    let mut conditions = object["status"]["conditions"]
-        .as_array()
-        .into_iter()
-        .flatten();
+    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }

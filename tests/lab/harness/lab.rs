@@ -11,10 +11,7 @@ pub const KPUSH: &str = env!("CARGO_BIN_EXE_kpush");
 
 /// Runs the script. Its limit allows for a first run, which downloads and builds.
 pub fn script(arguments: &[&str]) -> Outcome {
-    Outcome::of(
-        format!("lab {}", arguments.join(" ")),
-        limited(3600, SCRIPT).env("KPUSH", KPUSH).args(arguments),
-    )
+    Outcome::of(format!("lab {}", arguments.join(" ")), limited(3600, SCRIPT).env("KPUSH", KPUSH).args(arguments))
 }
 
 /// The folder of a release's programs, such as `program("etcd", "3.4.16")`.
@@ -42,20 +39,13 @@ impl Lab {
     pub fn create(label: &str) -> Self {
         static SERIAL: AtomicU32 = AtomicU32::new(1);
         let process = std::process::id().to_string();
-        let name = format!(
-            "{label}-{process}-{}",
-            SERIAL.fetch_add(1, Ordering::Relaxed)
-        );
+        let name = format!("{label}-{process}-{}", SERIAL.fetch_add(1, Ordering::Relaxed));
         let mut arguments = vec!["create", &name];
         if !keep() {
             arguments.extend(["--owner", &process]);
         }
         let folder = script(&arguments).text().into();
-        Self {
-            name,
-            folder,
-            hosts: Vec::new(),
-        }
+        Self { name, folder, hosts: Vec::new() }
     }
 
     /// Adds hosts, switched off.
@@ -99,13 +89,7 @@ impl Lab {
     pub fn operator(&self, seconds: u32, home: &Path, program: impl AsRef<Path>) -> Command {
         let mut command = limited(seconds, SCRIPT);
         command
-            .args([
-                "run",
-                &self.name,
-                "env",
-                "-i",
-                "PATH=/usr/sbin:/usr/bin:/sbin:/bin",
-            ])
+            .args(["run", &self.name, "env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin"])
             .arg(format!("HOME={}", home.display()))
             .arg(program.as_ref());
         command
@@ -115,11 +99,7 @@ impl Lab {
 impl Drop for Lab {
     fn drop(&mut self) {
         if keep() {
-            eprintln!(
-                "kept {}; remove it with `{SCRIPT} destroy {}`",
-                self.folder.display(),
-                self.name
-            );
+            eprintln!("kept {}; remove it with `{SCRIPT} destroy {}`", self.folder.display(), self.name);
         } else if let Err(failure) = script(&["destroy", &self.name]).result() {
             eprintln!("left for the next run to remove, after {failure}");
         }
@@ -143,17 +123,12 @@ impl Host {
     /// A bash script as root. It enters the host directly, and so leaves nothing in sshd's log.
     pub fn command(&self, seconds: u32, script: &str) -> Command {
         let mut command = limited(seconds, SCRIPT);
-        command.args([
-            "exec", &self.lab, &self.name, "bash", "-euo", "pipefail", "-c", script, "script",
-        ]);
+        command.args(["exec", &self.lab, &self.name, "bash", "-euo", "pipefail", "-c", script, "script"]);
         command
     }
 
     pub fn attempt(&self, script: &str) -> Outcome {
-        Outcome::of(
-            format!("{}: {script}", self.name),
-            &mut self.command(120, script),
-        )
+        Outcome::of(format!("{}: {script}", self.name), &mut self.command(120, script))
     }
 
     /// The trimmed output of a script that has to succeed.
@@ -164,11 +139,7 @@ impl Host {
 
     pub fn write(&self, path: &str, content: &str) {
         let mut command = self.command(120, r#"cat >"$1""#);
-        Outcome::of(
-            format!("{}: write {path}", self.name),
-            command.arg(path).stdin(input(content)),
-        )
-        .exits(0);
+        Outcome::of(format!("{}: write {path}", self.name), command.arg(path).stdin(input(content))).exits(0);
     }
 
     pub fn exists(&self, path: &str) -> bool {
@@ -177,9 +148,7 @@ impl Host {
 
     #[track_caller]
     pub fn property(&self, unit: &str, name: &str) -> String {
-        self.sh(&format!(
-            "systemctl show --value --timestamp=us+utc --property {name} {unit}"
-        ))
+        self.sh(&format!("systemctl show --value --timestamp=us+utc --property {name} {unit}"))
     }
 
     pub fn boot_id(&self) -> String {

@@ -46,9 +46,7 @@ impl Poller {
         wait::until(&format!("{url} answers {}", host.name), || {
             let samples = poller.samples();
             let answered = samples.iter().any(|sample| sample.answer == Answer::Yes);
-            answered
-                .then_some(())
-                .ok_or_else(|| format!("{:?}", samples.last()))
+            answered.then_some(()).ok_or_else(|| format!("{:?}", samples.last()))
         });
         poller
     }
@@ -82,12 +80,6 @@ fn parse(line: &str) -> Option<Sample> {
 /// The longest wait for a good answer, in seconds, from the first such answer to the last sample.
 pub fn longest_silence(samples: &[Sample]) -> f64 {
     let answered = samples.iter().filter(|sample| sample.answer == Answer::Yes);
-    let times: Vec<_> = answered
-        .chain(samples.last())
-        .map(|sample| sample.ended)
-        .collect();
-    times
-        .windows(2)
-        .map(|pair| pair[1] - pair[0])
-        .fold(0.0, f64::max)
+    let times: Vec<_> = answered.chain(samples.last()).map(|sample| sample.ended).collect();
+    times.windows(2).map(|pair| pair[1] - pair[0]).fold(0.0, f64::max)
 }

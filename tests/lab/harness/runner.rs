@@ -58,9 +58,7 @@ impl Shared {
                 return Ok(site);
             }
             Self::Unbuildable(name) if name == shape.name => {
-                return Err(
-                    format!("the cluster `{name}` did not come up in an earlier scenario").into(),
-                );
+                return Err(format!("the cluster `{name}` did not come up in an earlier scenario").into());
             }
             other => drop(other),
         }
@@ -77,10 +75,7 @@ fn observed(site: &Site, run: fn(&Site)) -> Result<(), Failed> {
     panic::catch_unwind(AssertUnwindSafe(|| run(site))).map_err(|payload| {
         site.dump(first_run);
         let message = payload.downcast_ref::<String>().map(String::as_str);
-        message
-            .or(payload.downcast_ref::<&str>().copied())
-            .unwrap_or("panicked")
-            .into()
+        message.or(payload.downcast_ref::<&str>().copied()).unwrap_or("panicked").into()
     })
 }
 
@@ -104,10 +99,7 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
         let shared = Arc::clone(&shared);
         Trial::test(format!("{}::{}", shape.name, scenario.name), move || {
             let began = Instant::now();
-            let result = shared
-                .lock()
-                .unwrap_or_else(PoisonError::into_inner)
-                .play(&scenario);
+            let result = shared.lock().unwrap_or_else(PoisonError::into_inner).play(&scenario);
             print!("{}s ", began.elapsed().as_secs());
             result
         })
@@ -116,10 +108,7 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
     let conclusion = libtest_mimic::run(&arguments, scenarios.into_iter().map(trial).collect());
 
     if let Some(reason) = obstacle {
-        eprintln!(
-            "Skipped the {} scenarios above. The lab cannot run here: {reason}",
-            conclusion.num_ignored
-        );
+        eprintln!("Skipped the {} scenarios above. The lab cannot run here: {reason}", conclusion.num_ignored);
         if std::env::var_os("CI").is_some_and(|value| !value.is_empty()) {
             eprintln!("CI is set, so that is a failure.");
             return ExitCode::FAILURE;

@@ -30,19 +30,13 @@ impl Site {
     pub fn boot(shape: &Shape) -> Self {
         let mut lab = Lab::create(shape.name);
         lab.add(shape.networks, shape.hosts);
-        let inventory =
-            Inventory::create(lab.folder.join("inventory"), &lab.call("inventory", &[]));
+        let inventory = Inventory::create(lab.folder.join("inventory"), &lab.call("inventory", &[]));
         lab.call("on", shape.hosts);
         for host in &lab.hosts {
             host.sh("systemctl is-system-running --wait");
         }
         let home = lab.folder.join("home");
-        let site = Self {
-            lab,
-            inventory,
-            home,
-            transcript: RefCell::default(),
-        };
+        let site = Self { lab, inventory, home, transcript: RefCell::default() };
         (shape.prepare)(&site);
         site
     }
@@ -51,11 +45,8 @@ impl Site {
     pub fn install(&self) {
         self.kpush("up").exits(0);
         // Not for the transcript: this output is meant to hold a key.
-        let kubeconfig = self
-            .invoke(&self.home, &self.inventory, "kubeconfig")
-            .exits(0);
-        fs::write(self.lab.folder.join("kubeconfig"), kubeconfig.stdout)
-            .expect("a saved kubeconfig");
+        let kubeconfig = self.invoke(&self.home, &self.inventory, "kubeconfig").exits(0);
+        fs::write(self.lab.folder.join("kubeconfig"), kubeconfig.stdout).expect("a saved kubeconfig");
         self.kubectl().await_cluster();
     }
 
@@ -73,31 +64,19 @@ impl Site {
 
     fn invoke(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Outcome {
         let mut command = self.lab.operator(600, home, KPUSH);
-        command
-            .current_dir(&inventory.folder)
-            .args(arguments.split_whitespace());
+        command.current_dir(&inventory.folder).args(arguments.split_whitespace());
         Outcome::of(format!("kpush {arguments}"), &mut command)
     }
 
     #[track_caller]
     pub fn plan(&self, arguments: &str) -> Plan {
-        Plan::new(
-            &self
-                .kpush(&format!("plan --json {arguments}"))
-                .exits(0)
-                .json(),
-        )
+        Plan::new(&self.kpush(&format!("plan --json {arguments}")).exits(0).json())
     }
 
     #[track_caller]
     pub fn assert_converged(&self, arguments: &str) {
-        let outcome = self
-            .kpush(&format!("plan --json --exit-code {arguments}"))
-            .exits(0);
-        assert!(
-            Plan::new(&outcome.json()).steps.is_empty(),
-            "expected no steps from {outcome}"
-        );
+        let outcome = self.kpush(&format!("plan --json --exit-code {arguments}")).exits(0);
+        assert!(Plan::new(&outcome.json()).steps.is_empty(), "expected no steps from {outcome}");
     }
 
     pub fn kubectl(&self) -> Kubectl<'_> {
@@ -121,10 +100,7 @@ impl Site {
         if self.lab.folder.join("kubeconfig").exists() {
             let kubectl = self.kubectl();
             eprintln!("---- {}", kubectl.attempt("get nodes,pods -A -o wide"));
-            eprintln!(
-                "---- {}",
-                kubectl.attempt("get events -A --field-selector type=Warning")
-            );
+            eprintln!("---- {}", kubectl.attempt("get events -A --field-selector type=Warning"));
         }
     }
 }

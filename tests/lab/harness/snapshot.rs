@@ -23,10 +23,7 @@ impl Snapshot {
     pub fn changes(&self, lab: &Lab) -> BTreeSet<String> {
         let (before, after) = (&self.0, Self::take(lab).0);
         let names = before.keys().chain(after.keys());
-        names
-            .filter(|name| before.get(*name) != after.get(*name))
-            .cloned()
-            .collect()
+        names.filter(|name| before.get(*name) != after.get(*name)).cloned().collect()
     }
 
     /// The same without kpush's own notes, which any run that does something may write.

@@ -24,57 +24,31 @@ impl Restart {
     fn of(master: &Host, samples: &[Sample]) -> Self {
         let time = |property| -> f64 {
             let stamp = master.property("kube-apiserver", property);
-            master
-                .sh(&format!("date --date '{stamp}' +%s.%N"))
-                .parse()
-                .expect("a time")
+            master.sh(&format!("date --date '{stamp}' +%s.%N")).parse().expect("a time")
         };
         let started = time("ExecMainStartTimestamp");
         let starting = samples.iter().filter(|sample| sample.began > started);
-        let refusals = starting
-            .take_while(|sample| sample.answer != Answer::Yes)
-            .filter(|sample| sample.answer == Answer::No);
-        Self {
-            stopped: time("ActiveExitTimestamp"),
-            unready: refusals.last().map_or(started, |sample| sample.began),
-        }
+        let refusals =
+            starting.take_while(|sample| sample.answer != Answer::Yes).filter(|sample| sample.answer == Answer::No);
+        Self { stopped: time("ActiveExitTimestamp"), unready: refusals.last().map_or(started, |sample| sample.began) }
     }
 }
 
 pub fn api_servers_restart_in_turn(site: &Site) {
-    site.inventory
-        .set("components.kube-apiserver.flags.audit-log-maxage", "17");
+    site.inventory.set("components.kube-apiserver.flags.audit-log-maxage", "17");
     let before = Snapshot::take(&site.lab);
     let mut planned = site.plan("").changes();
     planned.retain(|change| !change.contains(" write "));
-    assert_eq!(
-        planned,
-        set([
-            "m1 restart kube-apiserver",
-            "m2 restart kube-apiserver",
-            "m3 restart kube-apiserver"
-        ])
-    );
+    assert_eq!(planned, set(["m1 restart kube-apiserver", "m2 restart kube-apiserver", "m3 restart kube-apiserver"]));
 
     let refusal = site.kpush("up").exits(1);
-    assert!(
-        refusal.stderr.contains("--yes"),
-        "expected the way out from {refusal}"
-    );
+    assert!(refusal.stderr.contains("--yes"), "expected the way out from {refusal}");
     before.assert_unchanged(&site.lab);
 
     let w1 = site.lab.host("w1");
-    let client = Poller::start(
-        w1,
-        "https://127.0.0.1:6444/readyz",
-        Duration::from_millis(100),
-    );
+    let client = Poller::start(w1, "https://127.0.0.1:6444/readyz", Duration::from_millis(100));
     let watch = |master: &Host| {
-        Poller::start(
-            w1,
-            &format!("https://{}:6443/readyz", master.node_ip),
-            Duration::from_millis(500),
-        )
+        Poller::start(w1, &format!("https://{}:6443/readyz", master.node_ip), Duration::from_millis(500))
     };
     let watchers: Vec<_> = site.lab.masters().map(watch).collect();
     site.kpush("up --yes").exits(0);
@@ -82,54 +56,30 @@ pub fn api_servers_restart_in_turn(site: &Site) {
     let silence = longest_silence(&client.stop());
     assert!(silence <= 2.0, "the client had no API for {silence:.1}s");
 
-    let mut restarts: Vec<_> = site
-        .lab
-        .masters()
-        .zip(watchers)
-        .map(|(master, watcher)| Restart::of(master, &watcher.stop()))
-        .collect();
+    let mut restarts: Vec<_> =
+        site.lab.masters().zip(watchers).map(|(master, watcher)| Restart::of(master, &watcher.stop())).collect();
     restarts.sort_by(|a, b| a.stopped.total_cmp(&b.stopped));
     for pair in restarts.windows(2) {
-        assert!(
-            pair[0].unready < pair[1].stopped,
-            "one was stopped before the last was ready: {restarts:#?}"
-        );
+        assert!(pair[0].unready < pair[1].stopped, "one was stopped before the last was ready: {restarts:#?}");
     }
 
     let mut changed = before.visible_changes(&site.lab);
-    changed.retain(|change| {
-        !(change.starts_with('m') && change.contains(" file ") && change.contains("kube-apiserver"))
-    });
-    assert_eq!(
-        changed,
-        set([
-            "m1 unit kube-apiserver",
-            "m2 unit kube-apiserver",
-            "m3 unit kube-apiserver"
-        ])
-    );
+    changed
+        .retain(|change| !(change.starts_with('m') && change.contains(" file ") && change.contains("kube-apiserver")));
+    assert_eq!(changed, set(["m1 unit kube-apiserver", "m2 unit kube-apiserver", "m3 unit kube-apiserver"]));
     for master in site.lab.masters() {
         let process = master.property("kube-apiserver", "MainPID");
         let arguments = master.sh(&format!(r"tr '\0' '\n' </proc/{process}/cmdline"));
-        assert!(
-            arguments
-                .lines()
-                .any(|argument| argument == "--audit-log-maxage=17"),
-            "{arguments}"
-        );
+        assert!(arguments.lines().any(|argument| argument == "--audit-log-maxage=17"), "{arguments}");
     }
     site.assert_converged("");
 }
 
 fn await_masters(site: &Site) {
     for master in site.lab.masters() {
-        wait::until(&format!("etcd on {} is healthy", master.name), || {
-            etcdctl(master, "endpoint health").result()
-        });
+        wait::until(&format!("etcd on {} is healthy", master.name), || etcdctl(master, "endpoint health").result());
         let kubectl = site.kubectl().through(master);
-        wait::until(&format!("the API on {} is ready", master.name), || {
-            kubectl.attempt("get --raw /readyz").result()
-        });
+        wait::until(&format!("the API on {} is ready", master.name), || kubectl.attempt("get --raw /readyz").result());
     }
     site.kubectl().await_cluster();
 }
@@ -153,16 +103,11 @@ pub fn any_one_master_can_be_off(site: &Site) {
             },
         }));
         kubectl.await_pods(&format!("-n default -l app={name}"));
-        kubectl
-            .attempt(&format!("delete -n default deployment {name} --wait=false"))
-            .exits(0);
+        kubectl.attempt(&format!("delete -n default deployment {name} --wait=false")).exits(0);
 
         let status = site.kpush("status --json").exits(4).json();
         let hosts = status["hosts"].as_array().expect("a list of hosts").iter();
-        let unreachable: Vec<_> = hosts
-            .filter(|host| host["reachable"] == false)
-            .map(|host| &host["name"])
-            .collect();
+        let unreachable: Vec<_> = hosts.filter(|host| host["reachable"] == false).map(|host| &host["name"]).collect();
         assert_eq!(unreachable, [&json!(master.name)], "{status}");
         if index == 0 {
             site.kpush("up").exits(4);
@@ -174,12 +119,7 @@ pub fn any_one_master_can_be_off(site: &Site) {
 }
 
 pub fn the_cluster_comes_back_from_a_reboot(site: &Site) {
-    let names: Vec<_> = site
-        .lab
-        .hosts
-        .iter()
-        .map(|host| host.name.as_str())
-        .collect();
+    let names: Vec<_> = site.lab.hosts.iter().map(|host| host.name.as_str()).collect();
     site.lab.call("reboot", &names);
     await_masters(site);
     workload::exercise(site, "rebooted");

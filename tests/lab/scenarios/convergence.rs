@@ -13,11 +13,7 @@ pub fn plan_leaves_bare_hosts_alone(site: &Site) {
     let plan = site.plan("");
     for host in &site.lab.hosts {
         plan.step(&format!("{} write /etc/kubernetes/kubelet.yaml", host.name));
-        assert_eq!(
-            plan.changes()
-                .contains(&format!("{} start etcd", host.name)),
-            host.is_master()
-        );
+        assert_eq!(plan.changes().contains(&format!("{} start etcd", host.name)), host.is_master());
     }
     before.assert_unchanged(&site.lab);
 }
@@ -33,18 +29,11 @@ pub fn another_laptop_changes_nothing(site: &Site) {
     let laptop = tempfile::tempdir_in(&site.lab.folder).expect("a new folder");
     let home = laptop.path().join("home");
     fs::create_dir(&home).expect("an empty home");
-    let inventory = Inventory {
-        folder: laptop.path().join("checkout"),
-    };
-    let folders =
-        [&site.inventory.folder, &inventory.folder].map(|folder| folder.to_string_lossy());
-    site.lab
-        .call("run", &["cp", "-r", &folders[0], &folders[1]]);
+    let inventory = Inventory { folder: laptop.path().join("checkout") };
+    let folders = [&site.inventory.folder, &inventory.folder].map(|folder| folder.to_string_lossy());
+    site.lab.call("run", &["cp", "-r", &folders[0], &folders[1]]);
     // This operator has never seen the hosts' keys either.
-    inventory.set(
-        "ssh.known_hosts",
-        &format!("{:?}", home.join("known_hosts")),
-    );
+    inventory.set("ssh.known_hosts", &format!("{:?}", home.join("known_hosts")));
     inventory.set("ssh.host_keys", r#""accept-new""#);
 
     let before = Snapshot::take(&site.lab);
@@ -64,10 +53,7 @@ pub fn drift_is_shown_and_repaired(site: &Site) {
 
     let printed = site.kpush("plan --exit-code").exits(3);
     for part in [CONFIG, "-# edited by hand", KEY, "kube-proxy"] {
-        assert!(
-            printed.stdout.contains(part),
-            "expected {part:?} from {printed}"
-        );
+        assert!(printed.stdout.contains(part), "expected {part:?} from {printed}");
     }
     let plan = site.plan("");
     drifted.assert_unchanged(&site.lab);
@@ -77,21 +63,13 @@ pub fn drift_is_shown_and_repaired(site: &Site) {
     let repairs = set([&write, "w1 restart kubelet", &chmod, "w2 start kube-proxy"]);
     assert_eq!(plan.changes(), repairs);
     for repair in &repairs {
-        assert_ne!(
-            text(plan.step(repair), "/reason"),
-            "",
-            "the reason for {repair}"
-        );
+        assert_ne!(text(plan.step(repair), "/reason"), "", "the reason for {repair}");
     }
     assert!(text(plan.step(&write), "/diff").contains("-# edited by hand"));
 
     site.kpush("up --yes").exits(0);
-    let repaired = set([
-        &format!("w1 file {CONFIG}"),
-        "w1 unit kubelet",
-        &format!("m2 file {KEY}"),
-        "w2 unit kube-proxy",
-    ]);
+    let repaired =
+        set([&format!("w1 file {CONFIG}"), "w1 unit kubelet", &format!("m2 file {KEY}"), "w2 unit kube-proxy"]);
     assert_eq!(drifted.visible_changes(&site.lab), repaired);
     assert_eq!(w1.sh(&format!("cat {CONFIG}")), original);
     assert_eq!(m2.sh(&format!("stat --format %a {KEY}")), "600");

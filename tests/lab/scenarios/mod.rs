@@ -15,40 +15,18 @@ use crate::harness::runner::Scenario;
 use crate::harness::site::Shape;
 
 /// For tests of the lab itself, which never run kpush.
-const LAB: Shape = Shape {
-    name: "lab",
-    hosts: &["m1", "w1"],
-    networks: Networks::PublicAndPrivate,
-    prepare: |_| {},
-};
+const LAB: Shape = Shape { name: "lab", hosts: &["m1", "w1"], networks: Networks::PublicAndPrivate, prepare: |_| {} };
 
-const BARE: Shape = Shape {
-    name: "bare",
-    hosts: &["m1", "w1", "w2"],
-    networks: Networks::One,
-    prepare: |_| {},
-};
+const BARE: Shape = Shape { name: "bare", hosts: &["m1", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
 
-const SOLO: Shape = Shape {
-    name: "solo",
-    hosts: &["m1"],
-    networks: Networks::One,
-    prepare: topology::bring_own_runtime_and_use_sudo,
-};
+const SOLO: Shape =
+    Shape { name: "solo", hosts: &["m1"], networks: Networks::One, prepare: topology::bring_own_runtime_and_use_sudo };
 
-const SPLIT: Shape = Shape {
-    name: "split",
-    hosts: &["m1", "w1", "w2"],
-    networks: Networks::PublicAndPrivate,
-    prepare: |_| {},
-};
+const SPLIT: Shape =
+    Shape { name: "split", hosts: &["m1", "w1", "w2"], networks: Networks::PublicAndPrivate, prepare: |_| {} };
 
-const HA: Shape = Shape {
-    name: "ha",
-    hosts: &["m1", "m2", "m3", "w1", "w2"],
-    networks: Networks::One,
-    prepare: |_| {},
-};
+const HA: Shape =
+    Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
 
 /// Names each scenario after its function.
 macro_rules! scenarios {

@@ -8,8 +8,7 @@ use crate::harness::snapshot::Snapshot;
 
 const GATE: Duration = Duration::from_secs(10);
 
-const WORKS: &str =
-    "echo {{ host.name }} {{ host.node_ip }} {{ cluster.name }} >/run/greeter\nexec sleep infinity";
+const WORKS: &str = "echo {{ host.name }} {{ host.node_ip }} {{ cluster.name }} >/run/greeter\nexec sleep infinity";
 
 /// Its last words are computed, so that they can only have come from the journal.
 const CRASHES: &str = "echo cannot open shelf $((6 * 7)) >&2\nexit 1";
@@ -47,22 +46,13 @@ timeout = "{}s"
         GATE.as_secs()
     );
     site.inventory.write("playbooks/welcome.toml", &playbook);
-    site.inventory
-        .write("templates/greeter.sh.j2", &format!("{script}\n"));
+    site.inventory.write("templates/greeter.sh.j2", &format!("{script}\n"));
 }
 
 #[track_caller]
 fn assert_greets(host: &Host) {
-    assert_eq!(
-        host.property("greeter", "SubState"),
-        "running",
-        "on {}",
-        host.name
-    );
-    assert_eq!(
-        host.sh("cat /run/greeter"),
-        format!("{} {} lab", host.name, host.node_ip)
-    );
+    assert_eq!(host.property("greeter", "SubState"), "running", "on {}", host.name);
+    assert_eq!(host.sh("cat /run/greeter"), format!("{} {} lab", host.name, host.node_ip));
 }
 
 pub fn only_runs_a_users_playbook(site: &Site) {
@@ -77,10 +67,7 @@ pub fn only_runs_a_users_playbook(site: &Site) {
     }
     let mut others = bare.visible_changes(&site.lab);
     others.retain(|change| change.starts_with("m1 ") || !change.contains("greeter"));
-    assert!(
-        others.is_empty(),
-        "the playbook did not ask for {others:#?}"
-    );
+    assert!(others.is_empty(), "the playbook did not ask for {others:#?}");
 
     let done = Snapshot::take(&site.lab);
     site.assert_converged("--only welcome");
@@ -93,22 +80,12 @@ pub fn a_crash_loop_fails_the_run(site: &Site) {
     let began = Instant::now();
     let outcome = site.kpush("up --only welcome").exits(1);
     // The allowance is for connecting, probing and reading the journal.
-    assert!(
-        began.elapsed() < GATE + Duration::from_secs(10),
-        "took {:?}",
-        began.elapsed()
-    );
+    assert!(began.elapsed() < GATE + Duration::from_secs(10), "took {:?}", began.elapsed());
 
     // Progress lines name these too, so only the error itself counts.
-    let error = outcome
-        .stderr
-        .find("error")
-        .map_or("", |start| &outcome.stderr[start..]);
+    let error = outcome.stderr.find("error").map_or("", |start| &outcome.stderr[start..]);
     for part in ["w2", "welcome", "greeter", LAST_WORDS] {
-        assert!(
-            error.contains(part),
-            "expected {part:?} in the error from {outcome}"
-        );
+        assert!(error.contains(part), "expected {part:?} in the error from {outcome}");
     }
     site.kpush("plan --exit-code --only welcome").exits(3);
 }
@@ -116,28 +93,16 @@ pub fn a_crash_loop_fails_the_run(site: &Site) {
 pub fn a_failed_restart_is_undone(site: &Site) {
     write_playbook(site, r#"pool = "web""#, WORKS);
     site.kpush("up --only welcome").exits(0);
-    let scripts = || {
-        site.lab
-            .workers()
-            .map(|host| host.sh("cat /etc/greeter.sh"))
-            .collect::<Vec<_>>()
-    };
+    let scripts = || site.lab.workers().map(|host| host.sh("cat /etc/greeter.sh")).collect::<Vec<_>>();
     let (good, serving) = (scripts(), Snapshot::take(&site.lab));
 
     write_playbook(site, r#"pool = "web""#, CRASHES);
     let outcome = site.kpush("up --yes --only welcome").exits(1);
-    assert!(
-        outcome.stderr.contains(LAST_WORDS),
-        "expected the journal from {outcome}"
-    );
+    assert!(outcome.stderr.contains(LAST_WORDS), "expected the journal from {outcome}");
 
     assert_eq!(scripts(), good);
     site.lab.workers().for_each(assert_greets);
     let mut restarted = serving.visible_changes(&site.lab);
     restarted.retain(|change| change.ends_with(" unit greeter"));
-    assert_eq!(
-        restarted.len(),
-        1,
-        "the rollout should stop at its first host: {restarted:?}"
-    );
+    assert_eq!(restarted.len(), 1, "the rollout should stop at its first host: {restarted:?}");
 }

@@ -16,18 +16,13 @@ struct File {
 
 /// The small files in the places where kpush and the kubelet keep things.
 fn files(host: &Host) -> Vec<File> {
-    let listing = host.sh(
-        r"find /etc/kubernetes /etc/systemd/system /var/lib/kpush /var/lib/kubelet -name pods -prune \
-          -o -type f -size -256k -printf '\0\0file\0%m %p\n' -exec cat {} \;",
-    );
+    let listing = host
+        .sh(r"find /etc/kubernetes /etc/systemd/system /var/lib/kpush /var/lib/kubelet -name pods -prune \
+          -o -type f -size -256k -printf '\0\0file\0%m %p\n' -exec cat {} \;");
     let parse = |entry: &str| {
         let (heading, content) = entry.split_once('\n').unwrap_or((entry, ""));
         let (mode, path) = heading.split_once(' ')?;
-        Some(File {
-            mode: mode.into(),
-            path: path.into(),
-            content: content.into(),
-        })
+        Some(File { mode: mode.into(), path: path.into(), content: content.into() })
     };
     listing.split("\0\0file\0").filter_map(parse).collect()
 }
@@ -37,9 +32,7 @@ fn files(host: &Host) -> Vec<File> {
 fn giveaways(content: &str) -> Vec<&str> {
     let bodies = content.split("-----BEGIN ").filter_map(|block| {
         let (label, rest) = block.split_once("-----")?;
-        label
-            .ends_with("PRIVATE KEY")
-            .then(|| rest.split("-----").next())?
+        label.ends_with("PRIVATE KEY").then(|| rest.split("-----").next())?
     });
     let lines = bodies.flat_map(base64_runs).filter(|run| run.len() >= 64);
     let values = ["client-key-data", "secret"]
@@ -51,8 +44,7 @@ fn giveaways(content: &str) -> Vec<&str> {
 }
 
 fn base64_runs(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c))
-        .filter(|run| !run.is_empty())
+    text.split(|c: char| !c.is_ascii_alphanumeric() && !"+/".contains(c)).filter(|run| !run.is_empty())
 }
 
 /// Every giveaway on the hosts, with the file that it is from.
@@ -61,11 +53,7 @@ fn harvest(site: &Site) -> BTreeMap<String, String> {
     for host in &site.lab.hosts {
         for file in files(host) {
             let origin = format!("{}:{}", host.name, file.path);
-            found.extend(
-                giveaways(&file.content)
-                    .into_iter()
-                    .map(|piece| (piece.to_owned(), origin.clone())),
-            );
+            found.extend(giveaways(&file.content).into_iter().map(|piece| (piece.to_owned(), origin.clone())));
         }
     }
     found
@@ -73,11 +61,8 @@ fn harvest(site: &Site) -> BTreeMap<String, String> {
 
 /// The files whose secrets are in this text.
 fn leaks<'a>(secrets: &'a BTreeMap<String, String>, text: &str) -> Vec<&'a str> {
-    let mut origins: Vec<_> = secrets
-        .iter()
-        .filter(|(piece, _)| text.contains(*piece))
-        .map(|(_, origin)| origin.as_str())
-        .collect();
+    let mut origins: Vec<_> =
+        secrets.iter().filter(|(piece, _)| text.contains(*piece)).map(|(_, origin)| origin.as_str()).collect();
     origins.sort_unstable();
     origins.dedup();
     origins
@@ -87,16 +72,8 @@ pub fn keys_are_private_and_authorities_stay_on_masters(site: &Site) {
     let m1 = site.lab.host("m1");
     let keys = AUTHORITY_KEYS.map(|name| m1.sh(&format!("cat /etc/kubernetes/pki/{name}")));
     for (index, key) in keys.iter().enumerate() {
-        assert!(
-            !giveaways(key).is_empty(),
-            "{} is not a PEM key",
-            AUTHORITY_KEYS[index]
-        );
-        assert!(
-            !keys[..index].contains(key),
-            "{} is used twice",
-            AUTHORITY_KEYS[index]
-        );
+        assert!(!giveaways(key).is_empty(), "{} is not a PEM key", AUTHORITY_KEYS[index]);
+        assert!(!keys[..index].contains(key), "{} is used twice", AUTHORITY_KEYS[index]);
     }
     let pieces: Vec<_> = keys.iter().flat_map(|key| giveaways(key)).collect();
 
@@ -107,22 +84,12 @@ pub fn keys_are_private_and_authorities_stay_on_masters(site: &Site) {
         for file in &holders {
             assert_eq!(file.mode, "600", "{}:{}", host.name, file.path);
         }
-        let has_authority = holders
-            .iter()
-            .any(|file| pieces.iter().any(|piece| file.content.contains(piece)));
-        assert_eq!(
-            has_authority,
-            host.is_master(),
-            "authority keys on {}",
-            host.name
-        );
+        let has_authority = holders.iter().any(|file| pieces.iter().any(|piece| file.content.contains(piece)));
+        assert_eq!(has_authority, host.is_master(), "authority keys on {}", host.name);
     }
 
     let mut search = limited(120, "grep");
-    search
-        .args(["-rlF", "-f", "-"])
-        .args([&site.home, &site.inventory.folder])
-        .stdin(input(&pieces.join("\n")));
+    search.args(["-rlF", "-f", "-"]).args([&site.home, &site.inventory.folder]).stdin(input(&pieces.join("\n")));
     Outcome::of("a search of the laptop for authority keys", &mut search).exits(1);
 }
 
@@ -134,25 +101,11 @@ pub fn no_secret_is_printed_or_logged(site: &Site) {
     let m3 = site.lab.host("m3");
     let mut secrets = harvest(site);
     let mut edited = files(m3);
-    edited.retain(|file| {
-        file.path.starts_with("/etc/kubernetes/") && !giveaways(&file.content).is_empty()
-    });
-    edited.retain(|file| {
-        !AUTHORITY_KEYS
-            .iter()
-            .any(|name| file.path.ends_with(&format!("/{name}")))
-    });
-    assert!(
-        edited
-            .iter()
-            .any(|file| file.content.contains("EncryptionConfiguration")),
-        "no encryption key found"
-    );
+    edited.retain(|file| file.path.starts_with("/etc/kubernetes/") && !giveaways(&file.content).is_empty());
+    edited.retain(|file| !AUTHORITY_KEYS.iter().any(|name| file.path.ends_with(&format!("/{name}"))));
+    assert!(edited.iter().any(|file| file.content.contains("EncryptionConfiguration")), "no encryption key found");
     for file in &edited {
-        m3.sh(&format!(
-            "cp {0} /run/unedited-$(systemd-escape {0}); sed -i '1i # edited by hand' {0}",
-            file.path
-        ));
+        m3.sh(&format!("cp {0} /run/unedited-$(systemd-escape {0}); sed -i '1i # edited by hand' {0}", file.path));
     }
     site.kpush("plan -v --exit-code").exits(3);
     site.kpush("plan -v --json").exits(0);
@@ -165,12 +118,7 @@ pub fn no_secret_is_printed_or_logged(site: &Site) {
 
     // And once through a real write.
     m3.sh("rm /etc/kubernetes/admin.conf");
-    for arguments in [
-        "up -v --yes",
-        "status -v",
-        "status --json",
-        "validate --json",
-    ] {
+    for arguments in ["up -v --yes", "status -v", "status --json", "validate --json"] {
         site.kpush(arguments).exits(0);
     }
     assert!(m3.exists("/etc/kubernetes/admin.conf"));
@@ -182,15 +130,8 @@ pub fn no_secret_is_printed_or_logged(site: &Site) {
         assert!(leaked.is_empty(), "`{}` printed {leaked:?}", run.label);
     }
     for host in &site.lab.hosts {
-        let leaked = leaks(
-            &secrets,
-            &host.sh("journalctl --all --output cat; ps -eww -o args"),
-        );
-        assert!(
-            leaked.is_empty(),
-            "the journal or a command line on {} holds {leaked:?}",
-            host.name
-        );
+        let leaked = leaks(&secrets, &host.sh("journalctl --all --output cat; ps -eww -o args"));
+        assert!(leaked.is_empty(), "the journal or a command line on {} holds {leaked:?}", host.name);
     }
     site.assert_converged("");
 }
@@ -199,9 +140,7 @@ pub fn no_secret_is_printed_or_logged(site: &Site) {
 fn the_search_finds_a_planted_key(site: &Site) {
     const KEY: &str = "/etc/kubernetes/planted.key";
     let w1 = site.lab.host("w1");
-    let body = w1.sh(&format!(
-        "ssh-keygen -q -t ecdsa -m PKCS8 -N '' -f {KEY}; grep -v ^- {KEY}"
-    ));
+    let body = w1.sh(&format!("ssh-keygen -q -t ecdsa -m PKCS8 -N '' -f {KEY}; grep -v ^- {KEY}"));
     w1.write("/etc/planted", "harmless\n");
     site.inventory.write(
         "playbooks/planted.toml",
@@ -211,11 +150,7 @@ fn the_search_finds_a_planted_key(site: &Site) {
         ),
     );
     let printed = site.kpush("plan --only planted").exits(0);
-    assert_eq!(
-        leaks(&harvest(site), &printed.to_string()),
-        [format!("w1:{KEY}")],
-        "in {printed}"
-    );
+    assert_eq!(leaks(&harvest(site), &printed.to_string()), [format!("w1:{KEY}")], "in {printed}");
     site.inventory.remove("playbooks/planted.toml");
     w1.sh(&format!("rm /etc/planted {KEY} {KEY}.pub"));
 }

@@ -17,22 +17,10 @@ pub fn kubelets_refuse_anonymous_clients(site: &Site) {
     let client = site.lab.host("w2");
     for host in &site.lab.hosts {
         let curl = format!("curl -sS --cacert {PKI}/ca.crt -o /dev/null -w '%{{http_code}}'");
-        assert_eq!(
-            client.sh(&format!("{curl} https://{}:10250/pods", host.node_ip)),
-            "401",
-            "on {}",
-            host.name
-        );
-        assert_eq!(
-            host.sh("ss -Hltn sport = 10255"),
-            "",
-            "the read-only port of {}",
-            host.name
-        );
+        assert_eq!(client.sh(&format!("{curl} https://{}:10250/pods", host.node_ip)), "401", "on {}", host.name);
+        assert_eq!(host.sh("ss -Hltn sport = 10255"), "", "the read-only port of {}", host.name);
 
-        let pods = site
-            .kubectl()
-            .attempt(&format!("get --raw /api/v1/nodes/{}/proxy/pods", host.name));
+        let pods = site.kubectl().attempt(&format!("get --raw /api/v1/nodes/{}/proxy/pods", host.name));
         assert_eq!(pods.exits(0).json()["kind"], "PodList");
     }
 }
@@ -42,25 +30,16 @@ pub fn etcd_refuses_clients_without_its_certificates(site: &Site) {
         for (port, identity) in [(2379, "etcd/healthcheck-client"), (2380, "etcd/peer")] {
             let url = format!("https://{}:{port}/version", master.node_ip);
             let ask = |flags: &str| {
-                master.attempt(&format!(
-                    "cd {PKI} && curl -sS --http1.1 --cacert etcd/ca.crt {flags} {url}"
-                ))
+                master.attempt(&format!("cd {PKI} && curl -sS --http1.1 --cacert etcd/ca.crt {flags} {url}"))
             };
             let as_holder_of = |name: &str| {
-                assert!(
-                    master.exists(&format!("{PKI}/{name}.key")),
-                    "{} has no {name}",
-                    master.name
-                );
+                assert!(master.exists(&format!("{PKI}/{name}.key")), "{} has no {name}", master.name);
                 ask(&format!("--cert {name}.crt --key {name}.key"))
             };
             assert!(as_holder_of(identity).text().contains("etcdserver"));
             // The second is a good client certificate, but from Kubernetes' authority.
             for refused in [ask(""), as_holder_of("apiserver-kubelet-client")] {
-                assert!(
-                    refused.code != Some(0) && refused.stdout.is_empty(),
-                    "expected a refusal from {refused}"
-                );
+                assert!(refused.code != Some(0) && refused.stdout.is_empty(), "expected a refusal from {refused}");
             }
         }
     }
@@ -70,32 +49,19 @@ pub fn secrets_are_encrypted_in_etcd(site: &Site) {
     const MARKER: &str = "plain-as-a-pikestaff";
     let kubectl = site.kubectl();
     for kind in ["secret generic", "configmap"] {
-        kubectl
-            .attempt(&format!(
-                "create -n default {kind} marked --from-literal word={MARKER}"
-            ))
-            .exits(0);
+        kubectl.attempt(&format!("create -n default {kind} marked --from-literal word={MARKER}")).exits(0);
     }
     let stored = |kind: &str| {
-        etcdctl(
-            site.lab.host("m1"),
-            &format!("get --print-value-only /registry/{kind}/default/marked"),
-        )
-        .text()
+        etcdctl(site.lab.host("m1"), &format!("get --print-value-only /registry/{kind}/default/marked")).text()
     };
     assert!(stored("configmaps").contains(MARKER));
     let secret = stored("secrets");
-    assert!(
-        secret.starts_with("k8s:enc:") && !secret.contains(MARKER),
-        "{secret:?}"
-    );
+    assert!(secret.starts_with("k8s:enc:") && !secret.contains(MARKER), "{secret:?}");
 
     // Every API server has the key.
     for master in site.lab.masters() {
         let read = "get -n default secret marked -o go-template={{.data.word|base64decode}}";
         assert_eq!(site.kubectl().through(master).attempt(read).text(), MARKER);
     }
-    kubectl
-        .attempt("delete -n default secret,configmap marked")
-        .exits(0);
+    kubectl.attempt("delete -n default secret,configmap marked").exits(0);
 }

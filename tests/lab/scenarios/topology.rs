@@ -19,64 +19,29 @@ pub fn every_host_is_a_ready_node(site: &Site) {
 
     let mut ranges = BTreeSet::new();
     for host in &site.lab.hosts {
-        let ready =
-            |report: &serde_json::Value| report["name"] == *host.name && report["ready"] == true;
-        assert!(
-            reports.iter().any(ready),
-            "{} is not ready in {status}",
-            host.name
-        );
+        let ready = |report: &serde_json::Value| report["name"] == *host.name && report["ready"] == true;
+        assert!(reports.iter().any(ready), "{} is not ready in {status}", host.name);
 
-        let node = site
-            .kubectl()
-            .get(&format!("node {}", host.name))
-            .expect("a Node");
+        let node = site.kubectl().get(&format!("node {}", host.name)).expect("a Node");
         assert_eq!(text(&node, "/status/nodeInfo/kubeletVersion"), version);
-        let tainted = node["spec"]["taints"]
-            .as_array()
-            .is_some_and(|taints| taints.contains(&taint));
-        assert_eq!(
-            tainted,
-            host.is_master(),
-            "the taints of {}: {}",
-            host.name,
-            node["spec"]
-        );
-        assert_eq!(
-            host.property("etcd", "ActiveState") == "active",
-            host.is_master(),
-            "etcd on {}",
-            host.name
-        );
+        let tainted = node["spec"]["taints"].as_array().is_some_and(|taints| taints.contains(&taint));
+        assert_eq!(tainted, host.is_master(), "the taints of {}: {}", host.name, node["spec"]);
+        assert_eq!(host.property("etcd", "ActiveState") == "active", host.is_master(), "etcd on {}", host.name);
 
-        let range =
-            host.sh(r#"grep -oE '"[0-9.]+/24"' /etc/cni/net.d/10-kpush.conflist | sort -u"#);
-        assert!(
-            ranges.insert(range),
-            "{} shares its pod range, among {ranges:?}",
-            host.name
-        );
+        let range = host.sh(r#"grep -oE '"[0-9.]+/24"' /etc/cni/net.d/10-kpush.conflist | sort -u"#);
+        assert!(ranges.insert(range), "{} shares its pod range, among {ranges:?}", host.name);
     }
     let members = super::security::etcdctl(site.lab.host("m1"), "member list").text();
-    assert_eq!(
-        members.matches(", started, ").count(),
-        site.lab.masters().count(),
-        "{members}"
-    );
+    assert_eq!(members.matches(", started, ").count(), site.lab.masters().count(), "{members}");
 }
 
 /// Has kpush install containerd and runc, as a user who is not root.
 pub fn bring_own_runtime_and_use_sudo(site: &Site) {
     let host = &site.lab.hosts[0];
     for name in ["containerd", "runc"] {
-        let version = host.sh(&format!(
-            "dpkg-query --show --showformat '${{Version}}' {name} | grep -oE '^[0-9.]+'"
-        ));
+        let version = host.sh(&format!("dpkg-query --show --showformat '${{Version}}' {name} | grep -oE '^[0-9.]+'"));
         let path = program(name, "debian");
-        site.inventory.set(
-            &format!("artifacts.{name}"),
-            &format!("{{ version = {version:?}, path = {path:?} }}"),
-        );
+        site.inventory.set(&format!("artifacts.{name}"), &format!("{{ version = {version:?}, path = {path:?} }}"));
     }
     // The host must have nothing to fall back on.
     host.sh("dpkg --purge docker.io containerd runc; rm /usr/libexec/runc");
@@ -89,25 +54,13 @@ pub fn bring_own_runtime_and_use_sudo(site: &Site) {
 pub fn the_runtime_is_the_one_kpush_installed(site: &Site) {
     let host = &site.lab.hosts[0];
     let process = host.property("containerd", "MainPID");
-    for (name, installed) in [
-        ("containerd", format!("/proc/{process}/exe")),
-        ("runc", "/usr/local/bin/runc".into()),
-    ] {
+    for (name, installed) in [("containerd", format!("/proc/{process}/exe")), ("runc", "/usr/local/bin/runc".into())] {
         let source = program(name, "debian").join(name);
-        let expected = site
-            .lab
-            .call("run", &["sha256sum", &source.to_string_lossy()]);
-        assert_eq!(
-            host.sh(&format!("sha256sum {installed}"))[..64],
-            expected[..64],
-            "{name}"
-        );
+        let expected = site.lab.call("run", &["sha256sum", &source.to_string_lossy()]);
+        assert_eq!(host.sh(&format!("sha256sum {installed}"))[..64], expected[..64], "{name}");
     }
     let sudo = host.sh("journalctl --quiet --identifier sudo --output cat");
-    assert!(
-        sudo.contains("ops :"),
-        "kpush did not come in as ops: {sudo}"
-    );
+    assert!(sudo.contains("ops :"), "kpush did not come in as ops: {sudo}");
 }
 
 pub fn only_ssh_and_the_api_are_public(site: &Site) {
@@ -116,48 +69,23 @@ pub fn only_ssh_and_the_api_are_public(site: &Site) {
         let public: BTreeSet<_> = sockets
             .lines()
             .filter_map(|line| line.split_whitespace().nth(4)?.rsplit_once(':'))
-            .filter(|(address, _)| {
-                !address.starts_with("127.") && *address != "[::1]" && *address != host.node_ip
-            })
+            .filter(|(address, _)| !address.starts_with("127.") && *address != "[::1]" && *address != host.node_ip)
             .map(|(_, port)| port.to_owned())
             .collect();
-        let expected = if host.is_master() {
-            set(["22", "6443"])
-        } else {
-            set(["22"])
-        };
+        let expected = if host.is_master() { set(["22", "6443"]) } else { set(["22"]) };
         assert_eq!(public, expected, "on {}:\n{sockets}", host.name);
 
-        let node = site
-            .kubectl()
-            .get(&format!("node {}", host.name))
-            .expect("a Node");
+        let node = site.kubectl().get(&format!("node {}", host.name)).expect("a Node");
         let addresses = node["status"]["addresses"].as_array().expect("addresses");
-        let internal = addresses
-            .iter()
-            .filter(|address| address["type"] == "InternalIP");
-        assert_eq!(
-            internal
-                .map(|address| text(address, "/address"))
-                .collect::<Vec<_>>(),
-            [&host.node_ip]
-        );
+        let internal = addresses.iter().filter(|address| address["type"] == "InternalIP");
+        assert_eq!(internal.map(|address| text(address, "/address")).collect::<Vec<_>>(), [&host.node_ip]);
     }
 
     // The certificate covers both of a master's addresses.
     let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
+    assert_eq!(site.kubectl().through(m1).attempt("get --raw /readyz").text(), "ok");
     assert_eq!(
-        site.kubectl()
-            .through(m1)
-            .attempt("get --raw /readyz")
-            .text(),
-        "ok"
-    );
-    assert_eq!(
-        w1.sh(&format!(
-            "curl -sSf --cacert /etc/kubernetes/pki/ca.crt https://{}:6443/readyz",
-            m1.node_ip
-        )),
+        w1.sh(&format!("curl -sSf --cacert /etc/kubernetes/pki/ca.crt https://{}:6443/readyz", m1.node_ip)),
         "ok"
     );
 }

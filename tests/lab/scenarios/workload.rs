@@ -8,8 +8,7 @@ use crate::harness::wait;
 
 /// The spec of a pod that logs a greeting and serves its own name on port 8080.
 pub fn web_server(site: &Site) -> Value {
-    let script =
-        "hostname >/tmp/index.html; echo hello from $HOSTNAME; exec httpd -f -p 8080 -h /tmp";
+    let script = "hostname >/tmp/index.html; echo hello from $HOSTNAME; exec httpd -f -p 8080 -h /tmp";
     json!({
         "terminationGracePeriodSeconds": 1,
         "containers": [{
@@ -36,54 +35,35 @@ pub fn exercise(site: &Site, namespace: &str) {
     };
     let names = ["left", "right"];
 
-    kubectl.apply(
-        &json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": namespace } }),
-    );
+    kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": namespace } }));
     for (name, node) in names.iter().zip(nodes) {
         let metadata = json!({ "name": name, "namespace": namespace, "labels": { "app": name } });
         let mut spec = web_server(site);
         spec["nodeSelector"] = json!({ "kubernetes.io/hostname": node.name });
-        kubectl.apply(
-            &json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }),
-        );
+        kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec }));
         // Not the pod's own name, which its /etc/hosts would answer for.
         let metadata = json!({ "name": format!("to-{name}"), "namespace": namespace });
-        let spec =
-            json!({ "selector": { "app": name }, "ports": [{ "port": 80, "targetPort": 8080 }] });
-        kubectl.apply(
-            &json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec }),
-        );
+        let spec = json!({ "selector": { "app": name }, "ports": [{ "port": 80, "targetPort": 8080 }] });
+        kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": spec }));
     }
     let pods = kubectl.await_pods(&format!("-n {namespace}"));
     let placed: Vec<_> = pods.iter().map(|pod| text(pod, "/spec/nodeName")).collect();
     assert_eq!(placed, nodes.map(|node| node.name.as_str()));
 
     for client in names {
-        assert_eq!(
-            kubectl
-                .attempt(&format!("logs -n {namespace} {client}"))
-                .text(),
-            format!("hello from {client}")
-        );
-        let exec =
-            |command: &str| kubectl.attempt(&format!("exec -n {namespace} {client} -- {command}"));
+        assert_eq!(kubectl.attempt(&format!("logs -n {namespace} {client}")).text(), format!("hello from {client}"));
+        let exec = |command: &str| kubectl.attempt(&format!("exec -n {namespace} {client} -- {command}"));
         assert_eq!(exec("hostname").text(), client);
         // A pod's own Service is among these: that takes hairpin traffic.
         for pod in &pods {
             let server = text(pod, "/metadata/name");
             let by_address = format!("{}:8080", text(pod, "/status/podIP"));
-            for place in [
-                by_address,
-                format!("to-{server}.{namespace}.svc.cluster.local"),
-                format!("to-{server}"),
-            ] {
+            for place in [by_address, format!("to-{server}.{namespace}.svc.cluster.local"), format!("to-{server}")] {
                 wait::until_equal(&format!("{client} reaches {place}"), server, || {
                     exec(&format!("timeout 5 wget -qO- http://{place}/")).result()
                 });
             }
         }
     }
-    kubectl
-        .attempt(&format!("delete namespace {namespace} --wait=false"))
-        .exits(0);
+    kubectl.attempt(&format!("delete namespace {namespace} --wait=false")).exits(0);
 }

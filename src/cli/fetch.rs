@@ -1,0 +1,52 @@
+//! `kpush fetch`
+
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt as _;
+use std::path::PathBuf;
+
+use clap::Args;
+use serde_json::json;
+
+use super::{Outcome, unwritable};
+use crate::converge::Project;
+use crate::converge::fetch::{Fetched, fetch};
+use crate::error::Result;
+use crate::names::Arch;
+use crate::ui::Ui;
+
+#[derive(Args)]
+pub struct Fetch {
+    /// The hosts' architectures: amd64, arm64 or both
+    #[arg(long, value_delimiter = ',', default_value = "amd64")]
+    arch: Vec<Arch>,
+    /// Also copy each program to DIR/<arch>/<artifact>/
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    /// Forget this artifact's pins, and pin what its source has now
+    #[arg(long, value_delimiter = ',', value_name = "ARTIFACT")]
+    repin: Vec<String>,
+}
+
+impl Fetch {
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let mut files = fetch(project, &self.arch.iter().copied().collect(), &self.repin, &ui.events).await?;
+        for file in &mut files {
+            let Some(out) = &self.out else { break };
+            let folder = out.join(file.arch.to_string()).join(&file.artifact);
+            let copy = folder.join(&file.file);
+            // By way of another name: the source may be the very file that is written.
+            let write = || {
+                fs::create_dir_all(&folder)?;
+                let new = tempfile::NamedTempFile::new_in(&folder)?;
+                fs::copy(&file.path, new.path())?;
+                fs::set_permissions(new.path(), Permissions::from_mode(0o755))?;
+                new.persist(&copy).map(drop).map_err(|error| error.error)
+            };
+            write().map_err(|error| unwritable(&copy, &error))?;
+            file.path = copy;
+        }
+        let line = |file: &Fetched| format!("{}  {}/{}/{}\n", file.sha256, file.arch, file.artifact, file.file);
+        ui.result(&json!({ "files": files }), || files.iter().map(line).collect())?;
+        Ok(Outcome::Done)
+    }
+}

@@ -1,0 +1,83 @@
+//! The flags that several commands share.
+
+use clap::Args;
+
+use crate::converge::Options;
+use crate::plan::{Drain, Eviction, Scope};
+use crate::settle::Consent;
+
+#[derive(Args)]
+pub struct Selection {
+    /// Only these hosts or pools; `masters` names all masters
+    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
+    limit: Vec<String>,
+    /// Only these playbooks or phases
+    #[arg(long, value_delimiter = ',', value_name = "PLAYBOOK-OR-PHASE")]
+    only: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Drains")]
+pub struct Draining {
+    /// Leave pods running on a node while its programs are replaced
+    #[arg(long, conflicts_with_all = ["delete_unmanaged_pods", "delete_emptydir_data", "override_budgets"])]
+    no_drain: bool,
+    /// Let a drain delete pods that nothing would make again
+    #[arg(long)]
+    delete_unmanaged_pods: bool,
+    /// Let a drain delete pods' emptyDir data
+    #[arg(long)]
+    delete_emptydir_data: bool,
+    /// Let a drain delete pods whose disruption budget can never allow an eviction
+    #[arg(long)]
+    override_budgets: bool,
+}
+
+/// What `plan` and `up` both take, so that one shows what the other does.
+#[derive(Args)]
+pub struct Converging {
+    #[command(flatten)]
+    selection: Selection,
+    /// Go back to an earlier version than the cluster has
+    #[arg(long)]
+    allow_downgrade: bool,
+    /// Remove from the hosts a playbook that is no longer in playbooks/
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    drop_playbook: Vec<String>,
+    #[command(flatten)]
+    draining: Draining,
+}
+
+impl Selection {
+    pub fn scope(&self) -> Scope {
+        let words = |given: &[String]| given.iter().map(|word| word.trim().to_lowercase()).collect();
+        Scope { limit: words(&self.limit), only: words(&self.only) }
+    }
+}
+
+impl Draining {
+    pub fn drain(&self) -> Drain {
+        if self.no_drain {
+            return Drain::Skip;
+        }
+        Drain::Evict(Eviction {
+            unmanaged_pods: self.delete_unmanaged_pods,
+            empty_dirs: self.delete_emptydir_data,
+            stuck_budgets: self.override_budgets,
+        })
+    }
+}
+
+impl Converging {
+    pub fn options(&self) -> Options {
+        Options {
+            scope: self.selection.scope(),
+            consent: Consent {
+                downgrade: self.allow_downgrade.into(),
+                dropped_playbooks: self.drop_playbook.iter().cloned().collect(),
+            },
+            drain: self.draining.drain(),
+            ..Options::default()
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! `kpush init`
+
+use std::fs::File;
+use std::io::{ErrorKind, Write as _};
+use std::path::Path;
+
+use clap::Args;
+use semver::Version;
+use serde_json::json;
+
+use super::{Outcome, unwritable};
+use crate::error::{Error, Result};
+use crate::inventory;
+use crate::playbook::release::{Release, SUGGESTED};
+use crate::ui::Ui;
+
+#[derive(Args)]
+pub struct Init {
+    /// The cluster's name
+    #[arg(long, default_value = "kubernetes")]
+    name: String,
+    /// The Kubernetes release
+    #[arg(long, default_value_t = SUGGESTED, value_parser = inventory::parse_version, value_name = "VERSION")]
+    kubernetes: Version,
+    /// A master; give one, three or five
+    #[arg(long, value_delimiter = ',', value_name = "[NAME=]ADDRESS")]
+    master: Vec<String>,
+    /// A worker; with none, the masters run pods
+    #[arg(long, value_delimiter = ',', value_name = "[NAME=]ADDRESS", requires = "master")]
+    worker: Vec<String>,
+}
+
+impl Init {
+    pub fn run(self, file: &Path, ui: &Ui) -> Result<Outcome> {
+        Release::check(&self.kubernetes)?;
+        let text = inventory::starter(&self.name, &self.kubernetes, &self.master, &self.worker);
+        inventory::parse(text.as_bytes(), "the new inventory")?;
+        File::create_new(file).and_then(|mut new| new.write_all(text.as_bytes())).map_err(|error| {
+            match error.kind() {
+                ErrorKind::AlreadyExists => Error::failed(format!("{} exists already", file.display()))
+                    .help("choose another file with --inventory"),
+                _ => unwritable(file, &error),
+            }
+        })?;
+        let next = if self.master.is_empty() { "Put your hosts in it, then run" } else { "Run" };
+        ui.result(&json!({ "inventory": file }), || {
+            format!("Wrote {}. {next} `kpush plan` or `kpush up`.\n", file.display())
+        })?;
+        Ok(Outcome::Done)
+    }
+}

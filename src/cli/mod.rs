@@ -1,0 +1,136 @@
+//! The command line: a file for each command, and wiring only.
+
+mod fetch;
+mod flags;
+mod init;
+mod kubeconfig;
+mod plan;
+mod render;
+mod rollback;
+mod status;
+mod up;
+mod upgrade;
+mod validate;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+
+use clap::{Args, Parser, Subcommand};
+
+use crate::converge::Project;
+use crate::error::{Error, Kind, Result};
+use crate::execute::Remote;
+use crate::ui::{Detail, Format, Ui};
+
+/// Turns Linux hosts that answer SSH into a Kubernetes cluster, and keeps them that way.
+#[derive(Parser)]
+#[command(
+    name = "kpush",
+    version,
+    after_help = "Exit status: 0 done, 1 failed or refused, 2 bad usage or inventory, 3 changes pending, 4 done but degraded."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: Global,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+struct Global {
+    /// The inventory
+    #[arg(short, long, global = true, env = "KPUSH_INVENTORY", default_value = "kpush.toml", value_name = "FILE")]
+    inventory: PathBuf,
+    /// Print the result as JSON, and progress as JSON lines on standard error
+    #[arg(long, global = true)]
+    json: bool,
+    /// Disrupt a live cluster without asking
+    #[arg(short, long, global = true)]
+    yes: bool,
+    /// Show every step, kpush's bookkeeping too
+    #[arg(short, long, global = true, action = clap::ArgAction::Count)]
+    verbose: u8,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Write a commented inventory
+    Init(init::Init),
+    /// Check the inventory, playbooks and templates, offline
+    Validate,
+    /// Write each host's files into a folder, offline, with placeholders for secrets
+    Render(render::Render),
+    /// Download, check and pin the artifacts, without touching a host
+    Fetch(fetch::Fetch),
+    /// Show what `up` would do, and change nothing on any host
+    Plan(plan::Plan),
+    /// Make the hosts match the inventory
+    Up(up::Up),
+    /// Print an administrator's kubeconfig
+    Kubeconfig(kubeconfig::Kubeconfig),
+    /// Show what runs where
+    Status(status::Status),
+    /// Roll a new version of a component out, behind a canary
+    Upgrade(upgrade::Upgrade),
+    /// Roll a component back to its previous version, with no download
+    Rollback(rollback::Rollback),
+}
+
+/// The statuses of a command that did not fail.
+#[derive(Clone, Copy)]
+enum Outcome {
+    Done = 0,
+    Pending = 3,
+    Degraded = 4,
+}
+
+/// Runs the command that the process was started with.
+pub fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    let ui = Ui::new(
+        if global.json { Format::Json } else { Format::Text },
+        if global.verbose > 0 { Detail::Verbose } else { Detail::Normal },
+    );
+    let outcome = tokio::runtime::Runtime::new()
+        .map_err(|error| Error::failed(format!("cannot start: {error}")))
+        .and_then(|runtime| {
+            let outcome = runtime.block_on(command.run(&global, &ui));
+            // A name lookup that nobody waits for any more must not hold up the exit.
+            runtime.shutdown_background();
+            outcome
+        });
+    ExitCode::from(match outcome {
+        Ok(outcome) => outcome as u8,
+        Err(error) => {
+            ui.error(&error);
+            if error.kind == Kind::Input { 2 } else { 1 }
+        }
+    })
+}
+
+impl Command {
+    async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let project = || Project::load(&global.inventory);
+        match self {
+            Self::Init(command) => command.run(&global.inventory, ui),
+            Self::Validate => validate::run(&project()?, ui),
+            Self::Render(command) => command.run(&project()?, ui),
+            Self::Fetch(command) => command.run(&project()?, ui).await,
+            Self::Plan(command) => command.run(&project()?, ui).await,
+            Self::Up(command) => command.run(&project()?, global, ui).await,
+            Self::Kubeconfig(command) => command.run(&project()?, ui).await,
+            Self::Status(command) => command.run(&project()?, ui).await,
+            Self::Upgrade(command) => command.run(&project()?, global, ui).await,
+            Self::Rollback(command) => command.run(&project()?, global, ui).await,
+        }
+    }
+}
+
+async fn connect(project: &Project, ui: &Ui) -> Remote {
+    Remote::connect(&project.inventory, project.folder.clone(), ui.prompter(), &ui.events).await
+}
+
+fn unwritable(path: &std::path::Path, error: &std::io::Error) -> Error {
+    Error::failed(format!("cannot write {}: {error}", path.display()))
+}

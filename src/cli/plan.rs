@@ -1,0 +1,36 @@
+//! `kpush plan`
+
+use clap::Args;
+use time::OffsetDateTime;
+
+use super::flags::Converging;
+use super::{Outcome, connect, up};
+use crate::converge::{self, Commands, Project};
+use crate::error::Result;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Plan {
+    /// Exit with status 3 when there is something to change
+    #[arg(long)]
+    exit_code: bool,
+    /// Do not run the checks of your playbooks' commands, and plan none of those commands
+    #[arg(long)]
+    no_checks: bool,
+    #[command(flatten)]
+    converging: Converging,
+}
+
+impl Plan {
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let mut options = self.converging.options();
+        if self.no_checks {
+            options.commands = Commands::Skip;
+        }
+        let fleet = connect(project, ui).await;
+        let prepared = converge::prepare(project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?;
+        let outcome = up::warn(&prepared, ui);
+        ui.result(&prepared.plan.view(), || ui::plan::text(&prepared.plan, ui.detail))?;
+        Ok(if self.exit_code && !prepared.plan.is_empty() { Outcome::Pending } else { outcome })
+    }
+}

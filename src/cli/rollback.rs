@@ -1,0 +1,29 @@
+//! `kpush rollback`
+
+use clap::Args;
+
+use super::flags::Draining;
+use super::upgrade::roll;
+use super::{Global, Outcome, connect};
+use crate::converge::{Project, upgrade};
+use crate::error::Result;
+use crate::ui::Ui;
+
+#[derive(Args)]
+pub struct Rollback {
+    /// criproxy, kubernetes, etcd, containerd, cri-dockerd, or any other artifact
+    component: String,
+    #[command(flatten)]
+    draining: Draining,
+}
+
+impl Rollback {
+    pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let component = self.component.to_lowercase();
+        let only = upgrade::playbooks(project, &component)?;
+        let fleet = connect(project, ui).await;
+        let (edited, mut options) = upgrade::rollback(project, &fleet, &component, &ui.events).await?;
+        (options.scope.only, options.drain) = (only, self.draining.drain());
+        roll(&edited, &fleet, &component, &options, global, ui).await
+    }
+}

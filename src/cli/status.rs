@@ -1,0 +1,24 @@
+//! `kpush status`
+
+use clap::Args;
+
+use super::flags::Selection;
+use super::{Outcome, connect};
+use crate::converge::Project;
+use crate::converge::status::status;
+use crate::error::Result;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Status {
+    #[command(flatten)]
+    selection: Selection,
+}
+
+impl Status {
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let status = status(project, &connect(project, ui).await, &self.selection.scope(), &ui.events).await?;
+        ui.result(&status, || ui::status::text(&status))?;
+        Ok(if status.healthy { Outcome::Done } else { Outcome::Degraded })
+    }
+}

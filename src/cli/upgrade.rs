@@ -1,0 +1,95 @@
+//! `kpush upgrade`
+
+use std::path::{self, Path};
+
+use clap::Args;
+use semver::Version;
+use time::OffsetDateTime;
+
+use super::flags::Draining;
+use super::{Global, Outcome, connect, up};
+use crate::converge::{self, Options, Project, status, upgrade};
+use crate::error::{Error, Result};
+use crate::execute::Remote;
+use crate::inventory::{self, Source};
+use crate::plan::Scope;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Upgrade {
+    /// criproxy, kubernetes, etcd, containerd, cri-dockerd, or any other artifact
+    component: String,
+    /// The new version
+    #[arg(long, value_parser = inventory::parse_version, value_name = "VERSION")]
+    to: Version,
+    /// A path, a URL, `image:REFERENCE` or `upstream`; by default the inventory's source
+    #[arg(long, value_name = "SOURCE")]
+    from: Option<String>,
+    /// Only these hosts or pools; `masters` names all masters
+    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
+    limit: Vec<String>,
+    /// Go back to an earlier version than the cluster has
+    #[arg(long)]
+    allow_downgrade: bool,
+    #[command(flatten)]
+    draining: Draining,
+}
+
+/// A path is typed from the working folder, and saved from the inventory's.
+fn source(text: &str, folder: &Path) -> Result<Source> {
+    if text == "upstream" {
+        Ok(Source::Upstream)
+    } else if let Some(reference) = text.strip_prefix("image:") {
+        Ok(Source::Image(reference.to_owned()))
+    } else if text.contains("://") {
+        Ok(Source::Url(text.to_owned()))
+    } else {
+        let (path, folder) = path::absolute(text)
+            .and_then(|path| Ok((path, path::absolute(folder)?)))
+            .map_err(|error| Error::input(format!("--from: {error}")))?;
+        Ok(Source::Path(path.strip_prefix(folder).unwrap_or(&path).to_owned()))
+    }
+}
+
+impl Upgrade {
+    pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let component = self.component.to_lowercase();
+        let mut options = Options { drain: self.draining.drain(), ..Options::default() };
+        options.scope.only = upgrade::playbooks(project, &component)?;
+        options.scope.limit = self.limit.iter().map(|word| word.to_lowercase()).collect();
+        options.consent.downgrade = self.allow_downgrade.into();
+        let source = self.from.map(|text| source(&text, &project.folder)).transpose()?;
+        let edited = project.with_version(&component, &self.to, source.as_ref())?;
+        roll(&edited, &connect(project, ui).await, &component, &options, global, ui).await
+    }
+}
+
+/// Runs an upgrade or a rollback. When it fails, says which hosts run which version and what to do next.
+pub async fn roll(
+    project: &Project,
+    fleet: &Remote,
+    component: &str,
+    options: &Options,
+    global: &Global,
+    ui: &Ui,
+) -> Result<Outcome> {
+    let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await?;
+    let outcome = up::approve(&prepared, global, ui)?;
+    let Err(mut error) = up::carry_out(&prepared, project, fleet, ui).await else {
+        return Ok(outcome);
+    };
+    let everywhere = Scope { only: options.scope.only.clone(), ..Scope::default() };
+    if let Ok(status) = status::status(project, fleet, &everywhere, &ui.events).await {
+        let last = error.last_mut();
+        last.evidence.extend(ui::status::spread(component, &status::spread(&status.hosts, component)));
+        last.help = Some(match (status.rollouts.contains_key(component), status.versions.get(component)) {
+            (false, Some(version)) => {
+                format!("the cluster is on {component} {version}; remove the cause, then run the command again")
+            }
+            _ => format!(
+                "remove the cause and run the command again to finish, or go back with `kpush rollback {component}`"
+            ),
+        });
+    }
+    Err(error)
+}

@@ -1,0 +1,177 @@
+//! The values that templates see. No secret is among them.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use minijinja::Value;
+use minijinja::value::Serde;
+use serde_json::json;
+
+use super::Inputs;
+use super::flags::PROTECTED;
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Inventory, Role, Runtime};
+use crate::observe::Facts;
+use crate::playbook::release::Release;
+use crate::playbook::{Playbook, supplied};
+use crate::settle::Member;
+
+/// The names that only a run with the cluster's record can fill.
+pub const CLUSTER_VALUES: [&str; 2] = ["pod_ranges", "images"];
+
+pub type Context = BTreeMap<&'static str, Value>;
+
+/// Where a host's services reach the API.
+pub fn api_server(inventory: &Inventory) -> String {
+    match &inventory.cluster.api_endpoint {
+        Some(endpoint) => format!("https://{}:{}", endpoint.host, endpoint.port),
+        None => "https://127.0.0.1:6444".to_owned(),
+    }
+}
+
+fn kubelet_setting<'a>(host: &'a Host, key: &str) -> Option<&'a serde_json::Value> {
+    host.components.get("kubelet")?.config.get(key)
+}
+
+/// An operator who lets the kubelet run with swap means to keep it.
+pub fn swap_off(host: &Host) -> bool {
+    kubelet_setting(host, "failSwapOn") != Some(&json!(false))
+}
+
+/// Refuses flags and settings that kpush itself depends on.
+pub fn check_components(inventory: &Inventory) -> Result<()> {
+    let mut taken = BTreeSet::new();
+    for (name, component) in inventory.hosts.iter().flat_map(|host| &host.components) {
+        let keys = component.flags.keys().chain(component.config.keys());
+        taken.extend(keys.map(|key| (name.as_str(), key.as_str())).filter(|pair| PROTECTED.contains(pair)));
+    }
+    Error::all(taken.into_iter().map(|(name, key)| {
+        Error::input(format!("[components.{name}] sets `{key}`, which kpush depends on to run the cluster"))
+            .help("remove it")
+    }))
+}
+
+fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Context {
+    pairs.into_iter().map(|(name, value)| (name, Value::from(Serde(&value)))).collect()
+}
+
+pub fn shared(inputs: &Inputs<'_>) -> Context {
+    let Inventory { cluster, network, .. } = inputs.inventory;
+    // A host that has left the inventory is still a node, so the record's list is the true one.
+    let mut peers: Vec<serde_json::Value> = match inputs.record {
+        Some(record) => (record.hosts.iter())
+            .map(|(name, host)| json!({ "name": name, "address": host.address, "node_ip": host.node_ip, "role": host.role, "pool": host.pool }))
+            .collect(),
+        None => (inputs.members.iter())
+            .map(|Member { name, node_ip, host, .. }| json!({ "name": name, "address": host.address, "node_ip": node_ip, "role": host.role, "pool": host.pool }))
+            .collect(),
+    };
+    peers.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
+    let masters: Vec<&serde_json::Value> = peers.iter().filter(|peer| peer["role"] == json!(Role::Master)).collect();
+    let handlers: BTreeSet<&String> =
+        inputs.inventory.hosts.iter().flat_map(|host| host.runtime_handlers.keys()).collect();
+    let mut context = values([
+        (
+            "cluster",
+            json!({
+                "name": cluster.name,
+                "domain": cluster.domain,
+                "kubernetes": cluster.kubernetes,
+                "cloud_provider": cluster.cloud_provider,
+                "namespaces": cluster.namespaces,
+                "api_server": api_server(inputs.inventory),
+                "dns_ip": network.services.hosts().nth(9),
+                "runtime_handlers": handlers,
+            }),
+        ),
+        ("network", json!(network)),
+        ("release", json!(Release::of(&cluster.kubernetes))),
+        ("masters", json!(masters)),
+        ("hosts", json!(peers)),
+    ]);
+    if let Some(record) = inputs.record {
+        let ranges: BTreeMap<_, _> = record.hosts.iter().map(|(name, host)| (name, host.pod_range)).collect();
+        context.extend(values([("pod_ranges", json!(ranges)), ("images", json!(record.images))]));
+    }
+    context
+}
+
+pub fn for_host(
+    shared: &Context,
+    inputs: &Inputs<'_>,
+    member: &Member<'_>,
+    facts: &Facts,
+    playbooks: &[Playbook],
+) -> Context {
+    let host = member.host;
+    let programs: BTreeMap<&str, &str> = (playbooks.iter().flat_map(|playbook| &playbook.artifacts))
+        // systemd looks a bare name up in the usual folders.
+        .map(|program| {
+            (program.file(), if supplied(inputs.inventory, &program.artifact) { &program.path } else { program.file() })
+        })
+        .collect();
+    let flags: BTreeMap<&String, _> =
+        host.components.iter().map(|(name, component)| (name, &component.flags)).collect();
+    let mut context = shared.clone();
+    context.extend(values([
+        (
+            "host",
+            json!({
+                "name": member.name,
+                "address": host.address,
+                "node_ip": member.node_ip,
+                "arch": member.arch,
+                "role": host.role,
+                "pool": host.pool,
+                "labels": host.labels,
+                "runtime": host.runtime,
+                "runtime_handlers": host.runtime_handlers,
+                "criproxy_backends": host.criproxy_backends,
+            }),
+        ),
+        ("node", node(inputs.inventory, member, facts)),
+        ("programs", json!(programs)),
+        ("components", json!(flags)),
+        ("vars", json!(host.vars)),
+    ]));
+    context
+}
+
+fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json::Value {
+    let host = member.host;
+    let dockershim = Release::of(&inventory.cluster.kubernetes).dockershim;
+    let (runtime_unit, cri_socket) = match host.runtime {
+        Runtime::Containerd => ("containerd.service", Some("/run/containerd/containerd.sock")),
+        Runtime::Docker if dockershim => ("docker.service", None),
+        Runtime::Docker => ("cri-dockerd.service", Some("/run/cri-dockerd.sock")),
+        Runtime::Criproxy => ("criproxy.service", Some("/run/criproxy.sock")),
+    };
+    // Docker chooses its own driver, by the cgroup version, and the kubelet must agree with it.
+    let default_driver = if host.runtime == Runtime::Containerd || facts.cgroup_v2 { "systemd" } else { "cgroupfs" };
+    json!({
+        "runtime_unit": runtime_unit,
+        "cri_socket": cri_socket,
+        "cgroup_driver": kubelet_setting(host, "cgroupDriver").cloned().unwrap_or(json!(default_driver)),
+        "resolv_conf": if facts.stub_resolver { "/run/systemd/resolve/resolv.conf" } else { "/etc/resolv.conf" },
+        "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
+        "swap_off": swap_off(host),
+        "registration": registration(host),
+    })
+}
+
+/// The flags that give a Node its labels and taints from its first moment.
+fn registration(host: &Host) -> Vec<String> {
+    // NodeRestriction keeps Kubernetes' own prefixes from a kubelet: those are set through the API.
+    let reserved = |key: &str| {
+        key.split_once('/').is_some_and(|(prefix, _)| prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io"))
+    };
+    let labels: Vec<String> =
+        host.labels.iter().filter(|(key, _)| !reserved(key)).map(|(key, value)| format!("{key}={value}")).collect();
+    let taints: Vec<String> =
+        host.taints.iter().map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect)).collect();
+    let flags = [("--node-labels", labels), ("--register-with-taints", taints)];
+    flags
+        .into_iter()
+        .filter(|(_, list)| !list.is_empty())
+        .map(|(flag, list)| format!("{flag}={}", list.join(",")))
+        .collect()
+}

@@ -1,0 +1,240 @@
+//! One playbook on one host, with every file rendered and every unit's inputs fingerprinted.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde_json::{Map, Value};
+
+use super::Inputs;
+use super::context::Context;
+use crate::error::{Error, Result};
+use crate::names::{Blob, Digest};
+use crate::observe::stamp::{Fingerprints, Generation};
+use crate::playbook::{Ensure, File, OnChange, Playbook, Unit, supplied};
+use crate::settle::{Member, pki};
+
+#[derive(Clone, Debug)]
+pub struct Desired {
+    pub playbook: Playbook,
+    pub files: Vec<DesiredFile>,
+    pub programs: Vec<Program>,
+    pub units: Vec<DesiredUnit>,
+    /// The archives to load, by the key that the stamp notes each under.
+    pub images: BTreeMap<String, (String, Blob)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct DesiredFile {
+    pub path: String,
+    pub content: Content,
+    pub mode: u32,
+    pub owner: String,
+    pub block: bool,
+    /// Why a certificate is a new one.
+    pub renewed: Option<&'static str>,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct Content {
+    pub text: String,
+    pub visibility: Visibility,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Visibility {
+    Shown,
+    /// The user's secret: never shown, but part of the plan's digest.
+    Secret,
+    /// Made from randomness or the time: neither shown nor part of the digest.
+    Generated,
+}
+
+impl fmt::Debug for Content {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Content({:?})", self.visibility)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Program {
+    pub path: String,
+    pub artifact: String,
+    /// Such as `kubelet 1.34.3`.
+    pub label: String,
+    pub blob: Blob,
+}
+
+#[derive(Clone, Debug)]
+pub struct DesiredUnit {
+    pub name: String,
+    /// What its main process must be running.
+    pub program: Option<Digest>,
+    pub restarts_for: BTreeSet<String>,
+    pub reloads_for: BTreeSet<String>,
+    pub fingerprints: Fingerprints,
+}
+
+impl Desired {
+    pub(super) fn new(
+        inputs: &Inputs<'_>,
+        member: &Member<'_>,
+        playbook: &Playbook,
+        context: &Context,
+    ) -> Result<Self> {
+        let files = playbook.files.iter().map(|file| render(inputs, member, file, context));
+        let mut desired = Self {
+            playbook: playbook.clone(),
+            files: files.collect::<Result<_>>()?,
+            programs: Vec::new(),
+            units: Vec::new(),
+            images: BTreeMap::new(),
+        };
+        if let Some(resolved) = inputs.resolved {
+            for program in playbook.artifacts.iter().filter(|program| supplied(inputs.inventory, &program.artifact)) {
+                let (artifact, file) = (&program.artifact, program.file());
+                let build = resolved.builds.get(artifact);
+                let Some((build, blob)) =
+                    build.and_then(|build| Some((build, build.files.get(&member.arch)?.get(file)?)))
+                else {
+                    return Err(Error::failed(format!(
+                        "the chosen build of {artifact} has no {file} for {}",
+                        member.arch
+                    )));
+                };
+                desired.programs.push(Program {
+                    path: program.path.clone(),
+                    artifact: artifact.clone(),
+                    label: build
+                        .version
+                        .as_ref()
+                        .map_or_else(|| file.to_owned(), |version| format!("{file} {version}")),
+                    blob: blob.clone(),
+                });
+            }
+            if playbook.ensures(Ensure::Images) {
+                let store = member.host.runtime.image_store();
+                desired.images = resolved
+                    .images
+                    .iter()
+                    .map(|image| (format!("{store}:{}", image.1.digest), image.clone()))
+                    .collect();
+            }
+        }
+        desired.units = playbook.units.iter().map(|unit| desired.unit(unit)).collect();
+        Ok(desired)
+    }
+
+    fn unit(&self, unit: &Unit) -> DesiredUnit {
+        let inputs = |change: OnChange| {
+            let files = self.playbook.files.iter().zip(&self.files);
+            let read = files.filter(|(file, _)| file.change == change && self.reads(unit, file));
+            let mut digests: BTreeMap<String, Digest> =
+                read.map(|(_, file)| (file.path.clone(), Digest::of(&file.content.text))).collect();
+            if change == OnChange::Restart {
+                digests.extend(self.programs.iter().map(|program| (program.path.clone(), program.blob.digest.clone())));
+            }
+            let listing: String = digests.iter().map(|(path, digest)| format!("{digest} {path}\n")).collect();
+            (digests.into_keys().collect(), Some(Digest::of(listing)))
+        };
+        let ((restarts_for, restart), (reloads_for, reload)) = (inputs(OnChange::Restart), inputs(OnChange::Reload));
+        let program = self.programs.iter().find(|program| Some(&program.path) == unit.program.as_ref());
+        DesiredUnit {
+            name: unit.name.clone(),
+            program: program.map(|program| program.blob.digest.clone()),
+            restarts_for,
+            reloads_for,
+            fingerprints: Fingerprints { restart, reload },
+        }
+    }
+
+    /// Unless it says otherwise a file is for all of its playbook's units, or for the one that it defines.
+    fn reads(&self, unit: &Unit, file: &File) -> bool {
+        if let Some(units) = &file.units {
+            return units.contains(&unit.name);
+        }
+        let first_part = file.path.strip_prefix("/etc/systemd/system/").and_then(|rest| rest.split('/').next());
+        let defined = first_part.map(|part| part.trim_end_matches(".d"));
+        match defined.filter(|name| self.playbook.units.iter().any(|own| own.name == *name)) {
+            Some(name) => name == unit.name,
+            None => true,
+        }
+    }
+
+    /// What the stamp says once all of this has passed its gate.
+    pub fn generation(&self) -> Generation {
+        let paths =
+            |block: bool| self.files.iter().filter(move |file| file.block == block).map(|file| file.path.clone());
+        Generation {
+            files: paths(false).chain(self.programs.iter().map(|program| program.path.clone())).collect(),
+            blocks: paths(true).collect(),
+            units: self.units.iter().map(|unit| (unit.name.clone(), unit.fingerprints.clone())).collect(),
+            images: self.images.keys().cloned().collect(),
+        }
+    }
+}
+
+fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Context) -> Result<DesiredFile> {
+    let private = file.secret || file.pki.as_deref().is_some_and(pki::is_private);
+    let mode = file.mode.unwrap_or(if private { 0o600 } else { 0o644 });
+    let visibility = match &file.pki {
+        Some(_) => Visibility::Generated,
+        // What the host's other users may not read, neither may the readers of a plan.
+        None if file.secret || mode & 0o004 == 0 => Visibility::Secret,
+        None => Visibility::Shown,
+    };
+    let mut renewed = None;
+    let mut text = match (&file.pki, &file.template, inputs.resolved) {
+        (Some(name), _, Some(resolved)) => {
+            let material = resolved.materials.get(&member.name).and_then(|files| files.get(name));
+            let material = material
+                .ok_or_else(|| Error::input(format!("{}: this host may not have the pki file {name:?}", file.path)))?;
+            renewed = material.renewed;
+            material.text.clone()
+        }
+        (Some(name), _, None) => format!("placeholder for {name}\n"),
+        (None, Some(template), _) => inputs.templates.render(template, context)?,
+        (None, None, _) => file.content.clone().unwrap_or_default(),
+    };
+    if inputs.resolved.is_none() && visibility == Visibility::Secret {
+        text = "placeholder for a secret\n".to_owned();
+    } else if let Some(name) = &file.config {
+        let config = member.host.components.get(name).map(|component| component.config.clone());
+        text = configure(&file.path, &text, config.unwrap_or_default())
+            .map_err(|why| Error::input(format!("{}: {why}", file.path)))?;
+    }
+    if file.block && !text.is_empty() && !text.ends_with('\n') {
+        text.push('\n');
+    }
+    Ok(DesiredFile {
+        path: file.path.clone(),
+        content: Content { text, visibility },
+        mode,
+        owner: file.owner.clone().unwrap_or_else(|| "root:root".to_owned()),
+        block: file.block,
+        renewed,
+    })
+}
+
+fn configure(path: &str, text: &str, config: Map<String, Value>) -> Result<String, String> {
+    if path.ends_with(".toml") {
+        let mut document: Value = toml::from_str(text).map_err(|error| error.to_string())?;
+        overlay(&mut document, Value::Object(config));
+        toml::to_string(&document).map_err(|error| error.to_string())
+    } else {
+        let mut document: Value = serde_saphyr::from_str(text).map_err(|error| error.to_string())?;
+        overlay(&mut document, Value::Object(config));
+        serde_saphyr::to_string(&document).map_err(|error| error.to_string())
+    }
+}
+
+/// Tables are merged key by key; anything else is replaced.
+fn overlay(base: &mut Value, top: Value) {
+    match (base, top) {
+        (Value::Object(base), Value::Object(top)) => {
+            for (key, value) in top {
+                overlay(base.entry(key).or_insert(Value::Null), value);
+            }
+        }
+        (base, top) => *base = top,
+    }
+}

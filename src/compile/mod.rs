@@ -1,0 +1,86 @@
+//! Turns playbooks into what each host should have, down to the byte. It sees only the inventory,
+//! settled values and facts that kpush never changes, so a second run compiles the same.
+
+mod context;
+mod desired;
+mod flags;
+mod manifest;
+mod templates;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use context::{api_server, check_components, swap_off};
+pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Visibility};
+pub use manifest::Manifest;
+pub use templates::Templates;
+
+use crate::error::{Error, Result};
+use crate::inventory::Inventory;
+use crate::names::{Blob, HostName};
+use crate::playbook::Playbook;
+use crate::settle::Member;
+use crate::settle::pki::Material;
+use crate::settle::record::{Build, Record};
+
+/// The keys and certificates of each host, by file name.
+pub type Materials = BTreeMap<HostName, BTreeMap<String, Material>>;
+
+pub struct Inputs<'a> {
+    pub inventory: &'a Inventory,
+    pub templates: &'a Templates,
+    pub members: &'a [Member<'a>],
+    /// None for playbooks that need no cluster.
+    pub record: Option<&'a Record>,
+    /// None to render without hosts: keys become placeholders, and programs are left out.
+    pub resolved: Option<Resolved<'a>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Resolved<'a> {
+    pub materials: &'a Materials,
+    pub builds: &'a BTreeMap<String, Build>,
+    /// The archives to preload, each with its name.
+    pub images: &'a [(String, Blob)],
+}
+
+#[derive(Default)]
+pub struct Compiled {
+    pub hosts: BTreeMap<HostName, Vec<Desired>>,
+    pub manifests: Vec<Manifest>,
+}
+
+/// `playbooks` has those that each host should get, by its place in the inventory.
+pub fn compile(
+    inputs: &Inputs<'_>,
+    playbooks: &BTreeMap<usize, Vec<Playbook>>,
+    manifests: &[&Playbook],
+) -> Result<Compiled> {
+    let shared = context::shared(inputs);
+    let mut compiled = Compiled::default();
+    // One fault in a template is one error, however many hosts meet it.
+    let (mut errors, mut seen) = (Vec::new(), BTreeSet::new());
+    for member in inputs.members {
+        let (Some(state), Some(playbooks)) = (member.state, playbooks.get(&member.index)) else {
+            continue;
+        };
+        let context = context::for_host(&shared, inputs, member, &state.facts, playbooks);
+        let mut all = Vec::new();
+        for playbook in playbooks {
+            match Desired::new(inputs, member, playbook, &context) {
+                Ok(desired) => all.push(desired),
+                Err(error) if seen.insert(error.message.clone()) => {
+                    errors.push(error.evidence(format!("for host {}", member.name)))
+                }
+                Err(_) => {}
+            }
+        }
+        compiled.hosts.insert(member.name.clone(), all);
+    }
+    for playbook in manifests {
+        match Manifest::new(inputs.templates, playbook, &shared) {
+            Ok(manifest) => compiled.manifests.push(manifest),
+            Err(error) => errors.push(error),
+        }
+    }
+    Error::all(errors).map(|()| compiled)
+}

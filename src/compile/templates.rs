@@ -1,0 +1,82 @@
+//! Renders templates. An undefined name is an error, and the work that one may do is bounded.
+
+use std::collections::BTreeMap;
+
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
+
+use super::context::{CLUSTER_VALUES, Context};
+use super::flags;
+use crate::error::{Error, Result};
+use crate::names::quote;
+use crate::observe::TEXT_LIMIT;
+use crate::playbook::{Library, Origin, Playbook};
+
+/// Instructions for one file: some hundred for each of 5,000 hosts.
+const FUEL: u64 = 2_000_000;
+
+pub struct Templates(Environment<'static>);
+
+impl Templates {
+    pub fn new(library: &Library) -> Result<Self> {
+        let mut environment = Environment::new();
+        let syntax = SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).keep_trailing_newline(true).build();
+        environment.set_syntax(syntax.map_err(|error| explain(&error))?);
+        environment.set_undefined_behavior(UndefinedBehavior::Strict);
+        environment.set_auto_escape_callback(|_| AutoEscape::None);
+        environment.set_fuel(Some(FUEL));
+        environment.add_filter("json", |value: Value| match value.is_undefined() {
+            true => Err(ErrorKind::UndefinedError.into()),
+            false => serde_json::to_string(&value)
+                .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string())),
+        });
+        environment.add_filter("shell", |text: String| quote(&text));
+        environment.add_filter("unit", |text: String| flags::unit_word(&text));
+        environment.add_filter("flags", |defaults: String, users: Option<Serde<BTreeMap<String, String>>>| {
+            flags::merge(&defaults, &users.map(|users| users.0).unwrap_or_default())
+        });
+        let sources = library.templates.clone();
+        environment.set_loader(move |name| Ok(sources.get(name).cloned()));
+        Ok(Self(environment))
+    }
+
+    pub(super) fn render(&self, name: &str, context: &Context) -> Result<String> {
+        let template = self.0.get_template(name).map_err(|error| explain(&error))?;
+        let text = template.render(Value::from(context.clone())).map_err(|error| explain(&error))?;
+        if text.len() > TEXT_LIMIT {
+            return Err(Error::input(format!("templates/{name}: the result is larger than {} MB", TEXT_LIMIT >> 20))
+                .help("ship a large file as an artifact"));
+        }
+        Ok(text)
+    }
+
+    /// Whether the playbook needs the cluster's record or keys.
+    pub fn needs_cluster(&self, playbook: &Playbook) -> bool {
+        let uses_cluster_values = |name: &String| {
+            let names =
+                self.0.get_template(name).map(|template| template.undeclared_variables(false)).unwrap_or_default();
+            CLUSTER_VALUES.iter().any(|value| names.contains(*value))
+        };
+        playbook.origin != Origin::User
+            || playbook.files.iter().any(|file| file.pki.is_some())
+            || playbook.templates().any(uses_cluster_values)
+    }
+}
+
+fn explain(error: &minijinja::Error) -> Error {
+    // The innermost error is the one in the included template.
+    let inner = std::error::Error::source(error).and_then(|source| source.downcast_ref::<minijinja::Error>());
+    if let Some(inner) = inner {
+        return explain(inner);
+    }
+    let line = error.line().unwrap_or(1);
+    let what = match (error.kind(), error.detail()) {
+        (ErrorKind::OutOfFuel, _) => "it does too much work for one file".to_owned(),
+        (kind, Some(detail)) => format!("{kind}: {detail}"),
+        (kind, None) => kind.to_string(),
+    };
+    Error::input(format!("templates/{}:{line}: {what}", error.name().unwrap_or("?"))).evidence(
+        error.template_source().and_then(|source| source.lines().nth(line.saturating_sub(1))).unwrap_or_default(),
+    )
+}

@@ -1,0 +1,218 @@
+//! The one converging path, for every command: probe, observe, settle, resolve, compile, plan, execute.
+
+pub mod credentials;
+pub mod fetch;
+pub mod offline;
+mod project;
+pub mod status;
+mod supply;
+mod survey;
+#[cfg(test)]
+mod tests;
+pub mod upgrade;
+
+use std::collections::BTreeSet;
+
+use futures::future::join_all;
+use time::OffsetDateTime;
+
+pub use project::Project;
+pub use survey::{Commands, Survey};
+
+use crate::artifact::Resolver;
+use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::execute::{Executor, Fleet};
+use crate::observe::cluster::ClusterState;
+use crate::plan::{self, Action, Drain, Intent, Plan, Scene, Scope, Site, safety};
+use crate::playbook::release::Release;
+use crate::playbook::{Ensure, Origin, Playbook};
+use crate::settle::record::{Build, Record};
+use crate::settle::{self, Consent, Member, Settled, pki};
+
+#[derive(Clone, Default)]
+pub struct Options {
+    pub scope: Scope,
+    pub consent: Consent,
+    pub drain: Drain,
+    pub commands: Commands,
+    /// For a rollback: an artifact and its recorded build, which needs no source and no download.
+    pub restore: Option<(String, Build)>,
+}
+
+pub struct Prepared {
+    pub plan: Plan,
+    /// The hosts within the scope that did not answer, and so are not in the plan.
+    pub silent: Vec<Error>,
+    resolver: Resolver,
+}
+
+/// Makes the plan. It changes nothing on any host.
+pub async fn prepare(
+    project: &Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Prepared> {
+    let Project { inventory, library, templates, .. } = project;
+    let scope = &options.scope;
+    scope.check_only(library)?;
+    let survey = Survey::take(project, fleet, scope, options.commands, events).await?;
+    let old_record = survey.memory.record.as_ref();
+    let members = settle::roster(inventory, &survey.states, old_record)?;
+    let selected = project.select(scope, &members)?;
+    let in_scope = |index: &usize| selected.playbooks.contains_key(index);
+    let needs_cluster =
+        library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
+    if needs_cluster {
+        survey.memory.check_claims(inventory, &survey.states).map_err(|error| survey.with_causes(error))?;
+    }
+
+    events.status("resolving artifacts");
+    let resolver = Resolver::open(&project.folder, events.clone())?;
+    let chosen = || selected.playbooks.values().flatten();
+    let mut artifacts: BTreeSet<&str> =
+        chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
+    artifacts.retain(|name| options.restore.as_ref().is_none_or(|(restored, _)| restored != name));
+    let arches = members.iter().map(|member| (member.index, member.arch));
+    let (cluster, builds, images) = tokio::join!(
+        async { if needs_cluster { survey.cluster(project, fleet).await } else { ClusterState::default() } },
+        supply::builds(project, &resolver, old_record, arches, |name| artifacts.contains(name)),
+        async {
+            if chosen().any(|playbook| playbook.ensures(Ensure::Images)) {
+                supply::images(project, &resolver).await
+            } else {
+                Ok(Vec::new())
+            }
+        },
+    );
+    let (mut builds, images) = (builds?, images?);
+    builds.extend(options.restore.clone());
+
+    events.status("planning");
+    let settled = needs_cluster
+        .then(|| settle::settle(inventory, library, &members, &survey.memory, &builds, &options.consent, now))
+        .transpose()?;
+    let materials = materials(project, settled.as_ref(), members.iter().filter(|member| in_scope(&member.index)), now)?;
+    let inputs = Inputs {
+        inventory,
+        templates,
+        members: &members,
+        record: settled.as_ref().map(|settled| &settled.record).or(old_record),
+        resolved: Some(Resolved { materials: &materials, builds: &builds, images: &images }),
+    };
+    let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
+    let scene = Scene {
+        inventory,
+        library,
+        release: Release::of(&inventory.cluster.kubernetes),
+        members: &members,
+        sites: &sites(project, options, &members, &compiled),
+        cluster: &cluster,
+        settled: settled.as_ref(),
+        scope,
+        drain: options.drain,
+        intent: if options.restore.is_some() { Intent::Rollback } else { Intent::Converge },
+        edited: project.edited(),
+    };
+    let mut plan = plan::plan(&scene, &compiled.manifests).map_err(|error| survey.with_causes(error))?;
+    plan.notes.splice(0..0, project.notes().into_iter().chain(strays(project, options, &members, old_record)));
+
+    let drained = plan.drained();
+    if let (Drain::Evict(eviction), Some(master)) =
+        (options.drain, survey.best_master(project).filter(|_| !drained.is_empty()))
+    {
+        safety::drains(&drained, &fleet.workloads(master).await?, eviction)?;
+    }
+    resolver.save_lock()?;
+    let silent = survey.silent.iter().filter(|(index, _)| in_scope(index)).map(|(_, error)| error.clone()).collect();
+    Ok(Prepared { plan, silent, resolver })
+}
+
+impl Prepared {
+    pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+        // Every artifact is at hand and verified before the first host changes.
+        let staged = self.plan.steps().filter_map(|step| match &step.action {
+            Action::Stage { blob, .. } => Some(blob.digest.clone()),
+            _ => None,
+        });
+        let digests: BTreeSet<_> = staged.collect();
+        let paths = supply::all(join_all(digests.iter().map(|digest| self.resolver.obtain(digest))).await)?;
+        let executor = Executor {
+            fleet,
+            plan: &self.plan,
+            files: &digests.into_iter().zip(paths).collect(),
+            save_inventory: &|| project.save(),
+            events,
+        };
+        executor.execute().await
+    }
+}
+
+fn materials<'a>(
+    project: &Project,
+    settled: Option<&Settled>,
+    members: impl Iterator<Item = &'a Member<'a>>,
+    now: OffsetDateTime,
+) -> Result<Materials> {
+    let Some(Settled { keys, record, .. }) = settled else {
+        return Ok(Materials::new());
+    };
+    let answered = members.filter_map(|member| Some((&member.name, member.state?)));
+    answered
+        .map(|(name, state)| {
+            Ok((name.clone(), pki::materials(keys, record, &project.inventory.cluster, name, state, now)?))
+        })
+        .collect()
+}
+
+fn sites<'a>(
+    project: &'a Project,
+    options: &Options,
+    members: &'a [Member<'a>],
+    compiled: &'a Compiled,
+) -> Vec<Site<'a>> {
+    let unknown = options.consent.dropped_playbooks.iter().filter(|name| project.library.get(name).is_none());
+    let dropped: Vec<Playbook> =
+        unknown.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() }).collect();
+    let site = |member: &'a Member<'a>| {
+        let (state, playbooks, desired) =
+            (member.state?, &project.playbooks[member.index], compiled.hosts.get(&member.name));
+        let retires = |playbook: &&Playbook| {
+            desired.is_some()
+                && state.stamps.contains_key(&playbook.name)
+                && playbooks.iter().all(|own| own.name != playbook.name)
+        };
+        let known = project.library.playbooks.iter().filter(|playbook| options.scope.has_playbook(playbook));
+        Some(Site {
+            member,
+            state,
+            playbooks,
+            desired: desired.map_or(&[], Vec::as_slice),
+            retiring: known.chain(&dropped).filter(retires).cloned().collect(),
+        })
+    };
+    members.iter().filter_map(site).collect()
+}
+
+/// What the cluster has and the folder does not. It is reported, and never wiped.
+fn strays(project: &Project, options: &Options, members: &[Member<'_>], record: Option<&Record>) -> Vec<String> {
+    let listed: BTreeSet<_> = members.iter().map(|member| &member.name).collect();
+    let hosts = record
+        .iter()
+        .filter(|record| record.founded)
+        .flat_map(|record| record.hosts.keys())
+        .filter(|name| !listed.contains(name));
+    let stamps = members.iter().filter_map(|member| member.state).flat_map(|state| state.stamps.keys());
+    let playbooks: BTreeSet<&String> = stamps
+        .filter(|name| project.library.get(name).is_none() && !options.consent.dropped_playbooks.contains(*name))
+        .collect();
+    hosts
+        .map(|name| format!("{name} is in the cluster and not in the inventory, so it is left as it is"))
+        .chain(playbooks.iter().map(|name| {
+            format!("hosts have the playbook {name}, which is not in playbooks/; --drop-playbook {name} removes it")
+        }))
+        .collect()
+}

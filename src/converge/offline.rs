@@ -1,0 +1,63 @@
+//! Renders everything with no host at hand, for a new cluster of plain amd64 machines.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use time::OffsetDateTime;
+
+use super::Project;
+use crate::compile::{self, Inputs};
+use crate::error::Result;
+use crate::inventory::Host;
+use crate::observe::{Facts, HostState};
+use crate::plan::Scope;
+use crate::settle::memory::Memory;
+use crate::settle::{self, Consent};
+
+/// Where stand-in node addresses come from: the range that is set aside for benchmarks.
+const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+
+/// Each file within the scope, under its host's name. Manifests are under `_cluster`, which is no host's name.
+pub fn files(project: &Project, scope: &Scope, now: OffsetDateTime) -> Result<BTreeMap<String, String>> {
+    let Project { inventory, library, templates, .. } = project;
+    let states = stand_ins(project);
+    let members = settle::roster(inventory, &states, None)?;
+    let settled =
+        settle::settle(inventory, library, &members, &Memory::default(), &BTreeMap::new(), &Consent::default(), now)?;
+    let inputs = Inputs { inventory, templates, members: &members, record: Some(&settled.record), resolved: None };
+    let selected = project.select(scope, &members)?;
+    let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
+    let mut files = BTreeMap::new();
+    for (host, playbooks) in compiled.hosts {
+        for file in playbooks.into_iter().flat_map(|desired| desired.files) {
+            // Several playbooks may each have a block in one file.
+            *files.entry(format!("{host}{}", file.path)).or_insert_with(String::new) += &file.content.text;
+        }
+    }
+    let manifests =
+        compiled.manifests.into_iter().flat_map(|manifest| manifest.texts).filter(|(_, text)| !text.is_empty());
+    files.extend(manifests.map(|(template, text)| (format!("_cluster/{}", template.trim_end_matches(".j2")), text)));
+    Ok(files)
+}
+
+/// A host with no name is called by its address, and one whose node address only it knows gets a spare one.
+fn stand_ins(project: &Project) -> Vec<Option<HostState>> {
+    let (hosts, network) = (&project.inventory.hosts, &project.inventory.network);
+    let fits = |address: &Ipv4Addr| network.nodes.is_none_or(|nodes| nodes.contains(address));
+    let mut taken: BTreeSet<Ipv4Addr> = hosts.iter().filter_map(|host| host.node_ip).collect();
+    let known: Vec<Option<Ipv4Addr>> = hosts
+        .iter()
+        .map(|host| {
+            host.node_ip.or_else(|| host.address.parse().ok().filter(|address| fits(address) && taken.insert(*address)))
+        })
+        .collect();
+    let mut spare = network.nodes.unwrap_or(SPARE).hosts().filter(|address| !taken.contains(address));
+    let state = |(host, known): (&Host, Option<Ipv4Addr>)| {
+        let port = host.ssh.port.filter(|port| *port != 22).map(|port| format!("-{port}")).unwrap_or_default();
+        let name: String = host.address.replace([':', '_'], "-").chars().take(56).collect();
+        let address = known.or_else(|| spare.next()).unwrap_or(Ipv4Addr::UNSPECIFIED);
+        Some(HostState::bare(Facts::placeholder(&format!("{}{port}", name.trim_matches(['-', '.'])), address)))
+    };
+    hosts.iter().zip(known).map(state).collect()
+}

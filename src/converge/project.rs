@@ -1,0 +1,192 @@
+//! The inventory's folder, read and checked: the inventory, and the playbooks and templates beside it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::{ErrorKind, Read as _, Write as _};
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use semver::Version;
+
+use crate::compile::{Templates, check_components};
+use crate::error::{Error, Result};
+use crate::inventory::{self, Inventory, MAX_BYTES, Source};
+use crate::plan::Scope;
+use crate::playbook::release::{Generation, Release};
+use crate::playbook::{Library, Playbook, check_inventory};
+use crate::settle::Member;
+
+pub struct Project {
+    pub file: PathBuf,
+    /// Where relative paths start.
+    pub folder: PathBuf,
+    pub inventory: Inventory,
+    pub library: Library,
+    pub templates: Templates,
+    /// What each host should have, in the inventory's order.
+    pub playbooks: Vec<Vec<Playbook>>,
+    /// The file as it was read.
+    original: Vec<u8>,
+    /// An artifact whose version has been changed in memory, and the file that says so.
+    edit: Option<(String, Vec<u8>)>,
+}
+
+pub struct Selected<'a> {
+    /// For each host within the scope, by its place in the inventory.
+    pub playbooks: BTreeMap<usize, Vec<Playbook>>,
+    /// The playbooks of the cluster as a whole.
+    pub manifests: Vec<&'a Playbook>,
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::input(format!("cannot read {}: {error}", path.display()))
+}
+
+/// One byte past the limit is enough for the parser to refuse it.
+fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The text files under `folder`, by their paths from it. Hidden files and editors' backups are passed over.
+fn texts(folder: &Path) -> Result<BTreeMap<String, String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        entries => entries.map_err(|error| unreadable(folder, &error))?,
+    };
+    let mut found = BTreeMap::new();
+    for entry in entries {
+        let entry = entry.map_err(|error| unreadable(folder, &error))?;
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        if name.starts_with('.') || name.ends_with('~') {
+            continue;
+        }
+        if path.is_dir() {
+            found.extend(texts(&path)?.into_iter().map(|(inner, text)| (format!("{name}/{inner}"), text)));
+        } else {
+            let bytes = read(&path).map_err(|error| unreadable(&path, &error))?;
+            found.insert(name, inventory::decode(&bytes, &path.display().to_string())?);
+        }
+    }
+    Ok(found)
+}
+
+impl Project {
+    pub fn load(file: &Path) -> Result<Self> {
+        let bytes = read(file).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                unreadable(file, &error).help("write one with `kpush init`, or name one with --inventory")
+            }
+            _ => unreadable(file, &error),
+        })?;
+        Self::new(file, bytes, None)
+    }
+
+    fn new(file: &Path, original: Vec<u8>, edit: Option<(String, Vec<u8>)>) -> Result<Self> {
+        let label = file.display().to_string();
+        let inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
+        Release::check(&inventory.cluster.kubernetes)
+            .and_then(|()| check_components(&inventory))
+            .map_err(|error| error.at(&label))?;
+
+        let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
+        let written = texts(&folder.join("playbooks"))?.into_iter();
+        let own = written.filter_map(|(name, text)| Some((name.strip_suffix(".toml")?.to_owned(), text))).collect();
+        let library = Library::new(&inventory, &own, texts(&folder.join("templates"))?)?;
+        check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
+        Ok(Self {
+            file: file.to_owned(),
+            folder,
+            templates: Templates::new(&library)?,
+            playbooks: inventory.hosts.iter().map(|host| library.on_host(&inventory, host)).collect(),
+            inventory,
+            library,
+            original,
+            edit,
+        })
+    }
+
+    /// This project with another version of one artifact. The file changes only when `save` is called.
+    pub fn with_version(&self, artifact: &str, version: &Version, source: Option<&Source>) -> Result<Self> {
+        let edited =
+            inventory::with_version(&self.original, &self.file.display().to_string(), artifact, version, source)?;
+        let edit = (edited != self.original).then(|| (artifact.to_owned(), edited));
+        Self::new(&self.file, self.original.clone(), edit)
+    }
+
+    /// The artifact whose new version is not in the file yet.
+    pub fn edited(&self) -> Option<&str> {
+        self.edit.as_ref().map(|(artifact, _)| artifact.as_str())
+    }
+
+    pub fn save(&self) -> Result<()> {
+        let Some((_, edited)) = &self.edit else {
+            return Ok(());
+        };
+        if read(&self.file).map_err(|error| unreadable(&self.file, &error))? != self.original {
+            return Err(Error::failed(format!(
+                "{} was changed during the run, and has been left as it is",
+                self.file.display()
+            )));
+        }
+        let write = || {
+            // Through a link, so that the link stays one.
+            let target = fs::canonicalize(&self.file)?;
+            let mut new = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&self.folder))?;
+            new.write_all(edited)?;
+            new.as_file().set_permissions(fs::metadata(&target)?.permissions())?;
+            new.as_file().sync_all()?;
+            new.persist(target).map(drop).map_err(|error| error.error)
+        };
+        write().map_err(|error| Error::failed(format!("cannot write {}: {error}", self.file.display())))
+    }
+
+    /// The playbooks that install something from `artifact` on some host.
+    pub fn playbooks_with(&self, artifact: &str) -> BTreeSet<String> {
+        let using = self
+            .playbooks
+            .iter()
+            .flatten()
+            .filter(|playbook| playbook.artifacts.iter().any(|program| program.artifact == artifact));
+        using.map(|playbook| playbook.name.clone()).collect()
+    }
+
+    /// What `scope` leaves, now that `members` have their names.
+    pub fn select(&self, scope: &Scope, members: &[Member<'_>]) -> Result<Selected<'_>> {
+        let inventory = &self.inventory;
+        let mut hosts: Vec<_> = inventory.hosts.iter().map(|host| (host, host.name.as_ref())).collect();
+        members.iter().for_each(|member| hosts[member.index].1 = Some(&member.name));
+        scope.check_only(&self.library)?;
+        scope.check_limit(&hosts)?;
+        let chosen = hosts.iter().enumerate().filter(|(_, (host, name))| scope.has_host(host, *name));
+        let own = |index: usize| {
+            self.playbooks[index].iter().filter(|playbook| scope.has_playbook(playbook)).cloned().collect()
+        };
+        let switched_on =
+            |playbook: &&Playbook| inventory.hosts.iter().any(|host| playbook.on.matches(inventory, host));
+        let manifests = self
+            .library
+            .playbooks
+            .iter()
+            .filter(|playbook| !playbook.manifests.is_empty() && scope.has_cluster_playbook(playbook));
+        Ok(Selected {
+            playbooks: chosen.map(|(index, _)| (index, own(index))).collect(),
+            manifests: manifests.filter(switched_on).collect(),
+        })
+    }
+
+    /// What the operator should know of the folder itself.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<String> =
+            self.library.replacements.iter().map(|path| format!("{path} replaces the built-in one")).collect();
+        let version = &self.inventory.cluster.kubernetes;
+        if Release::of(version).generation == Generation::Legacy {
+            notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));
+        }
+        let masters = self.inventory.hosts.iter().filter(|host| host.role == inventory::Role::Master).count();
+        if masters % 2 == 0 {
+            notes.push(format!("{masters} masters survive no more failures than {} do", masters - 1));
+        }
+        notes
+    }
+}

@@ -1,0 +1,166 @@
+//! What runs where: read from the hosts' own processes, not from what the record intends.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use serde::Serialize;
+
+use super::{Commands, Project, Survey};
+use crate::error::Result;
+use crate::event::Events;
+use crate::execute::Fleet;
+use crate::inventory::Role;
+use crate::observe::HostState;
+use crate::observe::health::Check;
+use crate::plan::Scope;
+use crate::playbook::release::Release;
+use crate::playbook::{Playbook, supplied};
+use crate::settle::memory::label;
+use crate::settle::record::{Build, Record};
+use crate::settle::roster;
+
+#[derive(Serialize)]
+pub struct Status {
+    pub cluster: String,
+    pub healthy: bool,
+    pub api_answers: bool,
+    pub etcd_leader: Option<String>,
+    /// Each artifact's recorded version.
+    pub versions: BTreeMap<String, String>,
+    /// The artifacts that hosts run in a version other than the recorded one.
+    pub rollouts: BTreeMap<String, BTreeMap<String, Vec<String>>>,
+    pub hosts: Vec<HostStatus>,
+}
+
+#[derive(Serialize)]
+pub struct HostStatus {
+    pub name: String,
+    pub address: String,
+    pub node_ip: Option<Ipv4Addr>,
+    pub role: Role,
+    pub pool: Option<String>,
+    pub reachable: bool,
+    /// None when the API could not be read.
+    pub ready: Option<bool>,
+    pub cordoned: bool,
+    pub services: Vec<Service>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Service {
+    pub unit: String,
+    /// systemd's word for it, such as `active`.
+    pub state: String,
+    pub artifact: Option<String>,
+    /// Of the running process: `host` for a program that kpush does not supply.
+    pub version: Option<String>,
+}
+
+pub async fn status(project: &Project, fleet: &impl Fleet, scope: &Scope, events: &Events) -> Result<Status> {
+    let survey = Survey::take(project, fleet, scope, Commands::Skip, events).await?;
+    let (_, record) = survey.existing()?;
+    let cluster = survey.cluster(project, fleet).await;
+    let members = roster(&project.inventory, &survey.states, Some(record))?;
+    let selected = project.select(scope, &members)?;
+    let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
+
+    let mut hosts = Vec::new();
+    for (index, playbooks) in selected.playbooks {
+        let host = &project.inventory.hosts[index];
+        let name = members.get(&index).map_or_else(|| label(host), |member| member.name.to_string());
+        let node = cluster.api.as_ref().map(|api| api.nodes.get(&name));
+        let mut status = HostStatus {
+            address: host.address.clone(),
+            node_ip: members.get(&index).map(|member| member.node_ip),
+            role: host.role,
+            pool: host.pool.clone(),
+            reachable: survey.states[index].is_some(),
+            ready: node.map(|node| node.is_some_and(|node| node.ready)),
+            cordoned: node.flatten().is_some_and(|node| node.cordon.is_some()),
+            services: Vec::new(),
+            problems: Vec::new(),
+            name,
+        };
+        let silence = survey.silent.iter().filter(|(silent, _)| *silent == index);
+        status.problems.extend(
+            silence.map(|(_, error)| error.message.split_once(": ").map_or(&*error.message, |(_, why)| why).to_owned()),
+        );
+        status.problems.extend(match node {
+            Some(None) => Some("it is not a Node".to_owned()),
+            Some(Some(node)) if !node.ready => Some(format!("its Node is not Ready: {}", node.message)),
+            Some(Some(node)) if node.is_out() => Some("a run that did not finish left it cordoned".to_owned()),
+            _ => None,
+        });
+        if let Some(state) = &survey.states[index] {
+            for playbook in &playbooks {
+                status.add(project, record, playbook, state);
+            }
+        }
+        hosts.push(status);
+    }
+
+    let versions: BTreeMap<String, String> =
+        record.components.iter().map(|(name, component)| (name.clone(), component.current.label())).collect();
+    let rollouts: BTreeMap<_, _> = (versions.keys())
+        .map(|name| (name.clone(), spread(&hosts, name)))
+        .filter(|(name, spread)| spread.keys().any(|version| Some(version) != versions.get(name)))
+        .collect();
+    Ok(Status {
+        cluster: record.settings.name.clone(),
+        healthy: cluster.api.is_some() && rollouts.is_empty() && hosts.iter().all(|host| host.problems.is_empty()),
+        api_answers: cluster.api.is_some(),
+        etcd_leader: cluster.etcd.into_iter().flatten().find(|member| member.leader).map(|member| member.name),
+        versions,
+        rollouts,
+        hosts,
+    })
+}
+
+/// Each running version of an artifact, with the hosts that run it.
+pub fn spread(hosts: &[HostStatus], artifact: &str) -> BTreeMap<String, Vec<String>> {
+    let mut spread: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for host in hosts {
+        let services = host.services.iter().filter(|service| service.artifact.as_deref() == Some(artifact));
+        let versions: BTreeSet<&String> =
+            services.filter_map(|service| service.version.as_ref()).filter(|version| *version != "host").collect();
+        versions.into_iter().for_each(|version| spread.entry(version.clone()).or_default().push(host.name.clone()));
+    }
+    spread
+}
+
+impl HostStatus {
+    fn add(&mut self, project: &Project, record: &Record, playbook: &Playbook, state: &HostState) {
+        let known = self.problems.len();
+        for unit in &playbook.units {
+            let live = state.health.unit(&unit.name);
+            let program = playbook.artifacts.iter().find(|program| Some(&program.path) == unit.program.as_ref());
+            let version = program.and_then(|program| {
+                if !supplied(&project.inventory, &program.artifact) {
+                    return Some("host".to_owned());
+                }
+                let digest = live.running.as_ref()?;
+                let build = record.components.get(&program.artifact).and_then(|component| component.build_with(digest));
+                Some(build.map_or_else(|| format!("sha256:{}", digest.short()), Build::label))
+            });
+            if !live.is_active() {
+                self.problems.push(format!("{} is {}", unit.name, live.active));
+            }
+            self.services.push(Service {
+                unit: unit.name.clone(),
+                state: live.active,
+                artifact: program.map(|program| program.artifact.clone()),
+                version,
+            });
+        }
+        if self.problems.len() == known {
+            let checks = Check::of_gate(&playbook.gate, &Release::of(&project.inventory.cluster.kubernetes));
+            self.problems.extend(
+                checks.iter().filter_map(|check| Some(format!("{check}: {}", state.health.failures.get(check)?))),
+            );
+        }
+        if state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.pending) {
+            self.problems.push(format!("a change to {} has not passed its gate", playbook.name));
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! Works out which files of which artifacts the hosts need, and has them resolved to digests.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::join_all;
+
+use super::Project;
+use crate::artifact::{Resolver, Want};
+use crate::error::{Error, Result};
+use crate::names::{Arch, Blob};
+use crate::playbook::supplied;
+use crate::settle::record::{Build, Record};
+use crate::settle::versions;
+
+/// `hosts` are by their place in the inventory. An artifact that `wanted` accepts is resolved for
+/// all of them, so that the record gets whole builds however narrow the run.
+pub async fn builds(
+    project: &Project,
+    resolver: &Resolver,
+    record: Option<&Record>,
+    hosts: impl Iterator<Item = (usize, Arch)>,
+    wanted: impl Fn(&str) -> bool,
+) -> Result<BTreeMap<String, Build>> {
+    let mut files: BTreeMap<(&String, Arch), BTreeSet<String>> = BTreeMap::new();
+    for (index, arch) in hosts {
+        let programs = project.playbooks[index].iter().flat_map(|playbook| &playbook.artifacts);
+        for program in
+            programs.filter(|program| wanted(&program.artifact) && supplied(&project.inventory, &program.artifact))
+        {
+            files.entry((&program.artifact, arch)).or_default().insert(program.file().to_owned());
+        }
+    }
+    let wants: Vec<Want> = (files.into_iter())
+        .map(|((name, arch), files)| Want {
+            artifact: versions::artifact(&project.inventory, record, name),
+            name: name.clone(),
+            arch,
+            files,
+        })
+        .collect();
+    let mut builds: BTreeMap<String, Build> = BTreeMap::new();
+    for (blobs, want) in resolver.resolve(&wants).await?.into_iter().zip(wants) {
+        let build = builds.entry(want.name).or_default();
+        (build.version, build.source) = (want.artifact.version, want.artifact.source);
+        build.files.insert(want.arch, blobs);
+    }
+    Ok(builds)
+}
+
+/// The archives of `[images] preload`, each with its name.
+pub async fn images(project: &Project, resolver: &Resolver) -> Result<Vec<(String, Blob)>> {
+    let paths = &project.inventory.images.preload;
+    let blobs = all(join_all(paths.iter().map(|path| resolver.resolve_file(path))).await)?;
+    let names = paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy().into_owned());
+    Ok(names.zip(blobs).collect())
+}
+
+/// Every value, or every error.
+pub fn all<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
+    Error::all(results.iter().filter_map(|result| result.as_ref().err().cloned()))?;
+    results.into_iter().collect()
+}

@@ -1,0 +1,139 @@
+//! Asks every host once, and one healthy master about the cluster.
+
+use futures::future::join_all;
+
+use super::Project;
+use crate::error::{Error, Kind, Result};
+use crate::event::Events;
+use crate::execute::Fleet;
+use crate::inventory::{Host, Role};
+use crate::observe::cluster::ClusterState;
+use crate::observe::health::Check;
+use crate::observe::{ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request};
+use crate::plan::Scope;
+use crate::playbook::release::Release;
+use crate::playbook::{Playbook, supplied};
+use crate::settle::keys::Keys;
+use crate::settle::memory::{Memory, TRACES, label};
+use crate::settle::record::Record;
+
+/// Whether the probe runs the checks of users' commands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Commands {
+    #[default]
+    Check,
+    Skip,
+}
+
+pub struct Survey {
+    /// One for each of the inventory's hosts: none where it did not answer.
+    pub states: Vec<Option<HostState>>,
+    /// Those hosts, by their place in the inventory, each with what went wrong.
+    pub silent: Vec<(usize, Error)>,
+    pub memory: Memory,
+}
+
+impl Survey {
+    /// A host that answers with anything but its state, such as a changed key, stops the run.
+    pub async fn take(
+        project: &Project,
+        fleet: &impl Fleet,
+        scope: &Scope,
+        commands: Commands,
+        events: &Events,
+    ) -> Result<Self> {
+        events.status("probing");
+        let hosts = project.inventory.hosts.iter().zip(&project.playbooks).enumerate();
+        let probes = hosts.map(|(index, (host, playbooks))| async move {
+            fleet.probe(index, &request(project, host, playbooks, scope, commands)).await
+        });
+        let (mut states, mut silent, mut errors) = (Vec::new(), Vec::new(), Vec::new());
+        for (index, answer) in join_all(probes).await.into_iter().enumerate() {
+            let answer = answer.map_err(|error| error.at(label(&project.inventory.hosts[index])));
+            match &answer {
+                Err(error) if error.kind == Kind::Unreachable => silent.push((index, error.clone())),
+                Err(error) => errors.push(error.clone()),
+                Ok(_) => {}
+            }
+            states.push(answer.ok());
+        }
+        if !errors.is_empty() || silent.len() == states.len() {
+            Error::all(errors.into_iter().chain(silent.iter().map(|(_, error)| error.clone())))?;
+        }
+        let memory = Memory::gather(&project.inventory, &states)?;
+        Ok(Self { states, silent, memory })
+    }
+
+    /// The keys and the record, for a command that needs the cluster to exist.
+    pub fn existing(&self) -> Result<(&Keys, &Record)> {
+        self.memory.keys.as_ref().zip(self.memory.record.as_ref()).ok_or_else(|| {
+            self.with_causes(Error::failed("no master that answered has a cluster").help("`kpush up` installs one"))
+        })
+    }
+
+    /// A refusal makes more sense beside the hosts that did not answer.
+    pub fn with_causes(&self, error: Error) -> Error {
+        self.silent.iter().take(10).fold(error, |error, (_, cause)| error.evidence(&cause.message))
+    }
+
+    /// The masters that pass `check`, by their place in the inventory.
+    fn masters_passing<'a>(&'a self, project: &'a Project, check: &'a Check) -> impl Iterator<Item = usize> + 'a {
+        let hosts = project.inventory.hosts.iter().zip(&self.states).enumerate();
+        let passing = hosts.filter(|(_, (host, state))| {
+            host.role == Role::Master && state.as_ref().is_some_and(|state| state.health.passes(check))
+        });
+        passing.map(|(index, _)| index)
+    }
+
+    /// A master whose API server is ready or, failing that, whose etcd is.
+    pub fn best_master(&self, project: &Project) -> Option<usize> {
+        let checks = [Check::api_server(&Release::of(&project.inventory.cluster.kubernetes)), Check::Etcd];
+        checks.iter().find_map(|check| self.masters_passing(project, check).next())
+    }
+
+    pub async fn cluster(&self, project: &Project, fleet: &impl Fleet) -> ClusterState {
+        match self.best_master(project) {
+            Some(master) => fleet.observe(master).await.unwrap_or_default(),
+            None => ClusterState::default(),
+        }
+    }
+}
+
+fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
+    let release = Release::of(&project.inventory.cluster.kubernetes);
+    let mut request = Request::default();
+    request.files.extend(TRACES.into_iter().chain([MEMBERSHIP_PATH]).map(str::to_owned));
+    if host.role == Role::Master {
+        // Whatever the scope, safety rests on what the masters hold and how they are.
+        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
+        request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
+        request.health.units.insert("kube-apiserver.service".to_owned());
+    }
+    let selected = scope.has_host(host, host.name.as_ref());
+    for playbook in playbooks {
+        for program in &playbook.artifacts {
+            if supplied(&project.inventory, &program.artifact) {
+                request.programs.insert(program.path.clone());
+            } else {
+                request.commands.extend([program.path.clone(), program.file().to_owned()]);
+            }
+        }
+        // A host with no name may turn out to be one that --limit names.
+        if !scope.has_playbook(playbook) || (!selected && host.name.is_some()) {
+            continue;
+        }
+        request.files.extend(playbook.files.iter().map(|file| file.path.clone()));
+        request.modules.extend(playbook.modules.iter().cloned());
+        request.sysctls.extend(playbook.sysctls.keys().cloned());
+        for package in &playbook.packages {
+            request.commands.extend(package.program.clone());
+            request.packages.extend(package.apt.iter().chain(&package.dnf).cloned());
+        }
+        request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
+        request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
+        if commands == Commands::Check {
+            request.health.checks.extend(playbook.commands.iter().map(|command| Check::Command(command.check.clone())));
+        }
+    }
+    request
+}

@@ -1,0 +1,60 @@
+//! Upgrades and rollbacks are ordinary runs, from an inventory that has been edited in memory.
+
+use std::collections::BTreeSet;
+
+use super::{Commands, Options, Project, Survey};
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::execute::Fleet;
+use crate::plan::Scope;
+use crate::playbook::unknown;
+use crate::settle::{Consent, Downgrade, versions};
+
+/// The playbooks that moving `artifact` runs.
+pub fn playbooks(project: &Project, artifact: &str) -> Result<BTreeSet<String>> {
+    let playbooks = project.playbooks_with(artifact);
+    if !playbooks.is_empty() {
+        Ok(playbooks)
+    } else if project.library.artifacts().any(|known| known == artifact) {
+        Err(Error::input(format!("no host in this inventory runs {artifact}")))
+    } else {
+        Err(unknown("component", artifact, project.library.artifacts()))
+    }
+}
+
+/// The project and the options of a rollback. Asking twice gives the same, so a stopped rollback can be finished.
+pub async fn rollback(
+    project: &Project,
+    fleet: &impl Fleet,
+    artifact: &str,
+    events: &Events,
+) -> Result<(Project, Options)> {
+    let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let component = survey.existing()?.1.components.get(artifact);
+    let build = component.and_then(|component| {
+        // What never passed its canary was never made current.
+        if component.attempt.is_some() || component.rolled_back {
+            Some(&component.current)
+        } else {
+            component.previous.as_ref()
+        }
+    });
+    let build = build
+        .ok_or_else(|| Error::failed(format!("the cluster has had no earlier version of {artifact} from kpush")))?;
+    let version = build.version.as_ref().ok_or_else(|| {
+        Error::failed(format!("the earlier {artifact} had no version to write into the inventory"))
+            .help("put its source back in the inventory, then run `kpush up`")
+    })?;
+    let listed = versions::artifact(&project.inventory, None, artifact);
+    let edited = if listed.version.as_ref() == Some(version) && listed.source == build.source {
+        Project::load(&project.file)?
+    } else {
+        project.with_version(artifact, version, Some(&build.source))?
+    };
+    let options = Options {
+        restore: Some((artifact.to_owned(), build.clone())),
+        consent: Consent { downgrade: Downgrade::Rollback, ..Consent::default() },
+        ..Options::default()
+    };
+    Ok((edited, options))
+}

@@ -1,0 +1,40 @@
+//! The one way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
+
+use std::path::Path;
+
+use crate::error::{Error, Result};
+use crate::names::Digest;
+use crate::observe::cluster::ClusterState;
+use crate::observe::health::{Health, Question};
+use crate::observe::workloads::Workloads;
+use crate::observe::{HostState, Request};
+use crate::plan::{ApiAction, HostAction};
+
+/// A host is named by its place in the inventory. Each call is one attempt, and never waits for a condition.
+pub trait Fleet {
+    async fn probe(&self, host: usize, request: &Request) -> Result<HostState>;
+
+    async fn health(&self, host: usize, question: &Question) -> Result<Health>;
+
+    /// The last lines that a unit logged.
+    async fn journal(&self, host: usize, unit: &str) -> Result<String>;
+
+    async fn observe(&self, master: usize) -> Result<ClusterState>;
+
+    async fn workloads(&self, master: usize) -> Result<Workloads>;
+
+    /// Puts `file` into the host's store, provided that it arrives with this digest.
+    async fn stage(
+        &self,
+        host: usize,
+        file: &Path,
+        digest: &Digest,
+        progress: &(dyn Fn(u64) + Send + Sync),
+    ) -> Result<()>;
+
+    /// Runs the actions in order, up to the first that fails, whose place comes with the error.
+    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)>;
+
+    /// The error is `Unreachable` whenever another try, or another master, may succeed.
+    async fn call(&self, master: usize, action: &ApiAction) -> Result<()>;
+}

@@ -1,0 +1,142 @@
+//! Waiting for a condition. A gate remembers its last failure, and gives up early on a unit that keeps dying.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::Fleet;
+use crate::error::{Error, Result};
+use crate::observe::health::{Health, Question};
+use crate::plan::Gate;
+
+/// systemd restarts after which a unit counts as crash-looping.
+const CRASHES: u32 = 3;
+
+/// Spaces out the tries at something until a time limit.
+pub struct Patience {
+    began: Instant,
+    limit: Duration,
+}
+
+impl Patience {
+    pub fn new(limit: Duration) -> Self {
+        Self { began: Instant::now(), limit }
+    }
+
+    /// Waits a moment, longer as time goes by. False once the time is up.
+    pub async fn again(&self) -> bool {
+        let waited = self.began.elapsed();
+        if waited >= self.limit {
+            return false;
+        }
+        tokio::time::sleep((waited / 8).clamp(Duration::from_millis(200), Duration::from_secs(1))).await;
+        true
+    }
+
+    pub fn exhausted(&self) -> Error {
+        Error::failed(format!("not within {}", humantime::format_duration(self.limit)))
+    }
+}
+
+struct Fault {
+    what: String,
+    /// The unit whose journal is likeliest to say why.
+    unit: Option<String>,
+    /// Waiting longer will not help.
+    fatal: bool,
+}
+
+pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate) -> Result<()> {
+    let question =
+        Question { units: gate.units.keys().cloned().collect(), checks: gate.checks.clone(), node: gate.node.clone() };
+    let patience = Patience::new(gate.timeout + gate.hold);
+    let mut first_restarts = BTreeMap::new();
+    // Since when all has been well, and with which start of each unit.
+    let mut well: Option<(Instant, Vec<String>)> = None;
+    let mut last: Option<Fault> = None;
+    loop {
+        match fleet.health(host, &question).await {
+            Ok(health) => match judge(gate, &health, &mut first_restarts) {
+                Some(fault) => (well, last) = (None, Some(fault)),
+                None => {
+                    let starts: Vec<String> = health.units.values().map(|unit| unit.invocation.clone()).collect();
+                    let since =
+                        well.filter(|(_, known)| *known == starts).map_or_else(Instant::now, |(since, _)| since);
+                    // A unit with no process has nothing that could still die.
+                    let at_rest = gate.node.is_none() && health.units.values().all(|unit| unit.sub != "running");
+                    if at_rest || since.elapsed() >= gate.hold {
+                        return Ok(());
+                    }
+                    well = Some((since, starts));
+                }
+            },
+            Err(error) => {
+                let (what, unit, fatal) = (error.message, None, false);
+                (well, last) = (None, Some(Fault { what, unit, fatal }));
+            }
+        }
+        if last.as_ref().is_some_and(|fault| fault.fatal) || !patience.again().await {
+            break;
+        }
+    }
+
+    let mut error = match &last {
+        Some(fault) if fault.fatal => Error::failed(&fault.what),
+        Some(fault) => Patience::new(gate.timeout).exhausted().evidence(format!("last seen: {}", fault.what)),
+        None => Patience::new(gate.timeout).exhausted(),
+    };
+    if let Some(unit) = last.and_then(|fault| fault.unit) {
+        error = with_journal(fleet, host, &unit, error).await;
+    }
+    Err(error)
+}
+
+pub async fn with_journal(fleet: &impl Fleet, host: usize, unit: &str, error: Error) -> Error {
+    let journal = fleet.journal(host, unit).await.unwrap_or_default();
+    let lines = journal.lines().filter(|line| !line.trim().is_empty());
+    lines.fold(error, |error, line| error.evidence(format!("journal: {}", String::from_iter(line.chars().take(300)))))
+}
+
+fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32>) -> Option<Fault> {
+    let mut faults = Vec::new();
+    for (name, program) in &gate.units {
+        let unit = health.unit(name);
+        let crashes = unit.restarts.saturating_sub(*first_restarts.entry(name.clone()).or_insert(unit.restarts));
+        let (what, fatal) = if crashes >= CRASHES {
+            (format!("{name} keeps dying: systemd has restarted it {} times", unit.restarts), true)
+        } else if unit.active == "failed" {
+            (format!("{name} has failed"), true)
+        } else if unit.active != "active" {
+            (format!("{name} is {} ({})", unit.active, unit.sub), false)
+        } else if program.is_some() && unit.running != *program {
+            (format!("{name} is not running the new program"), false)
+        } else {
+            continue;
+        };
+        let unit = Some(name.clone());
+        faults.push(Fault { what, unit, fatal });
+    }
+    // Of equals, the last is chosen.
+    if let Some(fault) = faults.into_iter().rev().max_by_key(|fault| fault.fatal) {
+        return Some(fault);
+    }
+    if let Some((check, said)) = health.failures.first_key_value() {
+        return Some(Fault { what: format!("{check}: {said}"), unit: gate.units.keys().next().cloned(), fatal: false });
+    }
+    node_fault(health).map(|what| Fault { what, unit: Some("kubelet.service".to_owned()), fatal: false })
+}
+
+fn node_fault(health: &Health) -> Option<String> {
+    let node = match health.node.as_ref()? {
+        Ok(node) => node,
+        Err(why) => return Some(format!("its Node cannot be read: {why}")),
+    };
+    if !node.ready {
+        return Some(format!("its Node is not Ready: {}", node.message));
+    }
+    // Both times are by the host's own clock. A Ready from before the restart proves nothing.
+    let started = health.units.values().map(|unit| &unit.started).max()?;
+    let heard = health.lease_renewed.iter().chain([&node.heartbeat]).any(|time| time >= started);
+    (!heard).then(|| "its kubelet has not reported since the restart".to_owned())
+}

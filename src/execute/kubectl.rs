@@ -1,0 +1,103 @@
+//! Changes through the API, made by a master's own kubectl so that it matches the cluster's version.
+
+use serde_json::{Value, json};
+
+use super::remote::{READ_TIMEOUT, succeeded};
+use crate::error::{Error, Kind, Result};
+use crate::names::{HostName, quote};
+use crate::observe::READ_SH;
+use crate::observe::cluster::{CORDONED_ANNOTATION, Cordon, Node};
+use crate::observe::workloads::Workloads;
+use crate::plan::{ApiAction, node_patch};
+use crate::ssh::Session;
+
+pub async fn call(master: &Session, action: &ApiAction) -> Result<()> {
+    match action {
+        ApiAction::Apply { objects, server_side } => {
+            let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
+            let how: &[&str] =
+                if *server_side { &["--server-side", "--force-conflicts", "--field-manager=kpush"] } else { &[] };
+            kube(master, &[&["apply", "--filename=-"], how].concat(), list.as_bytes()).await.map(drop)
+        }
+        ApiAction::Prune(object) => {
+            let namespace = object.namespace.as_deref().unwrap_or("default");
+            delete(master, &object.kind, namespace, &object.name).await
+        }
+        ApiAction::Node { name, wanted } => patch(master, name, |node| node_patch(node, wanted)).await,
+        ApiAction::Cordon(name) => {
+            patch(master, name, |node| node.cordon.is_none().then(|| cordon(node, json!(true), json!("true")))).await
+        }
+        ApiAction::Uncordon(name) => {
+            patch(master, name, |node| {
+                (node.cordon == Some(Cordon::Kpush)).then(|| cordon(node, Value::Null, Value::Null))
+            })
+            .await
+        }
+        ApiAction::Drain { node, flags, override_budgets, .. } => {
+            if *override_budgets {
+                delete_stuck_pods(master, node).await?;
+            }
+            // A short try, repeated by the executor, leaves this master's shell free for other drains.
+            let drain = ["drain", node.as_str(), "--ignore-daemonsets", "--timeout=3s"];
+            kube(master, &[&drain, flags.as_slice()].concat(), &[]).await.map(drop).map_err(again)
+        }
+    }
+}
+
+fn again(error: Error) -> Error {
+    Error { kind: Kind::Unreachable, ..error }
+}
+
+async fn kube(master: &Session, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+    // The exit status for "ask another master", which kubectl itself never gives.
+    const NOT_READY: i32 = 75;
+    let words: Vec<String> = arguments.iter().map(|word| quote(word)).collect();
+    let script = format!(
+        "{READ_SH}kube {} && exit\ncheck_api_server /healthz >&2 && exit 1\nexit {NOT_READY}\n",
+        words.join(" ")
+    );
+    let output = master.run(&script, input, READ_TIMEOUT).await?;
+    let not_ready = output.status == NOT_READY;
+    succeeded(output).map_err(|error| if not_ready { again(error) } else { error })
+}
+
+async fn delete(master: &Session, kind: &str, namespace: &str, name: &str) -> Result<()> {
+    kube(master, &["delete", kind, name, "--namespace", namespace, "--ignore-not-found", "--wait=false"], &[])
+        .await
+        .map(drop)
+}
+
+/// The mark and the cordon go together, so that no stop can leave one without the other.
+fn cordon(node: &Node, unschedulable: Value, mark: Value) -> Value {
+    json!({
+        "metadata": { "resourceVersion": node.resource_version, "annotations": { CORDONED_ANNOTATION: mark } },
+        "spec": { "unschedulable": unschedulable },
+    })
+}
+
+/// A Node that has not registered yet, or that another writer changed first, is worth another try.
+async fn patch(master: &Session, name: &HostName, patch_for: impl Fn(&Node) -> Option<Value>) -> Result<()> {
+    let answer = kube(master, &["get", "--raw", &format!("/api/v1/nodes/{name}")], &[]).await.map_err(again)?;
+    let node =
+        serde_json::from_slice(&answer).map_err(|error| Error::failed(format!("cannot read the Node: {error}")))?;
+    match patch_for(&Node::from_json(&node)) {
+        Some(patch) => {
+            kube(master, &["patch", "node", name.as_str(), "--type=merge", "--patch", &patch.to_string()], &[])
+                .await
+                .map(drop)
+                .map_err(again)
+        }
+        None => Ok(()),
+    }
+}
+
+async fn delete_stuck_pods(master: &Session, node: &HostName) -> Result<()> {
+    let output = master.run(&Workloads::script(), &[], READ_TIMEOUT).await?;
+    let workloads = Workloads::parse(&succeeded(output).map_err(again)?)?;
+    let stuck = |name: &String| workloads.budgets.iter().any(|budget| budget.name == *name && budget.is_stuck());
+    for pod in workloads.pods.iter().filter(|pod| pod.node == node.as_str() && pod.budgets.iter().any(stuck)) {
+        let (namespace, name) = pod.name.split_once('/').unwrap_or_default();
+        delete(master, "Pod", namespace, name).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,89 @@
+//! Runs a plan: every turn as soon as those that it waits for have ended. The executor may wait,
+//! refuse or run a planned undo. It never invents a step.
+
+mod fleet;
+mod gate;
+mod kubectl;
+mod remote;
+mod script;
+#[cfg(test)]
+pub mod simulated;
+mod steps;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::StreamExt as _;
+use futures::stream::FuturesUnordered;
+
+pub use fleet::Fleet;
+pub use remote::Remote;
+pub use steps::Executor;
+
+use crate::error::{Error, Result};
+use crate::event::Event;
+use crate::names::HostName;
+
+impl<F: Fleet> Executor<'_, F> {
+    /// A failure stops only what waits for it. All failures are reported together.
+    pub async fn execute(&self) -> Result<()> {
+        let turns = &self.plan.turns;
+        self.announce();
+        let mut waiting: Vec<usize> = turns.iter().map(|turn| turn.needs.union(&turn.follows).count()).collect();
+        let mut successors: Vec<Vec<usize>> = vec![Vec::new(); turns.len()];
+        for (id, turn) in turns.iter().enumerate() {
+            turn.needs.union(&turn.follows).for_each(|earlier| successors[*earlier].push(id));
+        }
+
+        let mut succeeded = vec![false; turns.len()];
+        let (mut errors, mut skipped) = (BTreeMap::new(), BTreeSet::new());
+        let mut ready: Vec<usize> = (0..turns.len()).filter(|id| waiting[*id] == 0).collect();
+        let mut running = FuturesUnordered::new();
+        loop {
+            for id in ready.drain(..) {
+                // A release that has failed on one host goes to no other, whatever its pool.
+                let halted =
+                    turns[id].batch.is_some() && errors.keys().any(|failed: &usize| turns[*failed].batch.is_some());
+                let may_run = !halted && turns[id].needs.iter().all(|earlier| succeeded[*earlier]);
+                running.push(async move { (id, if may_run { Some(self.turn(&turns[id]).await) } else { None }) });
+            }
+            let Some((id, outcome)) = running.next().await else {
+                break;
+            };
+            match outcome {
+                Some(Ok(())) => succeeded[id] = true,
+                Some(Err(error)) => drop(errors.insert(id, error)),
+                None => drop(skipped.insert(id)),
+            }
+            for later in &successors[id] {
+                waiting[*later] -= 1;
+                ready.extend((waiting[*later] == 0).then_some(*later));
+            }
+        }
+
+        let failed: BTreeSet<_> = errors.keys().map(|id| &turns[*id].host).collect();
+        let left = skipped
+            .iter()
+            .map(|id| &turns[*id])
+            .filter(|turn| !failed.contains(&turn.host) && turn.steps().any(|step| step.playbook != "record"));
+        let left: BTreeSet<&str> = left.filter_map(|turn| turn.host.as_ref().map(HostName::as_str)).collect();
+        let mut errors: Vec<Error> = errors.into_values().collect();
+        if let Some(last) = errors.last_mut() {
+            if !left.is_empty() {
+                last.evidence
+                    .push(format!("steps that waited for this were not run on {}", Vec::from_iter(left).join(", ")));
+            }
+            last.help.get_or_insert_with(|| {
+                "remove the cause and run the command again: it goes on from where this run stopped".to_owned()
+            });
+        }
+        Error::all(errors)
+    }
+
+    fn announce(&self) {
+        let (mut hosts, mut cluster) = (BTreeMap::new(), 0);
+        for turn in &self.plan.turns {
+            *turn.host.clone().map_or(&mut cluster, |host| hosts.entry(host).or_default()) += turn.steps().count();
+        }
+        self.events.send(Event::Begin { hosts, cluster });
+    }
+}

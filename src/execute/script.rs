@@ -1,0 +1,82 @@
+//! Turns a run of actions into one request, so that a turn costs one round trip and not one a file.
+
+use crate::names::quote;
+use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, to_stored};
+use crate::plan::{HostAction, Verb, markers};
+
+pub const WRITE_SH: &str = include_str!("write.sh");
+
+/// The script, and its standard input.
+pub fn batch(actions: &[&HostAction]) -> (String, Vec<u8>) {
+    let mut script = format!("{READ_SH}{WRITE_SH}take_turn\n");
+    let mut input = Vec::new();
+    for (number, action) in actions.iter().enumerate() {
+        for command in commands(action, &mut input) {
+            let words: Vec<String> = command.iter().map(|word| quote(word)).collect();
+            script += &format!("step {number} {}\n", words.join(" "));
+        }
+    }
+    (script, input)
+}
+
+/// The step that a failed script was in, and what that step said.
+pub fn failure(stderr: &str) -> (usize, &str) {
+    let last = stderr.rsplit_once("\n@@step ").and_then(|(_, rest)| rest.split_once('\n'));
+    last.and_then(|(number, said)| Some((number.parse().ok()?, said))).unwrap_or((0, stderr))
+}
+
+fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
+    fn call<'a>(fixed: &[&str], more: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+        fixed.iter().map(|word| (*word).to_owned()).chain(more.into_iter().cloned()).collect()
+    }
+    let plain = |words: &[&str]| call(words, []);
+    let mut send = |text: &str| {
+        input.extend(text.as_bytes());
+        text.len().to_string()
+    };
+    let command = match action {
+        HostAction::Packages { manager: PackageManager::Apt, names } => call(&["install_with_apt"], names),
+        HostAction::Packages { manager: PackageManager::Dnf, names } => call(&["install_with_dnf"], names),
+        HostAction::Module(name) => plain(&["modprobe", name]),
+        HostAction::Sysctl { key, value } => plain(&["set_sysctl", &key.replace('.', "/"), value]),
+        HostAction::SwapOff => plain(&["swapoff", "--all"]),
+        HostAction::Preserve(paths) => call(&["preserve"], paths),
+        HostAction::Keep { playbook, paths, afresh } => {
+            let forget = afresh.then(|| plain(&["forget", playbook]));
+            return forget.into_iter().chain([call(&["keep", playbook], paths)]).collect();
+        }
+        HostAction::Restore { playbook } => plain(&["restore", playbook]),
+        HostAction::Stamp { playbook, stamp } => {
+            let path = format!("{STAMPS_FOLDER}/{playbook}.json");
+            let write = match stamp {
+                Some(stamp) => plain(&["put_file", &path, "600", "root:root", &send(&to_stored(stamp))]),
+                None => plain(&["rm", "-f", &path]),
+            };
+            // Kept files can be keys, and are of no use once a generation has passed.
+            let forget = stamp.as_ref().is_none_or(|stamp| !stamp.pending).then(|| plain(&["forget", playbook]));
+            return [write].into_iter().chain(forget).collect();
+        }
+        HostAction::Record { path, content } => plain(&["put_file", path, "600", "root:root", &send(&content.text)]),
+        HostAction::Write { path, content, mode, owner, .. } => {
+            plain(&["put_file", path, &format!("{mode:05o}"), owner, &send(&content.text)])
+        }
+        HostAction::Block { path, playbook, content, .. } => {
+            let [begin, end] = markers(playbook);
+            let block = content.as_ref().map(|content| format!("{begin}\n{}{end}\n", content.text));
+            plain(&["put_block", path, &begin, &end, &send(&block.unwrap_or_default())])
+        }
+        HostAction::Chmod { path, mode, owner } => plain(&["set_mode", path, &format!("{mode:05o}"), owner]),
+        HostAction::Install { path, digest } => plain(&["install_program", path, digest.as_str()]),
+        HostAction::Remove(path) => plain(&["remove", path]),
+        HostAction::Run(command) => plain(&["run_command", command]),
+        HostAction::DaemonReload => plain(&["systemctl", "daemon-reload"]),
+        HostAction::LoadImage { store, digest, .. } => plain(&["load_image", store, digest.as_str()]),
+        HostAction::Purge(daemon) => plain(&["purge", daemon]),
+        HostAction::Unit(Verb::Enable, unit) => plain(&["systemctl", "-q", "--no-reload", "enable", "--", unit]),
+        HostAction::Unit(Verb::Start | Verb::Restart, unit) => plain(&["start_unit", unit]),
+        HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),
+        HostAction::Unit(Verb::Stop, unit) => plain(&["stop_unit", unit]),
+        HostAction::Snapshot(path) => plain(&["snapshot", path]),
+    };
+    vec![command]
+}

@@ -1,0 +1,215 @@
+//! Runs the steps of one turn, and its planned undo if they fail.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::Fleet;
+use super::gate::{self, Patience};
+use crate::error::{Error, Kind, Result};
+use crate::event::{Event, Events, Progress};
+use crate::names::{Blob, Digest, HostName};
+use crate::observe::cluster::{Api, ObjectName};
+use crate::observe::health::Question;
+use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
+
+/// How long the API, or a guard's condition, may take to come back.
+const GRACE: Duration = Duration::from_secs(90);
+
+pub struct Executor<'a, F> {
+    pub fleet: &'a F,
+    pub plan: &'a Plan,
+    /// The local file of each artifact that the plan stages.
+    pub files: &'a BTreeMap<Digest, PathBuf>,
+    pub save_inventory: &'a dyn Fn() -> Result<()>,
+    pub events: &'a Events,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Forward,
+    Undo,
+}
+
+impl<F: Fleet> Executor<'_, F> {
+    pub(super) async fn turn(&self, turn: &Turn) -> Result<()> {
+        let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
+        for part in &turn.parts {
+            let Err(error) = self.steps(turn, &part.steps, Direction::Forward).await else {
+                continue;
+            };
+            let error = Error { kind: Kind::Failed, ..error.at(name) };
+            return Err(match &part.on_failure {
+                Recovery::None => error,
+                Recovery::Unsafe(why) => error.evidence(format!("{name} was not rolled back: {why}")),
+                Recovery::Undo(steps) => match self.steps(turn, steps, Direction::Undo).await {
+                    Ok(()) => error.evidence(format!("{name} is back on what it had before")),
+                    Err(second) => error
+                        .evidence(format!("{name} could not be rolled back: {}", second.message))
+                        .evidence(second.evidence.join("\n")),
+                },
+            });
+        }
+        Ok(())
+    }
+
+    async fn steps(&self, turn: &Turn, steps: &[Step], direction: Direction) -> Result<()> {
+        let report = |step: &Step, state: Progress| {
+            let (action, target) = step.action.describe();
+            self.events.send(Event::Step {
+                host: turn.host.clone(),
+                phase: step.phase.name(),
+                playbook: step.playbook.clone(),
+                action,
+                target,
+                state,
+                undo: direction == Direction::Undo,
+                bookkeeping: step.action.is_bookkeeping(),
+            });
+        };
+        for run in steps.chunk_by(|a, b| matches!((&a.action, &b.action), (Action::Host(_), Action::Host(_)))) {
+            report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
+            let outcome = self.run(turn.host.as_ref(), run).await;
+            let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
+            run[..done].iter().for_each(|step| report(step, Progress::Done));
+            if let Err((_, error)) = outcome {
+                let step = &run[done];
+                report(step, Progress::Failed);
+                let (action, target) = step.action.describe();
+                return Err(error.at(format!("{}: {action} {target}", step.playbook)));
+            }
+        }
+        Ok(())
+    }
+
+    /// `run` is one step, or several that are all for the host's shell.
+    async fn run(&self, host: Option<&HostName>, run: &[Step]) -> Result<(), (usize, Error)> {
+        let first = |error: Error| (0, error);
+        let here = || {
+            host.ok_or_else(|| Error::failed("the step has no host")).and_then(|host| self.place(host)).map_err(first)
+        };
+        match &run[0].action {
+            Action::Host(_) => return self.change(here()?, run).await,
+            Action::Stage { blob, label } => self.stage(host, here()?, blob, label).await,
+            Action::Gate(gate) => gate::pass(self.fleet, here()?, gate).await,
+            Action::Api(action) => self.call(action).await,
+            Action::Guard(guard) => until(GRACE, async || self.objection(guard).await).await,
+            Action::Await { objects, timeout } => until(*timeout, async || self.unready(objects).await).await,
+            Action::SaveInventory => (self.save_inventory)(),
+        }
+        .map_err(first)
+    }
+
+    fn place(&self, host: &HostName) -> Result<usize> {
+        self.plan.places.get(host).copied().ok_or_else(|| Error::failed(format!("the plan does not know {host}")))
+    }
+
+    async fn change(&self, host: usize, run: &[Step]) -> Result<(), (usize, Error)> {
+        let actions: Vec<&HostAction> = (run.iter())
+            .filter_map(|step| match &step.action {
+                Action::Host(action) => Some(action),
+                _ => None,
+            })
+            .collect();
+        let Err((place, error)) = self.fleet.change(host, &actions).await else {
+            return Ok(());
+        };
+        match actions.get(place) {
+            Some(HostAction::Unit(_, unit)) if error.kind == Kind::Failed => {
+                Err((place, gate::with_journal(self.fleet, host, unit, error).await))
+            }
+            _ => Err((place, error)),
+        }
+    }
+
+    async fn stage(&self, name: Option<&HostName>, host: usize, blob: &Blob, label: &str) -> Result<()> {
+        let file = self.files.get(&blob.digest).ok_or_else(|| Error::failed("the artifact was not fetched"))?;
+        let events = self.events;
+        let progress = |done: u64| {
+            events.send(Event::Transfer { host: name.cloned(), what: label.to_owned(), done, total: Some(blob.size) });
+        };
+        self.fleet.stage(host, file, &blob.digest, &progress).await
+    }
+
+    async fn call(&self, action: &ApiAction) -> Result<()> {
+        let patience = Patience::new(match action {
+            ApiAction::Drain { timeout, .. } => *timeout,
+            _ => GRACE,
+        });
+        let mut last = Error::failed("no master answered");
+        for master in self.plan.masters.iter().cycle() {
+            match self.fleet.call(self.place(master)?, action).await {
+                Err(error) if error.kind == Kind::Unreachable => {
+                    last = patience
+                        .exhausted()
+                        .evidence(format!("last try, on {master}: {}", error.message))
+                        .evidence(error.evidence.join("\n"))
+                }
+                outcome => return outcome,
+            }
+            if !patience.again().await {
+                break;
+            }
+        }
+        Err(last)
+    }
+
+    async fn api(&self) -> Result<Api, String> {
+        for master in &self.plan.masters {
+            let state = async { self.fleet.observe(self.place(master)?).await }.await;
+            if let Some(api) = state.ok().and_then(|state| state.api) {
+                return Ok(api);
+            }
+        }
+        Err("no API server answers".to_owned())
+    }
+
+    async fn unready(&self, objects: &[ObjectName]) -> Result<(), String> {
+        let api = self.api().await?;
+        objects.iter().try_for_each(|name| match api.objects.get(name) {
+            Some(object) => object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}"))),
+            None => Err(format!("{name} does not exist")),
+        })
+    }
+
+    async fn objection(&self, guard: &Guard) -> Result<(), String> {
+        let (out, spare): (Vec<&str>, usize) = match guard {
+            Guard::Masters { others, check, need } => {
+                let question = Question { checks: [check.clone()].into(), ..Question::default() };
+                let answers = join_all(
+                    others.iter().map(|master| async { self.fleet.health(self.place(master)?, &question).await }),
+                )
+                .await;
+                let unwell = others
+                    .iter()
+                    .zip(answers)
+                    .filter(|(_, answer)| !answer.as_ref().is_ok_and(|health| health.passes(check)));
+                (unwell.map(|(master, _)| master.as_str()).collect(), others.len().saturating_sub(*need))
+            }
+            Guard::Pool { others, spare, .. } => {
+                let api = self.api().await?;
+                let out = others.iter().filter(|name| api.nodes.get(name.as_str()).is_some_and(|node| node.is_out()));
+                (out.map(HostName::as_str).collect(), *spare)
+            }
+        };
+        if out.len() <= spare {
+            Ok(())
+        } else {
+            Err(format!("it is not safe to go on while these are out: {}", out.join(", ")))
+        }
+    }
+}
+
+async fn until(limit: Duration, condition: impl AsyncFn() -> Result<(), String>) -> Result<()> {
+    let patience = Patience::new(limit);
+    loop {
+        let Err(why) = condition().await else {
+            return Ok(());
+        };
+        if !patience.again().await {
+            return Err(patience.exhausted().evidence(format!("last seen: {why}")));
+        }
+    }
+}

@@ -1,0 +1,232 @@
+# shellcheck shell=sh disable=SC2154
+# Functions that change a host; read.sh comes first. A live file is only ever replaced by a
+# rename, and content comes from standard input, so that no secret is on a command line.
+
+# A command outlives its connection, so a run that was killed may still be writing.
+take_turn() {
+  if command -v flock >/dev/null; then
+    exec 9>/run/kpush.lock && flock -w 600 9 || exit
+  fi
+  [ -d "$STATE/store" ] || mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store" || exit
+}
+
+# step NUMBER COMMAND...: all that a step says goes to standard error, after its number.
+step() {
+  printf '\n@@step %s\n' "$1" >&2
+  shift
+  "$@" >&2 9>&- || exit
+}
+
+fail() {
+  echo "$*" >&2
+  return 1
+}
+
+# Sets $new to a free name beside PATH.
+beside() {
+  new=${1%/*}/.${1##*/}.kpush-new
+  [ -d "${1%/*}/" ] || (umask 022 && mkdir -p -- "${1%/*}") || return
+  if [ -e "$new" ] || [ -L "$new" ]; then rm -f -- "$new"; fi
+}
+
+# Renames $new to PATH.
+publish() {
+  if ! mv -fT -- "$new" "$1"; then
+    rm -f -- "$new"
+    return 1
+  fi
+  if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon -- "$1"; fi
+}
+
+# receive SIZE: into $new. The input ends early when the connection breaks.
+receive() {
+  head -c "$1" >"$new" && [ "$(wc -c <"$new")" -eq "$1" ] && return
+  rm -f -- "$new"
+  fail "the content did not arrive whole"
+}
+
+set_mode() { chown -- "$3" "$1" && chmod -- "$2" "$1"; }
+
+# put_file PATH MODE OWNER SIZE
+put_file() {
+  beside "$1" && receive "$4" && set_mode "$new" "$2" "$3" && sync -- "$new" && publish "$1"
+}
+
+# put_block PATH BEGIN END SIZE: replaces the lines from BEGIN to END, or appends. An opening
+# line that is never closed keeps what follows it.
+put_block() {
+  block=$(head -c "$4" && echo .) && block=${block%.} && [ "${#block}" -eq "$4" ] || return
+  [ -e "$1" ] || [ -n "$block" ] || return 0
+  [ -e "$1" ] || { beside "$1" && (umask 022 && : >"$1"); } || return
+  target=$(readlink -f -- "$1") && beside "$target" && cp -p -- "$target" "$new" || return
+  held='' open=''
+  {
+    while IFS= read -r line || [ -n "$line" ]; do
+      if [ "$line" = "$2" ]; then
+        printf %s "$held"
+        held='' open=yes
+      elif [ -n "$open" ] && [ "$line" = "$3" ]; then
+        printf %s "$block"
+        held='' open='' block=''
+      elif [ -n "$open" ]; then
+        held="$held$line
+"
+      else
+        printf '%s\n' "$line"
+      fi || return
+    done <"$target"
+    printf %s%s "$held" "$block"
+  } >"$new" && sync -- "$new" || return
+  # A file that is a mount point, as /etc/hosts is in a container, cannot be renamed over.
+  mv -fT -- "$new" "$target" 2>/dev/null || { cat -- "$new" >"$target" && rm -f -- "$new"; }
+}
+
+# remember PATH DIGEST: spares later probes the hashing. Linking a file changes its identity.
+remember() {
+  identity=$(identity_of "$1") && echo "$2 $identity" >"$STATE/digests/${identity%% *}"
+}
+
+link_or_copy() { ln -L -- "$1" "$2" 2>/dev/null || cp -p -- "$1" "$2"; }
+
+# stage DIGEST
+stage() {
+  (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
+  new=$(mktemp "$STATE/store/.upload.XXXXXX") || return
+  seen=$({ tee "$new" || echo short; } | sha256sum)
+  if [ "${seen%% *}" = "$1" ] && chmod 755 "$new" && mv -f "$new" "$STATE/store/$1"; then
+    remember "$STATE/store/$1" "$1"
+  else
+    rm -f "$new"
+    fail "what arrived does not have the digest $1"
+  fi
+}
+
+# verified DIGEST: sets $stored.
+verified() {
+  stored=$STATE/store/$1
+  [ "$(digest_of "$stored" "$(identity_of "$stored")")" = "$1" ] && return
+  rm -f "$stored"
+  fail "the stored copy was damaged and has been removed; the next run uploads it again"
+}
+
+# install_program PATH DIGEST
+install_program() {
+  verified "$2" || return
+  # shellcheck disable=SC3013 # Both dash and bash have -ef.
+  if [ ! "$stored" -ef "$1" ]; then
+    beside "$1" && link_or_copy "$stored" "$new" && chmod 755 "$new" && sync -- "$new" && publish "$1" || return
+  fi
+  remember "$stored" "$2" && remember "$1" "$2"
+}
+
+# copy_under FOLDER PATH
+copy_under() { mkdir -p -- "$1${2%/*}" && rm -f -- "$1$2" && link_or_copy "$2" "$1$2"; }
+
+preserve() {
+  for path; do copy_under "$STATE/originals" "$path" || return; done
+}
+
+remove() {
+  if [ -e "$STATE/originals$1" ]; then
+    beside "$1" && cp -p -- "$STATE/originals$1" "$new" && publish "$1" && rm -f -- "$STATE/originals$1"
+  else
+    rm -f -- "$1"
+  fi
+}
+
+forget() { [ ! -e "$STATE/kept/$1" ] || rm -rf "$STATE/kept/$1"; }
+
+# keep PLAYBOOK PATH...: what is kept already is from an older, and better, generation.
+keep() {
+  kept=$STATE/kept/$1
+  shift
+  [ $# -gt 0 ] || return 0
+  mkdir -p "$kept" && : >>"$kept/paths" || return
+  for path; do
+    while IFS= read -r known; do
+      if [ "$known" = "$path" ]; then continue 2; fi
+    done <"$kept/paths"
+    if [ -e "$path" ]; then copy_under "$kept/files" "$path" || return; fi
+    printf '%s\n' "$path" >>"$kept/paths" || return
+  done
+}
+
+# restore PLAYBOOK: a path that was listed without a copy did not exist.
+restore() {
+  kept=$STATE/kept/$1
+  [ -e "$kept/paths" ] || return 0
+  while IFS= read -r path; do
+    # shellcheck disable=SC3013
+    if [ ! -e "$kept/files$path" ]; then
+      rm -f -- "$path"
+    elif [ ! "$kept/files$path" -ef "$path" ]; then
+      beside "$path" && link_or_copy "$kept/files$path" "$new" && publish "$path"
+    fi || return
+  done <"$kept/paths"
+  paths=$(cat "$kept/paths") && rm -rf "$kept" || return
+  printf '%s\n' "$paths" | while IFS= read -r path; do
+    if [ -x "$path" ]; then seen=$(sha256sum <"$path") && remember "$path" "${seen%% *}"; fi
+  done
+}
+
+# needrestart would restart etcd and the kubelet behind kpush's back.
+install_with_apt() {
+  export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
+  (
+    umask 022
+    apt-get -q update
+    apt-get -q -y -o DPkg::Lock::Timeout=300 -o Dpkg::Options::=--force-confold install "$@"
+  ) </dev/null
+}
+
+install_with_dnf() { (umask 022 && dnf -q -y install "$@") </dev/null; }
+
+set_sysctl() { printf '%s\n' "$2" >"/proc/sys/$1"; }
+
+run_command() { (umask 022 && sh -c "$1") </dev/null; }
+
+# A start is a restart too: installing a package may have started the unit on other files.
+start_unit() {
+  systemctl reset-failed -- "$1" 2>/dev/null
+  timeout 300 systemctl restart -- "$1"
+}
+
+stop_unit() {
+  [ "$(systemctl show -p LoadState --value -- "$1")" = not-found ] || systemctl -q disable --now -- "$1" || return
+  systemctl reset-failed -- "$1" 2>/dev/null || true
+}
+
+# load_image STORE DIGEST
+load_image() {
+  verified "$2" || return
+  case $1:$(head -c 2 "$stored" | od -An -tx1) in
+    docker:*) docker load --input "$stored" ;;
+    *'1f 8b') gzip -dc "$stored" | ctr --namespace k8s.io images import - ;;
+    *) ctr --namespace k8s.io images import "$stored" ;;
+  esac </dev/null
+}
+
+# purge DAEMON: only the kubelet's containers, and the addresses and namespaces that they held.
+purge() {
+  systemctl stop kubelet.service
+  systemctl -q is-active "$1.service" || return 0
+  if [ "$1" = docker ]; then
+    for id in $(docker ps --all --quiet --filter label=io.kubernetes.pod.name); do docker rm --force "$id"; done
+  else
+    for id in $(ctr --namespace k8s.io containers list --quiet); do
+      ctr --namespace k8s.io tasks delete --force "$id"
+      ctr --namespace k8s.io containers delete "$id"
+    done
+    for namespace in /run/netns/cni-*; do
+      if [ -e "$namespace" ]; then ip netns delete "${namespace##*/}"; fi
+    done
+  fi </dev/null
+  rm -rf /var/lib/cni/networks/kpush
+}
+
+# snapshot PATH: the newest three stay.
+snapshot() {
+  mkdir -p "${1%/*}" && etcd_client snapshot save "$1" </dev/null || return
+  # shellcheck disable=SC2012 # kpush chose these names.
+  ls -t "${1%/*}"/*.db | tail -n +4 | while read -r old; do rm -f "$old"; done
+}

@@ -1,0 +1,211 @@
+//! What a healthy master says of the cluster: etcd's members, the Nodes and kpush's own objects.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::READ_SH;
+use super::sections::Sections;
+use crate::inventory::Taint;
+
+/// On each object that kpush applies: the playbook, and the digest of what was applied.
+pub const PLAYBOOK_LABEL: &str = "kpush/playbook";
+pub const DIGEST_ANNOTATION: &str = "kpush/digest";
+/// On a Node: the labels and taints that kpush set, and so may take away.
+pub const OWNED_ANNOTATION: &str = "kpush/owned";
+/// On a Node that kpush cordoned, and so will uncordon.
+pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
+
+/// The kinds that manifests may have. kpush lists these to find its own objects.
+pub const KINDS: [&str; 12] = [
+    "Namespace",
+    "ServiceAccount",
+    "ConfigMap",
+    "Service",
+    "ClusterRole",
+    "ClusterRoleBinding",
+    "Role",
+    "RoleBinding",
+    "Deployment",
+    "DaemonSet",
+    "PodDisruptionBudget",
+    "RuntimeClass",
+];
+
+/// A part that is none is unknown, which is never the same as empty.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterState {
+    pub etcd: Option<Vec<EtcdMember>>,
+    pub api: Option<Api>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EtcdMember {
+    /// Empty for a member that has never started.
+    pub name: String,
+    pub learner: bool,
+    pub leader: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Api {
+    pub nodes: BTreeMap<String, Node>,
+    pub objects: BTreeMap<ObjectName, Object>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub resource_version: String,
+    pub ready: bool,
+    /// The Ready condition's message and time.
+    pub message: String,
+    pub heartbeat: String,
+    pub cordon: Option<Cordon>,
+    pub labels: BTreeMap<String, String>,
+    /// As the API has them, so that writing the list back loses nothing.
+    pub taints: Vec<Value>,
+    pub owned: Owned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cordon {
+    Kpush,
+    Operator,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owned {
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ObjectName {
+    pub kind: String,
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Object {
+    pub playbook: String,
+    pub digest: String,
+    /// For a Deployment that has not rolled out, how far it is.
+    pub unready: Option<String>,
+    /// It is a Deployment with no replica available.
+    pub down: bool,
+}
+
+pub(super) fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+pub(super) fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl ObjectName {
+    pub fn of(object: &Value) -> Self {
+        Self {
+            kind: text(&object["kind"]),
+            namespace: object["metadata"]["namespace"].as_str().map(str::to_owned),
+            name: text(&object["metadata"]["name"]),
+        }
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.namespace {
+            Some(namespace) => write!(f, "{} {namespace}/{}", self.kind, self.name),
+            None => write!(f, "{} {}", self.kind, self.name),
+        }
+    }
+}
+
+impl Object {
+    pub fn from_json(object: &Value) -> Self {
+        let count = |part: &str, field: &str| object[part][field].as_u64().unwrap_or_default();
+        let (wanted, available) = (count("spec", "replicas"), count("status", "availableReplicas"));
+        let rolled_out = count("status", "observedGeneration") >= count("metadata", "generation")
+            && count("status", "updatedReplicas") >= wanted
+            && count("status", "replicas") <= count("status", "updatedReplicas")
+            && available >= wanted;
+        Self {
+            playbook: text(&object["metadata"]["labels"][PLAYBOOK_LABEL]),
+            digest: text(&object["metadata"]["annotations"][DIGEST_ANNOTATION]),
+            down: object["kind"] == "Deployment" && wanted > 0 && available == 0,
+            unready: (object["kind"] == "Deployment" && !rolled_out).then(|| {
+                format!(
+                    "has {available} of {wanted} replicas available and {} up to date",
+                    count("status", "updatedReplicas")
+                )
+            }),
+        }
+    }
+}
+
+impl Node {
+    /// Not Ready, or in the middle of a turn. A node that the operator cordoned may still serve.
+    pub fn is_out(&self) -> bool {
+        !self.ready || self.cordon == Some(Cordon::Kpush)
+    }
+
+    pub fn from_json(node: &Value) -> Self {
+        let conditions = items(&node["status"]["conditions"]);
+        let ready = conditions.iter().find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
+        let annotations = &node["metadata"]["annotations"];
+        // The mark counts even after somebody has uncordoned the node, so that the next run clears it.
+        let marked = annotations[CORDONED_ANNOTATION].is_string().then_some(Cordon::Kpush);
+        Self {
+            resource_version: text(&node["metadata"]["resourceVersion"]),
+            ready: ready["status"] == "True",
+            message: text(&ready["message"]),
+            heartbeat: text(&ready["lastHeartbeatTime"]),
+            cordon: marked.or((node["spec"]["unschedulable"] == true).then_some(Cordon::Operator)),
+            labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
+            taints: items(&node["spec"]["taints"]).to_vec(),
+            owned: serde_json::from_str(&text(&annotations[OWNED_ANNOTATION])).unwrap_or_default(),
+        }
+    }
+}
+
+impl ClusterState {
+    pub fn script() -> String {
+        let kinds = KINDS.join(",").to_lowercase();
+        format!(
+            "{READ_SH}\
+             section members && etcd_client member list -w json\n\
+             section leader && etcd_client endpoint status -w json\n\
+             section nodes && kube --request-timeout 20s get nodes -o json &&\n\
+             section objects && kube --request-timeout 20s get {kinds} -A -l {PLAYBOOK_LABEL} -o json && section complete && echo yes\n"
+        )
+    }
+
+    pub fn parse(output: &[u8]) -> Self {
+        let sections = Sections::new(output);
+        let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
+        let leader = json("leader").and_then(|status| status[0]["Status"]["leader"].as_u64());
+        let member = |member: &Value| EtcdMember {
+            name: text(&member["name"]),
+            learner: member["isLearner"] == true,
+            leader: member["ID"].as_u64() == leader,
+        };
+        // kubectl prints an empty list even when it fails.
+        let complete = sections.lines("complete").next().is_some();
+        let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| Api {
+            nodes: items(&nodes["items"])
+                .iter()
+                .map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)))
+                .collect(),
+            objects: items(&objects["items"])
+                .iter()
+                .map(|object| (ObjectName::of(object), Object::from_json(object)))
+                .collect(),
+        });
+        Self { etcd: json("members").map(|list| items(&list["members"]).iter().map(member).collect()), api }
+    }
+}

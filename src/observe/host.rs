@@ -1,0 +1,170 @@
+//! The probe: one script that returns all that a plan needs to know of a host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use super::facts::Facts;
+use super::health::{Health, Question};
+use super::sections::{Sections, call_with_any};
+use super::stamp::{self, Stamp};
+use super::{READ_SH, STAMPS_FOLDER, TEXT_LIMIT, stored};
+use crate::error::{Error, Result};
+use crate::names::{Digest, quote};
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// Read whole.
+    pub files: BTreeSet<String>,
+    /// Known by their digests.
+    pub programs: BTreeSet<String>,
+    /// Looked for on the PATH.
+    pub commands: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    pub modules: BTreeSet<String>,
+    pub sysctls: BTreeSet<String>,
+    pub health: Question,
+}
+
+/// What was asked for and is not in here is absent from the host.
+#[derive(Clone, Debug)]
+pub struct HostState {
+    pub facts: Facts,
+    pub files: BTreeMap<String, FileState>,
+    /// Each with its mode.
+    pub programs: BTreeMap<String, (Digest, u32)>,
+    pub commands: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    pub modules: BTreeSet<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub swap_on: bool,
+    pub store: BTreeSet<Digest>,
+    pub stamps: BTreeMap<String, Stamp>,
+    pub health: Health,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct FileState {
+    pub mode: u32,
+    pub owner: String,
+    /// None for a folder, or a file past `TEXT_LIMIT`.
+    pub content: Option<Vec<u8>>,
+}
+
+/// Leaves out the content, which can be a key.
+impl fmt::Debug for FileState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "FileState({:o} {})", self.mode, self.owner)
+    }
+}
+
+impl HostState {
+    pub fn bare(facts: Facts) -> Self {
+        Self {
+            facts,
+            files: BTreeMap::new(),
+            programs: BTreeMap::new(),
+            commands: BTreeSet::new(),
+            packages: BTreeSet::new(),
+            modules: BTreeSet::new(),
+            sysctls: BTreeMap::new(),
+            swap_on: false,
+            store: BTreeSet::new(),
+            stamps: BTreeMap::new(),
+            health: Health::default(),
+        }
+    }
+
+    pub fn content(&self, path: &str) -> Option<&[u8]> {
+        self.files.get(path)?.content.as_deref()
+    }
+
+    pub fn text(&self, path: &str) -> Option<&str> {
+        std::str::from_utf8(self.content(path)?).ok()
+    }
+}
+
+impl Request {
+    pub fn script(&self) -> String {
+        let files = self.files.iter().map(|path| quote(path));
+        [
+            READ_SH.to_owned(),
+            "show_facts\n".to_owned(),
+            call_with_any("show_commands", &self.commands),
+            call_with_any("show_packages", &self.packages),
+            call_with_any("show_modules", &self.modules),
+            call_with_any("show_sysctls", self.sysctls.iter().map(|key| key.replace('.', "/"))),
+            call_with_any("show_programs", &self.programs),
+            self.health.script(),
+            format!("show_files {TEXT_LIMIT} {}\n", Vec::from_iter(files).join(" ")),
+        ]
+        .concat()
+    }
+
+    pub fn parse(&self, output: &[u8]) -> Result<HostState> {
+        let sections = Sections::new(output);
+        let names = |section: &str| sections.lines(section).map(str::to_owned).collect();
+        let files = files(&sections)?;
+        let stored = sections.lines("store").filter_map(|line| line.trim().split_once(' '));
+        let mut store: BTreeMap<&str, Digest> =
+            stored.filter_map(|(inode, name)| Some((inode, name.parse().ok()?))).collect();
+        let programs = sections.lines("programs").filter_map(|line| {
+            let [mode, digest, inode, path] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let digest: Digest = digest.parse().ok()?;
+            // A live program is a link to its copy in the store, so writing into one spoils the other.
+            if store.get(inode).is_some_and(|stored| *stored != digest) {
+                store.remove(inode);
+            }
+            Some((path.to_owned(), (digest, u32::from_str_radix(mode, 16).ok()? & 0o7777)))
+        });
+        let packages = sections.lines("packages").filter_map(|line| line.strip_prefix("installed "));
+        let sysctls = sections.text("sysctls").split("==> ").filter_map(|entry| {
+            let (path, value) = entry.split_once(" <==")?;
+            Some((path.replace('/', "."), Vec::from_iter(value.split_whitespace()).join(" ")))
+        });
+        Ok(HostState {
+            facts: Facts::parse(&sections)?,
+            programs: programs.collect(),
+            commands: names("commands"),
+            packages: packages.map(str::to_owned).collect(),
+            modules: names("modules"),
+            sysctls: sysctls.collect(),
+            swap_on: sections.lines("swaps").count() > 1,
+            store: store.into_values().collect(),
+            stamps: stamps(&files)?,
+            health: self.health.read(&sections)?,
+            files,
+        })
+    }
+}
+
+fn files(sections: &Sections<'_>) -> Result<BTreeMap<String, FileState>> {
+    let torn = || Error::failed("a file changed while it was being read").help("run the command again");
+    let mut rest = sections.contents.ok_or_else(|| Error::failed("the probe's answer was cut short"))?;
+    let mut files = BTreeMap::new();
+    for line in sections.lines("files") {
+        let [mode, owner, size, path] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+            return Err(torn());
+        };
+        let mode = u32::from_str_radix(mode, 16).map_err(|_| torn())?;
+        let size: usize = size.parse().map_err(|_| torn())?;
+        let content = if mode >> 12 == 8 && size <= TEXT_LIMIT {
+            Some(rest.split_off(..size).ok_or_else(torn)?.to_vec())
+        } else {
+            None
+        };
+        let state = FileState { mode: mode & 0o7777, owner: owner.to_owned(), content };
+        files.insert(path.to_owned(), state);
+    }
+    if rest.is_empty() { Ok(files) } else { Err(torn()) }
+}
+
+fn stamps(files: &BTreeMap<String, FileState>) -> Result<BTreeMap<String, Stamp>> {
+    let found = files.iter().filter_map(|(path, file)| {
+        let name = path.strip_prefix(STAMPS_FOLDER)?.strip_prefix('/')?.strip_suffix(".json")?;
+        let stamp = stored(path, file.content.as_deref()?, stamp::FORMAT);
+        Some(stamp.map(|stamp| (name.to_owned(), stamp)))
+    });
+    found.collect()
+}

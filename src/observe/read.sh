@@ -1,0 +1,198 @@
+# shellcheck shell=sh
+# Functions that read a host. None of them writes anything.
+
+STATE=/var/lib/kpush
+PKI=/etc/kubernetes/pki
+
+section() { printf '\n@@%s\n' "$1"; }
+
+# digest_of PATH "INODE SIZE CTIME": hashes the file only if it changed since `remember` saw it.
+digest_of() {
+  if { read -r known_digest known_identity <"$STATE/digests/${2%% *}"; } 2>/dev/null &&
+    [ "$known_identity" = "$2" ]; then
+    echo "$known_digest"
+  else
+    known_digest=$(sha256sum <"$1") && echo "${known_digest%% *}"
+  fi
+}
+
+identity_of() { stat -L -c '%i %s %.9Z' -- "$1"; }
+
+show_facts() {
+  section facts
+  read -r value </proc/sys/kernel/hostname && echo "hostname $value"
+  echo "arch $(uname -m)"
+  if [ -d /run/systemd/system ]; then echo "systemd yes"; fi
+  if [ -e /sys/fs/cgroup/cgroup.controllers ]; then echo "cgroup2 yes"; fi
+  if [ -e /run/systemd/resolve/resolv.conf ]; then echo "resolved yes"; fi
+  for value in dnf apt-get; do
+    if command -v $value >/dev/null; then echo "packages $value"; fi
+  done
+  for value in /sys/class/net/*; do
+    case ${value##*/} in veth* | cali*) continue ;; esac
+    if { read -r mtu <"$value/mtu"; } 2>/dev/null; then echo "mtu:${value##*/} $mtu"; fi
+  done
+  section resolver && cat /etc/resolv.conf 2>/dev/null
+  section routes && cat /proc/net/route
+  section addresses && cat /proc/net/fib_trie
+  section swaps && cat /proc/swaps 2>/dev/null
+  section store && ls -i "$STATE/store" 2>/dev/null
+}
+
+show_commands() {
+  section commands
+  for name; do
+    if command -v "$name" >/dev/null; then echo "$name"; fi
+  done
+}
+
+show_packages() {
+  section packages
+  if command -v apt-get >/dev/null; then
+    dpkg-query -W -f '${db:Status-Status} ${Package}\n' "$@"
+  else
+    rpm -q --qf 'installed %{NAME}\n' "$@"
+  fi 2>/dev/null
+}
+
+# A module that is built into the kernel may have no folder in /sys/module.
+has_module() {
+  [ -d "/sys/module/$(echo "$1" | tr - _)" ] && return
+  case $1 in
+    br_netfilter) [ -d /proc/sys/net/bridge ] && return ;;
+    overlay) case $(cat /proc/filesystems) in *overlay*) return ;; esac ;;
+  esac
+  case $(cat "/lib/modules/$(uname -r)/modules.builtin" 2>/dev/null) in */"$1".ko*) return ;; esac
+  return 1
+}
+
+show_modules() {
+  section modules
+  for name; do
+    if [ -d "/sys/module/$name" ] || has_module "$name"; then echo "$name"; fi
+  done
+}
+
+# The shell's own `read` takes one byte at a time, and the kernel gives a sysctl only once.
+show_sysctls() {
+  section sysctls
+  (cd /proc/sys && head -v -n 1 -- "$@" 2>/dev/null)
+}
+
+show_programs() {
+  section programs
+  stat -L -c '%f %i %s %.9Z %n' -- "$@" 2>/dev/null | while read -r mode inode size changed path; do
+    echo "$mode $(digest_of "$path" "$inode $size $changed" 2>/dev/null) $inode $path"
+  done
+}
+
+# show_files LIMIT PATH...: one stat and one cat, whatever the number of files. It comes last.
+show_files() {
+  limit=$1
+  shift
+  section files
+  listing=$(stat -L -c '%f %U:%G %s %n' -- "$@" "$STATE"/stamps/*.json 2>/dev/null)
+  printf '%s\n' "$listing"
+  section contents
+  printf '%s\n' "$listing" | {
+    set --
+    while read -r mode _ size path; do
+      case $mode in 8???) if [ "$size" -le "$limit" ]; then set -- "$@" "$path"; fi ;; esac
+    done
+    if [ $# -gt 0 ]; then cat -- "$@"; fi
+  }
+}
+
+show_units() {
+  section units
+  listing=$(TZ=UTC systemctl show -p Id,ActiveState,SubState,UnitFileState,MainPID,InvocationID,NRestarts,ExecMainStartTimestamp -- "$@") || return
+  printf '%s\n' "$listing"
+  section running
+  printf '%s\n' "$listing" | while IFS='=' read -r key pid; do
+    if [ "$key" = MainPID ] && [ "$pid" != 0 ] && identity=$(identity_of "/proc/$pid/exe" 2>/dev/null); then
+      # Only programs that kpush installed: hashing every other one would be wasted time.
+      if [ -e "$STATE/digests/${identity%% *}" ]; then echo "$pid $(digest_of "/proc/$pid/exe" "$identity")"; fi
+    fi
+  done
+}
+
+# run_check NUMBER COMMAND...: in the background, reporting on one line.
+run_check() {
+  (
+    number=$1
+    shift
+    said=$("$@" 2>&1 </dev/null)
+    status=$?
+    printf '%s %s %s\n' "$number" "$status" "$(printf '%s' "$said" | tail -n 1 | head -c 300)"
+  ) &
+}
+
+fetch() { curl -q --silent --show-error --noproxy '*' --max-time 4 "$@"; }
+
+check_http() { fetch --fail --insecure --output /dev/null "$1"; }
+
+check_etcd() {
+  answer=$(fetch http://127.0.0.1:2381/health) || return
+  echo "$answer"
+  case $answer in *'"health":"true"'*) ;; *) return 1 ;; esac
+}
+
+check_api_server() {
+  answer=$(fetch --cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key "https://127.0.0.1:6443$1") || return
+  [ "$answer" = ok ] && return
+  printf '%s\n' "$answer" | while read -r line; do
+    case $line in '[-]'*) printf '%s; ' "$line" ;; esac
+  done
+  printf '%s did not say ok\n' "$1"
+  return 1
+}
+
+# Any answer will do: whether the servers are well is for their own gates to say.
+check_balancer() { fetch --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
+
+check_kube_proxy() {
+  while read -r key value; do
+    if [ "$key" = healthzBindAddress: ]; then address=${value#\"}; fi
+  done </etc/kubernetes/kube-proxy.yaml
+  check_http "http://${address%\"}/healthz"
+}
+
+# Asking a stopped Docker through its socket would start it.
+check_docker() {
+  systemctl is-active docker.service && fetch --fail --unix-socket /var/run/docker.sock http://localhost/_ping
+}
+
+# check_cri SOCKET VERSION: the gRPC call Status, with an empty request. Unlike a list call, it
+# reaches the real backend behind a proxy. The hexadecimal is "RuntimeReady" followed by true.
+check_cri() {
+  answer=$(printf '\000\000\000\000\000' | fetch --http2-prior-knowledge --unix-socket "$1" \
+    -H 'content-type: application/grpc' -H 'te: trailers' --data-binary @- \
+    "http://localhost/runtime.$2.RuntimeService/Status" | od -An -v -tx1 | tr -d ' \n')
+  case $answer in
+    *52756e74696d6552656164791001*) return ;;
+    '') echo "the CRI call Status got no answer on $1" ;;
+    *) echo "the runtime on $1 says that it is not ready" ;;
+  esac
+  return 1
+}
+
+check_command() { (umask 022 && timeout 60 sh -c "$1"); }
+
+# show_node SERVER NAME: asks as the node's own kubelet would, by the same way.
+show_node() {
+  for object in "node api/v1/nodes" "lease apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"; do
+    section "${object% *}"
+    fetch --fail --cacert $PKI/ca.crt --cert $PKI/kubelet-client.crt --key $PKI/kubelet-client.key \
+      "$1/${object#* }/$2" 2>&1
+  done
+}
+
+# With a home that cannot exist, kubectl leaves no cache behind.
+kube() {
+  HOME=/proc/kpush NO_PROXY='*' kubectl --kubeconfig /etc/kubernetes/admin.conf --server https://127.0.0.1:6443 "$@"
+}
+
+etcd_client() {
+  NO_PROXY='*' etcdctl --endpoints https://127.0.0.1:2379 --cacert $PKI/etcd/ca.crt \
+    --cert $PKI/etcd/healthcheck-client.crt --key $PKI/etcd/healthcheck-client.key "$@"
+}

@@ -1,0 +1,54 @@
+//! What a host remembers of one playbook: what it owns, and what its units were last started on.
+//! A stamp is written before the first change, so a run that stops leaves a note of what it owes.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::{Deserialize, Serialize};
+
+use crate::names::Digest;
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Stamp {
+    pub format: u32,
+    /// The generation has not passed its gate yet.
+    pub pending: bool,
+    /// While pending, this has the paths of both the old generation and the new.
+    pub owns: Generation,
+    /// While pending, the last generation that passed. Its changed files are kept on the host.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub last_good: Option<Generation>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Generation {
+    pub files: BTreeSet<String>,
+    pub blocks: BTreeSet<String>,
+    pub units: BTreeMap<String, Fingerprints>,
+    /// Each loaded archive, as `runtime:digest`.
+    pub images: BTreeSet<String>,
+}
+
+/// Of the inputs that need a restart, and of those that need a reload. None means that one is owed.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Fingerprints {
+    pub restart: Option<Digest>,
+    pub reload: Option<Digest>,
+}
+
+impl Stamp {
+    pub fn proven(owns: Generation) -> Self {
+        Self { format: FORMAT, pending: false, owns, last_good: None }
+    }
+
+    pub fn pending(owns: Generation, last_good: Option<Generation>) -> Self {
+        Self { format: FORMAT, pending: true, owns, last_good }
+    }
+
+    /// The generation to go back to, if any ever passed its gate.
+    pub fn good(&self) -> Option<&Generation> {
+        if self.pending { self.last_good.as_ref() } else { Some(&self.owns) }
+    }
+}

@@ -1,0 +1,159 @@
+//! What is converged through the API: each Node's labels and taints, and kpush's own objects.
+//! What others have set is left alone.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::change::stepper;
+use super::graph::Graph;
+use super::step::{Action, ApiAction, Gate, Part, Step, Turn};
+use super::{Scene, Site, units};
+use crate::compile::Manifest;
+use crate::inventory::Taint;
+use crate::observe::cluster::{Cordon, DIGEST_ANNOTATION, Node, OWNED_ANNOTATION, ObjectName, Owned};
+use crate::playbook::{Ensure, NODE_ROLLOUT, Service};
+
+/// The merge patch that gives `node` what is wanted, or none if it has it.
+pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
+    let same_slot = |live: &Value, taint: &Taint| live["key"] == taint.key && live["effect"] == taint.effect;
+    let is = |live: &Value, taint: &Taint| {
+        same_slot(live, taint) && live["value"].as_str().unwrap_or_default() == taint.value
+    };
+    let ours = |live: &Value| node.owned.taints.iter().chain(&wanted.taints).any(|taint| same_slot(live, taint));
+    let mut taints = node.taints.clone();
+    taints.retain(|live| !ours(live) || wanted.taints.iter().any(|taint| is(live, taint)));
+    let missing: Vec<Value> = wanted
+        .taints
+        .iter()
+        .filter(|taint| !taints.iter().any(|live| is(live, taint)))
+        .map(|taint| json!(taint))
+        .collect();
+    taints.extend(missing);
+
+    let dropped =
+        node.owned.labels.keys().filter(|key| !wanted.labels.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+    let set = wanted
+        .labels
+        .iter()
+        .filter(|(key, value)| node.labels.get(*key) != Some(value))
+        .map(|(key, value)| (key.clone(), json!(value)));
+    let labels: serde_json::Map<String, Value> = dropped.chain(set).collect();
+    (!labels.is_empty() || taints != node.taints || node.owned != *wanted).then(|| {
+        // The whole list of taints is replaced, so the patch must fail if another writer got in first.
+        json!({
+            "metadata": { "resourceVersion": node.resource_version, "labels": labels, "annotations": { OWNED_ANNOTATION: json!(wanted).to_string() } },
+            "spec": { "taints": taints },
+        })
+    })
+}
+
+pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
+    let (name, host) = (&site.member.name, site.member.host);
+    let node = scene.node(name);
+    let playbooks: Vec<_> = site
+        .desired
+        .iter()
+        .map(|desired| &desired.playbook)
+        .filter(|playbook| playbook.rollout() == NODE_ROLLOUT)
+        .collect();
+    let needs: BTreeSet<usize> = playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
+    let mut steps: Vec<Step> = Vec::new();
+
+    let wanted = Owned { labels: host.labels.clone(), taints: host.taints.clone() };
+    let reason = match node {
+        Some(node) => node_patch(node, &wanted).map(|_| "its labels or taints are not the inventory's"),
+        None => (wanted != Owned::default()).then_some("it gets the inventory's labels and taints"),
+    };
+    if let Some((playbook, reason)) = playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).zip(reason) {
+        steps.push(stepper(playbook)((ApiAction::Node { name: name.clone(), wanted }, reason.to_owned())));
+    }
+
+    let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
+    if let Some(playbook) =
+        playbooks.first().filter(|_| !rolls && node.is_some_and(|node| node.cordon == Some(Cordon::Kpush)))
+    {
+        let gate =
+            Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, playbook), ..Gate::default() };
+        let actions = [
+            (Action::Gate(gate), "the node is Ready"),
+            (ApiAction::Uncordon(name.clone()).into(), "an earlier run left it cordoned"),
+        ];
+        steps.extend(actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned()))));
+    }
+    if !steps.is_empty() {
+        graph.plan.push(Turn { host: Some(name.clone()), needs, parts: vec![Part::plain(steps)], ..Turn::default() });
+    }
+}
+
+pub fn add_manifests(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest]) {
+    let control_plane =
+        scene.library.playbooks.iter().filter(|playbook| playbook.gate.check == Some(Service::ApiServer));
+    let needs: BTreeSet<usize> = control_plane
+        .flat_map(|playbook| scene.masters().filter_map(|site| graph.turn_of(&site.member.name, &playbook.name)))
+        .collect();
+    // Pods should find every node there, so that replicas spread; but a node that failed does not hold them up.
+    let follows: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
+    let live = scene.cluster.api.as_ref().map(|api| &api.objects);
+
+    for playbook in scene
+        .library
+        .playbooks
+        .iter()
+        .filter(|playbook| !playbook.manifests.is_empty() && scene.scope.has_cluster_playbook(playbook))
+    {
+        let objects = manifests
+            .iter()
+            .find(|manifest| manifest.playbook.name == playbook.name)
+            .map_or(&[][..], |manifest| &manifest.objects);
+        let found = |object: &Value| live.and_then(|live| live.get(&ObjectName::of(object)));
+        let due: Vec<Value> = objects
+            .iter()
+            .filter(|object| {
+                found(object).is_none_or(|live| object["metadata"]["annotations"][DIGEST_ANNOTATION] != live.digest)
+            })
+            .cloned()
+            .collect();
+        let awaited = objects.iter().filter(|object| {
+            object["kind"] == "Deployment" && (due.contains(object) || found(object).is_some_and(|live| live.down))
+        });
+        let awaited: Vec<ObjectName> = awaited.map(ObjectName::of).collect();
+
+        let mut actions: Vec<(Action, &str)> = Vec::new();
+        if !due.is_empty() {
+            let reason = match live {
+                Some(_) if due.iter().any(|object| found(object).is_some()) => "the manifest has changed",
+                None if scene.settled.is_some_and(|settled| settled.record.founded) => "the API could not be read",
+                _ => "the cluster does not have it",
+            };
+            let server_side = scene.release.server_side_apply;
+            actions.push((ApiAction::Apply { objects: due, server_side }.into(), reason));
+        }
+        let wanted: BTreeSet<ObjectName> = objects.iter().map(ObjectName::of).collect();
+        // Deleting a namespace would take all that is in it.
+        let stale = live.into_iter().flatten().filter(|(name, object)| {
+            object.playbook == playbook.name && !wanted.contains(name) && name.kind != "Namespace"
+        });
+        actions
+            .extend(stale.map(|(name, _)| (ApiAction::Prune(name.clone()).into(), "the inventory no longer has it")));
+        let runs_pods = !awaited.is_empty();
+        if runs_pods {
+            let timeout = units::timeout(scene, playbook);
+            actions.push((Action::Await { objects: awaited, timeout }, "its pods must become available"));
+        }
+        if !actions.is_empty() {
+            graph.plan.push(Turn {
+                needs: needs.clone(),
+                follows: if runs_pods { follows.clone() } else { BTreeSet::new() },
+                disrupts: actions.iter().any(|(action, _)| matches!(action, Action::Api(ApiAction::Prune(_)))),
+                parts: vec![Part::plain(
+                    actions
+                        .into_iter()
+                        .map(|(action, reason)| stepper(playbook)((action, reason.to_owned())))
+                        .collect(),
+                )],
+                ..Turn::default()
+            });
+        }
+    }
+}

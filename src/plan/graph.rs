@@ -1,0 +1,125 @@
+//! The plan while it is being built: which turns exist, and so what a new one must wait for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::change::Change;
+use super::ledger::Ledger;
+use super::step::{Action, Part, Plan, Step, Turn};
+use super::{Scene, Site};
+use crate::names::HostName;
+use crate::playbook::{Ensure, Phase, Playbook};
+
+#[derive(Default)]
+pub struct Graph {
+    pub plan: Plan,
+    /// None when the playbooks need no cluster.
+    pub ledger: Option<Ledger>,
+    /// The turn that fills each host's store.
+    pub staged: BTreeMap<HostName, usize>,
+    /// The last turns of the latest rollout. Two rollouts never overlap.
+    pub rolled: BTreeSet<usize>,
+    /// What every change waits for: the keys and the record.
+    pub groundwork: BTreeSet<usize>,
+    /// The turns that note etcd's first quorum.
+    pub founding: BTreeSet<usize>,
+    /// By host and playbook.
+    turns: BTreeMap<(HostName, String), usize>,
+}
+
+impl Graph {
+    pub fn note(&mut self, note: String) {
+        if !self.plan.notes.contains(&note) {
+            self.plan.notes.push(note);
+        }
+    }
+
+    pub fn snapshot(&self) -> Option<&str> {
+        self.ledger.as_ref()?.record.snapshot.as_deref()
+    }
+
+    pub fn turn_of(&self, host: &HostName, playbook: &str) -> Option<usize> {
+        self.turns.get(&(host.clone(), playbook.to_owned())).copied()
+    }
+
+    pub fn stage<'a>(&mut self, site: &Site<'_>, changes: impl Iterator<Item = &'a Change>) {
+        let mut seen = BTreeSet::new();
+        let wanted = changes.flat_map(|change| change.blobs.iter().map(move |blob| (change, blob)));
+        let steps: Vec<Step> = wanted
+            .filter(|(_, (blob, _))| !site.state.store.contains(&blob.digest) && seen.insert(&blob.digest))
+            .map(|(change, (blob, label))| Step {
+                playbook: change.playbook.name.clone(),
+                phase: Phase::Binaries,
+                action: Action::Stage { blob: blob.clone(), label: label.clone() },
+                reason: format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6),
+            })
+            .collect();
+        if !steps.is_empty() {
+            let host = site.member.name.clone();
+            let id =
+                self.plan.push(Turn { host: Some(host.clone()), parts: vec![Part::plain(steps)], ..Turn::default() });
+            self.staged.insert(host, id);
+        }
+    }
+
+    /// Adds the turn that carries `changes`, after all that their playbooks come after.
+    pub fn add_changes(&mut self, scene: &Scene<'_>, site: &Site<'_>, changes: &[Change], mut turn: Turn) -> usize {
+        let host = &site.member.name;
+        turn.needs.extend(&self.groundwork);
+        for change in changes {
+            if !change.blobs.is_empty() {
+                turn.needs.extend(self.staged.get(host));
+            }
+            self.predecessors(scene, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
+            // What retires may hold a port or a socket that its successor wants.
+            let retired = site.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());
+            turn.needs.extend(retired.filter_map(|playbook| self.turn_of(host, &playbook.name)));
+        }
+        let id = self.plan.push(turn);
+        self.turns.extend(changes.iter().map(|change| ((host.clone(), change.playbook.name.clone()), id)));
+        id
+    }
+
+    /// A playbook with no turn passes the wait on to those that it comes after.
+    fn predecessors<'a>(
+        &self,
+        scene: &Scene<'a>,
+        host: &'a HostName,
+        playbook: &'a Playbook,
+        seen: &mut BTreeSet<(&'a HostName, &'a str)>,
+        needs: &mut BTreeSet<usize>,
+    ) {
+        let here = playbook.after.iter().map(|name| (host, name));
+        let on_masters =
+            playbook.after_masters.iter().flat_map(|name| scene.masters().map(move |site| (&site.member.name, name)));
+        for (host, name) in here.chain(on_masters) {
+            let Some(earlier) = scene.library.get(name).filter(|_| seen.insert((host, name))) else {
+                continue;
+            };
+            if earlier.ensures(Ensure::EtcdMember) {
+                needs.extend(&self.founding);
+            }
+            match self.turn_of(host, name) {
+                Some(id) => drop(needs.insert(id)),
+                None => self.predecessors(scene, host, earlier, seen, needs),
+            }
+        }
+    }
+
+    /// Records the artifacts that these turns move hosts to, once they have passed. Returns the turns that do so.
+    pub fn passed<'a>(
+        &mut self,
+        scene: &Scene<'_>,
+        turns: impl IntoIterator<Item = (usize, &'a Change)>,
+    ) -> BTreeSet<usize> {
+        let mut proofs: BTreeMap<&String, BTreeSet<usize>> = BTreeMap::new();
+        for (id, change) in turns {
+            for artifact in &change.swaps {
+                proofs.entry(artifact).or_default().insert(id);
+            }
+        }
+        let Some(ledger) = &mut self.ledger else {
+            return BTreeSet::new();
+        };
+        proofs.into_iter().flat_map(|(artifact, ids)| ledger.commit(scene, &mut self.plan, artifact, ids)).collect()
+    }
+}

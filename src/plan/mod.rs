@@ -1,0 +1,134 @@
+//! From what hosts have and what they should have, makes the plan: a graph of turns, each a list
+//! of steps with their reasons. Every decision of a run is taken here; the executor invents none.
+
+mod api;
+mod batches;
+mod change;
+mod etcd;
+mod files;
+mod graph;
+mod ledger;
+mod rollout;
+pub mod safety;
+mod scene;
+mod scope;
+mod step;
+mod system;
+mod turn;
+mod units;
+mod view;
+
+use std::collections::BTreeSet;
+
+pub use api::node_patch;
+pub use files::markers;
+pub use scene::{Drain, Eviction, Intent, Scene, Site};
+pub use scope::Scope;
+pub use step::*;
+
+use crate::compile::Manifest;
+use crate::error::{Error, Result};
+use crate::observe::health::Check;
+use crate::playbook::Ensure;
+use change::Change;
+use graph::Graph;
+use ledger::Ledger;
+use rollout::Work;
+
+pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
+    let mut changes = compare(scene)?;
+    safety::cluster(scene, &changes)?;
+
+    let mut graph = Graph::default();
+    if let Some(settled) = scene.settled {
+        let ledger = Ledger::open(scene, settled, &mut graph.plan)?;
+        graph.groundwork = ledger.latest.clone();
+        graph.ledger = Some(ledger);
+    }
+    for (site, changes) in scene.sites.iter().zip(&changes) {
+        graph.stage(site, changes.iter());
+    }
+
+    let mut rollouts: Vec<&str> = scene.library.playbooks.iter().map(|playbook| playbook.rollout()).collect();
+    rollouts.dedup();
+    // A dropped playbook is in no library, and goes before anything that may take its place.
+    let dropped: BTreeSet<&str> = scene
+        .sites
+        .iter()
+        .flat_map(|site| &site.retiring)
+        .map(|playbook| playbook.rollout())
+        .filter(|name| !rollouts.contains(name))
+        .collect();
+    for name in dropped.into_iter().chain(rollouts) {
+        let work = scene.sites.iter().zip(&mut changes).map(|(site, changes)| Work {
+            site,
+            changes: changes.extract_if(.., |change| change.playbook.rollout() == name).collect(),
+        });
+        rollout::add(scene, &mut graph, work.filter(|work| !work.changes.is_empty()).collect())?;
+        found(scene, &mut graph, name);
+    }
+    for site in scene.sites {
+        api::add_node(scene, &mut graph, site);
+    }
+    api::add_manifests(scene, &mut graph, manifests);
+    Ok(finish(scene, graph))
+}
+
+/// Each site's changes: what retires, last to first, and then what it should have.
+fn compare(scene: &Scene<'_>) -> Result<Vec<Vec<Change>>> {
+    let (mut all, mut errors) = (Vec::new(), Vec::new());
+    for site in scene.sites {
+        let stamped =
+            site.retiring.iter().filter_map(|playbook| Some((playbook, site.state.stamps.get(&playbook.name)?)));
+        let mut changes: Vec<Change> =
+            stamped.rev().map(|(playbook, stamp)| Change::retire(scene, site, playbook, stamp)).collect();
+        for desired in site.desired {
+            match Change::converge(scene, site, desired) {
+                Ok(change) => changes.extend(change),
+                Err(error) => errors.push(error.at(&site.member.name)),
+            }
+        }
+        errors.extend(safety::host(scene, site, &changes));
+        all.push(changes);
+    }
+    Error::all(errors).map(|()| all)
+}
+
+/// After etcd's rollout, notes its first quorum, which every API server then waits for.
+fn found(scene: &Scene<'_>, graph: &mut Graph, rollout: &str) {
+    let Some(playbook) = scene
+        .library
+        .playbooks
+        .iter()
+        .find(|playbook| playbook.ensures(Ensure::EtcdMember) && playbook.rollout() == rollout)
+    else {
+        return;
+    };
+    let members: BTreeSet<usize> =
+        scene.masters().filter_map(|site| graph.turn_of(&site.member.name, &playbook.name)).collect();
+    if let Some(ledger) = graph
+        .ledger
+        .as_mut()
+        .filter(|ledger| !ledger.record.founded && (!members.is_empty() || etcd::has_quorum(scene)))
+    {
+        ledger.found(scene, &mut graph.plan, members);
+        graph.founding = ledger.latest.clone();
+    }
+}
+
+fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
+    if let Some(ledger) = &mut graph.ledger {
+        ledger.close(scene, &mut graph.plan);
+    }
+    let mut plan = graph.plan;
+    if scene.edited.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
+        let everything = (0..plan.turns.len()).collect();
+        ledger::save(&mut plan, everything, "the cluster has this version");
+    }
+    let api_server = Check::api_server(&scene.release);
+    let mut masters: Vec<&Site<'_>> = scene.masters().collect();
+    masters.sort_by_key(|site| !site.state.health.passes(&api_server));
+    plan.masters = masters.iter().map(|site| site.member.name.clone()).collect();
+    plan.places = scene.members.iter().map(|member| (member.name.clone(), member.index)).collect();
+    plan
+}

@@ -1,0 +1,224 @@
+//! Turns one rollout's changes into turns. Hosts that serve go within budgets, which are edges
+//! of the graph: a host that fails is one that the next batch never stops waiting for.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::batches::{self, Candidate};
+use super::change::{Change, Impact, stepper};
+use super::graph::Graph;
+use super::step::{Action, Guard, Step};
+use super::{Drain, Scene, Site, etcd, turn};
+use crate::error::{Error, Result};
+use crate::inventory::Role;
+use crate::names::HostName;
+use crate::observe::health::Check;
+use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
+use crate::settle::versions::{ETCD, KUBERNETES, changes_stored_data};
+
+/// One host's changes in a rollout. There is at least one.
+pub struct Work<'a> {
+    pub site: &'a Site<'a>,
+    pub changes: Vec<Change>,
+}
+
+impl Work<'_> {
+    fn lead(&self) -> &Playbook {
+        &self.changes[self.changes.len() - 1].playbook
+    }
+
+    fn pool(&self) -> Option<&String> {
+        let host = self.site.member.host;
+        host.pool.as_ref().filter(|_| host.role == Role::Worker)
+    }
+
+    fn is_broken(&self, scene: &Scene<'_>) -> bool {
+        let out = self.lead().rollout() == NODE_ROLLOUT && scene.is_out(&self.site.member.name);
+        out || self.changes.iter().any(|change| change.impact == Impact::Broken || change.resumes)
+    }
+}
+
+pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<()> {
+    // Members without a quorum can pass their gates only together.
+    let together = all.iter().any(|work| work.lead().ensures(Ensure::EtcdMember)) && !etcd::has_quorum(scene);
+    let serving = |work: &Work<'_>| {
+        !together
+            && work
+                .changes
+                .iter()
+                .any(|change| change.impact != Impact::None || (change.resumes && change.gate.is_some()))
+    };
+    let (rolling, free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
+
+    // A host that is down keeps its slot until it has been mended.
+    let mut barrier = graph.rolled.clone();
+    let mut swapped: Vec<(usize, &Change)> = Vec::new();
+    for work in &free {
+        for change in &work.changes {
+            let id = graph.add_changes(
+                scene,
+                work.site,
+                std::slice::from_ref(change),
+                turn::alone(scene, work.site, change),
+            );
+            if change.good.is_some() {
+                barrier.insert(id);
+            }
+            swapped.push((id, change));
+        }
+    }
+
+    let mending: BTreeSet<&HostName> = free.iter().chain(&rolling).map(|work| &work.site.member.name).collect();
+    let room = room(scene, &rolling, &mending)?;
+    let candidate = |work: &Work<'_>| Candidate {
+        pool: work.pool().cloned(),
+        broken: work.is_broken(scene),
+        last: work.lead().ensures(Ensure::EtcdMember) && etcd::is_leader(scene, work.site),
+    };
+    let mut left = rolling.len();
+    for (number, lanes) in
+        batches::stages(&Vec::from_iter(rolling.iter().map(candidate)), &room).into_iter().enumerate()
+    {
+        let mut ends = BTreeSet::new();
+        for lane in lanes {
+            let mut previous = barrier.clone();
+            for (count, batch) in lane.iter().enumerate() {
+                let mut ids = BTreeSet::new();
+                for work in batch.iter().map(|index| &rolling[*index]) {
+                    left -= 1;
+                    check_drain(scene, work)?;
+                    let peers: Vec<&HostName> = batch.iter().map(|index| &rolling[*index].site.member.name).collect();
+                    let guard = guard(scene, graph, work, &peers, &mending)?;
+                    let mut turn =
+                        turn::rolled(scene, work.site, &work.changes, guard, no_way_back(scene, graph, work, left));
+                    turn.batch = Some(match (number, work.pool()) {
+                        (0, _) => "canary".to_owned(),
+                        (_, Some(pool)) => format!("pool {pool}, batch {} of {}", count + 1, lane.len()),
+                        (_, None) => format!("masters, {} of {}", count + 1, lane.len()),
+                    });
+                    // Nothing that serves is touched until every host has the artifacts.
+                    turn.needs = previous.iter().chain(graph.staged.values()).copied().collect();
+                    let id = graph.add_changes(scene, work.site, &work.changes, turn);
+                    ids.insert(id);
+                    ids.extend(graph.passed(scene, work.changes.iter().map(|change| (id, change))));
+                }
+                previous = ids;
+            }
+            ends.extend(previous);
+        }
+        graph.rolled = ends.clone();
+        barrier = ends;
+    }
+    graph.passed(scene, swapped);
+    Ok(())
+}
+
+/// Each pool's batch size: its budget, less the hosts that are out and that this rollout will not mend.
+fn room(scene: &Scene<'_>, rolling: &[Work<'_>], mending: &BTreeSet<&HostName>) -> Result<BTreeMap<String, usize>> {
+    let mut room = BTreeMap::new();
+    for work in rolling.iter().filter(|work| !work.is_broken(scene)) {
+        let Some(pool) = work.pool().filter(|pool| !room.contains_key(*pool)) else {
+            continue;
+        };
+        let of_nodes = work.lead().rollout() == NODE_ROLLOUT;
+        let out: Vec<&str> = (scene.members.iter())
+            .filter(|member| member.host.pool.as_ref() == Some(pool) && !mending.contains(&member.name))
+            .filter(|member| member.state.is_none() || (of_nodes && scene.is_out(&member.name)))
+            .map(|member| member.name.as_str())
+            .collect();
+        let budget = scene.budget(pool);
+        if out.len() >= budget {
+            return Err(Error::failed(format!(
+                "pool {pool} may have {budget} out at once, which leaves no room to restart {}",
+                work.lead().name
+            ))
+            .evidence(format!("out already: {}", out.join(", ")))
+            .help(format!("bring them back, or raise max_unavailable under [pools.{pool}]")));
+        }
+        room.insert(pool.clone(), budget - out.len());
+    }
+    Ok(room)
+}
+
+fn check_drain(scene: &Scene<'_>, work: &Work<'_>) -> Result<()> {
+    if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() && turn::needs_drain(&work.changes) {
+        return Err(Error::failed(format!(
+            "{}: it must be drained first, and no API server answers",
+            work.site.member.name
+        ))
+        .help("mend the control plane with `kpush up --only etcd,control-plane`, or pass --no-drain"));
+    }
+    Ok(())
+}
+
+fn guard(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    work: &Work<'_>,
+    batch: &[&HostName],
+    mending: &BTreeSet<&HostName>,
+) -> Result<Option<Step>> {
+    let (name, lead) = (&work.site.member.name, work.lead());
+    let step = |guard: Guard, reason: String| Some(stepper(lead)((Action::Guard(guard), reason)));
+    // Restarting what is not well costs nothing, and a guard would only keep it from being mended.
+    if work.changes.iter().all(|change| change.impact != Impact::Serving) {
+        return Ok(None);
+    }
+    if let Some(pool) =
+        work.pool().filter(|_| lead.rollout() == NODE_ROLLOUT && scene.cluster.api.is_some() && !scene.is_out(name))
+    {
+        let others = scene
+            .members
+            .iter()
+            .filter(|member| member.host.pool.as_ref() == Some(pool) && !batch.contains(&&member.name));
+        let guard = Guard::Pool {
+            pool: pool.clone(),
+            others: others.map(|member| member.name.clone()).collect(),
+            spare: scene.budget(pool).saturating_sub(batch.len()),
+        };
+        return Ok(step(guard, format!("at most {} may be out", scene.budget(pool))));
+    }
+    let voters = etcd::voters(scene);
+    let (check, need, smallest) = match lead.gate.check {
+        Some(Service::Etcd) => (Check::Etcd, voters / 2 + 1, 3),
+        Some(Service::ApiServer) => (Check::api_server(&scene.release), 1, 2),
+        _ => return Ok(None),
+    };
+    if voters < smallest {
+        graph.note(format!("with fewer than {smallest} masters, the API is down while {} restarts", lead.name));
+        return Ok(None);
+    }
+    let others: Vec<&Site<'_>> = scene.masters().filter(|site| site.member.name != *name).collect();
+    let able =
+        others.iter().filter(|site| site.state.health.passes(&check) || mending.contains(&site.member.name)).count();
+    if able < need {
+        return Err(Error::failed(format!(
+            "{name}: restarting {} needs {need} other healthy masters, and there are {able}",
+            lead.name
+        ))
+        .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
+    }
+    let others = others.iter().map(|site| site.member.name.clone()).collect();
+    Ok(step(Guard::Masters { others, check, need }, format!("{need} of them must be healthy")))
+}
+
+/// Why this host's turn cannot be undone, if it cannot. `left` hosts come after it.
+fn no_way_back(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, left: usize) -> Option<String> {
+    let name = match work.lead().gate.check {
+        Some(Service::ApiServer) => KUBERNETES,
+        // etcd's storage version rises only when its last member has the new release.
+        Some(Service::Etcd) if left == 0 => ETCD,
+        _ => return None,
+    };
+    let settled = scene.settled.filter(|_| work.changes.iter().any(|change| change.swaps.contains(name)))?;
+    let component = settled.record.components.get(name)?;
+    let (from, to) = match settled.moves.iter().find(|step| step.name == name) {
+        Some(step) => (&step.from, &step.to),
+        None => (component.previous.as_ref()?, &component.current),
+    };
+    let leaving = work.site.member.has_any_of(from) || work.changes.iter().any(|change| change.resumes);
+    (leaving && changes_stored_data(name, from, to)).then(|| {
+        let snapshot =
+            graph.snapshot().map(|place| format!("; etcd's snapshot from before is {place}")).unwrap_or_default();
+        format!("{name} {} may already have changed the stored data{snapshot}", to.label())
+    })
+}

@@ -1,0 +1,181 @@
+//! Reasons to refuse a plan before its first step.
+
+use std::collections::BTreeSet;
+
+use super::change::Change;
+use super::step::{Action, ApiAction, Plan};
+use super::{Eviction, Scene, Site, etcd};
+use crate::error::{Error, Result};
+use crate::names::Digest;
+use crate::observe::workloads::Workloads;
+use crate::playbook::{Ensure, Phase, Service, supplied};
+use crate::settle::versions::{KUBERNETES, changes_stored_data};
+
+/// What would break this host, whatever the order of the steps.
+pub fn host(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Error> {
+    let (facts, mut errors) = (&site.state.facts, Vec::new());
+    for playbook in site.desired.iter().map(|desired| &desired.playbook) {
+        for program in playbook.artifacts.iter().filter(|program| !supplied(scene.inventory, &program.artifact)) {
+            let on_path = program.path.starts_with("/usr/local/bin/") && site.state.commands.contains(program.file());
+            if !on_path && !site.state.commands.contains(&program.path) {
+                errors.push(
+                    Error::failed(format!(
+                        "the inventory leaves {} to the host, which has no {}",
+                        program.artifact,
+                        program.file()
+                    ))
+                    .help(format!("install it, or remove `{} = \"host\"` from [artifacts]", program.artifact)),
+                );
+            }
+        }
+        if playbook.ensures(Ensure::Node) {
+            let allowed = site
+                .member
+                .host
+                .components
+                .get("kubelet")
+                .is_some_and(|kubelet| kubelet.config.get("failCgroupV1") == Some(&false.into()));
+            if facts.cgroup_v2 && !scene.release.cgroup_v2 {
+                errors.push(
+                    Error::failed("it has cgroup v2, which a legacy kubelet cannot use")
+                        .help("boot it with systemd.unified_cgroup_hierarchy=0"),
+                );
+            } else if !facts.cgroup_v2 && scene.release.refuses_cgroup_v1 && !allowed {
+                errors.push(
+                    Error::failed("it has cgroup v1, which this kubelet refuses")
+                        .help("boot it with cgroup v2, or set `failCgroupV1 = false` in the kubelet's config"),
+                );
+            }
+        }
+        if playbook.ensures(Ensure::PodRoutes) {
+            let far = scene.members.iter().find(|peer| {
+                peer.index != site.member.index && facts.route_to(peer.node_ip).is_some_and(|route| route.via.is_some())
+            });
+            errors.extend(far.map(|peer| {
+                Error::failed(format!(
+                    "it reaches {} at {} through a router, and the routes network needs one layer-2 segment",
+                    peer.name, peer.node_ip
+                ))
+                .help("set `nodes` under [network] to a subnet that all hosts share")
+            }));
+        }
+    }
+    let loses_runtime = changes.iter().any(|change| change.retires && change.playbook.phase == Phase::Runtime);
+    if loses_runtime && site.desired.len() < site.playbooks.len() {
+        errors.push(
+            Error::failed("its runtime changes, which the kubelet must follow in the same turn")
+                .help("run without --only"),
+        );
+    }
+    errors.into_iter().map(|error| error.at(&site.member.name)).collect()
+}
+
+/// What would break the cluster as a whole.
+pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
+    let Some(settled) = scene.settled else {
+        return Ok(());
+    };
+    let work =
+        || scene.sites.iter().zip(changes).flat_map(|(site, changes)| changes.iter().map(move |change| (site, change)));
+    let members = work().filter(|(_, change)| change.playbook.ensures(Ensure::EtcdMember)).count();
+    let needs_etcd = work()
+        .any(|(_, change)| change.playbook.ensures(Ensure::EtcdMember) || !change.playbook.after_masters.is_empty());
+    if !settled.record.founded && needs_etcd && !etcd::has_quorum(scene) && members < settled.record.masters().count() {
+        return Err(Error::failed("etcd has not been founded yet, and this run leaves part of it out")
+            .help("run the first `up` without --limit and --only"));
+    }
+
+    let Some(component) = settled.record.components.get(KUBERNETES) else {
+        return Ok(());
+    };
+    let moving = settled.moves.iter().find(|step| step.name == KUBERNETES);
+    let wanted = moving.map_or(&component.current, |step| &step.to);
+    let behind = |digest: &Digest| {
+        component
+            .build_with(digest)
+            .is_some_and(|build| build.version < wanted.version && changes_stored_data(KUBERNETES, build, wanted))
+    };
+    let is_api_server = |change: &Change| change.playbook.gate.check == Some(Service::ApiServer);
+    // An API server that did not answer cannot be shown to have the new release.
+    let lagging =
+        scene.members.iter().filter(|member| settled.record.masters().any(|(name, _)| *name == member.name)).find(
+            |member| {
+                let old = match member.state {
+                    Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
+                    None => moving.is_some_and(|step| step.changes_stored_data()),
+                };
+                old && !work().any(|(site, change)| site.member.index == member.index && is_api_server(change))
+            },
+        );
+    let overtakes = work().find(|(_, change)| {
+        change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(change)
+    });
+    if let Some((master, (site, change))) = lagging.zip(overtakes) {
+        return Err(Error::failed(format!(
+            "{}: {} {} must not reach the older API server on {}",
+            site.member.name,
+            change.playbook.name,
+            wanted.label(),
+            master.name
+        ))
+        .help("upgrade every API server first: all masters must answer and be within --limit and --only"));
+    }
+    if let Some((step, previous)) = moving.filter(|step| step.changes_stored_data()).zip(component.previous.as_ref()) {
+        let unfinished = scene.members.iter().find(|member| {
+            member
+                .state
+                .is_some_and(|state| state.programs.values().any(|(digest, _)| previous.has(digest) && behind(digest)))
+        });
+        if let Some(member) = unfinished.filter(|_| changes_stored_data(KUBERNETES, previous, &step.from)) {
+            return Err(Error::failed(format!("{} still has Kubernetes {}", member.name, previous.label()))
+                .help(format!("finish the upgrade to {} first", step.from.label())));
+        }
+    }
+    Ok(())
+}
+
+impl Plan {
+    /// The nodes that this plan drains.
+    pub fn drained(&self) -> BTreeSet<&str> {
+        let nodes = self.steps().filter_map(|step| match &step.action {
+            Action::Api(ApiAction::Drain { node, .. }) => Some(node.as_str()),
+            _ => None,
+        });
+        nodes.collect()
+    }
+}
+
+/// Names all that would block a drain of `nodes` for good, or be destroyed by it.
+pub fn drains(nodes: &BTreeSet<&str>, workloads: &Workloads, eviction: Eviction) -> Result<()> {
+    let pods = || workloads.pods.iter().filter(|pod| nodes.contains(pod.node.as_str()));
+    let refusal = |allowed: bool, message: &str, lines: Vec<String>, help: &str| {
+        (!allowed && !lines.is_empty()).then(|| Error::failed(message).evidence(lines.join("\n")).help(help))
+    };
+    let stuck = workloads
+        .budgets
+        .iter()
+        .filter(|budget| budget.is_stuck() && pods().any(|pod| pod.budgets.contains(&budget.name)));
+    let refusals = [
+        refusal(
+            eviction.stuck_budgets,
+            "a disruption budget can never allow a drain",
+            stuck
+                .map(|budget| format!("{} needs {} of its {} pods", budget.name, budget.required, budget.expected))
+                .collect(),
+            "add a replica or relax the budget; to delete its pods regardless, pass --override-budgets",
+        ),
+        refusal(
+            eviction.unmanaged_pods,
+            "a drain would destroy pods that nothing would make again",
+            pods().filter(|pod| !pod.managed).map(|pod| format!("{} on {}", pod.name, pod.node)).collect(),
+            "move them, or pass --delete-unmanaged-pods",
+        ),
+        refusal(
+            eviction.empty_dirs,
+            "a drain would destroy data in emptyDir volumes",
+            pods().filter(|pod| pod.empty_dir).map(|pod| format!("{} on {}", pod.name, pod.node)).collect(),
+            "save the data, then pass --delete-emptydir-data",
+        ),
+    ];
+    Error::all(refusals.into_iter().flatten())
+}

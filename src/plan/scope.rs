@@ -1,0 +1,55 @@
+//! What `--limit` and `--only` leave of a run. They select, and pull nothing in.
+
+use std::collections::BTreeSet;
+
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Role};
+use crate::names::HostName;
+use crate::playbook::{Library, Phase, Playbook, unknown};
+
+/// An empty set selects everything.
+#[derive(Clone, Debug, Default)]
+pub struct Scope {
+    /// Hosts by name or address, pools, and `masters`.
+    pub limit: BTreeSet<String>,
+    /// Playbooks and phases.
+    pub only: BTreeSet<String>,
+}
+
+impl Scope {
+    /// Selects no playbook, for a command that needs only what the masters hold.
+    pub fn none() -> Self {
+        Self { limit: BTreeSet::new(), only: BTreeSet::from([String::new()]) }
+    }
+
+    pub fn check_only(&self, library: &Library) -> Result<()> {
+        let known = || library.names().chain(Phase::NAMES);
+        let strays = self.only.iter().filter(|word| known().all(|name| name != *word));
+        Error::all(strays.map(|word| unknown("playbook or phase", word, known()).at("--only")))
+    }
+
+    /// `hosts` has each of the inventory's hosts, with its name where that is known.
+    pub fn check_limit(&self, hosts: &[(&Host, Option<&HostName>)]) -> Result<()> {
+        let known: BTreeSet<&str> = hosts.iter().flat_map(|(host, name)| words(host, *name)).collect();
+        let strays = self.limit.iter().filter(|word| !known.contains(word.as_str()));
+        Error::all(strays.map(|word| unknown("host or pool", word, known.iter().copied()).at("--limit")))
+    }
+
+    pub fn has_host(&self, host: &Host, name: Option<&HostName>) -> bool {
+        self.limit.is_empty() || words(host, name).any(|word| self.limit.contains(word))
+    }
+
+    pub fn has_playbook(&self, playbook: &Playbook) -> bool {
+        self.only.is_empty() || self.only.contains(&playbook.name) || self.only.contains(playbook.phase.name())
+    }
+
+    /// The cluster's objects are no host's, so a limit leaves them out unless it takes in all masters.
+    pub fn has_cluster_playbook(&self, playbook: &Playbook) -> bool {
+        self.has_playbook(playbook) && (self.limit.is_empty() || self.limit.contains("masters"))
+    }
+}
+
+fn words<'a>(host: &'a Host, name: Option<&'a HostName>) -> impl Iterator<Item = &'a str> {
+    let masters = (host.role == Role::Master).then_some("masters");
+    [name.map(HostName::as_str), Some(&host.address), host.pool.as_deref(), masters].into_iter().flatten()
+}

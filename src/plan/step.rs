@@ -1,0 +1,256 @@
+//! The plan as a value. What is printed and what is executed are both this.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::compile::Content;
+use crate::names::{Blob, Digest, HostName};
+use crate::observe::PackageManager;
+use crate::observe::cluster::{ObjectName, Owned};
+use crate::observe::health::{Check, NodeAt};
+use crate::observe::stamp::Stamp;
+use crate::playbook::Phase;
+
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// A turn waits only for earlier ones.
+    pub turns: Vec<Turn>,
+    pub notes: Vec<String>,
+    /// The masters that may run kubectl, the likeliest first.
+    pub masters: Vec<HostName>,
+    /// Each host's place in the inventory.
+    pub places: BTreeMap<HostName, usize>,
+}
+
+/// Steps that run in order, for one host.
+#[derive(Clone, Debug, Default)]
+pub struct Turn {
+    /// None for a turn of the cluster as a whole.
+    pub host: Option<HostName>,
+    /// Turns that must have succeeded.
+    pub needs: BTreeSet<usize>,
+    /// Turns that must have ended, one way or the other.
+    pub follows: BTreeSet<usize>,
+    pub parts: Vec<Part>,
+    /// Its place in a rollout, such as `canary`.
+    pub batch: Option<String>,
+    /// It stops something that is serving.
+    pub disrupts: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Part {
+    pub steps: Vec<Step>,
+    pub on_failure: Recovery,
+}
+
+#[derive(Clone, Debug, Default)]
+pub enum Recovery {
+    /// The next run picks up from there.
+    #[default]
+    None,
+    Undo(Vec<Step>),
+    /// Going back would not be safe, for this reason.
+    Unsafe(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub playbook: String,
+    pub phase: Phase,
+    pub action: Action,
+    pub reason: String,
+}
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    /// Puts an artifact into the host's store.
+    Stage {
+        blob: Blob,
+        label: String,
+    },
+    Host(HostAction),
+    Api(ApiAction),
+    Gate(Gate),
+    Guard(Guard),
+    /// Waits for Deployments to roll out.
+    Await {
+        objects: Vec<ObjectName>,
+        timeout: Duration,
+    },
+    /// Saves the inventory that an upgrade or a rollback was planned from.
+    SaveInventory,
+}
+
+/// Runs on the turn's host.
+#[derive(Clone, Debug)]
+pub enum HostAction {
+    Packages {
+        manager: PackageManager,
+        names: Vec<String>,
+    },
+    Module(String),
+    Sysctl {
+        key: String,
+        value: String,
+    },
+    SwapOff,
+    /// Saves files that were there before kpush, to be put back when kpush gives them up.
+    Preserve(BTreeSet<String>),
+    /// Saves the last good generation's copy of each path. `afresh` forgets any earlier ones.
+    Keep {
+        playbook: String,
+        paths: BTreeSet<String>,
+        afresh: bool,
+    },
+    /// Puts back what `Keep` saved.
+    Restore {
+        playbook: String,
+    },
+    /// Writes a playbook's stamp, or with none removes it.
+    Stamp {
+        playbook: String,
+        stamp: Option<Stamp>,
+    },
+    /// Writes the record or the keys.
+    Record {
+        path: &'static str,
+        content: Content,
+    },
+    Write {
+        path: String,
+        content: Content,
+        mode: u32,
+        owner: String,
+        diff: Option<String>,
+    },
+    /// Writes a playbook's block in a shared file, or with no content removes it.
+    Block {
+        path: String,
+        playbook: String,
+        content: Option<Content>,
+        diff: Option<String>,
+    },
+    Chmod {
+        path: String,
+        mode: u32,
+        owner: String,
+    },
+    Install {
+        path: String,
+        digest: Digest,
+    },
+    Remove(String),
+    Run(String),
+    DaemonReload,
+    LoadImage {
+        store: &'static str,
+        digest: Digest,
+        label: String,
+    },
+    /// Stops the kubelet and removes the containers that this daemon holds for it.
+    Purge(String),
+    Unit(Verb, String),
+    Snapshot(String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Enable,
+    Start,
+    Restart,
+    Reload,
+    /// Disables it too.
+    Stop,
+}
+
+/// Runs on whichever master's API server is ready.
+#[derive(Clone, Debug)]
+pub enum ApiAction {
+    Apply {
+        objects: Vec<Value>,
+        server_side: bool,
+    },
+    Prune(ObjectName),
+    /// Gives a Node these labels and taints, and takes away others that kpush gave it.
+    Node {
+        name: HostName,
+        wanted: Owned,
+    },
+    Cordon(HostName),
+    /// `override_budgets` deletes the pods whose disruption budget can never allow an eviction.
+    Drain {
+        node: HostName,
+        flags: Vec<&'static str>,
+        override_budgets: bool,
+        timeout: Duration,
+    },
+    /// Does nothing unless it was kpush that cordoned it.
+    Uncordon(HostName),
+}
+
+/// Passes once everything in it has held, with no restart, for `hold`.
+#[derive(Clone, Debug, Default)]
+pub struct Gate {
+    /// Each must be active and, where a digest is given, running that program.
+    pub units: BTreeMap<String, Option<Digest>>,
+    pub checks: BTreeSet<Check>,
+    /// Must be Ready, and have been heard from since the units started.
+    pub node: Option<NodeAt>,
+    pub timeout: Duration,
+    pub hold: Duration,
+}
+
+/// A safety check, repeated just before a disruptive step.
+#[derive(Clone, Debug)]
+pub enum Guard {
+    /// At least `need` of the other masters pass `check`.
+    Masters { others: Vec<HostName>, check: Check, need: usize },
+    /// Of the pool's other nodes, no more than `spare` are out.
+    Pool { pool: String, others: Vec<HostName>, spare: usize },
+}
+
+impl From<HostAction> for Action {
+    fn from(action: HostAction) -> Self {
+        Self::Host(action)
+    }
+}
+
+impl From<ApiAction> for Action {
+    fn from(action: ApiAction) -> Self {
+        Self::Api(action)
+    }
+}
+
+impl Part {
+    pub fn plain(steps: Vec<Step>) -> Self {
+        Self { steps, on_failure: Recovery::None }
+    }
+}
+
+impl Turn {
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.parts.iter().flat_map(|part| &part.steps)
+    }
+}
+
+impl Plan {
+    pub fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.turns.iter().flat_map(Turn::steps)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.turns.is_empty()
+    }
+
+    pub fn disrupts(&self) -> bool {
+        self.turns.iter().any(|turn| turn.disrupts)
+    }
+
+    pub(super) fn push(&mut self, turn: Turn) -> usize {
+        self.turns.push(turn);
+        self.turns.len() - 1
+    }
+}

@@ -1,0 +1,167 @@
+//! Puts one host's changes together as a turn: what comes before them, and how they are undone.
+
+use super::change::{Change, Impact, holds_containers, stamp, stepper};
+use super::step::{Action, ApiAction, Gate, HostAction, Part, Recovery, Step, Turn, Verb};
+use super::{Drain, Scene, Site, units};
+use crate::observe::cluster::Cordon;
+use crate::observe::stamp::Stamp;
+use crate::playbook::NODE_ROLLOUT;
+
+/// For a change that needs no budget.
+pub fn alone(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Turn {
+    let changes = std::slice::from_ref(change);
+    // A reload stops nothing, but a file that it cannot load must not stay for the next restart to find.
+    let reloads = change.good.is_some()
+        && !change.touched.is_empty()
+        && change.touched.iter().all(|(verb, _)| *verb == Verb::Reload);
+    let on_failure = if reloads { Recovery::Undo(undo(scene, site, changes)) } else { Recovery::None };
+    Turn {
+        host: Some(site.member.name.clone()),
+        parts: vec![Part { steps: work(changes), on_failure }, Part::plain(change.seal.clone())],
+        disrupts: change.impact != Impact::None,
+        ..Turn::default()
+    }
+}
+
+/// Whether pods must leave first: a runtime or a kubelet is replaced under them, or Docker stops them.
+pub fn needs_drain(changes: &[Change]) -> bool {
+    changes.iter().any(|change| {
+        let replaced = change.retires || !change.swaps.is_empty() || change.playbook.name == "docker";
+        change.playbook.rollout() == NODE_ROLLOUT && change.impact != Impact::None && replaced
+    })
+}
+
+/// For all of a serving host's changes in one rollout. `no_way_back` says why, if they cannot be undone.
+pub fn rolled(
+    scene: &Scene<'_>,
+    site: &Site<'_>,
+    changes: &[Change],
+    guard: Option<Step>,
+    no_way_back: Option<String>,
+) -> Turn {
+    let name = &site.member.name;
+    let lead = &changes.iter().max_by_key(|change| (change.impact, !change.retires)).unwrap_or(&changes[0]).playbook;
+    let api = |action: ApiAction, reason: &str| stepper(lead)((action, reason.to_owned()));
+    let node = scene.node(name).filter(|_| lead.rollout() == NODE_ROLLOUT);
+
+    let mut before = Vec::from_iter(guard);
+    let mut cordoned = node.is_some_and(|node| node.cordon == Some(Cordon::Kpush));
+    // Pods never finish leaving a node that is not Ready.
+    if let (Drain::Evict(eviction), Some(node)) = (scene.drain, node.filter(|node| node.ready && needs_drain(changes)))
+    {
+        if node.cordon.is_none() {
+            before.push(api(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
+            cordoned = true;
+        }
+        let flags = [
+            eviction.unmanaged_pods.then_some("--force"),
+            eviction.empty_dirs.then_some(scene.release.drain_empty_dir_flag),
+        ];
+        let drain = ApiAction::Drain {
+            node: name.clone(),
+            flags: flags.into_iter().flatten().collect(),
+            override_budgets: eviction.stuck_budgets,
+            timeout: scene.inventory.rollout.drain_timeout,
+        };
+        before.push(api(drain, "what its pods run on is about to be replaced"));
+    }
+    let uncordon = Vec::from_iter(cordoned.then(|| api(ApiAction::Uncordon(name.clone()), "kpush cordoned it")));
+
+    let mut steps = work(changes);
+    let mut back = undo(scene, site, changes);
+    if lead.rollout() == NODE_ROLLOUT && site.is_node() {
+        let gates: Vec<&Gate> = changes.iter().filter_map(|change| change.gate.as_ref()).collect();
+        let mut whole =
+            Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, lead), ..Gate::default() };
+        back.push(stepper(lead)((Action::Gate(whole.clone()), "the node is Ready again".to_owned())));
+        whole.units = gates.iter().flat_map(|gate| gate.units.clone()).collect();
+        whole.checks = gates.iter().flat_map(|gate| gate.checks.clone()).collect();
+        whole.hold = scene.inventory.rollout.hold;
+        let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(whole.hold));
+        steps.push(stepper(lead)((Action::Gate(whole), reason)));
+    }
+    back.extend(uncordon.clone());
+    // A host that was broken, or new to all of this, has nothing good to go back to.
+    let was_good =
+        changes.iter().any(|change| change.good.is_some() && (change.impact == Impact::Serving || change.resumes));
+    let on_failure = match no_way_back {
+        Some(why) => Recovery::Unsafe(why),
+        None if was_good => Recovery::Undo(back),
+        None => Recovery::None,
+    };
+
+    let retreat = if changes.iter().any(|change| change.resumes) || uncordon.is_empty() {
+        Recovery::None
+    } else {
+        Recovery::Undo(uncordon.clone())
+    };
+    let after = changes.iter().flat_map(|change| change.seal.clone()).chain(uncordon);
+    Turn {
+        host: Some(name.clone()),
+        parts: vec![
+            Part { steps: before, on_failure: retreat },
+            Part { steps, on_failure },
+            Part::plain(after.collect()),
+        ],
+        disrupts: changes.iter().any(|change| change.impact != Impact::None),
+        ..Turn::default()
+    }
+}
+
+fn work(changes: &[Change]) -> Vec<Step> {
+    let mut steps: Vec<Step> = changes.iter().flat_map(|change| change.begin.clone()).collect();
+    for change in changes {
+        steps.extend(change.work.iter().cloned());
+        steps.extend(change.gate.iter().map(|gate| {
+            let reason = if change.touched.is_empty() && change.seal.is_empty() {
+                "it is not healthy"
+            } else {
+                "it must come up healthy"
+            };
+            stepper(&change.playbook)((Action::Gate(gate.clone()), reason.to_owned()))
+        }));
+    }
+    steps
+}
+
+/// Takes away what is new, puts back what was kept, starts it, and only then restores the stamps,
+/// so that a run that stops in the middle still owes the restart.
+fn undo(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Step> {
+    let changes: Vec<&Change> = changes.iter().filter(|change| !change.begin.is_empty() || change.resumes).collect();
+    let step = |change: &Change, action: Action| stepper(&change.playbook)((action, "undo".to_owned()));
+    let had = |change: &Change, unit: &String| change.good.as_ref().is_some_and(|good| good.units.contains_key(unit));
+    let mut steps = Vec::new();
+    for change in changes.iter().rev() {
+        let playbook = change.playbook.name.clone();
+        if change.good.is_none() && holds_containers(&change.playbook) {
+            steps.push(step(change, HostAction::Purge(playbook.clone()).into()));
+        }
+        let new_units = change.touched.iter().filter(|(verb, unit)| *verb == Verb::Start && !had(change, unit));
+        steps.extend(new_units.map(|(_, unit)| step(change, HostAction::Unit(Verb::Stop, unit.clone()).into())));
+        steps.push(step(change, HostAction::Restore { playbook }.into()));
+    }
+    steps.extend(changes.first().map(|change| step(change, HostAction::DaemonReload.into())));
+
+    // What retired was stopped last to first, and starts first to last.
+    let (retired, stayed): (Vec<&Change>, Vec<&Change>) = changes.iter().partition(|change| change.retires);
+    for change in retired.into_iter().rev().chain(stayed) {
+        let mut gate = units::base_gate(scene, site, &change.playbook);
+        for unit in change.good.iter().flat_map(|good| good.units.keys()) {
+            let verbs: &[Verb] = match change.touched.iter().find(|(_, touched)| touched == unit) {
+                Some((Verb::Stop, _)) => &[Verb::Enable, Verb::Start],
+                Some((Verb::Reload, _)) if !change.resumes => &[Verb::Reload],
+                None if !change.resumes => &[],
+                _ => &[Verb::Restart],
+            };
+            steps.extend(verbs.iter().map(|verb| step(change, HostAction::Unit(*verb, unit.clone()).into())));
+            gate.units.insert(unit.clone(), None);
+        }
+        if !gate.units.is_empty() {
+            steps.push(step(change, Action::Gate(gate)));
+        }
+    }
+    steps.extend(changes.iter().map(|change| {
+        stepper(&change.playbook)(stamp(&change.playbook, change.good.clone().map(Stamp::proven), "undo"))
+    }));
+    steps
+}

@@ -1,0 +1,181 @@
+//! A plan in words, with nothing secret in them. The plan's digest is the digest of this.
+
+use serde::Serialize;
+
+use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Verb};
+use crate::compile::Visibility;
+use crate::names::{Digest, HostName};
+use crate::observe::cluster::ObjectName;
+use crate::playbook::Phase;
+
+#[derive(Debug, Serialize)]
+pub struct PlanView<'a> {
+    pub digest: Digest,
+    pub notes: &'a [String],
+    pub turns: Vec<TurnView<'a>>,
+    pub steps: Vec<StepView<'a>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TurnView<'a> {
+    pub host: Option<&'a HostName>,
+    /// The turns that it waits for, by their place in the list.
+    pub after: Vec<usize>,
+    pub batch: Option<&'a str>,
+    pub disrupts: bool,
+    /// A failure is followed by a return to what the host had.
+    pub undoable: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepView<'a> {
+    pub turn: usize,
+    pub host: Option<&'a HostName>,
+    pub playbook: &'a str,
+    pub phase: Phase,
+    pub action: &'static str,
+    pub target: String,
+    pub reason: &'a str,
+    pub diff: Option<&'a str>,
+}
+
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(", ")
+}
+
+impl Action {
+    /// The action's name, and what it acts on.
+    pub fn describe(&self) -> (&'static str, String) {
+        match self {
+            Self::Stage { label, .. } => ("stage", label.clone()),
+            Self::Host(action) => action.describe(),
+            Self::Api(ApiAction::Apply { objects, .. }) => ("apply", list(objects.iter().map(ObjectName::of))),
+            Self::Api(ApiAction::Prune(object)) => ("prune", object.to_string()),
+            Self::Api(ApiAction::Node { name, .. }) => ("node", name.to_string()),
+            Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
+            Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),
+            Self::Api(ApiAction::Uncordon(node)) => ("uncordon", node.to_string()),
+            Self::Gate(gate) if gate.units.is_empty() => match &gate.node {
+                Some(node) => ("gate", format!("Node {}", node.name)),
+                None => ("gate", list(&gate.checks)),
+            },
+            Self::Gate(gate) => ("gate", list(gate.units.keys())),
+            Self::Guard(Guard::Masters { .. }) => ("guard", "the other masters".to_owned()),
+            Self::Guard(Guard::Pool { pool, .. }) => ("guard", format!("pool {pool}")),
+            Self::Await { objects, .. } => ("gate", list(objects)),
+            Self::SaveInventory => ("save", "the inventory".to_owned()),
+        }
+    }
+
+    /// kpush's notes to itself, which a plan shows only on request.
+    pub fn is_bookkeeping(&self) -> bool {
+        matches!(self, Self::Host(HostAction::Stamp { .. } | HostAction::Keep { .. } | HostAction::DaemonReload))
+    }
+
+    fn diff(&self) -> Option<&str> {
+        match self {
+            Self::Host(HostAction::Write { diff, .. } | HostAction::Block { diff, .. }) => diff.as_deref(),
+            _ => None,
+        }
+    }
+
+    /// What the step would do beyond what its words show.
+    fn unspoken(&self) -> String {
+        match self {
+            Self::Stage { blob, .. } => blob.digest.to_string(),
+            Self::Host(HostAction::Install { digest, .. } | HostAction::LoadImage { digest, .. }) => digest.to_string(),
+            Self::Host(HostAction::Write { content, mode, owner, .. })
+                if content.visibility != Visibility::Generated =>
+            {
+                format!("{mode} {owner} {}", content.text)
+            }
+            Self::Host(HostAction::Block { content: Some(content), .. }) => content.text.clone(),
+            Self::Api(action) => format!("{action:?}"),
+            _ => String::new(),
+        }
+    }
+}
+
+impl HostAction {
+    fn describe(&self) -> (&'static str, String) {
+        let (name, target): (&str, &str) = match self {
+            Self::Packages { names, .. } => return ("packages", list(names)),
+            Self::Preserve(paths) => return ("preserve", list(paths)),
+            Self::Sysctl { key, value } => return ("sysctl", format!("{key} = {value}")),
+            Self::Module(name) => ("module", name),
+            Self::SwapOff => ("swapoff", "all swap"),
+            Self::Keep { playbook, .. } => ("keep", playbook),
+            Self::Restore { playbook } => ("restore", playbook),
+            Self::Stamp { playbook, .. } => ("stamp", playbook),
+            Self::Record { path, .. } => ("record", path),
+            Self::Write { path, .. } | Self::Block { path, .. } => ("write", path),
+            Self::Chmod { path, .. } => ("chmod", path),
+            Self::Install { path, .. } => ("install", path),
+            Self::Remove(path) => ("remove", path),
+            Self::Run(command) => ("run", command),
+            Self::DaemonReload => ("daemon-reload", "systemd"),
+            Self::LoadImage { label, .. } => ("load", label),
+            Self::Purge(daemon) => ("purge", daemon),
+            Self::Snapshot(path) => ("snapshot", path),
+            Self::Unit(verb, unit) => (verb.name(), unit),
+        };
+        (name, target.to_owned())
+    }
+}
+
+impl Verb {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enable => "enable",
+            Self::Start => "start",
+            Self::Restart => "restart",
+            Self::Reload => "reload",
+            Self::Stop => "stop",
+        }
+    }
+}
+
+impl Plan {
+    pub fn view(&self) -> PlanView<'_> {
+        let turns: Vec<TurnView<'_>> = (self.turns.iter())
+            .map(|turn| TurnView {
+                host: turn.host.as_ref(),
+                after: turn.needs.union(&turn.follows).copied().collect(),
+                batch: turn.batch.as_deref(),
+                disrupts: turn.disrupts,
+                undoable: turn
+                    .parts
+                    .iter()
+                    .any(|part| matches!(&part.on_failure, Recovery::Undo(steps) if steps.iter().any(restores))),
+            })
+            .collect();
+        let numbered =
+            self.turns.iter().enumerate().flat_map(|(number, turn)| turn.steps().map(move |step| (number, turn, step)));
+        let steps: Vec<StepView<'_>> = numbered
+            .map(|(number, turn, step)| {
+                let (action, target) = step.action.describe();
+                StepView {
+                    turn: number,
+                    host: turn.host.as_ref(),
+                    playbook: &step.playbook,
+                    phase: step.phase,
+                    action,
+                    target,
+                    reason: &step.reason,
+                    diff: step.action.diff(),
+                }
+            })
+            .collect();
+        let unspoken: Vec<String> = self.steps().map(|step| step.action.unspoken()).collect();
+        PlanView {
+            digest: Digest::of(serde_json::json!([turns, steps, unspoken]).to_string()),
+            notes: &self.notes,
+            turns,
+            steps,
+        }
+    }
+}
+
+fn restores(step: &Step) -> bool {
+    matches!(step.action, Action::Host(HostAction::Restore { .. }))
+}

@@ -1,0 +1,209 @@
+//! What a playbook must satisfy beyond its shape. Names that pass are safe in scripts and units.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::release::{Generation, Release};
+use super::{Library, Origin, Phase, Playbook};
+use crate::error::{Error, Result};
+use crate::inventory::{Inventory, Runtime, Source};
+use crate::names::{closest, is_dns_label};
+
+const UNIT_KINDS: [&str; 6] = ["service", "socket", "timer", "path", "mount", "target"];
+
+/// An error about a name that is not among `known`, with the likely spelling.
+pub fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
+    let known: BTreeSet<&str> = known.into_iter().collect();
+    let error = Error::input(format!("there is no {what} named `{name}`"));
+    match closest(name, known.iter().copied()) {
+        Some(likely) => error.help(format!("did you mean `{likely}`?")),
+        None if known.is_empty() || known.len() > 40 => error,
+        None => error.help(format!("choose from {}", Vec::from_iter(known).join(", "))),
+    }
+}
+
+fn is_word(text: &str, extra: &str) -> bool {
+    !text.is_empty() && !text.starts_with('-') && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
+}
+
+fn is_path(path: &str) -> bool {
+    let sound = |part: &str| !matches!(part, "" | "." | "..") && part.trim() == part;
+    path.strip_prefix('/').is_some_and(|rest| rest.split('/').all(sound)) && !path.contains(char::is_control)
+}
+
+fn shape(playbook: &Playbook) -> Vec<String> {
+    let mut faults = Vec::new();
+    let mut require = |holds: bool, fault: String| {
+        if !holds {
+            faults.push(fault);
+        }
+    };
+    let users = playbook.origin == Origin::User;
+    require(
+        is_dns_label(&playbook.name.replace('_', "-")),
+        "a playbook's name is lower-case letters, digits, `-` and `_`".into(),
+    );
+    require(
+        !users || !Phase::NAMES.contains(&playbook.name.as_str()),
+        "a playbook cannot be named after a phase".into(),
+    );
+    require(
+        !users || (playbook.ensure.is_empty() && playbook.manifests.is_empty()),
+        "`ensure` and `manifests` are only for built-in playbooks and their replacements".into(),
+    );
+    let paths = playbook.files.iter().map(|file| &file.path);
+    for path in paths.chain(playbook.artifacts.iter().map(|program| &program.path)) {
+        require(is_path(path), format!("{path:?} is not a plain absolute path"));
+        require(!users || !path.starts_with("/var/lib/kpush/"), format!("{path} is in kpush's own folder"));
+    }
+    for file in &playbook.files {
+        let path = &file.path;
+        let sources = [&file.template, &file.content, &file.pki].into_iter().flatten().count();
+        require(sources == 1, format!("{path} needs exactly one of `template` and `content`"));
+        require(
+            !users || file.pki.as_deref().is_none_or(|name| name == "ca.crt"),
+            format!("{path}: the only `pki` file that a user's playbook can have is ca.crt"),
+        );
+        require(
+            !file.block || (file.mode.is_none() && file.owner.is_none()),
+            format!("{path}: a block leaves its file's `mode` and `owner` as they are"),
+        );
+        let owner = file.owner.as_deref().unwrap_or("root:root").split_once(':');
+        require(
+            owner.is_some_and(|(user, group)| is_word(user, "._-") && is_word(group, "._-")),
+            format!("{path}: write `owner` as \"user:group\""),
+        );
+        for unit in file.units.iter().flatten() {
+            require(
+                playbook.units.iter().any(|own| own.name == *unit),
+                format!("{path}: {unit} is not one of this playbook's units"),
+            );
+        }
+    }
+    for unit in &playbook.units {
+        let kind = unit.name.rsplit_once('.').map_or("", |(_, kind)| kind);
+        require(
+            is_word(&unit.name, ":._@\\-") && UNIT_KINDS.contains(&kind),
+            format!("{:?} is not a unit's whole name, such as \"app.service\"", unit.name),
+        );
+        if let Some(path) = &unit.program {
+            require(
+                playbook.artifacts.iter().any(|own| own.path == *path),
+                format!("{}: {path} is not one of this playbook's artifacts", unit.name),
+            );
+        }
+    }
+    for package in &playbook.packages {
+        require(package.apt.is_some() || package.dnf.is_some(), "a package needs an `apt` or a `dnf` name".into());
+        for name in [&package.program, &package.apt, &package.dnf].into_iter().flatten() {
+            require(is_word(name, "+._-"), format!("{name:?} is not a package's or a program's name"));
+        }
+    }
+    for module in &playbook.modules {
+        require(is_word(module, "_-"), format!("{module:?} is not a module's name"));
+    }
+    for (key, value) in &playbook.sysctls {
+        require(
+            is_word(key, "._-") && !value.contains(char::is_control),
+            format!("sysctl {key:?} has an odd name or value"),
+        );
+    }
+    faults
+}
+
+/// Names that the playbook takes from the library and the inventory.
+fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> Vec<Error> {
+    let mut errors = Vec::new();
+    for name in playbook.after.iter().chain(&playbook.after_masters) {
+        if library.get(name).is_none() {
+            errors.push(unknown("playbook", name, library.names()));
+        }
+    }
+    for name in playbook.templates().filter(|name| !library.templates.contains_key(*name)) {
+        errors.push(unknown("template", name, library.templates.keys().map(String::as_str)));
+    }
+    let selectors = std::iter::once(&playbook.on)
+        .chain(playbook.files.iter().map(|entry| &entry.on))
+        .chain(playbook.units.iter().map(|entry| &entry.on))
+        .chain(playbook.packages.iter().map(|entry| &entry.on))
+        .chain(playbook.artifacts.iter().map(|entry| &entry.on));
+    for selector in selectors {
+        if let Some(pool) = selector.pool.as_ref().filter(|pool| !inventory.pools.contains_key(*pool)) {
+            errors.push(unknown("pool", pool, inventory.pools.keys().map(String::as_str)));
+        }
+        let named = || inventory.hosts.iter().filter_map(|host| host.name.as_ref());
+        if let Some(host) = selector.host.as_ref().filter(|host| named().all(|name| name != *host)) {
+            let error = unknown("host", host.as_str(), named().map(|name| name.as_str()));
+            errors.push(error.evidence("`on.host` takes a `name` that the inventory gives"));
+        }
+    }
+    errors
+}
+
+/// One owner for each file and unit, on every host.
+fn ownership(library: &Library, inventory: &Inventory) -> BTreeSet<String> {
+    let mut clashes = BTreeSet::new();
+    for host in &inventory.hosts {
+        let playbooks = library.on_host(inventory, host);
+        // Blocks may share a file with each other, though not with a playbook that owns all of it.
+        let mut owners: BTreeMap<&str, (&str, bool)> = BTreeMap::new();
+        for playbook in &playbooks {
+            let files = playbook.files.iter().map(|file| (&file.path, file.block));
+            let programs = playbook.artifacts.iter().map(|program| (&program.path, false));
+            let units = playbook.units.iter().map(|unit| (&unit.name, false));
+            for (thing, block) in files.chain(programs).chain(units) {
+                match owners.insert(thing, (&playbook.name, block)) {
+                    Some((other, _)) if other == playbook.name => {
+                        clashes.insert(format!("playbook {other} lists {thing} twice"));
+                    }
+                    Some((other, other_block)) if !(block && other_block) => {
+                        clashes.insert(format!("playbooks {other} and {} both own {thing}", playbook.name));
+                    }
+                    _ => {}
+                }
+            }
+        }
+    }
+    clashes
+}
+
+/// What the inventory asks for and no playbook, or not this release, can give.
+pub fn inventory(library: &Library, inventory: &Inventory) -> Result<()> {
+    let version = &inventory.cluster.kubernetes;
+    let mut errors = Vec::new();
+    for (name, artifact) in &inventory.artifacts {
+        if name == "docker" && artifact.source != Source::Host {
+            errors.push(
+                Error::input("Docker comes from the distribution's package, or is left to the host")
+                    .help("write `docker = \"host\"` under [artifacts], or leave it out"),
+            );
+        } else if name != "docker" && library.artifacts().all(|known| known != name) {
+            errors.push(unknown("artifact", name, library.artifacts()));
+        }
+    }
+    if Release::of(version).generation == Generation::Current
+        && inventory.hosts.iter().any(|host| host.runtime == Runtime::Criproxy)
+    {
+        errors.push(
+            Error::input(format!("criproxy cannot serve Kubernetes {version}"))
+                .evidence("criproxy speaks CRI v1alpha2, which went in 1.26, to a stand-alone dockershim, which went in 1.19")
+                .help("use `runtime = \"docker\"` for Docker through cri-dockerd, or `runtime_handlers` on a containerd pool for several runtimes on one node"),
+        );
+    }
+    if Release::of(version).generation == Generation::Legacy
+        && inventory.hosts.iter().any(|host| !host.runtime_handlers.is_empty())
+    {
+        errors.push(Error::input(format!("runtime_handlers need a current Kubernetes, not {version}")));
+    }
+    Error::all(errors)
+}
+
+pub fn library(library: &Library, inventory: &Inventory) -> Result<()> {
+    let mut errors = Vec::new();
+    for playbook in &library.playbooks {
+        let faults = shape(playbook).into_iter().map(Error::input);
+        let place = format!("playbooks/{}.toml", playbook.name);
+        errors.extend(faults.chain(references(playbook, library, inventory)).map(|error| error.at(&place)));
+    }
+    errors.extend(ownership(library, inventory).into_iter().map(Error::input));
+    Error::all(errors)
+}

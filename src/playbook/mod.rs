@@ -1,0 +1,97 @@
+//! Playbooks and templates: the built-in ones, and the user's on top of them.
+//! A `Library` has been checked against its inventory and is in running order.
+
+mod builtin;
+mod check;
+mod model;
+mod order;
+pub mod release;
+mod selector;
+
+use std::collections::BTreeMap;
+
+pub use check::{inventory as check_inventory, unknown};
+pub use model::*;
+pub use selector::{Selector, supplied};
+
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Inventory};
+
+#[derive(Clone, Debug)]
+pub struct Library {
+    pub playbooks: Vec<Playbook>,
+    pub templates: BTreeMap<String, String>,
+    /// The user's files that take the place of built-in ones.
+    pub replacements: Vec<String>,
+}
+
+impl Library {
+    /// `playbooks` and `templates` are the user's, as text by name.
+    pub fn new(
+        inventory: &Inventory,
+        playbooks: &BTreeMap<String, String>,
+        templates: BTreeMap<String, String>,
+    ) -> Result<Self> {
+        let mut replacements = Vec::new();
+        let mut texts: BTreeMap<&str, (&str, Origin)> =
+            builtin::playbooks().map(|(name, text)| (name, (text, Origin::BuiltIn))).collect();
+        for (name, text) in playbooks {
+            let origin = if texts.contains_key(name.as_str()) {
+                replacements.push(format!("playbooks/{name}.toml"));
+                Origin::Replacement
+            } else {
+                Origin::User
+            };
+            texts.insert(name, (text, origin));
+        }
+        let mut all_templates: BTreeMap<String, String> =
+            builtin::templates().map(|(name, text)| (name.to_owned(), text.to_owned())).collect();
+        for (name, text) in templates {
+            if all_templates.insert(name.clone(), text).is_some() {
+                replacements.push(format!("templates/{name}"));
+            }
+        }
+
+        let (mut parsed, mut errors) = (Vec::new(), Vec::new());
+        for (name, (text, origin)) in texts {
+            match parse(name, text) {
+                Ok(playbook) => parsed.push(Playbook { origin, ..playbook }),
+                Err(error) => errors.push(error),
+            }
+        }
+        Error::all(errors)?;
+        let library = Self { playbooks: order::sort(parsed)?, templates: all_templates, replacements };
+        check::library(&library, inventory)?;
+        Ok(library)
+    }
+
+    pub fn get(&self, name: &str) -> Option<&Playbook> {
+        self.playbooks.iter().find(|playbook| playbook.name == name)
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.playbooks.iter().map(|playbook| playbook.name.as_str())
+    }
+
+    /// The artifacts that playbooks take programs from, with repeats.
+    pub fn artifacts(&self) -> impl Iterator<Item = &str> {
+        let programs = self.playbooks.iter().flat_map(|playbook| &playbook.artifacts);
+        programs.map(|program| program.artifact.as_str())
+    }
+
+    /// What `host` should have, in running order.
+    pub fn on_host(&self, inventory: &Inventory, host: &Host) -> Vec<Playbook> {
+        let all = self.playbooks.iter();
+        all.filter_map(|playbook| playbook.on_host(inventory, host)).collect()
+    }
+}
+
+fn parse(name: &str, text: &str) -> Result<Playbook> {
+    let playbook: Playbook = toml::from_str(text).map_err(|error| {
+        let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+        let index = before.matches('\n').count();
+        Error::input(format!("playbooks/{name}.toml:{}: {}", index + 1, error.message().trim()))
+            .evidence(text.lines().nth(index).unwrap_or_default())
+    })?;
+    Ok(Playbook { name: name.to_owned(), ..playbook })
+}

@@ -1,0 +1,275 @@
+//! A playbook as it is written: things that a host should have, never things to do.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer, Serialize};
+
+use super::Selector;
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Playbook {
+    /// The file's name, without `.toml`.
+    #[serde(skip)]
+    pub name: String,
+    #[serde(skip)]
+    pub origin: Origin,
+    #[serde(default)]
+    pub phase: Phase,
+    #[serde(default)]
+    pub on: Selector,
+    /// Playbooks that come first on the same host.
+    #[serde(default)]
+    pub after: Vec<String>,
+    /// Playbooks that come first on every master.
+    #[serde(default)]
+    pub after_masters: Vec<String>,
+    /// Playbooks that share this name take one turn on a serving host, and are undone together.
+    pub rollout: Option<String>,
+    #[serde(default)]
+    pub ensure: Vec<Ensure>,
+    #[serde(default, deserialize_with = "packages")]
+    pub packages: Vec<Package>,
+    #[serde(default)]
+    pub modules: Vec<String>,
+    #[serde(default, deserialize_with = "sysctls")]
+    pub sysctls: BTreeMap<String, String>,
+    #[serde(default)]
+    pub artifacts: Vec<Program>,
+    #[serde(default)]
+    pub files: Vec<File>,
+    #[serde(default)]
+    pub units: Vec<Unit>,
+    #[serde(default)]
+    pub commands: Vec<Command>,
+    /// Templates of Kubernetes objects. A playbook with any belongs to the cluster, not to a host.
+    #[serde(default)]
+    pub manifests: Vec<String>,
+    #[serde(default)]
+    pub gate: Gate,
+}
+
+/// The rollout of everything that pods depend on.
+pub const NODE_ROLLOUT: &str = "node";
+
+impl Playbook {
+    pub fn rollout(&self) -> &str {
+        self.rollout.as_deref().unwrap_or(&self.name)
+    }
+
+    pub fn ensures(&self, what: Ensure) -> bool {
+        self.ensure.contains(&what)
+    }
+
+    pub fn templates(&self) -> impl Iterator<Item = &String> {
+        let of_files = self.files.iter().filter_map(|file| file.template.as_ref());
+        of_files.chain(&self.manifests)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Origin {
+    #[default]
+    BuiltIn,
+    /// The user's, under a built-in one's name.
+    Replacement,
+    User,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Phase {
+    Host,
+    Pki,
+    Binaries,
+    Cni,
+    Runtime,
+    Etcd,
+    ControlPlane,
+    Node,
+    Network,
+    Addons,
+    #[default]
+    Custom,
+}
+
+impl Phase {
+    /// In the order of the variants.
+    pub const NAMES: [&str; 11] =
+        ["host", "pki", "binaries", "cni", "runtime", "etcd", "control-plane", "node", "network", "addons", "custom"];
+
+    pub fn name(self) -> &'static str {
+        Self::NAMES[self as usize]
+    }
+}
+
+impl fmt::Display for Phase {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// State that needs a live answer or can lose data, and so is Rust's to converge.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Ensure {
+    SwapOff,
+    Mirrors,
+    Images,
+    EtcdMember,
+    PodRoutes,
+    /// The host is a Ready Node with the inventory's labels and taints.
+    Node,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Package {
+    /// When set, a host that has this program needs no package.
+    pub program: Option<String>,
+    pub apt: Option<String>,
+    pub dnf: Option<String>,
+    #[serde(default)]
+    pub on: Selector,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Program {
+    pub artifact: String,
+    pub path: String,
+    /// Its name in the artifact, when that is not the last part of `path`.
+    pub file: Option<String>,
+    #[serde(default)]
+    pub on: Selector,
+}
+
+impl Program {
+    pub fn file(&self) -> &str {
+        let last = self.path.rsplit('/').next().unwrap_or_default();
+        self.file.as_deref().unwrap_or(last)
+    }
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct File {
+    pub path: String,
+    pub template: Option<String>,
+    pub content: Option<String>,
+    /// A key, certificate or other file that kpush makes.
+    pub pki: Option<String>,
+    /// The component whose `config` is merged into the rendered YAML or TOML.
+    pub config: Option<String>,
+    #[serde(default, deserialize_with = "mode")]
+    pub mode: Option<u32>,
+    /// `user:group`.
+    pub owner: Option<String>,
+    /// kpush owns only a marked block in this file.
+    #[serde(default)]
+    pub block: bool,
+    /// Plans never show the content.
+    #[serde(default)]
+    pub secret: bool,
+    #[serde(default)]
+    pub change: OnChange,
+    /// The units that read this file, when that is not all of the playbook's.
+    pub units: Option<Vec<String>>,
+    #[serde(default)]
+    pub on: Selector,
+}
+
+/// What a unit needs before it uses a changed file.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum OnChange {
+    #[default]
+    Restart,
+    Reload,
+    None,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Unit {
+    pub name: String,
+    /// The path of the artifact that its main process must be running.
+    pub program: Option<String>,
+    #[serde(default)]
+    pub on: Selector,
+}
+
+/// The escape hatch of users' playbooks: `run` is planned whenever `check` fails.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Command {
+    pub check: String,
+    pub run: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Gate {
+    pub check: Option<Service>,
+    /// A URL that the host must get a 2xx from.
+    pub http: Option<String>,
+    /// A socket on which a container runtime must answer and call itself ready.
+    pub cri: Option<String>,
+    #[serde(default, deserialize_with = "duration")]
+    pub timeout: Option<Duration>,
+    /// How long a restarted unit must stay healthy.
+    #[serde(default, deserialize_with = "duration")]
+    pub hold: Option<Duration>,
+}
+
+/// A service whose health takes more than one URL to tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Service {
+    Etcd,
+    ApiServer,
+    Balancer,
+    KubeProxy,
+    Docker,
+}
+
+fn packages<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<Package>, D::Error> {
+    let entry = |value: toml::Value| match value {
+        toml::Value::String(name) => Ok(Package { apt: Some(name.clone()), dnf: Some(name), ..Package::default() }),
+        table => table.try_into().map_err(D::Error::custom),
+    };
+    Vec::deserialize(input)?.into_iter().map(entry).collect()
+}
+
+fn sysctls<'de, D: Deserializer<'de>>(input: D) -> Result<BTreeMap<String, String>, D::Error> {
+    let mut flat = BTreeMap::new();
+    let mut open: Vec<(String, toml::Value)> = toml::Table::deserialize(input)?.into_iter().collect();
+    while let Some((key, value)) = open.pop() {
+        match value {
+            // Without quotes, TOML reads `vm.swappiness` as a table in a table.
+            toml::Value::Table(inner) => {
+                open.extend(inner.into_iter().map(|(part, value)| (format!("{key}.{part}"), value)));
+            }
+            toml::Value::String(text) => drop(flat.insert(key, text)),
+            toml::Value::Integer(number) => drop(flat.insert(key, number.to_string())),
+            _ => return Err(D::Error::custom(format!("{key} takes a whole number or text"))),
+        }
+    }
+    Ok(flat)
+}
+
+fn mode<'de, D: Deserializer<'de>>(input: D) -> Result<Option<u32>, D::Error> {
+    let value = toml::Value::deserialize(input)?;
+    match value.as_str().map(|text| u32::from_str_radix(text, 8)) {
+        Some(Ok(mode)) if mode <= 0o7777 => Ok(Some(mode)),
+        _ => Err(D::Error::custom("a mode is octal digits in quotes, such as \"0644\"")),
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Option<Duration>, D::Error> {
+    let text = String::deserialize(input)?;
+    humantime::parse_duration(&text).map(Some).map_err(D::Error::custom)
+}

@@ -1,0 +1,108 @@
+//! Which hosts a playbook or one of its entries is for, and what is left of it on one host.
+
+use serde::Deserialize;
+
+use super::release::{Generation, Release};
+use super::{Ensure, File, OnChange, Playbook};
+use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Source};
+use crate::names::HostName;
+
+/// Every key that is set must hold. All of them are answered by the inventory alone.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Selector {
+    pub role: Option<Role>,
+    pub pool: Option<String>,
+    pub host: Option<HostName>,
+    pub runtime: Option<Runtime>,
+    /// What holds the runtime's containers: `containerd` or `docker`.
+    pub daemon: Option<Runtime>,
+    pub engine: Option<Engine>,
+    pub balancer: Option<Balancer>,
+    pub generation: Option<Generation>,
+    pub addon: Option<Addon>,
+    /// An artifact that kpush installs, as opposed to one that is left to the host.
+    pub supplied: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Balancer {
+    Haproxy,
+    External,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Addon {
+    Coredns,
+    Virtlet,
+}
+
+/// Whether kpush installs `artifact` itself.
+pub fn supplied(inventory: &Inventory, artifact: &str) -> bool {
+    let named = inventory.artifacts.get(artifact);
+    named.is_none_or(|artifact| artifact.source != Source::Host)
+}
+
+impl Selector {
+    pub fn matches(&self, inventory: &Inventory, host: &Host) -> bool {
+        let balancer = match inventory.cluster.api_endpoint {
+            Some(_) => Balancer::External,
+            None => Balancer::Haproxy,
+        };
+        let generation = Release::of(&inventory.cluster.kubernetes).generation;
+        self.role.is_none_or(|role| role == host.role)
+            && (self.pool.is_none() || self.pool == host.pool)
+            && (self.host.is_none() || self.host == host.name)
+            && self.runtime.is_none_or(|runtime| runtime == host.runtime)
+            && self.daemon.is_none_or(|daemon| daemon.image_store() == host.runtime.image_store())
+            && self.engine.is_none_or(|engine| engine == inventory.network.engine)
+            && self.balancer.is_none_or(|wanted| wanted == balancer)
+            && self.generation.is_none_or(|wanted| wanted == generation)
+            && self.addon.is_none_or(|addon| match addon {
+                Addon::Coredns => inventory.addons.coredns,
+                Addon::Virtlet => inventory.addons.virtlet,
+            })
+            && self.supplied.as_ref().is_none_or(|name| supplied(inventory, name))
+    }
+}
+
+impl Playbook {
+    /// This playbook with only the entries that are for `host`, and with the files that its
+    /// modules, sysctls and mirrors imply. None if the playbook is not for that host.
+    pub fn on_host(&self, inventory: &Inventory, host: &Host) -> Option<Self> {
+        if !self.manifests.is_empty() || !self.on.matches(inventory, host) {
+            return None;
+        }
+        let mut own = self.clone();
+        own.packages.retain(|entry| entry.on.matches(inventory, host));
+        own.artifacts.retain(|entry| entry.on.matches(inventory, host));
+        own.files.retain(|entry| entry.on.matches(inventory, host));
+        own.units.retain(|entry| entry.on.matches(inventory, host));
+
+        let mut imply = |path: String, content: String| {
+            own.files.push(File { path, content: Some(content), change: OnChange::None, ..File::default() });
+        };
+        if !self.modules.is_empty() {
+            let path = format!("/etc/modules-load.d/kpush-{}.conf", self.name);
+            imply(path, self.modules.join("\n") + "\n");
+        }
+        if !self.sysctls.is_empty() {
+            // The last file by name wins at boot, and `zz` sorts after every numbered one.
+            let path = format!("/etc/sysctl.d/zz-kpush-{}.conf", self.name);
+            let lines = self.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n"));
+            imply(path, lines.collect());
+        }
+        if self.ensures(Ensure::Mirrors) {
+            for (registry, mirror) in &inventory.images.mirrors {
+                let mirror = toml::Value::from(mirror.as_str());
+                imply(
+                    format!("/etc/containerd/certs.d/{registry}/hosts.toml"),
+                    format!("[host.{mirror}]\ncapabilities = [\"pull\", \"resolve\"]\n"),
+                );
+            }
+        }
+        Some(own)
+    }
+}

@@ -1,0 +1,108 @@
+//! One certificate under an authority: keeping it while it is good, and issuing it when not.
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, Ipv6Addr};
+
+use rcgen::{DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair};
+use time::{Duration, OffsetDateTime};
+use x509_parser::extensions::GeneralName;
+use x509_parser::pem::parse_x509_pem;
+
+use super::keys::{Pair, parameters};
+use crate::error::Result;
+
+const LIFE: Duration = Duration::days(365);
+const RENEW_WITHIN: Duration = Duration::days(90);
+
+pub struct Leaf<'a> {
+    pub authority: &'a Pair,
+    pub user: String,
+    pub group: Option<&'static str>,
+    /// The names that it serves under. With none, it is only a client's.
+    pub names: BTreeSet<String>,
+    /// Whether it may authenticate as `user`.
+    pub client: bool,
+}
+
+impl Leaf<'_> {
+    /// The pair that the host should have and, if the certificate is a new one, why.
+    pub fn settle(
+        &self,
+        certificate: Option<&str>,
+        key: Option<&str>,
+        now: OffsetDateTime,
+    ) -> Result<(Pair, Option<&'static str>)> {
+        let key = match key.map(KeyPair::from_pem) {
+            Some(Ok(key)) => key,
+            _ => KeyPair::generate()?,
+        };
+        let verdict = certificate.ok_or("it is missing").and_then(|text| self.judge(text, &key, now));
+        let (certificate, why) = match verdict {
+            Ok(kept) => (kept, None),
+            Err(why) => (self.issue(&key, now)?, Some(why)),
+        };
+        Ok((Pair { certificate, key: key.serialize_pem() }, why))
+    }
+
+    /// The certificate without any text around it, or what is wrong with it.
+    fn judge(&self, text: &str, key: &KeyPair, now: OffsetDateTime) -> Result<String, &'static str> {
+        const UNREADABLE: &str = "it is not a certificate";
+        const END: &str = "-----END CERTIFICATE-----\n";
+        let text = text
+            .find("-----BEGIN")
+            .zip(text.find(END))
+            .and_then(|(start, end)| text.get(start..end + END.len()))
+            .ok_or(UNREADABLE)?;
+        let (_, pem) = parse_x509_pem(text.as_bytes()).map_err(|_| UNREADABLE)?;
+        let certificate = pem.parse_x509().map_err(|_| UNREADABLE)?;
+        let (_, authority) = parse_x509_pem(self.authority.certificate.as_bytes()).map_err(|_| UNREADABLE)?;
+        let authority = authority.parse_x509().map_err(|_| UNREADABLE)?;
+
+        let subject = certificate.subject();
+        let user = subject.iter_common_name().next().and_then(|name| name.as_str().ok());
+        let group = subject.iter_organization().next().and_then(|name| name.as_str().ok());
+        let alternatives = certificate.subject_alternative_name().map_err(|_| UNREADABLE)?;
+        let names: BTreeSet<String> =
+            alternatives.iter().flat_map(|extension| &extension.value.general_names).filter_map(name).collect();
+
+        if certificate.verify_signature(Some(authority.public_key())).is_err() {
+            Err("this cluster's authority did not sign it")
+        } else if *certificate.public_key().subject_public_key.data != *key.public_key_raw() {
+            Err("its key is missing or is another")
+        } else if user != Some(&self.user) || group != self.group || names != self.names {
+            Err("its names have changed")
+        } else if certificate.validity().not_after.to_datetime() < now + RENEW_WITHIN {
+            Err("it has less than 90 days left")
+        } else {
+            Ok(text.to_owned())
+        }
+    }
+
+    fn issue(&self, key: &KeyPair, now: OffsetDateTime) -> Result<String> {
+        let mut parameters = parameters(self.names.iter().cloned().collect(), &self.user, now, LIFE)?;
+        if let Some(group) = self.group {
+            parameters.distinguished_name.push(DnType::OrganizationName, group);
+        }
+        if !self.names.is_empty() {
+            parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        }
+        if self.client {
+            parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ClientAuth);
+        }
+        parameters.is_ca = IsCa::ExplicitNoCa;
+        parameters.use_authority_key_identifier_extension = true;
+        let issuer = Issuer::from_ca_cert_pem(&self.authority.certificate, KeyPair::from_pem(&self.authority.key)?)?;
+        Ok(parameters.signed_by(key, &issuer)?.pem())
+    }
+}
+
+fn name(name: &GeneralName<'_>) -> Option<String> {
+    match name {
+        GeneralName::DNSName(name) => Some((*name).to_owned()),
+        GeneralName::IPAddress(bytes) => match <[u8; 4]>::try_from(*bytes) {
+            Ok(four) => Some(Ipv4Addr::from(four).to_string()),
+            Err(_) => Some(Ipv6Addr::from(<[u8; 16]>::try_from(*bytes).ok()?).to_string()),
+        },
+        _ => None,
+    }
+}

@@ -1,0 +1,112 @@
+//! Finds the cluster's record and keys among the masters' copies, and refuses to go on
+//! wherever doing so could found a cluster twice.
+
+use std::collections::BTreeSet;
+
+use super::keys::{self, Keys};
+use super::record::{self, Membership, Record};
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Inventory, Role};
+use crate::observe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, stored};
+
+/// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
+pub const TRACES: [&str; 3] = ["/etc/kubernetes/kubelet.conf", "/etc/kubernetes/pki/ca.key", ETCD_DATA_PATH];
+
+/// What the masters that answered remember. Both are none for a cluster that does not exist yet.
+#[derive(Clone, Default)]
+pub struct Memory {
+    pub record: Option<Record>,
+    pub keys: Option<Keys>,
+}
+
+/// A host by its name or, while that is unknown, its address.
+pub fn label(host: &Host) -> String {
+    host.name.as_ref().map_or_else(|| host.address.clone(), ToString::to_string)
+}
+
+pub fn record_on(state: &HostState) -> Result<Option<Record>> {
+    state.content(RECORD_PATH).map(|bytes| stored(RECORD_PATH, bytes, record::FORMAT)).transpose()
+}
+
+pub fn membership_of(state: &HostState) -> Result<Option<Membership>> {
+    state.content(MEMBERSHIP_PATH).map(|bytes| stored(MEMBERSHIP_PATH, bytes, record::FORMAT)).transpose()
+}
+
+impl Memory {
+    /// `states` has one entry for each of the inventory's hosts: none where it did not answer.
+    pub fn gather(inventory: &Inventory, states: &[Option<HostState>]) -> Result<Self> {
+        let mut memory = Self::default();
+        let mut ids = BTreeSet::new();
+        for (host, state) in inventory.hosts.iter().zip(states) {
+            let Some(state) = state.as_ref().filter(|_| host.role == Role::Master) else {
+                continue;
+            };
+            let at = |error: Error| error.at(label(host));
+            if let Some(bytes) = state.content(KEYS_PATH) {
+                let keys: Keys = stored(KEYS_PATH, bytes, keys::FORMAT).map_err(at)?;
+                ids.insert((keys.id.clone(), label(host)));
+                memory.keys.get_or_insert(keys);
+            }
+            if let Some(record) = record_on(state).map_err(at)? {
+                ids.insert((record.id.clone(), label(host)));
+                let age = |record: &Record| (record.epoch, record.revision);
+                if memory.record.as_ref().is_none_or(|newest| age(newest) < age(&record)) {
+                    memory.record = Some(record);
+                }
+            }
+        }
+        if ids.first().map(|(id, _)| id) != ids.last().map(|(id, _)| id) {
+            let lines: Vec<String> = ids.iter().map(|(id, host)| format!("{host}: cluster id {id}")).collect();
+            return Err(Error::failed("the masters belong to different clusters")
+                .evidence(lines.join("\n"))
+                .help("check the masters' addresses in the inventory"));
+        }
+        Ok(memory)
+    }
+
+    /// Refuses hosts that belong to something else, and a new authority where there may be an old one.
+    pub fn check_claims(&self, inventory: &Inventory, states: &[Option<HostState>]) -> Result<()> {
+        if self.keys.is_none() && self.record.is_some() {
+            return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}"))
+                .help("bring back a master that has them; new keys would lock every node out"));
+        }
+        let mut errors = Vec::new();
+        for (host, state) in inventory.hosts.iter().zip(states) {
+            let refusal = match state {
+                Some(state) => self.claim_on(state).err(),
+                None => (host.role == Role::Master && self.record.as_ref().is_none_or(|record| !record.founded)).then(
+                    || {
+                        Error::failed("this master did not answer, so kpush cannot tell that there is no cluster yet")
+                            .help("a first `up` needs every master")
+                    },
+                ),
+            };
+            errors.extend(refusal.map(|error| error.at(label(host))));
+        }
+        Error::all(errors)
+    }
+
+    fn claim_on(&self, state: &HostState) -> Result<()> {
+        let ours = self.keys.as_ref().map(|keys| &keys.id);
+        match membership_of(state)? {
+            Some(membership) if Some(&membership.id) == ours => Ok(()),
+            Some(membership) => Err(Error::failed(format!(
+                "this host belongs to the cluster {} with id {}",
+                membership.cluster, membership.id
+            ))
+            .evidence(match ours {
+                Some(id) => format!("the masters have id {id}"),
+                None => "none of the inventory's masters has that cluster's keys".to_owned(),
+            })
+            .help("check the inventory's addresses, or reinstall the host")),
+            // A master's keys say as much as its membership, and a stamp says that kpush put the files there.
+            None if state.files.contains_key(KEYS_PATH) || state.stamps.contains_key("kubelet") => Ok(()),
+            None => match TRACES.iter().find(|path| state.files.contains_key(**path)) {
+                Some(path) => Err(Error::failed("this host is part of a cluster that kpush did not install")
+                    .evidence(format!("found {path}"))
+                    .help("kpush does not adopt clusters: remove the other one, or reinstall the host")),
+                None => Ok(()),
+            },
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! From the old record, the hosts' answers and the time, makes the next record and keys,
+//! keeping whatever is still valid. Nothing is ever founded twice or renumbered.
+
+pub mod keys;
+mod leaf;
+pub mod memory;
+pub mod pki;
+pub mod record;
+mod roster;
+pub mod versions;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::Ipv4Net;
+use time::OffsetDateTime;
+
+pub use roster::{Member, roster};
+
+use crate::error::{Error, Result};
+use crate::inventory::{Inventory, Role};
+use crate::observe::ETCD_DATA_PATH;
+use crate::playbook::release::Release;
+use crate::playbook::{Library, Origin};
+use keys::Keys;
+use memory::Memory;
+use record::{Build, Images, Record, RecordedHost, Settings};
+use versions::Move;
+
+/// The refusals that the operator has overridden, each with its own flag.
+#[derive(Clone, Debug, Default)]
+pub struct Consent {
+    pub downgrade: Downgrade,
+    pub dropped_playbooks: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Downgrade {
+    #[default]
+    Refused,
+    /// To the recorded previous build, and never past a release that may have changed stored data.
+    Rollback,
+    Allowed,
+}
+
+impl From<bool> for Downgrade {
+    fn from(allowed: bool) -> Self {
+        if allowed { Self::Allowed } else { Self::Refused }
+    }
+}
+
+pub struct Settled {
+    pub keys: Keys,
+    /// As it stands before any host changes: `moves` are not in it yet.
+    pub record: Record,
+    pub moves: Vec<Move>,
+}
+
+pub fn settle(
+    inventory: &Inventory,
+    library: &Library,
+    members: &[Member<'_>],
+    memory: &Memory,
+    builds: &BTreeMap<String, Build>,
+    consent: &Consent,
+    now: OffsetDateTime,
+) -> Result<Settled> {
+    let keys = match &memory.keys {
+        Some(keys) => keys.clone(),
+        None => Keys::generate(now)?,
+    };
+    let settings = Settings {
+        name: inventory.cluster.name.clone(),
+        domain: inventory.cluster.domain.clone(),
+        engine: inventory.network.engine,
+        pods: inventory.network.pods,
+        services: inventory.network.services,
+    };
+    let has_data = |member: &Member<'_>| member.state.is_some_and(|state| state.files.contains_key(ETCD_DATA_PATH));
+    let begun = members.iter().any(|member| member.host.role == Role::Master && has_data(member));
+    // Until etcd has run, a first attempt binds nobody: the inventory may be corrected freely.
+    let old = memory.record.as_ref().filter(|record| record.founded || begun);
+    let release = Release::of(&inventory.cluster.kubernetes);
+    let mut record = old.cloned().unwrap_or_else(|| Record {
+        format: record::FORMAT,
+        id: keys.id.clone(),
+        epoch: 1,
+        revision: memory.record.as_ref().map_or(0, |record| record.revision),
+        settings: settings.clone(),
+        founded: false,
+        hosts: BTreeMap::new(),
+        components: BTreeMap::new(),
+        images: Images { pause: release.default_pause().to_owned(), coredns: release.default_coredns().to_owned() },
+        playbooks: BTreeSet::new(),
+        snapshot: None,
+    });
+    if old.is_none() && begun {
+        return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
+            "put a copy back at {}; without it kpush would renumber the nodes' pod ranges",
+            crate::observe::RECORD_PATH
+        )));
+    }
+
+    let mut errors: Vec<Error> = unchanged(&record.settings, &settings).err().into_iter().collect();
+    errors.extend(enrol(&mut record, members, old.is_some()).err());
+    errors.extend(playbooks(&mut record, library, consent).err());
+    record.images.pause = inventory.images.pause.clone().unwrap_or(record.images.pause);
+    record.images.coredns = inventory.images.coredns.clone().unwrap_or(record.images.coredns);
+
+    if !record.founded {
+        record.components.retain(|name, _| !builds.contains_key(name));
+    }
+    let moves = versions::absorb(&mut record.components, builds);
+    for step in &moves {
+        let checked = step.check().map_err(|error| with_snapshot(error, &record));
+        errors.extend(checked.and_then(|()| forwards(step, consent)).err());
+    }
+    if consent.downgrade != Downgrade::Allowed {
+        errors.extend(builds.iter().filter_map(|(name, build)| abandoned(&record, members, name, build).err()));
+    }
+    Error::all(errors)?;
+
+    if memory.record.as_ref() != Some(&record) {
+        record.revision += 1;
+    }
+    Ok(Settled { keys, record, moves })
+}
+
+fn with_snapshot(error: Error, record: &Record) -> Error {
+    record
+        .snapshot
+        .iter()
+        .fold(error, |error, place| error.evidence(format!("etcd's snapshot from before the last upgrade is {place}")))
+}
+
+fn forwards(step: &Move, consent: &Consent) -> Result<()> {
+    if !step.is_downgrade() || consent.downgrade != Downgrade::Refused {
+        return Ok(());
+    }
+    Err(Error::failed(format!(
+        "the cluster has {} {}, and this would take it back to {}",
+        step.name,
+        step.from.label(),
+        step.to.label()
+    ))
+    .help("if this checkout is stale, update it; to go back on purpose, pass --allow-downgrade"))
+}
+
+/// Refuses to replace a newer minor release that may have started, although it never passed its gate.
+fn abandoned(record: &Record, members: &[Member<'_>], name: &str, wanted: &Build) -> Result<()> {
+    let attempt = record.components.get(name).and_then(|component| component.attempt.as_ref());
+    let Some(attempt) = attempt
+        .filter(|attempt| wanted.version < attempt.version && versions::changes_stored_data(name, attempt, wanted))
+    else {
+        return Ok(());
+    };
+    match members.iter().find(|member| member.has_any_of(attempt)) {
+        Some(member) => Err(with_snapshot(
+            Error::failed(format!(
+                "{} has {name} {}, which may have changed the stored data, and this would take it back to {}",
+                member.name,
+                attempt.label(),
+                wanted.label()
+            )),
+            record,
+        )
+        .help(
+            "finish the upgrade or, if its journal shows that the new release never started, pass --allow-downgrade",
+        )),
+        None => Ok(()),
+    }
+}
+
+fn unchanged(recorded: &Settings, wanted: &Settings) -> Result<()> {
+    let rows = |settings: &Settings| {
+        [
+            ("cluster.name", settings.name.clone()),
+            ("cluster.domain", settings.domain.clone()),
+            ("network.engine", format!("{:?}", settings.engine).to_lowercase()),
+            ("network.pods", settings.pods.to_string()),
+            ("network.services", settings.services.to_string()),
+        ]
+    };
+    let changed = rows(recorded).into_iter().zip(rows(wanted)).filter(|(old, new)| old != new);
+    Error::all(changed.map(|((key, old), (_, new))| {
+        Error::failed(format!("{key} is {new} in the inventory and {old} in the cluster"))
+            .help("it cannot change on a live cluster: put it back, or check that these are the right masters")
+    }))
+}
+
+/// Records every member. Hosts that have left the inventory stay, with their ranges.
+fn enrol(record: &mut Record, members: &[Member<'_>], masters_fixed: bool) -> Result<()> {
+    let pods = record.settings.pods;
+    let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
+    let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
+    let mut errors = Vec::new();
+    for member in members {
+        let Some(state) = member.state else { continue };
+        let (name, old) = (&member.name, record.hosts.get(&member.name));
+        let was_master = old.is_some_and(|old| old.role == Role::Master);
+        if masters_fixed && was_master != (member.host.role == Role::Master) {
+            errors.push(
+                Error::failed(format!(
+                    "{name} is {} of the cluster's masters, and this version of kpush cannot change them",
+                    if was_master { "one" } else { "not one" }
+                ))
+                .help("list the masters that the cluster was founded with"),
+            );
+            continue;
+        }
+        if let Some(old) = old.filter(|old| was_master && old.node_ip != member.node_ip) {
+            errors.push(
+                Error::failed(format!(
+                    "{name} would move from {} to {}, but etcd knows it by its old address",
+                    old.node_ip, member.node_ip
+                ))
+                .help("give the master its old node address"),
+            );
+            continue;
+        }
+        let Some(pod_range) = old.map(|old| old.pod_range).or_else(|| free.next()) else {
+            errors.push(Error::failed(format!("{name} gets no pod range: every /24 of {pods} is taken")));
+            continue;
+        };
+        let same_address = old.filter(|old| old.address == member.host.address);
+        let host = RecordedHost {
+            address: member.host.address.clone(),
+            dialled: same_address.map_or(&state.facts.dialled, |old| &old.dialled).clone(),
+            node_ip: member.node_ip,
+            arch: member.arch,
+            role: member.host.role,
+            pool: member.host.pool.clone(),
+            pod_range,
+        };
+        record.hosts.insert(name.clone(), host);
+    }
+    let mut owners = BTreeMap::new();
+    for (name, host) in &record.hosts {
+        if let Some(other) = owners.insert(host.node_ip, name) {
+            errors.push(
+                Error::failed(format!("{other} and {name} would both have the node address {}", host.node_ip))
+                    .help("a reinstalled host must come back under the name that it had"),
+            );
+        }
+    }
+    Error::all(errors)
+}
+
+fn playbooks(record: &mut Record, library: &Library, consent: &Consent) -> Result<()> {
+    record.playbooks.retain(|name| !consent.dropped_playbooks.contains(name));
+    let users = library.playbooks.iter().filter(|playbook| playbook.origin == Origin::User);
+    record.playbooks.extend(users.map(|playbook| playbook.name.clone()));
+    let missing = record.playbooks.iter().filter(|name| library.get(name).is_none());
+    Error::all(missing.map(|name| {
+        Error::failed(format!("the cluster has the playbook {name}, which is not in playbooks/")).help(format!(
+            "if this checkout is stale, update it; to remove what the playbook installed, pass --drop-playbook {name}"
+        ))
+    }))
+}

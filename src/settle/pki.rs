@@ -1,0 +1,184 @@
+//! The table of every file that holds a key or a certificate. Templates never see these.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use rcgen::KeyPair;
+use serde_json::json;
+use time::OffsetDateTime;
+
+use super::keys::{Keys, Pair};
+use super::leaf::Leaf;
+use super::record::{self, Membership, Record, RecordedHost};
+use crate::error::{Error, Result};
+use crate::inventory::{Cluster, Role};
+use crate::names::{HostName, is_dns_label};
+use crate::observe::{HostState, PKI_FOLDER, to_stored};
+
+pub const API_PORT: u16 = 6443;
+
+/// A file that kpush makes. Has no `Debug`, so that it cannot end up in a message.
+#[derive(Clone)]
+pub struct Material {
+    pub text: String,
+    /// Why it is not what the host had.
+    pub renewed: Option<&'static str>,
+}
+
+/// Whether the file of this name is for root's eyes only.
+pub fn is_private(name: &str) -> bool {
+    !name.ends_with(".crt") && !name.ends_with(".pub") && name != "membership"
+}
+
+/// Every such file that `name` may have, keeping what is good of those in `state`.
+pub fn materials(
+    keys: &Keys,
+    record: &Record,
+    cluster: &Cluster,
+    name: &HostName,
+    state: &HostState,
+    now: OffsetDateTime,
+) -> Result<BTreeMap<String, Material>> {
+    let host = record.hosts.get(name).ok_or_else(|| Error::failed(format!("{name} is not in the record")))?;
+    let mut files = BTreeMap::new();
+    let mut put =
+        |name: String, text: String, renewed: Option<&'static str>| files.insert(name, Material { text, renewed });
+
+    let membership =
+        Membership { format: record::FORMAT, id: keys.id.clone(), cluster: cluster.name.clone(), host: name.clone() };
+    put("membership".into(), to_stored(&membership), None);
+    put("ca.crt".into(), keys.kubernetes.certificate.clone(), None);
+
+    for (stem, leaf) in leaves(keys, record, cluster, name, host) {
+        let seen = |ending: &str| state.text(&format!("{PKI_FOLDER}/{stem}.{ending}"));
+        let (pair, renewed) = leaf.settle(seen("crt"), seen("key"), now)?;
+        if stem == "admin" {
+            let server = format!("https://127.0.0.1:{API_PORT}");
+            put("admin.conf".into(), kubeconfig(keys, &cluster.name, &server, &pair)?, None);
+        }
+        put(format!("{stem}.crt"), pair.certificate, renewed);
+        put(format!("{stem}.key"), pair.key, None);
+    }
+
+    if host.role == Role::Master {
+        for (stem, pair) in [("ca", &keys.kubernetes), ("etcd/ca", &keys.etcd), ("front-proxy-ca", &keys.front_proxy)] {
+            put(format!("{stem}.crt"), pair.certificate.clone(), None);
+            put(format!("{stem}.key"), pair.key.clone(), None);
+        }
+        put("sa.pub".into(), KeyPair::from_pem(&keys.service_accounts)?.public_key_pem(), None);
+        put("sa.key".into(), keys.service_accounts.clone(), None);
+        let encryption = json!({
+            "apiVersion": "apiserver.config.k8s.io/v1",
+            "kind": "EncryptionConfiguration",
+            "resources": [{
+                "resources": ["secrets"],
+                "providers": [{ "secretbox": { "keys": [{ "name": "key1", "secret": keys.encryption }] } }, { "identity": {} }],
+            }],
+        });
+        put("encryption.yaml".into(), to_stored(&encryption), None);
+    }
+    Ok(files)
+}
+
+fn leaves<'a>(
+    keys: &'a Keys,
+    record: &Record,
+    cluster: &Cluster,
+    name: &HostName,
+    host: &RecordedHost,
+) -> Vec<(&'static str, Leaf<'a>)> {
+    let client = |authority: &'a Pair, user: &str, group: Option<&'static str>| Leaf {
+        authority,
+        user: user.to_owned(),
+        group,
+        names: BTreeSet::new(),
+        client: true,
+    };
+    let server = |authority: &'a Pair, user: &str, names: BTreeSet<String>| Leaf {
+        names,
+        client: false,
+        ..client(authority, user, None)
+    };
+    let own = BTreeSet::from([name.to_string(), host.node_ip.to_string()]);
+    let node = format!("system:node:{name}");
+    let mut table = vec![
+        ("kubelet", server(&keys.kubernetes, name.as_str(), own.clone())),
+        ("kubelet-client", client(&keys.kubernetes, &node, Some("system:nodes"))),
+        ("kube-proxy", client(&keys.kubernetes, "system:kube-proxy", None)),
+    ];
+    if host.role == Role::Master {
+        let mut local = own;
+        local.extend(["localhost".to_owned(), "127.0.0.1".to_owned()]);
+        // etcd presents these two when it dials, too.
+        let etcd = || Leaf { client: true, ..server(&keys.etcd, name.as_str(), local.clone()) };
+        table.extend([
+            ("apiserver", server(&keys.kubernetes, "kube-apiserver", &local | &api_names(record, cluster, host))),
+            ("apiserver-kubelet-client", client(&keys.kubernetes, "kube-apiserver-kubelet-client", None)),
+            ("controller-manager", client(&keys.kubernetes, "system:kube-controller-manager", None)),
+            ("scheduler", client(&keys.kubernetes, "system:kube-scheduler", None)),
+            ("admin", client(&keys.kubernetes, "kpush", Some("system:masters"))),
+            ("front-proxy-client", client(&keys.front_proxy, "front-proxy-client", None)),
+            ("etcd/server", etcd()),
+            ("etcd/peer", etcd()),
+            ("etcd/healthcheck-client", client(&keys.etcd, "kube-etcd-healthcheck-client", None)),
+            ("apiserver-etcd-client", client(&keys.etcd, "kube-apiserver-etcd-client", None)),
+        ]);
+    }
+    table
+}
+
+fn api_names(record: &Record, cluster: &Cluster, host: &RecordedHost) -> BTreeSet<String> {
+    let mut names = vec![
+        "kubernetes".to_owned(),
+        "kubernetes.default".to_owned(),
+        "kubernetes.default.svc".to_owned(),
+        format!("kubernetes.default.svc.{}", cluster.domain),
+        host.address.to_lowercase(),
+        host.dialled.to_lowercase(),
+    ];
+    names.extend(record.settings.services.hosts().next().map(|first| first.to_string()));
+    names.extend(cluster.api_endpoint.iter().map(|endpoint| endpoint.host.clone()));
+    names.extend(cluster.cert_sans.iter().cloned());
+    // An SSH alias need not be a DNS name. Addresses get the spelling that a parsed certificate has.
+    let usable = names.into_iter().filter_map(|name| match name.parse::<IpAddr>() {
+        Ok(address) => Some(address.to_string()),
+        Err(_) => name.trim_start_matches("*.").split('.').all(is_dns_label).then_some(name),
+    });
+    usable.collect()
+}
+
+/// A new administrator's credential, whose rights come from a binding and so can be taken away.
+pub fn administrator(keys: &Keys, cluster: &str, server: &str, now: OffsetDateTime) -> Result<String> {
+    let leaf = Leaf {
+        authority: &keys.kubernetes,
+        user: "kpush-admin".to_owned(),
+        group: Some("kpush:admins"),
+        names: BTreeSet::new(),
+        client: true,
+    };
+    kubeconfig(keys, cluster, server, &leaf.settle(None, None, now)?.0)
+}
+
+fn kubeconfig(keys: &Keys, cluster: &str, server: &str, credential: &Pair) -> Result<String> {
+    let user = format!("{cluster}-admin");
+    let config = json!({
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": cluster,
+        "contexts": [{ "name": cluster, "context": { "cluster": cluster, "user": user } }],
+        "clusters": [{
+            "name": cluster,
+            "cluster": { "server": server, "certificate-authority-data": STANDARD.encode(&keys.kubernetes.certificate) },
+        }],
+        "users": [{
+            "name": user,
+            "user": {
+                "client-certificate-data": STANDARD.encode(&credential.certificate),
+                "client-key-data": STANDARD.encode(&credential.key),
+            },
+        }],
+    });
+    serde_saphyr::to_string(&config).map_err(|_| Error::failed("cannot write a kubeconfig"))
+}

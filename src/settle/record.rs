@@ -1,0 +1,125 @@
+//! The record: what the masters remember of the cluster, so that no laptop has to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use semver::Version;
+use serde::{Deserialize, Serialize};
+
+use crate::inventory::{Engine, Role, Source};
+use crate::names::{Arch, Blob, Digest, HostName};
+
+pub const FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Record {
+    pub format: u32,
+    pub id: String,
+    /// Of two copies, the one with the higher epoch and then revision is the newer.
+    pub epoch: u64,
+    pub revision: u64,
+    pub settings: Settings,
+    /// etcd has had its first quorum, so no member may ever start empty again.
+    pub founded: bool,
+    pub hosts: BTreeMap<HostName, RecordedHost>,
+    pub components: BTreeMap<String, Component>,
+    pub images: Images,
+    /// The user's own playbooks.
+    pub playbooks: BTreeSet<String>,
+    /// The etcd snapshot from before the latest upgrade, as `host:path`.
+    pub snapshot: Option<String>,
+}
+
+/// What cannot change once the cluster is founded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub name: String,
+    pub domain: String,
+    pub engine: Engine,
+    pub pods: Ipv4Net,
+    pub services: Ipv4Net,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RecordedHost {
+    pub address: String,
+    /// What `address` meant to the SSH configuration of whoever added the host.
+    pub dialled: String,
+    pub node_ip: Ipv4Addr,
+    pub arch: Arch,
+    pub role: Role,
+    pub pool: Option<String>,
+    pub pod_range: Ipv4Net,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Component {
+    pub current: Build,
+    pub previous: Option<Build>,
+    /// A build whose rollout began and has not passed its canary.
+    pub attempt: Option<Build>,
+    /// `previous` is what a rollback left behind, and so nothing to go back to.
+    pub rolled_back: bool,
+}
+
+/// One version of an artifact, with its files for each architecture.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    /// Unknown for a path or URL that the inventory gives no version.
+    pub version: Option<Version>,
+    pub source: Source,
+    pub files: BTreeMap<Arch, BTreeMap<String, Blob>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    pub pause: String,
+    pub coredns: String,
+}
+
+/// On every host: which cluster it belongs to, and under what name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub format: u32,
+    pub id: String,
+    pub cluster: String,
+    pub host: HostName,
+}
+
+impl Record {
+    pub fn masters(&self) -> impl Iterator<Item = (&HostName, &RecordedHost)> {
+        self.hosts.iter().filter(|(_, host)| host.role == Role::Master)
+    }
+}
+
+impl Build {
+    pub fn has(&self, digest: &Digest) -> bool {
+        self.files.values().flat_map(BTreeMap::values).any(|blob| blob.digest == *digest)
+    }
+
+    /// Whether the two differ in anything that both of them know.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let clash = self.files.iter().any(|(arch, files)| {
+            let theirs = other.files.get(arch);
+            files.iter().any(|(name, blob)| theirs.and_then(|files| files.get(name)).is_some_and(|their| their != blob))
+        });
+        clash || (self.version.is_some() && other.version.is_some() && self.version != other.version)
+    }
+
+    /// The version, or failing that the start of a digest.
+    pub fn label(&self) -> String {
+        let first = self.files.values().flat_map(BTreeMap::values).next();
+        match (&self.version, first) {
+            (Some(version), _) => version.to_string(),
+            (None, Some(blob)) => format!("sha256:{}", blob.digest.short()),
+            (None, None) => "unknown".to_owned(),
+        }
+    }
+}
+
+impl Component {
+    pub fn build_with(&self, digest: &Digest) -> Option<&Build> {
+        std::iter::once(&self.current).chain(&self.attempt).chain(&self.previous).find(|build| build.has(digest))
+    }
+}

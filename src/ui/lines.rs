@@ -1,0 +1,55 @@
+//! Progress as one line an event, for logs and scripts.
+
+use std::time::Instant;
+
+use super::{Detail, Format, printable, say};
+use crate::event::{Event, Progress};
+use crate::names::HostName;
+
+pub struct Lines {
+    format: Format,
+    detail: Detail,
+    began: Instant,
+}
+
+/// The line for an event that is worth one.
+pub fn describe(event: &Event, detail: Detail) -> Option<String> {
+    match event {
+        Event::Status { message } => (detail == Detail::Verbose).then(|| message.clone()),
+        Event::Warning { message } => Some(format!("warning: {}", printable(message))),
+        Event::Transfer { host: None, what, done, total } if Some(*done) == *total => {
+            Some(format!("downloaded {what}"))
+        }
+        Event::Begin { .. } | Event::Transfer { .. } => None,
+        Event::Step { host, phase, action, target, state, undo, bookkeeping, .. } => {
+            let outcome = match (state, *action) {
+                (Progress::Started, "gate" | "guard" | "drain" | "packages") => " ...",
+                (Progress::Started, _) => return None,
+                (Progress::Done, _) if *bookkeeping && detail == Detail::Normal => return None,
+                (Progress::Done, "gate" | "guard") => ": passed",
+                (Progress::Done, _) => "",
+                (Progress::Failed, _) => ": FAILED",
+            };
+            let (host, undo) = (host.as_ref().map_or("cluster", HostName::as_str), if *undo { "undo: " } else { "" });
+            Some(format!("{host} [{phase}] {undo}{action} {target}{outcome}"))
+        }
+    }
+}
+
+impl Lines {
+    pub fn new(format: Format, detail: Detail) -> Self {
+        Self { format, detail, began: Instant::now() }
+    }
+
+    pub fn show(&self, event: &Event) {
+        let line = match (self.format, event) {
+            (_, Event::Transfer { done, total, .. }) if Some(*done) != *total => None,
+            (Format::Json, _) => serde_json::to_string(event).ok(),
+            (Format::Text, Event::Warning { .. }) => describe(event, self.detail),
+            (Format::Text, _) => {
+                describe(event, self.detail).map(|line| format!("{:>6.1}s {line}", self.began.elapsed().as_secs_f32()))
+            }
+        };
+        line.iter().for_each(|line| say(line));
+    }
+}

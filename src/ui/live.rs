@@ -1,0 +1,125 @@
+//! Progress on a terminal: a line for each host that says its phase, and a byte bar for each transfer.
+
+use std::collections::BTreeMap;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use console::Term;
+use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
+
+use super::{Detail, lines};
+use crate::event::{Event, Progress};
+use crate::names::HostName;
+
+const HOST: &str = "{spinner:.cyan} {prefix:.bold} {bar:16.cyan/blue} {pos:>3}/{len:<3} {wide_msg}";
+const TRANSFER: &str = "    {bar:16.green/blue} {bytes:>10}/{total_bytes:<10} {bytes_per_sec:>12} {wide_msg}";
+const STATUS: &str = "{spinner:.cyan} {elapsed:>4} {wide_msg}";
+
+pub struct Live {
+    screen: MultiProgress,
+    detail: Detail,
+    bars: Mutex<Bars>,
+}
+
+#[derive(Default)]
+struct Bars {
+    status: Option<ProgressBar>,
+    /// None stands for the cluster as a whole.
+    hosts: BTreeMap<Option<HostName>, ProgressBar>,
+    transfers: BTreeMap<(Option<HostName>, String), ProgressBar>,
+}
+
+fn styled(bar: ProgressBar, template: &str) -> ProgressBar {
+    let style = ProgressStyle::with_template(template).unwrap_or_else(|_| ProgressStyle::default_bar());
+    bar.with_style(style.progress_chars("=> ").tick_chars("⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏✓"))
+}
+
+impl Live {
+    pub fn new(detail: Detail) -> Self {
+        Self { screen: MultiProgress::new(), detail, bars: Mutex::default() }
+    }
+
+    pub fn show(&self, event: &Event) {
+        let mut bars = self.bars.lock().unwrap_or_else(PoisonError::into_inner);
+        let lasting = matches!(
+            event,
+            Event::Warning { .. } | Event::Step { state: Progress::Failed, .. } | Event::Step { undo: true, .. }
+        );
+        if let Some(line) = lines::describe(event, self.detail).filter(|_| lasting || self.detail == Detail::Verbose) {
+            self.screen.suspend(|| super::say(&line));
+        }
+        match event {
+            Event::Status { message } => self.status(&mut bars).set_message(message.clone()),
+            Event::Warning { .. } => {}
+            Event::Begin { hosts, cluster } => self.begin(&mut bars, hosts, *cluster),
+            Event::Step { host, phase, action, target, state, undo, .. } => {
+                self.status(&mut bars).inc(u64::from(*state == Progress::Done));
+                let Some(bar) = bars.hosts.get(host) else { return };
+                match state {
+                    Progress::Started => bar.set_message(format!("{phase}: {action} {target}")),
+                    Progress::Failed => bar.set_message(format!("{phase}: {action} {target} failed")),
+                    Progress::Done if *undo => {}
+                    Progress::Done if Some(bar.position() + 1) == bar.length() => bar.finish_with_message("done"),
+                    Progress::Done => bar.inc(1),
+                }
+            }
+            Event::Transfer { host, what, done, total } => {
+                let key = (host.clone(), what.clone());
+                if Some(*done) == *total {
+                    bars.transfers.remove(&key).iter().for_each(ProgressBar::finish_and_clear);
+                    return;
+                }
+                let above = bars.hosts.get(host).filter(|_| host.is_some()).cloned();
+                if above.is_none() && host.is_some() {
+                    return;
+                }
+                let bar = bars.transfers.entry(key).or_insert_with(|| {
+                    let bar = styled(ProgressBar::new(total.unwrap_or(0)), TRANSFER).with_message(what.clone());
+                    match &above {
+                        Some(above) => self.screen.insert_after(above, bar),
+                        None => self.screen.add(bar),
+                    }
+                });
+                bar.set_position(*done);
+            }
+        }
+    }
+
+    fn status<'a>(&self, bars: &'a mut Bars) -> &'a ProgressBar {
+        bars.status.get_or_insert_with(|| {
+            let bar = self.screen.add(styled(ProgressBar::no_length(), STATUS));
+            bar.enable_steady_tick(Duration::from_millis(120));
+            bar
+        })
+    }
+
+    fn begin(&self, bars: &mut Bars, hosts: &BTreeMap<HostName, usize>, cluster: usize) {
+        let status = self.status(bars);
+        status.set_length((hosts.values().sum::<usize>() + cluster) as u64);
+        status.set_style(styled(ProgressBar::hidden(), "{spinner:.cyan} {elapsed:>4} {percent}% of the plan").style());
+        // Each host may take two rows. Those that do not fit are counted in the line above.
+        let room = usize::from(Term::stderr().size().0).saturating_sub(4) / 2;
+        let width = hosts.keys().map(|host| host.as_str().len()).max().unwrap_or(0).max("cluster".len());
+        let rows = hosts
+            .iter()
+            .take(room)
+            .map(|(host, steps)| (Some(host.clone()), *steps))
+            .chain((cluster > 0).then_some((None, cluster)));
+        for (host, steps) in rows {
+            let name = format!("{:width$}", host.as_ref().map_or("cluster", HostName::as_str));
+            let bar =
+                self.screen.add(styled(ProgressBar::new(steps as u64), HOST).with_prefix(name).with_message("waiting"));
+            bar.enable_steady_tick(Duration::from_millis(120));
+            bars.hosts.insert(host, bar);
+        }
+    }
+
+    pub fn clear(&self) {
+        let bars = std::mem::take(&mut *self.bars.lock().unwrap_or_else(PoisonError::into_inner));
+        for bar in bars.status.into_iter().chain(bars.hosts.into_values()).chain(bars.transfers.into_values()) {
+            bar.finish_and_clear();
+            self.screen.remove(&bar);
+        }
+        let _ = self.screen.clear();
+    }
+}

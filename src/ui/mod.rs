@@ -1,0 +1,131 @@
+//! All that a person or a script sees. Results go to standard output, and progress to standard error.
+
+mod lines;
+mod live;
+pub mod plan;
+mod prompt;
+pub mod status;
+
+use std::io::{self, IsTerminal as _, Write as _};
+use std::sync::Arc;
+
+use console::style;
+use serde::Serialize;
+
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::ssh::Prompter;
+use lines::Lines;
+use live::Live;
+
+/// The version of every JSON result. Keys may be added within one version, and never change meaning.
+const JSON_FORMAT: u32 = 1;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Format {
+    Text,
+    Json,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    Normal,
+    Verbose,
+}
+
+pub struct Ui {
+    pub format: Format,
+    pub detail: Detail,
+    pub events: Events,
+    live: Option<Arc<Live>>,
+}
+
+impl Ui {
+    pub fn new(format: Format, detail: Detail) -> Self {
+        let capable = io::stderr().is_terminal() && std::env::var("TERM").is_ok_and(|term| term != "dumb");
+        let live = (capable && format == Format::Text).then(|| Arc::new(Live::new(detail)));
+        let events = match live.clone() {
+            Some(live) => Events::new(move |event| live.show(&event)),
+            None => {
+                let lines = Lines::new(format, detail);
+                Events::new(move |event| lines.show(&event))
+            }
+        };
+        Self { format, detail, events, live }
+    }
+
+    /// None where nobody can answer.
+    pub fn prompter(&self) -> Option<Arc<dyn Prompter>> {
+        let attended = io::stdin().is_terminal() && io::stderr().is_terminal();
+        attended.then(|| Arc::new(prompt::Terminal(self.live.clone())) as Arc<dyn Prompter>)
+    }
+
+    /// Takes the progress display down, before anything else is printed.
+    fn settle(&self) {
+        self.live.iter().for_each(|live| live.clear());
+    }
+
+    /// Prints a command's result: `value` as JSON, or else `text`.
+    pub fn result(&self, value: &impl Serialize, text: impl FnOnce() -> String) -> Result<()> {
+        #[derive(Serialize)]
+        struct Versioned<'a, T> {
+            format: u32,
+            #[serde(flatten)]
+            value: &'a T,
+        }
+        self.settle();
+        let output = match self.format {
+            Format::Text => text(),
+            Format::Json => {
+                serde_json::to_string(&Versioned { format: JSON_FORMAT, value })
+                    .map_err(|error| Error::failed(error.to_string()))?
+                    + "\n"
+            }
+        };
+        match io::stdout().write_all(output.as_bytes()) {
+            // A reader such as `head` may leave early.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                Err(Error::failed(format!("cannot write the result: {error}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Says something to a person, on standard error.
+    pub fn tell(&self, text: &str) {
+        self.settle();
+        if self.format == Format::Text {
+            say(text.trim_end());
+        }
+    }
+
+    pub fn error(&self, error: &Error) {
+        self.settle();
+        if self.format == Format::Json {
+            let _ = self.result(&serde_json::json!({ "error": error }), String::new);
+        }
+        let text = printable(&error.to_string());
+        let lines = text.lines().map(|line| match line.split_once(':') {
+            Some((word @ "error", rest)) => format!("{}:{rest}", style(word).for_stderr().red().bold()),
+            Some((word @ "help", rest)) => format!("{}:{rest}", style(word).for_stderr().cyan().bold()),
+            _ => line.to_owned(),
+        });
+        if self.format == Format::Text {
+            say(&Vec::from_iter(lines).join("\n"));
+        }
+    }
+}
+
+/// A closed standard error must not stop a run halfway.
+fn say(line: &str) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+/// What a host said must not be able to drive the operator's terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', " ")
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

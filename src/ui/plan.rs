@@ -1,0 +1,55 @@
+//! A plan, for a person to read.
+
+use std::collections::BTreeSet;
+
+use console::style;
+
+use super::{Detail, count};
+use crate::names::HostName;
+use crate::plan::Plan;
+
+pub fn text(plan: &Plan, detail: Detail) -> String {
+    let view = plan.view();
+    let mut text = String::new();
+    let mut heading = String::new();
+    for (step, _) in view
+        .steps
+        .iter()
+        .zip(plan.steps())
+        .filter(|(_, step)| detail == Detail::Verbose || !step.action.is_bookkeeping())
+    {
+        let turn = &view.turns[step.turn];
+        let marks: Vec<&str> =
+            [turn.batch, turn.disrupts.then_some("disrupts"), turn.undoable.then_some("undone if it fails")]
+                .into_iter()
+                .flatten()
+                .collect();
+        let marks = if marks.is_empty() { String::new() } else { format!("  ({})", marks.join("; ")) };
+        let next = format!("{} [{}]{marks}", step.host.map_or("cluster", HostName::as_str), step.phase);
+        if next != heading {
+            text += &format!("{}\n", style(&next).bold());
+            heading = next;
+        }
+        text += &format!("  {:<8} {}{}\n", step.action, step.target, style(format!(": {}", step.reason)).dim());
+        for line in step.diff.unwrap_or_default().lines() {
+            let line = match line.as_bytes().first() {
+                Some(b'+') => style(line).green(),
+                Some(b'-') => style(line).red(),
+                _ => style(line).dim(),
+            };
+            text += &format!("    {line}\n");
+        }
+    }
+    if plan.is_empty() {
+        return text + "Nothing to change.\n";
+    }
+    text + &format!("\n{}.\nPlan digest: {}\n", size(plan), view.digest)
+}
+
+/// Such as `12 steps on 2 hosts`.
+pub fn size(plan: &Plan) -> String {
+    let hosts: BTreeSet<&HostName> = plan.turns.iter().filter_map(|turn| turn.host.as_ref()).collect();
+    let shown = plan.steps().filter(|step| !step.action.is_bookkeeping()).count();
+    let steps = if shown == 0 { count(plan.steps().count(), "bookkeeping step") } else { count(shown, "step") };
+    if hosts.is_empty() { steps } else { format!("{steps} on {}", count(hosts.len(), "host")) }
+}

@@ -1,0 +1,71 @@
+//! The cluster's status as a table, with what is wrong beneath it.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::printable;
+use crate::converge::status::{HostStatus, Status};
+use crate::inventory::Role;
+
+pub fn text(status: &Status) -> String {
+    let services = || status.hosts.iter().flat_map(|host| &host.services);
+    let artifacts: BTreeSet<&str> = services().filter_map(|service| service.artifact.as_deref()).collect();
+    let mut rows = vec![
+        ["HOST", "ROLE", "NODE IP", "STATE"]
+            .into_iter()
+            .chain(artifacts.iter().copied())
+            .map(str::to_uppercase)
+            .collect(),
+    ];
+    rows.extend(status.hosts.iter().map(|host| row(host, &artifacts)));
+
+    let mut text = table(&rows) + "\n";
+    for host in &status.hosts {
+        text.extend(host.problems.iter().map(|problem| format!("{}: {}\n", host.name, printable(problem))));
+    }
+    for (artifact, hosts) in &status.rollouts {
+        text += &format!("The rollout of {artifact} is part done:\n");
+        text.extend(spread(artifact, hosts).iter().map(|line| format!("  {line}\n")));
+    }
+    if !status.api_answers {
+        text += "No API server answers.\n";
+    }
+    let leader = status.etcd_leader.as_ref().map(|name| format!(" etcd's leader is {name}.")).unwrap_or_default();
+    text + &format!("Cluster {} is {}.{leader}\n", status.cluster, if status.healthy { "healthy" } else { "degraded" })
+}
+
+/// A line for each version of an artifact, with the hosts that run it.
+pub fn spread(artifact: &str, hosts: &BTreeMap<String, Vec<String>>) -> Vec<String> {
+    hosts.iter().map(|(version, hosts)| format!("{artifact} {version} runs on {}", hosts.join(", "))).collect()
+}
+
+fn row(host: &HostStatus, artifacts: &BTreeSet<&str>) -> Vec<String> {
+    let role = [(host.role == Role::Master).then_some("master"), host.pool.as_deref()];
+    let state = match (host.reachable, host.ready) {
+        (false, _) => "unreachable",
+        (true, Some(true)) => "Ready",
+        (true, Some(false)) => "NotReady",
+        (true, None) => "unknown",
+    };
+    let mut row = vec![
+        host.name.clone(),
+        Vec::from_iter(role.into_iter().flatten()).join(","),
+        host.node_ip.map_or_else(|| "-".to_owned(), |address| address.to_string()),
+        format!("{state}{}", if host.cordoned { ",cordoned" } else { "" }),
+    ];
+    row.extend(artifacts.iter().map(|artifact| {
+        let services = host.services.iter().filter(|service| service.artifact.as_deref() == Some(artifact));
+        let versions: BTreeSet<&str> = services.filter_map(|service| service.version.as_deref()).collect();
+        if versions.is_empty() { "-".to_owned() } else { Vec::from_iter(versions).join(",") }
+    }));
+    row
+}
+
+fn table(rows: &[Vec<String>]) -> String {
+    let widths: Vec<usize> =
+        (0..rows[0].len()).map(|column| rows.iter().map(|row| row[column].len()).max().unwrap_or(0)).collect();
+    let line = |row: &Vec<String>| {
+        let cells: String = row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}  ")).collect();
+        format!("{}\n", cells.trim_end())
+    };
+    rows.iter().map(line).collect()
+}
