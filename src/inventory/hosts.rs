@@ -188,6 +188,9 @@ impl<'a> Roster<'a> {
             let mut settings = group.settings.under(own);
             settings.user = target.user.or(settings.user);
             settings.port = target.port.or(settings.port);
+            // A RuntimeClass finds the nodes that have its handler by this label.
+            let handlers = settings.runtime_handlers.keys();
+            settings.labels.extend(handlers.map(|name| (format!("runtime.kpush/{name}"), "true".to_owned())));
             let host = Host {
                 name,
                 address: target.host,

@@ -13,6 +13,8 @@ const CURRENT: RangeInclusive<u64> = 30..=37;
 /// What `kpush init` chooses: the newest release that the lab runs.
 pub const SUGGESTED: Version = Version::new(1, 34, 3);
 
+pub const DEFAULT_VIRTLET: &str = "mirantis/virtlet:v1.5.1";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Generation {

@@ -19,7 +19,7 @@ pub use roster::{Member, roster};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
 use crate::observe::ETCD_DATA_PATH;
-use crate::playbook::release::Release;
+use crate::playbook::release::{DEFAULT_VIRTLET, Release};
 use crate::playbook::{Library, Origin};
 use keys::Keys;
 use memory::Memory;
@@ -89,7 +89,11 @@ pub fn settle(
         founded: false,
         hosts: BTreeMap::new(),
         components: BTreeMap::new(),
-        images: Images { pause: release.default_pause().to_owned(), coredns: release.default_coredns().to_owned() },
+        images: Images {
+            pause: release.default_pause().to_owned(),
+            coredns: release.default_coredns().to_owned(),
+            virtlet: DEFAULT_VIRTLET.to_owned(),
+        },
         playbooks: BTreeSet::new(),
         snapshot: None,
     });
@@ -104,6 +108,7 @@ pub fn settle(
     errors.extend(enrol(&mut record, members, old.is_some()).err());
     errors.extend(playbooks(&mut record, library, consent).err());
     record.images.pause = inventory.images.pause.clone().unwrap_or(record.images.pause);
+    record.images.virtlet = inventory.images.virtlet.clone().unwrap_or(record.images.virtlet);
     record.images.coredns = inventory.images.coredns.clone().unwrap_or(record.images.coredns);
 
     if !record.founded {

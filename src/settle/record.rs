@@ -76,6 +76,7 @@ pub struct Build {
 pub struct Images {
     pub pause: String,
     pub coredns: String,
+    pub virtlet: String,
 }
 
 /// On every host: which cluster it belongs to, and under what name.
