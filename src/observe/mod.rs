@@ -10,9 +10,9 @@ pub mod stamp;
 pub mod workloads;
 
 pub use facts::{Facts, PackageManager};
-#[cfg(test)]
-pub use host::FileState;
 pub use host::{HostState, Request};
+#[cfg(test)]
+pub use {facts::Route, host::FileState};
 
 /// Shell functions that every script may call.
 pub const READ_SH: &str = include_str!("read.sh");

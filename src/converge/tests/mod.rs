@@ -1,0 +1,11 @@
+//! Whole runs, through `prepare` and `execute`, against the simulated fleet.
+
+mod changes;
+mod formats;
+mod installs;
+mod plans;
+mod playbooks;
+mod refusals;
+mod rig;
+mod rollouts;
+mod upgrades;

@@ -1,0 +1,67 @@
+//! Users' own playbooks, from their first run to their removal.
+
+use insta::assert_snapshot;
+
+use super::rig::{Rig, up, up_with, up_within};
+use crate::execute::simulated::CRASHES;
+
+fn write_agent(rig: &Rig, setting: &str, change: &str) {
+    let text = format!(
+        r#"on = {{ role = "worker" }}
+commands = [{{ check = "test -e /srv/ready", run = "touch /srv/ready" }}]
+units = [{{ name = "agent.service" }}]
+gate = {{ http = "http://127.0.0.1:9000/agent" }}
+files = [
+  {{ path = "/etc/agent.conf", content = "{setting}\n", change = "{change}" }},
+  {{ path = "/etc/hosts", content = "198.51.100.99 collector", block = true, change = "none" }},
+  {{ path = "/etc/systemd/system/agent.service", content = "ExecStart=/usr/bin/agent /etc/agent.conf\n" }},
+]
+"#
+    );
+    rig.write("playbooks/agent.toml", text);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_playbook_is_added_changed_and_dropped() {
+    let mut rig = Rig::new(1, 2).installed().await;
+    rig.world.host("w1").write("/etc/agent.conf", "the distribution's\n");
+    let before = rig.world.host("w1").files.clone();
+    write_agent(&rig, "level=1", "restart");
+    rig.converge().await;
+    write_agent(&rig, "level=2", "restart");
+    rig.converge().await;
+    assert_eq!(rig.world.host("w2").process("agent.service").unwrap().inputs["/etc/agent.conf"], "level=2\n");
+    assert_eq!(rig.did("run restart").len(), 4);
+
+    std::fs::remove_file(rig.path("playbooks/agent.toml")).unwrap();
+    assert_snapshot!(rig.refusal(&up()).await);
+    rig.run(&up_with(|options| options.consent.dropped_playbooks = ["agent".to_owned()].into())).await;
+    rig.assert_converged().await;
+    let worker = rig.world.host("w1");
+    assert!(worker.files.remove("/srv/ready").is_some() && worker.process("agent.service").is_none());
+    assert!(worker.files == before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_playbook_runs_on_hosts_with_no_cluster() {
+    let mut rig = Rig::new(1, 1);
+    std::fs::remove_dir_all(rig.path("dist")).unwrap();
+    write_agent(&rig, "level=1", "restart");
+    rig.run(&up_within("", "agent")).await;
+    assert!(rig.world.log.iter().all(|line| line.starts_with("w1") && !line.contains("record")));
+    assert!(rig.world.host("w1").process("agent.service").is_some());
+    assert!(rig.plan(&up_within("", "agent")).await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_a_unit_cannot_use_is_taken_back() {
+    for change in ["restart", "reload"] {
+        let mut rig = Rig::new(1, 2);
+        write_agent(&rig, "level=1", change);
+        rig.run(&up_within("", "agent")).await;
+        write_agent(&rig, CRASHES, change);
+        assert!(rig.failure(&up_within("", "agent")).await.contains("w1 is back on what it had before"));
+        write_agent(&rig, "level=1", change);
+        assert!(rig.plan(&up_within("", "agent")).await.is_empty());
+    }
+}

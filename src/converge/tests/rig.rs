@@ -1,0 +1,224 @@
+//! A scratch folder with an inventory and stand-in artifacts, and the world that it describes.
+
+use std::fs;
+use std::path::PathBuf;
+
+use tempfile::TempDir;
+use time::OffsetDateTime;
+
+use crate::converge::{self, Options, Prepared, Project, upgrade};
+use crate::error::Result;
+use crate::event::Events;
+use crate::execute::simulated::{Simulated, World};
+use crate::observe::RECORD_PATH;
+use crate::plan::{Plan, Scope};
+use crate::settle::record::Record;
+use crate::ui::{self, Detail};
+
+/// Each artifact's first version, and its files.
+const ARTIFACTS: [(&str, &str, &str); 7] = [
+    ("kubernetes", "", "kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl"),
+    ("etcd", "3.5.32", "etcd etcdctl"),
+    ("containerd", "1.7.29", "containerd containerd-shim-runc-v2 ctr"),
+    ("runc", "1.5.1", "runc"),
+    ("cni-plugins", "1.9.1", "bridge host-local loopback portmap"),
+    ("cri-dockerd", "0.4.3", "cri-dockerd"),
+    ("criproxy", "0.13.0", "criproxy"),
+];
+
+/// What the operator types.
+#[derive(Clone)]
+pub enum Command {
+    Up(Options),
+    Upgrade(&'static str, &'static str),
+    Rollback(&'static str),
+}
+
+pub fn up() -> Command {
+    Command::Up(Options::default())
+}
+
+pub fn up_with(change: impl FnOnce(&mut Options)) -> Command {
+    let mut options = Options::default();
+    change(&mut options);
+    Command::Up(options)
+}
+
+/// `--limit` and `--only`, each with words between commas.
+pub fn up_within(limit: &str, only: &str) -> Command {
+    let words = |text: &str| text.split_terminator(',').map(str::to_owned).collect();
+    up_with(|options| options.scope = Scope { limit: words(limit), only: words(only) })
+}
+
+pub struct Rig {
+    pub world: World,
+    /// The laptop's date, which only certificates depend on.
+    pub today: OffsetDateTime,
+    folder: TempDir,
+}
+
+impl Rig {
+    /// Bare masters `m1`... and, in the pool `web`, workers `w1`...
+    pub fn new(masters: usize, workers: usize) -> Self {
+        Self::of("1.34.3", "containerd", masters, workers)
+    }
+
+    /// The same, with workers behind criproxy 0.13.0.
+    pub fn legacy(masters: usize, workers: usize) -> Self {
+        Self::of("1.16.4", "criproxy", masters, workers)
+    }
+
+    pub fn of(kubernetes: &str, runtime: &str, masters: usize, workers: usize) -> Self {
+        let today = OffsetDateTime::from_unix_timestamp(1_800_000_000).unwrap();
+        let mut rig = Self { world: World::default(), today, folder: TempDir::new().unwrap() };
+        let hosts = |letter: char, base: usize, count: usize| -> String {
+            (1..=count).map(|number| format!("  \"{letter}{number}=198.51.100.{}\",\n", base + number)).collect()
+        };
+        let mut text = format!("[cluster]\nname = \"test\"\nkubernetes = \"{kubernetes}\"\n\n");
+        text += &format!("[network]\nengine = \"routes\"\n\n[masters]\nhosts = [\n{}]\n", hosts('m', 10, masters));
+        text += &match workers {
+            0 => "schedulable = true\n".to_owned(),
+            _ => format!("\n[pools.web]\nruntime = \"{runtime}\"\nhosts = [\n{}]\n", hosts('w', 20, workers)),
+        };
+        text += "\n[artifacts]\n";
+        for (name, version, _) in ARTIFACTS {
+            let pinned = if version.is_empty() { String::new() } else { format!("version = \"{version}\", ") };
+            text += &format!("{name} = {{ {pinned}path = \"dist/{name}-{{version}}-{{arch}}\" }}\n");
+            rig.publish(name, if version.is_empty() { kubernetes } else { version }, "");
+        }
+        rig.write("kpush.toml", &text);
+        rig.world.provide(&rig.project().inventory);
+        rig
+    }
+
+    /// After a first `up`, with an empty log.
+    pub async fn installed(mut self) -> Self {
+        self.converge().await;
+        self.world.log.clear();
+        self
+    }
+
+    /// Puts a release's stand-in programs into dist/. `marker` can make them misbehave.
+    pub fn publish(&self, artifact: &str, version: &str, marker: &str) {
+        let (_, _, files) = ARTIFACTS.iter().find(|(name, ..)| *name == artifact).unwrap();
+        for (file, arch) in files.split(' ').flat_map(|file| [(file, "amd64"), (file, "arm64")]) {
+            let text = format!("#!/bin/false\n# stand-in for {file} {version} {arch} {marker}\n");
+            self.write(&format!("dist/{artifact}-{version}-{arch}/{file}"), text);
+        }
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    pub fn inventory(&self) -> String {
+        fs::read_to_string(self.path("kpush.toml")).unwrap()
+    }
+
+    pub fn append(&self, text: &str) {
+        self.write("kpush.toml", format!("{}\n{text}\n", self.inventory()));
+    }
+
+    pub fn replace(&self, old: &str, new: &str) {
+        assert!(self.inventory().contains(old), "the inventory has no {old:?}");
+        self.write("kpush.toml", self.inventory().replacen(old, new, 1));
+    }
+
+    /// Adds a line to one of the inventory's tables.
+    pub fn set(&self, table: &str, line: &str) {
+        self.replace(&format!("[{table}]\n"), &format!("[{table}]\n{line}\n"));
+    }
+
+    pub fn project(&self) -> Project {
+        Project::load(&self.path("kpush.toml")).unwrap()
+    }
+
+    pub async fn prepare(&mut self, command: &Command) -> Result<(Project, Prepared)> {
+        let (listed, events) = (Project::load(&self.path("kpush.toml"))?, Events::discard());
+        let inventory = listed.inventory.clone();
+        let fleet = Simulated::connect(&mut self.world, &inventory);
+        let (project, options) = match command {
+            Command::Up(options) => (listed, options.clone()),
+            Command::Upgrade(artifact, version) => {
+                let scope = Scope { only: upgrade::playbooks(&listed, artifact)?, ..Scope::default() };
+                (
+                    listed.with_version(artifact, &version.parse().unwrap(), None)?,
+                    Options { scope, ..Options::default() },
+                )
+            }
+            Command::Rollback(artifact) => {
+                let (project, mut options) = upgrade::rollback(&listed, &fleet, artifact, &events).await?;
+                options.scope.only = upgrade::playbooks(&listed, artifact)?;
+                (project, options)
+            }
+        };
+        let prepared = converge::prepare(&project, &fleet, &options, self.today, &events).await?;
+        Ok((project, prepared))
+    }
+
+    /// None if the run was killed after `actions`.
+    pub async fn execute(&mut self, (project, prepared): &(Project, Prepared), actions: usize) -> Option<Result<()>> {
+        let fleet = Simulated::connect(&mut self.world, &project.inventory);
+        fleet.kill_after(actions, prepared.execute(project, &fleet, &Events::discard())).await
+    }
+
+    pub async fn plan(&mut self, command: &Command) -> Plan {
+        self.prepare(command).await.unwrap_or_else(|error| panic!("{error}")).1.plan
+    }
+
+    pub async fn attempt(&mut self, command: &Command) -> Result<()> {
+        let prepared = self.prepare(command).await?;
+        self.execute(&prepared, usize::MAX).await.unwrap()
+    }
+
+    pub async fn run(&mut self, command: &Command) {
+        self.attempt(command).await.unwrap_or_else(|error| panic!("{error}"));
+    }
+
+    /// The error of a command that must fail.
+    pub async fn failure(&mut self, command: &Command) -> String {
+        let error = self.attempt(command).await.expect_err("the command succeeded");
+        error.to_string().replace(&format!("{}/", self.folder.path().display()), "")
+    }
+
+    /// The error of a command that must fail before its first action.
+    pub async fn refusal(&mut self, command: &Command) -> String {
+        let before = self.world.log.len();
+        let error = self.failure(command).await;
+        assert_eq!(self.world.log[before..], [""; 0], "{error}");
+        error
+    }
+
+    /// Runs `up`, after which there must be nothing left to do.
+    pub async fn converge(&mut self) {
+        self.run(&up()).await;
+        self.assert_converged().await;
+    }
+
+    pub async fn assert_converged(&mut self) {
+        let plan = self.plan(&up()).await;
+        assert!(plan.is_empty(), "there is more to do:\n{}", ui::plan::text(&plan, Detail::Verbose));
+    }
+
+    /// The log's lines whose action is one of these words.
+    pub fn did(&self, actions: &str) -> Vec<&str> {
+        let chosen = |line: &&str| actions.split(' ').any(|action| line.split(' ').nth(1) == Some(action));
+        self.world.log.iter().map(String::as_str).filter(chosen).collect()
+    }
+
+    pub fn record(&mut self) -> Record {
+        serde_json::from_str(&self.world.host("m1").files[RECORD_PATH].text).unwrap()
+    }
+
+    /// The version that each host's process of this program was started on.
+    pub fn running(&self, program: &str) -> Vec<&str> {
+        let (unit, path) = (format!("{program}.service"), format!("/usr/local/bin/{program}"));
+        let processes = self.world.machines.values().filter_map(|machine| machine.process(&unit));
+        processes.map(|process| process.inputs[&path].split(' ').nth(4).unwrap()).collect()
+    }
+}

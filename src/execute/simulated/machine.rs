@@ -1,0 +1,151 @@
+//! One host: its files, its kernel and its systemd. Programs and stamps are files like any other.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::process::Process;
+use crate::error::{Error, Result};
+use crate::names::Digest;
+use crate::observe::health::Health;
+use crate::observe::{Facts, FileState, HostState, Request, Route, STAMPS_FOLDER, stamp, stored};
+
+pub const UNIT_FOLDERS: [&str; 2] = ["/etc/systemd/system", "/lib/systemd/system"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct File {
+    pub text: String,
+    pub mode: u32,
+    pub owner: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Unit {
+    pub enabled: bool,
+    /// The unit file as systemd last read it.
+    pub loaded: Option<String>,
+    pub process: Option<Process>,
+}
+
+#[derive(Clone)]
+pub struct Machine {
+    pub on: bool,
+    pub facts: Facts,
+    pub files: BTreeMap<String, File>,
+    pub store: BTreeMap<Digest, String>,
+    /// By playbook and path. None for a path that did not exist.
+    pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
+    pub originals: BTreeMap<String, File>,
+    pub units: BTreeMap<String, Unit>,
+    pub commands: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    pub modules: BTreeSet<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub swap_on: bool,
+    /// Its kubelet has passed a gate, so budgets apply to it.
+    pub has_served: bool,
+}
+
+impl File {
+    pub fn new(text: impl Into<String>, mode: u32) -> Self {
+        Self { text: text.into(), mode, owner: "root:root".to_owned() }
+    }
+}
+
+impl Machine {
+    pub fn bare(facts: Facts) -> Self {
+        Self {
+            on: true,
+            facts,
+            files: BTreeMap::from([("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644))]),
+            store: BTreeMap::new(),
+            kept: BTreeMap::new(),
+            originals: BTreeMap::new(),
+            units: BTreeMap::new(),
+            commands: BTreeSet::from(["curl", "ip", "modprobe"].map(str::to_owned)),
+            packages: BTreeSet::new(),
+            modules: BTreeSet::new(),
+            sysctls: BTreeMap::from([("net.ipv4.ip_forward".to_owned(), "0".to_owned())]),
+            swap_on: false,
+            has_served: false,
+        }
+    }
+
+    pub fn write(&mut self, path: &str, text: impl Into<String>) {
+        let mode = self.files.get(path).map_or(0o644, |file| file.mode);
+        self.files.insert(path.to_owned(), File::new(text, mode));
+    }
+
+    pub fn process(&self, unit: &str) -> Option<&Process> {
+        self.units.get(unit)?.process.as_ref().filter(|_| self.on)
+    }
+
+    pub fn unit_file(&self, unit: &str) -> Option<String> {
+        UNIT_FOLDERS.iter().find_map(|folder| Some(self.files.get(&format!("{folder}/{unit}"))?.text.clone()))
+    }
+
+    /// The unit, read from its file unless systemd has it already.
+    pub fn load(&mut self, name: &str) -> Result<&mut Unit> {
+        let text = self.units.get(name).and_then(|unit| unit.loaded.clone()).or_else(|| self.unit_file(name));
+        let text = text.ok_or_else(|| Error::failed(format!("Unit {name} not found.")))?;
+        let unit = self.units.entry(name.to_owned()).or_default();
+        unit.loaded = Some(text);
+        Ok(unit)
+    }
+
+    pub fn start(&mut self, name: &str, now: Instant) -> Result<&mut Process> {
+        let text = self.load(name)?.loaded.clone().unwrap();
+        let process = Process::start(&text, &self.files, now);
+        self.read_routes(&process);
+        Ok(self.load(name)?.process.insert(process))
+    }
+
+    pub fn reload(&mut self, name: &str, now: Instant) -> Result<()> {
+        let old = self.process(name).filter(|process| process.is_alive(now));
+        let old = old.ok_or_else(|| Error::failed(format!("{name} is not active, cannot reload.")))?;
+        let new = Process::start(&old.unit_text, &self.files, old.since);
+        if new.next_start().is_some() {
+            return Err(Error::failed(format!("Job for {name} failed.")));
+        }
+        self.read_routes(&new);
+        self.load(name)?.process.as_mut().unwrap().inputs = new.inputs;
+        Ok(())
+    }
+
+    pub fn stop(&mut self, name: &str) {
+        self.units.entry(name.to_owned()).or_default().process = None;
+    }
+
+    fn read_routes(&mut self, process: &Process) {
+        let Some(table) = process.inputs.get("/etc/kubernetes/routes") else { return };
+        self.facts.routes.retain(|route| route.to.prefix_len() != 24);
+        self.facts.routes.extend(table.lines().map(|line| {
+            let words: Vec<&str> = line.split(' ').collect();
+            Route { to: words[0].parse().unwrap(), via: words[1].parse().ok(), mtu: None }
+        }));
+    }
+
+    pub fn probe(&self, request: &Request, health: Health) -> Result<HostState> {
+        let mut state = HostState { health, swap_on: self.swap_on, ..HostState::bare(self.facts.clone()) };
+        for (path, file) in &self.files {
+            let playbook = path.strip_prefix(STAMPS_FOLDER).and_then(|rest| rest[1..].strip_suffix(".json"));
+            if let Some(playbook) = playbook {
+                state.stamps.insert(playbook.to_owned(), stored(path, file.text.as_bytes(), stamp::FORMAT)?);
+            }
+            if request.files.contains(path) {
+                let content = Some(file.text.clone().into_bytes());
+                state.files.insert(path.clone(), FileState { mode: file.mode, owner: file.owner.clone(), content });
+            }
+            if request.programs.contains(path) {
+                state.programs.insert(path.clone(), (Digest::of(&file.text), file.mode));
+            }
+        }
+        state.commands = &request.commands & &self.commands;
+        state.packages = &request.packages & &self.packages;
+        state.modules = &request.modules & &self.modules;
+        state.sysctls = self.sysctls.clone();
+        state.sysctls.retain(|key, _| request.sysctls.contains(key));
+        state.store = self.store.keys().cloned().collect();
+        Ok(state)
+    }
+}

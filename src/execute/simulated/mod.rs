@@ -1,0 +1,183 @@
+//! The fleet in memory: a stand-in for hosts, systemd, etcd and the API, for tests on tokio's paused clock.
+//! It answers only what it is asked, and panics at the action that breaks a promise.
+
+mod actions;
+mod machine;
+mod process;
+mod world;
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::Duration;
+
+use tokio::sync::Notify;
+
+pub use machine::{File, Machine};
+pub use process::{CRASHES, DIES_LATER, HANGS};
+pub use world::World;
+
+use super::Fleet;
+use crate::error::{Error, Result};
+use crate::inventory::{Inventory, Role};
+use crate::names::Digest;
+use crate::observe::cluster::ClusterState;
+use crate::observe::health::{Check, Health, Question};
+use crate::observe::workloads::Workloads;
+use crate::observe::{HostState, Request};
+use crate::plan::{Action, ApiAction, HostAction};
+
+/// What one action takes, so that the turns of a run interleave.
+const MOMENT: Duration = Duration::from_millis(10);
+
+/// One command's connections to a world.
+pub struct Simulated<'a> {
+    world: RefCell<&'a mut World>,
+    inventory: &'a Inventory,
+    /// How many more actions run before the kill.
+    left: Cell<usize>,
+    killed: Notify,
+}
+
+/// What must not get worse by an action.
+struct Margins {
+    quorum: bool,
+    api: bool,
+    /// By pool, or none for the masters.
+    out: BTreeMap<Option<String>, Vec<String>>,
+}
+
+impl<'a> Simulated<'a> {
+    pub fn connect(world: &'a mut World, inventory: &'a Inventory) -> Self {
+        world.provide(inventory);
+        Self { world: RefCell::new(world), inventory, left: Cell::new(usize::MAX), killed: Notify::new() }
+    }
+
+    /// Drops `run` once it has done this many actions, as a kill would. None if it came to that.
+    pub async fn kill_after<T>(&self, actions: usize, run: impl Future<Output = T>) -> Option<T> {
+        self.left.set(actions);
+        tokio::select! {
+            biased;
+            () = self.killed.notified() => None,
+            outcome = run => Some(outcome),
+        }
+    }
+
+    fn reach(&self, host: usize) -> Result<(RefMut<'_, &'a mut World>, &'a str)> {
+        let (mut world, address) = (self.world.borrow_mut(), &self.inventory.hosts[host].address);
+        world.catch_up();
+        if world.machines[address].on { Ok((world, address)) } else { Err(Error::unreachable("no route to host")) }
+    }
+
+    async fn act(&self, host: usize, action: Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
+        tokio::time::sleep(MOMENT).await;
+        if self.left.get() == 0 {
+            return std::future::pending().await;
+        }
+        let outcome = self.act_now(host, &action, apply);
+        self.left.set(self.left.get() - 1);
+        if self.left.get() == 0 {
+            self.killed.notify_one();
+            return std::future::pending().await;
+        }
+        outcome
+    }
+
+    fn act_now(&self, host: usize, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
+        let (mut world, address) = self.reach(host)?;
+        let before = self.margins(&world);
+        apply(&mut world, address)?;
+        let (verb, target) = action.describe();
+        let place = if matches!(action, Action::Api(_)) { "api" } else { &world.machines[address].facts.hostname };
+        let line = format!("{place}: {verb} {target}");
+
+        let after = self.margins(&world);
+        let masters = world.etcd.members.len();
+        assert!(masters < 3 || after.quorum || !before.quorum, "`{line}` cost etcd its quorum");
+        assert!(masters < 3 || after.api || !before.api, "`{line}` stopped the last API server");
+        for (pool, out) in &after.out {
+            let budget = pool.as_ref().map_or(1, |pool| self.inventory.pools[pool].max_unavailable);
+            let was = before.out.get(pool).map_or(0, Vec::len);
+            assert!(out.len() <= budget.max(was), "after `{line}`, {out:?} are out, and the budget is {budget}");
+            world.most_out = world.most_out.max(out.len());
+        }
+        world.log.push(line);
+        Ok(())
+    }
+
+    fn margins(&self, world: &World) -> Margins {
+        let mut out: BTreeMap<Option<String>, Vec<String>> = BTreeMap::new();
+        for host in &self.inventory.hosts {
+            let machine = &world.machines[&host.address];
+            if world.is_out(machine) {
+                let pool = host.pool.clone().filter(|_| host.role == Role::Worker);
+                out.entry(pool).or_default().push(machine.facts.hostname.clone());
+            }
+        }
+        let api = world.machines.values().any(|machine| machine.has_served && world.serves_api(machine));
+        Margins { quorum: world.has_quorum(), api, out }
+    }
+}
+
+impl Fleet for Simulated<'_> {
+    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+        let (world, address) = self.reach(host)?;
+        let machine = &world.machines[address];
+        machine.probe(request, world.health(machine, &request.health))
+    }
+
+    async fn health(&self, host: usize, question: &Question) -> Result<Health> {
+        let (world, address) = self.reach(host)?;
+        Ok(world.health(&world.machines[address], question))
+    }
+
+    async fn journal(&self, host: usize, unit: &str) -> Result<String> {
+        let (world, address) = self.reach(host)?;
+        Ok(world.machines[address].process(unit).map(|process| process.journal.clone()).unwrap_or_default())
+    }
+
+    async fn observe(&self, master: usize) -> Result<ClusterState> {
+        let (world, address) = self.reach(master)?;
+        let machine = &world.machines[address];
+        Ok(ClusterState {
+            etcd: world.passes(machine, &Check::Etcd).then(|| world.etcd.list()),
+            api: world.serves_api(machine).then(|| world.api.clone()),
+        })
+    }
+
+    async fn workloads(&self, master: usize) -> Result<Workloads> {
+        let (world, address) = self.reach(master)?;
+        world.need_api(address).map(|()| world.workloads.clone())
+    }
+
+    async fn stage(
+        &self,
+        host: usize,
+        file: &Path,
+        digest: &Digest,
+        progress: &(dyn Fn(u64) + Send + Sync),
+    ) -> Result<()> {
+        let text = std::fs::read_to_string(file).unwrap();
+        assert_eq!(Digest::of(&text), *digest);
+        let blob = crate::names::Blob { digest: digest.clone(), size: text.len() as u64 };
+        progress(blob.size);
+        let action = Action::Stage { blob, label: file.file_name().unwrap().to_string_lossy().into_owned() };
+        self.act(host, action, |world, address| {
+            world.at(address).store.insert(digest.clone(), text);
+            Ok(())
+        })
+        .await
+    }
+
+    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
+        for (place, action) in actions.iter().enumerate() {
+            let done = self.act(host, (*action).clone().into(), |world, address| world.change(address, action));
+            done.await.map_err(|error| (place, error))?;
+        }
+        Ok(())
+    }
+
+    async fn call(&self, master: usize, action: &ApiAction) -> Result<()> {
+        self.act(master, action.clone().into(), |world, address| world.call(address, action)).await
+    }
+}

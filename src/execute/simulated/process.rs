@@ -1,0 +1,93 @@
+//! A unit's main process. It runs what it was started on, whatever has happened to the files since.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::File;
+use crate::names::Digest;
+
+/// A process with one of these words in its program or files exits at once, never answers, or lives a few seconds.
+pub const CRASHES: &str = "stand-in-crashes";
+pub const HANGS: &str = "stand-in-hangs";
+pub const DIES_LATER: &str = "stand-in-dies-later";
+
+const WARM_UP: Duration = Duration::from_secs(1);
+const SHORT_LIFE: Duration = Duration::from_secs(6);
+const RESTART_DELAY: Duration = Duration::from_secs(2);
+
+#[derive(Clone)]
+pub struct Process {
+    /// The files that the unit names, and those that they name, as they were read.
+    pub inputs: BTreeMap<String, String>,
+    pub unit_text: String,
+    pub program: Option<Digest>,
+    pub since: Instant,
+    pub restarts: u32,
+    pub journal: String,
+    pub oneshot: bool,
+    /// For a kubelet: its runtime's socket, whether it uses the host's balancer, and whether it has made its Node.
+    pub socket: Option<String>,
+    pub balanced: bool,
+    pub registered: bool,
+    life: Option<Duration>,
+    hangs: bool,
+}
+
+impl Process {
+    pub fn start(unit_text: &str, files: &BTreeMap<String, File>, since: Instant) -> Self {
+        let (mut inputs, mut unread, mut socket) = (BTreeMap::new(), vec![unit_text], None);
+        while let Some(text) = unread.pop() {
+            for word in text.split([' ', '\n', '=', '"', ',']) {
+                let path = word.trim_start_matches('-');
+                if let Some(file) = files.get(path).filter(|_| !inputs.contains_key(path)) {
+                    inputs.insert(path.to_owned(), file.text.clone());
+                    unread.extend((!path.contains("/pki/")).then_some(file.text.as_str()));
+                }
+                socket = word.strip_prefix("unix://").map(str::to_owned).or(socket);
+            }
+        }
+        let has = |word: &str| {
+            unit_text.contains(word) || inputs.iter().any(|(path, text)| !path.contains("/pki/") && text.contains(word))
+        };
+        let command = unit_text.lines().find_map(|line| line.strip_prefix("ExecStart="));
+        let program = command.and_then(|command| files.get(command.split(' ').next()?));
+        let fault = [CRASHES, DIES_LATER, HANGS].into_iter().find(|marker| has(marker));
+        Self {
+            unit_text: unit_text.to_owned(),
+            program: program.map(|file| Digest::of(&file.text)),
+            since,
+            restarts: 0,
+            journal: fault.map(|marker| format!("starting\nfatal: found {marker}\n")).unwrap_or_default(),
+            oneshot: has("Type=oneshot"),
+            socket,
+            balanced: has("127.0.0.1:6444"),
+            registered: false,
+            life: match fault {
+                Some(CRASHES) => Some(Duration::ZERO),
+                Some(DIES_LATER) => Some(SHORT_LIFE),
+                _ => None,
+            },
+            hangs: fault == Some(HANGS),
+            inputs,
+        }
+    }
+
+    pub fn exit_at_once(&mut self, why: &str) {
+        (self.life, self.journal) = (Some(Duration::ZERO), why.to_owned());
+    }
+
+    /// When systemd starts it again, if it dies.
+    pub fn next_start(&self) -> Option<Instant> {
+        self.life.map(|life| self.since + life + RESTART_DELAY)
+    }
+
+    pub fn is_alive(&self, now: Instant) -> bool {
+        self.life.is_none_or(|life| now < self.since + life)
+    }
+
+    pub fn answers(&self, now: Instant) -> bool {
+        self.is_alive(now) && !self.hangs && now >= self.since + WARM_UP
+    }
+}

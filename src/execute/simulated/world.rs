@@ -1,0 +1,269 @@
+//! The machines together: etcd's quorum, the API, and which checks pass.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::Machine;
+use crate::error::{Error, Result};
+use crate::inventory::Inventory;
+use crate::observe::cluster::{Api, Cordon, EtcdMember};
+use crate::observe::health::{Check, Health, Question, UnitState};
+use crate::observe::workloads::Workloads;
+use crate::observe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, Facts};
+
+/// Outlives the commands that connect to it. A clone is a checkpoint.
+#[derive(Clone)]
+pub struct World {
+    /// By address.
+    pub machines: BTreeMap<String, Machine>,
+    pub etcd: Etcd,
+    pub api: Api,
+    pub workloads: Workloads,
+    /// Each action that succeeded, as `m1: restart etcd.service` or `api: cordon w1`.
+    pub log: Vec<String>,
+    /// The most hosts of one pool that have been out at once.
+    pub most_out: usize,
+    pub(super) now: Instant,
+    began: Instant,
+}
+
+#[derive(Clone, Default)]
+pub struct Etcd {
+    /// By hostname.
+    pub members: BTreeSet<String>,
+    pub leader: Option<String>,
+    /// The members that have run, and so may have voted.
+    pub started: BTreeSet<String>,
+}
+
+impl Etcd {
+    pub fn list(&self) -> Vec<EtcdMember> {
+        let member = |name: &String| EtcdMember {
+            name: self.started.get(name).cloned().unwrap_or_default(),
+            learner: false,
+            leader: self.leader.as_ref() == Some(name),
+        };
+        self.members.iter().map(member).collect()
+    }
+}
+
+impl Default for World {
+    fn default() -> Self {
+        Self {
+            machines: BTreeMap::new(),
+            etcd: Etcd::default(),
+            api: Api::default(),
+            workloads: Workloads::default(),
+            log: Vec::new(),
+            most_out: 0,
+            now: Instant::now(),
+            began: Instant::now(),
+        }
+    }
+}
+
+impl World {
+    /// Boots a bare machine at each new address, with the inventory's name as its hostname.
+    pub fn provide(&mut self, inventory: &Inventory) {
+        for host in &inventory.hosts {
+            self.machines.entry(host.address.clone()).or_insert_with(|| {
+                let hostname = host.name.as_ref().map_or_else(|| host.address.replace('.', "-"), ToString::to_string);
+                let cgroup_v2 = inventory.cluster.kubernetes.minor >= 30;
+                Machine::bare(Facts { cgroup_v2, ..Facts::placeholder(&hostname, host.address.parse().unwrap()) })
+            });
+        }
+    }
+
+    pub fn host(&mut self, hostname: &str) -> &mut Machine {
+        self.machines.values_mut().find(|machine| machine.facts.hostname == hostname).unwrap()
+    }
+
+    pub(super) fn at(&mut self, address: &str) -> &mut Machine {
+        self.machines.get_mut(address).unwrap()
+    }
+
+    /// Does what systemd, etcd and the kubelets would have done by now.
+    pub fn catch_up(&mut self) {
+        self.now = Instant::now();
+        for address in Vec::from_iter(self.machines.keys().cloned()) {
+            while let Some((unit, at, restarts)) = self.next_restart(&address) {
+                match self.start(&address, &unit, at) {
+                    Ok(()) => self.at(&address).load(&unit).unwrap().process.as_mut().unwrap().restarts = restarts + 1,
+                    Err(_) => self.at(&address).stop(&unit),
+                }
+            }
+        }
+        let voters: Vec<String> = self.voters().cloned().collect();
+        if self.etcd.leader.as_ref().is_none_or(|leader| !voters.contains(leader)) {
+            self.etcd.leader = voters.into_iter().next().filter(|_| self.has_quorum());
+        }
+        if self.machines.values().any(|machine| self.serves_api(machine)) {
+            self.report_nodes();
+        }
+    }
+
+    fn next_restart(&self, address: &str) -> Option<(String, Instant, u32)> {
+        self.machines[address].units.iter().find_map(|(name, unit)| {
+            let process = unit.process.as_ref()?;
+            Some((name.clone(), process.next_start().filter(|at| *at <= self.now)?, process.restarts))
+        })
+    }
+
+    /// Real Nodes turn NotReady some seconds late. These do so at once, which is the stricter test.
+    fn report_nodes(&mut self) {
+        let states: Vec<_> =
+            self.machines.values().map(|machine| (self.kubelet_reports(machine), self.runs_pods(machine))).collect();
+        let heartbeat = self.time(self.now);
+        for (machine, (reports, ready)) in self.machines.values_mut().zip(states) {
+            let kubelet = machine.units.get_mut("kubelet.service").and_then(|unit| unit.process.as_mut());
+            if let Some(kubelet) = kubelet.filter(|kubelet| reports && !kubelet.registered) {
+                kubelet.registered = true;
+                self.api.nodes.entry(machine.facts.hostname.clone()).or_default();
+            }
+            let Some(node) = self.api.nodes.get_mut(&machine.facts.hostname) else { continue };
+            node.ready = ready;
+            node.message = if reports { "container runtime is down" } else { "kubelet stopped posting" }.to_owned();
+            if reports {
+                node.heartbeat.clone_from(&heartbeat);
+            }
+        }
+        let down = !self.api.nodes.values().any(|node| node.ready);
+        for (_, object) in self.api.objects.iter_mut().filter(|(name, _)| name.kind == "Deployment") {
+            (object.down, object.unready) = (down, down.then(|| "has no replica available".to_owned()));
+        }
+    }
+
+    pub(super) fn start(&mut self, address: &str, unit: &str, at: Instant) -> Result<()> {
+        let machine = self.machines.get_mut(address).unwrap();
+        let (name, empty) = (machine.facts.hostname.clone(), !machine.files.contains_key(ETCD_DATA_PATH));
+        let process = machine.start(unit, at)?;
+        if unit != "etcd.service" || !empty || !process.is_alive(at) {
+            return Ok(());
+        }
+        let bootstrap = process.inputs.get(ETCD_BOOTSTRAP_PATH);
+        let Some(peers) = bootstrap.and_then(|text| text.lines().find_map(|l| l.strip_prefix("ETCD_INITIAL_CLUSTER=")))
+        else {
+            process.exit_at_once("fatal: no data, and no cluster to join");
+            return Ok(());
+        };
+        let peers: BTreeSet<String> = peers.split(',').map(|peer| peer.split('=').next().unwrap().to_owned()).collect();
+        if self.etcd.members.is_empty() {
+            self.etcd.members.clone_from(&peers);
+        }
+        assert_eq!(peers, self.etcd.members, "{name} founded a second etcd");
+        assert!(self.etcd.started.insert(name.clone()), "{name} has been a member, and started empty");
+        machine.write(ETCD_DATA_PATH, "");
+        Ok(())
+    }
+
+    fn answers(&self, machine: &Machine, unit: &str) -> bool {
+        machine.process(unit).is_some_and(|process| process.answers(self.now))
+    }
+
+    fn voters(&self) -> impl Iterator<Item = &String> {
+        let running = self.machines.values().filter(|machine| self.answers(machine, "etcd.service"));
+        running.filter_map(|machine| self.etcd.members.get(&machine.facts.hostname))
+    }
+
+    pub(super) fn has_quorum(&self) -> bool {
+        self.voters().count() > self.etcd.members.len() / 2
+    }
+
+    pub(super) fn serves_api(&self, machine: &Machine) -> bool {
+        self.answers(machine, "kube-apiserver.service") && self.passes(machine, &Check::Etcd)
+    }
+
+    pub(super) fn need_api(&self, address: &str) -> Result<()> {
+        if self.serves_api(&self.machines[address]) { Ok(()) } else { Err(Error::unreachable("connection refused")) }
+    }
+
+    fn kubelet_reports(&self, machine: &Machine) -> bool {
+        machine.process("kubelet.service").is_some_and(|kubelet| {
+            kubelet.answers(self.now) && (!kubelet.balanced || self.answers(machine, "kpush-haproxy.service"))
+        })
+    }
+
+    fn runs_pods(&self, machine: &Machine) -> bool {
+        let socket = machine.process("kubelet.service").and_then(|kubelet| kubelet.socket.as_deref());
+        self.kubelet_reports(machine) && self.runtime_answers(machine, socket)
+    }
+
+    fn runtime_answers(&self, machine: &Machine, socket: Option<&str>) -> bool {
+        let chain: &[&str] = match socket.and_then(|socket| socket.rsplit('/').next()) {
+            Some("containerd.sock") => &["containerd.service"],
+            Some("cri-dockerd.sock") => &["cri-dockerd.service", "docker.service"],
+            Some("criproxy.sock") => &["criproxy.service", "dockershim.service", "docker.service"],
+            Some("dockershim.sock") => &["dockershim.service", "docker.service"],
+            _ => &["docker.service"],
+        };
+        chain.iter().all(|unit| self.answers(machine, unit))
+    }
+
+    pub(super) fn is_out(&self, machine: &Machine) -> bool {
+        let node = self.api.nodes.get(&machine.facts.hostname);
+        machine.has_served && (!self.runs_pods(machine) || node.is_some_and(|node| node.cordon == Some(Cordon::Kpush)))
+    }
+
+    pub(super) fn passes(&self, machine: &Machine, check: &Check) -> bool {
+        let answers = |unit: &str| self.answers(machine, unit);
+        match check {
+            Check::Etcd => answers("etcd.service") && self.has_quorum(),
+            Check::ApiServer { .. } => self.serves_api(machine),
+            Check::Balancer => {
+                answers("kpush-haproxy.service") && self.machines.values().any(|master| self.serves_api(master))
+            }
+            Check::KubeProxy => answers("kube-proxy.service"),
+            Check::Docker => answers("docker.service"),
+            Check::Cri { socket, .. } => self.runtime_answers(machine, Some(socket)),
+            Check::Http(url) if url.contains(":10248/") => answers("kubelet.service"),
+            Check::Http(url) if url.contains(":10257/") => answers("kube-controller-manager.service"),
+            Check::Http(url) if url.contains(":10259/") => answers("kube-scheduler.service"),
+            // A user's own service is named by the URL's last word.
+            Check::Http(url) => answers(&format!("{}.service", url.rsplit('/').next().unwrap())),
+            Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),
+        }
+    }
+
+    fn time(&self, at: Instant) -> String {
+        format!("{:015}", (at - self.began).as_millis())
+    }
+
+    pub(super) fn health(&self, machine: &Machine, question: &Question) -> Health {
+        let failed = question.checks.iter().filter(|check| !self.passes(machine, check));
+        let node = question.node.as_ref().map(|at| {
+            let reached = match at.server.contains("127.0.0.1:6444") {
+                true => self.passes(machine, &Check::Balancer),
+                false => self.machines.values().any(|master| self.serves_api(master)),
+            };
+            let node = self.api.nodes.get(at.name.as_str()).ok_or("not found");
+            if reached { node.cloned() } else { Err("connection refused") }.map_err(str::to_owned)
+        });
+        Health {
+            units: question.units.iter().map(|name| (name.clone(), self.unit_state(machine, name))).collect(),
+            failures: failed.map(|check| (check.clone(), "no answer".to_owned())).collect(),
+            node,
+            lease_renewed: None,
+        }
+    }
+
+    fn unit_state(&self, machine: &Machine, name: &str) -> UnitState {
+        let process = machine.process(name);
+        let (active, sub) = match process {
+            None => ("inactive", "dead"),
+            Some(process) if !process.is_alive(self.now) => ("activating", "auto-restart"),
+            Some(process) if process.oneshot => ("active", "exited"),
+            Some(_) => ("active", "running"),
+        };
+        let started = process.map(|process| self.time(process.since)).unwrap_or_default();
+        UnitState {
+            active: active.to_owned(),
+            sub: sub.to_owned(),
+            disabled: machine.units.get(name).is_none_or(|unit| !unit.enabled),
+            invocation: started.clone(),
+            restarts: process.map_or(0, |process| process.restarts),
+            started,
+            running: process.filter(|_| sub == "running").and_then(|process| process.program.clone()),
+        }
+    }
+}
