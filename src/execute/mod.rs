@@ -7,6 +7,8 @@ mod kubectl;
 mod remote;
 mod script;
 #[cfg(test)]
+mod shell_tests;
+#[cfg(test)]
 pub mod simulated;
 mod steps;
 

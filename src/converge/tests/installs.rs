@@ -130,3 +130,14 @@ async fn a_first_install_can_go_pool_by_pool() {
     rig.run(&up_within("web", "")).await;
     rig.assert_converged().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_image_archive_is_loaded_once_into_each_runtime() {
+    let rig = Rig::of("1.34.3", "docker", 1, 1);
+    rig.write("pause.tar", "a stand-in for an image archive");
+    rig.append("[images]\npreload = [\"pause.tar\"]");
+    let mut rig = rig.installed().await;
+    rig.replace("runtime = \"docker\"", "");
+    rig.converge().await;
+    assert_eq!(rig.did("load"), ["w1: load pause.tar"]);
+}

@@ -3,6 +3,7 @@
 mod changes;
 mod formats;
 mod installs;
+mod kills;
 mod plans;
 mod playbooks;
 mod refusals;

@@ -38,6 +38,8 @@ pub struct Process {
 impl Process {
     pub fn start(unit_text: &str, files: &BTreeMap<String, File>, since: Instant) -> Self {
         let (mut inputs, mut unread, mut socket) = (BTreeMap::new(), vec![unit_text], None);
+        // containerd finds its configuration without being told.
+        unread.extend(unit_text.contains("bin/containerd\n").then_some("/etc/containerd/config.toml"));
         while let Some(text) = unread.pop() {
             for word in text.split([' ', '\n', '=', '"', ',']) {
                 let path = word.trim_start_matches('-');

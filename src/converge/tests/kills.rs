@@ -1,0 +1,108 @@
+//! A run that is killed after any one of its actions is finished by the next, which ends where a clean run does.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::rig::Command::Upgrade;
+use super::rig::{Command, Rig, up, up_within};
+use crate::execute::simulated::CRASHES;
+use crate::observe::stamp::Stamp;
+use crate::observe::{RECORD_PATH, STAMPS_FOLDER};
+use crate::settle::record::Record;
+
+/// One line for each thing that a run leaves behind, without what comes from randomness or counts runs.
+fn state(rig: &Rig) -> BTreeSet<String> {
+    let mut lines = BTreeSet::from([rig.inventory()]);
+    for machine in rig.world.machines.values() {
+        let name = &machine.facts.hostname;
+        for (path, file) in &machine.files {
+            let content = if path == RECORD_PATH {
+                let record: Record = serde_json::from_str(&file.text).unwrap();
+                format!("{:?}", Record { id: String::new(), revision: 0, ..record })
+            } else if path.starts_with(STAMPS_FOLDER) {
+                let stamp: Stamp = serde_json::from_str(&file.text).unwrap();
+                format!("{} {:?} {:?}", stamp.pending, stamp.owns.files, stamp.owns.units.keys())
+            } else if file.mode == 0o600 || path.contains("/pki/") || path.starts_with("/var/lib/kpush") {
+                String::new()
+            } else {
+                file.text.clone()
+            };
+            lines.insert(format!("{name} {path} {:o} {content}", file.mode));
+        }
+        for (unit, process) in machine.units.keys().filter_map(|unit| Some((unit, machine.process(unit)?))) {
+            let stale = |(path, text): &(&String, &String)| machine.files.get(*path).is_some_and(|f| f.text != **text);
+            let stale: Vec<&String> = process.inputs.iter().filter(stale).map(|(path, _)| path).collect();
+            lines.insert(format!("{name} {unit} {} {stale:?} {}", machine.units[unit].enabled, process.unit_text));
+        }
+        let originals = machine.originals.keys();
+        lines.insert(format!("{name} {:?} {:?} {originals:?}", machine.sysctls, machine.facts.routes));
+    }
+    let api = &rig.world.api;
+    lines.extend(
+        api.nodes.iter().map(|(name, node)| format!("{name} {} {:?} {:?}", node.ready, node.cordon, node.owned)),
+    );
+    lines.extend(api.objects.keys().map(ToString::to_string));
+    lines
+}
+
+/// Kills `first` after each action in turn, and then runs `next`. The world checks quorum and budgets throughout.
+async fn kill_everywhere(mut rig: Rig, first: &Command, next: &Command) {
+    let prepared = rig.prepare(first).await.unwrap();
+    let (world, inventory) = (rig.world.clone(), rig.inventory());
+    rig.execute(&prepared, usize::MAX).await.unwrap().ok();
+    let actions = rig.world.log.len();
+    let succeeds = rig.attempt(next).await.is_ok();
+    let clean = state(&rig);
+    assert!(actions > 10 && rig.world.api.nodes.values().all(|node| node.ready && node.cordon.is_none()));
+
+    for count in 1..=actions {
+        rig.world = world.clone();
+        rig.write("kpush.toml", &inventory);
+        assert!(rig.execute(&prepared, count).await.is_none());
+        let place = format!("killed after action {count}, `{}`", rig.world.log.last().unwrap());
+        // Shown if the world panics.
+        println!("{place}");
+        // The next run may find units that are still starting, or that have long settled.
+        tokio::time::sleep(Duration::from_secs(if count % 2 == 0 { 0 } else { 60 })).await;
+        let outcome = rig.attempt(next).await;
+        assert_eq!(outcome.is_ok(), succeeds, "{place}: {outcome:#?}");
+        let reached = state(&rig);
+        assert!(reached == clean, "{place}: has {:#?}, and lacks {:#?}", &reached - &clean, &clean - &reached);
+    }
+}
+
+async fn before_criproxy_upgrade(marker: &str) -> (Rig, Command) {
+    let rig = Rig::legacy(1, 2).installed().await;
+    rig.publish("criproxy", "0.14.0", marker);
+    (rig, Upgrade("criproxy", "0.14.0"))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_first_install() {
+    kill_everywhere(Rig::new(1, 0), &up(), &up()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_founding_of_three_masters() {
+    let founding = up_within("", "pki,etcd");
+    kill_everywhere(Rig::new(3, 0), &founding, &founding).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_flags() {
+    let rig = Rig::new(3, 0).installed().await;
+    rig.append("[components]\netcd.flags = { log-level = \"warn\" }\nkube-apiserver.flags = { event-ttl = \"2h\" }");
+    kill_everywhere(rig, &up(), &up()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_upgrade_that_is_tried_again() {
+    let (rig, upgrade) = before_criproxy_upgrade(CRASHES).await;
+    kill_everywhere(rig, &upgrade, &upgrade).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_failed_upgrade_that_is_given_up() {
+    let (rig, upgrade) = before_criproxy_upgrade(CRASHES).await;
+    kill_everywhere(rig, &upgrade, &up()).await;
+}

@@ -1,0 +1,7 @@
+//! The built program, through the commands that need no host. Nothing here connects anywhere.
+
+mod errors;
+mod fetch;
+mod folder;
+mod render;
+mod validate;
