@@ -53,6 +53,15 @@ impl Outcome {
         self
     }
 
+    /// Asserts that standard error has each of these.
+    #[track_caller]
+    pub fn says(self, parts: &[&str]) -> Self {
+        for part in parts {
+            assert!(self.stderr.contains(part), "expected {part:?} from {self}");
+        }
+        self
+    }
+
     /// The trimmed output, or all that is known of the failure.
     pub fn result(self) -> Result<String, String> {
         match self.code {

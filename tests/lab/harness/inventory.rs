@@ -40,7 +40,18 @@ impl Inventory {
         self.write("kpush.toml", &format!("{}\n{prefix}{value}\n", others.join("\n")));
     }
 
-    fn text(&self) -> String {
+    /// Shortens a node's turn, which waits for the kubelet's next report and then for the hold.
+    pub fn hasten_rollouts(&self) {
+        // Longer than the criproxy stand-in that dies soon lives.
+        self.set("rollout.hold", r#""4s""#);
+        self.set("rollout.gate_timeout", r#""3m""#);
+        self.set("components.kubelet.config.nodeStatusUpdateFrequency", r#""3s""#);
+        // It would otherwise follow the line above, and the Node would never stop changing.
+        self.set("components.kubelet.config.nodeStatusReportFrequency", r#""1m""#);
+        self.set("components.kubelet.config.nodeLeaseDurationSeconds", "12");
+    }
+
+    pub fn text(&self) -> String {
         fs::read_to_string(self.folder.join("kpush.toml")).expect("an inventory")
     }
 }

@@ -5,8 +5,9 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use super::background::Background;
 use super::command::{Outcome, input};
-use super::lab::{Host, program};
+use super::lab::{Host, hyperkube, program};
 use super::site::Site;
 use super::wait;
 
@@ -19,7 +20,9 @@ pub struct Kubectl<'a> {
 impl<'a> Kubectl<'a> {
     pub fn new(site: &'a Site) -> Self {
         let version = site.inventory.string("cluster.kubernetes");
-        Self { site, program: program("kubernetes", &version).join("kubectl"), server: None }
+        let multi_call = version.starts_with("1.15.") || version.starts_with("1.16.");
+        let folder = if multi_call { hyperkube(&version) } else { program("kubernetes", &version) };
+        Self { site, program: folder.join("kubectl"), server: None }
     }
 
     /// Talks to this master, whichever the kubeconfig names.
@@ -28,7 +31,11 @@ impl<'a> Kubectl<'a> {
     }
 
     fn command(&self, arguments: &str) -> Command {
-        let mut command = self.site.lab.operator(20, &self.site.home, &self.program);
+        self.command_within(20, arguments)
+    }
+
+    fn command_within(&self, seconds: u32, arguments: &str) -> Command {
+        let mut command = self.site.lab.operator(seconds, &self.site.home, &self.program);
         command
             .arg("--kubeconfig")
             .arg(self.site.lab.folder.join("kubeconfig"))
@@ -40,6 +47,10 @@ impl<'a> Kubectl<'a> {
     /// The arguments are split at spaces.
     pub fn attempt(&self, arguments: &str) -> Outcome {
         Outcome::of(format!("kubectl {arguments}"), &mut self.command(arguments))
+    }
+
+    pub fn background(&self, arguments: &str) -> Background {
+        Background::start(&mut self.command_within(1800, arguments))
     }
 
     pub fn get(&self, what: &str) -> Result<Value, String> {
@@ -79,6 +90,14 @@ impl<'a> Kubectl<'a> {
         self.await_pods("-n kube-system");
     }
 
+    /// Waits until the selection has no pods. One that is on its way out still counts in a drain.
+    #[track_caller]
+    pub fn await_gone(&self, selection: &str) {
+        wait::until_equal(&format!("the pods of `{selection}` are gone"), "", || {
+            self.attempt(&format!("get pods {selection} -o name")).result()
+        });
+    }
+
     /// Waits until the selection has pods and all of them are Ready.
     #[track_caller]
     pub fn await_pods(&self, selection: &str) -> Vec<Value> {
@@ -98,7 +117,7 @@ pub fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
     object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
 }
 
-fn is_ready(object: &Value) -> bool {
+pub fn is_ready(object: &Value) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")
 }

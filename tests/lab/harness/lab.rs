@@ -19,6 +19,11 @@ pub fn program(name: &str, version: &str) -> PathBuf {
     script(&["program", name, version]).text().into()
 }
 
+/// The folder of a hyperkube release's `image.tar` and `kubectl`.
+pub fn hyperkube(version: &str) -> PathBuf {
+    script(&["hyperkube", version]).text().into()
+}
+
 fn keep() -> bool {
     std::env::var_os("KPUSH_LAB_KEEP").is_some_and(|value| value == "1")
 }

@@ -17,6 +17,8 @@ pub enum Needs {
     Bare(&'static Shape),
     /// A running cluster.
     Cluster(&'static Shape),
+    /// The same, unless the function names something that this machine lacks. That is a skip, in CI too.
+    ClusterUnless(&'static Shape, fn() -> Option<String>),
 }
 
 pub struct Scenario {
@@ -42,7 +44,7 @@ impl Shared {
                 *self = Self::Nothing;
                 observed(&Site::boot(shape), scenario.run)
             }
-            Needs::Cluster(shape) => {
+            Needs::Cluster(shape) | Needs::ClusterUnless(shape, _) => {
                 let site = self.take_cluster(shape)?;
                 observed(&site, scenario.run)?;
                 *self = Self::Running(shape.name, site);
@@ -94,19 +96,27 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
     let obstacle = if arguments.list { None } else { obstacle() };
     let shared = Arc::new(Mutex::new(Shared::default()));
 
+    let mut skips = Vec::new();
     let trial = |scenario: Scenario| {
-        let (Needs::Bare(shape) | Needs::Cluster(shape)) = scenario.needs;
+        let (shape, lack) = match scenario.needs {
+            Needs::Bare(shape) | Needs::Cluster(shape) => (shape, None),
+            Needs::ClusterUnless(shape, lack) => (shape, lack()),
+        };
+        let name = format!("{}::{}", shape.name, scenario.name);
         let shared = Arc::clone(&shared);
-        Trial::test(format!("{}::{}", shape.name, scenario.name), move || {
+        let trial = Trial::test(name, move || {
             let began = Instant::now();
             let result = shared.lock().unwrap_or_else(PoisonError::into_inner).play(&scenario);
             print!("{}s ", began.elapsed().as_secs());
             result
-        })
-        .with_ignored_flag(obstacle.is_some())
+        });
+        let picked = !arguments.list && !arguments.is_filtered_out(&trial);
+        skips.extend(lack.iter().filter(|_| picked).map(|lack| format!("Skipped {}: {lack}", trial.name())));
+        trial.with_ignored_flag(obstacle.is_some() || lack.is_some())
     };
     let conclusion = libtest_mimic::run(&arguments, scenarios.into_iter().map(trial).collect());
 
+    skips.iter().for_each(|skip| eprintln!("{skip}"));
     if let Some(reason) = obstacle {
         eprintln!("Skipped the {} scenarios above. The lab cannot run here: {reason}", conclusion.num_ignored);
         if std::env::var_os("CI").is_some_and(|value| !value.is_empty()) {

@@ -3,7 +3,9 @@
 use std::cell::RefCell;
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
+use super::background::Background;
 use super::command::Outcome;
 use super::inventory::Inventory;
 use super::kubectl::Kubectl;
@@ -62,10 +64,19 @@ impl Site {
         outcome
     }
 
+    /// Starts kpush and does not wait for it.
+    pub fn kpush_in_background(&self, arguments: &str) -> Background {
+        Background::start(&mut self.command(&self.home, &self.inventory, arguments))
+    }
+
     fn invoke(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Outcome {
+        Outcome::of(format!("kpush {arguments}"), &mut self.command(home, inventory, arguments))
+    }
+
+    fn command(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Command {
         let mut command = self.lab.operator(600, home, KPUSH);
         command.current_dir(&inventory.folder).args(arguments.split_whitespace());
-        Outcome::of(format!("kpush {arguments}"), &mut command)
+        command
     }
 
     #[track_caller]

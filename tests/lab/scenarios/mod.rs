@@ -2,7 +2,11 @@
 
 mod availability;
 mod convergence;
+mod criproxy;
+mod deployment;
+mod drains;
 mod hosts;
+mod legacy;
 mod playbooks;
 mod secrets;
 mod security;
@@ -10,7 +14,7 @@ mod topology;
 mod workload;
 
 use crate::harness::lab::Networks;
-use crate::harness::runner::Needs::{Bare, Cluster};
+use crate::harness::runner::Needs::{Bare, Cluster, ClusterUnless};
 use crate::harness::runner::Scenario;
 use crate::harness::site::Shape;
 
@@ -27,6 +31,9 @@ const SPLIT: Shape =
 
 const HA: Shape =
     Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
+
+const LEGACY: Shape =
+    Shape { name: "legacy", hosts: &["m1", "w1", "w2", "w3"], networks: Networks::One, prepare: legacy::prepare };
 
 /// Names each scenario after its function.
 macro_rules! scenarios {
@@ -72,6 +79,14 @@ pub fn all() -> Vec<Scenario> {
             secrets::no_secret_is_printed_or_logged,
             availability::any_one_master_can_be_off,
             availability::the_cluster_comes_back_from_a_reboot,
+        ],
+        ClusterUnless(&LEGACY, legacy::lacks_cgroup_v1) => [
+            legacy::hyperkube_runs_pods_through_criproxy,
+            convergence::a_second_up_changes_nothing,
+            criproxy::an_upgrade_keeps_within_budgets,
+            criproxy::bad_releases_stop_at_the_canary,
+            criproxy::a_killed_rollout_is_shown_and_finished,
+            drains::no_drain_leaves_pods_running,
         ],
     }
 }

@@ -1,0 +1,52 @@
+//! A command from `limited` that runs while a scenario does something else.
+
+use std::fs;
+use std::process::{Child, Command, Stdio};
+
+use tempfile::NamedTempFile;
+
+/// It is killed when dropped.
+pub struct Background {
+    child: Child,
+    output: NamedTempFile,
+    errors: NamedTempFile,
+}
+
+impl Background {
+    pub fn start(command: &mut Command) -> Self {
+        let [output, errors] = [(); 2].map(|()| NamedTempFile::new().expect("a temporary file"));
+        let [stdout, stderr] = [&output, &errors].map(|file| file.reopen().expect("a second handle"));
+        let child = command.stdin(Stdio::piped()).stdout(stdout).stderr(stderr).spawn().expect("a running command");
+        Self { child, output, errors }
+    }
+
+    /// Its standard output so far.
+    pub fn output(&self) -> String {
+        fs::read_to_string(self.output.path()).expect("the command's output")
+    }
+
+    #[track_caller]
+    pub fn assert_running(&mut self) {
+        if let Some(status) = self.child.try_wait().expect("the command's state") {
+            let errors = fs::read_to_string(self.errors.path()).expect("the command's errors");
+            panic!("a command in the background ended early with {status}:\n{errors}");
+        }
+    }
+
+    /// Sends SIGKILL to a command that must still be running.
+    #[track_caller]
+    pub fn kill(mut self) {
+        self.assert_running();
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        if let Ok(None) = self.child.try_wait() {
+            // `timeout` leads a process group that holds the command and nothing else.
+            let _ = Command::new("bash").arg("-c").arg(format!("kill -KILL -- -{}", self.child.id())).status();
+            let _ = self.child.kill();
+            let _ = self.child.wait();
+        }
+    }
+}
