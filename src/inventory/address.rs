@@ -151,6 +151,17 @@ impl Pattern {
         self.numbers.clone().map_or(1, Iterator::count)
     }
 
+    /// The pattern for only the texts at `places`, which is no range if that is one text.
+    pub fn part(&self, places: &std::ops::Range<usize>) -> String {
+        let Self { before, numbers, width, after } = self;
+        let mut numbers = numbers.clone().into_iter().flatten().skip(places.start).take(places.len());
+        match (numbers.next(), numbers.last()) {
+            (Some(first), Some(last)) => format!("{before}[{first:0width$}:{last:0width$}]{after}"),
+            (Some(only), None) => format!("{before}{only:0width$}{after}"),
+            (None, _) => before.clone(),
+        }
+    }
+
     /// Each text that the pattern stands for, in the form that `form` checks.
     pub fn expand<T>(&self, form: impl Fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
         let Self { before, numbers, width, after } = self;

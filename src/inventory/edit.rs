@@ -9,7 +9,7 @@ use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
 use super::artifacts::SOURCE_KEYS;
 use super::encoding::{BOM, Encoding, decode};
-use super::model::Source;
+use super::model::{Inventory, Source};
 use super::{parse, syntax};
 use crate::error::{Error, Result};
 
@@ -30,8 +30,8 @@ pub fn with_version(
         return Err(Error::input(cause).at(file).help("upgrade it on the hosts, or name a source with `--from`"));
     }
 
-    let before = syntax::mend(&decode(original, file)?).text;
-    let mut document: DocumentMut = before.parse().map_err(|error| Error::input(format!("{file}: {error}")))?;
+    let before = clean(original, file)?;
+    let mut document = editable(&before).map_err(|error| error.at(file))?;
     if is_kubernetes && let Some(cluster) = document.get_mut("cluster") {
         set(cluster, "kubernetes", version.to_string());
     }
@@ -39,11 +39,34 @@ pub fn with_version(
         edit_artifact(artifact(&mut document, component), is_kubernetes, version, source);
     }
 
-    let encoding = Encoding::of(original);
-    let saved = restore(&encoding.read(original, file)?, &before, &document.to_string());
-    let saved = encoding.write(&saved);
+    let saved = save(original, file, &before, &document.to_string())?;
     parse(&saved, file)?;
     Ok(saved)
+}
+
+/// The text that edits work on: plain TOML, line for line with the file, and ending in a newline.
+pub(super) fn clean(original: &[u8], file: &str) -> Result<String> {
+    let text = syntax::mend(&decode(original, file)?).text;
+    Ok(if text.ends_with('\n') { text } else { text + "\n" })
+}
+
+pub(super) fn editable(text: &str) -> Result<DocumentMut> {
+    text.parse().map_err(|error: toml_edit::TomlError| Error::input(error.message()))
+}
+
+/// The file once its [`clean`] text has gone from `before` to `after`.
+pub(super) fn save(original: &[u8], file: &str, before: &str, after: &str) -> Result<Vec<u8>> {
+    let encoding = Encoding::of(original);
+    Ok(encoding.write(&restore(&encoding.read(original, file)?, before, after)))
+}
+
+/// Parses an edited file. The user never saw its lines, so errors name the `change` instead.
+pub(super) fn reread(saved: &[u8], file: &str, change: &str) -> Result<Inventory> {
+    parse(saved, file).map_err(|error| {
+        let message = error.message.strip_prefix(file).unwrap_or(&error.message);
+        let cause = message.split_once(": ").map_or(message, |(_line, cause)| cause);
+        Error { help: error.help.clone(), ..Error::input(cause).at(format!("{file} {change}")) }
+    })
 }
 
 /// The component's entry under whatever spelling it has, made if there is none.
@@ -118,7 +141,7 @@ fn remove(table: &mut Item, key: &str) {
 
 /// The space before `}` belongs to the last value, so it strays when that is no longer last.
 /// A table over several lines may hold comments, and is left alone.
-fn respace(table: &mut Item) {
+pub(super) fn respace(table: &mut Item) {
     if let Some(inline) = table.as_inline_table_mut()
         && !inline.is_dotted()
         && !is_over_several_lines(inline)

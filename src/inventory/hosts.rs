@@ -77,19 +77,13 @@ pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, P
         // If the masters' pool is misspelled, this one may be empty for a good reason.
         let holds_masters = masters.get("pool").is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
         let list = if holds_masters { table.get("hosts") } else { table.require("hosts", HOSTS_EXAMPLE) };
-        match list {
-            Some(list) if !list.items().is_empty() => {
-                check_runtime(table, settings.runtime);
-                roster.add_all(list, || Group {
-                    role: Role::Worker,
-                    pool: Some(name.clone()),
-                    settings: cluster.under(settings),
-                });
-            }
-            Some(list) if !holds_masters => {
-                list.refuse("the pool has no hosts", "list some, or remove the pool");
-            }
-            _ => {}
+        if let Some(list) = list.filter(|list| !list.items().is_empty()) {
+            check_runtime(table, settings.runtime);
+            roster.add_all(list, || Group {
+                role: Role::Worker,
+                pool: Some(name.clone()),
+                settings: cluster.under(settings),
+            });
         }
         let own = roster.hosts.len() - before;
         let budget = table.parse("max_unavailable", |text| forms::budget(text, own));
@@ -257,10 +251,15 @@ struct Item {
     settings: Settings,
 }
 
-struct Member {
-    name: Option<HostName>,
-    target: Target,
-    node_ip: Option<Ipv4Addr>,
+pub(super) struct Member {
+    pub name: Option<HostName>,
+    pub target: Target,
+    pub node_ip: Option<Ipv4Addr>,
+}
+
+/// The hosts that `[NAME=]ADDRESS` stands for.
+pub(super) fn members(text: &str) -> Checked<Vec<Member>> {
+    Item::from_text(text)?.members()
 }
 
 impl Item {

@@ -3,14 +3,18 @@
 //! Nothing here does I/O. An inventory comes out only if the whole file is sound; otherwise every
 //! problem is reported at once, each with its line.
 
+mod add;
 mod address;
 mod artifacts;
 mod edit;
 mod encoding;
 mod forms;
 mod hosts;
+mod layout;
+mod lists;
 mod model;
 mod reader;
+mod remove;
 mod report;
 mod sections;
 mod settings;
@@ -19,10 +23,12 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
+pub use add::{Group, Newcomers, with_hosts};
 pub use edit::with_version;
 pub use encoding::decode;
 pub use forms::parse_version;
 pub use model::*;
+pub use remove::without_hosts;
 pub use starter::starter;
 
 use crate::error::{Error, Result};

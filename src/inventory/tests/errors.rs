@@ -95,7 +95,7 @@ fn hosts() {
         "masters.hosts = [\n'a[1:9]',\n'A[5:9]:22']",
         "masters.pool = 'wbe'\n[pools.web]",
         "pools.web.hosts = ['M1=a']",
-        "pools.web.hosts = []",
+        "pools.web = {}",
         "pools.m1.hosts = ['a']",
         "pools.masters.hosts = ['a']",
         "pools.web.hosts = ['a']\npools.Web.hosts = ['b']",

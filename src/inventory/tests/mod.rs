@@ -2,6 +2,7 @@
 
 mod edits;
 mod errors;
+mod membership;
 mod properties;
 mod reading;
 

@@ -1,0 +1,91 @@
+//! Takes hosts out of an inventory. Every other host, and every pool, reads as it did before.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+use super::edit::{clean, reread, save};
+use super::layout::{self, splice};
+use super::lists::{self, Entry, Form, List, beyond_editing, group_of};
+use super::model::Role;
+use super::parse;
+use crate::error::{Error, Result};
+
+/// The file without the hosts at these places in the Inventory's `hosts`.
+pub fn without_hosts(original: &[u8], file: &str, places: &BTreeSet<usize>) -> Result<Vec<u8>> {
+    let hosts = parse(original, file)?.hosts;
+    if let Some(place) = places.last().filter(|place| **place >= hosts.len()) {
+        let cause = format!("there is no host at place {place}, as the inventory lists {}", hosts.len());
+        return Err(Error::input(cause).at(file).help("if the file has just changed, run the command again"));
+    }
+    let kept = || hosts.iter().enumerate().filter(|(place, _)| !places.contains(place)).map(|(_, host)| host);
+    if !kept().any(|host| host.role == Role::Master) {
+        return Err(Error::input("the last master cannot be removed").at(file).help("add another master first"));
+    }
+
+    let mut groups: BTreeMap<_, Vec<bool>> = BTreeMap::new();
+    for (place, host) in hosts.iter().enumerate() {
+        groups.entry(group_of(host)).or_default().push(!places.contains(&place));
+    }
+    let before = clean(original, file)?;
+    let mut text = before.clone();
+    for (pool, stays) in groups.iter().filter(|(_, stays)| stays.contains(&false)) {
+        text = thin(&text, *pool, stays).map_err(|error| error.at(file))?;
+    }
+    let saved = save(original, file, &before, &text)?;
+    let after = reread(&saved, file, "without these hosts")?;
+    if !after.hosts.iter().eq(kept()) {
+        return Err(beyond_editing().at(file));
+    }
+    Ok(saved)
+}
+
+/// `stays` has an answer for each of the group's hosts.
+fn thin(text: &str, pool: Option<&str>, mut stays: &[bool]) -> Result<String> {
+    let mut text = lists::with_list(text, pool)?;
+    let counts: Vec<usize> = lists::find(&text, pool)?.entries.iter().map(Entry::count).collect();
+    // From the end, so that the items still to come keep their index.
+    for (index, count) in counts.into_iter().enumerate().rev() {
+        let own;
+        (stays, own) = stays.split_at(stays.len().saturating_sub(count));
+        if !own.contains(&false) {
+            continue;
+        }
+        let list = lists::find(&text, pool)?;
+        let runs = lists::runs((0..own.len()).filter(|place| own[*place]));
+        text = if runs.is_empty() {
+            without(&text, pool, &list, index)?
+        } else {
+            split(&text, &list.entries[index], &runs)
+        };
+    }
+    Ok(text)
+}
+
+fn without(text: &str, pool: Option<&str>, list: &List, index: usize) -> Result<String> {
+    let Entry { form, span, .. } = &list.entries[index];
+    if *form != Form::Section {
+        let previous = list.entries[..index].last().map(|entry| &entry.span);
+        return Ok(layout::remove(text, &list.span, previous, span));
+    }
+    if let (Some(name), 1) = (pool, list.entries.len())
+        && !lists::stands_alone(text, name)?
+    {
+        return Ok(splice(text, span.clone(), &lists::empty_section(&list.path)));
+    }
+    // The blank line above goes too, unless it is all that sets the next section apart.
+    let below = &text[span.end..];
+    let gap = text[..span.start].ends_with("\n\n") && (below.is_empty() || below.starts_with('\n'));
+    lists::with_list(&splice(text, span.start - usize::from(gap)..span.end, ""), pool)
+}
+
+/// Replaces a range with a copy of its item for each of `runs`.
+fn split(text: &str, entry: &Entry, runs: &[Range<usize>]) -> String {
+    let start = entry.span.start;
+    let copy = |run| {
+        entry.patterns.iter().rev().fold(text[entry.span.clone()].to_owned(), |item, (span, pattern)| {
+            splice(&item, span.start - start..span.end - start, &lists::quoted(&lists::narrowed(pattern, run)))
+        })
+    };
+    let separator = if entry.form == Form::Section { "\n".to_owned() } else { layout::separator(text, &entry.span) };
+    splice(text, entry.span.clone(), &runs.iter().map(copy).collect::<Vec<_>>().join(&separator))
+}
