@@ -33,6 +33,15 @@ impl Background {
         }
     }
 
+    /// Closes its input, waits until it has succeeded, and returns its output.
+    #[track_caller]
+    pub fn finish(mut self) -> String {
+        self.assert_running();
+        let status = self.child.wait().expect("the command's status");
+        assert!(status.success(), "a command in the background ended with {status}");
+        self.output()
+    }
+
     /// Sends SIGKILL to a command that must still be running.
     #[track_caller]
     pub fn kill(mut self) {

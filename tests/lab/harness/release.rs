@@ -11,6 +11,7 @@ use super::lab::Host;
 use super::site::Site;
 
 pub const REAL_CRIPROXY: &str = "KPUSH_TEST_CRIPROXY";
+pub const REAL_CRI_DOCKERD: &str = "KPUSH_TEST_CRI_DOCKERD";
 
 pub struct Release {
     pub component: &'static str,

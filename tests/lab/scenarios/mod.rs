@@ -8,9 +8,11 @@ mod drains;
 mod hosts;
 mod legacy;
 mod playbooks;
+mod runtimes;
 mod secrets;
 mod security;
 mod topology;
+mod upgrades;
 mod workload;
 
 use crate::harness::lab::Networks;
@@ -34,6 +36,12 @@ const HA: Shape =
 
 const LEGACY: Shape =
     Shape { name: "legacy", hosts: &["m1", "w1", "w2", "w3"], networks: Networks::One, prepare: legacy::prepare };
+
+const UPGRADE: Shape =
+    Shape { name: "upgrade", hosts: &["m1", "m2", "m3", "w1"], networks: Networks::One, prepare: upgrades::prepare };
+
+const DOCKER: Shape =
+    Shape { name: "docker", hosts: &["m1", "w1"], networks: Networks::One, prepare: runtimes::use_cri_dockerd };
 
 /// Names each scenario after its function.
 macro_rules! scenarios {
@@ -88,5 +96,11 @@ pub fn all() -> Vec<Scenario> {
             criproxy::a_killed_rollout_is_shown_and_finished,
             drains::no_drain_leaves_pods_running,
         ],
+        Cluster(&UPGRADE) => [
+            upgrades::etcd_and_kubernetes_move_up_a_minor_and_lose_no_write,
+            runtimes::a_handler_gets_its_runtime_class,
+            runtimes::containerd_is_upgraded,
+        ],
+        ClusterUnless(&DOCKER, runtimes::lacks_cri_dockerd) => [runtimes::cri_dockerd_runs_pods_and_is_upgraded],
     }
 }

@@ -1,0 +1,132 @@
+//! Upgrades that change the stored data: etcd and Kubernetes, a minor release at a time.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use super::deployment::nodes_out;
+use super::security::etcdctl;
+use super::{runtimes, workload};
+use crate::harness::background::Background;
+use crate::harness::kubectl::text;
+use crate::harness::lab::{Host, program};
+use crate::harness::site::Site;
+use crate::harness::snapshot::Snapshot;
+use crate::harness::wait;
+
+pub fn prepare(site: &Site) {
+    let inventory = &site.inventory;
+    inventory.set("cluster.kubernetes", r#""1.33.4""#);
+    inventory.set("artifacts.kubernetes", &format!("{{ path = {:?} }}", program("kubernetes", "1.33.4")));
+    inventory.set("artifacts.etcd", &format!(r#"{{ version = "3.4.16", path = {:?} }}"#, program("etcd", "3.4.16")));
+    // A busy machine must not cause an election between naming the leader and restarting it.
+    inventory.set("components.etcd.flags", "{ heartbeat-interval = 250, election-timeout = 5000 }");
+    runtimes::containerd(site).list(site);
+    inventory.hasten_rollouts();
+}
+
+fn upgrade(component: &str, version: &str) -> String {
+    format!("upgrade {component} --to {version} --from {} --yes", program(component, version).display())
+}
+
+/// When a unit last started, on the clock that all hosts share.
+fn started(host: &Host, unit: &str) -> u64 {
+    host.property(unit, "ExecMainStartTimestampMonotonic").parse().expect("microseconds")
+}
+
+fn make_leader(site: &Site, master: &Host) {
+    let status = |host| etcdctl(host, "endpoint status -w json").exits(0).json()[0]["Status"].take();
+    let id = status(master)["header"]["member_id"].as_u64().expect("a member's id");
+    let leader = site.lab.masters().find(|host| {
+        let status = status(host);
+        status["leader"] == status["header"]["member_id"]
+    });
+    etcdctl(leader.expect("a leader"), &format!("move-leader {id:x}")).exits(0);
+    assert_eq!(status(master)["leader"], id);
+}
+
+/// Asserts that a master has a sound snapshot from before the upgrade, and returns its path.
+fn snapshot(site: &Site, component: &str, version: &str) -> String {
+    let path = format!("/var/lib/kpush/snapshots/before-{component}-{version}.db");
+    let master = site.lab.masters().find(|master| master.exists(&path)).unwrap_or_else(|| panic!("no {path}"));
+    let status = etcdctl(master, &format!("snapshot status {path} -w json")).exits(0).json();
+    assert!(status["totalKey"].as_u64() > Some(100), "{status}");
+    path
+}
+
+fn await_next_write(writer: &Background) {
+    let count = || writer.output().lines().count();
+    let before = count();
+    wait::until("a write is acknowledged", || (count() > before).then_some(()).ok_or(format!("{before} writes")));
+}
+
+#[track_caller]
+fn assert_refused(site: &Site, arguments: &str, reasons: &[&str]) {
+    let (inventory, before) = (site.inventory.text(), Snapshot::take(&site.lab));
+    site.kpush(arguments).exits(1).says(reasons);
+    before.assert_unchanged(&site.lab);
+    assert_eq!(site.inventory.text(), inventory);
+}
+
+pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
+    let m1 = site.lab.host("m1");
+    let skipping = upgrade("kubernetes", "1.34.3").replace("--to 1.34.3", "--to 1.35.0");
+    assert_refused(site, &skipping, &["from 1.33.4 to 1.35.0, which skips a minor"]);
+
+    site.kubectl().apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "writes" } }));
+    let writer = Background::start(&mut m1.command(3600, include_str!("writer.sh")));
+    await_next_write(&writer);
+
+    // By the inventory's order alone, m1 would go first.
+    make_leader(site, m1);
+    site.kpush(&upgrade("etcd", "3.5.16")).exits(0);
+    let last = site.lab.masters().max_by_key(|master| started(master, "etcd"));
+    assert_eq!(last.expect("a master").name, "m1", "the member that restarted last");
+    for master in site.lab.masters() {
+        wait::until_equal(
+            "etcd's cluster version has risen",
+            r#"{"etcdserver":"3.5.16","etcdcluster":"3.5.0"}"#,
+            || {
+                let identity = "--cacert ca.crt --cert healthcheck-client.crt --key healthcheck-client.key";
+                master
+                    .attempt(&format!(
+                        "cd /etc/kubernetes/pki/etcd; curl -sS {identity} https://127.0.0.1:2379/version"
+                    ))
+                    .result()
+            },
+        );
+    }
+    await_next_write(&writer);
+    let path = snapshot(site, "etcd", "3.5.16");
+    assert_refused(site, "rollback etcd --yes", &["cannot go back from 3.5.16 to 3.4.16", &path]);
+
+    site.kpush(&upgrade("kubernetes", "1.34.3")).exits(0);
+    await_next_write(&writer);
+    let acknowledged = writer.finish();
+    let kubectl = site.kubectl();
+    for master in site.lab.masters() {
+        let kubectl = site.kubectl().through(master);
+        assert_eq!(kubectl.attempt("get --raw /version").json()["minor"], "34", "on {}", master.name);
+        let stored = kubectl.list("configmaps -n writes").expect("the writes");
+        let stored: BTreeSet<_> = stored.iter().map(|object| text(object, "/metadata/name")).collect();
+        let lost: Vec<_> = acknowledged.lines().filter(|name| !stored.contains(name)).collect();
+        assert!(lost.is_empty(), "{} lacks {lost:?}", master.name);
+    }
+    print!("({} writes) ", acknowledged.lines().count());
+
+    let starts = |unit| site.lab.masters().map(move |master| started(master, unit));
+    let controllers = || starts("kube-controller-manager").chain(starts("kube-scheduler"));
+    assert!(starts("kube-apiserver").max() < controllers().min(), "API servers go first");
+    assert!(controllers().max() < site.lab.hosts.iter().map(|host| started(host, "kubelet")).min(), "kubelets go last");
+    for node in kubectl.list("nodes").expect("the Nodes") {
+        assert_eq!(text(&node, "/status/nodeInfo/kubeletVersion"), "v1.34.3");
+    }
+    assert_eq!(nodes_out(site), [""; 0]);
+    assert_eq!(site.inventory.string("cluster.kubernetes"), "1.34.3");
+
+    let path = snapshot(site, "kubernetes", "1.34.3");
+    assert_refused(site, "rollback kubernetes --yes", &["cannot go back from 1.34.3 to 1.33.4", &path]);
+    site.assert_converged("");
+    workload::exercise(site, "upgraded");
+    kubectl.await_gone("-n upgraded");
+}
