@@ -13,6 +13,8 @@ pub enum Kind {
     Input,
     /// A host did not answer, or its connection broke. A run may go on without it.
     Unreachable,
+    /// Another run is writing, or has written since this one made its plan. Nothing was changed.
+    Locked,
     /// Everything else that failed or was refused.
     Failed,
 }
@@ -39,6 +41,10 @@ impl Error {
 
     pub fn unreachable(message: impl Into<String>) -> Self {
         Self::new(Kind::Unreachable, message)
+    }
+
+    pub fn locked(message: impl Into<String>) -> Self {
+        Self::new(Kind::Locked, message)
     }
 
     pub fn failed(message: impl Into<String>) -> Self {

@@ -3,7 +3,8 @@
 use clap::Args;
 
 use crate::converge::Options;
-use crate::plan::{Drain, Eviction, Scope};
+use crate::names::HostName;
+use crate::plan::{Drain, Eviction, Restarts, Scope};
 use crate::settle::Consent;
 
 #[derive(Args)]
@@ -44,8 +45,28 @@ pub struct Converging {
     /// Remove from the hosts a playbook that is no longer in playbooks/
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     drop_playbook: Vec<String>,
+    /// Take back a host that was removed, or whose removal has begun
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    readmit: Vec<HostName>,
     #[command(flatten)]
     draining: Draining,
+}
+
+/// For the commands that converge every host on the way to something else.
+#[derive(Args)]
+pub struct Bystanders {
+    /// Also apply the changes that restart running services
+    #[arg(long)]
+    converge_all: bool,
+    #[command(flatten)]
+    draining: Draining,
+}
+
+impl Bystanders {
+    pub fn options(&self) -> Options {
+        let restarts = if self.converge_all { Restarts::Allowed } else { Restarts::Deferred };
+        Options { restarts, drain: self.draining.drain(), ..Options::default() }
+    }
 }
 
 impl Selection {
@@ -75,6 +96,8 @@ impl Converging {
             consent: Consent {
                 downgrade: self.allow_downgrade.into(),
                 dropped_playbooks: self.drop_playbook.iter().cloned().collect(),
+                readmitted: self.readmit.iter().cloned().collect(),
+                ..Consent::default()
             },
             drain: self.draining.drain(),
             ..Options::default()

@@ -1,19 +1,24 @@
 //! The command line: a file for each command, and wiring only.
 
+mod add_node;
 mod fetch;
 mod flags;
 mod init;
 mod kubeconfig;
 mod plan;
+mod remove_node;
 mod render;
 mod rollback;
 mod status;
+mod unlock;
 mod up;
 mod upgrade;
 mod validate;
+mod watch;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
@@ -48,6 +53,9 @@ struct Global {
     /// Disrupt a live cluster without asking
     #[arg(short, long, global = true)]
     yes: bool,
+    /// How long a command that writes waits for another to finish
+    #[arg(long, global = true, default_value = "20s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    lock_timeout: Duration,
     /// Show every step, kpush's bookkeeping too
     #[arg(short, long, global = true, action = clap::ArgAction::Count)]
     verbose: u8,
@@ -71,10 +79,18 @@ enum Command {
     Kubeconfig(kubeconfig::Kubeconfig),
     /// Show what runs where
     Status(status::Status),
+    /// Add hosts to the inventory and the cluster, restarting nothing that runs
+    AddNode(add_node::AddNode),
+    /// Drain hosts, wipe them, and take them out of the cluster and the inventory
+    RemoveNode(remove_node::RemoveNode),
+    /// Converge whenever a host starts or the inventory changes, until stopped
+    Watch(watch::Watch),
     /// Roll a new version of a component out, behind a canary
     Upgrade(upgrade::Upgrade),
     /// Roll a component back to its previous version, with no download
     Rollback(rollback::Rollback),
+    /// Break the lock; its holder cannot write again
+    Unlock,
 }
 
 /// The statuses of a command that did not fail.
@@ -109,6 +125,13 @@ pub fn main() -> ExitCode {
     })
 }
 
+impl Global {
+    fn terms(&self) -> up::Terms {
+        let approval = if self.yes { up::Approval::Given } else { up::Approval::Ask };
+        up::Terms { approval, expect: None, lock_timeout: self.lock_timeout }
+    }
+}
+
 impl Command {
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
         let project = || Project::load(&global.inventory);
@@ -121,6 +144,10 @@ impl Command {
             Self::Up(command) => command.run(&project()?, global, ui).await,
             Self::Kubeconfig(command) => command.run(&project()?, ui).await,
             Self::Status(command) => command.run(&project()?, ui).await,
+            Self::AddNode(command) => command.run(&project()?, global, ui).await,
+            Self::RemoveNode(command) => command.run(&project()?, global, ui).await,
+            Self::Watch(command) => command.run(project()?, global, ui).await,
+            Self::Unlock => unlock::run(&project()?, ui).await,
             Self::Upgrade(command) => command.run(&project()?, global, ui).await,
             Self::Rollback(command) => command.run(&project()?, global, ui).await,
         }

@@ -1,6 +1,6 @@
 //! `kpush up`, and the way in which every command that changes hosts runs its plan.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde_json::json;
@@ -8,8 +8,8 @@ use time::OffsetDateTime;
 
 use super::flags::Converging;
 use super::{Global, Outcome, connect};
-use crate::converge::{self, Prepared, Project};
-use crate::error::{Error, Result};
+use crate::converge::{self, Options, Prepared, Project};
+use crate::error::{Error, Kind, Result};
 use crate::execute::Remote;
 use crate::names::Digest;
 use crate::ui::{self, Ui};
@@ -25,17 +25,92 @@ pub struct Up {
 
 impl Up {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let fleet = connect(project, ui).await;
-        let prepared =
-            converge::prepare(project, &fleet, &self.converging.options(), OffsetDateTime::now_utc(), &ui.events)
-                .await?;
-        if let Some(expected) = self.expect.filter(|expected| *expected != prepared.plan.view().digest) {
-            return Err(Error::failed("the plan is not the expected one")
-                .evidence(format!("expected: {expected}\nplanned:  {}", prepared.plan.view().digest))
-                .help("the inventory or the hosts have changed: look at `kpush plan` again"));
+        let terms = Terms { expect: self.expect, ..global.terms() };
+        Ok(converge(project, &connect(project, ui).await, &self.converging.options(), &terms, ui).await?)
+    }
+}
+
+/// On what terms a plan is carried out.
+pub struct Terms {
+    pub approval: Approval,
+    pub expect: Option<Digest>,
+    pub lock_timeout: Duration,
+}
+
+/// For a plan that disrupts.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Approval {
+    Ask,
+    Given,
+}
+
+pub enum Stopped {
+    Unstarted(Error),
+    Midway(Error),
+}
+
+impl From<Error> for Stopped {
+    fn from(error: Error) -> Self {
+        Self::Unstarted(error)
+    }
+}
+
+impl From<Stopped> for Error {
+    fn from(stopped: Stopped) -> Self {
+        let (Stopped::Unstarted(error) | Stopped::Midway(error)) = stopped;
+        error
+    }
+}
+
+/// Plans and runs. While another run has the lock it plans anew each time, as that run changes the hosts.
+pub async fn converge(
+    project: &Project,
+    fleet: &Remote,
+    options: &Options,
+    terms: &Terms,
+    ui: &Ui,
+) -> Result<Outcome, Stopped> {
+    let began = Instant::now();
+    let mut told = false;
+    loop {
+        match attempt(project, fleet, options, terms, ui).await {
+            Err(Stopped::Unstarted(error)) if error.kind == Kind::Locked && began.elapsed() < terms.lock_timeout => {
+                if !std::mem::replace(&mut told, true) {
+                    ui.events.warn(format!(
+                        "{}; waiting up to {}",
+                        error.message,
+                        humantime::format_duration(terms.lock_timeout)
+                    ));
+                }
+                tokio::time::sleep(Duration::from_secs(2)).await;
+            }
+            outcome => return outcome,
         }
-        let outcome = approve(&prepared, global, ui)?;
-        carry_out(&prepared, project, &fleet, ui).await.map(|()| outcome)
+    }
+}
+
+async fn attempt(
+    project: &Project,
+    fleet: &Remote,
+    options: &Options,
+    terms: &Terms,
+    ui: &Ui,
+) -> Result<Outcome, Stopped> {
+    let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await?;
+    prepared.check_lock()?;
+    if let Some(expected) = &terms.expect {
+        let planned = prepared.plan.view().digest;
+        if planned != *expected {
+            let error = Error::failed("the plan is not the expected one")
+                .evidence(format!("expected: {expected}\nplanned:  {planned}"));
+            return Err(error.help("the inventory or the hosts have changed: look at `kpush plan` again").into());
+        }
+    }
+    let outcome = approve(&prepared, terms.approval, ui)?;
+    match carry_out(&prepared, project, fleet, ui).await {
+        Ok(()) => Ok(outcome),
+        Err(error) if error.kind == Kind::Locked => Err(Stopped::Unstarted(error)),
+        Err(error) => Err(Stopped::Midway(error)),
     }
 }
 
@@ -46,9 +121,9 @@ pub fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
     if prepared.silent.is_empty() { Outcome::Done } else { Outcome::Degraded }
 }
 
-pub fn approve(prepared: &Prepared, global: &Global, ui: &Ui) -> Result<Outcome> {
+fn approve(prepared: &Prepared, approval: Approval, ui: &Ui) -> Result<Outcome> {
     let plan = &prepared.plan;
-    if !plan.disrupts() || global.yes {
+    if !plan.disrupts() || approval == Approval::Given {
         return Ok(warn(prepared, ui));
     }
     ui.tell(&ui::plan::text(plan, ui.detail));
@@ -63,7 +138,7 @@ pub fn approve(prepared: &Prepared, global: &Global, ui: &Ui) -> Result<Outcome>
     }
 }
 
-pub async fn carry_out(prepared: &Prepared, project: &Project, fleet: &Remote, ui: &Ui) -> Result<()> {
+async fn carry_out(prepared: &Prepared, project: &Project, fleet: &Remote, ui: &Ui) -> Result<()> {
     let (plan, began) = (&prepared.plan, Instant::now());
     if !plan.is_empty() {
         prepared.execute(project, fleet, &ui.events).await?;

@@ -4,11 +4,11 @@ use std::path::{self, Path};
 
 use clap::Args;
 use semver::Version;
-use time::OffsetDateTime;
 
 use super::flags::Draining;
-use super::{Global, Outcome, connect, up};
-use crate::converge::{self, Options, Project, status, upgrade};
+use super::up::{self, Stopped};
+use super::{Global, Outcome, connect};
+use crate::converge::{Options, Project, status, upgrade};
 use crate::error::{Error, Result};
 use crate::execute::Remote;
 use crate::inventory::{self, Source};
@@ -73,10 +73,9 @@ pub async fn roll(
     global: &Global,
     ui: &Ui,
 ) -> Result<Outcome> {
-    let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await?;
-    let outcome = up::approve(&prepared, global, ui)?;
-    let Err(mut error) = up::carry_out(&prepared, project, fleet, ui).await else {
-        return Ok(outcome);
+    let mut error = match up::converge(project, fleet, options, &global.terms(), ui).await {
+        Err(Stopped::Midway(error)) => error,
+        outcome => return Ok(outcome?),
     };
     let everywhere = Scope { only: options.scope.only.clone(), ..Scope::default() };
     if let Ok(status) = status::status(project, fleet, &everywhere, &ui.events).await {

@@ -9,7 +9,7 @@ use serde_json::json;
 use super::Inputs;
 use super::flags::PROTECTED;
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Inventory, Role, Runtime};
+use crate::inventory::{Host, Inventory, Role, Runtime, Taint};
 use crate::observe::Facts;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
@@ -154,20 +154,24 @@ fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json
         "resolv_conf": if facts.stub_resolver { "/run/systemd/resolve/resolv.conf" } else { "/etc/resolv.conf" },
         "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
         "swap_off": swap_off(host),
-        "registration": registration(host),
+        "registration": registration(host, &[]),
     })
 }
 
 /// The flags that give a Node its labels and taints from its first moment.
-fn registration(host: &Host) -> Vec<String> {
+pub fn registration(host: &Host, more_taints: &[Taint]) -> Vec<String> {
     // NodeRestriction keeps Kubernetes' own prefixes from a kubelet: those are set through the API.
     let reserved = |key: &str| {
         key.split_once('/').is_some_and(|(prefix, _)| prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io"))
     };
     let labels: Vec<String> =
         host.labels.iter().filter(|(key, _)| !reserved(key)).map(|(key, value)| format!("{key}={value}")).collect();
-    let taints: Vec<String> =
-        host.taints.iter().map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect)).collect();
+    let taints: Vec<String> = host
+        .taints
+        .iter()
+        .chain(more_taints)
+        .map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect))
+        .collect();
     let flags = [("--node-labels", labels), ("--register-with-taints", taints)];
     flags
         .into_iter()

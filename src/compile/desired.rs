@@ -167,6 +167,7 @@ impl Desired {
         Generation {
             files: paths(false).chain(self.programs.iter().map(|program| program.path.clone())).collect(),
             blocks: paths(true).collect(),
+            programs: self.programs.iter().map(|program| program.blob.digest.clone()).collect(),
             units: self.units.iter().map(|unit| (unit.name.clone(), unit.fingerprints.clone())).collect(),
             images: self.images.keys().cloned().collect(),
         }

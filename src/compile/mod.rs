@@ -9,7 +9,7 @@ mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-pub use context::{api_server, check_components, swap_off};
+pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Visibility};
 pub use manifest::Manifest;
 pub use templates::Templates;

@@ -13,6 +13,7 @@ use crate::error::Result;
 use crate::event::Events;
 use crate::names::{Arch, Digest};
 use crate::playbook::unknown;
+use crate::settle::versions;
 
 #[derive(Serialize)]
 pub struct Fetched {
@@ -39,7 +40,9 @@ pub async fn fetch(
         resolver.unpin(name);
     }
     let hosts = (0..project.playbooks.len()).flat_map(|index| arches.iter().map(move |arch| (index, *arch)));
-    let builds = supply::builds(project, &resolver, None, hosts, |_| true).await?;
+    let builds =
+        supply::builds(project, &resolver, |name| versions::artifact(&project.inventory, None, name), hosts, |_| true)
+            .await?;
     let files = builds.iter().flat_map(|(name, build)| {
         build.files.iter().flat_map(move |(arch, files)| files.iter().map(move |file| (name, build, arch, file)))
     });

@@ -2,8 +2,11 @@
 
 pub mod credentials;
 pub mod fetch;
+pub mod lock;
+pub mod membership;
 pub mod offline;
 mod project;
+pub mod reactor;
 pub mod status;
 mod supply;
 mod survey;
@@ -23,13 +26,14 @@ use crate::artifact::Resolver;
 use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
 use crate::error::{Error, Result};
 use crate::event::Events;
+use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet};
 use crate::observe::cluster::ClusterState;
-use crate::plan::{self, Action, Drain, Intent, Plan, Scene, Scope, Site, safety};
+use crate::plan::{self, Action, Drain, Intent, Plan, Restarts, Scene, Scope, Site, safety};
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, Origin, Playbook};
 use crate::settle::record::{Build, Record};
-use crate::settle::{self, Consent, Member, Settled, pki};
+use crate::settle::{self, Consent, Member, Settled, pki, versions};
 
 #[derive(Clone, Default)]
 pub struct Options {
@@ -37,6 +41,10 @@ pub struct Options {
     pub consent: Consent,
     pub drain: Drain,
     pub commands: Commands,
+    pub intent: Intent,
+    pub restarts: Restarts,
+    /// The hosts that go first, by their place in the inventory.
+    pub newcomers: BTreeSet<usize>,
     /// For a rollback: an artifact and its recorded build, which needs no source and no download.
     pub restore: Option<(String, Build)>,
 }
@@ -46,6 +54,7 @@ pub struct Prepared {
     /// The hosts within the scope that did not answer, and so are not in the plan.
     pub silent: Vec<Error>,
     resolver: Resolver,
+    leased: Vec<Leased>,
 }
 
 /// Makes the plan. It changes nothing on any host.
@@ -61,8 +70,18 @@ pub async fn prepare(
     scope.check_only(library)?;
     let survey = Survey::take(project, fleet, scope, options.commands, events).await?;
     let old_record = survey.memory.record.as_ref();
-    let members = settle::roster(inventory, &survey.states, old_record)?;
-    let selected = project.select(scope, &members)?;
+    let mut members = settle::roster(inventory, &survey.states, old_record)?;
+    let mut selected = project.select(scope, &members)?;
+    let leaving: Vec<Member<'_>> =
+        members.extract_if(.., |member| options.consent.leaving.contains(&member.name)).collect();
+    selected.playbooks.retain(|index, _| leaving.iter().all(|member| member.index != *index));
+    let mut consent = options.consent.clone();
+    if options.intent == Intent::Add {
+        membership::check_newcomers(options, &survey)?;
+        consent.readmitted.extend(
+            members.iter().filter(|member| options.newcomers.contains(&member.index)).map(|member| member.name.clone()),
+        );
+    }
     let in_scope = |index: &usize| selected.playbooks.contains_key(index);
     let needs_cluster =
         library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
@@ -76,10 +95,15 @@ pub async fn prepare(
     let mut artifacts: BTreeSet<&str> =
         chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
     artifacts.retain(|name| options.restore.as_ref().is_none_or(|(restored, _)| restored != name));
+    // Where nothing may restart, new hosts get what the others run.
+    let held_back = |name: &str| {
+        versions::held_back(inventory, old_record, name).filter(|_| options.restarts == Restarts::Deferred)
+    };
+    let artifact = |name: &str| held_back(name).unwrap_or_else(|| versions::artifact(inventory, old_record, name));
     let arches = members.iter().map(|member| (member.index, member.arch));
     let (cluster, builds, images) = tokio::join!(
         async { if needs_cluster { survey.cluster(project, fleet).await } else { ClusterState::default() } },
-        supply::builds(project, &resolver, old_record, arches, |name| artifacts.contains(name)),
+        supply::builds(project, &resolver, artifact, arches, |name| artifacts.contains(name)),
         async {
             if chosen().any(|playbook| playbook.ensures(Ensure::Images)) {
                 supply::images(project, &resolver).await
@@ -93,14 +117,14 @@ pub async fn prepare(
 
     events.status("planning");
     let settled = needs_cluster
-        .then(|| settle::settle(inventory, library, &members, &survey.memory, &builds, &options.consent, now))
+        .then(|| settle::settle(inventory, library, &members, &survey.memory, &builds, &consent, now))
         .transpose()?;
     let materials = materials(project, settled.as_ref(), members.iter().filter(|member| in_scope(&member.index)), now)?;
     let inputs = Inputs {
         inventory,
         templates,
         members: &members,
-        record: settled.as_ref().map(|settled| &settled.record).or(old_record),
+        record: settled.as_ref().map(|settled| &settled.target).or(old_record),
         resolved: Some(Resolved { materials: &materials, builds: &builds, images: &images }),
     };
     let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
@@ -114,11 +138,19 @@ pub async fn prepare(
         settled: settled.as_ref(),
         scope,
         drain: options.drain,
-        intent: if options.restore.is_some() { Intent::Rollback } else { Intent::Converge },
-        edited: project.edited(),
+        intent: options.intent,
+        restarts: options.restarts,
+        newcomers: &options.newcomers,
+        departures: &membership::departures(project, options, &leaving, old_record),
+        edit: project.edit(),
     };
     let mut plan = plan::plan(&scene, &compiled.manifests).map_err(|error| survey.with_causes(error))?;
     plan.notes.splice(0..0, project.notes().into_iter().chain(strays(project, options, &members, old_record)));
+
+    let waiting = artifacts.iter().filter(|name| held_back(name).is_some());
+    plan.notes.extend(waiting.map(|name| {
+        format!("{name} stays at the cluster's version; `kpush up` or --converge-all moves it to the inventory's")
+    }));
 
     let drained = plan.drained();
     if let (Drain::Evict(eviction), Some(master)) =
@@ -128,11 +160,18 @@ pub async fn prepare(
     }
     resolver.save_lock()?;
     let silent = survey.silent.iter().filter(|(index, _)| in_scope(index)).map(|(_, error)| error.clone()).collect();
-    Ok(Prepared { plan, silent, resolver })
+    let leased = lock::hosts(project, &survey, |index| needs_cluster || in_scope(&index));
+    Ok(Prepared { plan, silent, resolver, leased })
 }
 
 impl Prepared {
+    /// Fails if another run was writing while this plan was made. An empty plan needs no lease.
+    pub fn check_lock(&self) -> Result<()> {
+        if self.plan.is_empty() { Ok(()) } else { lease::check_free(&self.leased) }
+    }
+
     pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+        self.check_lock()?;
         // Every artifact is at hand and verified before the first host changes.
         let staged = self.plan.steps().filter_map(|step| match &step.action {
             Action::Stage { blob, .. } => Some(blob.digest.clone()),
@@ -147,7 +186,7 @@ impl Prepared {
             save_inventory: &|| project.save(),
             events,
         };
-        executor.execute().await
+        lease::hold(fleet, &self.leased, &lock::this_run(), executor.execute()).await
     }
 }
 
@@ -204,13 +243,17 @@ fn strays(project: &Project, options: &Options, members: &[Member<'_>], record: 
         .iter()
         .filter(|record| record.founded)
         .flat_map(|record| record.hosts.keys())
-        .filter(|name| !listed.contains(name));
+        .filter(|name| !listed.contains(name) && !options.consent.leaving.contains(*name));
     let stamps = members.iter().filter_map(|member| member.state).flat_map(|state| state.stamps.keys());
     let playbooks: BTreeSet<&String> = stamps
         .filter(|name| project.library.get(name).is_none() && !options.consent.dropped_playbooks.contains(*name))
         .collect();
     hosts
-        .map(|name| format!("{name} is in the cluster and not in the inventory, so it is left as it is"))
+        .map(|name| {
+            format!(
+                "{name} is in the cluster and not in the inventory, so it is left as it is; see `kpush remove-node`"
+            )
+        })
         .chain(playbooks.iter().map(|name| {
             format!("hosts have the playbook {name}, which is not in playbooks/; --drop-playbook {name} removes it")
         }))

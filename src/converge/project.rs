@@ -9,8 +9,9 @@ use semver::Version;
 
 use crate::compile::{Templates, check_components};
 use crate::error::{Error, Result};
-use crate::inventory::{self, Inventory, MAX_BYTES, Source};
-use crate::plan::Scope;
+use crate::inventory::{self, Inventory, MAX_BYTES, Newcomers, Source};
+use crate::names::Digest;
+use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, Playbook, check_inventory};
 use crate::settle::Member;
@@ -24,10 +25,12 @@ pub struct Project {
     pub templates: Templates,
     /// What each host should have, in the inventory's order.
     pub playbooks: Vec<Vec<Playbook>>,
+    /// Of the inventory, playbooks and templates as they were read.
+    pub digest: Digest,
     /// The file as it was read.
     original: Vec<u8>,
-    /// An artifact whose version has been changed in memory, and the file that says so.
-    edit: Option<(String, Vec<u8>)>,
+    /// A change that has not been saved yet, and the file that has it.
+    edit: Option<(Edit, Vec<u8>)>,
 }
 
 pub struct Selected<'a> {
@@ -82,7 +85,7 @@ impl Project {
         Self::new(file, bytes, None)
     }
 
-    fn new(file: &Path, original: Vec<u8>, edit: Option<(String, Vec<u8>)>) -> Result<Self> {
+    fn new(file: &Path, original: Vec<u8>, edit: Option<(Edit, Vec<u8>)>) -> Result<Self> {
         let label = file.display().to_string();
         let inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
         Release::check(&inventory.cluster.kubernetes)
@@ -92,7 +95,9 @@ impl Project {
         let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
         let written = texts(&folder.join("playbooks"))?.into_iter();
         let own = written.filter_map(|(name, text)| Some((name.strip_suffix(".toml")?.to_owned(), text))).collect();
-        let library = Library::new(&inventory, &own, texts(&folder.join("templates"))?)?;
+        let templates = texts(&folder.join("templates"))?;
+        let digest = Digest::of(serde_json::json!([Digest::of(&original), own, templates]).to_string());
+        let library = Library::new(&inventory, &own, templates)?;
         check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
         Ok(Self {
             file: file.to_owned(),
@@ -101,6 +106,7 @@ impl Project {
             playbooks: inventory.hosts.iter().map(|host| library.on_host(&inventory, host)).collect(),
             inventory,
             library,
+            digest,
             original,
             edit,
         })
@@ -110,13 +116,28 @@ impl Project {
     pub fn with_version(&self, artifact: &str, version: &Version, source: Option<&Source>) -> Result<Self> {
         let edited =
             inventory::with_version(&self.original, &self.file.display().to_string(), artifact, version, source)?;
-        let edit = (edited != self.original).then(|| (artifact.to_owned(), edited));
-        Self::new(&self.file, self.original.clone(), edit)
+        self.edited(Edit::Version(artifact.to_owned()), edited)
     }
 
-    /// The artifact whose new version is not in the file yet.
-    pub fn edited(&self) -> Option<&str> {
-        self.edit.as_ref().map(|(artifact, _)| artifact.as_str())
+    /// The same with more hosts, whose places in the new inventory come with it.
+    pub fn with_hosts(&self, newcomers: &Newcomers) -> Result<(Self, BTreeSet<usize>)> {
+        let (edited, places) = inventory::with_hosts(&self.original, &self.file.display().to_string(), newcomers)?;
+        Ok((self.edited(Edit::HostsAdded, edited)?, places))
+    }
+
+    /// This project as it is, since the run needs the hosts that leave, with a `save` that takes them out.
+    pub fn without_hosts(&self, places: &BTreeSet<usize>) -> Result<Self> {
+        let edited = inventory::without_hosts(&self.original, &self.file.display().to_string(), places)?;
+        let edit = self.edited(Edit::HostsRemoved, edited)?.edit;
+        Ok(Self { edit, ..Self::new(&self.file, self.original.clone(), None)? })
+    }
+
+    fn edited(&self, edit: Edit, file: Vec<u8>) -> Result<Self> {
+        Self::new(&self.file, self.original.clone(), (file != self.original).then_some((edit, file)))
+    }
+
+    pub fn edit(&self) -> Option<&Edit> {
+        self.edit.as_ref().map(|(edit, _)| edit)
     }
 
     pub fn save(&self) -> Result<()> {
@@ -183,9 +204,12 @@ impl Project {
         if Release::of(version).generation == Generation::Legacy {
             notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));
         }
-        let masters = self.inventory.hosts.iter().filter(|host| host.role == inventory::Role::Master).count();
+        // When hosts are leaving, what counts is the inventory as it will be saved.
+        let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse(file, "").ok());
+        let hosts = &saved.as_ref().unwrap_or(&self.inventory).hosts;
+        let masters = hosts.iter().filter(|host| host.role == inventory::Role::Master).count();
         if masters % 2 == 0 {
-            notes.push(format!("{masters} masters survive no more failures than {} do", masters - 1));
+            notes.push(format!("{masters} masters survive no more failures than {} would", masters - 1));
         }
         notes
     }

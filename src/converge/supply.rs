@@ -7,17 +7,17 @@ use futures::future::join_all;
 use super::Project;
 use crate::artifact::{Resolver, Want};
 use crate::error::{Error, Result};
+use crate::inventory::Artifact;
 use crate::names::{Arch, Blob};
 use crate::playbook::supplied;
-use crate::settle::record::{Build, Record};
-use crate::settle::versions;
+use crate::settle::record::Build;
 
 /// `hosts` are by their place in the inventory. An artifact that `wanted` accepts is resolved for
 /// all of them, so that the record gets whole builds however narrow the run.
 pub async fn builds(
     project: &Project,
     resolver: &Resolver,
-    record: Option<&Record>,
+    artifact: impl Fn(&str) -> Artifact,
     hosts: impl Iterator<Item = (usize, Arch)>,
     wanted: impl Fn(&str) -> bool,
 ) -> Result<BTreeMap<String, Build>> {
@@ -31,12 +31,7 @@ pub async fn builds(
         }
     }
     let wants: Vec<Want> = (files.into_iter())
-        .map(|((name, arch), files)| Want {
-            artifact: versions::artifact(&project.inventory, record, name),
-            name: name.clone(),
-            arch,
-            files,
-        })
+        .map(|((name, arch), files)| Want { artifact: artifact(name), name: name.clone(), arch, files })
         .collect();
     let mut builds: BTreeMap<String, Build> = BTreeMap::new();
     for (blobs, want) in resolver.resolve(&wants).await?.into_iter().zip(wants) {

@@ -6,7 +6,7 @@ use super::{Commands, Options, Project, Survey};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
-use crate::plan::Scope;
+use crate::plan::{Intent, Scope};
 use crate::playbook::unknown;
 use crate::settle::{Consent, Downgrade, versions};
 
@@ -52,6 +52,7 @@ pub async fn rollback(
         project.with_version(artifact, version, Some(&build.source))?
     };
     let options = Options {
+        intent: Intent::Rollback,
         restore: Some((artifact.to_owned(), build.clone())),
         consent: Consent { downgrade: Downgrade::Rollback, ..Consent::default() },
         ..Options::default()

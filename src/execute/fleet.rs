@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use super::lease::Claim;
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::observe::cluster::ClusterState;
@@ -22,6 +23,9 @@ pub trait Fleet {
     async fn observe(&self, master: usize) -> Result<ClusterState>;
 
     async fn workloads(&self, master: usize) -> Result<Workloads>;
+
+    /// The error is `Locked` when the lease is another run's. Once it is taken, every write checks it.
+    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()>;
 
     /// Puts `file` into the host's store, provided that it arrives with this digest.
     async fn stage(

@@ -2,16 +2,15 @@
 
 use serde_json::{Value, json};
 
-use super::remote::{READ_TIMEOUT, succeeded};
-use crate::error::{Error, Kind, Result};
+use super::etcdctl;
+use super::remote::{Master, again, succeeded};
+use crate::error::{Error, Result};
 use crate::names::{HostName, quote};
-use crate::observe::READ_SH;
 use crate::observe::cluster::{CORDONED_ANNOTATION, Cordon, Node};
 use crate::observe::workloads::Workloads;
 use crate::plan::{ApiAction, node_patch};
-use crate::ssh::Session;
 
-pub async fn call(master: &Session, action: &ApiAction) -> Result<()> {
+pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
     match action {
         ApiAction::Apply { objects, server_side } => {
             let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
@@ -23,6 +22,10 @@ pub async fn call(master: &Session, action: &ApiAction) -> Result<()> {
             let namespace = object.namespace.as_deref().unwrap_or("default");
             delete(master, &object.kind, namespace, &object.name).await
         }
+        ApiAction::DeleteNode(name) => delete(master, "Node", "default", name.as_str()).await,
+        ApiAction::AddLearner { name, peer_url } => etcdctl::add_learner(master, name, peer_url).await,
+        ApiAction::Promote { peer_url, .. } => etcdctl::promote(master, peer_url).await,
+        ApiAction::RemoveMember { id, .. } => etcdctl::remove(master, *id).await,
         ApiAction::Node { name, wanted } => patch(master, name, |node| node_patch(node, wanted)).await,
         ApiAction::Cordon(name) => {
             patch(master, name, |node| node.cordon.is_none().then(|| cordon(node, json!(true), json!("true")))).await
@@ -44,24 +47,18 @@ pub async fn call(master: &Session, action: &ApiAction) -> Result<()> {
     }
 }
 
-fn again(error: Error) -> Error {
-    Error { kind: Kind::Unreachable, ..error }
-}
-
-async fn kube(master: &Session, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
+async fn kube(master: &Master<'_>, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
     // The exit status for "ask another master", which kubectl itself never gives.
     const NOT_READY: i32 = 75;
     let words: Vec<String> = arguments.iter().map(|word| quote(word)).collect();
-    let script = format!(
-        "{READ_SH}kube {} && exit\ncheck_api_server /healthz >&2 && exit 1\nexit {NOT_READY}\n",
-        words.join(" ")
-    );
-    let output = master.run(&script, input, READ_TIMEOUT).await?;
+    let script =
+        format!("kube {} && exit\ncheck_api_server /healthz >&2 && exit 1\nexit {NOT_READY}\n", words.join(" "));
+    let output = master.run(&script, input).await?;
     let not_ready = output.status == NOT_READY;
     succeeded(output).map_err(|error| if not_ready { again(error) } else { error })
 }
 
-async fn delete(master: &Session, kind: &str, namespace: &str, name: &str) -> Result<()> {
+async fn delete(master: &Master<'_>, kind: &str, namespace: &str, name: &str) -> Result<()> {
     kube(master, &["delete", kind, name, "--namespace", namespace, "--ignore-not-found", "--wait=false"], &[])
         .await
         .map(drop)
@@ -76,7 +73,7 @@ fn cordon(node: &Node, unschedulable: Value, mark: Value) -> Value {
 }
 
 /// A Node that has not registered yet, or that another writer changed first, is worth another try.
-async fn patch(master: &Session, name: &HostName, patch_for: impl Fn(&Node) -> Option<Value>) -> Result<()> {
+async fn patch(master: &Master<'_>, name: &HostName, patch_for: impl Fn(&Node) -> Option<Value>) -> Result<()> {
     let answer = kube(master, &["get", "--raw", &format!("/api/v1/nodes/{name}")], &[]).await.map_err(again)?;
     let node =
         serde_json::from_slice(&answer).map_err(|error| Error::failed(format!("cannot read the Node: {error}")))?;
@@ -91,8 +88,8 @@ async fn patch(master: &Session, name: &HostName, patch_for: impl Fn(&Node) -> O
     }
 }
 
-async fn delete_stuck_pods(master: &Session, node: &HostName) -> Result<()> {
-    let output = master.run(&Workloads::script(), &[], READ_TIMEOUT).await?;
+async fn delete_stuck_pods(master: &Master<'_>, node: &HostName) -> Result<()> {
+    let output = master.run(&Workloads::script(), &[]).await?;
     let workloads = Workloads::parse(&succeeded(output).map_err(again)?)?;
     let stuck = |name: &String| workloads.budgets.iter().any(|budget| budget.name == *name && budget.is_stuck());
     for pod in workloads.pods.iter().filter(|pod| pod.node == node.as_str() && pod.budgets.iter().any(stuck)) {

@@ -1,9 +1,11 @@
 //! Runs a plan: every turn as soon as those that it waits for have ended. The executor may wait,
 //! refuse or run a planned undo. It never invents a step.
 
+mod etcdctl;
 mod fleet;
 mod gate;
 mod kubectl;
+pub mod lease;
 mod remote;
 mod script;
 #[cfg(test)]

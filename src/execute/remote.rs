@@ -1,14 +1,18 @@
 //! The fleet of real hosts, each behind one SSH session.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use super::script::{self, WRITE_SH};
+use futures::future::join_all;
+
+use super::lease::{self, Claim};
+use super::script::{self, LEASE_SH, WRITE_SH};
 use super::{Fleet, kubectl};
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::event::Events;
-use crate::inventory::Inventory;
+use crate::inventory::{Host, Inventory};
 use crate::names::{Digest, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
@@ -17,12 +21,19 @@ use crate::observe::{HostState, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
-pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(120);
+const READ_TIMEOUT: Duration = Duration::from_secs(120);
 /// Long enough for apt to wait for its lock and then download. A dead host is noticed sooner, by keepalives.
 const WRITE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
+/// As lease.sh has it.
+const LOCKED: i32 = 73;
+
 pub struct Remote {
-    sessions: Vec<Result<Session>>,
+    dialer: Dialer,
+    /// The id of the lease that this run took last.
+    lease: Mutex<String>,
+    /// In the inventory's order.
+    sessions: Vec<(Target, Result<Session>)>,
 }
 
 /// The end of what a command said, which is where its error is.
@@ -38,6 +49,24 @@ pub(super) fn succeeded(output: Output) -> Result<Vec<u8>> {
     }
 }
 
+/// Marks an error as one that another try may not have.
+pub(super) fn again(error: Error) -> Error {
+    if error.kind == Kind::Locked { error } else { Error { kind: Kind::Unreachable, ..error } }
+}
+
+/// A master that runs commands for the cluster, under the lease.
+pub(super) struct Master<'a> {
+    session: &'a Session,
+    preamble: String,
+}
+
+impl Master<'_> {
+    pub async fn run(&self, script: &str, input: &[u8]) -> Result<Output> {
+        let output = self.session.run(&format!("{}{script}", self.preamble), input, READ_TIMEOUT).await?;
+        if output.status == LOCKED { Err(Error::locked(output.stderr.trim())) } else { Ok(output) }
+    }
+}
+
 impl Remote {
     /// A host that cannot be reached keeps its error, and gives it to whoever asks for that host.
     pub async fn connect(
@@ -46,15 +75,57 @@ impl Remote {
         prompter: Option<Arc<dyn Prompter>>,
         events: &Events,
     ) -> Self {
-        let targets: Vec<Target> = (inventory.hosts.iter())
-            .map(|host| Target { address: host.address.clone(), ssh: host.ssh.clone() })
-            .collect();
         events.status("connecting");
-        Self { sessions: Dialer::new(prompter, folder, events.clone()).connect_all(&targets).await }
+        let mut remote = Self {
+            dialer: Dialer::new(prompter, folder, events.clone()),
+            lease: Mutex::default(),
+            sessions: Vec::new(),
+        };
+        remote.redial(inventory).await;
+        remote
+    }
+
+    /// Keeps the sessions that the inventory still has a host for, and dials the rest. A host that
+    /// refused us is not asked again until its entry changes: repeated failures get an address banned.
+    pub async fn redial(&mut self, inventory: &Inventory) {
+        let mut old: BTreeMap<String, Vec<(Target, Result<Session>)>> = BTreeMap::new();
+        for entry in self
+            .sessions
+            .drain(..)
+            .filter(|(_, session)| !matches!(session, Err(error) if error.kind == Kind::Unreachable))
+        {
+            old.entry(entry.0.address.clone()).or_default().push(entry);
+        }
+        let entry = |host: &Host| {
+            let known = old
+                .get_mut(&host.address)
+                .and_then(|entries| entries.extract_if(.., |(target, _)| target.ssh == host.ssh).next());
+            (Target { address: host.address.clone(), ssh: host.ssh.clone() }, known.map(|(_, session)| session))
+        };
+        let entries: Vec<(Target, Option<Result<Session>>)> = inventory.hosts.iter().map(entry).collect();
+        let missing: Vec<Target> =
+            entries.iter().filter(|(_, session)| session.is_none()).map(|(target, _)| target.clone()).collect();
+        let mut dialled = self.dialer.connect_all(&missing).await.into_iter();
+        self.sessions = entries
+            .into_iter()
+            .filter_map(|(target, session)| Some((target, session.or_else(|| dialled.next())?)))
+            .collect();
+    }
+
+    /// For each host that answers and has finished booting, an id that is new with each boot.
+    pub async fn boot_ids(&self) -> Vec<Option<String>> {
+        const SCRIPT: &str = "case $(systemctl is-system-running) in running | degraded) cat /proc/sys/kernel/random/boot_id ;; *) exit 1 ;; esac";
+        let ask = async |host: usize| succeeded(self.session(host)?.run(SCRIPT, &[], Duration::from_secs(15)).await?);
+        let answers = join_all((0..self.sessions.len()).map(ask)).await;
+        answers.into_iter().map(|answer| String::from_utf8(answer.ok()?).ok()).collect()
     }
 
     fn session(&self, host: usize) -> Result<&Session> {
-        self.sessions[host].as_ref().map_err(Clone::clone)
+        self.sessions[host].1.as_ref().map_err(Clone::clone)
+    }
+
+    fn lease_id(&self) -> MutexGuard<'_, String> {
+        self.lease.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
     async fn read(&self, host: usize, script: &str) -> Result<Output> {
@@ -99,6 +170,25 @@ impl Fleet for Remote {
         Workloads::parse(&succeeded(self.read(master, &Workloads::script()).await?)?)
     }
 
+    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
+        let words = match claim {
+            Claim::Take { run, seen } => {
+                run.id.clone_into(&mut self.lease_id());
+                vec!["take_lease", &run.id, &run.holder, seen.unwrap_or_default()]
+            }
+            Claim::Renew(run) => vec!["renew_lease", &run.id, &run.holder],
+            Claim::Release(run) => vec!["release_lease", &run.id, &run.holder],
+            Claim::Break => vec!["break_lease"],
+        };
+        let command = Vec::from_iter(words.into_iter().map(quote)).join(" ");
+        let output = self.read(host, &format!("{READ_SH}{LEASE_SH}{command}\n")).await?;
+        match (output.status, claim) {
+            (LOCKED, Claim::Take { .. }) => Err(lease::held_by(String::from_utf8_lossy(&output.stdout).trim())),
+            (LOCKED, _) => Err(Error::locked(output.stderr.trim())),
+            _ => succeeded(output).map(drop),
+        }
+    }
+
     async fn stage(
         &self,
         host: usize,
@@ -111,7 +201,7 @@ impl Fleet for Remote {
     }
 
     async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
-        let (script, input) = script::batch(actions);
+        let (script, input) = script::batch(&self.lease_id(), actions);
         let run = async { self.session(host)?.run(&script, &input, WRITE_TIMEOUT).await };
         let output = run.await.map_err(|error| (0, error))?;
         if output.status == 0 {
@@ -122,6 +212,7 @@ impl Fleet for Remote {
     }
 
     async fn call(&self, master: usize, action: &ApiAction) -> Result<()> {
-        kubectl::call(self.session(master)?, action).await
+        let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
+        kubectl::call(&master, action).await
     }
 }

@@ -6,9 +6,16 @@ use crate::plan::{HostAction, Verb, markers};
 
 pub const WRITE_SH: &str = include_str!("write.sh");
 
+pub const LEASE_SH: &str = include_str!("lease.sh");
+
+/// The start of a script that may go on only under this lease.
+pub fn under(lease: &str) -> String {
+    format!("{READ_SH}{LEASE_SH}check_lease {}\n", quote(lease))
+}
+
 /// The script, and its standard input.
-pub fn batch(actions: &[&HostAction]) -> (String, Vec<u8>) {
-    let mut script = format!("{READ_SH}{WRITE_SH}take_turn\n");
+pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
+    let mut script = format!("{READ_SH}{LEASE_SH}{WRITE_SH}take_turn\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {
@@ -76,6 +83,9 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Unit(Verb::Start | Verb::Restart, unit) => plain(&["start_unit", unit]),
         HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),
         HostAction::Unit(Verb::Stop, unit) => plain(&["stop_unit", unit]),
+        HostAction::SetAsideEtcd => plain(&["set_aside_etcd"]),
+        HostAction::Halt => plain(&["halt_api_server"]),
+        HostAction::Wipe { pods } => plain(&["wipe", &pods.to_string()]),
         HostAction::Snapshot(path) => plain(&["snapshot", path]),
     };
     vec![command]

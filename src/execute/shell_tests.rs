@@ -251,3 +251,11 @@ fn packages_are_looked_up_in_the_hosts_own_database() {
         assert!(scratch.read("calls").starts_with(asked) && scratch.read("calls").ends_with(" curl kmod\n"));
     }
 }
+
+#[test]
+fn removing_twice_does_not_lose_the_original() {
+    let scratch = Scratch::new();
+    scratch.write("etc/a", "original", 0o644);
+    scratch.sh("preserve $D/a && put_file $D/a 644 $ME 3 && remove $D/a && remove $D/a", "new").unwrap();
+    assert_eq!(scratch.read("etc/a"), "original");
+}

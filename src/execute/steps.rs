@@ -136,6 +136,8 @@ impl<F: Fleet> Executor<'_, F> {
     async fn call(&self, action: &ApiAction) -> Result<()> {
         let patience = Patience::new(match action {
             ApiAction::Drain { timeout, .. } => *timeout,
+            // A learner first copies the whole database.
+            ApiAction::Promote { .. } => GRACE * 6,
             _ => GRACE,
         });
         let mut last = Error::failed("no master answered");

@@ -126,9 +126,10 @@ preserve() {
   for path; do copy_under "$STATE/originals" "$path" || return; done
 }
 
+# The original stays where it is, so that removing twice does no harm.
 remove() {
   if [ -e "$STATE/originals$1" ]; then
-    beside "$1" && cp -p -- "$STATE/originals$1" "$new" && publish "$1" && rm -f -- "$STATE/originals$1"
+    beside "$1" && cp -p -- "$STATE/originals$1" "$new" && publish "$1"
   else
     rm -f -- "$1"
   fi
@@ -209,7 +210,8 @@ load_image() {
 # purge DAEMON: only the kubelet's containers, and the addresses and namespaces that they held.
 purge() {
   systemctl stop kubelet.service
-  systemctl -q is-active "$1.service" || return 0
+  # Containers outlive their daemon, and only it can end them. One that cannot start is gone already, or never ran any.
+  systemctl start "$1.service" || return 0
   if [ "$1" = docker ]; then
     for id in $(docker ps --all --quiet --filter label=io.kubernetes.pod.name); do docker rm --force "$id"; done
   else
@@ -229,4 +231,48 @@ snapshot() {
   mkdir -p "${1%/*}" && etcd_client snapshot save "$1" </dev/null || return
   # shellcheck disable=SC2012 # kpush chose these names.
   ls -t "${1%/*}"/*.db | tail -n +4 | while read -r old; do rm -f "$old"; done
+}
+
+# Data that is no live member's any more is moved, never deleted.
+set_aside_etcd() {
+  if [ -e /var/lib/etcd/member/wal ]; then
+    mv -T /var/lib/etcd/member "/var/lib/etcd/removed-$(date -u +%Y%m%dT%H%M%SZ)"
+  else
+    rm -rf /var/lib/etcd/member
+  fi
+}
+
+# An API server that has lost its etcd takes a minute to stop by itself, and holds its clients that long.
+halt_api_server() {
+  systemctl stop --no-block kube-apiserver.service 2>/dev/null
+  systemctl kill --signal KILL kube-apiserver.service 2>/dev/null
+  return 0
+}
+
+mounts_under() { cut -d' ' -f2 /proc/mounts | while read -r path; do case $path in "$1"/*) printf '%b\n' "$path" ;; esac done; }
+
+# empty FOLDER: a volume that is still mounted in it holds somebody's data, so that stops the wipe.
+empty() {
+  [ -d "$1" ] || return 0
+  real=$(readlink -f "$1") || return
+  mounts_under "$real" | sort -r | while read -r path; do umount "$path"; done
+  [ -z "$(mounts_under "$real")" ] || fail "cannot unmount all that is under $1" || return
+  rm -rf --one-file-system "${real:?}"/* "$real"/.[!.]* || return
+  rmdir "$1" 2>/dev/null || true
+}
+
+# wipe POD-NETWORK: what the services made while they ran. The stamps go last, as they say what is left to do.
+wipe() {
+  for folder in /var/lib/kubelet /var/lib/etcd /var/lib/cni /var/log/pods /var/log/containers; do empty $folder || return; done
+  ip link delete cni0 2>/dev/null
+  ip -4 route flush root "$1"
+  for table in filter nat mangle; do
+    rules=$(iptables-save -t $table 2>/dev/null) || continue
+    printf '%s\n' "$rules" | while IFS= read -r rule; do
+      case $rule in *KUBE-* | *CNI-* | *'--comment kpush'*) ;; *) printf '%s\n' "$rule" ;; esac
+    done | iptables-restore || return
+  done
+  rm -f /etc/kubernetes/etcd-bootstrap.env /etc/kubernetes/kubelet-joining.env
+  rmdir "$PKI/etcd" "$PKI" /etc/kubernetes/manifests /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush 2>/dev/null
+  empty "$STATE"
 }

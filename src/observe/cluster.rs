@@ -18,6 +18,9 @@ pub const OWNED_ANNOTATION: &str = "kpush/owned";
 /// On a Node that kpush cordoned, and so will uncordon.
 pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
 
+/// The taint that keeps pods off a new node until its peers have their routes to it.
+pub const JOINING_TAINT: &str = "kpush/joining";
+
 /// The kinds that manifests may have. kpush lists these to find its own objects.
 pub const KINDS: [&str; 12] = [
     "Namespace",
@@ -43,6 +46,8 @@ pub struct ClusterState {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EtcdMember {
+    pub id: u64,
+    pub peer_url: String,
     /// Empty for a member that has never started.
     pub name: String,
     pub learner: bool,
@@ -105,6 +110,27 @@ pub(super) fn text(value: &Value) -> String {
 
 pub(super) fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl EtcdMember {
+    /// From `etcdctl member list -w json`.
+    pub fn list(json: &str, leader: Option<u64>) -> Option<Vec<Self>> {
+        let list: Value = serde_json::from_str(json).ok()?;
+        let member = |member: &Value| {
+            Some(Self {
+                id: member["ID"].as_u64()?,
+                peer_url: text(&member["peerURLs"][0]),
+                name: text(&member["name"]),
+                learner: member["isLearner"] == true,
+                leader: member["ID"].as_u64() == leader,
+            })
+        };
+        list["members"].as_array()?.iter().map(member).collect()
+    }
+
+    pub fn label(&self) -> String {
+        if self.name.is_empty() { &self.peer_url } else { &self.name }.clone()
+    }
 }
 
 impl ObjectName {
@@ -189,11 +215,6 @@ impl ClusterState {
         let sections = Sections::new(output);
         let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
         let leader = json("leader").and_then(|status| status[0]["Status"]["leader"].as_u64());
-        let member = |member: &Value| EtcdMember {
-            name: text(&member["name"]),
-            learner: member["isLearner"] == true,
-            leader: member["ID"].as_u64() == leader,
-        };
         // kubectl prints an empty list even when it fails.
         let complete = sections.lines("complete").next().is_some();
         let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| Api {
@@ -206,6 +227,6 @@ impl ClusterState {
                 .map(|object| (ObjectName::of(object), Object::from_json(object)))
                 .collect(),
         });
-        Self { etcd: json("members").map(|list| items(&list["members"]).iter().map(member).collect()), api }
+        Self { etcd: EtcdMember::list(sections.text("members"), leader), api }
     }
 }

@@ -14,6 +14,8 @@ pub struct Facts {
     pub hostname: String,
     pub arch: Arch,
     pub package_manager: Option<PackageManager>,
+    /// Its version.
+    pub systemd: u32,
     pub cgroup_v2: bool,
     /// /etc/resolv.conf points at systemd-resolved's stub, which pods cannot reach.
     pub stub_resolver: bool,
@@ -45,6 +47,7 @@ impl Facts {
             hostname: hostname.to_owned(),
             arch: Arch::Amd64,
             package_manager: Some(PackageManager::Apt),
+            systemd: 252,
             cgroup_v2: true,
             stub_resolver: false,
             addresses: BTreeSet::from([address]),
@@ -62,9 +65,11 @@ impl Facts {
 
     pub(super) fn parse(sections: &Sections<'_>) -> Result<Self> {
         let facts: BTreeMap<&str, &str> = sections.lines("facts").filter_map(|line| line.split_once(' ')).collect();
-        if !facts.contains_key("systemd") {
+        let version =
+            facts.get("systemd").and_then(|rest| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok());
+        let Some(systemd) = version else {
             return Err(Error::failed("systemd is not running").help("kpush installs everything as systemd services"));
-        }
+        };
         let arch = facts.get("arch").unwrap_or(&"").parse();
         let loopback_resolver = sections.lines("resolver").any(|line| {
             let mut words = line.split_whitespace();
@@ -78,6 +83,7 @@ impl Facts {
                 Some(_) => Some(PackageManager::Dnf),
                 None => None,
             },
+            systemd,
             cgroup_v2: facts.contains_key("cgroup2"),
             stub_resolver: loopback_resolver && facts.contains_key("resolved"),
             addresses: local_addresses(sections.text("addresses")),

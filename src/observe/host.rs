@@ -40,6 +40,16 @@ pub struct HostState {
     pub store: BTreeSet<Digest>,
     pub stamps: BTreeMap<String, Stamp>,
     pub health: Health,
+    /// The last run that took the lease here since the host booted.
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub id: String,
+    /// Who, and since when.
+    pub holder: String,
+    pub live: bool,
 }
 
 #[derive(Clone, PartialEq, Eq)]
@@ -71,6 +81,7 @@ impl HostState {
             store: BTreeSet::new(),
             stamps: BTreeMap::new(),
             health: Health::default(),
+            lease: None,
         }
     }
 
@@ -88,7 +99,8 @@ impl Request {
         let files = self.files.iter().map(|path| quote(path));
         [
             READ_SH.to_owned(),
-            "show_facts\n".to_owned(),
+            // The lease comes first: if it has ended by then, nothing that follows is being written.
+            "show_lease\nshow_facts\n".to_owned(),
             call_with_any("show_commands", &self.commands),
             call_with_any("show_packages", &self.packages),
             call_with_any("show_modules", &self.modules),
@@ -134,6 +146,11 @@ impl Request {
             store: store.into_values().collect(),
             stamps: stamps(&files)?,
             health: self.health.read(&sections)?,
+            lease: sections.lines("lease-of-kpush").find_map(|line| {
+                let (id, rest) = line.split_once(' ')?;
+                let (live, holder) = rest.split_once(' ')?;
+                Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
+            }),
             files,
         })
     }

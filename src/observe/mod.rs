@@ -10,7 +10,7 @@ pub mod stamp;
 pub mod workloads;
 
 pub use facts::{Facts, PackageManager};
-pub use host::{HostState, Request};
+pub use host::{HostState, Lease, Request};
 #[cfg(test)]
 pub use {facts::Route, host::FileState};
 
@@ -22,8 +22,10 @@ pub const RECORD_PATH: &str = "/var/lib/kpush/record.json";
 pub const KEYS_PATH: &str = "/var/lib/kpush/keys.json";
 pub const MEMBERSHIP_PATH: &str = "/var/lib/kpush/cluster.json";
 pub const STAMPS_FOLDER: &str = "/var/lib/kpush/stamps";
-pub const ETCD_DATA_PATH: &str = "/var/lib/etcd/member";
+/// The folder above it proves nothing: etcd makes that even when it then refuses to start.
+pub const ETCD_DATA_PATH: &str = "/var/lib/etcd/member/wal";
 pub const ETCD_BOOTSTRAP_PATH: &str = "/etc/kubernetes/etcd-bootstrap.env";
+pub const KUBELET_JOINING_PATH: &str = "/etc/kubernetes/kubelet-joining.env";
 pub const PKI_FOLDER: &str = "/etc/kubernetes/pki";
 
 /// The probe carries files up to this size back whole, so no rendered file may be larger.

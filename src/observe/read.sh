@@ -1,8 +1,9 @@
 # shellcheck shell=sh
-# Functions that read a host. None of them writes anything.
+# Functions that read a host. None of them writes to its disk.
 
 STATE=/var/lib/kpush
 PKI=/etc/kubernetes/pki
+LEASE=/run/kpush/lease
 
 section() { printf '\n@@%s\n' "$1"; }
 
@@ -22,7 +23,7 @@ show_facts() {
   section facts
   read -r value </proc/sys/kernel/hostname && echo "hostname $value"
   echo "arch $(uname -m)"
-  if [ -d /run/systemd/system ]; then echo "systemd yes"; fi
+  if [ -d /run/systemd/system ]; then systemctl --version | head -n 1; fi
   if [ -e /sys/fs/cgroup/cgroup.controllers ]; then echo "cgroup2 yes"; fi
   if [ -e /run/systemd/resolve/resolv.conf ]; then echo "resolved yes"; fi
   for value in dnf apt-get; do
@@ -37,6 +38,21 @@ show_facts() {
   section addresses && cat /proc/net/fib_trie
   section swaps && cat /proc/swaps 2>/dev/null
   section store && ls -i "$STATE/store" 2>/dev/null
+}
+
+read_lease() {
+  lease_id='' lease_holder=''
+  { read -r lease_id lease_process lease_renewed lease_holder <"$LEASE"; } 2>/dev/null || true
+}
+
+# A lease is live while its holder's shell is, and its holder has been heard from within a minute.
+show_lease() {
+  section lease-of-kpush
+  read_lease
+  [ -n "$lease_id" ] || return 0
+  read -r now _ </proc/uptime
+  if [ -d "/proc/$lease_process" ] && [ $((${now%.*} - lease_renewed)) -lt 60 ]; then live=live; else live=ended; fi
+  echo "$lease_id $live $lease_holder"
 }
 
 show_commands() {
@@ -131,8 +147,9 @@ fetch() { curl -q --silent --show-error --noproxy '*' --max-time 4 "$@"; }
 
 check_http() { fetch --fail --insecure --output /dev/null "$1"; }
 
+# A full database is no lost quorum, and restarting on a larger quota is how it is mended.
 check_etcd() {
-  answer=$(fetch http://127.0.0.1:2381/health) || return
+  answer=$(fetch 'http://127.0.0.1:2381/health?exclude=NOSPACE') || return
   echo "$answer"
   case $answer in *'"health":"true"'*) ;; *) return 1 ;; esac
 }
@@ -187,9 +204,9 @@ show_node() {
   done
 }
 
-# With a home that cannot exist, kubectl leaves no cache behind.
+# Without a cache, a legacy kubectl lists the whole API again for each kind. /run is in memory.
 kube() {
-  HOME=/proc/kpush NO_PROXY='*' kubectl --kubeconfig /etc/kubernetes/admin.conf --server https://127.0.0.1:6443 "$@"
+  HOME=/run/kpush-kubectl NO_PROXY='*' kubectl --kubeconfig /etc/kubernetes/admin.conf --server https://127.0.0.1:6443 "$@"
 }
 
 etcd_client() {

@@ -26,6 +26,9 @@ pub struct Stamp {
 pub struct Generation {
     pub files: BTreeSet<String>,
     pub blocks: BTreeSet<String>,
+    /// The digests of the programs among `files`.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub programs: BTreeSet<Digest>,
     pub units: BTreeMap<String, Fingerprints>,
     /// Each loaded archive, as `runtime:digest`.
     pub images: BTreeSet<String>,

@@ -7,12 +7,13 @@ use serde_json::{Value, json};
 
 use super::change::stepper;
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Gate, Part, Step, Turn};
-use super::{Scene, Site, units};
-use crate::compile::Manifest;
+use super::step::{Action, ApiAction, Gate, HostAction, Part, Step, Turn};
+use super::{Restarts, Scene, Site, units};
+use crate::compile::{Content, Manifest, Visibility, registration};
 use crate::inventory::Taint;
-use crate::observe::cluster::{Cordon, DIGEST_ANNOTATION, Node, OWNED_ANNOTATION, ObjectName, Owned};
-use crate::playbook::{Ensure, NODE_ROLLOUT, Service};
+use crate::observe::KUBELET_JOINING_PATH;
+use crate::observe::cluster::{Cordon, DIGEST_ANNOTATION, JOINING_TAINT, Node, OWNED_ANNOTATION, ObjectName, Owned};
+use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
 
 /// The merge patch that gives `node` what is wanted, or none if it has it.
 pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
@@ -20,7 +21,10 @@ pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
     let is = |live: &Value, taint: &Taint| {
         same_slot(live, taint) && live["value"].as_str().unwrap_or_default() == taint.value
     };
-    let ours = |live: &Value| node.owned.taints.iter().chain(&wanted.taints).any(|taint| same_slot(live, taint));
+    let ours = |live: &Value| {
+        live["key"] == JOINING_TAINT
+            || node.owned.taints.iter().chain(&wanted.taints).any(|taint| same_slot(live, taint))
+    };
     let mut taints = node.taints.clone();
     taints.retain(|live| !ours(live) || wanted.taints.iter().any(|taint| is(live, taint)));
     let missing: Vec<Value> = wanted
@@ -48,6 +52,43 @@ pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
     })
 }
 
+/// For a kubelet that is about to register with a running cluster: the flags of its first start.
+pub fn joining(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook) -> Option<(HostAction, String)> {
+    let running = scene.settled.is_some_and(|settled| settled.record.founded);
+    (running && playbook.ensures(Ensure::Node) && !site.is_node()).then(|| {
+        let taint = Taint { key: JOINING_TAINT.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
+        let text = format!("KPUSH_REGISTRATION={}\n", registration(site.member.host, &[taint]).join(" "));
+        let action = HostAction::write_unseen(KUBELET_JOINING_PATH, Content { text, visibility: Visibility::Shown });
+        (action, "the node takes no pods until its peers can reach it".to_owned())
+    })
+}
+
+/// The steps that give back a node that an earlier run left cordoned, if it did.
+pub fn uncordon(scene: &Scene<'_>, site: &Site<'_>) -> Vec<Step> {
+    let name = &site.member.name;
+    let cordoned = scene.node(name).is_some_and(|node| node.cordon == Some(Cordon::Kpush));
+    let mut playbooks = site.desired.iter().map(|desired| &desired.playbook);
+    let Some(playbook) = playbooks.find(|playbook| cordoned && playbook.rollout() == NODE_ROLLOUT) else {
+        return Vec::new();
+    };
+    let gate = Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, playbook), ..Gate::default() };
+    let actions = [
+        (Action::Gate(gate), "the node is Ready"),
+        (ApiAction::Uncordon(name.clone()).into(), "an earlier run left it cordoned"),
+    ];
+    actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned()))).into()
+}
+
+/// The turns after which every peer that answered has a route to this node. None if one is left without.
+fn routes_to(scene: &Scene<'_>, graph: &Graph, site: &Site<'_>) -> Option<BTreeSet<usize>> {
+    let range = scene.settled?.target.hosts.get(&site.member.name)?.pod_range;
+    let peers = scene.sites.iter().filter(|peer| peer.member.index != site.member.index);
+    let lacking = peers.filter(|peer| peer.state.facts.routes.iter().all(|route| route.to != range));
+    let playbooks = lacking
+        .filter_map(|peer| Some((peer, peer.playbooks.iter().find(|playbook| playbook.ensures(Ensure::PodRoutes))?)));
+    playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect()
+}
+
 pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
     let (name, host) = (&site.member.name, site.member.host);
     let node = scene.node(name);
@@ -57,11 +98,24 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
         .map(|desired| &desired.playbook)
         .filter(|playbook| playbook.rollout() == NODE_ROLLOUT)
         .collect();
-    let needs: BTreeSet<usize> = playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
+    let mut needs: BTreeSet<usize> =
+        playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
     let mut steps: Vec<Step> = Vec::new();
 
     let wanted = Owned { labels: host.labels.clone(), taints: host.taints.clone() };
+    let joins = playbooks.iter().any(|playbook| joining(scene, site, playbook).is_some())
+        || node.is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT));
+    let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
+    let routed = if joins { routes_to(scene, graph, site) } else { Some(BTreeSet::new()) };
+    needs.extend(routed.iter().flatten());
     let reason = match node {
+        _ if routed.is_none() => {
+            graph.note(format!(
+                "{name} takes no pods until a run without --limit has given its peers their routes to it"
+            ));
+            None
+        }
+        _ if joins => Some("its peers can reach it now, so it may take pods"),
         Some(node) => node_patch(node, &wanted).map(|_| "its labels or taints are not the inventory's"),
         None => (wanted != Owned::default()).then_some("it gets the inventory's labels and taints"),
     };
@@ -69,20 +123,17 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
         steps.push(stepper(playbook)((ApiAction::Node { name: name.clone(), wanted }, reason.to_owned())));
     }
 
-    let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
-    if let Some(playbook) =
-        playbooks.first().filter(|_| !rolls && node.is_some_and(|node| node.cordon == Some(Cordon::Kpush)))
-    {
-        let gate =
-            Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, playbook), ..Gate::default() };
-        let actions = [
-            (Action::Gate(gate), "the node is Ready"),
-            (ApiAction::Uncordon(name.clone()).into(), "an earlier run left it cordoned"),
-        ];
-        steps.extend(actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned()))));
+    if !rolls && !graph.uncordoned.contains(name) {
+        steps.extend(uncordon(scene, site));
     }
     if !steps.is_empty() {
-        graph.plan.push(Turn { host: Some(name.clone()), needs, parts: vec![Part::plain(steps)], ..Turn::default() });
+        graph.plan.push(Turn {
+            host: Some(name.clone()),
+            needs,
+            follows: if joins { graph.earlier_stages.clone() } else { BTreeSet::new() },
+            parts: vec![Part::plain(steps)],
+            ..Turn::default()
+        });
     }
 }
 
@@ -134,6 +185,7 @@ pub fn add_manifests(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest
         let stale = live.into_iter().flatten().filter(|(name, object)| {
             object.playbook == playbook.name && !wanted.contains(name) && name.kind != "Namespace"
         });
+        let stale = stale.filter(|_| scene.restarts == Restarts::Allowed);
         actions
             .extend(stale.map(|(name, _)| (ApiAction::Prune(name.clone()).into(), "the inventory no longer has it")));
         let runs_pods = !awaited.is_empty();

@@ -2,15 +2,16 @@
 
 use std::collections::BTreeSet;
 
+use super::etcd::{self, Standing};
 use super::step::{Action, Gate, HostAction, Step, Verb};
 use super::units::{self, Owed};
-use super::{Scene, Site, etcd, files, system};
+use super::{Scene, Site, api, files, system};
 use crate::compile::Desired;
 use crate::error::Result;
-use crate::names::Blob;
-use crate::observe::ETCD_BOOTSTRAP_PATH;
+use crate::names::{Blob, Digest};
 use crate::observe::stamp::{Fingerprints, Generation, Stamp};
-use crate::playbook::{Ensure, Playbook};
+use crate::observe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
+use crate::playbook::{Ensure, Playbook, Service};
 
 pub struct Change {
     pub playbook: Playbook,
@@ -33,6 +34,7 @@ pub struct Change {
     pub retires: bool,
     /// An earlier run began this and did not finish.
     pub resumes: bool,
+    pub standing: Standing,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -75,17 +77,25 @@ impl Change {
         let leftovers = Leftovers::of(&owned, site, &new);
         let mut changed = files.changed;
         changed.extend(leftovers.files.iter().chain(&leftovers.blocks).cloned());
-        let owed = units::compare(scene, site, desired, &changed);
+        let is_etcd = playbook.ensures(Ensure::EtcdMember);
+        let standing = if is_etcd { etcd::standing(scene, site) } else { Standing::Member };
+        let admission = etcd::admission(scene, site, desired, standing)?;
+        let owed = match standing {
+            Standing::Founder | Standing::Joiner => units::afresh(desired),
+            Standing::Member | Standing::Learner => units::compare(scene, site, desired, &changed),
+        };
         let images: Vec<&(String, Blob)> =
             desired.images.iter().filter(|(key, _)| !owned.images.contains(*key)).map(|(_, image)| image).collect();
 
         let mut work = system::compare(playbook, site.member.host, state)?;
         work.extend(leftovers.actions(playbook, "the playbook no longer has it"));
         work.extend(files.actions);
-        let bootstrap = etcd::bootstrap(scene, site, playbook)?;
-        let unbootstrap = playbook.ensures(Ensure::EtcdMember)
-            && (bootstrap.is_some() || state.files.contains_key(ETCD_BOOTSTRAP_PATH));
-        work.extend(bootstrap);
+        let joining = api::joining(scene, site, playbook);
+        let first_start = match is_etcd {
+            true => (!admission.before.is_empty() || site.has(ETCD_BOOTSTRAP_PATH)).then_some(ETCD_BOOTSTRAP_PATH),
+            false => joining.is_some().then_some(KUBELET_JOINING_PATH),
+        };
+        work.extend(joining);
         if changed.iter().any(|path| is_unit_file(path)) || (pending && !owed.is_empty()) {
             work.push((HostAction::DaemonReload, "a unit file has changed".to_owned()));
         }
@@ -101,15 +111,16 @@ impl Change {
         let impact = units::impact(scene, site, playbook, &touched);
         let gate = units::gate(scene, site, desired, &touched, impact, pending);
         let mut change = Self::empty(playbook, old, impact, touched);
-        change.gate = gate;
-
-        let (mut begin, mut seal) = (Vec::new(), Vec::new());
-        if unbootstrap {
-            seal.push((
-                HostAction::Remove(ETCD_BOOTSTRAP_PATH.to_owned()),
-                "a member must never start empty again".to_owned(),
-            ));
+        (change.gate, change.standing) = (gate, standing);
+        if standing != Standing::Member {
+            // What has no vote serves nobody, and has nothing to go back to.
+            (change.impact, change.good, change.resumes) = (Impact::None, None, false);
         }
+
+        let mut begin = Vec::new();
+        let mut seal = Vec::from_iter(
+            first_start.map(|path| (HostAction::Remove(path.to_owned()), "it was only for the first start".to_owned())),
+        );
         let acts = !changed.is_empty() || !change.touched.is_empty() || !images.is_empty();
         if acts {
             let foreign = |path: &&String| {
@@ -135,7 +146,7 @@ impl Change {
         if acts || pending || owned != new {
             seal.push(stamp(playbook, Some(Stamp::proven(new)), "the host has this generation"));
         }
-        if work.is_empty() && seal.is_empty() && change.gate.is_none() {
+        if work.is_empty() && seal.is_empty() && change.gate.is_none() && standing == Standing::Member {
             return Ok(None);
         }
 
@@ -143,10 +154,16 @@ impl Change {
         change.blobs = installed.map(|program| (program.blob.clone(), program.label.clone())).collect();
         change.blobs.extend(images.iter().map(|(label, blob)| (blob.clone(), label.clone())));
         let stale = owed.iter().any(|owed| owed.stale_program);
-        let swapped =
-            desired.programs.iter().filter(|program| stale || change.resumes || changed.contains(&program.path));
+        let unproven = |digest: &Digest| change.good.as_ref().is_some_and(|good| !good.programs.contains(digest));
+        let swapped = desired
+            .programs
+            .iter()
+            .filter(|program| stale || unproven(&program.blob.digest) || changed.contains(&program.path));
         change.swaps = swapped.map(|program| program.artifact.clone()).collect();
-        Ok(Some(change.with_steps(changed, begin, work, seal)))
+        let mut change = change.with_steps(changed, begin, work, seal);
+        change.work.splice(0..0, admission.before.into_iter().map(stepper(playbook)));
+        change.work.extend(admission.after.into_iter().map(stepper(playbook)));
+        Ok(Some(change))
     }
 
     /// Removes all that a stamp owns.
@@ -163,7 +180,7 @@ impl Change {
         if holds_containers(playbook) {
             work.push((
                 HostAction::Purge(playbook.name.clone()),
-                "the new runtime would never stop the old one's containers".to_owned(),
+                "nothing else would stop the kubelet's containers in it".to_owned(),
             ));
         }
         work.extend(leftovers.actions(playbook, "this host no longer has the playbook"));
@@ -172,6 +189,10 @@ impl Change {
         }
         let seal = vec![stamp(playbook, None, "nothing of the playbook is left")];
         change.with_steps(&leftovers.files | &leftovers.blocks, begin, work, seal)
+    }
+
+    pub fn retires_balancer(&self) -> bool {
+        self.retires && self.playbook.gate.check == Some(Service::Balancer)
     }
 
     fn empty(playbook: &Playbook, old: Option<&Stamp>, impact: Impact, touched: Vec<(Verb, String)>) -> Self {
@@ -188,6 +209,7 @@ impl Change {
             swaps: BTreeSet::new(),
             retires: false,
             resumes: old.is_some_and(|stamp| stamp.pending && stamp.last_good.is_some()),
+            standing: Standing::Member,
         }
     }
 

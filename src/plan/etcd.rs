@@ -1,42 +1,151 @@
-//! etcd's membership and quorum. A member starts empty only while the cluster is being founded.
+//! etcd's membership and quorum. A member starts empty only while the cluster is being founded;
+//! from then on a master without data joins a live quorum, as a learner, one at a time.
 
-use super::step::HostAction;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use super::step::{Action, ApiAction, Gate, HostAction, Verb};
 use super::{Scene, Site};
-use crate::compile::{Content, Visibility};
+use crate::compile::{Content, Desired, Visibility};
 use crate::error::{Error, Result};
+use crate::observe::cluster::EtcdMember;
 use crate::observe::health::Check;
 use crate::observe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH};
-use crate::playbook::{Ensure, Playbook};
+use crate::playbook::Ensure;
+use crate::settle::record::Record;
 
-/// What a member without data needs before its first start.
-pub fn bootstrap(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook) -> Result<Option<(HostAction, String)>> {
-    let lacks_data = playbook.ensures(Ensure::EtcdMember) && !site.state.files.contains_key(ETCD_DATA_PATH);
-    let Some(record) = scene.settled.map(|settled| &settled.record).filter(|_| lacks_data) else {
-        return Ok(None);
+/// Where a master stands with etcd. Those that come first here go first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Standing {
+    /// It has data and a vote, or nothing is known against that. All other playbooks have this too.
+    #[default]
+    Member,
+    Founder,
+    /// An earlier run added it and stopped before its promotion.
+    Learner,
+    Joiner,
+}
+
+/// What goes around the start of a master's etcd, each with its reason.
+#[derive(Default)]
+pub struct Admission {
+    pub before: Vec<(Action, String)>,
+    pub after: Vec<(Action, String)>,
+}
+
+pub fn peer_url(node_ip: Ipv4Addr) -> String {
+    format!("https://{node_ip}:2380")
+}
+
+pub fn member_at<'a>(scene: &Scene<'a>, node_ip: Ipv4Addr) -> Option<&'a EtcdMember> {
+    scene.cluster.etcd.iter().flatten().find(|member| member.peer_url == peer_url(node_ip))
+}
+
+/// The members that are left once this run's removals, which come first, are done.
+pub fn remaining<'a>(scene: &Scene<'a>) -> impl Iterator<Item = &'a EtcdMember> {
+    let recorded = scene.departures.iter().filter_map(|departure| departure.recorded);
+    let leaving: Vec<String> = recorded.map(|host| peer_url(host.node_ip)).collect();
+    scene.cluster.etcd.iter().flatten().filter(move |member| !leaving.contains(&member.peer_url))
+}
+
+/// For a site whose etcd is within the scope.
+pub fn standing(scene: &Scene<'_>, site: &Site<'_>) -> Standing {
+    let in_scope = site.desired.iter().any(|desired| desired.playbook.ensures(Ensure::EtcdMember));
+    let Some(settled) = scene.settled.filter(|_| in_scope) else {
+        return Standing::Member;
     };
-    if record.founded {
-        return Err(Error::failed("this master has lost etcd's data, and kpush will not start an empty member")
-            .evidence(format!("{ETCD_DATA_PATH} is missing"))
-            .help(
-                "put the data back, or leave the host out with --limit; this version of kpush cannot replace a member",
-            ));
+    let has_data = site.state.files.contains_key(ETCD_DATA_PATH);
+    match (has_data, member_at(scene, site.member.node_ip)) {
+        (false, _) if !settled.record.founded => Standing::Founder,
+        (false, _) => Standing::Joiner,
+        // Its data is that of a member that has been removed.
+        (true, None) if settled.record.founded && scene.cluster.etcd.is_some() => Standing::Joiner,
+        (true, Some(member)) if member.learner => Standing::Learner,
+        (true, _) => Standing::Member,
     }
-    let peers: Vec<String> =
-        record.masters().map(|(name, master)| format!("{name}=https://{}:2380", master.node_ip)).collect();
+}
+
+pub fn admission(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, standing: Standing) -> Result<Admission> {
+    let mut admission = Admission::default();
+    let Some(record) = scene.settled.map(|settled| &settled.record) else {
+        return Ok(admission);
+    };
+    let (name, peer_url) = (site.member.name.clone(), peer_url(site.member.node_ip));
+    match standing {
+        Standing::Member => return Ok(admission),
+        Standing::Founder => {
+            let founders = record.masters().map(|(name, master)| (name.as_str(), self::peer_url(master.node_ip)));
+            admission.before.push(bootstrap(record, "new", founders.collect()));
+            return Ok(admission);
+        }
+        Standing::Learner => {}
+        Standing::Joiner => admission.before = join(scene, site, desired, record)?,
+    }
+    let running = Gate {
+        units: desired.units.iter().map(|unit| (unit.name.clone(), unit.program.clone())).collect(),
+        timeout: Duration::from_secs(60),
+        hold: Duration::from_secs(1),
+        ..Gate::default()
+    };
+    admission.after.push((Action::Gate(running), "the learner must stay up".to_owned()));
+    admission
+        .after
+        .push((ApiAction::Promote { name, peer_url }.into(), "it gets a vote once it has caught up".to_owned()));
+    Ok(admission)
+}
+
+fn join(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, record: &Record) -> Result<Vec<(Action, String)>> {
+    let mut joiners: Vec<&Site<'_>> =
+        scene.masters().filter(|site| standing(scene, site) == Standing::Joiner).collect();
+    joiners.sort_by_key(|site| scene.stage_of(site));
+    let is_stale = |member: &&EtcdMember| joiners.iter().any(|site| peer_url(site.member.node_ip) == member.peer_url);
+    let (stale, staying): (Vec<&EtcdMember>, Vec<&EtcdMember>) = remaining(scene).partition(is_stale);
+
+    let site_of = |member: &EtcdMember| scene.masters().find(|site| peer_url(site.member.node_ip) == member.peer_url);
+    let is_healthy = |member: &&EtcdMember| site_of(member).is_some_and(|site| site.state.health.passes(&Check::Etcd));
+    if !staying.iter().any(is_healthy) {
+        return Err(Error::failed("this master has no etcd data and there is no quorum to join, so kpush starts no etcd on it")
+            .evidence(format!("an empty member would found a second cluster; {ETCD_DATA_PATH} is missing"))
+            .help("bring back a majority of the masters with their data; if that is lost, only a restore from a snapshot can help"));
+    }
+    // etcd takes no new member while one of its own is out of touch.
+    let mended_first = |member: &EtcdMember| {
+        site_of(member).is_some_and(|other| !other.desired.is_empty() && scene.stage_of(other) <= scene.stage_of(site))
+    };
+    if let Some(absent) = staying.iter().find(|member| !is_healthy(member) && !mended_first(member)) {
+        return Err(Error::failed(format!("it cannot join etcd while the member {} is down", absent.label()))
+            .help("mend that master with `kpush up`, or take it out with `kpush remove-node`"));
+    }
+
+    let mut actions: Vec<(Action, String)> = Vec::new();
+    let turn = joiners.iter().position(|other| other.member.index == site.member.index).unwrap_or_default();
+    if turn == 0 {
+        let removals = stale.iter().map(|member| ApiAction::RemoveMember { name: member.label(), id: member.id });
+        actions.extend(removals.map(|action| (action.into(), "its master has lost its data".to_owned())));
+    }
+    let stops = desired.units.iter().filter(|unit| !site.state.health.unit(&unit.name).is_down());
+    actions.extend(
+        stops.map(|unit| (HostAction::Unit(Verb::Stop, unit.name.clone()).into(), "it is no member".to_owned())),
+    );
+    actions.push((HostAction::SetAsideEtcd.into(), "a new member starts with nothing".to_owned()));
+    let add = ApiAction::AddLearner { name: site.member.name.clone(), peer_url: peer_url(site.member.node_ip) };
+    actions.push((add.into(), "a learner does not count towards the quorum".to_owned()));
+    let members = staying.iter().map(|member| (member.name.as_str(), member.peer_url.clone()));
+    let joined = joiners.iter().take(turn + 1).map(|site| (site.member.name.as_str(), peer_url(site.member.node_ip)));
+    actions.push(bootstrap(record, "existing", members.chain(joined).collect()));
+    Ok(actions)
+}
+
+fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (Action, String) {
+    peers.sort();
+    let list = Vec::from_iter(peers.iter().map(|(name, url)| format!("{name}={url}"))).join(",");
     let text = format!(
-        "ETCD_INITIAL_CLUSTER={}\nETCD_INITIAL_CLUSTER_STATE=new\nETCD_INITIAL_CLUSTER_TOKEN={}\n",
-        peers.join(","),
+        "ETCD_INITIAL_CLUSTER={list}\nETCD_INITIAL_CLUSTER_STATE={state}\nETCD_INITIAL_CLUSTER_TOKEN={}\n",
         record.id
     );
-    let action = HostAction::Write {
-        path: ETCD_BOOTSTRAP_PATH.to_owned(),
-        content: Content { text, visibility: Visibility::Generated },
-        mode: 0o644,
-        owner: "root:root".to_owned(),
-        diff: None,
-    };
-    let names: Vec<&str> = record.masters().map(|(name, _)| name.as_str()).collect();
-    Ok(Some((action, format!("etcd is founded by {}", names.join(", ")))))
+    let action = HostAction::write_unseen(ETCD_BOOTSTRAP_PATH, Content { text, visibility: Visibility::Generated });
+    let names = Vec::from_iter(peers.iter().map(|(name, _)| *name)).join(", ");
+    (action.into(), format!("for its first start, as one of {names}"))
 }
 
 /// A member's health check passes only within a quorum.
@@ -44,15 +153,18 @@ pub fn has_quorum(scene: &Scene<'_>) -> bool {
     scene.masters().any(|site| site.state.health.passes(&Check::Etcd))
 }
 
-/// Counted from etcd's own list wherever that could be read.
+/// Counted from etcd's own list wherever that could be read, as it will be once all have joined.
 pub fn voters(scene: &Scene<'_>) -> usize {
-    match (&scene.cluster.etcd, scene.settled) {
-        (Some(members), _) => members.iter().filter(|member| !member.learner).count(),
-        (None, settled) => settled.map_or(0, |settled| settled.record.masters().count()),
+    if scene.cluster.etcd.is_none() {
+        return scene.settled.map_or(0, |settled| settled.record.masters().count());
     }
+    let gains_a_vote = |site: &&Site<'_>| {
+        standing(scene, site) >= Standing::Learner
+            && member_at(scene, site.member.node_ip).is_none_or(|member| member.learner)
+    };
+    remaining(scene).filter(|member| !member.learner).count() + scene.masters().filter(gains_a_vote).count()
 }
 
 pub fn is_leader(scene: &Scene<'_>, site: &Site<'_>) -> bool {
-    let mut members = scene.cluster.etcd.iter().flatten();
-    members.any(|member| member.leader && member.name == site.member.name.as_str())
+    member_at(scene, site.member.node_ip).is_some_and(|member| member.leader)
 }

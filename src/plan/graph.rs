@@ -22,6 +22,11 @@ pub struct Graph {
     pub groundwork: BTreeSet<usize>,
     /// The turns that note etcd's first quorum.
     pub founding: BTreeSet<usize>,
+    /// The turns that a master must wait for before it joins etcd.
+    pub members: BTreeSet<usize>,
+    pub earlier_stages: BTreeSet<usize>,
+    /// The nodes that an earlier run left cordoned, and that a rollout brings back first.
+    pub uncordoned: BTreeSet<HostName>,
     /// By host and playbook.
     turns: BTreeMap<(HostName, String), usize>,
 }
@@ -35,6 +40,14 @@ impl Graph {
 
     pub fn snapshot(&self) -> Option<&str> {
         self.ledger.as_ref()?.record.snapshot.as_deref()
+    }
+
+    /// Revises the record after the groundwork so far, and makes that the groundwork.
+    pub fn revise(&mut self, scene: &Scene<'_>, how: fn(&mut Ledger, &Scene<'_>, &mut Plan, BTreeSet<usize>)) {
+        if let Some(ledger) = &mut self.ledger {
+            how(ledger, scene, &mut self.plan, self.groundwork.clone());
+            self.groundwork.extend(&ledger.latest);
+        }
     }
 
     pub fn turn_of(&self, host: &HostName, playbook: &str) -> Option<usize> {
@@ -65,6 +78,7 @@ impl Graph {
     pub fn add_changes(&mut self, scene: &Scene<'_>, site: &Site<'_>, changes: &[Change], mut turn: Turn) -> usize {
         let host = &site.member.name;
         turn.needs.extend(&self.groundwork);
+        turn.follows.extend(&self.earlier_stages);
         for change in changes {
             if !change.blobs.is_empty() {
                 turn.needs.extend(self.staged.get(host));

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::step::{Action, HostAction, Part, Plan, Step, Turn};
-use super::{Intent, Scene};
+use super::{Edit, Intent, Scene};
 use crate::compile::{Content, Visibility};
 use crate::error::{Error, Result};
 use crate::observe::health::Check;
@@ -33,7 +33,7 @@ fn write(path: &'static str, text: String, reason: &str) -> Step {
 
 impl Ledger {
     /// Brings every master's keys and record up to date, and notes the upgrades that are about to begin.
-    pub fn open(scene: &Scene<'_>, settled: &Settled, plan: &mut Plan) -> Result<Self> {
+    pub fn open(scene: &Scene<'_>, settled: &Settled, plan: &mut Plan, needs: &BTreeSet<usize>) -> Result<Self> {
         let mut ledger = Self { record: settled.record.clone(), latest: BTreeSet::new(), moves: settled.moves.clone() };
         let keys = to_stored(&settled.keys);
         for site in scene.masters() {
@@ -50,6 +50,7 @@ impl Ledger {
             if !steps.is_empty() {
                 ledger.latest.insert(plan.push(Turn {
                     host: Some(site.member.name.clone()),
+                    needs: needs.clone(),
                     parts: vec![Part::plain(steps)],
                     ..Turn::default()
                 }));
@@ -62,6 +63,10 @@ impl Ledger {
     }
 
     fn attempt(&mut self, scene: &Scene<'_>, plan: &mut Plan, step: &Move) -> Result<()> {
+        // An attempt is what a rollback leaves, so a stopped rollback that noted one would turn round.
+        if scene.intent == Intent::Rollback {
+            return Ok(());
+        }
         let name = &step.name;
         let noted = self
             .record
@@ -74,7 +79,7 @@ impl Ledger {
             return Ok(());
         }
         let mut needs = BTreeSet::new();
-        if (name == KUBERNETES || name == ETCD) && scene.intent != Intent::Rollback {
+        if name == KUBERNETES || name == ETCD {
             let path = format!("/var/lib/kpush/snapshots/before-{name}-{}.db", step.to.label().replace(':', "-"));
             match scene.masters().find(|site| site.state.health.passes(&Check::Etcd)) {
                 Some(site) => {
@@ -114,6 +119,32 @@ impl Ledger {
         self.revise(scene, plan, needs, "etcd has had its first quorum");
     }
 
+    pub fn begin_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+        let fresh = scene.departures.iter().filter(|departure| departure.recorded.is_some() && !departure.begun);
+        let names: Vec<&str> = fresh.clone().map(|departure| departure.name.as_str()).collect();
+        if !names.is_empty() {
+            self.record.leaving.extend(fresh.map(|departure| departure.name.clone()));
+            self.revise(scene, plan, needs, &format!("the removal of {} begins", names.join(", ")));
+        }
+    }
+
+    /// Only now are the hosts' pod ranges free for others.
+    pub fn end_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+        let gone = std::mem::take(&mut self.record.leaving);
+        if !gone.is_empty() {
+            let reason = format!(
+                "the cluster no longer has {}",
+                Vec::from_iter(gone.iter().map(|name| name.as_str())).join(", ")
+            );
+            self.record.hosts.retain(|name, _| !gone.contains(name));
+            if gone.iter().any(|name| self.record.snapshot_on(name).is_some()) {
+                self.record.snapshot = None;
+            }
+            self.record.removed.extend(gone);
+            self.revise(scene, plan, needs, &reason);
+        }
+    }
+
     /// Makes a moving artifact's new build the current one, after `needs`. Returns the turns that do so.
     pub fn commit(
         &mut self,
@@ -127,7 +158,7 @@ impl Ledger {
         };
         let reason = format!("{artifact} {} has passed its first gate", done.to.label());
         // The inventory goes first: if the run stops in between, it is ahead of the record and not behind it.
-        if scene.edited == Some(artifact) {
+        if matches!(scene.edit, Some(Edit::Version(edited)) if edited == artifact) {
             needs = BTreeSet::from([save(plan, needs, &reason)]);
         }
         if let Some(component) = self.record.components.get_mut(artifact) {
@@ -139,10 +170,11 @@ impl Ledger {
         self.latest.clone()
     }
 
-    /// Commits what no turn had to prove, because the hosts have it already.
+    /// Commits what no turn had to prove, because a host has it already.
     pub fn close(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
         let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
-        for name in Vec::from_iter(self.moves.iter().map(|step| step.name.clone())) {
+        let arrived = self.moves.iter().filter(|step| scene.members.iter().any(|member| member.has_made(step)));
+        for name in Vec::from_iter(arrived.map(|step| step.name.clone())) {
             self.commit(scene, plan, &name, everything.clone());
         }
     }

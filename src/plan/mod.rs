@@ -4,6 +4,7 @@
 mod api;
 mod batches;
 mod change;
+mod departure;
 mod etcd;
 mod files;
 mod graph;
@@ -18,37 +19,96 @@ mod turn;
 mod units;
 mod view;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 pub use api::node_patch;
 pub use files::markers;
-pub use scene::{Drain, Eviction, Intent, Scene, Site};
+pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
 pub use step::*;
 
 use crate::compile::Manifest;
 use crate::error::{Error, Result};
 use crate::observe::health::Check;
-use crate::playbook::Ensure;
-use change::Change;
+use crate::playbook::{Ensure, Service};
+use change::{Change, Impact};
 use graph::Graph;
 use ledger::Ledger;
 use rollout::Work;
+use scene::Stage;
 
 pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
+    let mut graph = Graph::default();
+    departure::check(scene)?;
     let mut changes = compare(scene)?;
+    if scene.restarts == Restarts::Deferred {
+        defer(scene, &mut graph, &mut changes);
+    }
     safety::cluster(scene, &changes)?;
 
-    let mut graph = Graph::default();
+    if scene.edit == Some(&Edit::HostsAdded) {
+        graph.groundwork.insert(ledger::save(&mut graph.plan, BTreeSet::new(), "the new hosts have been checked"));
+    }
     if let Some(settled) = scene.settled {
-        let ledger = Ledger::open(scene, settled, &mut graph.plan)?;
-        graph.groundwork = ledger.latest.clone();
+        let ledger = Ledger::open(scene, settled, &mut graph.plan, &graph.groundwork)?;
+        graph.groundwork.extend(&ledger.latest);
         graph.ledger = Some(ledger);
     }
     for (site, changes) in scene.sites.iter().zip(&changes) {
         graph.stage(site, changes.iter());
     }
 
+    if !scene.departures.is_empty() {
+        departure::drain(scene, &mut graph);
+        graph.revise(scene, Ledger::begin_removal);
+        // A master leaves every balancer before it leaves etcd.
+        add_rollouts(scene, &mut graph, &mut changes, |_, change| {
+            change.playbook.gate.check == Some(Service::Balancer) && !change.retires
+        })?;
+        departure::remove(scene, &mut graph);
+        graph.revise(scene, Ledger::end_removal);
+    }
+    for stage in [Stage::Newcomers, Stage::Masters, Stage::Pools] {
+        add_rollouts(scene, &mut graph, &mut changes, |site, change| {
+            scene.stage_of(site) == stage && !change.retires_balancer()
+        })?;
+        graph.earlier_stages = (0..graph.plan.turns.len()).collect();
+    }
+    // A balancer goes last of all, once nothing on its host reaches the API through it.
+    add_rollouts(scene, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
+    for site in scene.sites {
+        api::add_node(scene, &mut graph, site);
+    }
+    api::add_manifests(scene, &mut graph, manifests);
+    safety::majority(scene, &graph.plan)?;
+    Ok(finish(scene, graph))
+}
+
+/// Leaves out each host's rollouts that would stop something that runs, and says so.
+fn defer(scene: &Scene<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
+    let mut deferred: BTreeMap<String, Vec<&str>> = BTreeMap::new();
+    for (site, changes) in scene.sites.iter().zip(changes) {
+        let disruptive = changes.iter().filter(|change| change.impact != Impact::None);
+        let rollouts: BTreeSet<String> = disruptive.map(|change| change.playbook.rollout().to_owned()).collect();
+        for change in changes.extract_if(.., |change| rollouts.contains(change.playbook.rollout())) {
+            deferred.entry(change.playbook.name).or_default().push(site.member.name.as_str());
+        }
+    }
+    for (playbook, hosts) in deferred {
+        graph.note(format!(
+            "{playbook} on {} has a change that needs a restart; `kpush up` or --converge-all applies it",
+            hosts.join(", ")
+        ));
+    }
+}
+
+/// Takes the changes that `now` accepts out of `changes`, and plans them in the playbooks' order.
+fn add_rollouts(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    changes: &mut [Vec<Change>],
+    now: impl Fn(&Site<'_>, &Change) -> bool,
+) -> Result<()> {
     let mut rollouts: Vec<&str> = scene.library.playbooks.iter().map(|playbook| playbook.rollout()).collect();
     rollouts.dedup();
     // A dropped playbook is in no library, and goes before anything that may take its place.
@@ -60,18 +120,14 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
         .filter(|name| !rollouts.contains(name))
         .collect();
     for name in dropped.into_iter().chain(rollouts) {
-        let work = scene.sites.iter().zip(&mut changes).map(|(site, changes)| Work {
+        let work = scene.sites.iter().zip(&mut *changes).map(|(site, changes)| Work {
             site,
-            changes: changes.extract_if(.., |change| change.playbook.rollout() == name).collect(),
+            changes: changes.extract_if(.., |change| change.playbook.rollout() == name && now(site, change)).collect(),
         });
-        rollout::add(scene, &mut graph, work.filter(|work| !work.changes.is_empty()).collect())?;
-        found(scene, &mut graph, name);
+        rollout::add(scene, graph, work.filter(|work| !work.changes.is_empty()).collect())?;
+        found(scene, graph, name);
     }
-    for site in scene.sites {
-        api::add_node(scene, &mut graph, site);
-    }
-    api::add_manifests(scene, &mut graph, manifests);
-    Ok(finish(scene, graph))
+    Ok(())
 }
 
 /// Each site's changes: what retires, last to first, and then what it should have.
@@ -121,14 +177,15 @@ fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
         ledger.close(scene, &mut graph.plan);
     }
     let mut plan = graph.plan;
-    if scene.edited.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
+    if scene.edit.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
         let everything = (0..plan.turns.len()).collect();
-        ledger::save(&mut plan, everything, "the cluster has this version");
+        ledger::save(&mut plan, everything, "the cluster now matches it");
     }
     let api_server = Check::api_server(&scene.release);
     let mut masters: Vec<&Site<'_>> = scene.masters().collect();
     masters.sort_by_key(|site| !site.state.health.passes(&api_server));
     plan.masters = masters.iter().map(|site| site.member.name.clone()).collect();
-    plan.places = scene.members.iter().map(|member| (member.name.clone(), member.index)).collect();
+    let leaving = scene.departures.iter().filter_map(|departure| Some(departure.site.as_ref()?.member));
+    plan.places = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.index)).collect();
     plan
 }

@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::batches::{self, Candidate};
 use super::change::{Change, Impact, stepper};
+use super::etcd::Standing;
 use super::graph::Graph;
-use super::step::{Action, Guard, Step};
-use super::{Drain, Scene, Site, etcd, turn};
+use super::step::{Action, Guard, Part, Step, Turn};
+use super::{Drain, Scene, Site, api, etcd, turn};
 use crate::error::{Error, Result};
 use crate::inventory::Role;
 use crate::names::HostName;
@@ -47,27 +48,42 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
                 .iter()
                 .any(|change| change.impact != Impact::None || (change.resumes && change.gate.is_some()))
     };
-    let (rolling, free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
+    let (rolling, mut free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
+    free.sort_by_key(|work| work.changes.iter().map(|change| change.standing).max());
 
     // A host that is down keeps its slot until it has been mended.
     let mut barrier = graph.rolled.clone();
     let mut swapped: Vec<(usize, &Change)> = Vec::new();
     for work in &free {
         for change in &work.changes {
-            let id = graph.add_changes(
-                scene,
-                work.site,
-                std::slice::from_ref(change),
-                turn::alone(scene, work.site, change),
-            );
-            if change.good.is_some() {
+            let mut turn = turn::alone(scene, work.site, change);
+            let joins = change.standing >= Standing::Learner;
+            if joins {
+                turn.needs.extend(&graph.members);
+            }
+            let id = graph.add_changes(scene, work.site, std::slice::from_ref(change), turn);
+            if change.playbook.ensures(Ensure::EtcdMember) {
+                graph.members.insert(id);
+            }
+            if change.good.is_some() || joins {
                 barrier.insert(id);
             }
             swapped.push((id, change));
         }
     }
 
-    let mending: BTreeSet<&HostName> = free.iter().chain(&rolling).map(|work| &work.site.member.name).collect();
+    let mut mending: BTreeSet<&HostName> = free.iter().chain(&rolling).map(|work| &work.site.member.name).collect();
+    // A node that a stopped run finished with, and left cordoned, comes back before another goes out.
+    if rolling.first().is_some_and(|work| work.lead().rollout() == NODE_ROLLOUT) {
+        for site in scene.sites {
+            let (name, steps) = (&site.member.name, api::uncordon(scene, site));
+            if !steps.is_empty() && scene.node(name).is_some_and(|node| node.ready) && mending.insert(name) {
+                let (needs, parts) = (graph.rolled.clone(), vec![Part::plain(steps)]);
+                barrier.insert(graph.plan.push(Turn { host: Some(name.clone()), needs, parts, ..Turn::default() }));
+                graph.uncordoned.insert(name.clone());
+            }
+        }
+    }
     let room = room(scene, &rolling, &mending)?;
     let candidate = |work: &Work<'_>| Candidate {
         pool: work.pool().cloned(),

@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use super::change::Change;
-use super::step::{Action, ApiAction, Plan};
-use super::{Eviction, Scene, Site, etcd};
+use super::step::{Action, ApiAction, HostAction, Plan};
+use super::{Edit, Eviction, Scene, Site, etcd};
 use crate::error::{Error, Result};
-use crate::names::Digest;
+use crate::names::{Digest, HostName};
 use crate::observe::workloads::Workloads;
 use crate::playbook::{Ensure, Phase, Service, supplied};
 use crate::settle::versions::{KUBERNETES, changes_stored_data};
@@ -48,6 +48,12 @@ pub fn host(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Error
             }
         }
         if playbook.ensures(Ensure::PodRoutes) {
+            if facts.systemd < 244 {
+                errors.push(
+                    Error::failed(format!("it has systemd {}, and kpush's units need 244", facts.systemd))
+                        .help("use a newer release of the distribution"),
+                );
+            }
             let far = scene.members.iter().find(|peer| {
                 peer.index != site.member.index && facts.route_to(peer.node_ip).is_some_and(|route| route.via.is_some())
             });
@@ -67,11 +73,22 @@ pub fn host(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Error
                 .help("run without --only"),
         );
     }
+    if changes.iter().any(Change::retires_balancer) && site.desired.len() < site.playbooks.len() {
+        errors.push(Error::failed("its balancer goes, which its services must leave first").help("run without --only"));
+    }
     errors.into_iter().map(|error| error.at(&site.member.name)).collect()
 }
 
 /// What would break the cluster as a whole.
 pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
+    if let Some(Edit::Version(name)) = scene.edit {
+        let mut programs = scene.sites.iter().flat_map(|site| site.desired).flat_map(|desired| &desired.programs);
+        if programs.all(|program| program.artifact != *name) {
+            return Err(Error::failed(format!(
+                "no host that answered, within any --limit, gets {name} from kpush, so there is no canary"
+            )));
+        }
+    }
     let Some(settled) = scene.settled else {
         return Ok(());
     };
@@ -134,11 +151,26 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
     Ok(())
 }
 
+/// Two runs that each reach a minority of the masters could both take the lease, and revise the record.
+pub fn majority(scene: &Scene<'_>, plan: &Plan) -> Result<()> {
+    let Some(settled) = scene.settled.filter(|_| !plan.is_empty()) else {
+        return Ok(());
+    };
+    let (answered, all) = (scene.masters().count(), settled.target.masters().count());
+    if answered * 2 > all {
+        return Ok(());
+    }
+    Err(Error::failed(format!("a change needs a majority of the masters, and only {answered} of {all} answered"))
+        .help("bring the others back; one that is gone for good is taken out with `kpush remove-node --dead`"))
+}
+
 impl Plan {
-    /// The nodes that this plan drains.
+    /// The nodes that lose their pods: by a drain or, where none is possible, by a purge.
     pub fn drained(&self) -> BTreeSet<&str> {
-        let nodes = self.steps().filter_map(|step| match &step.action {
+        let steps = self.turns.iter().flat_map(|turn| turn.steps().map(move |step| (turn, step)));
+        let nodes = steps.filter_map(|(turn, step)| match &step.action {
             Action::Api(ApiAction::Drain { node, .. }) => Some(node.as_str()),
+            Action::Host(HostAction::Purge(_)) => turn.host.as_ref().map(HostName::as_str),
             _ => None,
         });
         nodes.collect()

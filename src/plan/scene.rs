@@ -1,5 +1,7 @@
 //! The planner's inputs, and the questions that it asks of them.
 
+use std::collections::BTreeSet;
+
 use super::Scope;
 use crate::compile::{Desired, api_server};
 use crate::inventory::{Inventory, Role};
@@ -9,6 +11,7 @@ use crate::observe::cluster::{ClusterState, Node};
 use crate::observe::health::NodeAt;
 use crate::playbook::release::Release;
 use crate::playbook::{Library, Playbook};
+use crate::settle::record::RecordedHost;
 use crate::settle::{Member, Settled};
 
 pub struct Scene<'a> {
@@ -24,8 +27,13 @@ pub struct Scene<'a> {
     pub scope: &'a Scope,
     pub drain: Drain,
     pub intent: Intent,
-    /// The artifact whose version in `inventory` has not been saved yet.
-    pub edited: Option<&'a str>,
+    pub restarts: Restarts,
+    /// The hosts that go first, by their place in the inventory.
+    pub newcomers: &'a BTreeSet<usize>,
+    /// The hosts that this run removes. They are in neither `members` nor `sites`.
+    pub departures: &'a [Departure<'a>],
+    /// How `inventory` differs from its file.
+    pub edit: Option<&'a Edit>,
 }
 
 pub struct Site<'a> {
@@ -44,6 +52,47 @@ pub enum Intent {
     #[default]
     Converge,
     Rollback,
+    /// The newcomers must answer, and may be hosts that were removed.
+    Add,
+    /// The newcomers have only just started.
+    React,
+}
+
+/// Whether services that are running may be stopped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Restarts {
+    #[default]
+    Allowed,
+    /// What needs one is reported, and left for another run.
+    Deferred,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Edit {
+    /// Of this artifact. It is saved once the canary has passed.
+    Version(String),
+    /// Saved before the first change, so that a run that stops is finished by any later one.
+    HostsAdded,
+    /// Saved after the last change, since finishing a removal takes the host's SSH settings.
+    HostsRemoved,
+}
+
+/// The order of a run that has newcomers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Stage {
+    Newcomers,
+    Masters,
+    Pools,
+}
+
+pub struct Departure<'a> {
+    pub name: &'a HostName,
+    /// None once the record has let it go.
+    pub recorded: Option<&'a RecordedHost>,
+    /// An earlier run has drained it.
+    pub begun: bool,
+    /// None for a host that is dead.
+    pub site: Option<Site<'a>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -71,6 +120,18 @@ pub struct Eviction {
 impl<'a> Scene<'a> {
     pub fn masters(&self) -> impl Iterator<Item = &'a Site<'a>> + use<'a> {
         self.sites.iter().take_while(|site| site.member.host.role == Role::Master)
+    }
+
+    /// Without newcomers, or without a cluster to add them to, all hosts are in one stage.
+    pub fn stage_of(&self, site: &Site<'_>) -> Stage {
+        let founded = self.settled.is_some_and(|settled| settled.record.founded);
+        match site.member.host.role {
+            _ if !founded || self.newcomers.is_empty() || self.newcomers.contains(&site.member.index) => {
+                Stage::Newcomers
+            }
+            Role::Master => Stage::Masters,
+            Role::Worker => Stage::Pools,
+        }
     }
 
     pub fn node(&self, name: &HostName) -> Option<&'a Node> {

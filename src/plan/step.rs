@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use ipnet::Ipv4Net;
 use serde_json::Value;
 
 use crate::compile::Content;
@@ -80,7 +81,7 @@ pub enum Action {
         objects: Vec<ObjectName>,
         timeout: Duration,
     },
-    /// Saves the inventory that an upgrade or a rollback was planned from.
+    /// Saves the edited inventory that the run was planned from.
     SaveInventory,
 }
 
@@ -154,6 +155,13 @@ pub enum HostAction {
     Purge(String),
     Unit(Verb, String),
     Snapshot(String),
+    SetAsideEtcd,
+    /// Ends a leaving master's API server at once.
+    Halt,
+    /// Removes what the services made while they ran, and kpush's own state.
+    Wipe {
+        pods: Ipv4Net,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -189,6 +197,19 @@ pub enum ApiAction {
     },
     /// Does nothing unless it was kpush that cordoned it.
     Uncordon(HostName),
+    DeleteNode(HostName),
+    AddLearner {
+        name: HostName,
+        peer_url: String,
+    },
+    Promote {
+        name: HostName,
+        peer_url: String,
+    },
+    RemoveMember {
+        name: String,
+        id: u64,
+    },
 }
 
 /// Passes once everything in it has held, with no restart, for `hold`.
@@ -221,6 +242,13 @@ impl From<HostAction> for Action {
 impl From<ApiAction> for Action {
     fn from(action: ApiAction) -> Self {
         Self::Api(action)
+    }
+}
+
+impl HostAction {
+    /// Writes a file that is there only for a service's first start, and so has no diff.
+    pub fn write_unseen(path: &str, content: Content) -> Self {
+        Self::Write { path: path.to_owned(), content, mode: 0o644, owner: "root:root".to_owned(), diff: None }
     }
 }
 

@@ -2,10 +2,11 @@
 
 use super::change::{Change, Impact, holds_containers, stamp, stepper};
 use super::step::{Action, ApiAction, Gate, HostAction, Part, Recovery, Step, Turn, Verb};
-use super::{Drain, Scene, Site, units};
+use super::{Drain, Eviction, Scene, Site, units};
+use crate::names::HostName;
 use crate::observe::cluster::Cordon;
 use crate::observe::stamp::Stamp;
-use crate::playbook::NODE_ROLLOUT;
+use crate::playbook::{NODE_ROLLOUT, Phase};
 
 /// For a change that needs no budget.
 pub fn alone(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Turn {
@@ -25,8 +26,12 @@ pub fn alone(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Turn {
 
 /// Whether pods must leave first: a runtime or a kubelet is replaced under them, or Docker stops them.
 pub fn needs_drain(changes: &[Change]) -> bool {
+    // A runtime that is new to the host stops nothing itself, but the kubelet moves over to it.
+    let new_runtime = changes
+        .iter()
+        .any(|change| change.playbook.phase == Phase::Runtime && change.good.is_none() && !change.swaps.is_empty());
     changes.iter().any(|change| {
-        let replaced = change.retires || !change.swaps.is_empty() || change.playbook.name == "docker";
+        let replaced = new_runtime || change.retires || !change.swaps.is_empty() || change.playbook.name == "docker";
         change.playbook.rollout() == NODE_ROLLOUT && change.impact != Impact::None && replaced
     })
 }
@@ -53,17 +58,7 @@ pub fn rolled(
             before.push(api(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
             cordoned = true;
         }
-        let flags = [
-            eviction.unmanaged_pods.then_some("--force"),
-            eviction.empty_dirs.then_some(scene.release.drain_empty_dir_flag),
-        ];
-        let drain = ApiAction::Drain {
-            node: name.clone(),
-            flags: flags.into_iter().flatten().collect(),
-            override_budgets: eviction.stuck_budgets,
-            timeout: scene.inventory.rollout.drain_timeout,
-        };
-        before.push(api(drain, "what its pods run on is about to be replaced"));
+        before.push(api(drain(scene, name, eviction), "what its pods run on is about to be replaced"));
     }
     let uncordon = Vec::from_iter(cordoned.then(|| api(ApiAction::Uncordon(name.clone()), "kpush cordoned it")));
 
@@ -81,9 +76,10 @@ pub fn rolled(
         steps.push(stepper(lead)((Action::Gate(whole), reason)));
     }
     back.extend(uncordon.clone());
-    // A host that was broken, or new to all of this, has nothing good to go back to.
-    let was_good =
-        changes.iter().any(|change| change.good.is_some() && (change.impact == Impact::Serving || change.resumes));
+    // Undoing the repair of a broken host would only break it again, but a new release never stays.
+    let was_good = changes.iter().any(|change| {
+        change.good.is_some() && (change.impact == Impact::Serving || change.resumes || !change.swaps.is_empty())
+    });
     let on_failure = match no_way_back {
         Some(why) => Recovery::Unsafe(why),
         None if was_good => Recovery::Undo(back),
@@ -105,6 +101,19 @@ pub fn rolled(
         ],
         disrupts: changes.iter().any(|change| change.impact != Impact::None),
         ..Turn::default()
+    }
+}
+
+pub fn drain(scene: &Scene<'_>, node: &HostName, eviction: Eviction) -> ApiAction {
+    let flags = [
+        eviction.unmanaged_pods.then_some("--force"),
+        eviction.empty_dirs.then_some(scene.release.drain_empty_dir_flag),
+    ];
+    ApiAction::Drain {
+        node: node.clone(),
+        flags: flags.into_iter().flatten().collect(),
+        override_budgets: eviction.stuck_budgets,
+        timeout: scene.inventory.rollout.drain_timeout,
     }
 }
 

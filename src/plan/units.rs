@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::change::Impact;
+use super::change::{Impact, holds_containers};
 use super::step::{Gate, HostAction, Verb};
 use super::{Scene, Site};
 use crate::compile::{Desired, DesiredUnit};
@@ -45,6 +45,20 @@ pub fn compare(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, changed: &
     all
 }
 
+/// For units whose present state counts for nothing.
+pub fn afresh(desired: &Desired) -> Vec<Owed> {
+    let verbs = [(Verb::Enable, "it must start at boot"), (Verb::Start, "it is a new member")];
+    let owed = |unit: &DesiredUnit| {
+        verbs.map(|(verb, reason)| Owed {
+            verb,
+            unit: unit.name.clone(),
+            reason: reason.to_owned(),
+            stale_program: false,
+        })
+    };
+    desired.units.iter().flat_map(owed).collect()
+}
+
 fn refresh(
     scene: &Scene<'_>,
     site: &Site<'_>,
@@ -69,12 +83,14 @@ fn refresh(
         && stamp.is_some_and(|stamp| !stamp.pending)
         && scene.cluster.api.is_some()
         && scene.node(&site.member.name).is_none();
+    let purged = playbook.ensures(Ensure::Node) && site.retiring.iter().any(holds_containers);
     let restart = because(&unit.restarts_for)
         .or_else(|| stale_program.then(|| "it is running another program".to_owned()))
         .or_else(|| {
             (started_on.restart != unit.fingerprints.restart)
                 .then(|| "it was not started on its present files".to_owned())
         })
+        .or_else(|| purged.then(|| "it is stopped while the old runtime is emptied".to_owned()))
         .or_else(|| unregistered.then(|| "its Node is gone, and it registers only when it starts".to_owned()));
     let reload = because(&unit.reloads_for)
         .or_else(|| {
@@ -91,7 +107,7 @@ fn refresh(
 
 fn missing_route(scene: &Scene<'_>, site: &Site<'_>) -> Option<String> {
     let live: BTreeSet<_> = site.state.facts.routes.iter().map(|route| (route.to, route.via)).collect();
-    let mut peers = scene.settled?.record.hosts.iter().filter(|(name, _)| **name != site.member.name);
+    let mut peers = scene.settled?.target.hosts.iter().filter(|(name, _)| **name != site.member.name);
     let (name, _) = peers.find(|(_, peer)| !live.contains(&(peer.pod_range, Some(peer.node_ip))))?;
     Some(format!("the route to {name}'s pods is missing"))
 }

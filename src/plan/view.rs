@@ -55,6 +55,10 @@ impl Action {
             Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
             Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),
             Self::Api(ApiAction::Uncordon(node)) => ("uncordon", node.to_string()),
+            Self::Api(ApiAction::DeleteNode(node)) => ("delete", format!("Node {node}")),
+            Self::Api(ApiAction::AddLearner { name, .. }) => ("join", format!("etcd member {name}")),
+            Self::Api(ApiAction::Promote { name, .. }) => ("promote", format!("etcd member {name}")),
+            Self::Api(ApiAction::RemoveMember { name, .. }) => ("expel", format!("etcd member {name}")),
             Self::Gate(gate) if gate.units.is_empty() => match &gate.node {
                 Some(node) => ("gate", format!("Node {}", node.name)),
                 None => ("gate", list(&gate.checks)),
@@ -117,6 +121,9 @@ impl HostAction {
             Self::LoadImage { label, .. } => ("load", label),
             Self::Purge(daemon) => ("purge", daemon),
             Self::Snapshot(path) => ("snapshot", path),
+            Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
+            Self::Halt => ("halt", "any API server"),
+            Self::Wipe { .. } => ("wipe", "the host"),
             Self::Unit(verb, unit) => (verb.name(), unit),
         };
         (name, target.to_owned())

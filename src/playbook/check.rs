@@ -189,6 +189,13 @@ pub fn inventory(library: &Library, inventory: &Inventory) -> Result<()> {
                 .help("use `runtime = \"docker\"` for Docker through cri-dockerd, or `runtime_handlers` on a containerd pool for several runtimes on one node"),
         );
     }
+    let provider = inventory.cluster.cloud_provider.as_deref().filter(|provider| *provider != "external");
+    if let Some(provider) = provider.filter(|_| Release::of(version).generation == Generation::Current) {
+        errors.push(
+            Error::input(format!("Kubernetes {version} has no built-in cloud provider {provider:?}"))
+                .help("write `cloud_provider = \"external\"`, and deploy the cloud's own controller manager"),
+        );
+    }
     if Release::of(version).generation == Generation::Legacy
         && inventory.hosts.iter().any(|host| !host.runtime_handlers.is_empty())
     {

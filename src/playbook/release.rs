@@ -38,6 +38,8 @@ pub struct Release {
     pub cgroup_v2: bool,
     /// The kubelet refuses cgroup v1 unless `failCgroupV1` is false.
     pub refuses_cgroup_v1: bool,
+    /// The kubelet passes WebSockets on to the runtime, which cri-dockerd cannot take.
+    pub websockets_to_runtime: bool,
     pub scheduler_config: &'static str,
     pub cni_version: &'static str,
     pub cri_version: &'static str,
@@ -71,6 +73,7 @@ impl Release {
             server_side_apply: current,
             cgroup_v2: current,
             refuses_cgroup_v1: minor >= 35,
+            websockets_to_runtime: minor >= 36,
             scheduler_config: if current { "v1" } else { "v1alpha1" },
             cni_version: if current { "1.0.0" } else { "0.3.1" },
             cri_version: if current { "v1" } else { "v1alpha2" },
@@ -82,10 +85,10 @@ impl Release {
     pub fn default_version(&self, artifact: &str) -> Option<Version> {
         let (major, minor, patch) = match (artifact, self.minor) {
             ("etcd", ..=18) => (3, 4, 37),
-            ("etcd", ..=33) => (3, 5, 24),
-            ("etcd", ..=36) => (3, 6, 5),
+            ("etcd", ..=33) => (3, 5, 33),
+            ("etcd", ..=36) => (3, 6, 14),
             ("etcd", _) => (3, 7, 1),
-            ("containerd", ..=35) => (1, 7, 29),
+            ("containerd", ..=35) => (1, 7, 34),
             ("containerd", _) => (2, 3, 4),
             ("runc", _) => (1, 5, 1),
             ("cni-plugins", _) => (1, 9, 1),

@@ -1,6 +1,7 @@
 //! From the old record, the hosts' answers and the time, makes the next record and keys,
 //! keeping whatever is still valid. Nothing is ever founded twice or renumbered.
 
+mod hosts;
 pub mod keys;
 mod leaf;
 pub mod memory;
@@ -11,19 +12,19 @@ pub mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
 pub use roster::{Member, roster};
 
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
-use crate::observe::ETCD_DATA_PATH;
+use crate::names::HostName;
+use crate::observe::{ETCD_DATA_PATH, RECORD_PATH};
 use crate::playbook::release::{DEFAULT_VIRTLET, Release};
 use crate::playbook::{Library, Origin};
 use keys::Keys;
 use memory::Memory;
-use record::{Build, Images, Record, RecordedHost, Settings};
+use record::{Build, Images, Record, Settings};
 use versions::Move;
 
 /// The refusals that the operator has overridden, each with its own flag.
@@ -31,6 +32,10 @@ use versions::Move;
 pub struct Consent {
     pub downgrade: Downgrade,
     pub dropped_playbooks: BTreeSet<String>,
+    /// Removed hosts that may come back.
+    pub readmitted: BTreeSet<HostName>,
+    /// The hosts that this run removes.
+    pub leaving: BTreeSet<HostName>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -52,6 +57,8 @@ pub struct Settled {
     pub keys: Keys,
     /// As it stands before any host changes: `moves` are not in it yet.
     pub record: Record,
+    /// The same without the hosts that this run removes. Files are made from this.
+    pub target: Record,
     pub moves: Vec<Move>,
 }
 
@@ -88,6 +95,8 @@ pub fn settle(
         settings: settings.clone(),
         founded: false,
         hosts: BTreeMap::new(),
+        leaving: BTreeSet::new(),
+        removed: BTreeSet::new(),
         components: BTreeMap::new(),
         images: Images {
             pause: release.default_pause().to_owned(),
@@ -100,12 +109,18 @@ pub fn settle(
     if old.is_none() && begun {
         return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
             "put a copy back at {}; without it kpush would renumber the nodes' pod ranges",
-            crate::observe::RECORD_PATH
+            RECORD_PATH
         )));
     }
 
     let mut errors: Vec<Error> = unchanged(&record.settings, &settings).err().into_iter().collect();
-    errors.extend(enrol(&mut record, members, old.is_some()).err());
+    errors.extend(hosts::enrol(&mut record, members, consent).err());
+    if old.is_some_and(|old| !old.founded && !old.masters().eq(record.masters())) {
+        errors.push(
+            Error::failed("etcd is being founded by other masters than the inventory lists")
+                .help("finish the first `up` with the masters that it began with; or, as etcd holds nothing yet, stop it and delete /var/lib/etcd on each of them"),
+        );
+    }
     errors.extend(playbooks(&mut record, library, consent).err());
     record.images.pause = inventory.images.pause.clone().unwrap_or(record.images.pause);
     record.images.virtlet = inventory.images.virtlet.clone().unwrap_or(record.images.virtlet);
@@ -127,7 +142,9 @@ pub fn settle(
     if memory.record.as_ref() != Some(&record) {
         record.revision += 1;
     }
-    Ok(Settled { keys, record, moves })
+    let mut target = record.clone();
+    target.hosts.retain(|name, _| !consent.leaving.contains(name));
+    Ok(Settled { keys, record, target, moves })
 }
 
 fn with_snapshot(error: Error, record: &Record) -> Error {
@@ -190,64 +207,6 @@ fn unchanged(recorded: &Settings, wanted: &Settings) -> Result<()> {
         Error::failed(format!("{key} is {new} in the inventory and {old} in the cluster"))
             .help("it cannot change on a live cluster: put it back, or check that these are the right masters")
     }))
-}
-
-/// Records every member. Hosts that have left the inventory stay, with their ranges.
-fn enrol(record: &mut Record, members: &[Member<'_>], masters_fixed: bool) -> Result<()> {
-    let pods = record.settings.pods;
-    let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
-    let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
-    let mut errors = Vec::new();
-    for member in members {
-        let Some(state) = member.state else { continue };
-        let (name, old) = (&member.name, record.hosts.get(&member.name));
-        let was_master = old.is_some_and(|old| old.role == Role::Master);
-        if masters_fixed && was_master != (member.host.role == Role::Master) {
-            errors.push(
-                Error::failed(format!(
-                    "{name} is {} of the cluster's masters, and this version of kpush cannot change them",
-                    if was_master { "one" } else { "not one" }
-                ))
-                .help("list the masters that the cluster was founded with"),
-            );
-            continue;
-        }
-        if let Some(old) = old.filter(|old| was_master && old.node_ip != member.node_ip) {
-            errors.push(
-                Error::failed(format!(
-                    "{name} would move from {} to {}, but etcd knows it by its old address",
-                    old.node_ip, member.node_ip
-                ))
-                .help("give the master its old node address"),
-            );
-            continue;
-        }
-        let Some(pod_range) = old.map(|old| old.pod_range).or_else(|| free.next()) else {
-            errors.push(Error::failed(format!("{name} gets no pod range: every /24 of {pods} is taken")));
-            continue;
-        };
-        let same_address = old.filter(|old| old.address == member.host.address);
-        let host = RecordedHost {
-            address: member.host.address.clone(),
-            dialled: same_address.map_or(&state.facts.dialled, |old| &old.dialled).clone(),
-            node_ip: member.node_ip,
-            arch: member.arch,
-            role: member.host.role,
-            pool: member.host.pool.clone(),
-            pod_range,
-        };
-        record.hosts.insert(name.clone(), host);
-    }
-    let mut owners = BTreeMap::new();
-    for (name, host) in &record.hosts {
-        if let Some(other) = owners.insert(host.node_ip, name) {
-            errors.push(
-                Error::failed(format!("{other} and {name} would both have the node address {}", host.node_ip))
-                    .help("a reinstalled host must come back under the name that it had"),
-            );
-        }
-    }
-    Error::all(errors)
 }
 
 fn playbooks(record: &mut Record, library: &Library, consent: &Consent) -> Result<()> {

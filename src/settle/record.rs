@@ -23,6 +23,12 @@ pub struct Record {
     /// etcd has had its first quorum, so no member may ever start empty again.
     pub founded: bool,
     pub hosts: BTreeMap<HostName, RecordedHost>,
+    /// Those of `hosts` whose removal has begun.
+    #[serde(default)]
+    pub leaving: BTreeSet<HostName>,
+    /// An inventory that lists one of these is stale.
+    #[serde(default)]
+    pub removed: BTreeSet<HostName>,
     pub components: BTreeMap<String, Component>,
     pub images: Images,
     /// The user's own playbooks.
@@ -89,6 +95,10 @@ pub struct Membership {
 }
 
 impl Record {
+    pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {
+        self.snapshot.as_deref().filter(|place| place.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
+    }
+
     pub fn masters(&self) -> impl Iterator<Item = (&HostName, &RecordedHost)> {
         self.hosts.iter().filter(|(_, host)| host.role == Role::Master)
     }

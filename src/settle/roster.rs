@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 
 use super::memory::{label, membership_of};
 use super::record::{Build, Record, RecordedHost};
+use super::versions::Move;
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory, Network};
 use crate::names::{Arch, HostName};
@@ -24,6 +25,12 @@ pub struct Member<'a> {
 }
 
 impl Member<'_> {
+    /// Whether this host has the new build, and nothing that only the old one has.
+    pub fn has_made(&self, step: &Move) -> bool {
+        let mut programs = self.state.iter().flat_map(|state| state.programs.values());
+        self.has_any_of(&step.to) && programs.all(|(digest, _)| step.to.has(digest) || !step.from.has(digest))
+    }
+
     /// Whether one of the build's programs is installed on this host.
     pub fn has_any_of(&self, build: &Build) -> bool {
         self.state.is_some_and(|state| state.programs.values().any(|(digest, _)| build.has(digest)))
@@ -87,7 +94,11 @@ fn answered<'a>(
     network: &Network,
     record: Option<&Record>,
 ) -> Result<Member<'a>> {
-    let joined_as = membership_of(state)?.map(|membership| membership.host);
+    // A host that is being wiped has lost its membership, and is known by its address.
+    let leaving = remembered(host, record)
+        .map(|(name, _)| name)
+        .filter(|name| record.is_some_and(|record| record.leaving.contains(*name)));
+    let joined_as = membership_of(state)?.map(|membership| membership.host).or_else(|| leaving.cloned());
     let name =
         match (&host.name, joined_as) {
             (Some(name), Some(old)) if *name != old => {

@@ -30,6 +30,17 @@ pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> A
     artifact
 }
 
+/// The artifact as the cluster has it now, if the inventory asks for another version.
+pub fn held_back(inventory: &Inventory, record: Option<&Record>, name: &str) -> Option<Artifact> {
+    let Build { version, source, .. } = &record?.components.get(name)?.current;
+    let wanted = artifact(inventory, record, name);
+    (version.is_some() && wanted.version.is_some() && wanted.version != *version).then(|| Artifact {
+        version: version.clone(),
+        source: source.clone(),
+        sha256: BTreeMap::new(),
+    })
+}
+
 /// A component on its way from one build to another.
 #[derive(Clone, Debug)]
 pub struct Move {

@@ -53,7 +53,10 @@ async fn a_host_that_left_the_inventory_is_reported_and_left_alone() {
     let mut rig = Rig::new(1, 2).installed().await;
     rig.replace("\"w2=198.51.100.22\",", "");
     let plan = rig.plan(&up()).await;
-    assert_eq!(plan.notes, ["w2 is in the cluster and not in the inventory, so it is left as it is"]);
+    assert_eq!(
+        plan.notes,
+        ["w2 is in the cluster and not in the inventory, so it is left as it is; see `kpush remove-node`"]
+    );
     rig.converge().await;
     assert!(rig.world.api.nodes["w2"].ready);
     assert_eq!(rig.world.host("w1").facts.routes.len(), 2);
@@ -143,5 +146,15 @@ async fn a_reinstalled_worker_gets_its_old_pod_range() {
     rig.world.machines.remove("198.51.100.21");
     rig.converge().await;
     assert_eq!(rig.record().hosts, before);
-    assert!(rig.world.log.iter().all(|line| line.starts_with("w1")));
+    assert!(rig.world.log.iter().all(|line| line.starts_with("w1") || line == "api: node w1"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn haproxy_goes_only_once_its_host_uses_the_new_api_endpoint() {
+    let mut rig = Rig::new(3, 2).installed().await;
+    rig.set("cluster", "api_endpoint = \"api.example\"");
+    assert!(rig.refusal(&up_within("", "control-plane")).await.contains("its balancer goes"));
+    rig.converge().await;
+    assert_eq!(rig.did("stop").len(), 5);
+    assert!(rig.world.machines.values().all(|machine| machine.files.keys().all(|path| !path.contains("haproxy"))));
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::rig::Command::Upgrade;
+use super::rig::Command::{Rollback, Upgrade};
 use super::rig::{Command, Rig, up, up_within};
 use crate::execute::simulated::CRASHES;
 use crate::observe::stamp::Stamp;
@@ -105,4 +105,33 @@ async fn a_failed_upgrade_that_is_tried_again() {
 async fn a_failed_upgrade_that_is_given_up() {
     let (rig, upgrade) = before_criproxy_upgrade(CRASHES).await;
     kill_everywhere(rig, &upgrade, &up()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade() {
+    let (rig, upgrade) = before_criproxy_upgrade("").await;
+    kill_everywhere(rig, &upgrade, &upgrade).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback() {
+    let (mut rig, upgrade) = before_criproxy_upgrade("").await;
+    rig.run(&upgrade).await;
+    rig.world.log.clear();
+    kill_everywhere(rig, &Rollback("criproxy"), &Rollback("criproxy")).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_runtime() {
+    let rig = Rig::new(1, 2).installed().await;
+    rig.replace("runtime = \"containerd\"", "runtime = \"docker\"");
+    kill_everywhere(rig, &up(), &up()).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_of_masters() {
+    let rig = Rig::new(2, 0).installed().await;
+    rig.publish("runc", "1.5.2", "");
+    let upgrade = Upgrade("runc", "1.5.2");
+    kill_everywhere(rig, &upgrade, &upgrade).await;
 }

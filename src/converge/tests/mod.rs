@@ -4,6 +4,7 @@ mod changes;
 mod formats;
 mod installs;
 mod kills;
+mod membership;
 mod plans;
 mod playbooks;
 mod refusals;

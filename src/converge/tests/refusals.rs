@@ -88,9 +88,9 @@ async fn of_an_inventory_that_does_not_fit_the_cluster() {
             rig.replace("\"test\"", "\"other\"");
             rig.set("network", "pods = \"10.200.0.0/16\"");
         }),
-        ("a worker becomes a master", |rig| {
-            rig.replace("\"w1=198.51.100.21\",", "");
-            rig.replace("\"m1=", "\"w1=198.51.100.21\", \"m1=");
+        ("a master becomes a worker", |rig| {
+            rig.replace("\"m1=198.51.100.11\",", "");
+            rig.replace("\"w1=", "\"m1=198.51.100.11\", \"w1=");
         }),
         ("a renamed node", |rig| rig.replace("w1=", "web1=")),
         ("a reinstalled host under a new name", |rig| {

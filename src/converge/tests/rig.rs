@@ -6,12 +6,14 @@ use std::path::PathBuf;
 use tempfile::TempDir;
 use time::OffsetDateTime;
 
+use crate::converge::membership::{self, Silence};
 use crate::converge::{self, Options, Prepared, Project, upgrade};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::simulated::{Simulated, World};
+use crate::inventory::{Group, Newcomers};
 use crate::observe::RECORD_PATH;
-use crate::plan::{Plan, Scope};
+use crate::plan::{Intent, Plan, Restarts, Scope};
 use crate::settle::record::Record;
 use crate::ui::{self, Detail};
 
@@ -29,19 +31,22 @@ const ARTIFACTS: [(&str, &str, &str); 7] = [
 /// What the operator types.
 #[derive(Clone)]
 pub enum Command {
-    Up(Options),
+    Up(Box<Options>),
     Upgrade(&'static str, &'static str),
     Rollback(&'static str),
+    /// Each as `NAME=ADDRESS`: masters if the first name starts with `m`, and else in the pool `web`.
+    Add(Vec<String>),
+    Remove(Vec<String>, Silence),
 }
 
 pub fn up() -> Command {
-    Command::Up(Options::default())
+    Command::Up(Box::default())
 }
 
 pub fn up_with(change: impl FnOnce(&mut Options)) -> Command {
     let mut options = Options::default();
     change(&mut options);
-    Command::Up(options)
+    Command::Up(Box::new(options))
 }
 
 /// `--limit` and `--only`, each with words between commas.
@@ -139,17 +144,33 @@ impl Rig {
     }
 
     pub async fn prepare(&mut self, command: &Command) -> Result<(Project, Prepared)> {
-        let (listed, events) = (Project::load(&self.path("kpush.toml"))?, Events::discard());
+        let (mut listed, events) = (Project::load(&self.path("kpush.toml"))?, Events::discard());
+        let mut options = Options { restarts: Restarts::Deferred, ..Options::default() };
+        if let Command::Add(hosts) = command {
+            let group = if hosts[0].starts_with('m') { Group::Masters } else { Group::Pool("web".to_owned()) };
+            let newcomers = Newcomers { group, hosts: hosts.clone(), node_ip: None, labels: vec![], taints: vec![] };
+            (listed, options.newcomers) = listed.with_hosts(&newcomers)?;
+        }
+        if let Command::Remove(names, _) = command {
+            self.world.departing.extend(names.iter().cloned());
+        }
         let inventory = listed.inventory.clone();
         let fleet = Simulated::connect(&mut self.world, &inventory);
         let (project, options) = match command {
-            Command::Up(options) => (listed, options.clone()),
+            Command::Up(options) => (listed, Options::clone(options)),
             Command::Upgrade(artifact, version) => {
                 let scope = Scope { only: upgrade::playbooks(&listed, artifact)?, ..Scope::default() };
                 (
                     listed.with_version(artifact, &version.parse().unwrap(), None)?,
                     Options { scope, ..Options::default() },
                 )
+            }
+            Command::Add(_) => (listed, Options { intent: Intent::Add, ..options }),
+            Command::Remove(names, silence) => {
+                let project;
+                (project, options.consent.leaving) =
+                    membership::leaving(&listed, &fleet, names, *silence, &events).await?;
+                (project, options)
             }
             Command::Rollback(artifact) => {
                 let (project, mut options) = upgrade::rollback(&listed, &fleet, artifact, &events).await?;

@@ -121,6 +121,7 @@ async fn a_change_of_runtime_drains_each_node_and_removes_what_the_old_one_left(
     for (kubernetes, from, to, gone) in [
         ("1.34.3", "containerd", "docker", "containerd"),
         ("1.34.3", "docker", "containerd", "cri-dockerd"),
+        ("1.16.4", "docker", "criproxy", "containerd"),
         ("1.16.4", "criproxy", "docker", "criproxy"),
     ] {
         let mut rig = Rig::of(kubernetes, from, 1, 2).installed().await;

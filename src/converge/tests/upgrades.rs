@@ -134,3 +134,13 @@ async fn versions_that_are_refused() {
     errors.push(rig.refusal(&Upgrade("kubernetes", "1.36.0")).await);
     assert_snapshot!(errors.join("\n\n"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_with_no_host_for_a_canary_saves_nothing() {
+    let mut rig = Rig::legacy(1, 1).installed().await;
+    rig.publish("criproxy", "0.14.0", "");
+    rig.world.host("w1").on = false;
+    let inventory = rig.inventory();
+    assert!(rig.refusal(&Upgrade("criproxy", "0.14.0")).await.contains("so there is no canary"));
+    assert_eq!(rig.inventory(), inventory);
+}

@@ -5,7 +5,9 @@ use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::observe::cluster::{Cordon, Node, Object, ObjectName};
 use crate::observe::health::Check;
-use crate::observe::{PackageManager, STAMPS_FOLDER, to_stored};
+use crate::observe::{
+    ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, KUBELET_JOINING_PATH, PackageManager, STAMPS_FOLDER, to_stored,
+};
 use crate::plan::{ApiAction, HostAction, Verb, markers, node_patch};
 
 fn require(condition: bool, otherwise: &str) -> Result<()> {
@@ -71,7 +73,7 @@ impl World {
             }
             HostAction::Install { path, digest } => machine.put(path, Some(File::new(machine.stored(digest)?, 0o755))),
             HostAction::Remove(path) => {
-                let original = machine.originals.remove(path);
+                let original = machine.originals.get(path).cloned();
                 machine.put(path, original);
             }
             HostAction::Run(command) => match command.strip_prefix("touch ") {
@@ -91,6 +93,14 @@ impl World {
             HostAction::Unit(Verb::Start | Verb::Restart, unit) => self.start(address, unit, now)?,
             HostAction::Unit(Verb::Reload, unit) => machine.reload(unit, now)?,
             HostAction::Unit(Verb::Stop, unit) => drop(machine.units.remove(unit)),
+            HostAction::SetAsideEtcd => machine.put(ETCD_DATA_PATH, None),
+            HostAction::Halt => machine.stop("kube-apiserver.service"),
+            HostAction::Wipe { .. } => {
+                let made = ["/var/lib/kpush/", "/var/lib/etcd/", ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH];
+                machine.files.retain(|path, _| !made.iter().any(|start| path.starts_with(start)));
+                machine.facts.routes.clear();
+                (machine.store, machine.kept, machine.originals, machine.has_served) = Default::default();
+            }
             HostAction::Snapshot(path) => {
                 require(etcd_answers, "context deadline exceeded")?;
                 machine.write(path, "");
@@ -106,6 +116,10 @@ impl World {
                 self.api
                     .objects
                     .extend(objects.iter().map(|object| (ObjectName::of(object), Object::from_json(object))));
+            }
+            ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
+            ApiAction::AddLearner { .. } | ApiAction::Promote { .. } | ApiAction::RemoveMember { .. } => {
+                self.reconfigure(action)?
             }
             ApiAction::Prune(name) => drop(self.api.objects.remove(name)),
             ApiAction::Node { name, wanted } => {

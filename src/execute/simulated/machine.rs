@@ -8,7 +8,7 @@ use super::process::Process;
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::observe::health::Health;
-use crate::observe::{Facts, FileState, HostState, Request, Route, STAMPS_FOLDER, stamp, stored};
+use crate::observe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp, stored};
 
 pub const UNIT_FOLDERS: [&str; 2] = ["/etc/systemd/system", "/lib/systemd/system"];
 
@@ -42,6 +42,8 @@ pub struct Machine {
     pub modules: BTreeSet<String>,
     pub sysctls: BTreeMap<String, String>,
     pub swap_on: bool,
+    /// No two commands run at once here, so only a test makes one that is live.
+    pub lease: Option<Lease>,
     /// Its kubelet has passed a gate, so budgets apply to it.
     pub has_served: bool,
 }
@@ -67,6 +69,7 @@ impl Machine {
             modules: BTreeSet::new(),
             sysctls: BTreeMap::from([("net.ipv4.ip_forward".to_owned(), "0".to_owned())]),
             swap_on: false,
+            lease: None,
             has_served: false,
         }
     }
@@ -126,7 +129,12 @@ impl Machine {
     }
 
     pub fn probe(&self, request: &Request, health: Health) -> Result<HostState> {
-        let mut state = HostState { health, swap_on: self.swap_on, ..HostState::bare(self.facts.clone()) };
+        let mut state = HostState {
+            health,
+            swap_on: self.swap_on,
+            lease: self.lease.clone(),
+            ..HostState::bare(self.facts.clone())
+        };
         for (path, file) in &self.files {
             let playbook = path.strip_prefix(STAMPS_FOLDER).and_then(|rest| rest[1..].strip_suffix(".json"));
             if let Some(playbook) = playbook {

@@ -2,6 +2,7 @@
 //! It answers only what it is asked, and panics at the action that breaks a promise.
 
 mod actions;
+mod etcd;
 mod machine;
 mod process;
 mod world;
@@ -18,13 +19,14 @@ pub use process::{CRASHES, DIES_LATER, HANGS};
 pub use world::World;
 
 use super::Fleet;
+use super::lease::{Claim, held_by};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
 use crate::names::Digest;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Health, Question};
 use crate::observe::workloads::Workloads;
-use crate::observe::{HostState, Request};
+use crate::observe::{HostState, Lease, Request};
 use crate::plan::{Action, ApiAction, HostAction};
 
 /// What one action takes, so that the turns of a run interleave.
@@ -148,6 +150,18 @@ impl Fleet for Simulated<'_> {
     async fn workloads(&self, master: usize) -> Result<Workloads> {
         let (world, address) = self.reach(master)?;
         world.need_api(address).map(|()| world.workloads.clone())
+    }
+
+    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
+        let (mut world, address) = self.reach(host)?;
+        let lease = &mut world.at(address).lease;
+        match (claim, lease.as_ref()) {
+            (Claim::Take { seen, .. }, Some(other)) if seen != Some(&other.id) => return Err(held_by(&other.holder)),
+            (Claim::Take { run, .. }, _) => *lease = Some(Lease { live: false, ..run.clone() }),
+            (Claim::Renew(_) | Claim::Release(_), _) => {}
+            (Claim::Break, _) => *lease = None,
+        }
+        Ok(())
     }
 
     async fn stage(

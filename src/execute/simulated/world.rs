@@ -5,9 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use tokio::time::Instant;
 
 use super::Machine;
+use super::etcd::Etcd;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
-use crate::observe::cluster::{Api, Cordon, EtcdMember};
+use crate::observe::cluster::{Api, Cordon};
 use crate::observe::health::{Check, Health, Question, UnitState};
 use crate::observe::workloads::Workloads;
 use crate::observe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, Facts};
@@ -24,28 +25,10 @@ pub struct World {
     pub log: Vec<String>,
     /// The most hosts of one pool that have been out at once.
     pub most_out: usize,
+    /// The hosts that the operator is removing, to which no budget applies.
+    pub departing: BTreeSet<String>,
     pub(super) now: Instant,
     began: Instant,
-}
-
-#[derive(Clone, Default)]
-pub struct Etcd {
-    /// By hostname.
-    pub members: BTreeSet<String>,
-    pub leader: Option<String>,
-    /// The members that have run, and so may have voted.
-    pub started: BTreeSet<String>,
-}
-
-impl Etcd {
-    pub fn list(&self) -> Vec<EtcdMember> {
-        let member = |name: &String| EtcdMember {
-            name: self.started.get(name).cloned().unwrap_or_default(),
-            learner: false,
-            leader: self.leader.as_ref() == Some(name),
-        };
-        self.members.iter().map(member).collect()
-    }
 }
 
 impl Default for World {
@@ -57,6 +40,7 @@ impl Default for World {
             workloads: Workloads::default(),
             log: Vec::new(),
             most_out: 0,
+            departing: BTreeSet::new(),
             now: Instant::now(),
             began: Instant::now(),
         }
@@ -141,32 +125,24 @@ impl World {
         if unit != "etcd.service" || !empty || !process.is_alive(at) {
             return Ok(());
         }
-        let bootstrap = process.inputs.get(ETCD_BOOTSTRAP_PATH);
-        let Some(peers) = bootstrap.and_then(|text| text.lines().find_map(|l| l.strip_prefix("ETCD_INITIAL_CLUSTER=")))
-        else {
+        if !process.inputs.get(ETCD_BOOTSTRAP_PATH).is_some_and(|flags| self.etcd.bootstrap(&name, flags)) {
             process.exit_at_once("fatal: no data, and no cluster to join");
             return Ok(());
-        };
-        let peers: BTreeSet<String> = peers.split(',').map(|peer| peer.split('=').next().unwrap().to_owned()).collect();
-        if self.etcd.members.is_empty() {
-            self.etcd.members.clone_from(&peers);
         }
-        assert_eq!(peers, self.etcd.members, "{name} founded a second etcd");
-        assert!(self.etcd.started.insert(name.clone()), "{name} has been a member, and started empty");
         machine.write(ETCD_DATA_PATH, "");
         Ok(())
     }
 
-    fn answers(&self, machine: &Machine, unit: &str) -> bool {
+    pub(super) fn answers(&self, machine: &Machine, unit: &str) -> bool {
         machine.process(unit).is_some_and(|process| process.answers(self.now))
     }
 
-    fn voters(&self) -> impl Iterator<Item = &String> {
+    pub(super) fn voters(&self) -> impl Iterator<Item = &String> {
         let running = self.machines.values().filter(|machine| self.answers(machine, "etcd.service"));
         running.filter_map(|machine| self.etcd.members.get(&machine.facts.hostname))
     }
 
-    pub(super) fn has_quorum(&self) -> bool {
+    pub fn has_quorum(&self) -> bool {
         self.voters().count() > self.etcd.members.len() / 2
     }
 
@@ -202,13 +178,15 @@ impl World {
 
     pub(super) fn is_out(&self, machine: &Machine) -> bool {
         let node = self.api.nodes.get(&machine.facts.hostname);
-        machine.has_served && (!self.runs_pods(machine) || node.is_some_and(|node| node.cordon == Some(Cordon::Kpush)))
+        machine.has_served
+            && !self.departing.contains(&machine.facts.hostname)
+            && (!self.runs_pods(machine) || node.is_some_and(|node| node.cordon == Some(Cordon::Kpush)))
     }
 
     pub(super) fn passes(&self, machine: &Machine, check: &Check) -> bool {
         let answers = |unit: &str| self.answers(machine, unit);
         match check {
-            Check::Etcd => answers("etcd.service") && self.has_quorum(),
+            Check::Etcd => self.voters().any(|name| *name == machine.facts.hostname) && self.has_quorum(),
             Check::ApiServer { .. } => self.serves_api(machine),
             Check::Balancer => {
                 answers("kpush-haproxy.service") && self.machines.values().any(|master| self.serves_api(master))

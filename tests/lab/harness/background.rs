@@ -25,11 +25,15 @@ impl Background {
         fs::read_to_string(self.output.path()).expect("the command's output")
     }
 
+    /// Its standard error so far.
+    pub fn errors(&self) -> String {
+        fs::read_to_string(self.errors.path()).expect("the command's errors")
+    }
+
     #[track_caller]
     pub fn assert_running(&mut self) {
         if let Some(status) = self.child.try_wait().expect("the command's state") {
-            let errors = fs::read_to_string(self.errors.path()).expect("the command's errors");
-            panic!("a command in the background ended early with {status}:\n{errors}");
+            panic!("a command in the background ended early with {status}:\n{}", self.errors());
         }
     }
 

@@ -3,6 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
+use super::lab::Host;
+
 /// Edits go straight to the file, which is the only copy.
 pub struct Inventory {
     pub folder: PathBuf,
@@ -49,6 +51,10 @@ impl Inventory {
         // It would otherwise follow the line above, and the Node would never stop changing.
         self.set("components.kubelet.config.nodeStatusReportFrequency", r#""1m""#);
         self.set("components.kubelet.config.nodeLeaseDurationSeconds", "12");
+    }
+
+    pub fn lists(&self, host: &Host) -> bool {
+        self.text().contains(&format!("{}\"", host.address))
     }
 
     pub fn text(&self) -> String {

@@ -71,11 +71,11 @@ impl<'a> Kubectl<'a> {
         });
     }
 
-    /// Waits until the Nodes are exactly the lab's hosts, each Ready since its last boot, and
+    /// Waits until the Nodes are exactly the inventory's hosts, each Ready since its last boot, and
     /// the cluster's own pods run.
     #[track_caller]
     pub fn await_cluster(&self) {
-        let hosts = self.site.lab.hosts.iter();
+        let hosts = self.site.lab.hosts.iter().filter(|host| self.site.inventory.lists(host));
         let mut expected: Vec<_> = hosts.map(|host| format!("{} {} true", host.name, host.boot_id())).collect();
         expected.sort();
         wait::until_equal("every host is a Ready node", &expected.join(", "), || {

@@ -46,10 +46,14 @@ impl Site {
     /// Builds the cluster, saves the kubeconfig that kpush prints, and waits until all is at rest.
     pub fn install(&self) {
         self.kpush("up").exits(0);
+        self.save_kubeconfig();
+        self.kubectl().await_cluster();
+    }
+
+    pub fn save_kubeconfig(&self) {
         // Not for the transcript: this output is meant to hold a key.
         let kubeconfig = self.invoke(&self.home, &self.inventory, "kubeconfig").exits(0);
         fs::write(self.lab.folder.join("kubeconfig"), kubeconfig.stdout).expect("a saved kubeconfig");
-        self.kubectl().await_cluster();
     }
 
     /// Runs kpush in the inventory's folder. The arguments are split at spaces.

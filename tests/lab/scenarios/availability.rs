@@ -38,7 +38,7 @@ pub fn api_servers_restart_in_turn(site: &Site) {
     site.inventory.set("components.kube-apiserver.flags.audit-log-maxage", "17");
     let before = Snapshot::take(&site.lab);
     let mut planned = site.plan("").changes();
-    planned.retain(|change| !change.contains(" write "));
+    planned.retain(|change| !change.contains(" write ") && !change.contains(" daemon-reload "));
     assert_eq!(planned, set(["m1 restart kube-apiserver", "m2 restart kube-apiserver", "m3 restart kube-apiserver"]));
 
     let refusal = site.kpush("up").exits(1);

@@ -5,8 +5,11 @@ mod convergence;
 mod criproxy;
 mod deployment;
 mod drains;
+mod growth;
 mod hosts;
 mod legacy;
+mod lock;
+mod masters;
 mod playbooks;
 mod runtimes;
 mod secrets;
@@ -14,6 +17,7 @@ mod security;
 mod topology;
 mod upgrades;
 mod workload;
+mod writer;
 
 use crate::harness::lab::Networks;
 use crate::harness::runner::Needs::{Bare, Cluster, ClusterUnless};
@@ -36,6 +40,13 @@ const HA: Shape =
 
 const LEGACY: Shape =
     Shape { name: "legacy", hosts: &["m1", "w1", "w2", "w3"], networks: Networks::One, prepare: legacy::prepare };
+
+const GROW: Shape = Shape {
+    name: "grow",
+    hosts: &["m1", "m2", "m3", "m4", "w1", "w2", "w3", "w4", "w5", "w6"],
+    networks: Networks::One,
+    prepare: growth::start_small,
+};
 
 const UPGRADE: Shape =
     Shape { name: "upgrade", hosts: &["m1", "m2", "m3", "w1"], networks: Networks::One, prepare: upgrades::prepare };
@@ -63,6 +74,9 @@ pub fn all() -> Vec<Scenario> {
             playbooks::only_runs_a_users_playbook,
             playbooks::a_crash_loop_fails_the_run,
             playbooks::a_failed_restart_is_undone,
+            playbooks::packages_come_from_apt,
+            lock::a_second_run_is_told_who_holds_the_lock,
+            lock::a_run_whose_lock_was_broken_writes_no_more,
         ],
         Cluster(&SOLO) => [
             workload::pods_run_and_reach_each_other,
@@ -87,6 +101,15 @@ pub fn all() -> Vec<Scenario> {
             secrets::no_secret_is_printed_or_logged,
             availability::any_one_master_can_be_off,
             availability::the_cluster_comes_back_from_a_reboot,
+        ],
+        Cluster(&GROW) => [
+            growth::a_pool_grows_by_one_then_by_three,
+            growth::a_removal_is_complete_even_when_interrupted,
+            growth::watch_converges_a_host_that_boots,
+            masters::masters_change_and_no_write_is_lost,
+            masters::wiped_hosts_are_healed,
+            masters::only_the_dead_master_can_go,
+            masters::no_empty_etcd_is_ever_started,
         ],
         ClusterUnless(&LEGACY, legacy::lacks_cgroup_v1) => [
             legacy::hyperkube_runs_pods_through_criproxy,

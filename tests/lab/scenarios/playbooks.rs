@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use crate::harness::lab::Host;
 use crate::harness::site::Site;
-use crate::harness::snapshot::Snapshot;
+use crate::harness::snapshot::{Snapshot, set};
 
 const GATE: Duration = Duration::from_secs(10);
 
@@ -105,4 +105,25 @@ pub fn a_failed_restart_is_undone(site: &Site) {
     let mut restarted = serving.visible_changes(&site.lab);
     restarted.retain(|change| change.ends_with(" unit greeter"));
     assert_eq!(restarted.len(), 1, "the rollout should stop at its first host: {restarted:?}");
+}
+
+/// The package is made on the host, and served to its real apt from a folder.
+pub fn packages_come_from_apt(site: &Site) {
+    let w1 = site.lab.host("w1");
+    w1.sh(r#"mkdir -p /srv/package/DEBIAN /srv/repository && cd /srv/repository
+        printf 'Package: greeter\nVersion: 1\nArchitecture: all\nMaintainer: lab\nDescription: a test\n' >/srv/package/DEBIAN/control
+        dpkg-deb --build /srv/package greeter.deb
+        { cat /srv/package/DEBIAN/control; echo 'Filename: ./greeter.deb'; echo "Size: $(wc -c <greeter.deb)"
+          echo "SHA256: $(sha256sum <greeter.deb | cut -c-64)"; } >Packages
+        rm -f /etc/apt/sources.list.d/*
+        echo 'deb [trusted=yes] file:/srv/repository ./' >/etc/apt/sources.list"#);
+
+    site.inventory.write("playbooks/tools.toml", "on = { host = 'w1' }\npackages = ['curl', 'greeter']");
+    assert_eq!(site.plan("--only tools").changes(), set(["w1 packages greeter"]));
+    site.kpush("up --only tools").exits(0);
+    assert_eq!(w1.sh("dpkg-query -W -f '${db:Status-Status}' greeter"), "installed");
+    site.assert_converged("--only tools");
+
+    site.inventory.write("playbooks/tools.toml", "on = { host = 'w1' }\npackages = ['no-such-package']");
+    site.kpush("up --only tools").exits(1).says(&["w1: tools: packages no-such-package", "Unable to locate package"]);
 }

@@ -1,13 +1,9 @@
 //! Upgrades that change the stored data: etcd and Kubernetes, a minor release at a time.
 
-use std::collections::BTreeSet;
-
-use serde_json::json;
-
 use super::deployment::nodes_out;
 use super::security::etcdctl;
+use super::writer::Writer;
 use super::{runtimes, workload};
-use crate::harness::background::Background;
 use crate::harness::kubectl::text;
 use crate::harness::lab::{Host, program};
 use crate::harness::site::Site;
@@ -54,12 +50,6 @@ fn snapshot(site: &Site, component: &str, version: &str) -> String {
     path
 }
 
-fn await_next_write(writer: &Background) {
-    let count = || writer.output().lines().count();
-    let before = count();
-    wait::until("a write is acknowledged", || (count() > before).then_some(()).ok_or(format!("{before} writes")));
-}
-
 #[track_caller]
 fn assert_refused(site: &Site, arguments: &str, reasons: &[&str]) {
     let (inventory, before) = (site.inventory.text(), Snapshot::take(&site.lab));
@@ -73,9 +63,7 @@ pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
     let skipping = upgrade("kubernetes", "1.34.3").replace("--to 1.34.3", "--to 1.35.0");
     assert_refused(site, &skipping, &["from 1.33.4 to 1.35.0, which skips a minor"]);
 
-    site.kubectl().apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "writes" } }));
-    let writer = Background::start(&mut m1.command(3600, include_str!("writer.sh")));
-    await_next_write(&writer);
+    let writer = Writer::start(site, m1);
 
     // By the inventory's order alone, m1 would go first.
     make_leader(site, m1);
@@ -96,23 +84,17 @@ pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
             },
         );
     }
-    await_next_write(&writer);
+    writer.await_next();
     let path = snapshot(site, "etcd", "3.5.16");
     assert_refused(site, "rollback etcd --yes", &["cannot go back from 3.5.16 to 3.4.16", &path]);
 
     site.kpush(&upgrade("kubernetes", "1.34.3")).exits(0);
-    await_next_write(&writer);
-    let acknowledged = writer.finish();
+    writer.finish_and_check(site);
     let kubectl = site.kubectl();
     for master in site.lab.masters() {
         let kubectl = site.kubectl().through(master);
         assert_eq!(kubectl.attempt("get --raw /version").json()["minor"], "34", "on {}", master.name);
-        let stored = kubectl.list("configmaps -n writes").expect("the writes");
-        let stored: BTreeSet<_> = stored.iter().map(|object| text(object, "/metadata/name")).collect();
-        let lost: Vec<_> = acknowledged.lines().filter(|name| !stored.contains(name)).collect();
-        assert!(lost.is_empty(), "{} lacks {lost:?}", master.name);
     }
-    print!("({} writes) ", acknowledged.lines().count());
 
     let starts = |unit| site.lab.masters().map(move |master| started(master, unit));
     let controllers = || starts("kube-controller-manager").chain(starts("kube-scheduler"));

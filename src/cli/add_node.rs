@@ -1,0 +1,57 @@
+//! `kpush add-node`
+
+use std::net::Ipv4Addr;
+
+use clap::{ArgGroup, Args};
+
+use super::flags::Bystanders;
+use super::{Global, Outcome, connect, up};
+use crate::converge::Project;
+use crate::error::Result;
+use crate::inventory::{Group, Newcomers};
+use crate::plan::Intent;
+use crate::ui::Ui;
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("role").required(true).args(["pool", "master"])))]
+pub struct AddNode {
+    /// The hosts to add
+    #[arg(required = true, value_name = "[NAME=]ADDRESS")]
+    hosts: Vec<String>,
+    /// The pool that they join
+    #[arg(long)]
+    pool: Option<String>,
+    /// Make the pool, which the inventory does not have yet
+    #[arg(long, requires = "pool", conflicts_with = "master")]
+    new_pool: bool,
+    /// They join as masters
+    #[arg(long)]
+    master: bool,
+    /// A label for their Nodes
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<String>,
+    /// A taint for their Nodes
+    #[arg(long, value_name = "KEY[=VALUE]:EFFECT")]
+    taint: Vec<String>,
+    /// The address for cluster traffic, when adding one host
+    #[arg(long, value_name = "ADDRESS")]
+    node_ip: Option<Ipv4Addr>,
+    #[command(flatten)]
+    bystanders: Bystanders,
+}
+
+impl AddNode {
+    pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let group = match self.pool {
+            Some(pool) if self.new_pool => Group::NewPool(pool),
+            Some(pool) => Group::Pool(pool),
+            None => Group::Masters,
+        };
+        let newcomers =
+            Newcomers { group, hosts: self.hosts, node_ip: self.node_ip, labels: self.label, taints: self.taint };
+        let mut options = self.bystanders.options();
+        let (grown, places) = project.with_hosts(&newcomers)?;
+        (options.newcomers, options.intent) = (places, Intent::Add);
+        Ok(up::converge(&grown, &connect(&grown, ui).await, &options, &global.terms(), ui).await?)
+    }
+}

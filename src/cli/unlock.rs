@@ -1,0 +1,17 @@
+//! `kpush unlock`
+
+use serde_json::json;
+
+use super::{Outcome, connect};
+use crate::converge::{Project, lock};
+use crate::error::Result;
+use crate::ui::Ui;
+
+pub async fn run(project: &Project, ui: &Ui) -> Result<Outcome> {
+    let holders = lock::unlock(project, &connect(project, ui).await, &ui.events).await?;
+    ui.result(&json!({ "broken": holders }), || match holders.is_empty() {
+        true => "Nobody holds the lock.\n".to_owned(),
+        false => holders.iter().map(|holder| format!("Broke the lock of {holder}.\n")).collect(),
+    })?;
+    Ok(Outcome::Done)
+}

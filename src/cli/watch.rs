@@ -1,0 +1,85 @@
+//! `kpush watch`
+
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use time::OffsetDateTime;
+
+use super::flags::Bystanders;
+use super::up::{self, Approval, Terms};
+use super::{Global, Outcome, connect};
+use crate::converge::Project;
+use crate::converge::reactor::{Look, Reactor};
+use crate::error::{Error, Result};
+use crate::execute::Remote;
+use crate::inventory::Host;
+use crate::plan::Intent;
+use crate::ui::Ui;
+
+#[derive(Args)]
+pub struct Watch {
+    /// How often to look at the hosts and the inventory's folder
+    #[arg(long, default_value = "5s", value_parser = interval, value_name = "DURATION")]
+    interval: Duration,
+    #[command(flatten)]
+    bystanders: Bystanders,
+}
+
+fn interval(text: &str) -> Result<Duration, String> {
+    let interval = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if interval < Duration::from_secs(1) { Err("use a second or more".to_owned()) } else { Ok(interval) }
+}
+
+fn destination(host: &Host) -> String {
+    format!("{}:{}", host.address, host.ssh.port.unwrap_or_default())
+}
+
+impl Watch {
+    /// Ends only when it is stopped, which is safe at any moment.
+    pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let mut fleet = connect(&project, ui).await;
+        let mut reactor = Reactor::default();
+        let mut complaint: Option<Error> = None;
+        ui.tell(&format!("Watching {} and its hosts.", global.inventory.display()));
+        loop {
+            match Project::load(&global.inventory) {
+                Ok(project) => {
+                    complaint = None;
+                    fleet.redial(&project.inventory).await;
+                    self.react(&project, &fleet, &mut reactor, ui).await;
+                }
+                // An editor may be halfway through saving. Nothing runs from the last good copy: it is out of date.
+                Err(error) if complaint.as_ref() != Some(&error) => ui.error(complaint.insert(error)),
+                Err(_) => {}
+            }
+            tokio::time::sleep(self.interval).await;
+        }
+    }
+
+    async fn react(&self, project: &Project, fleet: &Remote, reactor: &mut Reactor, ui: &Ui) {
+        let hosts = &project.inventory.hosts;
+        let boots =
+            hosts.iter().zip(fleet.boot_ids().await).filter_map(|(host, boot)| Some((destination(host), boot?)));
+        let look = Look { folder: project.digest.clone(), boots: boots.collect() };
+        let Some(booted) = reactor.see(&look, Instant::now()) else {
+            return;
+        };
+        let mut options = self.bystanders.options();
+        options.intent = Intent::React;
+        options.newcomers = (0..hosts.len()).filter(|index| booted.contains(&destination(&hosts[*index]))).collect();
+        ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
+        // Without --converge-all the plan has nothing in it to ask about.
+        let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };
+        match up::converge(project, fleet, &options, &terms, ui).await {
+            Ok(_) => reactor.succeeded(look),
+            Err(stopped) => {
+                ui.error(&stopped.into());
+                let backoff = reactor.failed(look, Instant::now());
+                ui.tell(&format!(
+                    "Trying again in {}, or when something changes.",
+                    humantime::format_duration(backoff)
+                ));
+            }
+        }
+    }
+}

@@ -1,0 +1,51 @@
+//! Who this run is, on which hosts it needs the lease, and breaking another's.
+
+use std::collections::BTreeSet;
+use std::time::SystemTime;
+
+use futures::future::join_all;
+
+use super::{Commands, Project, Survey, supply};
+use crate::error::Result;
+use crate::event::Events;
+use crate::execute::Fleet;
+use crate::execute::lease::{Claim, Leased};
+use crate::names::Digest;
+use crate::observe::Lease;
+use crate::plan::Scope;
+use crate::settle::memory::label;
+
+pub(super) fn this_run() -> Lease {
+    let now = SystemTime::now();
+    let user = std::env::var("USER").or_else(|_| std::env::var("LOGNAME")).unwrap_or_else(|_| "someone".to_owned());
+    let machine = gethostname::gethostname().to_string_lossy().into_owned();
+    let holder =
+        format!("{user}@{machine} (process {}) since {}", std::process::id(), humantime::format_rfc3339_seconds(now));
+    Lease {
+        id: Digest::of(format!("{holder} {now:?}")).short().to_owned(),
+        holder: holder.replace(char::is_control, " "),
+        live: true,
+    }
+}
+
+/// The hosts that answered and that `wanted` accepts. Their order does not depend on the inventory's.
+pub(super) fn hosts(project: &Project, survey: &Survey, wanted: impl Fn(usize) -> bool) -> Vec<Leased> {
+    let all = project.inventory.hosts.iter().zip(&survey.states).enumerate().filter(|(place, _)| wanted(*place));
+    let mut answered: Vec<_> = all.filter_map(|(place, (host, state))| Some((place, host, state.as_ref()?))).collect();
+    answered.sort_by_key(|(_, host, _)| (host.role, &host.address, host.ssh.port));
+    answered
+        .into_iter()
+        .map(|(place, host, state)| Leased { place, name: label(host), seen: state.lease.clone() })
+        .collect()
+}
+
+/// Returns those who held it. They cannot write again.
+pub async fn unlock(project: &Project, fleet: &impl Fleet, events: &Events) -> Result<BTreeSet<String>> {
+    let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let hosts = hosts(project, &survey, |_| true);
+    let breaks = hosts
+        .iter()
+        .map(async |host| fleet.lease(host.place, Claim::Break).await.map_err(|error| error.at(&host.name)));
+    supply::all(join_all(breaks).await)?;
+    Ok(hosts.into_iter().filter_map(|host| host.seen).filter(|lease| lease.live).map(|lease| lease.holder).collect())
+}

@@ -1,0 +1,107 @@
+//! Growing and shrinking are ordinary runs, from an inventory whose list of hosts has been edited.
+
+use std::collections::BTreeSet;
+
+use super::{Commands, Options, Project, Survey};
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::execute::Fleet;
+use crate::names::HostName;
+use crate::plan::{Departure, Scope, Site};
+use crate::playbook::{Origin, Playbook, unknown};
+use crate::settle::record::Record;
+use crate::settle::{Member, roster};
+
+/// What the operator says of hosts that are to be removed and do not answer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Silence {
+    Refuse,
+    Dead,
+}
+
+/// The names behind what was typed, and the project that no longer lists them once it is saved.
+pub async fn leaving(
+    project: &Project,
+    fleet: &impl Fleet,
+    typed: &[String],
+    silence: Silence,
+    events: &Events,
+) -> Result<(Project, BTreeSet<HostName>)> {
+    let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (_, record) = survey.existing()?;
+    let members = roster(&project.inventory, &survey.states, Some(record))?;
+    let (mut names, mut places, mut errors) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    for word in typed.iter().map(|word| word.trim().to_lowercase()) {
+        let by_name = members.iter().find(|member| member.name.as_str() == word).map(|member| member.index);
+        let hosts = project.inventory.hosts.iter().enumerate();
+        let listed: Vec<usize> = hosts
+            .filter(|(_, host)| host.address == word || host.name.as_ref().is_some_and(|name| name.as_str() == word))
+            .map(|(index, _)| index)
+            .collect();
+        if by_name.is_none() && listed.len() > 1 {
+            errors.push(
+                Error::input(format!("several hosts have the address {word}"))
+                    .help("give the one to remove by its name"),
+            );
+            continue;
+        }
+        let place = by_name.or(listed.first().copied());
+        let member = members.iter().find(|member| Some(member.index) == place);
+        let known = || record.hosts.keys().chain(&record.removed);
+        let name = member.map(|member| &member.name).or_else(|| known().find(|name| name.as_str() == word));
+        let in_cluster = name.is_some_and(|name| record.hosts.contains_key(name));
+        if place.is_none() && name.is_none() {
+            errors.push(unknown(
+                "host",
+                &word,
+                known().chain(members.iter().map(|member| &member.name)).map(HostName::as_str),
+            ));
+        } else if in_cluster && silence == Silence::Refuse && member.is_none_or(|member| member.state.is_none()) {
+            let why = if place.is_some() { "does not answer" } else { "is not in the inventory" };
+            let error = Error::failed(format!("{word} {why}, so it cannot be drained or wiped")).help(
+                "bring it back or, if it is gone for good, pass --dead; it must then never start again with its disk",
+            );
+            errors.push(survey.with_causes(error));
+        }
+        names.extend(name.cloned());
+        places.extend(place);
+    }
+    Error::all(errors)?;
+    Ok((project.without_hosts(&places)?, names))
+}
+
+/// `members` are those of the leaving hosts that the inventory still lists.
+pub(super) fn departures<'a>(
+    project: &Project,
+    options: &'a Options,
+    members: &'a [Member<'a>],
+    record: Option<&'a Record>,
+) -> Vec<Departure<'a>> {
+    let site = |member: &'a Member<'a>| {
+        let state = member.state?;
+        let strangers = state.stamps.keys().filter(|name| project.library.get(name).is_none());
+        let strangers =
+            strangers.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() });
+        let retiring = project.library.playbooks.iter().cloned().chain(strangers).collect();
+        Some(Site { member, state, playbooks: &[], desired: &[], retiring })
+    };
+    let departure = |name: &'a HostName| Departure {
+        name,
+        recorded: record.and_then(|record| record.hosts.get(name)),
+        begun: record.is_some_and(|record| record.leaving.contains(name)),
+        site: members.iter().find(|member| member.name == *name).and_then(site),
+    };
+    options.consent.leaving.iter().map(departure).collect()
+}
+
+/// A host that is being added must answer, and must have a cluster to be added to.
+pub(super) fn check_newcomers(options: &Options, survey: &Survey) -> Result<()> {
+    if !survey.existing()?.1.founded {
+        return Err(
+            Error::failed("the cluster's first `kpush up` has not finished").help("run it again, then add hosts")
+        );
+    }
+    Error::all(
+        survey.silent.iter().filter(|(index, _)| options.newcomers.contains(index)).map(|(_, error)| error.clone()),
+    )
+}

@@ -1,0 +1,84 @@
+//! Which hosts the record has. A pod range is given once, and moves for no one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::Ipv4Net;
+
+use super::record::{Record, RecordedHost};
+use super::{Consent, Member};
+use crate::error::{Error, Result};
+use crate::inventory::Role;
+
+/// Records every member that answered. Hosts that have only left the inventory stay, with their ranges.
+pub fn enrol(record: &mut Record, members: &[Member<'_>], consent: &Consent) -> Result<()> {
+    let pods = record.settings.pods;
+    let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
+    let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
+    record.leaving.retain(|name| !consent.readmitted.contains(name));
+    record.removed.retain(|name| !consent.readmitted.contains(name));
+
+    let mut errors = Vec::new();
+    for member in members {
+        let Some(state) = member.state else { continue };
+        let old = record.hosts.get(&member.name);
+        let range = admit(record, member).and_then(|()| {
+            old.map(|old| old.pod_range).or_else(|| free.next()).ok_or_else(|| {
+                Error::failed(format!("{} gets no pod range: every /24 of {pods} is taken", member.name))
+                    .help("`kpush remove-node` frees a host's range")
+            })
+        });
+        let same_address = old.filter(|old| old.address == member.host.address);
+        let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled).clone();
+        match range {
+            Ok(pod_range) => {
+                let host = RecordedHost {
+                    address: member.host.address.clone(),
+                    dialled,
+                    node_ip: member.node_ip,
+                    arch: member.arch,
+                    role: member.host.role,
+                    pool: member.host.pool.clone(),
+                    pod_range,
+                };
+                record.hosts.insert(member.name.clone(), host);
+            }
+            Err(error) => errors.push(error),
+        }
+    }
+
+    let mut owners = BTreeMap::new();
+    for (name, host) in &record.hosts {
+        if let Some(other) = owners.insert(host.node_ip, name) {
+            errors.push(
+                Error::failed(format!("{other} and {name} would both have the node address {}", host.node_ip)).help(
+                    "give a reinstalled host the name that it had, or drop that name with `kpush remove-node --dead`",
+                ),
+            );
+        }
+    }
+    errors.extend(record.leaving.difference(&consent.leaving).map(|name| {
+        Error::failed(format!("the removal of {name} has not finished"))
+            .help(format!("run `kpush remove-node {name}` again, or keep the host with `kpush up --readmit {name}`"))
+    }));
+    Error::all(errors)
+}
+
+fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
+    let (name, old) = (&member.name, record.hosts.get(&member.name));
+    if record.removed.contains(name) {
+        return Err(Error::failed(format!("{name} was removed from the cluster, and the inventory lists it"))
+            .help(format!("if this checkout is stale, update it; to take the host back, pass --readmit {name}")));
+    }
+    match old.filter(|old| old.role == Role::Master) {
+        Some(_) if member.host.role != Role::Master => {
+            Err(Error::failed(format!("{name} is a master, and the inventory lists it as a worker"))
+                .help(format!("list it as a master again, run `kpush remove-node {name}`, then add it to its pool")))
+        }
+        Some(old) if old.node_ip != member.node_ip => Err(Error::failed(format!(
+            "{name} would move from {} to {}, but etcd knows it by its old address",
+            old.node_ip, member.node_ip
+        ))
+        .help("give the master its old node address, or remove it and add it again")),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,44 @@
+//! A client that keeps writing through a host's balancer, and afterwards looks for all that was acknowledged.
+
+use std::collections::BTreeSet;
+
+use serde_json::json;
+
+use crate::harness::background::Background;
+use crate::harness::kubectl::text;
+use crate::harness::lab::Host;
+use crate::harness::site::Site;
+use crate::harness::wait;
+
+pub struct Writer(Background);
+
+impl Writer {
+    /// Returns once the first write has been acknowledged.
+    pub fn start(site: &Site, host: &Host) -> Self {
+        site.kubectl().apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "writes" } }));
+        let master = site.lab.masters().find(|master| site.inventory.lists(master)).expect("a master");
+        host.write("/run/writer.pem", &master.sh("cd /etc/kubernetes/pki; cat admin.crt admin.key"));
+        let writer = Self(Background::start(&mut host.command(3600, include_str!("writer.sh"))));
+        writer.await_next();
+        writer
+    }
+
+    pub fn await_next(&self) {
+        let count = || self.0.output().lines().count();
+        let before = count();
+        wait::until("a write is acknowledged", || (count() > before).then_some(()).ok_or(format!("{before} writes")));
+    }
+
+    /// Every master that the inventory lists must have every acknowledged write.
+    pub fn finish_and_check(self, site: &Site) {
+        self.await_next();
+        let acknowledged = self.0.finish();
+        for master in site.lab.masters().filter(|master| site.inventory.lists(master)) {
+            let stored = site.kubectl().through(master).list("configmaps -n writes").expect("the writes");
+            let stored: BTreeSet<_> = stored.iter().map(|object| text(object, "/metadata/name")).collect();
+            let lost: Vec<_> = acknowledged.lines().filter(|name| !stored.contains(name)).collect();
+            assert!(lost.is_empty(), "{} lacks {lost:?}", master.name);
+        }
+        print!("({} writes) ", acknowledged.lines().count());
+    }
+}
