@@ -1,12 +1,14 @@
 //! Rolling out criproxy: good releases, bad ones, a run that is killed, and the way back.
 
+use std::fs;
+
 use serde_json::json;
 
 use super::deployment::{self, is_out, nodes_out};
 use super::workload;
 use crate::harness::criproxy_stand_in::{DIES, EXITS, HANGS};
 use crate::harness::kubectl::text;
-use crate::harness::release::{Release, recorded_version, running_digest};
+use crate::harness::release::{self, Release, recorded_version, running_digest};
 use crate::harness::site::Site;
 use crate::harness::snapshot::Snapshot;
 use crate::harness::wait;
@@ -117,4 +119,21 @@ pub fn a_killed_rollout_is_shown_and_finished(site: &Site) {
     assert_eq!(site.lab.host("w1").property("criproxy", "InvocationID"), canary, "w1 had a second turn");
     release.assert_rolled_out(site, &site.lab.hosts);
     deployment::clear(site);
+}
+
+pub fn a_rollback_needs_no_source_and_no_cache(site: &Site) {
+    let (version, programs) = (recorded_version(site, "criproxy"), digests(site));
+    let (entry, release) = (site.inventory.string("artifacts.criproxy"), Release::criproxy(site));
+    site.kpush(&format!("{} --limit w1,w2", release.upgrade())).exits(0);
+    let upgraded: Vec<_> = site.lab.hosts.iter().filter(|host| release.runs_on(host)).map(|host| &host.name).collect();
+    assert_eq!(upgraded, ["w1", "w2"]);
+
+    fs::remove_dir_all(release::folder(site, "criproxy", &version)).expect("the old release");
+    fs::remove_dir_all(site.home.join(".cache/kpush")).expect("kpush's cache");
+    site.kpush("rollback criproxy --yes").exits(0);
+    assert_eq!(digests(site), programs);
+    assert_eq!(nodes_out(site), [""; 0]);
+    assert_eq!(site.inventory.string("artifacts.criproxy"), entry);
+    assert_eq!(recorded_version(site, "criproxy"), version);
+    site.assert_converged("");
 }

@@ -117,6 +117,7 @@ pub fn all() -> Vec<Scenario> {
             criproxy::an_upgrade_keeps_within_budgets,
             criproxy::bad_releases_stop_at_the_canary,
             criproxy::a_killed_rollout_is_shown_and_finished,
+            criproxy::a_rollback_needs_no_source_and_no_cache,
             drains::no_drain_leaves_pods_running,
         ],
         Cluster(&UPGRADE) => [
