@@ -98,9 +98,9 @@ pub struct ObjectName {
 pub struct Object {
     pub playbook: String,
     pub digest: String,
-    /// For a Deployment that has not rolled out, how far it is.
+    /// For a Deployment or DaemonSet that has not rolled out, how far it is.
     pub unready: Option<String>,
-    /// It is a Deployment with no replica available.
+    /// It should have pods, and none is available.
     pub down: bool,
 }
 
@@ -152,24 +152,30 @@ impl fmt::Display for ObjectName {
     }
 }
 
+pub fn runs_pods(object: &Value) -> bool {
+    object["kind"] == "Deployment" || object["kind"] == "DaemonSet"
+}
+
 impl Object {
     pub fn from_json(object: &Value) -> Self {
         let count = |part: &str, field: &str| object[part][field].as_u64().unwrap_or_default();
-        let (wanted, available) = (count("spec", "replicas"), count("status", "availableReplicas"));
-        let rolled_out = count("status", "observedGeneration") >= count("metadata", "generation")
-            && count("status", "updatedReplicas") >= wanted
-            && count("status", "replicas") <= count("status", "updatedReplicas")
+        let status = |field: &str| count("status", field);
+        let (wanted, available, updated, total) = if object["kind"] == "DaemonSet" {
+            let fields =
+                ["desiredNumberScheduled", "numberAvailable", "updatedNumberScheduled", "currentNumberScheduled"];
+            fields.map(status).into()
+        } else {
+            (count("spec", "replicas"), status("availableReplicas"), status("updatedReplicas"), status("replicas"))
+        };
+        let rolled_out = status("observedGeneration") >= count("metadata", "generation")
+            && updated >= wanted.max(total)
             && available >= wanted;
         Self {
             playbook: text(&object["metadata"]["labels"][PLAYBOOK_LABEL]),
             digest: text(&object["metadata"]["annotations"][DIGEST_ANNOTATION]),
-            down: object["kind"] == "Deployment" && wanted > 0 && available == 0,
-            unready: (object["kind"] == "Deployment" && !rolled_out).then(|| {
-                format!(
-                    "has {available} of {wanted} replicas available and {} up to date",
-                    count("status", "updatedReplicas")
-                )
-            }),
+            down: wanted > 0 && available == 0,
+            unready: (runs_pods(object) && !rolled_out)
+                .then(|| format!("has {available} of {wanted} pods available and {updated} up to date")),
         }
     }
 }

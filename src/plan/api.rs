@@ -12,7 +12,9 @@ use super::{Restarts, Scene, Site, units};
 use crate::compile::{Content, Manifest, Visibility, registration};
 use crate::inventory::Taint;
 use crate::observe::KUBELET_JOINING_PATH;
-use crate::observe::cluster::{Cordon, DIGEST_ANNOTATION, JOINING_TAINT, Node, OWNED_ANNOTATION, ObjectName, Owned};
+use crate::observe::cluster::{
+    Cordon, DIGEST_ANNOTATION, JOINING_TAINT, Node, OWNED_ANNOTATION, ObjectName, Owned, runs_pods,
+};
 use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
 
 /// The merge patch that gives `node` what is wanted, or none if it has it.
@@ -166,7 +168,7 @@ pub fn add_manifests(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest
             .cloned()
             .collect();
         let awaited = objects.iter().filter(|object| {
-            object["kind"] == "Deployment" && (due.contains(object) || found(object).is_some_and(|live| live.down))
+            runs_pods(object) && (due.contains(object) || found(object).is_some_and(|live| live.down))
         });
         let awaited: Vec<ObjectName> = awaited.map(ObjectName::of).collect();
 
@@ -188,15 +190,15 @@ pub fn add_manifests(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest
         let stale = stale.filter(|_| scene.restarts == Restarts::Allowed);
         actions
             .extend(stale.map(|(name, _)| (ApiAction::Prune(name.clone()).into(), "the inventory no longer has it")));
-        let runs_pods = !awaited.is_empty();
-        if runs_pods {
+        let has_pods = !awaited.is_empty();
+        if has_pods {
             let timeout = units::timeout(scene, playbook);
             actions.push((Action::Await { objects: awaited, timeout }, "its pods must become available"));
         }
         if !actions.is_empty() {
             graph.plan.push(Turn {
                 needs: needs.clone(),
-                follows: if runs_pods { follows.clone() } else { BTreeSet::new() },
+                follows: if has_pods { follows.clone() } else { BTreeSet::new() },
                 disrupts: actions.iter().any(|(action, _)| matches!(action, Action::Api(ApiAction::Prune(_)))),
                 parts: vec![Part::plain(
                     actions

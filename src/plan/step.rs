@@ -76,7 +76,7 @@ pub enum Action {
     Api(ApiAction),
     Gate(Gate),
     Guard(Guard),
-    /// Waits for Deployments to roll out.
+    /// Waits for Deployments and DaemonSets to roll out.
     Await {
         objects: Vec<ObjectName>,
         timeout: Duration,

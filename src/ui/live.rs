@@ -52,10 +52,11 @@ impl Live {
             Event::Status { message } => self.status(&mut bars).set_message(message.clone()),
             Event::Warning { .. } => {}
             Event::Begin { hosts, cluster } => self.begin(&mut bars, hosts, *cluster),
-            Event::Step { host, phase, action, target, state, undo, .. } => {
+            Event::Step { host, phase, action, target, state, undo, bookkeeping, .. } => {
                 self.status(&mut bars).inc(u64::from(*state == Progress::Done));
                 let Some(bar) = bars.hosts.get(host) else { return };
                 match state {
+                    Progress::Started if *bookkeeping => {}
                     Progress::Started => bar.set_message(format!("{phase}: {action} {target}")),
                     Progress::Failed => bar.set_message(format!("{phase}: {action} {target} failed")),
                     Progress::Done if *undo => {}

@@ -1,8 +1,53 @@
 //! What a drain may destroy, and what it must leave as the operator had it.
 
-use super::deployment::{self, pinned};
+use serde_json::{Value, json};
+
+use super::deployment::{self, nodes_out, pinned};
+use crate::harness::kubectl::text;
 use crate::harness::release::Release;
 use crate::harness::site::Site;
+use crate::harness::snapshot::Snapshot;
+
+fn still_exists(site: &Site, pod: &Value) -> bool {
+    let pods = site.kubectl().list("pods").expect("the pods");
+    pods.iter().any(|other| other["metadata"]["uid"] == pod["metadata"]["uid"])
+}
+
+pub fn each_obstacle_is_named_and_has_its_flag(site: &Site) {
+    // None is on the canary, so a check that came only at a host's turn would come too late.
+    let mut with_data = pinned(site, "w3");
+    with_data["volumes"] = json!([{ "name": "data", "emptyDir": {} }]);
+    let pods = [
+        deployment::deploy(site, "guarded", 1, &pinned(site, "w2")).remove(0),
+        deployment::bare_pod(site, "loner", &pinned(site, "w2")),
+        deployment::deploy(site, "scratch", 1, &with_data).remove(0),
+    ];
+    deployment::protect(site, "guarded", 1);
+    let obstacles = [
+        ("--override-budgets", "default/guarded needs 1 of its 1 pods".to_owned()),
+        ("--delete-unmanaged-pods", "default/loner on w2".to_owned()),
+        ("--delete-emptydir-data", format!("default/{} on w3", text(&pods[2], "/metadata/name"))),
+    ];
+
+    let release = Release::criproxy(site);
+    let (inventory, before) = (site.inventory.text(), Snapshot::take(&site.lab));
+    for given in ["", obstacles[0].0, obstacles[1].0, obstacles[2].0] {
+        let refusal = site.kpush(&format!("{} {given}", release.upgrade())).exits(1);
+        for (flag, name) in &obstacles {
+            let named = [*flag, name].map(|part| refusal.stderr.contains(part));
+            assert_eq!(named, [*flag != given; 2], "{flag} and {name:?} in {refusal}");
+        }
+    }
+    before.assert_unchanged(&site.lab);
+    assert_eq!(site.inventory.text(), inventory);
+    assert_eq!(nodes_out(site), [""; 0]);
+    assert_eq!(pods.each_ref().map(|pod| still_exists(site, pod)), [true; 3]);
+
+    site.kpush(&format!("{} {}", release.upgrade(), obstacles.map(|(flag, _)| flag).join(" "))).exits(0);
+    assert_eq!(pods.each_ref().map(|pod| still_exists(site, pod)), [false; 3]);
+    release.assert_rolled_out(site, &site.lab.hosts);
+    deployment::clear(site);
+}
 
 pub fn no_drain_leaves_pods_running(site: &Site) {
     deployment::bare_pod(site, "stayer", &pinned(site, "w1"));
@@ -16,4 +61,14 @@ pub fn no_drain_leaves_pods_running(site: &Site) {
     assert_eq!(site.lab.host("w1").sh(container), before);
     assert_eq!(site.kubectl().attempt("exec stayer -- hostname").text(), "stayer");
     deployment::clear(site);
+}
+
+pub fn an_operators_cordon_stays(site: &Site) {
+    site.kubectl().attempt("cordon w2").exits(0);
+    let release = Release::criproxy(site);
+    site.kpush(&release.upgrade()).exits(0);
+    release.assert_rolled_out(site, &site.lab.hosts);
+    assert_eq!(nodes_out(site), ["w2"]);
+    site.kubectl().attempt("uncordon w2").exits(0);
+    assert_eq!(nodes_out(site), [""; 0]);
 }

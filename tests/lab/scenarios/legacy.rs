@@ -7,6 +7,7 @@ use crate::harness::kubectl::text;
 use crate::harness::lab::{hyperkube, program};
 use crate::harness::release::{REAL_CRIPROXY, Release, real, running_digest};
 use crate::harness::site::Site;
+use crate::harness::wait;
 
 const VERSION: &str = "1.16.4";
 
@@ -52,4 +53,32 @@ pub fn hyperkube_runs_pods_through_criproxy(site: &Site) {
     }
     workload::exercise(site, "legacy");
     site.kubectl().await_gone("-n legacy");
+}
+
+/// There is no image of virtlet, so this goes as far as pods that are placed and cannot start.
+pub fn virtlet_is_accepted_and_placed(site: &Site) {
+    let kubectl = site.kubectl();
+    let labelled = || kubectl.list("nodes -l extraRuntime=virtlet").expect("the Nodes").len();
+    let backends =
+        || site.lab.host("w1").property("criproxy", "ExecStart").contains(",virtlet.cloud:/run/virtlet.sock");
+    let placed = || kubectl.attempt("get pods -n kube-system -l runtime=virtlet -o jsonpath={..nodeName}").result();
+
+    site.inventory.set("addons.virtlet", "true");
+    site.inventory.set("images.virtlet", r#""kpush.test/virtlet:absent""#);
+    site.kpush("up --yes --only runtime,node").exits(0);
+    assert_eq!((labelled(), backends()), (site.lab.hosts.len(), true));
+    site.inventory.set("rollout.gate_timeout", r#""1s""#);
+    site.kpush("up --yes").exits(1).says(&["DaemonSet kube-system/virtlet", "not within 1s"]);
+    wait::until_equal("each node has a pod of virtlet", "m1 w1 w2 w3", || {
+        let mut nodes: Vec<_> = placed()?.split(' ').map(str::to_owned).collect();
+        nodes.sort();
+        Ok(nodes.join(" "))
+    });
+
+    site.inventory.hasten_rollouts();
+    site.inventory.set("addons.virtlet", "false");
+    site.kpush("up --yes").exits(0);
+    assert_eq!((labelled(), backends()), (0, false));
+    kubectl.await_gone("-n kube-system -l runtime=virtlet");
+    site.assert_converged("");
 }

@@ -118,7 +118,11 @@ pub fn all() -> Vec<Scenario> {
             criproxy::bad_releases_stop_at_the_canary,
             criproxy::a_killed_rollout_is_shown_and_finished,
             criproxy::a_rollback_needs_no_source_and_no_cache,
+            drains::each_obstacle_is_named_and_has_its_flag,
             drains::no_drain_leaves_pods_running,
+            drains::an_operators_cordon_stays,
+            legacy::virtlet_is_accepted_and_placed,
+            runtimes::a_pool_moves_to_docker_and_on_to_containerd,
         ],
         Cluster(&UPGRADE) => [
             upgrades::etcd_and_kubernetes_move_up_a_minor_and_lose_no_write,

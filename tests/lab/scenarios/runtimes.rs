@@ -27,6 +27,41 @@ fn exercise(site: &Site, namespace: &str) {
     site.kubectl().await_gone(&format!("-n {namespace}"));
 }
 
+/// It leaves the pool on containerd, so it comes last on its cluster.
+pub fn a_pool_moves_to_docker_and_on_to_containerd(site: &Site) {
+    let change_to = |runtime: &str| {
+        let resident = deployment::deploy(site, "resident", 1, &deployment::pinned(site, "w1"));
+        site.inventory.set("pools.web.runtime", &format!("{runtime:?}"));
+        site.kpush("up --yes").exits(0);
+        assert_eq!(nodes_out(site), [""; 0]);
+        await_runtime(site, runtime);
+        let successor = site.kubectl().await_pods("-l app=resident");
+        assert_ne!(successor[0]["metadata"]["uid"], resident[0]["metadata"]["uid"], "w1 was not drained");
+        exercise(site, &format!("on-{runtime}"));
+        site.assert_converged("");
+    };
+
+    change_to("docker");
+    for host in site.lab.workers() {
+        for unit in ["criproxy", "dockershim"] {
+            let state = ["LoadState", "ActiveState"].map(|name| host.property(unit, name));
+            assert_eq!(state, ["not-found", "inactive"], "{unit} on {}", host.name);
+        }
+        for path in ["/usr/local/bin/criproxy", "/usr/local/libexec/kpush/dockershim/kubelet"] {
+            assert!(!host.exists(path), "{} still has {path}", host.name);
+        }
+    }
+
+    change_to("containerd");
+    for host in site.lab.workers() {
+        let state = ["UnitFileState", "ActiveState"].map(|name| host.property("docker", name));
+        assert_eq!(state, ["disabled", "inactive"], "Docker on {}", host.name);
+        assert_eq!(host.sh("ctr --namespace moby tasks list --quiet"), "", "Docker's containers on {}", host.name);
+    }
+    assert_eq!(site.lab.host("m1").property("criproxy", "ActiveState"), "active", "the master is not in the pool");
+    deployment::clear(site);
+}
+
 pub fn a_handler_gets_its_runtime_class(site: &Site) {
     const HANDLER: &str = "/usr/local/bin/other-runc";
     const DROP_IN: &str = "/etc/containerd/conf.d/50-theirs.toml";
