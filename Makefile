@@ -1,6 +1,6 @@
 CARGO ?= cargo
 KPUSH = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug/kpush
-SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root) $(shell find src templates tests -name '*.sh')
+SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes) $(shell find src templates tests -name '*.sh')
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
@@ -23,7 +23,7 @@ quick:
 # Built as you and run as root. `make lab ONLY=ha::` picks scenarios by name.
 lab:
 	@tests/lab/setup build lab
-	$(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root']" -- $(ONLY)
+	$(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root', '$(CURDIR)/tests/lab/lanes']" -- $(ONLY)
 
 # --all-targets leaves out a test that plain `cargo test` does not run, so the lab is named.
 lint:

@@ -6,7 +6,7 @@ use super::{Drain, Eviction, Scene, Site, units};
 use crate::names::HostName;
 use crate::observe::cluster::Cordon;
 use crate::observe::stamp::Stamp;
-use crate::playbook::{NODE_ROLLOUT, Phase};
+use crate::playbook::{NODE_ROLLOUT, Phase, Playbook};
 
 /// For a change that needs no budget.
 pub fn alone(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Turn {
@@ -68,10 +68,10 @@ pub fn rolled(
         let gates: Vec<&Gate> = changes.iter().filter_map(|change| change.gate.as_ref()).collect();
         let mut whole =
             Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, lead), ..Gate::default() };
-        back.push(stepper(lead)((Action::Gate(whole.clone()), "the node is Ready again".to_owned())));
+        whole.hold = scene.inventory.rollout.hold;
+        back.extend(reconnect(changes, lead, whole.clone()));
         whole.units = gates.iter().flat_map(|gate| gate.units.clone()).collect();
         whole.checks = gates.iter().flat_map(|gate| gate.checks.clone()).collect();
-        whole.hold = scene.inventory.rollout.hold;
         let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(whole.hold));
         steps.push(stepper(lead)((Action::Gate(whole), reason)));
     }
@@ -102,6 +102,17 @@ pub fn rolled(
         disrupts: changes.iter().any(|change| change.impact != Impact::None),
         ..Turn::default()
     }
+}
+
+/// The end of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn
+/// NotReady only after the runtime is back; so it is restarted, and must then stay Ready.
+fn reconnect(changes: &[Change], lead: &Playbook, mut gate: Gate) -> Vec<Step> {
+    const KUBELET: &str = "kubelet.service";
+    let restarted = changes.iter().flat_map(|change| &change.touched).any(|(_, unit)| unit == KUBELET);
+    let runtime = changes.iter().any(|change| change.playbook.phase == Phase::Runtime);
+    let restart = (runtime && !restarted).then(|| HostAction::Unit(Verb::Restart, KUBELET.to_owned()).into());
+    gate.units.insert(KUBELET.to_owned(), None);
+    restart.into_iter().chain([Action::Gate(gate)]).map(|action| stepper(lead)((action, "undo".to_owned()))).collect()
 }
 
 pub fn drain(scene: &Scene<'_>, node: &HostName, eviction: Eviction) -> ApiAction {
