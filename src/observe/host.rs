@@ -106,6 +106,8 @@ impl Request {
             call_with_any("show_modules", &self.modules),
             call_with_any("show_sysctls", self.sysctls.iter().map(|key| key.replace('.', "/"))),
             call_with_any("show_programs", &self.programs),
+            // A plan rests on this one answer, so a busy moment must not pass for a broken service.
+            "TRIES='1 2 3'\n".to_owned(),
             self.health.script(),
             format!("show_files {TEXT_LIMIT} {}\n", Vec::from_iter(files).join(" ")),
         ]

@@ -132,13 +132,17 @@ show_units() {
   done
 }
 
-# run_check NUMBER COMMAND...: in the background, reporting on one line.
+# run_check NUMBER COMMAND...: in the background, once for each word of $TRIES until it passes, reporting on one line.
 run_check() {
   (
     number=$1
     shift
-    said=$("$@" 2>&1 </dev/null)
-    status=$?
+    for _ in ${TRIES:-once}; do
+      said=$("$@" 2>&1 </dev/null)
+      status=$?
+      # curl's 7 is a refused connection, and 127 is no curl: neither passes by itself.
+      case $1:$status in *:0 | *:7 | *:127 | check_command:*) break ;; esac
+    done
     printf '%s %s %s\n' "$number" "$status" "$(printf '%s' "$said" | tail -n 1 | head -c 300)"
   ) &
 }
