@@ -192,7 +192,9 @@ start_unit() {
   timeout 300 systemctl restart -- "$1"
 }
 
+# A socket or timer that triggers the unit would only start it again.
 stop_unit() {
+  for trigger in $(systemctl show -p TriggeredBy --value -- "$1"); do systemctl -q disable --now -- "$trigger"; done
   [ "$(systemctl show -p LoadState --value -- "$1")" = not-found ] || systemctl -q disable --now -- "$1" || return
   systemctl reset-failed -- "$1" 2>/dev/null || true
 }
