@@ -28,7 +28,7 @@ pub fn check(part: &Part, name: &str, path: &Path) -> Result<()> {
             format!("a program for {platform}"),
             "give a source for this architecture; `{arch}` in a path, url or image is filled in",
         ),
-        None if !part.is_built_in() || head.starts_with(b"#!") => return Ok(()),
+        None if !part.is_built_in() || name.ends_with(".yaml") || head.starts_with(b"#!") => return Ok(()),
         None => (
             "is not a program",
             describe(&head).to_owned(),

@@ -1,6 +1,6 @@
 //! Where each built-in artifact is released, and how its checksums are published.
 //!
-//! This table is the only place that knows an upstream address.
+//! This table is the only place that knows an upstream download's address. Images are in the table of releases.
 
 use reqwest::Url;
 use semver::Version;
@@ -76,6 +76,16 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
             only: Some(Arch::Amd64),
             ..github("/mirantis/criproxy/releases/download/v{version}/criproxy", None)
         },
+        "calico" => Release {
+            origin: "https://raw.githubusercontent.com",
+            path: "/projectcalico/calico/v{version}/manifests/{file}",
+            sums: None,
+            only: None,
+        },
+        "calicoctl" => github(
+            "/projectcalico/calico/releases/download/v{version}/calicoctl-linux-{arch}",
+            Some(Beside("SHA256SUMS")),
+        ),
         _ => return None,
     })
 }

@@ -5,7 +5,7 @@ use clap::Args;
 use crate::converge::Options;
 use crate::names::HostName;
 use crate::plan::{Drain, Eviction, Restarts, Scope};
-use crate::settle::Consent;
+use crate::settle::{Check, Consent};
 
 #[derive(Args)]
 pub struct Selection {
@@ -34,6 +34,19 @@ pub struct Draining {
     override_budgets: bool,
 }
 
+#[derive(Args)]
+struct Checking {
+    /// Do not test the pod network of new nodes
+    #[arg(long)]
+    no_check: bool,
+}
+
+impl Checking {
+    fn check(&self) -> Check {
+        if self.no_check { Check::Skip } else { Check::Network }
+    }
+}
+
 /// What `plan` and `up` both take, so that one shows what the other does.
 #[derive(Args)]
 pub struct Converging {
@@ -49,6 +62,8 @@ pub struct Converging {
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     readmit: Vec<HostName>,
     #[command(flatten)]
+    checking: Checking,
+    #[command(flatten)]
     draining: Draining,
 }
 
@@ -59,13 +74,16 @@ pub struct Bystanders {
     #[arg(long)]
     converge_all: bool,
     #[command(flatten)]
+    checking: Checking,
+    #[command(flatten)]
     draining: Draining,
 }
 
 impl Bystanders {
     pub fn options(&self) -> Options {
         let restarts = if self.converge_all { Restarts::Allowed } else { Restarts::Deferred };
-        Options { restarts, drain: self.draining.drain(), ..Options::default() }
+        let consent = Consent { check: self.checking.check(), ..Consent::default() };
+        Options { restarts, consent, drain: self.draining.drain(), ..Options::default() }
     }
 }
 
@@ -97,6 +115,7 @@ impl Converging {
                 downgrade: self.allow_downgrade.into(),
                 dropped_playbooks: self.drop_playbook.iter().cloned().collect(),
                 readmitted: self.readmit.iter().cloned().collect(),
+                check: self.checking.check(),
                 ..Consent::default()
             },
             drain: self.draining.drain(),

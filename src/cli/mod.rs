@@ -1,6 +1,7 @@
 //! The command line: a file for each command, and wiring only.
 
 mod add_node;
+mod check;
 mod fetch;
 mod flags;
 mod init;
@@ -79,6 +80,8 @@ enum Command {
     Kubeconfig(kubeconfig::Kubeconfig),
     /// Show what runs where
     Status(status::Status),
+    /// Prove that the cluster works, with short-lived pods
+    Check(check::Check),
     /// Add hosts to the inventory and the cluster, restarting nothing that runs
     AddNode(add_node::AddNode),
     /// Drain hosts, wipe them, and take them out of the cluster and the inventory
@@ -93,10 +96,11 @@ enum Command {
     Unlock,
 }
 
-/// The statuses of a command that did not fail.
+/// The statuses of a command that has a result.
 #[derive(Clone, Copy)]
 enum Outcome {
     Done = 0,
+    Broken = 1,
     Pending = 3,
     Degraded = 4,
 }
@@ -138,12 +142,13 @@ impl Command {
         match self {
             Self::Init(command) => command.run(&global.inventory, ui),
             Self::Validate => validate::run(&project()?, ui),
-            Self::Render(command) => command.run(&project()?, ui),
+            Self::Render(command) => command.run(&project()?, ui).await,
             Self::Fetch(command) => command.run(&project()?, ui).await,
             Self::Plan(command) => command.run(&project()?, ui).await,
             Self::Up(command) => command.run(&project()?, global, ui).await,
             Self::Kubeconfig(command) => command.run(&project()?, ui).await,
             Self::Status(command) => command.run(&project()?, ui).await,
+            Self::Check(command) => command.run(&project()?, ui).await,
             Self::AddNode(command) => command.run(&project()?, global, ui).await,
             Self::RemoveNode(command) => command.run(&project()?, global, ui).await,
             Self::Watch(command) => command.run(project()?, global, ui).await,

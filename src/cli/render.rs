@@ -23,8 +23,9 @@ pub struct Render {
 }
 
 impl Render {
-    pub fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
-        let files = offline::files(project, &self.selection.scope(), OffsetDateTime::now_utc())?;
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let documents = offline::documents(project, &ui.events).await?;
+        let files = offline::files(project, &self.selection.scope(), &documents, OffsetDateTime::now_utc())?;
         for (name, text) in &files {
             let path = self.out.join(name);
             let folder = path.parent().unwrap_or(&self.out);

@@ -6,10 +6,10 @@ use minijinja::Value;
 use minijinja::value::Serde;
 use serde_json::json;
 
-use super::Inputs;
 use super::flags::PROTECTED;
+use super::{Inputs, calico};
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Inventory, Role, Runtime, Taint};
+use crate::inventory::{Endpoint, Host, Inventory, Role, Runtime, Taint};
 use crate::observe::Facts;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
@@ -21,11 +21,13 @@ pub const CLUSTER_VALUES: [&str; 2] = ["pod_ranges", "images"];
 pub type Context = BTreeMap<&'static str, Value>;
 
 /// Where a host's services reach the API.
+fn api(inventory: &Inventory) -> Endpoint {
+    inventory.cluster.api_endpoint.clone().unwrap_or_else(|| Endpoint { host: "127.0.0.1".to_owned(), port: 6444 })
+}
+
 pub fn api_server(inventory: &Inventory) -> String {
-    match &inventory.cluster.api_endpoint {
-        Some(endpoint) => format!("https://{}:{}", endpoint.host, endpoint.port),
-        None => "https://127.0.0.1:6444".to_owned(),
-    }
+    let Endpoint { host, port } = api(inventory);
+    format!("https://{host}:{port}")
 }
 
 fn kubelet_setting<'a>(host: &'a Host, key: &str) -> Option<&'a serde_json::Value> {
@@ -79,11 +81,15 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "cloud_provider": cluster.cloud_provider,
                 "namespaces": cluster.namespaces,
                 "api_server": api_server(inputs.inventory),
+                "api": api(inputs.inventory),
+                "tokens": !inputs.inventory.tokens.is_empty(),
                 "dns_ip": network.services.hosts().nth(9),
                 "runtime_handlers": handlers,
             }),
         ),
         ("network", json!(network)),
+        ("calico_environment", json!(network.calico.as_ref().map(|settings| calico::environment(network, settings)))),
+        ("vars", json!(inputs.inventory.vars)),
         ("release", json!(Release::of(&cluster.kubernetes))),
         ("masters", json!(masters)),
         ("hosts", json!(peers)),

@@ -229,7 +229,7 @@ fn configure(path: &str, text: &str, config: Map<String, Value>) -> Result<Strin
 }
 
 /// Tables are merged key by key; anything else is replaced.
-fn overlay(base: &mut Value, top: Value) {
+pub(super) fn overlay(base: &mut Value, top: Value) {
     match (base, top) {
         (Value::Object(base), Value::Object(top)) => {
             for (key, value) in top {

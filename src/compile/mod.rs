@@ -1,6 +1,7 @@
 //! Turns playbooks into what each host should have, down to the byte. It sees only the inventory,
 //! settled values and facts that kpush never changes, so a second run compiles the same.
 
+mod calico;
 mod context;
 mod desired;
 mod flags;
@@ -11,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Visibility};
-pub use manifest::Manifest;
+pub use manifest::{Manifest, shown};
 pub use templates::Templates;
 
 use crate::error::{Error, Result};
@@ -25,9 +26,13 @@ use crate::settle::record::{Build, Record};
 /// The keys and certificates of each host, by file name.
 pub type Materials = BTreeMap<HostName, BTreeMap<String, Material>>;
 
+/// Text that is used as it is, by name: plain manifests, and the files that go into Calico's.
+pub type Documents = BTreeMap<String, String>;
+
 pub struct Inputs<'a> {
     pub inventory: &'a Inventory,
     pub templates: &'a Templates,
+    pub documents: &'a Documents,
     pub members: &'a [Member<'a>],
     /// None for playbooks that need no cluster.
     pub record: Option<&'a Record>,
@@ -76,11 +81,9 @@ pub fn compile(
         }
         compiled.hosts.insert(member.name.clone(), all);
     }
-    for playbook in manifests {
-        match Manifest::new(inputs.templates, playbook, &shared) {
-            Ok(manifest) => compiled.manifests.push(manifest),
-            Err(error) => errors.push(error),
-        }
+    match manifest::compile(inputs, manifests, &shared) {
+        Ok(manifests) => compiled.manifests = manifests,
+        Err(error) => errors.push(error),
     }
     Error::all(errors).map(|()| compiled)
 }

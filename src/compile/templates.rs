@@ -11,7 +11,7 @@ use super::flags;
 use crate::error::{Error, Result};
 use crate::names::quote;
 use crate::observe::TEXT_LIMIT;
-use crate::playbook::{Library, Origin, Playbook};
+use crate::playbook::{Library, Origin, Playbook, shown_name};
 
 /// Instructions for one file: some hundred for each of 5,000 hosts.
 const FUEL: u64 = 2_000_000;
@@ -45,8 +45,12 @@ impl Templates {
         let template = self.0.get_template(name).map_err(|error| explain(&error))?;
         let text = template.render(Value::from(context.clone())).map_err(|error| explain(&error))?;
         if text.len() > TEXT_LIMIT {
-            return Err(Error::input(format!("templates/{name}: the result is larger than {} MB", TEXT_LIMIT >> 20))
-                .help("ship a large file as an artifact"));
+            return Err(Error::input(format!(
+                "{}: the result is larger than {} MB",
+                shown_name(name),
+                TEXT_LIMIT >> 20
+            ))
+            .help("ship a large file as an artifact"));
         }
         Ok(text)
     }
@@ -76,7 +80,7 @@ fn explain(error: &minijinja::Error) -> Error {
         (kind, Some(detail)) => format!("{kind}: {detail}"),
         (kind, None) => kind.to_string(),
     };
-    Error::input(format!("templates/{}:{line}: {what}", error.name().unwrap_or("?"))).evidence(
+    Error::input(format!("{}:{line}: {what}", shown_name(error.name().unwrap_or("?")))).evidence(
         error.template_source().and_then(|source| source.lines().nth(line.saturating_sub(1))).unwrap_or_default(),
     )
 }

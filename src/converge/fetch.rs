@@ -7,7 +7,7 @@ use futures::future::join_all;
 use semver::Version;
 use serde::Serialize;
 
-use super::{Project, supply};
+use super::{Project, manifests, supply};
 use crate::artifact::Resolver;
 use crate::error::Result;
 use crate::event::Events;
@@ -33,16 +33,17 @@ pub async fn fetch(
     events: &Events,
 ) -> Result<Vec<Fetched>> {
     let resolver = Resolver::open(&project.folder, events.clone())?;
+    let artifact = |name: &str| versions::artifact(&project.inventory, None, name);
+    let wants = manifests::wants(project, &project.manifests(), artifact);
     for name in repin {
-        if project.playbooks_with(name).is_empty() {
+        if project.playbooks_with(name).is_empty() && wants.iter().all(|want| want.name != *name) {
             return Err(unknown("artifact in use", name, project.library.artifacts()).at("--repin"));
         }
         resolver.unpin(name);
     }
     let hosts = (0..project.playbooks.len()).flat_map(|index| arches.iter().map(move |arch| (index, *arch)));
-    let builds =
-        supply::builds(project, &resolver, |name| versions::artifact(&project.inventory, None, name), hosts, |_| true)
-            .await?;
+    let mut builds = supply::builds(project, &resolver, artifact, hosts, |_| true).await?;
+    builds.extend(manifests::builds(&resolver, &wants).await?);
     let files = builds.iter().flat_map(|(name, build)| {
         build.files.iter().flat_map(move |(arch, files)| files.iter().map(move |file| (name, build, arch, file)))
     });

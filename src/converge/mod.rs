@@ -1,12 +1,16 @@
 //! The one converging path, for every command: probe, observe, settle, resolve, compile, plan, execute.
 
+pub mod check;
 pub mod credentials;
 pub mod fetch;
+mod folder;
 pub mod lock;
+mod manifests;
 pub mod membership;
 pub mod offline;
 mod project;
 pub mod reactor;
+mod secrets;
 pub mod status;
 mod supply;
 mod survey;
@@ -29,6 +33,7 @@ use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet};
 use crate::observe::cluster::ClusterState;
+use crate::observe::objects::{KINDS, ObjectName};
 use crate::plan::{self, Action, Drain, Intent, Plan, Restarts, Scene, Scope, Site, safety};
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, Origin, Playbook};
@@ -101,8 +106,10 @@ pub async fn prepare(
     };
     let artifact = |name: &str| held_back(name).unwrap_or_else(|| versions::artifact(inventory, old_record, name));
     let arches = members.iter().map(|member| (member.index, member.arch));
-    let (cluster, builds, images) = tokio::join!(
-        async { if needs_cluster { survey.cluster(project, fleet).await } else { ClusterState::default() } },
+    let wants = manifests::wants(project, &selected.manifests, artifact);
+    let (cluster, fetched, builds, images) = tokio::join!(
+        async { if needs_cluster { observe(project, fleet, &survey).await } else { Ok(ClusterState::default()) } },
+        manifests::builds(&resolver, &wants),
         supply::builds(project, &resolver, artifact, arches, |name| artifacts.contains(name)),
         async {
             if chosen().any(|playbook| playbook.ensures(Ensure::Images)) {
@@ -112,22 +119,39 @@ pub async fn prepare(
             }
         },
     );
-    let (mut builds, images) = (builds?, images?);
+    let (cluster, fetched, mut builds, images) = (cluster?, fetched?, builds?, images?);
+    let mut documents = manifests::documents(project, &resolver, &fetched).await?;
+    // An add-on has no version for the record to keep.
+    builds.extend(fetched.into_iter().filter(|(name, _)| library.artifacts().any(|known| known == name)));
     builds.extend(options.restore.clone());
 
     events.status("planning");
-    let settled = needs_cluster
+    let mut settled = needs_cluster
         .then(|| settle::settle(inventory, library, &members, &survey.memory, &builds, &consent, now))
         .transpose()?;
-    let materials = materials(project, settled.as_ref(), members.iter().filter(|member| in_scope(&member.index)), now)?;
+    let mut materials =
+        materials(project, settled.as_ref(), members.iter().filter(|member| in_scope(&member.index)), now)?;
+    let mut notes = project.notes();
+    if chosen().any(|playbook| playbook.ensures(Ensure::Tokens)) {
+        notes.extend(secrets::add_tokens(project, &members, &mut materials)?);
+    }
+    if chosen().any(|playbook| playbook.ensures(Ensure::CalicoTls)) || documents.contains_key(versions::CALICO) {
+        documents.extend(secrets::add_calico_tls(project, &mut materials)?);
+    }
     let inputs = Inputs {
         inventory,
         templates,
+        documents: &documents,
         members: &members,
         record: settled.as_ref().map(|settled| &settled.target).or(old_record),
         resolved: Some(Resolved { materials: &materials, builds: &builds, images: &images }),
     };
     let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
+    if let Some(settled) = &mut settled {
+        let objects = compiled.manifests.iter().flat_map(|manifest| &manifest.objects);
+        let kinds = objects.map(|object| ObjectName::of(object).kind).filter(|kind| !KINDS.contains(&kind.as_str()));
+        settled.amend(old_record, kinds, &cluster);
+    }
     let scene = Scene {
         inventory,
         library,
@@ -145,7 +169,7 @@ pub async fn prepare(
         edit: project.edit(),
     };
     let mut plan = plan::plan(&scene, &compiled.manifests).map_err(|error| survey.with_causes(error))?;
-    plan.notes.splice(0..0, project.notes().into_iter().chain(strays(project, options, &members, old_record)));
+    plan.notes.splice(0..0, notes.into_iter().chain(strays(project, options, &members, old_record)));
 
     let waiting = artifacts.iter().filter(|name| held_back(name).is_some());
     plan.notes.extend(waiting.map(|name| {
@@ -188,6 +212,16 @@ impl Prepared {
         };
         lease::hold(fleet, &self.leased, &lock::this_run(), executor.execute()).await
     }
+}
+
+/// The cluster, with kpush's objects of every kind that it has ever applied.
+async fn observe(project: &Project, fleet: &impl Fleet, survey: &Survey) -> Result<ClusterState> {
+    let mut cluster = survey.cluster(project, fleet).await;
+    let kinds = survey.memory.record.as_ref().map(|record| &record.kinds).filter(|kinds| !kinds.is_empty());
+    if let (Some(api), Some(kinds), Some(master)) = (&mut cluster.api, kinds, survey.best_master(project)) {
+        api.objects.extend(fleet.objects(master, kinds).await.map_err(|error| error.at("listing the add-ons"))?);
+    }
+    Ok(cluster)
 }
 
 fn materials<'a>(

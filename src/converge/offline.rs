@@ -6,26 +6,34 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
-use super::Project;
-use crate::compile::{self, Inputs};
+use super::{Project, manifests};
+use crate::artifact::Resolver;
+use crate::compile::{self, Documents, Inputs};
 use crate::error::Result;
-use crate::inventory::Host;
+use crate::event::Events;
+use crate::inventory::{Host, Source};
 use crate::observe::{Facts, HostState};
 use crate::plan::Scope;
 use crate::settle::memory::Memory;
-use crate::settle::{self, Consent};
+use crate::settle::{self, Consent, versions};
 
 /// Where stand-in node addresses come from: the range that is set aside for benchmarks.
 const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 
 /// Each file within the scope, under its host's name. Manifests are under `_cluster`, which is no host's name.
-pub fn files(project: &Project, scope: &Scope, now: OffsetDateTime) -> Result<BTreeMap<String, String>> {
+pub fn files(
+    project: &Project,
+    scope: &Scope,
+    documents: &Documents,
+    now: OffsetDateTime,
+) -> Result<BTreeMap<String, String>> {
     let Project { inventory, library, templates, .. } = project;
     let states = stand_ins(project);
     let members = settle::roster(inventory, &states, None)?;
     let settled =
         settle::settle(inventory, library, &members, &Memory::default(), &BTreeMap::new(), &Consent::default(), now)?;
-    let inputs = Inputs { inventory, templates, members: &members, record: Some(&settled.record), resolved: None };
+    let inputs =
+        Inputs { inventory, templates, documents, members: &members, record: Some(&settled.record), resolved: None };
     let selected = project.select(scope, &members)?;
     let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
     let mut files = BTreeMap::new();
@@ -35,10 +43,22 @@ pub fn files(project: &Project, scope: &Scope, now: OffsetDateTime) -> Result<BT
             *files.entry(format!("{host}{}", file.path)).or_insert_with(String::new) += &file.content.text;
         }
     }
-    let manifests =
-        compiled.manifests.into_iter().flat_map(|manifest| manifest.texts).filter(|(_, text)| !text.is_empty());
-    files.extend(manifests.map(|(template, text)| (format!("_cluster/{}", template.trim_end_matches(".j2")), text)));
+    for manifest in compiled.manifests.iter().filter(|manifest| !manifest.objects.is_empty()) {
+        let text = Vec::from_iter(manifest.objects.iter().map(compile::shown)).join("---\n");
+        files.insert(format!("_cluster/{}.yaml", manifest.playbook.name), text);
+    }
     Ok(files)
+}
+
+/// The manifests that need no download. Each of the others gets a warning.
+pub async fn documents(project: &Project, events: &Events) -> Result<Documents> {
+    let artifact = |name: &str| versions::artifact(&project.inventory, None, name);
+    let (local, remote): (Vec<_>, Vec<_>) = manifests::wants(project, &project.manifests(), artifact)
+        .into_iter()
+        .partition(|want| matches!(want.artifact.source, Source::Path(_)));
+    remote.iter().for_each(|want| events.warn(format!("{} is left out, as its manifest is a download", want.name)));
+    let resolver = Resolver::open(&project.folder, events.clone())?;
+    manifests::documents(project, &resolver, &manifests::builds(&resolver, &local).await?).await
 }
 
 /// A host with no name is called by its address, and one whose node address only it knows gets a spare one.

@@ -1,15 +1,16 @@
 //! The inventory's folder, read and checked: the inventory, and the playbooks and templates beside it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io::{ErrorKind, Read as _, Write as _};
+use std::fs;
+use std::io::{ErrorKind, Write as _};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use semver::Version;
 
-use crate::compile::{Templates, check_components};
+use super::folder::{self, addon_files, read, texts, unreadable};
+use crate::compile::{Documents, Templates, check_components};
 use crate::error::{Error, Result};
-use crate::inventory::{self, Inventory, MAX_BYTES, Newcomers, Source};
+use crate::inventory::{self, Inventory, Newcomers, Source};
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
@@ -23,6 +24,8 @@ pub struct Project {
     pub inventory: Inventory,
     pub library: Library,
     pub templates: Templates,
+    /// The add-ons' files that are not templates.
+    pub documents: Documents,
     /// What each host should have, in the inventory's order.
     pub playbooks: Vec<Vec<Playbook>>,
     /// Of the inventory, playbooks and templates as they were read.
@@ -38,40 +41,6 @@ pub struct Selected<'a> {
     pub playbooks: BTreeMap<usize, Vec<Playbook>>,
     /// The playbooks of the cluster as a whole.
     pub manifests: Vec<&'a Playbook>,
-}
-
-fn unreadable(path: &Path, error: &io::Error) -> Error {
-    Error::input(format!("cannot read {}: {error}", path.display()))
-}
-
-/// One byte past the limit is enough for the parser to refuse it.
-fn read(path: &Path) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
-}
-
-/// The text files under `folder`, by their paths from it. Hidden files and editors' backups are passed over.
-fn texts(folder: &Path) -> Result<BTreeMap<String, String>> {
-    let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeMap::new()),
-        entries => entries.map_err(|error| unreadable(folder, &error))?,
-    };
-    let mut found = BTreeMap::new();
-    for entry in entries {
-        let entry = entry.map_err(|error| unreadable(folder, &error))?;
-        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-        if name.starts_with('.') || name.ends_with('~') {
-            continue;
-        }
-        if path.is_dir() {
-            found.extend(texts(&path)?.into_iter().map(|(inner, text)| (format!("{name}/{inner}"), text)));
-        } else {
-            let bytes = read(&path).map_err(|error| unreadable(&path, &error))?;
-            found.insert(name, inventory::decode(&bytes, &path.display().to_string())?);
-        }
-    }
-    Ok(found)
 }
 
 impl Project {
@@ -93,16 +62,18 @@ impl Project {
             .map_err(|error| error.at(&label))?;
 
         let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
-        let written = texts(&folder.join("playbooks"))?.into_iter();
+        let written = texts(&folder.join("playbooks"), &|_| true)?.into_iter();
         let own = written.filter_map(|(name, text)| Some((name.strip_suffix(".toml")?.to_owned(), text))).collect();
-        let templates = texts(&folder.join("templates"))?;
-        let digest = Digest::of(serde_json::json!([Digest::of(&original), own, templates]).to_string());
-        let library = Library::new(&inventory, &own, templates)?;
+        let templates = texts(&folder.join("templates"), &|_| true)?;
+        let addons = addon_files(&inventory, &folder)?;
+        let digest = Digest::of(serde_json::json!([Digest::of(&original), own, templates, addons]).to_string());
+        let library = Library::new(&inventory, &own, templates, &addons)?;
         check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
         Ok(Self {
             file: file.to_owned(),
             folder,
             templates: Templates::new(&library)?,
+            documents: addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2")).collect(),
             playbooks: inventory.hosts.iter().map(|host| library.on_host(&inventory, host)).collect(),
             inventory,
             library,
@@ -134,6 +105,11 @@ impl Project {
 
     fn edited(&self, edit: Edit, file: Vec<u8>) -> Result<Self> {
         Self::new(&self.file, self.original.clone(), (file != self.original).then_some((edit, file)))
+    }
+
+    /// A text file that the inventory names.
+    pub fn text(&self, path: &Path) -> Result<String> {
+        folder::text(&self.folder.join(path))
     }
 
     pub fn edit(&self) -> Option<&Edit> {
@@ -183,17 +159,18 @@ impl Project {
         let own = |index: usize| {
             self.playbooks[index].iter().filter(|playbook| scope.has_playbook(playbook)).cloned().collect()
         };
-        let switched_on =
-            |playbook: &&Playbook| inventory.hosts.iter().any(|host| playbook.on.matches(inventory, host));
-        let manifests = self
-            .library
-            .playbooks
-            .iter()
-            .filter(|playbook| !playbook.manifests.is_empty() && scope.has_cluster_playbook(playbook));
-        Ok(Selected {
-            playbooks: chosen.map(|(index, _)| (index, own(index))).collect(),
-            manifests: manifests.filter(switched_on).collect(),
-        })
+        let mut manifests = self.manifests();
+        manifests.retain(|playbook| scope.has_cluster_playbook(playbook));
+        Ok(Selected { playbooks: chosen.map(|(index, _)| (index, own(index))).collect(), manifests })
+    }
+
+    /// The playbooks of the cluster as a whole that the inventory switches on.
+    pub fn manifests(&self) -> Vec<&Playbook> {
+        let inventory = &self.inventory;
+        let switched_on = |playbook: &&Playbook| {
+            playbook.is_of_cluster() && inventory.hosts.iter().any(|host| playbook.on.matches(inventory, host))
+        };
+        self.library.playbooks.iter().filter(switched_on).collect()
     }
 
     /// What the operator should know of the folder itself.

@@ -11,6 +11,7 @@ use crate::event::Events;
 use crate::execute::Fleet;
 use crate::inventory::Role;
 use crate::observe::HostState;
+use crate::observe::cluster::ClusterState;
 use crate::observe::health::Check;
 use crate::plan::Scope;
 use crate::playbook::release::Release;
@@ -59,8 +60,11 @@ pub struct Service {
 
 pub async fn status(project: &Project, fleet: &impl Fleet, scope: &Scope, events: &Events) -> Result<Status> {
     let survey = Survey::take(project, fleet, scope, Commands::Skip, events).await?;
+    of(project, &survey, &survey.cluster(project, fleet).await, scope)
+}
+
+pub(super) fn of(project: &Project, survey: &Survey, cluster: &ClusterState, scope: &Scope) -> Result<Status> {
     let (_, record) = survey.existing()?;
-    let cluster = survey.cluster(project, fleet).await;
     let members = roster(&project.inventory, &survey.states, Some(record))?;
     let selected = project.select(scope, &members)?;
     let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
@@ -110,7 +114,7 @@ pub async fn status(project: &Project, fleet: &impl Fleet, scope: &Scope, events
         cluster: record.settings.name.clone(),
         healthy: cluster.api.is_some() && rollouts.is_empty() && hosts.iter().all(|host| host.problems.is_empty()),
         api_answers: cluster.api.is_some(),
-        etcd_leader: cluster.etcd.into_iter().flatten().find(|member| member.leader).map(|member| member.name),
+        etcd_leader: cluster.etcd.iter().flatten().find(|member| member.leader).map(|member| member.name.clone()),
         versions,
         rollouts,
         hosts,

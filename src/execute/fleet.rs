@@ -1,12 +1,15 @@
 //! The one way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::lease::Claim;
+use super::pods::{Answer, Ask};
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
+use crate::observe::objects::Objects;
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, Request};
 use crate::plan::{ApiAction, HostAction};
@@ -21,6 +24,12 @@ pub trait Fleet {
     async fn journal(&self, host: usize, unit: &str) -> Result<String>;
 
     async fn observe(&self, master: usize) -> Result<ClusterState>;
+
+    /// kpush's objects of these kinds. A kind that the API does not serve has none.
+    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects>;
+
+    /// One step of the network test with this id. It needs no lease: each test has pods of its own.
+    async fn trial(&self, master: usize, id: &str, ask: Ask<'_>) -> Result<Answer>;
 
     async fn workloads(&self, master: usize) -> Result<Workloads>;
 

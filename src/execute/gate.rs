@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::Fleet;
 use crate::error::{Error, Result};
+use crate::observe::cluster::Readiness;
 use crate::observe::health::{Health, Question};
 use crate::plan::Gate;
 
@@ -124,16 +125,20 @@ fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32
     if let Some((check, said)) = health.failures.first_key_value() {
         return Some(Fault { what: format!("{check}: {said}"), unit: gate.units.keys().next().cloned(), fatal: false });
     }
-    node_fault(health).map(|what| Fault { what, unit: Some("kubelet.service".to_owned()), fatal: false })
+    node_fault(health, gate.node.as_ref()?.wanted).map(|what| Fault {
+        what,
+        unit: Some("kubelet.service".to_owned()),
+        fatal: false,
+    })
 }
 
-fn node_fault(health: &Health) -> Option<String> {
+fn node_fault(health: &Health, wanted: Readiness) -> Option<String> {
     let node = match health.node.as_ref()? {
         Ok(node) => node,
         Err(why) => return Some(format!("its Node cannot be read: {why}")),
     };
-    if !node.ready {
-        return Some(format!("its Node is not Ready: {}", node.message));
+    if let Some(lack) = node.lack(wanted) {
+        return Some(lack);
     }
     // Both times are by the host's own clock. A Ready from before the restart proves nothing.
     let started = health.units.values().map(|unit| &unit.started).max()?;

@@ -12,12 +12,7 @@ use crate::plan::{ApiAction, node_patch};
 
 pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
     match action {
-        ApiAction::Apply { objects, server_side } => {
-            let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
-            let how: &[&str] =
-                if *server_side { &["--server-side", "--force-conflicts", "--field-manager=kpush"] } else { &[] };
-            kube(master, &[&["apply", "--filename=-"], how].concat(), list.as_bytes()).await.map(drop)
-        }
+        ApiAction::Apply { objects, server_side, .. } => apply(master, objects, *server_side).await,
         ApiAction::Prune(object) => {
             let namespace = object.namespace.as_deref().unwrap_or("default");
             delete(master, &object.kind, namespace, &object.name).await
@@ -56,6 +51,26 @@ async fn kube(master: &Master<'_>, arguments: &[&str], input: &[u8]) -> Result<V
     let output = master.run(&script, input).await?;
     let not_ready = output.status == NOT_READY;
     succeeded(output).map_err(|error| if not_ready { again(error) } else { error })
+}
+
+async fn apply(master: &Master<'_>, objects: &[Value], server_side: bool) -> Result<()> {
+    /// What the API says while a webhook, a kind or a namespace from the same run is on its way.
+    const EARLY: [&str; 4] =
+        ["failed calling webhook", "no matches for kind", "is being terminated", "is currently unable"];
+    let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
+    let how: &[&str] = if server_side { &["--server-side", "--force-conflicts", "--field-manager=kpush"] } else { &[] };
+    let Err(mut error) = kube(master, &[&["apply", "--filename=-"], how].concat(), list.as_bytes()).await else {
+        return Ok(());
+    };
+    let early = error.evidence.iter().any(|line| EARLY.iter().any(|words| line.contains(words)));
+    // kubectl may quote what it was given.
+    let secrets = objects.iter().filter(|object| object["kind"] == "Secret");
+    let values =
+        secrets.flat_map(|secret| ["data", "stringData"].map(|key| secret[key].as_object())).flatten().flatten();
+    for piece in values.filter_map(|(_, value)| value.as_str()).flat_map(str::lines).filter(|piece| piece.len() > 3) {
+        error.evidence.iter_mut().for_each(|line| *line = line.replace(piece, "***"));
+    }
+    Err(if early { again(error) } else { error })
 }
 
 async fn delete(master: &Master<'_>, kind: &str, namespace: &str, name: &str) -> Result<()> {

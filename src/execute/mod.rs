@@ -6,6 +6,7 @@ mod fleet;
 mod gate;
 mod kubectl;
 pub mod lease;
+mod pods;
 mod remote;
 mod script;
 #[cfg(test)]
@@ -13,6 +14,7 @@ mod shell_tests;
 #[cfg(test)]
 pub mod simulated;
 mod steps;
+pub mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
 

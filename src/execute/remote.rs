@@ -1,6 +1,6 @@
 //! The fleet of real hosts, each behind one SSH session.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::lease::{self, Claim};
+use super::pods::{Answer, Ask};
 use super::script::{self, LEASE_SH, WRITE_SH};
 use super::{Fleet, kubectl};
 use crate::error::{Error, Kind, Result};
@@ -16,6 +17,7 @@ use crate::inventory::{Host, Inventory};
 use crate::names::{Digest, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
+use crate::observe::objects::{self, Objects};
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction};
@@ -164,6 +166,15 @@ impl Fleet for Remote {
 
     async fn observe(&self, master: usize) -> Result<ClusterState> {
         Ok(ClusterState::parse(&self.read(master, &ClusterState::script()).await?.stdout))
+    }
+
+    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
+        Ok(objects::parse(kinds, &succeeded(self.read(master, &objects::script(kinds)).await?)?))
+    }
+
+    async fn trial(&self, master: usize, id: &str, ask: Ask<'_>) -> Result<Answer> {
+        let (script, input) = ask.script(id);
+        Ok(ask.parse(&succeeded(self.session(master)?.run(&script, input.as_bytes(), WRITE_TIMEOUT).await?)?))
     }
 
     async fn workloads(&self, master: usize) -> Result<Workloads> {

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::Fleet;
 use super::gate::{self, Patience};
+use super::{Fleet, trial};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
 use crate::names::{Blob, Digest, HostName};
-use crate::observe::cluster::{Api, ObjectName};
+use crate::observe::cluster::Api;
 use crate::observe::health::Question;
+use crate::observe::objects::ObjectName;
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
 
 /// How long the API, or a guard's condition, may take to come back.
@@ -97,6 +98,10 @@ impl<F: Fleet> Executor<'_, F> {
             Action::Api(action) => self.call(action).await,
             Action::Guard(guard) => until(GRACE, async || self.objection(guard).await).await,
             Action::Await { objects, timeout } => until(*timeout, async || self.unready(objects).await).await,
+            Action::Trial(test) => {
+                let masters: Vec<usize> = self.plan.masters.iter().filter_map(|name| self.place(name).ok()).collect();
+                Error::all(trial::run(self.fleet, &masters, test).await.faults)
+            }
             Action::SaveInventory => (self.save_inventory)(),
         }
         .map_err(first)
@@ -169,11 +174,15 @@ impl<F: Fleet> Executor<'_, F> {
     }
 
     async fn unready(&self, objects: &[ObjectName]) -> Result<(), String> {
-        let api = self.api().await?;
-        objects.iter().try_for_each(|name| match api.objects.get(name) {
-            Some(object) => object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}"))),
-            None => Err(format!("{name} does not exist")),
-        })
+        let kinds = objects.iter().map(|name| name.kind.clone()).collect();
+        for master in &self.plan.masters {
+            let Ok(live) = async { self.fleet.objects(self.place(master)?, &kinds).await }.await else { continue };
+            return objects.iter().try_for_each(|name| match name.find(&live) {
+                Some(object) => object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}"))),
+                None => Err(format!("{name} does not exist")),
+            });
+        }
+        Err("no API server answers".to_owned())
     }
 
     async fn objection(&self, guard: &Guard) -> Result<(), String> {

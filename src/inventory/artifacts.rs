@@ -73,11 +73,12 @@ fn image(text: &str) -> Checked<String> {
     Ok(text.to_owned())
 }
 
+pub(super) fn digest(text: &str) -> Checked<Digest> {
+    let help = "paste the 64 hexadecimal digits that `sha256sum` prints";
+    text.parse().map_err(|_| not_a(text, "a SHA-256 digest", help))
+}
+
 fn digests(node: &Node) -> BTreeMap<Arch, Digest> {
-    let digest = |text: &str| {
-        let help = "paste the 64 hexadecimal digits that `sha256sum` prints";
-        text.parse::<Digest>().map_err(|_| not_a(text, "a SHA-256 digest", help))
-    };
     if !node.value().is_table() {
         let both = |digest: Digest| [(Arch::Amd64, digest.clone()), (Arch::Arm64, digest)].into();
         return node.parse(digest).map(both).unwrap_or_default();

@@ -4,6 +4,7 @@
 //! problem is reported at once, each with its line.
 
 mod add;
+mod addons;
 mod address;
 mod artifacts;
 mod edit;
@@ -13,6 +14,7 @@ mod hosts;
 mod layout;
 mod lists;
 mod model;
+mod network;
 mod reader;
 mod remove;
 mod report;
@@ -32,7 +34,7 @@ pub use remove::without_hosts;
 pub use starter::starter;
 
 use crate::error::{Error, Result};
-use reader::Table;
+use reader::{Node, Table};
 use report::Report;
 
 /// The size of the largest inventory that [`parse`] takes.
@@ -72,14 +74,14 @@ pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
 
 /// Reads every section before giving up on any, so that one pass finds all problems.
 fn read(root: &Table) -> Option<Inventory> {
-    root.unsupported("tokens");
     let cluster = sections::cluster(root);
     let (mut hosts, pools) = hosts::read(root);
-    let network = sections::network(root, &hosts);
-    let addons = sections::addons(root, &mut hosts);
+    let network = network::read(root, &hosts);
+    let addons = addons::read(root, &mut hosts);
     let artifacts = artifacts::read(root, cluster.as_ref().map(|cluster| &cluster.kubernetes));
     let images = sections::images(root);
     let rollout = sections::rollout(root);
+    let tokens = sections::tokens(root);
     Some(Inventory {
         cluster: cluster?,
         network: network?,
@@ -89,5 +91,7 @@ fn read(root: &Table) -> Option<Inventory> {
         images,
         addons,
         rollout,
+        tokens,
+        vars: root.get("vars").map(Node::object).unwrap_or_default(),
     })
 }

@@ -25,6 +25,10 @@ pub struct Inventory {
     pub images: Images,
     pub addons: Addons,
     pub rollout: Rollout,
+    pub tokens: BTreeMap<String, Token>,
+    /// Those of the top level, for add-ons. Each host has its own.
+    #[serde(skip)]
+    pub vars: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -53,12 +57,104 @@ pub struct Network {
     pub pods: Ipv4Net,
     pub services: Ipv4Net,
     pub nodes: Option<Ipv4Net>,
+    /// Of pods' interfaces. By default the engine works it out.
+    pub mtu: Option<u16>,
+    pub kube_proxy: bool,
+    /// Each is there when it is the engine.
+    pub flannel: Option<Flannel>,
+    pub calico: Option<Calico>,
+}
+
+impl Network {
+    /// The protocols and ports that the engine needs open between nodes. IP-in-IP has no port.
+    pub fn ports(&self) -> Vec<(&'static str, u16)> {
+        let flannel = self.flannel.iter().filter_map(|flannel| match flannel.backend {
+            Backend::Vxlan => Some(("udp", 8472)),
+            Backend::Wireguard => Some(("udp", 51820)),
+            Backend::HostGw => None,
+        });
+        let calico = self.calico.iter().map(|calico| if calico.uses_bgp() { ("tcp", 179) } else { ("udp", 4789) });
+        flannel.chain(calico).collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Engine {
     Routes,
+    Flannel,
+    Calico,
+    /// The user brings a CNI.
+    None,
+}
+
+impl Engine {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Routes => "routes",
+            Self::Flannel => "flannel",
+            Self::Calico => "calico",
+            Self::None => "none",
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Flannel {
+    pub backend: Backend,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Backend {
+    Vxlan,
+    HostGw,
+    Wireguard,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Calico {
+    pub datastore: Datastore,
+    pub etcd_endpoints: Vec<String>,
+    /// Files on the operator's machine, as written.
+    pub etcd_ca: Option<PathBuf>,
+    pub etcd_cert: Option<PathBuf>,
+    pub etcd_key: Option<PathBuf>,
+    pub encapsulation: Encapsulation,
+}
+
+impl Calico {
+    /// With VXLAN, nodes learn their routes from the datastore.
+    pub fn uses_bgp(&self) -> bool {
+        !matches!(self.encapsulation, Encapsulation::Vxlan | Encapsulation::VxlanCrossSubnet)
+    }
+
+    pub fn uses_ip_in_ip(&self) -> bool {
+        matches!(self.encapsulation, Encapsulation::Ipip | Encapsulation::IpipCrossSubnet)
+    }
+
+    /// The TLS files that are given, each under the name that Calico knows it by.
+    pub fn tls_files(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
+        let files = [("etcd-ca", &self.etcd_ca), ("etcd-cert", &self.etcd_cert), ("etcd-key", &self.etcd_key)];
+        files.into_iter().filter_map(|(name, path)| Some((name, path.as_ref()?)))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Datastore {
+    Kubernetes,
+    Etcd,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Encapsulation {
+    Vxlan,
+    VxlanCrossSubnet,
+    Ipip,
+    IpipCrossSubnet,
+    None,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -191,7 +287,11 @@ pub enum Source {
 pub struct Images {
     pub pause: Option<String>,
     pub coredns: Option<String>,
+    pub flannel: Option<String>,
+    /// calico/node, for the unit that legacy clusters run it in.
+    pub calico: Option<String>,
     pub virtlet: Option<String>,
+    pub check: Option<String>,
     /// As written: a relative one starts from the inventory's folder.
     pub preload: Vec<PathBuf>,
     /// Each registry with the URL of its mirror.
@@ -202,6 +302,43 @@ pub struct Images {
 pub struct Addons {
     pub coredns: bool,
     pub virtlet: bool,
+    /// The user's, in the order written.
+    pub own: Vec<Addon>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Addon {
+    pub name: String,
+    pub source: AddonSource,
+    /// How long its pods may take to become available.
+    #[serde(serialize_with = "optional_duration")]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AddonSource {
+    /// A file or a folder, as written.
+    Path(PathBuf),
+    Url {
+        url: String,
+        sha256: Option<Digest>,
+    },
+}
+
+/// An identity with a static token. The inventory has only the place where that is kept.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Token {
+    pub user: String,
+    pub groups: Vec<String>,
+    pub source: TokenSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum TokenSource {
+    Env(String),
+    File(PathBuf),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

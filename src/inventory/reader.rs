@@ -58,8 +58,9 @@ impl<'a> Node<'a> {
         checked.map_err(|problem| self.refuse(problem.cause, problem.help)).ok()
     }
 
-    pub fn unsupported(&self, help: impl Into<String>) {
-        self.refuse("not supported by this version of kpush", help);
+    /// The same without the file's line, which may hold a secret.
+    pub fn refuse_unquoted(&self, cause: &str, help: &str) {
+        self.report.add(None, Problem::new(format!("{}: {cause}", self.path), help));
     }
 
     fn expected<T>(&self, what: &str, help: impl Into<String>) -> Option<T> {
@@ -275,13 +276,6 @@ impl<'a> Table<'a> {
             self.report.add(self.offset, Problem::new(cause, help));
         }
         node
-    }
-
-    /// Refuses a key that is reserved for a feature which kpush lacks.
-    pub fn unsupported(&self, key: &str) {
-        if let Some(node) = self.get(key) {
-            node.unsupported("remove it");
-        }
     }
 
     fn explains(&self, key: &str) -> bool {

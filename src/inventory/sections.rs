@@ -1,20 +1,12 @@
 //! The tables that hold for the whole cluster. Every default of theirs is filled in here.
 
-use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use ipnet::Ipv4Net;
-
 use super::address;
-use super::forms::{self, Checked};
-use super::hosts::Listed;
-use super::model::{Addons, Cluster, Engine, Images, Network, Rollout, Runtime};
-use super::reader::{Node, Table, slip};
-use super::report::Problem;
-
-const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
-const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
+use super::forms::{self, Checked, not_a};
+use super::model::{Cluster, Images, Rollout, Token, TokenSource};
+use super::reader::Table;
 
 pub(super) fn cluster(root: &Table) -> Option<Cluster> {
     let keys = ["name", "kubernetes", "domain", "cloud_provider", "api_endpoint", "cert_sans", "namespaces"];
@@ -43,133 +35,17 @@ fn distinct(mut items: Vec<String>) -> Vec<String> {
     items
 }
 
-pub(super) fn network(root: &Table, hosts: &[Listed]) -> Option<Network> {
-    let table = root.section("network", &["engine", "pods", "services", "nodes", "flannel", "calico"]);
-    table.unsupported("flannel");
-    table.unsupported("calico");
-    let engine = table.require("engine", "\"routes\"").and_then(|node| node.parse(engine));
-    // A faulty range stays unknown: checking against the default would report overlaps that are not there.
-    let range = |key, default| table.get(key).map_or(default, |node| node.parse(forms::range));
-    let pods = range("pods", Some(PODS));
-    let services = range("services", Some(SERVICES));
-    let nodes = range("nodes", None);
-
-    if let Some(pods) = pods {
-        check_room(&table, pods, hosts);
-    }
-    if let (Some(node), Some(services)) = (table.get("services"), services)
-        && !(12..=28).contains(&services.prefix_len())
-    {
-        let help = format!("use a /12 to a /28, such as \"{SERVICES}\"");
-        node.refuse(format!("{services} is not a size that the API server takes"), help);
-    }
-    let ranges = [("pods", pods), ("services", services), ("nodes", nodes)];
-    let ranges: Vec<_> = ranges.into_iter().filter_map(|(key, range)| Some((key, range?))).collect();
-    check_overlaps(&table, &ranges);
-    check_node_ips(hosts, &ranges);
-    Some(Network { engine: engine?, pods: pods?, services: services?, nodes })
-}
-
-fn engine(text: &str) -> Checked<Engine> {
-    match forms::one_of(text, &["routes", "flannel", "calico", "none"])?.as_str() {
-        "routes" => Ok(Engine::Routes),
-        other => Err(Problem::new(
-            format!("\"{other}\" is not supported by this version of kpush"),
-            "use \"routes\", which needs all hosts on one layer-2 segment",
-        )),
-    }
-}
-
-fn check_room(table: &Table, pods: Ipv4Net, hosts: &[Listed]) {
-    let room = 24u8.checked_sub(pods.prefix_len()).map_or(0, |bits| 1usize << bits);
-    let needed = hosts.len().max(1);
-    let place = table.get("pods").or(hosts.get(room).map(|listed| &listed.node));
-    if let Some(node) = place.filter(|_| needed > room) {
-        let prefix = 24 - needed.next_power_of_two().ilog2();
-        node.refuse(
-            format!("each host needs a /24 for its pods, and {pods} has {room} for {needed}"),
-            format!("set network.pods to a /{prefix} or a wider range"),
-        );
-    }
-}
-
-fn check_overlaps(table: &Table, ranges: &[(&str, Ipv4Net)]) {
-    for (index, (key, range)) in ranges.iter().enumerate() {
-        for (other_key, other) in &ranges[..index] {
-            let place = table.get(key).or(table.get(other_key));
-            if let Some(node) = place.filter(|_| range.contains(other) || other.contains(range)) {
-                node.refuse(
-                    format!("{other_key} ({other}) and {key} ({range}) overlap"),
-                    format!("set network.{other_key} to a range that nothing else uses"),
-                );
-            }
-        }
-    }
-}
-
-fn check_node_ips(hosts: &[Listed], ranges: &[(&str, Ipv4Net)]) {
-    for Listed { host, node } in hosts {
-        let Some(ip) = host.node_ip else { continue };
-        if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
-            let cause = format!("other hosts cannot reach the node_ip {ip}");
-            node.refuse(cause, "use the host's address on the network that the nodes share");
-            continue;
-        }
-        for (key, range) in ranges {
-            let side = match (*key, range.contains(&ip)) {
-                ("nodes", false) => "outside",
-                ("pods" | "services", true) => "inside",
-                _ => continue,
-            };
-            node.refuse(
-                format!("the node_ip {ip} is {side} network.{key} ({range})"),
-                format!("correct the node_ip, or change network.{key}"),
-            );
-        }
-    }
-}
-
-pub(super) fn addons(root: &Table, hosts: &mut [Listed]) -> Addons {
-    let mut addons = Addons { coredns: true, virtlet: false };
-    for (name, node) in root.named("addons", forms::name) {
-        match name.as_str() {
-            "coredns" => addons.coredns = node.parse(forms::boolean).unwrap_or(true),
-            "virtlet" => {
-                addons.virtlet = node.parse(forms::boolean).unwrap_or(false);
-                if addons.virtlet {
-                    place_virtlet(&node, hosts);
-                }
-            }
-            _ => node.unsupported(match slip(&name, &["coredns", "virtlet"]) {
-                Some(meant) => format!("did you mean `{meant}`?"),
-                None => "remove it and apply it with kubectl; the add-ons are coredns and virtlet".to_owned(),
-            }),
-        }
-    }
-    addons
-}
-
-fn place_virtlet(node: &Node, hosts: &mut [Listed]) {
-    let hosts = hosts.iter_mut().map(|listed| &mut listed.host);
-    let mut hosts = hosts.filter(|host| host.runtime == Runtime::Criproxy).peekable();
-    if hosts.peek().is_none() {
-        node.refuse("no host can run virtlet", "set runtime = \"criproxy\" on a pool");
-    }
-    for host in hosts {
-        host.labels.insert("extraRuntime".to_owned(), "virtlet".to_owned());
-        let backend = host.criproxy_backends.entry("virtlet.cloud".to_owned());
-        backend.or_insert_with(|| "/run/virtlet.sock".to_owned());
-    }
-}
-
 pub(super) fn images(root: &Table) -> Images {
-    let table = root.section("images", &["pause", "coredns", "virtlet", "preload", "mirrors", "check"]);
-    table.unsupported("check");
+    let keys = ["pause", "coredns", "flannel", "calico", "virtlet", "check", "preload", "mirrors"];
+    let table = root.section("images", &keys);
     let mirrors = table.named("mirrors", address::registry).into_iter();
     Images {
         pause: table.parse("pause", forms::image),
         coredns: table.parse("coredns", forms::image),
+        flannel: table.parse("flannel", forms::image),
+        calico: table.parse("calico", forms::image),
         virtlet: table.parse("virtlet", forms::image),
+        check: table.parse("check", forms::image),
         preload: table.list("preload", forms::path),
         mirrors: mirrors.filter_map(|(registry, node)| Some((registry, node.parse(forms::origin)?))).collect(),
     }
@@ -182,4 +58,40 @@ pub(super) fn rollout(root: &Table) -> Rollout {
         hold: table.parse("hold", forms::duration).unwrap_or(Duration::from_secs(10)),
         drain_timeout: table.parse("drain_timeout", forms::timeout).unwrap_or(Duration::from_mins(5)),
     }
+}
+
+pub(super) fn tokens(root: &Table) -> BTreeMap<String, Token> {
+    const HELP: &str = "name where the token is, with `env = \"VARIABLE\"` or `file = \"PATH\"`";
+    let mut tokens = BTreeMap::new();
+    for (name, node) in root.named("tokens", forms::name) {
+        // Whatever is here may be the token itself, which no message may quote.
+        let given = node.value().as_table().map(|table| table.keys().map(|key| &**key.get_ref()));
+        if given.is_none_or(|mut keys| keys.any(|key| matches!(key, "token" | "value" | "secret"))) {
+            node.refuse_unquoted("a token never goes into the inventory", HELP);
+            continue;
+        }
+        let table = node.table(&["env", "file", "user", "groups"]);
+        let (user, groups) = (table.parse("user", identity), distinct(table.list("groups", identity)));
+        let source = match (table.get("env"), table.get("file")) {
+            (Some(env), None) => env.parse(variable).map(TokenSource::Env),
+            (None, Some(file)) => file.parse(forms::path).map(TokenSource::File),
+            _ => {
+                node.refuse("needs exactly one source", HELP);
+                None
+            }
+        };
+        let user = user.unwrap_or_else(|| name.clone());
+        tokens.extend(source.map(|source| (name, Token { user, groups, source })));
+    }
+    tokens
+}
+
+fn identity(text: &str) -> Checked<String> {
+    let plain = forms::is_word(text, ":._@/-").then(|| text.to_owned());
+    plain.ok_or_else(|| not_a(text, "a user's or a group's name", "use letters, digits and `:._@/-`"))
+}
+
+fn variable(text: &str) -> Checked<String> {
+    let plain = forms::is_word(text, "_").then(|| text.to_owned());
+    plain.ok_or_else(|| not_a(text, "a variable's name", "write the name alone, such as \"MONITORING_TOKEN\""))
 }

@@ -34,7 +34,7 @@ kubernetes = "{kubernetes}"
 # api_endpoint = "k8s.example:6443"   # your own load balancer; none is needed
 
 [network]
-engine = "routes"   # needs all hosts on one layer-2 segment
+engine = "flannel"   # or calico, routes (one layer-2 segment only), or none to bring your own
 # pods = "10.244.0.0/16"
 # services = "10.96.0.0/12"
 # nodes = "198.51.100.0/24"   # the network for cluster traffic, if SSH uses another

@@ -1,18 +1,16 @@
 //! What a healthy master says of the cluster: etcd's members, the Nodes and kpush's own objects.
 
 use std::collections::BTreeMap;
-use std::fmt;
 
+use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::READ_SH;
+use super::objects::{self, KINDS, Objects, PLAYBOOK_LABEL};
 use super::sections::Sections;
 use crate::inventory::Taint;
 
-/// On each object that kpush applies: the playbook, and the digest of what was applied.
-pub const PLAYBOOK_LABEL: &str = "kpush/playbook";
-pub const DIGEST_ANNOTATION: &str = "kpush/digest";
 /// On a Node: the labels and taints that kpush set, and so may take away.
 pub const OWNED_ANNOTATION: &str = "kpush/owned";
 /// On a Node that kpush cordoned, and so will uncordon.
@@ -20,22 +18,6 @@ pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
 
 /// The taint that keeps pods off a new node until its peers have their routes to it.
 pub const JOINING_TAINT: &str = "kpush/joining";
-
-/// The kinds that manifests may have. kpush lists these to find its own objects.
-pub const KINDS: [&str; 12] = [
-    "Namespace",
-    "ServiceAccount",
-    "ConfigMap",
-    "Service",
-    "ClusterRole",
-    "ClusterRoleBinding",
-    "Role",
-    "RoleBinding",
-    "Deployment",
-    "DaemonSet",
-    "PodDisruptionBudget",
-    "RuntimeClass",
-];
 
 /// A part that is none is unknown, which is never the same as empty.
 #[derive(Clone, Debug, Default)]
@@ -57,7 +39,7 @@ pub struct EtcdMember {
 #[derive(Clone, Debug, Default)]
 pub struct Api {
     pub nodes: BTreeMap<String, Node>,
-    pub objects: BTreeMap<ObjectName, Object>,
+    pub objects: Objects,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -67,11 +49,23 @@ pub struct Node {
     /// The Ready condition's message and time.
     pub message: String,
     pub heartbeat: String,
+    /// flannel or Calico has said that it runs there.
+    pub networked: bool,
+    pub pod_range: Option<Ipv4Net>,
     pub cordon: Option<Cordon>,
     pub labels: BTreeMap<String, String>,
     /// As the API has them, so that writing the list back loses nothing.
     pub taints: Vec<Value>,
     pub owned: Owned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// Ready, or kept from it only by having no CNI yet.
+    Registered,
+    Ready,
+    /// Ready, with the network's own pod up.
+    Networked,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -85,23 +79,6 @@ pub enum Cordon {
 pub struct Owned {
     pub labels: BTreeMap<String, String>,
     pub taints: Vec<Taint>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct ObjectName {
-    pub kind: String,
-    pub namespace: Option<String>,
-    pub name: String,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Object {
-    pub playbook: String,
-    pub digest: String,
-    /// For a Deployment or DaemonSet that has not rolled out, how far it is.
-    pub unready: Option<String>,
-    /// It should have pods, and none is available.
-    pub down: bool,
 }
 
 pub(super) fn text(value: &Value) -> String {
@@ -133,57 +110,22 @@ impl EtcdMember {
     }
 }
 
-impl ObjectName {
-    pub fn of(object: &Value) -> Self {
-        Self {
-            kind: text(&object["kind"]),
-            namespace: object["metadata"]["namespace"].as_str().map(str::to_owned),
-            name: text(&object["metadata"]["name"]),
-        }
-    }
-}
-
-impl fmt::Display for ObjectName {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.namespace {
-            Some(namespace) => write!(f, "{} {namespace}/{}", self.kind, self.name),
-            None => write!(f, "{} {}", self.kind, self.name),
-        }
-    }
-}
-
-pub fn runs_pods(object: &Value) -> bool {
-    object["kind"] == "Deployment" || object["kind"] == "DaemonSet"
-}
-
-impl Object {
-    pub fn from_json(object: &Value) -> Self {
-        let count = |part: &str, field: &str| object[part][field].as_u64().unwrap_or_default();
-        let status = |field: &str| count("status", field);
-        let (wanted, available, updated, total) = if object["kind"] == "DaemonSet" {
-            let fields =
-                ["desiredNumberScheduled", "numberAvailable", "updatedNumberScheduled", "currentNumberScheduled"];
-            fields.map(status).into()
-        } else {
-            (count("spec", "replicas"), status("availableReplicas"), status("updatedReplicas"), status("replicas"))
-        };
-        let rolled_out = status("observedGeneration") >= count("metadata", "generation")
-            && updated >= wanted.max(total)
-            && available >= wanted;
-        Self {
-            playbook: text(&object["metadata"]["labels"][PLAYBOOK_LABEL]),
-            digest: text(&object["metadata"]["annotations"][DIGEST_ANNOTATION]),
-            down: wanted > 0 && available == 0,
-            unready: (runs_pods(object) && !rolled_out)
-                .then(|| format!("has {available} of {wanted} pods available and {updated} up to date")),
-        }
-    }
-}
-
 impl Node {
     /// Not Ready, or in the middle of a turn. A node that the operator cordoned may still serve.
     pub fn is_out(&self) -> bool {
         !self.ready || self.cordon == Some(Cordon::Kpush)
+    }
+
+    /// What it lacks to count as `wanted`, if anything.
+    pub fn lack(&self, wanted: Readiness) -> Option<String> {
+        // Several complaints come as a list in brackets.
+        let only_the_network = self.message.contains("NetworkPluginNotReady") && !self.message.starts_with('[');
+        match wanted {
+            Readiness::Registered if only_the_network => None,
+            _ if !self.ready => Some(format!("its Node is not Ready: {}", self.message)),
+            Readiness::Networked if !self.networked => Some("the network's pod on it has not come up".to_owned()),
+            _ => None,
+        }
     }
 
     pub fn from_json(node: &Value) -> Self {
@@ -197,6 +139,8 @@ impl Node {
             ready: ready["status"] == "True",
             message: text(&ready["message"]),
             heartbeat: text(&ready["lastHeartbeatTime"]),
+            networked: conditions.iter().any(|each| each["type"] == "NetworkUnavailable" && each["status"] == "False"),
+            pod_range: text(&node["spec"]["podCIDR"]).parse().ok(),
             cordon: marked.or((node["spec"]["unschedulable"] == true).then_some(Cordon::Operator)),
             labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
             taints: items(&node["spec"]["taints"]).to_vec(),
@@ -207,7 +151,7 @@ impl Node {
 
 impl ClusterState {
     pub fn script() -> String {
-        let kinds = KINDS.join(",").to_lowercase();
+        let kinds = KINDS.join(",");
         format!(
             "{READ_SH}\
              section members && etcd_client member list -w json\n\
@@ -228,10 +172,7 @@ impl ClusterState {
                 .iter()
                 .map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)))
                 .collect(),
-            objects: items(&objects["items"])
-                .iter()
-                .map(|object| (ObjectName::of(object), Object::from_json(object)))
-                .collect(),
+            objects: objects::own(&objects).collect(),
         });
         Self { etcd: EtcdMember::list(sections.text("members"), leader), api }
     }

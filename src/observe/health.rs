@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::cluster::Node;
+use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName, quote};
@@ -80,6 +80,7 @@ pub struct Question {
 pub struct NodeAt {
     pub name: HostName,
     pub server: String,
+    pub wanted: Readiness,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -136,7 +137,7 @@ impl Question {
             script += &format!("run_check {number} {}\n", check.command());
         }
         script += "wait\n";
-        if let Some(NodeAt { name, server }) = &self.node {
+        if let Some(NodeAt { name, server, .. }) = &self.node {
             script += &format!("show_node {} {name}\n", quote(server));
         }
         script

@@ -5,6 +5,7 @@ pub mod cluster;
 mod facts;
 pub mod health;
 mod host;
+pub mod objects;
 mod sections;
 pub mod stamp;
 pub mod workloads;

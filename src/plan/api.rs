@@ -1,4 +1,4 @@
-//! What is converged through the API: each Node's labels and taints, and kpush's own objects.
+//! What is converged through the API for each Node: its network, labels, taints and cordon.
 //! What others have set is left alone.
 
 use std::collections::BTreeSet;
@@ -8,14 +8,13 @@ use serde_json::{Value, json};
 use super::change::stepper;
 use super::graph::Graph;
 use super::step::{Action, ApiAction, Gate, HostAction, Part, Step, Turn};
-use super::{Restarts, Scene, Site, units};
-use crate::compile::{Content, Manifest, Visibility, registration};
+use super::{Scene, Site, units};
+use crate::compile::{Content, Visibility, registration};
 use crate::inventory::Taint;
 use crate::observe::KUBELET_JOINING_PATH;
-use crate::observe::cluster::{
-    Cordon, DIGEST_ANNOTATION, JOINING_TAINT, Node, OWNED_ANNOTATION, ObjectName, Owned, runs_pods,
-};
-use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
+use crate::observe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
+use crate::observe::health::NodeAt;
+use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Playbook};
 
 /// The merge patch that gives `node` what is wanted, or none if it has it.
 pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
@@ -91,6 +90,26 @@ fn routes_to(scene: &Scene<'_>, graph: &Graph, site: &Site<'_>) -> Option<BTreeS
     playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect()
 }
 
+/// Where pods bring the network: the wait for the one on this node, unless it is up.
+fn await_network(scene: &Scene<'_>, site: &Site<'_>) -> Option<Step> {
+    let is_network = |playbook: &&Playbook| {
+        playbook.phase == Phase::Network
+            && playbook.is_of_cluster()
+            && playbook.on.matches(scene.inventory, site.member.host)
+    };
+    let network = scene.library.playbooks.iter().find(is_network)?;
+    let live = scene.cluster.api.iter().flat_map(|api| api.objects.values());
+    let applied =
+        scene.scope.has_cluster_playbook(network) || live.into_iter().any(|object| object.playbook == network.name);
+    let is_node = site.desired.iter().any(|desired| desired.playbook.ensures(Ensure::Node));
+    let is_up = scene.node(&site.member.name).is_some_and(|node| node.lack(Readiness::Networked).is_none());
+    (applied && is_node && !is_up).then(|| {
+        let node = Some(NodeAt { wanted: Readiness::Networked, ..scene.node_at(site) });
+        let gate = Gate { node, timeout: units::timeout(scene, network), ..Gate::default() };
+        stepper(network)((Action::Gate(gate), "the network's pod must come up on it".to_owned()))
+    })
+}
+
 pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
     let (name, host) = (&site.member.name, site.member.host);
     let node = scene.node(name);
@@ -102,7 +121,8 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
         .collect();
     let mut needs: BTreeSet<usize> =
         playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
-    let mut steps: Vec<Step> = Vec::new();
+    let mut steps = Vec::from_iter(await_network(scene, site));
+    needs.extend(graph.network.iter().filter(|_| !steps.is_empty()));
 
     let wanted = Owned { labels: host.labels.clone(), taints: host.taints.clone() };
     let joins = playbooks.iter().any(|playbook| joining(scene, site, playbook).is_some())
@@ -136,78 +156,5 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
             parts: vec![Part::plain(steps)],
             ..Turn::default()
         });
-    }
-}
-
-pub fn add_manifests(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest]) {
-    let control_plane =
-        scene.library.playbooks.iter().filter(|playbook| playbook.gate.check == Some(Service::ApiServer));
-    let needs: BTreeSet<usize> = control_plane
-        .flat_map(|playbook| scene.masters().filter_map(|site| graph.turn_of(&site.member.name, &playbook.name)))
-        .collect();
-    // Pods should find every node there, so that replicas spread; but a node that failed does not hold them up.
-    let follows: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
-    let live = scene.cluster.api.as_ref().map(|api| &api.objects);
-
-    for playbook in scene
-        .library
-        .playbooks
-        .iter()
-        .filter(|playbook| !playbook.manifests.is_empty() && scene.scope.has_cluster_playbook(playbook))
-    {
-        let objects = manifests
-            .iter()
-            .find(|manifest| manifest.playbook.name == playbook.name)
-            .map_or(&[][..], |manifest| &manifest.objects);
-        let found = |object: &Value| live.and_then(|live| live.get(&ObjectName::of(object)));
-        let due: Vec<Value> = objects
-            .iter()
-            .filter(|object| {
-                found(object).is_none_or(|live| object["metadata"]["annotations"][DIGEST_ANNOTATION] != live.digest)
-            })
-            .cloned()
-            .collect();
-        let awaited = objects.iter().filter(|object| {
-            runs_pods(object) && (due.contains(object) || found(object).is_some_and(|live| live.down))
-        });
-        let awaited: Vec<ObjectName> = awaited.map(ObjectName::of).collect();
-
-        let mut actions: Vec<(Action, &str)> = Vec::new();
-        if !due.is_empty() {
-            let reason = match live {
-                Some(_) if due.iter().any(|object| found(object).is_some()) => "the manifest has changed",
-                None if scene.settled.is_some_and(|settled| settled.record.founded) => "the API could not be read",
-                _ => "the cluster does not have it",
-            };
-            let server_side = scene.release.server_side_apply;
-            actions.push((ApiAction::Apply { objects: due, server_side }.into(), reason));
-        }
-        let wanted: BTreeSet<ObjectName> = objects.iter().map(ObjectName::of).collect();
-        // Deleting a namespace would take all that is in it.
-        let stale = live.into_iter().flatten().filter(|(name, object)| {
-            object.playbook == playbook.name && !wanted.contains(name) && name.kind != "Namespace"
-        });
-        let stale = stale.filter(|_| scene.restarts == Restarts::Allowed);
-        actions
-            .extend(stale.map(|(name, _)| (ApiAction::Prune(name.clone()).into(), "the inventory no longer has it")));
-        let has_pods = !awaited.is_empty();
-        if has_pods {
-            let timeout = units::timeout(scene, playbook);
-            actions.push((Action::Await { objects: awaited, timeout }, "its pods must become available"));
-        }
-        if !actions.is_empty() {
-            graph.plan.push(Turn {
-                needs: needs.clone(),
-                follows: if has_pods { follows.clone() } else { BTreeSet::new() },
-                disrupts: actions.iter().any(|(action, _)| matches!(action, Action::Api(ApiAction::Prune(_)))),
-                parts: vec![Part::plain(
-                    actions
-                        .into_iter()
-                        .map(|(action, reason)| stepper(playbook)((action, reason.to_owned())))
-                        .collect(),
-                )],
-                ..Turn::default()
-            });
-        }
     }
 }

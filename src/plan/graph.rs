@@ -24,6 +24,8 @@ pub struct Graph {
     pub founding: BTreeSet<usize>,
     /// The turns that a master must wait for before it joins etcd.
     pub members: BTreeSet<usize>,
+    /// The turns that apply the network's manifest.
+    pub network: BTreeSet<usize>,
     pub earlier_stages: BTreeSet<usize>,
     /// The nodes that an earlier run left cordoned, and that a rollout brings back first.
     pub uncordoned: BTreeSet<HostName>,

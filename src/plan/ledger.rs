@@ -6,6 +6,7 @@ use super::step::{Action, HostAction, Part, Plan, Step, Turn};
 use super::{Edit, Intent, Scene};
 use crate::compile::{Content, Visibility};
 use crate::error::{Error, Result};
+use crate::names::HostName;
 use crate::observe::health::Check;
 use crate::observe::{KEYS_PATH, RECORD_PATH, to_stored};
 use crate::playbook::Phase;
@@ -119,6 +120,11 @@ impl Ledger {
         self.revise(scene, plan, needs, "etcd has had its first quorum");
     }
 
+    pub fn checked(&mut self, scene: &Scene<'_>, plan: &mut Plan, trial: usize, hosts: &[HostName]) {
+        self.record.unchecked.retain(|name| !hosts.contains(name));
+        self.revise(scene, plan, BTreeSet::from([trial]), "the pod network has passed its test");
+    }
+
     pub fn begin_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
         let fresh = scene.departures.iter().filter(|departure| departure.recorded.is_some() && !departure.begun);
         let names: Vec<&str> = fresh.clone().map(|departure| departure.name.as_str()).collect();
@@ -216,6 +222,8 @@ fn difference(old: Option<&Record>, new: &Record) -> String {
         .chain(components)
         .chain(playbooks)
         .chain((old.images != new.images).then(|| "the images".to_owned()))
+        .chain(new.kinds.difference(&old.kinds).map(|kind| format!("kind {kind}")))
+        .chain(old.unchecked.symmetric_difference(&new.unchecked).map(|name| format!("the check of {name}")))
         .collect();
     if changed.is_empty() {
         "this master's copy is behind".to_owned()

@@ -9,12 +9,14 @@ mod etcd;
 mod files;
 mod graph;
 mod ledger;
+mod manifests;
 mod rollout;
 pub mod safety;
 mod scene;
 mod scope;
 mod step;
 mod system;
+mod trial;
 mod turn;
 mod units;
 mod view;
@@ -26,11 +28,13 @@ pub use files::markers;
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
 pub use step::*;
+pub use trial::{Depth, Trial};
 
 use crate::compile::Manifest;
 use crate::error::{Error, Result};
+use crate::inventory::Engine;
 use crate::observe::health::Check;
-use crate::playbook::{Ensure, Service};
+use crate::playbook::{Ensure, Phase, Service};
 use change::{Change, Impact};
 use graph::Graph;
 use ledger::Ledger;
@@ -76,10 +80,18 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
     }
     // A balancer goes last of all, once nothing on its host reaches the API through it.
     add_rollouts(scene, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
+    manifests::add(scene, &mut graph, manifests, |phase| phase == Phase::Network);
     for site in scene.sites {
         api::add_node(scene, &mut graph, site);
     }
-    api::add_manifests(scene, &mut graph, manifests);
+    manifests::add(scene, &mut graph, manifests, |phase| phase != Phase::Network);
+    trial::add(scene, &mut graph);
+    if scene.settled.is_some() && scene.inventory.network.engine == Engine::None && !scene.has_ready_node() {
+        let pods = scene.inventory.network.pods;
+        graph.note(format!(
+            "the nodes stay NotReady until they have a CNI: install one for {pods}, then run `kpush check`"
+        ));
+    }
     safety::majority(scene, &graph.plan)?;
     Ok(finish(scene, graph))
 }

@@ -4,12 +4,12 @@ use std::collections::BTreeSet;
 
 use super::Scope;
 use crate::compile::{Desired, api_server};
-use crate::inventory::{Inventory, Role};
+use crate::inventory::{Engine, Inventory, Role};
 use crate::names::HostName;
 use crate::observe::HostState;
-use crate::observe::cluster::{ClusterState, Node};
+use crate::observe::cluster::{ClusterState, Node, Readiness};
 use crate::observe::health::NodeAt;
-use crate::playbook::release::Release;
+use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, Playbook};
 use crate::settle::record::RecordedHost;
 use crate::settle::{Member, Settled};
@@ -148,7 +148,19 @@ impl<'a> Scene<'a> {
     }
 
     pub fn node_at(&self, site: &Site<'_>) -> NodeAt {
-        NodeAt { name: site.member.name.clone(), server: api_server(self.inventory) }
+        let name = site.member.name.clone();
+        // Where pods install the CNI, a node cannot be Ready before they have.
+        let by_pods = match self.inventory.network.engine {
+            Engine::Calico => self.release.generation == Generation::Current,
+            engine => engine == Engine::None,
+        };
+        let is_ready = self.node(&name).is_some_and(|node| node.ready);
+        let wanted = if by_pods && !is_ready { Readiness::Registered } else { Readiness::Ready };
+        NodeAt { name, server: api_server(self.inventory), wanted }
+    }
+
+    pub fn has_ready_node(&self) -> bool {
+        self.cluster.api.iter().flat_map(|api| api.nodes.values()).any(|node| node.ready)
     }
 }
 

@@ -6,11 +6,13 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
+use super::Trial;
 use crate::compile::Content;
 use crate::names::{Blob, Digest, HostName};
 use crate::observe::PackageManager;
-use crate::observe::cluster::{ObjectName, Owned};
+use crate::observe::cluster::Owned;
 use crate::observe::health::{Check, NodeAt};
+use crate::observe::objects::ObjectName;
 use crate::observe::stamp::Stamp;
 use crate::playbook::Phase;
 
@@ -76,11 +78,13 @@ pub enum Action {
     Api(ApiAction),
     Gate(Gate),
     Guard(Guard),
-    /// Waits for Deployments and DaemonSets to roll out.
+    /// Waits for workloads to roll out, and for the API to serve what it has been given.
     Await {
         objects: Vec<ObjectName>,
         timeout: Duration,
     },
+    /// Tests the pod network, with pods that it removes again.
+    Trial(Trial),
     /// Saves the edited inventory that the run was planned from.
     SaveInventory,
 }
@@ -180,6 +184,7 @@ pub enum ApiAction {
     Apply {
         objects: Vec<Value>,
         server_side: bool,
+        diff: Option<String>,
     },
     Prune(ObjectName),
     /// Gives a Node these labels and taints, and takes away others that kpush gave it.

@@ -156,7 +156,8 @@ pub fn gate(
         return None;
     }
     let active = gate.units.keys().all(|unit| site.state.health.unit(unit).is_active());
-    let ready = gate.node.is_none() || scene.node(&site.member.name).is_some_and(|node| node.ready);
+    let ready =
+        gate.node.as_ref().is_none_or(|at| scene.node(&at.name).is_some_and(|node| node.lack(at.wanted).is_none()));
     if touched.is_empty() && !pending && active && ready && is_well(scene, site, playbook) {
         return None;
     }

@@ -1,11 +1,13 @@
 //! A plan in words, with nothing secret in them. The plan's digest is the digest of this.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Verb};
 use crate::compile::Visibility;
 use crate::names::{Digest, HostName};
-use crate::observe::cluster::ObjectName;
+use crate::observe::objects::ObjectName;
 use crate::playbook::Phase;
 
 #[derive(Debug, Serialize)]
@@ -67,6 +69,7 @@ impl Action {
             Self::Guard(Guard::Masters { .. }) => ("guard", "the other masters".to_owned()),
             Self::Guard(Guard::Pool { pool, .. }) => ("guard", format!("pool {pool}")),
             Self::Await { objects, .. } => ("gate", list(objects)),
+            Self::Trial(trial) => ("check", format!("pods on {}", list(BTreeSet::from_iter(&trial.nodes)))),
             Self::SaveInventory => ("save", "the inventory".to_owned()),
         }
     }
@@ -78,7 +81,8 @@ impl Action {
 
     fn diff(&self) -> Option<&str> {
         match self {
-            Self::Host(HostAction::Write { diff, .. } | HostAction::Block { diff, .. }) => diff.as_deref(),
+            Self::Host(HostAction::Write { diff, .. } | HostAction::Block { diff, .. })
+            | Self::Api(ApiAction::Apply { diff, .. }) => diff.as_deref(),
             _ => None,
         }
     }

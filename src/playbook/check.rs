@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::release::{Generation, Release};
 use super::{Library, Origin, Phase, Playbook};
 use crate::error::{Error, Result};
-use crate::inventory::{Inventory, Runtime, Source};
+use crate::inventory::{Backend, Datastore, Inventory, Runtime, Source};
 use crate::names::{closest, is_dns_label};
 
 const UNIT_KINDS: [&str; 6] = ["service", "socket", "timer", "path", "mount", "target"];
@@ -47,8 +47,8 @@ fn shape(playbook: &Playbook) -> Vec<String> {
         "a playbook cannot be named after a phase".into(),
     );
     require(
-        !users || (playbook.ensure.is_empty() && playbook.manifests.is_empty()),
-        "`ensure` and `manifests` are only for built-in playbooks and their replacements".into(),
+        !users || (playbook.ensure.is_empty() && !playbook.is_of_cluster()),
+        "`ensure`, `manifests` and `fetched` are only for built-in playbooks and their replacements".into(),
     );
     let paths = playbook.files.iter().map(|file| &file.path);
     for path in paths.chain(playbook.artifacts.iter().map(|program| &program.path)) {
@@ -201,12 +201,32 @@ pub fn inventory(library: &Library, inventory: &Inventory) -> Result<()> {
     {
         errors.push(Error::input(format!("runtime_handlers need a current Kubernetes, not {version}")));
     }
+    errors.extend(network(inventory));
     Error::all(errors)
+}
+
+fn network(inventory: &Inventory) -> Option<Error> {
+    let (network, legacy) =
+        (&inventory.network, Release::of(&inventory.cluster.kubernetes).generation == Generation::Legacy);
+    let (message, help) = match (&network.flannel, &network.calico) {
+        (Some(flannel), _) if legacy && flannel.backend == Backend::Wireguard && inventory.images.flannel.is_none() => {
+            ("the flannel that legacy Kubernetes gets has no WireGuard", "use backend = \"vxlan\"")
+        }
+        (_, Some(calico)) if legacy && calico.datastore != Datastore::Etcd => {
+            ("Calico on legacy Kubernetes needs an etcd", "list one of its own in network.calico.etcd_endpoints")
+        }
+        (_, Some(_)) if legacy && inventory.hosts.iter().any(|host| host.runtime == Runtime::Containerd) => (
+            "Calico on legacy Kubernetes runs in Docker, which not every host has",
+            "set `runtime` to \"docker\" or \"criproxy\" under [masters] and each pool",
+        ),
+        _ => return None,
+    };
+    Some(Error::input(message).help(help))
 }
 
 pub fn library(library: &Library, inventory: &Inventory) -> Result<()> {
     let mut errors = Vec::new();
-    for playbook in &library.playbooks {
+    for playbook in library.playbooks.iter().filter(|playbook| playbook.origin != Origin::Addon) {
         let faults = shape(playbook).into_iter().map(Error::input);
         let place = format!("playbooks/{}.toml", playbook.name);
         errors.extend(faults.chain(references(playbook, library, inventory)).map(|error| error.at(&place)));

@@ -1,6 +1,7 @@
 //! Playbooks and templates: the built-in ones, and the user's on top of them.
 //! A `Library` has been checked against its inventory and is in running order.
 
+mod addons;
 mod builtin;
 mod check;
 mod model;
@@ -10,9 +11,10 @@ mod selector;
 
 use std::collections::BTreeMap;
 
+pub use addons::{AddonFiles, outside_name, shown_name};
 pub use check::{inventory as check_inventory, unknown};
 pub use model::*;
-pub use selector::{Selector, supplied};
+pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, supplied};
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory};
@@ -31,6 +33,7 @@ impl Library {
         inventory: &Inventory,
         playbooks: &BTreeMap<String, String>,
         templates: BTreeMap<String, String>,
+        addons: &AddonFiles,
     ) -> Result<Self> {
         let mut replacements = Vec::new();
         let mut texts: BTreeMap<&str, (&str, Origin)> =
@@ -60,6 +63,9 @@ impl Library {
             }
         }
         Error::all(errors)?;
+        parsed.extend(addons::playbooks(inventory, addons, &parsed)?);
+        let of_addons = addons.values().flatten().filter(|(name, _)| name.ends_with(".j2"));
+        all_templates.extend(of_addons.map(|(name, text)| (name.clone(), text.clone())));
         let library = Self { playbooks: order::sort(parsed)?, templates: all_templates, replacements };
         check::library(&library, inventory)?;
         Ok(library)

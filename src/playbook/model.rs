@@ -48,6 +48,8 @@ pub struct Playbook {
     /// Templates of Kubernetes objects. A playbook with any belongs to the cluster, not to a host.
     #[serde(default)]
     pub manifests: Vec<String>,
+    /// The artifact or add-on whose one file is a further manifest.
+    pub fetched: Option<String>,
     #[serde(default)]
     pub gate: Gate,
 }
@@ -64,9 +66,15 @@ impl Playbook {
         self.ensure.contains(&what)
     }
 
+    /// Whether it has Kubernetes objects, and so belongs to no host.
+    pub fn is_of_cluster(&self) -> bool {
+        !self.manifests.is_empty() || self.fetched.is_some()
+    }
+
     pub fn templates(&self) -> impl Iterator<Item = &String> {
         let of_files = self.files.iter().filter_map(|file| file.template.as_ref());
-        of_files.chain(&self.manifests)
+        let is_template = |name: &&String| self.origin != Origin::Addon || name.ends_with(".j2");
+        of_files.chain(self.manifests.iter().filter(is_template))
     }
 }
 
@@ -77,6 +85,8 @@ pub enum Origin {
     /// The user's, under a built-in one's name.
     Replacement,
     User,
+    /// Made from an entry of the inventory's `[addons]`.
+    Addon,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -121,6 +131,8 @@ pub enum Ensure {
     Images,
     EtcdMember,
     PodRoutes,
+    Tokens,
+    CalicoTls,
     /// The host is a Ready Node with the inventory's labels and taints.
     Node,
 }

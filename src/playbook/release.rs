@@ -13,6 +13,7 @@ const CURRENT: RangeInclusive<u64> = 30..=37;
 /// What `kpush init` chooses: the newest release that the lab runs.
 pub const SUGGESTED: Version = Version::new(1, 34, 3);
 
+pub const DEFAULT_CHECK: &str = "registry.k8s.io/e2e-test-images/busybox:1.36.1-1";
 pub const DEFAULT_VIRTLET: &str = "mirantis/virtlet:v1.5.1";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -94,9 +95,29 @@ impl Release {
             ("cni-plugins", _) => (1, 9, 1),
             ("cri-dockerd", _) => (0, 4, 3),
             ("criproxy", _) => (0, 14, 0),
+            ("calico" | "calicoctl", ..=18) => (3, 14, 2),
+            ("calico" | "calicoctl", _) => (3, 32, 1),
+            ("flannel-cni", _) => return "1.9.1-flannel3".parse().ok(),
             _ => return None,
         };
         Some(Version::new(major, minor, patch))
+    }
+
+    /// The image that upstream releases an artifact in, for those that it releases that way.
+    pub fn upstream_image(&self, artifact: &str) -> Option<&'static str> {
+        match (artifact, self.generation) {
+            ("flannel-cni", _) => Some("ghcr.io/flannel-io/flannel-cni-plugin:v{version}"),
+            ("calico", Generation::Legacy) => Some("docker.io/calico/cni:v{version}"),
+            ("calicoctl", Generation::Legacy) => Some("docker.io/calico/ctl:v{version}"),
+            _ => None,
+        }
+    }
+
+    pub fn default_flannel(&self) -> &'static str {
+        match self.generation {
+            Generation::Legacy => "quay.io/coreos/flannel:v0.14.0",
+            Generation::Current => "ghcr.io/flannel-io/flannel:v0.28.9",
+        }
     }
 
     pub fn default_pause(&self) -> &'static str {

@@ -7,6 +7,10 @@ use super::{Ensure, File, OnChange, Playbook};
 use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Source};
 use crate::names::HostName;
 
+/// The API servers' static tokens: the name among the files that kpush makes, and the place on a master.
+pub const TOKENS_FILE: &str = "known_tokens.csv";
+pub const TOKENS_PATH: &str = "/etc/kubernetes/known_tokens.csv";
+
 /// Every key that is set must hold. All of them are answered by the inventory alone.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -33,9 +37,10 @@ pub enum Balancer {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Addon {
     Coredns,
+    KubeProxy,
     Virtlet,
 }
 
@@ -62,6 +67,7 @@ impl Selector {
             && self.generation.is_none_or(|wanted| wanted == generation)
             && self.addon.is_none_or(|addon| match addon {
                 Addon::Coredns => inventory.addons.coredns,
+                Addon::KubeProxy => inventory.network.kube_proxy,
                 Addon::Virtlet => inventory.addons.virtlet,
             })
             && self.supplied.as_ref().is_none_or(|name| supplied(inventory, name))
@@ -70,9 +76,9 @@ impl Selector {
 
 impl Playbook {
     /// This playbook with only the entries that are for `host`, and with the files that its
-    /// modules, sysctls and mirrors imply. None if the playbook is not for that host.
+    /// modules, sysctls and `ensure` imply. None if the playbook is not for that host.
     pub fn on_host(&self, inventory: &Inventory, host: &Host) -> Option<Self> {
-        if !self.manifests.is_empty() || !self.on.matches(inventory, host) {
+        if self.is_of_cluster() || !self.on.matches(inventory, host) {
             return None;
         }
         let mut own = self.clone();
@@ -102,6 +108,15 @@ impl Playbook {
                     format!("[host.{mirror}]\ncapabilities = [\"pull\", \"resolve\"]\n"),
                 );
             }
+        }
+        let mut secret = |path: String, name: &str| {
+            own.files.push(File { path, pki: Some(name.to_owned()), ..File::default() });
+        };
+        if self.ensures(Ensure::Tokens) && !inventory.tokens.is_empty() {
+            secret(TOKENS_PATH.to_owned(), TOKENS_FILE);
+        }
+        for calico in inventory.network.calico.iter().filter(|_| self.ensures(Ensure::CalicoTls)) {
+            calico.tls_files().for_each(|(name, _)| secret(format!("/etc/calico/{}/{name}", self.name), name));
         }
         Some(own)
     }

@@ -7,13 +7,14 @@ use ipnet::Ipv4Net;
 use super::record::{Record, RecordedHost};
 use super::{Consent, Member};
 use crate::error::{Error, Result};
-use crate::inventory::Role;
+use crate::inventory::{Engine, Role};
 
 /// Records every member that answered. Hosts that have only left the inventory stay, with their ranges.
 pub fn enrol(record: &mut Record, members: &[Member<'_>], consent: &Consent) -> Result<()> {
     let pods = record.settings.pods;
     let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
     let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
+    let not_ours = (record.settings.engine != Engine::Routes).then_some(pods);
     record.leaving.retain(|name| !consent.readmitted.contains(name));
     record.removed.retain(|name| !consent.readmitted.contains(name));
 
@@ -22,7 +23,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], consent: &Consent) -> 
         let Some(state) = member.state else { continue };
         let old = record.hosts.get(&member.name);
         let range = admit(record, member).and_then(|()| {
-            old.map(|old| old.pod_range).or_else(|| free.next()).ok_or_else(|| {
+            old.map(|old| old.pod_range).or(not_ours).or_else(|| free.next()).ok_or_else(|| {
                 Error::failed(format!("{} gets no pod range: every /24 of {pods} is taken", member.name))
                     .help("`kpush remove-node` frees a host's range")
             })

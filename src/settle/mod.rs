@@ -8,19 +8,23 @@ pub mod memory;
 pub mod pki;
 pub mod record;
 mod roster;
+mod settings;
+pub mod tokens;
 pub mod versions;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use semver::Version;
 use time::OffsetDateTime;
 
 pub use roster::{Member, roster};
 
 use crate::error::{Error, Result};
-use crate::inventory::{Inventory, Role};
+use crate::inventory::{Engine, Inventory, Role};
 use crate::names::HostName;
+use crate::observe::cluster::ClusterState;
 use crate::observe::{ETCD_DATA_PATH, RECORD_PATH};
-use crate::playbook::release::{DEFAULT_VIRTLET, Release};
+use crate::playbook::release::{DEFAULT_VIRTLET, Generation, Release};
 use crate::playbook::{Library, Origin};
 use keys::Keys;
 use memory::Memory;
@@ -36,6 +40,15 @@ pub struct Consent {
     pub readmitted: BTreeSet<HostName>,
     /// The hosts that this run removes.
     pub leaving: BTreeSet<HostName>,
+    pub check: Check,
+}
+
+/// Whether new nodes must pass the test of the pod network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Check {
+    #[default]
+    Network,
+    Skip,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,13 +88,7 @@ pub fn settle(
         Some(keys) => keys.clone(),
         None => Keys::generate(now)?,
     };
-    let settings = Settings {
-        name: inventory.cluster.name.clone(),
-        domain: inventory.cluster.domain.clone(),
-        engine: inventory.network.engine,
-        pods: inventory.network.pods,
-        services: inventory.network.services,
-    };
+    let settings = Settings::of(inventory);
     let has_data = |member: &Member<'_>| member.state.is_some_and(|state| state.files.contains_key(ETCD_DATA_PATH));
     let begun = members.iter().any(|member| member.host.role == Role::Master && has_data(member));
     // Until etcd has run, a first attempt binds nobody: the inventory may be corrected freely.
@@ -97,11 +104,15 @@ pub fn settle(
         hosts: BTreeMap::new(),
         leaving: BTreeSet::new(),
         removed: BTreeSet::new(),
+        unchecked: BTreeSet::new(),
+        kinds: BTreeSet::new(),
         components: BTreeMap::new(),
         images: Images {
             pause: release.default_pause().to_owned(),
             coredns: release.default_coredns().to_owned(),
             virtlet: DEFAULT_VIRTLET.to_owned(),
+            flannel: None,
+            calico: None,
         },
         playbooks: BTreeSet::new(),
         snapshot: None,
@@ -113,7 +124,7 @@ pub fn settle(
         )));
     }
 
-    let mut errors: Vec<Error> = unchanged(&record.settings, &settings).err().into_iter().collect();
+    let mut errors: Vec<Error> = record.settings.unchanged(&settings).err().into_iter().collect();
     errors.extend(hosts::enrol(&mut record, members, consent).err());
     if old.is_some_and(|old| !old.founded && !old.masters().eq(record.masters())) {
         errors.push(
@@ -122,9 +133,8 @@ pub fn settle(
         );
     }
     errors.extend(playbooks(&mut record, library, consent).err());
-    record.images.pause = inventory.images.pause.clone().unwrap_or(record.images.pause);
-    record.images.virtlet = inventory.images.virtlet.clone().unwrap_or(record.images.virtlet);
-    record.images.coredns = inventory.images.coredns.clone().unwrap_or(record.images.coredns);
+    images(&mut record.images, inventory, versions::artifact(inventory, old, versions::CALICO).version);
+    owe_checks(&mut record, members, consent);
 
     if !record.founded {
         record.components.retain(|name, _| !builds.contains_key(name));
@@ -192,21 +202,53 @@ fn abandoned(record: &Record, members: &[Member<'_>], name: &str, wanted: &Build
     }
 }
 
-fn unchanged(recorded: &Settings, wanted: &Settings) -> Result<()> {
-    let rows = |settings: &Settings| {
-        [
-            ("cluster.name", settings.name.clone()),
-            ("cluster.domain", settings.domain.clone()),
-            ("network.engine", format!("{:?}", settings.engine).to_lowercase()),
-            ("network.pods", settings.pods.to_string()),
-            ("network.services", settings.services.to_string()),
-        ]
-    };
-    let changed = rows(recorded).into_iter().zip(rows(wanted)).filter(|(old, new)| old != new);
-    Error::all(changed.map(|((key, old), (_, new))| {
-        Error::failed(format!("{key} is {new} in the inventory and {old} in the cluster"))
-            .help("it cannot change on a live cluster: put it back, or check that these are the right masters")
-    }))
+fn images(images: &mut Images, inventory: &Inventory, calico: Option<Version>) {
+    let (chosen, release) = (&inventory.images, Release::of(&inventory.cluster.kubernetes));
+    let slots = [
+        (&mut images.pause, &chosen.pause),
+        (&mut images.coredns, &chosen.coredns),
+        (&mut images.virtlet, &chosen.virtlet),
+    ];
+    for (recorded, chosen) in slots {
+        chosen.iter().for_each(|image| recorded.clone_from(image));
+    }
+    if inventory.network.engine == Engine::Flannel {
+        images.flannel =
+            chosen.flannel.clone().or(images.flannel.take()).or(Some(release.default_flannel().to_owned()));
+    }
+    if inventory.network.engine == Engine::Calico && release.generation == Generation::Legacy {
+        let version = calico.or_else(|| release.default_version(versions::CALICO));
+        images.calico = chosen.calico.clone().or(version.map(|version| format!("docker.io/calico/node:v{version}")));
+    }
+}
+
+/// A host that is not a node yet owes the test of its pod network. Without a CNI there is nothing to test.
+fn owe_checks(record: &mut Record, members: &[Member<'_>], consent: &Consent) {
+    let bare = members.iter().filter(|member| member.state.is_some_and(|state| !state.stamps.contains_key("kubelet")));
+    record.unchecked.extend(bare.map(|member| member.name.clone()));
+    let tested = consent.check == Check::Network && record.settings.engine != Engine::None;
+    record.unchecked.retain(|name| tested && record.hosts.contains_key(name) && !consent.leaving.contains(name));
+}
+
+impl Settled {
+    /// Adds what is known only once the cluster has been seen and the manifests compiled.
+    /// `old` is the masters' record. The Nodes' ranges are copied only when it is written anyway,
+    /// or the run after an install would never be an empty one.
+    pub fn amend(&mut self, old: Option<&Record>, kinds: impl Iterator<Item = String>, cluster: &ClusterState) {
+        let unchanged = old == Some(&self.record);
+        self.record.kinds.extend(kinds);
+        if old == Some(&self.record) {
+            return;
+        }
+        self.record.revision += u64::from(unchanged);
+        let nodes =
+            cluster.api.iter().flat_map(|api| &api.nodes).filter(|_| self.target.settings.engine != Engine::Routes);
+        let ranges: BTreeMap<&str, _> =
+            nodes.filter_map(|(name, node)| Some((name.as_str(), node.pod_range?))).collect();
+        for (name, host) in &mut self.record.hosts {
+            host.pod_range = ranges.get(name.as_str()).copied().unwrap_or(host.pod_range);
+        }
+    }
 }
 
 fn playbooks(record: &mut Record, library: &Library, consent: &Consent) -> Result<()> {

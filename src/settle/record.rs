@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::{Engine, Role, Source};
+use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 
 pub const FORMAT: u32 = 1;
@@ -29,6 +29,12 @@ pub struct Record {
     /// An inventory that lists one of these is stale.
     #[serde(default)]
     pub removed: BTreeSet<HostName>,
+    /// The hosts whose pod network has not passed its test yet.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unchecked: BTreeSet<HostName>,
+    /// The kinds of object, beyond the usual ones, among which kpush may have something to prune.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub kinds: BTreeSet<String>,
     pub components: BTreeMap<String, Component>,
     pub images: Images,
     /// The user's own playbooks.
@@ -45,6 +51,12 @@ pub struct Settings {
     pub engine: Engine,
     pub pods: Ipv4Net,
     pub services: Ipv4Net,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<Backend>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub datastore: Option<Datastore>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encapsulation: Option<Encapsulation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -56,6 +68,7 @@ pub struct RecordedHost {
     pub arch: Arch,
     pub role: Role,
     pub pool: Option<String>,
+    /// Under `routes` kpush allocates it. Otherwise it is the Node's, or while that is unknown the whole pod network.
     pub pod_range: Ipv4Net,
 }
 
@@ -83,6 +96,11 @@ pub struct Images {
     pub pause: String,
     pub coredns: String,
     pub virtlet: String,
+    /// Each only where the engine needs it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flannel: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calico: Option<String>,
 }
 
 /// On every host: which cluster it belongs to, and under what name.

@@ -11,10 +11,15 @@ use crate::playbook::release::Release;
 
 pub const KUBERNETES: &str = "kubernetes";
 pub const ETCD: &str = "etcd";
+pub const CALICO: &str = "calico";
 
 /// The inventory's entry with its version filled in: a recorded one outranks this kpush's default.
 pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> Artifact {
     let mut artifact = inventory.artifacts.get(name).cloned().unwrap_or_default();
+    let release = Release::of(&inventory.cluster.kubernetes);
+    if let Some(image) = release.upstream_image(name).filter(|_| artifact.source == Source::Upstream) {
+        artifact.source = Source::Image(image.to_owned());
+    }
     let needs_version = match &artifact.source {
         Source::Upstream | Source::Mirror(_) => true,
         Source::Url(text) | Source::Image(text) => text.contains("{version}"),
@@ -25,7 +30,9 @@ pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> A
         artifact.version = Some(inventory.cluster.kubernetes.clone());
     } else if artifact.version.is_none() && needs_version {
         let recorded = record.and_then(|record| record.components.get(name)?.current.version.clone());
-        artifact.version = recorded.or_else(|| Release::of(&inventory.cluster.kubernetes).default_version(name));
+        // calicoctl refuses a cluster of another version.
+        let partner = (name == "calicoctl").then(|| self::artifact(inventory, record, CALICO).version).flatten();
+        artifact.version = partner.or(recorded).or_else(|| release.default_version(name));
     }
     artifact
 }

@@ -1,7 +1,7 @@
 //! Edits to the inventory of a live cluster, and the passing of time.
 
 use super::rig::{Rig, up, up_within};
-use crate::observe::cluster::ObjectName;
+use crate::observe::objects::ObjectName;
 
 const API_SERVERS: [&str; 3] =
     ["m1: restart kube-apiserver.service", "m2: restart kube-apiserver.service", "m3: restart kube-apiserver.service"];
@@ -146,7 +146,8 @@ async fn a_reinstalled_worker_gets_its_old_pod_range() {
     rig.world.machines.remove("198.51.100.21");
     rig.converge().await;
     assert_eq!(rig.record().hosts, before);
-    assert!(rig.world.log.iter().all(|line| line.starts_with("w1") || line == "api: node w1"));
+    let is_its_own = |line: &String| line.starts_with("w1") || line == "api: node w1" || line.starts_with("m1: record");
+    assert!(rig.world.log.iter().all(is_its_own));
 }
 
 #[tokio::test(start_paused = true)]

@@ -128,7 +128,9 @@ async fn a_first_install_can_go_pool_by_pool() {
     rig.run(&up_within("masters", "")).await;
     assert!(rig.world.log.iter().all(|line| !line.starts_with("w1")));
     rig.run(&up_within("web", "")).await;
-    rig.assert_converged().await;
+    let left = rig.plan(&up()).await;
+    assert!(left.steps().all(|step| step.playbook == "network" || step.playbook == "record"));
+    rig.converge().await;
 }
 
 #[tokio::test(start_paused = true)]

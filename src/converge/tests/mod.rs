@@ -1,10 +1,12 @@
 //! Whole runs, through `prepare` and `execute`, against the simulated fleet.
 
+mod addons;
 mod changes;
 mod formats;
 mod installs;
 mod kills;
 mod membership;
+mod networks;
 mod plans;
 mod playbooks;
 mod refusals;

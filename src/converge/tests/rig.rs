@@ -18,7 +18,7 @@ use crate::settle::record::Record;
 use crate::ui::{self, Detail};
 
 /// Each artifact's first version, and its files.
-const ARTIFACTS: [(&str, &str, &str); 7] = [
+const ARTIFACTS: [(&str, &str, &str); 10] = [
     ("kubernetes", "", "kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl"),
     ("etcd", "3.5.32", "etcd etcdctl"),
     ("containerd", "1.7.29", "containerd containerd-shim-runc-v2 ctr"),
@@ -26,6 +26,9 @@ const ARTIFACTS: [(&str, &str, &str); 7] = [
     ("cni-plugins", "1.9.1", "bridge host-local loopback portmap"),
     ("cri-dockerd", "0.4.3", "cri-dockerd"),
     ("criproxy", "0.13.0", "criproxy"),
+    ("flannel-cni", "1.9.1", "flannel"),
+    ("calico", "3.32.1", "calico calico-ipam"),
+    ("calicoctl", "3.32.1", "calicoctl"),
 ];
 
 /// What the operator types.

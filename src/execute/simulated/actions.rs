@@ -3,8 +3,9 @@
 use super::{File, Machine, World};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
-use crate::observe::cluster::{Cordon, Node, Object, ObjectName};
+use crate::observe::cluster::{Cordon, Node};
 use crate::observe::health::Check;
+use crate::observe::objects::{Object, ObjectName};
 use crate::observe::{
     ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, KUBELET_JOINING_PATH, PackageManager, STAMPS_FOLDER, to_stored,
 };
@@ -113,9 +114,11 @@ impl World {
         self.need_api(address)?;
         match action {
             ApiAction::Apply { objects, .. } => {
-                self.api
-                    .objects
-                    .extend(objects.iter().map(|object| (ObjectName::of(object), Object::from_json(object))));
+                self.api.objects.extend(
+                    objects
+                        .iter()
+                        .map(|object| (ObjectName::of(object), Object { unready: None, ..Object::from_json(object) })),
+                );
             }
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::AddLearner { .. } | ApiAction::Promote { .. } | ApiAction::RemoveMember { .. } => {

@@ -4,11 +4,12 @@
 mod actions;
 mod etcd;
 mod machine;
+mod pods;
 mod process;
 mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 use std::time::Duration;
 
@@ -20,11 +21,13 @@ pub use world::World;
 
 use super::Fleet;
 use super::lease::{Claim, held_by};
+use super::pods::{Answer, Ask};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
 use crate::names::Digest;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Health, Question};
+use crate::observe::objects::{KINDS, Objects};
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, Lease, Request};
 use crate::plan::{Action, ApiAction, HostAction};
@@ -141,10 +144,23 @@ impl Fleet for Simulated<'_> {
     async fn observe(&self, master: usize) -> Result<ClusterState> {
         let (world, address) = self.reach(master)?;
         let machine = &world.machines[address];
+        let mut api = world.api.clone();
+        api.objects.retain(|name, _| KINDS.contains(&name.kind.as_str()));
         Ok(ClusterState {
             etcd: world.passes(machine, &Check::Etcd).then(|| world.etcd.list()),
-            api: world.serves_api(machine).then(|| world.api.clone()),
+            api: world.serves_api(machine).then_some(api),
         })
+    }
+
+    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
+        let (world, address) = self.reach(master)?;
+        world.need_api(address)?;
+        Ok(world.api.objects.clone().into_iter().filter(|(name, _)| kinds.contains(&name.kind)).collect())
+    }
+
+    async fn trial(&self, master: usize, _: &str, ask: Ask<'_>) -> Result<Answer> {
+        let (mut world, address) = self.reach(master)?;
+        world.need_api(address).map(|()| world.trial(ask))
     }
 
     async fn workloads(&self, master: usize) -> Result<Workloads> {

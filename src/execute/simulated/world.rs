@@ -6,6 +6,7 @@ use tokio::time::Instant;
 
 use super::Machine;
 use super::etcd::Etcd;
+use super::pods::Faults;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
 use crate::observe::cluster::{Api, Cordon};
@@ -21,6 +22,9 @@ pub struct World {
     pub etcd: Etcd,
     pub api: Api,
     pub workloads: Workloads,
+    pub faults: Faults,
+    /// The pods of a network test, each with its node.
+    pub trial_pods: BTreeMap<String, String>,
     /// Each action that succeeded, as `m1: restart etcd.service` or `api: cordon w1`.
     pub log: Vec<String>,
     /// The most hosts of one pool that have been out at once.
@@ -38,6 +42,8 @@ impl Default for World {
             etcd: Etcd::default(),
             api: Api::default(),
             workloads: Workloads::default(),
+            faults: Faults::default(),
+            trial_pods: BTreeMap::new(),
             log: Vec::new(),
             most_out: 0,
             departing: BTreeSet::new(),
@@ -99,6 +105,8 @@ impl World {
         let states: Vec<_> =
             self.machines.values().map(|machine| (self.kubelet_reports(machine), self.runs_pods(machine))).collect();
         let heartbeat = self.time(self.now);
+        let runs = |name: &str| self.api.objects.keys().any(|object| object.runs_pods() && object.name == name);
+        let (flannel, calico) = (runs("flannel"), runs("calico-node"));
         for (machine, (reports, ready)) in self.machines.values_mut().zip(states) {
             let kubelet = machine.units.get_mut("kubelet.service").and_then(|unit| unit.process.as_mut());
             if let Some(kubelet) = kubelet.filter(|kubelet| reports && !kubelet.registered) {
@@ -106,14 +114,20 @@ impl World {
                 self.api.nodes.entry(machine.facts.hostname.clone()).or_default();
             }
             let Some(node) = self.api.nodes.get_mut(&machine.facts.hostname) else { continue };
-            node.ready = ready;
-            node.message = if reports { "container runtime is down" } else { "kubelet stopped posting" }.to_owned();
+            node.ready = ready && (calico || machine.files.keys().any(|path| path.starts_with("/etc/cni/net.d/")));
+            node.networked = node.ready && (flannel || calico);
+            node.message = match (reports, ready) {
+                (false, _) => "kubelet stopped posting",
+                (true, false) => "container runtime is down",
+                (true, true) => "reason:NetworkPluginNotReady",
+            }
+            .to_owned();
             if reports {
                 node.heartbeat.clone_from(&heartbeat);
             }
         }
         let down = !self.api.nodes.values().any(|node| node.ready);
-        for (_, object) in self.api.objects.iter_mut().filter(|(name, _)| name.kind == "Deployment") {
+        for (_, object) in self.api.objects.iter_mut().filter(|(name, _)| name.kind == "Deployment.apps") {
             (object.down, object.unready) = (down, down.then(|| "has no replica available".to_owned()));
         }
     }
@@ -197,6 +211,7 @@ impl World {
             Check::Http(url) if url.contains(":10248/") => answers("kubelet.service"),
             Check::Http(url) if url.contains(":10257/") => answers("kube-controller-manager.service"),
             Check::Http(url) if url.contains(":10259/") => answers("kube-scheduler.service"),
+            Check::Http(url) if url.contains(":9099/") => answers("calico-node.service"),
             // A user's own service is named by the URL's last word.
             Check::Http(url) => answers(&format!("{}.service", url.rsplit('/').next().unwrap())),
             Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),

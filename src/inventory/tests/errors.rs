@@ -65,13 +65,30 @@ fn keys() {
         "ssh.password = 1",
         "ssh = 'ops'",
         "ssh.port = [22]",
-        "network.engine = 'Flannel'",
         "network.engine = 'route'",
-        "network.calico.datastore = 'etcd'",
-        "[tokens.monitoring]",
-        "addons.metrics-server.url = 'https://a.example'",
+        "network.calico.encapsulation = 'ipip'",
         "addons.cordns = false",
-        "images.check = 'registry.example/busybox:1'",
+    ]));
+}
+
+#[test]
+fn engines_add_ons_and_tokens() {
+    insta::assert_snapshot!(reports(&[
+        "network.engine = 'flannel'\nnetwork.flannel.backend = 'vxlna'",
+        "network.kube_proxy = false",
+        "network.mtu = 100",
+        "network.engine = 'calico'\nnetwork.calico.etcd_endpoints = ['https://a.example']",
+        "network.engine = 'calico'\nnetwork.calico.etcd_endpoints = ['https://127.0.0.1:2379']",
+        "network.engine = 'calico'\nnetwork.calico = { etcd_endpoints = 'https://a:1', etcd_key = 'key.pem' }",
+        "network.engine = 'calico'\nnetwork.calico.etcd_ca = 'ca.pem'",
+        "addons.metrics-server = true",
+        "addons.mine = { path = 'a', url = 'https://a.example' }",
+        "addons.mine = { path = 'a', sha256 = 'ab' }",
+        "[tokens.monitoring]",
+        "tokens.monitoring = 'marker'",
+        "tokens.monitoring = { token = 'marker' }",
+        "tokens.monitoring = { env = '$TOKEN' }",
+        "tokens.monitoring = { env = 'TOKEN', groups = ['a,b'] }",
     ]));
 }
 

@@ -37,9 +37,16 @@ impl Inventory {
 
     /// Adds or replaces a key. The value is TOML.
     pub fn set(&self, key: &str, value: &str) {
-        let (text, prefix) = (self.text(), format!("{key} = "));
-        let others: Vec<_> = text.lines().filter(|line| !line.starts_with(&prefix)).collect();
-        self.write("kpush.toml", &format!("{}\n{prefix}{value}\n", others.join("\n")));
+        self.write("kpush.toml", &format!("{}{key} = {value}\n", self.without(key)));
+    }
+
+    pub fn unset(&self, key: &str) {
+        self.write("kpush.toml", &self.without(key));
+    }
+
+    fn without(&self, key: &str) -> String {
+        let prefix = format!("{key} = ");
+        self.text().lines().filter(|line| !line.starts_with(&prefix)).flat_map(|line| [line, "\n"]).collect()
     }
 
     /// Shortens a node's turn, which waits for the kubelet's next report and then for the hold.

@@ -49,6 +49,11 @@ impl<'a> Kubectl<'a> {
         Outcome::of(format!("kubectl {arguments}"), &mut self.command(arguments))
     }
 
+    /// The same for a command that makes many requests.
+    pub fn attempt_slowly(&self, arguments: &str) -> Outcome {
+        Outcome::of(format!("kubectl {arguments}"), &mut self.command_within(180, arguments))
+    }
+
     pub fn background(&self, arguments: &str) -> Background {
         Background::start(&mut self.command_within(1800, arguments))
     }

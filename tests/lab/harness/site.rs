@@ -68,6 +68,15 @@ impl Site {
         outcome
     }
 
+    /// The same with one `NAME=VALUE` in its environment.
+    pub fn kpush_with(&self, variable: &str, arguments: &str) -> Outcome {
+        let mut command = self.lab.operator(600, &self.home, "env");
+        command.current_dir(&self.inventory.folder).args([variable, KPUSH]).args(arguments.split_whitespace());
+        let outcome = Outcome::of(format!("kpush {arguments}"), &mut command);
+        self.transcript.borrow_mut().push(outcome.clone());
+        outcome
+    }
+
     /// Starts kpush and does not wait for it.
     pub fn kpush_in_background(&self, arguments: &str) -> Background {
         Background::start(&mut self.command(&self.home, &self.inventory, arguments))

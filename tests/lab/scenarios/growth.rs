@@ -102,9 +102,7 @@ pub fn a_pool_grows_by_one_then_by_three(site: &Site) {
     assert!(site.lab.host("m1").sh("cat /etc/hosts").contains(&format!("{} w5", site.lab.host("w5").node_ip)));
     assert_pods_reach(site, &["w2", "w3", "w4", "w5"], "w1");
 
-    let text = site.inventory.text();
-    let kept: Vec<_> = text.lines().filter(|line| !line.starts_with("components.kube-proxy.flags")).collect();
-    site.inventory.write("kpush.toml", &(kept.join("\n") + "\n"));
+    site.inventory.unset("components.kube-proxy.flags.v");
     site.kpush("remove-node w4 w5 --yes").exits(0);
     site.kpush("up --yes --only kube-proxy").exits(0);
     site.assert_converged("");

@@ -1,6 +1,8 @@
 //! Every scenario, in the order in which they run, and the hosts that they run on.
 
 mod availability;
+mod check;
+mod content;
 mod convergence;
 mod criproxy;
 mod deployment;
@@ -10,6 +12,7 @@ mod hosts;
 mod legacy;
 mod lock;
 mod masters;
+mod networks;
 mod playbooks;
 mod runtimes;
 mod secrets;
@@ -54,6 +57,16 @@ const UPGRADE: Shape =
 const DOCKER: Shape =
     Shape { name: "docker", hosts: &["m1", "w1"], networks: Networks::One, prepare: runtimes::use_cri_dockerd };
 
+const NO_CNI: Shape =
+    Shape { name: "nocni", hosts: &["m1"], networks: Networks::One, prepare: networks::bring_no_network };
+
+const FLANNEL: Shape = Shape {
+    name: "flannel",
+    hosts: &["m1", "w1", "w2"],
+    networks: Networks::PublicAndPrivate,
+    prepare: networks::use_flannel,
+};
+
 /// Names each scenario after its function.
 macro_rules! scenarios {
     ($($needs:expr => [$($module:ident::$function:ident),+ $(,)?]),+ $(,)?) => {
@@ -82,10 +95,21 @@ pub fn all() -> Vec<Scenario> {
             workload::pods_run_and_reach_each_other,
             topology::the_runtime_is_the_one_kpush_installed,
             convergence::a_second_up_changes_nothing,
+            content::an_add_on_is_added_changed_and_removed,
+            content::an_add_on_can_extend_the_api,
+            content::labels_and_taints_follow_the_inventory,
+            content::a_static_pod_runs,
+            networks::the_api_accepts_flannel,
+            networks::the_api_accepts_calico_as_patched,
+            content::a_token_authenticates_until_it_is_removed,
         ],
+        Bare(&NO_CNI) => [networks::up_succeeds_without_a_cni_and_says_so],
+        ClusterUnless(&FLANNEL, networks::lacks_flannel) => [networks::flannel_carries_pods_over_vxlan],
         Cluster(&SPLIT) => [
             workload::pods_run_and_reach_each_other,
             topology::only_ssh_and_the_api_are_public,
+            check::check_names_dropped_traffic,
+            check::check_names_a_stopped_kubelet_a_stray_and_dead_dns,
         ],
         Cluster(&HA) => [
             topology::every_host_is_a_ready_node,
@@ -114,6 +138,7 @@ pub fn all() -> Vec<Scenario> {
         ClusterUnless(&LEGACY, legacy::lacks_cgroup_v1) => [
             legacy::hyperkube_runs_pods_through_criproxy,
             convergence::a_second_up_changes_nothing,
+            networks::the_api_accepts_flannel,
             criproxy::an_upgrade_keeps_within_budgets,
             criproxy::bad_releases_stop_at_the_canary,
             criproxy::a_killed_rollout_is_shown_and_finished,

@@ -13,7 +13,7 @@ pub fn web_server(site: &Site) -> Value {
         "terminationGracePeriodSeconds": 1,
         "containers": [{
             "name": "web",
-            "image": site.inventory.string("images.pause").replace("/pause:", "/busybox:"),
+            "image": site.inventory.string("images.check"),
             "command": ["sh", "-c", script],
             "readinessProbe": { "httpGet": { "port": 8080 }, "periodSeconds": 1 },
         }],

@@ -39,6 +39,7 @@ artifacts.containerd = "host"
 artifacts.runc = "host"
 images.pause = "$(image_name pause)"
 images.coredns = "$(image_name coredns)"
+images.check = "$(image_name busybox)"
 images.preload = ["$archive"]
 # The connection table and the disk are the machine's, and that disk may be nearly full.
 components.kube-proxy.config.conntrack.maxPerCore = 0

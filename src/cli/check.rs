@@ -1,0 +1,30 @@
+//! `kpush check`
+
+use std::time::Duration;
+
+use clap::Args;
+
+use super::{Outcome, connect};
+use crate::converge::Project;
+use crate::converge::check::{State, check};
+use crate::error::Result;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Check {
+    /// How long traffic that fails is tried again
+    #[arg(long, default_value = "20s", value_parser = humantime::parse_duration, value_name = "DURATION")]
+    timeout: Duration,
+}
+
+impl Check {
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let report = check(project, &connect(project, ui).await, self.timeout, &ui.events).await?;
+        ui.result(&report, || ui::check::text(&report))?;
+        Ok(match report.state {
+            State::Healthy => Outcome::Done,
+            State::Degraded => Outcome::Degraded,
+            State::Broken => Outcome::Broken,
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Whether the cluster really works: its nodes and services as `status` sees them, then traffic between pods.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::status::{self, HostStatus};
+use super::{Commands, Project, Survey};
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::execute::{Fleet, trial};
+use crate::inventory::Role;
+use crate::plan::{Depth, Scope, Trial};
+
+#[derive(Serialize)]
+pub struct Report {
+    pub cluster: String,
+    pub state: State,
+    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `service` and `dns`.
+    pub passed: Vec<&'static str>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Healthy,
+    /// Some host is missing or unwell, and the others carry the cluster.
+    Degraded,
+    /// Something that applications count on does not work.
+    Broken,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub state: State,
+    pub message: String,
+    pub evidence: Vec<String>,
+    pub help: Option<String>,
+}
+
+impl Report {
+    fn add(&mut self, state: State, Error { message, evidence, help, .. }: Error) {
+        self.state = self.state.max(state);
+        self.findings.push(Finding { state, message, evidence, help });
+    }
+}
+
+/// A probe that fails is tried again for `patience`.
+pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, events: &Events) -> Result<Report> {
+    let scope = Scope::default();
+    let survey = Survey::take(project, fleet, &scope, Commands::Skip, events).await?;
+    let cluster = survey.cluster(project, fleet).await;
+    let status = status::of(project, &survey, &cluster, &scope)?;
+    let mut report =
+        Report { cluster: status.cluster, state: State::Healthy, passed: Vec::new(), findings: Vec::new() };
+
+    for host in status.hosts.iter().filter(|host| !host.problems.is_empty()) {
+        let error = Error::failed(format!("{} is not well", host.name)).evidence(host.problems.join("\n"));
+        report.add(State::Degraded, error.help("`kpush plan` shows what `kpush up` would mend"));
+    }
+    let (Some(api), Some(master)) = (&cluster.api, survey.best_master(project)) else {
+        report.add(State::Broken, Error::failed("no API server answers").help("mend the masters first"));
+        return Ok(report);
+    };
+    let strays = api.nodes.keys().filter(|name| status.hosts.iter().all(|host| host.name != **name));
+    for name in strays.clone() {
+        let help = format!("list it in the inventory, or remove it with `kpush remove-node {name} --dead` or kubectl");
+        report.add(State::Degraded, Error::failed(format!("the Node {name} is not in the inventory")).help(help));
+    }
+    if strays.count() == 0 && status.hosts.iter().all(runs_pods) {
+        report.passed.push("nodes");
+    }
+    if status.hosts.iter().all(|host| host.role != Role::Master || host.problems.is_empty()) {
+        report.passed.push("control-plane");
+    }
+
+    let nodes: Vec<_> =
+        status.hosts.iter().filter(|host| runs_pods(host)).filter_map(|host| host.name.parse().ok()).collect();
+    if nodes.is_empty() {
+        report.add(State::Broken, Error::failed("no node can run a pod"));
+        return Ok(report);
+    }
+    events.status("testing the pod network");
+    let inventory = &project.inventory;
+    let name = format!("kubernetes.default.svc.{}", inventory.cluster.domain);
+    let dns = inventory.network.services.hosts().next().filter(|_| inventory.addons.coredns).map(|first| (name, first));
+    let verdict = trial::run(fleet, &[master], &Trial::new(inventory, nodes, patience, Depth::Services { dns })).await;
+    report.passed.extend(verdict.passed);
+    verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));
+    Ok(report)
+}
+
+/// A Node stays Ready for most of a minute after its kubelet has stopped.
+fn runs_pods(host: &HostStatus) -> bool {
+    let kubelet = |state: &str| host.services.iter().any(|each| each.unit == "kubelet.service" && each.state == state);
+    host.ready == Some(true) && kubelet("active")
+}

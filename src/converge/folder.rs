@@ -1,0 +1,74 @@
+//! Reads the text files beside an inventory.
+
+use std::collections::BTreeMap;
+use std::io::{ErrorKind, Read as _};
+use std::path::Path;
+use std::{fs, io};
+
+use crate::error::{Error, Result};
+use crate::inventory::{self, AddonSource, Inventory, MAX_BYTES};
+use crate::playbook::{AddonFiles, outside_name};
+
+pub(super) fn unreadable(path: &Path, error: &io::Error) -> Error {
+    Error::input(format!("cannot read {}: {error}", path.display()))
+}
+
+/// One byte past the limit is enough to refuse it.
+pub(super) fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+pub(super) fn text(path: &Path) -> Result<String> {
+    let bytes = read(path).map_err(|error| unreadable(path, &error))?;
+    if bytes.len() > MAX_BYTES {
+        return Err(Error::input(format!("{} is over the limit of {} MB", path.display(), MAX_BYTES >> 20)));
+    }
+    inventory::decode(&bytes, &path.display().to_string())
+}
+
+/// The files under `folder` whose names are `wanted`, by their paths from it. Hidden files and editors'
+/// backups are passed over.
+pub(super) fn texts(folder: &Path, wanted: &impl Fn(&str) -> bool) -> Result<BTreeMap<String, String>> {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        entries => entries.map_err(|error| unreadable(folder, &error))?,
+    };
+    let mut found = BTreeMap::new();
+    for entry in entries {
+        let entry = entry.map_err(|error| unreadable(folder, &error))?;
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        if name.starts_with('.') || name.ends_with('~') {
+            continue;
+        }
+        if path.is_dir() {
+            found.extend(texts(&path, wanted)?.into_iter().map(|(inner, text)| (format!("{name}/{inner}"), text)));
+        } else if wanted(&name) {
+            found.insert(name, text(&path)?);
+        }
+    }
+    Ok(found)
+}
+
+pub(super) fn addon_files(inventory: &Inventory, folder: &Path) -> Result<AddonFiles> {
+    let is_manifest = |name: &str| [".yaml", ".yml", ".json", ".j2"].iter().any(|ending| name.ends_with(ending));
+    let mut addons = AddonFiles::new();
+    for addon in &inventory.addons.own {
+        let AddonSource::Path(path) = &addon.source else { continue };
+        let full = folder.join(path);
+        let files: Result<BTreeMap<String, String>> = if full.is_dir() {
+            let found = texts(&full, &is_manifest);
+            found.map(|found| found.into_iter().map(|(name, text)| (outside_name(&path.join(name)), text)).collect())
+        } else {
+            text(&full).map(|text| [(outside_name(path), text)].into())
+        };
+        let at = |error: Error| error.at(format!("the add-on {}", addon.name));
+        let files = files.map_err(at)?;
+        if files.is_empty() {
+            return Err(at(Error::input(format!("{} has no .yaml, .yml, .json or .j2 file", path.display()))));
+        }
+        addons.insert(addon.name.clone(), files);
+    }
+    Ok(addons)
+}

@@ -1,0 +1,72 @@
+//! The secrets that the inventory only points to: static tokens, and the TLS files of Calico's etcd.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+
+use super::Project;
+use crate::compile::{Documents, Materials};
+use crate::error::{Error, Result};
+use crate::inventory::{Role, TokenSource};
+use crate::playbook::TOKENS_FILE;
+use crate::settle::pki::Material;
+use crate::settle::{Member, tokens};
+
+/// Adds Calico's TLS files to what each host may have, and returns them for its manifest.
+pub(super) fn add_calico_tls(project: &Project, materials: &mut Materials) -> Result<Documents> {
+    let paths = project.inventory.network.calico.iter().flat_map(|calico| calico.tls_files());
+    let texts: Documents =
+        paths.map(|(name, path)| Ok((name.to_owned(), project.text(path)?))).collect::<Result<_>>()?;
+    for files in materials.values_mut() {
+        files.extend(texts.iter().map(|(name, text)| (name.clone(), Material { text: text.clone(), renewed: None })));
+    }
+    Ok(texts)
+}
+
+/// The tokens that can be had now. One whose variable or file is absent or empty is left out.
+fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
+    let mut values: BTreeMap<&str, String> = BTreeMap::new();
+    for (name, token) in &project.inventory.tokens {
+        let text = match &token.source {
+            TokenSource::Env(variable) => std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned(),
+            TokenSource::File(path) => match project.folder.join(path).metadata() {
+                Err(error) if error.kind() == ErrorKind::NotFound => continue,
+                _ => project.text(path)?,
+            },
+        };
+        let value = text.trim();
+        if !tokens::is_usable(value) {
+            return Err(Error::input(format!("the token of {name} has a space, a comma, a quote or is not ASCII"))
+                .help("make one with `openssl rand -hex 32`"));
+        }
+        if let Some((other, _)) = values.iter().find(|(_, known)| *known == value) {
+            return Err(Error::input(format!("{other} and {name} have the same token")).help("give each its own"));
+        }
+        values.extend((!value.is_empty()).then(|| (name.as_str(), value.to_owned())));
+    }
+    Ok(values)
+}
+
+/// Adds the file of tokens to what each master may have. Returns a note for each token that is not available.
+pub(super) fn add_tokens(project: &Project, members: &[Member<'_>], materials: &mut Materials) -> Result<Vec<String>> {
+    let (declared, available) = (&project.inventory.tokens, available(project)?);
+    let masters = || members.iter().filter(|member| member.host.role == Role::Master);
+    let on_any_master = |name: &str| masters().find_map(|member| tokens::installed(member.state?, name));
+    for member in masters() {
+        let Some((files, state)) = materials.get_mut(&member.name).zip(member.state) else { continue };
+        let value = |name: &str| {
+            let given = available.get(name).map(String::as_str);
+            given.or_else(|| tokens::installed(state, name)).or_else(|| on_any_master(name))
+        };
+        files.insert(TOKENS_FILE.to_owned(), Material { text: tokens::file(declared, value), renewed: None });
+    }
+    let absent = declared.iter().filter(|(name, _)| !available.contains_key(name.as_str()));
+    let notes = absent.map(|(name, token)| {
+        let source = match &token.source {
+            TokenSource::Env(variable) => format!("${variable}"),
+            TokenSource::File(path) => path.display().to_string(),
+        };
+        let outcome = if on_any_master(name).is_some() { "stays as it is" } else { "is not set" };
+        format!("{source} is absent or empty, so the token of {name} {outcome}")
+    });
+    Ok(notes.collect())
+}

@@ -1,0 +1,149 @@
+//! The four things that a network test asks of a master, as scripts and their answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use serde_json::{Value, json};
+
+use crate::names::quote;
+use crate::observe::READ_SH;
+
+const TRIAL_SH: &str = include_str!("trial.sh");
+/// How many pods are entered at once. Each takes a kubectl on the master.
+const AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy)]
+pub enum Ask<'a> {
+    Start(&'a [Value]),
+    Look,
+    Probe(&'a [Probe]),
+    Clear,
+}
+
+#[derive(Clone, Debug)]
+pub struct Probe {
+    pub pod: String,
+    pub goal: Goal,
+}
+
+#[derive(Clone, Debug)]
+pub enum Goal {
+    Fetch { address: Ipv4Addr, size: Size },
+    Resolve { name: String, address: Ipv4Addr },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    Small,
+    /// Many packets of the largest size that the pod's interface takes.
+    Full,
+}
+
+#[derive(Default)]
+pub struct Answer {
+    /// Each running pod's address, or why it is not running.
+    pub pods: BTreeMap<String, Result<Ipv4Addr, String>>,
+    pub service: Option<Ipv4Addr>,
+    /// By their places among the probes.
+    pub passed: BTreeSet<usize>,
+    /// The pods that could not be entered, each with the reason.
+    pub silent: BTreeMap<String, String>,
+}
+
+fn metadata(id: &str, name: &str) -> Value {
+    json!({ "name": name, "namespace": "kube-system", "labels": { "kpush/check": id } })
+}
+
+/// A web server that any node takes, whatever its taints or cordon, and that has no rights.
+pub fn pod(id: &str, name: &str, node: &str, image: &str) -> Value {
+    let serve = "echo ok >/tmp/small; head -c 65536 /dev/zero >/tmp/full; exec httpd -f -p 8080 -h /tmp";
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata(id, name),
+        "spec": {
+            "nodeName": node,
+            "tolerations": [{ "operator": "Exists" }],
+            "automountServiceAccountToken": false,
+            "terminationGracePeriodSeconds": 0,
+            "activeDeadlineSeconds": 900,
+            "containers": [{
+                "name": "check",
+                "image": image,
+                "imagePullPolicy": "IfNotPresent",
+                "command": ["sh", "-c", serve],
+                "securityContext": {
+                    "runAsUser": 65534,
+                    "runAsNonRoot": true,
+                    "allowPrivilegeEscalation": false,
+                    "capabilities": { "drop": ["ALL"] },
+                },
+            }],
+        },
+    })
+}
+
+pub fn service(id: &str) -> Value {
+    let spec = json!({ "selector": { "kpush/check": id }, "ports": [{ "port": 8080 }] });
+    json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata(id, id), "spec": spec })
+}
+
+impl Ask<'_> {
+    /// The script, and its standard input.
+    pub(super) fn script(self, id: &str) -> (String, String) {
+        let (commands, input) = match self {
+            Self::Start(objects) => (
+                format!("start_trial {id}"),
+                json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string(),
+            ),
+            Self::Look => (format!("show_trial {id}"), String::new()),
+            Self::Probe(probes) => (probe_commands(probes), String::new()),
+            Self::Clear => (format!("clear_trial {id}"), String::new()),
+        };
+        (format!("{READ_SH}{TRIAL_SH}{commands}\n"), input)
+    }
+
+    pub(super) fn parse(self, output: &[u8]) -> Answer {
+        let mut answer = Answer::default();
+        if let Self::Look = self {
+            let list: Value = serde_json::from_slice(output).unwrap_or_default();
+            for item in list["items"].as_array().into_iter().flatten() {
+                match (item["kind"].as_str(), item["metadata"]["name"].as_str()) {
+                    (Some("Pod"), Some(name)) => drop(answer.pods.insert(name.to_owned(), running(&item["status"]))),
+                    _ => answer.service = item["spec"]["clusterIP"].as_str().and_then(|text| text.parse().ok()),
+                }
+            }
+            return answer;
+        }
+        for line in String::from_utf8_lossy(output).lines() {
+            answer.passed.extend(line.strip_prefix("passed ").and_then(|number| number.parse::<usize>().ok()));
+            let silent = line.strip_prefix("silent ").and_then(|rest| rest.split_once(' '));
+            answer.silent.extend(silent.map(|(pod, why)| (pod.to_owned(), why.to_owned())));
+        }
+        answer
+    }
+}
+
+fn probe_commands(probes: &[Probe]) -> String {
+    let mut by_pod: BTreeMap<&str, String> = BTreeMap::new();
+    for (number, probe) in probes.iter().enumerate() {
+        *by_pod.entry(&probe.pod).or_default() += &match &probe.goal {
+            Goal::Fetch { address, size: Size::Small } => format!(" {number} http://{address}:8080/small -"),
+            Goal::Fetch { address, size: Size::Full } => format!(" {number} http://{address}:8080/full -"),
+            Goal::Resolve { name, address } => format!(" {number} {} {address}", quote(name)),
+        };
+    }
+    let lines: Vec<String> = by_pod.iter().map(|(pod, words)| format!("probe_from {pod}{words}\n")).collect();
+    lines.chunks(AT_ONCE).map(|batch| batch.concat() + "wait\n").collect()
+}
+
+fn running(status: &Value) -> Result<Ipv4Addr, String> {
+    let state = &status["containerStatuses"][0]["state"];
+    let address = status["podIP"].as_str().and_then(|text| text.parse().ok());
+    address.filter(|_| state["running"].is_object()).ok_or_else(|| {
+        let detail =
+            [&state["waiting"], &state["terminated"]].into_iter().find(|part| part.is_object()).unwrap_or(status);
+        let words: Vec<&str> = ["reason", "message"].iter().filter_map(|key| detail[key].as_str()).collect();
+        if words.is_empty() { "its kubelet has not taken it up".to_owned() } else { words.join(": ") }
+    })
+}

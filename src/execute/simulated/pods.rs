@@ -1,0 +1,52 @@
+//! The pods of a network test. A pod's address is its machine's.
+
+use super::World;
+use crate::execute::pods::{Answer, Ask, Goal, Size};
+
+/// What is wrong with the pod network, by hostname.
+#[derive(Clone, Default)]
+pub struct Faults {
+    pub cut_off: Option<String>,
+    pub drops_large_packets: Option<String>,
+    pub lacks_the_image: Option<String>,
+}
+
+impl World {
+    pub(super) fn trial(&mut self, ask: Ask<'_>) -> Answer {
+        let mut answer = Answer::default();
+        let address = |node: &String| {
+            self.machines.iter().find(|(_, machine)| machine.facts.hostname == *node).unwrap().0.parse().unwrap()
+        };
+        match ask {
+            Ask::Start(objects) => self.trial_pods.extend(objects.iter().filter_map(|object| {
+                Some((object["metadata"]["name"].as_str()?.to_owned(), object["spec"]["nodeName"].as_str()?.to_owned()))
+            })),
+            Ask::Look => {
+                answer.service = "10.96.0.99".parse().ok();
+                for (pod, node) in &self.trial_pods {
+                    let state = match self.api.nodes[node].ready {
+                        _ if self.faults.lacks_the_image.as_ref() == Some(node) => Err("ImagePullBackOff".to_owned()),
+                        true => Ok(address(node)),
+                        false => Err("ContainerCreating".to_owned()),
+                    };
+                    answer.pods.insert(pod.clone(), state);
+                }
+            }
+            Ask::Probe(probes) => {
+                for (place, probe) in probes.iter().enumerate() {
+                    let blocked = match probe.goal {
+                        Goal::Fetch { address: to, size } => {
+                            let large = self.faults.drops_large_packets.iter().filter(|_| size == Size::Full);
+                            let mut faulty = self.faults.cut_off.iter().chain(large);
+                            faulty.any(|node| *node == self.trial_pods[&probe.pod] || address(node) == to)
+                        }
+                        Goal::Resolve { .. } => false,
+                    };
+                    answer.passed.extend((!blocked).then_some(place));
+                }
+            }
+            Ask::Clear => self.trial_pods.clear(),
+        }
+        answer
+    }
+}

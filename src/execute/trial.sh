@@ -1,0 +1,48 @@
+# shellcheck shell=sh
+# The short-lived pods of a network test, from a master; read.sh comes first.
+
+CHECK_OBJECTS='--namespace kube-system pods,services'
+
+# start_trial ID: the timer removes the objects of a run that was killed before it could.
+start_trial() {
+  # shellcheck disable=SC2086
+  systemctl -q is-active "$1.timer" ||
+    systemd-run --quiet --collect --unit "$1" --on-active 10min --setenv HOME=/run/kpush-kubectl \
+      "$(command -v kubectl)" --kubeconfig /etc/kubernetes/admin.conf \
+      delete $CHECK_OBJECTS --selector "kpush/check=$1" --wait=false || return
+  kube apply --validate=false --filename=- >&2
+}
+
+# shellcheck disable=SC2086
+show_trial() { kube --request-timeout 20s get $CHECK_OBJECTS --selector "kpush/check=$1" -o json; }
+
+clear_trial() {
+  # shellcheck disable=SC2086
+  kube delete $CHECK_OBJECTS --selector "kpush/check=$1" --grace-period=0 --force --wait=false >&2 || return
+  systemctl stop "$1.timer" 2>/dev/null || true
+}
+
+# Runs in the pod. Its arguments come in threes: a number, then a URL and nothing, or a name and its address.
+# shellcheck disable=SC2016
+PROBES='
+while [ $# -gt 0 ]; do
+  case $2 in
+    http:*) timeout 3 wget -q -O /dev/null "$2" ;;
+    *) timeout 3 nslookup -type=a "$2" | grep -q "^Address: $3\$" ;;
+  esac 2>/dev/null && echo "passed $1" &
+  shift 3
+done
+wait'
+
+# probe_from POD ARGUMENT...: in the background. A pod that cannot be entered is reported with the reason.
+probe_from() {
+  (
+    pod=$1
+    shift
+    if said=$(kube --request-timeout 30s exec --namespace kube-system "$pod" -- sh -c "$PROBES" probes "$@" 2>&1 </dev/null); then
+      printf '%s\n' "$said"
+    else
+      printf 'silent %s %s\n' "$pod" "$(printf '%s' "$said" | tail -n 1 | head -c 300)"
+    fi
+  ) &
+}
