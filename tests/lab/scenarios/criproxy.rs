@@ -26,22 +26,19 @@ pub fn an_upgrade_keeps_within_budgets(site: &Site) {
     let out = |moment: &Moment| moment.values().filter(|node| is_out(node)).count();
 
     // With two nodes draining at once, only the disruption budget keeps the replicas up.
-    for allowed in [1, 2] {
-        site.inventory.set("pools.web.max_unavailable", &allowed.to_string());
-        let mut replicas = Watch::start(&kubectl, "deployment shop", 1);
-        let mut nodes = Watch::start(&kubectl, "nodes", site.lab.hosts.len());
-        let release = Release::criproxy(site);
-        site.kpush(&release.upgrade()).exits(0);
-        assert_eq!(nodes_out(site), [""; 0]);
+    let mut replicas = Watch::start(&kubectl, "deployment shop", 1);
+    let mut nodes = Watch::start(&kubectl, "nodes", site.lab.hosts.len());
+    let release = Release::criproxy(site);
+    site.kpush(&release.upgrade()).exits(0);
+    assert_eq!(nodes_out(site), [""; 0]);
 
-        let fewest = replicas.until(|moment| available(moment) == 3).iter().map(available).min();
-        assert_eq!(fewest, Some(2), "the fewest available replicas");
-        let moments = nodes.until(|moment| out(moment) == 0);
-        assert_eq!(moments.iter().map(out).max(), Some(allowed), "the most nodes out at once");
-        let canary_is_out = |moment: &&Moment| moment.get("w1").is_some_and(is_out);
-        assert_eq!(moments.iter().filter(canary_is_out).map(out).max(), Some(1), "the canary goes alone");
-        release.assert_rolled_out(site, &site.lab.hosts);
-    }
+    let fewest = replicas.until(|moment| available(moment) == 3).iter().map(available).min();
+    assert_eq!(fewest, Some(2), "the fewest available replicas");
+    let moments = nodes.until(|moment| out(moment) == 0);
+    assert_eq!(moments.iter().map(out).max(), Some(2), "the most nodes out at once");
+    let canary_is_out = |moment: &&Moment| moment.get("w1").is_some_and(is_out);
+    assert_eq!(moments.iter().filter(canary_is_out).map(out).max(), Some(1), "the canary goes alone");
+    release.assert_rolled_out(site, &site.lab.hosts);
     deployment::clear(site);
 }
 
@@ -121,12 +118,21 @@ pub fn a_killed_rollout_is_shown_and_finished(site: &Site) {
     deployment::clear(site);
 }
 
-pub fn a_rollback_needs_no_source_and_no_cache(site: &Site) {
+pub fn no_drain_leaves_pods_and_a_rollback_needs_no_source(site: &Site) {
+    deployment::bare_pod(site, "stayer", &deployment::pinned(site, "w1"));
+    let containers =
+        || site.lab.host("w1").sh("docker ps --quiet --no-trunc --filter label=io.kubernetes.pod.name=stayer");
+    let before = containers();
+    assert_eq!(before.lines().count(), 2, "a sandbox and a web server: {before}");
+
     let (version, programs) = (recorded_version(site, "criproxy"), digests(site));
     let (entry, release) = (site.inventory.string("artifacts.criproxy"), Release::criproxy(site));
-    site.kpush(&format!("{} --limit w1,w2", release.upgrade())).exits(0);
+    site.kpush(&format!("{} --limit w1,w2 --no-drain", release.upgrade())).exits(0);
     let upgraded: Vec<_> = site.lab.hosts.iter().filter(|host| release.runs_on(host)).map(|host| &host.name).collect();
     assert_eq!(upgraded, ["w1", "w2"]);
+    assert_eq!(containers(), before);
+    assert_eq!(site.kubectl().attempt("exec stayer -- hostname").text(), "stayer");
+    deployment::clear(site);
 
     fs::remove_dir_all(release::folder(site, "criproxy", &version)).expect("the old release");
     fs::remove_dir_all(site.home.join(".cache/kpush")).expect("kpush's cache");

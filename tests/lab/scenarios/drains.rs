@@ -13,7 +13,7 @@ fn still_exists(site: &Site, pod: &Value) -> bool {
     pods.iter().any(|other| other["metadata"]["uid"] == pod["metadata"]["uid"])
 }
 
-pub fn each_obstacle_is_named_and_has_its_flag(site: &Site) {
+pub fn each_obstacle_has_its_flag_and_an_operators_cordon_stays(site: &Site) {
     // None is on the canary, so a check that came only at a host's turn would come too late.
     let mut with_data = pinned(site, "w3");
     with_data["volumes"] = json!([{ "name": "data", "emptyDir": {} }]);
@@ -43,32 +43,11 @@ pub fn each_obstacle_is_named_and_has_its_flag(site: &Site) {
     assert_eq!(nodes_out(site), [""; 0]);
     assert_eq!(pods.each_ref().map(|pod| still_exists(site, pod)), [true; 3]);
 
+    site.kubectl().attempt("cordon w2").exits(0);
     site.kpush(&format!("{} {}", release.upgrade(), obstacles.map(|(flag, _)| flag).join(" "))).exits(0);
     assert_eq!(pods.each_ref().map(|pod| still_exists(site, pod)), [false; 3]);
     release.assert_rolled_out(site, &site.lab.hosts);
-    deployment::clear(site);
-}
-
-pub fn no_drain_leaves_pods_running(site: &Site) {
-    deployment::bare_pod(site, "stayer", &pinned(site, "w1"));
-    let container = "docker ps --quiet --no-trunc --filter label=io.kubernetes.pod.name=stayer";
-    let before = site.lab.host("w1").sh(container);
-    assert_eq!(before.lines().count(), 2, "a sandbox and a web server: {before}");
-
-    let release = Release::criproxy(site);
-    site.kpush(&format!("{} --no-drain", release.upgrade())).exits(0);
-    release.assert_rolled_out(site, &site.lab.hosts);
-    assert_eq!(site.lab.host("w1").sh(container), before);
-    assert_eq!(site.kubectl().attempt("exec stayer -- hostname").text(), "stayer");
-    deployment::clear(site);
-}
-
-pub fn an_operators_cordon_stays(site: &Site) {
-    site.kubectl().attempt("cordon w2").exits(0);
-    let release = Release::criproxy(site);
-    site.kpush(&release.upgrade()).exits(0);
-    release.assert_rolled_out(site, &site.lab.hosts);
     assert_eq!(nodes_out(site), ["w2"]);
     site.kubectl().attempt("uncordon w2").exits(0);
-    assert_eq!(nodes_out(site), [""; 0]);
+    deployment::clear(site);
 }

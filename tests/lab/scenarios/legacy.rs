@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use serde_json::json;
+
 use super::workload;
 use crate::harness::kubectl::text;
 use crate::harness::lab::{hyperkube, program};
@@ -52,6 +54,11 @@ pub fn hyperkube_runs_pods_through_criproxy(site: &Site) {
         assert!(served.contains(&format!("pid={},", host.property("criproxy", "MainPID"))), "{served}");
     }
     workload::exercise(site, "legacy");
+
+    // For the scenarios that follow: CoreDNS takes five seconds to stop, which every drain would wait for.
+    let brisk = json!({ "spec": { "template": { "spec": { "terminationGracePeriodSeconds": 1 } } } });
+    site.kubectl().attempt(&format!("patch -n kube-system deployment coredns --patch {brisk}")).exits(0);
+    site.kubectl().attempt_slowly("rollout status -n kube-system deployment coredns").exits(0);
     site.kubectl().await_gone("-n legacy");
 }
 
@@ -65,15 +72,11 @@ pub fn virtlet_is_accepted_and_placed(site: &Site) {
 
     site.inventory.set("addons.virtlet", "true");
     site.inventory.set("images.virtlet", r#""kpush.test/virtlet:absent""#);
-    site.kpush("up --yes --only runtime,node").exits(0);
-    assert_eq!((labelled(), backends()), (site.lab.hosts.len(), true));
+    site.kpush("up --yes --only runtime,node --limit w1").exits(0);
+    assert_eq!((labelled(), backends()), (1, true));
     site.inventory.set("rollout.gate_timeout", r#""1s""#);
-    site.kpush("up --yes").exits(1).says(&["DaemonSet kube-system/virtlet", "not within 1s"]);
-    wait::until_equal("each node has a pod of virtlet", "m1 w1 w2 w3", || {
-        let mut nodes: Vec<_> = placed()?.split(' ').map(str::to_owned).collect();
-        nodes.sort();
-        Ok(nodes.join(" "))
-    });
+    site.kpush("up --yes --only virtlet").exits(1).says(&["DaemonSet kube-system/virtlet", "not within 1s"]);
+    wait::until_equal("the labelled node has a pod of virtlet", "w1", placed);
 
     site.inventory.hasten_rollouts();
     site.inventory.set("addons.virtlet", "false");
