@@ -1,11 +1,12 @@
 CARGO ?= cargo
-KPUSH = $(abspath $(or $(CARGO_TARGET_DIR),target))/debug/kpush
+TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
+KPUSH = $(TARGET)/debug/kpush
 SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes) $(shell find src templates tests -name '*.sh')
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build test quick lab lint setup demo demo-clean
+.PHONY: build test quick lab lint setup dist demo demo-clean
 .NOTPARALLEL:
 
 build:
@@ -36,6 +37,20 @@ lint:
 
 setup:
 	@tests/lab/setup build quick lab lint
+
+# An archive for this machine's platform, under target/dist.
+dist:
+	@tests/lab/setup build
+	$(CARGO) build --locked --release
+	set -eu; kpush="$(TARGET)/release/kpush"; name=$$("$$kpush" --version | tr ' ' -)-$$(rustc --print host-tuple); \
+	out="$(TARGET)/dist/$$name"; rm -rf "$$out"; mkdir -p "$$out/completions"; \
+	cp -R "$$kpush" README.md LICENSE docs inventory "$$out"; \
+	"$$kpush" manual "$$out/man"; \
+	"$$kpush" schema >"$$out/kpush.schema.json"; \
+	"$$kpush" completions bash >"$$out/completions/kpush.bash"; \
+	"$$kpush" completions zsh >"$$out/completions/_kpush"; \
+	"$$kpush" completions fish >"$$out/completions/kpush.fish"; \
+	tar -C "$(TARGET)/dist" -czf "$$out.tar.gz" "$$name"; echo "$$out.tar.gz"
 
 demo: build
 	@tests/lab/setup lab

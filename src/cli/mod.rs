@@ -7,6 +7,7 @@ mod flags;
 mod init;
 mod kubeconfig;
 mod plan;
+mod reference;
 mod remove_node;
 mod render;
 mod rollback;
@@ -94,6 +95,13 @@ enum Command {
     Rollback(rollback::Rollback),
     /// Break the lock; its holder cannot write again
     Unlock,
+    /// Print the inventory's JSON Schema, for editors
+    Schema,
+    /// Print a shell's completions
+    Completions { shell: clap_complete::Shell },
+    /// Write the manual pages into a folder, for `make dist`
+    #[command(hide = true)]
+    Manual { folder: PathBuf },
 }
 
 /// The statuses of a command that has a result.
@@ -141,6 +149,9 @@ impl Command {
         let project = || Project::load(&global.inventory);
         match self {
             Self::Init(command) => command.run(&global.inventory, ui),
+            Self::Schema => reference::schema(ui),
+            Self::Completions { shell } => reference::completions(shell, ui),
+            Self::Manual { folder } => reference::manual(&folder),
             Self::Validate => validate::run(&project()?, ui),
             Self::Render(command) => command.run(&project()?, ui).await,
             Self::Fetch(command) => command.run(&project()?, ui).await,

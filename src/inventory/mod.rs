@@ -18,6 +18,7 @@ mod network;
 mod reader;
 mod remove;
 mod report;
+mod schema;
 mod sections;
 mod settings;
 mod starter;
@@ -31,6 +32,7 @@ pub use encoding::decode;
 pub use forms::parse_version;
 pub use model::*;
 pub use remove::without_hosts;
+pub use schema::schema;
 pub use starter::starter;
 
 use crate::error::{Error, Result};

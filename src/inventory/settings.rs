@@ -10,7 +10,7 @@ use super::model::{Component, HostKeys, Runtime, RuntimeHandler, Ssh, Taint};
 use super::reader::{Node, Table};
 use super::{address, forms};
 
-const COMPONENTS: &[&str] = &[
+pub(super) const COMPONENTS: &[&str] = &[
     "etcd",
     "kube-apiserver",
     "kube-controller-manager",

@@ -3,5 +3,6 @@
 mod errors;
 mod fetch;
 mod folder;
+mod reference;
 mod render;
 mod validate;

@@ -5,6 +5,7 @@ mod errors;
 mod membership;
 mod properties;
 mod reading;
+mod schema;
 
 use super::{Inventory, parse};
 use crate::error::Error;
