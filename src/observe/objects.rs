@@ -51,7 +51,7 @@ pub struct Object {
     pub playbook: String,
     /// How far it is from being usable, if it is not yet.
     pub unready: Option<String>,
-    /// It should have pods, and none is available.
+    /// It should have pods and none is available, or its last change has not replaced the old ones.
     pub down: bool,
     pub body: Value,
 }
@@ -171,7 +171,9 @@ fn rollout(object: &Value) -> (Option<String>, bool) {
         && (by_hand || updated >= wanted.max(total))
         && available >= wanted;
     let unready = (!rolled_out).then(|| format!("has {available} of {wanted} pods available and {updated} up to date"));
-    (unready, wanted > 0 && available == 0)
+    // A DaemonSet's pod on a node that is off stays old, through no fault of the change.
+    let stalled = !by_hand && total > updated && object["kind"] != "DaemonSet";
+    (unready, stalled || (wanted > 0 && available == 0))
 }
 
 /// Those in kubectl's list that kpush itself applied, and that are not being deleted.
@@ -208,6 +210,24 @@ pub fn parse(kinds: &BTreeSet<String>, output: &[u8]) -> Objects {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_rollout_that_keeps_old_pods_is_unfinished() {
+        let judged = |kind: &str, status: Value| {
+            let object = json!({ "apiVersion": "apps/v1", "kind": kind, "spec": { "replicas": 2 }, "status": status });
+            let Object { unready, down, .. } = Object::from_json(&object);
+            (unready.is_some(), down)
+        };
+        let deployment = |all: u8, updated: u8, available: u8| {
+            judged("Deployment", json!({ "replicas": all, "updatedReplicas": updated, "availableReplicas": available }))
+        };
+        assert_eq!([deployment(2, 2, 2), deployment(2, 2, 1)], [(false, false), (true, false)]);
+        assert_eq!([deployment(2, 2, 0), deployment(3, 1, 2)], [(true, true); 2]);
+        assert_eq!(
+            judged("StatefulSet", json!({ "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2 })),
+            (false, false)
+        );
+    }
 
     #[test]
     fn a_copy_of_a_marked_object_is_not_kpushs() {

@@ -100,7 +100,9 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifest: &Manifest, live: &Objec
         _ => units::timeout(scene, playbook),
     };
     let awaited = |accepts: &dyn Fn(&ObjectName) -> bool, reason: &'static str| {
-        let unproven = |object: &&Value| is_due(object) || found(object).is_some_and(|live| live.down);
+        // An add-on that was broken before must not fail a run that is about other things.
+        let owed = |live: &Object| live.down && scene.restarts == Restarts::Allowed;
+        let unproven = |object: &&Value| is_due(object) || found(object).is_some_and(owed);
         let names = manifest.objects.iter().filter(unproven).map(ObjectName::of);
         let objects: Vec<ObjectName> = names.filter(|name| accepts(name)).collect();
         (!objects.is_empty()).then_some((Action::Await { objects, timeout }, reason))

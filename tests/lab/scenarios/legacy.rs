@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use super::workload;
+use super::{check, workload};
 use crate::harness::kubectl::text;
 use crate::harness::lab::{hyperkube, program};
 use crate::harness::release::{REAL_CRIPROXY, Release, real, running_digest};
@@ -54,6 +54,7 @@ pub fn hyperkube_runs_pods_through_criproxy(site: &Site) {
         assert!(served.contains(&format!("pid={},", host.property("criproxy", "MainPID"))), "{served}");
     }
     workload::exercise(site, "legacy");
+    check::assert_healthy(site);
 
     // For the scenarios that follow: CoreDNS takes five seconds to stop, which every drain would wait for.
     let brisk = json!({ "spec": { "template": { "spec": { "terminationGracePeriodSeconds": 1 } } } });
