@@ -51,10 +51,13 @@ impl Error {
         Self::new(Kind::Failed, message)
     }
 
-    /// Adds each line of `text` that is not blank.
+    /// Adds each line of `text` that is not blank, cut short if need be: a host can print one of any length.
     pub fn evidence(mut self, text: impl AsRef<str>) -> Self {
         let lines = text.as_ref().lines().filter(|line| !line.trim().is_empty());
-        self.evidence.extend(lines.map(str::to_owned));
+        self.evidence.extend(lines.map(|line| match line.char_indices().nth(2000) {
+            Some((end, _)) => format!("{}…", &line[..end]),
+            None => line.to_owned(),
+        }));
         self
     }
 

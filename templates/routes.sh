@@ -4,18 +4,31 @@
 set -eu
 pods=$1 list=$2
 
-rule() {
-  table=$1
-  shift
-  iptables -w -t "$table" -C "$@" -m comment --comment kpush 2>/dev/null ||
-    iptables -w -t "$table" -A "$@" -m comment --comment kpush
+# forward -s|-d: accepts the pods' packets as late as it can, so that kube-proxy's and other
+# narrow rules still see them, but ahead of a rule that turns everything away.
+forward() {
+  set -- "$1" "$pods" -m comment --comment kpush -j ACCEPT
+  rules=$(iptables -w -S FORWARD)
+  place=0
+  while read -r line; do
+    case $line in
+      "-A FORWARD $*") return ;;
+      '-A FORWARD -j REJECT'* | '-A FORWARD -j DROP' | '-A FORWARD -j ufw-reject-forward') break ;;
+    esac
+    place=$((place + 1))
+  done <<RULES
+$rules
+RULES
+  iptables -w -D FORWARD "$@" 2>/dev/null || true
+  iptables -w -I FORWARD $place "$@"
 }
 
 # Pods keep their address inside the cluster and borrow the node's outside it.
-rule nat POSTROUTING -s "$pods" ! -d "$pods" -j MASQUERADE
+set -- POSTROUTING -s "$pods" ! -d "$pods" -m comment --comment kpush -j MASQUERADE
+iptables -w -t nat -C "$@" 2>/dev/null || iptables -w -t nat -A "$@"
 # Docker and some firewalls drop forwarded packets by default.
-rule filter FORWARD -s "$pods" -j ACCEPT
-rule filter FORWARD -d "$pods" -j ACCEPT
+forward -s
+forward -d
 
 while read -r range via _; do
   echo "route replace $range via $via"

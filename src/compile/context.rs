@@ -157,7 +157,7 @@ fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json
         "runtime_unit": runtime_unit,
         "cri_socket": cri_socket,
         "cgroup_driver": kubelet_setting(host, "cgroupDriver").cloned().unwrap_or(json!(default_driver)),
-        "resolv_conf": if facts.stub_resolver { "/run/systemd/resolve/resolv.conf" } else { "/etc/resolv.conf" },
+        "resolv_conf": facts.resolver.path(),
         "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
         "swap_off": swap_off(host),
         "registration": registration(host, &[]),

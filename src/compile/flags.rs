@@ -47,8 +47,24 @@ pub fn unit_word(text: &str) -> String {
     if !text.is_empty() && text.chars().all(plain) {
         return literal;
     }
-    let escaped = literal.replace('\\', "\\\\").replace('"', "\\\"").replace('\n', "\\n").replace('\r', "\\r");
-    format!("\"{escaped}\"")
+    let escape = |c: char| match c {
+        '\\' | '"' => format!("\\{c}"),
+        '\n' => "\\n".to_owned(),
+        // systemd ends a line at some of these, and the rest would be invisible.
+        c if is_unprintable(c) => c.to_string().bytes().map(|byte| format!("\\x{byte:02x}")).collect(),
+        c => c.to_string(),
+    };
+    format!("\"{}\"", String::from_iter(literal.chars().map(escape)))
+}
+
+/// The code points that Unicode keeps from ever being characters.
+pub fn is_noncharacter(c: char) -> bool {
+    matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe
+}
+
+/// Those, controls, Unicode's own line breaks and the byte-order mark.
+pub fn is_unprintable(c: char) -> bool {
+    c.is_control() || is_noncharacter(c) || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}')
 }
 
 #[cfg(test)]

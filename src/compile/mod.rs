@@ -6,6 +6,8 @@ mod context;
 mod desired;
 mod flags;
 mod manifest;
+#[cfg(test)]
+mod quoting_tests;
 mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -29,12 +29,14 @@ impl Templates {
         environment.add_filter("json", |value: Value| match value.is_undefined() {
             true => Err(ErrorKind::UndefinedError.into()),
             false => serde_json::to_string(&value)
+                .map(|json| also_yaml(&json))
                 .map_err(|error| minijinja::Error::new(ErrorKind::InvalidOperation, error.to_string())),
         });
-        environment.add_filter("shell", |text: String| quote(&text));
-        environment.add_filter("unit", |text: String| flags::unit_word(&text));
+        environment.add_filter("shell", |text: String| argument(&text).map(quote));
+        environment.add_filter("unit", |text: String| argument(&text).map(flags::unit_word));
         environment.add_filter("flags", |defaults: String, users: Option<Serde<BTreeMap<String, String>>>| {
-            flags::merge(&defaults, &users.map(|users| users.0).unwrap_or_default())
+            let users = users.map(|users| users.0).unwrap_or_default();
+            users.values().try_for_each(|value| argument(value).map(drop)).map(|()| flags::merge(&defaults, &users))
         });
         let sources = library.templates.clone();
         environment.set_loader(move |name| Ok(sources.get(name).cloned()));
@@ -66,6 +68,27 @@ impl Templates {
             || playbook.files.iter().any(|file| file.pki.is_some())
             || playbook.templates().any(uses_cluster_values)
     }
+}
+
+/// No program can be given a NUL, and a shell would drop it without a word. systemd runs a unit that
+/// has a noncharacter, but can then no longer report on it.
+fn argument(text: &str) -> Result<&str, minijinja::Error> {
+    match text.chars().find(|c| *c == '\0' || flags::is_noncharacter(*c)) {
+        Some(c) => Err(minijinja::Error::new(
+            ErrorKind::InvalidOperation,
+            format!("a command's argument cannot hold U+{:04X}", u32::from(c)),
+        )),
+        None => Ok(text),
+    }
+}
+
+/// JSON may hold characters that YAML and TOML refuse or fold. All three read them when they are escaped.
+fn also_yaml(json: &str) -> String {
+    let escape = |c: char| match c {
+        ..='\u{ffff}' if flags::is_unprintable(c) => format!("\\u{:04x}", u32::from(c)),
+        _ => c.to_string(),
+    };
+    json.chars().map(escape).collect()
 }
 
 fn explain(error: &minijinja::Error) -> Error {

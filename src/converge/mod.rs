@@ -8,6 +8,7 @@ pub mod lock;
 mod manifests;
 pub mod membership;
 pub mod offline;
+mod preflight;
 mod project;
 pub mod reactor;
 mod secrets;
@@ -73,9 +74,13 @@ pub async fn prepare(
     let Project { inventory, library, templates, .. } = project;
     let scope = &options.scope;
     scope.check_only(library)?;
-    let survey = Survey::take(project, fleet, scope, options.commands, events).await?;
+    let survey = Survey::take_for_preflight(project, fleet, scope, options.commands, events).await?;
     let old_record = survey.memory.record.as_ref();
-    let mut members = settle::roster(inventory, &survey.states, old_record)?;
+    let needs_cluster =
+        library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
+    let claims = if needs_cluster { survey.memory.check_claims(inventory, &survey.states) } else { Ok(()) };
+    let claims = claims.map_err(|error| survey.with_causes(error));
+    let mut members = preflight::members(project, fleet, options, &survey, claims, now, events).await?;
     let mut selected = project.select(scope, &members)?;
     let leaving: Vec<Member<'_>> =
         members.extract_if(.., |member| options.consent.leaving.contains(&member.name)).collect();
@@ -88,11 +93,6 @@ pub async fn prepare(
         );
     }
     let in_scope = |index: &usize| selected.playbooks.contains_key(index);
-    let needs_cluster =
-        library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
-    if needs_cluster {
-        survey.memory.check_claims(inventory, &survey.states).map_err(|error| survey.with_causes(error))?;
-    }
 
     events.status("resolving artifacts");
     let resolver = Resolver::open(&project.folder, events.clone())?;
@@ -182,6 +182,7 @@ pub async fn prepare(
     {
         safety::drains(&drained, &fleet.workloads(master).await?, eviction)?;
     }
+    preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;
     let silent = survey.silent.iter().filter(|(index, _)| in_scope(index)).map(|(_, error)| error.clone()).collect();
     let leased = lock::hosts(project, &survey, |index| needs_cluster || in_scope(&index));

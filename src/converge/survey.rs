@@ -1,6 +1,9 @@
 //! Asks every host once, and one healthy master about the cluster.
 
+use std::time::Duration;
+
 use futures::future::join_all;
+use tokio::time::Instant;
 
 use super::Project;
 use crate::error::{Error, Kind, Result};
@@ -10,7 +13,7 @@ use crate::inventory::{Host, Role};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::Check;
 use crate::observe::{ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request};
-use crate::plan::Scope;
+use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::keys::Keys;
@@ -30,6 +33,10 @@ pub struct Survey {
     pub states: Vec<Option<HostState>>,
     /// Those hosts, by their place in the inventory, each with what went wrong.
     pub silent: Vec<(usize, Error)>,
+    /// The same for those that answered with something else, such as a changed key or no systemd.
+    refused: Vec<(usize, Error)>,
+    /// For each host, how long after the start its answer came.
+    pub answered_after: Vec<Duration>,
     pub memory: Memory,
 }
 
@@ -42,26 +49,52 @@ impl Survey {
         commands: Commands,
         events: &Events,
     ) -> Result<Self> {
+        let survey = Self::take_for_preflight(project, fleet, scope, commands, events).await?;
+        Error::all(survey.refusals()).map(|()| survey)
+    }
+
+    /// The same, but it leaves `refusals` to the caller, to be reported with all else that is wrong.
+    pub async fn take_for_preflight(
+        project: &Project,
+        fleet: &impl Fleet,
+        scope: &Scope,
+        commands: Commands,
+        events: &Events,
+    ) -> Result<Self> {
+        let began = Instant::now();
         events.status("probing");
         let hosts = project.inventory.hosts.iter().zip(&project.playbooks).enumerate();
         let probes = hosts.map(|(index, (host, playbooks))| async move {
-            fleet.probe(index, &request(project, host, playbooks, scope, commands)).await
+            (fleet.probe(index, &request(project, host, playbooks, scope, commands)).await, began.elapsed())
         });
-        let (mut states, mut silent, mut errors) = (Vec::new(), Vec::new(), Vec::new());
-        for (index, answer) in join_all(probes).await.into_iter().enumerate() {
-            let answer = answer.map_err(|error| error.at(label(&project.inventory.hosts[index])));
-            match &answer {
-                Err(error) if error.kind == Kind::Unreachable => silent.push((index, error.clone())),
-                Err(error) => errors.push(error.clone()),
-                Ok(_) => {}
-            }
-            states.push(answer.ok());
+        let (answers, answered_after): (Vec<_>, _) = join_all(probes).await.into_iter().unzip();
+        let (mut states, mut errors) = (Vec::new(), Vec::new());
+        for (index, (answer, host)) in answers.into_iter().zip(&project.inventory.hosts).enumerate() {
+            states.push(answer.map_err(|error| errors.push((index, error.at(label(host))))).ok());
         }
-        if !errors.is_empty() || silent.len() == states.len() {
-            Error::all(errors.into_iter().chain(silent.iter().map(|(_, error)| error.clone())))?;
+        let (silent, refused) = errors.into_iter().partition(|(_, error)| error.kind == Kind::Unreachable);
+        let mut survey = Self { states, silent, refused, answered_after, memory: Memory::default() };
+        if survey.states.iter().all(Option::is_none) {
+            Error::all(survey.failures())?;
         }
-        let memory = Memory::gather(&project.inventory, &states)?;
-        Ok(Self { states, silent, memory })
+        match Memory::gather(&project.inventory, &survey.states) {
+            Ok(memory) => survey.memory = memory,
+            Err(error) => Error::all(survey.refusals().into_iter().chain([error]))?,
+        }
+        Ok(survey)
+    }
+
+    fn failures(&self) -> Vec<Error> {
+        self.refused.iter().chain(&self.silent).map(|(_, error)| error.clone()).collect()
+    }
+
+    /// What stops any run, followed by the hosts that did not answer. Empty if nothing does.
+    pub fn refusals(&self) -> Vec<Error> {
+        if self.refused.is_empty() { Vec::new() } else { self.failures() }
+    }
+
+    pub fn master_refused(&self, project: &Project) -> bool {
+        self.refused.iter().any(|(index, _)| project.inventory.hosts[*index].role == Role::Master)
     }
 
     /// The keys and the record, for a command that needs the cluster to exist.
@@ -110,6 +143,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
         request.health.units.insert("kube-apiserver.service".to_owned());
     }
     let selected = scope.has_host(host, host.name.as_ref());
+    let mut in_scope = Vec::new();
     for playbook in playbooks {
         for program in &playbook.artifacts {
             if supplied(&project.inventory, &program.artifact) {
@@ -122,6 +156,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
         if !scope.has_playbook(playbook) || (!selected && host.name.is_some()) {
             continue;
         }
+        in_scope.push(playbook);
         request.files.extend(playbook.files.iter().map(|file| file.path.clone()));
         request.modules.extend(playbook.modules.iter().cloned());
         request.sysctls.extend(playbook.sysctls.keys().cloned());
@@ -134,6 +169,11 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
         if commands == Commands::Check {
             request.health.checks.extend(playbook.commands.iter().map(|command| Check::Command(command.check.clone())));
         }
+    }
+    request.conditions = preflight::inquiry(&project.inventory, host, &in_scope);
+    // Hosts outside a limit are what the clocks and machine ids within it are compared with.
+    if !selected {
+        request.conditions.get_or_insert_default();
     }
     request
 }

@@ -6,6 +6,8 @@ mod fleet;
 mod gate;
 mod kubectl;
 pub mod lease;
+#[cfg(test)]
+mod package_tests;
 mod pods;
 mod remote;
 mod script;

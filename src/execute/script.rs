@@ -4,7 +4,7 @@ use crate::names::quote;
 use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, to_stored};
 use crate::plan::{HostAction, Verb, markers};
 
-pub const WRITE_SH: &str = include_str!("write.sh");
+pub const WRITE_SH: &str = concat!(include_str!("write.sh"), include_str!("packages.sh"));
 
 pub const LEASE_SH: &str = include_str!("lease.sh");
 

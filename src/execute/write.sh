@@ -35,6 +35,11 @@ publish() {
     rm -f -- "$new"
     return 1
   fi
+  relabel "$1"
+}
+
+# A file keeps the SELinux label of the place where it was made.
+relabel() {
   if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon -- "$1"; fi
 }
 
@@ -78,7 +83,8 @@ put_block() {
     printf %s%s "$held" "$block"
   } >"$new" && sync -- "$new" || return
   # A file that is a mount point, as /etc/hosts is in a container, cannot be renamed over.
-  mv -fT -- "$new" "$target" 2>/dev/null || { cat -- "$new" >"$target" && rm -f -- "$new"; }
+  mv -fT -- "$new" "$target" 2>/dev/null || { cat -- "$new" >"$target" && rm -f -- "$new"; } || return
+  relabel "$target"
 }
 
 # remember PATH DIGEST: spares later probes the hashing. Linking a file changes its identity.
@@ -169,18 +175,6 @@ restore() {
     if [ -x "$path" ]; then seen=$(sha256sum <"$path") && remember "$path" "${seen%% *}"; fi
   done
 }
-
-# needrestart would restart etcd and the kubelet behind kpush's back.
-install_with_apt() {
-  export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
-  (
-    umask 022
-    apt-get -q update
-    apt-get -q -y -o DPkg::Lock::Timeout=300 -o Dpkg::Options::=--force-confold install "$@"
-  ) </dev/null
-}
-
-install_with_dnf() { (umask 022 && dnf -q -y install "$@") </dev/null; }
 
 set_sysctl() { printf '%s\n' "$2" >"/proc/sys/$1"; }
 
@@ -274,6 +268,8 @@ wipe() {
       case $rule in *KUBE-* | *CNI-* | *'--comment kpush'*) ;; *) printf '%s\n' "$rule" ;; esac
     done | iptables-restore || return
   done
+  rmdir /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \
+    /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d 2>/dev/null
   rm -f /etc/kubernetes/etcd-bootstrap.env /etc/kubernetes/kubelet-joining.env
   rmdir "$PKI/etcd" "$PKI" /etc/kubernetes/manifests /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush 2>/dev/null
   empty "$STATE"

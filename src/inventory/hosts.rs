@@ -19,7 +19,7 @@ pub(super) const MAX_HOSTS: usize = 5000;
 const MAX_RESOLVED_BYTES: usize = 64 << 20;
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
-const LAYER_KEYS: &[&str] = &["ssh", "labels", "taints", "components", "vars"];
+const LAYER_KEYS: &[&str] = &["ssh", "labels", "taints", "components", "vars", "preflight"];
 const GROUP_KEYS: &[&str] = &["hosts", "runtime", "runtime_handlers", "criproxy_backends"];
 const HOSTS_EXAMPLE: &str = "[\"198.51.100.11\"]";
 
@@ -199,6 +199,7 @@ impl<'a> Roster<'a> {
                 criproxy_backends: settings.criproxy_backends,
                 components: settings.components,
                 vars: settings.vars,
+                preflight: settings.preflight,
             };
             // Two ranges that overlap are one mistake, not one for each host.
             let claim = self.claim(&host, node.line());

@@ -15,6 +15,7 @@ mod layout;
 mod lists;
 mod model;
 mod network;
+mod preflight;
 mod reader;
 mod remove;
 mod report;
@@ -31,6 +32,7 @@ pub use edit::with_version;
 pub use encoding::decode;
 pub use forms::parse_version;
 pub use model::*;
+pub use preflight::Concern;
 pub use remove::without_hosts;
 pub use schema::schema;
 pub use starter::starter;
@@ -54,6 +56,7 @@ const KEYS: &[&str] = &[
     "addons",
     "rollout",
     "vars",
+    "preflight",
     "tokens",
 ];
 

@@ -178,6 +178,9 @@ pub struct Host {
     pub components: BTreeMap<String, Component>,
     /// The user's own values, for the user's own templates.
     pub vars: Map<String, Value>,
+    /// Whether each is checked. One that is not here is.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub preflight: BTreeMap<super::Concern, bool>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

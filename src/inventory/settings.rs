@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use super::model::{Component, HostKeys, Runtime, RuntimeHandler, Ssh, Taint};
 use super::reader::{Node, Table};
-use super::{address, forms};
+use super::{Concern, address, forms, preflight};
 
 pub(super) const COMPONENTS: &[&str] = &[
     "etcd",
@@ -53,6 +53,7 @@ pub(super) struct Settings {
     pub criproxy_backends: BTreeMap<String, String>,
     pub components: BTreeMap<String, Component>,
     pub vars: Map<String, Value>,
+    pub preflight: BTreeMap<Concern, bool>,
 }
 
 impl Settings {
@@ -77,6 +78,7 @@ impl Settings {
             criproxy_backends: backends.filter_map(|(id, node)| Some((id, node.parse(forms::host_path)?))).collect(),
             components: components.iter().map(|(name, node)| (name.clone(), component(name, node, reach))).collect(),
             vars: table.get("vars").map(Node::object).unwrap_or_default(),
+            preflight: preflight::read(table),
         };
         for node in table.get("taints").map(Node::items).unwrap_or_default() {
             let taint = node.parse(forms::taint);
@@ -105,6 +107,7 @@ impl Settings {
         wide.runtime = narrow.runtime.or(wide.runtime);
         wide.labels.extend(narrow.labels);
         wide.taints.extend(narrow.taints);
+        wide.preflight.extend(narrow.preflight);
         wide.runtime_handlers.extend(narrow.runtime_handlers);
         wide.criproxy_backends.extend(narrow.criproxy_backends);
         for (name, component) in narrow.components {

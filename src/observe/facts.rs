@@ -1,7 +1,7 @@
 //! What a host is, as opposed to what kpush has done to it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::Ipv4Net;
 
@@ -17,8 +17,7 @@ pub struct Facts {
     /// Its version.
     pub systemd: u32,
     pub cgroup_v2: bool,
-    /// /etc/resolv.conf points at systemd-resolved's stub, which pods cannot reach.
-    pub stub_resolver: bool,
+    pub resolver: Resolver,
     /// Without loopback and link-local ones.
     pub addresses: BTreeSet<Ipv4Addr>,
     pub routes: Vec<Route>,
@@ -33,11 +32,64 @@ pub enum PackageManager {
     Dnf,
 }
 
+/// The host's own, and then where local caches keep the servers that they forward to.
+pub(super) const RESOLV_CONFS: [&str; 4] = [
+    "/etc/resolv.conf",
+    "/run/systemd/resolve/resolv.conf",
+    "/run/NetworkManager/no-stub-resolv.conf",
+    "/run/dnsmasq/resolv.conf",
+];
+
+/// The file that pods can take their name servers from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Resolver {
+    Usable(&'static str),
+    /// It names none, for now.
+    Empty(&'static str),
+    /// There is none: each names a server on loopback.
+    Loopback,
+}
+
+impl Resolver {
+    pub fn path(self) -> &'static str {
+        match self {
+            Self::Usable(path) | Self::Empty(path) => path,
+            Self::Loopback => RESOLV_CONFS[0],
+        }
+    }
+
+    /// An empty file is chosen as a full one is, so that a lapse of DHCP restarts no kubelet.
+    fn choose(sections: &Sections<'_>) -> Self {
+        let local = |server: &str| {
+            let address = server.split('%').next().and_then(|address| address.parse::<IpAddr>().ok());
+            address.is_some_and(|address| address.to_canonical().is_loopback() || address.is_unspecified())
+        };
+        let judge = |path: &'static str| {
+            let mut files = sections.lines("resolvers").map(str::split_whitespace);
+            let Some(servers) = files.find_map(|mut words| (words.next()? == path).then(|| Vec::from_iter(words)))
+            else {
+                return (path == RESOLV_CONFS[0]).then_some(Self::Empty(path));
+            };
+            let resolver = if servers.is_empty() { Self::Empty(path) } else { Self::Usable(path) };
+            (!servers.into_iter().any(local)).then_some(resolver)
+        };
+        RESOLV_CONFS.into_iter().find_map(judge).unwrap_or(Self::Loopback)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Route {
     pub to: Ipv4Net,
     pub via: Option<Ipv4Addr>,
     pub mtu: Option<u32>,
+}
+
+impl Route {
+    /// The narrowest of `routes` that leads to `address`.
+    pub fn best<'a>(routes: impl IntoIterator<Item = &'a Self>, address: Ipv4Addr) -> Option<&'a Self> {
+        let matching = routes.into_iter().filter(|route| route.to.contains(&address));
+        matching.min_by_key(|route| std::cmp::Reverse(route.to.prefix_len()))
+    }
 }
 
 impl Facts {
@@ -49,7 +101,7 @@ impl Facts {
             package_manager: Some(PackageManager::Apt),
             systemd: 252,
             cgroup_v2: true,
-            stub_resolver: false,
+            resolver: Resolver::Usable(RESOLV_CONFS[0]),
             addresses: BTreeSet::from([address]),
             routes: Vec::new(),
             dialled: address.to_string(),
@@ -59,8 +111,7 @@ impl Facts {
 
     /// The route that packets to `address` take.
     pub fn route_to(&self, address: Ipv4Addr) -> Option<&Route> {
-        let matching = self.routes.iter().filter(|route| route.to.contains(&address));
-        matching.min_by_key(|route| std::cmp::Reverse(route.to.prefix_len()))
+        Route::best(&self.routes, address)
     }
 
     pub(super) fn parse(sections: &Sections<'_>) -> Result<Self> {
@@ -71,10 +122,6 @@ impl Facts {
             return Err(Error::failed("systemd is not running").help("kpush installs everything as systemd services"));
         };
         let arch = facts.get("arch").unwrap_or(&"").parse();
-        let loopback_resolver = sections.lines("resolver").any(|line| {
-            let mut words = line.split_whitespace();
-            words.next() == Some("nameserver") && words.next().is_some_and(|server| server.starts_with("127."))
-        });
         Ok(Self {
             hostname: facts.get("hostname").copied().unwrap_or_default().to_owned(),
             arch: arch.map_err(|why| Error::failed(format!("its processor is not supported: {why}")))?,
@@ -85,7 +132,7 @@ impl Facts {
             },
             systemd,
             cgroup_v2: facts.contains_key("cgroup2"),
-            stub_resolver: loopback_resolver && facts.contains_key("resolved"),
+            resolver: Resolver::choose(sections),
             addresses: local_addresses(sections.text("addresses")),
             routes: sections.lines("routes").filter_map(|line| route(line, &facts)).collect(),
             dialled: String::new(),

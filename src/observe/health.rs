@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::net::SocketAddrV4;
 
 use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
@@ -13,13 +14,21 @@ use crate::playbook::{Gate, Service};
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
     Etcd,
-    ApiServer { path: &'static str },
+    ApiServer {
+        path: &'static str,
+    },
     Balancer,
     KubeProxy,
     Docker,
     Http(String),
-    Cri { socket: String, version: &'static str },
+    Cri {
+        socket: String,
+        version: &'static str,
+    },
     Command(String),
+    /// Packets get to this TCP port and back, whether or not anything listens.
+    Reach(SocketAddrV4),
+    PackageLock,
 }
 
 impl Check {
@@ -49,6 +58,8 @@ impl Check {
             Self::Http(url) => format!("check_http {}", quote(url)),
             Self::Cri { socket, version } => format!("check_cri {} {version}", quote(socket)),
             Self::Command(command) => format!("check_command {}", quote(command)),
+            Self::Reach(peer) => format!("check_reach {} {}", peer.ip(), peer.port()),
+            Self::PackageLock => "check_package_lock".to_owned(),
         }
     }
 }
@@ -64,6 +75,8 @@ impl fmt::Display for Check {
             Self::Http(url) => f.write_str(url),
             Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
             Self::Command(command) => write!(f, "`{command}`"),
+            Self::Reach(peer) => write!(f, "the way to {peer}"),
+            Self::PackageLock => f.write_str("the package manager's lock"),
         }
     }
 }

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::facts::Facts;
+use super::conditions::{Conditions, Inquiry};
+use super::facts::{Facts, RESOLV_CONFS};
 use super::health::{Health, Question};
 use super::sections::{Sections, call_with_any};
 use super::stamp::{self, Stamp};
@@ -23,12 +24,15 @@ pub struct Request {
     pub modules: BTreeSet<String>,
     pub sysctls: BTreeSet<String>,
     pub health: Question,
+    /// None where preflight has nothing to check.
+    pub conditions: Option<Inquiry>,
 }
 
 /// What was asked for and is not in here is absent from the host.
 #[derive(Clone, Debug)]
 pub struct HostState {
     pub facts: Facts,
+    pub conditions: Conditions,
     pub files: BTreeMap<String, FileState>,
     /// Each with its mode.
     pub programs: BTreeMap<String, (Digest, u32)>,
@@ -71,6 +75,7 @@ impl HostState {
     pub fn bare(facts: Facts) -> Self {
         Self {
             facts,
+            conditions: Conditions::default(),
             files: BTreeMap::new(),
             programs: BTreeMap::new(),
             commands: BTreeSet::new(),
@@ -83,6 +88,11 @@ impl HostState {
             health: Health::default(),
             lease: None,
         }
+    }
+
+    /// Whether its kubelet has ever passed a gate.
+    pub fn is_node(&self) -> bool {
+        self.stamps.get("kubelet").is_some_and(|stamp| stamp.good().is_some())
     }
 
     pub fn content(&self, path: &str) -> Option<&[u8]> {
@@ -101,6 +111,8 @@ impl Request {
             READ_SH.to_owned(),
             // The lease comes first: if it has ended by then, nothing that follows is being written.
             "show_lease\nshow_facts\n".to_owned(),
+            call_with_any("show_resolvers", RESOLV_CONFS),
+            self.conditions.as_ref().map(Inquiry::script).unwrap_or_default(),
             call_with_any("show_commands", &self.commands),
             call_with_any("show_packages", &self.packages),
             call_with_any("show_modules", &self.modules),
@@ -139,6 +151,7 @@ impl Request {
         });
         Ok(HostState {
             facts: Facts::parse(&sections)?,
+            conditions: Conditions::parse(&sections),
             programs: programs.collect(),
             commands: names("commands"),
             packages: packages.map(str::to_owned).collect(),

@@ -2,18 +2,21 @@
 //! read the answers. No script here changes a host.
 
 pub mod cluster;
+pub mod conditions;
 mod facts;
 pub mod health;
 mod host;
 pub mod objects;
 mod sections;
 pub mod stamp;
+#[cfg(test)]
+mod tests;
 pub mod workloads;
 
-pub use facts::{Facts, PackageManager};
-pub use host::{HostState, Lease, Request};
+pub use facts::{Facts, PackageManager, Resolver, Route};
 #[cfg(test)]
-pub use {facts::Route, host::FileState};
+pub use host::FileState;
+pub use host::{HostState, Lease, Request};
 
 /// Shell functions that every script may call.
 pub const READ_SH: &str = include_str!("read.sh");

@@ -25,7 +25,6 @@ show_facts() {
   echo "arch $(uname -m)"
   if [ -d /run/systemd/system ]; then systemctl --version | head -n 1; fi
   if [ -e /sys/fs/cgroup/cgroup.controllers ]; then echo "cgroup2 yes"; fi
-  if [ -e /run/systemd/resolve/resolv.conf ]; then echo "resolved yes"; fi
   for value in dnf apt-get; do
     if command -v $value >/dev/null; then echo "packages $value"; fi
   done
@@ -33,11 +32,23 @@ show_facts() {
     case ${value##*/} in veth* | cali*) continue ;; esac
     if { read -r mtu <"$value/mtu"; } 2>/dev/null; then echo "mtu:${value##*/} $mtu"; fi
   done
-  section resolver && cat /etc/resolv.conf 2>/dev/null
   section routes && cat /proc/net/route
   section addresses && cat /proc/net/fib_trie
   section swaps && cat /proc/swaps 2>/dev/null
   section store && ls -i "$STATE/store" 2>/dev/null
+}
+
+# show_resolvers FILE...: each that exists, with its name servers.
+show_resolvers() {
+  section resolvers
+  for path; do
+    [ -r "$path" ] || continue
+    printf '\n%s' "$path"
+    while read -r key value _ || [ -n "$key" ]; do
+      if [ "$key" = nameserver ]; then printf ' %s' "$value"; fi
+      key=''
+    done <"$path"
+  done
 }
 
 read_lease() {
@@ -195,6 +206,53 @@ check_cri() {
     *) echo "the runtime on $1 says that it is not ready" ;;
   esac
   return 1
+}
+
+# check_reach ADDRESS PORT: nothing need listen yet, since a refusal shows that packets get there and back.
+# Whatever else goes wrong, such as having no bash, shows nothing.
+check_reach() {
+  for _ in first second; do
+    # shellcheck disable=SC2016 # The inner shell expands them.
+    said=$(timeout 4 bash -c ': <"/dev/tcp/$0/$1"' "$1" "$2" 2>&1)
+    case $?:$said in
+      124:*) said='no answer' ;;
+      *'No route to host'*) said='no route to host' ;;
+      *'Network is unreachable'*) said='network is unreachable' ;;
+      *) return 0 ;;
+    esac
+  done
+  echo "$said"
+  return 1
+}
+
+PACKAGE_LOCKS='/var/lib/dpkg/lock-frontend /var/lib/dpkg/lock /var/lib/apt/lists/lock /var/cache/apt/archives/lock
+  /var/lib/rpm/.rpm.lock /run/dnf/rpmtransaction.lock'
+# dnf 4 writes its process id into these.
+PACKAGE_PID_FILES='/var/cache/dnf/metadata_lock.pid /var/cache/dnf/download_lock.pid /var/lib/dnf/rpmdb_lock.pid'
+
+# held_by PID FILE: fails, naming the process, if it is alive.
+held_by() {
+  { read -r name <"/proc/$1/comm"; } 2>/dev/null || return 0
+  echo "$name (pid $1) holds $2"
+  return 1
+}
+
+check_package_lock() {
+  for lock in $PACKAGE_PID_FILES; do
+    if pid=$(cat "$lock" 2>/dev/null) && [ -n "$pid" ]; then held_by "$pid" "$lock" || return; fi
+  done
+  table=$(cat /proc/locks 2>/dev/null)
+  for lock in $PACKAGE_LOCKS; do
+    inode=$(stat -L -c %i "$lock" 2>/dev/null) || continue
+    printf '%s\n' "$table" | while read -r _ _ _ _ pid file _; do
+      [ "${file##*:}" = "$inode" ] || continue
+      # The table's device need not be the one that stat reports, so the open file itself decides.
+      for open in /proc/"$pid"/fd/*; do
+        # shellcheck disable=SC3013 # Both dash and bash have -ef.
+        if [ "$open" -ef "$lock" ]; then held_by "$pid" "$lock" || exit; fi
+      done
+    done || return
+  done
 }
 
 check_command() { (umask 022 && timeout 60 sh -c "$1"); }

@@ -10,6 +10,7 @@ mod files;
 mod graph;
 mod ledger;
 mod manifests;
+pub mod preflight;
 mod rollout;
 pub mod safety;
 mod scene;
@@ -156,7 +157,7 @@ fn compare(scene: &Scene<'_>) -> Result<Vec<Vec<Change>>> {
                 Err(error) => errors.push(error.at(&site.member.name)),
             }
         }
-        errors.extend(safety::host(scene, site, &changes));
+        errors.extend(safety::host(site, &changes));
         all.push(changes);
     }
     Error::all(errors).map(|()| all)

@@ -8,64 +8,12 @@ use super::{Edit, Eviction, Scene, Site, etcd};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::observe::workloads::Workloads;
-use crate::playbook::{Ensure, Phase, Service, supplied};
+use crate::playbook::{Ensure, Phase, Service};
 use crate::settle::versions::{KUBERNETES, changes_stored_data};
 
-/// What would break this host, whatever the order of the steps.
-pub fn host(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Error> {
-    let (facts, mut errors) = (&site.state.facts, Vec::new());
-    for playbook in site.desired.iter().map(|desired| &desired.playbook) {
-        for program in playbook.artifacts.iter().filter(|program| !supplied(scene.inventory, &program.artifact)) {
-            let on_path = program.path.starts_with("/usr/local/bin/") && site.state.commands.contains(program.file());
-            if !on_path && !site.state.commands.contains(&program.path) {
-                errors.push(
-                    Error::failed(format!(
-                        "the inventory leaves {} to the host, which has no {}",
-                        program.artifact,
-                        program.file()
-                    ))
-                    .help(format!("install it, or remove `{} = \"host\"` from [artifacts]", program.artifact)),
-                );
-            }
-        }
-        if playbook.ensures(Ensure::Node) {
-            let allowed = site
-                .member
-                .host
-                .components
-                .get("kubelet")
-                .is_some_and(|kubelet| kubelet.config.get("failCgroupV1") == Some(&false.into()));
-            if facts.cgroup_v2 && !scene.release.cgroup_v2 {
-                errors.push(
-                    Error::failed("it has cgroup v2, which a legacy kubelet cannot use")
-                        .help("boot it with systemd.unified_cgroup_hierarchy=0"),
-                );
-            } else if !facts.cgroup_v2 && scene.release.refuses_cgroup_v1 && !allowed {
-                errors.push(
-                    Error::failed("it has cgroup v1, which this kubelet refuses")
-                        .help("boot it with cgroup v2, or set `failCgroupV1 = false` in the kubelet's config"),
-                );
-            }
-        }
-        if playbook.ensures(Ensure::PodRoutes) {
-            if facts.systemd < 244 {
-                errors.push(
-                    Error::failed(format!("it has systemd {}, and kpush's units need 244", facts.systemd))
-                        .help("use a newer release of the distribution"),
-                );
-            }
-            let far = scene.members.iter().find(|peer| {
-                peer.index != site.member.index && facts.route_to(peer.node_ip).is_some_and(|route| route.via.is_some())
-            });
-            errors.extend(far.map(|peer| {
-                Error::failed(format!(
-                    "it reaches {} at {} through a router, and the routes network needs one layer-2 segment",
-                    peer.name, peer.node_ip
-                ))
-                .help("set `nodes` under [network] to a subnet that all hosts share")
-            }));
-        }
-    }
+/// What this run's changes would break on the host. What is wrong with the host itself is preflight's.
+pub fn host(site: &Site<'_>, changes: &[Change]) -> Vec<Error> {
+    let mut errors = Vec::new();
     let loses_runtime = changes.iter().any(|change| change.retires && change.playbook.phase == Phase::Runtime);
     if loses_runtime && site.desired.len() < site.playbooks.len() {
         errors.push(

@@ -185,6 +185,6 @@ impl Site<'_> {
 
     /// Whether the host has been a node, so that its runtime may have pods.
     pub fn is_node(&self) -> bool {
-        self.state.stamps.get("kubelet").is_some_and(|stamp| stamp.good().is_some())
+        self.state.is_node()
     }
 }

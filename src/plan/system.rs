@@ -28,7 +28,7 @@ pub fn compare(playbook: &Playbook, host: &Host, state: &HostState) -> Result<Ve
     Ok(actions)
 }
 
-fn packages(playbook: &Playbook, state: &HostState) -> Result<Option<(HostAction, String)>> {
+pub(super) fn packages(playbook: &Playbook, state: &HostState) -> Result<Option<(HostAction, String)>> {
     let has_program =
         |package: &Package| package.program.as_ref().is_some_and(|program| state.commands.contains(program));
     let lacking: Vec<&Package> = playbook.packages.iter().filter(|package| !has_program(package)).collect();

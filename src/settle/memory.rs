@@ -10,7 +10,15 @@ use crate::inventory::{Host, Inventory, Role};
 use crate::observe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, stored};
 
 /// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
-pub const TRACES: [&str; 3] = ["/etc/kubernetes/kubelet.conf", "/etc/kubernetes/pki/ca.key", ETCD_DATA_PATH];
+pub const TRACES: [&str; 7] = [
+    "/etc/kubernetes/kubelet.conf",
+    "/etc/kubernetes/pki/ca.key",
+    ETCD_DATA_PATH,
+    "/var/lib/rancher/k3s/agent/etc",
+    "/var/lib/rancher/rke2/agent/etc",
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/current",
+];
 
 /// What the masters that answered remember. Both are none for a cluster that does not exist yet.
 #[derive(Clone, Default)]

@@ -17,7 +17,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use semver::Version;
 use time::OffsetDateTime;
 
-pub use roster::{Member, roster};
+pub use roster::{Member, muster, roster};
 
 use crate::error::{Error, Result};
 use crate::inventory::{Engine, Inventory, Role};

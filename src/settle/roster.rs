@@ -43,6 +43,16 @@ pub fn roster<'a>(
     states: &'a [Option<HostState>],
     record: Option<&Record>,
 ) -> Result<Vec<Member<'a>>> {
+    let (members, errors) = muster(inventory, states, record);
+    Error::all(errors).map(|()| members)
+}
+
+/// The same, as far as it goes: the hosts that have a name and an address, and all that is wrong.
+pub fn muster<'a>(
+    inventory: &'a Inventory,
+    states: &'a [Option<HostState>],
+    record: Option<&Record>,
+) -> (Vec<Member<'a>>, Vec<Error>) {
     let (mut members, mut errors) = (Vec::new(), Vec::new());
     for (index, (host, state)) in inventory.hosts.iter().zip(states).enumerate() {
         let member = match state {
@@ -76,7 +86,7 @@ pub fn roster<'a>(
             );
         }
     }
-    Error::all(errors).map(|()| members)
+    (members, errors)
 }
 
 fn remembered<'a>(host: &Host, record: Option<&'a Record>) -> Option<(&'a HostName, &'a RecordedHost)> {

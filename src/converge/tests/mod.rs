@@ -9,6 +9,7 @@ mod membership;
 mod networks;
 mod plans;
 mod playbooks;
+mod preflight;
 mod refusals;
 mod rig;
 mod rollouts;

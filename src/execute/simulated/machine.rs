@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::process::Process;
 use crate::error::{Error, Result};
 use crate::names::Digest;
+use crate::observe::conditions::Conditions;
 use crate::observe::health::Health;
 use crate::observe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp, stored};
 
@@ -31,6 +32,12 @@ pub struct Unit {
 pub struct Machine {
     pub on: bool,
     pub facts: Facts,
+    pub conditions: Conditions,
+    /// What its probe fails with, although it is on.
+    pub refusal: Option<Error>,
+    /// The TCP ports on which it drops what other hosts send.
+    pub dropped_ports: BTreeSet<u16>,
+    pub package_lock_held: bool,
     pub files: BTreeMap<String, File>,
     pub store: BTreeMap<Digest, String>,
     /// By playbook and path. None for a path that did not exist.
@@ -59,6 +66,10 @@ impl Machine {
         Self {
             on: true,
             facts,
+            conditions: Conditions::default(),
+            refusal: None,
+            dropped_ports: BTreeSet::new(),
+            package_lock_held: false,
             files: BTreeMap::from([("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644))]),
             store: BTreeMap::new(),
             kept: BTreeMap::new(),
@@ -129,7 +140,9 @@ impl Machine {
     }
 
     pub fn probe(&self, request: &Request, health: Health) -> Result<HostState> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
         let mut state = HostState {
+            conditions: request.conditions.as_ref().map(|_| self.conditions.clone()).unwrap_or_default(),
             health,
             swap_on: self.swap_on,
             lease: self.lease.clone(),

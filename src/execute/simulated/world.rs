@@ -214,6 +214,11 @@ impl World {
             Check::Http(url) if url.contains(":9099/") => answers("calico-node.service"),
             // A user's own service is named by the URL's last word.
             Check::Http(url) => answers(&format!("{}.service", url.rsplit('/').next().unwrap())),
+            Check::Reach(peer) => !self
+                .machines
+                .values()
+                .any(|other| other.facts.addresses.contains(peer.ip()) && other.dropped_ports.contains(&peer.port())),
+            Check::PackageLock => !machine.package_lock_held,
             Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),
         }
     }
@@ -224,6 +229,8 @@ impl World {
 
     pub(super) fn health(&self, machine: &Machine, question: &Question) -> Health {
         let failed = question.checks.iter().filter(|check| !self.passes(machine, check));
+        let said =
+            |check: &Check| if *check == Check::PackageLock { "apt (pid 7) holds its lock" } else { "no answer" };
         let node = question.node.as_ref().map(|at| {
             let reached = match at.server.contains("127.0.0.1:6444") {
                 true => self.passes(machine, &Check::Balancer),
@@ -234,7 +241,7 @@ impl World {
         });
         Health {
             units: question.units.iter().map(|name| (name.clone(), self.unit_state(machine, name))).collect(),
-            failures: failed.map(|check| (check.clone(), "no answer".to_owned())).collect(),
+            failures: failed.map(|check| (check.clone(), said(check).to_owned())).collect(),
             node,
             lease_renewed: None,
         }

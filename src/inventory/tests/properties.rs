@@ -2,11 +2,11 @@
 
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
-use proptest::test_runner::RngSeed;
 use semver::Version;
 
 use super::{examples, load, minimal_with};
 use crate::inventory::{parse, with_version};
+use crate::names::seeded;
 
 const KEYS: &[&str] = &[
     "cluster.api_endpoint",
@@ -16,6 +16,7 @@ const KEYS: &[&str] = &[
     "ssh.jump",
     "masters.hosts",
     "masters.taints",
+    "preflight.memory",
     "rollout.hold",
     "artifacts.etcd.url",
     "artifacts.etcd.sha256",
@@ -38,12 +39,7 @@ fn check(bytes: &[u8]) {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 1000,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(seeded(1000))]
 
     #[test]
     fn any_bytes(bytes in prop::collection::vec(any::<u8>(), 0..200)) {
@@ -64,6 +60,25 @@ proptest! {
             text.replace_range(start..text.floor_char_boundary(start + length), &insert);
         }
         check(text.as_bytes());
+    }
+
+    #[test]
+    fn text_arrives_intact_or_is_refused(text in "([ \t\r\n'\"“”#=\\\\$%`\u{a0}\u{feff}]|.){0,8}") {
+        let value = toml::Value::from(text.as_str()).to_string();
+        prop_assert_eq!(&load(minimal_with("") + &format!("vars.a = {value}")).hosts[0].vars["a"], &text);
+        let flag = minimal_with("") + &format!("components.kubelet.flags.a = {value}");
+        match parse(flag.as_bytes(), "kpush.toml") {
+            Ok(inventory) => prop_assert_eq!(&inventory.hosts[0].components["kubelet"].flags["a"], &text),
+            Err(_) => prop_assert!(text.contains(|c: char| c.is_control() || "\u{2028}\u{2029}".contains(c)), "refused"),
+        }
+    }
+
+    #[test]
+    fn a_range_is_its_hosts_written_out(first in 0..120u32, more in 0..9u32, width in 1..5usize, port in 1..=u16::MAX) {
+        let entry = |number: &str| format!("'n{number}=ops@h{number}.example:{port}'");
+        let hosts = |list: String| load(minimal_with(&format!("masters.hosts = [{list}]"))).hosts;
+        let each = Vec::from_iter((first..=first + more).map(|number| entry(&format!("{number:0width$}"))));
+        prop_assert_eq!(hosts(entry(&format!("[{first:0width$}:{:0width$}]", first + more))), hosts(each.join(", ")));
     }
 
     #[test]

@@ -5,9 +5,13 @@ use std::os::unix::fs::PermissionsExt as _;
 use std::process::Command;
 use std::sync::atomic::Ordering::SeqCst;
 
+use proptest::collection::vec;
+use proptest::test_runner::TestRunner;
+
 use super::rig::*;
 use crate::error::Kind;
 use crate::inventory::HostKeys;
+use crate::names::seeded;
 use crate::ssh::Target;
 use crate::ssh::known_hosts::KnownHosts;
 
@@ -33,6 +37,22 @@ fn oracle(operator: &Operator, name: &str) -> Vec<usize> {
     let found = String::from_utf8(keygen.output().unwrap().stdout).unwrap();
     let number = |line: &str| line.split_once("found: line ")?.1.split(' ').next()?.parse().ok();
     found.lines().filter_map(number).collect()
+}
+
+#[test]
+fn any_patterns_match_as_they_do_in_ssh_keygen() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let line = "(@revoked |@cert-authority |#| )?!?[abA.*?]{1,4}(,!?[ab*?]{1,3}){0,2}";
+    let outcome = TestRunner::new(seeded(40)).run(&(vec(line, 100), "[ab.]{1,4}"), |(lines, name)| {
+        write(operator.path(FILE), String::from_iter(lines.iter().map(|hosts| format!("{hosts} {}", operator.key))));
+        let known = KnownHosts::read(&operator.path(FILE)).unwrap();
+        assert_eq!(Vec::from_iter(known.find(&name).map(|entry| entry.line)), oracle(&operator, &name));
+        Ok(())
+    });
+    outcome.unwrap();
 }
 
 #[test]

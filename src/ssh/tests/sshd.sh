@@ -10,4 +10,10 @@ for file in "$1"/etc/*; do
 done
 [ ! -e "$1/no-sudo" ] || mount -n --bind /dev/null /usr/bin/sudo
 [ ! -e "$1/sh-is-bash" ] || mount -n --bind /bin/bash /bin/sh
+if [ -e "$1/noexec-tmp" ]; then
+    for folder in /tmp /var/tmp; do
+        mount -n --rbind $folder $folder
+        mount -n -o remount,bind,noexec $folder
+    done
+fi
 exec /usr/sbin/sshd -i -f "$1/sshd_config" -E "$1/log"

@@ -27,6 +27,27 @@ async fn any_login_shell_will_do_however_much_it_says() {
     }
 }
 
+/// As in every test here, there is no SFTP and `MaxSessions` is 1.
+#[tokio::test]
+async fn a_hardened_host_in_another_language_takes_scripts_and_uploads() {
+    if lacks(&["sudo"]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    host.configure("DisableForwarding yes\nPermitTTY no\nSetEnv LC_ALL=fr_FR.UTF-8 LANGUAGE=fr TMOUT=1");
+    write(host.path("noexec-tmp"), "");
+    write(host.path("home/.bashrc"), "umask 777; PATH=/nowhere\n");
+    write(host.path("etc/sudoers"), host.read("etc/sudoers") + "Defaults use_pty, umask=0777, timestamp_timeout=0\n");
+    write(operator.path("program"), "#!/bin/sh\n");
+    let targets = ["root", "asked", "bash"].map(|user| host.target(user));
+    for session in with_variable(&operator, PASSWORD).connect_all(&targets).await {
+        let script = "f=$(mktemp); cat >$f; chmod +x $f; $f; echo $? $(id -u) $(umask) $LC_ALL $(wc -c <$f); rm $f";
+        let output = session.unwrap().run_with_file(script, &operator.path("program"), &|_| {}).await.unwrap();
+        assert_eq!(String::from_utf8(output.stdout).unwrap(), "126 0 0077 C 10\n");
+    }
+}
+
 #[tokio::test]
 async fn the_password_is_asked_once_and_only_when_sudo_wants_it() {
     if lacks(&["sudo"]) {

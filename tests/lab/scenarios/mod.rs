@@ -8,12 +8,14 @@ mod criproxy;
 mod deployment;
 mod drains;
 mod growth;
+mod habits;
 mod hosts;
 mod legacy;
 mod lock;
 mod masters;
 mod networks;
 mod playbooks;
+mod preflight;
 mod runtimes;
 mod secrets;
 mod security;
@@ -84,6 +86,9 @@ pub fn all() -> Vec<Scenario> {
         ],
         Bare(&BARE) => [
             convergence::plan_leaves_bare_hosts_alone,
+            preflight::every_finding_is_in_one_report_and_no_host_changes,
+            habits::a_hosts_habits_undo_nothing,
+            habits::text_stays_text_in_units_shells_and_yaml,
             playbooks::only_runs_a_users_playbook,
             playbooks::a_crash_loop_fails_the_run,
             playbooks::a_failed_restart_is_undone,

@@ -120,7 +120,15 @@ pub fn packages_come_from_apt(site: &Site) {
 
     site.inventory.write("playbooks/tools.toml", "on = { host = 'w1' }\npackages = ['curl', 'greeter']");
     assert_eq!(site.plan("--only tools").changes(), set(["w1 packages greeter"]));
-    site.kpush("up --only tools").exits(0);
+
+    // A real apt holds the lock until kpush has been seen to wait.
+    w1.sh("systemd-run --quiet apt-get update -o 'APT::Update::Pre-Invoke::=touch /run/held; while [ -e /run/held ]; do sleep 0.1; done'
+        until [ -e /run/held ]; do sleep 0.1; done");
+    let outcome = std::thread::scope(|scope| {
+        scope.spawn(|| w1.sh("until pgrep -fx 'sleep 1' >/dev/null; do sleep 0.1; done; rm /run/held"));
+        site.kpush("up --only tools")
+    });
+    outcome.exits(0).says(&["w1: apt-get (pid ", ") holds /var/lib/apt/lists/lock; installing packages waits"]);
     assert_eq!(w1.sh("dpkg-query -W -f '${db:Status-Status}' greeter"), "installed");
     site.assert_converged("--only tools");
 

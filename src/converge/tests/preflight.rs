@@ -1,0 +1,261 @@
+//! Each finding, its words, and whom it stops. `Rig::refusal` proves that no host was touched.
+
+use std::sync::{Arc, Mutex};
+
+use insta::assert_snapshot;
+
+use super::rig::{Command, Rig, up, up_within};
+use crate::converge::membership::Silence;
+use crate::converge::{self, Options};
+use crate::error::Error;
+use crate::event::{Event, Events};
+use crate::execute::simulated::{Machine, Simulated};
+use crate::observe::conditions::{Disk, Firewall, Listener, Port, SeLinux};
+use crate::observe::{Resolver, Route};
+
+const GIB: u64 = 1 << 30;
+
+/// The key that switches it off, if it has one, and what makes it so.
+type Fault = (&'static str, fn(&mut Machine));
+
+const FAULTS: [Fault; 17] = [
+    ("clock", |host| host.conditions.clock = host.conditions.clock.map(|time| time - 95)),
+    ("memory", |host| host.conditions.memory = Some(GIB / 4)),
+    ("disk", |host| host.conditions.disks = vec![disk(GIB / 2, 4 * GIB)]),
+    ("disk", |host| host.conditions.disks = vec![disk(9 * GIB, 100 * GIB)]),
+    ("kernel", |host| host.conditions.unloadable = ["br_netfilter".to_owned()].into()),
+    ("kernel", |host| host.conditions.cgroup_controllers = ["cpu", "cpuset", "pids"].map(str::to_owned).into()),
+    ("selinux", |host| host.conditions.selinux = SeLinux::ConfinesHaproxy),
+    ("ranges", |host| host.facts.routes.push(route("10.100.0.0/16", Some("198.51.100.1")))),
+    ("ranges", |host| host.facts.routes.push(route("10.128.0.0/9", None))),
+    ("firewall", |host| host.conditions.firewall = Some(Firewall::Ufw)),
+    ("firewall", |host| host.conditions.firewall = Some(Firewall::Firewalld)),
+    ("firewall", |host| host.dropped_ports = [10250].into()),
+    ("ports", |host| host.conditions.listeners.push(listener("::", 10250))),
+    ("", |host| host.facts.resolver = Resolver::Loopback),
+    ("", |host| host.facts.resolver = Resolver::Empty("/etc/resolv.conf")),
+    ("", |host| host.facts.systemd = 239),
+    ("", |host| host.facts.routes.push(route("198.51.100.0/28", Some("198.51.100.20")))),
+];
+
+fn disk(free: u64, size: u64) -> Disk {
+    Disk { folder: "/var/lib".to_owned(), free, size }
+}
+
+fn route(to: &str, via: Option<&str>) -> Route {
+    Route { to: to.parse().unwrap(), via: via.map(|via| via.parse().unwrap()), mtu: None }
+}
+
+fn listener(address: &str, port: u16) -> Listener {
+    Listener { port: Port::tcp(port), address: address.parse().unwrap(), holder: Some("nginx (pid 812)".to_owned()) }
+}
+
+/// Bare hosts whose clocks are right.
+fn rig(masters: usize, workers: usize) -> Rig {
+    let mut rig = Rig::new(masters, workers);
+    rig.world.machines.values_mut().for_each(|host| host.conditions.clock = Some(rig.today.unix_timestamp()));
+    rig
+}
+
+/// Of an `up` that must not be refused.
+async fn warnings(rig: &mut Rig) -> Vec<String> {
+    let heard = Arc::<Mutex<Vec<String>>>::default();
+    let events = Events::new({
+        let heard = Arc::clone(&heard);
+        move |event| {
+            if let Event::Warning { message } = event {
+                heard.lock().unwrap().push(message);
+            }
+        }
+    });
+    let project = rig.project();
+    let fleet = Simulated::connect(&mut rig.world, &project.inventory);
+    let prepared = converge::prepare(&project, &fleet, &Options::default(), rig.today, &events).await;
+    prepared.unwrap_or_else(|error| panic!("{error}"));
+    heard.lock().unwrap().clone()
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_finding_refuses_a_bare_host_and_only_its_own_key_lifts_it() {
+    let (mut rig, mut text) = (rig(1, 2), String::new());
+    let (world, inventory) = (rig.world.clone(), rig.inventory());
+    for (key, plant) in FAULTS {
+        plant(rig.world.host("w1"));
+        let refusal = rig.refusal(&up()).await;
+        let others = FAULTS.iter().map(|(other, _)| *other).filter(|other| !other.is_empty() && *other != key);
+        let others: std::collections::BTreeSet<_> = others.map(|other| format!("{other} = false\n")).collect();
+        rig.append(&format!("[preflight]\n{}", String::from_iter(others)));
+        assert_eq!(rig.refusal(&up()).await, refusal);
+        if !key.is_empty() {
+            rig.replace(
+                "\"w1=198.51.100.21\"",
+                &format!("{{ name = 'w1', address = '198.51.100.21', preflight.{key} = false }}"),
+            );
+            assert_eq!(warnings(&mut rig).await, [""; 0]);
+        }
+        text += &format!("{refusal}\n\n");
+        rig.world = world.clone();
+        rig.write("kpush.toml", &inventory);
+    }
+    assert_snapshot!(text);
+}
+
+#[tokio::test(start_paused = true)]
+async fn all_that_is_wrong_is_in_one_report() {
+    let mut rig = rig(3, 5);
+    rig.today += time::Duration::hours(26);
+    for master in ["m1", "m2", "m3"] {
+        rig.world.host(master).conditions.memory = Some(GIB);
+    }
+    rig.world.host("m1").conditions.listeners = vec![listener("127.0.0.1", 2379), listener("192.0.2.9", 6443)];
+    let m2 = rig.world.host("m2");
+    (m2.dropped_ports, m2.conditions.firewall) = ([2380, 6443, 10250].into(), Some(Firewall::Firewalld));
+    rig.world.host("w1").refusal = Some(Error::failed("systemd is not running"));
+    rig.world.host("w2").write("/var/lib/rancher/k3s/agent/etc", "");
+    rig.world.host("w2").facts.package_manager = None;
+    let w3 = rig.world.host("w3");
+    w3.facts.addresses = ["192.0.2.1", "203.0.113.1"].map(|address| address.parse().unwrap()).into();
+    w3.facts.routes.push(route("10.244.3.0/24", None));
+    for twin in ["w4", "w5"] {
+        let host = rig.world.host(twin);
+        host.facts.addresses = ["198.51.100.24", "198.51.100.25"].map(|address| address.parse().unwrap()).into();
+        host.conditions.boot_id = Some("one boot".to_owned());
+    }
+    assert_snapshot!(rig.refusal(&up()).await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_engine_has_its_own_needs() {
+    let mut rig = rig(1, 1);
+    let host = rig.world.host("w1");
+    host.facts.routes.push(route("0.0.0.0/0", Some("198.51.100.1")));
+    host.dropped_ports.insert(179);
+    host.conditions.listeners = vec![Listener { port: Port { number: 8472, protocol: "udp" }, ..listener("::", 0) }];
+    let inventory = rig.inventory();
+    for (engine, finding) in [
+        ("'flannel'", "w1: nginx (pid 812) listens on 8472/udp, which the pod network needs"),
+        ("'flannel'\nflannel.backend = 'host-gw'", "through a router, and flannel's host-gw needs one layer-2 segment"),
+        ("'calico'\ncalico.encapsulation = 'ipip'", "w1: other hosts cannot reach it on 179/tcp"),
+    ] {
+        rig.write("kpush.toml", inventory.replace("\"routes\"", engine));
+        let refusal = rig.refusal(&up()).await;
+        assert!(refusal.contains(finding) && refusal.matches("error: ").count() == 1, "{refusal}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_master_that_refuses_the_login_is_not_also_called_silent() {
+    let mut rig = rig(1, 1);
+    rig.world.host("m1").refusal = Some(Error::failed("its host key has changed"));
+    assert_eq!(rig.refusal(&up()).await, "error: m1: its host key has changed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_only_looks_wrong_is_no_finding() {
+    let mut rig = rig(1, 1);
+    rig.today += time::Duration::minutes(50);
+    rig.append("[components.kubelet]\nconfig = { resolvConf = '/etc/pods.conf', evictionHard = {}, port = 10251 }");
+    let host = rig.world.host("w1");
+    host.conditions.clock = host.conditions.clock.map(|time| time + 25);
+    host.conditions.disks = vec![disk(9 * GIB, 100 * GIB)];
+    host.conditions.listeners = vec![listener("192.0.2.9", 10256), listener("::", 2379), listener("::", 10250)];
+    (host.conditions.firewall, host.conditions.trusted) = (Some(Firewall::Ufw), vec!["10.0.0.0/8".parse().unwrap()]);
+    host.facts.resolver = Resolver::Loopback;
+    host.facts.routes = vec![route("10.0.0.0/8", Some("198.51.100.1")), route("0.0.0.0/1", None)];
+    assert_eq!(warnings(&mut rig).await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn clones_selinux_and_a_held_package_lock_are_only_warnings() {
+    let mut rig = rig(1, 10);
+    for host in rig.world.machines.values_mut() {
+        (host.conditions.machine_id, host.conditions.selinux) = (Some("image".to_owned()), SeLinux::Enforcing);
+    }
+    rig.world.host("w2").package_lock_held = true;
+    assert_snapshot!(warnings(&mut rig).await.join("\n"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_running_cluster_is_warned_and_stays_manageable_but_a_newcomer_is_refused() {
+    let mut rig = rig(1, 2).installed().await;
+    assert_eq!(warnings(&mut rig).await, [""; 0]);
+    let healthy = rig.world.clone();
+    for (key, plant) in FAULTS {
+        plant(rig.world.host("w1"));
+        let host = rig.world.host("w1");
+        // A node's ports are its own, and nobody dials it.
+        let expected = usize::from(host.dropped_ports.is_empty() && host.conditions.listeners.is_empty());
+        assert_eq!(warnings(&mut rig).await.len(), expected, "{key}");
+        rig.world = healthy.clone();
+    }
+
+    rig.today += time::Duration::days(2);
+    FAULTS.iter().for_each(|(_, plant)| plant(rig.world.host("w1")));
+    rig.append("[components.kubelet]\nflags = { v = 2 }");
+    rig.converge().await;
+    rig.run(&Command::Remove(vec!["w1".to_owned()], Silence::Refuse)).await;
+
+    let (inventory, add) = (rig.inventory(), Command::Add(vec!["w1=198.51.100.21".to_owned()]));
+    assert!(rig.refusal(&add).await.contains("w1: it has 256 MiB of memory"));
+    assert_eq!(rig.inventory(), inventory);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_that_would_break_a_working_kubelet_is_refused_all_the_same() {
+    let mut rig = rig(1, 0);
+    rig.world.host("m1").facts.cgroup_v2 = false;
+    let mut rig = rig.installed().await;
+    rig.publish("kubernetes", "1.35.0", "");
+    assert!(rig.refusal(&Command::Upgrade("kubernetes", "1.35.0")).await.contains("m1: it has cgroup v1"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_half_installed_host_is_not_refused_for_what_kpush_put_there() {
+    let mut rig = rig(1, 1);
+    rig.run(&up_within("", "host,pki,etcd,network")).await;
+    let host = rig.world.host("m1");
+    assert!(!host.facts.routes.is_empty() && !host.store.is_empty());
+    host.conditions.listeners = vec![listener("127.0.0.1", 2379)];
+    host.conditions.disks = vec![disk(GIB / 2, 4 * GIB)];
+    assert_eq!(warnings(&mut rig).await.len(), 1);
+
+    rig.world.host("m1").conditions.listeners.push(listener("0.0.0.0", 6443));
+    assert!(rig.refusal(&up()).await.starts_with("error: m1: nginx (pid 812) listens on 6443/tcp"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn findings_stop_neither_a_users_playbook_nor_a_run_that_leaves_the_host_out() {
+    let mut rig = rig(1, 2);
+    FAULTS.iter().for_each(|(_, plant)| plant(rig.world.host("w1")));
+    rig.write("playbooks/motd.toml", "[[files]]\npath = '/etc/motd'\ncontent = 'hello'");
+    rig.run(&up_within("", "motd")).await;
+    assert_eq!(rig.world.host("w1").files["/etc/motd"].text, "hello");
+    rig.run(&up_within("masters,w2", "")).await;
+    assert!(rig.refusal(&up_within("w1", "")).await.contains("w1: its clock is 1m 33s behind"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_kubelet_gets_the_resolver_behind_a_local_cache() {
+    let mut rig = rig(1, 0);
+    rig.world.host("m1").facts.resolver = Resolver::Usable("/run/dnsmasq/resolv.conf");
+    rig.converge().await;
+    let config = &rig.world.host("m1").files["/etc/kubernetes/kubelet.yaml"].text;
+    assert!(config.contains("resolvConf: /run/dnsmasq/resolv.conf\n"), "{config}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn carriage_returns_in_a_users_files_never_reach_a_unit() {
+    let mut rig = rig(1, 0);
+    let file = |name: &str| format!("[[files]]\r\npath = '/etc/systemd/system/{name}.service'\r\n");
+    let (a, b) = (file("a"), file("b"));
+    rig.write(
+        "playbooks/app.toml",
+        format!("{a}template = 'a.j2'\r\n{b}content = '''\r\n[Service]\r\nUser=app\r\n'''\r\n"),
+    );
+    rig.write("templates/a.j2", "\u{feff}[Service]\r\n{% include 'user.j2' %}\r\n");
+    rig.write("templates/user.j2", Vec::from_iter("\u{feff}User=app\r\n".encode_utf16().flat_map(u16::to_le_bytes)));
+    rig.run(&up_within("", "app")).await;
+    for name in ["a", "b"] {
+        assert_eq!(rig.world.host("m1").unit_file(&format!("{name}.service")).unwrap(), "[Service]\nUser=app\n");
+    }
+}

@@ -1,0 +1,73 @@
+# shellcheck shell=sh disable=SC2153,SC2154
+# What preflight reads; read.sh comes first. A converged host pays for two small programs.
+
+show_conditions() {
+  section conditions
+  echo "clock $(date +%s)"
+  { read -r value </proc/sys/kernel/random/boot_id && echo "boot $value"; } 2>/dev/null
+  { read -r value </etc/machine-id && echo "machine $value"; } 2>/dev/null
+  read -r _ value _ </proc/meminfo && echo "memory $value"
+  if [ -d /var/lib/kubelet ]; then value=/var/lib/kubelet; else value=/var/lib; fi
+  stat -f -c 'disk %a %b %S %n' /var/lib $value
+  if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
+    read -r value </sys/fs/cgroup/cgroup.controllers && echo "controllers $value"
+  else
+    while read -r name _ _ value; do
+      if [ "$value" = 1 ]; then echo "controllers $name"; fi
+    done </proc/cgroups
+  fi
+  # The kernel ends these two without a newline, which `read` reports as a failure.
+  for name in enforce booleans/haproxy_connect_any; do
+    [ -r /sys/fs/selinux/$name ] || continue
+    value=$(cat /sys/fs/selinux/$name) && echo "selinux:${name#*/} ${value%% *}"
+  done
+  show_firewall /etc
+}
+
+# show_firewall ETC: from the files, since both firewalls' own commands are slow to start.
+show_firewall() {
+  if [ -d "$1/firewalld" ] && systemctl -q is-active firewalld.service; then
+    echo firewall firewalld
+    if grep -qx DefaultZone=trusted "$1/firewalld/firewalld.conf"; then echo trusts 0.0.0.0/0; fi
+    sed -n 's|.*<source address="\([0-9./]*\)".*|trusts \1|p' "$1/firewalld/zones/trusted.xml"
+  elif command -v ufw >/dev/null && grep -qx ENABLED=yes "$1/ufw/ufw.conf"; then
+    echo firewall ufw
+    if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then echo trusts 0.0.0.0/0; fi
+    sed -n 's|^-A ufw-user-input -s \([0-9./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules"
+  fi 2>/dev/null
+}
+
+# Without modprobe nothing is known yet: its package is about to be installed.
+show_unloadable() {
+  section unloadable
+  command -v modprobe >/dev/null || return 0
+  for name; do
+    [ -d "/sys/module/$name" ] || has_module "$name" || modprobe -q -n "$name" || echo "$name"
+  done
+}
+
+# show_listeners PLAYBOOK:PROTOCOL:PORT...: once a playbook has a stamp, its ports are its own.
+show_listeners() {
+  section listeners
+  wanted=''
+  for port; do
+    [ -e "$STATE/stamps/${port%%:*}.json" ] || wanted="$wanted ${port#*:}"
+  done
+  tables='tcp tcp6 udp udp6'
+  # An engine's tunnel that is left from an earlier cluster holds the port, and the engine takes it over.
+  for name in flannel.1 flannel-wg vxlan.calico; do
+    if [ -e /sys/class/net/$name ]; then tables='tcp tcp6'; fi
+  done
+  for table in $tables; do
+    protocol=${table%6}
+    case $wanted in *" $protocol:"*) [ -e "/proc/net/$table" ] || continue ;; *) continue ;; esac
+    while read -r _ address _ state _; do
+      # 0A is a listening socket, and those come first; 07 is one that is not connected.
+      case $protocol:$state in tcp:0A | udp:07) ;; tcp:st | udp:*) continue ;; *) break ;; esac
+      port=$((0x${address#*:}))
+      case "$wanted " in *" $protocol:$port "*) ;; *) continue ;; esac
+      holder=$(ss -Hlnp "--$protocol" "sport = :$port" 2>/dev/null | head -n 1)
+      echo "$protocol $port ${address%:*} $holder"
+    done <"/proc/net/$table"
+  done
+}

@@ -1,0 +1,59 @@
+//! Clocks that disagree. A host's is read at an unknown moment of its probe, so each offset is a
+//! span, and a slow answer can hide a skew but never make one up.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use super::{Finding, Preflight, Subject};
+use crate::error::Error;
+use crate::inventory::Concern;
+
+/// In seconds. A service account's token is refused by a master that is a minute behind its issuer.
+const AMONG_HOSTS: i64 = 30;
+/// This machine's clock only dates certificates, and those start a day early.
+const FROM_THE_LAPTOP: i64 = 3600;
+
+/// The seconds by which a clock is ahead of this machine's.
+type Offset = RangeInclusive<i64>;
+
+/// How far `one` is certain to be from `other`, in words, if that is more than `limit`.
+fn skew(one: &Offset, other: &Offset, limit: i64) -> Option<String> {
+    let (ahead, behind) = (one.start() - other.end(), other.start() - one.end());
+    let (seconds, side) = if ahead > behind { (ahead, "ahead of") } else { (behind, "behind") };
+    let rounded = if seconds > 600 { (seconds + 30) / 60 * 60 } else { seconds };
+    let span = humantime::format_duration(Duration::from_secs(rounded.unsigned_abs()));
+    (seconds > limit).then(|| format!("{span} {side}"))
+}
+
+pub(super) fn findings(preflight: &Preflight<'_>) -> Vec<Finding> {
+    let offset = |subject: &Subject<'_>| {
+        let most = subject.state.conditions.clock? - preflight.now.unix_timestamp();
+        Some(most - i64::try_from(subject.answered_after.as_secs()).ok()? - 1..=most + 1)
+    };
+    let mut clocks: Vec<(&Subject<'_>, Offset)> =
+        preflight.subjects.iter().filter_map(|subject| Some((subject, offset(subject)?))).collect();
+    clocks.sort_by_key(|(_, offset)| *offset.end());
+    // The median is taken to be right. Between two, this machine has the casting vote.
+    let middle = [clocks.len().saturating_sub(1) / 2, clocks.len() / 2];
+    let Some((witness, right)) =
+        middle.iter().filter_map(|place| clocks.get(*place)).min_by_key(|(_, offset)| offset.end().abs())
+    else {
+        return Vec::new();
+    };
+
+    let examined = || clocks.iter().filter(|(subject, _)| subject.is_examined() && subject.minds(Concern::Clock));
+    let hosts = examined().filter_map(|(subject, offset)| {
+        let error = Error::failed(format!("its clock is {} {}'s", skew(offset, right, AMONG_HOSTS)?, witness.name()))
+            .help("keep it in time with chrony or systemd-timesyncd");
+        subject.concern(Concern::Clock, subject.weight(), error)
+    });
+    let weight = examined().map(|(subject, _)| subject.weight()).min();
+    let laptop = skew(&(0..=0), right, FROM_THE_LAPTOP).zip(weight).map(|(skew, weight)| Finding {
+        place: None,
+        weight,
+        concern: Some(Concern::Clock),
+        error: Error::failed(format!("this machine's clock, which dates the certificates, is {skew} the hosts'"))
+            .help("set whichever is wrong"),
+    });
+    hosts.chain(laptop).collect()
+}

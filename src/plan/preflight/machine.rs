@@ -1,0 +1,132 @@
+//! What a host lacks in itself: programs, room, and features of its kernel.
+
+use super::{Finding, Preflight, Subject, Weight};
+use crate::error::Error;
+use crate::inventory::{Concern, Role};
+use crate::observe::conditions::SeLinux;
+use crate::observe::health::Check;
+use crate::plan::system;
+use crate::playbook::release::Release;
+use crate::playbook::{Ensure, Service, supplied};
+
+const MIB: u64 = 1 << 20;
+/// A machine sold with 2 GB reports a little more than this.
+const MASTER_MEMORY: u64 = 1700 * MIB;
+const WORKER_MEMORY: u64 = 400 * MIB;
+/// A master's programs, and etcd's first logs.
+const FREE_DISK: u64 = 1024 * MIB;
+const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
+
+/// What a playbook needs and kpush cannot bring. No run could go on without, so this holds for nodes too.
+pub(super) fn supplies(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
+    let (commands, mut errors) = (&subject.state.commands, Vec::new());
+    for playbook in &subject.playbooks {
+        errors.extend(system::packages(playbook, subject.state).err());
+        for program in playbook.artifacts.iter().filter(|program| !supplied(preflight.inventory, &program.artifact)) {
+            let (artifact, file) = (&program.artifact, program.file());
+            let on_path = program.path.starts_with("/usr/local/bin/") && commands.contains(file);
+            if !on_path && !commands.contains(&program.path) {
+                errors.push(
+                    Error::failed(format!("the inventory leaves {artifact} to the host, which has no {file}"))
+                        .help(format!("install it, or remove `{artifact} = \"host\"` from [artifacts]")),
+                );
+            }
+        }
+    }
+    errors.dedup();
+    errors.into_iter().map(|error| subject.finding(Weight::Refusal, error)).collect()
+}
+
+pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
+    let checks = [systemd, memory, store, eviction, modules, controllers, selinux];
+    checks.iter().filter_map(|check| check(subject)).chain(cgroup_version(preflight, subject)).collect()
+}
+
+fn systemd(subject: &Subject<'_>) -> Option<Finding> {
+    let version = subject.state.facts.systemd;
+    let error = Error::failed(format!("it has systemd {version}, and kpush's units need 244"))
+        .help("use a newer release of the distribution");
+    (version < 244 && subject.gets(Ensure::PodRoutes)).then(|| subject.finding(subject.weight(), error))
+}
+
+fn memory(subject: &Subject<'_>) -> Option<Finding> {
+    let (role, least) = match subject.host.role {
+        Role::Master => ("master", MASTER_MEMORY),
+        Role::Worker => ("worker", WORKER_MEMORY),
+    };
+    let memory = subject.state.conditions.memory.filter(|memory| *memory < least)?;
+    let error = Error::failed(format!("it has {} MiB of memory, and a {role} needs {}", memory / MIB, least / MIB));
+    subject.concern(Concern::Memory, subject.weight(), error.help("give it more"))
+}
+
+/// Once artifacts have arrived, they may be what took the room.
+fn room_weight(subject: &Subject<'_>) -> Weight {
+    Weight::refusal_if(subject.state.store.is_empty() && !subject.state.is_node())
+}
+
+fn store(subject: &Subject<'_>) -> Option<Finding> {
+    let disk = subject.state.conditions.disks.first().filter(|disk| disk.free < FREE_DISK)?;
+    let message = format!("{} has {} MiB free, and a node needs {}", disk.folder, disk.free / MIB, FREE_DISK / MIB);
+    subject.concern(Concern::Disk, room_weight(subject), Error::failed(message).help("make room"))
+}
+
+fn eviction(subject: &Subject<'_>) -> Option<Finding> {
+    let by_default = subject.kubelet_setting("evictionHard").is_none() && store(subject).is_none();
+    let disk = subject.state.conditions.disks.last().filter(|disk| by_default && disk.free < disk.size / 10)?;
+    let error = Error::failed(format!("{} is over 90% full, at which the kubelet evicts pods", disk.folder))
+        .help("make room, or set `evictionHard` in the kubelet's config");
+    subject.concern(Concern::Disk, room_weight(subject), error)
+}
+
+fn modules(subject: &Subject<'_>) -> Option<Finding> {
+    let missing = Vec::from_iter(subject.state.conditions.unloadable.iter().map(String::as_str));
+    let error = Error::failed(format!("its kernel cannot load {}", missing.join(", ")))
+        .help("install the kernel's extra modules, or reboot it if its kernel has been upgraded");
+    subject.concern(Concern::Kernel, subject.weight(), error).filter(|_| !missing.is_empty())
+}
+
+fn controllers(subject: &Subject<'_>) -> Option<Finding> {
+    let enabled = &subject.state.conditions.cgroup_controllers;
+    let missing: Vec<&str> = CONTROLLERS.into_iter().filter(|name| !enabled.contains(*name)).collect();
+    let error = Error::failed(format!("its kernel has no cgroup controller for {}", missing.join(", ")))
+        .help("remove `cgroup_disable` from its command line, or on a Raspberry Pi add `cgroup_enable=memory`");
+    subject.concern(Concern::Kernel, subject.weight(), error).filter(|_| !enabled.is_empty() && !missing.is_empty())
+}
+
+fn selinux(subject: &Subject<'_>) -> Option<Finding> {
+    let balanced = subject.playbooks.iter().any(|playbook| playbook.gate.check == Some(Service::Balancer));
+    let (weight, error) = match subject.state.conditions.selinux {
+        SeLinux::ConfinesHaproxy if balanced => (
+            subject.weight(),
+            Error::failed("SELinux keeps HAProxy from the API's ports")
+                .help("run `setsebool -P haproxy_connect_any 1` on it"),
+        ),
+        SeLinux::Enforcing | SeLinux::ConfinesHaproxy if !subject.state.is_node() => (
+            Weight::Warning,
+            Error::failed("SELinux is enforcing, under which kpush is untested")
+                .help("if a service does not start, look at `ausearch -m avc`"),
+        ),
+        _ => return None,
+    };
+    subject.concern(Concern::Selinux, weight, error)
+}
+
+fn cgroup_version(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
+    let (release, v2) = (Release::of(&preflight.inventory.cluster.kubernetes), subject.state.facts.cgroup_v2);
+    let error = if !subject.gets(Ensure::Node) {
+        return None;
+    } else if v2 && !release.cgroup_v2 {
+        Error::failed("it has cgroup v2, which a legacy kubelet cannot use")
+            .help("boot it with systemd.unified_cgroup_hierarchy=0")
+    } else if !v2 && release.refuses_cgroup_v1 && subject.kubelet_setting("failCgroupV1") != Some(&false.into()) {
+        Error::failed("it has cgroup v1, which this kubelet refuses")
+            .help("boot it with cgroup v2, or set `failCgroupV1 = false` in the kubelet's config")
+    } else {
+        return None;
+    };
+    // A node whose kubelet works would be broken by this run. Any other is broken already.
+    let kubelets = subject.playbooks.iter().filter(|playbook| playbook.ensures(Ensure::Node));
+    let mut checks = kubelets.flat_map(|playbook| Check::of_gate(&playbook.gate, &release));
+    let works = checks.all(|check| subject.state.health.passes(&check));
+    Some(subject.finding(Weight::refusal_if(works || !subject.state.is_node()), error))
+}

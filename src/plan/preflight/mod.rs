@@ -1,0 +1,127 @@
+//! What would break a cluster, read from the probe and named before the first write.
+//!
+//! A finding refuses a host that is not a node yet. On a node it is a warning, since a cluster that
+//! runs must stay manageable; only what the run could not carry out is refused there too.
+
+mod clocks;
+mod machine;
+mod network;
+mod ports;
+mod report;
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use time::OffsetDateTime;
+
+pub use ports::{Dial, blocked, dials, inquiry};
+pub use report::{Finding, report};
+
+use crate::error::Error;
+use crate::inventory::{Concern, Host, Inventory};
+use crate::observe::HostState;
+use crate::playbook::{Ensure, Origin, Playbook};
+use crate::settle::Member;
+use crate::settle::memory::label;
+use report::Weight;
+
+pub struct Preflight<'a> {
+    pub inventory: &'a Inventory,
+    /// Every host that answered and is not leaving, whatever the scope.
+    pub subjects: &'a [Subject<'a>],
+    pub members: &'a [Member<'a>],
+    /// This machine's time, just before the probe.
+    pub now: OffsetDateTime,
+}
+
+pub struct Subject<'a> {
+    /// Its place in the inventory.
+    pub index: usize,
+    pub host: &'a Host,
+    pub state: &'a HostState,
+    /// None when its name or its node address is itself a finding.
+    pub member: Option<&'a Member<'a>>,
+    /// Those within the scope.
+    pub playbooks: Vec<&'a Playbook>,
+    /// How long after `now` its answer came.
+    pub answered_after: Duration,
+}
+
+impl Subject<'_> {
+    fn name(&self) -> String {
+        self.member.map_or_else(|| label(self.host), |member| member.name.to_string())
+    }
+
+    /// Whether the run puts any part of Kubernetes here. A user's playbook alone runs on any host.
+    fn is_examined(&self) -> bool {
+        self.playbooks.iter().any(|playbook| playbook.origin != Origin::User)
+    }
+
+    fn is_joining(&self) -> bool {
+        self.is_examined() && !self.state.is_node()
+    }
+
+    fn gets(&self, what: Ensure) -> bool {
+        self.playbooks.iter().any(|playbook| playbook.ensures(what))
+    }
+
+    fn kubelet_setting(&self, key: &str) -> Option<&serde_json::Value> {
+        self.host.components.get("kubelet")?.config.get(key)
+    }
+
+    fn weight(&self) -> Weight {
+        Weight::refusal_if(!self.state.is_node())
+    }
+
+    fn finding(&self, weight: Weight, error: Error) -> Finding {
+        Finding { place: Some(self.name()), weight, concern: None, error }
+    }
+
+    /// None when the inventory has switched the concern off for this host.
+    fn concern(&self, concern: Concern, weight: Weight, error: Error) -> Option<Finding> {
+        self.minds(concern).then(|| Finding { concern: Some(concern), ..self.finding(weight, error) })
+    }
+
+    fn minds(&self, concern: Concern) -> bool {
+        self.host.preflight.get(&concern) != Some(&false)
+    }
+}
+
+impl Preflight<'_> {
+    pub fn findings(&self) -> Vec<Finding> {
+        let mut findings = self.twins();
+        findings.extend(clocks::findings(self));
+        for subject in self.subjects {
+            findings.extend(machine::supplies(self, subject));
+            if subject.is_examined() {
+                findings.extend(machine::findings(self, subject));
+                findings.extend(network::findings(self, subject));
+                findings.extend(ports::busy(self, subject));
+            }
+        }
+        findings
+    }
+
+    /// Containers on one kernel can share a boot id, but not their addresses as well.
+    fn twins(&self) -> Vec<Finding> {
+        let (mut boots, mut machines, mut findings) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
+        for subject in self.subjects {
+            let (conditions, addresses) = (&subject.state.conditions, &subject.state.facts.addresses);
+            let same = conditions.boot_id.as_ref().map(|id| *boots.entry((id, addresses)).or_insert(subject));
+            let clone = conditions.machine_id.as_ref().map(|id| *machines.entry(id).or_insert(subject));
+            let other =
+                |first: &&Subject<'_>| first.index != subject.index && (first.is_joining() || subject.is_joining());
+            if let Some(first) = same.filter(other) {
+                let error = Error::failed(format!("it is the same machine as {}", first.name()))
+                    .help("list each machine once; for a master that also runs pods, set `schedulable` in [masters]");
+                findings.push(subject.finding(Weight::Refusal, error));
+            } else if let Some(first) = clone.filter(other) {
+                let error = Error::failed(format!("it has the machine id of {}, so one is a clone", first.name())).help(
+                    "clones can get the same DHCP lease or MAC addresses: empty /etc/machine-id on one, and reboot it",
+                );
+                findings.push(subject.finding(Weight::Warning, error));
+            }
+        }
+        findings
+    }
+}

@@ -1,0 +1,95 @@
+//! What a host's routes, resolver and firewall would do to pods.
+
+use ipnet::Ipv4Net;
+
+use super::{Finding, Preflight, Subject, Weight, ports};
+use crate::error::Error;
+use crate::inventory::{Backend, Concern};
+use crate::observe::conditions::Firewall;
+use crate::observe::{Resolver, Route};
+use crate::playbook::Ensure;
+
+pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
+    let network = &preflight.inventory.network;
+    // Once kpush has been here, routes within the pod range are the cluster's own, whatever the engine.
+    let begun = subject.state.stamps.contains_key("host") || subject.state.is_node();
+    let routes = subject.state.facts.routes.iter();
+    let routes: Vec<&Route> = routes.filter(|route| !begun || !network.pods.contains(&route.to)).collect();
+    [
+        overlap(subject, &routes, "pods", network.pods),
+        overlap(subject, &routes, "services", network.services),
+        router(preflight, subject, &routes),
+        resolver(preflight, subject),
+        firewall(preflight, subject),
+    ]
+    .into_iter()
+    .flatten()
+    .collect()
+}
+
+/// A wider route through a gateway is only a way out, as the default one is.
+fn overlap(subject: &Subject<'_>, routes: &[&Route], key: &str, range: Ipv4Net) -> Option<Finding> {
+    let around = |route: &Route| route.to.contains(&range) && route.via.is_none() && route.to.prefix_len() >= 8;
+    let route = routes.iter().find(|route| range.contains(&route.to) || around(route))?;
+    let error = Error::failed(format!("its route to {} overlaps network.{key}, {range}", route.to)).help(match subject
+        .state
+        .is_node()
+    {
+        true => "remove the route, or move that network".to_owned(),
+        false => format!("remove the route, or before the first `up` choose another `{key}` under [network]"),
+    });
+    subject.concern(Concern::Ranges, subject.weight(), error)
+}
+
+fn router(preflight: &Preflight<'_>, subject: &Subject<'_>, routes: &[&Route]) -> Option<Finding> {
+    let host_gw = preflight.inventory.network.flannel.as_ref().is_some_and(|it| it.backend == Backend::HostGw);
+    let engine = match subject.gets(Ensure::PodRoutes) {
+        true => "the routes network",
+        false if host_gw && subject.gets(Ensure::Node) => "flannel's host-gw",
+        false => return None,
+    };
+    let peers = preflight.members.iter().filter(|peer| peer.index != subject.index);
+    let far = peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip).is_some_and(|it| it.via.is_some()));
+    let weighed = far.map(|peer| {
+        let peer_joins = peer.state.is_some_and(|state| !state.is_node());
+        (subject.weight().min(Weight::refusal_if(peer_joins)), peer)
+    });
+    let (weight, peer) = weighed.min_by_key(|(weight, _)| *weight)?;
+    let error = Error::failed(format!(
+        "it reaches {} at {} through a router, and {engine} needs one layer-2 segment",
+        peer.name, peer.node_ip
+    ));
+    Some(subject.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share")))
+}
+
+fn resolver(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
+    let message = match subject.state.facts.resolver {
+        _ if !subject.gets(Ensure::Node) || subject.kubelet_setting("resolvConf").is_some() => return None,
+        Resolver::Loopback => "its /etc/resolv.conf names a server on loopback, which in a pod is the pod itself",
+        Resolver::Empty(_) if preflight.inventory.addons.coredns => {
+            "it has no name server, and CoreDNS does not start without one"
+        }
+        Resolver::Empty(_) | Resolver::Usable(_) => return None,
+    };
+    let help =
+        "list servers that pods can reach there, or in a file that you name as `resolvConf` in the kubelet's config";
+    Some(subject.finding(subject.weight(), Error::failed(message).help(help)))
+}
+
+fn firewall(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
+    let (conditions, pods) = (&subject.state.conditions, preflight.inventory.network.pods);
+    let firewall = conditions.firewall.filter(|_| !conditions.trusted.iter().any(|range| range.contains(&pods)))?;
+    let (name, command) = match firewall {
+        Firewall::Ufw => ("ufw", format!("ufw allow from {pods}")),
+        Firewall::Firewalld => (
+            "firewalld",
+            format!("firewall-cmd --permanent --zone=trusted --add-source={pods} && firewall-cmd --reload"),
+        ),
+    };
+    let mut help = format!("run `{command}` on it");
+    // Nothing answers on a closed UDP port or on an open one, so these cannot be tried.
+    let untried = ports::of_engine(preflight.inventory).filter(|port| port.protocol == "udp");
+    help.extend(untried.map(|port| format!(", and open {port} to the other nodes")));
+    let error = Error::failed(format!("{name} is on, and does not let the pods' traffic in")).help(help);
+    subject.concern(Concern::Firewall, subject.weight(), error)
+}

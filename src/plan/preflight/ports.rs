@@ -1,0 +1,156 @@
+//! The ports that a cluster listens on: who else has them, and whether other hosts get through to them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+
+use super::report::some;
+use super::{Finding, Preflight, Subject, Weight};
+use crate::error::Error;
+use crate::inventory::{Concern, Host, Inventory, Role};
+use crate::observe::conditions::{Firewall, Inquiry, Port};
+use crate::playbook::{Ensure, Origin, Playbook};
+
+/// The addresses that a service takes its port on.
+#[derive(Clone, Copy)]
+enum Bind {
+    Loopback,
+    Node,
+    Both,
+    All,
+}
+
+/// Each port with its playbook, and the flag or setting of that component which moves it.
+const PORTS: [(&str, u16, Bind, &str); 12] = [
+    ("etcd", 2379, Bind::Both, ""),
+    ("etcd", 2380, Bind::Node, ""),
+    ("etcd", 2381, Bind::Loopback, ""),
+    ("kube-apiserver", 6443, Bind::All, ""),
+    ("haproxy", 6444, Bind::Loopback, ""),
+    ("kubelet", 10248, Bind::Loopback, ""),
+    ("kube-proxy", 10249, Bind::Loopback, "metricsBindAddress"),
+    ("kubelet", 10250, Bind::Node, "port"),
+    ("kube-proxy", 10256, Bind::Node, "healthzBindAddress"),
+    ("kube-controller-manager", 10257, Bind::Loopback, ""),
+    ("kube-scheduler", 10259, Bind::Loopback, ""),
+    ("dockershim", 11250, Bind::Node, "port"),
+];
+
+/// What the network's own pods listen on, on every node.
+pub(super) fn of_engine(inventory: &Inventory) -> impl Iterator<Item = Port> {
+    inventory.network.ports().into_iter().map(|(protocol, number)| Port { number, protocol })
+}
+
+/// The ports that these playbooks open. The engine's count as the first playbook's, as any later one may start it.
+fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeMap<Port, (&'static str, Bind)> {
+    let moved = |name: &str, key: &str| {
+        host.components.get(name).is_some_and(|own| own.config.contains_key(key) || own.flags.contains_key(key))
+    };
+    let fixed = PORTS.into_iter().filter(|(name, _, _, key)| !moved(name, key));
+    let fixed = fixed.map(|(name, number, bind, _)| (Port::tcp(number), (name, bind)));
+    let all = fixed.chain(of_engine(inventory).map(|port| (port, ("host", Bind::All))));
+    all.filter(|(_, (name, _))| playbooks.iter().any(|playbook| playbook.name == *name)).collect()
+}
+
+/// What the probe must ask for these playbooks. Nothing, if all are the user's.
+pub fn inquiry(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> Option<Inquiry> {
+    let mut built_in = playbooks.iter().filter(|playbook| playbook.origin != Origin::User).peekable();
+    built_in.peek()?;
+    Some(Inquiry {
+        modules: built_in.flat_map(|playbook| playbook.modules.iter().cloned()).collect(),
+        ports: opened(inventory, host, playbooks).into_iter().map(|(port, (name, _))| (port, name)).collect(),
+    })
+}
+
+pub(super) fn busy(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
+    let on_node = |address: IpAddr| subject.member.is_some_and(|member| address == member.node_ip);
+    let finding = |(port, (playbook, bind)): (Port, (&str, Bind))| {
+        let clashes = |address: IpAddr| match bind {
+            _ if address.is_unspecified() => true,
+            Bind::Loopback => address == Ipv4Addr::LOCALHOST,
+            Bind::Node => on_node(address),
+            Bind::Both => address == Ipv4Addr::LOCALHOST || on_node(address),
+            Bind::All => true,
+        };
+        let mut listeners = subject.state.conditions.listeners.iter();
+        let listener = listeners.find(|listener| listener.port == port && clashes(listener.address))?;
+        let holder = listener.holder.as_deref().unwrap_or("something");
+        let user = if playbook == "host" { "the pod network" } else { playbook };
+        let error = Error::failed(format!("{holder} listens on {port}, which {user} needs"))
+            .help("stop and disable it, or move it to another port");
+        subject
+            .concern(Concern::Ports, subject.weight(), error)
+            .filter(|_| !subject.state.stamps.contains_key(playbook))
+    };
+    opened(preflight.inventory, subject.host, &subject.playbooks).into_iter().filter_map(finding).collect()
+}
+
+/// A connection that the cluster will make. Both hosts are places in `Preflight::subjects`.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Dial {
+    pub from: usize,
+    to: usize,
+    pub address: SocketAddrV4,
+}
+
+/// Only those with a joining host at one end, so a converged cluster has none.
+pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
+    let subjects = preflight.subjects;
+    let placed = || (0..subjects.len()).filter(|place| subjects[*place].member.is_some());
+    let masters: Vec<usize> = placed().filter(|place| subjects[*place].host.role == Role::Master).collect();
+    let joins = |place: usize, what: Ensure| subjects[place].is_joining() && subjects[place].gets(what);
+    let mut dials = BTreeSet::new();
+    let mut add = |from: usize, to: usize, port: u16| {
+        let heeded = from != to && [from, to].iter().all(|end| subjects[*end].minds(Concern::Firewall));
+        let member = subjects[to].member.filter(|_| heeded);
+        dials.extend(member.map(|member| Dial { from, to, address: SocketAddrV4::new(member.node_ip, port) }));
+    };
+    for host in placed() {
+        for &master in &masters {
+            if joins(host, Ensure::Node) || joins(master, Ensure::Node) {
+                add(host, master, 6443);
+            }
+            if masters.contains(&host) && (joins(host, Ensure::EtcdMember) || joins(master, Ensure::EtcdMember)) {
+                add(host, master, 2380);
+            }
+        }
+        // The masters take turns, so that no one of them dials a whole cluster.
+        let others: Vec<usize> = masters.iter().copied().filter(|master| *master != host).collect();
+        if let Some(place) = host.checked_rem(others.len()).filter(|_| joins(host, Ensure::Node)) {
+            let subject = &subjects[host];
+            for (port, (playbook, bind)) in opened(preflight.inventory, subject.host, &subject.playbooks) {
+                if matches!(playbook, "kubelet" | "host") && port.protocol == "tcp" && !matches!(bind, Bind::Loopback) {
+                    add(others[place], host, port.number);
+                }
+            }
+        }
+    }
+    dials
+}
+
+/// One finding for each host that some dials did not reach. Each dial comes with what stopped it.
+pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Finding> {
+    let mut by_target: BTreeMap<usize, BTreeMap<(Port, &str), Vec<String>>> = BTreeMap::new();
+    for (dial, why) in failures {
+        let callers = by_target.entry(dial.to).or_default().entry((Port::tcp(dial.address.port()), why)).or_default();
+        callers.push(preflight.subjects[dial.from].name());
+    }
+    let finding = |(target, failures): (usize, BTreeMap<(Port, &str), Vec<String>>)| {
+        let subject = &preflight.subjects[target];
+        let ports: BTreeSet<Port> = failures.keys().map(|(port, _)| *port).collect();
+        let each = |form: fn(&Port) -> String, gap: &str| Vec::from_iter(ports.iter().map(form)).join(gap);
+        let help = match subject.state.conditions.firewall {
+            Some(Firewall::Ufw) => format!("run `{}` on it", each(|port| format!("ufw allow {port}"), " && ")),
+            Some(Firewall::Firewalld) => format!(
+                "run `firewall-cmd --permanent {} && firewall-cmd --reload` on it",
+                each(|port| format!("--add-port={port}"), " ")
+            ),
+            None => "let the cluster's hosts through its firewall, and through any security group".to_owned(),
+        };
+        let lines = failures.iter().map(|((port, why), callers)| format!("{port} from {}: {why}", some(callers)));
+        let error = Error::failed(format!("other hosts cannot reach it on {}", each(Port::to_string, ", ")))
+            .evidence(Vec::from_iter(lines).join("\n"))
+            .help(help);
+        subject.concern(Concern::Firewall, Weight::Refusal, error)
+    };
+    by_target.into_iter().filter_map(finding).collect()
+}

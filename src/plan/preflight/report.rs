@@ -1,0 +1,63 @@
+//! Findings as one report, in which the hosts that have the same one are named together.
+
+use std::collections::BTreeMap;
+
+use crate::error::{Error, Result};
+use crate::inventory::Concern;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Weight {
+    Refusal,
+    Warning,
+}
+
+impl Weight {
+    pub(super) fn refusal_if(condition: bool) -> Self {
+        if condition { Self::Refusal } else { Self::Warning }
+    }
+}
+
+#[derive(Clone)]
+pub struct Finding {
+    /// The host, unless it is about the operator's machine.
+    pub(super) place: Option<String>,
+    pub(super) weight: Weight,
+    /// The key that switches it off, if there is one.
+    pub(super) concern: Option<Concern>,
+    pub(super) error: Error,
+}
+
+/// The first few, and how many more there are.
+pub(super) fn some(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    match names.split_at_checked(SHOWN) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}
+
+/// Fails with `errors` and every refusal, unless there are none. Each warning goes to `warn` either way.
+pub fn report(errors: Vec<Error>, findings: Vec<Finding>, mut warn: impl FnMut(String)) -> Result<()> {
+    let (mut groups, mut places) = (Vec::<(Finding, Vec<String>)>::new(), BTreeMap::new());
+    for finding in findings {
+        let place = *places.entry((finding.weight, finding.error.to_string())).or_insert(groups.len());
+        if place == groups.len() {
+            groups.push((finding.clone(), Vec::new()));
+        }
+        groups[place].1.extend(finding.place);
+    }
+    let mut refusals = errors;
+    for (Finding { weight, concern, mut error, .. }, hosts) in groups {
+        if let (Some(concern), Some(help)) = (concern, &mut error.help) {
+            *help += &format!("; or, to go without this check, set `preflight.{} = false`", concern.key());
+        }
+        if !hosts.is_empty() {
+            error = error.at(some(&hosts));
+        }
+        match weight {
+            Weight::Refusal => refusals.push(error),
+            Weight::Warning => warn(format!("{}; {}", error.message, error.help.unwrap_or_default())),
+        }
+    }
+    Error::all(refusals)
+}
