@@ -1,12 +1,16 @@
 //! `kpush kubeconfig`
 
+use std::path::PathBuf;
+use std::time::SystemTime;
+
 use clap::Args;
 use serde_json::json;
-use time::OffsetDateTime;
+use time::{Duration, OffsetDateTime};
 
 use super::{Outcome, connect};
-use crate::converge::{Project, credentials};
+use crate::converge::{Project, credentials, merge};
 use crate::error::Result;
+use crate::settle::pki::Holder;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -14,6 +18,32 @@ pub struct Kubeconfig {
     /// The API's URL; by default api_endpoint, or else a healthy master's SSH address
     #[arg(long, value_name = "URL", value_parser = https)]
     server: Option<String>,
+    /// For this user, who has only the rights that you bind, and not for an administrator
+    #[arg(long, value_name = "NAME", value_parser = name)]
+    user: Option<String>,
+    /// The user's group
+    #[arg(long, value_name = "NAME", value_parser = name, requires = "user")]
+    group: Option<String>,
+    /// How long it is valid; by default 24h with --user, and otherwise a year
+    #[arg(long, value_name = "DURATION", value_parser = life)]
+    ttl: Option<Duration>,
+    /// Add it to this kubeconfig and print no key
+    #[arg(long, value_name = "FILE")]
+    merge: Option<PathBuf>,
+}
+
+fn name(text: &str) -> Result<String, String> {
+    if text.is_empty() || text.trim() != text || text.contains(char::is_control) {
+        return Err("a name is not empty, and has no control character and no space at either end".to_owned());
+    }
+    Ok(text.to_owned())
+}
+
+/// A certificate cannot be revoked, so none is issued for longer than the hosts' own.
+fn life(text: &str) -> Result<Duration, String> {
+    let life = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let allowed = Duration::try_from(life).ok().filter(|life| (Duration::MINUTE..=Duration::days(366)).contains(life));
+    allowed.ok_or_else(|| "choose from a minute to a year".to_owned())
 }
 
 fn https(text: &str) -> Result<String, String> {
@@ -26,8 +56,24 @@ fn https(text: &str) -> Result<String, String> {
 impl Kubeconfig {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
         let fleet = connect(project, ui).await;
-        let text = credentials::kubeconfig(project, &fleet, self.server, OffsetDateTime::now_utc(), &ui.events).await?;
-        ui.result(&json!({ "kubeconfig": text }), || text.clone())?;
+        let (holder, now) = (Holder { user: self.user, group: self.group, life: self.ttl }, OffsetDateTime::now_utc());
+        let credentials::Issued { kubeconfig, context } =
+            credentials::kubeconfig(project, &fleet, &holder, self.server, now, &ui.events).await?;
+        let expires = humantime::format_rfc3339_seconds(SystemTime::from(now + holder.life())).to_string();
+        let mut summary = json!({ "context": context, "expires": expires });
+        match self.merge {
+            Some(file) => {
+                merge::into_file(&file, &kubeconfig)?;
+                summary["merged"] = file.display().to_string().into();
+                ui.result(&summary, || {
+                    format!("{} has the context {context}, valid until {expires}.\n", file.display())
+                })?;
+            }
+            None => {
+                summary["kubeconfig"] = kubeconfig.as_str().into();
+                ui.result(&summary, || kubeconfig)?;
+            }
+        }
         Ok(Outcome::Done)
     }
 }

@@ -1,6 +1,8 @@
 //! The command line: a file for each command, and wiring only.
 
 mod add_node;
+mod backup;
+mod certs;
 mod check;
 mod fetch;
 mod flags;
@@ -10,6 +12,7 @@ mod plan;
 mod reference;
 mod remove_node;
 mod render;
+mod restore;
 mod rollback;
 mod status;
 mod unlock;
@@ -77,7 +80,7 @@ enum Command {
     Plan(plan::Plan),
     /// Make the hosts match the inventory
     Up(up::Up),
-    /// Print an administrator's kubeconfig
+    /// Issue a kubeconfig, for an administrator or a named user
     Kubeconfig(kubeconfig::Kubeconfig),
     /// Show what runs where
     Status(status::Status),
@@ -93,6 +96,12 @@ enum Command {
     Upgrade(upgrade::Upgrade),
     /// Roll a component back to its previous version, with no download
     Rollback(rollback::Rollback),
+    /// Save etcd's data, the keys, the record and the inventory in one verified file
+    Backup(backup::Backup),
+    /// Rebuild the control plane from a backup, on the inventory's masters
+    Restore(restore::Restore),
+    /// List every certificate with its expiry, or renew them
+    Certs(certs::Certs),
     /// Break the lock; its holder cannot write again
     Unlock,
     /// Print the inventory's JSON Schema, for editors
@@ -163,6 +172,9 @@ impl Command {
             Self::AddNode(command) => command.run(&project()?, global, ui).await,
             Self::RemoveNode(command) => command.run(&project()?, global, ui).await,
             Self::Watch(command) => command.run(project()?, global, ui).await,
+            Self::Backup(command) => command.run(&project()?, global, ui).await,
+            Self::Restore(command) => command.run(&project()?, global, ui).await,
+            Self::Certs(command) => command.run(&project()?, global, ui).await,
             Self::Unlock => unlock::run(&project()?, ui).await,
             Self::Upgrade(command) => command.run(&project()?, global, ui).await,
             Self::Rollback(command) => command.run(&project()?, global, ui).await,

@@ -1,6 +1,7 @@
 //! `kpush status`
 
 use clap::Args;
+use time::OffsetDateTime;
 
 use super::flags::Selection;
 use super::{Outcome, connect};
@@ -17,7 +18,8 @@ pub struct Status {
 
 impl Status {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
-        let status = status(project, &connect(project, ui).await, &self.selection.scope(), &ui.events).await?;
+        let fleet = connect(project, ui).await;
+        let status = status(project, &fleet, &self.selection.scope(), OffsetDateTime::now_utc(), &ui.events).await?;
         ui.result(&status, || ui::status::text(&status))?;
         Ok(if status.healthy { Outcome::Done } else { Outcome::Degraded })
     }

@@ -78,7 +78,7 @@ pub async fn roll(
         outcome => return Ok(outcome?),
     };
     let everywhere = Scope { only: options.scope.only.clone(), ..Scope::default() };
-    if let Ok(status) = status::status(project, fleet, &everywhere, &ui.events).await {
+    if let Ok(status) = status::status(project, fleet, &everywhere, time::OffsetDateTime::now_utc(), &ui.events).await {
         let last = error.last_mut();
         last.evidence.extend(ui::status::spread(component, &status::spread(&status.hosts, component)));
         last.help = Some(match (status.rollouts.contains_key(component), status.versions.get(component)) {

@@ -124,7 +124,7 @@ impl Desired {
         Ok(desired)
     }
 
-    fn unit(&self, unit: &Unit) -> DesiredUnit {
+    pub(super) fn unit(&self, unit: &Unit) -> DesiredUnit {
         let inputs = |change: OnChange| {
             let files = self.playbook.files.iter().zip(&self.files);
             let read = files.filter(|(file, _)| file.change == change && self.reads(unit, file));

@@ -8,6 +8,7 @@ mod flags;
 mod manifest;
 #[cfg(test)]
 mod quoting_tests;
+mod renewal;
 mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};

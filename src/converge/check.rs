@@ -51,7 +51,7 @@ pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, ev
     let scope = Scope::default();
     let survey = Survey::take(project, fleet, &scope, Commands::Skip, events).await?;
     let cluster = survey.cluster(project, fleet).await;
-    let status = status::of(project, &survey, &cluster, &scope)?;
+    let status = status::of(project, &survey, &cluster, &scope, time::OffsetDateTime::now_utc())?;
     let mut report =
         Report { cluster: status.cluster, state: State::Healthy, passed: Vec::new(), findings: Vec::new() };
 

@@ -1,4 +1,4 @@
-//! An administrator's kubeconfig, signed on the spot with the authority that the masters hold.
+//! A kubeconfig, signed on the spot with the authority that the masters hold.
 
 use time::OffsetDateTime;
 
@@ -8,15 +8,23 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
 use crate::plan::Scope;
-use crate::settle::{pki, roster};
+use crate::settle::pki::{self, Holder};
+use crate::settle::roster;
+
+/// Has no `Debug`, as it holds a key.
+pub struct Issued {
+    pub kubeconfig: String,
+    pub context: String,
+}
 
 pub async fn kubeconfig(
     project: &Project,
     fleet: &impl Fleet,
+    holder: &Holder,
     server: Option<String>,
     now: OffsetDateTime,
     events: &Events,
-) -> Result<String> {
+) -> Result<Issued> {
     let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = survey.existing()?;
     let server = match server {
@@ -38,5 +46,6 @@ pub async fn kubeconfig(
             format!("https://{host}:{}", pki::API_PORT)
         }
     };
-    pki::administrator(keys, &record.settings.name, &server, now)
+    let cluster = &record.settings.name;
+    Ok(Issued { kubeconfig: holder.kubeconfig(keys, cluster, &server, now)?, context: holder.context(cluster) })
 }

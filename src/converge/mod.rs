@@ -1,5 +1,8 @@
 //! The one converging path, for every command: probe, observe, settle, resolve, compile, plan, execute.
 
+pub mod archive;
+pub mod backup;
+pub mod certificates;
 pub mod check;
 pub mod credentials;
 pub mod fetch;
@@ -7,10 +10,12 @@ mod folder;
 pub mod lock;
 mod manifests;
 pub mod membership;
+pub mod merge;
 pub mod offline;
 mod preflight;
 mod project;
 pub mod reactor;
+pub mod recovery;
 mod secrets;
 pub mod status;
 mod supply;
@@ -20,6 +25,7 @@ mod tests;
 pub mod upgrade;
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use futures::future::join_all;
 use time::OffsetDateTime;
@@ -53,6 +59,8 @@ pub struct Options {
     pub newcomers: BTreeSet<usize>,
     /// For a rollback: an artifact and its recorded build, which needs no source and no download.
     pub restore: Option<(String, Build)>,
+    /// For a restore.
+    pub backup: Option<Arc<archive::Backup>>,
 }
 
 pub struct Prepared {
@@ -74,7 +82,8 @@ pub async fn prepare(
     let Project { inventory, library, templates, .. } = project;
     let scope = &options.scope;
     scope.check_only(library)?;
-    let survey = Survey::take_for_preflight(project, fleet, scope, options.commands, events).await?;
+    let mut survey = Survey::take_for_preflight(project, fleet, scope, options.commands, events).await?;
+    let seed = recovery::enter_epoch(project, &mut survey, options, now)?;
     let old_record = survey.memory.record.as_ref();
     let needs_cluster =
         library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
@@ -85,6 +94,9 @@ pub async fn prepare(
     let leaving: Vec<Member<'_>> =
         members.extract_if(.., |member| options.consent.leaving.contains(&member.name)).collect();
     selected.playbooks.retain(|index, _| leaving.iter().all(|member| member.index != *index));
+    if options.intent == Intent::Renew {
+        members.retain(|member| old_record.is_some_and(|record| record.hosts.contains_key(&member.name)));
+    }
     let mut consent = options.consent.clone();
     if options.intent == Intent::Add {
         membership::check_newcomers(options, &survey)?;
@@ -100,6 +112,7 @@ pub async fn prepare(
     let mut artifacts: BTreeSet<&str> =
         chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
     artifacts.retain(|name| options.restore.as_ref().is_none_or(|(restored, _)| restored != name));
+    artifacts.retain(|_| options.intent != Intent::Renew);
     // Where nothing may restart, new hosts get what the others run.
     let held_back = |name: &str| {
         versions::held_back(inventory, old_record, name).filter(|_| options.restarts == Restarts::Deferred)
@@ -124,13 +137,16 @@ pub async fn prepare(
     // An add-on has no version for the record to keep.
     builds.extend(fetched.into_iter().filter(|(name, _)| library.artifacts().any(|known| known == name)));
     builds.extend(options.restore.clone());
+    if options.intent == Intent::Renew {
+        builds = certificates::recorded_builds(&survey)?;
+    }
 
     events.status("planning");
     let mut settled = needs_cluster
         .then(|| settle::settle(inventory, library, &members, &survey.memory, &builds, &consent, now))
         .transpose()?;
     let mut materials =
-        materials(project, settled.as_ref(), members.iter().filter(|member| in_scope(&member.index)), now)?;
+        materials(project, options, settled.as_ref(), members.iter().filter(|member| in_scope(&member.index)), now)?;
     let mut notes = project.notes();
     if chosen().any(|playbook| playbook.ensures(Ensure::Tokens)) {
         notes.extend(secrets::add_tokens(project, &members, &mut materials)?);
@@ -146,7 +162,10 @@ pub async fn prepare(
         record: settled.as_ref().map(|settled| &settled.target).or(old_record),
         resolved: Some(Resolved { materials: &materials, builds: &builds, images: &images }),
     };
-    let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
+    let mut compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
+    if options.intent == Intent::Renew {
+        compiled.keep_all_but_certificates(&members);
+    }
     if let Some(settled) = &mut settled {
         let objects = compiled.manifests.iter().flat_map(|manifest| &manifest.objects);
         let kinds = objects.map(|object| ObjectName::of(object).kind).filter(|kind| !KINDS.contains(&kind.as_str()));
@@ -167,9 +186,13 @@ pub async fn prepare(
         newcomers: &options.newcomers,
         departures: &membership::departures(project, options, &leaving, old_record),
         edit: project.edit(),
+        seed: seed.as_ref(),
     };
     let mut plan = plan::plan(&scene, &compiled.manifests).map_err(|error| survey.with_causes(error))?;
     plan.notes.splice(0..0, notes.into_iter().chain(strays(project, options, &members, old_record)));
+    if options.intent != Intent::Renew {
+        plan.notes.extend(certificates::warnings(&survey, &members, now));
+    }
 
     let waiting = artifacts.iter().filter(|name| held_back(name).is_some());
     plan.notes.extend(waiting.map(|name| {
@@ -227,6 +250,7 @@ async fn observe(project: &Project, fleet: &impl Fleet, survey: &Survey) -> Resu
 
 fn materials<'a>(
     project: &Project,
+    options: &Options,
     settled: Option<&Settled>,
     members: impl Iterator<Item = &'a Member<'a>>,
     now: OffsetDateTime,
@@ -234,10 +258,11 @@ fn materials<'a>(
     let Some(Settled { keys, record, .. }) = settled else {
         return Ok(Materials::new());
     };
+    let renewal = if options.intent == Intent::Renew { pki::Renewal::All } else { pki::Renewal::Due };
     let answered = members.filter_map(|member| Some((&member.name, member.state?)));
     answered
         .map(|(name, state)| {
-            Ok((name.clone(), pki::materials(keys, record, &project.inventory.cluster, name, state, now)?))
+            Ok((name.clone(), pki::materials(keys, record, &project.inventory.cluster, name, state, renewal, now)?))
         })
         .collect()
 }

@@ -4,8 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use serde::Serialize;
+use time::OffsetDateTime;
 
-use super::{Commands, Project, Survey};
+use super::{Commands, Project, Survey, certificates};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -18,7 +19,7 @@ use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::memory::label;
 use crate::settle::record::{Build, Record};
-use crate::settle::roster;
+use crate::settle::{expiry, roster};
 
 #[derive(Serialize)]
 pub struct Status {
@@ -31,6 +32,8 @@ pub struct Status {
     /// The artifacts that hosts run in a version other than the recorded one.
     pub rollouts: BTreeMap<String, BTreeMap<String, Vec<String>>>,
     pub hosts: Vec<HostStatus>,
+    /// What will go wrong if it is left, such as certificates that end soon.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -58,15 +61,31 @@ pub struct Service {
     pub version: Option<String>,
 }
 
-pub async fn status(project: &Project, fleet: &impl Fleet, scope: &Scope, events: &Events) -> Result<Status> {
+pub async fn status(
+    project: &Project,
+    fleet: &impl Fleet,
+    scope: &Scope,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Status> {
     let survey = Survey::take(project, fleet, scope, Commands::Skip, events).await?;
-    of(project, &survey, &survey.cluster(project, fleet).await, scope)
+    of(project, &survey, &survey.cluster(project, fleet).await, scope, now)
 }
 
-pub(super) fn of(project: &Project, survey: &Survey, cluster: &ClusterState, scope: &Scope) -> Result<Status> {
+pub(super) fn of(
+    project: &Project,
+    survey: &Survey,
+    cluster: &ClusterState,
+    scope: &Scope,
+    now: OffsetDateTime,
+) -> Result<Status> {
     let (_, record) = survey.existing()?;
     let members = roster(&project.inventory, &survey.states, Some(record))?;
     let selected = project.select(scope, &members)?;
+    let mut warnings = certificates::warnings(&survey, &members, now);
+    if record.restoring.is_some() {
+        warnings.push("a restore has not finished; run `kpush restore FILE` again".to_owned());
+    }
     let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
 
     let mut hosts = Vec::new();
@@ -97,6 +116,12 @@ pub(super) fn of(project: &Project, survey: &Survey, cluster: &ClusterState, sco
             _ => None,
         });
         if let Some(state) = &survey.states[index] {
+            if survey.memory.supersedes(state) {
+                status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
+            }
+            if let Some(end) = expiry::ends(state).min().filter(|end| *end < now) {
+                status.problems.push(format!("a certificate expired on {}", end.date()));
+            }
             for playbook in &playbooks {
                 status.add(project, record, playbook, state);
             }
@@ -112,12 +137,16 @@ pub(super) fn of(project: &Project, survey: &Survey, cluster: &ClusterState, sco
         .collect();
     Ok(Status {
         cluster: record.settings.name.clone(),
-        healthy: cluster.api.is_some() && rollouts.is_empty() && hosts.iter().all(|host| host.problems.is_empty()),
+        healthy: cluster.api.is_some()
+            && record.restoring.is_none()
+            && rollouts.is_empty()
+            && hosts.iter().all(|host| host.problems.is_empty()),
         api_answers: cluster.api.is_some(),
         etcd_leader: cluster.etcd.iter().flatten().find(|member| member.leader).map(|member| member.name.clone()),
         versions,
         rollouts,
         hosts,
+        warnings,
     })
 }
 

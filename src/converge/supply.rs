@@ -11,6 +11,7 @@ use crate::inventory::Artifact;
 use crate::names::{Arch, Blob};
 use crate::playbook::supplied;
 use crate::settle::record::Build;
+use crate::settle::versions::ETCD;
 
 /// `hosts` are by their place in the inventory. An artifact that `wanted` accepts is resolved for
 /// all of them, so that the record gets whole builds however narrow the run.
@@ -28,6 +29,12 @@ pub async fn builds(
             programs.filter(|program| wanted(&program.artifact) && supplied(&project.inventory, &program.artifact))
         {
             files.entry((&program.artifact, arch)).or_default().insert(program.file().to_owned());
+        }
+    }
+    // From 3.6 a restore needs etcdutl. It is pinned and fetched with the rest, and installed nowhere.
+    for ((name, _), files) in &mut files {
+        if *name == ETCD && artifact(name).version.is_some_and(|version| (version.major, version.minor) >= (3, 6)) {
+            files.insert("etcdutl".to_owned());
         }
     }
     let wants: Vec<Want> = (files.into_iter())

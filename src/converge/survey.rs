@@ -113,7 +113,8 @@ impl Survey {
     fn masters_passing<'a>(&'a self, project: &'a Project, check: &'a Check) -> impl Iterator<Item = usize> + 'a {
         let hosts = project.inventory.hosts.iter().zip(&self.states).enumerate();
         let passing = hosts.filter(|(_, (host, state))| {
-            host.role == Role::Master && state.as_ref().is_some_and(|state| state.health.passes(check))
+            host.role == Role::Master
+                && state.as_ref().is_some_and(|state| state.health.passes(check) && !self.memory.supersedes(state))
         });
         passing.map(|(index, _)| index)
     }

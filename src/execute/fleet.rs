@@ -12,7 +12,7 @@ use crate::observe::health::{Health, Question};
 use crate::observe::objects::Objects;
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, Request};
-use crate::plan::{ApiAction, HostAction};
+use crate::plan::{ApiAction, HostAction, Seed};
 
 /// A host is named by its place in the inventory. Each call is one attempt, and never waits for a condition.
 pub trait Fleet {
@@ -44,6 +44,12 @@ pub trait Fleet {
         digest: &Digest,
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<()>;
+
+    /// Puts a backup's snapshot beside a master's etcd data, provided that it arrives whole.
+    async fn upload(&self, master: usize, seed: &Seed) -> Result<()>;
+
+    /// One `PIECE` of a file, by its number. The last is shorter.
+    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>>;
 
     /// Runs the actions in order, up to the first that fails, whose place comes with the error.
     async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)>;

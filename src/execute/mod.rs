@@ -9,6 +9,8 @@ pub mod lease;
 #[cfg(test)]
 mod package_tests;
 mod pods;
+#[cfg(test)]
+mod recovery_tests;
 mod remote;
 mod script;
 #[cfg(test)]
@@ -23,6 +25,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use futures::StreamExt as _;
 use futures::stream::FuturesUnordered;
 
+pub use etcdctl::PIECE;
 pub use fleet::Fleet;
 pub use remote::Remote;
 pub use steps::Executor;

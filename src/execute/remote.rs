@@ -10,7 +10,7 @@ use futures::future::join_all;
 use super::lease::{self, Claim};
 use super::pods::{Answer, Ask};
 use super::script::{self, LEASE_SH, WRITE_SH};
-use super::{Fleet, kubectl};
+use super::{Fleet, etcdctl, kubectl};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::inventory::{Host, Inventory};
@@ -20,7 +20,7 @@ use crate::observe::health::{Health, Question};
 use crate::observe::objects::{self, Objects};
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, READ_SH, Request};
-use crate::plan::{ApiAction, HostAction};
+use crate::plan::{ApiAction, HostAction, Seed};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
 const READ_TIMEOUT: Duration = Duration::from_secs(120);
@@ -209,6 +209,15 @@ impl Fleet for Remote {
     ) -> Result<()> {
         let script = format!("{READ_SH}{WRITE_SH}stage {digest}\n");
         succeeded(self.session(host)?.run_with_file(&script, file, progress).await?).map(drop)
+    }
+
+    async fn upload(&self, master: usize, seed: &Seed) -> Result<()> {
+        let script = etcdctl::upload_script(&self.lease_id(), seed);
+        succeeded(self.session(master)?.run_with_file(&script, &seed.file, &drop).await?).map(drop)
+    }
+
+    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {
+        succeeded(self.read(host, &etcdctl::download_script(path, piece)).await?)
     }
 
     async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {

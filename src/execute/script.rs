@@ -1,5 +1,6 @@
 //! Turns a run of actions into one request, so that a turn costs one round trip and not one a file.
 
+use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::names::quote;
 use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, to_stored};
 use crate::plan::{HostAction, Verb, markers};
@@ -15,7 +16,7 @@ pub fn under(lease: &str) -> String {
 
 /// The script, and its standard input.
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
-    let mut script = format!("{READ_SH}{LEASE_SH}{WRITE_SH}take_turn\ncheck_lease {}\n", quote(lease));
+    let mut script = format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}take_turn\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {
@@ -84,6 +85,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),
         HostAction::Unit(Verb::Stop, unit) => plain(&["stop_unit", unit]),
         HostAction::SetAsideEtcd => plain(&["set_aside_etcd"]),
+        HostAction::Data(action) => data_command(action),
         HostAction::Halt => plain(&["halt_api_server"]),
         HostAction::Wipe { pods } => plain(&["wipe", &pods.to_string()]),
         HostAction::Snapshot(path) => plain(&["snapshot", path]),

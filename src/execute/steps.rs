@@ -94,6 +94,7 @@ impl<F: Fleet> Executor<'_, F> {
         match &run[0].action {
             Action::Host(_) => return self.change(here()?, run).await,
             Action::Stage { blob, label } => self.stage(host, here()?, blob, label).await,
+            Action::Upload(seed) => self.fleet.upload(here()?, seed).await,
             Action::Gate(gate) => gate::pass(self.fleet, here()?, gate).await,
             Action::Api(action) => self.call(action).await,
             Action::Guard(guard) => until(GRACE, async || self.objection(guard).await).await,

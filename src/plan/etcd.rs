@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use super::step::{Action, ApiAction, Gate, HostAction, Verb};
-use super::{Scene, Site};
+use super::{DataAction, Scene, Site};
 use crate::compile::{Content, Desired, Visibility};
 use crate::error::{Error, Result};
 use crate::observe::cluster::EtcdMember;
@@ -73,6 +73,11 @@ pub fn admission(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, standing
     let (name, peer_url) = (site.member.name.clone(), peer_url(site.member.node_ip));
     match standing {
         Standing::Member => return Ok(admission),
+        Standing::Founder if scene.seed.is_some() => {
+            let reason = "every master has been stopped and has the new epoch".to_owned();
+            admission.before.push((HostAction::Data(DataAction::Plant).into(), reason));
+            return Ok(admission);
+        }
         Standing::Founder => {
             let founders = record.masters().map(|(name, master)| (name.as_str(), self::peer_url(master.node_ip)));
             admission.before.push(bootstrap(record, "new", founders.collect()));
@@ -104,9 +109,13 @@ fn join(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, record: &Record) 
     let site_of = |member: &EtcdMember| scene.masters().find(|site| peer_url(site.member.node_ip) == member.peer_url);
     let is_healthy = |member: &&EtcdMember| site_of(member).is_some_and(|site| site.state.health.passes(&Check::Etcd));
     if !staying.iter().any(is_healthy) {
-        return Err(Error::failed("this master has no etcd data and there is no quorum to join, so kpush starts no etcd on it")
-            .evidence(format!("an empty member would found a second cluster; {ETCD_DATA_PATH} is missing"))
-            .help("bring back a majority of the masters with their data; if that is lost, only a restore from a snapshot can help"));
+        return Err(Error::failed(
+            "this master has no etcd data and there is no quorum to join, so kpush starts no etcd on it",
+        )
+        .evidence(format!("an empty member would found a second cluster; {ETCD_DATA_PATH} is missing"))
+        .help(
+            "bring back a majority of the masters with their data; if that is lost, only `kpush restore FILE` can help",
+        ));
     }
     // etcd takes no new member while one of its own is out of touch.
     let mended_first = |member: &EtcdMember| {

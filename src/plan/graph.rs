@@ -68,7 +68,7 @@ impl Graph {
                 reason: format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6),
             })
             .collect();
-        if !steps.is_empty() {
+        if !steps.is_empty() && !self.staged.contains_key(&site.member.name) {
             let host = site.member.name.clone();
             let id =
                 self.plan.push(Turn { host: Some(host.clone()), parts: vec![Part::plain(steps)], ..Turn::default() });

@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::step::{Action, HostAction, Part, Plan, Step, Turn};
-use super::{Edit, Intent, Scene};
+use super::step::{Action, ApiAction, HostAction, Part, Plan, Step, Turn};
+use super::{Edit, Intent, Scene, recovery};
 use crate::compile::{Content, Visibility};
 use crate::error::{Error, Result};
 use crate::names::HostName;
 use crate::observe::health::Check;
 use crate::observe::{KEYS_PATH, RECORD_PATH, to_stored};
-use crate::playbook::Phase;
+use crate::playbook::{Phase, Service};
 use crate::settle::Settled;
 use crate::settle::memory::record_on;
 use crate::settle::record::Record;
@@ -38,7 +38,8 @@ impl Ledger {
         let mut ledger = Self { record: settled.record.clone(), latest: BTreeSet::new(), moves: settled.moves.clone() };
         let keys = to_stored(&settled.keys);
         for site in scene.masters() {
-            let mut steps = Vec::new();
+            let mut steps = recovery::stop_superseded(scene, site, &ledger.record);
+            let disrupts = !steps.is_empty();
             if !site.state.files.contains_key(KEYS_PATH) {
                 steps.push(write(KEYS_PATH, keys.clone(), "this master does not have the cluster's keys"));
             }
@@ -53,6 +54,7 @@ impl Ledger {
                     host: Some(site.member.name.clone()),
                     needs: needs.clone(),
                     parts: vec![Part::plain(steps)],
+                    disrupts,
                     ..Turn::default()
                 }));
             }
@@ -183,6 +185,30 @@ impl Ledger {
         for name in Vec::from_iter(arrived.map(|step| step.name.clone())) {
             self.commit(scene, plan, &name, everything.clone());
         }
+        self.end_restore(scene, plan);
+    }
+
+    /// Once etcd has its data back, any run that leaves nothing out finishes a restore.
+    fn end_restore(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
+        let whole = scene.scope.limit.is_empty() && scene.scope.only.is_empty();
+        let Some(restoring) = self.record.restoring.take_if(|_| whole) else { return };
+        if scene.seed.is_none() {
+            plan.notes.push("this finishes a restore that an earlier run began; etcd keeps its data".to_owned());
+        }
+        let is_api_server = |step: &Step| {
+            scene.library.get(&step.playbook).is_some_and(|playbook| playbook.gate.check == Some(Service::ApiServer))
+        };
+        // Early, since the pods that the snapshot has on them move only then.
+        let needs = plan.turns.iter().enumerate().filter(|(_, turn)| turn.steps().any(is_api_server));
+        let needs = needs.map(|(id, _)| id).collect();
+        let gone = restoring.departed.into_iter().filter(|name| !self.record.hosts.contains_key(name));
+        let reason = "the backup has it, and the cluster no longer does";
+        let steps: Vec<Step> =
+            gone.map(|name| recovery::step(Phase::Node, ApiAction::DeleteNode(name), reason)).collect();
+        if !steps.is_empty() {
+            plan.push(Turn { needs, parts: vec![Part::plain(steps)], ..Turn::default() });
+        }
+        self.revise(scene, plan, (0..plan.turns.len()).collect(), "the restore has finished");
     }
 
     fn revise(&mut self, scene: &Scene<'_>, plan: &mut Plan, mut needs: BTreeSet<usize>, reason: &str) {
@@ -207,6 +233,9 @@ fn difference(old: Option<&Record>, new: &Record) -> String {
     let Some(old) = old else {
         return "this master does not have the cluster's record".to_owned();
     };
+    if old.epoch != new.epoch {
+        return "a restore has begun a new epoch".to_owned();
+    }
     let hosts = new
         .hosts
         .iter()

@@ -11,6 +11,7 @@ mod graph;
 mod ledger;
 mod manifests;
 pub mod preflight;
+mod recovery;
 mod rollout;
 pub mod safety;
 mod scene;
@@ -26,6 +27,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use api::node_patch;
 pub use files::markers;
+pub use recovery::{DataAction, Seed};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
 pub use step::*;
@@ -54,6 +56,7 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
     if scene.edit == Some(&Edit::HostsAdded) {
         graph.groundwork.insert(ledger::save(&mut graph.plan, BTreeSet::new(), "the new hosts have been checked"));
     }
+    recovery::unpack(scene, &mut graph, &changes);
     if let Some(settled) = scene.settled {
         let ledger = Ledger::open(scene, settled, &mut graph.plan, &graph.groundwork)?;
         graph.groundwork.extend(&ledger.latest);

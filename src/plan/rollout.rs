@@ -8,7 +8,7 @@ use super::change::{Change, Impact, stepper};
 use super::etcd::Standing;
 use super::graph::Graph;
 use super::step::{Action, Guard, Part, Step, Turn};
-use super::{Drain, Scene, Site, api, etcd, turn};
+use super::{Drain, Scene, Site, api, etcd, recovery, turn};
 use crate::error::{Error, Result};
 use crate::inventory::Role;
 use crate::names::HostName;
@@ -43,6 +43,7 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
     let together = all.iter().any(|work| work.lead().ensures(Ensure::EtcdMember)) && !etcd::has_quorum(scene);
     let serving = |work: &Work<'_>| {
         !together
+            && !recovery::is_void(scene, work)
             && work
                 .changes
                 .iter()

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::Scope;
+use super::{Scope, Seed};
 use crate::compile::{Desired, api_server};
 use crate::inventory::{Engine, Inventory, Role};
 use crate::names::HostName;
@@ -34,6 +34,8 @@ pub struct Scene<'a> {
     pub departures: &'a [Departure<'a>],
     /// How `inventory` differs from its file.
     pub edit: Option<&'a Edit>,
+    /// The snapshot that this run restores.
+    pub seed: Option<&'a Seed>,
 }
 
 pub struct Site<'a> {
@@ -56,6 +58,8 @@ pub enum Intent {
     Add,
     /// The newcomers have only just started.
     React,
+    /// Every certificate is issued anew, and nothing else changes.
+    Renew,
 }
 
 /// Whether services that are running may be stopped.

@@ -6,7 +6,7 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
-use super::Trial;
+use super::{DataAction, Seed, Trial};
 use crate::compile::Content;
 use crate::names::{Blob, Digest, HostName};
 use crate::observe::PackageManager;
@@ -74,6 +74,8 @@ pub enum Action {
         blob: Blob,
         label: String,
     },
+    /// Puts a backup's snapshot on a master.
+    Upload(Seed),
     Host(HostAction),
     Api(ApiAction),
     Gate(Gate),
@@ -160,6 +162,7 @@ pub enum HostAction {
     Unit(Verb, String),
     Snapshot(String),
     SetAsideEtcd,
+    Data(DataAction),
     /// Ends a leaving master's API server at once.
     Halt,
     /// Removes what the services made while they ran, and kpush's own state.

@@ -50,6 +50,7 @@ impl Action {
     pub fn describe(&self) -> (&'static str, String) {
         match self {
             Self::Stage { label, .. } => ("stage", label.clone()),
+            Self::Upload(_) => ("upload", "etcd's snapshot".to_owned()),
             Self::Host(action) => action.describe(),
             Self::Api(ApiAction::Apply { objects, .. }) => ("apply", list(objects.iter().map(ObjectName::of))),
             Self::Api(ApiAction::Prune(object)) => ("prune", object.to_string()),
@@ -126,6 +127,7 @@ impl HostAction {
             Self::Purge(daemon) => ("purge", daemon),
             Self::Snapshot(path) => ("snapshot", path),
             Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
+            Self::Data(action) => action.describe(),
             Self::Halt => ("halt", "any API server"),
             Self::Wipe { .. } => ("wipe", "the host"),
             Self::Unit(verb, unit) => (verb.name(), unit),

@@ -29,20 +29,9 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], consent: &Consent) -> 
             })
         });
         let same_address = old.filter(|old| old.address == member.host.address);
-        let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled).clone();
+        let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled);
         match range {
-            Ok(pod_range) => {
-                let host = RecordedHost {
-                    address: member.host.address.clone(),
-                    dialled,
-                    node_ip: member.node_ip,
-                    arch: member.arch,
-                    role: member.host.role,
-                    pool: member.host.pool.clone(),
-                    pod_range,
-                };
-                record.hosts.insert(member.name.clone(), host);
-            }
+            Ok(pod_range) => drop(record.hosts.insert(member.name.clone(), entry(member, dialled, pod_range))),
             Err(error) => errors.push(error),
         }
     }
@@ -62,6 +51,18 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], consent: &Consent) -> 
             .help(format!("run `kpush remove-node {name}` again, or keep the host with `kpush up --readmit {name}`"))
     }));
     Error::all(errors)
+}
+
+pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> RecordedHost {
+    RecordedHost {
+        address: member.host.address.clone(),
+        dialled: dialled.to_owned(),
+        node_ip: member.node_ip,
+        arch: member.arch,
+        role: member.host.role,
+        pool: member.host.pool.clone(),
+        pod_range,
+    }
 }
 
 fn admit(record: &Record, member: &Member<'_>) -> Result<()> {

@@ -11,17 +11,30 @@ use x509_parser::pem::parse_x509_pem;
 use super::keys::{Pair, parameters};
 use crate::error::Result;
 
-const LIFE: Duration = Duration::days(365);
-const RENEW_WITHIN: Duration = Duration::days(90);
+pub const LIFE: Duration = Duration::days(365);
+pub const RENEW_WITHIN: Duration = Duration::days(90);
+
+/// The reasons for a new certificate that also mean that its service is of no use as it runs.
+pub const EXPIRED: &str = "it has expired";
+pub const SUPERSEDED: &str = "it is from before the last restore";
+
+/// Which certificates that are still good are issued anew.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Renewal {
+    Due,
+    All,
+}
 
 pub struct Leaf<'a> {
     pub authority: &'a Pair,
     pub user: String,
-    pub group: Option<&'static str>,
+    pub group: Option<&'a str>,
     /// The names that it serves under. With none, it is only a client's.
     pub names: BTreeSet<String>,
     /// Whether it may authenticate as `user`.
     pub client: bool,
+    /// The restore that it dates from. A new one restarts every service, and check-epoch.sh reads it.
+    pub epoch: Option<u64>,
 }
 
 impl Leaf<'_> {
@@ -30,6 +43,7 @@ impl Leaf<'_> {
         &self,
         certificate: Option<&str>,
         key: Option<&str>,
+        renewal: Renewal,
         now: OffsetDateTime,
     ) -> Result<(Pair, Option<&'static str>)> {
         let key = match key.map(KeyPair::from_pem) {
@@ -38,10 +52,20 @@ impl Leaf<'_> {
         };
         let verdict = certificate.ok_or("it is missing").and_then(|text| self.judge(text, &key, now));
         let (certificate, why) = match verdict {
-            Ok(kept) => (kept, None),
-            Err(why) => (self.issue(&key, now)?, Some(why)),
+            Ok(kept) if renewal == Renewal::Due => (kept, None),
+            verdict => (self.sign(&key, now, LIFE)?, Some(verdict.err().unwrap_or("a renewal was asked for"))),
         };
         Ok((Pair { certificate, key: key.serialize_pem() }, why))
+    }
+
+    /// A pair that no host keeps.
+    pub fn issue(&self, now: OffsetDateTime, life: Duration) -> Result<Pair> {
+        let key = KeyPair::generate()?;
+        Ok(Pair { certificate: self.sign(&key, now, life)?, key: key.serialize_pem() })
+    }
+
+    fn unit(&self) -> Option<String> {
+        self.epoch.map(|epoch| format!("kpush-epoch-{epoch}"))
     }
 
     /// The certificate without any text around it, or what is wrong with it.
@@ -55,33 +79,40 @@ impl Leaf<'_> {
             .ok_or(UNREADABLE)?;
         let (_, pem) = parse_x509_pem(text.as_bytes()).map_err(|_| UNREADABLE)?;
         let certificate = pem.parse_x509().map_err(|_| UNREADABLE)?;
-        let (_, authority) = parse_x509_pem(self.authority.certificate.as_bytes()).map_err(|_| UNREADABLE)?;
-        let authority = authority.parse_x509().map_err(|_| UNREADABLE)?;
 
         let subject = certificate.subject();
         let user = subject.iter_common_name().next().and_then(|name| name.as_str().ok());
         let group = subject.iter_organization().next().and_then(|name| name.as_str().ok());
+        let unit = subject.iter_organizational_unit().next().and_then(|name| name.as_str().ok());
+        let end = certificate.validity().not_after.to_datetime();
         let alternatives = certificate.subject_alternative_name().map_err(|_| UNREADABLE)?;
         let names: BTreeSet<String> =
             alternatives.iter().flat_map(|extension| &extension.value.general_names).filter_map(name).collect();
 
-        if certificate.verify_signature(Some(authority.public_key())).is_err() {
+        if !is_signed_by(text.as_bytes(), self.authority.certificate.as_bytes()) {
             Err("this cluster's authority did not sign it")
         } else if *certificate.public_key().subject_public_key.data != *key.public_key_raw() {
             Err("its key is missing or is another")
+        } else if unit != self.unit().as_deref() {
+            Err(SUPERSEDED)
+        } else if end < now {
+            Err(EXPIRED)
         } else if user != Some(&self.user) || group != self.group || names != self.names {
             Err("its names have changed")
-        } else if certificate.validity().not_after.to_datetime() < now + RENEW_WITHIN {
+        } else if end < now + RENEW_WITHIN {
             Err("it has less than 90 days left")
         } else {
             Ok(text.to_owned())
         }
     }
 
-    fn issue(&self, key: &KeyPair, now: OffsetDateTime) -> Result<String> {
-        let mut parameters = parameters(self.names.iter().cloned().collect(), &self.user, now, LIFE)?;
+    fn sign(&self, key: &KeyPair, now: OffsetDateTime, life: Duration) -> Result<String> {
+        let mut parameters = parameters(self.names.iter().cloned().collect(), &self.user, now, life)?;
         if let Some(group) = self.group {
             parameters.distinguished_name.push(DnType::OrganizationName, group);
+        }
+        if let Some(unit) = self.unit() {
+            parameters.distinguished_name.push(DnType::OrganizationalUnitName, unit);
         }
         if !self.names.is_empty() {
             parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
@@ -94,6 +125,16 @@ impl Leaf<'_> {
         let issuer = Issuer::from_ca_cert_pem(&self.authority.certificate, KeyPair::from_pem(&self.authority.key)?)?;
         Ok(parameters.signed_by(key, &issuer)?.pem())
     }
+}
+
+/// Both are in PEM.
+pub fn is_signed_by(certificate: &[u8], authority: &[u8]) -> bool {
+    let verify = || {
+        let ((_, certificate), (_, authority)) =
+            parse_x509_pem(certificate).ok().zip(parse_x509_pem(authority).ok())?;
+        certificate.parse_x509().ok()?.verify_signature(Some(authority.parse_x509().ok()?.public_key())).ok()
+    };
+    verify().is_some()
 }
 
 fn name(name: &GeneralName<'_>) -> Option<String> {

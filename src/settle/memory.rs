@@ -40,7 +40,22 @@ pub fn membership_of(state: &HostState) -> Result<Option<Membership>> {
     state.content(MEMBERSHIP_PATH).map(|bytes| stored(MEMBERSHIP_PATH, bytes, record::FORMAT)).transpose()
 }
 
+/// The epoch that the host last heard of, or none for a host that has never been a member.
+pub fn epoch_of(state: &HostState) -> Option<u64> {
+    #[derive(serde::Deserialize)]
+    struct Dated {
+        epoch: u64,
+    }
+    let recorded = state.content(RECORD_PATH).and_then(|bytes| serde_json::from_slice::<Dated>(bytes).ok());
+    recorded.map(|dated| dated.epoch).or_else(|| Some(membership_of(state).ok()??.epoch.unwrap_or(record::FIRST_EPOCH)))
+}
+
 impl Memory {
+    /// Whether the cluster has been restored since this host last heard of it.
+    pub fn supersedes(&self, state: &HostState) -> bool {
+        self.record.as_ref().zip(epoch_of(state)).is_some_and(|(record, epoch)| epoch < record.epoch)
+    }
+
     /// `states` has one entry for each of the inventory's hosts: none where it did not answer.
     pub fn gather(inventory: &Inventory, states: &[Option<HostState>]) -> Result<Self> {
         let mut memory = Self::default();
@@ -75,8 +90,9 @@ impl Memory {
     /// Refuses hosts that belong to something else, and a new authority where there may be an old one.
     pub fn check_claims(&self, inventory: &Inventory, states: &[Option<HostState>]) -> Result<()> {
         if self.keys.is_none() && self.record.is_some() {
-            return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}"))
-                .help("bring back a master that has them; new keys would lock every node out"));
+            return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}")).help(
+                "bring back a master that has them, or use `kpush restore FILE`; new keys would lock every node out",
+            ));
         }
         let mut errors = Vec::new();
         for (host, state) in inventory.hosts.iter().zip(states) {
@@ -97,7 +113,14 @@ impl Memory {
     fn claim_on(&self, state: &HostState) -> Result<()> {
         let ours = self.keys.as_ref().map(|keys| &keys.id);
         match membership_of(state)? {
-            Some(membership) if Some(&membership.id) == ours => Ok(()),
+            Some(membership) if Some(&membership.id) == ours => match (membership.epoch, &self.record) {
+                (Some(epoch), Some(record)) if epoch > record.epoch => {
+                    Err(Error::failed("this host has been through a restore that the inventory's masters were left out of")
+                        .evidence(format!("it has epoch {epoch}, and they have {}", record.epoch))
+                        .help("this checkout is stale: update it, so that it lists the masters of the restored cluster"))
+                }
+                _ => Ok(()),
+            },
             Some(membership) => Err(Error::failed(format!(
                 "this host belongs to the cluster {} with id {}",
                 membership.cluster, membership.id
@@ -106,7 +129,10 @@ impl Memory {
                 Some(id) => format!("the masters have id {id}"),
                 None => "none of the inventory's masters has that cluster's keys".to_owned(),
             })
-            .help("check the inventory's addresses, or reinstall the host")),
+            .help(match ours {
+                Some(_) => "check the inventory's addresses, or reinstall the host",
+                None => "check the inventory's addresses; if that cluster's masters are lost, `kpush restore FILE` rebuilds them",
+            })),
             // A master's keys say as much as its membership, and a stamp says that kpush put the files there.
             None if state.files.contains_key(KEYS_PATH) || state.stamps.contains_key("kubelet") => Ok(()),
             None => match TRACES.iter().find(|path| state.files.contains_key(**path)) {

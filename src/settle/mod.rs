@@ -1,6 +1,8 @@
 //! From the old record, the hosts' answers and the time, makes the next record and keys,
 //! keeping whatever is still valid. Nothing is ever founded twice or renumbered.
 
+pub mod epoch;
+pub mod expiry;
 mod hosts;
 pub mod keys;
 mod leaf;
@@ -92,12 +94,12 @@ pub fn settle(
     let has_data = |member: &Member<'_>| member.state.is_some_and(|state| state.files.contains_key(ETCD_DATA_PATH));
     let begun = members.iter().any(|member| member.host.role == Role::Master && has_data(member));
     // Until etcd has run, a first attempt binds nobody: the inventory may be corrected freely.
-    let old = memory.record.as_ref().filter(|record| record.founded || begun);
+    let old = memory.record.as_ref().filter(|record| record.founded || begun || record.restoring.is_some());
     let release = Release::of(&inventory.cluster.kubernetes);
     let mut record = old.cloned().unwrap_or_else(|| Record {
         format: record::FORMAT,
         id: keys.id.clone(),
-        epoch: 1,
+        epoch: record::FIRST_EPOCH,
         revision: memory.record.as_ref().map_or(0, |record| record.revision),
         settings: settings.clone(),
         founded: false,
@@ -116,10 +118,11 @@ pub fn settle(
         },
         playbooks: BTreeSet::new(),
         snapshot: None,
+        restoring: None,
     });
     if old.is_none() && begun {
         return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
-            "put a copy back at {}; without it kpush would renumber the nodes' pod ranges",
+            "put a copy back at {}, or use `kpush restore FILE`; without it kpush would renumber the nodes' pod ranges",
             RECORD_PATH
         )));
     }

@@ -7,10 +7,12 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use rcgen::KeyPair;
 use serde_json::json;
-use time::OffsetDateTime;
+use time::{Duration, OffsetDateTime};
+
+pub use super::leaf::{EXPIRED, Renewal, SUPERSEDED, is_signed_by};
 
 use super::keys::{Keys, Pair};
-use super::leaf::Leaf;
+use super::leaf::{LIFE, Leaf};
 use super::record::{self, Membership, Record, RecordedHost};
 use crate::error::{Error, Result};
 use crate::inventory::{Cluster, Role};
@@ -39,6 +41,7 @@ pub fn materials(
     cluster: &Cluster,
     name: &HostName,
     state: &HostState,
+    renewal: Renewal,
     now: OffsetDateTime,
 ) -> Result<BTreeMap<String, Material>> {
     let host = record.hosts.get(name).ok_or_else(|| Error::failed(format!("{name} is not in the record")))?;
@@ -46,17 +49,22 @@ pub fn materials(
     let mut put =
         |name: String, text: String, renewed: Option<&'static str>| files.insert(name, Material { text, renewed });
 
-    let membership =
-        Membership { format: record::FORMAT, id: keys.id.clone(), cluster: cluster.name.clone(), host: name.clone() };
+    let membership = Membership {
+        format: record::FORMAT,
+        id: keys.id.clone(),
+        cluster: cluster.name.clone(),
+        host: name.clone(),
+        epoch: record.restored_epoch(),
+    };
     put("membership".into(), to_stored(&membership), None);
     put("ca.crt".into(), keys.kubernetes.certificate.clone(), None);
 
     for (stem, leaf) in leaves(keys, record, cluster, name, host) {
         let seen = |ending: &str| state.text(&format!("{PKI_FOLDER}/{stem}.{ending}"));
-        let (pair, renewed) = leaf.settle(seen("crt"), seen("key"), now)?;
+        let (pair, renewed) = leaf.settle(seen("crt"), seen("key"), renewal, now)?;
         if stem == "admin" {
             let server = format!("https://127.0.0.1:{API_PORT}");
-            put("admin.conf".into(), kubeconfig(keys, &cluster.name, &server, &pair)?, None);
+            put("admin.conf".into(), kubeconfig(keys, &cluster.name, None, &server, &pair)?, None);
         }
         put(format!("{stem}.crt"), pair.certificate, renewed);
         put(format!("{stem}.key"), pair.key, None);
@@ -95,6 +103,7 @@ fn leaves<'a>(
         group,
         names: BTreeSet::new(),
         client: true,
+        epoch: record.restored_epoch(),
     };
     let server = |authority: &'a Pair, user: &str, names: BTreeSet<String>| Leaf {
         names,
@@ -149,25 +158,44 @@ fn api_names(record: &Record, cluster: &Cluster, host: &RecordedHost) -> BTreeSe
     usable.collect()
 }
 
-/// A new administrator's credential, whose rights come from a binding and so can be taken away.
-pub fn administrator(keys: &Keys, cluster: &str, server: &str, now: OffsetDateTime) -> Result<String> {
-    let leaf = Leaf {
-        authority: &keys.kubernetes,
-        user: "kpush-admin".to_owned(),
-        group: Some("kpush:admins"),
-        names: BTreeSet::new(),
-        client: true,
-    };
-    kubeconfig(keys, cluster, server, &leaf.settle(None, None, now)?.0)
+/// Whom a kubeconfig is for.
+#[derive(Default)]
+pub struct Holder {
+    /// None for an administrator, whose rights come from a binding and so can be taken away.
+    pub user: Option<String>,
+    pub group: Option<String>,
+    pub life: Option<Duration>,
 }
 
-fn kubeconfig(keys: &Keys, cluster: &str, server: &str, credential: &Pair) -> Result<String> {
-    let user = format!("{cluster}-admin");
+impl Holder {
+    pub fn life(&self) -> Duration {
+        self.life.unwrap_or(if self.user.is_some() { Duration::hours(24) } else { LIFE })
+    }
+
+    /// The name of its context in a kubeconfig.
+    pub fn context(&self, cluster: &str) -> String {
+        self.user.as_ref().map_or_else(|| cluster.to_owned(), |user| format!("{user}@{cluster}"))
+    }
+
+    pub fn kubeconfig(&self, keys: &Keys, cluster: &str, server: &str, now: OffsetDateTime) -> Result<String> {
+        let (user, group) = match &self.user {
+            Some(user) => (user.clone(), self.group.as_deref()),
+            None => ("kpush-admin".to_owned(), Some("kpush:admins")),
+        };
+        let leaf = Leaf { authority: &keys.kubernetes, user, group, names: BTreeSet::new(), client: true, epoch: None };
+        let named = self.user.is_some().then(|| self.context(cluster));
+        kubeconfig(keys, cluster, named.as_deref(), server, &leaf.issue(now, self.life())?)
+    }
+}
+
+/// `named` is what the user and the context are called, unless they are the administrator's.
+fn kubeconfig(keys: &Keys, cluster: &str, named: Option<&str>, server: &str, credential: &Pair) -> Result<String> {
+    let (context, user) = (named.unwrap_or(cluster), named.map_or_else(|| format!("{cluster}-admin"), str::to_owned));
     let config = json!({
         "apiVersion": "v1",
         "kind": "Config",
-        "current-context": cluster,
-        "contexts": [{ "name": cluster, "context": { "cluster": cluster, "user": user } }],
+        "current-context": context,
+        "contexts": [{ "name": context, "context": { "cluster": cluster, "user": user } }],
         "clusters": [{
             "name": cluster,
             "cluster": { "server": server, "certificate-authority-data": STANDARD.encode(&keys.kubernetes.certificate) },

@@ -11,6 +11,7 @@ use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 
 pub const FORMAT: u32 = 1;
+pub const FIRST_EPOCH: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Record {
@@ -41,6 +42,16 @@ pub struct Record {
     pub playbooks: BTreeSet<String>,
     /// The etcd snapshot from before the latest upgrade, as `host:path`.
     pub snapshot: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restoring: Option<Restoring>,
+}
+
+/// A restore that has not finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restoring {
+    pub snapshot: Digest,
+    /// The Nodes that the snapshot has and the cluster does not.
+    pub departed: BTreeSet<HostName>,
 }
 
 /// What cannot change once the cluster is founded.
@@ -110,9 +121,16 @@ pub struct Membership {
     pub id: String,
     pub cluster: String,
     pub host: HostName,
+    /// None before the first restore.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<u64>,
 }
 
 impl Record {
+    pub fn restored_epoch(&self) -> Option<u64> {
+        Some(self.epoch).filter(|epoch| *epoch > FIRST_EPOCH)
+    }
+
     pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {
         self.snapshot.as_deref().filter(|place| place.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
     }

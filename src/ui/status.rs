@@ -1,10 +1,12 @@
-//! The cluster's status as a table, with what is wrong beneath it.
+//! The cluster's status as a table, with what is wrong beneath it; and its certificates as another.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::printable;
+use crate::converge::certificates::Listing;
 use crate::converge::status::{HostStatus, Status};
 use crate::inventory::Role;
+use crate::observe::PKI_FOLDER;
 
 pub fn text(status: &Status) -> String {
     let services = || status.hosts.iter().flat_map(|host| &host.services);
@@ -26,11 +28,30 @@ pub fn text(status: &Status) -> String {
         text += &format!("The rollout of {artifact} is part done:\n");
         text.extend(spread(artifact, hosts).iter().map(|line| format!("  {line}\n")));
     }
+    text.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}.\n")));
     if !status.api_answers {
         text += "No API server answers.\n";
     }
     let leader = status.etcd_leader.as_ref().map(|name| format!(" etcd's leader is {name}.")).unwrap_or_default();
     text + &format!("Cluster {} is {}.{leader}\n", status.cluster, if status.healthy { "healthy" } else { "degraded" })
+}
+
+pub fn certificates(listing: &Listing) -> String {
+    let mut rows = vec![["HOST", "FILE", "SUBJECT", "EXPIRES", "DAYS LEFT"].map(str::to_owned).to_vec()];
+    rows.extend(listing.certificates.iter().map(|listed| {
+        vec![
+            listed.host.clone().unwrap_or_else(|| "(authority)".to_owned()),
+            listed.path.trim_start_matches(PKI_FOLDER).trim_start_matches('/').to_owned(),
+            printable(listed.subject.as_deref().unwrap_or("-")),
+            listed.expires.clone().unwrap_or_else(|| "-".to_owned()),
+            match listed.days_left {
+                Some(days @ 0..) => days.to_string(),
+                Some(_) => "expired".to_owned(),
+                None => "missing or unreadable".to_owned(),
+            },
+        ]
+    }));
+    table(&rows)
 }
 
 /// A line for each version of an artifact, with the hosts that run it.

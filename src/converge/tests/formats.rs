@@ -1,11 +1,16 @@
-//! What an earlier kpush stored on hosts keeps opening. The files in format-1/ are never edited.
+//! What an earlier kpush stored keeps opening. The files in format-1/ are never edited.
+//! Their keys and their snapshot are stand-ins: words where the secrets would be.
+
+use std::path::Path;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
+use crate::converge::archive::Backup;
 use crate::observe::stamp::{self, Stamp};
 use crate::observe::stored;
+use crate::settle::keys::{self, Keys};
 use crate::settle::record::{self, Membership, Record};
 
 /// Later formats may add keys.
@@ -26,4 +31,23 @@ fn format_1_keeps_opening() {
     opens_with_nothing_lost::<Record>(include_str!("format-1/record.json"), record::FORMAT);
     opens_with_nothing_lost::<Membership>(include_str!("format-1/membership.json"), record::FORMAT);
     opens_with_nothing_lost::<Stamp>(include_str!("format-1/stamp.json"), stamp::FORMAT);
+    opens_with_nothing_lost::<Keys>(include_str!("format-1/keys.json"), keys::FORMAT);
+    opens_with_nothing_lost::<Record>(include_str!("format-1/record-restoring.json"), record::FORMAT);
+    opens_with_nothing_lost::<Membership>(include_str!("format-1/membership-restored.json"), record::FORMAT);
+}
+
+#[test]
+fn a_backup_of_format_1_keeps_opening() {
+    let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/converge/tests/format-1/backup.tar");
+    let backup = Backup::open(&file).unwrap();
+    let parts = [
+        (serde_json::to_value(&backup.keys), include_str!("format-1/keys.json")),
+        (serde_json::to_value(&backup.record), include_str!("format-1/record.json")),
+    ];
+    for (opened, text) in parts {
+        assert!(includes(&opened.unwrap(), &serde_json::from_str(text).unwrap()));
+    }
+    assert_eq!((&*backup.manifest.cluster, &*backup.manifest.taken), ("prod", "2026-12-01T02:00:00Z"));
+    let snapshot = &std::fs::read(file).unwrap()[backup.offset as usize..][..backup.snapshot.size as usize];
+    assert!(snapshot.starts_with(b"a stand-in for etcd's database") && snapshot.len() == 544);
 }

@@ -1,16 +1,20 @@
 //! Whole runs, through `prepare` and `execute`, against the simulated fleet.
 
 mod addons;
+mod backups;
+mod certificates;
 mod changes;
 mod formats;
 mod installs;
 mod kills;
+mod kubeconfigs;
 mod membership;
 mod networks;
 mod plans;
 mod playbooks;
 mod preflight;
 mod refusals;
+mod restores;
 mod rig;
 mod rollouts;
 mod upgrades;

@@ -20,7 +20,7 @@ use crate::ui::{self, Detail};
 /// Each artifact's first version, and its files.
 const ARTIFACTS: [(&str, &str, &str); 10] = [
     ("kubernetes", "", "kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl"),
-    ("etcd", "3.5.32", "etcd etcdctl"),
+    ("etcd", "3.5.32", "etcd etcdctl etcdutl"),
     ("containerd", "1.7.29", "containerd containerd-shim-runc-v2 ctr"),
     ("runc", "1.5.1", "runc"),
     ("cni-plugins", "1.9.1", "bridge host-local loopback portmap"),

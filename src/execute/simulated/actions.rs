@@ -95,6 +95,7 @@ impl World {
             HostAction::Unit(Verb::Reload, unit) => machine.reload(unit, now)?,
             HostAction::Unit(Verb::Stop, unit) => drop(machine.units.remove(unit)),
             HostAction::SetAsideEtcd => machine.put(ETCD_DATA_PATH, None),
+            HostAction::Data(action) => self.change_data(address, action)?,
             HostAction::Halt => machine.stop("kube-apiserver.service"),
             HostAction::Wipe { .. } => {
                 let made = ["/var/lib/kpush/", "/var/lib/etcd/", ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH];

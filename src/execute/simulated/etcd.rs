@@ -1,11 +1,20 @@
-//! etcd's membership, with the refusals of its strict reconfiguration check.
+//! etcd's membership, with the refusals of its strict reconfiguration check; and its snapshots.
+//! A member's data is the token of its cluster, and a snapshot is the number of a copy of the API's state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::World;
+use sha2::{Digest as _, Sha256};
+
+use super::{Machine, World};
 use crate::error::{Error, Result};
-use crate::observe::cluster::EtcdMember;
-use crate::plan::ApiAction;
+use crate::execute::PIECE;
+use crate::names::Digest;
+use crate::observe::ETCD_DATA_PATH;
+use crate::observe::cluster::{Api, EtcdMember};
+use crate::plan::{ApiAction, DataAction, Seed};
+
+const UPLOADED: &str = "/var/lib/etcd/restore/snapshot.db";
+const UNPACKED: &str = "/var/lib/etcd/restore/data";
 
 #[derive(Clone, Default)]
 pub struct Etcd {
@@ -18,9 +27,29 @@ pub struct Etcd {
     /// Each member's id and peer URL.
     peers: BTreeMap<String, (u64, String)>,
     last_id: u64,
+    /// Empty until a restore.
+    pub token: String,
+    /// The operator has accepted one, so quorum and budgets are not checked.
+    pub outage: bool,
+    /// How many spaces fill a snapshot up.
+    pub padding: usize,
+    snapshots: Vec<Api>,
+}
+
+/// The bytes are laid out as etcd's are: whole sectors, and then their digest.
+pub(super) fn piece_of_snapshot(text: &str, piece: u64) -> Vec<u8> {
+    let mut bytes = text.as_bytes().to_vec();
+    bytes.resize(bytes.len().next_multiple_of(512), b' ');
+    bytes.extend(Sha256::digest(&bytes));
+    bytes.chunks(PIECE as usize).nth(piece as usize).unwrap_or_default().to_vec()
 }
 
 impl Etcd {
+    /// Whether the members take this machine's data for their own cluster's.
+    pub(super) fn takes(&self, machine: &Machine) -> bool {
+        machine.files.get(ETCD_DATA_PATH).is_none_or(|data| data.text == self.token)
+    }
+
     pub fn list(&self) -> Vec<EtcdMember> {
         let member = |(name, (id, peer_url)): (&String, &(u64, String))| EtcdMember {
             id: *id,
@@ -54,6 +83,66 @@ impl Etcd {
 }
 
 impl World {
+    pub(super) fn receive_snapshot(&mut self, address: &str, seed: &Seed) -> Result<()> {
+        let bytes = std::fs::read(&seed.file).unwrap();
+        let bytes = &bytes[seed.offset as usize..][..seed.blob.size as usize];
+        if Digest::of(bytes) != seed.blob.digest {
+            return Err(Error::failed("the snapshot did not arrive whole"));
+        }
+        self.at(address).write(UPLOADED, String::from_utf8_lossy(&bytes[..512]).trim());
+        Ok(())
+    }
+
+    pub(super) fn change_data(&mut self, address: &str, action: &DataAction) -> Result<()> {
+        let (machine, etcd) = (self.machines.get_mut(address).unwrap(), &mut self.etcd);
+        let stopped = ["etcd.service", "kube-apiserver.service"].iter().all(|unit| machine.process(unit).is_none());
+        match action {
+            DataAction::Save(_) if machine.process("etcd.service").is_none() => {
+                return Err(Error::failed("exit status 1").evidence("context deadline exceeded"));
+            }
+            DataAction::Save(path) => {
+                machine.write(path, etcd.snapshots.len().to_string() + &" ".repeat(etcd.padding));
+                etcd.snapshots.push(self.api.clone());
+            }
+            DataAction::Unpack { tool, peers, token, .. } => {
+                let tool = &machine.store[tool.as_ref().unwrap()];
+                if tool.contains("etcdctl 3.6") || tool.contains(super::CRASHES) {
+                    return Err(Error::failed("exit status 1").evidence("this etcdctl cannot restore"));
+                }
+                let number = machine.files.remove(UPLOADED).unwrap().text;
+                machine.write(UNPACKED, format!("{token} {number} {peers}"));
+            }
+            DataAction::Supersede => {
+                assert!(stopped, "{address} had its data moved from under a running service");
+                let aside = format!("/var/lib/etcd/superseded-{}", self.log.len());
+                let data = machine.files.remove(ETCD_DATA_PATH);
+                machine.files.extend(data.map(|data| (aside, data)));
+            }
+            DataAction::Plant => {
+                assert!(stopped && !machine.files.contains_key(ETCD_DATA_PATH), "{address} still has its old data");
+                let unpacked = machine.files.remove(UNPACKED).unwrap().text;
+                let [token, number, peers] = Vec::from_iter(unpacked.split(' '))[..] else { panic!("{unpacked}") };
+                machine.write(ETCD_DATA_PATH, token);
+                if etcd.token != token {
+                    let snapshots = std::mem::take(&mut etcd.snapshots);
+                    self.api = snapshots[number.parse::<usize>().unwrap()].clone();
+                    *etcd = Etcd { token: token.to_owned(), outage: etcd.outage, snapshots, ..Etcd::default() };
+                    peers
+                        .split(',')
+                        .filter_map(|peer| peer.split_once('='))
+                        .for_each(|(name, url)| etcd.enter(name, url));
+                    etcd.members = etcd.peers.keys().cloned().collect();
+                }
+                let name = &machine.facts.hostname;
+                assert!(
+                    etcd.started.insert(name.clone()),
+                    "{name} has been a member, and started from the snapshot again"
+                );
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn reconfigure(&mut self, action: &ApiAction) -> Result<()> {
         let up: BTreeSet<String> = self.voters().cloned().collect();
         let refuse = |why: &str| Err(Error::unreachable(format!("etcdserver: {why}")));

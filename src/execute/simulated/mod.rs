@@ -30,7 +30,7 @@ use crate::observe::health::{Check, Health, Question};
 use crate::observe::objects::{KINDS, Objects};
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, Lease, Request};
-use crate::plan::{Action, ApiAction, HostAction};
+use crate::plan::{Action, ApiAction, HostAction, Seed};
 
 /// What one action takes, so that the turns of a run interleave.
 const MOMENT: Duration = Duration::from_millis(10);
@@ -96,6 +96,10 @@ impl<'a> Simulated<'a> {
         let place = if matches!(action, Action::Api(_)) { "api" } else { &world.machines[address].facts.hostname };
         let line = format!("{place}: {verb} {target}");
 
+        if world.etcd.outage {
+            world.log.push(line);
+            return Ok(());
+        }
         let after = self.margins(&world);
         let masters = world.etcd.members.len();
         assert!(masters < 3 || after.quorum || !before.quorum, "`{line}` cost etcd its quorum");
@@ -197,6 +201,15 @@ impl Fleet for Simulated<'_> {
             Ok(())
         })
         .await
+    }
+
+    async fn upload(&self, master: usize, seed: &Seed) -> Result<()> {
+        self.act(master, Action::Upload(seed.clone()), |world, address| world.receive_snapshot(address, seed)).await
+    }
+
+    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {
+        let (world, address) = self.reach(host)?;
+        Ok(etcd::piece_of_snapshot(&world.machines[address].files[path].text, piece))
     }
 
     async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {

@@ -143,7 +143,7 @@ impl World {
             process.exit_at_once("fatal: no data, and no cluster to join");
             return Ok(());
         }
-        machine.write(ETCD_DATA_PATH, "");
+        machine.write(ETCD_DATA_PATH, &self.etcd.token);
         Ok(())
     }
 
@@ -153,6 +153,7 @@ impl World {
 
     pub(super) fn voters(&self) -> impl Iterator<Item = &String> {
         let running = self.machines.values().filter(|machine| self.answers(machine, "etcd.service"));
+        let running = running.filter(|machine| self.etcd.takes(machine));
         running.filter_map(|machine| self.etcd.members.get(&machine.facts.hostname))
     }
 

@@ -16,6 +16,7 @@ mod masters;
 mod networks;
 mod playbooks;
 mod preflight;
+mod recovery;
 mod runtimes;
 mod secrets;
 mod security;
@@ -55,6 +56,13 @@ const GROW: Shape = Shape {
 
 const UPGRADE: Shape =
     Shape { name: "upgrade", hosts: &["m1", "m2", "m3", "w1"], networks: Networks::One, prepare: upgrades::prepare };
+
+const RECOVER: Shape = Shape {
+    name: "recover",
+    hosts: &["m1", "m2", "m3", "m4", "w1"],
+    networks: Networks::One,
+    prepare: recovery::keep_a_master_spare,
+};
 
 const DOCKER: Shape =
     Shape { name: "docker", hosts: &["m1", "w1"], networks: Networks::One, prepare: runtimes::use_cri_dockerd };
@@ -156,6 +164,13 @@ pub fn all() -> Vec<Scenario> {
             upgrades::etcd_and_kubernetes_move_up_a_minor_and_lose_no_write,
             runtimes::a_handler_gets_its_runtime_class,
             runtimes::containerd_is_upgraded,
+        ],
+        Cluster(&RECOVER) => [
+            recovery::a_named_user_gets_a_short_credential,
+            recovery::expired_certificates_are_renewed,
+            recovery::a_damaged_backup_changes_nothing,
+            recovery::the_last_member_is_backed_up_and_restored_in_place,
+            recovery::destroyed_masters_are_restored_onto_fresh_hosts,
         ],
         ClusterUnless(&DOCKER, runtimes::lacks_cri_dockerd) => [runtimes::cri_dockerd_runs_pods_and_is_upgraded],
     }

@@ -1,0 +1,35 @@
+//! `kpush certs`
+
+use clap::{Args, Subcommand};
+use time::OffsetDateTime;
+
+use super::{Global, Outcome, connect, up};
+use crate::converge::{Project, certificates};
+use crate::error::Result;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Certs {
+    #[command(subcommand)]
+    action: Option<Action>,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Issue every certificate anew and restart its service; this needs only SSH
+    Renew,
+}
+
+impl Certs {
+    pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let fleet = connect(project, ui).await;
+        if let Some(Action::Renew) = self.action {
+            return Ok(up::converge(project, &fleet, &certificates::renewal(project), &global.terms(), ui).await?);
+        }
+        let listing = certificates::list(project, &fleet, OffsetDateTime::now_utc(), &ui.events).await?;
+        listing.unreachable.iter().chain(&listing.warnings).for_each(|warning| ui.events.warn(warning));
+        ui.result(&listing, || ui::status::certificates(&listing))?;
+        let valid = listing.certificates.iter().all(|listed| listed.days_left >= Some(0));
+        Ok(if valid && listing.unreachable.is_empty() { Outcome::Done } else { Outcome::Degraded })
+    }
+}

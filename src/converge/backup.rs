@@ -1,0 +1,124 @@
+//! Takes a backup. It holds the masters' lease meanwhile, so that the record and the snapshot belong together.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::time::SystemTime;
+
+use time::OffsetDateTime;
+
+use super::archive::{self, Backup, Draft, Manifest};
+use super::{Commands, Project, Survey, folder, lock};
+use crate::error::{Error, Result};
+use crate::event::{Event, Events};
+use crate::execute::{Fleet, PIECE, lease};
+use crate::inventory::Role;
+use crate::observe::ETCD_DATA_PATH;
+use crate::observe::health::Check;
+use crate::plan::{DataAction, HostAction, Scope};
+use crate::settle::memory::label;
+
+/// On the master, while it is being copied.
+const SNAPSHOT_PATH: &str = "/var/lib/kpush/backup/snapshot.db";
+
+pub struct Taken {
+    pub backup: Backup,
+    pub master: String,
+    /// False if the member had none, and so may lack the last writes.
+    pub quorum: bool,
+}
+
+pub async fn take(
+    project: &Project,
+    fleet: &impl Fleet,
+    out: &Path,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Taken> {
+    let (draft, files) = (Draft::create(out)?, inventory_files(project)?);
+    let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (keys, record) = survey.existing()?;
+    let hosts = &project.inventory.hosts;
+    let leased = lock::hosts(project, &survey, |place| hosts[place].role == Role::Master);
+    lease::check_free(&leased)?;
+
+    // A member that has lost its quorum still gives its data, and that is when it is needed most.
+    let states = leased.iter().filter_map(|host| Some((host.place, survey.states[host.place].as_ref()?)));
+    let mut sources: Vec<(usize, bool)> = states
+        .filter(|(_, state)| record.founded && state.files.contains_key(ETCD_DATA_PATH))
+        .filter(|(_, state)| !survey.memory.supersedes(state))
+        .map(|(place, state)| (place, state.health.passes(&Check::Etcd)))
+        .collect();
+    if sources.iter().any(|(_, quorum)| *quorum) {
+        sources.retain(|(_, quorum)| *quorum);
+    }
+    let none = || {
+        let error = Error::failed("no master that answered has etcd's data to back up");
+        survey.with_causes(
+            error.help("`kpush status` shows what is wrong; `kpush restore FILE` brings an earlier backup back"),
+        )
+    };
+
+    let manifest = Manifest {
+        format: archive::FORMAT,
+        cluster: record.settings.name.clone(),
+        taken: humantime::format_rfc3339_seconds(SystemTime::from(now)).to_string(),
+        kpush: env!("CARGO_PKG_VERSION").to_owned(),
+    };
+    let mut taken = None;
+    let work = async {
+        events.status("taking etcd's snapshot");
+        let Some((place, quorum)) = snapshot(project, fleet, &sources).await? else {
+            return Err(none());
+        };
+        let master = label(&hosts[place]);
+        let (mut done, mut ended) = (0, false);
+        let next = async || {
+            if ended {
+                return Ok(None);
+            }
+            let piece = fleet.download(place, SNAPSHOT_PATH, done / PIECE).await.map_err(|error| error.at(&master))?;
+            done += piece.len() as u64;
+            ended = (piece.len() as u64) < PIECE;
+            let what = "etcd's snapshot".to_owned();
+            events.send(Event::Transfer { host: None, what, done, total: ended.then_some(done) });
+            Ok(Some(piece))
+        };
+        let backup = draft.write(&manifest, (keys, record), &files, next).await;
+        if let Err((_, error)) = fleet.change(place, &[&HostAction::Remove(SNAPSHOT_PATH.to_owned())]).await {
+            events.warn(format!("{master}: {SNAPSHOT_PATH} is left until the next backup: {}", error.message));
+        }
+        taken = Some(Taken { backup: backup?, master, quorum });
+        Ok(())
+    };
+    lease::hold(fleet, &leased, &lock::this_run(), work).await?;
+    taken.ok_or_else(none)
+}
+
+/// The first of `sources` that gives one.
+async fn snapshot(project: &Project, fleet: &impl Fleet, sources: &[(usize, bool)]) -> Result<Option<(usize, bool)>> {
+    let mut errors = Vec::new();
+    for (place, quorum) in sources {
+        match fleet.change(*place, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
+            Ok(()) => return Ok(Some((*place, *quorum))),
+            Err((_, error)) => {
+                errors.push(error.at("etcd gave no snapshot").at(label(&project.inventory.hosts[*place])))
+            }
+        }
+    }
+    Error::all(errors).map(|()| None)
+}
+
+/// What another operator needs of the inventory's folder, by path.
+fn inventory_files(project: &Project) -> Result<BTreeMap<String, Vec<u8>>> {
+    let read = |path: &Path| std::fs::read(path).map_err(|error| folder::unreadable(path, &error));
+    let mut files = BTreeMap::from([("kpush.toml".to_owned(), read(&project.file)?)]);
+    let lock = project.folder.join("kpush.lock");
+    if lock.exists() {
+        files.insert("kpush.lock".to_owned(), read(&lock)?);
+    }
+    for (name, ending) in [("playbooks", ".toml"), ("templates", "")] {
+        let texts = folder::texts(&project.folder.join(name), &|file| file.ends_with(ending))?;
+        files.extend(texts.into_iter().map(|(path, text)| (format!("{name}/{path}"), text.into_bytes())));
+    }
+    Ok(files)
+}

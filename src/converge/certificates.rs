@@ -1,0 +1,96 @@
+//! Lists the cluster's certificates, and renews them in a run that needs no API and no artifact.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use serde::Serialize;
+use time::OffsetDateTime;
+
+use super::{Commands, Options, Project, Survey};
+use crate::error::Result;
+use crate::event::Events;
+use crate::execute::Fleet;
+use crate::observe::PKI_FOLDER;
+use crate::plan::{Drain, Intent, Scope};
+use crate::playbook::{File, Playbook};
+use crate::settle::expiry::{self, Certificate};
+use crate::settle::record::Build;
+use crate::settle::{Member, roster};
+
+#[derive(Serialize)]
+pub struct Listing {
+    pub certificates: Vec<Listed>,
+    pub warnings: Vec<String>,
+    pub unreachable: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Listed {
+    /// None for an authority, which is the same everywhere.
+    pub host: Option<String>,
+    pub path: String,
+    /// This and the rest are none for a file that is missing or is no certificate.
+    pub subject: Option<String>,
+    pub expires: Option<String>,
+    /// Below zero once it has expired.
+    pub days_left: Option<i64>,
+}
+
+fn leaves(playbook: &Playbook) -> impl Iterator<Item = &File> {
+    let is_leaf = |name: &str| name.ends_with(".crt") && !name.ends_with("ca.crt");
+    playbook.files.iter().filter(move |file| file.pki.as_deref().is_some_and(is_leaf))
+}
+
+fn scope(project: &Project) -> Scope {
+    let playbooks = project.library.playbooks.iter().filter(|playbook| leaves(playbook).next().is_some());
+    Scope { only: playbooks.map(|playbook| playbook.name.clone()).collect(), ..Scope::default() }
+}
+
+pub async fn list(project: &Project, fleet: &impl Fleet, now: OffsetDateTime, events: &Events) -> Result<Listing> {
+    let survey = Survey::take(project, fleet, &scope(project), Commands::Skip, events).await?;
+    let (keys, record) = survey.existing()?;
+    let members = roster(&project.inventory, &survey.states, Some(record))?;
+    let listed = |host: Option<String>, path: String, certificate: Option<Certificate>| {
+        let end = certificate.as_ref().map(|certificate| certificate.expires);
+        let text = |end: OffsetDateTime| {
+            humantime::format_rfc3339_seconds(SystemTime::from(end.max(OffsetDateTime::UNIX_EPOCH))).to_string()
+        };
+        Listed {
+            host,
+            path,
+            subject: certificate.map(|certificate| certificate.subject),
+            expires: end.map(text),
+            days_left: end.map(|end| (end - now).whole_seconds().div_euclid(24 * 60 * 60)),
+        }
+    };
+    let mut certificates: Vec<Listed> =
+        expiry::authorities(keys).map(|(name, read)| listed(None, format!("{PKI_FOLDER}/{name}"), read)).collect();
+    for member in members.iter().filter(|member| record.hosts.contains_key(&member.name)) {
+        let Some(state) = member.state else { continue };
+        certificates.extend(project.playbooks[member.index].iter().flat_map(leaves).map(|file| {
+            listed(
+                Some(member.name.to_string()),
+                file.path.clone(),
+                state.content(&file.path).and_then(Certificate::read),
+            )
+        }));
+    }
+    let unreachable = survey.silent.iter().map(|(_, error)| error.message.clone()).collect();
+    Ok(Listing { certificates, warnings: warnings(&survey, &members, now), unreachable })
+}
+
+pub(super) fn warnings(survey: &Survey, members: &[Member<'_>], now: OffsetDateTime) -> Vec<String> {
+    let hosts = members.iter().filter_map(|member| Some((member.name.as_str(), member.state?)));
+    survey.memory.keys.as_ref().map(|keys| expiry::warnings(keys, hosts, now)).unwrap_or_default()
+}
+
+/// The options of `certs renew`.
+pub fn renewal(project: &Project) -> Options {
+    Options { scope: scope(project), intent: Intent::Renew, drain: Drain::Skip, ..Options::default() }
+}
+
+/// What a renewal takes the artifacts to be, with no look at their sources.
+pub(super) fn recorded_builds(survey: &Survey) -> Result<BTreeMap<String, Build>> {
+    let components = &survey.existing()?.1.components;
+    Ok(components.iter().map(|(name, component)| (name.clone(), component.current.clone())).collect())
+}

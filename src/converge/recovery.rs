@@ -1,0 +1,89 @@
+//! A restore is an ordinary run, planned from the backup's memory and from masters that are about to be stopped.
+
+use std::sync::Arc;
+
+use time::OffsetDateTime;
+
+use super::archive::{Backup, taken_at};
+use super::{Options, Project, Survey};
+use crate::error::{Error, Result};
+use crate::inventory::Role;
+use crate::observe::health::Check;
+use crate::plan::{Drain, Seed};
+use crate::playbook::release::Release;
+use crate::settle::epoch;
+use crate::settle::memory::{Memory, label};
+
+/// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.
+const BUMP: u64 = 1_000_000_000;
+const BUMP_A_SECOND: u64 = 10_000;
+
+/// The options of `restore`. There is no API to drain through when its plan is made.
+pub fn options(backup: Arc<Backup>) -> Options {
+    Options { backup: Some(backup), drain: Drain::Skip, ..Options::default() }
+}
+
+/// Gives `survey` the epoch that the run is for. Returns the snapshot, if that epoch begins with this run.
+pub(super) fn enter_epoch(
+    project: &Project,
+    survey: &mut Survey,
+    options: &Options,
+    now: OffsetDateTime,
+) -> Result<Option<Seed>> {
+    let inventory = &project.inventory;
+    let mut seed = None;
+    match options.backup.as_deref() {
+        Some(backup) => match epoch::under_way(&survey.memory, &survey.states, &backup.snapshot.digest) {
+            Some(record) => survey.memory.record = Some(record),
+            None => seed = Some(begin(project, survey, options, backup, now)?),
+        },
+        None => epoch::check(inventory, &survey.states, &survey.memory)?,
+    }
+    let checks = [Check::Etcd, Check::api_server(&Release::of(&inventory.cluster.kubernetes))];
+    let masters = inventory.hosts.iter().zip(&mut survey.states).filter(|(host, _)| host.role == Role::Master);
+    for state in masters.filter_map(|(_, state)| state.as_mut()) {
+        if seed.is_some() || survey.memory.supersedes(state) {
+            epoch::foresee_stop(state, checks.clone());
+        }
+    }
+    Ok(seed)
+}
+
+fn begin(
+    project: &Project,
+    survey: &mut Survey,
+    options: &Options,
+    backup: &Backup,
+    now: OffsetDateTime,
+) -> Result<Seed> {
+    let (inventory, live) = (&project.inventory, &survey.memory);
+    let silent =
+        survey.silent.iter().map(|(place, _)| &inventory.hosts[*place]).filter(|host| host.role == Role::Master);
+    let silent: Vec<String> = silent.map(label).collect();
+    if !silent.is_empty() {
+        let error =
+            Error::failed(format!("a restore needs every listed master, and {} did not answer", silent.join(", ")));
+        return Err(survey.with_causes(error.help("list only the masters that the restored cluster is to have")));
+    }
+    let ids = live.keys.iter().map(|keys| &keys.id).chain(live.record.iter().map(|record| &record.id));
+    if let Some(id) = ids.into_iter().find(|id| **id != backup.keys.id) {
+        return Err(Error::failed("the masters belong to another cluster than the backup")
+            .evidence(format!(
+                "the masters have id {id}\nthe backup, of {}, has id {}",
+                backup.manifest.cluster, backup.keys.id
+            ))
+            .help("check the file and the inventory; to restore onto these hosts, wipe them first"));
+    }
+    let saved = (&backup.record, &backup.snapshot.digest);
+    let record = epoch::begin(inventory, &survey.states, live.record.as_ref(), saved, &options.consent, now)?;
+    survey.memory = Memory { record: Some(record), keys: Some(backup.keys.clone()) };
+
+    let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
+    Ok(Seed {
+        file: backup.file.clone(),
+        offset: backup.offset,
+        blob: backup.snapshot.clone(),
+        taken: backup.manifest.taken.clone(),
+        bump: BUMP + age * BUMP_A_SECOND,
+    })
+}

@@ -1,0 +1,120 @@
+//! Taking a backup, and refusing a file that is not one.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt as _;
+
+use insta::assert_snapshot;
+
+use super::rig::Rig;
+use crate::converge::archive::Backup;
+use crate::converge::backup::{self, Taken};
+use crate::error::{Kind, Result};
+use crate::event::Events;
+use crate::execute::PIECE;
+use crate::execute::simulated::Simulated;
+use crate::names::Digest;
+use crate::observe::Lease;
+
+pub async fn take(rig: &mut Rig, name: &str) -> Result<Taken> {
+    let (project, out) = (rig.project(), rig.path(name));
+    let fleet = Simulated::connect(&mut rig.world, &project.inventory);
+    backup::take(&project, &fleet, &out, rig.today, &Events::discard()).await
+}
+
+fn files(rig: &Rig) -> Vec<String> {
+    let names = fs::read_dir(rig.path("")).unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    Vec::from_iter(std::collections::BTreeSet::from_iter(names))
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_is_one_private_archive_and_leaves_nothing_behind() {
+    let mut rig = Rig::new(1, 0).installed().await;
+    rig.write("playbooks/motd.toml", "files = [{ path = \"/etc/motd\", template = \"deep/motd.j2\" }]");
+    rig.write("templates/deep/motd.j2", "hello");
+    // Exactly two pieces with etcd's digest on a third.
+    rig.world.etcd.padding = 2 * PIECE as usize - 1;
+    let before = rig.world.host("m1").files.clone();
+    let taken = take(&mut rig, "b.tar").await.unwrap();
+    assert!(taken.quorum && taken.backup.snapshot.size == 2 * PIECE + 32 && taken.backup.record == rig.record());
+    assert!(rig.world.host("m1").files == before);
+
+    assert_eq!(rig.path("b.tar").metadata().unwrap().mode() & 0o777, 0o600);
+    assert!(files(&rig).iter().all(|name| !name.starts_with('.')), "{:?}", files(&rig));
+    let mut archive = tar::Archive::new(fs::File::open(rig.path("b.tar")).unwrap());
+    archive.unpack(rig.path("out")).unwrap();
+    for name in ["kpush.toml", "kpush.lock", "playbooks/motd.toml", "templates/deep/motd.j2"] {
+        assert_eq!(fs::read(rig.path(&format!("out/inventory/{name}"))).unwrap(), fs::read(rig.path(name)).unwrap());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_comes_from_a_quorum_if_there_is_one_and_else_from_what_is_left() {
+    let mut rig = Rig::new(3, 0).installed().await;
+    rig.world.host("m1").stop("etcd.service");
+    let taken = take(&mut rig, "a").await.unwrap();
+    assert_eq!((&*taken.master, taken.quorum), ("m2", true));
+    rig.world.host("m2").on = false;
+    let taken = take(&mut rig, "b").await.unwrap();
+    assert_eq!((&*taken.master, taken.quorum), ("m3", false));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backup_that_fails_writes_no_file_and_replaces_none() {
+    let mut rig = Rig::new(1, 0);
+    let refusal = async |rig: &mut Rig, name: &str| {
+        let before = files(rig);
+        let error = take(rig, name).await.err().unwrap();
+        assert_eq!(files(rig), before);
+        (error.kind, error.to_string().replace(rig.path("").to_str().unwrap(), ""))
+    };
+    let mut said = vec![refusal(&mut rig, "b").await.1];
+    rig.converge().await;
+    let inventory = rig.inventory();
+    said.push(refusal(&mut rig, "kpush.toml").await.1);
+    assert_eq!(rig.inventory(), inventory);
+    said.push(refusal(&mut rig, "no/such/b").await.1);
+    rig.world.host("m1").stop("etcd.service");
+    said.push(refusal(&mut rig, "b").await.1);
+    rig.world.host("m1").lease = Some(Lease { id: "1".into(), holder: "ann".into(), live: true });
+    assert_eq!(refusal(&mut rig, "b").await.0, Kind::Locked);
+    assert_snapshot!(said.join("\n\n"));
+}
+
+#[test]
+fn no_cut_and_no_changed_byte_goes_unnoticed() {
+    let (good, folder) = (include_bytes!("format-1/backup.tar"), tempfile::TempDir::new().unwrap());
+    let open = |bytes: &[u8]| {
+        fs::write(folder.path().join("b"), bytes).unwrap();
+        Backup::open(&folder.path().join("b")).err().map(|error| error.to_string())
+    };
+    assert_eq!(open(good), None);
+    for at in (0..good.len()).step_by(7).chain([good.len() - 65, good.len() - 1]) {
+        let mut changed = good.to_vec();
+        changed[at] ^= 1;
+        assert!(open(&changed).is_some() && open(&good[..at]).is_some(), "at byte {at}");
+    }
+
+    // These have a true digest, so only their content is wrong.
+    let resealed = |old: &str, new: &str, skip: usize| {
+        let mut bytes = good[..good.len() - 65].to_vec();
+        let mut places = bytes.windows(old.len()).enumerate().filter(|(_, window)| *window == old.as_bytes());
+        let (at, _) = places.nth(skip).unwrap();
+        bytes[at..at + new.len()].copy_from_slice(new.as_bytes());
+        [&bytes[..], format!("{}\n", Digest::of(&bytes)).as_bytes()].concat()
+    };
+    let newer = |skip| resealed("\"format\": 1", "\"format\": 2", skip);
+    let cases = [
+        ("empty", Vec::new()),
+        ("cut short", good[..good.len() - 1].to_vec()),
+        ("added to", [&good[..], b"\n"].concat()),
+        ("a newer backup, whatever its ending", newer(0)[..2048].to_vec()),
+        ("newer keys", newer(1)),
+        ("a newer record", newer(2)),
+        ("another cluster's keys", resealed("0123456789abcdef", "f", 0)),
+        ("keys that are not JSON", resealed("\"the signing key\"", "!", 0)),
+        ("a bad snapshot", resealed("a stand-in", "A", 0)),
+    ];
+    let said = cases.map(|(title, bytes)| format!("# {title}\n{}\n", open(&bytes).unwrap()));
+    assert_snapshot!(said.join("\n").replace(folder.path().to_str().unwrap(), ""));
+    assert_eq!(Backup::open(folder.path()).err().unwrap().kind, Kind::Input);
+}

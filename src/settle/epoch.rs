@@ -1,0 +1,157 @@
+//! Each restore begins a new epoch. A master from an earlier one holds a history that has been given up.
+
+use std::collections::BTreeSet;
+
+use ipnet::Ipv4Net;
+use time::OffsetDateTime;
+
+use super::memory::{Memory, epoch_of, label, record_on};
+use super::record::{Record, Restoring};
+use super::versions::{self, ETCD, KUBERNETES};
+use super::{Consent, Member, hosts, roster};
+use crate::error::{Error, Result};
+use crate::inventory::{Engine, Inventory, Role};
+use crate::names::{Digest, HostName};
+use crate::observe::health::Check;
+use crate::observe::{ETCD_DATA_PATH, HostState};
+
+/// What a master runs for the cluster as a whole, in the order in which it is stopped.
+pub const CONTROL_PLANE: [&str; 4] =
+    ["kube-controller-manager.service", "kube-scheduler.service", "kube-apiserver.service", "etcd.service"];
+
+/// The record to go on from, if an earlier run got this snapshot as far as a quorum whose members still
+/// have their data. Before that nothing has been written to it, and starting afresh loses nothing.
+pub fn under_way(memory: &Memory, states: &[Option<HostState>], snapshot: &Digest) -> Option<Record> {
+    let mut record = memory.record.clone().filter(|record| record.founded)?;
+    let current = || states.iter().flatten().filter(|state| !memory.supersedes(state));
+    if record.restoring.is_none() {
+        // The run may have stopped with its last revision on only some of the masters.
+        let mut copies = current().filter_map(|state| record_on(state).ok()?);
+        record.restoring = copies.find(|copy| copy.revision + 1 == record.revision)?.restoring;
+        record.revision += 1;
+    }
+    let with_data = current().filter(|state| state.files.contains_key(ETCD_DATA_PATH)).count();
+    let same = record.restoring.as_ref()?.snapshot == *snapshot;
+    (same && with_data * 2 > record.masters().count()).then_some(record)
+}
+
+/// The first record of a new epoch, whose masters are the inventory's. `live` is the newest that they hold.
+pub fn begin(
+    inventory: &Inventory,
+    states: &[Option<HostState>],
+    live: Option<&Record>,
+    (saved, snapshot): (&Record, &Digest),
+    consent: &Consent,
+    now: OffsetDateTime,
+) -> Result<Record> {
+    // Hosts have not gone back in time with the data, so of them the masters' record knows more.
+    let mut record = live.unwrap_or(saved).clone();
+    for name in [KUBERNETES, ETCD] {
+        record.components.remove(name);
+        record.components.extend(saved.components.get(name).map(|component| (name.to_owned(), component.clone())));
+    }
+    Error::all([KUBERNETES, ETCD].map(|name| readable(inventory, saved, name).err()).into_iter().flatten())?;
+
+    let members = roster(inventory, states, Some(&record))?;
+    relist(&mut record, &members, states);
+    hosts::enrol(&mut record, &members, consent)?;
+
+    // By the clock, so that it also outranks an earlier restore that no host here has heard of.
+    let seen = states.iter().flatten().filter_map(epoch_of).chain([record.epoch, saved.epoch]).max().unwrap_or(0);
+    record.epoch = seen.saturating_add(1).max(now.unix_timestamp().unsigned_abs());
+    record.founded = false;
+    if record.masters().all(|(name, _)| record.snapshot_on(name).is_none()) {
+        record.snapshot = None;
+    }
+    let departed = saved.hosts.keys().filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
+    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed });
+    Ok(record)
+}
+
+/// Drops the masters that are not listed, and takes in what has happened to hosts since the record was written.
+fn relist(record: &mut Record, members: &[Member<'_>], states: &[Option<HostState>]) {
+    let listed: BTreeSet<&HostName> = members.iter().map(|member| &member.name).collect();
+    record.leaving.clear();
+    record.hosts.retain(|name, host| host.role != Role::Master || listed.contains(name));
+    let mut ranges = Vec::new();
+    for (member, state) in members.iter().filter_map(|member| Some((member, member.state?))) {
+        let range =
+            range_in_use(member, states, record.settings.pods).filter(|_| record.settings.engine == Engine::Routes);
+        record.hosts.retain(|name, host| match *name == member.name {
+            true => range.is_none_or(|range| range == host.pod_range),
+            // What holds a listed host's address or range has been replaced by it.
+            false => listed.contains(name) || (host.node_ip != member.node_ip && Some(host.pod_range) != range),
+        });
+        match record.hosts.get_mut(&member.name) {
+            // etcd's members are made anew, so this once a master may move.
+            Some(host) => host.node_ip = member.node_ip,
+            None => ranges.extend(range.map(|range| (member, state, range))),
+        }
+    }
+    // A host that joined after the backup keeps the range that its bridge has.
+    for (member, state, range) in ranges {
+        if record.hosts.values().all(|host| host.pod_range != range) {
+            record.hosts.insert(member.name.clone(), hosts::entry(member, &state.facts.dialled, range));
+        }
+    }
+}
+
+/// Refuses to start another minor release on the snapshot than the one that wrote it.
+fn readable(inventory: &Inventory, saved: &Record, name: &str) -> Result<()> {
+    let (Some(component), Some(wanted)) =
+        (saved.components.get(name), versions::artifact(inventory, Some(saved), name).version)
+    else {
+        return Ok(());
+    };
+    let mut builds = [&component.current].into_iter().chain(&component.attempt);
+    if builds
+        .any(|build| build.version.as_ref().is_none_or(|had| (had.major, had.minor) == (wanted.major, wanted.minor)))
+    {
+        return Ok(());
+    }
+    let had = component.current.label();
+    Err(Error::failed(format!("the backup was written by {name} {had}, and the inventory has {wanted}"))
+        .help(format!("put {had} in the inventory, restore, and upgrade afterwards")))
+}
+
+/// The pod range that the host has on its bridge, or that a peer routes to it.
+fn range_in_use(member: &Member<'_>, states: &[Option<HostState>], pods: Ipv4Net) -> Option<Ipv4Net> {
+    // A host with nothing of the cluster's only has the address of one that did.
+    let own = member.state.filter(|state| epoch_of(state).is_some())?.facts.routes.iter();
+    let peers = states.iter().flatten().flat_map(|state| &state.facts.routes);
+    let routes = own.filter(|route| route.via.is_none()).chain(peers.filter(|route| route.via == Some(member.node_ip)));
+    routes.map(|route| route.to).find(|range| range.prefix_len() == 24 && pods.contains(range))
+}
+
+/// Refuses what would build on half a restore, or stop the masters that the workers still follow.
+pub fn check(inventory: &Inventory, states: &[Option<HostState>], memory: &Memory) -> Result<()> {
+    let Some(record) = &memory.record else {
+        return Ok(());
+    };
+    if record.restoring.is_some() && !record.founded {
+        return Err(Error::failed("a restore has begun and has not finished").help("run `kpush restore FILE` again"));
+    }
+    let answered = || inventory.hosts.iter().zip(states).filter_map(|(host, state)| Some((host, state.as_ref()?)));
+    let rivals: Vec<String> = answered()
+        .filter(|(host, state)| host.role == Role::Master && memory.supersedes(state))
+        .filter(|(_, state)| state.health.passes(&Check::Etcd))
+        .map(|(host, _)| label(host))
+        .collect();
+    let workers = answered().filter(|(host, _)| host.role == Role::Worker).filter_map(|(_, state)| epoch_of(state));
+    if rivals.is_empty() || workers.max().is_none_or(|epoch| epoch >= record.epoch) {
+        return Ok(());
+    }
+    Err(Error::failed("the inventory has the masters of a restored cluster, and older ones that every worker still follows")
+        .evidence(format!("from before the restore, and with a quorum: {}", rivals.join(", ")))
+        .help("take one of the two sets out of the inventory; once the workers follow the restored one, the older masters can be added to it"))
+}
+
+/// Makes `state` what it will be once the host's control plane is stopped and its data set aside.
+pub fn foresee_stop(state: &mut HostState, checks: [Check; 2]) {
+    state.files.remove(ETCD_DATA_PATH);
+    state.health.failures.extend(checks.map(|check| (check, "it is stopped".to_owned())));
+    for name in CONTROL_PLANE {
+        let unit = state.health.units.entry(name.to_owned()).or_default();
+        (unit.active, unit.disabled, unit.running) = ("inactive".to_owned(), true, None);
+    }
+}

@@ -1,0 +1,197 @@
+//! Certificates run out and masters are destroyed, and the cluster comes back with what it had.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt as _;
+use std::path::PathBuf;
+
+use serde_json::{Value, json};
+
+use super::growth::{assert_pods_reach, entries};
+use super::security::etcdctl;
+use super::workload;
+use crate::harness::kubectl::text;
+use crate::harness::site::Site;
+use crate::harness::snapshot::Snapshot;
+use crate::harness::wait;
+
+const FIRST_MASTERS: [&str; 3] = ["m1", "m2", "m3"];
+
+fn list_masters(site: &Site, names: &[&str]) {
+    let entry = |name: &&str| format!(r#"{{ name = "{name}", address = "{}" }}"#, site.lab.host(name).address);
+    site.inventory.set("masters.hosts", &format!("[{}]", Vec::from_iter(names.iter().map(entry)).join(", ")));
+}
+
+pub fn keep_a_master_spare(site: &Site) {
+    list_masters(site, &FIRST_MASTERS);
+}
+
+fn file(site: &Site, name: &str) -> PathBuf {
+    site.inventory.folder.join(name)
+}
+
+/// A ConfigMap and a Secret, which hold their own name.
+fn store(site: &Site, name: &str) {
+    let metadata = json!({ "name": name, "namespace": "default" });
+    site.kubectl()
+        .apply(&json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { "word": name } }));
+    site.kubectl()
+        .apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": { "word": name } }));
+}
+
+fn assert_stored(site: &Site, master: &str, name: &str) {
+    let kubectl = site.kubectl().through(site.lab.host(master));
+    for (kind, filter) in [("configmap", ""), ("secret", "|base64decode")] {
+        let read = format!("get -n default {kind} {name} -o go-template={{{{.data.word{filter}}}}}");
+        wait::until_equal(&format!("{master} has the {kind}"), name, || kubectl.attempt(&read).result());
+    }
+}
+
+fn revision(site: &Site, master: &str) -> u64 {
+    let status = wait::until("etcd answers", || etcdctl(site.lab.host(master), "endpoint status -w json").result());
+    let status: Value = serde_json::from_str(&status).expect("JSON");
+    status[0]["Status"]["header"]["revision"].as_u64().expect("a revision")
+}
+
+pub fn a_named_user_gets_a_short_credential(site: &Site) {
+    let config = site.lab.folder.join("kubeconfig");
+    let before = fs::read_to_string(&config).expect("the kubeconfig");
+    let merge = format!("kubeconfig --user ann --group dev --ttl 1h --json --merge {}", config.display());
+    assert_eq!(site.kpush(&merge).exits(0).json()["context"], "ann@lab");
+    let after = fs::read_to_string(&config).expect("the kubeconfig");
+    assert!(before.lines().all(|line| after.lines().any(|kept| kept == line)));
+
+    let who = |flags: &str| site.kubectl().attempt(&format!("{flags} auth whoami -o json")).exits(0).json();
+    let ann = &who("--context ann@lab")["status"]["userInfo"];
+    assert_eq!((&ann["username"], &ann["groups"]), (&json!("ann"), &json!(["dev", "system:authenticated"])));
+    site.kubectl().attempt("--context ann@lab get secrets").exits(1).says(&["Forbidden"]);
+    assert_eq!(who("")["status"]["userInfo"]["username"], "kpush-admin");
+}
+
+/// etcd is left running, as it would be: its peers' connections last, and none can be made anew.
+pub fn expired_certificates_are_renewed(site: &Site) {
+    let leaves = |status: i32| {
+        let all = site.kpush("certs --json").exits(status).json()["certificates"].as_array().cloned().expect("a list");
+        Vec::from_iter(all.into_iter().filter(|certificate| !certificate["host"].is_null()))
+    };
+    let before = leaves(0);
+    assert_eq!(before.len(), 3 * 13 + 3);
+    let signer = site.lab.host("m1");
+    let authorities = signer.sh("cd /etc/kubernetes/pki && tar c ca.* etcd/ca.* front-proxy-ca.* | base64");
+    let hosts = FIRST_MASTERS.iter().chain(&["w1"]).map(|name| site.lab.host(name));
+    for host in hosts.clone() {
+        host.write("/run/authorities", &authorities);
+        host.sh(include_str!("expire.sh"));
+    }
+    for host in hosts {
+        host.sh("systemctl kill --signal KILL 'kube*.service'");
+    }
+    assert!(leaves(4).iter().all(|leaf| leaf["days_left"].as_i64().expect("days") < 0));
+    assert_ne!(site.kubectl().attempt("--request-timeout 2s get nodes").code, Some(0));
+    let status = site.kpush("status --json").exits(4).json();
+    assert!(status["api_answers"] == false && text(&status, "/warnings/0").contains("kpush certs renew"), "{status}");
+
+    // With no source for any artifact.
+    let inventory = site.inventory.text();
+    site.inventory.set("artifacts.kubernetes", r#"{ path = "gone" }"#);
+    site.kpush("certs renew --yes").exits(0);
+    site.inventory.write("kpush.toml", &inventory);
+    assert!(leaves(0).iter().all(|leaf| leaf["days_left"] == 364));
+    site.kubectl().await_cluster();
+    assert_pods_reach(site, &["w1"], "m1");
+    site.assert_converged("");
+}
+
+pub fn a_damaged_backup_changes_nothing(site: &Site) {
+    site.kpush("backup --out whole").exits(0);
+    assert_eq!(file(site, "whole").metadata().expect("a backup").mode() & 0o777, 0o600);
+    let mut bytes = fs::read(file(site, "whole")).expect("a backup");
+    let middle = bytes.len() / 2;
+    fs::write(file(site, "truncated"), &bytes[..middle]).expect("a copy");
+    bytes[middle] ^= 1;
+    fs::write(file(site, "altered"), bytes).expect("a copy");
+
+    let before = Snapshot::take(&site.lab);
+    for name in ["truncated", "altered"] {
+        site.kpush(&format!("restore {name} --yes")).exits(1).says(&[name, "this backup is damaged"]);
+    }
+    site.kpush("restore whole").exits(1).says(&["all that it has stored since is lost", "pass --yes"]);
+    before.assert_unchanged(&site.lab);
+}
+
+pub fn the_last_member_is_backed_up_and_restored_in_place(site: &Site) {
+    store(site, "rescued");
+    assert_stored(site, "m3", "rescued");
+    for master in ["m1", "m2"] {
+        site.lab.host(master).sh("systemctl stop etcd && rm -r /var/lib/etcd/member/wal");
+    }
+    let last = site.lab.host("m3");
+    wait::until("m3 misses its quorum", || last.attempt("! curl -sf -m 3 http://127.0.0.1:2381/health").result());
+    assert_eq!(site.kpush("backup --out rescue --json").exits(4).json()["master"], "m3");
+    let before = revision(site, "m3");
+
+    site.kpush("restore rescue --yes").exits(0);
+    assert!(revision(site, "m1") > before + 1_000_000_000);
+    for master in FIRST_MASTERS {
+        assert_stored(site, master, "rescued");
+        site.lab
+            .host(master)
+            .sh("test -s /var/lib/etcd/superseded-*/member/snap/db && ! test -e /var/lib/etcd/restore");
+    }
+    site.kubectl().await_cluster();
+    site.assert_converged("");
+}
+
+/// It changes the masters, so it comes last. m1 only loses its power, so that it can come back.
+pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
+    let (kubectl, worker) = (site.kubectl(), site.lab.host("w1"));
+    let metadata = json!({ "name": "survivor", "namespace": "default", "labels": { "app": "survivor" } });
+    kubectl
+        .apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": workload::web_server(site) }));
+    let container = |pods: Vec<Value>| text(&pods[0], "/status/containerStatuses/0/containerID").to_owned();
+    let survivor = container(kubectl.await_pods("-n default -l app=survivor"));
+    store(site, "saved");
+    site.kpush("backup --out nightly").exits(0);
+    store(site, "lost");
+    let starts = || ["kubelet", "kube-proxy"].map(|unit| worker.property(unit, "InvocationID"));
+    let started = starts();
+
+    site.lab.call("off", &["m1"]);
+    site.lab.call("wipe", &["m2", "m3"]);
+    site.lab.call("on", &["m2", "m3"]);
+    list_masters(site, &["m2", "m3", "m4"]);
+    site.kpush("up --yes").exits(1).says(&["kpush restore FILE"]);
+    site.kpush("restore nightly --yes").exits(0).says(&["without m1"]);
+
+    // The kubeconfig is the one from before.
+    let kubectl = site.kubectl().through(site.lab.host("m4"));
+    ["m2", "m3", "m4"].into_iter().for_each(|master| assert_stored(site, master, "saved"));
+    kubectl.attempt("get -n default configmap lost").exits(1).says(&["NotFound"]);
+    kubectl.await_cluster();
+    assert!(starts().iter().zip(&started).all(|(now, then)| now != then));
+    assert_eq!(container(kubectl.await_pods("-n default -l app=survivor")), survivor);
+    site.save_kubeconfig();
+    assert_pods_reach(site, &["w1"], "m4");
+    site.assert_converged("");
+    an_old_master_comes_back(site);
+}
+
+fn an_old_master_comes_back(site: &Site) {
+    let old = site.lab.host("m1");
+    site.lab.call("on", &["m1"]);
+    wait::until("the old master has stopped itself", || {
+        let units = "etcd kube-apiserver kube-controller-manager kube-scheduler kubelet";
+        let check = format!(
+            "grep -q 'restored without this master' <<<\"$(journalctl -b -u etcd)\"
+             for unit in {units}; do if systemctl is-enabled $unit || systemctl is-active $unit; then exit 1; fi; done"
+        );
+        old.attempt(&check).result()
+    });
+    assert_eq!(old.property("etcd", "ExecMainPID"), "0");
+
+    site.kpush(&format!("add-node {} --master --yes", entries(site, &["m1"]))).exits(0);
+    assert_stored(site, "m1", "saved");
+    site.kubectl().through(old).attempt("get -n default configmap lost").exits(1).says(&["NotFound"]);
+    old.sh("grep -qa configmaps/default/lost /var/lib/etcd/superseded-*/member/wal/*.wal");
+    site.kubectl().await_cluster();
+    site.assert_converged("");
+}
