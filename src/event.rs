@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
+use crate::interrupt::Interrupt;
 use crate::names::HostName;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
@@ -52,13 +53,16 @@ pub enum Progress {
     Failed,
 }
 
-/// Where events go. Cheap to clone.
+/// Where events go, and the one thing that comes back. Cheap to clone.
 #[derive(Clone)]
-pub struct Events(Arc<dyn Fn(Event) + Send + Sync>);
+pub struct Events {
+    listener: Arc<dyn Fn(Event) + Send + Sync>,
+    pub interrupt: Interrupt,
+}
 
 impl Events {
     pub fn new(listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self(Arc::new(listener))
+        Self { listener: Arc::new(listener), interrupt: Interrupt::default() }
     }
 
     #[cfg(test)]
@@ -67,7 +71,7 @@ impl Events {
     }
 
     pub fn send(&self, event: Event) {
-        (self.0)(event);
+        (self.listener)(event);
     }
 
     pub fn status(&self, message: impl Into<String>) {

@@ -27,6 +27,7 @@ mod inventory;
 
 mod error;
 mod event;
+mod interrupt;
 mod names;
 
 pub use cli::main;

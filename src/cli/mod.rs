@@ -9,11 +9,14 @@ mod flags;
 mod init;
 mod kubeconfig;
 mod plan;
+mod reboot;
 mod reference;
 mod remove_node;
 mod render;
+mod reset;
 mod restore;
 mod rollback;
+mod signals;
 mod status;
 mod unlock;
 mod up;
@@ -31,6 +34,7 @@ use crate::converge::Project;
 use crate::error::{Error, Kind, Result};
 use crate::execute::Remote;
 use crate::ui::{Detail, Format, Ui};
+use signals::Stopping;
 
 /// Turns Linux hosts that answer SSH into a Kubernetes cluster, and keeps them that way.
 #[derive(Parser)]
@@ -102,6 +106,10 @@ enum Command {
     Restore(restore::Restore),
     /// List every certificate with its expiry, or renew them
     Certs(certs::Certs),
+    /// Drain, patch and reboot hosts in turn, within budgets
+    Reboot(reboot::Reboot),
+    /// Destroy the cluster: remove all that kpush put on the hosts
+    Reset,
     /// Break the lock; its holder cannot write again
     Unlock,
     /// Print the inventory's JSON Schema, for editors
@@ -155,6 +163,8 @@ impl Global {
 
 impl Command {
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let endless = matches!(self, Self::Watch(_));
+        signals::listen(&ui.events, if endless { Stopping::IsHowItEnds } else { Stopping::CutsItShort })?;
         let project = || Project::load(&global.inventory);
         match self {
             Self::Init(command) => command.run(&global.inventory, ui),
@@ -175,6 +185,8 @@ impl Command {
             Self::Backup(command) => command.run(&project()?, global, ui).await,
             Self::Restore(command) => command.run(&project()?, global, ui).await,
             Self::Certs(command) => command.run(&project()?, global, ui).await,
+            Self::Reboot(command) => command.run(&project()?, global, ui).await,
+            Self::Reset => reset::run(&project()?, global, ui).await,
             Self::Unlock => unlock::run(&project()?, ui).await,
             Self::Upgrade(command) => command.run(&project()?, global, ui).await,
             Self::Rollback(command) => command.run(&project()?, global, ui).await,

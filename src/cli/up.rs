@@ -96,7 +96,8 @@ async fn attempt(
     terms: &Terms,
     ui: &Ui,
 ) -> Result<Outcome, Stopped> {
-    let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await?;
+    let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
+    let prepared = converge::lock::explain(project, fleet, prepared).await?;
     prepared.check_lock()?;
     if let Some(expected) = &terms.expect {
         let planned = prepared.plan.view().digest;

@@ -35,7 +35,7 @@ fn destination(host: &Host) -> String {
 }
 
 impl Watch {
-    /// Ends only when it is stopped, which is safe at any moment.
+    /// Ends only when it is stopped. It fails only if that cuts a run short.
     pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let mut fleet = connect(&project, ui).await;
         let mut reactor = Reactor::default();
@@ -46,7 +46,10 @@ impl Watch {
                 Ok(project) => {
                     complaint = None;
                     fleet.redial(&project.inventory).await;
-                    self.react(&project, &fleet, &mut reactor, ui).await;
+                    self.react(&project, &fleet, &mut reactor, ui).await?;
+                    if ui.events.interrupt.is_requested() {
+                        return Ok(Outcome::Done);
+                    }
                 }
                 // An editor may be halfway through saving. Nothing runs from the last good copy: it is out of date.
                 Err(error) if complaint.as_ref() != Some(&error) => ui.error(complaint.insert(error)),
@@ -56,13 +59,13 @@ impl Watch {
         }
     }
 
-    async fn react(&self, project: &Project, fleet: &Remote, reactor: &mut Reactor, ui: &Ui) {
+    async fn react(&self, project: &Project, fleet: &Remote, reactor: &mut Reactor, ui: &Ui) -> Result<()> {
         let hosts = &project.inventory.hosts;
         let boots =
             hosts.iter().zip(fleet.boot_ids().await).filter_map(|(host, boot)| Some((destination(host), boot?)));
         let look = Look { folder: project.digest.clone(), boots: boots.collect() };
         let Some(booted) = reactor.see(&look, Instant::now()) else {
-            return;
+            return Ok(());
         };
         let mut options = self.bystanders.options();
         options.intent = Intent::React;
@@ -72,6 +75,7 @@ impl Watch {
         let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };
         match up::converge(project, fleet, &options, &terms, ui).await {
             Ok(_) => reactor.succeeded(look),
+            Err(stopped) if ui.events.interrupt.is_requested() => return Err(stopped.into()),
             Err(stopped) => {
                 ui.error(&stopped.into());
                 let backoff = reactor.failed(look, Instant::now());
@@ -81,5 +85,6 @@ impl Watch {
                 ));
             }
         }
+        Ok(())
     }
 }

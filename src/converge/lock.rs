@@ -6,12 +6,12 @@ use std::time::SystemTime;
 use futures::future::join_all;
 
 use super::{Commands, Project, Survey, supply};
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
-use crate::execute::lease::{Claim, Leased};
+use crate::execute::lease::{Claim, Leased, held_by};
 use crate::names::Digest;
-use crate::observe::Lease;
+use crate::observe::{Lease, Request};
 use crate::plan::Scope;
 use crate::settle::memory::label;
 
@@ -37,6 +37,19 @@ pub(super) fn hosts(project: &Project, survey: &Survey, wanted: impl Fn(usize) -
         .into_iter()
         .map(|(place, host, state)| Leased { place, name: label(host), seen: state.lease.clone() })
         .collect()
+}
+
+/// Hosts that another run is changing can look broken, so a refusal is put down to that run if there is one.
+pub async fn explain<T>(project: &Project, fleet: &impl Fleet, planned: Result<T>) -> Result<T> {
+    let Some(error) = planned.as_ref().err().filter(|error| error.kind == Kind::Failed) else {
+        return planned;
+    };
+    let request = Request::default();
+    let states = join_all((0..project.inventory.hosts.len()).map(|place| fleet.probe(place, &request))).await;
+    match states.into_iter().flatten().filter_map(|state| state.lease).find(|lease| lease.live) {
+        Some(lease) => Err(held_by(&lease.holder).evidence(format!("meanwhile: {}", error.message))),
+        None => planned,
+    }
 }
 
 /// Returns those who held it. They cannot write again.

@@ -77,21 +77,22 @@ pub(super) fn departures<'a>(
     members: &'a [Member<'a>],
     record: Option<&'a Record>,
 ) -> Vec<Departure<'a>> {
-    let site = |member: &'a Member<'a>| {
-        let state = member.state?;
-        let strangers = state.stamps.keys().filter(|name| project.library.get(name).is_none());
-        let strangers =
-            strangers.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() });
-        let retiring = project.library.playbooks.iter().cloned().chain(strangers).collect();
-        Some(Site { member, state, playbooks: &[], desired: &[], retiring })
-    };
     let departure = |name: &'a HostName| Departure {
         name,
         recorded: record.and_then(|record| record.hosts.get(name)),
         begun: record.is_some_and(|record| record.leaving.contains(name)),
-        site: members.iter().find(|member| member.name == *name).and_then(site),
+        site: members.iter().find(|member| member.name == *name).and_then(|member| forsaken(project, member)),
     };
     options.consent.leaving.iter().map(departure).collect()
+}
+
+/// A host that is to have no playbook, not even one that the folder has lost. None if it did not answer.
+pub(super) fn forsaken<'a>(project: &Project, member: &'a Member<'a>) -> Option<Site<'a>> {
+    let state = member.state?;
+    let strangers = state.stamps.keys().filter(|name| project.library.get(name).is_none());
+    let strangers = strangers.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() });
+    let retiring = project.library.playbooks.iter().cloned().chain(strangers).collect();
+    Some(Site { member, state, playbooks: &[], desired: &[], retiring })
 }
 
 /// A host that is being added must answer, and must have a cluster to be added to.

@@ -5,6 +5,7 @@ pub mod backup;
 pub mod certificates;
 pub mod check;
 pub mod credentials;
+mod errands;
 pub mod fetch;
 mod folder;
 pub mod lock;
@@ -30,6 +31,7 @@ use std::sync::Arc;
 use futures::future::join_all;
 use time::OffsetDateTime;
 
+pub use errands::Errand;
 pub use project::Project;
 pub use survey::{Commands, Survey};
 
@@ -49,6 +51,7 @@ use crate::settle::{self, Consent, Member, Settled, pki, versions};
 
 #[derive(Clone, Default)]
 pub struct Options {
+    pub errand: Errand,
     pub scope: Scope,
     pub consent: Consent,
     pub drain: Drain,
@@ -79,6 +82,11 @@ pub async fn prepare(
     now: OffsetDateTime,
     events: &Events,
 ) -> Result<Prepared> {
+    match &options.errand {
+        Errand::Converge => {}
+        Errand::Reboot(request) => return errands::reboot(project, fleet, options, request, now, events).await,
+        Errand::Reset => return errands::reset(project, fleet, options, events).await,
+    }
     let Project { inventory, library, templates, .. } = project;
     let scope = &options.scope;
     scope.check_only(library)?;
@@ -234,6 +242,7 @@ impl Prepared {
             save_inventory: &|| project.save(),
             events,
         };
+        let _until_released = events.interrupt.heed();
         lease::hold(fleet, &self.leased, &lock::this_run(), executor.execute()).await
     }
 }

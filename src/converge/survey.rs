@@ -12,7 +12,9 @@ use crate::execute::Fleet;
 use crate::inventory::{Host, Role};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::Check;
-use crate::observe::{ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request};
+use crate::observe::{
+    ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER, reboot,
+};
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
@@ -136,7 +138,7 @@ impl Survey {
 fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
     let release = Release::of(&project.inventory.cluster.kubernetes);
     let mut request = Request::default();
-    request.files.extend(TRACES.into_iter().chain([MEMBERSHIP_PATH]).map(str::to_owned));
+    request.files.extend(TRACES.into_iter().chain([MEMBERSHIP_PATH, STAMPS_FOLDER, reboot::PATH]).map(str::to_owned));
     if host.role == Role::Master {
         // Whatever the scope, safety rests on what the masters hold and how they are.
         request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));

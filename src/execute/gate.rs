@@ -7,6 +7,7 @@ use tokio::time::Instant;
 
 use super::Fleet;
 use crate::error::{Error, Result};
+use crate::interrupt::Interrupt;
 use crate::observe::cluster::Readiness;
 use crate::observe::health::{Health, Question};
 use crate::plan::Gate;
@@ -18,17 +19,23 @@ const CRASHES: u32 = 3;
 pub struct Patience {
     began: Instant,
     limit: Duration,
+    interrupt: Interrupt,
 }
 
 impl Patience {
     pub fn new(limit: Duration) -> Self {
-        Self { began: Instant::now(), limit }
+        Self { began: Instant::now(), limit, interrupt: Interrupt::default() }
+    }
+
+    /// The time is also up once this has been requested.
+    pub fn until(self, interrupt: &Interrupt) -> Self {
+        Self { interrupt: interrupt.clone(), ..self }
     }
 
     /// Waits a moment, longer as time goes by. False once the time is up.
     pub async fn again(&self) -> bool {
         let waited = self.began.elapsed();
-        if waited >= self.limit {
+        if waited >= self.limit || self.interrupt.is_requested() {
             return false;
         }
         tokio::time::sleep((waited / 8).clamp(Duration::from_millis(200), Duration::from_secs(1))).await;
@@ -48,10 +55,10 @@ struct Fault {
     fatal: bool,
 }
 
-pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate) -> Result<()> {
+pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate, interrupt: &Interrupt) -> Result<()> {
     let question =
         Question { units: gate.units.keys().cloned().collect(), checks: gate.checks.clone(), node: gate.node.clone() };
-    let patience = Patience::new(gate.timeout + gate.hold);
+    let patience = Patience::new(gate.timeout + gate.hold).until(interrupt);
     let mut first_restarts = BTreeMap::new();
     // Since when all has been well, and with which start of each unit.
     let mut well: Option<(Instant, Vec<String>)> = None;

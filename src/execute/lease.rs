@@ -68,7 +68,10 @@ pub async fn hold(
         None => {
             let beat = async |host: &Leased| loop {
                 tokio::time::sleep(HEARTBEAT).await;
-                if let Err(error) = claim(host, Claim::Renew(run)).await {
+                // A host that is rebooting fails in other ways too, and none of them gives the lease to another run.
+                if let Err(error) = claim(host, Claim::Renew(run)).await
+                    && error.kind == Kind::Locked
+                {
                     // Not `Locked`: that is waited out, and whoever took the lease meant this run to stop.
                     return Error { kind: Kind::Failed, ..error };
                 }

@@ -9,6 +9,7 @@ pub mod lease;
 #[cfg(test)]
 mod package_tests;
 mod pods;
+mod reboot;
 #[cfg(test)]
 mod recovery_tests;
 mod remote;
@@ -33,6 +34,11 @@ pub use steps::Executor;
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::names::HostName;
+use crate::plan::Step;
+use steps::Stop;
+
+/// How many hosts an interrupted run lists.
+const LISTED: usize = 20;
 
 impl<F: Fleet> Executor<'_, F> {
     /// A failure stops only what waits for it. All failures are reported together.
@@ -47,6 +53,8 @@ impl<F: Fleet> Executor<'_, F> {
 
         let mut succeeded = vec![false; turns.len()];
         let (mut errors, mut skipped) = (BTreeMap::new(), BTreeSet::new());
+        // For each turn that an interrupt cut short or kept from starting, how many of its steps are done.
+        let mut unfinished = BTreeMap::new();
         let mut ready: Vec<usize> = (0..turns.len()).filter(|id| waiting[*id] == 0).collect();
         let mut running = FuturesUnordered::new();
         loop {
@@ -62,7 +70,9 @@ impl<F: Fleet> Executor<'_, F> {
             };
             match outcome {
                 Some(Ok(())) => succeeded[id] = true,
-                Some(Err(error)) => drop(errors.insert(id, error)),
+                Some(Err(Stop::Failed(error))) => drop(errors.insert(id, error)),
+                Some(Err(Stop::Interrupted(done))) => drop(unfinished.insert(id, done)),
+                None if self.events.interrupt.is_requested() => drop(unfinished.insert(id, 0)),
                 None => drop(skipped.insert(id)),
             }
             for later in &successors[id] {
@@ -87,7 +97,31 @@ impl<F: Fleet> Executor<'_, F> {
                 "remove the cause and run the command again: it goes on from where this run stopped".to_owned()
             });
         }
-        Error::all(errors)
+        Error::all(errors.into_iter().chain(self.what_is_left(&unfinished)))
+    }
+
+    fn what_is_left(&self, unfinished: &BTreeMap<usize, usize>) -> Option<Error> {
+        let mut left: BTreeMap<&str, Vec<&Step>> = BTreeMap::new();
+        for (turn, done) in unfinished.iter().map(|(id, done)| (&self.plan.turns[*id], *done)) {
+            let place = turn.host.as_ref().map_or("the cluster", HostName::as_str);
+            left.entry(place).or_default().extend(turn.steps().skip(done));
+        }
+        let mut lines = Vec::new();
+        for (place, steps) in &left {
+            let shown: Vec<&&Step> = steps.iter().filter(|step| !step.action.is_bookkeeping()).collect();
+            lines.push(match shown.first().map(|step| step.action.describe()) {
+                Some((action, target)) if shown.len() == 1 => format!("{place}: {action} {target}"),
+                Some((action, target)) => format!("{place}: {action} {target}, and {} more", shown.len() - 1),
+                None => format!("{place}: only bookkeeping"),
+            });
+        }
+        let unlisted = lines.split_off(lines.len().min(LISTED)).len();
+        lines.extend((unlisted > 0).then(|| format!("and steps on {unlisted} more hosts")));
+        (!lines.is_empty()).then(|| {
+            Error::failed("interrupted, with these steps left")
+                .evidence(lines.join("\n"))
+                .help("run the command again: it goes on from where this run stopped")
+        })
     }
 
     fn announce(&self) {

@@ -207,7 +207,7 @@ impl Fleet for Remote {
         digest: &Digest,
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<()> {
-        let script = format!("{READ_SH}{WRITE_SH}stage {digest}\n");
+        let script = format!("{}{WRITE_SH}stage {digest}\n", script::under(&self.lease_id()));
         succeeded(self.session(host)?.run_with_file(&script, file, progress).await?).map(drop)
     }
 

@@ -1,11 +1,13 @@
 //! Turns a run of actions into one request, so that a turn costs one round trip and not one a file.
 
 use super::etcdctl::{RECOVERY_SH, data_command};
-use crate::names::quote;
+use crate::names::{Digest, quote};
 use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, to_stored};
-use crate::plan::{HostAction, Verb, markers};
+use crate::plan::{HostAction, Remains, Verb, markers};
 
 pub const WRITE_SH: &str = concat!(include_str!("write.sh"), include_str!("packages.sh"));
+
+pub const WIPE_SH: &str = include_str!("wipe.sh");
 
 pub const LEASE_SH: &str = include_str!("lease.sh");
 
@@ -16,7 +18,9 @@ pub fn under(lease: &str) -> String {
 
 /// The script, and its standard input.
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
-    let mut script = format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}take_turn\ncheck_lease {}\n", quote(lease));
+    let wipes = actions.iter().any(|action| matches!(action, HostAction::Wipe(_) | HostAction::GiveBack(..)));
+    let more = if wipes { WIPE_SH } else { "" };
+    let mut script = format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {
@@ -80,14 +84,22 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::DaemonReload => plain(&["systemctl", "daemon-reload"]),
         HostAction::LoadImage { store, digest, .. } => plain(&["load_image", store, digest.as_str()]),
         HostAction::Purge(daemon) => plain(&["purge", daemon]),
-        HostAction::Unit(Verb::Enable, unit) => plain(&["systemctl", "-q", "--no-reload", "enable", "--", unit]),
+        HostAction::Unit(Verb::Enable, unit) => plain(&["enable_unit", unit]),
         HostAction::Unit(Verb::Start | Verb::Restart, unit) => plain(&["start_unit", unit]),
         HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),
         HostAction::Unit(Verb::Stop, unit) => plain(&["stop_unit", unit]),
         HostAction::SetAsideEtcd => plain(&["set_aside_etcd"]),
         HostAction::Data(action) => data_command(action),
         HostAction::Halt => plain(&["halt_api_server"]),
-        HostAction::Wipe { pods } => plain(&["wipe", &pods.to_string()]),
+        HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
+        HostAction::Wipe(Remains::Network { engine, pods }) => {
+            plain(&["wipe_network", engine.name(), &pods.to_string()])
+        }
+        HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd"]),
+        HostAction::Wipe(Remains::State) => plain(&["wipe_state"]),
+        HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),
+        HostAction::Discard(digests) => call(&["discard"], &Vec::from_iter(digests.iter().map(Digest::to_string))),
+        HostAction::Reboot => plain(&["reboot_host"]),
         HostAction::Snapshot(path) => plain(&["snapshot", path]),
     };
     vec![command]

@@ -1,4 +1,4 @@
-//! The functions of write.sh and read.sh, through a real `sh`. They are given only scratch paths.
+//! The functions of kpush's scripts, through a real `sh`. They are given only scratch paths.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _, symlink};
@@ -7,7 +7,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::script::{self, WRITE_SH};
+use super::script::{self, LEASE_SH, WIPE_SH, WRITE_SH};
 use crate::names::{Digest, quote};
 use crate::observe::READ_SH;
 
@@ -51,8 +51,9 @@ impl Scratch {
     /// Standard output or, on failure, standard error. `$D` is the folder etc, and `$ME` an owner.
     fn sh(&self, script: &str, input: &str) -> Result<String, String> {
         self.write("input", input, 0o600);
-        let script =
-            format!("{READ_SH}{WRITE_SH}umask 077\nSTATE=$ROOT/state D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}");
+        let script = format!(
+            "{READ_SH}{LEASE_SH}{WRITE_SH}{WIPE_SH}umask 077\nSTATE=$ROOT/state LEASE=$ROOT/run/lease TURN=$ROOT/turn D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}"
+        );
         let mut command = Command::new("sh");
         command.args(["-c", &script]).current_dir(self.0.path()).env("ROOT", self.0.path()).env("LC_ALL", "C");
         let output = command.stdin(fs::File::open(self.path("input")).unwrap()).output().unwrap();
@@ -258,4 +259,105 @@ fn removing_twice_does_not_lose_the_original() {
     scratch.write("etc/a", "original", 0o644);
     scratch.sh("preserve $D/a && put_file $D/a 644 $ME 3 && remove $D/a && remove $D/a", "new").unwrap();
     assert_eq!(scratch.read("etc/a"), "original");
+}
+
+/// A limit of one block on the size of files stands in for a full disk.
+const FULL: &str = "trap '' XFSZ; ulimit -f 1";
+
+#[test]
+fn a_full_disk_leaves_every_live_file_as_it_was() {
+    let (scratch, large) = (Scratch::new(), "x\n".repeat(2000));
+    let digest = Digest::of(&large);
+    let old = "BEGIN\nold\nEND\n";
+    scratch.write("etc/a", old, 0o644);
+    scratch.write("new", &large, 0o644);
+    scratch.write(&format!("state/originals{}", scratch.path("etc/a").display()), &large, 0o644);
+    let writes = [
+        "put_file $D/a 644 $ME 4000",
+        "put_block $D/a BEGIN END 4000",
+        "put_block $D/a OPEN CLOSE 4000",
+        "remove $D/a",
+        "new=$ROOT/new && overwrite $D/a",
+        &format!("stage {digest} || install_program $D/a {digest}"),
+    ];
+    for write in writes {
+        scratch.sh(&format!("{FULL}; {write}"), &large).expect_err(write);
+        assert_eq!((scratch.read("etc/a").as_str(), scratch.list("etc")), (old, vec!["a".to_owned()]), "{write}");
+    }
+    assert!(scratch.list("state/store").is_empty());
+    // As between two filesystems.
+    scratch.sh(&format!("{FULL}; ln() {{ false; }}; link_or_copy $ROOT/new $D/copy"), "").unwrap_err();
+    assert_eq!(scratch.list("etc"), ["a"]);
+}
+
+#[test]
+fn a_file_that_cannot_be_renamed_over_is_written_in_place() {
+    let scratch = Scratch::new();
+    scratch.write("etc/hosts", "a\n", 0o644);
+    for (block, after) in [("BEGIN\n1\nEND\n", "a\nBEGIN\n1\nEND\n"), ("", "a\n")] {
+        scratch.sh(&format!("mv() {{ false; }}; put_block $D/hosts BEGIN END {}", block.len()), block).unwrap();
+        assert_eq!((scratch.read("etc/hosts").as_str(), scratch.list("etc").len()), (after, 1));
+    }
+}
+
+#[test]
+fn abandoned_uploads_and_discarded_artifacts_go_and_live_programs_stay() {
+    let (scratch, [old, new]) = (Scratch::new(), ["old", "new"].map(Digest::of));
+    scratch.sh(&format!("stage {old} && install_program $D/a {old}"), "old").unwrap();
+    scratch.write("state/store/.upload.AbC123", "half", 0o600);
+    scratch.sh(&format!("stage {new} && discard {old} && discard {old}"), "new").unwrap();
+    assert_eq!((scratch.list("state/store"), scratch.list("state/digests").len()), (vec![new.to_string()], 1));
+    assert!(scratch.sh("show_programs $D/a", "").unwrap().contains(old.as_str()));
+}
+
+#[test]
+fn the_newest_three_snapshots_stay() {
+    let scratch = Scratch::new();
+    scratch.write("state/snapshots/cut.db.part", "half", 0o600);
+    for (year, name) in (2001..).zip(["e", "d", "c", "b", "a"]) {
+        let stand_in = format!("etcd_client() {{ touch -t {year}01010000 \"$3\"; }}");
+        scratch.sh(&format!("{stand_in}; snapshot $STATE/snapshots/{name}.db"), "").unwrap();
+    }
+    assert_eq!(scratch.list("state/snapshots"), ["a.db", "b.db", "c.db"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn a_lease_whose_heartbeat_is_late_lives_only_while_its_run_writes() {
+    let scratch = Scratch::new();
+    let is_live = |meanwhile: &str| {
+        let late = "mkdir -p run && echo \"1 $$ -100 ops\" >$LEASE";
+        scratch.sh(&format!("{late} && {meanwhile} && show_lease"), "").unwrap().ends_with("1 live ops\n")
+    };
+    assert!(!is_live("true") && is_live("renew_lease 1 ops"));
+    assert!(is_live("take_turn") && !is_live("true"));
+    assert!(is_live("touch $STATE/store/.upload.1") && !is_live("touch -t 200101010000 $STATE/store/.upload.1"));
+    assert!(!is_live("take_turn && release_lease 1 ops"));
+}
+
+#[test]
+fn only_the_named_chains_and_what_leads_to_them_are_removed() {
+    let saved = r#"# Generated by iptables-save
+*filter
+:FORWARD DROP [5:300]
+:KUBE-FORWARD - [0:0]
+:MY-KUBE-RULES - [0:0]
+:cali-FORWARD - [0:0]
+-A FORWARD -m comment --comment "kubernetes forwarding rules" -j KUBE-FORWARD
+-A FORWARD -m comment --comment "cali:wUHhoiAYhphO9Mso" -j cali-FORWARD
+-A FORWARD -m comment --comment "cali:S93hcgKJrXEqnTfs" -m mark --mark 0x10000/0x10000 -j ACCEPT
+-A FORWARD -s 10.244.0.0/16 -m comment --comment kpush -j ACCEPT
+-A FORWARD -m comment --comment kpush-admins -j MY-KUBE-RULES
+-A KUBE-FORWARD -m comment --comment kpush -j ACCEPT
+-A MY-KUBE-RULES -m comment --comment "not KUBE-anything" -j DROP
+COMMIT
+*nat
+:FLANNEL-POSTRTG - [0:0]
+-A POSTROUTING -m comment --comment "flanneld masq" -j FLANNEL-POSTRTG
+COMMIT
+"#;
+    let scratch = Scratch::new();
+    let removals = ["KUBE- kpush", "cali- '\"cali:*\"'", "FLANNEL- '\"flanneld*\"'"]
+        .map(|ours| format!("== {ours}\n{}", scratch.sh(&format!("rule_removals {ours}"), saved).unwrap()));
+    insta::assert_snapshot!(removals.concat());
 }

@@ -1,4 +1,5 @@
-//! Runs the steps of one turn, and its planned undo if they fail.
+//! Runs the steps of one turn, and its planned undo if they fail. An interrupt ends a turn before
+//! its next step, unless it has begun to change something that serves: that is seen through.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -7,9 +8,10 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::gate::{self, Patience};
-use super::{Fleet, trial};
+use super::{Fleet, reboot, trial};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
+use crate::interrupt::Interrupt;
 use crate::names::{Blob, Digest, HostName};
 use crate::observe::cluster::Api;
 use crate::observe::health::Question;
@@ -34,29 +36,80 @@ enum Direction {
     Undo,
 }
 
+/// Why a turn did not reach its end.
+pub(super) enum Stop {
+    /// With this many of its steps done.
+    Interrupted(usize),
+    Failed(Error),
+}
+
+/// How far a turn has got.
+struct Course {
+    direction: Direction,
+    done: usize,
+    /// What would end it early. Once it must be seen through, this is one that nobody can request.
+    interrupt: Interrupt,
+    /// Its changes stop something that serves, or have an undo that must still get its chance.
+    delicate: bool,
+}
+
+/// Whether a host is as able to serve after this action as it was before.
+fn only_prepares(action: &Action) -> bool {
+    matches!(
+        action,
+        Action::Guard(_)
+            | Action::Api(ApiAction::Cordon(_) | ApiAction::Drain { .. })
+            | Action::Host(HostAction::Run(_) | HostAction::Record { .. })
+    )
+}
+
 impl<F: Fleet> Executor<'_, F> {
-    pub(super) async fn turn(&self, turn: &Turn) -> Result<()> {
+    pub(super) async fn turn(&self, turn: &Turn) -> Result<(), Stop> {
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
+        let interrupt = self.events.interrupt.clone();
+        let mut course = Course { direction: Direction::Forward, done: 0, interrupt, delicate: turn.disrupts };
         for part in &turn.parts {
-            let Err(error) = self.steps(turn, &part.steps, Direction::Forward).await else {
-                continue;
+            let before = course.done;
+            course.delicate |= matches!(part.on_failure, Recovery::Undo(_));
+            let mut outcome = self.steps(turn, &part.steps, &mut course).await;
+            // A node that has only just been drained is given back too.
+            if outcome.is_ok() && course.interrupt.is_requested() && course.done < turn.steps().count() {
+                outcome = Err(Stop::Interrupted(course.done));
+            }
+            let error = match (outcome, &part.on_failure) {
+                (Ok(()), _) => continue,
+                (Err(Stop::Interrupted(done)), Recovery::Undo(steps)) if done > before => {
+                    self.undo(turn, steps).await.map_err(|error| Stop::Failed(error.at(name)))?;
+                    return Err(Stop::Interrupted(before));
+                }
+                (Err(Stop::Interrupted(done)), _) => return Err(Stop::Interrupted(done)),
+                (Err(Stop::Failed(error)), _) => Error { kind: Kind::Failed, ..error.at(name) },
             };
-            let error = Error { kind: Kind::Failed, ..error.at(name) };
-            return Err(match &part.on_failure {
+            return Err(Stop::Failed(match &part.on_failure {
                 Recovery::None => error,
                 Recovery::Unsafe(why) => error.evidence(format!("{name} was not rolled back: {why}")),
-                Recovery::Undo(steps) => match self.steps(turn, steps, Direction::Undo).await {
+                Recovery::Undo(steps) => match self.undo(turn, steps).await {
                     Ok(()) => error.evidence(format!("{name} is back on what it had before")),
                     Err(second) => error
                         .evidence(format!("{name} could not be rolled back: {}", second.message))
                         .evidence(second.evidence.join("\n")),
                 },
-            });
+            }));
         }
         Ok(())
     }
 
-    async fn steps(&self, turn: &Turn, steps: &[Step], direction: Direction) -> Result<()> {
+    async fn undo(&self, turn: &Turn, steps: &[Step]) -> Result<()> {
+        let mut course =
+            Course { direction: Direction::Undo, done: 0, interrupt: Interrupt::default(), delicate: true };
+        match self.steps(turn, steps, &mut course).await {
+            Err(Stop::Failed(error)) => Err(Error { kind: Kind::Failed, ..error }),
+            Ok(()) | Err(Stop::Interrupted(_)) => Ok(()),
+        }
+    }
+
+    async fn steps(&self, turn: &Turn, steps: &[Step], course: &mut Course) -> Result<(), Stop> {
+        let direction = course.direction;
         let report = |step: &Step, state: Progress| {
             let (action, target) = step.action.describe();
             self.events.send(Event::Step {
@@ -71,22 +124,34 @@ impl<F: Fleet> Executor<'_, F> {
             });
         };
         for run in steps.chunk_by(|a, b| matches!((&a.action, &b.action), (Action::Host(_), Action::Host(_)))) {
+            if course.interrupt.is_requested() {
+                return Err(Stop::Interrupted(course.done));
+            }
+            if course.delicate && !run.iter().all(|step| only_prepares(&step.action)) {
+                course.interrupt = Interrupt::default();
+            }
             report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
-            let outcome = self.run(turn.host.as_ref(), run).await;
+            let outcome = self.run(turn.host.as_ref(), run, &course.interrupt).await;
             let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
             run[..done].iter().for_each(|step| report(step, Progress::Done));
+            course.done += done;
             if let Err((_, error)) = outcome {
                 let step = &run[done];
+                let waits =
+                    matches!(step.action, Action::Gate(_) | Action::Guard(_) | Action::Await { .. } | Action::Api(_));
+                if waits && course.interrupt.is_requested() {
+                    return Err(Stop::Interrupted(course.done));
+                }
                 report(step, Progress::Failed);
                 let (action, target) = step.action.describe();
-                return Err(error.at(format!("{}: {action} {target}", step.playbook)));
+                return Err(Stop::Failed(error.at(format!("{}: {action} {target}", step.playbook))));
             }
         }
         Ok(())
     }
 
     /// `run` is one step, or several that are all for the host's shell.
-    async fn run(&self, host: Option<&HostName>, run: &[Step]) -> Result<(), (usize, Error)> {
+    async fn run(&self, host: Option<&HostName>, run: &[Step], interrupt: &Interrupt) -> Result<(), (usize, Error)> {
         let first = |error: Error| (0, error);
         let here = || {
             host.ok_or_else(|| Error::failed("the step has no host")).and_then(|host| self.place(host)).map_err(first)
@@ -95,13 +160,22 @@ impl<F: Fleet> Executor<'_, F> {
             Action::Host(_) => return self.change(here()?, run).await,
             Action::Stage { blob, label } => self.stage(host, here()?, blob, label).await,
             Action::Upload(seed) => self.fleet.upload(here()?, seed).await,
-            Action::Gate(gate) => gate::pass(self.fleet, here()?, gate).await,
-            Action::Api(action) => self.call(action).await,
-            Action::Guard(guard) => until(GRACE, async || self.objection(guard).await).await,
-            Action::Await { objects, timeout } => until(*timeout, async || self.unready(objects).await).await,
             Action::Trial(test) => {
                 let masters: Vec<usize> = self.plan.masters.iter().filter_map(|name| self.place(name).ok()).collect();
                 Error::all(trial::run(self.fleet, &masters, test).await.faults)
+            }
+            Action::Gate(gate) => gate::pass(self.fleet, here()?, gate, interrupt).await,
+            Action::Api(action) => self.call(action, interrupt).await,
+            Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(guard).await).await,
+            Action::Await { objects, timeout } => {
+                until(*timeout, interrupt, async || self.unready(objects).await).await
+            }
+            Action::Reboot { boot, when, timeout } => {
+                reboot::reboot(self.fleet, here()?, boot, *when, *timeout).await.map(|outcome| {
+                    if let (reboot::Outcome::NotRequired, Some(host)) = (outcome, host) {
+                        self.events.warn(format!("{host} needs no reboot, and gets none"));
+                    }
+                })
             }
             Action::SaveInventory => (self.save_inventory)(),
         }
@@ -139,13 +213,14 @@ impl<F: Fleet> Executor<'_, F> {
         self.fleet.stage(host, file, &blob.digest, &progress).await
     }
 
-    async fn call(&self, action: &ApiAction) -> Result<()> {
+    async fn call(&self, action: &ApiAction, interrupt: &Interrupt) -> Result<()> {
         let patience = Patience::new(match action {
             ApiAction::Drain { timeout, .. } => *timeout,
             // A learner first copies the whole database.
             ApiAction::Promote { .. } => GRACE * 6,
             _ => GRACE,
-        });
+        })
+        .until(interrupt);
         let mut last = Error::failed("no master answered");
         for master in self.plan.masters.iter().cycle() {
             match self.fleet.call(self.place(master)?, action).await {
@@ -214,8 +289,8 @@ impl<F: Fleet> Executor<'_, F> {
     }
 }
 
-async fn until(limit: Duration, condition: impl AsyncFn() -> Result<(), String>) -> Result<()> {
-    let patience = Patience::new(limit);
+async fn until(limit: Duration, interrupt: &Interrupt, condition: impl AsyncFn() -> Result<(), String>) -> Result<()> {
+    let patience = Patience::new(limit).until(interrupt);
     loop {
         let Err(why) = condition().await else {
             return Ok(());

@@ -5,7 +5,7 @@
 # A command outlives its connection, so a run that was killed may still be writing.
 take_turn() {
   if command -v flock >/dev/null; then
-    exec 9>/run/kpush.lock && flock -w 600 9 || exit
+    exec 9>"$TURN" && flock -w 600 9 || exit
   fi
   [ -d "$STATE/store" ] || mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store" || exit
 }
@@ -29,12 +29,15 @@ beside() {
   if [ -e "$new" ] || [ -L "$new" ]; then rm -f -- "$new"; fi
 }
 
+# Fails, and leaves nothing of $new behind.
+abandon() {
+  rm -f -- "$new"
+  return 1
+}
+
 # Renames $new to PATH.
 publish() {
-  if ! mv -fT -- "$new" "$1"; then
-    rm -f -- "$new"
-    return 1
-  fi
+  mv -fT -- "$new" "$1" || abandon || return
   relabel "$1"
 }
 
@@ -54,7 +57,9 @@ set_mode() { chown -- "$3" "$1" && chmod -- "$2" "$1"; }
 
 # put_file PATH MODE OWNER SIZE
 put_file() {
-  beside "$1" && receive "$4" && set_mode "$new" "$2" "$3" && sync -- "$new" && publish "$1"
+  beside "$1" && receive "$4" || return
+  { set_mode "$new" "$2" "$3" && sync -- "$new"; } || abandon || return
+  publish "$1"
 }
 
 # put_block PATH BEGIN END SIZE: replaces the lines from BEGIN to END, or appends. An opening
@@ -63,28 +68,37 @@ put_block() {
   block=$(head -c "$4" && echo .) && block=${block%.} && [ "${#block}" -eq "$4" ] || return
   [ -e "$1" ] || [ -n "$block" ] || return 0
   [ -e "$1" ] || { beside "$1" && (umask 022 && : >"$1"); } || return
-  target=$(readlink -f -- "$1") && beside "$target" && cp -p -- "$target" "$new" || return
+  target=$(readlink -f -- "$1") && beside "$target" || return
+  cp -p -- "$target" "$new" || abandon || return
   held='' open=''
   {
     while IFS= read -r line || [ -n "$line" ]; do
       if [ "$line" = "$2" ]; then
-        printf %s "$held"
-        held='' open=yes
+        printf %s "$held" && held='' open=yes
       elif [ -n "$open" ] && [ "$line" = "$3" ]; then
-        printf %s "$block"
-        held='' open='' block=''
+        printf %s "$block" && held='' open='' block=''
       elif [ -n "$open" ]; then
         held="$held$line
 "
       else
         printf '%s\n' "$line"
-      fi || return
+      fi || abandon || return
     done <"$target"
     printf %s%s "$held" "$block"
-  } >"$new" && sync -- "$new" || return
+  } >"$new" && sync -- "$new" || abandon || return
   # A file that is a mount point, as /etc/hosts is in a container, cannot be renamed over.
-  mv -fT -- "$new" "$target" 2>/dev/null || { cat -- "$new" >"$target" && rm -f -- "$new"; } || return
+  mv -fT -- "$new" "$target" 2>/dev/null || { overwrite "$target" && rm -f -- "$new"; } || abandon || return
   relabel "$target"
+}
+
+# overwrite PATH: with $new, in place. Blank lines take the room first, so that a full disk cannot cut it short.
+overwrite() {
+  had=$(wc -c <"$1") && needs=$(wc -c <"$new") || return
+  if [ "$needs" -gt "$had" ] && ! yes '' | head -c $((needs - had)) >>"$1"; then
+    truncate -s "$had" -- "$1"
+    return 1
+  fi
+  cat -- "$new" 1<>"$1" && truncate -s "$needs" -- "$1"
 }
 
 # remember PATH DIGEST: spares later probes the hashing. Linking a file changes its identity.
@@ -92,11 +106,13 @@ remember() {
   identity=$(identity_of "$1") && echo "$2 $identity" >"$STATE/digests/${identity%% *}"
 }
 
-link_or_copy() { ln -L -- "$1" "$2" 2>/dev/null || cp -p -- "$1" "$2"; }
+# Half a copy would later be put back as if it were the file.
+link_or_copy() { ln -L -- "$1" "$2" 2>/dev/null || cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }; }
 
-# stage DIGEST
+# stage DIGEST: a run has one upload to a host at a time, so any other was abandoned.
 stage() {
   (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
+  rm -f "$STATE"/store/.upload.*
   new=$(mktemp "$STATE/store/.upload.XXXXXX") || return
   seen=$({ tee "$new" || echo short; } | sha256sum)
   if [ "${seen%% *}" = "$1" ] && chmod 755 "$new" && mv -f "$new" "$STATE/store/$1"; then
@@ -105,6 +121,14 @@ stage() {
     rm -f "$new"
     fail "what arrived does not have the digest $1"
   fi
+}
+
+# discard DIGEST...: a live program that is a link to one stays.
+discard() {
+  for digest; do rm -f "$STATE/store/$digest" || return; done
+  for note in "$STATE"/digests/*; do
+    if [ -f "$note" ] && read -r digest _ <"$note"; then case " $* " in *" $digest "*) rm -f "$note" ;; esac fi
+  done
 }
 
 # verified DIGEST: sets $stored.
@@ -135,9 +159,9 @@ preserve() {
 # The original stays where it is, so that removing twice does no harm.
 remove() {
   if [ -e "$STATE/originals$1" ]; then
-    beside "$1" && cp -p -- "$STATE/originals$1" "$new" && publish "$1"
+    beside "$1" && { cp -p -- "$STATE/originals$1" "$new" || abandon; } && publish "$1"
   else
-    rm -f -- "$1"
+    rm -f -- "$1" "${1%/*}/.${1##*/}.kpush-new"
   fi
 }
 
@@ -180,6 +204,9 @@ set_sysctl() { printf '%s\n' "$2" >"/proc/sys/$1"; }
 
 run_command() { (umask 022 && sh -c "$1") </dev/null; }
 
+# The note tells a wipe that the unit did not run before kpush.
+enable_unit() { mkdir -p "$STATE/enabled" && touch -- "$STATE/enabled/$1" && systemctl -q --no-reload enable -- "$1"; }
+
 # A start is a restart too: installing a package may have started the unit on other files.
 start_unit() {
   systemctl reset-failed -- "$1" 2>/dev/null
@@ -211,9 +238,16 @@ purge() {
   if [ "$1" = docker ]; then
     for id in $(docker ps --all --quiet --filter label=io.kubernetes.pod.name); do docker rm --force "$id"; done
   else
-    for id in $(ctr --namespace k8s.io containers list --quiet); do
-      ctr --namespace k8s.io tasks delete --force "$id"
-      ctr --namespace k8s.io containers delete "$id"
+    # The kill in `delete --force` can miss a sandbox, and then waits for ever. containerd may be deleting a task too, hence two tries.
+    for id in $(ctr --namespace k8s.io tasks list --quiet); do ctr --namespace k8s.io tasks kill --signal KILL "$id"; done
+    for _ in 1 2; do
+      for id in $(ctr --namespace k8s.io containers list --quiet); do
+        timeout 60 ctr --namespace k8s.io tasks delete --force "$id"
+        ctr --namespace k8s.io containers delete "$id"
+      done
+    done
+    for memory in /run/containerd/io.containerd.grpc.v1.cri/sandboxes/*/shm; do
+      if [ -e "$memory" ]; then umount "$memory"; fi
     done
     for namespace in /run/netns/cni-*; do
       if [ -e "$namespace" ]; then ip netns delete "${namespace##*/}"; fi
@@ -222,9 +256,9 @@ purge() {
   rm -rf /var/lib/cni/networks/kpush
 }
 
-# snapshot PATH: the newest three stay.
+# snapshot PATH: the newest three stay, and none that etcdctl did not finish.
 snapshot() {
-  mkdir -p "${1%/*}" && etcd_client snapshot save "$1" </dev/null || return
+  mkdir -p "${1%/*}" && rm -f "${1%/*}"/*.db.part && etcd_client snapshot save "$1" </dev/null || return
   # shellcheck disable=SC2012 # kpush chose these names.
   ls -t "${1%/*}"/*.db | tail -n +4 | while read -r old; do rm -f "$old"; done
 }
@@ -245,32 +279,5 @@ halt_api_server() {
   return 0
 }
 
-mounts_under() { cut -d' ' -f2 /proc/mounts | while read -r path; do case $path in "$1"/*) printf '%b\n' "$path" ;; esac done; }
-
-# empty FOLDER: a volume that is still mounted in it holds somebody's data, so that stops the wipe.
-empty() {
-  [ -d "$1" ] || return 0
-  real=$(readlink -f "$1") || return
-  mounts_under "$real" | sort -r | while read -r path; do umount "$path"; done
-  [ -z "$(mounts_under "$real")" ] || fail "cannot unmount all that is under $1" || return
-  rm -rf --one-file-system "${real:?}"/* "$real"/.[!.]* || return
-  rmdir "$1" 2>/dev/null || true
-}
-
-# wipe POD-NETWORK: what the services made while they ran. The stamps go last, as they say what is left to do.
-wipe() {
-  for folder in /var/lib/kubelet /var/lib/etcd /var/lib/cni /var/log/pods /var/log/containers; do empty $folder || return; done
-  ip link delete cni0 2>/dev/null
-  ip -4 route flush root "$1"
-  for table in filter nat mangle; do
-    rules=$(iptables-save -t $table 2>/dev/null) || continue
-    printf '%s\n' "$rules" | while IFS= read -r rule; do
-      case $rule in *KUBE-* | *CNI-* | *'--comment kpush'*) ;; *) printf '%s\n' "$rule" ;; esac
-    done | iptables-restore || return
-  done
-  rmdir /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \
-    /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d 2>/dev/null
-  rm -f /etc/kubernetes/etcd-bootstrap.env /etc/kubernetes/kubelet-joining.env
-  rmdir "$PKI/etcd" "$PKI" /etc/kubernetes/manifests /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush 2>/dev/null
-  empty "$STATE"
-}
+# The shutdown must not end the command before it has answered.
+reboot_host() { (trap '' HUP TERM && systemctl --no-block reboot) </dev/null; }

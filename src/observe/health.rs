@@ -20,6 +20,8 @@ pub enum Check {
     Balancer,
     KubeProxy,
     Docker,
+    /// No update is waiting for a reboot.
+    NeedsNoReboot,
     Http(String),
     Cri {
         socket: String,
@@ -55,6 +57,7 @@ impl Check {
             Self::Balancer => "check_balancer".to_owned(),
             Self::KubeProxy => "check_kube_proxy".to_owned(),
             Self::Docker => "check_docker".to_owned(),
+            Self::NeedsNoReboot => "check_needs_no_reboot".to_owned(),
             Self::Http(url) => format!("check_http {}", quote(url)),
             Self::Cri { socket, version } => format!("check_cri {} {version}", quote(socket)),
             Self::Command(command) => format!("check_command {}", quote(command)),
@@ -72,6 +75,7 @@ impl fmt::Display for Check {
             Self::Balancer => f.write_str("the API through this host's balancer"),
             Self::KubeProxy => f.write_str("kube-proxy's health"),
             Self::Docker => f.write_str("Docker's health"),
+            Self::NeedsNoReboot => f.write_str("the host's updates"),
             Self::Http(url) => f.write_str(url),
             Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
             Self::Command(command) => write!(f, "`{command}`"),
@@ -104,6 +108,8 @@ pub struct Health {
     /// When the question had a Node: it, or why it could not be read.
     pub node: Option<Result<Node, String>>,
     pub lease_renewed: Option<String>,
+    /// New with each boot.
+    pub boot: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -145,7 +151,7 @@ impl Health {
 impl Question {
     /// Needs `READ_SH` before it.
     pub fn script(&self) -> String {
-        let mut script = call_with_any("show_units", &self.units) + "section checks\n";
+        let mut script = call_with_any("show_units", &self.units) + "show_boot\nsection checks\n";
         for (number, check) in self.checks.iter().enumerate() {
             script += &format!("run_check {number} {}\n", check.command());
         }
@@ -190,6 +196,7 @@ impl Question {
                 parsed.map(|json| Node::from_json(&json))
             }),
             lease_renewed: lease["spec"]["renewTime"].as_str().map(str::to_owned),
+            boot: sections.text("boot").trim().to_owned(),
         })
     }
 }

@@ -7,6 +7,7 @@ mod facts;
 pub mod health;
 mod host;
 pub mod objects;
+pub mod reboot;
 mod sections;
 pub mod stamp;
 #[cfg(test)]

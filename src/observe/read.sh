@@ -4,6 +4,7 @@
 STATE=/var/lib/kpush
 PKI=/etc/kubernetes/pki
 LEASE=/run/kpush/lease
+TURN=/run/kpush.lock
 
 section() { printf '\n@@%s\n' "$1"; }
 
@@ -56,15 +57,27 @@ read_lease() {
   { read -r lease_id lease_process lease_renewed lease_holder <"$LEASE"; } 2>/dev/null || true
 }
 
+# A heartbeat queues behind its run's own command or upload, which is then the sign of life.
+is_writing() {
+  [ ! -e "$TURN" ] || flock -n -E 75 "$TURN" true 2>/dev/null
+  [ $? != 75 ] || return 0
+  for written in $(stat -c %Y "$STATE"/store/.upload.* 2>/dev/null); do
+    [ $(($(date +%s) - written)) -ge 60 ] || return 0
+  done
+  return 1
+}
+
 # A lease is live while its holder's shell is, and its holder has been heard from within a minute.
 show_lease() {
   section lease-of-kpush
   read_lease
   [ -n "$lease_id" ] || return 0
   read -r now _ </proc/uptime
-  if [ -d "/proc/$lease_process" ] && [ $((${now%.*} - lease_renewed)) -lt 60 ]; then live=live; else live=ended; fi
+  if [ -d "/proc/$lease_process" ] && { [ $((${now%.*} - lease_renewed)) -lt 60 ] || is_writing; }; then live=live; else live=ended; fi
   echo "$lease_id $live $lease_holder"
 }
+
+show_boot() { section boot && cat /proc/sys/kernel/random/boot_id; }
 
 show_commands() {
   section commands
@@ -253,6 +266,15 @@ check_package_lock() {
       done
     done || return
   done
+}
+
+# Debian writes its flag only if unattended-upgrades is installed, so a kernel that came after the boot counts too.
+check_needs_no_reboot() {
+  [ ! -e /run/reboot-required ] && read -r uptime _ </proc/uptime || return
+  for installed in $(stat -c %Z /boot/vmlinuz-* 2>/dev/null); do
+    [ $(($(date +%s) - installed)) -ge "${uptime%.*}" ] || return
+  done
+  if command -v dnf >/dev/null; then timeout 100 dnf needs-restarting -r; fi
 }
 
 check_command() { (umask 022 && timeout 60 sh -c "$1"); }

@@ -46,6 +46,15 @@ pub fn stages(candidates: &[Candidate], room: &BTreeMap<String, usize>) -> Vec<V
     stages
 }
 
+/// What a plan calls the batch with this place in a lane of `batches`.
+pub fn label(stage: usize, pool: Option<&String>, place: usize, batches: usize) -> String {
+    match (stage, pool) {
+        (0, _) => "canary".to_owned(),
+        (_, Some(pool)) => format!("pool {pool}, batch {} of {batches}", place + 1),
+        (_, None) => format!("masters, {} of {batches}", place + 1),
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

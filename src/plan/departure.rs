@@ -3,15 +3,17 @@
 
 use std::collections::BTreeSet;
 
-use super::change::Change;
+use super::change::{Change, holds_containers, stepper};
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Guard, HostAction, Part, Recovery, Step, Turn};
-use super::{Departure, Drain, Scene, etcd, turn};
+use super::step::{Action, ApiAction, Guard, HostAction, Part, Recovery, Remains, Step, Turn, Verb};
+use super::{Departure, Drain, Scene, Site, etcd, turn};
 use crate::error::{Error, Result};
 use crate::observe::cluster::EtcdMember;
 use crate::observe::health::Check;
-use crate::observe::{KEYS_PATH, MEMBERSHIP_PATH};
-use crate::playbook::Phase;
+use crate::observe::stamp::Stamp;
+use crate::observe::{KEYS_PATH, STAMPS_FOLDER};
+use crate::playbook::{Ensure, Origin, Phase, Playbook, Service};
+use crate::settle::record::Record;
 
 fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
     Step { playbook: "removal".to_owned(), phase, action: action.into(), reason: reason.to_owned() }
@@ -100,25 +102,8 @@ pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
         if scene.node(name).is_some() {
             steps.push(step(Phase::Node, ApiAction::DeleteNode(name.clone()), "it is leaving the cluster"));
         }
-        // A host with nothing of kpush's on it has been wiped already, or reinstalled for another job.
-        let installed = departure
-            .site
-            .as_ref()
-            .filter(|site| !site.state.stamps.is_empty() || site.has(MEMBERSHIP_PATH) || site.has(KEYS_PATH));
-        if let Some(site) = installed {
-            steps.push(step(Phase::Host, HostAction::Halt, "its clients must not wait for a server that has no etcd"));
-            let stamped = site
-                .retiring
-                .iter()
-                .rev()
-                .filter_map(|playbook| Some((playbook, site.state.stamps.get(&playbook.name)?)));
-            steps.extend(stamped.flat_map(|(playbook, stamp)| Change::retire(scene, site, playbook, stamp).work));
-            steps.push(step(
-                Phase::Host,
-                HostAction::Wipe { pods: scene.inventory.network.pods },
-                "its data, its pods' network and kpush's own state",
-            ));
-        }
+        let record = scene.settled.map(|settled| &settled.record);
+        steps.extend(departure.site.iter().flat_map(|site| wipe(scene, site, record)));
         if !steps.is_empty() {
             let turn = Turn {
                 host: departure.site.is_some().then(|| name.clone()),
@@ -131,4 +116,53 @@ pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
             graph.groundwork = BTreeSet::from([graph.plan.push(turn)]);
         }
     }
+}
+
+/// Removes what the host's stamps own, and what their services made. The stamps stay until the last step.
+pub fn wipe(scene: &Scene<'_>, site: &Site<'_>, record: Option<&Record>) -> Vec<Step> {
+    let state = site.state;
+    // Such a host has been wiped already, or reinstalled for another job.
+    if state.stamps.is_empty() && state.store.is_empty() && !site.has(STAMPS_FOLDER) && !site.has(KEYS_PATH) {
+        return Vec::new();
+    }
+    let stamped: Vec<(&Playbook, &Stamp)> =
+        site.retiring.iter().rev().filter_map(|playbook| Some((playbook, state.stamps.get(&playbook.name)?))).collect();
+    let had = |wanted: fn(&Playbook) -> bool| stamped.iter().any(|(playbook, _)| wanted(playbook));
+    let mut steps = Vec::new();
+    if had(|playbook| playbook.gate.check == Some(Service::ApiServer)) {
+        steps.push(step(Phase::Host, HostAction::Halt, "its clients must not wait for a server that has no etcd"));
+    }
+    steps.extend(stamped.iter().flat_map(|(playbook, stamp)| retire(scene, site, playbook, stamp)));
+
+    // An inventory can have been edited since, or be that of a host that only ever got a playbook of the user's.
+    let network = &scene.inventory.network;
+    let (engine, pods) =
+        record.map_or((network.engine, network.pods), |record| (record.settings.engine, record.settings.pods));
+    let node = had(|playbook| playbook.ensures(Ensure::Node));
+    let remains = [
+        node.then_some((Remains::Pods, "kpush's kubelet and kube-proxy made them")),
+        (node || had(|playbook| playbook.phase == Phase::Network && playbook.origin != Origin::User))
+            .then_some((Remains::Network { engine, pods }, "its interfaces, routes and rules, if kpush installed it")),
+        had(|playbook| playbook.ensures(Ensure::EtcdMember)).then_some((Remains::Etcd, "it is no member any more")),
+        Some((Remains::State, "nothing else of kpush's is left")),
+    ];
+    let wipes = remains.into_iter().flatten();
+    steps.extend(wipes.map(|(remains, reason)| step(Phase::Host, HostAction::Wipe(remains), reason)));
+    steps
+}
+
+/// A daemon that ran before kpush came, such as Docker or sshd, has other work than the cluster's, and runs on.
+fn retire(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook, stamp: &Stamp) -> Vec<Step> {
+    let (mut steps, owns) = (Change::retire(scene, site, playbook, stamp).work, &stamp.owns);
+    if holds_containers(playbook) || playbook.origin == Origin::User {
+        let is_defined = |unit: &String| owns.files.iter().any(|path| path.ends_with(&format!("/system/{unit}")));
+        steps.retain(
+            |step| !matches!(&step.action, Action::Host(HostAction::Unit(Verb::Stop, unit)) if !is_defined(unit)),
+        );
+        let verb = if owns.files.is_empty() && owns.blocks.is_empty() { Verb::Start } else { Verb::Restart };
+        let reason = "it runs on only if it ran before kpush";
+        let units = owns.units.keys().map(|unit| (HostAction::GiveBack(verb, unit.clone()), reason.to_owned()));
+        steps.extend(units.map(stepper(playbook)));
+    }
+    steps
 }

@@ -11,12 +11,15 @@ mod graph;
 mod ledger;
 mod manifests;
 pub mod preflight;
+pub mod reboot;
 mod recovery;
+pub mod reset;
 mod rollout;
 pub mod safety;
 mod scene;
 mod scope;
 mod step;
+mod store;
 mod system;
 mod trial;
 mod turn;
@@ -64,6 +67,7 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
     }
     for (site, changes) in scene.sites.iter().zip(&changes) {
         graph.stage(site, changes.iter());
+        store::tidy(scene, &mut graph, site, changes);
     }
 
     if !scene.departures.is_empty() {

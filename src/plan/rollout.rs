@@ -107,11 +107,7 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
                     let guard = guard(scene, graph, work, &peers, &mending)?;
                     let mut turn =
                         turn::rolled(scene, work.site, &work.changes, guard, no_way_back(scene, graph, work, left));
-                    turn.batch = Some(match (number, work.pool()) {
-                        (0, _) => "canary".to_owned(),
-                        (_, Some(pool)) => format!("pool {pool}, batch {} of {}", count + 1, lane.len()),
-                        (_, None) => format!("masters, {} of {}", count + 1, lane.len()),
-                    });
+                    turn.batch = Some(batches::label(number, work.pool(), count, lane.len()));
                     // Nothing that serves is touched until every host has the artifacts.
                     turn.needs = previous.iter().chain(graph.staged.values()).copied().collect();
                     let id = graph.add_changes(scene, work.site, &work.changes, turn);
@@ -137,23 +133,32 @@ fn room(scene: &Scene<'_>, rolling: &[Work<'_>], mending: &BTreeSet<&HostName>) 
             continue;
         };
         let of_nodes = work.lead().rollout() == NODE_ROLLOUT;
-        let out: Vec<&str> = (scene.members.iter())
-            .filter(|member| member.host.pool.as_ref() == Some(pool) && !mending.contains(&member.name))
-            .filter(|member| member.state.is_none() || (of_nodes && scene.is_out(&member.name)))
-            .map(|member| member.name.as_str())
-            .collect();
-        let budget = scene.budget(pool);
-        if out.len() >= budget {
-            return Err(Error::failed(format!(
-                "pool {pool} may have {budget} out at once, which leaves no room to restart {}",
-                work.lead().name
-            ))
-            .evidence(format!("out already: {}", out.join(", ")))
-            .help(format!("bring them back, or raise max_unavailable under [pools.{pool}]")));
-        }
-        room.insert(pool.clone(), budget - out.len());
+        let (is_out, aim) = (|name: &HostName| of_nodes && scene.is_out(name), format!("restart {}", work.lead().name));
+        room.insert(pool.clone(), room_in(scene, pool, mending, is_out, &aim)?);
     }
     Ok(room)
+}
+
+/// A host that did not answer is always out.
+pub fn room_in(
+    scene: &Scene<'_>,
+    pool: &String,
+    mending: &BTreeSet<&HostName>,
+    is_out: impl Fn(&HostName) -> bool,
+    aim: &str,
+) -> Result<usize> {
+    let out: Vec<&str> = (scene.members.iter())
+        .filter(|member| member.host.pool.as_ref() == Some(pool) && !mending.contains(&member.name))
+        .filter(|member| member.state.is_none() || is_out(&member.name))
+        .map(|member| member.name.as_str())
+        .collect();
+    let budget = scene.budget(pool);
+    if out.len() >= budget {
+        return Err(Error::failed(format!("pool {pool} may have {budget} out at once, which leaves no room to {aim}"))
+            .evidence(format!("out already: {}", out.join(", ")))
+            .help(format!("bring them back, or raise max_unavailable under [pools.{pool}]")));
+    }
+    Ok(budget - out.len())
 }
 
 fn check_drain(scene: &Scene<'_>, work: &Work<'_>) -> Result<()> {
@@ -175,33 +180,49 @@ fn guard(
     mending: &BTreeSet<&HostName>,
 ) -> Result<Option<Step>> {
     let (name, lead) = (&work.site.member.name, work.lead());
-    let step = |guard: Guard, reason: String| Some(stepper(lead)((Action::Guard(guard), reason)));
     // Restarting what is not well costs nothing, and a guard would only keep it from being mended.
     if work.changes.iter().all(|change| change.impact != Impact::Serving) {
         return Ok(None);
     }
-    if let Some(pool) =
-        work.pool().filter(|_| lead.rollout() == NODE_ROLLOUT && scene.cluster.api.is_some() && !scene.is_out(name))
-    {
-        let others = scene
-            .members
-            .iter()
-            .filter(|member| member.host.pool.as_ref() == Some(pool) && !batch.contains(&&member.name));
-        let guard = Guard::Pool {
-            pool: pool.clone(),
-            others: others.map(|member| member.name.clone()).collect(),
-            spare: scene.budget(pool).saturating_sub(batch.len()),
-        };
-        return Ok(step(guard, format!("at most {} may be out", scene.budget(pool))));
-    }
+    let pool =
+        work.pool().filter(|_| lead.rollout() == NODE_ROLLOUT && scene.cluster.api.is_some() && !scene.is_out(name));
+    let guard = match (pool, lead.gate.check) {
+        (Some(pool), _) => Some(pool_guard(scene, pool, batch)),
+        (None, Some(service)) => masters_guard(scene, graph, name, service, &lead.name, mending)?,
+        (None, None) => None,
+    };
+    Ok(guard.map(|(guard, reason)| stepper(lead)((Action::Guard(guard), reason))))
+}
+
+/// For the hosts of one batch, with its reason.
+pub fn pool_guard(scene: &Scene<'_>, pool: &String, batch: &[&HostName]) -> (Guard, String) {
+    let others =
+        scene.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool) && !batch.contains(&&member.name));
+    let guard = Guard::Pool {
+        pool: pool.clone(),
+        others: others.map(|member| member.name.clone()).collect(),
+        spare: scene.budget(pool).saturating_sub(batch.len()),
+    };
+    (guard, format!("at most {} may be out", scene.budget(pool)))
+}
+
+/// For stopping `service` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.
+pub fn masters_guard(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    name: &HostName,
+    service: Service,
+    what: &str,
+    mending: &BTreeSet<&HostName>,
+) -> Result<Option<(Guard, String)>> {
     let voters = etcd::voters(scene);
-    let (check, need, smallest) = match lead.gate.check {
-        Some(Service::Etcd) => (Check::Etcd, voters / 2 + 1, 3),
-        Some(Service::ApiServer) => (Check::api_server(&scene.release), 1, 2),
+    let (check, need, smallest) = match service {
+        Service::Etcd => (Check::Etcd, voters / 2 + 1, 3),
+        Service::ApiServer => (Check::api_server(&scene.release), 1, 2),
         _ => return Ok(None),
     };
     if voters < smallest {
-        graph.note(format!("with fewer than {smallest} masters, the API is down while {} restarts", lead.name));
+        graph.note(format!("with fewer than {smallest} masters, the API is down while {what} restarts"));
         return Ok(None);
     }
     let others: Vec<&Site<'_>> = scene.masters().filter(|site| site.member.name != *name).collect();
@@ -209,13 +230,12 @@ fn guard(
         others.iter().filter(|site| site.state.health.passes(&check) || mending.contains(&site.member.name)).count();
     if able < need {
         return Err(Error::failed(format!(
-            "{name}: restarting {} needs {need} other healthy masters, and there are {able}",
-            lead.name
+            "{name}: restarting {what} needs {need} other healthy masters, and there are {able}"
         ))
         .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
     }
     let others = others.iter().map(|site| site.member.name.clone()).collect();
-    Ok(step(Guard::Masters { others, check, need }, format!("{need} of them must be healthy")))
+    Ok(Some((Guard::Masters { others, check, need }, format!("{need} of them must be healthy"))))
 }
 
 /// Why this host's turn cannot be undone, if it cannot. `left` hosts come after it.

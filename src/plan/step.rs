@@ -6,8 +6,10 @@ use std::time::Duration;
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
+use super::reboot::When;
 use super::{DataAction, Seed, Trial};
 use crate::compile::Content;
+use crate::inventory::Engine;
 use crate::names::{Blob, Digest, HostName};
 use crate::observe::PackageManager;
 use crate::observe::cluster::Owned;
@@ -87,6 +89,12 @@ pub enum Action {
     },
     /// Tests the pod network, with pods that it removes again.
     Trial(Trial),
+    /// Reboots the host unless its boot id has changed already, and waits until it has.
+    Reboot {
+        boot: String,
+        when: When,
+        timeout: Duration,
+    },
     /// Saves the edited inventory that the run was planned from.
     SaveInventory,
 }
@@ -165,10 +173,22 @@ pub enum HostAction {
     Data(DataAction),
     /// Ends a leaving master's API server at once.
     Halt,
-    /// Removes what the services made while they ran, and kpush's own state.
-    Wipe {
-        pods: Ipv4Net,
-    },
+    Wipe(Remains),
+    /// Stops a unit that kpush enabled. One that the host had enabled itself gets this verb instead.
+    GiveBack(Verb, String),
+    /// Removes artifacts from the store.
+    Discard(BTreeSet<Digest>),
+    /// The order that `Action::Reboot` gives.
+    Reboot,
+}
+
+/// What is on a host because of kpush, and is in no stamp.
+#[derive(Clone, Copy, Debug)]
+pub enum Remains {
+    Pods,
+    Network { engine: Engine, pods: Ipv4Net },
+    Etcd,
+    State,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Verb};
+use super::reboot::When;
+use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Remains, Step, Verb};
 use crate::compile::Visibility;
 use crate::names::{Digest, HostName};
 use crate::observe::objects::ObjectName;
@@ -71,6 +72,8 @@ impl Action {
             Self::Guard(Guard::Pool { pool, .. }) => ("guard", format!("pool {pool}")),
             Self::Await { objects, .. } => ("gate", list(objects)),
             Self::Trial(trial) => ("check", format!("pods on {}", list(BTreeSet::from_iter(&trial.nodes)))),
+            Self::Reboot { when: When::Always, .. } => ("reboot", "the host".to_owned()),
+            Self::Reboot { when: When::Required, .. } => ("reboot", "the host, if required".to_owned()),
             Self::SaveInventory => ("save", "the inventory".to_owned()),
         }
     }
@@ -129,7 +132,13 @@ impl HostAction {
             Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
             Self::Data(action) => action.describe(),
             Self::Halt => ("halt", "any API server"),
-            Self::Wipe { .. } => ("wipe", "the host"),
+            Self::Wipe(Remains::Pods) => ("wipe", "the pods' folders and firewall rules"),
+            Self::Wipe(Remains::Network { .. }) => ("wipe", "the pod network"),
+            Self::Wipe(Remains::Etcd) => ("wipe", "etcd's data"),
+            Self::Wipe(Remains::State) => ("wipe", "kpush's own state"),
+            Self::GiveBack(_, unit) => ("give-back", unit),
+            Self::Discard(digests) => return ("discard", list(digests.iter().map(Digest::short))),
+            Self::Reboot => ("reboot", "the host"),
             Self::Unit(verb, unit) => (verb.name(), unit),
         };
         (name, target.to_owned())

@@ -258,7 +258,8 @@ impl Proxy {
                 .help("check `ProxyCommand` in ~/.ssh/config")
         };
         let mut child = Command::new("/bin/sh")
-            .args(["-c", &format!("exec {command}")])
+            // Ctrl-C reaches the whole process group, and the steps in flight need their connection.
+            .args(["-c", &format!("trap '' INT; exec {command}")])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())

@@ -42,11 +42,12 @@ fn state(rig: &Rig) -> BTreeSet<String> {
         api.nodes.iter().map(|(name, node)| format!("{name} {} {:?} {:?}", node.ready, node.cordon, node.owned)),
     );
     lines.extend(api.objects.keys().map(ToString::to_string));
+    lines.insert(format!("etcd {:?} {:?}", rig.world.etcd.members, rig.world.etcd.learners));
     lines
 }
 
 /// Kills `first` after each action in turn, and then runs `next`. The world checks quorum and budgets throughout.
-async fn kill_everywhere(mut rig: Rig, first: &Command, next: &Command) {
+pub async fn kill_everywhere(mut rig: Rig, first: &Command, next: &Command) -> Rig {
     let prepared = rig.prepare(first).await.unwrap();
     let (world, inventory) = (rig.world.clone(), rig.inventory());
     rig.execute(&prepared, usize::MAX).await.unwrap().ok();
@@ -69,6 +70,7 @@ async fn kill_everywhere(mut rig: Rig, first: &Command, next: &Command) {
         let reached = state(&rig);
         assert!(reached == clean, "{place}: has {:#?}, and lacks {:#?}", &reached - &clean, &clean - &reached);
     }
+    rig
 }
 
 async fn before_criproxy_upgrade(marker: &str) -> (Rig, Command) {

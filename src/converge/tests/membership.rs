@@ -6,6 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 
+use super::kills::kill_everywhere;
 use super::rig::{Command, Rig, up, up_with, up_within};
 use crate::converge::membership::Silence;
 use crate::execute::simulated::Machine;
@@ -137,32 +138,22 @@ async fn two_wiped_masters_of_five_join_again() {
     assert_eq!(rig.did("expel join promote"), expected.map(|line| format!("api: {line}")));
 }
 
-/// Kills the command after each of its actions in turn, and runs it again.
-async fn survives_a_kill_anywhere(mut rig: Rig, command: Command, masters: &[&str]) {
-    let (world, inventory) = (rig.world.clone(), rig.inventory());
-    for actions in 1.. {
-        rig.world = world.clone();
-        rig.write("kpush.toml", &inventory);
-        let prepared = rig.prepare(&command).await.unwrap();
-        let ended = rig.execute(&prepared, actions).await.is_some();
-        // The services that the killed run started go on starting.
-        tokio::time::sleep(std::time::Duration::from_secs(3)).await;
-        rig.attempt(&command)
-            .await
-            .unwrap_or_else(|error| panic!("after {:?}: {error}", rig.world.log.get(actions - 1)));
-        rig.assert_converged().await;
-        assert_eq!(voters(&rig), masters);
-        assert!(
-            rig.world.api.nodes.keys().eq(BTreeSet::from_iter(
-                rig.project().inventory.hosts.iter().map(|host| host.name.clone().unwrap().to_string())
-            )
-            .iter())
-        );
-        if ended {
-            assert!(actions > 30, "only {actions} actions");
-            break;
-        }
-    }
+async fn survives_a_kill_anywhere(rig: Rig, command: Command, masters: &[&str]) {
+    let mut rig = kill_everywhere(rig, &command, &command).await;
+    rig.assert_converged().await;
+    assert_eq!(voters(&rig), masters);
+    let listed = rig.project().inventory.hosts.into_iter().map(|host| host.name.unwrap().to_string());
+    assert!(rig.world.api.nodes.keys().eq(&BTreeSet::from_iter(listed)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn adding_a_worker_survives_a_kill_anywhere() {
+    survives_a_kill_anywhere(Rig::new(1, 1).installed().await, add(&["w2"]), &["m1"]).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn removing_a_worker_survives_a_kill_anywhere() {
+    survives_a_kill_anywhere(Rig::new(1, 1).installed().await, remove(&["w1"]), &["m1"]).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -6,9 +6,7 @@ use crate::names::{Digest, HostName};
 use crate::observe::cluster::{Cordon, Node};
 use crate::observe::health::Check;
 use crate::observe::objects::{Object, ObjectName};
-use crate::observe::{
-    ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, KUBELET_JOINING_PATH, PackageManager, STAMPS_FOLDER, to_stored,
-};
+use crate::observe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, to_stored};
 use crate::plan::{ApiAction, HostAction, Verb, markers, node_patch};
 
 fn require(condition: bool, otherwise: &str) -> Result<()> {
@@ -90,19 +88,17 @@ impl World {
                 require(machine.process(&format!("{store}.service")).is_some(), "cannot connect to the daemon")?;
             }
             HostAction::Purge(_) => machine.stop("kubelet.service"),
-            HostAction::Unit(Verb::Enable, unit) => machine.load(unit)?.enabled = true,
+            HostAction::Unit(Verb::Enable, unit) => machine.enable(unit)?,
             HostAction::Unit(Verb::Start | Verb::Restart, unit) => self.start(address, unit, now)?,
             HostAction::Unit(Verb::Reload, unit) => machine.reload(unit, now)?,
             HostAction::Unit(Verb::Stop, unit) => drop(machine.units.remove(unit)),
             HostAction::SetAsideEtcd => machine.put(ETCD_DATA_PATH, None),
             HostAction::Data(action) => self.change_data(address, action)?,
             HostAction::Halt => machine.stop("kube-apiserver.service"),
-            HostAction::Wipe { .. } => {
-                let made = ["/var/lib/kpush/", "/var/lib/etcd/", ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH];
-                machine.files.retain(|path, _| !made.iter().any(|start| path.starts_with(start)));
-                machine.facts.routes.clear();
-                (machine.store, machine.kept, machine.originals, machine.has_served) = Default::default();
-            }
+            HostAction::Wipe(remains) => machine.wipe(*remains),
+            HostAction::GiveBack(verb, unit) => machine.give_back(*verb, unit, now)?,
+            HostAction::Discard(digests) => machine.store.retain(|digest, _| !digests.contains(digest)),
+            HostAction::Reboot => machine.shut_down(now),
             HostAction::Snapshot(path) => {
                 require(etcd_answers, "context deadline exceeded")?;
                 machine.write(path, "");

@@ -1,6 +1,7 @@
 //! One host: its files, its kernel and its systemd. Programs and stamps are files like any other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -9,7 +10,13 @@ use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::observe::conditions::Conditions;
 use crate::observe::health::Health;
-use crate::observe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp, stored};
+use crate::observe::{
+    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KUBELET_JOINING_PATH, Lease, Request, Route, STAMPS_FOLDER,
+    stamp, stored,
+};
+use crate::plan::{Remains, Verb};
+
+const BOOT: Duration = Duration::from_secs(10);
 
 pub const UNIT_FOLDERS: [&str; 2] = ["/etc/systemd/system", "/lib/systemd/system"];
 
@@ -44,6 +51,8 @@ pub struct Machine {
     pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
     pub originals: BTreeMap<String, File>,
     pub units: BTreeMap<String, Unit>,
+    /// The units that kpush has ever enabled.
+    noted: BTreeSet<String>,
     pub commands: BTreeSet<String>,
     pub packages: BTreeSet<String>,
     pub modules: BTreeSet<String>,
@@ -53,6 +62,10 @@ pub struct Machine {
     pub lease: Option<Lease>,
     /// Its kubelet has passed a gate, so budgets apply to it.
     pub has_served: bool,
+    /// How often it has rebooted.
+    pub boots: u32,
+    /// When the reboot that it is in ends. A test that takes this away has a host that never comes back.
+    pub back_at: Option<Instant>,
 }
 
 impl File {
@@ -75,6 +88,7 @@ impl Machine {
             kept: BTreeMap::new(),
             originals: BTreeMap::new(),
             units: BTreeMap::new(),
+            noted: BTreeSet::new(),
             commands: BTreeSet::from(["curl", "ip", "modprobe"].map(str::to_owned)),
             packages: BTreeSet::new(),
             modules: BTreeSet::new(),
@@ -82,6 +96,8 @@ impl Machine {
             swap_on: false,
             lease: None,
             has_served: false,
+            boots: 0,
+            back_at: None,
         }
     }
 
@@ -128,6 +144,49 @@ impl Machine {
 
     pub fn stop(&mut self, name: &str) {
         self.units.entry(name.to_owned()).or_default().process = None;
+    }
+
+    pub fn enable(&mut self, name: &str) -> Result<()> {
+        self.load(name)?.enabled = true;
+        self.noted.insert(name.to_owned());
+        Ok(())
+    }
+
+    pub fn give_back(&mut self, verb: Verb, name: &str, now: Instant) -> Result<()> {
+        if self.noted.contains(name) {
+            self.units.remove(name);
+        } else if self.unit_file(name).is_some() && (verb == Verb::Restart || self.process(name).is_none()) {
+            self.load(name)?.enabled = true;
+            self.start(name, now)?;
+        }
+        Ok(())
+    }
+
+    pub fn wipe(&mut self, remains: Remains) {
+        let made: &[&str] = match remains {
+            Remains::Pods => &["/var/lib/kubelet/", KUBELET_JOINING_PATH],
+            Remains::Network { .. } => return self.facts.routes.clear(),
+            Remains::Etcd => &["/var/lib/etcd/", ETCD_BOOTSTRAP_PATH],
+            Remains::State => {
+                (self.store, self.kept, self.originals, self.noted, self.has_served) = Default::default();
+                &["/var/lib/kpush/"]
+            }
+        };
+        self.files.retain(|path, _| !made.iter().any(|start| path.starts_with(start)));
+    }
+
+    pub fn shut_down(&mut self, now: Instant) {
+        (self.on, self.lease, self.back_at) = (false, None, Some(now + BOOT));
+        self.units.values_mut().for_each(|unit| (unit.loaded, unit.process) = (None, None));
+        self.files.retain(|path, _| !path.starts_with("/run/"));
+    }
+
+    pub fn boot_if_due(&mut self, now: Instant) {
+        let Some(at) = self.back_at.take_if(|at| *at <= now) else { return };
+        (self.on, self.boots) = (true, self.boots + 1);
+        for name in Vec::from_iter(self.units.iter().filter(|(_, unit)| unit.enabled).map(|(name, _)| name.clone())) {
+            self.start(&name, at).unwrap();
+        }
     }
 
     fn read_routes(&mut self, process: &Process) {

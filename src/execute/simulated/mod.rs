@@ -101,7 +101,8 @@ impl<'a> Simulated<'a> {
             return Ok(());
         }
         let after = self.margins(&world);
-        let masters = world.etcd.members.len();
+        // A cluster that is being destroyed is owed no quorum.
+        let masters = if world.etcd.members.is_subset(&world.departing) { 0 } else { world.etcd.members.len() };
         assert!(masters < 3 || after.quorum || !before.quorum, "`{line}` cost etcd its quorum");
         assert!(masters < 3 || after.api || !before.api, "`{line}` stopped the last API server");
         for (pool, out) in &after.out {

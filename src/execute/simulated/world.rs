@@ -77,6 +77,7 @@ impl World {
     pub fn catch_up(&mut self) {
         self.now = Instant::now();
         for address in Vec::from_iter(self.machines.keys().cloned()) {
+            self.machines.get_mut(&address).unwrap().boot_if_due(self.now);
             while let Some((unit, at, restarts)) = self.next_restart(&address) {
                 match self.start(&address, &unit, at) {
                     Ok(()) => self.at(&address).load(&unit).unwrap().process.as_mut().unwrap().restarts = restarts + 1,
@@ -208,6 +209,7 @@ impl World {
             }
             Check::KubeProxy => answers("kube-proxy.service"),
             Check::Docker => answers("docker.service"),
+            Check::NeedsNoReboot => !machine.files.contains_key("/run/reboot-required"),
             Check::Cri { socket, .. } => self.runtime_answers(machine, Some(socket)),
             Check::Http(url) if url.contains(":10248/") => answers("kubelet.service"),
             Check::Http(url) if url.contains(":10257/") => answers("kube-controller-manager.service"),
@@ -245,6 +247,7 @@ impl World {
             failures: failed.map(|check| (check.clone(), said(check).to_owned())).collect(),
             node,
             lease_renewed: None,
+            boot: machine.boots.to_string(),
         }
     }
 

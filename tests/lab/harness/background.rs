@@ -5,6 +5,8 @@ use std::process::{Child, Command, Stdio};
 
 use tempfile::NamedTempFile;
 
+use super::command::Outcome;
+
 /// It is killed when dropped.
 pub struct Background {
     child: Child,
@@ -44,6 +46,30 @@ impl Background {
         let status = self.child.wait().expect("the command's status");
         assert!(status.success(), "a command in the background ended with {status}");
         self.output()
+    }
+
+    /// Waits until it has ended, one way or the other.
+    pub fn end(mut self) -> Outcome {
+        let code = self.child.wait().expect("the command's status").code();
+        Outcome { label: "a command in the background".to_owned(), code, stdout: self.output(), stderr: self.errors() }
+    }
+
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().expect("the command's state").is_some()
+    }
+
+    /// Sends a signal such as `INT` to the command itself, since `timeout` would follow it with
+    /// SIGKILL. False if the command has ended.
+    pub fn signal(&self, name: &str) -> bool {
+        let parent = format!("PPid:\t{}", self.child.id());
+        let is_child = |process: &fs::DirEntry| {
+            fs::read_to_string(process.path().join("status"))
+                .is_ok_and(|status| status.lines().any(|line| line == parent))
+        };
+        fs::read_dir("/proc").expect("the processes").flatten().find(is_child).is_some_and(|process| {
+            let kill = format!("kill -{name} {}", process.file_name().display());
+            Command::new("bash").arg("-c").arg(kill).status().is_ok_and(|status| status.success())
+        })
     }
 
     /// Sends SIGKILL to a command that must still be running.

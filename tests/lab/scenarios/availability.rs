@@ -1,11 +1,15 @@
 //! The cluster keeps serving through a rollout and the loss of a master, and needs no kpush to boot.
 
+use std::thread;
 use std::time::Duration;
 
 use serde_json::json;
 
 use super::security::etcdctl;
-use super::workload;
+use super::{deployment, workload};
+use crate::harness::background::Background;
+use crate::harness::command::Outcome;
+use crate::harness::kubectl::{is_ready, text};
 use crate::harness::lab::Host;
 use crate::harness::poller::{Answer, Poller, Sample, longest_silence};
 use crate::harness::site::Site;
@@ -123,5 +127,62 @@ pub fn the_cluster_comes_back_from_a_reboot(site: &Site) {
     site.lab.call("reboot", &names);
     await_masters(site);
     workload::exercise(site, "rebooted");
+    site.assert_converged("");
+}
+
+/// Asks until the run ends, as a client that knows every master would. Each time there must be an
+/// answer, and in it a pod of the shop that serves and whose host has not gone down under it.
+fn attend(site: &Site, mut run: Background, mut meanwhile: impl FnMut(&Background)) -> Outcome {
+    let clients: Vec<_> = site.lab.masters().map(|master| site.kubectl().through(master)).collect();
+    let mut last = 0;
+    while !run.has_ended() {
+        // Twice round, since an election makes every master miss an answer.
+        let mut tries = (last..last + 2 * clients.len()).map(|number| number % clients.len());
+        let answer = tries.find_map(|at| Some((at, clients[at].list("pods -l app=shop --request-timeout=5s").ok()?)));
+        let pods;
+        (last, pods) = answer.unwrap_or_else(|| panic!("no master answers, after:\n{}", run.errors()));
+        let serves = |pod: &&serde_json::Value| is_ready(pod) && text(pod, "/metadata/deletionTimestamp").is_empty();
+        let serving: Vec<_> = pods.iter().filter(serves).collect();
+        assert!(!serving.is_empty(), "the shop is down, after:\n{}", run.errors());
+        for pod in serving {
+            assert_eq!(pod["status"]["containerStatuses"][0]["restartCount"], 0, "it was not drained: {pod}");
+        }
+        meanwhile(&run);
+        thread::sleep(Duration::from_secs(1));
+    }
+    run.end()
+}
+
+pub fn a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up(site: &Site) {
+    let (hosts, inventory) = (&site.lab.hosts, site.inventory.text());
+    site.inventory.set("rollout.hold", r#""1s""#);
+    site.inventory.set("rollout.drain_timeout", r#""10m""#);
+    deployment::deploy(site, "shop", 2, &workload::web_server(site));
+    deployment::protect(site, "shop", 1);
+    let boots: Vec<String> = hosts.iter().map(Host::boot_id).collect();
+    for host in hosts {
+        host.write("/root/patch", "#!/bin/sh\ncat /proc/sys/kernel/random/boot_id >>/root/patched\n");
+        host.sh("chmod 755 /root/patch");
+    }
+    assert_eq!(site.kpush("reboot --if-required --json").exits(0).json()["changed"], false);
+
+    let (command, mut asked) = ("reboot --yes --run /root/patch", false);
+    let first = attend(site, site.kpush_in_background(command), |run| {
+        if !asked && run.errors().contains("w1 [host] reboot the host ...") {
+            asked = run.signal("INT");
+        }
+    });
+    first.exits(1).says(&["uncordon w1", "interrupted, with these steps left"]);
+    let second = attend(site, site.kpush_in_background(command), |_| {}).exits(0).says(&["which finished with w1"]);
+    assert!(!second.stderr.contains("w1 ["), "expected w1 to be left alone by {second}");
+
+    for (host, boot) in hosts.iter().zip(boots) {
+        assert_eq!(host.sh("cat /root/patched"), boot, "the command ran once on {}, before its reboot", host.name);
+        assert_ne!(host.boot_id(), boot, "on {}", host.name);
+    }
+    assert_eq!(deployment::nodes_out(site), [""; 0]);
+    deployment::clear(site);
+    site.inventory.write("kpush.toml", &inventory);
+    await_masters(site);
     site.assert_converged("");
 }

@@ -44,11 +44,12 @@ pub fn bare_pod(site: &Site, name: &str, spec: &Value) -> Value {
     kubectl.await_pods(&format!("-l app={name}")).remove(0)
 }
 
-/// Gives a Deployment a disruption budget on a legacy cluster, and waits until it is in force.
+/// Gives a Deployment a disruption budget, and waits until it is in force.
 pub fn protect(site: &Site, name: &str, min_available: u64) {
     let kubectl = site.kubectl();
+    let legacy = site.inventory.string("cluster.kubernetes").starts_with("1.1");
     kubectl.apply(&json!({
-        "apiVersion": "policy/v1beta1",
+        "apiVersion": if legacy { "policy/v1beta1" } else { "policy/v1" },
         "kind": "PodDisruptionBudget",
         "metadata": metadata(name),
         "spec": { "minAvailable": min_available, "selector": { "matchLabels": { "app": name } } },

@@ -10,6 +10,7 @@ mod drains;
 mod growth;
 mod habits;
 mod hosts;
+mod interruption;
 mod legacy;
 mod lock;
 mod masters;
@@ -17,6 +18,7 @@ mod networks;
 mod playbooks;
 mod preflight;
 mod recovery;
+mod reset;
 mod runtimes;
 mod secrets;
 mod security;
@@ -40,6 +42,8 @@ const SOLO: Shape =
 
 const SPLIT: Shape =
     Shape { name: "split", hosts: &["m1", "w1", "w2"], networks: Networks::PublicAndPrivate, prepare: |_| {} };
+
+const PAIR: Shape = Shape { name: "pair", hosts: &["m1", "w1"], networks: Networks::One, prepare: reset::move_in };
 
 const HA: Shape =
     Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
@@ -104,6 +108,18 @@ pub fn all() -> Vec<Scenario> {
             lock::a_second_run_is_told_who_holds_the_lock,
             lock::a_run_whose_lock_was_broken_writes_no_more,
         ],
+        Bare(&PAIR) => [
+            interruption::a_signal_lets_steps_end_and_a_second_does_not,
+            interruption::a_full_disk_leaves_live_files_whole,
+            reset::a_networks_leftovers_go_only_with_that_network,
+            interruption::a_first_install_survives_ten_kills,
+        ],
+        Cluster(&PAIR) => [
+            lock::of_two_runs_started_together_one_proceeds,
+            interruption::watch_stops_as_up_does,
+            reset::reset_leaves_only_the_owners_things_and_up_builds_anew,
+            interruption::a_link_that_is_lost_in_mid_upload_leaves_no_half_file,
+        ],
         Cluster(&SOLO) => [
             workload::pods_run_and_reach_each_other,
             topology::the_runtime_is_the_one_kpush_installed,
@@ -137,6 +153,7 @@ pub fn all() -> Vec<Scenario> {
             secrets::keys_are_private_and_authorities_stay_on_masters,
             secrets::no_secret_is_printed_or_logged,
             availability::any_one_master_can_be_off,
+            availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
         ],
         Cluster(&GROW) => [

@@ -1,0 +1,46 @@
+//! Reboots a host and waits for its next boot. A host that has had that boot is not rebooted again.
+
+use std::time::Duration;
+
+use super::Fleet;
+use super::gate::Patience;
+use crate::error::{Kind, Result};
+use crate::observe::health::{Check, Question};
+use crate::plan::HostAction;
+use crate::plan::reboot::When;
+
+#[derive(PartialEq, Eq)]
+pub enum Outcome {
+    Rebooted,
+    NotRequired,
+}
+
+pub async fn reboot(fleet: &impl Fleet, host: usize, boot: &str, when: When, timeout: Duration) -> Result<Outcome> {
+    let patience = Patience::new(timeout);
+    let mut question = Question::default();
+    question.checks.extend((when == When::Required).then_some(Check::NeedsNoReboot));
+    let mut ordered = false;
+    loop {
+        // On its way down and up, a host may refuse a login or end a shell halfway, so every error is waited out.
+        let seen = match fleet.health(host, &question).await {
+            Err(error) => error.message,
+            Ok(health) if health.boot.is_empty() => "it gives no boot id".to_owned(),
+            Ok(health) if health.boot != boot => return Ok(Outcome::Rebooted),
+            Ok(_) if ordered => "it has not gone down".to_owned(),
+            Ok(health) if when == When::Required && health.passes(&Check::NeedsNoReboot) => {
+                return Ok(Outcome::NotRequired);
+            }
+            Ok(_) => match fleet.change(host, &[&HostAction::Reboot]).await {
+                Ok(()) => {
+                    (ordered, question) = (true, Question::default());
+                    continue;
+                }
+                Err((_, error)) if error.kind == Kind::Unreachable => error.message,
+                Err((_, error)) => return Err(error),
+            },
+        };
+        if !patience.again().await {
+            return Err(patience.exhausted().evidence(format!("last seen: {seen}")));
+        }
+    }
+}

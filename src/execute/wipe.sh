@@ -1,0 +1,109 @@
+# shellcheck shell=sh disable=SC2154
+# Functions that remove what kpush's services made while they ran; read.sh and write.sh come first.
+# Each can be run twice, and takes only what it knows by name.
+
+mounts_under() { cut -d' ' -f2 /proc/mounts | while read -r path; do case $path in "$1"/*) printf '%b\n' "$path" ;; esac done; }
+
+# empty FOLDER...: a volume that is still mounted in one holds somebody's data, so that stops the wipe.
+empty() {
+  for folder; do
+    [ -d "$folder" ] || continue
+    real=$(readlink -f "$folder") || return
+    mounts_under "$real" | sort -r | while read -r path; do umount "$path"; done
+    [ -z "$(mounts_under "$real")" ] || fail "cannot unmount all that is under $folder" || return
+    rm -rf --one-file-system "${real:?}"/* "$real"/.[!.]* || return
+    remove_if_empty "$folder"
+  done
+}
+
+remove_if_empty() { rmdir -- "$@" 2>/dev/null || true; }
+
+# rule_removals PREFIX COMMENT: from iptables-save's output, the input for `iptables-restore --noflush` that
+# removes the chains with this prefix, the jumps to them, and the rules whose comment matches this pattern.
+rule_removals() {
+  while IFS= read -r line; do
+    # shellcheck disable=SC2254 # It is a pattern.
+    case $line in
+      '*'*) chains='' && printf '%s\n' "$line" ;;
+      # Declaring a chain empties it.
+      ":$1"*) chain=${line%% *} && chains="$chains ${chain#:}" && echo "$chain - [0:0]" ;;
+      "-A $1"*) ;;
+      -A*" -"[jg]" $1"* | -A*\ --comment\ $2\ *) printf '%s\n' "-D${line#-A}" ;;
+      COMMIT) for chain in $chains; do echo "-X $chain"; done && echo COMMIT ;;
+    esac
+  done
+}
+
+# drop_rules PREFIX COMMENT: the host's own rules are never written again, and so cannot be lost.
+drop_rules() {
+  for family in iptables ip6tables; do
+    rules=$("$family-save" 2>/dev/null) || continue
+    printf '%s\n' "$rules" | rule_removals "$1" "$2" | "$family-restore" --wait --noflush || return
+  done
+}
+
+drop_links() {
+  for link; do
+    if [ -e "/sys/class/net/${link##*/}" ]; then ip link delete "${link##*/}" || [ ! -e "/sys/class/net/${link##*/}" ] || return; fi
+  done
+}
+
+# forget_network NAME: what the CNI library and host-local keep of it.
+forget_network() { rm -rf "/var/lib/cni/networks/$1" "/var/lib/cni/results/$1-"* "/var/lib/cni/cache/results/$1-"*; }
+
+wipe_pods() {
+  empty /var/lib/kubelet /var/log/pods /var/log/containers || return
+  drop_rules KUBE- kpush && drop_rules CNI-HOSTPORT- kpush && drop_rules CNI-DN- kpush || return
+  forget_network cni-loopback && rm -f /etc/kubernetes/kubelet-joining.env || return
+  plugins=/usr/libexec/kubernetes/kubelet-plugins
+  remove_if_empty /etc/kubernetes/manifests $plugins/volume/exec $plugins/volume $plugins ${plugins%/*}
+}
+
+# wipe_network ENGINE POD-NETWORK: a network that the operator brought is theirs to remove.
+wipe_network() {
+  case $1 in
+    routes) drop_links cni0 && drop_rules KUBE- kpush && forget_network kpush ;;
+    flannel)
+      drop_links flannel.1 flannel-wg cni0 && drop_rules FLANNEL- '"flanneld*"' && forget_network kpush &&
+        empty /run/flannel /var/lib/cni/flannel
+      ;;
+    calico) wipe_calico "$2" ;;
+    *) return 0 ;;
+  esac || return
+  if command -v ip >/dev/null; then ip -4 route flush root "$2" || return; fi
+  remove_if_empty /var/lib/cni/networks /var/lib/cni/results /var/lib/cni/cache/results /var/lib/cni/cache /var/lib/cni
+  remove_if_empty /etc/cni/net.d /etc/cni /opt/cni/bin /opt/cni
+}
+
+wipe_calico() {
+  drop_links vxlan.calico /sys/class/net/cali* && drop_rules cali- '"cali:*"' || return
+  # The tunnel itself comes with the kernel's module, and cannot be deleted.
+  if [ -e /sys/class/net/tunl0 ]; then ip -4 address flush dev tunl0 to "$1" || return; fi
+  for name in $(ipset list -name 2>/dev/null); do
+    case $name in cali[46]*) ipset destroy "$name" || return ;; esac
+  done
+  forget_network k8s-pod-network && empty /run/calico /var/lib/calico /var/log/calico /etc/cni/net.d/calico-tls || return
+  for file in /etc/cni/net.d/10-calico.conflist /etc/cni/net.d/calico-kubeconfig /opt/cni/bin/calico /opt/cni/bin/calico-ipam; do
+    remove $file || return
+  done
+  remove_if_empty /etc/calico/calico-node /etc/calico
+}
+
+wipe_etcd() { empty /var/lib/etcd && rm -f /etc/kubernetes/etcd-bootstrap.env; }
+
+# The stamps go first: with them and without the originals, a rerun would delete the files that were put back.
+wipe_state() {
+  remove_if_empty "$PKI/etcd" "$PKI" /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush /usr/local/libexec
+  remove_if_empty /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \
+    /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d
+  empty "$STATE/stamps" /run/kpush-kubectl "$STATE"
+}
+
+# give_back UNIT VERB: a unit of the host's own runs again, unless it was kpush that enabled it.
+give_back() {
+  if [ -e "$STATE/enabled/$1" ]; then
+    stop_unit "$1"
+  elif [ "$(systemctl show -p LoadState --value -- "$1")" = loaded ]; then
+    systemctl -q enable -- "$1" && systemctl "$2" --no-block -- "$1"
+  fi
+}

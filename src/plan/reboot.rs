@@ -1,0 +1,292 @@
+//! Reboots hosts in a rollout's order and within its budgets. Each host marks how far it has got
+//! in the round, so that the same command, run again, reboots none of them twice.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use time::OffsetDateTime;
+
+use super::batches::{self, Candidate};
+use super::change::stepper;
+use super::graph::Graph;
+use super::step::{Action, ApiAction, Gate, HostAction, Part, Plan, Recovery, Step, Turn};
+use super::{Drain, Scene, Site, etcd, rollout, safety, turn, units};
+use crate::compile::{Content, Visibility};
+use crate::error::{Error, Result};
+use crate::inventory::Role;
+use crate::names::{Digest, HostName};
+use crate::observe::health::Check;
+use crate::observe::reboot::{FORMAT, Mark, PATH, Round, Stage};
+use crate::observe::to_stored;
+use crate::playbook::{Phase, Service};
+
+/// A server's firmware alone can take minutes.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// sshd answers early in a boot, and the services wait for the network and for each other.
+const START_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// A round that was given up must not make the next month's skip hosts.
+const RESUMABLE_FOR: time::Duration = time::Duration::WEEK;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub command: Option<String>,
+    pub when: When,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    Always,
+    /// Only if the host's updates call for it.
+    Required,
+}
+
+/// A host within the limit.
+pub struct Target<'a> {
+    pub site: &'a Site<'a>,
+    /// It is known already that it needs no reboot.
+    pub spared: bool,
+}
+
+/// How far a host has got in this round.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Untouched,
+    Prepared,
+    Rebooted,
+}
+
+struct Job<'a> {
+    site: &'a Site<'a>,
+    progress: Progress,
+}
+
+impl Job<'_> {
+    fn name(&self) -> &HostName {
+        &self.site.member.name
+    }
+
+    fn pool(&self) -> Option<&String> {
+        let host = self.site.member.host;
+        host.pool.as_ref().filter(|_| host.role == Role::Worker)
+    }
+
+    fn is_out(&self, scene: &Scene<'_>) -> bool {
+        self.progress != Progress::Untouched || scene.is_out(self.name()) || !self.site.state.health.failures.is_empty()
+    }
+}
+
+fn step(action: impl Into<Action>, reason: &str) -> Step {
+    Step { playbook: "reboot".to_owned(), phase: Phase::Host, action: action.into(), reason: reason.to_owned() }
+}
+
+fn mark(site: &Site<'_>, round: &Round, stage: Stage, reason: &str) -> Step {
+    let mark = Mark { format: FORMAT, round: round.clone(), boot: site.state.health.boot.clone(), stage };
+    let content = Content { text: to_stored(&mark), visibility: Visibility::Generated };
+    step(HostAction::Record { path: PATH, content }, reason)
+}
+
+pub fn plan(scene: &Scene<'_>, targets: &[Target<'_>], request: &Request, now: OffsetDateTime) -> Result<Plan> {
+    let mut graph = Graph::default();
+    let mut marks = BTreeMap::new();
+    for site in scene.sites {
+        let name = &site.member.name;
+        marks.extend(Mark::on(site.state).map_err(|error| error.at(name))?.map(|mark| (name, mark)));
+    }
+    let round = round(scene, request, &marks, now);
+    marks.retain(|_, mark| mark.round == round);
+
+    let (mut jobs, mut done) = (Vec::new(), Vec::new());
+    for Target { site, spared } in targets {
+        let name = &site.member.name;
+        let progress = match marks.get(name) {
+            Some(mark) if mark.stage != Stage::Prepared => {
+                done.push(name.as_str());
+                continue;
+            }
+            Some(mark) if mark.boot != site.state.health.boot => Progress::Rebooted,
+            Some(_) => Progress::Prepared,
+            None if *spared => continue,
+            None if !site.is_node() => {
+                graph.note(format!("{name} is not a node of the cluster yet, so it is left as it is"));
+                continue;
+            }
+            None => Progress::Untouched,
+        };
+        jobs.push(Job { site, progress });
+    }
+    if !done.is_empty() {
+        graph.note(format!("this goes on with an earlier `kpush reboot`, which finished with {}", done.join(", ")));
+    }
+    Error::all(jobs.iter().filter_map(|job| check(scene, job).err()))?;
+    add_turns(scene, &mut graph, &jobs, request, &round)?;
+
+    // A host that did not answer keeps the round open, so that the next run does only that one.
+    let mut silent = scene.members.iter().filter(|member| member.state.is_none());
+    let complete = !silent.any(|member| scene.scope.has_host(member.host, Some(&member.name)));
+    let took_part = |site: &&Site<'_>| {
+        marks.contains_key(&site.member.name) || jobs.iter().any(|job| *job.name() == site.member.name)
+    };
+    if let Some(site) = scene.sites.iter().find(took_part).filter(|_| complete) {
+        let parts = vec![Part::plain(vec![mark(site, &round, Stage::Closed, "every host is done")])];
+        let needs = (0..graph.plan.turns.len()).collect();
+        graph.plan.push(Turn { host: Some(site.member.name.clone()), needs, parts, ..Turn::default() });
+    }
+    safety::majority(scene, &graph.plan)?;
+    Ok(super::finish(scene, graph))
+}
+
+/// The latest round, if this is the same request and that one is unfinished and recent. Otherwise a new one.
+fn round(scene: &Scene<'_>, request: &Request, marks: &BTreeMap<&HostName, Mark>, now: OffsetDateTime) -> Round {
+    let asked = serde_json::json!([request.command, request.when == When::Required, scene.scope.limit]);
+    let (request, now) = (Digest::of(asked.to_string()), now.unix_timestamp());
+    let latest = marks.values().map(|mark| &mark.round).max_by_key(|round| (round.number, round.began));
+    let resumed = latest.filter(|round| {
+        let closed = marks.values().any(|mark| mark.round == **round && mark.stage == Stage::Closed);
+        !closed && round.request == request && now.saturating_sub(round.began) < RESUMABLE_FOR.whole_seconds()
+    });
+    let number = latest.map_or(1, |round| round.number.saturating_add(1));
+    resumed.cloned().unwrap_or(Round { number, began: now, request })
+}
+
+fn check(scene: &Scene<'_>, job: &Job<'_>) -> Result<()> {
+    if job.progress == Progress::Rebooted {
+        return Ok(());
+    }
+    let name = job.name();
+    if let Some((playbook, _)) = job.site.state.stamps.iter().find(|(_, stamp)| stamp.pending) {
+        return Err(Error::failed(format!("{name}: a reboot would start a {playbook} that has not passed its gate"))
+            .help("finish that change with `kpush up` first"));
+    }
+    if scene.settled.is_some_and(|settled| settled.record.leaving.contains(name)) {
+        return Err(Error::failed(format!("{name}: its removal has begun")).help("finish `kpush remove-node` first"));
+    }
+    if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() {
+        return Err(Error::failed(format!("{name}: it must be drained first, and no API server answers"))
+            .help("if a master is still booting, run this again; otherwise see `kpush status`, or pass --no-drain"));
+    }
+    Ok(())
+}
+
+fn add_turns(scene: &Scene<'_>, graph: &mut Graph, jobs: &[Job<'_>], request: &Request, round: &Round) -> Result<()> {
+    let mending: BTreeSet<&HostName> = jobs.iter().filter(|job| job.is_out(scene)).map(Job::name).collect();
+    let mut room = BTreeMap::new();
+    for job in jobs.iter().filter(|job| !job.is_out(scene)) {
+        if let Some(pool) = job.pool().filter(|pool| !room.contains_key(*pool)) {
+            let is_out = |name: &HostName| scene.is_out(name);
+            room.insert(
+                pool.clone(),
+                rollout::room_in(scene, pool, &mending, is_out, &format!("reboot {}", job.name()))?,
+            );
+        }
+    }
+    let candidate = |job: &Job<'_>| Candidate {
+        pool: job.pool().cloned(),
+        broken: job.is_out(scene),
+        last: etcd::is_leader(scene, job.site),
+    };
+    let mut barrier = BTreeSet::new();
+    for (number, lanes) in batches::stages(&Vec::from_iter(jobs.iter().map(candidate)), &room).into_iter().enumerate() {
+        let mut ends = BTreeSet::new();
+        for lane in lanes {
+            let mut previous = barrier.clone();
+            for (count, batch) in lane.iter().enumerate() {
+                let peers: Vec<&HostName> = batch.iter().map(|index| jobs[*index].name()).collect();
+                let needs = std::mem::take(&mut previous);
+                for job in batch.iter().map(|index| &jobs[*index]) {
+                    let guards = guards(scene, graph, job, &peers, &mending)?;
+                    previous.insert(graph.plan.push(Turn {
+                        host: Some(job.name().clone()),
+                        needs: needs.clone(),
+                        follows: BTreeSet::new(),
+                        parts: parts(scene, job, &guards, request, round),
+                        batch: Some(batches::label(number, job.pool(), count, lane.len())),
+                        disrupts: job.progress != Progress::Rebooted,
+                    }));
+                }
+            }
+            ends.extend(previous);
+        }
+        barrier = ends;
+    }
+    Ok(())
+}
+
+fn guards(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    job: &Job<'_>,
+    batch: &[&HostName],
+    mending: &BTreeSet<&HostName>,
+) -> Result<Vec<Step>> {
+    let mut guards = Vec::new();
+    match job.pool() {
+        _ if job.progress == Progress::Rebooted => {}
+        Some(pool) if scene.cluster.api.is_some() && !scene.is_out(job.name()) => {
+            guards.push(rollout::pool_guard(scene, pool, batch));
+        }
+        Some(_) => {}
+        None => {
+            let mut guard = |service| rollout::masters_guard(scene, graph, job.name(), service, "a master", mending);
+            // Without a quorum there is no API to keep up either.
+            if let Some(quorum) = guard(Service::Etcd)? {
+                guards.extend([quorum].into_iter().chain(guard(Service::ApiServer)?));
+            }
+        }
+    }
+    Ok(guards.into_iter().map(|(guard, reason)| step(Action::Guard(guard), &reason)).collect())
+}
+
+fn parts(scene: &Scene<'_>, job: &Job<'_>, guards: &[Step], request: &Request, round: &Round) -> Vec<Part> {
+    let (site, name) = (job.site, job.name());
+    let uncordon = step(ApiAction::Uncordon(name.clone()), "if kpush cordoned it");
+    let (mut before, mut work) = (guards.to_vec(), Vec::new());
+    if job.progress != Progress::Rebooted {
+        // Pods never finish leaving a node that is not Ready.
+        if let (Drain::Evict(eviction), true) = (scene.drain, scene.node(name).is_some_and(|node| node.ready)) {
+            before.push(step(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
+            before.push(step(turn::drain(scene, name, eviction), "its pods would go down with it"));
+        }
+        if job.progress == Progress::Untouched {
+            work.extend(
+                request.command.iter().map(|command| step(HostAction::Run(command.clone()), "it was asked for")),
+            );
+            work.push(mark(site, round, Stage::Prepared, "only the reboot is left"));
+        }
+        // The drain and the command may have taken long, and another master may have failed since.
+        work.extend(guards.iter().filter(|_| job.pool().is_none()).cloned());
+        let reboot = Action::Reboot { boot: site.state.health.boot.clone(), when: request.when, timeout: BOOT_TIMEOUT };
+        work.push(step(reboot, "it must come back with a new boot id"));
+    }
+    work.extend(gates(scene, site));
+    let retreat = if job.progress == Progress::Untouched { vec![uncordon.clone()] } else { Vec::new() };
+    let stays = "a reboot has no undo, and a node that kpush cordoned stays so until a later run finds it Ready";
+    vec![
+        Part { steps: before, on_failure: if retreat.is_empty() { Recovery::None } else { Recovery::Undo(retreat) } },
+        Part { steps: work, on_failure: Recovery::Unsafe(stays.to_owned()) },
+        Part::plain(vec![uncordon, mark(site, round, Stage::Done, "a rerun leaves it alone")]),
+    ]
+}
+
+/// One playbook after another, since a service dies and starts again until those before it are up. Then all together.
+fn gates(scene: &Scene<'_>, site: &Site<'_>) -> Vec<Step> {
+    let (node, hold) = (Some(scene.node_at(site)), scene.inventory.rollout.hold);
+    let mut whole = Gate { node, hold, timeout: START_TIMEOUT, ..Gate::default() };
+    let mut steps = Vec::new();
+    for playbook in site.playbooks {
+        let Some(stamp) = site.state.stamps.get(&playbook.name) else { continue };
+        let gate = Gate {
+            units: stamp.owns.units.keys().map(|unit| (unit.clone(), None)).collect(),
+            checks: Check::of_gate(&playbook.gate, &scene.release).into_iter().collect(),
+            timeout: units::timeout(scene, playbook).max(START_TIMEOUT),
+            ..Gate::default()
+        };
+        if !gate.units.is_empty() || !gate.checks.is_empty() {
+            whole.units.extend(gate.units.clone());
+            whole.checks.extend(gate.checks.clone());
+            steps.push(stepper(playbook)((Action::Gate(gate), "it must come up healthy".to_owned())));
+        }
+    }
+    let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(hold));
+    steps.push(Step { phase: Phase::Node, ..step(Action::Gate(whole), &reason) });
+    steps
+}

@@ -1,0 +1,43 @@
+//! Keeps a host's store from growing for ever. It is tidied only when it is about to grow, so a run
+//! with nothing to stage has nothing to discard.
+
+use std::collections::BTreeSet;
+
+use super::change::Change;
+use super::graph::Graph;
+use super::step::{HostAction, Step};
+use super::{Scene, Site};
+use crate::names::Digest;
+use crate::observe::MEMBERSHIP_PATH;
+use crate::playbook::Phase;
+
+/// Goes before the host's uploads, which then have the room.
+pub fn tidy(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>, changes: &[Change]) {
+    // A run that does not read the record cannot tell what a rollback would need.
+    let knows_record = scene.settled.is_some() || !site.has(MEMBERSHIP_PATH);
+    let Some(staging) = graph.staged.get(&site.member.name).filter(|_| knows_record) else {
+        return;
+    };
+    let unused: BTreeSet<Digest> =
+        site.state.store.iter().filter(|digest| !is_needed(scene, site, changes, digest)).cloned().collect();
+    if !unused.is_empty() {
+        let steps = &mut graph.plan.turns[*staging].parts[0].steps;
+        let (playbook, action) = (steps[0].playbook.clone(), HostAction::Discard(unused).into());
+        let reason = "neither the host, an undo nor a rollback has a use for them".to_owned();
+        steps.insert(0, Step { playbook, phase: Phase::Binaries, action, reason });
+    }
+}
+
+fn is_needed(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change], digest: &Digest) -> bool {
+    let recorded = scene.settled.is_some_and(|settled| {
+        settled.record.components.values().any(|component| component.build_with(digest).is_some())
+            || settled.moves.iter().any(|step| step.to.has(digest))
+    });
+    let mut generations =
+        site.state.stamps.values().flat_map(|stamp| [&stamp.owns].into_iter().chain(&stamp.last_good));
+    recorded
+        || generations
+            .any(|had| had.programs.contains(digest) || had.images.iter().any(|key| key.ends_with(digest.as_str())))
+        || site.state.programs.values().any(|(live, _)| live == digest)
+        || changes.iter().flat_map(|change| &change.blobs).any(|(blob, _)| blob.digest == *digest)
+}
