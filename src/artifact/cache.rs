@@ -4,7 +4,7 @@
 //! uses it. So processes share the cache without locks, and it may be deleted between runs.
 
 use std::ffi::OsString;
-use std::fs::{self, DirBuilder, Permissions};
+use std::fs::{self, DirBuilder, File, Permissions};
 use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -69,6 +69,17 @@ impl Cache {
             Err(error) if file.failed => Err(self.unwritable(&error)),
             Err(error) => Ok(Err(error)),
         }
+    }
+
+    /// Stages what `write` writes.
+    pub fn make(&self, write: impl FnOnce(&File) -> io::Result<()>) -> Result<Item> {
+        let make = || {
+            let file = self.temporary()?;
+            write(file.as_file())?;
+            let blob = hashes::copy(file.reopen()?, io::sink())?;
+            Ok(Item { blob, path: file.path().to_owned(), staged: Some(Arc::new(file.into_temp_path())) })
+        };
+        make().map_err(|error| self.unwritable(&error))
     }
 
     /// Moves a staged item into the cache. Any other stays where it is.

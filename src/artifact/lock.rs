@@ -10,7 +10,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use semver::Version;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result};
 use crate::names::{Arch, Blob, Digest};
@@ -38,7 +38,7 @@ impl fmt::Display for Key {
 /// Files by base name.
 pub type Pin = BTreeMap<String, Pinned>;
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Pinned {
     pub sha256: Digest,
@@ -60,7 +60,16 @@ impl Pinned {
 
 type Pins = BTreeMap<Key, Pin>;
 
+/// What happens when a run needs a pin that the lock lacks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Locking {
+    #[default]
+    Update,
+    Refuse,
+}
+
 pub struct Lock {
+    pub locking: Locking,
     path: PathBuf,
     saved: Pins,
     pins: Pins,
@@ -70,7 +79,7 @@ impl Lock {
     pub fn open(folder: &Path) -> Result<Self> {
         let path = folder.join(NAME);
         let pins = load(&path)?;
-        Ok(Self { path, saved: pins.clone(), pins })
+        Ok(Self { locking: Locking::Update, path, saved: pins.clone(), pins })
     }
 
     pub fn pin(&self, key: &Key) -> Pin {
@@ -87,10 +96,19 @@ impl Lock {
         self.pins.retain(|key, _| key.artifact != artifact);
     }
 
+    pub fn may_change(&self) -> Result<()> {
+        match self.locking {
+            Locking::Update => Ok(()),
+            Locking::Refuse => Err(Error::failed(format!("{NAME} would have to change, and --locked forbids that"))
+                .help(format!("run the command without --locked, and keep the new {NAME}"))),
+        }
+    }
+
     pub fn save(&mut self) -> Result<bool> {
         if self.pins == self.saved {
             return Ok(false);
         }
+        self.may_change()?;
         // Another kpush or a `git pull` may have written since: only our own changes go on top.
         let theirs = load(&self.path)?;
         let mut merged = theirs.clone();

@@ -2,8 +2,11 @@
 //!
 //! What `kpush.lock` pins is never replaced silently, and is answered without the network or the
 //! cache. Bytes are fetched only to make a pin, or when someone asks for the file itself.
+//! With a bundle, nothing is fetched at all.
 
+mod airgap;
 mod archive;
+mod bundle;
 mod cache;
 mod download;
 mod folder;
@@ -14,6 +17,7 @@ mod part;
 mod program;
 mod read;
 mod search;
+mod tarball;
 #[cfg(test)]
 mod tests;
 mod tree;
@@ -26,14 +30,18 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use futures::future::join_all;
 use tokio::sync::OwnedMutexGuard;
 
+pub use self::airgap::{IMAGES, ImageNeeds};
+use self::bundle::Bundle;
+pub use self::bundle::{Index, Packages};
 use self::cache::Cache;
 use self::download::Patience;
+pub use self::lock::Locking;
 use self::lock::{Lock, Pin};
 use self::part::Part;
 use self::read::Reader;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::inventory::Artifact;
+use crate::inventory::{Access, Artifact};
 use crate::names::{Arch, Blob, Digest};
 
 /// Some files of one artifact, for one architecture.
@@ -46,16 +54,26 @@ pub struct Want {
     pub files: BTreeSet<String>,
 }
 
+/// What the command line says about artifacts.
+#[derive(Clone, Debug, Default)]
+pub struct Sourcing {
+    /// Takes the place of every source.
+    pub bundle: Option<PathBuf>,
+    pub locking: Locking,
+}
+
 /// Where a digest that was handed out can be had.
 #[derive(Clone, PartialEq)]
 enum Origin {
-    File(PathBuf),
+    /// The path is as the inventory has it.
+    File(PathBuf, Blob),
     Part(Arc<Part>, Pin),
 }
 
 pub struct Resolver {
     folder: PathBuf,
     reader: Reader,
+    bundle: Option<Arc<Bundle>>,
     lock: Mutex<Lock>,
     origins: Mutex<BTreeMap<Digest, Vec<Origin>>>,
     turns: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>,
@@ -73,10 +91,21 @@ impl Resolver {
         Ok(Self {
             folder: folder.to_owned(),
             reader,
+            bundle: None,
             lock: Mutex::new(Lock::open(folder)?),
             origins: Mutex::default(),
             turns: Mutex::default(),
         })
+    }
+
+    /// Reads and checks the whole bundle, if there is one.
+    pub async fn under(mut self, sourcing: &Sourcing, access: &Access) -> Result<Self> {
+        locked(&self.lock).locking = sourcing.locking;
+        self.reader.access = access.clone();
+        if let Some(path) = sourcing.bundle.clone() {
+            self.bundle = Some(Arc::new(blocking(move || Bundle::open(&path)).await?));
+        }
+        Ok(self)
     }
 
     /// For each want, in order, each of its files. Fails with every error at once.
@@ -86,15 +115,20 @@ impl Resolver {
 
     /// A local file as it is: not pinned, not unpacked and not checked.
     pub async fn resolve_file(&self, path: &Path) -> Result<Blob> {
-        let full = self.folder.join(path);
-        let blob = self.reader.hash(&full).await;
-        let blob = blob.map_err(|error| Error::input(format!("{}: {}", path.display(), error.message)))?;
-        self.remember(&blob.digest, Origin::File(full));
+        let blob = match &self.bundle {
+            Some(bundle) => self.bundled_file(bundle, path).await?,
+            None => (self.reader.hash(&self.folder.join(path)).await)
+                .map_err(|error| Error::input(format!("{}: {}", path.display(), error.message)))?,
+        };
+        self.remember(&blob.digest, Origin::File(path.to_owned(), blob.clone()));
         Ok(blob)
     }
 
     /// A local file with a digest that was resolved earlier, fetched now if it is not at hand.
     pub async fn obtain(&self, digest: &Digest) -> Result<PathBuf> {
+        if let Some(bundle) = &self.bundle {
+            return Ok(self.reader.extract(bundle, digest).await?.path);
+        }
         let origins = locked(&self.origins).get(digest).cloned();
         let mut first_error = None;
         for origin in origins.unwrap_or_default() {
@@ -108,6 +142,14 @@ impl Resolver {
                 Error::failed(format!("sha256:{digest} is not in the cache, and no artifact of this run has it"))
             })
         })
+    }
+
+    /// Like `obtain`, for a path that must outlast this resolver.
+    pub async fn keep(&self, digest: &Digest) -> Result<PathBuf> {
+        match &self.bundle {
+            Some(bundle) => self.reader.keep(self.reader.extract(bundle, digest).await?).await,
+            None => self.obtain(digest).await,
+        }
     }
 
     /// Forgets every pin of one artifact.
@@ -139,7 +181,13 @@ impl Resolver {
         let dropped = if overruled { std::mem::take(&mut pin) } else { Pin::new() };
 
         let complete = part.files.iter().all(|file| pin.contains_key(file));
-        if !(complete && self.reader.can_rest_on(part, &pin).await?) {
+        if !complete {
+            locked(&self.lock).may_change()?;
+        }
+        if let Some(bundle) = &self.bundle {
+            pin.extend(bundle.pin(part, &pin)?);
+            locked(&self.lock).update(&part.key, &dropped, &pin);
+        } else if !(complete && self.reader.can_rest_on(part, &pin).await?) {
             let found = self.reader.read(part, &pin).await?;
             pin.extend(found.into_iter().map(|(file, (pinned, _))| (file, pinned)));
             locked(&self.lock).update(&part.key, &dropped, &pin);
@@ -155,10 +203,11 @@ impl Resolver {
 
     async fn obtain_from(&self, origin: &Origin, digest: &Digest) -> Result<PathBuf> {
         match origin {
-            Origin::File(path) => {
-                let seen = self.reader.hash(path).await;
+            Origin::File(path, _) => {
+                let full = self.folder.join(path);
+                let seen = self.reader.hash(&full).await;
                 if seen.map_err(|error| error.at(path.display()))?.digest == *digest {
-                    return Ok(path.clone());
+                    return Ok(full);
                 }
                 let error = Error::failed("changed while kpush was running");
                 Err(error.at(path.display()).help("run the command again"))

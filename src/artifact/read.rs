@@ -8,10 +8,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use oci_client::Reference;
 use reqwest::Url;
 use sha2::{Digest as _, Sha512};
 use tokio::sync::Semaphore;
 
+use super::bundle::Bundle;
 use super::cache::{Cache, Item};
 use super::download::{Downloader, Patience};
 use super::lock::{Pin, Pinned};
@@ -21,6 +23,7 @@ use super::upstream::{Algorithm, Checksum};
 use super::{archive, blocking, folder, hashes, image, program};
 use crate::error::{Error, Result};
 use crate::event::Events;
+use crate::inventory::Access;
 use crate::names::{Blob, Digest};
 
 const PARTS_AT_ONCE: usize = 6;
@@ -29,6 +32,8 @@ const PARTS_AT_ONCE: usize = 6;
 pub type Found = BTreeMap<String, (Pinned, PathBuf)>;
 
 pub struct Reader {
+    /// It outranks Docker's configuration.
+    pub access: Access,
     cache: Arc<Cache>,
     downloader: Downloader,
     docker_config: Option<PathBuf>,
@@ -39,6 +44,7 @@ impl Reader {
     pub fn new(cache: Cache, docker_config: Option<PathBuf>, patience: Patience, events: Events) -> Self {
         let cache = Arc::new(cache);
         Self {
+            access: Access::default(),
             downloader: Downloader::new(cache.clone(), patience, events),
             cache,
             docker_config,
@@ -87,15 +93,36 @@ impl Reader {
             }
             Location::Registry(reference) => {
                 let pinned = pin.values().next().map(Pinned::fetched);
-                let config = self.docker_config.as_deref();
-                let (manifest, layers) = image::pull(part, reference, pinned, config, &self.downloader).await?;
+                let pulled = self.pull(part, reference, pinned).await?;
                 blocking(move || {
-                    let files = image::read(&owned, layers, &cache)?;
-                    accept(&owned, &pins, &files, Some(&manifest), &cache)
+                    let files = image::read(&owned, pulled.layers, &cache)?;
+                    accept(&owned, &pins, &files, Some(&pulled.named.digest), &cache)
                 })
                 .await
             }
         }
+    }
+
+    /// The manifest that a registry has under the part's name, and a staged archive of that image.
+    pub async fn whole_image(&self, part: &Part, pinned: Option<&Digest>) -> Result<(Blob, Item)> {
+        let _slot = self.slots.acquire().await;
+        let (cache, reference) = (self.cache.clone(), image::canonical(&part.shown)?);
+        let pulled = self.pull(part, &reference, pinned).await?;
+        blocking(move || Ok((pulled.named.clone(), cache.make(|file| image::write(&reference, &pulled, file))?))).await
+    }
+
+    pub async fn extract(&self, bundle: &Arc<Bundle>, digest: &Digest) -> Result<Item> {
+        let _slot = self.slots.acquire().await;
+        let (cache, bundle, digest) = (self.cache.clone(), bundle.clone(), digest.clone());
+        blocking(move || bundle.extract(&digest, &cache)).await
+    }
+
+    pub async fn keep(&self, item: Item) -> Result<PathBuf> {
+        Ok(self.downloader.keep(item).await?.path)
+    }
+
+    async fn pull(&self, part: &Part, reference: &Reference, pinned: Option<&Digest>) -> Result<image::Pulled> {
+        image::pull(part, reference, pinned, &self.access, self.docker_config.as_deref(), &self.downloader).await
     }
 
     async fn download(&self, part: &Part, pin: &Pin, url: &Url, checksum: Option<&Checksum>) -> Result<Item> {

@@ -22,7 +22,7 @@ pub struct Fetch {
     /// Also copy each program to DIR/<arch>/<artifact>/
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Forget this artifact's pins, and pin what its source has now
+    /// Forget this artifact's pins, and pin what its source has now; `images` are pinned by the next `bundle`
     #[arg(long, value_delimiter = ',', value_name = "ARTIFACT")]
     repin: Vec<String>,
 }

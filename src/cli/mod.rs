@@ -2,8 +2,11 @@
 
 mod add_node;
 mod backup;
+mod bundle;
 mod certs;
 mod check;
+mod diagnose;
+mod exec;
 mod fetch;
 mod flags;
 mod init;
@@ -30,6 +33,7 @@ use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
 
+use crate::artifact::{Locking, Sourcing};
 use crate::converge::Project;
 use crate::error::{Error, Kind, Result};
 use crate::execute::Remote;
@@ -65,6 +69,12 @@ struct Global {
     /// How long a command that writes waits for another to finish
     #[arg(long, global = true, default_value = "20s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     lock_timeout: Duration,
+    /// Take every artifact and image from this bundle, and download nothing
+    #[arg(long, global = true, env = "KPUSH_BUNDLE", value_name = "FILE")]
+    bundle: Option<PathBuf>,
+    /// Fail rather than change kpush.lock
+    #[arg(long, global = true)]
+    locked: bool,
     /// Show every step, kpush's bookkeeping too
     #[arg(short, long, global = true, action = clap::ArgAction::Count)]
     verbose: u8,
@@ -80,6 +90,8 @@ enum Command {
     Render(render::Render),
     /// Download, check and pin the artifacts, without touching a host
     Fetch(fetch::Fetch),
+    /// Pack every artifact and image into one file, for hosts with no network
+    Bundle(bundle::Bundle),
     /// Show what `up` would do, and change nothing on any host
     Plan(plan::Plan),
     /// Make the hosts match the inventory
@@ -90,6 +102,10 @@ enum Command {
     Status(status::Status),
     /// Prove that the cluster works, with short-lived pods
     Check(check::Check),
+    /// Run a command as root on many hosts, and group equal output
+    Exec(exec::Exec),
+    /// Collect journals, status and configuration into an archive, without secrets
+    Diagnose(diagnose::Diagnose),
     /// Add hosts to the inventory and the cluster, restarting nothing that runs
     AddNode(add_node::AddNode),
     /// Drain hosts, wipe them, and take them out of the cluster and the inventory
@@ -155,6 +171,13 @@ pub fn main() -> ExitCode {
 }
 
 impl Global {
+    fn project(&self) -> Result<Project> {
+        let mut project = Project::load(&self.inventory)?;
+        let locking = if self.locked { Locking::Refuse } else { Locking::Update };
+        project.sourcing = Sourcing { bundle: self.bundle.clone(), locking };
+        Ok(project)
+    }
+
     fn terms(&self) -> up::Terms {
         let approval = if self.yes { up::Approval::Given } else { up::Approval::Ask };
         up::Terms { approval, expect: None, lock_timeout: self.lock_timeout }
@@ -165,7 +188,7 @@ impl Command {
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
         let endless = matches!(self, Self::Watch(_));
         signals::listen(&ui.events, if endless { Stopping::IsHowItEnds } else { Stopping::CutsItShort })?;
-        let project = || Project::load(&global.inventory);
+        let project = || global.project();
         match self {
             Self::Init(command) => command.run(&global.inventory, ui),
             Self::Schema => reference::schema(ui),
@@ -174,6 +197,9 @@ impl Command {
             Self::Validate => validate::run(&project()?, ui),
             Self::Render(command) => command.run(&project()?, ui).await,
             Self::Fetch(command) => command.run(&project()?, ui).await,
+            Self::Bundle(command) => command.run(project()?, ui).await,
+            Self::Exec(command) => command.run(&project()?, ui).await,
+            Self::Diagnose(command) => command.run(&project()?, ui).await,
             Self::Plan(command) => command.run(&project()?, ui).await,
             Self::Up(command) => command.run(&project()?, global, ui).await,
             Self::Kubeconfig(command) => command.run(&project()?, ui).await,

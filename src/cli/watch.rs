@@ -42,7 +42,7 @@ impl Watch {
         let mut complaint: Option<Error> = None;
         ui.tell(&format!("Watching {} and its hosts.", global.inventory.display()));
         loop {
-            match Project::load(&global.inventory) {
+            match global.project() {
                 Ok(project) => {
                     complaint = None;
                     fleet.redial(&project.inventory).await;

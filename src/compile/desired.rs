@@ -5,8 +5,8 @@ use std::fmt;
 
 use serde_json::{Map, Value};
 
-use super::Inputs;
 use super::context::Context;
+use super::{Inputs, registries};
 use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
 use crate::observe::stamp::{Fingerprints, Generation};
@@ -113,9 +113,7 @@ impl Desired {
             }
             if playbook.ensures(Ensure::Images) {
                 let store = member.host.runtime.image_store();
-                desired.images = resolved
-                    .images
-                    .iter()
+                desired.images = (resolved.images.get(&member.arch).into_iter().flatten())
                     .map(|image| (format!("{store}:{}", image.1.digest), image.clone()))
                     .collect();
             }
@@ -196,12 +194,16 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
         (None, Some(template), _) => inputs.templates.render(template, context)?,
         (None, None, _) => file.content.clone().unwrap_or_default(),
     };
-    if inputs.resolved.is_none() && visibility == Visibility::Secret {
+    let withheld = inputs.resolved.is_none() && visibility == Visibility::Secret;
+    if withheld {
         text = "placeholder for a secret\n".to_owned();
     } else if let Some(name) = &file.config {
         let config = member.host.components.get(name).map(|component| component.config.clone());
         text = configure(&file.path, &text, config.unwrap_or_default())
             .map_err(|why| Error::input(format!("{}: {why}", file.path)))?;
+    }
+    if let Some(registry) = file.registry.as_ref().filter(|_| !withheld) {
+        text = registries::render(registry, &text, inputs, member)?;
     }
     if file.block && !text.is_empty() && !text.ends_with('\n') {
         text.push('\n');
@@ -216,7 +218,7 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
     })
 }
 
-fn configure(path: &str, text: &str, config: Map<String, Value>) -> Result<String, String> {
+pub(super) fn configure(path: &str, text: &str, config: Map<String, Value>) -> Result<String, String> {
     if path.ends_with(".toml") {
         let mut document: Value = toml::from_str(text).map_err(|error| error.to_string())?;
         overlay(&mut document, Value::Object(config));

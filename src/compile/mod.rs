@@ -8,6 +8,7 @@ mod flags;
 mod manifest;
 #[cfg(test)]
 mod quoting_tests;
+mod registries;
 mod renewal;
 mod templates;
 
@@ -16,11 +17,12 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Visibility};
 pub use manifest::{Manifest, shown};
+pub use registries::spellings;
 pub use templates::Templates;
 
 use crate::error::{Error, Result};
-use crate::inventory::Inventory;
-use crate::names::{Blob, HostName};
+use crate::inventory::{Access, Inventory};
+use crate::names::{Arch, Blob, HostName};
 use crate::playbook::Playbook;
 use crate::settle::Member;
 use crate::settle::pki::Material;
@@ -32,8 +34,12 @@ pub type Materials = BTreeMap<HostName, BTreeMap<String, Material>>;
 /// Text that is used as it is, by name: plain manifests, and the files that go into Calico's.
 pub type Documents = BTreeMap<String, String>;
 
+/// The image archives that hosts load, each with its name.
+pub type Archives = BTreeMap<Arch, Vec<(String, Blob)>>;
+
 pub struct Inputs<'a> {
     pub inventory: &'a Inventory,
+    pub access: &'a Access,
     pub templates: &'a Templates,
     pub documents: &'a Documents,
     pub members: &'a [Member<'a>],
@@ -47,8 +53,7 @@ pub struct Inputs<'a> {
 pub struct Resolved<'a> {
     pub materials: &'a Materials,
     pub builds: &'a BTreeMap<String, Build>,
-    /// The archives to preload, each with its name.
-    pub images: &'a [(String, Blob)],
+    pub images: &'a Archives,
 }
 
 #[derive(Default)]

@@ -1,6 +1,6 @@
 //! Downloads, checks and pins every artifact that an inventory needs, without touching a host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use futures::future::join_all;
@@ -8,11 +8,12 @@ use semver::Version;
 use serde::Serialize;
 
 use super::{Project, manifests, supply};
-use crate::artifact::Resolver;
-use crate::error::Result;
+use crate::artifact::{IMAGES, Locking, Resolver, Want};
+use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::names::{Arch, Digest};
 use crate::playbook::unknown;
+use crate::settle::record::Build;
 use crate::settle::versions;
 
 #[derive(Serialize)]
@@ -32,17 +33,18 @@ pub async fn fetch(
     repin: &[String],
     events: &Events,
 ) -> Result<Vec<Fetched>> {
-    let resolver = Resolver::open(&project.folder, events.clone())?;
-    let artifact = |name: &str| versions::artifact(&project.inventory, None, name);
-    let wants = manifests::wants(project, &project.manifests(), artifact);
+    let resolver = supply::resolver(project, events).await?;
+    let wants = manifest_wants(project);
     for name in repin {
-        if project.playbooks_with(name).is_empty() && wants.iter().all(|want| want.name != *name) {
+        if project.sourcing.locking == Locking::Refuse {
+            return Err(Error::input("--repin changes kpush.lock, and --locked forbids that").help("leave one out"));
+        }
+        if name != IMAGES && project.playbooks_with(name).is_empty() && wants.iter().all(|want| want.name != *name) {
             return Err(unknown("artifact in use", name, project.library.artifacts()).at("--repin"));
         }
         resolver.unpin(name);
     }
-    let hosts = (0..project.playbooks.len()).flat_map(|index| arches.iter().map(move |arch| (index, *arch)));
-    let mut builds = supply::builds(project, &resolver, artifact, hosts, |_| true).await?;
+    let mut builds = builds(project, &resolver, arches).await?;
     builds.extend(manifests::builds(&resolver, &wants).await?);
     let files = builds.iter().flat_map(|(name, build)| {
         build.files.iter().flat_map(move |(arch, files)| files.iter().map(move |file| (name, build, arch, file)))
@@ -54,10 +56,25 @@ pub async fn fetch(
             arch: *arch,
             file: file.clone(),
             sha256: blob.digest.clone(),
-            path: resolver.obtain(&blob.digest).await?,
+            path: resolver.keep(&blob.digest).await?,
         })
     });
     let fetched = supply::all(join_all(fetches).await)?;
     resolver.save_lock()?;
     Ok(fetched)
+}
+
+/// As if every host came in each of these architectures.
+pub async fn builds(
+    project: &Project,
+    resolver: &Resolver,
+    arches: &BTreeSet<Arch>,
+) -> Result<BTreeMap<String, Build>> {
+    let hosts = (0..project.playbooks.len()).flat_map(|index| arches.iter().map(move |arch| (index, *arch)));
+    supply::builds(project, resolver, |name| versions::artifact(&project.inventory, None, name), hosts, |_| true).await
+}
+
+/// The manifests that are neither inside kpush nor the folder's own.
+pub fn manifest_wants(project: &Project) -> Vec<Want> {
+    manifests::wants(project, &project.manifests(), |name| versions::artifact(&project.inventory, None, name))
 }

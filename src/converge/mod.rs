@@ -1,11 +1,15 @@
 //! The one converging path, for every command: probe, observe, settle, resolve, compile, plan, execute.
 
+mod access;
 pub mod archive;
 pub mod backup;
+pub mod bundle;
 pub mod certificates;
 pub mod check;
 pub mod credentials;
+pub mod diagnose;
 mod errands;
+pub mod exec;
 pub mod fetch;
 mod folder;
 pub mod lock;
@@ -17,6 +21,7 @@ mod preflight;
 mod project;
 pub mod reactor;
 pub mod recovery;
+mod redact;
 mod secrets;
 pub mod status;
 mod supply;
@@ -115,7 +120,7 @@ pub async fn prepare(
     let in_scope = |index: &usize| selected.playbooks.contains_key(index);
 
     events.status("resolving artifacts");
-    let resolver = Resolver::open(&project.folder, events.clone())?;
+    let resolver = supply::resolver(project, events).await?;
     let chosen = || selected.playbooks.values().flatten();
     let mut artifacts: BTreeSet<&str> =
         chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
@@ -136,7 +141,7 @@ pub async fn prepare(
             if chosen().any(|playbook| playbook.ensures(Ensure::Images)) {
                 supply::images(project, &resolver).await
             } else {
-                Ok(Vec::new())
+                Ok(compile::Archives::new())
             }
         },
     );
@@ -164,6 +169,7 @@ pub async fn prepare(
     }
     let inputs = Inputs {
         inventory,
+        access: &project.access,
         templates,
         documents: &documents,
         members: &members,
@@ -174,6 +180,8 @@ pub async fn prepare(
     if options.intent == Intent::Renew {
         compiled.keep_all_but_certificates(&members);
     }
+    let arches = members.iter().map(|member| member.arch);
+    resolver.check_bundled(&supply::image_needs(project, inputs.record, &compiled.manifests, arches))?;
     if let Some(settled) = &mut settled {
         let objects = compiled.manifests.iter().flat_map(|manifest| &manifest.objects);
         let kinds = objects.map(|object| ObjectName::of(object).kind).filter(|kind| !KINDS.contains(&kind.as_str()));

@@ -6,19 +6,43 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
-use super::{Project, manifests};
-use crate::artifact::Resolver;
-use crate::compile::{self, Documents, Inputs};
+use super::{Project, manifests, supply};
+use crate::compile::{self, Compiled, Documents, Inputs};
 use crate::error::Result;
 use crate::event::Events;
 use crate::inventory::{Host, Source};
 use crate::observe::{Facts, HostState};
 use crate::plan::Scope;
 use crate::settle::memory::Memory;
+use crate::settle::record::Record;
 use crate::settle::{self, Consent, versions};
 
 /// Where stand-in node addresses come from: the range that is set aside for benchmarks.
 const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+
+pub fn compiled(
+    project: &Project,
+    scope: &Scope,
+    documents: &Documents,
+    now: OffsetDateTime,
+) -> Result<(Compiled, Record)> {
+    let Project { inventory, access, library, templates, .. } = project;
+    let states = stand_ins(project);
+    let members = settle::roster(inventory, &states, None)?;
+    let settled =
+        settle::settle(inventory, library, &members, &Memory::default(), &BTreeMap::new(), &Consent::default(), now)?;
+    let inputs = Inputs {
+        inventory,
+        access,
+        templates,
+        documents,
+        members: &members,
+        record: Some(&settled.record),
+        resolved: None,
+    };
+    let selected = project.select(scope, &members)?;
+    Ok((compile::compile(&inputs, &selected.playbooks, &selected.manifests)?, settled.record))
+}
 
 /// Each file within the scope, under its host's name. Manifests are under `_cluster`, which is no host's name.
 pub fn files(
@@ -27,15 +51,7 @@ pub fn files(
     documents: &Documents,
     now: OffsetDateTime,
 ) -> Result<BTreeMap<String, String>> {
-    let Project { inventory, library, templates, .. } = project;
-    let states = stand_ins(project);
-    let members = settle::roster(inventory, &states, None)?;
-    let settled =
-        settle::settle(inventory, library, &members, &Memory::default(), &BTreeMap::new(), &Consent::default(), now)?;
-    let inputs =
-        Inputs { inventory, templates, documents, members: &members, record: Some(&settled.record), resolved: None };
-    let selected = project.select(scope, &members)?;
-    let compiled = compile::compile(&inputs, &selected.playbooks, &selected.manifests)?;
+    let (compiled, _) = compiled(project, scope, documents, now)?;
     let mut files = BTreeMap::new();
     for (host, playbooks) in compiled.hosts {
         for file in playbooks.into_iter().flat_map(|desired| desired.files) {
@@ -57,7 +73,7 @@ pub async fn documents(project: &Project, events: &Events) -> Result<Documents> 
         .into_iter()
         .partition(|want| matches!(want.artifact.source, Source::Path(_)));
     remote.iter().for_each(|want| events.warn(format!("{} is left out, as its manifest is a download", want.name)));
-    let resolver = Resolver::open(&project.folder, events.clone())?;
+    let resolver = supply::resolver(project, events).await?;
     manifests::documents(project, &resolver, &manifests::builds(&resolver, &local).await?).await
 }
 

@@ -7,10 +7,12 @@ use std::path::{Path, PathBuf};
 
 use semver::Version;
 
+use super::access;
 use super::folder::{self, addon_files, read, texts, unreadable};
+use crate::artifact::Sourcing;
 use crate::compile::{Documents, Templates, check_components};
 use crate::error::{Error, Result};
-use crate::inventory::{self, Inventory, Newcomers, Source};
+use crate::inventory::{self, Access, Inventory, Newcomers, Source};
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
@@ -22,6 +24,8 @@ pub struct Project {
     /// Where relative paths start.
     pub folder: PathBuf,
     pub inventory: Inventory,
+    pub access: Access,
+    pub sourcing: Sourcing,
     pub library: Library,
     pub templates: Templates,
     /// The add-ons' files that are not templates.
@@ -51,10 +55,10 @@ impl Project {
             }
             _ => unreadable(file, &error),
         })?;
-        Self::new(file, bytes, None)
+        Self::new(file, bytes, None, Sourcing::default())
     }
 
-    fn new(file: &Path, original: Vec<u8>, edit: Option<(Edit, Vec<u8>)>) -> Result<Self> {
+    fn new(file: &Path, original: Vec<u8>, edit: Option<(Edit, Vec<u8>)>, sourcing: Sourcing) -> Result<Self> {
         let label = file.display().to_string();
         let inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
         Release::check(&inventory.cluster.kubernetes)
@@ -71,6 +75,8 @@ impl Project {
         check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
         Ok(Self {
             file: file.to_owned(),
+            access: access::read(&inventory.images, &folder),
+            sourcing,
             folder,
             templates: Templates::new(&library)?,
             documents: addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2")).collect(),
@@ -100,11 +106,21 @@ impl Project {
     pub fn without_hosts(&self, places: &BTreeSet<usize>) -> Result<Self> {
         let edited = inventory::without_hosts(&self.original, &self.file.display().to_string(), places)?;
         let edit = self.edited(Edit::HostsRemoved, edited)?.edit;
-        Ok(Self { edit, ..Self::new(&self.file, self.original.clone(), None)? })
+        Ok(Self { edit, ..self.unedited()? })
+    }
+
+    /// Another project like the one that was loaded.
+    pub fn unedited(&self) -> Result<Self> {
+        Self::new(&self.file, self.original.clone(), None, self.sourcing.clone())
     }
 
     fn edited(&self, edit: Edit, file: Vec<u8>) -> Result<Self> {
-        Self::new(&self.file, self.original.clone(), (file != self.original).then_some((edit, file)))
+        Self::new(
+            &self.file,
+            self.original.clone(),
+            (file != self.original).then_some((edit, file)),
+            self.sourcing.clone(),
+        )
     }
 
     /// A text file that the inventory names.

@@ -23,7 +23,7 @@ pub(super) fn add_calico_tls(project: &Project, materials: &mut Materials) -> Re
 }
 
 /// The tokens that can be had now. One whose variable or file is absent or empty is left out.
-fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
+pub(super) fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
     let mut values: BTreeMap<&str, String> = BTreeMap::new();
     for (name, token) in &project.inventory.tokens {
         let text = match &token.source {

@@ -3,15 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
+use serde_json::Value;
 
 use super::Project;
-use crate::artifact::{Resolver, Want};
+use crate::artifact::{ImageNeeds, Resolver, Want};
+use crate::compile::{Archives, Manifest};
 use crate::error::{Error, Result};
+use crate::event::Events;
 use crate::inventory::Artifact;
-use crate::names::{Arch, Blob};
+use crate::names::Arch;
+use crate::playbook::release::DEFAULT_CHECK;
 use crate::playbook::supplied;
-use crate::settle::record::Build;
+use crate::settle::record::{Build, Record};
 use crate::settle::versions::ETCD;
+
+/// The only way to a resolver, so that every command heeds --bundle and --locked.
+pub async fn resolver(project: &Project, events: &Events) -> Result<Resolver> {
+    Resolver::open(&project.folder, events.clone())?.under(&project.sourcing, &project.access).await
+}
 
 /// `hosts` are by their place in the inventory. An artifact that `wanted` accepts is resolved for
 /// all of them, so that the record gets whole builds however narrow the run.
@@ -49,12 +58,44 @@ pub async fn builds(
     Ok(builds)
 }
 
-/// The archives of `[images] preload`, each with its name.
-pub async fn images(project: &Project, resolver: &Resolver) -> Result<Vec<(String, Blob)>> {
+/// The archives of `[images] preload`, and then the bundle's.
+pub async fn images(project: &Project, resolver: &Resolver) -> Result<Archives> {
     let paths = &project.inventory.images.preload;
     let blobs = all(join_all(paths.iter().map(|path| resolver.resolve_file(path))).await)?;
     let names = paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy().into_owned());
-    Ok(names.zip(blobs).collect())
+    let preload = Vec::from_iter(names.zip(blobs));
+    Ok([Arch::Amd64, Arch::Arm64].map(|arch| (arch, [preload.clone(), resolver.bundled_images(arch)].concat())).into())
+}
+
+/// Every image that kpush itself would have hosts of these architectures run.
+pub fn image_needs<'a>(
+    project: &'a Project,
+    record: Option<&Record>,
+    manifests: &[Manifest],
+    arches: impl IntoIterator<Item = Arch>,
+) -> ImageNeeds<'a> {
+    // The record's other images are in use only if a manifest names them.
+    let recorded = record.into_iter().flat_map(|record| record.images.calico.iter().chain([&record.images.pause]));
+    let check = record.map(|_| project.inventory.images.check.as_deref().unwrap_or(DEFAULT_CHECK));
+    let named = containers(manifests).into_iter().filter_map(|container| container["image"].as_str());
+    ImageNeeds {
+        images: recorded.map(String::as_str).chain(check).chain(named).map(str::to_owned).collect(),
+        arches: arches.into_iter().collect(),
+        preload: &project.inventory.images.preload,
+    }
+}
+
+/// Wherever they are, so that a kind which kpush has never heard of is covered too.
+pub fn containers(manifests: &[Manifest]) -> Vec<&Value> {
+    let mut open: Vec<&Value> = manifests.iter().flat_map(|manifest| &manifest.objects).collect();
+    let mut found = Vec::new();
+    while let Some(value) = open.pop() {
+        let lists = ["containers", "initContainers"].into_iter().filter_map(|key| value.get(key)?.as_array());
+        found.extend(lists.flatten());
+        open.extend(value.as_array().into_iter().flatten());
+        open.extend(value.as_object().into_iter().flat_map(|object| object.values()));
+    }
+    found
 }
 
 /// Every value, or every error.

@@ -47,7 +47,7 @@ pub async fn rollback(
     })?;
     let listed = versions::artifact(&project.inventory, None, artifact);
     let edited = if listed.version.as_ref() == Some(version) && listed.source == build.source {
-        Project::load(&project.file)?
+        project.unedited()?
     } else {
         project.with_version(artifact, version, Some(&build.source))?
     };

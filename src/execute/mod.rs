@@ -1,6 +1,7 @@
 //! Runs a plan: every turn as soon as those that it waits for have ended. The executor may wait,
 //! refuse or run a planned undo. It never invents a step.
 
+pub mod bounded;
 mod etcdctl;
 mod fleet;
 mod gate;

@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 
+use super::bounded::{Bounds, Ran};
 use super::lease::{self, Claim};
 use super::pods::{Answer, Ask};
 use super::script::{self, LEASE_SH, WRITE_SH};
@@ -120,6 +121,13 @@ impl Remote {
         let ask = async |host: usize| succeeded(self.session(host)?.run(SCRIPT, &[], Duration::from_secs(15)).await?);
         let answers = join_all((0..self.sessions.len()).map(ask)).await;
         answers.into_iter().map(|answer| String::from_utf8(answer.ok()?).ok()).collect()
+    }
+
+    /// Runs shell text as root, outside any plan and without the lease.
+    pub async fn run(&self, host: usize, command: &str, bounds: Bounds) -> Result<Ran> {
+        let (session, began) = (self.session(host)?, Instant::now());
+        let output = session.run(&bounds.script(command), &[], bounds.time + READ_TIMEOUT).await?;
+        bounds.parse(output, began.elapsed())
     }
 
     fn session(&self, host: usize) -> Result<&Session> {

@@ -11,6 +11,7 @@ use semver::Version;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::{Map, Value};
 
+use super::{Proxy, Registry};
 use crate::names::{Arch, Digest, HostName};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -299,6 +300,8 @@ pub struct Images {
     pub preload: Vec<PathBuf>,
     /// Each registry with the URL of its mirror.
     pub mirrors: BTreeMap<String, String>,
+    pub registries: BTreeMap<String, Registry>,
+    pub proxy: Option<Proxy>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

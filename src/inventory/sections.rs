@@ -7,6 +7,7 @@ use super::address;
 use super::forms::{self, Checked, not_a};
 use super::model::{Cluster, Images, Rollout, Token, TokenSource};
 use super::reader::Table;
+use super::registries;
 
 pub(super) fn cluster(root: &Table) -> Option<Cluster> {
     let keys = ["name", "kubernetes", "domain", "cloud_provider", "api_endpoint", "cert_sans", "namespaces"];
@@ -36,9 +37,9 @@ fn distinct(mut items: Vec<String>) -> Vec<String> {
 }
 
 pub(super) fn images(root: &Table) -> Images {
-    let keys = ["pause", "coredns", "flannel", "calico", "virtlet", "check", "preload", "mirrors"];
+    let keys =
+        ["pause", "coredns", "flannel", "calico", "virtlet", "check", "preload", "mirrors", "registries", "proxy"];
     let table = root.section("images", &keys);
-    let mirrors = table.named("mirrors", address::registry).into_iter();
     Images {
         pause: table.parse("pause", forms::image),
         coredns: table.parse("coredns", forms::image),
@@ -47,7 +48,9 @@ pub(super) fn images(root: &Table) -> Images {
         virtlet: table.parse("virtlet", forms::image),
         check: table.parse("check", forms::image),
         preload: table.list("preload", forms::path),
-        mirrors: mirrors.filter_map(|(registry, node)| Some((registry, node.parse(forms::origin)?))).collect(),
+        mirrors: registries::mirrors(&table),
+        registries: registries::registries(&table),
+        proxy: registries::proxy(&table),
     }
 }
 

@@ -69,7 +69,7 @@ impl Change {
     /// None when the host has all of `desired` and is well.
     pub fn converge(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired) -> Result<Option<Self>> {
         let (playbook, state) = (&desired.playbook, site.state);
-        let (new, old) = (desired.generation(), state.stamps.get(&playbook.name));
+        let (mut new, old) = (desired.generation(), state.stamps.get(&playbook.name));
         let owned = old.map(|stamp| stamp.owns.clone()).unwrap_or_default();
         let pending = old.is_some_and(|stamp| stamp.pending);
 
@@ -86,6 +86,10 @@ impl Change {
         };
         let images: Vec<&(String, Blob)> =
             desired.images.iter().filter(|(key, _)| !owned.images.contains(*key)).map(|(_, image)| image).collect();
+        if images.is_empty() {
+            // What a bundle brought is still there for a run without it.
+            new.images.clone_from(&owned.images);
+        }
 
         let mut work = system::compare(playbook, site.member.host, state)?;
         work.extend(leftovers.actions(playbook, "the playbook no longer has it"));

@@ -6,6 +6,7 @@ mod builtin;
 mod check;
 mod model;
 mod order;
+mod registries;
 pub mod release;
 mod selector;
 
@@ -14,6 +15,7 @@ use std::collections::BTreeMap;
 pub use addons::{AddonFiles, outside_name, shown_name};
 pub use check::{inventory as check_inventory, unknown};
 pub use model::*;
+pub use registries::RegistryFile;
 pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, supplied};
 
 use crate::error::{Error, Result};

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::Selector;
+use super::{RegistryFile, Selector};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -127,7 +127,8 @@ impl fmt::Display for Phase {
 #[serde(rename_all = "kebab-case")]
 pub enum Ensure {
     SwapOff,
-    Mirrors,
+    #[serde(alias = "mirrors")]
+    Registries,
     Images,
     EtcdMember,
     PodRoutes,
@@ -176,6 +177,8 @@ pub struct File {
     pub pki: Option<String>,
     /// The component whose `config` is merged into the rendered YAML or TOML.
     pub config: Option<String>,
+    #[serde(skip)]
+    pub registry: Option<RegistryFile>,
     #[serde(default, deserialize_with = "mode")]
     pub mode: Option<u32>,
     /// `user:group`.

@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::release::{Generation, Release};
-use super::{Ensure, File, OnChange, Playbook};
+use super::{Ensure, File, OnChange, Playbook, registries};
 use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Source};
 use crate::names::HostName;
 
@@ -100,14 +100,8 @@ impl Playbook {
             let lines = self.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n"));
             imply(path, lines.collect());
         }
-        if self.ensures(Ensure::Mirrors) {
-            for (registry, mirror) in &inventory.images.mirrors {
-                let mirror = toml::Value::from(mirror.as_str());
-                imply(
-                    format!("/etc/containerd/certs.d/{registry}/hosts.toml"),
-                    format!("[host.{mirror}]\ncapabilities = [\"pull\", \"resolve\"]\n"),
-                );
-            }
+        if self.ensures(Ensure::Registries) {
+            registries::imply(&mut own, &inventory.images, host);
         }
         let mut secret = |path: String, name: &str| {
             own.files.push(File { path, pki: Some(name.to_owned()), ..File::default() });

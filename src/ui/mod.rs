@@ -1,6 +1,7 @@
 //! All that a person or a script sees. Results go to standard output, and progress to standard error.
 
 pub mod check;
+pub mod exec;
 mod lines;
 mod live;
 pub mod plan;

@@ -1,5 +1,6 @@
 //! The built program, through the commands that need no host. Nothing here connects anywhere.
 
+mod airgap;
 mod errors;
 mod fetch;
 mod folder;

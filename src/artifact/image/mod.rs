@@ -7,10 +7,12 @@ mod credentials;
 mod manifest;
 mod registry;
 mod saved;
+mod whole;
 
 pub use self::credentials::docker_config;
-pub use self::registry::pull;
+pub use self::registry::{Pulled, pull};
 pub use self::saved::saved_layers;
+pub use self::whole::{canonical, names, write};
 use super::archive::{Contents, Whiteouts};
 use super::cache::{Cache, Item};
 use super::part::Part;

@@ -6,11 +6,13 @@
 use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt, future, stream};
-use oci_client::client::{ClientConfig, ClientProtocol};
+use oci_client::client::{Certificate, CertificateEncoding, ClientConfig, ClientProtocol};
 use oci_client::errors::{OciDistributionError, OciErrorCode};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference, RegistryOperation};
 use reqwest::{StatusCode, Url};
+use secrecy::ExposeSecret as _;
+use x509_parser::pem::Pem;
 
 use super::credentials;
 use super::manifest::{self, DEEPEST, Descriptor, Document, MOST_DOCUMENT_BYTES, Platform};
@@ -19,7 +21,8 @@ use crate::artifact::cache::Item;
 use crate::artifact::download::{self, Downloader, Failure, Patience};
 use crate::artifact::part::Part;
 use crate::error::{Error, Result};
-use crate::names::Digest;
+use crate::inventory::Access;
+use crate::names::{Blob, Digest};
 
 const LAYERS_AT_ONCE: usize = 3;
 const MEDIA_TYPES: [&str; 4] = [
@@ -35,39 +38,63 @@ struct Pull<'a> {
     downloader: &'a Downloader,
     client: Client,
     auth: RegistryAuth,
+    /// Whether `auth` is the inventory's, and not Docker's.
+    from_inventory: bool,
 }
 
-/// The digest that names the image, and its layers, lowest first. A pin outranks the tag.
+/// The image for one architecture.
+pub struct Pulled {
+    /// The document that the name leads to, which may be an index.
+    pub named: Blob,
+    pub manifest: Vec<u8>,
+    pub config: Item,
+    /// Lowest first.
+    pub layers: Vec<Item>,
+}
+
+/// A pin outranks the tag.
 pub async fn pull(
     part: &Part,
     reference: &Reference,
     pinned: Option<&Digest>,
+    access: &Access,
     docker_config: Option<&Path>,
     downloader: &Downloader,
-) -> Result<(Digest, Vec<Item>)> {
+) -> Result<Pulled> {
+    let authority = access.authorities.get(reference.registry()).cloned().transpose()?;
+    let login = access.logins.get(reference.registry()).cloned().transpose()?;
     let pull = Pull {
         part,
         reference,
         downloader,
-        client: client(reference.resolve_registry(), downloader.patience).await?,
-        auth: credentials::find(docker_config, reference.registry()).await?,
+        client: client(reference.resolve_registry(), authority, downloader.patience).await?,
+        from_inventory: login.is_some(),
+        auth: match login {
+            Some(login) => RegistryAuth::Basic(login.user, login.password.expose_secret().to_owned()),
+            None => credentials::find(docker_config, reference.registry()).await?,
+        },
     };
     pull.sign_in().await?;
     let written = reference.digest().map(str::parse::<Digest>).transpose();
     let written = written.map_err(Error::input)?;
-    let (digest, document) = pull.document(pinned.or(written.as_ref())).await?;
-    let layers = pull.layers(document).await?;
+    let document = pull.document(pinned.or(written.as_ref())).await?;
+    let named = Blob { digest: Digest::of(&document), size: document.len() as u64 };
+    let (manifest, config, layers) = pull.image(document).await?;
     let layers: Vec<_> = layers.iter().map(|layer| pull.layer(layer)).collect();
     let layers = stream::iter(layers).buffered(LAYERS_AT_ONCE);
-    Ok((digest, layers.try_collect().await?))
+    Ok(Pulled { named, manifest, config, layers: layers.try_collect().await? })
 }
 
 fn is_loopback(registry: &str) -> bool {
     Url::parse(&format!("http://{registry}")).is_ok_and(|url| download::is_loopback(&url))
 }
 
-async fn client(registry: &str, patience: Patience) -> Result<Client> {
+async fn client(registry: &str, authority: Option<String>, patience: Patience) -> Result<Client> {
+    let certificates = authority.iter().flat_map(|text| Pem::iter_from_buffer(text.as_bytes()).flatten());
     let mut config = ClientConfig {
+        extra_root_certificates: certificates
+            .map(|pem| Certificate { encoding: CertificateEncoding::Der, data: pem.contents })
+            .collect(),
         connect_timeout: Some(patience.connect),
         read_timeout: Some(patience.silence),
         user_agent: download::USER_AGENT,
@@ -93,7 +120,7 @@ impl Pull<'_> {
         self.downloader.retry(&self.part.shown, attempt).await
     }
 
-    async fn document(&self, digest: Option<&Digest>) -> Result<(Digest, Document)> {
+    async fn document(&self, digest: Option<&Digest>) -> Result<Vec<u8>> {
         let reference = &match digest {
             Some(digest) => self.reference.clone_with_digest(format!("sha256:{digest}")),
             None => self.reference.clone(),
@@ -105,20 +132,21 @@ impl Pull<'_> {
         let (bytes, _) = self.downloader.retry(&self.part.shown, attempt).await?;
         let seen = Digest::of(&bytes);
         manifest::verify(self.part, "a manifest", digest.unwrap_or(&seen), &seen)?;
-        Ok((seen, manifest::parse(self.part, &bytes)?))
+        Ok(bytes.to_vec())
     }
 
-    /// Follows indexes down to the image for the part's architecture.
-    async fn layers(&self, mut document: Document) -> Result<Vec<Descriptor>> {
+    /// Follows indexes down to the manifest, configuration and layers for the part's architecture.
+    async fn image(&self, mut document: Vec<u8>) -> Result<(Vec<u8>, Item, Vec<Descriptor>)> {
         let arch = self.part.key.arch;
         for _ in 0..=DEEPEST {
-            match document {
+            match manifest::parse(self.part, &document)? {
                 Document::Image { config, layers } => {
+                    let config = self.blob("configuration", &config).await?;
                     let platform = self.platform(&config).await?;
                     if !platform.suits(arch) {
                         return Err(manifest::wrong_platform(self.part, [platform]));
                     }
-                    return Ok(layers);
+                    return Ok((document, config, layers));
                 }
                 Document::Index { manifests } => {
                     let suits = |platform: &Platform| platform.suits(arch);
@@ -129,15 +157,14 @@ impl Pull<'_> {
                         let seen = manifests.into_iter().filter_map(|entry| entry.platform);
                         return Err(manifest::wrong_platform(self.part, seen));
                     };
-                    document = self.document(Some(&entry.digest)).await?.1;
+                    document = self.document(Some(&entry.digest)).await?;
                 }
             }
         }
         Err(manifest::malformed(self.part, "its indexes nest too deeply"))
     }
 
-    async fn platform(&self, config: &Descriptor) -> Result<Platform> {
-        let item = self.blob("configuration", config).await?;
+    async fn platform(&self, item: &Item) -> Result<Platform> {
         if item.blob.size > MOST_DOCUMENT_BYTES {
             return Err(manifest::malformed(self.part, "its configuration is too long"));
         }
@@ -180,13 +207,15 @@ impl Pull<'_> {
         let shown = &self.part.shown;
         let refused = || {
             let registry = self.reference.registry();
+            let error = Error::failed(format!("{registry} refused access to {shown}"));
+            if self.from_inventory {
+                return error.help("check the image's name, and the `user` and `password` under [images.registries]");
+            }
             let sent = match self.auth {
                 RegistryAuth::Anonymous => "Docker's configuration has no credentials for it",
                 _ => "kpush sent the credentials from Docker's configuration",
             };
-            Error::failed(format!("{registry} refused access to {shown}"))
-                .evidence(sent)
-                .help(format!("check the image's name, or run `docker login {registry}`"))
+            error.evidence(sent).help(format!("check the image's name, or run `docker login {registry}`"))
         };
         Failure::Final(match error {
             OciDistributionError::RequestError(error) => return Failure::of_request(shown, &error),

@@ -70,7 +70,7 @@ pub fn index(images: &[Image]) -> Vec<u8> {
     index.to_string().into_bytes()
 }
 
-fn oci_layout(images: &[Image]) -> Tar {
+pub fn oci_layout(images: &[Image]) -> Tar {
     let top = json!({ "schemaVersion": 2, "manifests": [descriptor(INDEX, &index(images))] });
     let blobs = images.iter().flat_map(|image| [image.blobs(), vec![image.manifest()]].concat());
     let add = |tar: Tar, blob| tar.file(&format!("blobs/sha256/{}", Digest::of(&blob)), blob);

@@ -1,6 +1,7 @@
 //! The resolver as its callers use it, on real files and loopback servers.
 
 mod archives;
+mod bundles;
 mod downloads;
 mod images;
 mod local;

@@ -143,7 +143,7 @@ async fn a_real_registry_serves_both_architectures_and_the_pin_outranks_the_tag(
 }
 
 /// A registry that asks for a token, and the path of its image's top layer.
-async fn scripted(image: &Image) -> (Server, String) {
+pub async fn scripted(image: &Image) -> (Server, String) {
     let server = Server::start().await;
     let realm = server.url("/token");
     let challenge = format!("www-authenticate: Bearer realm=\"{realm}\",service=\"test\"");

@@ -2,6 +2,7 @@
 
 mod addons;
 mod backups;
+mod bundles;
 mod certificates;
 mod changes;
 mod formats;
@@ -16,6 +17,7 @@ mod playbooks;
 mod preflight;
 mod reboots;
 mod refusals;
+mod registries;
 mod resets;
 mod restores;
 mod rig;

@@ -9,6 +9,7 @@ pub mod kubectl;
 pub mod lab;
 pub mod plan;
 pub mod poller;
+pub mod registry;
 pub mod release;
 pub mod runner;
 pub mod site;

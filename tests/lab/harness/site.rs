@@ -1,7 +1,9 @@
 //! A lab with an operator at it: hosts, an inventory, a home folder, and all that kpush has said.
 
 use std::cell::RefCell;
-use std::fs;
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::Write as _;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -11,6 +13,9 @@ use super::inventory::Inventory;
 use super::kubectl::Kubectl;
 use super::lab::{KPUSH, Lab, Networks};
 use super::plan::Plan;
+
+/// Shell text in the lab's folder. On a command line, a password would be in the process list.
+const ENVIRONMENT: &str = "environment";
 
 /// The hosts of a site. Those named `m…` are masters, and the rest are the pool `web`.
 pub struct Shape {
@@ -22,6 +27,8 @@ pub struct Shape {
 }
 
 pub struct Site {
+    /// What runs for as long as the site does, by name. It ends before the lab.
+    pub services: RefCell<BTreeMap<String, Background>>,
     pub lab: Lab,
     pub inventory: Inventory,
     pub home: PathBuf,
@@ -38,7 +45,8 @@ impl Site {
             host.sh("systemctl is-system-running --wait");
         }
         let home = lab.folder.join("home");
-        let site = Self { lab, inventory, home, transcript: RefCell::default() };
+        fs::write(lab.folder.join(ENVIRONMENT), "").expect("an empty environment");
+        let site = Self { services: RefCell::default(), lab, inventory, home, transcript: RefCell::default() };
         (shape.prepare)(&site);
         site
     }
@@ -54,6 +62,12 @@ impl Site {
         // Not for the transcript: this output is meant to hold a key.
         let kubeconfig = self.invoke(&self.home, &self.inventory, "kubeconfig").exits(0);
         fs::write(self.lab.folder.join("kubeconfig"), kubeconfig.stdout).expect("a saved kubeconfig");
+    }
+
+    /// Sets a variable for every later run of kpush.
+    pub fn export(&self, name: &str, value: &str) {
+        let mut file = File::options().append(true).open(self.lab.folder.join(ENVIRONMENT)).expect("the environment");
+        writeln!(file, "export {name}='{}'", value.replace('\'', r"'\''")).expect("a written variable");
     }
 
     /// Runs kpush in the inventory's folder. The arguments are split at spaces.
@@ -77,6 +91,14 @@ impl Site {
         outcome
     }
 
+    /// `kpush exec FLAGS -- TEXT`, of which only the flags are split.
+    pub fn kpush_exec(&self, flags: &str, text: &str) -> Outcome {
+        let mut command = self.command(&self.home, &self.inventory, &format!("exec {flags} --"));
+        let outcome = Outcome::of(format!("kpush exec {flags} -- {text}"), command.arg(text));
+        self.transcript.borrow_mut().push(outcome.clone());
+        outcome
+    }
+
     /// Starts kpush and does not wait for it.
     pub fn kpush_in_background(&self, arguments: &str) -> Background {
         Background::start(&mut self.command(&self.home, &self.inventory, arguments))
@@ -87,7 +109,8 @@ impl Site {
     }
 
     fn command(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Command {
-        let mut command = self.lab.operator(600, home, KPUSH);
+        let mut command = self.lab.operator(600, home, "sh");
+        command.args(["-c", r#". "$0" && exec "$@""#]).arg(self.lab.folder.join(ENVIRONMENT)).arg(KPUSH);
         command.current_dir(&inventory.folder).args(arguments.split_whitespace());
         command
     }

@@ -1,5 +1,6 @@
 //! Every scenario, in the order in which they run, and the hosts that they run on.
 
+mod airgap;
 mod availability;
 mod check;
 mod content;
@@ -7,6 +8,7 @@ mod convergence;
 mod criproxy;
 mod deployment;
 mod drains;
+mod everyday;
 mod growth;
 mod habits;
 mod hosts;
@@ -81,6 +83,9 @@ const FLANNEL: Shape = Shape {
     prepare: networks::use_flannel,
 };
 
+const AIRGAP: Shape =
+    Shape { name: "airgap", hosts: &["m1", "w1", "gate", "w2"], networks: Networks::One, prepare: airgap::prepare };
+
 /// Names each scenario after its function.
 macro_rules! scenarios {
     ($($needs:expr => [$($module:ident::$function:ident),+ $(,)?]),+ $(,)?) => {
@@ -139,6 +144,13 @@ pub fn all() -> Vec<Scenario> {
             topology::only_ssh_and_the_api_are_public,
             check::check_names_dropped_traffic,
             check::check_names_a_stopped_kubelet_a_stray_and_dead_dns,
+        ],
+        Cluster(&AIRGAP) => [
+            airgap::a_mixed_cluster_came_up_from_a_bundle_behind_a_bastion,
+            airgap::pulls_use_the_authority_the_login_the_mirror_and_the_proxy,
+            everyday::exec_groups_hosts_and_is_bounded,
+            everyday::diagnose_works_with_a_host_and_the_api_down,
+            secrets::no_marker_is_in_any_output_log_archive_or_process_list,
         ],
         Cluster(&HA) => [
             topology::every_host_is_a_ready_node,

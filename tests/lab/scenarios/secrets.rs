@@ -2,9 +2,17 @@
 
 use std::collections::BTreeMap;
 
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+
+use super::airgap::{self, PROXY_PASSWORD, SUDO_PASSWORD};
+use super::everyday::diagnose;
+use crate::harness::background::Background;
 use crate::harness::command::{Outcome, input, limited};
 use crate::harness::lab::Host;
+use crate::harness::registry;
 use crate::harness::site::Site;
+use crate::harness::wait;
 
 const AUTHORITY_KEYS: [&str; 4] = ["ca.key", "etcd/ca.key", "front-proxy-ca.key", "sa.key"];
 
@@ -50,7 +58,7 @@ fn base64_runs(text: &str) -> impl Iterator<Item = &str> {
 /// Every giveaway on the hosts, with the file that it is from.
 fn harvest(site: &Site) -> BTreeMap<String, String> {
     let mut found = BTreeMap::new();
-    for host in &site.lab.hosts {
+    for host in site.lab.hosts.iter().filter(|host| site.inventory.lists(host)) {
         for file in files(host) {
             let origin = format!("{}:{}", host.name, file.path);
             found.extend(giveaways(&file.content).into_iter().map(|piece| (piece.to_owned(), origin.clone())));
@@ -153,4 +161,94 @@ fn the_search_finds_a_planted_key(site: &Site) {
     assert_eq!(leaks(&harvest(site), &printed.to_string()), [format!("w1:{KEY}")], "in {printed}");
     site.inventory.remove("playbooks/planted.toml");
     w1.sh(&format!("rm /etc/planted {KEY} {KEY}.pub"));
+}
+
+/// Starts noting each command line, on every host and at the operator's seat.
+pub fn watch_processes(site: &Site) {
+    const SCRIPT: &str = include_str!("processes.sh");
+    let mut services = site.services.borrow_mut();
+    for host in &site.lab.hosts {
+        services.insert(format!("processes on {}", host.name), Background::start(&mut host.command(3600, SCRIPT)));
+    }
+    let mut command = site.lab.operator(3600, &site.home, "bash");
+    services
+        .insert("processes on the laptop".to_owned(), Background::start(command.args(["-c", SCRIPT, "script", "net"])));
+}
+
+/// Each place that should have no secret, with the secrets that it has.
+fn search(site: &Site, secrets: &BTreeMap<String, String>) -> BTreeMap<String, String> {
+    let archive = diagnose(site, "", 0).into_values().collect::<String>();
+    let output = site.transcript().iter().map(|run| format!("{}{}", run.stdout, run.stderr)).collect();
+    let mut places = vec![("the archive".to_owned(), archive), ("kpush's output".to_owned(), output)];
+    let logs = "journalctl --all --output export; find /var/log -name journal -prune -o -type f -exec cat {} +";
+    places.extend(site.lab.hosts.iter().map(|host| (format!("logs on {}", host.name), host.sh(logs))));
+    let services = site.services.borrow();
+    let watchers = services.iter().filter(|(name, _)| name.starts_with("processes"));
+    places.extend(watchers.map(|(name, watcher)| (name.clone(), watcher.output())));
+    let found = places.into_iter().map(|(place, text)| (place, leaks(secrets, &text).join(", ")));
+    found.filter(|(_, leaked)| !leaked.is_empty()).collect()
+}
+
+/// It leaves secrets in the logs, so it comes last on its cluster.
+pub fn no_marker_is_in_any_output_log_archive_or_process_list(site: &Site) {
+    let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
+    let mut secrets = harvest(site);
+    for (name, user, password) in [
+        ("sudo", "ops", SUDO_PASSWORD),
+        ("registry", registry::USER, registry::PASSWORD),
+        ("proxy", "me", PROXY_PASSWORD),
+    ] {
+        // The first word is plain, and so outlasts any quoting.
+        let word = password.split(' ').next().unwrap_or(password).to_owned();
+        secrets.extend([word, STANDARD.encode(format!("{user}:{password}"))].map(|piece| (piece, name.to_owned())));
+    }
+    let login_key = std::fs::read_to_string(site.lab.folder.join("id_ed25519")).expect("the operator's key");
+    secrets.extend(giveaways(&login_key).into_iter().map(|piece| (piece.to_owned(), "ssh".to_owned())));
+
+    // A diff is where a file's secret would show, and an error is where a password would.
+    let files = "/etc/containerd/config.toml /etc/containerd/kpush-proxy.env";
+    w1.sh(&format!("cp {files} /run; sed -i '1i # edited by hand' {files}"));
+    assert!(site.kpush("plan -v --exit-code").exits(3).stdout.contains("kpush-proxy.env"));
+    site.kpush("plan -v --json").exits(0);
+    w1.sh(&format!("for file in {files}; do cat /run/${{file##*/}} >$file; done"));
+    site.export("KPUSH_SUDO_PASSWORD", &format!("{SUDO_PASSWORD} and more"));
+    site.kpush_exec("--limit w1", "true").exits(1);
+    site.export("KPUSH_SUDO_PASSWORD", SUDO_PASSWORD);
+    site.kpush("validate --json").exits(0);
+    assert_eq!(search(site, &secrets), BTreeMap::new());
+
+    // A service that logs secrets: they are in its journal, and not in the archive.
+    let key = m1.sh("cat /etc/kubernetes/pki/ca.key");
+    let said = format!("planted {SUDO_PASSWORD}\nplanted {}\nplanted {PROXY_PASSWORD}\n{key}\n", registry::PASSWORD);
+    w1.write("/run/said", &said);
+    w1.sh(r#"while read -r line; do printf 'OBJECT_SYSTEMD_UNIT=kubelet.service\nMESSAGE=%s\n' "$line" | logger --journald; done </run/said
+        journalctl --sync"#);
+    let journal = diagnose(site, "--limit w1", 0).remove("hosts/w1/journal/kubelet.service.txt").expect("a journal");
+    assert_eq!((journal.matches("planted [redacted]").count(), leaks(&secrets, &journal)), (3, vec![]));
+
+    // And one in each other place. A password that kpush is not given, it cannot know in a journal.
+    site.kpush_exec("--limit w1", "cat /etc/containerd/config.toml").exits(0);
+    site.inventory.remove(airgap::PROXY_PASSWORD_FILE);
+    let holder = format!("exec -a '{SUDO_PASSWORD}' sleep 600");
+    let _holders = [
+        Background::start(&mut w1.command(600, &holder)),
+        Background::start(site.lab.operator(600, &site.home, "bash").args(["-c", &holder])),
+    ];
+    for place in ["processes on w1", "processes on the laptop"] {
+        wait::until(&format!("the marker is among the {place}"), || {
+            let seen = site.services.borrow()[place].output();
+            if leaks(&secrets, &seen).is_empty() { Err(seen) } else { Ok(()) }
+        });
+    }
+    let mut found = search(site, &secrets);
+    site.inventory.write(airgap::PROXY_PASSWORD_FILE, PROXY_PASSWORD);
+    let logged = found.remove("logs on w1").unwrap_or_default();
+    assert!(logged.starts_with("m1:") && logged.ends_with("proxy, registry, sudo"), "{logged}");
+    let expected = [
+        ("kpush's output", "registry"),
+        ("processes on the laptop", "sudo"),
+        ("processes on w1", "sudo"),
+        ("the archive", "proxy"),
+    ];
+    assert_eq!(found, expected.map(|(place, secret)| (place.to_owned(), secret.to_owned())).into());
 }

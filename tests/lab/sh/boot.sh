@@ -29,7 +29,11 @@ host_power() {
 }
 
 host_boot() {
-  local root=$HOST/root
+  local root=$HOST/root options=()
+  # Debian 13's systemd takes cgroup v1 only when it is told to.
+  if [[ $(cgroup_version) == 1 ]]; then
+    options=(systemd.unified_cgroup_hierarchy=0 SYSTEMD_CGROUP_ENABLE_LEGACY_FORCE=1)
+  fi
   # /proc is still the machine's, so this is the id by which the machine knows us.
   local stat
   read -r stat </proc/self/stat
@@ -48,7 +52,7 @@ host_boot() {
   PATH=/usr/sbin:/usr/bin
   umount --lazy /mnt
   mount --make-rshared /
-  exec setpriv --bounding-set "$DROPPED_CAPABILITIES" env -i container=kpush-lab /sbin/init
+  exec setpriv --bounding-set "$DROPPED_CAPABILITIES" env -i container=kpush-lab /sbin/init "${options[@]}"
 }
 
 mount_disk() {

@@ -118,3 +118,10 @@ host_wipe() {
   host_off
   rm -rf --one-file-system "$HOST/disk"
 }
+
+host_reinstall() {
+  local folder
+  folder=$(trixie)
+  host_wipe
+  ln -sfn "$folder/root" "$HOST/rootfs"
+}

@@ -40,3 +40,43 @@ build_rootfs() {
   mv "$root$runc" "$root/usr/libexec/runc"
   install "$HERE/sh/runc-unprivileged.sh" "$root$runc"
 }
+
+# Debian 13 as a provider would deliver it: systemd, sshd and sudo, and none of the packages that
+# kpush asks for. The entry holds `root`, and `packages`, an apt repository that has those.
+trixie() {
+  local bookworm
+  bookworm=$(rootfs)
+  # Debian 12's keyring knows trixie even where the machine's is too old.
+  cached trixie "$(declare -f debian index_packages)" build_trixie "$bookworm"
+}
+
+build_trixie() {
+  local root=$1/root repository=$1/packages bookworm=$3
+  local wanted='conntrack curl haproxy iproute2 iptables kmod'
+  mkdir "$repository"
+  # shellcheck disable=SC2016 # mmdebstrap gives its hooks the root as $1.
+  debian "$bookworm$DEBIAN_KEYRING" --variant=apt --include='systemd-sysv dbus mount openssh-server procps sudo' \
+    --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    --customize-hook='rm -f "$1"/var/cache/apt/archives/*.deb' \
+    --customize-hook="APT_CONFIG=\$MMDEBSTRAP_APT_CONFIG apt-get -qq --download-only install $wanted" \
+    --customize-hook="sync-out /var/cache/apt/archives ${repository@Q}" \
+    trixie "$root"
+  rm -rf "$repository"/{lock,partial}
+  (cd "$repository" && index_packages >Packages)
+
+  # The same units are masked as on Debian 12, and for the same reasons.
+  find "$bookworm/etc/systemd/system" -maxdepth 1 -lname /dev/null -exec cp -P -t "$root/etc/systemd/system" {} +
+  rm -f "$root"/usr/lib/sysctl.d/* "$root"/etc/ssh/ssh_host_* "$root/var/lib/dbus/machine-id"
+  chroot "$root" useradd --create-home --shell /bin/bash --password '*' ops
+  cp -p "$bookworm/etc/sudoers.d/ops" "$root/etc/sudoers.d"
+}
+
+index_packages() {
+  local file
+  for file in *.deb; do
+    # apt would take the %3a of an epoch for a colon.
+    if [[ $file == *%* ]]; then mv "$file" "${file//%/_}" && file=${file//%/_}; fi
+    dpkg-deb --field "$file"
+    printf 'Filename: ./%s\nSize: %s\nSHA256: %s\n\n' "$file" "$(wc -c <"$file")" "$(sha256sum <"$file" | cut -c-64)"
+  done
+}

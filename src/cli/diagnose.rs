@@ -1,0 +1,47 @@
+//! `kpush diagnose`
+
+use std::path::{self, PathBuf};
+
+use clap::Args;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use serde_json::json;
+use tempfile::NamedTempFile;
+use time::OffsetDateTime;
+
+use super::exec::Limit;
+use super::{Outcome, connect, unwritable};
+use crate::converge::Project;
+use crate::converge::diagnose::{Collected, diagnose};
+use crate::error::Result;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Diagnose {
+    /// The archive to write
+    #[arg(long, default_value = "kpush-diagnose.tar.gz", value_name = "FILE")]
+    out: PathBuf,
+    #[command(flatten)]
+    limit: Limit,
+}
+
+impl Diagnose {
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let failed = |error| unwritable(&self.out, &error);
+        let out = path::absolute(&self.out).map_err(failed)?;
+        let mut gzip =
+            GzEncoder::new(NamedTempFile::new_in(out.parent().unwrap_or(&out)).map_err(failed)?, Compression::fast());
+        let (fleet, now) = (connect(project, ui).await, OffsetDateTime::now_utc());
+        let Collected { hosts, incomplete } =
+            diagnose(project, &fleet, &self.limit.scope(), &mut gzip, now, &ui.events).await?;
+        gzip.finish().and_then(|file| Ok(file.persist(&out)?)).map_err(failed)?;
+
+        incomplete.iter().for_each(|(host, why)| ui.events.warn(format!("{host}: {why}")));
+        let out = self.out.display().to_string();
+        ui.result(&json!({ "out": out, "hosts": hosts, "incomplete": incomplete }), || {
+            let (whole, all) = (hosts.len() - incomplete.len(), ui::count(hosts.len(), "host"));
+            format!("Wrote {out}, from {whole} of {all}. Read it before you pass it on.\n")
+        })?;
+        Ok(if incomplete.is_empty() { Outcome::Done } else { Outcome::Degraded })
+    }
+}

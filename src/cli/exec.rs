@@ -1,0 +1,72 @@
+//! `kpush exec`
+
+use std::time::Duration;
+
+use clap::Args;
+use serde_json::json;
+
+use super::Outcome;
+use crate::converge::Project;
+use crate::converge::exec::{self, Ending, Group};
+use crate::error::Result;
+use crate::execute::Remote;
+use crate::names::quote;
+use crate::plan::Scope;
+use crate::ui::{self, Ui};
+
+#[derive(Args)]
+pub struct Exec {
+    #[command(flatten)]
+    limit: Limit,
+    /// Stop the command after this long
+    #[arg(long, default_value = "1m", value_parser = timeout, value_name = "DURATION")]
+    timeout: Duration,
+    /// After `--`: a program and its arguments, or one word of shell text
+    #[arg(required = true, last = true, value_name = "COMMAND")]
+    command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Limit {
+    /// Only these hosts or pools; `masters` names all masters
+    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
+    limit: Vec<String>,
+}
+
+impl Limit {
+    pub fn scope(&self) -> Scope {
+        Scope { limit: self.limit.iter().map(|word| word.trim().to_lowercase()).collect(), ..Scope::default() }
+    }
+}
+
+fn timeout(text: &str) -> Result<Duration, String> {
+    let timeout = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    let sane = (Duration::from_secs(1)..=Duration::from_hours(24)).contains(&timeout);
+    if sane { Ok(timeout) } else { Err("use from 1s to 24h".to_owned()) }
+}
+
+impl Exec {
+    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        let command = match &self.command[..] {
+            [text] => text.clone(),
+            words => Vec::from_iter(words.iter().map(|word| quote(word))).join(" "),
+        };
+        let scope = self.limit.scope();
+        let candidates = exec::candidates(&project.inventory, &scope)?;
+        let fleet = Remote::connect(&candidates, project.folder.clone(), ui.prompter(), &ui.events).await;
+        let hosts = exec::choose(&candidates, &fleet, &scope).await?;
+        ui.events.status(format!("running on {}", ui::count(hosts.len(), "host")));
+        let groups = exec::exec(&fleet, &hosts, &command, self.timeout).await;
+        ui.result(&json!({ "groups": groups }), || ui::exec::text(&groups))?;
+
+        let (silent, answered): (Vec<&Group>, Vec<&Group>) =
+            groups.iter().partition(|group| group.outcome == Ending::Unreachable);
+        Ok(if answered.is_empty() || answered.iter().any(|group| group.status != Some(0)) {
+            Outcome::Broken
+        } else if silent.is_empty() {
+            Outcome::Done
+        } else {
+            Outcome::Degraded
+        })
+    }
+}

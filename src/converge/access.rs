@@ -1,0 +1,55 @@
+//! Reads the authorities and passwords that an inventory points to. No message quotes either.
+
+use std::path::{Path, PathBuf};
+
+use x509_parser::pem::Pem;
+
+use super::folder;
+use crate::error::{Error, Result};
+use crate::inventory::{Access, Credentials, Images, Login, PasswordSource};
+
+pub fn read(images: &Images, folder: &Path) -> Access {
+    let mut access = Access::default();
+    for (name, registry) in &images.registries {
+        let place = format!("images.registries.{name:?}");
+        if let Some(path) = &registry.ca {
+            let pem = authority(path, folder).map_err(|error| error.at(format!("{place}.ca")));
+            access.authorities.insert(name.clone(), pem);
+        }
+        access.logins.extend(registry.login.iter().map(|login| (name.clone(), credentials(login, folder, &place))));
+    }
+    let login = images.proxy.as_ref().and_then(|proxy| proxy.login.as_ref());
+    Access { proxy: login.map(|login| credentials(login, folder, "images.proxy")), ..access }
+}
+
+fn text(path: &Path, folder: &Path) -> Result<String> {
+    let in_home = path.strip_prefix("~").ok().zip(std::env::var_os("HOME"));
+    let full = in_home.map_or_else(|| folder.join(path), |(rest, home)| PathBuf::from(home).join(rest));
+    folder::text(&full)
+}
+
+fn authority(path: &Path, folder: &Path) -> Result<String> {
+    let text = text(path, folder)?;
+    let is_certificate = |pem: Pem| pem.label == "CERTIFICATE" && pem.parse_x509().is_ok();
+    let blocks = Vec::from_iter(Pem::iter_from_buffer(text.as_bytes()).map(|pem| pem.is_ok_and(is_certificate)));
+    if blocks.is_empty() || blocks.contains(&false) {
+        return Err(Error::input(format!("{} must hold PEM certificates and nothing else", path.display()))
+            .help("every host gets this file, so leave any key out of it"));
+    }
+    Ok(text)
+}
+
+fn credentials(login: &Login, folder: &Path, place: &str) -> Result<Credentials> {
+    let (source, password) = match &login.password {
+        PasswordSource::Env(name) => {
+            let unset = |_| Error::input(format!("${name} is not set")).help("export it, and run the command again");
+            (format!("${name}"), std::env::var(name).map_err(unset))
+        }
+        PasswordSource::File(path) => (path.display().to_string(), text(path, folder)),
+    };
+    let checked = password.and_then(|password| match password.trim_end_matches('\n') {
+        "" => Err(Error::input(format!("{source} is empty"))),
+        password => Ok(Credentials { user: login.user.clone(), password: password.into() }),
+    });
+    checked.map_err(|error| error.at(format!("{place}.password")))
+}

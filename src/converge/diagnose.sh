@@ -1,0 +1,56 @@
+# shellcheck shell=sh disable=SC2154
+# Functions that describe a host for someone who cannot log in to it; read.sh comes first. None
+# prints a command line, an environment, a pod's specification or a file that not all may read.
+
+# show COMMAND...: under its own name. One that hangs costs only itself.
+show() {
+  printf '\n$ %s\n' "$*"
+  timeout 10 "$@"
+}
+
+describe_system() {
+  show date -u
+  show uname -a
+  show cat /etc/os-release /proc/uptime /proc/loadavg /proc/meminfo /proc/swaps
+  show stat --file-system --format %T /sys/fs/cgroup
+  show df -h -l -x overlay -x tmpfs
+  show df -i -l -x overlay -x tmpfs
+  show timedatectl show
+  show systemctl --no-pager --failed
+  show ls -lRA /etc/kubernetes /etc/cni/net.d /opt/cni/bin /usr/local/bin "$STATE"
+}
+
+describe_network() {
+  show ip address
+  show ip route
+  show cat /etc/resolv.conf
+  show ss --listening --numeric --tcp --udp --processes
+  show iptables-save
+}
+
+describe_units() {
+  systemctl show -p Id,LoadState,ActiveState,SubState,Result,UnitFileState,NRestarts,ExecMainStatus,ActiveEnterTimestamp,DropInPaths -- "$@"
+}
+
+# describe_journal BYTES MATCH...: the end of it. The line that the cut goes through is dropped.
+describe_journal() {
+  bytes=$1
+  shift
+  { echo && journalctl --quiet --no-pager --utc --output short-iso-precise --lines 2000 "$@"; } | tail -c "$bytes" | tail -n +2
+}
+
+describe_file() {
+  mode=$(stat -L -c %a -- "$1") || return
+  case $mode in
+    *[4-7]) cat -- "$1" ;;
+    *) echo "left out: its mode is $mode" ;;
+  esac
+}
+
+describe_etcd() {
+  etcd_client member list -w table
+  etcd_client endpoint status --cluster -w table
+  etcd_client alarm list
+}
+
+describe_objects() { kube --request-timeout 15s get "$1" --all-namespaces -o wide; }
