@@ -145,6 +145,12 @@ pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -
         .map(|(_, candidate)| candidate)
 }
 
+/// Whether `text` has only letters, digits and `extra`, and no program would take it for an option.
+pub fn is_word(text: &str, extra: &str) -> bool {
+    let allowed = |next: char| next.is_ascii_alphanumeric() || extra.contains(next);
+    !text.is_empty() && !text.starts_with('-') && text.chars().all(allowed)
+}
+
 /// Makes `text` one word for a POSIX shell. All of kpush's shell quoting happens here.
 pub fn quote(text: &str) -> String {
     let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"/._-:,+@".contains(&byte);

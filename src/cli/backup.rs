@@ -1,16 +1,16 @@
 //! `kpush backup`
 
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
 
 use clap::Args;
 use serde_json::json;
 use time::OffsetDateTime;
 
+use super::patience::Patience;
 use super::{Global, Outcome, connect};
 use crate::converge::Project;
 use crate::converge::backup::{self, Taken};
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -22,17 +22,10 @@ pub struct Backup {
 
 impl Backup {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let (fleet, began) = (connect(project, ui).await, Instant::now());
-        let mut told = false;
+        let (fleet, mut patience) = (connect(project, ui).await, Patience::new(global.lock_timeout));
         let Taken { backup, master, quorum } = loop {
             match backup::take(project, &fleet, &self.out, OffsetDateTime::now_utc(), &ui.events).await {
-                Err(error) if error.kind == Kind::Locked && began.elapsed() < global.lock_timeout => {
-                    if !std::mem::replace(&mut told, true) {
-                        let limit = humantime::format_duration(global.lock_timeout);
-                        ui.events.warn(format!("{}; waiting up to {limit}", error.message));
-                    }
-                    tokio::time::sleep(Duration::from_secs(2)).await;
-                }
+                Err(error) if patience.waits_out(&error, &ui.events).await => {}
                 outcome => break outcome?,
             }
         };

@@ -11,6 +11,7 @@ mod fetch;
 mod flags;
 mod init;
 mod kubeconfig;
+mod patience;
 mod plan;
 mod reboot;
 mod reference;

@@ -7,6 +7,7 @@ use serde_json::json;
 use time::OffsetDateTime;
 
 use super::flags::Converging;
+use super::patience::Patience;
 use super::{Global, Outcome, connect};
 use crate::converge::{self, Options, Prepared, Project};
 use crate::error::{Error, Kind, Result};
@@ -70,20 +71,10 @@ pub async fn converge(
     terms: &Terms,
     ui: &Ui,
 ) -> Result<Outcome, Stopped> {
-    let began = Instant::now();
-    let mut told = false;
+    let mut patience = Patience::new(terms.lock_timeout);
     loop {
         match attempt(project, fleet, options, terms, ui).await {
-            Err(Stopped::Unstarted(error)) if error.kind == Kind::Locked && began.elapsed() < terms.lock_timeout => {
-                if !std::mem::replace(&mut told, true) {
-                    ui.events.warn(format!(
-                        "{}; waiting up to {}",
-                        error.message,
-                        humantime::format_duration(terms.lock_timeout)
-                    ));
-                }
-                tokio::time::sleep(Duration::from_secs(2)).await;
-            }
+            Err(Stopped::Unstarted(error)) if patience.waits_out(&error, &ui.events).await => {}
             outcome => return outcome,
         }
     }

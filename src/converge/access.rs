@@ -1,12 +1,12 @@
 //! Reads the authorities and passwords that an inventory points to. No message quotes either.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use x509_parser::pem::Pem;
 
 use super::folder;
 use crate::error::{Error, Result};
-use crate::inventory::{Access, Credentials, Images, Login, PasswordSource};
+use crate::inventory::{Access, Credentials, Images, Login, SecretSource};
 
 pub fn read(images: &Images, folder: &Path) -> Access {
     let mut access = Access::default();
@@ -22,14 +22,8 @@ pub fn read(images: &Images, folder: &Path) -> Access {
     Access { proxy: login.map(|login| credentials(login, folder, "images.proxy")), ..access }
 }
 
-fn text(path: &Path, folder: &Path) -> Result<String> {
-    let in_home = path.strip_prefix("~").ok().zip(std::env::var_os("HOME"));
-    let full = in_home.map_or_else(|| folder.join(path), |(rest, home)| PathBuf::from(home).join(rest));
-    folder::text(&full)
-}
-
 fn authority(path: &Path, folder: &Path) -> Result<String> {
-    let text = text(path, folder)?;
+    let text = folder::text(&folder::locate(folder, path))?;
     let is_certificate = |pem: Pem| pem.label == "CERTIFICATE" && pem.parse_x509().is_ok();
     let blocks = Vec::from_iter(Pem::iter_from_buffer(text.as_bytes()).map(|pem| pem.is_ok_and(is_certificate)));
     if blocks.is_empty() || blocks.contains(&false) {
@@ -40,12 +34,11 @@ fn authority(path: &Path, folder: &Path) -> Result<String> {
 }
 
 fn credentials(login: &Login, folder: &Path, place: &str) -> Result<Credentials> {
-    let (source, password) = match &login.password {
-        PasswordSource::Env(name) => {
-            let unset = |_| Error::input(format!("${name} is not set")).help("export it, and run the command again");
-            (format!("${name}"), std::env::var(name).map_err(unset))
-        }
-        PasswordSource::File(path) => (path.display().to_string(), text(path, folder)),
+    let source = &login.password;
+    let password = match source {
+        SecretSource::Env(name) => std::env::var(name)
+            .map_err(|_| Error::input(format!("{source} is not set")).help("export it, and run the command again")),
+        SecretSource::File(path) => folder::text(&folder::locate(folder, path)),
     };
     let checked = password.and_then(|password| match password.trim_end_matches('\n') {
         "" => Err(Error::input(format!("{source} is empty"))),

@@ -1,6 +1,7 @@
 //! Takes a backup. It holds the masters' lease meanwhile, so that the record and the snapshot belong together.
 
 use std::collections::BTreeMap;
+use std::path::Component::{CurDir, Normal};
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -15,6 +16,7 @@ use crate::inventory::Role;
 use crate::observe::ETCD_DATA_PATH;
 use crate::observe::health::Check;
 use crate::plan::{DataAction, HostAction, Scope};
+use crate::playbook::shown_name;
 use crate::settle::memory::label;
 
 /// On the master, while it is being copied.
@@ -120,5 +122,11 @@ fn inventory_files(project: &Project) -> Result<BTreeMap<String, Vec<u8>>> {
         let texts = folder::texts(&project.folder.join(name), &|file| file.ends_with(ending))?;
         files.extend(texts.into_iter().map(|(path, text)| (format!("{name}/{path}"), text.into_bytes())));
     }
+    let addons = folder::addon_files(&project.inventory, &project.folder)?.into_values().flatten();
+    let is_inside = |path: &str| {
+        !path.starts_with('~') && Path::new(path).components().all(|part| matches!(part, Normal(_) | CurDir))
+    };
+    let named = addons.map(|(name, text)| (shown_name(&name), text.into_bytes()));
+    files.extend(named.filter(|(path, _)| is_inside(path)));
     Ok(files)
 }

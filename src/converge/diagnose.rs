@@ -62,7 +62,7 @@ pub async fn diagnose(
     if let Ok(lock) = std::fs::read_to_string(project.folder.join("kpush.lock")) {
         archive.add("kpush.lock", &lock)?;
     }
-    let status = status::status(project, fleet, scope, events).await;
+    let status = status::status(project, fleet, scope, now, events).await;
     let status = status.map_or_else(|error| json!({ "error": error }), |status| json!(status));
     archive.add("status.json", &format!("{status:#}\n"))?;
 

@@ -134,6 +134,7 @@ fn scene<'a>(
         newcomers: &options.newcomers,
         departures: &[],
         edit: None,
+        seed: None,
     }
 }
 

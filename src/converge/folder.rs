@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read as _};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use crate::error::{Error, Result};
@@ -11,6 +11,12 @@ use crate::playbook::{AddonFiles, outside_name};
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Error {
     Error::input(format!("cannot read {}: {error}", path.display()))
+}
+
+/// Where a path that the inventory names is. It may start with `~`.
+pub(super) fn locate(folder: &Path, path: &Path) -> PathBuf {
+    let in_home = path.strip_prefix("~").ok().zip(std::env::var_os("HOME"));
+    in_home.map_or_else(|| folder.join(path), |(rest, home)| PathBuf::from(home).join(rest))
 }
 
 /// One byte past the limit is enough to refuse it.
@@ -56,7 +62,7 @@ pub(super) fn addon_files(inventory: &Inventory, folder: &Path) -> Result<AddonF
     let mut addons = AddonFiles::new();
     for addon in &inventory.addons.own {
         let AddonSource::Path(path) = &addon.source else { continue };
-        let full = folder.join(path);
+        let full = locate(folder, path);
         let files: Result<BTreeMap<String, String>> = if full.is_dir() {
             let found = texts(&full, &is_manifest);
             found.map(|found| found.into_iter().map(|(name, text)| (outside_name(&path.join(name)), text)).collect())

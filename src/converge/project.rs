@@ -125,7 +125,7 @@ impl Project {
 
     /// A text file that the inventory names.
     pub fn text(&self, path: &Path) -> Result<String> {
-        folder::text(&self.folder.join(path))
+        folder::text(&folder::locate(&self.folder, path))
     }
 
     pub fn edit(&self) -> Option<&Edit> {

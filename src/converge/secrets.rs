@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 
-use super::Project;
+use super::{Project, folder};
 use crate::compile::{Documents, Materials};
 use crate::error::{Error, Result};
-use crate::inventory::{Role, TokenSource};
+use crate::inventory::{Role, SecretSource};
 use crate::playbook::TOKENS_FILE;
 use crate::settle::pki::Material;
 use crate::settle::{Member, tokens};
@@ -27,8 +27,10 @@ pub(super) fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
     let mut values: BTreeMap<&str, String> = BTreeMap::new();
     for (name, token) in &project.inventory.tokens {
         let text = match &token.source {
-            TokenSource::Env(variable) => std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned(),
-            TokenSource::File(path) => match project.folder.join(path).metadata() {
+            SecretSource::Env(variable) => {
+                std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned()
+            }
+            SecretSource::File(path) => match folder::locate(&project.folder, path).metadata() {
                 Err(error) if error.kind() == ErrorKind::NotFound => continue,
                 _ => project.text(path)?,
             },
@@ -61,12 +63,8 @@ pub(super) fn add_tokens(project: &Project, members: &[Member<'_>], materials: &
     }
     let absent = declared.iter().filter(|(name, _)| !available.contains_key(name.as_str()));
     let notes = absent.map(|(name, token)| {
-        let source = match &token.source {
-            TokenSource::Env(variable) => format!("${variable}"),
-            TokenSource::File(path) => path.display().to_string(),
-        };
         let outcome = if on_any_master(name).is_some() { "stays as it is" } else { "is not set" };
-        format!("{source} is absent or empty, so the token of {name} {outcome}")
+        format!("{} is absent or empty, so the token of {name} {outcome}", token.source)
     });
     Ok(notes.collect())
 }

@@ -20,7 +20,8 @@ pub fn under(lease: &str) -> String {
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let wipes = actions.iter().any(|action| matches!(action, HostAction::Wipe(_) | HostAction::GiveBack(..)));
     let more = if wipes { WIPE_SH } else { "" };
-    let mut script = format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
+    let mut script =
+        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {

@@ -5,10 +5,11 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use super::forms::{self, Checked, is_numeric, is_word, not_a};
+use super::forms::{self, Checked, is_numeric, not_a};
 use super::hosts::{MAX_HOSTS, too_many_hosts};
 use super::model::Endpoint;
 use super::report::Problem;
+use crate::names::is_word;
 
 /// Room for a name, a user, a DNS name and a port; it bounds what a range multiplies.
 const MAX_PATTERN: usize = 512;

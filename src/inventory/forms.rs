@@ -11,19 +11,13 @@ use semver::Version;
 use super::model::Taint;
 use super::reader::slip;
 use super::report::Problem;
-use crate::names::{HostName, is_dns_label};
+use crate::names::{HostName, is_dns_label, is_word};
 
 pub(super) type Checked<T> = Result<T, Problem>;
 
 /// Says that `text` is not `what`.
 pub(super) fn not_a(text: &str, what: &str, help: impl Into<String>) -> Problem {
     Problem::new(format!("{text:?} is not {what}"), help)
-}
-
-/// Whether `text` has only letters, digits and `extra`, and no program would take it for an option.
-pub(super) fn is_word(text: &str, extra: &str) -> bool {
-    let allowed = |next: char| next.is_ascii_alphanumeric() || extra.contains(next);
-    !text.is_empty() && !text.starts_with('-') && text.chars().all(allowed)
 }
 
 fn is_dns_name(text: &str) -> bool {

@@ -337,14 +337,7 @@ pub enum AddonSource {
 pub struct Token {
     pub user: String,
     pub groups: Vec<String>,
-    pub source: TokenSource,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum TokenSource {
-    Env(String),
-    File(PathBuf),
+    pub source: super::SecretSource,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

@@ -21,7 +21,7 @@ pub enum Concern {
 }
 
 impl Concern {
-    const ALL: [Self; 8] =
+    pub(super) const ALL: [Self; 8] =
         [Self::Clock, Self::Disk, Self::Firewall, Self::Kernel, Self::Memory, Self::Ports, Self::Ranges, Self::Selinux];
 
     pub fn key(self) -> &'static str {

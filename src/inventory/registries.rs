@@ -9,10 +9,12 @@ use secrecy::SecretString;
 use serde::Serialize;
 
 use super::address;
-use super::forms::{self, Checked, is_word, not_a};
+use super::forms::{self, Checked, not_a};
 use super::reader::{Node, Table};
 use super::report::Problem;
+use super::secret::{self, SecretSource};
 use crate::error::Result;
+use crate::names::is_word;
 
 const PASSWORD: &str = "{ env = \"NAME\" } or { file = \"PATH\" }";
 
@@ -37,15 +39,7 @@ pub struct Proxy {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Login {
     pub user: String,
-    pub password: PasswordSource,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum PasswordSource {
-    Env(String),
-    /// As written. It may start with `~`.
-    File(PathBuf),
+    pub password: SecretSource,
 }
 
 /// What those entries lead to on this machine. An error waits for whoever needs the value, so
@@ -95,29 +89,13 @@ fn login(table: &Table) -> Option<Login> {
     Some(Login { user: user?, password: password? })
 }
 
-fn password(node: &Node) -> Option<PasswordSource> {
+fn password(node: &Node) -> Option<SecretSource> {
     let help = format!("say where it is, with {PASSWORD}");
     if !node.value().is_table() {
         node.refuse("an inventory may not hold a password", help);
         return None;
     }
-    let table = node.table(&["env", "file"]);
-    match (table.get("env"), table.get("file")) {
-        (Some(name), None) => name.parse(variable).map(PasswordSource::Env),
-        (None, Some(path)) => path.parse(forms::path).map(PasswordSource::File),
-        _ => {
-            node.refuse("needs exactly one source", help);
-            None
-        }
-    }
-}
-
-/// The text is not quoted, in case it is the password itself.
-fn variable(text: &str) -> Checked<String> {
-    if is_word(text, "_") {
-        return Ok(text.to_owned());
-    }
-    Err(Problem::new("not the name of a variable", "use letters, digits and `_`, with no `$`"))
+    secret::source(node, &node.table(&["env", "file"]), &help)
 }
 
 fn user(text: &str) -> Checked<String> {

@@ -3,6 +3,7 @@
 
 use serde_json::{Value, json};
 
+use super::Concern;
 use super::settings::COMPONENTS;
 
 type Keys = Vec<(&'static str, Value)>;
@@ -126,12 +127,14 @@ fn inherited() -> Keys {
         ("flags", typed("object", "Flags, which win over kpush's")),
         ("config", typed("object", "Merged into its configuration file")),
     ];
+    let concerns = Concern::ALL.map(|concern| (concern.key(), switch("False lets a host in despite this finding")));
     let components = COMPONENTS.iter().map(|name| (*name, table(name, &[], component.clone())));
     let mut components = table("Each component's flags and configuration", &[], components.collect());
     components["$comment"] = json!("The control plane's are only for the top level and [masters]");
     vec![
         ("ssh", table("What is unset is left to the SSH configuration", &[], ssh)),
         ("components", components),
+        ("preflight", table("Findings to switch off", &[], concerns.into())),
         ("vars", typed("object", "Any values, for your own templates")),
     ]
 }
@@ -182,7 +185,13 @@ fn artifact() -> Value {
 fn images() -> Value {
     let references = ["pause", "coredns", "flannel", "calico", "virtlet", "check"];
     let mut keys = Vec::from(references.map(|name| (name, text("An image reference"))));
+    let places = vec![("env", text("The variable that holds it")), ("file", text("The file that holds it"))];
+    let login = vec![("user", text("The name to log in as")), ("password", table("One of env and file", &[], places))];
+    let registry = [vec![("ca", text("A file of PEM certificates"))], login.clone()].concat();
+    let proxy = vec![("url", text("SCHEME://HOST[:PORT]")), ("no_proxy", texts("Names and ranges to reach directly"))];
     keys.extend([
+        ("registries", named("By registry", table("Its authority and login", &[], registry))),
+        ("proxy", table("For the runtimes' pulls", &["url"], [proxy, login].concat())),
         ("preload", texts("Image archives for every node's runtime")),
         ("mirrors", named("By registry", text("The mirror's URL"))),
     ]);

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use super::address;
 use super::forms::{self, Checked, not_a};
-use super::model::{Cluster, Images, Rollout, Token, TokenSource};
+use super::model::{Cluster, Images, Rollout, Token};
 use super::reader::Table;
-use super::registries;
+use super::{registries, secret};
+use crate::names::is_word;
 
 pub(super) fn cluster(root: &Table) -> Option<Cluster> {
     let keys = ["name", "kubernetes", "domain", "cloud_provider", "api_endpoint", "cert_sans", "namespaces"];
@@ -75,14 +76,7 @@ pub(super) fn tokens(root: &Table) -> BTreeMap<String, Token> {
         }
         let table = node.table(&["env", "file", "user", "groups"]);
         let (user, groups) = (table.parse("user", identity), distinct(table.list("groups", identity)));
-        let source = match (table.get("env"), table.get("file")) {
-            (Some(env), None) => env.parse(variable).map(TokenSource::Env),
-            (None, Some(file)) => file.parse(forms::path).map(TokenSource::File),
-            _ => {
-                node.refuse("needs exactly one source", HELP);
-                None
-            }
-        };
+        let source = secret::source(&node, &table, HELP);
         let user = user.unwrap_or_else(|| name.clone());
         tokens.extend(source.map(|source| (name, Token { user, groups, source })));
     }
@@ -90,11 +84,6 @@ pub(super) fn tokens(root: &Table) -> BTreeMap<String, Token> {
 }
 
 fn identity(text: &str) -> Checked<String> {
-    let plain = forms::is_word(text, ":._@/-").then(|| text.to_owned());
+    let plain = is_word(text, ":._@/-").then(|| text.to_owned());
     plain.ok_or_else(|| not_a(text, "a user's or a group's name", "use letters, digits and `:._@/-`"))
-}
-
-fn variable(text: &str) -> Checked<String> {
-    let plain = forms::is_word(text, "_").then(|| text.to_owned());
-    plain.ok_or_else(|| not_a(text, "a variable's name", "write the name alone, such as \"MONITORING_TOKEN\""))
 }

@@ -6,7 +6,7 @@ use super::release::{Generation, Release};
 use super::{Library, Origin, Phase, Playbook};
 use crate::error::{Error, Result};
 use crate::inventory::{Backend, Datastore, Inventory, Runtime, Source};
-use crate::names::{closest, is_dns_label};
+use crate::names::{closest, is_dns_label, is_word};
 
 const UNIT_KINDS: [&str; 6] = ["service", "socket", "timer", "path", "mount", "target"];
 
@@ -19,10 +19,6 @@ pub fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a s
         None if known.is_empty() || known.len() > 40 => error,
         None => error.help(format!("choose from {}", Vec::from_iter(known).join(", "))),
     }
-}
-
-fn is_word(text: &str, extra: &str) -> bool {
-    !text.is_empty() && !text.starts_with('-') && text.chars().all(|c| c.is_ascii_alphanumeric() || extra.contains(c))
 }
 
 fn is_path(path: &str) -> bool {
