@@ -65,7 +65,7 @@ wipe_network() {
     routes) drop_links cni0 && drop_rules KUBE- kpush && forget_network kpush ;;
     flannel)
       drop_links flannel.1 flannel-wg cni0 && drop_rules FLANNEL- '"flanneld*"' && forget_network kpush &&
-        empty /run/flannel /var/lib/cni/flannel
+        empty /run/flannel /var/lib/cni/flannel && drop_old_flannel_rules "$2"
       ;;
     calico) wipe_calico "$2" ;;
     *) return 0 ;;
@@ -73,6 +73,19 @@ wipe_network() {
   if command -v ip >/dev/null; then ip -4 route flush root "$2" || return; fi
   remove_if_empty /var/lib/cni/networks /var/lib/cni/results /var/lib/cni/cache/results /var/lib/cni/cache /var/lib/cni
   remove_if_empty /etc/cni/net.d /etc/cni /opt/cni/bin /opt/cni
+}
+
+# drop_old_flannel_rules POD-NETWORK: flannel 0.14 has neither chains nor comments, so its six rules are known by their text.
+drop_old_flannel_rules() {
+  rules=$(iptables-save 2>/dev/null) || return 0
+  printf '%s\n' "$rules" | while IFS= read -r line; do
+    case ${line% --random-fully} in
+      '*'* | COMMIT) printf '%s\n' "$line" ;;
+      "-A FORWARD -"[sd]" $1 -j ACCEPT" | "-A POSTROUTING -s $1 -d $1 -j RETURN" | \
+        "-A POSTROUTING -s $1 ! -d 224.0.0.0/4 -j MASQUERADE" | "-A POSTROUTING ! -s $1 -d $1 -j MASQUERADE" | \
+        "-A POSTROUTING ! -s $1 -d "*[0-9]" -j RETURN") printf '%s\n' "-D${line#-A}" ;;
+    esac
+  done | iptables-restore --wait --noflush
 }
 
 wipe_calico() {
