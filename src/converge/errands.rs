@@ -4,7 +4,7 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
-use super::{Commands, Options, Prepared, Project, Survey, lock, membership, supply};
+use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership, supply};
 use crate::artifact::Resolver;
 use crate::error::{Error, Result};
 use crate::event::Events;
@@ -12,7 +12,7 @@ use crate::execute::Fleet;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Question};
 use crate::plan::reboot::{self, Request, When};
-use crate::plan::{Drain, Plan, Scene, Scope, Site, reset, safety};
+use crate::plan::{Plan, Scene, Scope, Site, reset};
 use crate::playbook::release::Release;
 use crate::settle::memory::{label, membership_of};
 use crate::settle::{Member, Settled, roster};
@@ -59,12 +59,7 @@ pub(super) async fn reboot(
     let cluster = survey.cluster(project, fleet).await;
     let scene = Scene { settled: Some(&settled), ..scene(project, options, &members, &sites, &cluster) };
     let plan = reboot::plan(&scene, &targets, request, now).map_err(|error| survey.with_causes(error))?;
-    let drained = plan.drained();
-    if let (Drain::Evict(eviction), Some(master)) =
-        (options.drain, survey.best_master(project).filter(|_| !drained.is_empty()))
-    {
-        safety::drains(&drained, &fleet.workloads(master).await?, eviction)?;
-    }
+    check_drains(project, fleet, &survey, &plan, options.drain).await?;
     prepared(project, &survey, plan, |place| selected.contains_key(&place), events)
 }
 

@@ -82,7 +82,7 @@ pub(super) fn of(
     let (_, record) = survey.existing()?;
     let members = roster(&project.inventory, &survey.states, Some(record))?;
     let selected = project.select(scope, &members)?;
-    let mut warnings = certificates::warnings(&survey, &members, now);
+    let mut warnings = certificates::warnings(survey, &members, now);
     if record.restoring.is_some() {
         warnings.push("a restore has not finished; run `kpush restore FILE` again".to_owned());
     }

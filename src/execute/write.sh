@@ -265,7 +265,7 @@ snapshot() {
 
 # Data that is no live member's any more is moved, never deleted.
 set_aside_etcd() {
-  if [ -e /var/lib/etcd/member/wal ]; then
+  if [ -e /var/lib/etcd/member/wal ] || [ -e /var/lib/etcd/member/snap/db ]; then
     mv -T /var/lib/etcd/member "/var/lib/etcd/removed-$(date -u +%Y%m%dT%H%M%SZ)"
   else
     rm -rf /var/lib/etcd/member

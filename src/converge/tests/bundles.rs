@@ -14,11 +14,13 @@ use crate::event::Events;
 use crate::execute::simulated::Simulated;
 use crate::names::Arch;
 use crate::plan::Scope;
+use crate::playbook::release::DEFAULT_CHECK;
 
 /// A stand-in archive that names every image, so that nothing is pulled.
 async fn bundled(rig: Rig) -> Rig {
     let project = rig.project();
-    let (compiled, record) = offline::compiled(&project, &Scope::default(), &project.documents, rig.today).unwrap();
+    let documents = offline::documents(&project, &Events::discard()).await.unwrap();
+    let (compiled, record) = offline::compiled(&project, &Scope::default(), &documents, rig.today).unwrap();
     let images = supply::image_needs(&project, Some(&record), &compiled.manifests, []).images;
     assert!(images.contains(&record.images.pause) && images.contains(&record.images.coredns), "{images:?}");
     assert!(!images.contains(&record.images.virtlet), "{images:?}");
@@ -96,4 +98,28 @@ async fn what_a_bundle_lacks_stops_the_run_before_any_change() {
     assert!(up(&mut rig, upgraded).await.unwrap_err().message.contains("--locked forbids"));
     assert_eq!(rig.world.log, [""; 0]);
     assert_eq!(fs::read(rig.path("kpush.lock")).unwrap(), lock);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_fetched_manifest_is_packed_and_images_are_found_in_any_kind() {
+    const JOB: &str = "{ apiVersion: batch/v1, kind: CronJob, metadata: { name: tidy }, \
+        spec: { jobTemplate: { spec: { template: { spec: { initContainers: [{ image: 'registry.example/tidy:1' }] } } } } } }";
+    let rig = Rig::new(1, 1);
+    rig.replace("engine = \"routes\"", "engine = \"calico\"");
+    rig.write("dist/calico-3.32.1-amd64/calico.yaml", include_str!("calico-fixture.yaml"));
+    rig.write("tidy.yaml", JOB);
+    rig.append("[addons]\ntidy.path = \"tidy.yaml\"");
+    let mut rig = bundled(rig).await;
+    let packed = String::from_utf8(fs::read(rig.path("a.bundle")).unwrap()).unwrap();
+    for image in ["quay.io/calico/cni:v0", "quay.io/calico/node:v0", "registry.example/tidy:1", DEFAULT_CHECK] {
+        assert!(packed.contains(&format!("  \"{image}\"")), "{image} is not in the index");
+    }
+
+    rig.write("tidy.yaml", JOB.replace("tidy:1", "tidy:2"));
+    let project = from_bundle(&rig);
+    assert!(up(&mut rig, project).await.unwrap_err().message.contains("the image registry.example/tidy:2"));
+    rig.write("tidy.yaml", JOB);
+    let project = from_bundle(&rig);
+    assert_eq!(up(&mut rig, project).await, Ok(true));
+    assert!(rig.world.api.objects.keys().any(|object| object.name == "calico-node"));
 }

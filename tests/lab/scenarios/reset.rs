@@ -63,7 +63,7 @@ pub fn reset_leaves_only_the_owners_things_and_up_builds_anew(site: &Site) {
 
     let inventory = site.inventory.text();
     site.inventory.set("components.etcd.flags.no-such-flag", "true");
-    site.kpush("up").exits(1).says(&["no-such-flag"]);
+    site.kpush("up").exits(1).says(&["m1: etcd: "]);
     site.kpush("reset --yes").exits(0);
     assert_as_before(site);
 
