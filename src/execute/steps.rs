@@ -254,7 +254,9 @@ impl<F: Fleet> Executor<'_, F> {
         for master in &self.plan.masters {
             let Ok(live) = async { self.fleet.objects(self.place(master)?, &kinds).await }.await else { continue };
             return objects.iter().try_for_each(|name| match name.find(&live) {
-                Some(object) => object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}"))),
+                Some(object) => {
+                    object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}{}", hint(name))))
+                }
                 None => Err(format!("{name} does not exist")),
             });
         }
@@ -299,4 +301,10 @@ async fn until(limit: Duration, interrupt: &Interrupt, condition: impl AsyncFn()
             return Err(patience.exhausted().evidence(format!("last seen: {why}")));
         }
     }
+}
+
+/// Where to read why a workload's pods are not available.
+fn hint(name: &ObjectName) -> String {
+    let (namespace, kind) = (name.namespace.as_deref().unwrap_or("default"), name.kind.to_lowercase());
+    if name.runs_pods() { format!("; see `kubectl -n {namespace} logs {kind}/{}`", name.name) } else { String::new() }
 }

@@ -16,7 +16,7 @@ runc = { path = "dist/{arch}/runc" }
 fn with_stand_ins() -> Folder {
     let folder = Folder::with(&[("kpush.toml", &format!("{INVENTORY}{ARTIFACTS}"))]);
     for arch in ["amd64", "arm64"] {
-        for file in ["etcd", "etcdctl", "runc"] {
+        for file in ["etcd", "etcdctl", "etcdutl", "runc"] {
             folder.write(&format!("dist/{arch}/{file}"), &format!("#!/bin/false\n# stand-in for {file} on {arch}\n"));
         }
     }
