@@ -6,7 +6,7 @@ use super::{Drain, Eviction, Scene, Site, units};
 use crate::names::HostName;
 use crate::observe::cluster::Cordon;
 use crate::observe::stamp::Stamp;
-use crate::playbook::{NODE_ROLLOUT, Phase, Playbook};
+use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Playbook};
 
 /// For a change that needs no budget.
 pub fn alone(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Turn {
@@ -69,7 +69,7 @@ pub fn rolled(
         let mut whole =
             Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, lead), ..Gate::default() };
         whole.hold = scene.inventory.rollout.hold;
-        back.extend(reconnect(changes, lead, whole.clone()));
+        back.extend(reconnect(scene, site, changes, lead));
         whole.units = gates.iter().flat_map(|gate| gate.units.clone()).collect();
         whole.checks = gates.iter().flat_map(|gate| gate.checks.clone()).collect();
         let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(whole.hold));
@@ -106,11 +106,15 @@ pub fn rolled(
 
 /// The end of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn
 /// NotReady only after the runtime is back; so it is restarted, and must then stay Ready.
-fn reconnect(changes: &[Change], lead: &Playbook, mut gate: Gate) -> Vec<Step> {
+fn reconnect(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change], lead: &Playbook) -> Vec<Step> {
     const KUBELET: &str = "kubelet.service";
     let restarted = changes.iter().flat_map(|change| &change.touched).any(|(_, unit)| unit == KUBELET);
     let runtime = changes.iter().any(|change| change.playbook.phase == Phase::Runtime);
     let restart = (runtime && !restarted).then(|| HostAction::Unit(Verb::Restart, KUBELET.to_owned()).into());
+    // The Node alone may still show what the kubelet before this one reported.
+    let kubelet = site.playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).unwrap_or(lead);
+    let (node, hold) = (Some(scene.node_at(site)), scene.inventory.rollout.hold);
+    let mut gate = Gate { node, hold, ..units::undo_gate(scene, site, kubelet) };
     gate.units.insert(KUBELET.to_owned(), None);
     restart.into_iter().chain([Action::Gate(gate)]).map(|action| stepper(lead)((action, "undo".to_owned()))).collect()
 }
@@ -165,7 +169,7 @@ fn undo(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Step> {
     // What retired was stopped last to first, and starts first to last.
     let (retired, stayed): (Vec<&Change>, Vec<&Change>) = changes.iter().partition(|change| change.retires);
     for change in retired.into_iter().rev().chain(stayed) {
-        let mut gate = units::base_gate(scene, site, &change.playbook);
+        let mut gate = units::undo_gate(scene, site, &change.playbook);
         for unit in change.good.iter().flat_map(|good| good.units.keys()) {
             let verbs: &[Verb] = match change.touched.iter().find(|(_, touched)| touched == unit) {
                 Some((Verb::Stop, _)) => &[Verb::Enable, Verb::Start],

@@ -178,6 +178,12 @@ pub fn base_gate(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook) -> Gat
     }
 }
 
+/// A short `gate_timeout` is for giving up on a bad change early, and must not give up on its undo.
+pub fn undo_gate(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook) -> Gate {
+    let gate = base_gate(scene, site, playbook);
+    Gate { timeout: gate.timeout.max(playbook.gate.timeout.unwrap_or(DEFAULT_TIMEOUT)), ..gate }
+}
+
 pub fn timeout(scene: &Scene<'_>, playbook: &Playbook) -> Duration {
     let chosen = scene.inventory.rollout.gate_timeout.filter(|_| playbook.origin != Origin::User);
     chosen.or(playbook.gate.timeout).unwrap_or(DEFAULT_TIMEOUT)

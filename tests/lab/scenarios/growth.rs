@@ -31,7 +31,7 @@ fn listed(site: &Site) -> Vec<&Host> {
 
 /// The process of each running service on these hosts.
 fn processes(hosts: &[&Host]) -> BTreeMap<String, String> {
-    let script = "systemctl show --property Id,MainPID 'kube*' 'kpush*' 'etcd*' 'containerd*'";
+    let script = "systemctl show --property Id,MainPID 'kube*.service' 'kpush*' 'etcd*' 'containerd*'";
     let of_host = |host: &&Host| {
         let mut units: Vec<_> = host.sh(script).split("\n\n").map(str::to_owned).collect();
         units.sort();
