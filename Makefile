@@ -6,25 +6,29 @@ SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes) $(shell f
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build test quick lab lint setup dist demo demo-clean
+.PHONY: build test test-all quick lab lint setup dist demo demo-clean
 .NOTPARALLEL:
 
 build:
 	@tests/lab/setup build
 	$(CARGO) build --locked
 
-# Every test.
+# All but the lab's long scenarios.
 test: quick lab
+
+# Every test.
+test-all: export KPUSH_LAB_ALL = 1
+test-all: test
 
 # The tests that need no lab.
 quick:
 	@tests/lab/setup build quick
 	$(CARGO) test --locked
 
-# Built as you and run as root. `make lab ONLY=ha::` picks scenarios by name.
+# Built as you and run as root. `make lab ONLY=ha::` picks scenarios by name, long ones too.
 lab:
 	@tests/lab/setup build lab
-	$(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root', '$(CURDIR)/tests/lab/lanes']" -- $(ONLY)
+	$(if $(ONLY),KPUSH_LAB_ALL=1) $(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root', '$(CURDIR)/tests/lab/lanes']" -- $(ONLY)
 
 # --all-targets leaves out a test that plain `cargo test` does not run, so the lab is named.
 lint:

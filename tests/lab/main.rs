@@ -4,5 +4,5 @@ mod harness;
 mod scenarios;
 
 fn main() -> std::process::ExitCode {
-    harness::runner::run(scenarios::all())
+    harness::runner::run(scenarios::all(), scenarios::LONG)
 }

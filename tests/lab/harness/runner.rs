@@ -90,12 +90,14 @@ fn obstacle() -> Option<String> {
     (check.code != Some(0)).then(|| check.stderr.trim().trim_start_matches("lab: ").to_owned())
 }
 
-pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
+/// Scenarios whose names start with one of `long` run only when all are asked for.
+pub fn run(scenarios: Vec<Scenario>, long: &[&str]) -> ExitCode {
     let mut arguments = Arguments::from_args();
     arguments.test_threads = Some(1);
     let obstacle = if arguments.list { None } else { obstacle() };
     let shared = Arc::new(Mutex::new(Shared::default()));
 
+    let all = std::env::var_os("KPUSH_LAB_ALL").is_some_and(|value| value == "1");
     let mut skips = Vec::new();
     let trial = |scenario: Scenario| {
         let (shape, lack) = match scenario.needs {
@@ -103,6 +105,8 @@ pub fn run(scenarios: Vec<Scenario>) -> ExitCode {
             Needs::ClusterUnless(shape, lack) => (shape, lack()),
         };
         let name = format!("{}::{}", shape.name, scenario.name);
+        let left_out = !all && long.iter().any(|start| name.starts_with(start));
+        let lack = lack.or_else(|| left_out.then(|| "it is left to `make test-all`".to_owned()));
         let shared = Arc::clone(&shared);
         let trial = Trial::test(name, move || {
             let began = Instant::now();

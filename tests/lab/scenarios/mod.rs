@@ -86,6 +86,23 @@ const FLANNEL: Shape = Shape {
 const AIRGAP: Shape =
     Shape { name: "airgap", hosts: &["m1", "w1", "gate", "w2"], networks: Networks::One, prepare: airgap::prepare };
 
+/// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last.
+pub const LONG: &[&str] = &[
+    "pair::",
+    "recover::",
+    "upgrade::",
+    "grow::watch_",
+    "grow::masters_change_",
+    "grow::wiped_hosts_",
+    "grow::only_the_dead_",
+    "grow::no_empty_etcd_",
+    "legacy::a_killed_rollout_",
+    "legacy::no_drain_",
+    "legacy::each_obstacle_",
+    "legacy::virtlet_",
+    "legacy::a_pool_moves_",
+];
+
 /// Names each scenario after its function.
 macro_rules! scenarios {
     ($($needs:expr => [$($module:ident::$function:ident),+ $(,)?]),+ $(,)?) => {
