@@ -173,7 +173,8 @@ run_check() {
 
 fetch() { curl -q --silent --show-error --noproxy '*' --max-time 4 "$@"; }
 
-check_http() { fetch --fail --insecure --output /dev/null "$1"; }
+# Kubernetes hangs up on an anonymous client of HTTP/2, and curl may take that for a broken answer.
+check_http() { fetch --http1.1 --fail --insecure --output /dev/null "$1"; }
 
 # A full database is no lost quorum, and restarting on a larger quota is how it is mended.
 check_etcd() {
@@ -193,7 +194,7 @@ check_api_server() {
 }
 
 # Any answer will do: whether the servers are well is for their own gates to say.
-check_balancer() { fetch --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
+check_balancer() { fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
 
 check_kube_proxy() {
   while read -r key value; do

@@ -3,7 +3,7 @@
 # Prints when each request began and ended, and curl's exit status.
 ask() {
   local began=$EPOCHREALTIME status=0
-  curl --silent --fail --max-time 1 --cacert /etc/kubernetes/pki/ca.crt --output /dev/null "$1" || status=$?
+  curl --silent --http1.1 --fail --max-time 1 --cacert /etc/kubernetes/pki/ca.crt --output /dev/null "$1" || status=$?
   echo "$began $EPOCHREALTIME $status"
 }
 

@@ -146,7 +146,7 @@ pub fn a_token_authenticates_until_it_is_removed(site: &Site) {
     let m1 = site.lab.host("m1");
     let who = || {
         m1.sh(&format!(
-            r#"curl -sS --cacert /etc/kubernetes/pki/ca.crt -H 'Authorization: Bearer {TOKEN}' \
+            r#"curl -sS --http1.1 --cacert /etc/kubernetes/pki/ca.crt -H 'Authorization: Bearer {TOKEN}' \
                --json '{{"apiVersion":"authentication.k8s.io/v1","kind":"SelfSubjectReview"}}' \
                https://127.0.0.1:6443/apis/authentication.k8s.io/v1/selfsubjectreviews | tr -d ' \n'"#
         ))

@@ -16,7 +16,7 @@ pub fn etcdctl(master: &Host, arguments: &str) -> Outcome {
 pub fn kubelets_refuse_anonymous_clients(site: &Site) {
     let client = site.lab.host("w2");
     for host in &site.lab.hosts {
-        let curl = format!("curl -sS --cacert {PKI}/ca.crt -o /dev/null -w '%{{http_code}}'");
+        let curl = format!("curl -sS --http1.1 --cacert {PKI}/ca.crt -o /dev/null -w '%{{http_code}}'");
         assert_eq!(client.sh(&format!("{curl} https://{}:10250/pods", host.node_ip)), "401", "on {}", host.name);
         assert_eq!(host.sh("ss -Hltn sport = 10255"), "", "the read-only port of {}", host.name);
 

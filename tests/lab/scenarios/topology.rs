@@ -85,7 +85,7 @@ pub fn only_ssh_and_the_api_are_public(site: &Site) {
     let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
     assert_eq!(site.kubectl().through(m1).attempt("get --raw /readyz").text(), "ok");
     assert_eq!(
-        w1.sh(&format!("curl -sSf --cacert /etc/kubernetes/pki/ca.crt https://{}:6443/readyz", m1.node_ip)),
+        w1.sh(&format!("curl -sSf --http1.1 --cacert /etc/kubernetes/pki/ca.crt https://{}:6443/readyz", m1.node_ip)),
         "ok"
     );
 }
