@@ -61,7 +61,10 @@ fn assert_refused(site: &Site, arguments: &str, reasons: &[&str]) {
 pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
     let m1 = site.lab.host("m1");
     let skipping = upgrade("kubernetes", "1.34.3").replace("--to 1.34.3", "--to 1.35.0");
+    // Preflight comes first, and would refuse 1.35 on hosts with cgroup v1.
+    site.inventory.set("components.kubelet.config.failCgroupV1", "false");
     assert_refused(site, &skipping, &["from 1.33.4 to 1.35.0, which skips a minor"]);
+    site.inventory.unset("components.kubelet.config.failCgroupV1");
 
     let writer = Writer::start(site, m1);
 
