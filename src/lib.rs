@@ -29,5 +29,6 @@ mod error;
 mod event;
 mod interrupt;
 mod names;
+mod text;
 
 pub use cli::main;

@@ -10,7 +10,7 @@ use crate::plan::Scope;
 use crate::ui::{Ui, count};
 
 pub fn run(project: &Project, ui: &Ui) -> Result<Outcome> {
-    offline::files(project, &Scope::default(), &project.documents, OffsetDateTime::now_utc())?;
+    offline::compiled(project, &Scope::default(), &project.documents, OffsetDateTime::now_utc())?;
     project.notes().into_iter().for_each(|note| ui.events.warn(note));
     let inventory = &project.inventory;
     let masters = inventory.hosts.iter().filter(|host| host.role == Role::Master).count();

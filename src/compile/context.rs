@@ -1,9 +1,11 @@
 //! The values that templates see. No secret is among them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use minijinja::Value;
-use minijinja::value::Serde;
+use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::json;
 
 use super::flags::PROTECTED;
@@ -14,11 +16,58 @@ use crate::observe::Facts;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::Member;
+use crate::text::Text;
 
 /// The names that only a run with the cluster's record can fill.
 pub const CLUSTER_VALUES: [&str; 2] = ["pod_ranges", "images"];
 
-pub type Context = BTreeMap<&'static str, Value>;
+type Values = BTreeMap<&'static str, Value>;
+
+/// The cluster's values, under a host's own.
+#[derive(Clone, Debug, Default)]
+pub struct Context {
+    shared: Arc<Values>,
+    own: Arc<Values>,
+    /// What templates gave without a look at any host's own values, and so give for every host.
+    alike: Arc<Mutex<BTreeMap<String, Text>>>,
+}
+
+/// A context during one rendering.
+#[derive(Debug)]
+struct Watched {
+    context: Context,
+    saw_own: AtomicBool,
+}
+
+impl Object for Watched {
+    fn get_value(self: &Arc<Self>, key: &Value) -> Option<Value> {
+        let own = self.context.own.get(key.as_str()?);
+        self.saw_own.fetch_or(own.is_some(), Ordering::Relaxed);
+        own.or(self.context.shared.get(key.as_str()?)).cloned()
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        let names: BTreeSet<&str> = self.context.shared.keys().chain(self.context.own.keys()).copied().collect();
+        Enumerator::Values(names.into_iter().map(Value::from).collect())
+    }
+}
+
+impl Context {
+    /// Runs `render` on the values, unless another host has had what this one would get from that template.
+    pub fn once(&self, template: &str, render: impl FnOnce(Value) -> Result<String>) -> Result<Text> {
+        // The cluster's own context lacks the names that would tell hosts apart.
+        let alike = || self.alike.lock().ok().filter(|_| !self.own.is_empty());
+        if let Some(text) = alike().and_then(|alike| alike.get(template).cloned()) {
+            return Ok(text);
+        }
+        let watched = Arc::new(Watched { context: self.clone(), saw_own: AtomicBool::new(false) });
+        let text = Text::from(render(Value::from_dyn_object(Arc::clone(&watched)))?);
+        if let Some(mut alike) = alike().filter(|_| !watched.saw_own.load(Ordering::Relaxed)) {
+            alike.insert(template.to_owned(), text.clone());
+        }
+        Ok(text)
+    }
+}
 
 /// Where a host's services reach the API.
 fn api(inventory: &Inventory) -> Endpoint {
@@ -52,7 +101,7 @@ pub fn check_components(inventory: &Inventory) -> Result<()> {
     }))
 }
 
-fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Context {
+fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Values {
     pairs.into_iter().map(|(name, value)| (name, Value::from(Serde(&value)))).collect()
 }
 
@@ -98,7 +147,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
         let ranges: BTreeMap<_, _> = record.hosts.iter().map(|(name, host)| (name, host.pod_range)).collect();
         context.extend(values([("pod_ranges", json!(ranges)), ("images", json!(record.images))]));
     }
-    context
+    Context { shared: Arc::new(context), ..Context::default() }
 }
 
 pub fn for_host(
@@ -117,8 +166,7 @@ pub fn for_host(
         .collect();
     let flags: BTreeMap<&String, _> =
         host.components.iter().map(|(name, component)| (name, &component.flags)).collect();
-    let mut context = shared.clone();
-    context.extend(values([
+    let own = values([
         (
             "host",
             json!({
@@ -138,8 +186,8 @@ pub fn for_host(
         ("programs", json!(programs)),
         ("components", json!(flags)),
         ("vars", json!(host.vars)),
-    ]));
-    context
+    ]);
+    Context { own: Arc::new(own), ..shared.clone() }
 }
 
 fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json::Value {

@@ -12,6 +12,7 @@ use crate::names::{Blob, Digest};
 use crate::observe::stamp::{Fingerprints, Generation};
 use crate::playbook::{Ensure, File, OnChange, Playbook, Unit, supplied};
 use crate::settle::{Member, pki};
+use crate::text::Text;
 
 #[derive(Clone, Debug)]
 pub struct Desired {
@@ -36,7 +37,7 @@ pub struct DesiredFile {
 
 #[derive(Clone, PartialEq, Eq)]
 pub struct Content {
-    pub text: String,
+    pub text: Text,
     pub visibility: Visibility,
 }
 
@@ -127,7 +128,7 @@ impl Desired {
             let files = self.playbook.files.iter().zip(&self.files);
             let read = files.filter(|(file, _)| file.change == change && self.reads(unit, file));
             let mut digests: BTreeMap<String, Digest> =
-                read.map(|(_, file)| (file.path.clone(), Digest::of(&file.content.text))).collect();
+                read.map(|(_, file)| (file.path.clone(), file.content.text.digest().clone())).collect();
             if change == OnChange::Restart {
                 digests.extend(self.programs.iter().map(|program| (program.path.clone(), program.blob.digest.clone())));
             }
@@ -182,31 +183,32 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
         None => Visibility::Shown,
     };
     let mut renewed = None;
-    let mut text = match (&file.pki, &file.template, inputs.resolved) {
+    let mut text: Text = match (&file.pki, &file.template, inputs.resolved) {
         (Some(name), _, Some(resolved)) => {
             let material = resolved.materials.get(&member.name).and_then(|files| files.get(name));
             let material = material
                 .ok_or_else(|| Error::input(format!("{}: this host may not have the pki file {name:?}", file.path)))?;
             renewed = material.renewed;
-            material.text.clone()
+            material.text.as_str().into()
         }
-        (Some(name), _, None) => format!("placeholder for {name}\n"),
+        (Some(name), _, None) => format!("placeholder for {name}\n").into(),
         (None, Some(template), _) => inputs.templates.render(template, context)?,
-        (None, None, _) => file.content.clone().unwrap_or_default(),
+        (None, None, _) => file.content.as_deref().unwrap_or_default().into(),
     };
     let withheld = inputs.resolved.is_none() && visibility == Visibility::Secret;
     if withheld {
-        text = "placeholder for a secret\n".to_owned();
+        text = "placeholder for a secret\n".into();
     } else if let Some(name) = &file.config {
         let config = member.host.components.get(name).map(|component| component.config.clone());
         text = configure(&file.path, &text, config.unwrap_or_default())
-            .map_err(|why| Error::input(format!("{}: {why}", file.path)))?;
+            .map_err(|why| Error::input(format!("{}: {why}", file.path)))?
+            .into();
     }
     if let Some(registry) = file.registry.as_ref().filter(|_| !withheld) {
-        text = registries::render(registry, &text, inputs, member)?;
+        text = registries::render(registry, &text, inputs, member)?.into();
     }
     if file.block && !text.is_empty() && !text.ends_with('\n') {
-        text.push('\n');
+        text = format!("{text}\n").into();
     }
     Ok(DesiredFile {
         path: file.path.clone(),

@@ -20,7 +20,8 @@ const TEXT: &str = "([ \t\r\n'\"\\\\$%`;&#*?!~=:,(){}\\[\\]-]|[\u{1}-\u{1f}\u{7f
 fn render(template: &str, texts: &[String]) -> Result<String> {
     let templates = [("t".to_owned(), template.to_owned())].into();
     let library = Library { playbooks: Vec::new(), templates, replacements: Vec::new() };
-    Templates::new(&library)?.render("t", &[("texts", Value::from_iter(texts.iter().cloned()))].into())
+    Templates::new(&library)?
+        .render_values("t", minijinja::context! { texts => Value::from_iter(texts.iter().cloned()) })
 }
 
 fn through(shell: &str, script: &str) -> Vec<String> {

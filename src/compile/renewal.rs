@@ -18,7 +18,7 @@ impl Compiled {
                 let files = desired.playbook.files.iter().zip(&mut desired.files);
                 for (_, file) in files.filter(|(source, _)| !is_credential(source) && !source.block) {
                     if let Some(text) = state.text(&file.path) {
-                        text.clone_into(&mut file.content.text);
+                        file.content.text = text.into();
                     }
                 }
                 for program in &mut desired.programs {

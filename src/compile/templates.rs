@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::names::quote;
 use crate::observe::TEXT_LIMIT;
 use crate::playbook::{Library, Origin, Playbook, shown_name};
+use crate::text::Text;
 
 /// Instructions for one file: some hundred for each of 5,000 hosts.
 const FUEL: u64 = 2_000_000;
@@ -43,9 +44,13 @@ impl Templates {
         Ok(Self(environment))
     }
 
-    pub(super) fn render(&self, name: &str, context: &Context) -> Result<String> {
+    pub(super) fn render(&self, name: &str, context: &Context) -> Result<Text> {
+        context.once(name, |values| self.render_values(name, values))
+    }
+
+    pub(super) fn render_values(&self, name: &str, values: Value) -> Result<String> {
         let template = self.0.get_template(name).map_err(|error| explain(&error))?;
-        let text = template.render(Value::from(context.clone())).map_err(|error| explain(&error))?;
+        let text = template.render(values).map_err(|error| explain(&error))?;
         if text.len() > TEXT_LIMIT {
             return Err(Error::input(format!(
                 "{}: the result is larger than {} MB",

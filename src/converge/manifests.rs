@@ -23,7 +23,7 @@ pub(super) fn wants(project: &Project, playbooks: &[&Playbook], artifact: impl F
         let (artifact, file) = match addon {
             Some(Addon { source: AddonSource::Url { url, sha256 }, .. }) => {
                 let sha256 = sha256.iter().map(|digest| (ARCH, digest.clone())).collect();
-                (Artifact { version: None, source: Source::Url(url.clone()), sha256 }, format!("{name}.yaml"))
+                (Artifact { source: Source::Url(url.clone()), sha256, ..Artifact::default() }, format!("{name}.yaml"))
             }
             _ => match inventory.network.calico.as_ref().map(|calico| calico.datastore) {
                 Some(Datastore::Etcd) => (artifact(&name), format!("{name}-etcd.yaml")),

@@ -45,7 +45,7 @@ use crate::artifact::Resolver;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
-use crate::execute::{Executor, Fleet};
+use crate::execute::{Executor, Fleet, Spread};
 use crate::plan::{Action, Drain, Intent, Plan, Restarts, Scope, safety};
 use crate::settle::Consent;
 use crate::settle::record::Build;
@@ -118,6 +118,7 @@ impl Prepared {
             fleet,
             plan: &self.plan,
             files: &digests.into_iter().zip(paths).collect(),
+            spread: Spread::new(fleet, &self.plan, events),
             save_inventory: &|| project.save(),
             events,
         };

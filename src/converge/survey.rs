@@ -160,7 +160,12 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
             continue;
         }
         in_scope.push(playbook);
-        request.files.extend(playbook.files.iter().map(|file| file.path.clone()));
+        for file in &playbook.files {
+            match file.block {
+                true => request.blocks.insert((file.path.clone(), playbook.name.clone())),
+                false => request.files.insert(file.path.clone()),
+            };
+        }
         request.modules.extend(playbook.modules.iter().cloned());
         request.sysctls.extend(playbook.sysctls.keys().cloned());
         for package in &playbook.packages {

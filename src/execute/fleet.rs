@@ -1,12 +1,14 @@
 //! The one way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
 
 use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 
 use super::lease::Claim;
 use super::pods::{Answer, Ask};
+use super::spread::{Offer, Pulled};
 use crate::error::{Error, Result};
-use crate::names::Digest;
+use crate::names::Blob;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::Objects;
@@ -37,13 +39,13 @@ pub trait Fleet {
     async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()>;
 
     /// Puts `file` into the host's store, provided that it arrives with this digest.
-    async fn stage(
-        &self,
-        host: usize,
-        file: &Path,
-        digest: &Digest,
-        progress: &(dyn Fn(u64) + Send + Sync),
-    ) -> Result<()>;
+    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()>;
+
+    /// Opens the socket on which other hosts read this one's store or, with no offer, closes it.
+    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()>;
+
+    /// Like `stage`, from a peer's socket. The peer sees the host by its `own` address.
+    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled>;
 
     /// Puts a backup's snapshot beside a master's etcd data, provided that it arrives whole.
     async fn upload(&self, master: usize, seed: &Seed) -> Result<()>;

@@ -19,7 +19,11 @@ mod script;
 mod shell_tests;
 #[cfg(test)]
 pub mod simulated;
+mod spread;
 mod steps;
+#[cfg(test)]
+mod store_tests;
+mod transfer;
 pub mod trial;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -30,12 +34,18 @@ use futures::stream::FuturesUnordered;
 pub use etcdctl::PIECE;
 pub use fleet::Fleet;
 pub use remote::Remote;
+pub use spread::Spread;
 pub use steps::Executor;
+#[cfg(test)]
+pub use {
+    pods::{Answer, Ask},
+    spread::{Offer, Pulled},
+};
 
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::names::HostName;
-use crate::plan::Step;
+use crate::plan::{Action, Step};
 use steps::Stop;
 
 /// How many hosts an interrupted run lists.
@@ -44,6 +54,15 @@ const LISTED: usize = 20;
 impl<F: Fleet> Executor<'_, F> {
     /// A failure stops only what waits for it. All failures are reported together.
     pub async fn execute(&self) -> Result<()> {
+        let turns = async {
+            let outcome = self.turns().await;
+            self.spread.finish();
+            outcome
+        };
+        tokio::join!(turns, self.spread.close_when_finished()).0
+    }
+
+    async fn turns(&self) -> Result<()> {
         let turns = &self.plan.turns;
         self.announce();
         let mut waiting: Vec<usize> = turns.iter().map(|turn| turn.needs.union(&turn.follows).count()).collect();
@@ -58,6 +77,8 @@ impl<F: Fleet> Executor<'_, F> {
         let mut unfinished = BTreeMap::new();
         let mut ready: Vec<usize> = (0..turns.len()).filter(|id| waiting[*id] == 0).collect();
         let mut running = FuturesUnordered::new();
+        let stages = |id: &usize| turns[*id].steps().any(|step| matches!(step.action, Action::Stage { .. }));
+        let mut staging: BTreeSet<usize> = (0..turns.len()).filter(stages).collect();
         loop {
             for id in ready.drain(..) {
                 // A release that has failed on one host goes to no other, whatever its pool.
@@ -75,6 +96,9 @@ impl<F: Fleet> Executor<'_, F> {
                 Some(Err(Stop::Interrupted(done))) => drop(unfinished.insert(id, done)),
                 None if self.events.interrupt.is_requested() => drop(unfinished.insert(id, 0)),
                 None => drop(skipped.insert(id)),
+            }
+            if staging.remove(&id) && staging.is_empty() {
+                self.spread.finish();
             }
             for later in &successors[id] {
                 waiting[*later] -= 1;

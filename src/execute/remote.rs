@@ -1,6 +1,7 @@
 //! The fleet of real hosts, each behind one SSH session.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -10,12 +11,14 @@ use futures::future::join_all;
 use super::bounded::{Bounds, Ran};
 use super::lease::{self, Claim};
 use super::pods::{Answer, Ask};
-use super::script::{self, LEASE_SH, WRITE_SH};
+use super::script::{self, LEASE_SH};
+use super::spread::{Offer, Pulled};
+use super::transfer::Store;
 use super::{Fleet, etcdctl, kubectl};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::inventory::{Host, Inventory};
-use crate::names::{Digest, quote};
+use crate::names::{Blob, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::{self, Objects};
@@ -24,9 +27,9 @@ use crate::observe::{HostState, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
-const READ_TIMEOUT: Duration = Duration::from_secs(120);
+pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(120);
 /// Long enough for apt to wait for its lock and then download. A dead host is noticed sooner, by keepalives.
-const WRITE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+pub(super) const WRITE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
 /// As lease.sh has it.
 const LOCKED: i32 = 73;
@@ -134,6 +137,10 @@ impl Remote {
         self.sessions[host].1.as_ref().map_err(Clone::clone)
     }
 
+    fn store(&self, host: usize) -> Result<Store<'_>> {
+        Ok(Store { session: self.session(host)?, lease: self.lease_id().clone() })
+    }
+
     fn lease_id(&self) -> MutexGuard<'_, String> {
         self.lease.lock().unwrap_or_else(PoisonError::into_inner)
     }
@@ -208,20 +215,21 @@ impl Fleet for Remote {
         }
     }
 
-    async fn stage(
-        &self,
-        host: usize,
-        file: &Path,
-        digest: &Digest,
-        progress: &(dyn Fn(u64) + Send + Sync),
-    ) -> Result<()> {
-        let script = format!("{}{WRITE_SH}stage {digest}\n", script::under(&self.lease_id()));
-        succeeded(self.session(host)?.run_with_file(&script, file, progress).await?).map(drop)
+    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
+        self.store(host)?.upload(file, blob, progress).await
+    }
+
+    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()> {
+        self.store(host)?.share(offer).await
+    }
+
+    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        self.store(host)?.pull(own, peer, blob).await
     }
 
     async fn upload(&self, master: usize, seed: &Seed) -> Result<()> {
         let script = etcdctl::upload_script(&self.lease_id(), seed);
-        succeeded(self.session(master)?.run_with_file(&script, &seed.file, &drop).await?).map(drop)
+        succeeded(self.session(master)?.run_with_file(&script, &seed.file, 0, &drop).await?).map(drop)
     }
 
     async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {

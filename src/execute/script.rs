@@ -2,10 +2,10 @@
 
 use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::names::{Digest, quote};
-use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, to_stored};
-use crate::plan::{HostAction, Remains, Verb, markers};
+use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
+use crate::plan::{HostAction, Remains, Verb};
 
-pub const WRITE_SH: &str = concat!(include_str!("write.sh"), include_str!("packages.sh"));
+pub const WRITE_SH: &str = concat!(include_str!("write.sh"), include_str!("store.sh"), include_str!("packages.sh"));
 
 pub const WIPE_SH: &str = include_str!("wipe.sh");
 

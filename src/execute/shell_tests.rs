@@ -13,27 +13,27 @@ use crate::observe::READ_SH;
 
 const ODD_NAMES: [&str; 6] = ["two words", "it's \"quoted\"", "$HOME;`id`", "*[a]?", "-rf", "back\\slash é"];
 
-struct Scratch(TempDir);
+pub(super) struct Scratch(TempDir);
 
 impl Scratch {
-    fn new() -> Self {
+    pub(super) fn new() -> Self {
         let scratch = Self(TempDir::new().unwrap());
         fs::create_dir_all(scratch.path("state/digests")).unwrap();
         fs::create_dir(scratch.path("etc")).unwrap();
         scratch
     }
 
-    fn path(&self, name: &str) -> PathBuf {
+    pub(super) fn path(&self, name: &str) -> PathBuf {
         self.0.path().join(name)
     }
 
-    fn write(&self, name: &str, text: &str, mode: u32) {
+    pub(super) fn write(&self, name: &str, text: &str, mode: u32) {
         fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
         fs::write(self.path(name), text).unwrap();
         fs::set_permissions(self.path(name), Permissions::from_mode(mode)).unwrap();
     }
 
-    fn read(&self, name: &str) -> String {
+    pub(super) fn read(&self, name: &str) -> String {
         fs::read_to_string(self.path(name)).unwrap()
     }
 
@@ -41,7 +41,7 @@ impl Scratch {
         self.path(name).metadata().unwrap().mode() & 0o7777
     }
 
-    fn list(&self, folder: &str) -> Vec<String> {
+    pub(super) fn list(&self, folder: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(folder)).unwrap();
         let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
         names.sort();
@@ -49,7 +49,7 @@ impl Scratch {
     }
 
     /// Standard output or, on failure, standard error. `$D` is the folder etc, and `$ME` an owner.
-    fn sh(&self, script: &str, input: &str) -> Result<String, String> {
+    pub(super) fn sh(&self, script: &str, input: &str) -> Result<String, String> {
         self.write("input", input, 0o600);
         let script = format!(
             "{READ_SH}{LEASE_SH}{WRITE_SH}{WIPE_SH}umask 077\nSTATE=$ROOT/state LEASE=$ROOT/run/lease TURN=$ROOT/turn D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}"
@@ -67,7 +67,7 @@ impl Scratch {
     }
 
     /// Runs `script` where the only programs are stand-ins, each of which notes its arguments and runs `body`.
-    fn with_stand_ins(&self, names: &[&str], body: &str, script: &str) -> Result<String, String> {
+    pub(super) fn with_stand_ins(&self, names: &[&str], body: &str, script: &str) -> Result<String, String> {
         for name in names {
             let text = format!("#!/bin/sh\necho \"{name} $*\" >>\"$ROOT/calls\"\n{body}\n");
             // Written by a shell: a descriptor that another test's fork inherits would keep it from being run.
@@ -164,10 +164,10 @@ fn remove_puts_back_what_was_there_before_kpush() {
 #[test]
 fn only_what_has_its_digest_is_stored_or_installed() {
     let (scratch, digest) = (Scratch::new(), Digest::of("program"));
-    assert!(scratch.sh(&format!("stage {digest}"), "progr").unwrap_err().contains("does not have the digest"));
+    assert!(scratch.sh(&format!("stage {digest} 7 0"), "pogrom!").unwrap_err().contains("does not have the digest"));
     assert!(scratch.list("state/store").is_empty());
 
-    scratch.sh(&format!("stage {digest} && install_program $D/a {digest}"), "program").unwrap();
+    scratch.sh(&format!("stage {digest} 7 0 && install_program $D/a {digest}"), "program").unwrap();
     assert_eq!((scratch.read("etc/a").as_str(), scratch.mode("etc/a")), ("program", 0o755));
     assert!(scratch.sh("show_programs $D/a", "").unwrap().contains(digest.as_str()));
 
@@ -187,7 +187,7 @@ fn odd_characters_in_paths_mean_nothing() {
         scratch.put_block(name, "1\n");
         let shown = scratch.sh(&format!("show_files 100 {path}"), "").unwrap();
         assert!(shown.ends_with(&format!(" 16 /{file}\n\n@@contents\nnew\nBEGIN\n1\nEND\n")), "{shown}");
-        let install = format!("stage {digest} && install_program {path} {digest} && show_programs {path}");
+        let install = format!("stage {digest} 7 0 && install_program {path} {digest} && show_programs {path}");
         let shown = scratch.sh(&install, "program").unwrap();
         assert!(shown.contains(digest.as_str()) && shown.ends_with(&format!(" /{file}\n")), "{shown}");
         scratch.sh("restore p", "").unwrap();
@@ -278,7 +278,7 @@ fn a_full_disk_leaves_every_live_file_as_it_was() {
         "put_block $D/a OPEN CLOSE 4000",
         "remove $D/a",
         "new=$ROOT/new && overwrite $D/a",
-        &format!("stage {digest} || install_program $D/a {digest}"),
+        &format!("stage {digest} 4000 0 || install_program $D/a {digest}"),
     ];
     for write in writes {
         scratch.sh(&format!("{FULL}; {write}"), &large).expect_err(write);
@@ -303,9 +303,9 @@ fn a_file_that_cannot_be_renamed_over_is_written_in_place() {
 #[test]
 fn abandoned_uploads_and_discarded_artifacts_go_and_live_programs_stay() {
     let (scratch, [old, new]) = (Scratch::new(), ["old", "new"].map(Digest::of));
-    scratch.sh(&format!("stage {old} && install_program $D/a {old}"), "old").unwrap();
+    scratch.sh(&format!("stage {old} 3 0 && install_program $D/a {old}"), "old").unwrap();
     scratch.write("state/store/.upload.AbC123", "half", 0o600);
-    scratch.sh(&format!("stage {new} && discard {old} && discard {old}"), "new").unwrap();
+    scratch.sh(&format!("stage {new} 3 0 && discard {old} && discard {old}"), "new").unwrap();
     assert_eq!((scratch.list("state/store"), scratch.list("state/digests").len()), (vec![new.to_string()], 1));
     assert!(scratch.sh("show_programs $D/a", "").unwrap().contains(old.as_str()));
 }

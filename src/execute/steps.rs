@@ -8,7 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::gate::{self, Patience};
-use super::{Fleet, reboot, trial};
+use super::{Fleet, Spread, reboot, trial};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
 use crate::interrupt::Interrupt;
@@ -26,6 +26,7 @@ pub struct Executor<'a, F> {
     pub plan: &'a Plan,
     /// The local file of each artifact that the plan stages.
     pub files: &'a BTreeMap<Digest, PathBuf>,
+    pub spread: Spread<'a, F>,
     pub save_inventory: &'a dyn Fn() -> Result<()>,
     pub events: &'a Events,
 }
@@ -137,8 +138,10 @@ impl<F: Fleet> Executor<'_, F> {
             course.done += done;
             if let Err((_, error)) = outcome {
                 let step = &run[done];
-                let waits =
-                    matches!(step.action, Action::Gate(_) | Action::Guard(_) | Action::Await { .. } | Action::Api(_));
+                let waits = matches!(
+                    step.action,
+                    Action::Gate(_) | Action::Guard(_) | Action::Await { .. } | Action::Api(_) | Action::Stage { .. }
+                );
                 if waits && course.interrupt.is_requested() {
                     return Err(Stop::Interrupted(course.done));
                 }
@@ -153,15 +156,15 @@ impl<F: Fleet> Executor<'_, F> {
     /// `run` is one step, or several that are all for the host's shell.
     async fn run(&self, host: Option<&HostName>, run: &[Step], interrupt: &Interrupt) -> Result<(), (usize, Error)> {
         let first = |error: Error| (0, error);
-        let here = || {
-            host.ok_or_else(|| Error::failed("the step has no host")).and_then(|host| self.place(host)).map_err(first)
-        };
+        let name = || host.ok_or_else(|| first(Error::failed("the step has no host")));
+        let here = || self.plan.place(name()?).map_err(first);
         match &run[0].action {
             Action::Host(_) => return self.change(here()?, run).await,
-            Action::Stage { blob, label } => self.stage(host, here()?, blob, label).await,
+            Action::Stage { blob, label } => self.stage(name()?, blob, label).await,
             Action::Upload(seed) => self.fleet.upload(here()?, seed).await,
             Action::Trial(test) => {
-                let masters: Vec<usize> = self.plan.masters.iter().filter_map(|name| self.place(name).ok()).collect();
+                let masters: Vec<usize> =
+                    self.plan.masters.iter().filter_map(|name| self.plan.place(name).ok()).collect();
                 Error::all(trial::run(self.fleet, &masters, test).await.faults)
             }
             Action::Gate(gate) => gate::pass(self.fleet, here()?, gate, interrupt).await,
@@ -182,10 +185,6 @@ impl<F: Fleet> Executor<'_, F> {
         .map_err(first)
     }
 
-    fn place(&self, host: &HostName) -> Result<usize> {
-        self.plan.places.get(host).copied().ok_or_else(|| Error::failed(format!("the plan does not know {host}")))
-    }
-
     async fn change(&self, host: usize, run: &[Step]) -> Result<(), (usize, Error)> {
         let actions: Vec<&HostAction> = (run.iter())
             .filter_map(|step| match &step.action {
@@ -204,13 +203,18 @@ impl<F: Fleet> Executor<'_, F> {
         }
     }
 
-    async fn stage(&self, name: Option<&HostName>, host: usize, blob: &Blob, label: &str) -> Result<()> {
+    async fn stage(&self, host: &HostName, blob: &Blob, label: &str) -> Result<()> {
         let file = self.files.get(&blob.digest).ok_or_else(|| Error::failed("the artifact was not fetched"))?;
         let events = self.events;
         let progress = |done: u64| {
-            events.send(Event::Transfer { host: name.cloned(), what: label.to_owned(), done, total: Some(blob.size) });
+            events.send(Event::Transfer {
+                host: Some(host.clone()),
+                what: label.to_owned(),
+                done,
+                total: Some(blob.size),
+            });
         };
-        self.fleet.stage(host, file, &blob.digest, &progress).await
+        self.spread.stage(host, blob, file, &progress).await
     }
 
     async fn call(&self, action: &ApiAction, interrupt: &Interrupt) -> Result<()> {
@@ -223,7 +227,7 @@ impl<F: Fleet> Executor<'_, F> {
         .until(interrupt);
         let mut last = Error::failed("no master answered");
         for master in self.plan.masters.iter().cycle() {
-            match self.fleet.call(self.place(master)?, action).await {
+            match self.fleet.call(self.plan.place(master)?, action).await {
                 Err(error) if error.kind == Kind::Unreachable => {
                     last = patience
                         .exhausted()
@@ -241,7 +245,7 @@ impl<F: Fleet> Executor<'_, F> {
 
     async fn api(&self) -> Result<Api, String> {
         for master in &self.plan.masters {
-            let state = async { self.fleet.observe(self.place(master)?).await }.await;
+            let state = async { self.fleet.observe(self.plan.place(master)?).await }.await;
             if let Some(api) = state.ok().and_then(|state| state.api) {
                 return Ok(api);
             }
@@ -252,7 +256,7 @@ impl<F: Fleet> Executor<'_, F> {
     async fn unready(&self, objects: &[ObjectName]) -> Result<(), String> {
         let kinds = objects.iter().map(|name| name.kind.clone()).collect();
         for master in &self.plan.masters {
-            let Ok(live) = async { self.fleet.objects(self.place(master)?, &kinds).await }.await else { continue };
+            let Ok(live) = async { self.fleet.objects(self.plan.place(master)?, &kinds).await }.await else { continue };
             return objects.iter().try_for_each(|name| match name.find(&live) {
                 Some(object) => {
                     object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}{}", hint(name))))
@@ -268,7 +272,7 @@ impl<F: Fleet> Executor<'_, F> {
             Guard::Masters { others, check, need } => {
                 let question = Question { checks: [check.clone()].into(), ..Question::default() };
                 let answers = join_all(
-                    others.iter().map(|master| async { self.fleet.health(self.place(master)?, &question).await }),
+                    others.iter().map(|master| async { self.fleet.health(self.plan.place(master)?, &question).await }),
                 )
                 .await;
                 let unwell = others
@@ -277,9 +281,10 @@ impl<F: Fleet> Executor<'_, F> {
                     .filter(|(_, answer)| !answer.as_ref().is_ok_and(|health| health.passes(check)));
                 (unwell.map(|(master, _)| master.as_str()).collect(), others.len().saturating_sub(*need))
             }
-            Guard::Pool { others, spare, .. } => {
+            Guard::Pool { members, batch, spare, .. } => {
                 let api = self.api().await?;
-                let out = others.iter().filter(|name| api.nodes.get(name.as_str()).is_some_and(|node| node.is_out()));
+                let others = members.iter().filter(|name| !batch.contains(name));
+                let out = others.filter(|name| api.nodes.get(name.as_str()).is_some_and(|node| node.is_out()));
                 (out.map(HostName::as_str).collect(), *spare)
             }
         };

@@ -109,28 +109,6 @@ remember() {
 # Half a copy would later be put back as if it were the file.
 link_or_copy() { ln -L -- "$1" "$2" 2>/dev/null || cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }; }
 
-# stage DIGEST: a run has one upload to a host at a time, so any other was abandoned.
-stage() {
-  (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
-  rm -f "$STATE"/store/.upload.*
-  new=$(mktemp "$STATE/store/.upload.XXXXXX") || return
-  seen=$({ tee "$new" || echo short; } | sha256sum)
-  if [ "${seen%% *}" = "$1" ] && chmod 755 "$new" && mv -f "$new" "$STATE/store/$1"; then
-    remember "$STATE/store/$1" "$1"
-  else
-    rm -f "$new"
-    fail "what arrived does not have the digest $1"
-  fi
-}
-
-# discard DIGEST...: a live program that is a link to one stays.
-discard() {
-  for digest; do rm -f "$STATE/store/$digest" || return; done
-  for note in "$STATE"/digests/*; do
-    if [ -f "$note" ] && read -r digest _ <"$note"; then case " $* " in *" $digest "*) rm -f "$note" ;; esac fi
-  done
-}
-
 # verified DIGEST: sets $stored.
 verified() {
   stored=$STATE/store/$1

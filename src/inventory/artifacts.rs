@@ -42,7 +42,7 @@ fn from_text(text: &str) -> Checked<Artifact> {
 }
 
 fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
-    let table = node.table(&[&["version", "sha256"][..], &SOURCE_KEYS].concat());
+    let table = node.table(&[&["version", "sha256", "public"][..], &SOURCE_KEYS].concat());
     let version = table.parse("version", |text| match (forms::version(text)?, required) {
         (version, Some(required)) if version != *required => Err(Problem::new(
             format!("{version} differs from cluster.kubernetes, which is {required}"),
@@ -62,6 +62,7 @@ fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
         version,
         source: source.unwrap_or_default(),
         sha256: table.get("sha256").map(digests).unwrap_or_default(),
+        public: table.parse("public", forms::boolean),
     }
 }
 

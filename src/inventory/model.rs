@@ -268,6 +268,9 @@ pub struct Artifact {
     pub source: Source,
     /// Of the file that the source names. One digest in the inventory stands for every architecture.
     pub sha256: BTreeMap<Arch, Digest>,
+    /// Whether it may pass from host to host. None leaves that to its name and source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub public: Option<bool>,
 }
 
 /// Text here may hold `{version}`, `{arch}` and `{file}`.
@@ -298,6 +301,9 @@ pub struct Images {
     pub check: Option<String>,
     /// As written: a relative one starts from the inventory's folder.
     pub preload: Vec<PathBuf>,
+    /// Whether those archives, and a bundle's, may pass from host to host.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub public: bool,
     /// Each registry with the URL of its mirror.
     pub mirrors: BTreeMap<String, String>,
     pub registries: BTreeMap<String, Registry>,

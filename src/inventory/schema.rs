@@ -173,6 +173,7 @@ fn artifact() -> Value {
         ("path", text("A file, a folder or an archive")),
         ("url", text("A file or an archive")),
         ("image", text("An image's reference or archive")),
+        ("public", switch("Whether hosts may pass it on to each other, unencrypted")),
         ("mirror", text("Upstream's layout under another origin")),
         (
             "sha256",
@@ -193,6 +194,7 @@ fn images() -> Value {
         ("registries", named("By registry", table("Its authority and login", &[], registry))),
         ("proxy", table("For the runtimes' pulls", &["url"], [proxy, login].concat())),
         ("preload", texts("Image archives for every node's runtime")),
+        ("public", switch("Whether hosts may pass those archives on to each other, unencrypted")),
         ("mirrors", named("By registry", text("The mirror's URL"))),
     ]);
     table("Container images", &[], keys)

@@ -38,8 +38,19 @@ fn distinct(mut items: Vec<String>) -> Vec<String> {
 }
 
 pub(super) fn images(root: &Table) -> Images {
-    let keys =
-        ["pause", "coredns", "flannel", "calico", "virtlet", "check", "preload", "mirrors", "registries", "proxy"];
+    let keys = [
+        "pause",
+        "coredns",
+        "flannel",
+        "calico",
+        "virtlet",
+        "check",
+        "preload",
+        "public",
+        "mirrors",
+        "registries",
+        "proxy",
+    ];
     let table = root.section("images", &keys);
     Images {
         pause: table.parse("pause", forms::image),
@@ -49,6 +60,7 @@ pub(super) fn images(root: &Table) -> Images {
         virtlet: table.parse("virtlet", forms::image),
         check: table.parse("check", forms::image),
         preload: table.list("preload", forms::path),
+        public: table.parse("public", forms::boolean).unwrap_or(false),
         mirrors: registries::mirrors(&table),
         registries: registries::registries(&table),
         proxy: registries::proxy(&table),

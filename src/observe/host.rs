@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
+use super::blocks::block_in;
 use super::conditions::{Conditions, Inquiry};
 use super::facts::{Facts, RESOLV_CONFS};
 use super::health::{Health, Question};
@@ -11,11 +12,14 @@ use super::stamp::{self, Stamp};
 use super::{READ_SH, STAMPS_FOLDER, TEXT_LIMIT, stored};
 use crate::error::{Error, Result};
 use crate::names::{Digest, quote};
+use crate::text::Text;
 
 #[derive(Clone, Debug, Default)]
 pub struct Request {
     /// Read whole.
     pub files: BTreeSet<String>,
+    /// Each path with a playbook: of these files, only that playbook's block is kept.
+    pub blocks: BTreeSet<(String, String)>,
     /// Known by their digests.
     pub programs: BTreeSet<String>,
     /// Looked for on the PATH.
@@ -34,6 +38,8 @@ pub struct HostState {
     pub facts: Facts,
     pub conditions: Conditions,
     pub files: BTreeMap<String, FileState>,
+    /// By path and playbook.
+    pub blocks: BTreeMap<(String, String), Text>,
     /// Each with its mode.
     pub programs: BTreeMap<String, (Digest, u32)>,
     pub commands: BTreeSet<String>,
@@ -60,7 +66,7 @@ pub struct Lease {
 pub struct FileState {
     pub mode: u32,
     pub owner: String,
-    /// None for a folder, or a file past `TEXT_LIMIT`.
+    /// None for a folder, a file past `TEXT_LIMIT`, or one of which only blocks were asked for.
     pub content: Option<Vec<u8>>,
 }
 
@@ -77,6 +83,7 @@ impl HostState {
             facts,
             conditions: Conditions::default(),
             files: BTreeMap::new(),
+            blocks: BTreeMap::new(),
             programs: BTreeMap::new(),
             commands: BTreeSet::new(),
             packages: BTreeSet::new(),
@@ -106,7 +113,8 @@ impl HostState {
 
 impl Request {
     pub fn script(&self) -> String {
-        let files = self.files.iter().map(|path| quote(path));
+        let paths: BTreeSet<&String> = self.files.iter().chain(self.blocks.iter().map(|(path, _)| path)).collect();
+        let files = paths.into_iter().map(|path| quote(path));
         [
             READ_SH.to_owned(),
             // The lease comes first: if it has ended by then, nothing that follows is being written.
@@ -129,7 +137,7 @@ impl Request {
     pub fn parse(&self, output: &[u8]) -> Result<HostState> {
         let sections = Sections::new(output);
         let names = |section: &str| sections.lines(section).map(str::to_owned).collect();
-        let files = files(&sections)?;
+        let mut files = files(&sections)?;
         let stored = sections.lines("store").filter_map(|line| line.trim().split_once(' '));
         let mut store: BTreeMap<&str, Digest> =
             stored.filter_map(|(inode, name)| Some((inode, name.parse().ok()?))).collect();
@@ -166,8 +174,20 @@ impl Request {
                 let (live, holder) = rest.split_once(' ')?;
                 Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
             }),
+            blocks: self.take_blocks(&mut files),
             files,
         })
+    }
+
+    pub fn take_blocks(&self, files: &mut BTreeMap<String, FileState>) -> BTreeMap<(String, String), Text> {
+        let found = self.blocks.iter().filter_map(|key @ (path, playbook)| {
+            Some((key.clone(), block_in(files.get(path)?.content.as_deref()?, playbook)?))
+        });
+        let found = found.collect();
+        for (path, _) in self.blocks.iter().filter(|(path, _)| !self.files.contains(path)) {
+            files.entry(path.clone()).and_modify(|file| file.content = None);
+        }
+        found
     }
 }
 

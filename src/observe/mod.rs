@@ -1,6 +1,7 @@
 //! What hosts and the cluster are seen to be: the scripts that ask, and the parsers that
 //! read the answers. No script here changes a host.
 
+mod blocks;
 pub mod cluster;
 pub mod conditions;
 mod facts;
@@ -14,6 +15,7 @@ pub mod stamp;
 mod tests;
 pub mod workloads;
 
+pub use blocks::markers;
 pub use facts::{Facts, PackageManager, Resolver, Route};
 #[cfg(test)]
 pub use host::FileState;

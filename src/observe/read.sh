@@ -33,10 +33,20 @@ show_facts() {
     case ${value##*/} in veth* | cali*) continue ;; esac
     if { read -r mtu <"$value/mtu"; } 2>/dev/null; then echo "mtu:${value##*/} $mtu"; fi
   done
-  section routes && cat /proc/net/route
-  section addresses && cat /proc/net/fib_trie
+  show_network
   section swaps && cat /proc/swaps 2>/dev/null
   section store && ls -i "$STATE/store" 2>/dev/null
+}
+
+# flannel and Calico give a node a route to every other, and no plan depends on those.
+show_network() {
+  if [ -e "$STATE/stamps/host.json" ] && command -v grep >/dev/null; then
+    section routes && grep -v -e '^flannel[.-]' -e '^vxlan\.calico' -e '^cali' -e '^tunl0' /proc/net/route
+    section addresses && grep -B 8 'host LOCAL' /proc/net/fib_trie
+  else
+    section routes && cat /proc/net/route
+    section addresses && cat /proc/net/fib_trie
+  fi
 }
 
 # show_resolvers FILE...: each that exists, with its name servers.

@@ -10,7 +10,7 @@ use super::graph::Graph;
 use super::step::{Action, ApiAction, Gate, HostAction, Part, Step, Turn};
 use super::{Scene, Site, units};
 use crate::compile::{Content, Visibility, registration};
-use crate::inventory::Taint;
+use crate::inventory::{Engine, Taint};
 use crate::observe::KUBELET_JOINING_PATH;
 use crate::observe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
 use crate::observe::health::NodeAt;
@@ -59,7 +59,10 @@ pub fn joining(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook) -> Optio
     (running && playbook.ensures(Ensure::Node) && !site.is_node()).then(|| {
         let taint = Taint { key: JOINING_TAINT.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
         let text = format!("KPUSH_REGISTRATION={}\n", registration(site.member.host, &[taint]).join(" "));
-        let action = HostAction::write_unseen(KUBELET_JOINING_PATH, Content { text, visibility: Visibility::Shown });
+        let action = HostAction::write_unseen(
+            KUBELET_JOINING_PATH,
+            Content { text: text.into(), visibility: Visibility::Shown },
+        );
         (action, "the node takes no pods until its peers can reach it".to_owned())
     })
 }
@@ -128,7 +131,8 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
     let joins = playbooks.iter().any(|playbook| joining(scene, site, playbook).is_some())
         || node.is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT));
     let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
-    let routed = if joins { routes_to(scene, graph, site) } else { Some(BTreeSet::new()) };
+    let needs_routes = joins && scene.inventory.network.engine == Engine::Routes;
+    let routed = if needs_routes { routes_to(scene, graph, site) } else { Some(BTreeSet::new()) };
     needs.extend(routed.iter().flatten());
     let reason = match node {
         _ if routed.is_none() => {

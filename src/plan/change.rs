@@ -67,13 +67,18 @@ fn is_unit_file(path: &str) -> bool {
 
 impl Change {
     /// None when the host has all of `desired` and is well.
-    pub fn converge(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired) -> Result<Option<Self>> {
+    pub fn converge(
+        scene: &Scene<'_>,
+        site: &Site<'_>,
+        desired: &Desired,
+        diffs: &mut files::Diffs,
+    ) -> Result<Option<Self>> {
         let (playbook, state) = (&desired.playbook, site.state);
         let (mut new, old) = (desired.generation(), state.stamps.get(&playbook.name));
         let owned = old.map(|stamp| stamp.owns.clone()).unwrap_or_default();
         let pending = old.is_some_and(|stamp| stamp.pending);
 
-        let files = files::compare(desired, state);
+        let files = files::compare(desired, state, diffs);
         let leftovers = Leftovers::of(&owned, site, &new);
         let mut changed = files.changed;
         changed.extend(leftovers.files.iter().chain(&leftovers.blocks).cloned());

@@ -152,7 +152,8 @@ fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (A
         "ETCD_INITIAL_CLUSTER={list}\nETCD_INITIAL_CLUSTER_STATE={state}\nETCD_INITIAL_CLUSTER_TOKEN={}\n",
         record.id
     );
-    let action = HostAction::write_unseen(ETCD_BOOTSTRAP_PATH, Content { text, visibility: Visibility::Generated });
+    let action =
+        HostAction::write_unseen(ETCD_BOOTSTRAP_PATH, Content { text: text.into(), visibility: Visibility::Generated });
     let names = Vec::from_iter(peers.iter().map(|(name, _)| *name)).join(", ");
     (action.into(), format!("for its first start, as one of {names}"))
 }

@@ -1,13 +1,15 @@
 //! The difference between the files and programs that a host has and those that it should have.
 //! Drift is found by reading the files themselves, never a stamp.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use similar::TextDiff;
 
 use super::step::HostAction;
 use crate::compile::{Desired, DesiredFile, Visibility};
+use crate::names::Digest;
 use crate::observe::HostState;
+use crate::text::Text;
 
 #[derive(Default)]
 pub struct FileChanges {
@@ -17,7 +19,7 @@ pub struct FileChanges {
     pub changed: BTreeSet<String>,
 }
 
-pub fn compare(desired: &Desired, state: &HostState) -> FileChanges {
+pub fn compare(desired: &Desired, state: &HostState, diffs: &mut Diffs) -> FileChanges {
     let mut changes = FileChanges::default();
     for program in &desired.programs {
         let path = program.path.clone();
@@ -37,7 +39,8 @@ pub fn compare(desired: &Desired, state: &HostState) -> FileChanges {
         changes.actions.push((HostAction::Install { path, digest }, reason));
     }
     for file in &desired.files {
-        let change = if file.block { block(file, &desired.playbook.name, state) } else { whole(file, state) };
+        let change =
+            if file.block { block(file, &desired.playbook.name, state, diffs) } else { whole(file, state, diffs) };
         if let Some((action, reason)) = change {
             if !matches!(action, HostAction::Chmod { .. }) {
                 changes.changed.insert(file.path.clone());
@@ -48,7 +51,7 @@ pub fn compare(desired: &Desired, state: &HostState) -> FileChanges {
     changes
 }
 
-fn whole(file: &DesiredFile, state: &HostState) -> Option<(HostAction, String)> {
+fn whole(file: &DesiredFile, state: &HostState, diffs: &mut Diffs) -> Option<(HostAction, String)> {
     let (path, mode, owner) = (file.path.clone(), file.mode, file.owner.clone());
     let live = state.files.get(&path);
     if let Some(live) = live.filter(|live| live.content.as_deref() == Some(file.content.text.as_bytes())) {
@@ -64,7 +67,7 @@ fn whole(file: &DesiredFile, state: &HostState) -> Option<(HostAction, String)> 
     // What is about to be replaced can be a secret even when what replaces it is not.
     let private = live.is_some_and(|live| live.mode & 0o004 == 0);
     let old = state.content(&path).map(String::from_utf8_lossy);
-    let diff = diff(file, old.as_deref().unwrap_or_default()).filter(|_| !private);
+    let diff = diffs.of(file, &old.as_deref().unwrap_or_default().into()).filter(|_| !private);
     let reason = match (live, file.renewed) {
         (None, _) => "it is missing",
         (Some(_), Some(why)) => why,
@@ -75,50 +78,45 @@ fn whole(file: &DesiredFile, state: &HostState) -> Option<(HostAction, String)> 
     Some((HostAction::Write { path, content, mode, owner, diff }, reason.to_owned()))
 }
 
-fn block(file: &DesiredFile, playbook: &str, state: &HostState) -> Option<(HostAction, String)> {
-    let text = state.content(&file.path).map(String::from_utf8_lossy).unwrap_or_default();
-    let old = block_in(&text, playbook);
-    if old.as_ref() == Some(&file.content.text) {
+fn block(file: &DesiredFile, playbook: &str, state: &HostState, diffs: &mut Diffs) -> Option<(HostAction, String)> {
+    let old = state.blocks.get(&(file.path.clone(), playbook.to_owned()));
+    if old == Some(&file.content.text) {
         return None;
     }
     let action = HostAction::Block {
         path: file.path.clone(),
         playbook: playbook.to_owned(),
         content: Some(file.content.clone()),
-        diff: diff(file, old.as_deref().unwrap_or_default()),
+        diff: diffs.of(file, &old.cloned().unwrap_or_default()),
     };
     let reason = if old.is_some() { "kpush's block in it differs" } else { "kpush's block in it is missing" };
     Some((action, reason.to_owned()))
 }
 
-/// The lines that open and close a playbook's block.
-pub fn markers(playbook: &str) -> [String; 2] {
-    ["BEGIN", "END"].map(|edge| format!("# {edge} kpush {playbook}"))
-}
+/// The large diffs so far, which many hosts may have alike: by path, and old and new content.
+#[derive(Default)]
+pub struct Diffs(BTreeMap<(String, Digest, Digest), Option<Text>>);
 
-/// From the last opening line before the first closing one, as `put_block` in the shell has it.
-fn block_in(text: &str, playbook: &str) -> Option<String> {
-    let [begin, end] = markers(playbook);
-    let mut inside: Option<String> = None;
-    for line in text.split('\n') {
-        if line == begin {
-            inside = Some(String::new());
-        } else if line == end && inside.is_some() {
-            return inside;
-        } else if let Some(lines) = &mut inside {
-            *lines += &format!("{line}\n");
+impl Diffs {
+    fn of(&mut self, file: &DesiredFile, old: &Text) -> Option<Text> {
+        let new = &file.content.text;
+        if file.content.visibility != Visibility::Shown {
+            return None;
         }
+        if !new.is_large() {
+            return diff(&file.path, old, new);
+        }
+        let key = (file.path.clone(), old.digest().clone(), new.digest().clone());
+        self.0.entry(key).or_insert_with(|| diff(&file.path, old, new)).clone()
     }
-    None
 }
 
-fn diff(file: &DesiredFile, old: &str) -> Option<String> {
-    let new = &file.content.text;
+fn diff(path: &str, old: &str, new: &str) -> Option<Text> {
     let has_key = |text: &str| text.contains("PRIVATE KEY-----") || text.contains("client-key-data");
-    if file.content.visibility != Visibility::Shown || has_key(old) || has_key(new) {
+    if has_key(old) || has_key(new) {
         return None;
     }
-    let text = TextDiff::from_lines(old, new.as_str()).unified_diff().header(&file.path, &file.path).to_string();
+    let text = TextDiff::from_lines(old, new).unified_diff().header(path, path).to_string();
     // A host's file must not be able to drive the operator's terminal.
-    Some(text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}"))
+    Some(text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}").into())
 }

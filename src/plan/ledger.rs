@@ -28,7 +28,7 @@ fn step(action: impl Into<Action>, reason: &str) -> Step {
 }
 
 fn write(path: &'static str, text: String, reason: &str) -> Step {
-    let content = Content { text, visibility: Visibility::Generated };
+    let content = Content { text: text.into(), visibility: Visibility::Generated };
     step(HostAction::Record { path, content }, reason)
 }
 

@@ -117,7 +117,7 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifest: &Manifest, live: &Objec
         let action = ApiAction::Apply {
             objects: objects.iter().copied().cloned().collect(),
             server_side: scene.release.server_side_apply,
-            diff: Some(diff).filter(|diff| !diff.is_empty()),
+            diff: (!diff.is_empty()).then(|| diff.into()),
         };
         (!objects.is_empty()).then(|| (action.into(), reason))
     };

@@ -18,6 +18,7 @@ mod rollout;
 pub mod safety;
 mod scene;
 mod scope;
+mod sharing;
 mod step;
 mod store;
 mod system;
@@ -29,10 +30,10 @@ mod view;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use api::node_patch;
-pub use files::markers;
 pub use recovery::{DataAction, Seed};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
+pub use sharing::Sharing;
 pub use step::*;
 pub use trial::{Depth, Trial};
 
@@ -152,14 +153,14 @@ fn add_rollouts(
 
 /// Each site's changes: what retires, last to first, and then what it should have.
 fn compare(scene: &Scene<'_>) -> Result<Vec<Vec<Change>>> {
-    let (mut all, mut errors) = (Vec::new(), Vec::new());
+    let (mut all, mut errors, mut diffs) = (Vec::new(), Vec::new(), files::Diffs::default());
     for site in scene.sites {
         let stamped =
             site.retiring.iter().filter_map(|playbook| Some((playbook, site.state.stamps.get(&playbook.name)?)));
         let mut changes: Vec<Change> =
             stamped.rev().map(|(playbook, stamp)| Change::retire(scene, site, playbook, stamp)).collect();
         for desired in site.desired {
-            match Change::converge(scene, site, desired) {
+            match Change::converge(scene, site, desired, &mut diffs) {
                 Ok(change) => changes.extend(change),
                 Err(error) => errors.push(error.at(&site.member.name)),
             }
@@ -207,5 +208,6 @@ fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
     plan.masters = masters.iter().map(|site| site.member.name.clone()).collect();
     let leaving = scene.departures.iter().filter_map(|departure| Some(departure.site.as_ref()?.member));
     plan.places = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.index)).collect();
+    plan.sharing = sharing::of(scene, &plan);
     plan
 }

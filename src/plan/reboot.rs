@@ -2,6 +2,7 @@
 //! in the round, so that the same command, run again, reboots none of them twice.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use time::OffsetDateTime;
@@ -9,7 +10,7 @@ use time::OffsetDateTime;
 use super::batches::{self, Candidate};
 use super::change::stepper;
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Gate, HostAction, Part, Plan, Recovery, Step, Turn};
+use super::step::{Action, ApiAction, Gate, Guard, HostAction, Part, Plan, Recovery, Step, Turn};
 use super::{Drain, Scene, Site, etcd, rollout, safety, turn, units};
 use crate::compile::{Content, Visibility};
 use crate::error::{Error, Result};
@@ -81,7 +82,7 @@ fn step(action: impl Into<Action>, reason: &str) -> Step {
 
 fn mark(site: &Site<'_>, round: &Round, stage: Stage, reason: &str) -> Step {
     let mark = Mark { format: FORMAT, round: round.clone(), boot: site.state.health.boot.clone(), stage };
-    let content = Content { text: to_stored(&mark), visibility: Visibility::Generated };
+    let content = Content { text: to_stored(&mark).into(), visibility: Visibility::Generated };
     step(HostAction::Record { path: PATH, content }, reason)
 }
 
@@ -184,16 +185,16 @@ fn add_turns(scene: &Scene<'_>, graph: &mut Graph, jobs: &[Job<'_>], request: &R
         broken: job.is_out(scene),
         last: etcd::is_leader(scene, job.site),
     };
-    let mut barrier = BTreeSet::new();
+    let (mut barrier, mut pools) = (BTreeSet::new(), rollout::Pools::default());
     for (number, lanes) in batches::stages(&Vec::from_iter(jobs.iter().map(candidate)), &room).into_iter().enumerate() {
         let mut ends = BTreeSet::new();
         for lane in lanes {
             let mut previous = barrier.clone();
             for (count, batch) in lane.iter().enumerate() {
-                let peers: Vec<&HostName> = batch.iter().map(|index| jobs[*index].name()).collect();
+                let peers = Arc::new(batch.iter().map(|index| jobs[*index].name().clone()).collect());
                 let needs = std::mem::take(&mut previous);
                 for job in batch.iter().map(|index| &jobs[*index]) {
-                    let guards = guards(scene, graph, job, &peers, &mending)?;
+                    let guards = guards(scene, graph, job, |pool| pools.guard(scene, pool, &peers), &mending)?;
                     previous.insert(graph.plan.push(Turn {
                         host: Some(job.name().clone()),
                         needs: needs.clone(),
@@ -215,14 +216,14 @@ fn guards(
     scene: &Scene<'_>,
     graph: &mut Graph,
     job: &Job<'_>,
-    batch: &[&HostName],
+    pool_guard: impl FnOnce(&String) -> (Guard, String),
     mending: &BTreeSet<&HostName>,
 ) -> Result<Vec<Step>> {
     let mut guards = Vec::new();
     match job.pool() {
         _ if job.progress == Progress::Rebooted => {}
         Some(pool) if scene.cluster.api.is_some() && !scene.is_out(job.name()) => {
-            guards.push(rollout::pool_guard(scene, pool, batch));
+            guards.push(pool_guard(pool));
         }
         Some(_) => {}
         None => {

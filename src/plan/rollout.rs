@@ -2,6 +2,7 @@
 //! of the graph: a host that fails is one that the next batch never stops waiting for.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::batches::{self, Candidate};
 use super::change::{Change, Impact, stepper};
@@ -91,7 +92,9 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
         broken: work.is_broken(scene),
         last: work.lead().ensures(Ensure::EtcdMember) && etcd::is_leader(scene, work.site),
     };
-    let mut left = rolling.len();
+    let (mut left, mut pools) = (rolling.len(), Pools::default());
+    // Nothing that serves is touched until every host has the artifacts. All others wait for the canary.
+    barrier.extend(graph.staged.values());
     for (number, lanes) in
         batches::stages(&Vec::from_iter(rolling.iter().map(candidate)), &room).into_iter().enumerate()
     {
@@ -100,16 +103,15 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
             let mut previous = barrier.clone();
             for (count, batch) in lane.iter().enumerate() {
                 let mut ids = BTreeSet::new();
+                let peers = Arc::new(batch.iter().map(|index| rolling[*index].site.member.name.clone()).collect());
                 for work in batch.iter().map(|index| &rolling[*index]) {
                     left -= 1;
                     check_drain(scene, work)?;
-                    let peers: Vec<&HostName> = batch.iter().map(|index| &rolling[*index].site.member.name).collect();
-                    let guard = guard(scene, graph, work, &peers, &mending)?;
+                    let guard = guard(scene, graph, work, |pool| pools.guard(scene, pool, &peers), &mending)?;
                     let mut turn =
                         turn::rolled(scene, work.site, &work.changes, guard, no_way_back(scene, graph, work, left));
                     turn.batch = Some(batches::label(number, work.pool(), count, lane.len()));
-                    // Nothing that serves is touched until every host has the artifacts.
-                    turn.needs = previous.iter().chain(graph.staged.values()).copied().collect();
+                    turn.needs.clone_from(&previous);
                     let id = graph.add_changes(scene, work.site, &work.changes, turn);
                     ids.insert(id);
                     ids.extend(graph.passed(scene, work.changes.iter().map(|change| (id, change))));
@@ -176,7 +178,7 @@ fn guard(
     scene: &Scene<'_>,
     graph: &mut Graph,
     work: &Work<'_>,
-    batch: &[&HostName],
+    pool_guard: impl FnOnce(&String) -> (Guard, String),
     mending: &BTreeSet<&HostName>,
 ) -> Result<Option<Step>> {
     let (name, lead) = (&work.site.member.name, work.lead());
@@ -187,23 +189,28 @@ fn guard(
     let pool =
         work.pool().filter(|_| lead.rollout() == NODE_ROLLOUT && scene.cluster.api.is_some() && !scene.is_out(name));
     let guard = match (pool, lead.gate.check) {
-        (Some(pool), _) => Some(pool_guard(scene, pool, batch)),
+        (Some(pool), _) => Some(pool_guard(pool)),
         (None, Some(service)) => masters_guard(scene, graph, name, service, &lead.name, mending)?,
         (None, None) => None,
     };
     Ok(guard.map(|(guard, reason)| stepper(lead)((Action::Guard(guard), reason))))
 }
 
-/// For the hosts of one batch, with its reason.
-pub fn pool_guard(scene: &Scene<'_>, pool: &String, batch: &[&HostName]) -> (Guard, String) {
-    let others =
-        scene.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool) && !batch.contains(&&member.name));
-    let guard = Guard::Pool {
-        pool: pool.clone(),
-        others: others.map(|member| member.name.clone()).collect(),
-        spare: scene.budget(pool).saturating_sub(batch.len()),
-    };
-    (guard, format!("at most {} may be out", scene.budget(pool)))
+/// Each pool's members, listed once however many guards there are.
+#[derive(Default)]
+pub struct Pools(BTreeMap<String, Arc<[HostName]>>);
+
+impl Pools {
+    /// For the hosts of one batch, with its reason.
+    pub fn guard(&mut self, scene: &Scene<'_>, pool: &String, batch: &Arc<BTreeSet<HostName>>) -> (Guard, String) {
+        let members = self.0.entry(pool.clone()).or_insert_with(|| {
+            let members = scene.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool));
+            members.map(|member| member.name.clone()).collect()
+        });
+        let (members, spare) = (Arc::clone(members), scene.budget(pool).saturating_sub(batch.len()));
+        let guard = Guard::Pool { pool: pool.clone(), members, batch: Arc::clone(batch), spare };
+        (guard, format!("at most {} may be out", scene.budget(pool)))
+    }
 }
 
 /// For stopping `service` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.

@@ -61,17 +61,15 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
             .is_some_and(|build| build.version < wanted.version && changes_stored_data(KUBERNETES, build, wanted))
     };
     let is_api_server = |change: &Change| change.playbook.gate.check == Some(Service::ApiServer);
+    let masters: BTreeSet<&HostName> = settled.record.masters().map(|(name, _)| name).collect();
     // An API server that did not answer cannot be shown to have the new release.
-    let lagging =
-        scene.members.iter().filter(|member| settled.record.masters().any(|(name, _)| *name == member.name)).find(
-            |member| {
-                let old = match member.state {
-                    Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
-                    None => moving.is_some_and(|step| step.changes_stored_data()),
-                };
-                old && !work().any(|(site, change)| site.member.index == member.index && is_api_server(change))
-            },
-        );
+    let lagging = scene.members.iter().filter(|member| masters.contains(&member.name)).find(|member| {
+        let old = match member.state {
+            Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
+            None => moving.is_some_and(|step| step.changes_stored_data()),
+        };
+        old && !work().any(|(site, change)| site.member.index == member.index && is_api_server(change))
+    });
     let overtakes = work().find(|(_, change)| {
         change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(change)
     });

@@ -1,14 +1,16 @@
 //! The plan as a value. What is printed and what is executed are both this.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use serde_json::Value;
 
 use super::reboot::When;
-use super::{DataAction, Seed, Trial};
+use super::{DataAction, Seed, Sharing, Trial};
 use crate::compile::Content;
+use crate::error::{Error, Result};
 use crate::inventory::Engine;
 use crate::names::{Blob, Digest, HostName};
 use crate::observe::PackageManager;
@@ -17,6 +19,7 @@ use crate::observe::health::{Check, NodeAt};
 use crate::observe::objects::ObjectName;
 use crate::observe::stamp::Stamp;
 use crate::playbook::Phase;
+use crate::text::Text;
 
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -27,6 +30,7 @@ pub struct Plan {
     pub masters: Vec<HostName>,
     /// Each host's place in the inventory.
     pub places: BTreeMap<HostName, usize>,
+    pub sharing: Sharing,
 }
 
 /// Steps that run in order, for one host.
@@ -139,14 +143,14 @@ pub enum HostAction {
         content: Content,
         mode: u32,
         owner: String,
-        diff: Option<String>,
+        diff: Option<Text>,
     },
     /// Writes a playbook's block in a shared file, or with no content removes it.
     Block {
         path: String,
         playbook: String,
         content: Option<Content>,
-        diff: Option<String>,
+        diff: Option<Text>,
     },
     Chmod {
         path: String,
@@ -207,7 +211,7 @@ pub enum ApiAction {
     Apply {
         objects: Vec<Value>,
         server_side: bool,
-        diff: Option<String>,
+        diff: Option<Text>,
     },
     Prune(ObjectName),
     /// Gives a Node these labels and taints, and takes away others that kpush gave it.
@@ -257,8 +261,8 @@ pub struct Gate {
 pub enum Guard {
     /// At least `need` of the other masters pass `check`.
     Masters { others: Vec<HostName>, check: Check, need: usize },
-    /// Of the pool's other nodes, no more than `spare` are out.
-    Pool { pool: String, others: Vec<HostName>, spare: usize },
+    /// Of the pool's members outside the batch, no more than `spare` are out. Every turn shares the lists.
+    Pool { pool: String, members: Arc<[HostName]>, batch: Arc<BTreeSet<HostName>>, spare: usize },
 }
 
 impl From<HostAction> for Action {
@@ -295,6 +299,10 @@ impl Turn {
 impl Plan {
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.turns.iter().flat_map(Turn::steps)
+    }
+
+    pub fn place(&self, host: &HostName) -> Result<usize> {
+        self.places.get(host).copied().ok_or_else(|| Error::failed(format!("the plan does not know {host}")))
     }
 
     pub fn is_empty(&self) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
+use sha2::{Digest as _, Sha256};
 
 use super::reboot::When;
 use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Remains, Step, Verb};
@@ -10,6 +11,7 @@ use crate::compile::Visibility;
 use crate::names::{Digest, HostName};
 use crate::observe::objects::ObjectName;
 use crate::playbook::Phase;
+use crate::text::Text;
 
 #[derive(Debug, Serialize)]
 pub struct PlanView<'a> {
@@ -39,7 +41,7 @@ pub struct StepView<'a> {
     pub action: &'static str,
     pub target: String,
     pub reason: &'a str,
-    pub diff: Option<&'a str>,
+    pub diff: Option<&'a Text>,
 }
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
@@ -83,10 +85,10 @@ impl Action {
         matches!(self, Self::Host(HostAction::Stamp { .. } | HostAction::Keep { .. } | HostAction::DaemonReload))
     }
 
-    fn diff(&self) -> Option<&str> {
+    fn diff(&self) -> Option<&Text> {
         match self {
             Self::Host(HostAction::Write { diff, .. } | HostAction::Block { diff, .. })
-            | Self::Api(ApiAction::Apply { diff, .. }) => diff.as_deref(),
+            | Self::Api(ApiAction::Apply { diff, .. }) => diff.as_ref(),
             _ => None,
         }
     }
@@ -99,9 +101,9 @@ impl Action {
             Self::Host(HostAction::Write { content, mode, owner, .. })
                 if content.visibility != Visibility::Generated =>
             {
-                format!("{mode} {owner} {}", content.text)
+                format!("{mode} {owner} {}", content.text.digest())
             }
-            Self::Host(HostAction::Block { content: Some(content), .. }) => content.text.clone(),
+            Self::Host(HostAction::Block { content: Some(content), .. }) => content.text.digest().to_string(),
             Self::Api(action) => format!("{action:?}"),
             _ => String::new(),
         }
@@ -188,13 +190,15 @@ impl Plan {
                 }
             })
             .collect();
-        let unspoken: Vec<String> = self.steps().map(|step| step.action.unspoken()).collect();
-        PlanView {
-            digest: Digest::of(serde_json::json!([turns, steps, unspoken]).to_string()),
-            notes: &self.notes,
-            turns,
-            steps,
+        let mut hasher = Sha256::new_with_prefix(serde_json::json!(turns).to_string());
+        for (view, step) in steps.iter().zip(self.steps()) {
+            let StepView { turn, host, playbook, phase, action, target, reason, diff } = view;
+            let (diff, unspoken) = (diff.map(Text::digest), step.action.unspoken());
+            hasher.update(
+                serde_json::json!([turn, host, playbook, phase, action, target, reason, diff, unspoken]).to_string(),
+            );
         }
+        PlanView { digest: Digest::from_hasher(hasher), notes: &self.notes, turns, steps }
     }
 }
 

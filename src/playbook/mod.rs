@@ -16,7 +16,7 @@ pub use addons::{AddonFiles, outside_name, shown_name};
 pub use check::{inventory as check_inventory, unknown};
 pub use model::*;
 pub use registries::RegistryFile;
-pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, supplied};
+pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, is_public, supplied};
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory};

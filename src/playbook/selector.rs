@@ -50,6 +50,22 @@ pub fn supplied(inventory: &Inventory, artifact: &str) -> bool {
     named.is_none_or(|artifact| artifact.source != Source::Host)
 }
 
+/// Whether `artifact` may cross the hosts' network in the clear. Unless the inventory says, that is so
+/// for kpush's own, which are all open source, from a source that cannot have taken a login.
+pub fn is_public(inventory: &Inventory, artifact: &str) -> bool {
+    let named = inventory.artifacts.get(artifact);
+    named.and_then(|named| named.public).unwrap_or_else(|| {
+        let built_in =
+            artifact == "kubernetes" || Release::of(&inventory.cluster.kubernetes).default_version(artifact).is_some();
+        built_in
+            && named.is_none_or(|named| match &named.source {
+                Source::Url(url) | Source::Mirror(url) => !url.contains(['@', '?']),
+                Source::Image(_) => false,
+                Source::Upstream | Source::Path(_) | Source::Host => true,
+            })
+    })
+}
+
 impl Selector {
     pub fn matches(&self, inventory: &Inventory, host: &Host) -> bool {
         let balancer = match inventory.cluster.api_endpoint {

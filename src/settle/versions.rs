@@ -44,7 +44,7 @@ pub fn held_back(inventory: &Inventory, record: Option<&Record>, name: &str) -> 
     (version.is_some() && wanted.version.is_some() && wanted.version != *version).then(|| Artifact {
         version: version.clone(),
         source: source.clone(),
-        sha256: BTreeMap::new(),
+        ..Artifact::default()
     })
 }
 

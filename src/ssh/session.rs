@@ -1,13 +1,14 @@
 //! One host's queue of requests. A request that fails is never repeated, because a command
 //! outlives its connection; the next one reconnects.
 
+use std::io::SeekFrom;
 use std::path::Path;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures::{StreamExt as _, stream};
 use tokio::fs::File;
-use tokio::io::AsyncReadExt as _;
+use tokio::io::{AsyncReadExt as _, AsyncSeekExt as _};
 use tokio::sync::{Mutex, Notify};
 
 use super::connection::Setback;
@@ -56,11 +57,12 @@ impl Session {
         Ok(output)
     }
 
-    /// Like `run`, but streams a file. `progress` hears how many bytes have been sent so far.
+    /// Like `run`, but streams a file from `offset` on. `progress` hears how far into it that has got.
     pub async fn run_with_file(
         &self,
         script: &str,
         input: &Path,
+        offset: u64,
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<Output> {
         check(script)?;
@@ -68,8 +70,9 @@ impl Session {
             Error::failed(format!("cannot read {}", input.display())).evidence(error.to_string())
         };
         let mut turn = self.shell.lock().await;
-        let file = File::open(input).await.map_err(unreadable)?;
-        let size = file.metadata().await.map_err(unreadable)?.len();
+        let mut file = File::open(input).await.map_err(unreadable)?;
+        let size = file.metadata().await.map_err(unreadable)?.len().saturating_sub(offset);
+        file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
         let chunks = stream::try_unfold((file, size), |(mut file, left)| async move {
             if left == 0 {
                 return Ok(None);
@@ -83,7 +86,7 @@ impl Session {
         let movement = Notify::new();
         let moved = |sent| {
             movement.notify_one();
-            progress(sent);
+            progress(offset + sent);
         };
         let stalled = async {
             while (tokio::time::timeout(STALL, movement.notified()).await).is_ok() {}

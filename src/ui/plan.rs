@@ -1,6 +1,6 @@
 //! A plan, for a person to read.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use console::style;
 
@@ -11,7 +11,7 @@ use crate::plan::Plan;
 pub fn text(plan: &Plan, detail: Detail) -> String {
     let view = plan.view();
     let mut text = String::new();
-    let mut heading = String::new();
+    let (mut heading, mut shown_for) = (String::new(), BTreeMap::new());
     for (step, _) in view
         .steps
         .iter()
@@ -31,7 +31,16 @@ pub fn text(plan: &Plan, detail: Detail) -> String {
             heading = next;
         }
         text += &format!("  {:<8} {}{}\n", step.action, step.target, style(format!(": {}", step.reason)).dim());
-        for line in step.diff.unwrap_or_default().lines() {
+        let Some(diff) = step.diff else { continue };
+        // The list of a large cluster's hosts would otherwise be printed for each of them.
+        if let Some(host) = step.host.filter(|_| diff.is_large()) {
+            let first = *shown_for.entry(diff.digest()).or_insert(host);
+            if first != host {
+                text += &format!("    {}\n", style(format!("the same change as on {first}")).dim());
+                continue;
+            }
+        }
+        for line in diff.lines() {
             let line = match line.as_bytes().first() {
                 Some(b'+') => style(line).green(),
                 Some(b'-') => style(line).red(),

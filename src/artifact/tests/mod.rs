@@ -120,7 +120,7 @@ fn want(name: &str, version: &str, source: Source, files: &[&str]) -> Want {
     Want {
         name: name.to_owned(),
         arch: Amd64,
-        artifact: Artifact { version: version.parse().ok(), source, sha256: BTreeMap::new() },
+        artifact: Artifact { version: version.parse().ok(), source, ..Artifact::default() },
         files: files.iter().map(|file| (*file).to_owned()).collect(),
     }
 }

@@ -6,8 +6,8 @@ use crate::names::{Digest, HostName};
 use crate::observe::cluster::{Cordon, Node};
 use crate::observe::health::Check;
 use crate::observe::objects::{Object, ObjectName};
-use crate::observe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, to_stored};
-use crate::plan::{ApiAction, HostAction, Verb, markers, node_patch};
+use crate::observe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, markers, to_stored};
+use crate::plan::{ApiAction, HostAction, Verb, node_patch};
 
 fn require(condition: bool, otherwise: &str) -> Result<()> {
     if condition { Ok(()) } else { Err(Error::failed("exit status 1").evidence(otherwise)) }
@@ -59,12 +59,12 @@ impl World {
                     }
                 }
             }
-            HostAction::Record { path, content } => machine.put(path, Some(File::new(&content.text, 0o600))),
+            HostAction::Record { path, content } => machine.put(path, Some(File::new(&*content.text, 0o600))),
             HostAction::Write { path, content, mode, owner, .. } => {
-                machine.put(path, Some(File { text: content.text.clone(), mode: *mode, owner: owner.clone() }));
+                machine.put(path, Some(File { text: content.text.to_string(), mode: *mode, owner: owner.clone() }));
             }
             HostAction::Block { path, playbook, content, .. } => {
-                machine.put_block(path, playbook, content.as_ref().map(|content| content.text.as_str()));
+                machine.put_block(path, playbook, content.as_ref().map(|content| &*content.text));
             }
             HostAction::Chmod { path, mode, owner } => {
                 let file = machine.files.get_mut(path).unwrap();

@@ -1,6 +1,7 @@
 //! One host: its files, its kernel and its systemd. Programs and stamps are files like any other.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -47,6 +48,8 @@ pub struct Machine {
     pub package_lock_held: bool,
     pub files: BTreeMap<String, File>,
     pub store: BTreeMap<Digest, String>,
+    /// While its socket is open: who may ask, and for what.
+    pub share: Option<(BTreeSet<Ipv4Addr>, BTreeSet<Digest>)>,
     /// By playbook and path. None for a path that did not exist.
     pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
     pub originals: BTreeMap<String, File>,
@@ -85,6 +88,7 @@ impl Machine {
             package_lock_held: false,
             files: BTreeMap::from([("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644))]),
             store: BTreeMap::new(),
+            share: None,
             kept: BTreeMap::new(),
             originals: BTreeMap::new(),
             units: BTreeMap::new(),
@@ -104,6 +108,11 @@ impl Machine {
     pub fn write(&mut self, path: &str, text: impl Into<String>) {
         let mode = self.files.get(path).map_or(0o644, |file| file.mode);
         self.files.insert(path.to_owned(), File::new(text, mode));
+    }
+
+    pub fn serve(&self, to: Ipv4Addr, port: u16, digest: &Digest) -> Option<String> {
+        let (peers, digests) = self.share.as_ref().filter(|_| self.on && !self.dropped_ports.contains(&port))?;
+        self.store.get(digest).filter(|_| peers.contains(&to) && digests.contains(digest)).cloned()
     }
 
     pub fn process(&self, unit: &str) -> Option<&Process> {
@@ -212,7 +221,7 @@ impl Machine {
             if let Some(playbook) = playbook {
                 state.stamps.insert(playbook.to_owned(), stored(path, file.text.as_bytes(), stamp::FORMAT)?);
             }
-            if request.files.contains(path) {
+            if request.files.contains(path) || request.blocks.iter().any(|(shared, _)| shared == path) {
                 let content = Some(file.text.clone().into_bytes());
                 state.files.insert(path.clone(), FileState { mode: file.mode, owner: file.owner.clone(), content });
             }
@@ -220,6 +229,7 @@ impl Machine {
                 state.programs.insert(path.clone(), (Digest::of(&file.text), file.mode));
             }
         }
+        state.blocks = request.take_blocks(&mut state.files);
         state.commands = &request.commands & &self.commands;
         state.packages = &request.packages & &self.packages;
         state.modules = &request.modules & &self.modules;

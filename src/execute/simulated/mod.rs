@@ -10,6 +10,7 @@ mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 use std::time::Duration;
 
@@ -22,9 +23,10 @@ pub use world::World;
 use super::Fleet;
 use super::lease::{Claim, held_by};
 use super::pods::{Answer, Ask};
+use super::spread::{Offer, Pulled};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
-use crate::names::Digest;
+use crate::names::{Blob, Digest};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Health, Question};
 use crate::observe::objects::{KINDS, Objects};
@@ -86,6 +88,15 @@ impl<'a> Simulated<'a> {
             return std::future::pending().await;
         }
         outcome
+    }
+
+    async fn keep(&self, host: usize, blob: &Blob, label: &str, text: String) -> Result<()> {
+        assert_eq!(Digest::of(&text), blob.digest);
+        self.act(host, Action::Stage { blob: blob.clone(), label: label.to_owned() }, |world, address| {
+            world.at(address).store.insert(blob.digest.clone(), text);
+            Ok(())
+        })
+        .await
     }
 
     fn act_now(&self, host: usize, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
@@ -185,23 +196,32 @@ impl Fleet for Simulated<'_> {
         Ok(())
     }
 
-    async fn stage(
-        &self,
-        host: usize,
-        file: &Path,
-        digest: &Digest,
-        progress: &(dyn Fn(u64) + Send + Sync),
-    ) -> Result<()> {
+    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
         let text = std::fs::read_to_string(file).unwrap();
-        assert_eq!(Digest::of(&text), *digest);
-        let blob = crate::names::Blob { digest: digest.clone(), size: text.len() as u64 };
         progress(blob.size);
-        let action = Action::Stage { blob, label: file.file_name().unwrap().to_string_lossy().into_owned() };
-        self.act(host, action, |world, address| {
-            world.at(address).store.insert(digest.clone(), text);
-            Ok(())
-        })
-        .await
+        self.keep(host, blob, file.file_name().unwrap().to_str().unwrap(), text).await?;
+        self.world.borrow_mut().uploaded += blob.size;
+        Ok(())
+    }
+
+    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()> {
+        let (mut world, address) = self.reach(host)?;
+        world.at(address).share = offer.map(|offer| (offer.peers.clone(), offer.digests.clone()));
+        Ok(())
+    }
+
+    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        let served = {
+            let (world, address) = self.reach(host)?;
+            if !world.machines[address].commands.contains("curl") {
+                return Ok(Pulled::Unable);
+            }
+            world.machines[&peer.ip().to_string()].serve(own, peer.port(), &blob.digest)
+        };
+        match served {
+            Some(text) => self.keep(host, blob, "from a peer", text).await.map(|()| Pulled::Whole),
+            None => Ok(Pulled::Failed("no answer".to_owned())),
+        }
     }
 
     async fn upload(&self, master: usize, seed: &Seed) -> Result<()> {

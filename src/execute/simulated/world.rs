@@ -27,6 +27,8 @@ pub struct World {
     pub trial_pods: BTreeMap<String, String>,
     /// Each action that succeeded, as `m1: restart etcd.service` or `api: cordon w1`.
     pub log: Vec<String>,
+    /// The bytes of artifacts that have left the laptop.
+    pub uploaded: u64,
     /// The most hosts of one pool that have been out at once.
     pub most_out: usize,
     /// The hosts that the operator is removing, to which no budget applies.
@@ -45,6 +47,7 @@ impl Default for World {
             faults: Faults::default(),
             trial_pods: BTreeMap::new(),
             log: Vec::new(),
+            uploaded: 0,
             most_out: 0,
             departing: BTreeSet::new(),
             now: Instant::now(),

@@ -228,16 +228,16 @@ async fn a_file_is_streamed_with_progress() {
     write(&path, &content);
     let reports = Mutex::new(Vec::new());
     let progress = |sent| reports.lock().unwrap().push(sent);
-    let output = session.run_with_file("sha256sum", &path, &progress).await;
+    let output = session.run_with_file("sha256sum", &path, 0, &progress).await;
     assert!(output.unwrap().stdout.starts_with(Digest::of(&content).as_str().as_bytes()));
     let reports = reports.into_inner().unwrap();
     assert!(reports.len() > 10 && reports.is_sorted());
     assert_eq!(reports.last(), Some(&(content.len() as u64)));
 
-    let early = session.run_with_file("exit 4", &path, &drop).await;
+    let early = session.run_with_file("exit 4", &path, 0, &drop).await;
     assert_eq!(early.unwrap().status, 4);
     let shrink = |_| write(&path, "");
-    let shrunk = session.run_with_file("cat >/dev/null", &path, &shrink).await;
+    let shrunk = session.run_with_file("cat >/dev/null", &path, 0, &shrink).await;
     fails(shrunk, Kind::Failed, &["cannot read", "upload"]);
     assert_eq!(stdout(&session, "echo next").await, "next\n");
 }
@@ -261,7 +261,7 @@ async fn an_upload_that_stands_still_times_out() {
         }
     };
     tokio::select! {
-        result = session.run_with_file(&script, &path, &drop) => {
+        result = session.run_with_file(&script, &path, 0, &drop) => {
             fails(result, Kind::Unreachable, &["no progress for 120s"]);
         }
         () = age => {}
@@ -273,7 +273,7 @@ fn _futures_are_send(dialer: Dialer, session: Session) {
     tokio::spawn(async move {
         dialer.connect_all(&[]).await;
         let _ = session.run("", b"", LONG).await;
-        let _ = session.run_with_file("", "".as_ref(), &drop).await;
+        let _ = session.run_with_file("", "".as_ref(), 0, &drop).await;
     });
 }
 
@@ -293,7 +293,7 @@ async fn measure_against_openssh() {
     let path = operator.path("upload");
     write(&path, noise(1 << 20).repeat(512));
     let start = Instant::now();
-    let output = session.run_with_file("wc -c", &path, &drop).await.unwrap();
+    let output = session.run_with_file("wc -c", &path, 0, &drop).await.unwrap();
     println!("512 MiB by kpush: {:?}", start.elapsed());
 
     let mut ssh = Command::new("ssh");

@@ -116,7 +116,7 @@ async fn hosts_share_one_connection_to_each_bastion_of_a_chain() {
             outer.cut();
         }
     };
-    let result = sessions[0].run_with_file("wc -c", &upload, &cut_midway).await;
+    let result = sessions[0].run_with_file("wc -c", &upload, 0, &cut_midway).await;
     fails(result, Kind::Unreachable, &["connection broke"]);
     assert_eq!(stdout(&sessions[0], "echo back").await, "back\n");
     assert_eq!((outer.connections(), inner.connections()), (3, 3));

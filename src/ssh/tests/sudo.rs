@@ -43,7 +43,7 @@ async fn a_hardened_host_in_another_language_takes_scripts_and_uploads() {
     let targets = ["root", "asked", "bash"].map(|user| host.target(user));
     for session in with_variable(&operator, PASSWORD).connect_all(&targets).await {
         let script = "f=$(mktemp); cat >$f; chmod +x $f; $f; echo $? $(id -u) $(umask) $LC_ALL $(wc -c <$f); rm $f";
-        let output = session.unwrap().run_with_file(script, &operator.path("program"), &|_| {}).await.unwrap();
+        let output = session.unwrap().run_with_file(script, &operator.path("program"), 0, &|_| {}).await.unwrap();
         assert_eq!(String::from_utf8(output.stdout).unwrap(), "126 0 0077 C 10\n");
     }
 }

@@ -1,0 +1,59 @@
+# shellcheck shell=sh disable=SC2154
+# Functions that fill and tidy the store; read.sh and write.sh come first. Nothing gets a digest's
+# name but the very bytes that were hashed.
+
+# OpenSSL uses the processor's instructions for SHA-256, and many builds of coreutils do not.
+hash_input() {
+  if printf '' | openssl dgst -sha256 -r >/dev/null 2>&1; then openssl dgst -sha256 -r; else sha256sum; fi
+}
+
+# arrived DIGEST: how many of its bytes a broken transfer has left.
+arrived() {
+  for part in "$STATE/store/.upload.$1".*; do
+    if [ -f "$part" ]; then stat -c %s "$part" && return; fi
+  done
+  echo 0
+}
+
+# stage DIGEST SIZE OFFSET: the input goes on from OFFSET, after what has arrived. What is only short
+# is kept. A broken transfer's writer may still be alive, so each one has a file of its own.
+stage() {
+  [ -d "$STATE/store" ] || (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
+  [ "$3" = 0 ] || [ "$(arrived "$1")" -ge "$3" ] || fail "the first part of the upload has gone" || return
+  earlier=/dev/null
+  for part in "$STATE/store/.upload.$1".*; do
+    if [ -f "$part" ]; then earlier=$part && break; fi
+  done
+  {
+    # A run has one transfer to a host at a time, so any other was abandoned.
+    rm -f "$STATE"/store/.upload.*
+    new=$(mktemp "$STATE/store/.upload.$1.XXXXXX") || return
+    if [ "$3" = 0 ]; then seen=$(record_and_hash); else seen=$({ head -c "$3" <&7 && cat; } | record_and_hash); fi
+  } 7<"$earlier"
+  case $seen in
+    "$1 "*) chmod 755 "$new" && mv -f "$new" "$STATE/store/$1" && remember "$STATE/store/$1" "$1" && return ;;
+    *unwritten*) ;;
+    *) [ "$(stat -c %s "$new")" -ge "$2" ] || fail "the transfer broke off" || return ;;
+  esac
+  rm -f "$new"
+  fail "what arrived does not have the digest $1"
+}
+
+record_and_hash() { { { tee "$new" || echo unwritten >&6; } | hash_input; } 6>&1; }
+
+# pull DIGEST SIZE OWN-ADDRESS PEER: from another host's share. A peer that is slower than most uplinks is given up.
+pull() {
+  command -v curl >/dev/null || exit 127
+  offset=$(arrived "$1")
+  curl -q --silent --show-error --fail --noproxy '*' --interface "$3" --connect-timeout 3 \
+    --speed-limit 250000 --speed-time 15 --max-filesize "$2" "http://$4/$1/$offset" </dev/null |
+    stage "$1" "$2" "$offset"
+}
+
+# discard DIGEST...: a live program that is a link to one stays.
+discard() {
+  for digest; do rm -f "$STATE/store/$digest" || return; done
+  for note in "$STATE"/digests/*; do
+    if [ -f "$note" ] && read -r digest _ <"$note"; then case " $* " in *" $digest "*) rm -f "$note" ;; esac fi
+  done
+}

@@ -1,0 +1,58 @@
+//! Which of a plan's artifacts may pass from host to host. The executor chooses the routes.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use super::step::{Action, Plan};
+use super::{Scene, Site};
+use crate::names::{Digest, HostName};
+use crate::playbook::is_public;
+
+/// Anything smaller is uploaded in the time that a socket takes to open.
+const WORTH_SHARING: u64 = 1 << 20;
+
+#[derive(Clone, Debug, Default)]
+pub struct Sharing {
+    /// Each such artifact, with the hosts that have it already.
+    pub holders: BTreeMap<Digest, Vec<HostName>>,
+    /// The node address of each host that may give or take one.
+    pub addresses: BTreeMap<HostName, Ipv4Addr>,
+}
+
+pub fn of(scene: &Scene<'_>, plan: &Plan) -> Sharing {
+    let mut takers: BTreeMap<&Digest, usize> = BTreeMap::new();
+    for step in plan.steps() {
+        if let Action::Stage { blob, .. } = &step.action
+            && blob.size >= WORTH_SHARING
+        {
+            *takers.entry(&blob.digest).or_default() += 1;
+        }
+    }
+    if takers.is_empty() {
+        return Sharing::default();
+    }
+    // A host outside the scope is left alone, whatever it has.
+    let sites: Vec<&Site<'_>> = scene.sites.iter().filter(|site| !site.desired.is_empty()).collect();
+    let public = public(scene, &sites);
+    let shared = takers.into_iter().filter(|(digest, _)| public.contains(digest)).filter_map(|(digest, takers)| {
+        // Last to first, so that masters are spared.
+        let holders = sites.iter().rev().filter(|site| site.state.store.contains(digest));
+        let holders: Vec<HostName> = holders.map(|site| site.member.name.clone()).collect();
+        (takers + holders.len() > 1).then(|| (digest.clone(), holders))
+    });
+    let addresses = sites.iter().map(|site| (site.member.name.clone(), site.member.node_ip));
+    Sharing { holders: shared.collect(), addresses: addresses.collect() }
+}
+
+/// Content that is under two names must be public under both.
+fn public<'a>(scene: &Scene<'_>, sites: &[&Site<'a>]) -> BTreeSet<&'a Digest> {
+    let (mut public, mut private) = (BTreeSet::new(), BTreeSet::new());
+    for desired in sites.iter().flat_map(|site| site.desired) {
+        let programs = desired.programs.iter().map(|it| (&it.blob, is_public(scene.inventory, &it.artifact)));
+        let images = desired.images.values().map(|(_, blob)| (blob, scene.inventory.images.public));
+        for (blob, is_public) in programs.chain(images) {
+            if is_public { &mut public } else { &mut private }.insert(&blob.digest);
+        }
+    }
+    &public - &private
+}
