@@ -24,6 +24,7 @@ mod reset;
 mod runtimes;
 mod secrets;
 mod security;
+mod sharing;
 mod topology;
 mod upgrades;
 mod workload;
@@ -127,6 +128,7 @@ pub fn all() -> Vec<Scenario> {
             playbooks::a_crash_loop_fails_the_run,
             playbooks::a_failed_restart_is_undone,
             playbooks::packages_come_from_apt,
+            sharing::an_artifact_leaves_the_laptop_once,
             lock::a_second_run_is_told_who_holds_the_lock,
             lock::a_run_whose_lock_was_broken_writes_no_more,
         ],
