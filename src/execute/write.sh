@@ -46,19 +46,21 @@ relabel() {
   if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon -- "$1"; fi
 }
 
-# receive SIZE: into $new. The input ends early when the connection breaks.
+# receive SIZE: into $new, and onto the disk. The input ends early when the connection breaks.
+# One program copies, counts and syncs, since starting programs is what a small file costs.
 receive() {
-  head -c "$1" >"$new" && [ "$(wc -c <"$new")" -eq "$1" ] && return
-  rm -f -- "$new"
-  fail "the content did not arrive whole"
+  report=$(dd of="$new" bs=64K count="$1" iflag=count_bytes,fullblock conv=fsync 2>&1) || fail "$report" || return
+  case ${report##*records out?} in "$1 byte"*) ;; *) fail "the content did not arrive whole" ;; esac
 }
 
 set_mode() { chown -- "$3" "$1" && chmod -- "$2" "$1"; }
 
 # put_file PATH MODE OWNER SIZE
 put_file() {
-  beside "$1" && receive "$4" || return
-  { set_mode "$new" "$2" "$3" && sync -- "$new"; } || abandon || return
+  beside "$1" && true >"$new" || return
+  # shellcheck disable=SC3067 # Both dash and bash have -G.
+  if [ "$3" = root:root ] && [ -G "$new" ]; then chmod -- "$2" "$new"; else set_mode "$new" "$2" "$3"; fi &&
+    receive "$4" || abandon || return
   publish "$1"
 }
 
@@ -183,7 +185,10 @@ set_sysctl() { printf '%s\n' "$2" >"/proc/sys/$1"; }
 run_command() { (umask 022 && sh -c "$1") </dev/null; }
 
 # The note tells a wipe that the unit did not run before kpush.
-enable_unit() { mkdir -p "$STATE/enabled" && touch -- "$STATE/enabled/$1" && systemctl -q --no-reload enable -- "$1"; }
+enable_unit() {
+  [ -d "$STATE/enabled" ] || mkdir -p "$STATE/enabled" || return
+  true >"$STATE/enabled/$1" && systemctl -q --no-reload enable -- "$1"
+}
 
 # A start is a restart too: installing a package may have started the unit on other files.
 start_unit() {
