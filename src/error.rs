@@ -94,6 +94,19 @@ impl Error {
             None => Ok(()),
         }
     }
+
+    /// Every value, or else every distinct error: several things that have one source fail in one way.
+    pub fn gather<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<Vec<T>> {
+        let (mut values, mut errors) = (Vec::new(), Vec::new());
+        for result in results {
+            match result {
+                Ok(value) => values.push(value),
+                Err(error) if errors.contains(&error) => {}
+                Err(error) => errors.push(error),
+            }
+        }
+        Self::all(errors).map(|()| values)
+    }
 }
 
 impl fmt::Display for Error {

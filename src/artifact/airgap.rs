@@ -10,7 +10,7 @@ use super::bundle::{self, Bundle, Index, Packages, PackedArtifact, PackedFile, P
 use super::cache::Item;
 use super::lock::{Key, Pin, Pinned};
 use super::part::{Location, Part};
-use super::{Origin, Resolver, blocking, gather, image, locked};
+use super::{Origin, Resolver, blocking, image, locked};
 use crate::error::{Error, Result};
 use crate::names::{Arch, Blob};
 
@@ -31,7 +31,7 @@ impl ImageNeeds<'_> {
     fn parts(&self, files: &[PackedFile]) -> Result<Vec<Part>> {
         let preloaded = files.iter().filter(|file| self.preload.contains(&file.path)).flat_map(|file| &file.images);
         let preloaded: BTreeSet<&String> = preloaded.collect();
-        let references = gather(self.images.iter().map(|text| image::canonical(text)).collect())?;
+        let references = Error::gather(self.images.iter().map(|text| image::canonical(text)))?;
         let mut references = BTreeMap::from_iter(references.into_iter().map(|image| (image.whole(), image)));
         references.retain(|name, _| !preloaded.contains(name));
         let part = |(name, reference): (&String, &oci_client::Reference), arch: &Arch| Part {
@@ -50,7 +50,7 @@ impl Resolver {
     /// Writes all that has been resolved, and these images, to `out`. Returns its index and its size.
     pub async fn pack(&self, needs: &ImageNeeds<'_>, packages: Packages, out: &Path) -> Result<(Index, u64)> {
         let origins = locked(&self.origins).clone();
-        let paths = gather(join_all(origins.keys().map(|digest| self.obtain(digest))).await)?;
+        let paths = Error::gather(join_all(origins.keys().map(|digest| self.obtain(digest))).await)?;
         let mut sources: BTreeMap<_, _> = origins.keys().cloned().zip(paths).collect();
 
         let (mut pins, mut files) = (BTreeMap::<Key, Pin>::new(), Vec::new());
@@ -71,7 +71,7 @@ impl Resolver {
         }
         let parts = needs.parts(&files)?;
         let (images, archives): (Vec<_>, Vec<_>) =
-            gather(join_all(parts.iter().map(|part| self.whole_image(part))).await)?.into_iter().unzip();
+            Error::gather(join_all(parts.iter().map(|part| self.whole_image(part))).await)?.into_iter().unzip();
         sources.extend(archives.iter().map(|item| (item.blob.digest.clone(), item.path.clone())));
         self.save_lock()?;
 

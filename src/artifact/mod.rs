@@ -110,7 +110,7 @@ impl Resolver {
 
     /// For each want, in order, each of its files. Fails with every error at once.
     pub async fn resolve(&self, wants: &[Want]) -> Result<Vec<BTreeMap<String, Blob>>> {
-        gather(join_all(wants.iter().map(|want| self.resolve_want(want))).await)
+        Error::gather(join_all(wants.iter().map(|want| self.resolve_want(want))).await)
     }
 
     /// A local file as it is: not pinned, not unpacked and not checked.
@@ -170,7 +170,7 @@ impl Resolver {
             let resolved = self.resolve_part(&part).await;
             resolved.map_err(|error| error.at(&part.key))
         });
-        Ok(gather(join_all(parts).await)?.into_iter().flatten().collect())
+        Ok(Error::gather(join_all(parts).await)?.into_iter().flatten().collect())
     }
 
     async fn resolve_part(&self, part: &Arc<Part>) -> Result<BTreeMap<String, Blob>> {
@@ -244,19 +244,6 @@ impl Resolver {
         let turn = locked(&self.turns).entry(name).or_default().clone();
         turn.lock_owned().await
     }
-}
-
-/// Every value, or else every distinct error.
-fn gather<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
-    let (mut values, mut errors) = (Vec::new(), Vec::new());
-    for result in results {
-        match result {
-            Ok(value) => values.push(value),
-            Err(error) if errors.contains(&error) => {}
-            Err(error) => errors.push(error),
-        }
-    }
-    Error::all(errors).map(|()| values)
 }
 
 /// The maps behind these locks are valid after every statement, so a panic cannot spoil them.

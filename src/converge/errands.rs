@@ -4,7 +4,7 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
-use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership, supply};
+use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership};
 use crate::artifact::Resolver;
 use crate::error::{Error, Result};
 use crate::event::Events;
@@ -50,7 +50,7 @@ pub(super) async fn reboot(
         // What a command calls for is known only after it has run.
         _ => Ok(false),
     };
-    let spared = supply::all(join_all(targets.iter().map(is_spared)).await)?;
+    let spared = Error::gather(join_all(targets.iter().map(is_spared)).await)?;
     let targets: Vec<reboot::Target<'_>> =
         targets.into_iter().zip(spared).map(|(site, spared)| reboot::Target { site, spared }).collect();
 

@@ -59,7 +59,7 @@ pub async fn fetch(
             path: resolver.keep(&blob.digest).await?,
         })
     });
-    let fetched = supply::all(join_all(fetches).await)?;
+    let fetched = Error::gather(join_all(fetches).await)?;
     resolver.save_lock()?;
     Ok(fetched)
 }

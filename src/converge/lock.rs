@@ -5,8 +5,8 @@ use std::time::SystemTime;
 
 use futures::future::join_all;
 
-use super::{Commands, Project, Survey, supply};
-use crate::error::{Kind, Result};
+use super::{Commands, Project, Survey};
+use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
 use crate::execute::lease::{Claim, Leased, held_by};
@@ -59,6 +59,6 @@ pub async fn unlock(project: &Project, fleet: &impl Fleet, events: &Events) -> R
     let breaks = hosts
         .iter()
         .map(async |host| fleet.lease(host.place, Claim::Break).await.map_err(|error| error.at(&host.name)));
-    supply::all(join_all(breaks).await)?;
+    Error::gather(join_all(breaks).await)?;
     Ok(hosts.into_iter().filter_map(|host| host.seen).filter(|lease| lease.live).map(|lease| lease.holder).collect())
 }

@@ -113,7 +113,7 @@ impl Prepared {
             _ => None,
         });
         let digests: BTreeSet<_> = staged.collect();
-        let paths = supply::all(join_all(digests.iter().map(|digest| self.resolver.obtain(digest))).await)?;
+        let paths = Error::gather(join_all(digests.iter().map(|digest| self.resolver.obtain(digest))).await)?;
         let executor = Executor {
             fleet,
             plan: &self.plan,

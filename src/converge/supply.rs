@@ -61,7 +61,7 @@ pub async fn builds(
 /// The archives of `[images] preload`, and then the bundle's.
 pub async fn images(project: &Project, resolver: &Resolver) -> Result<Archives> {
     let paths = &project.inventory.images.preload;
-    let blobs = all(join_all(paths.iter().map(|path| resolver.resolve_file(path))).await)?;
+    let blobs = Error::gather(join_all(paths.iter().map(|path| resolver.resolve_file(path))).await)?;
     let names = paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let preload = Vec::from_iter(names.zip(blobs));
     Ok([Arch::Amd64, Arch::Arm64].map(|arch| (arch, [preload.clone(), resolver.bundled_images(arch)].concat())).into())
@@ -96,10 +96,4 @@ pub fn containers(manifests: &[Manifest]) -> Vec<&Value> {
         open.extend(value.as_object().into_iter().flat_map(|object| object.values()));
     }
     found
-}
-
-/// Every value, or every error.
-pub fn all<T>(results: Vec<Result<T>>) -> Result<Vec<T>> {
-    Error::all(results.iter().filter_map(|result| result.as_ref().err().cloned()))?;
-    results.into_iter().collect()
 }

@@ -57,14 +57,8 @@ impl Library {
             }
         }
 
-        let (mut parsed, mut errors) = (Vec::new(), Vec::new());
-        for (name, (text, origin)) in texts {
-            match parse(name, text) {
-                Ok(playbook) => parsed.push(Playbook { origin, ..playbook }),
-                Err(error) => errors.push(error),
-            }
-        }
-        Error::all(errors)?;
+        let parsed = texts.into_iter().map(|(name, (text, origin))| Ok(Playbook { origin, ..parse(name, text)? }));
+        let mut parsed = Error::gather(parsed)?;
         parsed.extend(addons::playbooks(inventory, addons, &parsed)?);
         let of_addons = addons.values().flatten().filter(|(name, _)| name.ends_with(".j2"));
         all_templates.extend(of_addons.map(|(name, text)| (name.clone(), text.clone())));
