@@ -28,6 +28,7 @@ mod inventory;
 mod error;
 mod event;
 mod interrupt;
+mod mutex;
 mod names;
 
 pub use cli::main;

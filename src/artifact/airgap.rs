@@ -10,8 +10,9 @@ use super::bundle::{self, Bundle, Index, Packages, PackedArtifact, PackedFile, P
 use super::cache::Item;
 use super::lock::{Key, Pin, Pinned};
 use super::part::{Location, Part};
-use super::{Origin, Resolver, blocking, image, locked};
+use super::{Origin, Resolver, blocking, image};
 use crate::error::{Error, Result};
+use crate::mutex;
 use crate::names::{Arch, Blob};
 
 /// The name under which `kpush.lock` pins container images.
@@ -49,7 +50,7 @@ impl ImageNeeds<'_> {
 impl Resolver {
     /// Writes all that has been resolved, and these images, to `out`. Returns its index and its size.
     pub async fn pack(&self, needs: &ImageNeeds<'_>, packages: Packages, out: &Path) -> Result<(Index, u64)> {
-        let origins = locked(&self.origins).clone();
+        let origins = mutex::lock(&self.origins).clone();
         let paths = Error::gather(join_all(origins.keys().map(|digest| self.obtain(digest))).await)?;
         let mut sources: BTreeMap<_, _> = origins.keys().cloned().zip(paths).collect();
 
@@ -85,17 +86,17 @@ impl Resolver {
     }
 
     async fn whole_image(&self, part: &Part) -> Result<(PackedImage, Item)> {
-        let pin = locked(&self.lock).pin(&part.key);
+        let pin = mutex::lock(&self.lock).pin(&part.key);
         let pinned = pin.get(MANIFEST).map(|pinned| &pinned.sha256);
         let pull = async {
             if pinned.is_none() {
-                locked(&self.lock).may_change()?;
+                mutex::lock(&self.lock).may_change()?;
             }
             self.reader.whole_image(part, pinned).await
         };
         let (manifest, item) = pull.await.map_err(|error| error.at(format!("{} ({})", part.shown, part.key.arch)))?;
         let pinned = Pinned { sha256: manifest.digest.clone(), size: manifest.size, from: None };
-        locked(&self.lock).update(&part.key, &Pin::new(), &Pin::from([(MANIFEST.to_owned(), pinned)]));
+        mutex::lock(&self.lock).update(&part.key, &Pin::new(), &Pin::from([(MANIFEST.to_owned(), pinned)]));
         Ok((PackedImage { image: part.shown.clone(), arch: part.key.arch, manifest, archive: item.blob.clone() }, item))
     }
 
@@ -112,7 +113,7 @@ impl Resolver {
         };
         let fault = |part: Part| {
             let (name, arch) = (&part.shown, part.key.arch);
-            let pin = locked(&self.lock).pin(&part.key);
+            let pin = mutex::lock(&self.lock).pin(&part.key);
             match bundle.index.images.iter().find(|packed| packed.image == *name && packed.arch == arch) {
                 None => Some(bundle.lacks(format!("the image {name} for {arch}"))),
                 Some(packed) => (pin.get(MANIFEST).is_some_and(|pinned| pinned.blob() != packed.manifest))

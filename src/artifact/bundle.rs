@@ -12,11 +12,12 @@ use semver::Version;
 use serde::{Deserialize, Serialize};
 
 use super::cache::{Cache, Item};
+use super::hashes;
 use super::lock::{Key, Pin};
 use super::part::Part;
 use super::tarball::Tarball;
-use super::{hashes, locked};
 use crate::error::{Error, Result};
+use crate::mutex;
 use crate::names::{Arch, Blob, Digest};
 
 const FORMAT: u32 = 1;
@@ -181,7 +182,7 @@ impl Bundle {
         if item.blob.digest != *digest {
             return Err(damaged(&self.path, "it changed while kpush was running"));
         }
-        locked(&self.extracted).push(item.clone());
+        mutex::lock(&self.extracted).push(item.clone());
         Ok(item)
     }
 

@@ -13,7 +13,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 use sha2::{Digest as _, Sha256};
 
 use super::cache::Cache;
-use super::locked;
+use crate::mutex;
 use crate::names::{Blob, Digest};
 
 /// Smaller files are hashed about as fast as a memo is read.
@@ -55,7 +55,7 @@ impl Hashes {
             return Err(io::Error::other("not a regular file"));
         }
         let before = stamp(&metadata);
-        if let Some((_, blob)) = locked(&self.0).get(path).filter(|(at, _)| *at == before) {
+        if let Some((_, blob)) = mutex::lock(&self.0).get(path).filter(|(at, _)| *at == before) {
             return Ok(blob.clone());
         }
         let size = metadata.len();
@@ -75,7 +75,7 @@ impl Hashes {
             if let Some(cache) = memos {
                 cache.keep_memo(&name, &format!("{before}{}\n", blob.digest));
             }
-            locked(&self.0).insert(path.to_owned(), (before, blob.clone()));
+            mutex::lock(&self.0).insert(path.to_owned(), (before, blob.clone()));
         }
         Ok(blob)
     }
@@ -83,7 +83,7 @@ impl Hashes {
     /// For a file that this process has just written.
     pub fn note(&self, path: &Path, blob: &Blob) {
         if let Ok(metadata) = fs::metadata(path) {
-            locked(&self.0).insert(path.to_owned(), (stamp(&metadata), blob.clone()));
+            mutex::lock(&self.0).insert(path.to_owned(), (stamp(&metadata), blob.clone()));
         }
     }
 }

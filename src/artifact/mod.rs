@@ -25,7 +25,7 @@ mod upstream;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use futures::future::join_all;
 use tokio::sync::OwnedMutexGuard;
@@ -42,6 +42,7 @@ use self::read::Reader;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::{Access, Artifact};
+use crate::mutex;
 use crate::names::{Arch, Blob, Digest};
 
 /// Some files of one artifact, for one architecture.
@@ -100,7 +101,7 @@ impl Resolver {
 
     /// Reads and checks the whole bundle, if there is one.
     pub async fn under(mut self, sourcing: &Sourcing, access: &Access) -> Result<Self> {
-        locked(&self.lock).locking = sourcing.locking;
+        mutex::lock(&self.lock).locking = sourcing.locking;
         self.reader.access = access.clone();
         if let Some(path) = sourcing.bundle.clone() {
             self.bundle = Some(Arc::new(blocking(move || Bundle::open(&path)).await?));
@@ -129,7 +130,7 @@ impl Resolver {
         if let Some(bundle) = &self.bundle {
             return Ok(self.reader.extract(bundle, digest).await?.path);
         }
-        let origins = locked(&self.origins).get(digest).cloned();
+        let origins = mutex::lock(&self.origins).get(digest).cloned();
         let mut first_error = None;
         for origin in origins.unwrap_or_default() {
             match self.obtain_from(&origin, digest).await {
@@ -154,12 +155,12 @@ impl Resolver {
 
     /// Forgets every pin of one artifact.
     pub fn unpin(&self, name: &str) {
-        locked(&self.lock).unpin(name);
+        mutex::lock(&self.lock).unpin(name);
     }
 
     /// Writes `kpush.lock` if it changed, and says whether it did.
     pub fn save_lock(&self) -> Result<bool> {
-        locked(&self.lock).save()
+        mutex::lock(&self.lock).save()
     }
 
     async fn resolve_want(&self, want: &Want) -> Result<BTreeMap<String, Blob>> {
@@ -175,22 +176,22 @@ impl Resolver {
 
     async fn resolve_part(&self, part: &Arc<Part>) -> Result<BTreeMap<String, Blob>> {
         let _turn = self.turn(part).await;
-        let mut pin = locked(&self.lock).pin(&part.key);
+        let mut pin = mutex::lock(&self.lock).pin(&part.key);
         pin.retain(|file, _| !part.per_file || part.files.contains(file));
         let overruled = (part.sha256.as_ref()).is_some_and(|sha256| pin.values().any(|file| file.fetched() != sha256));
         let dropped = if overruled { std::mem::take(&mut pin) } else { Pin::new() };
 
         let complete = part.files.iter().all(|file| pin.contains_key(file));
         if !complete {
-            locked(&self.lock).may_change()?;
+            mutex::lock(&self.lock).may_change()?;
         }
         if let Some(bundle) = &self.bundle {
             pin.extend(bundle.pin(part, &pin)?);
-            locked(&self.lock).update(&part.key, &dropped, &pin);
+            mutex::lock(&self.lock).update(&part.key, &dropped, &pin);
         } else if !(complete && self.reader.can_rest_on(part, &pin).await?) {
             let found = self.reader.read(part, &pin).await?;
             pin.extend(found.into_iter().map(|(file, (pinned, _))| (file, pinned)));
-            locked(&self.lock).update(&part.key, &dropped, &pin);
+            mutex::lock(&self.lock).update(&part.key, &dropped, &pin);
         }
 
         let mut blobs = BTreeMap::new();
@@ -231,7 +232,7 @@ impl Resolver {
     }
 
     fn remember(&self, digest: &Digest, origin: Origin) {
-        let mut origins = locked(&self.origins);
+        let mut origins = mutex::lock(&self.origins);
         let known = origins.entry(digest.clone()).or_default();
         if !known.contains(&origin) {
             known.push(origin);
@@ -241,14 +242,9 @@ impl Resolver {
     /// One reader of a source at a time, so that the second finds what the first has fetched.
     async fn turn(&self, part: &Part) -> OwnedMutexGuard<()> {
         let name = format!("{} {}", part.key.arch, part.shown);
-        let turn = locked(&self.turns).entry(name).or_default().clone();
+        let turn = mutex::lock(&self.turns).entry(name).or_default().clone();
         turn.lock_owned().await
     }
-}
-
-/// The maps behind these locks are valid after every statement, so a panic cannot spoil them.
-fn locked<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 async fn blocking<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

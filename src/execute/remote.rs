@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
@@ -135,7 +135,7 @@ impl Remote {
     }
 
     fn lease_id(&self) -> MutexGuard<'_, String> {
-        self.lease.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::mutex::lock(&self.lease)
     }
 
     async fn read(&self, host: usize, script: &str) -> Result<Output> {

@@ -23,6 +23,7 @@ use secrecy::SecretString;
 pub use self::dialer::Dialer;
 pub use self::session::Session;
 use crate::inventory::Ssh;
+use crate::mutex::lock;
 
 /// Asks the operator. Calls may block, and come one at a time.
 pub trait Prompter: Send + Sync {
@@ -49,9 +50,4 @@ fn last_words(bytes: &[u8]) -> String {
     let tail = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(2000)..]);
     let lines: Vec<&str> = tail.lines().collect();
     lines[lines.len().saturating_sub(10)..].join("\n").replace(|c: char| c.is_control() && c != '\n', " ")
-}
-
-/// Every critical section in this module leaves its value whole, so poison means nothing.
-fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

@@ -1,7 +1,7 @@
 //! Progress on a terminal: a line for each host that says its phase, and a byte bar for each transfer.
 
 use std::collections::BTreeMap;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use console::Term;
@@ -9,6 +9,7 @@ use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 
 use super::{Detail, lines};
 use crate::event::{Event, Progress};
+use crate::mutex;
 use crate::names::HostName;
 
 const HOST: &str = "{spinner:.cyan} {prefix:.bold} {bar:16.cyan/blue} {pos:>3}/{len:<3} {wide_msg}";
@@ -40,7 +41,7 @@ impl Live {
     }
 
     pub fn show(&self, event: &Event) {
-        let mut bars = self.bars.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut bars = mutex::lock(&self.bars);
         let lasting = matches!(
             event,
             Event::Warning { .. } | Event::Step { state: Progress::Failed, .. } | Event::Step { undo: true, .. }
@@ -116,7 +117,7 @@ impl Live {
     }
 
     pub fn clear(&self) {
-        let bars = std::mem::take(&mut *self.bars.lock().unwrap_or_else(PoisonError::into_inner));
+        let bars = std::mem::take(&mut *mutex::lock(&self.bars));
         for bar in bars.status.into_iter().chain(bars.hosts.into_values()).chain(bars.transfers.into_values()) {
             bar.finish_and_clear();
             self.screen.remove(&bar);
