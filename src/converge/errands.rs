@@ -5,7 +5,6 @@ use futures::future::join_all;
 use time::OffsetDateTime;
 
 use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership};
-use crate::artifact::Resolver;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -60,7 +59,7 @@ pub(super) async fn reboot(
     let scene = Scene { settled: Some(&settled), ..scene(project, options, &members, &sites, &cluster) };
     let plan = reboot::plan(&scene, &targets, request, now).map_err(|error| survey.with_causes(error))?;
     check_drains(project, fleet, &survey, &plan, options.drain).await?;
-    prepared(project, &survey, plan, |place| selected.contains_key(&place), events)
+    Ok(prepared(project, &survey, plan, |place| selected.contains_key(&place)))
 }
 
 pub(super) async fn reset(
@@ -75,7 +74,7 @@ pub(super) async fn reset(
     let members = roster(&project.inventory, &survey.states, record)?;
     let sites: Vec<Site<'_>> = members.iter().filter_map(|member| membership::forsaken(project, member)).collect();
     let plan = reset::plan(&scene(project, options, &members, &sites, &ClusterState::default()), record);
-    prepared(project, &survey, plan, |_| true, events)
+    Ok(prepared(project, &survey, plan, |_| true))
 }
 
 /// One wrong address must not cost another cluster a host. Once the masters are wiped, only the name is left to go by.
@@ -133,17 +132,11 @@ fn scene<'a>(
     }
 }
 
-fn prepared(
-    project: &Project,
-    survey: &Survey,
-    plan: Plan,
-    in_scope: impl Fn(usize) -> bool,
-    events: &Events,
-) -> Result<Prepared> {
-    Ok(Prepared {
+fn prepared(project: &Project, survey: &Survey, plan: Plan, in_scope: impl Fn(usize) -> bool) -> Prepared {
+    Prepared {
         plan,
         silent: survey.silent.iter().filter(|(place, _)| in_scope(*place)).map(|(_, error)| error.clone()).collect(),
-        resolver: Resolver::open(&project.folder, events.clone())?,
+        resolver: None,
         leased: lock::hosts(project, survey, |_| true),
-    })
+    }
 }

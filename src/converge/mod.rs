@@ -31,10 +31,9 @@ mod survey;
 mod tests;
 pub mod upgrade;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures::future::join_all;
 use time::OffsetDateTime;
 
 pub use errands::Errand;
@@ -46,7 +45,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet};
-use crate::plan::{Action, Drain, Intent, Plan, Restarts, Scope, safety};
+use crate::plan::{Drain, Intent, Plan, Restarts, Scope, safety};
 use crate::settle::Consent;
 use crate::settle::record::Build;
 
@@ -71,7 +70,8 @@ pub struct Prepared {
     pub plan: Plan,
     /// The hosts within the scope that did not answer, and so are not in the plan.
     pub silent: Vec<Error>,
-    resolver: Resolver,
+    /// None for an errand that stages nothing.
+    resolver: Option<Resolver>,
     leased: Vec<Leased>,
 }
 
@@ -108,19 +108,11 @@ impl Prepared {
     pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
         self.check_lock()?;
         // Every artifact is at hand and verified before the first host changes.
-        let staged = self.plan.steps().filter_map(|step| match &step.action {
-            Action::Stage { blob, .. } => Some(blob.digest.clone()),
-            _ => None,
-        });
-        let digests: BTreeSet<_> = staged.collect();
-        let paths = Error::gather(join_all(digests.iter().map(|digest| self.resolver.obtain(digest))).await)?;
-        let executor = Executor {
-            fleet,
-            plan: &self.plan,
-            files: &digests.into_iter().zip(paths).collect(),
-            save_inventory: &|| project.save(),
-            events,
+        let files = match &self.resolver {
+            Some(resolver) => supply::staged(resolver, &self.plan).await?,
+            None => BTreeMap::new(),
         };
+        let executor = Executor { fleet, plan: &self.plan, files: &files, save_inventory: &|| project.save(), events };
         let _until_released = events.interrupt.heed();
         lease::hold(fleet, &self.leased, &lock::this_run(), executor.execute()).await
     }

@@ -155,7 +155,7 @@ pub(super) async fn converge(
     resolver.save_lock()?;
     let silent = survey.silent.iter().filter(|(index, _)| in_scope(index)).map(|(_, error)| error.clone()).collect();
     let leased = lock::hosts(project, &survey, |index| needs_cluster || in_scope(&index));
-    Ok(Prepared { plan, silent, resolver, leased })
+    Ok(Prepared { plan, silent, resolver: Some(resolver), leased })
 }
 
 /// The cluster, with kpush's objects of every kind that it has ever applied.

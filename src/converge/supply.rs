@@ -1,6 +1,7 @@
 //! Works out which files of which artifacts the hosts need, and has them resolved to digests.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 use futures::future::join_all;
 use serde_json::Value;
@@ -11,7 +12,8 @@ use crate::compile::{Archives, Manifest};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::Artifact;
-use crate::names::Arch;
+use crate::names::{Arch, Digest};
+use crate::plan::{Action, Plan};
 use crate::playbook::release::DEFAULT_CHECK;
 use crate::playbook::supplied;
 use crate::settle::record::{Build, Record};
@@ -65,6 +67,17 @@ pub async fn images(project: &Project, resolver: &Resolver) -> Result<Archives> 
     let names = paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let preload = Vec::from_iter(names.zip(blobs));
     Ok([Arch::Amd64, Arch::Arm64].map(|arch| (arch, [preload.clone(), resolver.bundled_images(arch)].concat())).into())
+}
+
+/// The local file of each artifact that `plan` stages, fetched now if it is not at hand.
+pub async fn staged(resolver: &Resolver, plan: &Plan) -> Result<BTreeMap<Digest, PathBuf>> {
+    let staged = plan.steps().filter_map(|step| match &step.action {
+        Action::Stage { blob, .. } => Some(&blob.digest),
+        _ => None,
+    });
+    let digests: BTreeSet<&Digest> = staged.collect();
+    let paths = Error::gather(join_all(digests.iter().map(|digest| resolver.obtain(digest))).await)?;
+    Ok(digests.into_iter().cloned().zip(paths).collect())
 }
 
 /// Every image that kpush itself would have hosts of these architectures run.
