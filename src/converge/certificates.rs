@@ -1,12 +1,11 @@
 //! Lists the cluster's certificates, and renews them in a run that needs no API and no artifact.
 
-use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use super::{Commands, Options, Project, Survey};
+use super::{Commands, Errand, Options, Project, Survey};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -14,7 +13,6 @@ use crate::observe::PKI_FOLDER;
 use crate::plan::{Drain, Intent, Scope};
 use crate::playbook::{File, Playbook};
 use crate::settle::expiry::{self, Certificate};
-use crate::settle::record::Build;
 use crate::settle::{Member, roster};
 
 #[derive(Serialize)]
@@ -86,11 +84,11 @@ pub(super) fn warnings(survey: &Survey, members: &[Member<'_>], now: OffsetDateT
 
 /// The options of `certs renew`.
 pub fn renewal(project: &Project) -> Options {
-    Options { scope: scope(project), intent: Intent::Renew, drain: Drain::Skip, ..Options::default() }
-}
-
-/// What a renewal takes the artifacts to be, with no look at their sources.
-pub(super) fn recorded_builds(survey: &Survey) -> Result<BTreeMap<String, Build>> {
-    let components = &survey.existing()?.1.components;
-    Ok(components.iter().map(|(name, component)| (name.clone(), component.current.clone())).collect())
+    Options {
+        errand: Errand::Renew,
+        scope: scope(project),
+        intent: Intent::Renew,
+        drain: Drain::Skip,
+        ..Options::default()
+    }
 }

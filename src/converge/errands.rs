@@ -20,6 +20,7 @@ use crate::settle::{Member, Settled, roster};
 pub enum Errand {
     #[default]
     Converge,
+    Renew,
     Reboot(Request),
     Reset,
 }

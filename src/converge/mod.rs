@@ -24,6 +24,7 @@ pub mod reactor;
 pub mod recovery;
 mod redact;
 mod secrets;
+mod stages;
 pub mod status;
 mod supply;
 mod survey;
@@ -61,7 +62,7 @@ pub struct Options {
     /// The hosts that go first, by their place in the inventory.
     pub newcomers: BTreeSet<usize>,
     /// For a rollback: an artifact and its recorded build, which needs no source and no download.
-    pub restore: Option<(String, Build)>,
+    pub rollback: Option<(String, Build)>,
     /// For a restore.
     pub backup: Option<Arc<archive::Backup>>,
 }
@@ -85,6 +86,7 @@ pub async fn prepare(
 ) -> Result<Prepared> {
     match &options.errand {
         Errand::Converge => pipeline::converge(project, fleet, options, now, events).await,
+        Errand::Renew => pipeline::renew(project, fleet, options, now, events).await,
         Errand::Reboot(request) => errands::reboot(project, fleet, options, request, now, events).await,
         Errand::Reset => errands::reset(project, fleet, options, events).await,
     }

@@ -6,18 +6,85 @@ use std::path::PathBuf;
 use futures::future::join_all;
 use serde_json::Value;
 
-use super::Project;
+use super::project::Selected;
+use super::{Options, Project, manifests};
 use crate::artifact::{ImageNeeds, Resolver, Want};
-use crate::compile::{Archives, Manifest};
+use crate::compile::{Archives, Documents, Manifest};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::Artifact;
 use crate::names::{Arch, Digest};
-use crate::plan::{Action, Plan};
+use crate::plan::{Action, Plan, Restarts};
 use crate::playbook::release::DEFAULT_CHECK;
-use crate::playbook::supplied;
+use crate::playbook::{Ensure, supplied};
+use crate::settle::Member;
 use crate::settle::record::{Build, Record};
-use crate::settle::versions::ETCD;
+use crate::settle::versions::{self, ETCD};
+
+/// What a run installs and applies, by digest or as text.
+pub(super) struct Supplies {
+    pub builds: BTreeMap<String, Build>,
+    pub images: Archives,
+    pub documents: Documents,
+    /// One for each artifact that is held back.
+    pub notes: Vec<String>,
+}
+
+impl Supplies {
+    /// All that the selected playbooks need. `record` is the masters'.
+    pub async fn resolve(
+        project: &Project,
+        resolver: &Resolver,
+        options: &Options,
+        record: Option<&Record>,
+        members: &[Member<'_>],
+        selected: &Selected<'_>,
+    ) -> Result<Self> {
+        let Project { inventory, library, .. } = project;
+        let chosen = || selected.playbooks.values().flatten();
+        let mut artifacts: BTreeSet<&str> =
+            chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
+        artifacts.retain(|name| options.rollback.as_ref().is_none_or(|(rolled_back, _)| rolled_back != name));
+        // Where nothing may restart, new hosts get what the others run.
+        let held_back = |name: &str| {
+            versions::held_back(inventory, record, name).filter(|_| options.restarts == Restarts::Deferred)
+        };
+        let artifact = |name: &str| held_back(name).unwrap_or_else(|| versions::artifact(inventory, record, name));
+        let arches = members.iter().map(|member| (member.index, member.arch));
+        let wants = manifests::wants(project, &selected.manifests, artifact);
+        let loads_images = chosen().any(|playbook| playbook.ensures(Ensure::Images));
+
+        let (fetched, builds, images) = tokio::join!(
+            manifests::builds(resolver, &wants),
+            builds(project, resolver, artifact, arches, |name| artifacts.contains(name)),
+            async { if loads_images { images(project, resolver).await } else { Ok(Archives::new()) } },
+        );
+        let (fetched, mut builds, images) = (fetched?, builds?, images?);
+        let documents = manifests::documents(project, resolver, &fetched).await?;
+        // An add-on has no version for the record to keep.
+        builds.extend(fetched.into_iter().filter(|(name, _)| library.artifacts().any(|known| known == name)));
+        builds.extend(options.rollback.clone());
+
+        let notes = artifacts.iter().filter(|name| held_back(name).is_some()).map(|name| {
+            format!("{name} stays at the cluster's version; `kpush up` or --converge-all moves it to the inventory's")
+        });
+        Ok(Self { builds, images, documents, notes: notes.collect() })
+    }
+
+    /// The artifacts as the cluster has them, with no look at their sources.
+    pub fn recorded(project: &Project, record: &Record) -> Self {
+        Self {
+            builds: record
+                .components
+                .iter()
+                .map(|(name, component)| (name.clone(), component.current.clone()))
+                .collect(),
+            images: Archives::new(),
+            documents: project.documents.clone(),
+            notes: Vec::new(),
+        }
+    }
+}
 
 /// The only way to a resolver, so that every command heeds --bundle and --locked.
 pub async fn resolver(project: &Project, events: &Events) -> Result<Resolver> {

@@ -53,7 +53,7 @@ pub async fn rollback(
     };
     let options = Options {
         intent: Intent::Rollback,
-        restore: Some((artifact.to_owned(), build.clone())),
+        rollback: Some((artifact.to_owned(), build.clone())),
         consent: Consent { downgrade: Downgrade::Rollback, ..Consent::default() },
         ..Options::default()
     };
