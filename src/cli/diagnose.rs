@@ -9,7 +9,7 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 use time::OffsetDateTime;
 
-use super::exec::Limit;
+use super::flags::Limit;
 use super::{Outcome, connect, unwritable};
 use crate::converge::Project;
 use crate::converge::diagnose::{Collected, diagnose};

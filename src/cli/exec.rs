@@ -6,12 +6,12 @@ use clap::Args;
 use serde_json::json;
 
 use super::Outcome;
+use super::flags::Limit;
 use crate::converge::Project;
 use crate::converge::exec::{self, Ending, Group};
 use crate::error::Result;
 use crate::execute::Remote;
 use crate::names::quote;
-use crate::plan::Scope;
 use crate::ui::{self, Ui};
 
 #[derive(Args)]
@@ -24,19 +24,6 @@ pub struct Exec {
     /// After `--`: a program and its arguments, or one word of shell text
     #[arg(required = true, last = true, value_name = "COMMAND")]
     command: Vec<String>,
-}
-
-#[derive(Args)]
-pub struct Limit {
-    /// Only these hosts or pools; `masters` names all masters
-    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
-    limit: Vec<String>,
-}
-
-impl Limit {
-    pub fn scope(&self) -> Scope {
-        Scope { limit: self.limit.iter().map(|word| word.trim().to_lowercase()).collect(), ..Scope::default() }
-    }
 }
 
 fn timeout(text: &str) -> Result<Duration, String> {

@@ -1,5 +1,7 @@
 //! The flags that several commands share.
 
+use std::collections::BTreeSet;
+
 use clap::Args;
 
 use crate::converge::Options;
@@ -8,10 +10,16 @@ use crate::plan::{Drain, Eviction, Restarts, Scope};
 use crate::settle::{Check, Consent};
 
 #[derive(Args)]
-pub struct Selection {
+pub struct Limit {
     /// Only these hosts or pools; `masters` names all masters
     #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
     limit: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Selection {
+    #[command(flatten)]
+    limit: Limit,
     /// Only these playbooks or phases
     #[arg(long, value_delimiter = ',', value_name = "PLAYBOOK-OR-PHASE")]
     only: Vec<String>,
@@ -87,10 +95,19 @@ impl Bystanders {
     }
 }
 
+fn words(given: &[String]) -> BTreeSet<String> {
+    given.iter().map(|word| word.trim().to_lowercase()).collect()
+}
+
+impl Limit {
+    pub fn scope(&self) -> Scope {
+        Scope { limit: words(&self.limit), ..Scope::default() }
+    }
+}
+
 impl Selection {
     pub fn scope(&self) -> Scope {
-        let words = |given: &[String]| given.iter().map(|word| word.trim().to_lowercase()).collect();
-        Scope { limit: words(&self.limit), only: words(&self.only) }
+        Scope { only: words(&self.only), ..self.limit.scope() }
     }
 }
 

@@ -3,7 +3,7 @@
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;
 
-use super::flags::Draining;
+use super::flags::{Draining, Limit};
 use super::{Global, Outcome, connect, up};
 use crate::converge::{Errand, Options, Project};
 use crate::error::Result;
@@ -18,9 +18,8 @@ pub struct Reboot {
     /// A shell command for each host, run as root once it is drained
     #[arg(long, value_parser = NonEmptyStringValueParser::new(), value_name = "COMMAND")]
     run: Option<String>,
-    /// Only these hosts or pools; `masters` names all masters
-    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
-    limit: Vec<String>,
+    #[command(flatten)]
+    limit: Limit,
     #[command(flatten)]
     draining: Draining,
 }
@@ -29,8 +28,7 @@ impl Reboot {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let when = if self.if_required { When::Required } else { When::Always };
         let errand = Errand::Reboot(Request { command: self.run, when });
-        let mut options = Options { errand, drain: self.draining.drain(), ..Options::default() };
-        options.scope.limit = self.limit.iter().map(|word| word.trim().to_lowercase()).collect();
+        let options = Options { errand, scope: self.limit.scope(), drain: self.draining.drain(), ..Options::default() };
         Ok(up::converge(project, &connect(project, ui).await, &options, &global.terms(), ui).await?)
     }
 }

@@ -5,7 +5,7 @@ use std::path::{self, Path};
 use clap::Args;
 use semver::Version;
 
-use super::flags::Draining;
+use super::flags::{Draining, Limit};
 use super::up::{self, Stopped};
 use super::{Global, Outcome, connect};
 use crate::converge::{Options, Project, status, upgrade};
@@ -25,9 +25,8 @@ pub struct Upgrade {
     /// A path, a URL, `image:REFERENCE` or `upstream`; by default the inventory's source
     #[arg(long, value_name = "SOURCE")]
     from: Option<String>,
-    /// Only these hosts or pools; `masters` names all masters
-    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
-    limit: Vec<String>,
+    #[command(flatten)]
+    limit: Limit,
     /// Go back to an earlier version than the cluster has
     #[arg(long)]
     allow_downgrade: bool,
@@ -54,9 +53,8 @@ fn source(text: &str, folder: &Path) -> Result<Source> {
 impl Upgrade {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let component = self.component.to_lowercase();
-        let mut options = Options { drain: self.draining.drain(), ..Options::default() };
+        let mut options = Options { scope: self.limit.scope(), drain: self.draining.drain(), ..Options::default() };
         options.scope.only = upgrade::playbooks(project, &component)?;
-        options.scope.limit = self.limit.iter().map(|word| word.to_lowercase()).collect();
         options.consent.downgrade = self.allow_downgrade.into();
         let source = self.from.map(|text| source(&text, &project.folder)).transpose()?;
         let edited = project.with_version(&component, &self.to, source.as_ref())?;
