@@ -1,6 +1,5 @@
 //! `kpush bundle`
 
-use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use clap::Args;
@@ -13,7 +12,7 @@ use crate::converge::Project;
 use crate::converge::bundle::bundle;
 use crate::error::Result;
 use crate::names::Arch;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Bundle {
@@ -40,26 +39,7 @@ impl Bundle {
         let arches = self.arch.iter().copied().collect();
         let (index, size) = bundle(&project, &arches, &self.out, OffsetDateTime::now_utc(), &ui.events).await?;
         let packed = Packed { out: self.out.display().to_string(), size, index };
-        ui.result(&packed, || packed.text())?;
+        ui.result(&packed, || ui::bundle::text(&packed.out, packed.size, &packed.index))?;
         Ok(Outcome::Done)
-    }
-}
-
-impl Packed {
-    fn text(&self) -> String {
-        let Index { artifacts, images, files, packages } = &self.index;
-        let list = |names: &BTreeSet<String>| Vec::from_iter(names.iter().map(String::as_str)).join(" ");
-        let mut text = format!("Wrote {} ({} MB):\n", self.out, self.size.div_ceil(1_000_000));
-        for artifact in artifacts {
-            let version = artifact.version.as_ref().map(|version| format!(" {version}")).unwrap_or_default();
-            text += &format!("  {}{version} ({})\n", artifact.artifact, artifact.arch);
-        }
-        text.extend(images.iter().map(|image| format!("  {} ({})\n", image.image, image.arch)));
-        for file in files {
-            text += &format!("  {}\n", file.path.display());
-            text.extend(file.images.iter().map(|image| format!("    {image}\n")));
-        }
-        text += "Hosts need these packages, or a repository that has them:\n";
-        text + &format!("  apt: {}\n  dnf: {}\n", list(&packages.apt), list(&packages.dnf))
     }
 }
