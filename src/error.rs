@@ -1,8 +1,11 @@
 //! The one error type. An error names the place, the evidence and the next move; `ui` prints it.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::Serialize;
+
+use crate::names::closest;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -49,6 +52,17 @@ impl Error {
 
     pub fn failed(message: impl Into<String>) -> Self {
         Self::new(Kind::Failed, message)
+    }
+
+    /// About a name that is not among `known`, with the likely spelling.
+    pub fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
+        let known: BTreeSet<&str> = known.into_iter().collect();
+        let error = Self::input(format!("there is no {what} named `{name}`"));
+        match closest(name, known.iter().copied()) {
+            Some(likely) => error.help(format!("did you mean `{likely}`?")),
+            None if known.is_empty() || known.len() > 40 => error,
+            None => error.help(format!("choose from {}", Vec::from_iter(known).join(", "))),
+        }
     }
 
     /// Adds each line of `text` that is not blank, cut short if need be: a host can print one of any length.

@@ -12,7 +12,6 @@ use crate::artifact::{IMAGES, Locking, Resolver, Want};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::names::{Arch, Digest};
-use crate::playbook::unknown;
 use crate::settle::record::Build;
 use crate::settle::versions;
 
@@ -40,7 +39,7 @@ pub async fn fetch(
             return Err(Error::input("--repin changes kpush.lock, and --locked forbids that").help("leave one out"));
         }
         if name != IMAGES && project.playbooks_with(name).is_empty() && wants.iter().all(|want| want.name != *name) {
-            return Err(unknown("artifact in use", name, project.library.artifacts()).at("--repin"));
+            return Err(Error::unknown("artifact in use", name, project.library.artifacts()).at("--repin"));
         }
         resolver.unpin(name);
     }

@@ -8,7 +8,7 @@ use crate::event::Events;
 use crate::execute::Fleet;
 use crate::names::HostName;
 use crate::plan::{Departure, Scope, Site};
-use crate::playbook::{Origin, Playbook, unknown};
+use crate::playbook::{Origin, Playbook};
 use crate::settle::record::Record;
 use crate::settle::{Member, roster};
 
@@ -51,7 +51,7 @@ pub async fn leaving(
         let name = member.map(|member| &member.name).or_else(|| known().find(|name| name.as_str() == word));
         let in_cluster = name.is_some_and(|name| record.hosts.contains_key(name));
         if place.is_none() && name.is_none() {
-            errors.push(unknown(
+            errors.push(Error::unknown(
                 "host",
                 &word,
                 known().chain(members.iter().map(|member| &member.name)).map(HostName::as_str),

@@ -7,7 +7,6 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
 use crate::plan::{Intent, Scope};
-use crate::playbook::unknown;
 use crate::settle::{Consent, Downgrade, versions};
 
 /// The playbooks that moving `artifact` runs.
@@ -18,7 +17,7 @@ pub fn playbooks(project: &Project, artifact: &str) -> Result<BTreeSet<String>> 
     } else if project.library.artifacts().any(|known| known == artifact) {
         Err(Error::input(format!("no host in this inventory runs {artifact}")))
     } else {
-        Err(unknown("component", artifact, project.library.artifacts()))
+        Err(Error::unknown("component", artifact, project.library.artifacts()))
     }
 }
 

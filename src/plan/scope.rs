@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Role};
 use crate::names::HostName;
-use crate::playbook::{Library, Phase, Playbook, unknown};
+use crate::playbook::{Library, Phase, Playbook};
 
 /// An empty set selects everything.
 #[derive(Clone, Debug, Default)]
@@ -25,14 +25,14 @@ impl Scope {
     pub fn check_only(&self, library: &Library) -> Result<()> {
         let known = || library.names().chain(Phase::NAMES);
         let strays = self.only.iter().filter(|word| known().all(|name| name != *word));
-        Error::all(strays.map(|word| unknown("playbook or phase", word, known()).at("--only")))
+        Error::all(strays.map(|word| Error::unknown("playbook or phase", word, known()).at("--only")))
     }
 
     /// `hosts` has each of the inventory's hosts, with its name where that is known.
     pub fn check_limit(&self, hosts: &[(&Host, Option<&HostName>)]) -> Result<()> {
         let known: BTreeSet<&str> = hosts.iter().flat_map(|(host, name)| words(host, *name)).collect();
         let strays = self.limit.iter().filter(|word| !known.contains(word.as_str()));
-        Error::all(strays.map(|word| unknown("host or pool", word, known.iter().copied()).at("--limit")))
+        Error::all(strays.map(|word| Error::unknown("host or pool", word, known.iter().copied()).at("--limit")))
     }
 
     pub fn has_host(&self, host: &Host, name: Option<&HostName>) -> bool {

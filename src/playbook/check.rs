@@ -2,24 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::release::{Generation, Release};
 use super::{Library, Origin, Phase, Playbook};
 use crate::error::{Error, Result};
-use crate::inventory::{Backend, Datastore, Inventory, Runtime, Source};
-use crate::names::{closest, is_dns_label, is_word};
+use crate::inventory::Inventory;
+use crate::names::{is_dns_label, is_word};
 
 const UNIT_KINDS: [&str; 6] = ["service", "socket", "timer", "path", "mount", "target"];
-
-/// An error about a name that is not among `known`, with the likely spelling.
-pub fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Error {
-    let known: BTreeSet<&str> = known.into_iter().collect();
-    let error = Error::input(format!("there is no {what} named `{name}`"));
-    match closest(name, known.iter().copied()) {
-        Some(likely) => error.help(format!("did you mean `{likely}`?")),
-        None if known.is_empty() || known.len() > 40 => error,
-        None => error.help(format!("choose from {}", Vec::from_iter(known).join(", "))),
-    }
-}
 
 fn is_path(path: &str) -> bool {
     let sound = |part: &str| !matches!(part, "" | "." | "..") && part.trim() == part;
@@ -111,11 +99,11 @@ fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> 
     let mut errors = Vec::new();
     for name in playbook.after.iter().chain(&playbook.after_masters) {
         if library.get(name).is_none() {
-            errors.push(unknown("playbook", name, library.names()));
+            errors.push(Error::unknown("playbook", name, library.names()));
         }
     }
     for name in playbook.templates().filter(|name| !library.templates.contains_key(*name)) {
-        errors.push(unknown("template", name, library.templates.keys().map(String::as_str)));
+        errors.push(Error::unknown("template", name, library.templates.keys().map(String::as_str)));
     }
     let selectors = std::iter::once(&playbook.on)
         .chain(playbook.files.iter().map(|entry| &entry.on))
@@ -124,11 +112,11 @@ fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> 
         .chain(playbook.artifacts.iter().map(|entry| &entry.on));
     for selector in selectors {
         if let Some(pool) = selector.pool.as_ref().filter(|pool| !inventory.pools.contains_key(*pool)) {
-            errors.push(unknown("pool", pool, inventory.pools.keys().map(String::as_str)));
+            errors.push(Error::unknown("pool", pool, inventory.pools.keys().map(String::as_str)));
         }
         let named = || inventory.hosts.iter().filter_map(|host| host.name.as_ref());
         if let Some(host) = selector.host.as_ref().filter(|host| named().all(|name| name != *host)) {
-            let error = unknown("host", host.as_str(), named().map(|name| name.as_str()));
+            let error = Error::unknown("host", host.as_str(), named().map(|name| name.as_str()));
             errors.push(error.evidence("`on.host` takes a `name` that the inventory gives"));
         }
     }
@@ -160,64 +148,6 @@ fn ownership(library: &Library, inventory: &Inventory) -> BTreeSet<String> {
         }
     }
     clashes
-}
-
-/// What the inventory asks for and no playbook, or not this release, can give.
-pub fn inventory(library: &Library, inventory: &Inventory) -> Result<()> {
-    let version = &inventory.cluster.kubernetes;
-    let mut errors = Vec::new();
-    for (name, artifact) in &inventory.artifacts {
-        if name == "docker" && artifact.source != Source::Host {
-            errors.push(
-                Error::input("Docker comes from the distribution's package, or is left to the host")
-                    .help("write `docker = \"host\"` under [artifacts], or leave it out"),
-            );
-        } else if name != "docker" && library.artifacts().all(|known| known != name) {
-            errors.push(unknown("artifact", name, library.artifacts()));
-        }
-    }
-    if Release::of(version).generation == Generation::Current
-        && inventory.hosts.iter().any(|host| host.runtime == Runtime::Criproxy)
-    {
-        errors.push(
-            Error::input(format!("criproxy cannot serve Kubernetes {version}"))
-                .evidence("criproxy speaks CRI v1alpha2, which went in 1.26, to a stand-alone dockershim, which went in 1.19")
-                .help("use `runtime = \"docker\"` for Docker through cri-dockerd, or `runtime_handlers` on a containerd pool for several runtimes on one node"),
-        );
-    }
-    let provider = inventory.cluster.cloud_provider.as_deref().filter(|provider| *provider != "external");
-    if let Some(provider) = provider.filter(|_| Release::of(version).generation == Generation::Current) {
-        errors.push(
-            Error::input(format!("Kubernetes {version} has no built-in cloud provider {provider:?}"))
-                .help("write `cloud_provider = \"external\"`, and deploy the cloud's own controller manager"),
-        );
-    }
-    if Release::of(version).generation == Generation::Legacy
-        && inventory.hosts.iter().any(|host| !host.runtime_handlers.is_empty())
-    {
-        errors.push(Error::input(format!("runtime_handlers need a current Kubernetes, not {version}")));
-    }
-    errors.extend(network(inventory));
-    Error::all(errors)
-}
-
-fn network(inventory: &Inventory) -> Option<Error> {
-    let (network, legacy) =
-        (&inventory.network, Release::of(&inventory.cluster.kubernetes).generation == Generation::Legacy);
-    let (message, help) = match (&network.flannel, &network.calico) {
-        (Some(flannel), _) if legacy && flannel.backend == Backend::Wireguard && inventory.images.flannel.is_none() => {
-            ("the flannel that legacy Kubernetes gets has no WireGuard", "use backend = \"vxlan\"")
-        }
-        (_, Some(calico)) if legacy && calico.datastore != Datastore::Etcd => {
-            ("Calico on legacy Kubernetes needs an etcd", "list one of its own in network.calico.etcd_endpoints")
-        }
-        (_, Some(_)) if legacy && inventory.hosts.iter().any(|host| host.runtime == Runtime::Containerd) => (
-            "Calico on legacy Kubernetes runs in Docker, which not every host has",
-            "set `runtime` to \"docker\" or \"criproxy\" under [masters] and each pool",
-        ),
-        _ => return None,
-    };
-    Some(Error::input(message).help(help))
 }
 
 pub fn library(library: &Library, inventory: &Inventory) -> Result<()> {

@@ -9,14 +9,15 @@ mod order;
 mod registries;
 pub mod release;
 mod selector;
+mod support;
 
 use std::collections::BTreeMap;
 
 pub use addons::{AddonFiles, outside_name, shown_name};
-pub use check::{inventory as check_inventory, unknown};
 pub use model::*;
 pub use registries::RegistryFile;
 pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, supplied};
+pub use support::check_inventory;
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory};
