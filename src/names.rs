@@ -161,6 +161,11 @@ pub fn quote(text: &str) -> String {
     }
 }
 
+/// A command that a POSIX shell splits into exactly these words.
+pub fn command_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    Vec::from_iter(words.into_iter().map(|word| quote(word.as_ref()))).join(" ")
+}
+
 /// For property tests, which try the same cases on every run.
 #[cfg(test)]
 pub fn seeded(cases: u32) -> proptest::test_runner::Config {

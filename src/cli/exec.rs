@@ -11,7 +11,7 @@ use crate::converge::Project;
 use crate::converge::exec::{self, Ending, Group};
 use crate::error::Result;
 use crate::execute::Remote;
-use crate::names::quote;
+use crate::names::command_line;
 use crate::ui::{self, Ui};
 
 #[derive(Args)]
@@ -36,7 +36,7 @@ impl Exec {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
         let command = match &self.command[..] {
             [text] => text.clone(),
-            words => Vec::from_iter(words.iter().map(|word| quote(word))).join(" "),
+            words => command_line(words),
         };
         let scope = self.limit.scope();
         let candidates = exec::candidates(&project.inventory, &scope)?;

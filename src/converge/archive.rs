@@ -54,7 +54,8 @@ pub struct Draft {
     out: PathBuf,
 }
 
-fn header(size: u64, mtime: u64) -> tar::Header {
+/// Of an entry that only root may read.
+pub(super) fn header(size: u64, mtime: u64) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_size(size);
     header.set_mode(0o600);

@@ -10,6 +10,7 @@ use serde::Serialize;
 use serde_json::json;
 use time::OffsetDateTime;
 
+use super::archive::header;
 use super::redact::Redactor;
 use super::{Project, exec, secrets, status};
 use crate::error::{Error, Result};
@@ -17,7 +18,7 @@ use crate::event::Events;
 use crate::execute::Remote;
 use crate::execute::bounded::{Bounds, Ran};
 use crate::inventory::{Inventory, Role};
-use crate::names::quote;
+use crate::names::command_line;
 use crate::observe::{READ_SH, RECORD_PATH};
 use crate::plan::Scope;
 use crate::playbook::Playbook;
@@ -138,7 +139,7 @@ fn items(role: Role, playbooks: &[Playbook]) -> Vec<Item> {
 async fn visit(fleet: &Remote, host: usize, items: Vec<Item>) -> (Vec<(String, String)>, Option<Error>) {
     let mut files = Vec::new();
     for (path, call) in items {
-        let call = Vec::from_iter(call.iter().map(|word| quote(word))).join(" ");
+        let call = command_line(call);
         match fleet.run(host, &format!("{READ_SH}{DIAGNOSE_SH}{call}\n"), BOUNDS).await {
             Ok(ran) => files.push((path, text(ran))),
             Err(error) => return (files, Some(error)),
@@ -159,12 +160,7 @@ fn text(Ran { status, mut output, omitted }: Ran) -> String {
 impl<W: Write> Archive<W> {
     fn add(&mut self, path: &str, text: &str) -> Result<()> {
         let text = self.redactor.redact(text);
-        let mut header = tar::Header::new_gnu();
-        header.set_size(text.len() as u64);
-        header.set_mode(0o600);
-        header.set_uid(0);
-        header.set_gid(0);
-        header.set_mtime(self.now.unix_timestamp().unsigned_abs());
+        let mut header = header(text.len() as u64, self.now.unix_timestamp().unsigned_abs());
         self.tar.append_data(&mut header, format!("kpush-diagnose/{path}"), text.as_bytes()).map_err(unwritable)
     }
 }

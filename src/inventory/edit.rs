@@ -36,7 +36,7 @@ pub fn with_version(
         set(cluster, "kubernetes", version.to_string());
     }
     if !is_kubernetes || current.is_some() || source.is_some() {
-        edit_artifact(artifact(&mut document, component), is_kubernetes, version, source);
+        edit_artifact(artifact(&mut document, component), component, version, source);
     }
 
     let saved = save(original, file, &before, &document.to_string())?;
@@ -88,7 +88,7 @@ fn artifact<'a>(document: &'a mut DocumentMut, component: &str) -> &'a mut Item 
     &mut artifacts[&key]
 }
 
-fn edit_artifact(item: &mut Item, is_kubernetes: bool, version: &Version, source: Option<&Source>) {
+fn edit_artifact(item: &mut Item, component: &str, version: &Version, source: Option<&Source>) {
     let entry = match source {
         None if item.is_str() => return,
         Some(Source::Host) => return replace(item, "host".into()),
@@ -102,7 +102,7 @@ fn edit_artifact(item: &mut Item, is_kubernetes: bool, version: &Version, source
         replace(item, InlineTable::new().into());
     }
     // Kubernetes has its version in [cluster]; a second copy is only kept in step.
-    if !is_kubernetes || item.get("version").is_some() {
+    if component != "kubernetes" || item.get("version").is_some() {
         set(item, "version", version.to_string());
     }
     remove(item, "sha256");

@@ -51,6 +51,11 @@ impl fmt::Display for Platform {
     }
 }
 
+/// Where an OCI layout keeps a file.
+pub fn blob_path(digest: &Digest) -> String {
+    format!("blobs/sha256/{digest}")
+}
+
 pub fn parse<T: DeserializeOwned>(part: &Part, bytes: &[u8]) -> Result<T> {
     serde_json::from_slice(bytes).map_err(|error| malformed(part, error))
 }

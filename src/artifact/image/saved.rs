@@ -8,7 +8,7 @@ use std::io::{self, Read};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::manifest::{self, DEEPEST, Document, MOST_DOCUMENT_BYTES, Platform};
+use super::manifest::{self, DEEPEST, Document, MOST_DOCUMENT_BYTES, Platform, blob_path};
 use crate::artifact::archive::{self, Contents, MOST_BYTES, Whiteouts};
 use crate::artifact::cache::{Cache, Item};
 use crate::artifact::hashes;
@@ -162,8 +162,4 @@ impl Saved<'_> {
         let bytes = std::fs::read(&item.path).map_err(|e| manifest::malformed(self.part, e))?;
         manifest::parse(self.part, &bytes)
     }
-}
-
-fn blob_path(digest: &Digest) -> String {
-    format!("blobs/sha256/{digest}")
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use oci_client::Reference;
 use serde_json::{Value, json};
 
-use super::manifest::MOST_DOCUMENT_BYTES;
+use super::manifest::{MOST_DOCUMENT_BYTES, blob_path};
 use super::registry::Pulled;
 use crate::artifact::archive::{self, MOST_BYTES};
 use crate::artifact::tarball::Tarball;
@@ -25,7 +25,6 @@ pub fn canonical(text: &str) -> Result<Reference> {
 
 /// An OCI layout for containerd, which is also what `docker save` would write for Docker.
 pub fn write(reference: &Reference, image: &Pulled, writer: impl Write) -> io::Result<()> {
-    let path = |digest: &Digest| format!("blobs/sha256/{digest}");
     let (name, digest) = (reference.whole(), Digest::of(&image.manifest));
     let stated = serde_json::from_slice::<Value>(&image.manifest)?["mediaType"].take();
     let descriptor = json!({
@@ -35,20 +34,20 @@ pub fn write(reference: &Reference, image: &Pulled, writer: impl Write) -> io::R
         "annotations": { NAME: name },
     });
     let saved = json!([{
-        "Config": path(&image.config.blob.digest),
+        "Config": blob_path(&image.config.blob.digest),
         "RepoTags": Vec::from_iter(reference.tag().map(|_| &name)),
-        "Layers": Vec::from_iter(image.layers.iter().map(|layer| path(&layer.blob.digest))),
+        "Layers": Vec::from_iter(image.layers.iter().map(|layer| blob_path(&layer.blob.digest))),
     }]);
 
     let mut tarball = Tarball(writer);
     tarball.bytes("oci-layout", r#"{"imageLayoutVersion":"1.0.0"}"#)?;
     tarball.bytes("index.json", json!({ "schemaVersion": 2, "manifests": [descriptor] }).to_string())?;
     tarball.bytes("manifest.json", saved.to_string())?;
-    tarball.bytes(&path(&digest), &image.manifest)?;
+    tarball.bytes(&blob_path(&digest), &image.manifest)?;
     let items: BTreeMap<_, _> =
         image.layers.iter().chain([&image.config]).map(|item| (&item.blob, &item.path)).collect();
     for (blob, source) in items {
-        tarball.file(&path(&blob.digest), blob, source)?;
+        tarball.file(&blob_path(&blob.digest), blob, source)?;
     }
     tarball.finish()
 }
