@@ -57,7 +57,7 @@ pub async fn diagnose(
 ) -> Result<Collected> {
     let inventory = &project.inventory;
     let hosts = exec::choose(inventory, fleet, scope).await?;
-    let redactor = Redactor::new(&project.access, secrets::available(project).unwrap_or_default().into_values());
+    let redactor = Redactor::new(&project.access, secrets::readable(project));
     let mut archive = Archive { tar: tar::Builder::new(writer), redactor, now };
     archive.add("inventory.json", &format!("{:#}\n", json!(without_vars(inventory))))?;
     if let Ok(lock) = std::fs::read_to_string(project.folder.join("kpush.lock")) {

@@ -22,28 +22,36 @@ pub(super) fn add_calico_tls(project: &Project, materials: &mut Materials) -> Re
     Ok(texts)
 }
 
+/// Empty when the variable or the file is absent.
+fn read(project: &Project, source: &SecretSource) -> Result<String> {
+    let text = match source {
+        SecretSource::Env(variable) => std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned(),
+        SecretSource::File(path) => match folder::locate(&project.folder, path).metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            _ => project.text(path)?,
+        },
+    };
+    Ok(text.trim().to_owned())
+}
+
+/// Every token that can be read, for blanking. One that a run would refuse is still a secret, as are the others.
+pub(super) fn readable(project: &Project) -> impl Iterator<Item = String> {
+    project.inventory.tokens.values().filter_map(|token| read(project, &token.source).ok())
+}
+
 /// The tokens that can be had now. One whose variable or file is absent or empty is left out.
-pub(super) fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
+fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
     let mut values: BTreeMap<&str, String> = BTreeMap::new();
     for (name, token) in &project.inventory.tokens {
-        let text = match &token.source {
-            SecretSource::Env(variable) => {
-                std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned()
-            }
-            SecretSource::File(path) => match folder::locate(&project.folder, path).metadata() {
-                Err(error) if error.kind() == ErrorKind::NotFound => continue,
-                _ => project.text(path)?,
-            },
-        };
-        let value = text.trim();
-        if !tokens::is_usable(value) {
+        let value = read(project, &token.source)?;
+        if !tokens::is_usable(&value) {
             return Err(Error::input(format!("the token of {name} has a space, a comma, a quote or is not ASCII"))
                 .help("make one with `openssl rand -hex 32`"));
         }
-        if let Some((other, _)) = values.iter().find(|(_, known)| *known == value) {
+        if let Some((other, _)) = values.iter().find(|(_, known)| **known == value) {
             return Err(Error::input(format!("{other} and {name} have the same token")).help("give each its own"));
         }
-        values.extend((!value.is_empty()).then(|| (name.as_str(), value.to_owned())));
+        values.extend((!value.is_empty()).then_some((name.as_str(), value)));
     }
     Ok(values)
 }
@@ -67,4 +75,22 @@ pub(super) fn add_tokens(project: &Project, members: &[Member<'_>], materials: &
         format!("{} is absent or empty, so the token of {name} {outcome}", token.source)
     });
     Ok(notes.collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_that_is_refused_keeps_none_from_being_blanked() {
+        let folder = tempfile::tempdir().unwrap();
+        let inventory = crate::inventory::starter("test", &crate::playbook::release::SUGGESTED, &[], &[])
+            + "[tokens]\nbad.file = 'bad'\ngood.file = 'good'\nunreadable.file = '.'\n";
+        for (name, text) in [("kpush.toml", inventory.as_str()), ("bad", "a,b\n"), ("good", "0123abcd\n")] {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
+        let project = Project::load(&folder.path().join("kpush.toml")).unwrap();
+        assert!(available(&project).is_err());
+        assert_eq!(Vec::from_iter(readable(&project)), ["a,b", "0123abcd"]);
+    }
 }
