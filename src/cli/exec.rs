@@ -6,12 +6,12 @@ use clap::Args;
 use serde_json::json;
 
 use super::Outcome;
+use super::flags::Limit;
 use crate::converge::Project;
 use crate::converge::exec::{self, Ending, Group};
 use crate::error::Result;
 use crate::execute::Remote;
-use crate::names::quote;
-use crate::plan::Scope;
+use crate::names::command_line;
 use crate::ui::{self, Ui};
 
 #[derive(Args)]
@@ -26,19 +26,6 @@ pub struct Exec {
     command: Vec<String>,
 }
 
-#[derive(Args)]
-pub struct Limit {
-    /// Only these hosts or pools; `masters` names all masters
-    #[arg(long, value_delimiter = ',', value_name = "HOST-OR-POOL")]
-    limit: Vec<String>,
-}
-
-impl Limit {
-    pub fn scope(&self) -> Scope {
-        Scope { limit: self.limit.iter().map(|word| word.trim().to_lowercase()).collect(), ..Scope::default() }
-    }
-}
-
 fn timeout(text: &str) -> Result<Duration, String> {
     let timeout = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let sane = (Duration::from_secs(1)..=Duration::from_hours(24)).contains(&timeout);
@@ -49,7 +36,7 @@ impl Exec {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
         let command = match &self.command[..] {
             [text] => text.clone(),
-            words => Vec::from_iter(words.iter().map(|word| quote(word))).join(" "),
+            words => command_line(words),
         };
         let scope = self.limit.scope();
         let candidates = exec::candidates(&project.inventory, &scope)?;

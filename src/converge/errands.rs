@@ -4,8 +4,7 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
-use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership, supply};
-use crate::artifact::Resolver;
+use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -21,6 +20,7 @@ use crate::settle::{Member, Settled, roster};
 pub enum Errand {
     #[default]
     Converge,
+    Renew,
     Reboot(Request),
     Reset,
 }
@@ -50,7 +50,7 @@ pub(super) async fn reboot(
         // What a command calls for is known only after it has run.
         _ => Ok(false),
     };
-    let spared = supply::all(join_all(targets.iter().map(is_spared)).await)?;
+    let spared = Error::gather(join_all(targets.iter().map(is_spared)).await)?;
     let targets: Vec<reboot::Target<'_>> =
         targets.into_iter().zip(spared).map(|(site, spared)| reboot::Target { site, spared }).collect();
 
@@ -60,7 +60,7 @@ pub(super) async fn reboot(
     let scene = Scene { settled: Some(&settled), ..scene(project, options, &members, &sites, &cluster) };
     let plan = reboot::plan(&scene, &targets, request, now).map_err(|error| survey.with_causes(error))?;
     check_drains(project, fleet, &survey, &plan, options.drain).await?;
-    prepared(project, &survey, plan, |place| selected.contains_key(&place), events)
+    Ok(prepared(project, &survey, plan, |place| selected.contains_key(&place)))
 }
 
 pub(super) async fn reset(
@@ -75,7 +75,7 @@ pub(super) async fn reset(
     let members = roster(&project.inventory, &survey.states, record)?;
     let sites: Vec<Site<'_>> = members.iter().filter_map(|member| membership::forsaken(project, member)).collect();
     let plan = reset::plan(&scene(project, options, &members, &sites, &ClusterState::default()), record);
-    prepared(project, &survey, plan, |_| true, events)
+    Ok(prepared(project, &survey, plan, |_| true))
 }
 
 /// One wrong address must not cost another cluster a host. Once the masters are wiped, only the name is left to go by.
@@ -133,17 +133,11 @@ fn scene<'a>(
     }
 }
 
-fn prepared(
-    project: &Project,
-    survey: &Survey,
-    plan: Plan,
-    in_scope: impl Fn(usize) -> bool,
-    events: &Events,
-) -> Result<Prepared> {
-    Ok(Prepared {
+fn prepared(project: &Project, survey: &Survey, plan: Plan, in_scope: impl Fn(usize) -> bool) -> Prepared {
+    Prepared {
         plan,
         silent: survey.silent.iter().filter(|(place, _)| in_scope(*place)).map(|(_, error)| error.clone()).collect(),
-        resolver: Resolver::open(&project.folder, events.clone())?,
+        resolver: None,
         leased: lock::hosts(project, survey, |_| true),
-    })
+    }
 }

@@ -24,6 +24,7 @@ pub mod reactor;
 pub mod recovery;
 mod redact;
 mod secrets;
+mod stages;
 pub mod status;
 mod supply;
 mod survey;
@@ -31,10 +32,9 @@ mod survey;
 mod tests;
 pub mod upgrade;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures::future::join_all;
 use time::OffsetDateTime;
 
 pub use errands::Errand;
@@ -46,7 +46,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet, Spread};
-use crate::plan::{Action, Drain, Intent, Plan, Restarts, Scope, safety};
+use crate::plan::{Drain, Intent, Plan, Restarts, Scope, safety};
 use crate::settle::Consent;
 use crate::settle::record::Build;
 
@@ -62,7 +62,7 @@ pub struct Options {
     /// The hosts that go first, by their place in the inventory.
     pub newcomers: BTreeSet<usize>,
     /// For a rollback: an artifact and its recorded build, which needs no source and no download.
-    pub restore: Option<(String, Build)>,
+    pub rollback: Option<(String, Build)>,
     /// For a restore.
     pub backup: Option<Arc<archive::Backup>>,
 }
@@ -71,7 +71,8 @@ pub struct Prepared {
     pub plan: Plan,
     /// The hosts within the scope that did not answer, and so are not in the plan.
     pub silent: Vec<Error>,
-    resolver: Resolver,
+    /// None for an errand that stages nothing.
+    resolver: Option<Resolver>,
     leased: Vec<Leased>,
 }
 
@@ -85,6 +86,7 @@ pub async fn prepare(
 ) -> Result<Prepared> {
     match &options.errand {
         Errand::Converge => pipeline::converge(project, fleet, options, now, events).await,
+        Errand::Renew => pipeline::renew(project, fleet, options, now, events).await,
         Errand::Reboot(request) => errands::reboot(project, fleet, options, request, now, events).await,
         Errand::Reset => errands::reset(project, fleet, options, events).await,
     }
@@ -108,20 +110,12 @@ impl Prepared {
     pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
         self.check_lock()?;
         // Every artifact is at hand and verified before the first host changes.
-        let staged = self.plan.steps().filter_map(|step| match &step.action {
-            Action::Stage { blob, .. } => Some(blob.digest.clone()),
-            _ => None,
-        });
-        let digests: BTreeSet<_> = staged.collect();
-        let paths = supply::all(join_all(digests.iter().map(|digest| self.resolver.obtain(digest))).await)?;
-        let executor = Executor {
-            fleet,
-            plan: &self.plan,
-            files: &digests.into_iter().zip(paths).collect(),
-            spread: Spread::new(fleet, &self.plan, events),
-            save_inventory: &|| project.save(),
-            events,
+        let files = match &self.resolver {
+            Some(resolver) => supply::staged(resolver, &self.plan).await?,
+            None => BTreeMap::new(),
         };
+        let (plan, spread) = (&self.plan, Spread::new(fleet, &self.plan, events));
+        let executor = Executor { fleet, plan, files: &files, spread, save_inventory: &|| project.save(), events };
         let _until_released = events.interrupt.heed();
         lease::hold(fleet, &self.leased, &lock::this_run(), executor.execute()).await
     }

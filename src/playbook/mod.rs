@@ -9,14 +9,15 @@ mod order;
 mod registries;
 pub mod release;
 mod selector;
+mod support;
 
 use std::collections::BTreeMap;
 
 pub use addons::{AddonFiles, outside_name, shown_name};
-pub use check::{inventory as check_inventory, unknown};
 pub use model::*;
 pub use registries::RegistryFile;
 pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, is_public, supplied};
+pub use support::check_inventory;
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory};
@@ -57,14 +58,8 @@ impl Library {
             }
         }
 
-        let (mut parsed, mut errors) = (Vec::new(), Vec::new());
-        for (name, (text, origin)) in texts {
-            match parse(name, text) {
-                Ok(playbook) => parsed.push(Playbook { origin, ..playbook }),
-                Err(error) => errors.push(error),
-            }
-        }
-        Error::all(errors)?;
+        let parsed = texts.into_iter().map(|(name, (text, origin))| Ok(Playbook { origin, ..parse(name, text)? }));
+        let mut parsed = Error::gather(parsed)?;
         parsed.extend(addons::playbooks(inventory, addons, &parsed)?);
         let of_addons = addons.values().flatten().filter(|(name, _)| name.ends_with(".j2"));
         all_templates.extend(of_addons.map(|(name, text)| (name.clone(), text.clone())));
