@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use serde::{Serialize, Serializer};
 
+use crate::mutex::lock;
 use crate::names::Digest;
 
 /// From this size on, equal texts that were made apart become one.
@@ -38,7 +39,7 @@ impl Text {
 impl From<&str> for Text {
     fn from(text: &str) -> Self {
         let new = || Arc::new(Inner { text: text.into(), digest: OnceLock::new() });
-        let Some(mut latest) = (text.len() >= LARGE).then(|| LATEST.lock().ok()).flatten() else {
+        let Some(mut latest) = (text.len() >= LARGE).then(|| lock(&LATEST)) else {
             return Self(new());
         };
         let slot = latest.entry(text.len()).or_default();

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use clap::Args;
-use serde_json::json;
+use serde::Serialize;
 use time::OffsetDateTime;
 
 use super::flags::Converging;
@@ -13,6 +13,7 @@ use crate::converge::{self, Options, Prepared, Project};
 use crate::error::{Error, Kind, Result};
 use crate::execute::Remote;
 use crate::names::Digest;
+use crate::plan::{PlanView, StepView};
 use crate::ui::{self, Ui};
 
 #[derive(Args)]
@@ -130,14 +131,23 @@ fn approve(prepared: &Prepared, approval: Approval, ui: &Ui) -> Result<Outcome> 
     }
 }
 
+#[derive(Serialize)]
+struct Summary<'a> {
+    changed: bool,
+    digest: Digest,
+    notes: &'a [String],
+    steps: Vec<StepView<'a>>,
+    unreachable: Vec<&'a String>,
+}
+
 async fn carry_out(prepared: &Prepared, project: &Project, fleet: &Remote, ui: &Ui) -> Result<()> {
     let (plan, began) = (&prepared.plan, Instant::now());
     if !plan.is_empty() {
         prepared.execute(project, fleet, &ui.events).await?;
     }
     let unreachable: Vec<&String> = prepared.silent.iter().map(|error| &error.message).collect();
-    let view = plan.view();
-    let summary = json!({ "changed": !plan.is_empty(), "digest": view.digest, "steps": view.steps, "notes": view.notes, "unreachable": unreachable });
+    let PlanView { digest, notes, steps, .. } = plan.view();
+    let summary = Summary { changed: !plan.is_empty(), digest, notes, steps, unreachable };
     ui.result(&summary, || match plan.is_empty() {
         true => "Nothing to change.\n".to_owned(),
         false => format!("Done: {} in {:.0} s.\n", ui::plan::size(plan), began.elapsed().as_secs_f32()),

@@ -13,7 +13,6 @@ use crate::converge::reactor::{Look, Reactor};
 use crate::error::{Error, Result};
 use crate::execute::Remote;
 use crate::inventory::Host;
-use crate::plan::Intent;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -68,7 +67,6 @@ impl Watch {
             return Ok(());
         };
         let mut options = self.bystanders.options();
-        options.intent = Intent::React;
         options.newcomers = (0..hosts.len()).filter(|index| booted.contains(&destination(&hosts[*index]))).collect();
         ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
         // Without --converge-all the plan has nothing in it to ask about.

@@ -12,6 +12,7 @@ use super::flags::PROTECTED;
 use super::{Inputs, calico};
 use crate::error::{Error, Result};
 use crate::inventory::{Endpoint, Host, Inventory, Role, Runtime, Taint};
+use crate::mutex::lock;
 use crate::observe::Facts;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
@@ -56,7 +57,7 @@ impl Context {
     /// Runs `render` on the values, unless another host has had what this one would get from that template.
     pub fn once(&self, template: &str, render: impl FnOnce(Value) -> Result<String>) -> Result<Text> {
         // The cluster's own context lacks the names that would tell hosts apart.
-        let alike = || self.alike.lock().ok().filter(|_| !self.own.is_empty());
+        let alike = || (!self.own.is_empty()).then(|| lock(&self.alike));
         if let Some(text) = alike().and_then(|alike| alike.get(template).cloned()) {
             return Ok(text);
         }
@@ -79,13 +80,9 @@ pub fn api_server(inventory: &Inventory) -> String {
     format!("https://{host}:{port}")
 }
 
-fn kubelet_setting<'a>(host: &'a Host, key: &str) -> Option<&'a serde_json::Value> {
-    host.components.get("kubelet")?.config.get(key)
-}
-
 /// An operator who lets the kubelet run with swap means to keep it.
 pub fn swap_off(host: &Host) -> bool {
-    kubelet_setting(host, "failSwapOn") != Some(&json!(false))
+    host.kubelet_setting("failSwapOn") != Some(&json!(false))
 }
 
 /// Refuses flags and settings that kpush itself depends on.
@@ -204,7 +201,7 @@ fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json
     json!({
         "runtime_unit": runtime_unit,
         "cri_socket": cri_socket,
-        "cgroup_driver": kubelet_setting(host, "cgroupDriver").cloned().unwrap_or(json!(default_driver)),
+        "cgroup_driver": host.kubelet_setting("cgroupDriver").cloned().unwrap_or(json!(default_driver)),
         "resolv_conf": facts.resolver.path(),
         "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
         "swap_off": swap_off(host),

@@ -8,6 +8,7 @@ use serde_json::{Map, Value};
 use super::context::Context;
 use super::{Inputs, registries};
 use crate::error::{Error, Result};
+use crate::inventory::overlay;
 use crate::names::{Blob, Digest};
 use crate::observe::stamp::{Fingerprints, Generation};
 use crate::playbook::{Ensure, File, OnChange, Playbook, Unit, supplied};
@@ -223,23 +224,11 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
 pub(super) fn configure(path: &str, text: &str, config: Map<String, Value>) -> Result<String, String> {
     if path.ends_with(".toml") {
         let mut document: Value = toml::from_str(text).map_err(|error| error.to_string())?;
-        overlay(&mut document, Value::Object(config));
+        overlay(&mut document, config.into());
         toml::to_string(&document).map_err(|error| error.to_string())
     } else {
         let mut document: Value = serde_saphyr::from_str(text).map_err(|error| error.to_string())?;
-        overlay(&mut document, Value::Object(config));
+        overlay(&mut document, config.into());
         serde_saphyr::to_string(&document).map_err(|error| error.to_string())
-    }
-}
-
-/// Tables are merged key by key; anything else is replaced.
-pub(super) fn overlay(base: &mut Value, top: Value) {
-    match (base, top) {
-        (Value::Object(base), Value::Object(top)) => {
-            for (key, value) in top {
-                overlay(base.entry(key).or_insert(Value::Null), value);
-            }
-        }
-        (base, top) => *base = top,
     }
 }

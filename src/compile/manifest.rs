@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use super::context::Context;
-use super::{Inputs, calico, desired};
+use super::{Inputs, calico};
 use crate::error::{Error, Result};
+use crate::inventory::overlay;
 use crate::observe::objects::{self, NAMESPACE, ObjectName};
 use crate::playbook::{Origin, Playbook, shown_name};
 
@@ -100,7 +101,7 @@ fn give_each_one_owner(manifests: &mut [Manifest]) -> Vec<Error> {
             let key = ObjectName { namespace: name.namespace.clone().or(Some("default".to_owned())), ..name.clone() };
             match first.get(&key) {
                 Some((owner, place)) if name.kind == NAMESPACE => {
-                    desired::overlay(&mut manifests[*owner].objects[*place], object);
+                    overlay(&mut manifests[*owner].objects[*place], object);
                 }
                 Some((owner, _)) => errors.push(
                     Error::input(format!(

@@ -17,7 +17,6 @@ use crate::observe::ETCD_DATA_PATH;
 use crate::observe::health::Check;
 use crate::plan::{DataAction, HostAction, Scope};
 use crate::playbook::shown_name;
-use crate::settle::memory::label;
 
 /// On the master, while it is being copied.
 const SNAPSHOT_PATH: &str = "/var/lib/kpush/backup/snapshot.db";
@@ -72,7 +71,7 @@ pub async fn take(
         let Some((place, quorum)) = snapshot(project, fleet, &sources).await? else {
             return Err(none());
         };
-        let master = label(&hosts[place]);
+        let master = hosts[place].label();
         let (mut done, mut ended) = (0, false);
         let next = async || {
             if ended {
@@ -103,7 +102,7 @@ async fn snapshot(project: &Project, fleet: &impl Fleet, sources: &[(usize, bool
         match fleet.change(*place, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
             Ok(()) => return Ok(Some((*place, *quorum))),
             Err((_, error)) => {
-                errors.push(error.at("etcd gave no snapshot").at(label(&project.inventory.hosts[*place])))
+                errors.push(error.at("etcd gave no snapshot").at(project.inventory.hosts[*place].label()))
             }
         }
     }

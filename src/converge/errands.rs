@@ -13,7 +13,7 @@ use crate::observe::health::{Check, Question};
 use crate::plan::reboot::{self, Request, When};
 use crate::plan::{Plan, Scene, Scope, Site, reset};
 use crate::playbook::release::Release;
-use crate::settle::memory::{label, membership_of};
+use crate::settle::memory::membership_of;
 use crate::settle::{Member, Settled, roster};
 
 #[derive(Clone, Default)]
@@ -90,13 +90,13 @@ fn check_owners(project: &Project, survey: &Survey) -> Result<()> {
     }
     let mut errors = Vec::new();
     for (host, state) in project.inventory.hosts.iter().zip(&survey.states) {
-        let Some(joined) = state.as_ref().map(membership_of).transpose().map_err(|e| e.at(label(host)))?.flatten()
+        let Some(joined) = state.as_ref().map(membership_of).transpose().map_err(|e| e.at(host.label()))?.flatten()
         else {
             continue;
         };
         if joined.cluster != *name || memory.keys.as_ref().is_some_and(|keys| keys.id != joined.id) {
             let whose = format!("this host belongs to another cluster: {} with id {}", joined.cluster, joined.id);
-            errors.push(refusal(whose).at(label(host)));
+            errors.push(refusal(whose).at(host.label()));
         }
     }
     Error::all(errors)

@@ -13,7 +13,6 @@ use crate::execute::lease::{Claim, Leased, held_by};
 use crate::names::Digest;
 use crate::observe::{Lease, Request};
 use crate::plan::Scope;
-use crate::settle::memory::label;
 
 pub(super) fn this_run() -> Lease {
     let now = SystemTime::now();
@@ -35,7 +34,7 @@ pub(super) fn hosts(project: &Project, survey: &Survey, wanted: impl Fn(usize) -
     answered.sort_by_key(|(_, host, _)| (host.role, &host.address, host.ssh.port));
     answered
         .into_iter()
-        .map(|(place, host, state)| Leased { place, name: label(host), seen: state.lease.clone() })
+        .map(|(place, host, state)| Leased { place, name: host.label(), seen: state.lease.clone() })
         .collect()
 }
 

@@ -7,12 +7,12 @@ use time::OffsetDateTime;
 use super::archive::{Backup, taken_at};
 use super::{Options, Project, Survey};
 use crate::error::{Error, Result};
-use crate::inventory::Role;
+use crate::inventory::{Host, Role};
 use crate::observe::health::Check;
 use crate::plan::{Drain, Seed};
 use crate::playbook::release::Release;
 use crate::settle::epoch;
-use crate::settle::memory::{Memory, label};
+use crate::settle::memory::Memory;
 
 /// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.
 const BUMP: u64 = 1_000_000_000;
@@ -59,7 +59,7 @@ fn begin(
     let (inventory, live) = (&project.inventory, &survey.memory);
     let silent =
         survey.silent.iter().map(|(place, _)| &inventory.hosts[*place]).filter(|host| host.role == Role::Master);
-    let silent: Vec<String> = silent.map(label).collect();
+    let silent: Vec<String> = silent.map(Host::label).collect();
     if !silent.is_empty() {
         let error =
             Error::failed(format!("a restore needs every listed master, and {} did not answer", silent.join(", ")));

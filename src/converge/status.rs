@@ -17,7 +17,6 @@ use crate::observe::health::Check;
 use crate::plan::Scope;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
-use crate::settle::memory::label;
 use crate::settle::record::{Build, Record};
 use crate::settle::{expiry, roster};
 
@@ -91,7 +90,7 @@ pub(super) fn of(
     let mut hosts = Vec::new();
     for (index, playbooks) in selected.playbooks {
         let host = &project.inventory.hosts[index];
-        let name = members.get(&index).map_or_else(|| label(host), |member| member.name.to_string());
+        let name = members.get(&index).map_or_else(|| host.label(), |member| member.name.to_string());
         let node = cluster.api.as_ref().map(|api| api.nodes.get(&name));
         let mut status = HostStatus {
             address: host.address.clone(),

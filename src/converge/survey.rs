@@ -19,7 +19,7 @@ use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::keys::Keys;
-use crate::settle::memory::{Memory, TRACES, label};
+use crate::settle::memory::{Memory, TRACES};
 use crate::settle::record::Record;
 
 /// Whether the probe runs the checks of users' commands.
@@ -72,7 +72,7 @@ impl Survey {
         let (answers, answered_after): (Vec<_>, _) = join_all(probes).await.into_iter().unzip();
         let (mut states, mut errors) = (Vec::new(), Vec::new());
         for (index, (answer, host)) in answers.into_iter().zip(&project.inventory.hosts).enumerate() {
-            states.push(answer.map_err(|error| errors.push((index, error.at(label(host))))).ok());
+            states.push(answer.map_err(|error| errors.push((index, error.at(host.label())))).ok());
         }
         let (silent, refused) = errors.into_iter().partition(|(_, error)| error.kind == Kind::Unreachable);
         let mut survey = Self { states, silent, refused, answered_after, memory: Memory::default() };

@@ -3,7 +3,7 @@
 
 use std::time::Duration;
 
-use super::remote::last_lines;
+use super::request::last_lines;
 use crate::error::{Error, Result};
 use crate::names::quote;
 use crate::ssh::Output;

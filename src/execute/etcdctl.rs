@@ -1,7 +1,7 @@
 //! etcd's data and membership, through a master's own etcdctl. A change of members looks first, so that it can
 //! be repeated, and each failure is worth another try: etcd refuses for some seconds after any change.
 
-use super::remote::{Master, again, succeeded};
+use super::request::{Master, again, succeeded};
 use super::script::{WRITE_SH, under};
 use crate::error::{Error, Result};
 use crate::names::{Blob, Digest, HostName, quote};

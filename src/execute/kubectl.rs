@@ -3,9 +3,9 @@
 use serde_json::{Value, json};
 
 use super::etcdctl;
-use super::remote::{Master, again, succeeded};
+use super::request::{Master, again, succeeded};
 use crate::error::{Error, Result};
-use crate::names::{HostName, quote};
+use crate::names::{HostName, command_line};
 use crate::observe::cluster::{CORDONED_ANNOTATION, Cordon, Node};
 use crate::observe::workloads::Workloads;
 use crate::plan::{ApiAction, node_patch};
@@ -45,9 +45,7 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
 async fn kube(master: &Master<'_>, arguments: &[&str], input: &[u8]) -> Result<Vec<u8>> {
     // The exit status for "ask another master", which kubectl itself never gives.
     const NOT_READY: i32 = 75;
-    let words: Vec<String> = arguments.iter().map(|word| quote(word)).collect();
-    let script =
-        format!("kube {} && exit\ncheck_api_server /healthz >&2 && exit 1\nexit {NOT_READY}\n", words.join(" "));
+    let script = format!("kube {} || whose_fault {NOT_READY}\n", command_line(arguments));
     let output = master.run(&script, input).await?;
     let not_ready = output.status == NOT_READY;
     succeeded(output).map_err(|error| if not_ready { again(error) } else { error })

@@ -14,6 +14,7 @@ mod reboot;
 #[cfg(test)]
 mod recovery_tests;
 mod remote;
+mod request;
 mod script;
 #[cfg(test)]
 mod shell_tests;

@@ -11,6 +11,7 @@ use futures::future::join_all;
 use super::bounded::{Bounds, Ran};
 use super::lease::{self, Claim};
 use super::pods::{Answer, Ask};
+use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
 use super::script::{self, LEASE_SH};
 use super::spread::{Offer, Pulled};
 use super::transfer::Store;
@@ -18,7 +19,7 @@ use super::{Fleet, etcdctl, kubectl};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::inventory::{Host, Inventory};
-use crate::names::{Blob, quote};
+use crate::names::{Blob, command_line, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::{self, Objects};
@@ -27,50 +28,12 @@ use crate::observe::{HostState, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
-pub(super) const READ_TIMEOUT: Duration = Duration::from_secs(120);
-/// Long enough for apt to wait for its lock and then download. A dead host is noticed sooner, by keepalives.
-pub(super) const WRITE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
-
-/// As lease.sh has it.
-const LOCKED: i32 = 73;
-
 pub struct Remote {
     dialer: Dialer,
     /// The id of the lease that this run took last.
     lease: Mutex<String>,
     /// In the inventory's order.
     sessions: Vec<(Target, Result<Session>)>,
-}
-
-/// The end of what a command said, which is where its error is.
-pub(super) fn last_lines(text: &str) -> String {
-    let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
-    lines[lines.len().saturating_sub(8)..].join("\n")
-}
-
-pub(super) fn succeeded(output: Output) -> Result<Vec<u8>> {
-    match output.status {
-        0 => Ok(output.stdout),
-        status => Err(Error::failed(format!("exit status {status}")).evidence(last_lines(&output.stderr))),
-    }
-}
-
-/// Marks an error as one that another try may not have.
-pub(super) fn again(error: Error) -> Error {
-    if error.kind == Kind::Locked { error } else { Error { kind: Kind::Unreachable, ..error } }
-}
-
-/// A master that runs commands for the cluster, under the lease.
-pub(super) struct Master<'a> {
-    session: &'a Session,
-    preamble: String,
-}
-
-impl Master<'_> {
-    pub async fn run(&self, script: &str, input: &[u8]) -> Result<Output> {
-        let output = self.session.run(&format!("{}{script}", self.preamble), input, READ_TIMEOUT).await?;
-        if output.status == LOCKED { Err(Error::locked(output.stderr.trim())) } else { Ok(output) }
-    }
 }
 
 impl Remote {
@@ -206,7 +169,7 @@ impl Fleet for Remote {
             Claim::Release(run) => vec!["release_lease", &run.id, &run.holder],
             Claim::Break => vec!["break_lease"],
         };
-        let command = Vec::from_iter(words.into_iter().map(quote)).join(" ");
+        let command = command_line(words);
         let output = self.read(host, &format!("{READ_SH}{LEASE_SH}{command}\n")).await?;
         match (output.status, claim) {
             (LOCKED, Claim::Take { .. }) => Err(lease::held_by(String::from_utf8_lossy(&output.stdout).trim())),

@@ -1,7 +1,7 @@
 //! Turns a run of actions into one request, so that a turn costs one round trip and not one a file.
 
 use super::etcdctl::{RECOVERY_SH, data_command};
-use crate::names::{Digest, quote};
+use crate::names::{Digest, command_line, quote};
 use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
 use crate::plan::{HostAction, Remains, Verb};
 
@@ -25,8 +25,7 @@ pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {
-            let words: Vec<String> = command.iter().map(|word| quote(word)).collect();
-            script += &format!("step {number} {}\n", words.join(" "));
+            script += &format!("step {number} {}\n", command_line(command));
         }
     }
     (script, input)

@@ -3,7 +3,7 @@
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 
-use super::remote::{READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
+use super::request::{READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
 use super::script::{self, WRITE_SH};
 use super::spread::{Offer, Pulled};
 use crate::error::{Kind, Result};

@@ -39,6 +39,7 @@ pub use registries::{Access, Credentials, Login, Proxy, Registry};
 pub use remove::without_hosts;
 pub use schema::schema;
 pub use secret::SecretSource;
+pub use settings::overlay;
 pub use starter::starter;
 
 use crate::error::{Error, Result};

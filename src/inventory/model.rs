@@ -184,6 +184,22 @@ pub struct Host {
     pub preflight: BTreeMap<super::Concern, bool>,
 }
 
+impl Host {
+    /// Its name or, while that is unknown, its address.
+    pub fn label(&self) -> String {
+        self.name.as_ref().map_or_else(|| self.address.clone(), ToString::to_string)
+    }
+
+    pub fn kubelet_setting(&self, key: &str) -> Option<&Value> {
+        self.components.get("kubelet")?.config.get(key)
+    }
+
+    /// The pool whose budget it goes by. Masters go one at a time, whatever pool they are in.
+    pub fn rolls_with(&self) -> Option<&String> {
+        self.pool.as_ref().filter(|_| self.role == Role::Worker)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {

@@ -132,12 +132,16 @@ impl Settings {
 }
 
 /// Tables merge at every depth. Anything else, a list included, is replaced.
+pub fn overlay(wide: &mut Value, narrow: Value) {
+    match (wide, narrow) {
+        (Value::Object(wide), Value::Object(narrow)) => merge(wide, narrow),
+        (wide, narrow) => *wide = narrow,
+    }
+}
+
 fn merge(wide: &mut Map<String, Value>, narrow: Map<String, Value>) {
     for (key, value) in narrow {
-        match (wide.entry(key).or_insert(Value::Null), value) {
-            (Value::Object(wide), Value::Object(narrow)) => merge(wide, narrow),
-            (slot, value) => *slot = value,
-        }
+        overlay(wide.entry(key).or_insert(Value::Null), value);
     }
 }
 

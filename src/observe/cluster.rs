@@ -151,21 +151,13 @@ impl Node {
 
 impl ClusterState {
     pub fn script() -> String {
-        let kinds = KINDS.join(",");
-        format!(
-            "{READ_SH}\
-             section members && etcd_client member list -w json\n\
-             section leader && etcd_client endpoint status -w json\n\
-             section nodes && kube --request-timeout 20s get nodes -o json &&\n\
-             section objects && kube --request-timeout 20s get {kinds} -A -l {PLAYBOOK_LABEL} -o json && section complete && echo yes\n"
-        )
+        format!("{READ_SH}{}show_cluster {} {PLAYBOOK_LABEL}\n", include_str!("cluster.sh"), KINDS.join(","))
     }
 
     pub fn parse(output: &[u8]) -> Self {
         let sections = Sections::new(output);
         let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
         let leader = json("leader").and_then(|status| status[0]["Status"]["leader"].as_u64());
-        // kubectl prints an empty list even when it fails.
         let complete = sections.lines("complete").next().is_some();
         let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| Api {
             nodes: items(&nodes["items"])

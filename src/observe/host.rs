@@ -11,7 +11,7 @@ use super::sections::{Sections, call_with_any};
 use super::stamp::{self, Stamp};
 use super::{READ_SH, STAMPS_FOLDER, TEXT_LIMIT, stored};
 use crate::error::{Error, Result};
-use crate::names::{Digest, quote};
+use crate::names::{Digest, command_line};
 use crate::text::Text;
 
 #[derive(Clone, Debug, Default)]
@@ -114,7 +114,6 @@ impl HostState {
 impl Request {
     pub fn script(&self) -> String {
         let paths: BTreeSet<&String> = self.files.iter().chain(self.blocks.iter().map(|(path, _)| path)).collect();
-        let files = paths.into_iter().map(|path| quote(path));
         [
             READ_SH.to_owned(),
             // The lease comes first: if it has ended by then, nothing that follows is being written.
@@ -129,7 +128,7 @@ impl Request {
             // A plan rests on this one answer, so a busy moment must not pass for a broken service.
             "TRIES='1 2 3'\n".to_owned(),
             self.health.script(),
-            format!("show_files {TEXT_LIMIT} {}\n", Vec::from_iter(files).join(" ")),
+            format!("show_files {TEXT_LIMIT} {}\n", command_line(paths)),
         ]
         .concat()
     }

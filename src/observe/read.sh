@@ -193,8 +193,15 @@ check_etcd() {
   case $answer in *'"health":"true"'*) ;; *) return 1 ;; esac
 }
 
+# ask_api_server PATH CURL-OPTION...
+ask_api_server() {
+  path=$1
+  shift
+  fetch --cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key "$@" "https://127.0.0.1:6443$path"
+}
+
 check_api_server() {
-  answer=$(fetch --cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key "https://127.0.0.1:6443$1") || return
+  answer=$(ask_api_server "$1") || return
   [ "$answer" = ok ] && return
   printf '%s\n' "$answer" | while read -r line; do
     case $line in '[-]'*) printf '%s; ' "$line" ;; esac
@@ -308,3 +315,6 @@ etcd_client() {
   NO_PROXY='*' etcdctl --endpoints https://127.0.0.1:2379 --cacert $PKI/etcd/ca.crt \
     --cert $PKI/etcd/healthcheck-client.crt --key $PKI/etcd/healthcheck-client.key "$@"
 }
+
+# whose_fault STATUS: after kubectl has failed, exits with STATUS if that was for want of an API server.
+whose_fault() { if check_api_server /healthz >&2; then exit 1; else exit "$1"; fi; }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::names::quote;
+use crate::names::command_line;
 
 pub struct Sections<'a> {
     texts: BTreeMap<String, String>,
@@ -36,6 +36,6 @@ impl<'a> Sections<'a> {
 
 /// One line of script that calls `function`, or nothing when there are no arguments.
 pub fn call_with_any<T: AsRef<str>>(function: &str, arguments: impl IntoIterator<Item = T>) -> String {
-    let words: Vec<String> = arguments.into_iter().map(|word| quote(word.as_ref())).collect();
-    if words.is_empty() { String::new() } else { format!("{function} {}\n", words.join(" ")) }
+    let words = command_line(arguments);
+    if words.is_empty() { String::new() } else { format!("{function} {words}\n") }
 }

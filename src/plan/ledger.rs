@@ -190,8 +190,7 @@ impl Ledger {
 
     /// Once etcd has its data back, any run that leaves nothing out finishes a restore.
     fn end_restore(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
-        let whole = scene.scope.limit.is_empty() && scene.scope.only.is_empty();
-        let Some(restoring) = self.record.restoring.take_if(|_| whole) else { return };
+        let Some(restoring) = self.record.restoring.take_if(|_| scene.scope.is_whole()) else { return };
         if scene.seed.is_none() {
             plan.notes.push("this finishes a restore that an earlier run began; etcd keeps its data".to_owned());
         }

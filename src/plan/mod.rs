@@ -36,6 +36,7 @@ pub use scope::Scope;
 pub use sharing::Sharing;
 pub use step::*;
 pub use trial::{Depth, Trial};
+pub use view::{PlanView, StepView};
 
 use crate::compile::Manifest;
 use crate::error::{Error, Result};

@@ -14,7 +14,6 @@ use super::step::{Action, ApiAction, Gate, Guard, HostAction, Part, Plan, Recove
 use super::{Drain, Scene, Site, etcd, rollout, safety, turn, units};
 use crate::compile::{Content, Visibility};
 use crate::error::{Error, Result};
-use crate::inventory::Role;
 use crate::names::{Digest, HostName};
 use crate::observe::health::Check;
 use crate::observe::reboot::{FORMAT, Mark, PATH, Round, Stage};
@@ -67,8 +66,7 @@ impl Job<'_> {
     }
 
     fn pool(&self) -> Option<&String> {
-        let host = self.site.member.host;
-        host.pool.as_ref().filter(|_| host.role == Role::Worker)
+        self.site.member.host.rolls_with()
     }
 
     fn is_out(&self, scene: &Scene<'_>) -> bool {

@@ -11,7 +11,6 @@ use super::graph::Graph;
 use super::step::{Action, Guard, Part, Step, Turn};
 use super::{Drain, Scene, Site, api, etcd, recovery, turn};
 use crate::error::{Error, Result};
-use crate::inventory::Role;
 use crate::names::HostName;
 use crate::observe::health::Check;
 use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
@@ -29,8 +28,7 @@ impl Work<'_> {
     }
 
     fn pool(&self) -> Option<&String> {
-        let host = self.site.member.host;
-        host.pool.as_ref().filter(|_| host.role == Role::Worker)
+        self.site.member.host.rolls_with()
     }
 
     fn is_broken(&self, scene: &Scene<'_>) -> bool {

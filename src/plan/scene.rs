@@ -56,8 +56,6 @@ pub enum Intent {
     Rollback,
     /// The newcomers must answer, and may be hosts that were removed.
     Add,
-    /// The newcomers have only just started.
-    React,
     /// Every certificate is issued anew, and nothing else changes.
     Renew,
 }

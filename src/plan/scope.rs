@@ -22,6 +22,11 @@ impl Scope {
         Self { limit: BTreeSet::new(), only: BTreeSet::from([String::new()]) }
     }
 
+    /// Whether it leaves nothing out.
+    pub fn is_whole(&self) -> bool {
+        self.limit.is_empty() && self.only.is_empty()
+    }
+
     pub fn check_only(&self, library: &Library) -> Result<()> {
         let known = || library.names().chain(Phase::NAMES);
         let strays = self.only.iter().filter(|word| known().all(|name| name != *word));

@@ -70,8 +70,7 @@ impl Trial {
 /// Ends a run with the test, for the hosts that have not passed it yet and two that have. The record
 /// keeps a host unchecked until then, so a run that stopped or failed here is not taken for a success.
 pub fn add(scene: &Scene<'_>, graph: &mut Graph) {
-    let whole = scene.scope.limit.is_empty() && scene.scope.only.is_empty();
-    let Some(ledger) = graph.ledger.as_mut().filter(|_| whole) else { return };
+    let Some(ledger) = graph.ledger.as_mut().filter(|_| scene.scope.is_whole()) else { return };
     let names = scene.sites.iter().map(|site| site.member.name.clone());
     let (new, old): (Vec<HostName>, Vec<HostName>) = names.partition(|name| ledger.record.unchecked.contains(name));
     if new.is_empty() {

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
-use super::memory::{Memory, epoch_of, label, record_on};
+use super::memory::{Memory, epoch_of, record_on};
 use super::record::{Record, Restoring};
 use super::versions::{self, ETCD, KUBERNETES};
 use super::{Consent, Member, hosts, roster};
@@ -135,7 +135,7 @@ pub fn check(inventory: &Inventory, states: &[Option<HostState>], memory: &Memor
     let rivals: Vec<String> = answered()
         .filter(|(host, state)| host.role == Role::Master && memory.supersedes(state))
         .filter(|(_, state)| state.health.passes(&Check::Etcd))
-        .map(|(host, _)| label(host))
+        .map(|(host, _)| host.label())
         .collect();
     let workers = answered().filter(|(host, _)| host.role == Role::Worker).filter_map(|(_, state)| epoch_of(state));
     if rivals.is_empty() || workers.max().is_none_or(|epoch| epoch >= record.epoch) {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::keys::{self, Keys};
 use super::record::{self, Membership, Record};
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Inventory, Role};
+use crate::inventory::{Inventory, Role};
 use crate::observe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, stored};
 
 /// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
@@ -25,11 +25,6 @@ pub const TRACES: [&str; 7] = [
 pub struct Memory {
     pub record: Option<Record>,
     pub keys: Option<Keys>,
-}
-
-/// A host by its name or, while that is unknown, its address.
-pub fn label(host: &Host) -> String {
-    host.name.as_ref().map_or_else(|| host.address.clone(), ToString::to_string)
 }
 
 pub fn record_on(state: &HostState) -> Result<Option<Record>> {
@@ -64,14 +59,14 @@ impl Memory {
             let Some(state) = state.as_ref().filter(|_| host.role == Role::Master) else {
                 continue;
             };
-            let at = |error: Error| error.at(label(host));
+            let at = |error: Error| error.at(host.label());
             if let Some(bytes) = state.content(KEYS_PATH) {
                 let keys: Keys = stored(KEYS_PATH, bytes, keys::FORMAT).map_err(at)?;
-                ids.insert((keys.id.clone(), label(host)));
+                ids.insert((keys.id.clone(), host.label()));
                 memory.keys.get_or_insert(keys);
             }
             if let Some(record) = record_on(state).map_err(at)? {
-                ids.insert((record.id.clone(), label(host)));
+                ids.insert((record.id.clone(), host.label()));
                 let age = |record: &Record| (record.epoch, record.revision);
                 if memory.record.as_ref().is_none_or(|newest| age(newest) < age(&record)) {
                     memory.record = Some(record);
@@ -105,7 +100,7 @@ impl Memory {
                     },
                 ),
             };
-            errors.extend(refusal.map(|error| error.at(label(host))));
+            errors.extend(refusal.map(|error| error.at(host.label())));
         }
         Error::all(errors)
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use super::memory::{label, membership_of};
+use super::memory::membership_of;
 use super::record::{Build, Record, RecordedHost};
 use super::versions::Move;
 use crate::error::{Error, Result};
@@ -68,7 +68,7 @@ pub fn muster<'a>(
         };
         match member {
             Ok(member) => members.extend(member),
-            Err(error) => errors.push(error.at(label(host))),
+            Err(error) => errors.push(error.at(host.label())),
         }
     }
     let (mut names, mut addresses) = (BTreeMap::new(), BTreeMap::new());

@@ -145,8 +145,11 @@ fn write_root(laptop: &Laptop) -> io::Result<Option<NamedTempFile>> {
     let files = [laptop.home.join(".ssh/config"), laptop.system.join("ssh_config")];
     let drop_ins = laptop.system.join("ssh_config.d");
     let listed = fs::read_dir(&drop_ins).into_iter().flatten().flatten();
-    let usual_include = format!("include {}/*.conf", drop_ins.display()).to_lowercase();
-    let matters = |line: &str| line != usual_include && KEYWORDS.iter().any(|keyword| line.starts_with(keyword));
+    let usual = format!("include {}/*", drop_ins.display()).to_lowercase();
+    let matters = |line: &str| {
+        !matches!(line.strip_prefix(&usual), Some("" | ".conf"))
+            && KEYWORDS.iter().any(|keyword| line.starts_with(keyword))
+    };
     let mut texts = (listed.map(|entry| entry.path()).chain(files.clone()))
         .filter_map(|path| fs::read(path).ok())
         .map(|bytes| String::from_utf8_lossy(&bytes).to_lowercase());

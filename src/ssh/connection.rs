@@ -19,6 +19,8 @@ use crate::error::Error;
 use crate::inventory::HostKeys;
 
 const RELAY_BUFFER: usize = 64 << 10;
+/// EMFILE, on Linux and macOS alike.
+const TOO_MANY_OPEN_FILES: i32 = 24;
 const CHECK_HOST: &str = "check that the host is up, and that its address and port are right";
 
 /// Why there is no connection, sorted by what can be done about it.
@@ -181,9 +183,14 @@ fn relay(tunnel: impl Stream + 'static) -> Box<dyn Stream> {
 
 async fn dial(endpoint: &Endpoint) -> Result<Box<dyn Stream>, Error> {
     let refused = |error: std::io::Error| {
-        Error::unreachable(format!("cannot connect to {}", endpoint.address()))
-            .evidence(error.to_string())
-            .help(CHECK_HOST)
+        let message = format!("cannot connect to {}", endpoint.address());
+        match error.raw_os_error() {
+            Some(TOO_MANY_OPEN_FILES) => {
+                Error::failed(message).help("each host takes an open file: raise `ulimit -Hn`")
+            }
+            _ => Error::unreachable(message).help(CHECK_HOST),
+        }
+        .evidence(error.to_string())
     };
     let address = (endpoint.hostname.as_str(), endpoint.port);
     let stream = TcpStream::connect(address).await.map_err(refused)?;

@@ -24,6 +24,8 @@ use crate::event::Events;
 /// The waits before each new try at a host that hung up during the handshake.
 const BACKOFF_MS: [u64; 4] = [100, 200, 400, 800];
 
+const OPEN_FILES: u64 = 32_768;
+
 #[derive(Clone)]
 pub struct Dialer(Arc<Inner>);
 
@@ -45,6 +47,8 @@ enum Bastion {
 impl Dialer {
     /// Without a `prompter` nothing is asked. Relative paths in a target start at `folder`.
     pub fn new(prompter: Option<Arc<dyn Prompter>>, folder: PathBuf, events: Events) -> Self {
+        // Each host takes a socket, and macOS allows 256 until it is asked. `dial` reports a limit that stays too low.
+        let _ = rlimit::increase_nofile_limit(OPEN_FILES);
         Self::on(Laptop::current(folder), prompter, events)
     }
 

@@ -71,7 +71,7 @@ fn store(subject: &Subject<'_>) -> Option<Finding> {
 }
 
 fn eviction(subject: &Subject<'_>) -> Option<Finding> {
-    let by_default = subject.kubelet_setting("evictionHard").is_none() && store(subject).is_none();
+    let by_default = subject.host.kubelet_setting("evictionHard").is_none() && store(subject).is_none();
     let disk = subject.state.conditions.disks.last().filter(|disk| by_default && disk.free < disk.size / 10)?;
     let error = Error::failed(format!("{} is over 90% full, at which the kubelet evicts pods", disk.folder))
         .help("make room, or set `evictionHard` in the kubelet's config");
@@ -118,7 +118,7 @@ fn cgroup_version(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Fi
     } else if v2 && !release.cgroup_v2 {
         Error::failed("it has cgroup v2, which a legacy kubelet cannot use")
             .help("boot it with systemd.unified_cgroup_hierarchy=0")
-    } else if !v2 && release.refuses_cgroup_v1 && subject.kubelet_setting("failCgroupV1") != Some(&false.into()) {
+    } else if !v2 && release.refuses_cgroup_v1 && subject.host.kubelet_setting("failCgroupV1") != Some(&false.into()) {
         Error::failed("it has cgroup v1, which this kubelet refuses")
             .help("boot it with cgroup v2, or set `failCgroupV1 = false` in the kubelet's config")
     } else {

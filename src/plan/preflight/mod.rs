@@ -22,7 +22,6 @@ use crate::inventory::{Concern, Host, Inventory};
 use crate::observe::HostState;
 use crate::playbook::{Ensure, Origin, Playbook};
 use crate::settle::Member;
-use crate::settle::memory::label;
 use report::Weight;
 
 pub struct Preflight<'a> {
@@ -49,7 +48,7 @@ pub struct Subject<'a> {
 
 impl Subject<'_> {
     fn name(&self) -> String {
-        self.member.map_or_else(|| label(self.host), |member| member.name.to_string())
+        self.member.map_or_else(|| self.host.label(), |member| member.name.to_string())
     }
 
     /// Whether the run puts any part of Kubernetes here. A user's playbook alone runs on any host.
@@ -63,10 +62,6 @@ impl Subject<'_> {
 
     fn gets(&self, what: Ensure) -> bool {
         self.playbooks.iter().any(|playbook| playbook.ensures(what))
-    }
-
-    fn kubelet_setting(&self, key: &str) -> Option<&serde_json::Value> {
-        self.host.components.get("kubelet")?.config.get(key)
     }
 
     fn weight(&self) -> Weight {

@@ -64,7 +64,7 @@ fn router(preflight: &Preflight<'_>, subject: &Subject<'_>, routes: &[&Route]) -
 
 fn resolver(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
     let message = match subject.state.facts.resolver {
-        _ if !subject.gets(Ensure::Node) || subject.kubelet_setting("resolvConf").is_some() => return None,
+        _ if !subject.gets(Ensure::Node) || subject.host.kubelet_setting("resolvConf").is_some() => return None,
         Resolver::Loopback => "its /etc/resolv.conf names a server on loopback, which in a pod is the pod itself",
         Resolver::Empty(_) if preflight.inventory.addons.coredns => {
             "it has no name server, and CoreDNS does not start without one"

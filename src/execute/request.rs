@@ -1,0 +1,44 @@
+//! What every request to a real host shares: its time limits, and what its exit status means.
+
+use std::time::Duration;
+
+use crate::error::{Error, Kind, Result};
+use crate::ssh::{Output, Session};
+
+pub const READ_TIMEOUT: Duration = Duration::from_secs(120);
+/// Long enough for apt to wait for its lock and then download. A dead host is noticed sooner, by keepalives.
+pub const WRITE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
+
+/// As lease.sh has it.
+pub const LOCKED: i32 = 73;
+
+/// The end of what a command said, which is where its error is.
+pub fn last_lines(text: &str) -> String {
+    let lines: Vec<&str> = text.lines().filter(|line| !line.trim().is_empty()).collect();
+    lines[lines.len().saturating_sub(8)..].join("\n")
+}
+
+pub fn succeeded(output: Output) -> Result<Vec<u8>> {
+    match output.status {
+        0 => Ok(output.stdout),
+        status => Err(Error::failed(format!("exit status {status}")).evidence(last_lines(&output.stderr))),
+    }
+}
+
+/// Marks an error as one that another try may not have.
+pub fn again(error: Error) -> Error {
+    if error.kind == Kind::Locked { error } else { Error { kind: Kind::Unreachable, ..error } }
+}
+
+/// A master that runs commands for the cluster, under the lease.
+pub struct Master<'a> {
+    pub session: &'a Session,
+    pub preamble: String,
+}
+
+impl Master<'_> {
+    pub async fn run(&self, script: &str, input: &[u8]) -> Result<Output> {
+        let output = self.session.run(&format!("{}{script}", self.preamble), input, READ_TIMEOUT).await?;
+        if output.status == LOCKED { Err(Error::locked(output.stderr.trim())) } else { Ok(output) }
+    }
+}

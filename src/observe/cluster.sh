@@ -1,0 +1,20 @@
+# shellcheck shell=sh disable=SC2154
+# What a master says of the cluster; read.sh comes first.
+
+# side_by_side COMMAND COMMAND: runs both at once, and prints the first one's output before the second's.
+side_by_side() { eval "$1" | { second=$(eval "$2"); cat && printf '%s\n' "$second"; }; }
+
+show_members() { section members && etcd_client member list -w json; }
+
+show_leader() { section leader && etcd_client endpoint status -w json; }
+
+# kubectl would take longer to start, and to indent the list, than the API server takes to send it.
+show_nodes() { section nodes && ask_api_server /api/v1/nodes --fail --max-time 60; }
+
+# show_objects KINDS LABEL: kubectl prints an empty list even when it fails.
+show_objects() {
+  section objects && kube --request-timeout 20s get "$1" -A -l "$2" -o json && section complete && echo yes
+}
+
+# show_cluster KINDS LABEL
+show_cluster() { side_by_side "show_objects $1 $2" "side_by_side show_nodes 'side_by_side show_members show_leader'"; }
