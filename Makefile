@@ -6,7 +6,7 @@ SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes) $(shell f
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build test test-all quick lab lint setup dist demo demo-clean
+.PHONY: build test test-all quick lab lint setup bench dist demo demo-clean
 .NOTPARALLEL:
 
 build:
@@ -41,6 +41,14 @@ lint:
 
 setup:
 	@tests/lab/setup build quick lab lint
+
+# kpush beside its baselines. `make bench ONLY="job scale" ROUNDS=5` picks benchmarks and their runs.
+bench:
+	@tests/lab/setup build lab bench
+	$(CARGO) build --locked --release
+	set -eu; tests=$$($(CARGO) test --locked --release --lib --no-run --message-format json-render-diagnostics | \
+		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'); \
+	KPUSH_BENCH_TESTS=$$tests tests/lab/as-root /usr/bin/python3 -B tests/bench "$(TARGET)/release/kpush" $(ONLY) --rounds $(or $(ROUNDS),3)
 
 # An archive for this machine's platform, under target/dist.
 dist:

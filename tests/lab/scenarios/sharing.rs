@@ -82,7 +82,10 @@ fn a_killed_run_leaves_no_socket(site: &Site) {
     wait::until("a host is fetching", || m1.exists("/run/pulling").then_some(()).ok_or(run.errors()));
 
     let digest = w1.sh("ls /var/lib/kpush/store");
-    let ask = format!("exec 3<>/dev/tcp/{}/11260; printf 'GET /{digest}/0 HTTP/1.0\\r\\n\\r\\n' >&3; head -c 15 <&3 || true", w1.node_ip);
+    let ask = format!(
+        "exec 3<>/dev/tcp/{}/11260; printf 'GET /{digest}/0 HTTP/1.0\\r\\n\\r\\n' >&3; head -c 15 <&3 || true",
+        w1.node_ip
+    );
     assert_eq!(m1.sh(&ask), "HTTP/1.0 200 OK");
     assert_eq!(site.lab.call("run", &["bash", "-c", &format!("trap '' PIPE; {ask}")]), "", "a stranger was answered");
 

@@ -1,0 +1,36 @@
+"""`validate` and planning for thousands of hosts. No host is booted: see src/converge/tests/scale.rs."""
+
+import os
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+from lab import Run, timed
+from report import at_most, side_by_side
+
+SIZES: tuple[int, int] = (500, 5000)
+
+
+def ignored_test(name: str, folder: Path, **settings: str) -> Run:
+    environment: dict[str, str] = {"KPUSH_BENCH_FOLDER": str(folder), "HOME": str(folder)} | settings
+    words: list[str] = [os.environ["KPUSH_BENCH_TESTS"], "--ignored", "--exact", f"converge::tests::scale::{name}"]
+    run: Run = timed(words, folder, environment)
+    assert "1 passed" in run.stdout, run.stdout
+    return run
+
+
+def scale(program: Path, rounds: int) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        folders: dict[int, Path] = {size: Path(scratch, str(size)) for size in SIZES}
+        for size, folder in folders.items():
+            folder.mkdir()
+            ignored_test("record", folder, KPUSH_BENCH_HOSTS=str(size))
+        cases: dict[str, Callable[[Path], Run]] = {"validate": lambda folder: timed([program, "validate"], folder, {})}
+        for case in ("install", "converged", "rollout"):
+            cases[f"The plan: {case}"] = partial(ignored_test, "replay", KPUSH_BENCH_CASE=case)
+        for title, run in cases.items():
+            sizes: dict[str, Callable[[], Run]] = {f"{size} hosts": partial(run, folders[size]) for size in SIZES}
+            few, many = side_by_side(title, rounds, sizes).values()
+            at_most("time", many.seconds / few.seconds, 12)
+            at_most("memory", many.megabytes / few.megabytes, 12)
