@@ -213,11 +213,13 @@ check_api_server() {
 # Any answer will do: whether the servers are well is for their own gates to say.
 check_balancer() { fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
 
+# With no address, curl would take the path for a host's name, and wait for the resolver.
 check_kube_proxy() {
+  address=''
   while read -r key value; do
     if [ "$key" = healthzBindAddress: ]; then address=${value#\"}; fi
   done </etc/kubernetes/kube-proxy.yaml
-  check_http "http://${address%\"}/healthz"
+  [ -n "$address" ] && check_http "http://${address%\"}/healthz"
 }
 
 # Asking a stopped Docker through its socket would start it.
@@ -228,6 +230,7 @@ check_docker() {
 # check_cri SOCKET VERSION: the gRPC call Status, with an empty request. Unlike a list call, it
 # reaches the real backend behind a proxy. The hexadecimal is "RuntimeReady" followed by true.
 check_cri() {
+  [ -S "$1" ] || { echo "the CRI call Status got no answer on $1" && return 7; }
   answer=$(printf '\000\000\000\000\000' | fetch --http2-prior-knowledge --unix-socket "$1" \
     -H 'content-type: application/grpc' -H 'te: trailers' --data-binary @- \
     "http://localhost/runtime.$2.RuntimeService/Status" | od -An -v -tx1 | tr -d ' \n')

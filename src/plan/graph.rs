@@ -14,8 +14,8 @@ pub struct Graph {
     pub plan: Plan,
     /// None when the playbooks need no cluster.
     pub ledger: Option<Ledger>,
-    /// The turn that fills each host's store.
-    pub staged: BTreeMap<HostName, usize>,
+    /// The turns that fill each host's store, one after another.
+    pub staged: BTreeMap<HostName, Vec<usize>>,
     /// The last turns of the latest rollout. Two rollouts never overlap.
     pub rolled: BTreeSet<usize>,
     /// What every change waits for: the keys and the record.
@@ -68,12 +68,23 @@ impl Graph {
                 reason: format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6),
             })
             .collect();
-        if !steps.is_empty() && !self.staged.contains_key(&site.member.name) {
-            let host = site.member.name.clone();
-            let id =
-                self.plan.push(Turn { host: Some(host.clone()), parts: vec![Part::plain(steps)], ..Turn::default() });
-            self.staged.insert(host, id);
+        let host = &site.member.name;
+        if steps.is_empty() || self.staged.contains_key(host) {
+            return;
         }
+        // A new host starts each service as soon as it has the program. A node changes only once it has them all.
+        let mut ids: Vec<usize> = Vec::new();
+        for steps in steps.chunk_by(|a, b| site.is_node() || a.playbook == b.playbook) {
+            let (needs, parts) = (ids.last().copied().into_iter().collect(), vec![Part::plain(steps.to_vec())]);
+            ids.push(self.plan.push(Turn { host: Some(host.clone()), needs, parts, ..Turn::default() }));
+        }
+        self.staged.insert(host.clone(), ids);
+    }
+
+    /// The turn after which the host has the change's artifacts, unless it has them already.
+    fn staging_for(&self, host: &HostName, change: &Change) -> Option<usize> {
+        let brings = |step: &Step| matches!(&step.action, Action::Stage { blob, .. } if change.blobs.iter().any(|(wanted, _)| wanted == blob));
+        self.staged.get(host)?.iter().copied().rfind(|id| self.plan.turns[*id].steps().any(brings))
     }
 
     /// Adds the turn that carries `changes`, after all that their playbooks come after.
@@ -82,9 +93,7 @@ impl Graph {
         turn.needs.extend(&self.groundwork);
         turn.follows.extend(&self.earlier_stages);
         for change in changes {
-            if !change.blobs.is_empty() {
-                turn.needs.extend(self.staged.get(host));
-            }
+            turn.needs.extend(self.staging_for(host, change));
             self.predecessors(scene, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
             // What retires may hold a port or a socket that its successor wants.
             let retired = site.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());

@@ -99,7 +99,7 @@ pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
         ]);
         graph.groundwork.insert(graph.plan.push(Turn {
             host: Some(name.clone()),
-            needs: graph.staged.get(name).copied().into_iter().collect(),
+            needs: graph.staged.get(name).into_iter().flatten().copied().collect(),
             parts: vec![Part::plain(steps.collect())],
             ..Turn::default()
         }));

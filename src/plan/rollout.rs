@@ -92,7 +92,7 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
     };
     let (mut left, mut pools) = (rolling.len(), Pools::default());
     // Nothing that serves is touched until every host has the artifacts. All others wait for the canary.
-    barrier.extend(graph.staged.values());
+    barrier.extend(graph.staged.values().flatten());
     for (number, lanes) in
         batches::stages(&Vec::from_iter(rolling.iter().map(candidate)), &room).into_iter().enumerate()
     {

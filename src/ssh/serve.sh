@@ -31,7 +31,8 @@
             if [ "$kpush_input_size" = 0 ]; then
                 kpush_answer </dev/null
             else
-                head -c "$kpush_input_size" | kpush_answer
+                # `head` would do the same in pieces of 8 kB, at twice the cost.
+                dd bs=128K count="$kpush_input_size" iflag=count_bytes,fullblock status=none | kpush_answer
             fi 2>&1 >&3 3>&- | cat >&2
         } 3>&1 | cat
         printf '\036%s idle\n' "$kpush_mark" >&2

@@ -3,7 +3,7 @@
 use std::io::Write as _;
 use std::process::{Command, Stdio};
 use std::sync::Mutex;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
 
@@ -275,34 +275,4 @@ fn _futures_are_send(dialer: Dialer, session: Session) {
         let _ = session.run("", b"", LONG).await;
         let _ = session.run_with_file("", "".as_ref(), 0, &drop).await;
     });
-}
-
-#[tokio::test(flavor = "multi_thread")]
-#[ignore = "a measurement"]
-async fn measure_against_openssh() {
-    if lacks(&[]) {
-        return;
-    }
-    let (operator, host, session) = session("root").await;
-    let start = Instant::now();
-    for _ in 0..200 {
-        stdout(&session, "true").await;
-    }
-    println!("a request: {:?}", start.elapsed() / 200);
-
-    let path = operator.path("upload");
-    write(&path, noise(1 << 20).repeat(512));
-    let start = Instant::now();
-    let output = session.run_with_file("wc -c", &path, 0, &drop).await.unwrap();
-    println!("512 MiB by kpush: {:?}", start.elapsed());
-
-    let mut ssh = Command::new("ssh");
-    ssh.args(["-F", "/dev/null", "-o", "IdentityAgent=none", "-o"])
-        .arg(format!("UserKnownHostsFile={}", text(&operator.path(".ssh/known_hosts"))))
-        .args(["-i", text(&operator.path(".ssh/id_ed25519"))])
-        .args(["-p", &host.port.to_string(), "root@127.0.0.1", "wc -c"]);
-    let start = Instant::now();
-    let theirs = ssh.stdin(std::fs::File::open(path).unwrap()).output();
-    println!("512 MiB by ssh: {:?}", start.elapsed());
-    assert_eq!(output.stdout, theirs.unwrap().stdout);
 }
