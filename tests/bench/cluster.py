@@ -61,6 +61,11 @@ def install(program: Path, rounds: int) -> None:
         took: dict[str, Run] = side_by_side("From bare hosts to Ready, 1 master and 2 workers", rounds, contenders)
         at_most("kpush / script", took["kpush"].seconds / took["script"].seconds, 1)
 
+        with lab.round_trip(40):
+            lab.run("tc qdisc add dev near root tbf rate 200mbit burst 256kb latency 100ms".split())
+            took = side_by_side("The same from a laptop: 40 ms, and an uplink of 200 Mbit/s", 1, contenders)
+        figure("kpush / script", took["kpush"].seconds / took["script"].seconds)
+
 
 def round_trips(lab: Lab, title: str, rounds: int) -> None:
     """Each costs a run the whole of any added delay."""
