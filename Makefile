@@ -2,6 +2,7 @@ CARGO ?= cargo
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 KPUSH = $(TARGET)/debug/kpush
 SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes) $(shell find src templates tests -name '*.sh')
+SCRIPTS += tests/lab/qemu tests/lab/in-guest
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
@@ -29,6 +30,13 @@ quick:
 lab:
 	@tests/lab/setup build lab
 	$(if $(ONLY),KPUSH_LAB_ALL=1) $(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root', '$(CURDIR)/tests/lab/lanes']" -- $(ONLY)
+
+# The lab and `kpush up` in a guest with Debian's kernel and cgroup v2. Optimised, as it may be emulated.
+.PHONY: qemu
+qemu:
+	@tests/lab/setup build lab qemu
+	$(CARGO) build --locked --release
+	@tests/lab/qemu "$(TARGET)/release/kpush"
 
 # --all-targets leaves out a test that plain `cargo test` does not run, so the lab is named.
 lint:
