@@ -21,11 +21,16 @@ host_supervise() {
   done
 }
 
+# Runs twice: outside the host, and then as its first process. The unshare that waits outside must stay
+# out of the host's cgroup, since under v2 a cgroup with a process of its own hands no controller down.
 host_power() {
-  process_record $$ >"$HOST/power.pid"
+  if (($$ != 1)); then
+    process_record $$ >"$HOST/power.pid"
+    exec unshare --ipc --mount --net --pid --uts --propagation private --kill-child \
+      "$SELF" power "${LAB##*/}" "${HOST##*/}"
+  fi
   cgroup_enter
-  exec unshare --cgroup --ipc --mount --net --pid --uts --propagation private --kill-child \
-    "$SELF" boot "${LAB##*/}" "${HOST##*/}"
+  exec unshare --cgroup "$SELF" boot "${LAB##*/}" "${HOST##*/}"
 }
 
 host_boot() {
