@@ -82,6 +82,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Remove(path) => plain(&["remove", path]),
         HostAction::Run(command) => plain(&["run_command", command]),
         HostAction::DaemonReload => plain(&["systemctl", "daemon-reload"]),
+        HostAction::LoadUnits(units) => call(&["load_units"], units),
         HostAction::LoadImage { store, digest, .. } => plain(&["load_image", store, digest.as_str()]),
         HostAction::Purge(daemon) => plain(&["purge", daemon]),
         HostAction::Unit(Verb::Enable, unit) => plain(&["enable_unit", unit]),

@@ -235,6 +235,18 @@ fn apt_asks_nothing_reads_nothing_and_outlives_a_failed_update() {
 }
 
 #[test]
+fn new_units_cost_a_reload_only_if_systemd_has_not_read_them() {
+    let read = "LoadState=loaded\nFragmentPath=/etc/systemd/system/a.service\nNeedDaemonReload=no";
+    let cases = [("", "", false), ("=no", "=yes", true), ("/etc/", "/lib/", true), ("loaded", "not-found", true)];
+    for (old, new, reloads) in cases {
+        let scratch = Scratch::new();
+        let answer = format!("echo {}", quote(&read.replacen(old, new, 1)));
+        scratch.with_stand_ins(&["systemctl"], &answer, "load_units a.service").unwrap();
+        assert_eq!(scratch.read("calls").contains("daemon-reload"), reloads, "with {new}");
+    }
+}
+
+#[test]
 fn dnf_reads_nothing_and_its_failure_counts() {
     let scratch = Scratch::new();
     let said =

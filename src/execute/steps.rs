@@ -218,11 +218,12 @@ impl<F: Fleet> Executor<'_, F> {
     }
 
     async fn call(&self, action: &ApiAction, interrupt: &Interrupt) -> Result<()> {
+        let grace = GRACE.max(self.plan.gate_timeout.unwrap_or_default());
         let patience = Patience::new(match action {
             ApiAction::Drain { timeout, .. } => *timeout,
             // A learner first copies the whole database.
-            ApiAction::Promote { .. } => GRACE * 6,
-            _ => GRACE,
+            ApiAction::Promote { .. } => grace.max(GRACE * 6),
+            _ => grace,
         })
         .until(interrupt);
         let mut last = Error::failed("no master answered");

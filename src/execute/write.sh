@@ -184,6 +184,18 @@ set_sysctl() { printf '%s\n' "$2" >"/proc/sys/$1"; }
 
 run_command() { (umask 022 && sh -c "$1") </dev/null; }
 
+# load_units UNIT...: a reload reruns every generator, and costs more than all else in a small playbook.
+# It is needed only if systemd has a unit from another file, or has given up looking for it.
+load_units() {
+  listing=$(systemctl show -p LoadState,FragmentPath,NeedDaemonReload -- "$@") || listing=''
+  for unit; do
+    case $listing in *"FragmentPath=/etc/systemd/system/$unit"*) ;; *) listing='' ;; esac
+  done
+  case $listing in
+    '' | *NeedDaemonReload=yes* | *LoadState=[!l]*) systemctl daemon-reload ;;
+  esac
+}
+
 # The note tells a wipe that the unit did not run before kpush.
 enable_unit() {
   [ -d "$STATE/enabled" ] || mkdir -p "$STATE/enabled" || return

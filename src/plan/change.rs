@@ -65,6 +65,15 @@ fn is_unit_file(path: &str) -> bool {
     path.contains("/systemd/system/")
 }
 
+/// The units whose files are among `changed`, provided that each is the playbook's own and had no file before.
+fn only_new_units(site: &Site<'_>, playbook: &Playbook, changed: &BTreeSet<String>) -> Option<BTreeSet<String>> {
+    let new_unit = |path: &String| {
+        let name = path.strip_prefix("/etc/systemd/system/").filter(|_| !site.has(path))?;
+        playbook.units.iter().map(|unit| &unit.name).find(|own| *own == name).cloned()
+    };
+    changed.iter().filter(|path| is_unit_file(path)).map(new_unit).collect()
+}
+
 impl Change {
     /// None when the host has all of `desired` and is well.
     pub fn converge(
@@ -106,7 +115,9 @@ impl Change {
         };
         work.extend(joining);
         if changed.iter().any(|path| is_unit_file(path)) || (pending && !owed.is_empty()) {
-            work.push((HostAction::DaemonReload, "a unit file has changed".to_owned()));
+            let new_units = only_new_units(site, playbook, &changed).filter(|_| !pending);
+            let action = new_units.map_or(HostAction::DaemonReload, HostAction::LoadUnits);
+            work.push((action, "a unit file has changed".to_owned()));
         }
         work.extend(units::commands(playbook, state));
         work.extend(images.iter().map(|(label, blob)| {

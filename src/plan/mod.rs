@@ -209,6 +209,7 @@ fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
     plan.masters = masters.iter().map(|site| site.member.name.clone()).collect();
     let leaving = scene.departures.iter().filter_map(|departure| Some(departure.site.as_ref()?.member));
     plan.places = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.index)).collect();
+    plan.gate_timeout = scene.inventory.rollout.gate_timeout;
     plan.sharing = sharing::of(scene, &plan);
     plan
 }

@@ -31,6 +31,8 @@ pub struct Plan {
     /// Each host's place in the inventory.
     pub places: BTreeMap<HostName, usize>,
     pub sharing: Sharing,
+    /// The inventory's `gate_timeout`. Whoever lengthens it has an API that may be as slow.
+    pub gate_timeout: Option<Duration>,
 }
 
 /// Steps that run in order, for one host.
@@ -164,6 +166,8 @@ pub enum HostAction {
     Remove(String),
     Run(String),
     DaemonReload,
+    /// Has systemd read the files of units that are new, which seldom takes a reload.
+    LoadUnits(BTreeSet<String>),
     LoadImage {
         store: &'static str,
         digest: Digest,

@@ -82,7 +82,15 @@ impl Action {
 
     /// kpush's notes to itself, which a plan shows only on request.
     pub fn is_bookkeeping(&self) -> bool {
-        matches!(self, Self::Host(HostAction::Stamp { .. } | HostAction::Keep { .. } | HostAction::DaemonReload))
+        matches!(
+            self,
+            Self::Host(
+                HostAction::Stamp { .. }
+                    | HostAction::Keep { .. }
+                    | HostAction::DaemonReload
+                    | HostAction::LoadUnits(_)
+            )
+        )
     }
 
     fn diff(&self) -> Option<&Text> {
@@ -127,7 +135,7 @@ impl HostAction {
             Self::Install { path, .. } => ("install", path),
             Self::Remove(path) => ("remove", path),
             Self::Run(command) => ("run", command),
-            Self::DaemonReload => ("daemon-reload", "systemd"),
+            Self::DaemonReload | Self::LoadUnits(_) => ("daemon-reload", "systemd"),
             Self::LoadImage { label, .. } => ("load", label),
             Self::Purge(daemon) => ("purge", daemon),
             Self::Snapshot(path) => ("snapshot", path),

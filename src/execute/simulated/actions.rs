@@ -79,7 +79,7 @@ impl World {
                 Some(path) => machine.write(path, ""),
                 None => require(false, "command not found")?,
             },
-            HostAction::DaemonReload => {
+            HostAction::DaemonReload | HostAction::LoadUnits(_) => {
                 let texts: Vec<_> = machine.units.keys().map(|name| machine.unit_file(name)).collect();
                 machine.units.values_mut().zip(texts).for_each(|(unit, text)| unit.loaded = text);
             }
