@@ -1,13 +1,12 @@
 CARGO ?= cargo
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 KPUSH = $(TARGET)/debug/kpush
-SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes) $(shell find src templates tests -name '*.sh')
-SCRIPTS += tests/lab/qemu tests/lab/in-guest
+SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes qemu in-guest) $(shell find src templates tests -name '*.sh')
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
 
-.PHONY: build test test-all quick lab lint setup bench dist demo demo-clean
+.PHONY: build test test-all quick lab qemu lint setup bench dist demo demo-clean
 .NOTPARALLEL:
 
 build:
@@ -32,7 +31,6 @@ lab:
 	$(if $(ONLY),KPUSH_LAB_ALL=1) $(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root', '$(CURDIR)/tests/lab/lanes']" -- $(ONLY)
 
 # The lab and `kpush up` in a guest with Debian's kernel and cgroup v2. Optimised, as it may be emulated.
-.PHONY: qemu
 qemu:
 	@tests/lab/setup build lab qemu
 	$(CARGO) build --locked --release

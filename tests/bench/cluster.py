@@ -67,16 +67,15 @@ def install(program: Path, rounds: int) -> None:
         figure("kpush / script", took["kpush"].seconds / took["script"].seconds)
 
 
-def round_trips(lab: Lab, title: str, rounds: int) -> None:
+def round_trips(lab: Lab, title: str) -> None:
     """Each costs a run the whole of any added delay."""
 
     def delayed(milliseconds: int) -> Run:
         with lab.round_trip(milliseconds):
-            lab.unchanged("up")
             return lab.unchanged("up")
 
-    took: dict[str, Run] = side_by_side(title, rounds, {f"{ms} ms": partial(delayed, ms) for ms in (300, 600)})
-    figure("round trips", (took["600 ms"].seconds - took["300 ms"].seconds) / 0.3)
+    took: dict[str, Run] = side_by_side(title, 1, {f"{ms} ms": partial(delayed, ms) for ms in (300, 1300)})
+    figure("round trips", took["1300 ms"].seconds - took["300 ms"].seconds)
 
 
 def add_node(lab: Lab, size: int, rounds: int) -> float:
@@ -115,8 +114,8 @@ def cluster(program: Path, rounds: int) -> None:
             took: dict[str, Run] = side_by_side("up on 3 masters and 5 workers at 40 ms, converged", rounds * 3, contenders)
         at_most("kpush / ssh", took["kpush"].seconds / took["ssh"].seconds, 3)
 
-        round_trips(lab, "The same at longer round trips", 1)
+        round_trips(lab, "The same at longer round trips")
         files: str = "".join(f"[[files]]\npath = '/etc/more/{number}'\ncontent = '{number}'\n" for number in range(300))
         lab.write("playbooks/more.toml", files)
         lab.kpush("up")
-        round_trips(lab, "The same with 300 more files a host", 1)
+        round_trips(lab, "The same with 300 more files a host")
