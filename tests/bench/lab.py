@@ -74,8 +74,10 @@ class Lab:
             script("add", self.name, *new)
             self.addresses |= {host: script("address", self.name, host) for host in new}
         for first in range(0, len(hosts), BOOTED_AT_ONCE):
-            script("on", self.name, *hosts[first : first + BOOTED_AT_ONCE])
-        self.each(hosts, "systemctl is-system-running --wait")
+            group: Sequence[str] = hosts[first : first + BOOTED_AT_ONCE]
+            script("on", self.name, *group)
+            # All hosts share the machine's allowance of inotify instances, and each of these units takes one.
+            self.each(group, "systemctl is-system-running --wait; systemctl stop 'systemd-ask-password-*.path'")
 
     def wipe(self, hosts: Sequence[str]) -> None:
         script("wipe", self.name, *hosts)
