@@ -7,23 +7,23 @@ hash_input() {
   if printf '' | openssl dgst -sha256 -r >/dev/null 2>&1; then openssl dgst -sha256 -r; else sha256sum; fi
 }
 
-# arrived DIGEST: how many of its bytes a broken transfer has left.
-arrived() {
-  for part in "$STATE/store/.upload.$1".*; do
-    if [ -f "$part" ]; then stat -c %s "$part" && return; fi
+# find_earlier DIGEST: sets $earlier to what a broken transfer has left of it, or else to a file with nothing in it.
+find_earlier() {
+  for earlier in "$STATE/store/.upload.$1".*; do
+    if [ -f "$earlier" ]; then return 0; fi
   done
-  echo 0
+  earlier=/dev/null
 }
+
+# arrived DIGEST: how many bytes that is.
+arrived() { find_earlier "$1" && { stat -c %s "$earlier" || echo 0; }; }
 
 # stage DIGEST SIZE OFFSET: the input goes on from OFFSET, after what has arrived. What is only short
 # is kept. A broken transfer's writer may still be alive, so each one has a file of its own.
 stage() {
-  [ -d "$STATE/store" ] || (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
+  (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
   [ "$3" = 0 ] || [ "$(arrived "$1")" -ge "$3" ] || fail "the first part of the upload has gone" || return
-  earlier=/dev/null
-  for part in "$STATE/store/.upload.$1".*; do
-    if [ -f "$part" ]; then earlier=$part && break; fi
-  done
+  find_earlier "$1"
   {
     # A run has one transfer to a host at a time, so any other was abandoned.
     rm -f "$STATE"/store/.upload.*
