@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::converge::Options;
 use crate::names::HostName;
-use crate::plan::{Drain, Eviction, Restarts, Scope};
+use crate::plan::{Drain, Eviction, Flag, Permits, Restarts, Scope};
 use crate::settle::{Check, Consent};
 
 #[derive(Args)]
@@ -42,6 +42,39 @@ pub struct Draining {
     override_budgets: bool,
 }
 
+/// Each flag names something that may be lost, which `--yes` never agrees to.
+#[derive(Args)]
+#[command(next_help_heading = "Losses")]
+pub struct Losses {
+    /// Remove the objects of an add-on that is no longer in the inventory
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    drop_addon: Vec<String>,
+    /// Delete this object, although it holds or owns data
+    #[arg(long, value_delimiter = ',', value_name = "KIND/NAME")]
+    delete_data: Vec<String>,
+    /// Overwrite an object that kpush did not make
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    take_over: Vec<String>,
+    /// Let a token or a Secret go back to an earlier value, or a revoked one return
+    #[arg(long)]
+    revert: bool,
+    /// Give up the history that this master holds, after saving it as a backup
+    #[arg(long, value_delimiter = ',', value_name = "HOST")]
+    discard: Vec<HostName>,
+}
+
+impl Losses {
+    pub fn permits(&self) -> Permits {
+        let mut permits = Permits::default();
+        permits.grant(Flag::DropAddon, &self.drop_addon);
+        permits.grant(Flag::DeleteData, &self.delete_data);
+        permits.grant(Flag::TakeOver, &self.take_over);
+        permits.grant(Flag::Revert, self.revert.then_some(""));
+        permits.grant(Flag::Discard, &self.discard);
+        permits
+    }
+}
+
 #[derive(Args)]
 struct Checking {
     /// Do not test the pod network of new nodes
@@ -73,6 +106,8 @@ pub struct Converging {
     checking: Checking,
     #[command(flatten)]
     draining: Draining,
+    #[command(flatten)]
+    losses: Losses,
 }
 
 /// For the commands that converge every host on the way to something else.
@@ -135,6 +170,7 @@ impl Converging {
                 check: self.checking.check(),
                 ..Consent::default()
             },
+            permits: self.losses.permits(),
             drain: self.draining.drain(),
             ..Options::default()
         }

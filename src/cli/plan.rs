@@ -30,6 +30,9 @@ impl Plan {
         let fleet = connect(project, ui).await;
         let prepared = converge::prepare(project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?;
         let outcome = up::warn(&prepared, ui);
+        if let Err(refusal) = prepared.check_losses() {
+            ui.events.warn(format!("`kpush up` would refuse this plan: {}", refusal.help.unwrap_or(refusal.message)));
+        }
         ui.result(&prepared.plan.view(), || ui::plan::text(&prepared.plan, ui.detail))?;
         Ok(if self.exit_code && !prepared.plan.is_empty() { Outcome::Pending } else { outcome })
     }

@@ -91,6 +91,7 @@ async fn attempt(
     let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
     let prepared = converge::lock::explain(project, fleet, prepared).await?;
     prepared.check_lock()?;
+    prepared.check_losses()?;
     if let Some(expected) = &terms.expect {
         let planned = prepared.plan.view().digest;
         if planned != *expected {

@@ -11,7 +11,7 @@ use crate::execute::Fleet;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Question};
 use crate::plan::reboot::{self, Request, When};
-use crate::plan::{Plan, Scene, Scope, Site, reset};
+use crate::plan::{Permits, Plan, Scene, Scope, Site, reset};
 use crate::playbook::release::Release;
 use crate::settle::memory::membership_of;
 use crate::settle::{Member, Settled, roster};
@@ -139,5 +139,6 @@ fn prepared(project: &Project, survey: &Survey, plan: Plan, in_scope: impl Fn(us
         silent: survey.silent.iter().filter(|(place, _)| in_scope(*place)).map(|(_, error)| error.clone()).collect(),
         resolver: None,
         leased: lock::hosts(project, survey, |_| true),
+        permits: Permits::default(),
     }
 }

@@ -70,7 +70,7 @@ pub async fn choose(inventory: &Inventory, fleet: &Remote, scope: &Scope) -> Res
 /// The name that a host joined under, or else would.
 async fn own_name(fleet: &Remote, host: usize) -> Option<HostName> {
     let said = fleet.run(host, &format!("cat {MEMBERSHIP_PATH} 2>/dev/null || uname -n"), NAMING).await.ok()?.output;
-    let joined = stored::<Membership>(MEMBERSHIP_PATH, said.as_bytes(), record::FORMAT);
+    let joined = stored::<Membership>(MEMBERSHIP_PATH, said.as_bytes(), record::MEMBERSHIP_FORMAT);
     joined.map(|membership| membership.host).ok().or_else(|| said.parse().ok())
 }
 

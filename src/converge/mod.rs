@@ -46,7 +46,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet, Spread};
-use crate::plan::{Drain, Intent, Plan, Restarts, Scope, safety};
+use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope, safety};
 use crate::settle::Consent;
 use crate::settle::record::Build;
 
@@ -55,6 +55,7 @@ pub struct Options {
     pub errand: Errand,
     pub scope: Scope,
     pub consent: Consent,
+    pub permits: Permits,
     pub drain: Drain,
     pub commands: Commands,
     pub intent: Intent,
@@ -74,6 +75,7 @@ pub struct Prepared {
     /// None for an errand that stages nothing.
     resolver: Option<Resolver>,
     leased: Vec<Leased>,
+    permits: Permits,
 }
 
 /// Makes the plan. It changes nothing on any host.
@@ -84,12 +86,18 @@ pub async fn prepare(
     now: OffsetDateTime,
     events: &Events,
 ) -> Result<Prepared> {
-    match &options.errand {
+    let mut prepared = match &options.errand {
         Errand::Converge => pipeline::converge(project, fleet, options, now, events).await,
         Errand::Renew => pipeline::renew(project, fleet, options, now, events).await,
         Errand::Reboot(request) => errands::reboot(project, fleet, options, request, now, events).await,
         Errand::Reset => errands::reset(project, fleet, options, events).await,
+    }?;
+    prepared.permits = options.permits.clone();
+    prepared.permits.grant(Flag::Command, &options.consent.leaving);
+    if matches!(options.errand, Errand::Reset) {
+        prepared.permits.grant(Flag::Command, prepared.plan.places.keys());
     }
+    Ok(prepared)
 }
 
 /// Refuses a plan whose drains would be stuck or destroy something.
@@ -107,7 +115,13 @@ impl Prepared {
         if self.plan.is_empty() { Ok(()) } else { lease::check_free(&self.leased) }
     }
 
+    /// Fails if the plan destroys anything that neither a flag nor the command names.
+    pub fn check_losses(&self) -> Result<()> {
+        self.plan.check_losses(&self.permits)
+    }
+
     pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+        self.check_losses()?;
         self.check_lock()?;
         // Every artifact is at hand and verified before the first host changes.
         let files = match &self.resolver {

@@ -14,7 +14,7 @@ use crate::event::Events;
 use crate::execute::Fleet;
 use crate::observe::cluster::ClusterState;
 use crate::observe::objects::{KINDS, ObjectName};
-use crate::plan::{self, Intent, Plan, Scene, Seed, Site};
+use crate::plan::{self, Intent, Permits, Plan, Scene, Seed, Site};
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, Origin, Playbook};
 use crate::settle::pki::{self, Renewal};
@@ -195,6 +195,7 @@ impl<'a> Run<'a> {
             silent: silent.map(|(_, error)| error.clone()).collect(),
             resolver: Some(resolver),
             leased: lock::hosts(self.project, survey, |index| self.needs_cluster || self.in_scope(index)),
+            permits: Permits::default(),
         }
     }
 

@@ -48,7 +48,7 @@ pub enum Impact {
 
 /// Makes steps that all belong to one playbook.
 pub fn stepper<A: Into<Action>>(playbook: &Playbook) -> impl Fn((A, String)) -> Step {
-    |(action, reason)| Step { playbook: playbook.name.clone(), phase: playbook.phase, action: action.into(), reason }
+    |(action, reason)| Step::new(&playbook.name, playbook.phase, action, reason)
 }
 
 pub fn stamp(playbook: &Playbook, stamp: Option<Stamp>, reason: &str) -> (HostAction, String) {

@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use super::change::{Change, holds_containers, stepper};
 use super::graph::Graph;
 use super::step::{Action, ApiAction, Guard, HostAction, Part, Recovery, Remains, Step, Turn, Verb};
-use super::{Departure, Drain, Scene, Site, etcd, turn};
+use super::{Departure, Drain, Flag, Loss, Scene, Site, etcd, turn};
 use crate::error::{Error, Result};
 use crate::observe::cluster::EtcdMember;
 use crate::observe::health::Check;
@@ -16,7 +16,7 @@ use crate::playbook::{Ensure, Origin, Phase, Playbook, Service};
 use crate::settle::record::Record;
 
 fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
-    Step { playbook: "removal".to_owned(), phase, action: action.into(), reason: reason.to_owned() }
+    Step::new("removal", phase, action, reason)
 }
 
 fn member<'a>(scene: &Scene<'a>, departure: &Departure<'_>) -> Option<&'a EtcdMember> {
@@ -147,7 +147,11 @@ pub fn wipe(scene: &Scene<'_>, site: &Site<'_>, record: Option<&Record>) -> Vec<
         Some((Remains::State, "nothing else of kpush's is left")),
     ];
     let wipes = remains.into_iter().flatten();
-    steps.extend(wipes.map(|(remains, reason)| step(Phase::Host, HostAction::Wipe(remains), reason)));
+    let name = &site.member.name;
+    let loss = Loss::new(Flag::Command, name, format!("all that the cluster has on {name}"));
+    steps.extend(
+        wipes.map(|(remains, reason)| step(Phase::Host, HostAction::Wipe(remains), reason).losing([loss.clone()])),
+    );
     steps
 }
 

@@ -61,11 +61,10 @@ impl Graph {
         let wanted = changes.flat_map(|change| change.blobs.iter().map(move |blob| (change, blob)));
         let steps: Vec<Step> = wanted
             .filter(|(_, (blob, _))| !site.state.store.contains(&blob.digest) && seen.insert(&blob.digest))
-            .map(|(change, (blob, label))| Step {
-                playbook: change.playbook.name.clone(),
-                phase: Phase::Binaries,
-                action: Action::Stage { blob: blob.clone(), label: label.clone() },
-                reason: format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6),
+            .map(|(change, (blob, label))| {
+                let reason = format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6);
+                let action = Action::Stage { blob: blob.clone(), label: label.clone() };
+                Step::new(&change.playbook.name, Phase::Binaries, action, reason)
             })
             .collect();
         let host = &site.member.name;

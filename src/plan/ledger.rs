@@ -24,7 +24,7 @@ pub struct Ledger {
 }
 
 fn step(action: impl Into<Action>, reason: &str) -> Step {
-    Step { playbook: "record".to_owned(), phase: Phase::Pki, action: action.into(), reason: reason.to_owned() }
+    Step::new("record", Phase::Pki, action, reason)
 }
 
 fn write(path: &'static str, text: String, reason: &str) -> Step {

@@ -5,6 +5,7 @@ mod api;
 mod batches;
 mod change;
 mod departure;
+mod effect;
 mod etcd;
 mod files;
 mod graph;
@@ -30,6 +31,7 @@ mod view;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use api::node_patch;
+pub use effect::{Effect, Flag, Loss, Permits};
 pub use recovery::{DataAction, Seed};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;

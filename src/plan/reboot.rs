@@ -75,7 +75,7 @@ impl Job<'_> {
 }
 
 fn step(action: impl Into<Action>, reason: &str) -> Step {
-    Step { playbook: "reboot".to_owned(), phase: Phase::Host, action: action.into(), reason: reason.to_owned() }
+    Step::new("reboot", Phase::Host, action, reason)
 }
 
 fn mark(site: &Site<'_>, round: &Round, stage: Stage, reason: &str) -> Step {

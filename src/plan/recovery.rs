@@ -63,7 +63,7 @@ impl DataAction {
 }
 
 pub(super) fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
-    Step { playbook: "restore".to_owned(), phase, action: action.into(), reason: reason.to_owned() }
+    Step::new("restore", phase, action, reason)
 }
 
 /// For a restore, all that can fail without harm. Everything else waits for it.

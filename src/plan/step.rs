@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 use serde_json::Value;
 
 use super::reboot::When;
-use super::{DataAction, Seed, Sharing, Trial};
+use super::{DataAction, Loss, Seed, Sharing, Trial};
 use crate::compile::Content;
 use crate::error::{Error, Result};
 use crate::inventory::Engine;
@@ -73,6 +73,8 @@ pub struct Step {
     pub phase: Phase,
     pub action: Action,
     pub reason: String,
+    /// What it destroys, which the operator must have agreed to.
+    pub losses: Vec<Loss>,
 }
 
 #[derive(Clone, Debug)]
@@ -288,6 +290,12 @@ impl HostAction {
     }
 }
 
+impl Step {
+    pub fn new(playbook: &str, phase: Phase, action: impl Into<Action>, reason: impl Into<String>) -> Self {
+        Self { playbook: playbook.to_owned(), phase, action: action.into(), reason: reason.into(), losses: Vec::new() }
+    }
+}
+
 impl Part {
     pub fn plain(steps: Vec<Step>) -> Self {
         Self { steps, on_failure: Recovery::None }
@@ -311,10 +319,6 @@ impl Plan {
 
     pub fn is_empty(&self) -> bool {
         self.turns.is_empty()
-    }
-
-    pub fn disrupts(&self) -> bool {
-        self.turns.iter().any(|turn| turn.disrupts)
     }
 
     pub(super) fn push(&mut self, turn: Turn) -> usize {

@@ -22,9 +22,9 @@ pub fn tidy(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>, changes: &[Ch
         site.state.store.iter().filter(|digest| !is_needed(scene, site, changes, digest)).cloned().collect();
     if !unused.is_empty() {
         let steps = &mut graph.plan.turns[staging[0]].parts[0].steps;
-        let (playbook, action) = (steps[0].playbook.clone(), HostAction::Discard(unused).into());
-        let reason = "neither the host, an undo nor a rollback has a use for them".to_owned();
-        steps.insert(0, Step { playbook, phase: Phase::Binaries, action, reason });
+        let (playbook, action) = (steps[0].playbook.clone(), HostAction::Discard(unused));
+        let reason = "neither the host, an undo nor a rollback has a use for them";
+        steps.insert(0, Step::new(&playbook, Phase::Binaries, action, reason));
     }
 }
 

@@ -79,12 +79,8 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph) {
     let ready: Vec<HostName> = old.into_iter().filter(|name| scene.node(name).is_some_and(|node| node.ready)).collect();
     let witnesses: BTreeSet<&HostName> = ready.first().into_iter().chain(ready.last()).collect();
     let nodes = new.iter().chain(witnesses).cloned().collect();
-    let step = Step {
-        playbook: "network".to_owned(),
-        phase: Phase::Network,
-        action: Action::Trial(Trial::new(scene.inventory, nodes, SETTLING, Depth::Pods)),
-        reason: "Ready nodes can still have a dead network".to_owned(),
-    };
+    let test = Action::Trial(Trial::new(scene.inventory, nodes, SETTLING, Depth::Pods));
+    let step = Step::new("network", Phase::Network, test, "Ready nodes can still have a dead network");
     let needs = (0..graph.plan.turns.len()).collect();
     let id = graph.plan.push(Turn { needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });
     ledger.checked(scene, &mut graph.plan, id, &new);

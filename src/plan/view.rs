@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use sha2::{Digest as _, Sha256};
 
+use super::Effect;
 use super::reboot::When;
 use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Remains, Step, Verb};
 use crate::compile::Visibility;
@@ -42,6 +43,15 @@ pub struct StepView<'a> {
     pub target: String,
     pub reason: &'a str,
     pub diff: Option<&'a Text>,
+    pub effect: Effect,
+    pub losses: Vec<LossView<'a>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LossView<'a> {
+    pub what: &'a str,
+    /// The flag that agrees to it. None where the command itself does.
+    pub flag: Option<String>,
 }
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
@@ -195,15 +205,20 @@ impl Plan {
                     target,
                     reason: &step.reason,
                     diff: step.action.diff(),
+                    effect: step.effect(turn),
+                    losses: step.losses.iter().map(|loss| LossView { what: &loss.what, flag: loss.advice() }).collect(),
                 }
             })
             .collect();
         let mut hasher = Sha256::new_with_prefix(serde_json::json!(turns).to_string());
         for (view, step) in steps.iter().zip(self.steps()) {
-            let StepView { turn, host, playbook, phase, action, target, reason, diff } = view;
+            let StepView { turn, host, playbook, phase, action, target, reason, diff, effect, losses } = view;
             let (diff, unspoken) = (diff.map(Text::digest), step.action.unspoken());
             hasher.update(
-                serde_json::json!([turn, host, playbook, phase, action, target, reason, diff, unspoken]).to_string(),
+                serde_json::json!([
+                    turn, host, playbook, phase, action, target, reason, diff, unspoken, effect, losses
+                ])
+                .to_string(),
             );
         }
         PlanView { digest: Digest::from_hasher(hasher), notes: &self.notes, turns, steps }

@@ -32,7 +32,7 @@ pub fn record_on(state: &HostState) -> Result<Option<Record>> {
 }
 
 pub fn membership_of(state: &HostState) -> Result<Option<Membership>> {
-    state.content(MEMBERSHIP_PATH).map(|bytes| stored(MEMBERSHIP_PATH, bytes, record::FORMAT)).transpose()
+    state.content(MEMBERSHIP_PATH).map(|bytes| stored(MEMBERSHIP_PATH, bytes, record::MEMBERSHIP_FORMAT)).transpose()
 }
 
 /// The epoch that the host last heard of, or none for a host that has never been a member.

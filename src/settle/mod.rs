@@ -120,6 +120,7 @@ pub fn settle(
         snapshot: None,
         restoring: None,
     });
+    record.format = record::FORMAT;
     if old.is_none() && begun {
         return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
             "put a copy back at {}, or use `kpush restore FILE`; without it kpush would renumber the nodes' pod ranges",

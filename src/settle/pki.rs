@@ -50,7 +50,7 @@ pub fn materials(
         |name: String, text: String, renewed: Option<&'static str>| files.insert(name, Material { text, renewed });
 
     let membership = Membership {
-        format: record::FORMAT,
+        format: record::MEMBERSHIP_FORMAT,
         id: keys.id.clone(),
         cluster: cluster.name.clone(),
         host: name.clone(),

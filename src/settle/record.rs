@@ -10,7 +10,9 @@ use serde::{Deserialize, Serialize};
 use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 
-pub const FORMAT: u32 = 1;
+/// Format 2 only adds keys. It was raised because a kpush that knows format 1 would drop them.
+pub const FORMAT: u32 = 2;
+pub const MEMBERSHIP_FORMAT: u32 = 1;
 pub const FIRST_EPOCH: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -239,7 +239,7 @@ async fn what_is_refused_and_what_fails_stops_nothing() {
         |rig, _| rig.set("network", "pods = \"10.32.0.0/16\""),
         |rig, _| {
             let record = rig.world.host("m2").files.get_mut(RECORD_PATH).unwrap();
-            record.text = record.text.replace("\"format\": 1", "\"format\": 2");
+            record.text = record.text.replace("\"format\": 2", "\"format\": 3");
         },
     ];
     for arrange in cases {
