@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use clap::{ArgGroup, Args};
 
-use super::flags::Bystanders;
+use super::flags::{Bystanders, Losses};
 use super::{Global, Outcome, connect, up};
 use crate::converge::Project;
 use crate::error::Result;
@@ -38,6 +38,8 @@ pub struct AddNode {
     node_ip: Option<Ipv4Addr>,
     #[command(flatten)]
     bystanders: Bystanders,
+    #[command(flatten)]
+    losses: Losses,
 }
 
 impl AddNode {
@@ -50,6 +52,7 @@ impl AddNode {
         let newcomers =
             Newcomers { group, hosts: self.hosts, node_ip: self.node_ip, labels: self.label, taints: self.taint };
         let mut options = self.bystanders.options();
+        options.permits = self.losses.permits();
         let (grown, places) = project.with_hosts(&newcomers)?;
         (options.newcomers, options.intent) = (places, Intent::Add);
         Ok(up::converge(&grown, &connect(&grown, ui).await, &options, &global.terms(), ui).await?)

@@ -34,6 +34,7 @@ impl Plan {
             ui.events.warn(format!("`kpush up` would refuse this plan: {}", refusal.help.unwrap_or(refusal.message)));
         }
         ui.result(&prepared.plan.view(), || ui::plan::text(&prepared.plan, ui.detail))?;
-        Ok(if self.exit_code && !prepared.plan.is_empty() { Outcome::Pending } else { outcome })
+        let pending = !prepared.plan.is_empty() || !prepared.plan.unlisted.is_empty();
+        Ok(if self.exit_code && pending { Outcome::Pending } else { outcome })
     }
 }

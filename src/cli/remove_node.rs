@@ -2,11 +2,13 @@
 
 use clap::Args;
 
-use super::flags::Bystanders;
+use super::flags::{Bystanders, Losses};
 use super::{Global, Outcome, connect, up};
 use crate::converge::Project;
 use crate::converge::membership::{self, Silence};
 use crate::error::Result;
+use crate::names::HostName;
+use crate::plan::Flag;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -17,16 +19,23 @@ pub struct RemoveNode {
     /// Remove them even if they do not answer, and so cannot be drained or wiped
     #[arg(long)]
     dead: bool,
+    /// Remove this host as with --dead, although its Node is Ready and its pods run on
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    untrusted: Vec<HostName>,
     #[command(flatten)]
     bystanders: Bystanders,
+    #[command(flatten)]
+    losses: Losses,
 }
 
 impl RemoveNode {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let fleet = connect(project, ui).await;
-        let silence = if self.dead { Silence::Dead } else { Silence::Refuse };
+        let silence = if self.dead || !self.untrusted.is_empty() { Silence::Dead } else { Silence::Refuse };
         let (shrunk, names) = membership::leaving(project, &fleet, &self.hosts, silence, &ui.events).await?;
         let mut options = self.bystanders.options();
+        options.permits = self.losses.permits();
+        options.permits.grant(Flag::Untrusted, &self.untrusted);
         options.consent.leaving = names;
         Ok(up::converge(&shrunk, &fleet, &options, &global.terms(), ui).await?)
     }

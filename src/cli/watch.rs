@@ -13,6 +13,7 @@ use crate::converge::reactor::{Look, Reactor};
 use crate::error::{Error, Result};
 use crate::execute::Remote;
 use crate::inventory::Host;
+use crate::plan::{Drain, Eviction};
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -36,6 +37,14 @@ fn destination(host: &Host) -> String {
 impl Watch {
     /// Ends only when it is stopped. It fails only if that cuts a run short.
     pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        if let Drain::Evict(Eviction { unmanaged_pods: true, .. } | Eviction { empty_dirs: true, .. }) =
+            self.bystanders.options().drain
+        {
+            return Err(Error::input(
+                "`watch` destroys nothing, so it takes neither --delete-unmanaged-pods nor --delete-emptydir-data",
+            )
+            .help("leave them out, and give them to `kpush up` when a drain needs them"));
+        }
         let mut fleet = connect(&project, ui).await;
         let mut reactor = Reactor::default();
         let mut complaint: Option<Error> = None;
@@ -69,7 +78,7 @@ impl Watch {
         let mut options = self.bystanders.options();
         options.newcomers = (0..hosts.len()).filter(|index| booted.contains(&destination(&hosts[*index]))).collect();
         ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
-        // Without --converge-all the plan has nothing in it to ask about.
+        // Nobody is there to ask. A plan that would destroy something is refused all the same.
         let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };
         match up::converge(project, fleet, &options, &terms, ui).await {
             Ok(_) => reactor.succeeded(look),

@@ -15,7 +15,7 @@ mod templates;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use context::{api_server, check_components, registration, swap_off};
-pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Visibility};
+pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Program, Visibility};
 pub use manifest::{Manifest, shown};
 pub use registries::spellings;
 pub use templates::Templates;

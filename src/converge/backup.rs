@@ -38,6 +38,7 @@ pub async fn take(
     let (draft, files) = (Draft::create(out)?, inventory_files(project)?);
     let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = survey.existing()?;
+    survey.check_agreement()?;
     let hosts = &project.inventory.hosts;
     let leased = lock::hosts(project, &survey, |place| hosts[place].role == Role::Master);
     lease::check_free(&leased)?;

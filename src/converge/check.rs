@@ -51,7 +51,7 @@ pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, ev
     let scope = Scope::default();
     let survey = Survey::take(project, fleet, &scope, Commands::Skip, events).await?;
     let cluster = survey.cluster(project, fleet).await;
-    let status = status::of(project, &survey, &cluster, &scope, time::OffsetDateTime::now_utc())?;
+    let status = status::of(project, fleet, &survey, &cluster, &scope, time::OffsetDateTime::now_utc()).await?;
     let mut report =
         Report { cluster: status.cluster, state: State::Healthy, passed: Vec::new(), findings: Vec::new() };
 
@@ -59,16 +59,13 @@ pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, ev
         let error = Error::failed(format!("{} is not well", host.name)).evidence(host.problems.join("\n"));
         report.add(State::Degraded, error.help("`kpush plan` shows what `kpush up` would mend"));
     }
-    let (Some(api), Some(master)) = (&cluster.api, survey.best_master(project)) else {
+    let (Some(api), Some(master)) = (&cluster.api, cluster.master) else {
         report.add(State::Broken, Error::failed("no API server answers").help("mend the masters first"));
         return Ok(report);
     };
-    let strays = api.nodes.keys().filter(|name| status.hosts.iter().all(|host| host.name != **name));
-    for name in strays.clone() {
-        let help = format!("list it in the inventory, or remove it with `kpush remove-node {name} --dead` or kubectl");
-        report.add(State::Degraded, Error::failed(format!("the Node {name} is not in the inventory")).help(help));
-    }
-    if strays.count() == 0 && status.hosts.iter().all(runs_pods) {
+    status.problems.iter().for_each(|problem| report.add(State::Degraded, Error::failed(problem)));
+    let all_listed = api.nodes.keys().all(|name| status.hosts.iter().any(|host| host.name == *name));
+    if all_listed && status.hosts.iter().all(runs_pods) {
         report.passed.push("nodes");
     }
     if status.hosts.iter().all(|host| host.role != Role::Master || host.problems.is_empty()) {

@@ -4,7 +4,7 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
-use super::{Commands, Options, Prepared, Project, Survey, check_drains, lock, membership};
+use super::{Commands, Options, Prepared, Project, Survey, lock, losses, membership, unlisted};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -35,6 +35,7 @@ pub(super) async fn reboot(
 ) -> Result<Prepared> {
     let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = survey.existing()?;
+    survey.check_agreement()?;
     survey.memory.check_claims(&project.inventory, &survey.states)?;
     let members = roster(&project.inventory, &survey.states, Some(record))?;
     let selected = project.select(&options.scope, &members)?.playbooks;
@@ -55,11 +56,11 @@ pub(super) async fn reboot(
         targets.into_iter().zip(spared).map(|(site, spared)| reboot::Target { site, spared }).collect();
 
     events.status("planning");
-    let settled = Settled { keys: keys.clone(), record: record.clone(), target: record.clone(), moves: Vec::new() };
+    let settled = Settled::unchanged(keys, record);
     let cluster = survey.cluster(project, fleet).await;
     let scene = Scene { settled: Some(&settled), ..scene(project, options, &members, &sites, &cluster) };
-    let plan = reboot::plan(&scene, &targets, request, now).map_err(|error| survey.with_causes(error))?;
-    check_drains(project, fleet, &survey, &plan, options.drain).await?;
+    let mut plan = reboot::plan(&scene, &targets, request, now).map_err(|error| survey.with_causes(error))?;
+    losses::add(fleet, &cluster, &mut plan, options.drain, &options.consent.leaving).await?;
     Ok(prepared(project, &survey, plan, |place| selected.contains_key(&place)))
 }
 
@@ -73,6 +74,7 @@ pub(super) async fn reset(
     check_owners(project, &survey)?;
     let record = survey.memory.record.as_ref();
     let members = roster(&project.inventory, &survey.states, record)?;
+    unlisted::check_reset(project, fleet, &survey, &members).await?;
     let sites: Vec<Site<'_>> = members.iter().filter_map(|member| membership::forsaken(project, member)).collect();
     let plan = reset::plan(&scene(project, options, &members, &sites, &ClusterState::default()), record);
     Ok(prepared(project, &survey, plan, |_| true))
@@ -88,7 +90,8 @@ fn check_owners(project: &Project, survey: &Survey) -> Result<()> {
     if let Some(record) = memory.record.as_ref().filter(|record| record.settings.name != *name) {
         return Err(refusal(format!("the masters have the cluster {}, and not {name}", record.settings.name)));
     }
-    let mut errors = Vec::new();
+    let distrusted = survey.silent.iter().filter(|(index, _)| survey.distrusted.contains(index));
+    let mut errors = Vec::from_iter(distrusted.map(|(_, error)| error.clone()));
     for (host, state) in project.inventory.hosts.iter().zip(&survey.states) {
         let Some(joined) = state.as_ref().map(membership_of).transpose().map_err(|e| e.at(host.label()))?.flatten()
         else {

@@ -58,9 +58,8 @@ pub async fn leaving(
             ));
         } else if in_cluster && silence == Silence::Refuse && member.is_none_or(|member| member.state.is_none()) {
             let why = if place.is_some() { "does not answer" } else { "is not in the inventory" };
-            let error = Error::failed(format!("{word} {why}, so it cannot be drained or wiped")).help(
-                "bring it back or, if it is gone for good, pass --dead; it must then never start again with its disk",
-            );
+            let error = Error::failed(format!("{word} {why}, so it cannot be drained or wiped"))
+                .help("bring it back or, if it is gone for good, pass --dead");
             errors.push(survey.with_causes(error));
         }
         names.extend(name.cloned());

@@ -8,11 +8,13 @@ pub mod certificates;
 pub mod check;
 pub mod credentials;
 pub mod diagnose;
+mod distrust;
 mod errands;
 pub mod exec;
 pub mod fetch;
 mod folder;
 pub mod lock;
+mod losses;
 mod manifests;
 pub mod membership;
 pub mod merge;
@@ -24,12 +26,14 @@ pub mod reactor;
 pub mod recovery;
 mod redact;
 mod secrets;
+mod soundness;
 mod stages;
 pub mod status;
 mod supply;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod unlisted;
 pub mod upgrade;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -46,7 +50,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet, Spread};
-use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope, safety};
+use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope};
 use crate::settle::Consent;
 use crate::settle::record::Build;
 
@@ -94,19 +98,14 @@ pub async fn prepare(
     }?;
     prepared.permits = options.permits.clone();
     prepared.permits.grant(Flag::Command, &options.consent.leaving);
+    if let Drain::Evict(eviction) = options.drain {
+        prepared.permits.grant(Flag::UnmanagedPods, eviction.unmanaged_pods.then_some(""));
+        prepared.permits.grant(Flag::EmptyDirData, eviction.empty_dirs.then_some(""));
+    }
     if matches!(options.errand, Errand::Reset) {
         prepared.permits.grant(Flag::Command, prepared.plan.places.keys());
     }
     Ok(prepared)
-}
-
-/// Refuses a plan whose drains would be stuck or destroy something.
-async fn check_drains(project: &Project, fleet: &impl Fleet, survey: &Survey, plan: &Plan, drain: Drain) -> Result<()> {
-    let drained = plan.drained();
-    match (drain, survey.best_master(project).filter(|_| !drained.is_empty())) {
-        (Drain::Evict(eviction), Some(master)) => safety::drains(&drained, &fleet.workloads(master).await?, eviction),
-        _ => Ok(()),
-    }
 }
 
 impl Prepared {

@@ -4,7 +4,7 @@ use time::OffsetDateTime;
 
 use super::stages::{self, Run};
 use super::supply::{self, Supplies};
-use super::{Options, Prepared, Project, certificates, check_drains, preflight};
+use super::{Options, Prepared, Project, certificates, losses, preflight};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -34,7 +34,7 @@ pub(super) async fn converge(
     plan.notes.extend(certificates::warnings(&probed.survey, &run.members, now));
     plan.notes.extend(supplies.notes);
 
-    check_drains(project, fleet, &probed.survey, &plan, options.drain).await?;
+    losses::add(fleet, &cluster, &mut plan, options.drain, &options.consent.leaving).await?;
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;
     Ok(run.prepared(plan, resolver))

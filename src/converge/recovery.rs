@@ -1,5 +1,6 @@
 //! A restore is an ordinary run, planned from the backup's memory and from masters that are about to be stopped.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use time::OffsetDateTime;
@@ -9,10 +10,10 @@ use super::{Options, Project, Survey};
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Role};
 use crate::observe::health::Check;
-use crate::plan::{Drain, Seed};
+use crate::plan::{Drain, Flag, Intent, Seed};
 use crate::playbook::release::Release;
-use crate::settle::epoch;
 use crate::settle::memory::Memory;
+use crate::settle::{epoch, history};
 
 /// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.
 const BUMP: u64 = 1_000_000_000;
@@ -37,16 +38,32 @@ pub(super) fn enter_epoch(
             Some(record) => survey.memory.record = Some(record),
             None => seed = Some(begin(project, survey, options, backup, now)?),
         },
-        None => epoch::check(inventory, &survey.states, &survey.memory)?,
+        None => follow_one_history(project, survey, options)?,
     }
     let checks = [Check::Etcd, Check::api_server(&Release::of(&inventory.cluster.kubernetes))];
-    let masters = inventory.hosts.iter().zip(&mut survey.states).filter(|(host, _)| host.role == Role::Master);
-    for state in masters.filter_map(|(_, state)| state.as_mut()) {
-        if seed.is_some() || survey.memory.supersedes(state) {
+    let masters =
+        inventory.hosts.iter().zip(&mut survey.states).enumerate().filter(|(_, (host, _))| host.role == Role::Master);
+    for (index, state) in masters.filter_map(|(index, (_, state))| Some((index, state.as_mut()?))) {
+        if seed.is_some() || survey.memory.supersedes(state) || survey.memory.given_up.contains_key(&index) {
             epoch::foresee_stop(state, checks.clone());
         }
     }
     Ok(seed)
+}
+
+/// Where the masters disagree, makes `survey` go by the side that the operator keeps, or else refuses.
+fn follow_one_history(project: &Project, survey: &mut Survey, options: &Options) -> Result<()> {
+    epoch::check(&survey.memory, &survey.sides)?;
+    let newcomers = if options.intent == Intent::Add { options.newcomers.clone() } else { BTreeSet::new() };
+    let is_discarded = |name: &str| options.permits.has(Flag::Discard, name);
+    let Some((kept, given_up)) = history::choose(&survey.sides, is_discarded, &newcomers)? else { return Ok(()) };
+    let mut memory = Memory::gather(&project.inventory, &survey.states, kept.epoch)?;
+    for side in given_up {
+        memory.given_up.extend(side.hosts.keys().map(|index| (*index, side.hosts.values().cloned().collect())));
+        memory.discarded_epochs.extend((side.epoch > kept.epoch).then_some(side.epoch));
+    }
+    survey.memory = memory;
+    Ok(())
 }
 
 fn begin(
@@ -74,9 +91,9 @@ fn begin(
             ))
             .help("check the file and the inventory; to restore onto these hosts, wipe them first"));
     }
-    let saved = (&backup.record, &backup.snapshot.digest);
+    let saved = (&backup.keys, &backup.record, &backup.snapshot.digest);
     let record = epoch::begin(inventory, &survey.states, live.record.as_ref(), saved, &options.consent, now)?;
-    survey.memory = Memory { record: Some(record), keys: Some(backup.keys.clone()) };
+    survey.memory = Memory { record: Some(record), keys: Some(backup.keys.clone()), ..Memory::default() };
 
     let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
     Ok(Seed {

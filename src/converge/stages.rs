@@ -6,7 +6,7 @@ use time::OffsetDateTime;
 
 use super::project::Selected;
 use super::supply::{self, Supplies};
-use super::{Options, Prepared, Project, Survey, lock, membership, preflight, recovery, secrets};
+use super::{Options, Prepared, Project, Survey, lock, membership, preflight, recovery, secrets, unlisted};
 use crate::artifact::Resolver;
 use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
 use crate::error::Result;
@@ -51,6 +51,12 @@ pub(super) async fn probe(
 ) -> Result<Probed> {
     options.scope.check_only(&project.library)?;
     let mut survey = Survey::take_for_preflight(project, fleet, &options.scope, options.commands, events).await?;
+    if let Some(backup) = &options.backup {
+        let left_out = unlisted::check_restore(project, fleet, &survey, &backup.record).await?;
+        for name in left_out.iter().filter(|name| backup.record.hosts.keys().all(|saved| saved.as_str() != *name)) {
+            events.warn(format!("{name} became a master after the backup, and is not listed; keep it switched off"));
+        }
+    }
     let seed = recovery::enter_epoch(project, &mut survey, options, now)?;
     Ok(Probed { survey, seed })
 }
@@ -90,7 +96,7 @@ impl<'a> Run<'a> {
         let (project, survey) = (self.project, &self.probed.survey);
         let mut cluster = survey.cluster(project, fleet).await;
         let kinds = self.old_record().map(|record| &record.kinds).filter(|kinds| !kinds.is_empty());
-        if let (Some(api), Some(kinds), Some(master)) = (&mut cluster.api, kinds, survey.best_master(project)) {
+        if let (Some(api), Some(kinds), Some(master)) = (&mut cluster.api, kinds, cluster.master) {
             api.objects.extend(fleet.objects(master, kinds).await.map_err(|error| error.at("listing the add-ons"))?);
         }
         Ok(cluster)

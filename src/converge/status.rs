@@ -3,22 +3,25 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
+use futures::future::join_all;
+use semver::Version;
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use super::{Commands, Project, Survey, certificates};
+use super::{Commands, Project, Survey, certificates, soundness};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::Fleet;
 use crate::inventory::Role;
 use crate::observe::HostState;
-use crate::observe::cluster::ClusterState;
-use crate::observe::health::Check;
+use crate::observe::cluster::{ClusterState, JOINING_TAINT};
+use crate::observe::drop_ins::DropIn;
+use crate::observe::health::{Check, Question};
 use crate::plan::Scope;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::record::{Build, Record};
-use crate::settle::{expiry, roster};
+use crate::settle::{expiry, roster, versions};
 
 #[derive(Serialize)]
 pub struct Status {
@@ -31,6 +34,8 @@ pub struct Status {
     /// The artifacts that hosts run in a version other than the recorded one.
     pub rollouts: BTreeMap<String, BTreeMap<String, Vec<String>>>,
     pub hosts: Vec<HostStatus>,
+    /// What is wrong with the cluster as a whole.
+    pub problems: Vec<String>,
     /// What will go wrong if it is left, such as certificates that end soon.
     pub warnings: Vec<String>,
 }
@@ -68,11 +73,12 @@ pub async fn status(
     events: &Events,
 ) -> Result<Status> {
     let survey = Survey::take(project, fleet, scope, Commands::Skip, events).await?;
-    of(project, &survey, &survey.cluster(project, fleet).await, scope, now)
+    of(project, fleet, &survey, &survey.cluster(project, fleet).await, scope, now).await
 }
 
-pub(super) fn of(
+pub(super) async fn of(
     project: &Project,
+    fleet: &impl Fleet,
     survey: &Survey,
     cluster: &ClusterState,
     scope: &Scope,
@@ -85,6 +91,7 @@ pub(super) fn of(
     if record.restoring.is_some() {
         warnings.push("a restore has not finished; run `kpush restore FILE` again".to_owned());
     }
+    let problems = soundness::problems(&project.inventory, survey, record, &members, cluster);
     let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
 
     let mut hosts = Vec::new();
@@ -112,8 +119,16 @@ pub(super) fn of(
             Some(None) => Some("it is not a Node".to_owned()),
             Some(Some(node)) if !node.ready => Some(format!("its Node is not Ready: {}", node.message)),
             Some(Some(node)) if node.is_out() => Some("a run that did not finish left it cordoned".to_owned()),
+            Some(Some(node)) if node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT) => {
+                Some("it has not finished joining, and takes no pods".to_owned())
+            }
             _ => None,
         });
+        if record.unchecked.iter().any(|name| name.as_str() == status.name) {
+            status.problems.push("its pod network has not passed its test; `kpush up` runs that".to_owned());
+        }
+        let damaged = survey.damaged.iter().filter(|(host, _)| *host == index);
+        status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
         if let Some(state) = &survey.states[index] {
             if survey.memory.supersedes(state) {
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
@@ -124,9 +139,14 @@ pub(super) fn of(
             for playbook in &playbooks {
                 status.add(project, record, playbook, state);
             }
+            let foreign = state.foreign_drop_ins(&project.playbooks[index]).filter(|drop_in| drop_in.changes_start);
+            status.problems.extend(foreign.map(|DropIn { unit, path, .. }| {
+                format!("{path} changes how {unit} starts; remove it, or put it in a playbook")
+            }));
         }
-        hosts.push(status);
+        hosts.push((index, status));
     }
+    let hosts = join_all(hosts.into_iter().map(|(index, host)| host.with_own_versions(fleet, index))).await;
 
     let versions: BTreeMap<String, String> =
         record.components.iter().map(|(name, component)| (name.clone(), component.current.label())).collect();
@@ -138,6 +158,7 @@ pub(super) fn of(
         cluster: record.settings.name.clone(),
         healthy: cluster.api.is_some()
             && record.restoring.is_none()
+            && problems.is_empty()
             && rollouts.is_empty()
             && hosts.iter().all(|host| host.problems.is_empty()),
         api_answers: cluster.api.is_some(),
@@ -145,6 +166,7 @@ pub(super) fn of(
         versions,
         rollouts,
         hosts,
+        problems,
         warnings,
     })
 }
@@ -162,6 +184,37 @@ pub fn spread(hosts: &[HostStatus], artifact: &str) -> BTreeMap<String, Vec<Stri
 }
 
 impl HostStatus {
+    /// Asks each running program that can tell for its version, which outranks the record's word for it.
+    async fn with_own_versions(mut self, fleet: &impl Fleet, host: usize) -> Self {
+        let check = |service: &Service| {
+            let tells = versions::tells_version(service.artifact.as_deref()?, service.unit.strip_suffix(".service")?);
+            let version = versions::core_of(&service.version.as_ref().filter(|_| tells)?.parse().ok()?);
+            Some(Check::Runs { unit: service.unit.clone(), version })
+        };
+        let question = Question { checks: self.services.iter().filter_map(check).collect(), ..Question::default() };
+        if question.checks.is_empty() {
+            return self;
+        }
+        match fleet.health(host, &question).await {
+            Ok(health) => {
+                for service in &mut self.services {
+                    let Some(said) = check(service).and_then(|check| health.failures.get(&check)) else { continue };
+                    if said.parse::<Version>().is_err() {
+                        self.problems.push(format!("{} could not be asked for its version: {said}", service.unit));
+                        continue;
+                    }
+                    let recorded = service.version.replace(said.clone()).unwrap_or_default();
+                    self.problems
+                        .push(format!("{} says that it is {said}, and was installed as {recorded}", service.unit));
+                }
+            }
+            Err(error) => {
+                self.problems.push(format!("its programs could not be asked for their versions: {}", error.message))
+            }
+        }
+        self
+    }
+
     fn add(&mut self, project: &Project, record: &Record, playbook: &Playbook, state: &HostState) {
         let known = self.problems.len();
         for unit in &playbook.units {
@@ -193,6 +246,12 @@ impl HostStatus {
         }
         if state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.pending) {
             self.problems.push(format!("a change to {} has not passed its gate", playbook.name));
+        }
+        // A playbook that only this folder has is a change to be made, and no fault of the cluster's.
+        let is_due = record.playbooks.contains(&playbook.name);
+        let leaves_a_stamp = !playbook.files.is_empty() || !playbook.units.is_empty();
+        if is_due && leaves_a_stamp && self.problems.len() == known && !state.stamps.contains_key(&playbook.name) {
+            self.problems.push(format!("it has not had the playbook {}", playbook.name));
         }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::Instant;
 
-use super::Project;
+use super::{Project, distrust};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -13,13 +13,15 @@ use crate::inventory::{Host, Role};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::Check;
 use crate::observe::{
-    ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER, reboot,
+    BALANCER_PATH, ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER,
+    reboot,
 };
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Playbook, supplied};
+use crate::playbook::{Playbook, Unit, supplied};
+use crate::settle::history::{self, Side};
 use crate::settle::keys::Keys;
-use crate::settle::memory::{Memory, TRACES};
+use crate::settle::memory::{EPOCH_PROOF_PATH, Memory, TRACES, record_on};
 use crate::settle::record::Record;
 
 /// Whether the probe runs the checks of users' commands.
@@ -40,6 +42,12 @@ pub struct Survey {
     /// For each host, how long after the start its answer came.
     pub answered_after: Vec<Duration>,
     pub memory: Memory,
+    /// The masters, grouped by the history that they hold.
+    pub sides: Vec<Side>,
+    /// kpush's own files that are damaged, each with its host. They count as missing.
+    pub damaged: Vec<(usize, &'static str)>,
+    /// The workers among `silent` that did answer, with something that cannot be believed.
+    pub distrusted: Vec<usize>,
 }
 
 impl Survey {
@@ -75,15 +83,45 @@ impl Survey {
             states.push(answer.map_err(|error| errors.push((index, error.at(host.label())))).ok());
         }
         let (silent, refused) = errors.into_iter().partition(|(_, error)| error.kind == Kind::Unreachable);
-        let mut survey = Self { states, silent, refused, answered_after, memory: Memory::default() };
+        let (memory, sides, damaged, distrusted) = Default::default();
+        let mut survey = Self { states, silent, refused, answered_after, memory, sides, damaged, distrusted };
         if survey.states.iter().all(Option::is_none) {
             Error::all(survey.failures())?;
         }
-        match Memory::gather(&project.inventory, &survey.states) {
+        for (index, state) in survey.states.iter_mut().enumerate() {
+            let paths = state.iter_mut().flat_map(distrust::drop_damaged_copies);
+            survey.damaged.extend(paths.map(|path| (index, path)));
+        }
+        match Memory::gather(&project.inventory, &survey.states, u64::MAX) {
             Ok(memory) => survey.memory = memory,
             Err(error) => Error::all(survey.refusals().into_iter().chain([error]))?,
         }
+        survey.leave_out_distrusted(&project.inventory.hosts);
+        survey.sides = history::sides(&project.inventory, &survey.states);
         Ok(survey)
+    }
+
+    /// A worker of the cluster can keep kpush from itself, and from no other host.
+    fn leave_out_distrusted(&mut self, hosts: &[Host]) {
+        let Some(record) = &self.memory.record else { return };
+        let is_worker = |index: usize| distrust::is_recorded_worker(record, &hosts[index]);
+        let mut left_out = Vec::from_iter(self.refused.extract_if(.., |(index, _)| is_worker(*index)));
+        for (index, (host, slot)) in hosts.iter().zip(&mut self.states).enumerate() {
+            let Some((name, state)) = distrust::recorded_as(record, host).zip(slot.as_mut()) else { continue };
+            self.damaged.extend(distrust::drop_damaged_membership(state).map(|path| (index, path)));
+            if let (Role::Worker, Err(error)) = (host.role, distrust::check_worker(record, name, state)) {
+                left_out.push((index, error.at(host.label())));
+                *slot = None;
+            }
+        }
+        self.distrusted.extend(left_out.iter().map(|(index, _)| index));
+        self.silent.extend(left_out);
+    }
+
+    /// Fails if the masters disagree about the cluster's history. It is for the commands that cannot settle that.
+    pub fn check_agreement(&self) -> Result<()> {
+        let rivals = history::rivals(&self.sides);
+        if rivals.is_empty() { Ok(()) } else { Err(history::disagreement(&rivals)) }
     }
 
     fn failures(&self) -> Vec<Error> {
@@ -102,7 +140,13 @@ impl Survey {
     /// The keys and the record, for a command that needs the cluster to exist.
     pub fn existing(&self) -> Result<(&Keys, &Record)> {
         self.memory.keys.as_ref().zip(self.memory.record.as_ref()).ok_or_else(|| {
-            self.with_causes(Error::failed("no master that answered has a cluster").help("`kpush up` installs one"))
+            self.with_causes(match self.damaged.first() {
+                Some((_, path)) => {
+                    Error::failed(format!("{path} is damaged, and no master that answered has it whole"))
+                        .help("bring back a master that has it, or use `kpush restore`")
+                }
+                None => Error::failed("no master that answered has a cluster").help("`kpush up` installs one"),
+            })
         })
     }
 
@@ -121,29 +165,58 @@ impl Survey {
         passing.map(|(index, _)| index)
     }
 
-    /// A master whose API server is ready or, failing that, whose etcd is.
-    pub fn best_master(&self, project: &Project) -> Option<usize> {
-        let checks = [Check::api_server(&Release::of(&project.inventory.cluster.kubernetes)), Check::Etcd];
-        checks.iter().find_map(|check| self.masters_passing(project, check).next())
+    /// The masters whose API server is ready, and then those of which only etcd is.
+    fn able_masters(&self, project: &Project) -> Vec<usize> {
+        let api_server = Check::api_server(&Release::of(&project.inventory.cluster.kubernetes));
+        let mut able = Vec::from_iter(self.masters_passing(project, &api_server));
+        // Where masters disagree, the one that a command reads is one that has the record that it goes by.
+        let lags =
+            |index: &usize| self.states[*index].as_ref().and_then(|state| record_on(state).ok()?) != self.memory.record;
+        if self.sides.len() > 1 {
+            able.sort_by_key(lags);
+        }
+        let others = Vec::from_iter(self.masters_passing(project, &Check::Etcd).filter(|index| !able.contains(index)));
+        [able, others].concat()
     }
 
+    pub fn best_master(&self, project: &Project) -> Option<usize> {
+        self.able_masters(project).first().copied()
+    }
+
+    /// Asks one master after another, until both etcd and the API have been read. What none could tell stays unknown.
     pub async fn cluster(&self, project: &Project, fleet: &impl Fleet) -> ClusterState {
-        match self.best_master(project) {
-            Some(master) => fleet.observe(master).await.unwrap_or_default(),
-            None => ClusterState::default(),
+        let mut cluster = ClusterState::default();
+        for master in self.able_masters(project) {
+            let Ok(seen) = fleet.observe(master).await else { continue };
+            if cluster.etcd.is_none() {
+                (cluster.etcd, cluster.alarms) = (seen.etcd, seen.alarms);
+            }
+            if cluster.api.is_none() && seen.api.is_some() {
+                (cluster.api, cluster.master) = (seen.api, Some(master));
+            }
+            if cluster.etcd.is_some() && cluster.api.is_some() {
+                break;
+            }
         }
+        cluster
     }
 }
 
 fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
     let release = Release::of(&project.inventory.cluster.kubernetes);
     let mut request = Request::default();
-    request.files.extend(TRACES.into_iter().chain([MEMBERSHIP_PATH, STAMPS_FOLDER, reboot::PATH]).map(str::to_owned));
+    request.files.extend(
+        TRACES
+            .into_iter()
+            .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, BALANCER_PATH, reboot::PATH])
+            .map(str::to_owned),
+    );
     if host.role == Role::Master {
         // Whatever the scope, safety rests on what the masters hold and how they are.
         request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.insert("kube-apiserver.service".to_owned());
+        request.etcd = true;
     }
     let selected = scope.has_host(host, host.name.as_ref());
     let mut in_scope = Vec::new();
@@ -173,6 +246,10 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
             request.packages.extend(package.apt.iter().chain(&package.dnf).cloned());
         }
         request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
+        // A unit that the host brings along is the host's to change.
+        let is_written =
+            |unit: &&Unit| playbook.files.iter().any(|file| file.path.ends_with(&format!("/system/{}", unit.name)));
+        request.drop_ins.extend(playbook.units.iter().filter(is_written).map(|unit| unit.name.clone()));
         request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
         if commands == Commands::Check {
             request.health.checks.extend(playbook.commands.iter().map(|command| Check::Command(command.check.clone())));

@@ -12,7 +12,7 @@ use crate::names::Blob;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::Objects;
-use crate::observe::workloads::Workloads;
+use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{HostState, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
 
@@ -33,7 +33,7 @@ pub trait Fleet {
     /// One step of the network test with this id. It needs no lease: each test has pods of its own.
     async fn trial(&self, master: usize, id: &str, ask: Ask<'_>) -> Result<Answer>;
 
-    async fn workloads(&self, master: usize) -> Result<Workloads>;
+    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads>;
 
     /// The error is `Locked` when the lease is another run's. Once it is taken, every write checks it.
     async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()>;

@@ -7,7 +7,7 @@ use super::request::{Master, again, succeeded};
 use crate::error::{Error, Result};
 use crate::names::{HostName, command_line};
 use crate::observe::cluster::{CORDONED_ANNOTATION, Cordon, Node};
-use crate::observe::workloads::Workloads;
+use crate::observe::workloads::{Wanted, Workloads};
 use crate::plan::{ApiAction, node_patch};
 
 pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
@@ -102,7 +102,7 @@ async fn patch(master: &Master<'_>, name: &HostName, patch_for: impl Fn(&Node) -
 }
 
 async fn delete_stuck_pods(master: &Master<'_>, node: &HostName) -> Result<()> {
-    let output = master.run(&Workloads::script(), &[]).await?;
+    let output = master.run(&Workloads::script(Wanted::PodsOn(&[node.as_str()])), &[]).await?;
     let workloads = Workloads::parse(&succeeded(output).map_err(again)?)?;
     let stuck = |name: &String| workloads.budgets.iter().any(|budget| budget.name == *name && budget.is_stuck());
     for pod in workloads.pods.iter().filter(|pod| pod.node == node.as_str() && pod.budgets.iter().any(stuck)) {

@@ -23,7 +23,7 @@ use crate::names::{Blob, command_line, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::{self, Objects};
-use crate::observe::workloads::Workloads;
+use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{HostState, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
@@ -155,8 +155,8 @@ impl Fleet for Remote {
         Ok(ask.parse(&succeeded(self.session(master)?.run(&script, input.as_bytes(), WRITE_TIMEOUT).await?)?))
     }
 
-    async fn workloads(&self, master: usize) -> Result<Workloads> {
-        Workloads::parse(&succeeded(self.read(master, &Workloads::script()).await?)?)
+    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads> {
+        Workloads::parse(&succeeded(self.read(master, &Workloads::script(wanted)).await?)?)
     }
 
     async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {

@@ -4,6 +4,7 @@ use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::names::{Digest, command_line, quote};
 use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
 use crate::plan::{HostAction, Remains, Verb};
+use crate::settle::versions::core_of;
 
 pub const WRITE_SH: &str = concat!(include_str!("write.sh"), include_str!("store.sh"), include_str!("packages.sh"));
 
@@ -79,6 +80,9 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         }
         HostAction::Chmod { path, mode, owner } => plain(&["set_mode", path, &format!("{mode:05o}"), owner]),
         HostAction::Install { path, digest } => plain(&["install_program", path, digest.as_str()]),
+        HostAction::Verify { name, digest, version } => {
+            plain(&["verify_version", digest.as_str(), name, &core_of(version)])
+        }
         HostAction::Remove(path) => plain(&["remove", path]),
         HostAction::Run(command) => plain(&["run_command", command]),
         HostAction::DaemonReload => plain(&["systemctl", "daemon-reload"]),

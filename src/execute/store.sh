@@ -57,3 +57,9 @@ discard() {
     if [ -f "$note" ] && read -r digest _ <"$note"; then case " $* " in *" $digest "*) rm -f "$note" ;; esac fi
   done
 }
+
+# verify_version DIGEST NAME VERSION
+verify_version() {
+  verified "$1" || return
+  said=$(check_version "$stored" "$3") || fail "this $2 says that it is $said; point the artifact's source at $3, as \`kpush upgrade --from\` does, or correct the version"
+}

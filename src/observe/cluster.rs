@@ -24,6 +24,10 @@ pub const JOINING_TAINT: &str = "kpush/joining";
 pub struct ClusterState {
     pub etcd: Option<Vec<EtcdMember>>,
     pub api: Option<Api>,
+    /// What etcd has raised an alarm for, such as `NOSPACE`.
+    pub alarms: Vec<String>,
+    /// The master whose API server answered, by its place in the inventory.
+    pub master: Option<usize>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -157,7 +161,8 @@ impl ClusterState {
     pub fn parse(output: &[u8]) -> Self {
         let sections = Sections::new(output);
         let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
-        let leader = json("leader").and_then(|status| status[0]["Status"]["leader"].as_u64());
+        let status = json("leader").unwrap_or_default();
+        let leader = status[0]["Status"]["leader"].as_u64();
         let complete = sections.lines("complete").next().is_some();
         let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| Api {
             nodes: items(&nodes["items"])
@@ -166,6 +171,8 @@ impl ClusterState {
                 .collect(),
             objects: objects::own(&objects).collect(),
         });
-        Self { etcd: EtcdMember::list(sections.text("members"), leader), api }
+        let errors = items(&status[0]["Status"]["errors"]).iter().filter_map(Value::as_str);
+        let alarms = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned())).collect();
+        Self { etcd: EtcdMember::list(sections.text("members"), leader), api, alarms, master: None }
     }
 }

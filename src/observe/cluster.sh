@@ -1,9 +1,6 @@
 # shellcheck shell=sh disable=SC2154
 # What a master says of the cluster; read.sh comes first.
 
-# side_by_side COMMAND COMMAND: runs both at once, and prints the first one's output before the second's.
-side_by_side() { eval "$1" | { second=$(eval "$2"); cat && printf '%s\n' "$second"; }; }
-
 show_members() { section members && etcd_client member list -w json; }
 
 show_leader() { section leader && etcd_client endpoint status -w json; }

@@ -31,6 +31,13 @@ pub enum Check {
     /// Packets get to this TCP port and back, whether or not anything listens.
     Reach(SocketAddrV4),
     PackageLock,
+    /// A host of this cluster answers at this URL, and does not say that it is unwell.
+    Serves(String),
+    /// The unit's program says that it is this release, or cannot tell. A failure is the version that it says.
+    Runs {
+        unit: String,
+        version: String,
+    },
 }
 
 impl Check {
@@ -63,6 +70,8 @@ impl Check {
             Self::Command(command) => format!("check_command {}", quote(command)),
             Self::Reach(peer) => format!("check_reach {} {}", peer.ip(), peer.port()),
             Self::PackageLock => "check_package_lock".to_owned(),
+            Self::Serves(url) => format!("check_serves {}", quote(url)),
+            Self::Runs { unit, version } => format!("check_runs {} {}", quote(unit), quote(version)),
         }
     }
 }
@@ -76,7 +85,8 @@ impl fmt::Display for Check {
             Self::KubeProxy => f.write_str("kube-proxy's health"),
             Self::Docker => f.write_str("Docker's health"),
             Self::NeedsNoReboot => f.write_str("the host's updates"),
-            Self::Http(url) => f.write_str(url),
+            Self::Http(url) | Self::Serves(url) => f.write_str(url),
+            Self::Runs { unit, .. } => write!(f, "the version of {unit}"),
             Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
             Self::Command(command) => write!(f, "`{command}`"),
             Self::Reach(peer) => write!(f, "the way to {peer}"),

@@ -5,13 +5,16 @@ use std::fmt;
 
 use super::blocks::block_in;
 use super::conditions::{Conditions, Inquiry};
+use super::drop_ins::{self, DROP_INS_SH, DropIn};
+use super::etcd::{ETCD_SH, EtcdView};
 use super::facts::{Facts, RESOLV_CONFS};
 use super::health::{Health, Question};
 use super::sections::{Sections, call_with_any};
-use super::stamp::{self, Stamp};
-use super::{READ_SH, STAMPS_FOLDER, TEXT_LIMIT, stored};
+use super::stamp::Stamp;
+use super::{READ_SH, STAMPS_FOLDER, TEXT_LIMIT};
 use crate::error::{Error, Result};
 use crate::names::{Digest, command_line};
+use crate::playbook::Playbook;
 use crate::text::Text;
 
 #[derive(Clone, Debug, Default)]
@@ -30,6 +33,10 @@ pub struct Request {
     pub health: Question,
     /// None where preflight has nothing to check.
     pub conditions: Option<Inquiry>,
+    /// The units whose drop-ins are listed.
+    pub drop_ins: BTreeSet<String>,
+    /// Whether a member of etcd is asked about the cluster's history.
+    pub etcd: bool,
 }
 
 /// What was asked for and is not in here is absent from the host.
@@ -50,6 +57,8 @@ pub struct HostState {
     pub store: BTreeSet<Digest>,
     pub stamps: BTreeMap<String, Stamp>,
     pub health: Health,
+    pub drop_ins: Vec<DropIn>,
+    pub etcd: EtcdView,
     /// The last run that took the lease here since the host booted.
     pub lease: Option<Lease>,
 }
@@ -93,6 +102,8 @@ impl HostState {
             store: BTreeSet::new(),
             stamps: BTreeMap::new(),
             health: Health::default(),
+            drop_ins: Vec::new(),
+            etcd: EtcdView::default(),
             lease: None,
         }
     }
@@ -100,6 +111,16 @@ impl HostState {
     /// Whether its kubelet has ever passed a gate.
     pub fn is_node(&self) -> bool {
         self.stamps.get("kubelet").is_some_and(|stamp| stamp.good().is_some())
+    }
+
+    /// The drop-ins that none of `playbooks` writes, and that no stamp owns. Those that the distribution
+    /// gives every service count only if they change how programs start.
+    pub fn foreign_drop_ins<'a>(&'a self, playbooks: &'a [Playbook]) -> impl Iterator<Item = &'a DropIn> {
+        self.drop_ins.iter().filter(move |DropIn { path, changes_start, .. }| {
+            playbooks.iter().flat_map(|playbook| &playbook.files).all(|file| file.path != *path)
+                && self.stamps.values().all(|stamp| !stamp.owns.files.contains(path))
+                && (*changes_start || !path.starts_with("/usr/lib/systemd/system/service.d/"))
+        })
     }
 
     pub fn content(&self, path: &str) -> Option<&[u8]> {
@@ -125,6 +146,12 @@ impl Request {
             call_with_any("show_modules", &self.modules),
             call_with_any("show_sysctls", self.sysctls.iter().map(|key| key.replace('.', "/"))),
             call_with_any("show_programs", &self.programs),
+            if self.drop_ins.is_empty() {
+                String::new()
+            } else {
+                format!("{DROP_INS_SH}show_drop_ins '' {}\n", command_line(&self.drop_ins))
+            },
+            if self.etcd { format!("{ETCD_SH}show_etcd\n") } else { String::new() },
             // A plan rests on this one answer, so a busy moment must not pass for a broken service.
             "TRIES='1 2 3'\n".to_owned(),
             self.health.script(),
@@ -168,6 +195,8 @@ impl Request {
             store: store.into_values().collect(),
             stamps: stamps(&files)?,
             health: self.health.read(&sections)?,
+            drop_ins: drop_ins::parse(&sections),
+            etcd: EtcdView::parse(&sections),
             lease: sections.lines("lease-of-kpush").find_map(|line| {
                 let (id, rest) = line.split_once(' ')?;
                 let (live, holder) = rest.split_once(' ')?;
@@ -214,7 +243,7 @@ fn files(sections: &Sections<'_>) -> Result<BTreeMap<String, FileState>> {
 fn stamps(files: &BTreeMap<String, FileState>) -> Result<BTreeMap<String, Stamp>> {
     let found = files.iter().filter_map(|(path, file)| {
         let name = path.strip_prefix(STAMPS_FOLDER)?.strip_prefix('/')?.strip_suffix(".json")?;
-        let stamp = stored(path, file.content.as_deref()?, stamp::FORMAT);
+        let stamp = Stamp::read(path, file.content.as_deref()?);
         Some(stamp.map(|stamp| (name.to_owned(), stamp)))
     });
     found.collect()

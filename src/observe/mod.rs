@@ -4,6 +4,8 @@
 mod blocks;
 pub mod cluster;
 pub mod conditions;
+pub mod drop_ins;
+pub mod etcd;
 mod facts;
 pub mod health;
 mod host;
@@ -13,6 +15,7 @@ mod sections;
 pub mod stamp;
 #[cfg(test)]
 mod tests;
+pub mod unknown;
 pub mod workloads;
 
 pub use blocks::markers;
@@ -33,6 +36,7 @@ pub const STAMPS_FOLDER: &str = "/var/lib/kpush/stamps";
 pub const ETCD_DATA_PATH: &str = "/var/lib/etcd/member/wal";
 pub const ETCD_BOOTSTRAP_PATH: &str = "/etc/kubernetes/etcd-bootstrap.env";
 pub const KUBELET_JOINING_PATH: &str = "/etc/kubernetes/kubelet-joining.env";
+pub const BALANCER_PATH: &str = "/etc/kubernetes/haproxy.cfg";
 pub const PKI_FOLDER: &str = "/etc/kubernetes/pki";
 
 /// The probe carries files up to this size back whole, so no rendered file may be larger.
@@ -59,6 +63,15 @@ pub fn stored<T: DeserializeOwned>(path: &str, bytes: &[u8], known_format: u32) 
             .help("use the newer kpush that wrote it"));
     }
     serde_json::from_slice(bytes).map_err(damaged)
+}
+
+/// Whether a stored file is there and cannot be read, for any reason but that a newer kpush wrote it.
+pub fn is_damaged<T: DeserializeOwned>(bytes: Option<&[u8]>, known_format: u32) -> bool {
+    let is_newer = |bytes| {
+        serde_json::from_slice(bytes)
+            .is_ok_and(|file: serde_json::Value| file["format"].as_u64() > Some(known_format.into()))
+    };
+    bytes.is_some_and(|bytes| stored::<T>("", bytes, known_format).is_err() && !is_newer(bytes))
 }
 
 /// The text in which kpush stores `value`.

@@ -8,6 +8,9 @@ TURN=/run/kpush.lock
 
 section() { printf '\n@@%s\n' "$1"; }
 
+# side_by_side COMMAND COMMAND: runs both at once, and prints the first one's output before the second's.
+side_by_side() { eval "$1" | { second=$(eval "$2"); cat && printf '%s\n' "$second"; }; }
+
 # digest_of PATH "INODE SIZE CTIME": hashes the file only if it changed since `remember` saw it.
 digest_of() {
   if { read -r known_digest known_identity <"$STATE/digests/${2%% *}"; } 2>/dev/null &&
@@ -212,6 +215,24 @@ check_api_server() {
 
 # Any answer will do: whether the servers are well is for their own gates to say.
 check_balancer() { fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
+
+# check_serves URL: something with a certificate from this cluster's authority answers there, and not that it is unwell.
+check_serves() {
+  answer=$(fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null --write-out '%{http_code}' "$1/healthz") || return
+  [ "$answer" -lt 500 ]
+}
+
+# check_version PROGRAM VERSION: fails, printing the program's own version, if that is another. One that cannot
+# tell passes: it may be a build with no version in it, or one that is broken, which is for its gate to find.
+check_version() {
+  said=$(timeout 20 "$1" --version 2>/dev/null </dev/null | head -n 1 | grep -oE '[0-9]+\.[0-9]+\.[0-9]+' | head -n 1)
+  case $said in '' | 0.0.0 | "$2") return 0 ;; esac
+  echo "$said"
+  return 1
+}
+
+# check_runs UNIT VERSION: the same for the program that a unit's process runs.
+check_runs() { check_version "/proc/$(systemctl show -p MainPID --value -- "$1")/exe" "$2"; }
 
 # With no address, curl would take the path for a host's name, and wait for the resolver.
 check_kube_proxy() {

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
+use super::{is_damaged, stored};
+use crate::error::Result;
 use crate::names::Digest;
 
 pub const FORMAT: u32 = 1;
@@ -42,6 +44,16 @@ pub struct Fingerprints {
 }
 
 impl Stamp {
+    /// A damaged stamp counts as one that has passed its gate and knows nothing, so that `up` restarts its
+    /// units with all the care that a serving host gets, and writes it again.
+    pub fn read(path: &str, bytes: &[u8]) -> Result<Self> {
+        if is_damaged::<Self>(Some(bytes), FORMAT) {
+            Ok(Self::proven(Generation::default()))
+        } else {
+            stored(path, bytes, FORMAT)
+        }
+    }
+
     pub fn proven(owns: Generation) -> Self {
         Self { format: FORMAT, pending: false, owns, last_good: None }
     }

@@ -1,16 +1,46 @@
-//! What a drain would run into. Asked for only when a plan drains.
+//! What a drain or the removal of a node would run into. It is asked for only when a plan has one.
 
-use serde_json::Value;
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
 
 use super::READ_SH;
 use super::cluster::{items, text};
 use crate::error::{Error, Result};
+use crate::names::quote;
 
 #[derive(Clone, Debug, Default)]
 pub struct Workloads {
     /// Only those that a drain evicts: not a DaemonSet's, not static, not finished.
     pub pods: Vec<Pod>,
     pub budgets: Vec<Budget>,
+    pub volumes: Vec<Volume>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Wanted<'a> {
+    /// The pods on these nodes, and every disruption budget.
+    PodsOn(&'a [&'a str]),
+    Volumes,
+}
+
+/// A PersistentVolume that is bound to a claim, and that only some nodes can use.
+#[derive(Clone, Debug)]
+pub struct Volume {
+    pub name: String,
+    /// As `namespace/name`.
+    pub claim: String,
+    /// Its node affinity: a node must match one of these terms.
+    pub terms: Vec<Value>,
+}
+
+impl Volume {
+    pub fn is_usable_on(&self, node: &str, labels: &BTreeMap<String, String>) -> bool {
+        let (labels, fields) = (json!(labels), json!({ "metadata.name": node }));
+        self.terms
+            .iter()
+            .any(|term| all_hold(&term["matchExpressions"], &labels) && all_hold(&term["matchFields"], &fields))
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -41,15 +71,37 @@ impl Budget {
 }
 
 impl Workloads {
-    pub fn script() -> String {
-        format!("{READ_SH}kube --request-timeout 60s get pods,poddisruptionbudgets -A -o json\n")
+    /// kubectl reads each list in pages, and prints it as one document.
+    pub fn script(wanted: Wanted<'_>) -> String {
+        let list = |what: &str| format!("kube --request-timeout 60s get {what} --chunk-size 500 -o json || exit\n");
+        let pods = |node: &&str| {
+            let running_there = format!("spec.nodeName={node},status.phase!=Succeeded,status.phase!=Failed");
+            list(&format!("pods -A --field-selector {}", quote(&running_there)))
+        };
+        let lists = match wanted {
+            Wanted::PodsOn(nodes) => String::from_iter(nodes.iter().map(pods)) + &list("poddisruptionbudgets -A"),
+            Wanted::Volumes => list("persistentvolumes"),
+        };
+        format!("{READ_SH}{lists}")
     }
 
     pub fn parse(output: &[u8]) -> Result<Self> {
-        let list: Value = serde_json::from_slice(output)
-            .map_err(|error| Error::failed(format!("cannot read the list of pods: {error}")))?;
-        let (pods, budgets): (Vec<&Value>, Vec<&Value>) =
-            items(&list["items"]).iter().partition(|item| item["kind"] == "Pod");
+        let lists: Vec<Value> = (serde_json::Deserializer::from_slice(output).into_iter().collect::<Result<_, _>>())
+            .map_err(|error| Error::failed(format!("cannot read the API's answer: {error}")))?;
+        let of_kind = |kind: &str| {
+            Vec::from_iter(lists.iter().flat_map(|list| items(&list["items"])).filter(|item| item["kind"] == kind))
+        };
+        let (pods, budgets) = (of_kind("Pod"), of_kind("PodDisruptionBudget"));
+        let volumes = of_kind("PersistentVolume").into_iter().filter(|volume| volume["status"]["phase"] == "Bound");
+        let volumes = volumes.filter_map(|volume| {
+            let (spec, name) = (&volume["spec"], text(&volume["metadata"]["name"]));
+            let claim = format!("{}/{}", text(&spec["claimRef"]["namespace"]), text(&spec["claimRef"]["name"]));
+            Some(Volume {
+                name,
+                claim,
+                terms: spec["nodeAffinity"]["required"]["nodeSelectorTerms"].as_array()?.clone(),
+            })
+        });
         let pods = pods.into_iter().filter_map(|pod| {
             let controller =
                 items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
@@ -69,7 +121,7 @@ impl Workloads {
             expected: budget["status"]["expectedPods"].as_u64().unwrap_or_default(),
             required: budget["status"]["desiredHealthy"].as_u64().unwrap_or_default(),
         };
-        Ok(Self { pods: pods.collect(), budgets: budgets.iter().map(budget).collect() })
+        Ok(Self { pods: pods.collect(), budgets: budgets.iter().map(budget).collect(), volumes: volumes.collect() })
     }
 }
 
@@ -80,17 +132,41 @@ fn full_name(object: &Value) -> String {
 fn covers(budget: &Value, pod: &Value) -> bool {
     let (selector, labels) = (&budget["spec"]["selector"], &pod["metadata"]["labels"]);
     let mut equalities = selector["matchLabels"].as_object().into_iter().flatten();
-    let holds = |expression: &Value| {
+    budget["metadata"]["namespace"] == pod["metadata"]["namespace"]
+        && selector.is_object()
+        && equalities.all(|(key, value)| labels[key] == *value)
+        && all_hold(&selector["matchExpressions"], labels)
+}
+
+/// Whether `labels` satisfy each of a selector's expressions.
+fn all_hold(expressions: &Value, labels: &Value) -> bool {
+    items(expressions).iter().all(|expression| {
         let label = &labels[text(&expression["key"])];
         match expression["operator"].as_str() {
             Some("In") => items(&expression["values"]).contains(label),
             Some("NotIn") => !items(&expression["values"]).contains(label),
-            Some("Exists") => !label.is_null(),
-            _ => label.is_null(),
+            Some("DoesNotExist") => label.is_null(),
+            _ => !label.is_null(),
         }
-    };
-    budget["metadata"]["namespace"] == pod["metadata"]["namespace"]
-        && selector.is_object()
-        && equalities.all(|(key, value)| labels[key] == *value)
-        && items(&selector["matchExpressions"]).iter().all(holds)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    use super::*;
+
+    #[test]
+    fn only_the_named_nodes_pods_are_listed_and_in_pages() {
+        // The stand-in for kubectl answers each call with one pod, named after its arguments.
+        let stand_in = r#"kubectl() { printf '{"items":[{"kind":"Pod","metadata":{"name":"%s"}}]}\n' "$*"; }"#;
+        let script = format!("{stand_in}\n{}", Workloads::script(Wanted::PodsOn(&["w1", "w2"])));
+        let calls = Workloads::parse(&Command::new("sh").args(["-c", &script]).output().unwrap().stdout).unwrap().pods;
+        let of_pods = Vec::from_iter(calls.iter().filter(|call| call.name.contains("get pods ")));
+        assert_eq!(of_pods.len(), 2);
+        for (call, node) in of_pods.iter().zip(["w1", "w2"]) {
+            assert!(call.name.contains(&format!("spec.nodeName={node},")) && call.name.contains("--chunk-size 500"));
+        }
+    }
 }

@@ -27,6 +27,8 @@ pub enum Flag {
     Revert,
     Discard,
     Untrusted,
+    UnmanagedPods,
+    EmptyDirData,
     /// The command itself names the object, as `reset`, `restore` and `remove-node` do.
     Command,
 }
@@ -59,6 +61,8 @@ impl Loss {
             Flag::Revert => "--revert",
             Flag::Discard => "--discard",
             Flag::Untrusted => "--untrusted",
+            Flag::UnmanagedPods => "--delete-unmanaged-pods",
+            Flag::EmptyDirData => "--delete-emptydir-data",
             Flag::Command => return None,
         };
         Some(self.names.first().map_or_else(|| flag.to_owned(), |name| format!("{flag} {name}")))
@@ -137,6 +141,7 @@ impl HostAction {
             | Self::Remove(_)
             | Self::Restore { .. }
             | Self::Unit(Verb::Enable | Verb::Start | Verb::Reload, _)
+            | Self::Verify { .. }
             | Self::Packages { .. }
             | Self::Module(_)
             | Self::Sysctl { .. }
@@ -199,7 +204,7 @@ impl Plan {
         Err(match flags.is_empty() {
             true => error,
             false => error.help(format!(
-                "if this checkout is stale, update it; to go on and lose these, pass {}",
+                "to go on and lose these, pass {}; if you did not expect this, check that your checkout is current",
                 flags.join(" ")
             )),
         })

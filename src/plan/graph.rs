@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::change::Change;
 use super::ledger::Ledger;
-use super::step::{Action, Part, Plan, Step, Turn};
-use super::{Scene, Site};
-use crate::names::HostName;
+use super::step::{Action, HostAction, Part, Plan, Step, Turn};
+use super::{Scene, Site, verify};
+use crate::names::{Blob, HostName};
 use crate::playbook::{Ensure, Phase, Playbook};
 
 #[derive(Default)]
@@ -56,17 +56,18 @@ impl Graph {
         self.turns.get(&(host.clone(), playbook.to_owned())).copied()
     }
 
-    pub fn stage<'a>(&mut self, site: &Site<'_>, changes: impl Iterator<Item = &'a Change>) {
-        let mut seen = BTreeSet::new();
-        let wanted = changes.flat_map(|change| change.blobs.iter().map(move |blob| (change, blob)));
-        let steps: Vec<Step> = wanted
-            .filter(|(_, (blob, _))| !site.state.store.contains(&blob.digest) && seen.insert(&blob.digest))
-            .map(|(change, (blob, label))| {
+    /// Puts the artifacts that `changes` install into the host's store, and has them say their versions.
+    pub fn stage(&mut self, scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) {
+        let (mut seen, mut steps) = (BTreeSet::new(), Vec::new());
+        for change in changes {
+            let lacking = change.blobs.iter().filter(|(blob, _)| !site.state.store.contains(&blob.digest));
+            steps.extend(lacking.filter(|(blob, _)| seen.insert(&blob.digest)).map(|(blob, label)| {
                 let reason = format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6);
                 let action = Action::Stage { blob: blob.clone(), label: label.clone() };
                 Step::new(&change.playbook.name, Phase::Binaries, action, reason)
-            })
-            .collect();
+            }));
+            steps.extend(verify::installed_by(scene, site, change));
+        }
         let host = &site.member.name;
         if steps.is_empty() || self.staged.contains_key(host) {
             return;
@@ -82,7 +83,12 @@ impl Graph {
 
     /// The turn after which the host has the change's artifacts, unless it has them already.
     fn staging_for(&self, host: &HostName, change: &Change) -> Option<usize> {
-        let brings = |step: &Step| matches!(&step.action, Action::Stage { blob, .. } if change.blobs.iter().any(|(wanted, _)| wanted == blob));
+        let brings = |step: &Step| match &step.action {
+            Action::Stage { blob: Blob { digest, .. }, .. } | Action::Host(HostAction::Verify { digest, .. }) => {
+                change.blobs.iter().any(|(wanted, _)| wanted.digest == *digest)
+            }
+            _ => false,
+        };
         self.staged.get(host)?.iter().copied().rfind(|id| self.plan.turns[*id].steps().any(brings))
     }
 

@@ -26,6 +26,7 @@ mod system;
 mod trial;
 mod turn;
 mod units;
+mod verify;
 mod view;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -43,8 +44,9 @@ pub use view::{PlanView, StepView};
 use crate::compile::Manifest;
 use crate::error::{Error, Result};
 use crate::inventory::Engine;
+use crate::observe::drop_ins::DropIn;
 use crate::observe::health::Check;
-use crate::playbook::{Ensure, Phase, Service};
+use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Service};
 use change::{Change, Impact};
 use graph::Graph;
 use ledger::Ledger;
@@ -60,8 +62,10 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
     }
     safety::cluster(scene, &changes)?;
 
+    verify::relabelled(scene, &mut graph)?;
     if scene.edit == Some(&Edit::HostsAdded) {
-        graph.groundwork.insert(ledger::save(&mut graph.plan, BTreeSet::new(), "the new hosts have been checked"));
+        let checked = graph.groundwork.clone();
+        graph.groundwork.insert(ledger::save(&mut graph.plan, checked, "the new hosts have been checked"));
     }
     recovery::unpack(scene, &mut graph, &changes);
     if let Some(settled) = scene.settled {
@@ -70,7 +74,7 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
         graph.ledger = Some(ledger);
     }
     for (site, changes) in scene.sites.iter().zip(&changes) {
-        graph.stage(site, changes.iter());
+        graph.stage(scene, site, changes);
         store::tidy(scene, &mut graph, site, changes);
     }
 
@@ -104,6 +108,11 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
             "the nodes stay NotReady until they have a CNI: install one for {pods}, then run `kpush check`"
         ));
     }
+    for site in scene.sites {
+        for DropIn { unit, path, .. } in site.state.foreign_drop_ins(site.playbooks) {
+            graph.note(format!("{}: {path} changes {unit}, and kpush did not write it", site.member.name));
+        }
+    }
     safety::majority(scene, &graph.plan)?;
     Ok(finish(scene, graph))
 }
@@ -112,7 +121,12 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
 fn defer(scene: &Scene<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
     let mut deferred: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for (site, changes) in scene.sites.iter().zip(changes) {
-        let disruptive = changes.iter().filter(|change| change.impact != Impact::None);
+        // A kubelet that has no Node in this cluster serves none of its pods.
+        let is_no_node = scene.cluster.api.is_some() && scene.node(&site.member.name).is_none();
+        let is_idle = |change: &Change| {
+            is_no_node && change.playbook.rollout() == NODE_ROLLOUT && scene.newcomers.contains(&site.member.index)
+        };
+        let disruptive = changes.iter().filter(|change| change.impact != Impact::None && !is_idle(change));
         let rollouts: BTreeSet<String> = disruptive.map(|change| change.playbook.rollout().to_owned()).collect();
         for change in changes.extract_if(.., |change| rollouts.contains(change.playbook.rollout())) {
             deferred.entry(change.playbook.name).or_default().push(site.member.name.as_str());
@@ -211,6 +225,9 @@ fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
     plan.masters = masters.iter().map(|site| site.member.name.clone()).collect();
     let leaving = scene.departures.iter().filter_map(|departure| Some(departure.site.as_ref()?.member));
     plan.places = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.index)).collect();
+    let recorded =
+        scene.settled.filter(|settled| settled.record.founded).into_iter().flat_map(|it| it.target.hosts.keys());
+    plan.unlisted = recorded.filter(|name| !plan.places.contains_key(*name)).cloned().collect();
     plan.gate_timeout = scene.inventory.rollout.gate_timeout;
     plan.sharing = sharing::of(scene, &plan);
     plan

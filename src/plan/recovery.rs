@@ -8,7 +8,7 @@ use super::change::{Change, Impact};
 use super::graph::Graph;
 use super::rollout::Work;
 use super::step::{Action, HostAction, Part, Step, Turn, Verb};
-use super::{Intent, Scene, Site, etcd, turn};
+use super::{Flag, Intent, Loss, Scene, Site, etcd, turn};
 use crate::names::{Blob, Digest, HostName};
 use crate::playbook::{Phase, supplied};
 use crate::settle::epoch::CONTROL_PLANE;
@@ -74,7 +74,7 @@ pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
     let peers = Vec::from_iter(peers).join(",");
     for (site, changes) in scene.masters().zip(changes) {
         let name = &site.member.name;
-        graph.stage(site, changes.iter());
+        graph.stage(scene, site, changes);
         let tool = tool(scene, site, record);
         let staged = |blob: &Blob| {
             site.state.store.contains(&blob.digest)
@@ -121,15 +121,21 @@ fn tool<'a>(scene: &Scene<'_>, site: &Site<'_>, record: &'a Record) -> Option<(&
 
 /// The steps that stop a master of an earlier epoch. They go before it gets the record, which ends the evidence.
 pub fn stop_superseded(scene: &Scene<'_>, site: &Site<'_>, record: &Record) -> Vec<Step> {
+    let given_up = scene.settled.and_then(|settled| settled.given_up.get(&site.member.name));
     let reason = match scene.seed {
+        None if given_up.is_some() => "its history is given up",
         Some(_) => "the backup replaces what it serves",
         None if epoch_of(site.state).is_some_and(|epoch| epoch < record.epoch) => "it is from before the last restore",
         None => return Vec::new(),
     };
     let stops = CONTROL_PLANE.map(|unit| HostAction::Unit(Verb::Stop, unit.to_owned()));
     let stops = [HostAction::Halt].into_iter().chain(stops).map(|action| step(Phase::Etcd, action, reason));
+    let what = format!("the history that {} holds", site.member.name);
+    let loss = given_up.map(|names| Loss { flag: Flag::Discard, names: names.clone(), what });
     stops
-        .chain([step(Phase::Etcd, HostAction::Data(DataAction::Supersede), "it is kept under /var/lib/etcd")])
+        .chain([
+            step(Phase::Etcd, HostAction::Data(DataAction::Supersede), "it is kept under /var/lib/etcd").losing(loss)
+        ])
         .collect()
 }
 

@@ -6,6 +6,7 @@ use super::change::Change;
 use super::step::{Action, ApiAction, HostAction, Plan};
 use super::{Edit, Eviction, Scene, Site, etcd};
 use crate::error::{Error, Result};
+use crate::inventory::Role;
 use crate::names::{Digest, HostName};
 use crate::observe::workloads::Workloads;
 use crate::playbook::{Ensure, Phase, Service};
@@ -103,9 +104,14 @@ pub fn majority(scene: &Scene<'_>, plan: &Plan) -> Result<()> {
         return Ok(());
     };
     let (answered, all) = (scene.masters().count(), settled.target.masters().count());
-    if answered * 2 > all {
+    // Masters that the record lacks may have a later one, with a quorum of their own, if these were put back to old disks.
+    let listed = scene.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
+    let unknown = listed.saturating_sub(scene.members.iter().filter(|member| member.host.role == Role::Master).count());
+    let outnumbered = unknown * 2 > listed && scene.edit != Some(&Edit::HostsRemoved);
+    if answered * 2 > all && !outnumbered {
         return Ok(());
     }
+    let all = if outnumbered { listed } else { all };
     Err(Error::failed(format!("a change needs a majority of the masters, and only {answered} of {all} answered"))
         .help("bring the others back; one that is gone for good is taken out with `kpush remove-node --dead`"))
 }

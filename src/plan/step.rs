@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ipnet::Ipv4Net;
+use semver::Version;
 use serde_json::Value;
 
 use super::reboot::When;
@@ -30,6 +31,8 @@ pub struct Plan {
     pub masters: Vec<HostName>,
     /// Each host's place in the inventory.
     pub places: BTreeMap<HostName, usize>,
+    /// The hosts that the cluster has and the inventory does not. Only a person can settle that.
+    pub unlisted: Vec<HostName>,
     pub sharing: Sharing,
     /// The inventory's `gate_timeout`. Whoever lengthens it has an API that may be as slow.
     pub gate_timeout: Option<Duration>,
@@ -164,6 +167,12 @@ pub enum HostAction {
     Install {
         path: String,
         digest: Digest,
+    },
+    /// Fails if the program in the store says that it is another version.
+    Verify {
+        name: String,
+        digest: Digest,
+        version: Version,
     },
     Remove(String),
     Run(String),

@@ -15,7 +15,9 @@ use crate::playbook::Phase;
 pub fn tidy(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>, changes: &[Change]) {
     // A run that does not read the record cannot tell what a rollback would need.
     let knows_record = scene.settled.is_some() || !site.has(MEMBERSHIP_PATH);
-    let Some(staging) = graph.staged.get(&site.member.name).filter(|_| knows_record) else {
+    let grows =
+        changes.iter().flat_map(|change| &change.blobs).any(|(blob, _)| !site.state.store.contains(&blob.digest));
+    let Some(staging) = graph.staged.get(&site.member.name).filter(|_| knows_record && grows) else {
         return;
     };
     let unused: BTreeSet<Digest> =

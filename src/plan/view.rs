@@ -18,6 +18,7 @@ use crate::text::Text;
 pub struct PlanView<'a> {
     pub digest: Digest,
     pub notes: &'a [String],
+    pub unlisted: &'a [HostName],
     pub turns: Vec<TurnView<'a>>,
     pub steps: Vec<StepView<'a>>,
 }
@@ -134,6 +135,7 @@ impl HostAction {
             Self::Packages { names, .. } => return ("packages", list(names)),
             Self::Preserve(paths) => return ("preserve", list(paths)),
             Self::Sysctl { key, value } => return ("sysctl", format!("{key} = {value}")),
+            Self::Verify { name, version, .. } => return ("verify", format!("{name} {version}")),
             Self::Module(name) => ("module", name),
             Self::SwapOff => ("swapoff", "all swap"),
             Self::Keep { playbook, .. } => ("keep", playbook),
@@ -221,7 +223,7 @@ impl Plan {
                 .to_string(),
             );
         }
-        PlanView { digest: Digest::from_hasher(hasher), notes: &self.notes, turns, steps }
+        PlanView { digest: Digest::from_hasher(hasher), notes: &self.notes, unlisted: &self.unlisted, turns, steps }
     }
 }
 

@@ -5,7 +5,9 @@ use std::collections::BTreeSet;
 use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
-use super::memory::{Memory, epoch_of, record_on};
+use super::history::Side;
+use super::keys::Keys;
+use super::memory::{Memory, epoch_of, proven_epoch, record_on};
 use super::record::{Record, Restoring};
 use super::versions::{self, ETCD, KUBERNETES};
 use super::{Consent, Member, hosts, roster};
@@ -40,7 +42,7 @@ pub fn begin(
     inventory: &Inventory,
     states: &[Option<HostState>],
     live: Option<&Record>,
-    (saved, snapshot): (&Record, &Digest),
+    (keys, saved, snapshot): (&Keys, &Record, &Digest),
     consent: &Consent,
     now: OffsetDateTime,
 ) -> Result<Record> {
@@ -57,13 +59,16 @@ pub fn begin(
     hosts::enrol(&mut record, &members, consent)?;
 
     // By the clock, so that it also outranks an earlier restore that no host here has heard of.
-    let seen = states.iter().flatten().filter_map(epoch_of).chain([record.epoch, saved.epoch]).max().unwrap_or(0);
+    let proven = states.iter().flatten().filter_map(|state| proven_epoch(state, keys));
+    let seen =
+        proven.chain(record.discarded_epochs.iter().copied()).chain([record.epoch, saved.epoch]).max().unwrap_or(0);
     record.epoch = seen.saturating_add(1).max(now.unix_timestamp().unsigned_abs());
     record.founded = false;
     if record.masters().all(|(name, _)| record.snapshot_on(name).is_none()) {
         record.snapshot = None;
     }
-    let departed = saved.hosts.keys().filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
+    let known = saved.hosts.keys().chain(live.into_iter().flat_map(|live| live.hosts.keys()));
+    let departed = known.filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
     record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed });
     Ok(record)
 }
@@ -123,27 +128,18 @@ fn range_in_use(member: &Member<'_>, states: &[Option<HostState>], pods: Ipv4Net
     routes.map(|route| route.to).find(|range| range.prefix_len() == 24 && pods.contains(range))
 }
 
-/// Refuses what would build on half a restore, or stop the masters that the workers still follow.
-pub fn check(inventory: &Inventory, states: &[Option<HostState>], memory: &Memory) -> Result<()> {
-    let Some(record) = &memory.record else {
+/// Refuses to build on half a restore of these masters. One that was begun on other hosts is another history.
+pub fn check(memory: &Memory, sides: &[Side]) -> Result<()> {
+    let Some(record) = memory.record.as_ref().filter(|record| record.restoring.is_some() && !record.founded) else {
         return Ok(());
     };
-    if record.restoring.is_some() && !record.founded {
-        return Err(Error::failed("a restore has begun and has not finished").help("run `kpush restore FILE` again"));
+    let is_restored = |name: &String| record.masters().any(|(master, _)| master.as_str() == name);
+    if sides.iter().flat_map(|side| side.hosts.values()).all(is_restored) {
+        return Err(
+            Error::failed("a restore has begun and has not finished").help("run the same `kpush restore` again")
+        );
     }
-    let answered = || inventory.hosts.iter().zip(states).filter_map(|(host, state)| Some((host, state.as_ref()?)));
-    let rivals: Vec<String> = answered()
-        .filter(|(host, state)| host.role == Role::Master && memory.supersedes(state))
-        .filter(|(_, state)| state.health.passes(&Check::Etcd))
-        .map(|(host, _)| host.label())
-        .collect();
-    let workers = answered().filter(|(host, _)| host.role == Role::Worker).filter_map(|(_, state)| epoch_of(state));
-    if rivals.is_empty() || workers.max().is_none_or(|epoch| epoch >= record.epoch) {
-        return Ok(());
-    }
-    Err(Error::failed("the inventory has the masters of a restored cluster, and older ones that every worker still follows")
-        .evidence(format!("from before the restore, and with a quorum: {}", rivals.join(", ")))
-        .help("take one of the two sets out of the inventory; once the workers follow the restored one, the older masters can be added to it"))
+    Ok(())
 }
 
 /// Makes `state` what it will be once the host's control plane is stopped and its data set aside.

@@ -1,9 +1,12 @@
 //! Finds the cluster's record and keys among the masters' copies, and refuses to go on
 //! wherever doing so could found a cluster twice.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+
+use x509_parser::pem::parse_x509_pem;
 
 use super::keys::{self, Keys};
+use super::leaf::is_signed_by;
 use super::record::{self, Membership, Record};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
@@ -25,6 +28,24 @@ pub const TRACES: [&str; 7] = [
 pub struct Memory {
     pub record: Option<Record>,
     pub keys: Option<Keys>,
+    /// The masters that `--discard` gives up, by their places in the inventory, each with all the names of its side.
+    pub given_up: BTreeMap<usize, Vec<String>>,
+    /// Their epochs, where those are later than the record's.
+    pub discarded_epochs: BTreeSet<u64>,
+}
+
+/// The certificate that a kubelet serves with. kpush alone issues it, so its epoch is the authority's word.
+pub const EPOCH_PROOF_PATH: &str = "/etc/kubernetes/pki/kubelet.crt";
+
+/// The epoch that a host can prove. What else it says of one may be a worker's own invention.
+pub fn proven_epoch(state: &HostState, keys: &Keys) -> Option<u64> {
+    let text =
+        state.content(EPOCH_PROOF_PATH).filter(|text| is_signed_by(text, keys.kubernetes.certificate.as_bytes()))?;
+    let (_, pem) = parse_x509_pem(text).ok()?;
+    let certificate = pem.parse_x509().ok()?;
+    // All that a kubelet can have signed for itself is in the group system:nodes, with any OU that it likes.
+    let subject = Some(certificate.subject()).filter(|subject| subject.iter_organization().next().is_none())?;
+    subject.iter_organizational_unit().next()?.as_str().ok()?.strip_prefix("kpush-epoch-")?.parse().ok()
 }
 
 pub fn record_on(state: &HostState) -> Result<Option<Record>> {
@@ -51,8 +72,9 @@ impl Memory {
         self.record.as_ref().zip(epoch_of(state)).is_some_and(|(record, epoch)| epoch < record.epoch)
     }
 
-    /// `states` has one entry for each of the inventory's hosts: none where it did not answer.
-    pub fn gather(inventory: &Inventory, states: &[Option<HostState>]) -> Result<Self> {
+    /// `states` has one entry for each of the inventory's hosts: none where it did not answer. Records of an epoch
+    /// after `latest` are passed over.
+    pub fn gather(inventory: &Inventory, states: &[Option<HostState>], latest: u64) -> Result<Self> {
         let mut memory = Self::default();
         let mut ids = BTreeSet::new();
         for (host, state) in inventory.hosts.iter().zip(states) {
@@ -68,7 +90,7 @@ impl Memory {
             if let Some(record) = record_on(state).map_err(at)? {
                 ids.insert((record.id.clone(), host.label()));
                 let age = |record: &Record| (record.epoch, record.revision);
-                if memory.record.as_ref().is_none_or(|newest| age(newest) < age(&record)) {
+                if record.epoch <= latest && memory.record.as_ref().is_none_or(|newest| age(newest) < age(&record)) {
                     memory.record = Some(record);
                 }
             }
@@ -90,8 +112,9 @@ impl Memory {
             ));
         }
         let mut errors = Vec::new();
-        for (host, state) in inventory.hosts.iter().zip(states) {
+        for (index, (host, state)) in inventory.hosts.iter().zip(states).enumerate() {
             let refusal = match state {
+                Some(_) if self.given_up.contains_key(&index) => None,
                 Some(state) => self.claim_on(state).err(),
                 None => (host.role == Role::Master && self.record.as_ref().is_none_or(|record| !record.founded)).then(
                     || {
@@ -105,14 +128,21 @@ impl Memory {
         Error::all(errors)
     }
 
+    /// The epoch that the host proves, if the masters have neither reached it nor given it up.
+    fn later_epoch_of(&self, state: &HostState) -> Option<u64> {
+        let (epoch, record) = (proven_epoch(state, self.keys.as_ref()?)?, self.record.as_ref()?);
+        let discarded = self.discarded_epochs.contains(&epoch) || record.discarded_epochs.contains(&epoch);
+        (epoch > record.epoch && !discarded).then_some(epoch)
+    }
+
     fn claim_on(&self, state: &HostState) -> Result<()> {
         let ours = self.keys.as_ref().map(|keys| &keys.id);
         match membership_of(state)? {
-            Some(membership) if Some(&membership.id) == ours => match (membership.epoch, &self.record) {
-                (Some(epoch), Some(record)) if epoch > record.epoch => {
+            Some(membership) if Some(&membership.id) == ours => match (self.later_epoch_of(state), &self.record) {
+                (Some(epoch), Some(record)) => {
                     Err(Error::failed("this host has been through a restore that the inventory's masters were left out of")
                         .evidence(format!("it has epoch {epoch}, and they have {}", record.epoch))
-                        .help("this checkout is stale: update it, so that it lists the masters of the restored cluster"))
+                        .help("if this checkout is stale, update it, so that it lists the restored masters; if that restore was a rehearsal, wipe the host with `kpush reset` and the rehearsal's inventory"))
                 }
                 _ => Ok(()),
             },

@@ -3,6 +3,7 @@
 
 pub mod epoch;
 pub mod expiry;
+pub mod history;
 mod hosts;
 pub mod keys;
 mod leaf;
@@ -25,6 +26,7 @@ use crate::error::{Error, Result};
 use crate::inventory::{Engine, Inventory, Role};
 use crate::names::HostName;
 use crate::observe::cluster::ClusterState;
+use crate::observe::unknown::Unknown;
 use crate::observe::{ETCD_DATA_PATH, RECORD_PATH};
 use crate::playbook::release::{DEFAULT_VIRTLET, Generation, Release};
 use crate::playbook::{Library, Origin};
@@ -75,6 +77,10 @@ pub struct Settled {
     /// The same without the hosts that this run removes. Files are made from this.
     pub target: Record,
     pub moves: Vec<Move>,
+    /// The artifacts whose files stay as they are, and get another version in `record`.
+    pub relabelled: Vec<String>,
+    /// The masters whose history the operator gives up, each with all the names of its side.
+    pub given_up: BTreeMap<HostName, Vec<String>>,
 }
 
 pub fn settle(
@@ -119,8 +125,11 @@ pub fn settle(
         playbooks: BTreeSet::new(),
         snapshot: None,
         restoring: None,
+        discarded_epochs: BTreeSet::new(),
+        unknown: Unknown::default(),
     });
     record.format = record::FORMAT;
+    record.discarded_epochs.extend(&memory.discarded_epochs);
     if old.is_none() && begun {
         return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
             "put a copy back at {}, or use `kpush restore FILE`; without it kpush would renumber the nodes' pod ranges",
@@ -143,7 +152,7 @@ pub fn settle(
     if !record.founded {
         record.components.retain(|name, _| !builds.contains_key(name));
     }
-    let moves = versions::absorb(&mut record.components, builds);
+    let (moves, relabelled) = versions::absorb(&mut record.components, builds);
     for step in &moves {
         let checked = step.check().map_err(|error| with_snapshot(error, &record));
         errors.extend(checked.and_then(|()| forwards(step, consent)).err());
@@ -158,7 +167,8 @@ pub fn settle(
     }
     let mut target = record.clone();
     target.hosts.retain(|name, _| !consent.leaving.contains(name));
-    Ok(Settled { keys, record, target, moves })
+    let given_up = members.iter().filter_map(|it| Some((it.name.clone(), memory.given_up.get(&it.index)?.clone())));
+    Ok(Settled { keys, record, target, moves, relabelled, given_up: given_up.collect() })
 }
 
 fn with_snapshot(error: Error, record: &Record) -> Error {
@@ -235,6 +245,12 @@ fn owe_checks(record: &mut Record, members: &[Member<'_>], consent: &Consent) {
 }
 
 impl Settled {
+    /// For a run that leaves the record as it is.
+    pub fn unchanged(keys: &Keys, record: &Record) -> Self {
+        let (keys, target, record) = (keys.clone(), record.clone(), record.clone());
+        Self { keys, record, target, moves: Vec::new(), relabelled: Vec::new(), given_up: BTreeMap::new() }
+    }
+
     /// Adds what is known only once the cluster has been seen and the manifests compiled.
     /// `old` is the masters' record. The Nodes' ranges are copied only when it is written anyway,
     /// or the run after an install would never be an empty one.

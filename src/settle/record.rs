@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
+use crate::observe::unknown::{Unknown, keeps_unknown_keys};
 
 /// Format 2 only adds keys. It was raised because a kpush that knows format 1 would drop them.
 pub const FORMAT: u32 = 2;
@@ -16,6 +17,7 @@ pub const MEMBERSHIP_FORMAT: u32 = 1;
 pub const FIRST_EPOCH: u64 = 1;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct Record {
     pub format: u32,
     pub id: String,
@@ -46,7 +48,14 @@ pub struct Record {
     pub snapshot: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restoring: Option<Restoring>,
+    /// The later epochs that `--discard` gave up. A worker that still has one is brought back, and not believed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub discarded_epochs: BTreeSet<u64>,
+    #[serde(skip)]
+    pub unknown: Unknown,
 }
+
+keeps_unknown_keys!(Record);
 
 /// A restore that has not finished.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

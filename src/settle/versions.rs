@@ -63,9 +63,27 @@ pub fn changes_stored_data(name: &str, from: &Build, to: &Build) -> bool {
     (name == KUBERNETES || name == ETCD) && (minor(from) != minor(to) || minor(to).is_none())
 }
 
-/// Adds what is new in `builds` to `components`, and returns what would have to change.
-pub fn absorb(components: &mut BTreeMap<String, Component>, builds: &BTreeMap<String, Build>) -> Vec<Move> {
-    let mut moves = Vec::new();
+/// Whether this program of an artifact prints its release for `--version`.
+pub fn tells_version(artifact: &str, program: &str) -> bool {
+    match artifact {
+        KUBERNETES => program != "kubectl",
+        ETCD | "containerd" | "runc" => program == artifact,
+        _ => false,
+    }
+}
+
+/// The three numbers alone, which is as much as programs agree on.
+pub fn core_of(version: &Version) -> String {
+    format!("{}.{}.{}", version.major, version.minor, version.patch)
+}
+
+/// Adds what is new in `builds` to `components`. Returns what would have to change, and the artifacts
+/// whose files are the same as before and have been given another version.
+pub fn absorb(
+    components: &mut BTreeMap<String, Component>,
+    builds: &BTreeMap<String, Build>,
+) -> (Vec<Move>, Vec<String>) {
+    let (mut moves, mut relabelled) = (Vec::new(), Vec::new());
     for (name, build) in builds {
         let component = components.entry(name.clone()).or_insert_with(|| Component {
             current: build.clone(),
@@ -74,7 +92,11 @@ pub fn absorb(components: &mut BTreeMap<String, Component>, builds: &BTreeMap<St
             rolled_back: false,
         });
         let current = &mut component.current;
-        if build.differs_from(current) {
+        let same_files = !build.files.is_empty()
+            && build.files.values().flat_map(BTreeMap::values).all(|blob| current.has(&blob.digest));
+        if build.differs_from(current) && same_files && build.version != current.version {
+            relabelled.push(name.clone());
+        } else if build.differs_from(current) {
             moves.push(Move { name: name.clone(), from: current.clone(), to: build.clone() });
             continue;
         }
@@ -84,7 +106,7 @@ pub fn absorb(components: &mut BTreeMap<String, Component>, builds: &BTreeMap<St
             current.files.entry(*arch).or_default().extend(files.clone());
         }
     }
-    moves
+    (moves, relabelled)
 }
 
 impl Move {

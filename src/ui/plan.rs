@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use console::style;
 
-use super::{Detail, count};
+use super::{Detail, count, printable};
 use crate::names::HostName;
 use crate::plan::Plan;
 
@@ -31,6 +31,10 @@ pub fn text(plan: &Plan, detail: Detail) -> String {
             heading = next;
         }
         text += &format!("  {:<8} {}{}\n", step.action, step.target, style(format!(": {}", step.reason)).dim());
+        for loss in &step.losses {
+            let flag = loss.flag.as_ref().map(|flag| format!(" ({flag})")).unwrap_or_default();
+            text += &format!("    {}\n", style(format!("destroys {}{flag}", printable(loss.what))).red().bold());
+        }
         let Some(diff) = step.diff else { continue };
         // The list of a large cluster's hosts would otherwise be printed for each of them.
         if let Some(host) = step.host.filter(|_| diff.is_large()) {

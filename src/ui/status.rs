@@ -24,6 +24,7 @@ pub fn text(status: &Status) -> String {
     for host in &status.hosts {
         text.extend(host.problems.iter().map(|problem| format!("{}: {}\n", host.name, printable(problem))));
     }
+    text.extend(status.problems.iter().map(|problem| format!("Problem: {}.\n", printable(problem))));
     for (artifact, hosts) in &status.rollouts {
         text += &format!("The rollout of {artifact} is part done:\n");
         text.extend(spread(artifact, hosts).iter().map(|line| format!("  {line}\n")));

@@ -17,7 +17,7 @@ use crate::names::{Blob, Digest};
 use crate::observe::cluster::{ClusterState, OWNED_ANNOTATION, Owned};
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::Objects;
-use crate::observe::workloads::Workloads;
+use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{ETCD_DATA_PATH, HostState, Request, STAMPS_FOLDER, markers, to_stored};
 use crate::plan::{Action, ApiAction, HostAction, Plan, Seed};
 
@@ -155,7 +155,7 @@ impl Fleet for Recorded<'_> {
         unrecorded()
     }
 
-    async fn workloads(&self, _: usize) -> Result<Workloads> {
+    async fn workloads(&self, _: usize, _: Wanted<'_>) -> Result<Workloads> {
         unrecorded()
     }
 

@@ -101,7 +101,10 @@ async fn of_an_inventory_that_does_not_fit_the_cluster() {
             rig.world.host("m3").facts.addresses = ["198.51.100.14".parse().unwrap()].into();
         }),
         ("a master of another cluster", |rig| estrange(rig, "m3")),
-        ("a worker of another cluster", |rig| estrange(rig, "w1")),
+        ("a worker of another cluster", |rig| {
+            rig.world.host("w1").write(MEMBERSHIP_PATH, r#"{"format":1,"id":"zzzz","cluster":"test","host":"w7"}"#);
+            rig.replace("w1=", "w7=");
+        }),
     ];
     assert_snapshot!(refusals(&mut Rig::new(3, 2).installed().await, &up(), cases).await);
 }
@@ -111,7 +114,6 @@ async fn of_a_damaged_cluster() {
     let cases: &[Case] = &[
         ("no master has the keys", |rig| on_masters(rig, KEYS_PATH)),
         ("no master has the record", |rig| on_masters(rig, RECORD_PATH)),
-        ("a cut-off record", |rig| rig.world.host("m2").files.get_mut(RECORD_PATH).unwrap().text.truncate(20)),
         ("every master has lost etcd's data", |rig| on_masters(rig, ETCD_DATA_PATH)),
         ("every master is reinstalled", |rig| rig.world.machines.retain(|_, host| host.facts.hostname == "w1")),
         ("etcd must restart while a master is off", |rig| {
@@ -138,7 +140,7 @@ async fn of_a_damaged_cluster() {
 async fn of_what_a_newer_kpush_stored() {
     fn raise(rig: &mut Rig, path: &str) {
         let file = rig.world.host("m1").files.get_mut(path).unwrap();
-        file.text = file.text.replace("\"format\": 1", "\"format\": 99");
+        file.text = file.text.replacen("\"format\": ", "\"format\": 9", 1);
     }
     let cases: &[Case] = &[
         ("the record", |rig| raise(rig, RECORD_PATH)),

@@ -16,13 +16,13 @@ use crate::observe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH};
 use crate::settle::record::Record;
 use crate::ui::{self, Detail};
 
-fn object(name: &str) -> (ObjectName, Object) {
+pub fn object(name: &str) -> (ObjectName, Object) {
     let json = serde_json::json!({ "kind": "Namespace", "metadata": { "name": name } });
     (ObjectName::of(&json), Object::from_json(&json))
 }
 
 /// Backs up with the Namespace `before`, makes `after`, and returns the restore.
-async fn back_up(rig: &mut Rig) -> Command {
+pub async fn back_up(rig: &mut Rig) -> Command {
     rig.world.api.objects.extend([object("before")]);
     backups::take(rig, "backup").await.unwrap();
     rig.world.api.objects.extend([object("after")]);
@@ -32,7 +32,7 @@ async fn back_up(rig: &mut Rig) -> Command {
 }
 
 /// Switches the masters off, and lists these in their place.
-fn replace_masters(rig: &mut Rig, masters: &[(&str, u8)]) {
+pub fn replace_masters(rig: &mut Rig, masters: &[(&str, u8)]) {
     let old = rig.inventory();
     let (start, rest) = old.split_once("[masters]\nhosts = [").unwrap();
     let list: String = masters.iter().map(|(name, last)| format!("\"{name}=198.51.100.{last}\", ")).collect();

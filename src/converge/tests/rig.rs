@@ -7,13 +7,13 @@ use tempfile::TempDir;
 use time::OffsetDateTime;
 
 use crate::converge::membership::{self, Silence};
-use crate::converge::{self, Options, Prepared, Project, upgrade};
+use crate::converge::{self, Options, Prepared, Project, status, upgrade};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::simulated::{Simulated, World};
 use crate::inventory::{Group, Newcomers};
 use crate::observe::RECORD_PATH;
-use crate::plan::{Intent, Plan, Restarts, Scope};
+use crate::plan::{Flag, Intent, Plan, Restarts, Scope};
 use crate::settle::record::Record;
 use crate::ui::{self, Detail};
 
@@ -40,6 +40,14 @@ pub enum Command {
     /// Each as `NAME=ADDRESS`: masters if the first name starts with `m`, and else in the pool `web`.
     Add(Vec<String>),
     Remove(Vec<String>, Silence),
+    /// Another command, with a flag that agrees to a loss.
+    With(Box<Command>, Flag, &'static str),
+}
+
+impl Command {
+    pub fn with(self, flag: Flag, name: &'static str) -> Self {
+        Self::With(Box::new(self), flag, name)
+    }
 }
 
 pub fn up() -> Command {
@@ -148,6 +156,11 @@ impl Rig {
 
     pub async fn prepare(&mut self, command: &Command) -> Result<(Project, Prepared)> {
         let (mut listed, events) = (Project::load(&self.path("kpush.toml"))?, Events::discard());
+        let (mut command, mut granted) = (command, Vec::new());
+        while let Command::With(inner, flag, name) = command {
+            granted.push((*flag, *name));
+            command = inner;
+        }
         let mut options = Options { restarts: Restarts::Deferred, ..Options::default() };
         if let Command::Add(hosts) = command {
             let group = if hosts[0].starts_with('m') { Group::Masters } else { Group::Pool("web".to_owned()) };
@@ -159,7 +172,8 @@ impl Rig {
         }
         let inventory = listed.inventory.clone();
         let fleet = Simulated::connect(&mut self.world, &inventory);
-        let (project, options) = match command {
+        let (project, mut options) = match command {
+            Command::With(..) => unreachable!("its flags have been taken off"),
             Command::Up(options) => (listed, Options::clone(options)),
             Command::Upgrade(artifact, version) => {
                 let scope = Scope { only: upgrade::playbooks(&listed, artifact)?, ..Scope::default() };
@@ -181,6 +195,7 @@ impl Rig {
                 (project, options)
             }
         };
+        granted.into_iter().for_each(|(flag, name)| options.permits.grant(flag, [name]));
         let prepared = converge::prepare(&project, &fleet, &options, self.today, &events).await?;
         Ok((project, prepared))
     }
@@ -227,6 +242,18 @@ impl Rig {
     pub async fn assert_converged(&mut self) {
         let plan = self.plan(&up()).await;
         assert!(plan.is_empty(), "there is more to do:\n{}", ui::plan::text(&plan, Detail::Verbose));
+    }
+
+    /// All that `status` finds wrong, of the cluster and then of each host.
+    pub async fn problems(&mut self) -> Vec<String> {
+        let project = self.project();
+        let fleet = Simulated::connect(&mut self.world, &project.inventory);
+        let status = status::status(&project, &fleet, &Scope::default(), self.today, &Events::discard()).await.unwrap();
+        let of_hosts =
+            status.hosts.iter().flat_map(|host| host.problems.iter().map(|it| format!("{}: {it}", host.name)));
+        let problems: Vec<String> = status.problems.iter().cloned().chain(of_hosts).collect();
+        assert_eq!(status.healthy, problems.is_empty(), "{problems:?}");
+        problems
     }
 
     /// The log's lines whose action is one of these words.

@@ -1,5 +1,6 @@
 //! What each action does to the world. It follows write.sh and kubectl.rs, refusals included.
 
+use super::process::version_of;
 use super::{File, Machine, World};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
@@ -71,6 +72,10 @@ impl World {
                 (file.mode, file.owner) = (*mode, owner.clone());
             }
             HostAction::Install { path, digest } => machine.put(path, Some(File::new(machine.stored(digest)?, 0o755))),
+            HostAction::Verify { digest, version, .. } => {
+                let said = version_of(&machine.stored(digest)?).to_owned();
+                require(said == version.to_string(), &format!("it says that it is {said}"))?;
+            }
             HostAction::Remove(path) => {
                 let original = machine.originals.get(path).cloned();
                 machine.put(path, original);

@@ -12,8 +12,7 @@ use crate::names::Digest;
 use crate::observe::conditions::Conditions;
 use crate::observe::health::Health;
 use crate::observe::{
-    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KUBELET_JOINING_PATH, Lease, Request, Route, STAMPS_FOLDER,
-    stamp, stored,
+    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KUBELET_JOINING_PATH, Lease, Request, Route, STAMPS_FOLDER, stamp,
 };
 use crate::plan::{Remains, Verb};
 
@@ -219,7 +218,7 @@ impl Machine {
         for (path, file) in &self.files {
             let playbook = path.strip_prefix(STAMPS_FOLDER).and_then(|rest| rest[1..].strip_suffix(".json"));
             if let Some(playbook) = playbook {
-                state.stamps.insert(playbook.to_owned(), stored(path, file.text.as_bytes(), stamp::FORMAT)?);
+                state.stamps.insert(playbook.to_owned(), stamp::Stamp::read(path, file.text.as_bytes())?);
             }
             if request.files.contains(path) || request.blocks.iter().any(|(shared, _)| shared == path) {
                 let content = Some(file.text.clone().into_bytes());

@@ -30,7 +30,7 @@ use crate::names::{Blob, Digest};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Health, Question};
 use crate::observe::objects::{KINDS, Objects};
-use crate::observe::workloads::Workloads;
+use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{HostState, Lease, Request};
 use crate::plan::{Action, ApiAction, HostAction, Seed};
 
@@ -164,7 +164,10 @@ impl Fleet for Simulated<'_> {
         api.objects.retain(|name, _| KINDS.contains(&name.kind.as_str()));
         Ok(ClusterState {
             etcd: world.passes(machine, &Check::Etcd).then(|| world.etcd.list()),
-            api: world.serves_api(machine).then_some(api),
+            api: (world.serves_api(machine) && !world.faults.unobservant.contains(&machine.facts.hostname))
+                .then_some(api),
+            alarms: world.faults.etcd_alarms.clone(),
+            master: None,
         })
     }
 
@@ -179,9 +182,11 @@ impl Fleet for Simulated<'_> {
         world.need_api(address).map(|()| world.trial(ask))
     }
 
-    async fn workloads(&self, master: usize) -> Result<Workloads> {
+    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads> {
         let (world, address) = self.reach(master)?;
-        world.need_api(address).map(|()| world.workloads.clone())
+        let mut workloads = world.workloads.clone();
+        workloads.pods.retain(|pod| matches!(wanted, Wanted::PodsOn(nodes) if nodes.contains(&pod.node.as_str())));
+        world.need_api(address).map(|()| workloads)
     }
 
     async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {

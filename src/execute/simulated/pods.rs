@@ -3,12 +3,15 @@
 use super::World;
 use crate::execute::pods::{Answer, Ask, Goal, Size};
 
-/// What is wrong with the pod network, by hostname.
+/// What is wrong with the pod network and the masters, by hostname.
 #[derive(Clone, Default)]
 pub struct Faults {
     pub cut_off: Option<String>,
     pub drops_large_packets: Option<String>,
     pub lacks_the_image: Option<String>,
+    /// These masters' API servers are well, and their kubectl fails.
+    pub unobservant: Vec<String>,
+    pub etcd_alarms: Vec<String>,
 }
 
 impl World {

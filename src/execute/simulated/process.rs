@@ -93,3 +93,8 @@ impl Process {
         self.is_alive(now) && !self.hangs && now >= self.since + WARM_UP
     }
 }
+
+/// The version that a stand-in program says that it is.
+pub fn version_of(program: &str) -> &str {
+    program.split(' ').nth(4).unwrap_or_default()
+}

@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use super::Machine;
 use super::etcd::Etcd;
 use super::pods::Faults;
+use super::process::version_of;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
 use crate::observe::cluster::{Api, Cordon};
@@ -224,6 +225,11 @@ impl World {
                 .machines
                 .values()
                 .any(|other| other.facts.addresses.contains(peer.ip()) && other.dropped_ports.contains(&peer.port())),
+            Check::Serves(url) => self.machines.iter().any(|(address, other)| {
+                *url == format!("https://{address}:6443") && self.serves_api(other)
+                    || *url == format!("https://{address}:10250") && self.answers(other, "kubelet.service")
+            }),
+            Check::Runs { unit, version } => running_version(machine, unit).is_none_or(|said| said == version),
             Check::PackageLock => !machine.package_lock_held,
             Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),
         }
@@ -235,8 +241,11 @@ impl World {
 
     pub(super) fn health(&self, machine: &Machine, question: &Question) -> Health {
         let failed = question.checks.iter().filter(|check| !self.passes(machine, check));
-        let said =
-            |check: &Check| if *check == Check::PackageLock { "apt (pid 7) holds its lock" } else { "no answer" };
+        let said = |check: &Check| match check {
+            Check::PackageLock => "apt (pid 7) holds its lock",
+            Check::Runs { unit, .. } => running_version(machine, unit).unwrap_or_default(),
+            _ => "no answer",
+        };
         let node = question.node.as_ref().map(|at| {
             let reached = match at.server.contains("127.0.0.1:6444") {
                 true => self.passes(machine, &Check::Balancer),
@@ -273,4 +282,9 @@ impl World {
             running: process.filter(|_| sub == "running").and_then(|process| process.program.clone()),
         }
     }
+}
+
+fn running_version<'a>(machine: &'a Machine, unit: &str) -> Option<&'a str> {
+    let program = format!("/usr/local/bin/{}", unit.trim_end_matches(".service"));
+    machine.process(unit)?.inputs.get(&program).map(|text| version_of(text))
 }

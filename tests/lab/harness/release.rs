@@ -22,14 +22,15 @@ pub struct Release {
 }
 
 impl Release {
-    /// A release in `series`, such as `0.14`, that is newer than all made before it.
+    /// A release that is newer than all made before it. Its version is `series` and a number: `0.14.`, or
+    /// `1.6.20+` for a program that says its own.
     pub fn of(site: &Site, component: &'static str, series: &str, program: &Path) -> Self {
         Self::labelled(site, component, series, program, "")
     }
 
     fn labelled(site: &Site, component: &'static str, series: &str, program: &Path, label: &str) -> Self {
         static PATCH: AtomicU32 = AtomicU32::new(100);
-        let version = format!("{series}.{}", PATCH.fetch_add(1, Ordering::Relaxed));
+        let version = format!("{series}{}", PATCH.fetch_add(1, Ordering::Relaxed));
         let folder = folder(site, component, &version);
         let path = folder.join(component);
         fs::create_dir_all(&folder).expect("a new folder");
@@ -42,12 +43,12 @@ impl Release {
 
     /// A good criproxy: the real one if there is one, or else the stand-in.
     pub fn criproxy(site: &Site) -> Self {
-        Self::of(site, "criproxy", "0.14", &real(REAL_CRIPROXY).unwrap_or_else(|| stand_in(site)))
+        Self::of(site, "criproxy", "0.14.", &real(REAL_CRIPROXY).unwrap_or_else(|| stand_in(site)))
     }
 
     /// The stand-in with one of its faults.
     pub fn bad_criproxy(site: &Site, fault: &str) -> Self {
-        Self::labelled(site, "criproxy", "0.14", &stand_in(site), fault)
+        Self::labelled(site, "criproxy", "0.14.", &stand_in(site), fault)
     }
 
     /// Makes this the inventory's release.

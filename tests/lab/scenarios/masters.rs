@@ -78,7 +78,7 @@ pub fn only_the_dead_master_can_go(site: &Site) {
     assert_eq!(site.inventory.text(), inventory);
     assert_eq!(voters(site, "m2"), set(["m2", "m3", "m4"]));
 
-    site.kpush("remove-node m4 --dead --yes").exits(0);
+    wait::until("its Node is no longer Ready", || site.kpush("remove-node m4 --dead --yes").result());
     assert_eq!(voters(site, "m2"), set(["m2", "m3"]));
     site.assert_converged("");
     site.lab.call("wipe", &["m4"]);

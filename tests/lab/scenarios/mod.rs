@@ -11,6 +11,7 @@ mod drains;
 mod everyday;
 mod growth;
 mod habits;
+mod histories;
 mod hosts;
 mod interruption;
 mod legacy;
@@ -26,6 +27,7 @@ mod secrets;
 mod security;
 mod sharing;
 mod topology;
+mod truth;
 mod upgrades;
 mod workload;
 mod writer;
@@ -69,6 +71,13 @@ const RECOVER: Shape = Shape {
     hosts: &["m1", "m2", "m3", "m4", "w1"],
     networks: Networks::One,
     prepare: recovery::keep_a_master_spare,
+};
+
+const HISTORY: Shape = Shape {
+    name: "history",
+    hosts: &["m1", "m2", "m3", "m4", "w1"],
+    networks: Networks::One,
+    prepare: histories::start_with_one_master,
 };
 
 const DOCKER: Shape =
@@ -163,6 +172,9 @@ pub fn all() -> Vec<Scenario> {
             topology::only_ssh_and_the_api_are_public,
             check::check_names_dropped_traffic,
             check::check_names_a_stopped_kubelet_a_stray_and_dead_dns,
+            truth::an_upgrade_to_the_same_programs_is_refused,
+            truth::status_is_degraded_by_what_no_service_shows,
+            truth::a_live_node_and_its_volume_each_need_their_flag,
         ],
         Cluster(&AIRGAP) => [
             airgap::a_mixed_cluster_came_up_from_a_bundle_behind_a_bastion,
@@ -186,6 +198,10 @@ pub fn all() -> Vec<Scenario> {
             availability::any_one_master_can_be_off,
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
+        ],
+        Cluster(&HISTORY) => [
+            histories::a_rehearsal_takes_nothing_from_production,
+            histories::an_old_disk_is_given_up_only_by_name_and_its_writes_are_saved,
         ],
         Cluster(&GROW) => [
             growth::a_pool_grows_by_one_then_by_three,

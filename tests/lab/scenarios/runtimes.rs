@@ -98,7 +98,9 @@ pub fn a_handler_gets_its_runtime_class(site: &Site) {
 /// A new release of the hosts' own containerd, with its shim and its client.
 pub fn containerd(site: &Site) -> Release {
     let programs = program("containerd", "debian");
-    let release = Release::of(site, "containerd", "1.6", &programs.join("containerd"));
+    let version = site.lab.call("run", &[&programs.join("containerd").to_string_lossy(), "--version"]);
+    let version = version.split(' ').nth(2).and_then(|word| word.split(['~', '+']).next()).expect("a version");
+    let release = Release::of(site, "containerd", &format!("{version}+"), &programs.join("containerd"));
     for name in ["containerd-shim-runc-v2", "ctr"] {
         fs::copy(programs.join(name), release.folder.join(name)).expect("a copy");
     }
@@ -118,7 +120,7 @@ pub fn lacks_cri_dockerd() -> Option<String> {
 }
 
 fn cri_dockerd(site: &Site) -> Release {
-    Release::of(site, "cri-dockerd", "0.4", &real(REAL_CRI_DOCKERD).expect("a cri-dockerd"))
+    Release::of(site, "cri-dockerd", "0.4.", &real(REAL_CRI_DOCKERD).expect("a cri-dockerd"))
 }
 
 pub fn use_cri_dockerd(site: &Site) {

@@ -31,12 +31,18 @@ impl Writer {
 
     /// Every master that the inventory lists must have every acknowledged write.
     pub fn finish_and_check(self, site: &Site) {
+        self.finish_and_check_besides(site, &BTreeSet::new());
+    }
+
+    /// The same, but for the writes that are `saved` elsewhere.
+    pub fn finish_and_check_besides(self, site: &Site, saved: &BTreeSet<String>) {
         self.await_next();
         let acknowledged = self.0.finish();
         for master in site.lab.masters().filter(|master| site.inventory.lists(master)) {
             let stored = site.kubectl().through(master).list("configmaps -n writes").expect("the writes");
             let stored: BTreeSet<_> = stored.iter().map(|object| text(object, "/metadata/name")).collect();
-            let lost: Vec<_> = acknowledged.lines().filter(|name| !stored.contains(name)).collect();
+            let lost: Vec<_> =
+                acknowledged.lines().filter(|name| !stored.contains(name) && !saved.contains(*name)).collect();
             assert!(lost.is_empty(), "{} lacks {lost:?}", master.name);
         }
         print!("({} writes) ", acknowledged.lines().count());

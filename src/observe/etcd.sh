@@ -1,0 +1,25 @@
+# shellcheck shell=sh disable=SC2154
+# What a master's own etcd shows of the cluster's history; read.sh comes first.
+
+show_own_status() { section etcd-status && etcd_client --command-timeout 3s endpoint status -w json; }
+
+show_own_members() { section etcd-members && etcd_client --command-timeout 3s member list -w json; }
+
+show_etcd() {
+  data=/var/lib/etcd/member
+  [ -e $data/wal ] || return 0
+  section etcd-written && stat -c %Y $data/wal/*.wal
+  # curl's 7 is a refused connection, for which etcdctl would wait.
+  fetch --output /dev/null http://127.0.0.1:2381/
+  if [ $? != 7 ]; then
+    side_by_side show_own_status show_own_members
+  else
+    section etcd-status && timeout 5 etcdctl snapshot status $data/snap/db -w json
+  fi
+  # A panic from before this data was made is about other data.
+  if [ "$(systemctl show -p NRestarts --value etcd.service)" != 0 ]; then
+    section etcd-rewound
+    journalctl --quiet --no-pager --output cat --unit etcd.service --lines 60 --since "@$(stat -c %Y $data)" |
+      grep -e 'Was the raft log corrupted' -e 'conflict with committed entry'
+  fi
+} 2>/dev/null </dev/null

@@ -1,0 +1,66 @@
+//! Has each program say its own version before it is installed, so that the record never holds a version that is not so.
+
+use semver::Version;
+
+use super::change::Change;
+use super::graph::Graph;
+use super::step::{HostAction, Part, Step, Turn};
+use super::{Scene, Site};
+use crate::compile::{Desired, Program};
+use crate::error::{Error, Result};
+use crate::names::Digest;
+use crate::playbook::Phase;
+use crate::settle::versions;
+
+fn wanted<'a>(scene: &Scene<'a>, artifact: &str) -> Option<&'a Version> {
+    let settled = scene.settled?;
+    match settled.moves.iter().find(|step| step.name == artifact) {
+        Some(step) => step.to.version.as_ref(),
+        None => settled.record.components.get(artifact)?.current.version.as_ref(),
+    }
+}
+
+/// A step for each of the host's programs that can tell its version and that `due` accepts, by artifact and digest.
+fn steps(scene: &Scene<'_>, desired: &Desired, due: impl Fn(&str, &Digest) -> bool) -> Vec<Step> {
+    let programs = desired.programs.iter().filter(|program| due(&program.artifact, &program.blob.digest));
+    let step = |program: &Program| {
+        let name = program.path.rsplit('/').next().filter(|name| versions::tells_version(&program.artifact, name))?;
+        let version = wanted(scene, &program.artifact)?.clone();
+        let action = HostAction::Verify { name: name.to_owned(), digest: program.blob.digest.clone(), version };
+        Some(Step::new(
+            &desired.playbook.name,
+            Phase::Binaries,
+            action,
+            "it must be the version that the inventory says",
+        ))
+    };
+    programs.filter_map(step).collect()
+}
+
+/// For the programs that a change installs. It goes into the turn that stages them, which every rollout waits for.
+pub fn installed_by(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Vec<Step> {
+    let desired = site.desired.iter().filter(|desired| desired.playbook.name == change.playbook.name);
+    let installs = |_: &str, digest: &Digest| change.blobs.iter().any(|(blob, _)| blob.digest == *digest);
+    desired.flat_map(|desired| steps(scene, desired, installs)).collect()
+}
+
+/// Where the inventory gives another version to programs that hosts have already, the record follows only if they agree.
+pub fn relabelled(scene: &Scene<'_>, graph: &mut Graph) -> Result<()> {
+    for artifact in scene.settled.iter().flat_map(|settled| &settled.relabelled) {
+        let asked = scene.sites.iter().find_map(|site| {
+            let due = |name: &str, digest: &Digest| name == artifact && site.state.store.contains(digest);
+            let steps: Vec<Step> = site.desired.iter().flat_map(|desired| steps(scene, desired, due)).collect();
+            (!steps.is_empty()).then(|| (site.member.name.clone(), steps))
+        });
+        let Some((host, steps)) = asked else {
+            let version = wanted(scene, artifact).map(Version::to_string).unwrap_or_default();
+            return Err(Error::failed(format!(
+                "the source of {artifact} {version} holds the very files that the cluster has under another version"
+            ))
+            .help("point the source at the new release: `kpush upgrade` takes --from"));
+        };
+        let turn = Turn { host: Some(host), parts: vec![Part::plain(steps)], ..Turn::default() };
+        graph.groundwork.insert(graph.plan.push(turn));
+    }
+    Ok(())
+}
