@@ -111,7 +111,10 @@ async fn attempt(
 /// Shows the plan's notes and the hosts that it leaves out, which make the outcome a degraded one.
 pub fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
     prepared.plan.notes.iter().for_each(|note| ui.events.warn(note));
-    prepared.silent.iter().for_each(|error| ui.events.warn(format!("{}; it is left for a later run", error.message)));
+    for error in &prepared.silent {
+        let help = error.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default();
+        ui.events.warn(format!("{}{help}; it is left for a later run", error.message));
+    }
     if prepared.silent.is_empty() { Outcome::Done } else { Outcome::Degraded }
 }
 

@@ -247,6 +247,27 @@ impl HostStatus {
         if state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.pending) {
             self.problems.push(format!("a change to {} has not passed its gate", playbook.name));
         }
+        // No service shows the version of a program such as a CNI plugin.
+        for program in playbook
+            .artifacts
+            .iter()
+            .filter(|program| playbook.units.iter().all(|unit| unit.program.as_ref() != Some(&program.path)))
+        {
+            let Some((component, (digest, _))) =
+                record.components.get(&program.artifact).zip(state.programs.get(&program.path))
+            else {
+                continue;
+            };
+            if let Some(build) = component.build_with(digest).filter(|_| !component.current.has(digest)) {
+                self.problems.push(format!(
+                    "{} is of {} {}, and the cluster's is {}",
+                    program.path,
+                    program.artifact,
+                    build.label(),
+                    component.current.label()
+                ));
+            }
+        }
         // A playbook that only this folder has is a change to be made, and no fault of the cluster's.
         let is_due = record.playbooks.contains(&playbook.name);
         let leaves_a_stamp = !playbook.files.is_empty() || !playbook.units.is_empty();

@@ -156,6 +156,13 @@ show_files() {
   }
 }
 
+# is_stored "INODE SIZE CTIME": a disk that was copied file by file has other inodes, so then the size must do.
+is_stored() {
+  [ ! -e "$STATE/digests/${1%% *}" ] || return 0
+  size=${1#* }
+  stat -c %s "$STATE"/store/* 2>/dev/null | grep -qx "${size%% *}"
+}
+
 show_units() {
   section units
   listing=$(TZ=UTC systemctl show -p Id,ActiveState,SubState,UnitFileState,MainPID,InvocationID,NRestarts,ExecMainStartTimestamp -- "$@") || return
@@ -164,7 +171,7 @@ show_units() {
   printf '%s\n' "$listing" | while IFS='=' read -r key pid; do
     if [ "$key" = MainPID ] && [ "$pid" != 0 ] && identity=$(identity_of "/proc/$pid/exe" 2>/dev/null); then
       # Only programs that kpush installed: hashing every other one would be wasted time.
-      if [ -e "$STATE/digests/${identity%% *}" ]; then echo "$pid $(digest_of "/proc/$pid/exe" "$identity")"; fi
+      if is_stored "$identity"; then echo "$pid $(digest_of "/proc/$pid/exe" "$identity")"; fi
     fi
   done
 }

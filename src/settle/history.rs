@@ -147,10 +147,14 @@ impl Side {
     }
 }
 
+/// The sides that no other has left behind.
+fn standing(sides: &[Side]) -> Vec<&Side> {
+    sides.iter().filter(|side| !sides.iter().any(|other| side.was_left_behind_by(other))).collect()
+}
+
 /// The sides between which somebody must pick. There are none, or at least two.
 pub fn rivals(sides: &[Side]) -> Vec<&Side> {
-    let standing = sides.iter().filter(|side| !sides.iter().any(|other| side.was_left_behind_by(other)));
-    Some(Vec::from_iter(standing)).filter(|standing| standing.len() > 1).unwrap_or_default()
+    Some(standing(sides)).filter(|standing| standing.len() > 1).unwrap_or_default()
 }
 
 pub fn disagreement(rivals: &[&Side]) -> Error {
@@ -168,14 +172,13 @@ pub fn choose<'a>(
     is_discarded: impl Fn(&str) -> bool,
     newcomers: &BTreeSet<usize>,
 ) -> Result<Option<(&'a Side, Vec<&'a Side>)>> {
-    let rivals = rivals(sides);
+    let rivals = standing(sides);
     let is_new = |side: &Side| side.hosts.keys().all(|index| newcomers.contains(index));
     let (given_up, kept): (Vec<&Side>, Vec<&Side>) =
-        rivals.iter().partition(|side| side.hosts.values().any(|name| is_discarded(name)));
+        rivals.iter().partition(|side| rivals.len() > 1 && side.hosts.values().any(|name| is_discarded(name)));
 
     // A newcomer never outranks the cluster that it is added to, whatever its epoch.
-    let highest = sides.iter().max_by_key(|side| side.epoch).filter(|_| rivals.is_empty() && sides.len() > 1);
-    if let Some(side) = kept.iter().copied().chain(highest).find(|side| is_new(side)) {
+    if let Some(side) = kept.iter().find(|side| sides.len() > 1 && is_new(side)) {
         let name = side.first();
         let error =
             Error::failed(format!("{name} holds another history of this cluster, so it cannot be added as it is"));
@@ -184,7 +187,7 @@ pub fn choose<'a>(
         )));
     }
     match kept[..] {
-        _ if rivals.is_empty() => Ok(None),
+        _ if rivals.len() < 2 => Ok(None),
         [kept] => Ok(Some((kept, given_up))),
         [] => Err(disagreement(&rivals).evidence("--discard names every side, and one must stay")),
         _ => Err(disagreement(&rivals)),

@@ -142,3 +142,14 @@ async fn a_worker_that_lies_stops_no_run_and_steers_none() {
         );
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_master_that_was_removed_as_dead_comes_back_with_no_flag() {
+    let mut rig = Rig::new(3, 1).installed().await;
+    rig.world.host("m3").on = false;
+    rig.run(&Command::Remove(vec!["m3".into()], crate::converge::membership::Silence::Dead)).await;
+    rig.world.host("m3").on = true;
+    rig.world.departing.clear();
+    rig.run(&Command::Add(vec!["m3=198.51.100.13".into()])).await;
+    assert_eq!(Vec::from_iter(&rig.world.etcd.members), ["m1", "m2", "m3"]);
+}

@@ -134,3 +134,14 @@ async fn keys_of_the_record_that_this_kpush_does_not_know_are_kept() {
     assert!(record["hosts"]["w3"].is_object());
     assert_eq!(pointers.map(|at| record.pointer(at).unwrap()["later"].clone()), [(); 4].map(|()| json!([1])));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_part_done_upgrade_of_programs_that_no_unit_runs_is_not_healthy() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    rig.publish("cni-plugins", "1.9.2", "");
+    rig.replace("cni-plugins = { version = \"1.9.1\"", "cni-plugins = { version = \"1.9.2\"");
+    rig.run(&up_within("m1", "")).await;
+    assert!(rig.problems().await[0].ends_with("is of cni-plugins 1.9.1, and the cluster's is 1.9.2"));
+    rig.converge().await;
+    assert_eq!(rig.problems().await, [""; 0]);
+}
