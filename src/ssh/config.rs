@@ -1,6 +1,7 @@
 //! Reads ssh_config by asking `ssh -G`, since only OpenSSH knows all of `Match` and `Include`.
 //!
-//! `ssh` is not run where no file says anything that kpush would use, and is never required.
+//! `ssh` is not run where no file says anything that kpush would use. It is required only where a file
+//! limits which hosts are trusted.
 
 use std::collections::HashMap;
 use std::fs;
@@ -39,6 +40,16 @@ const KEYWORDS: [&str; 13] = [
     "user",
 ];
 
+/// The keywords that can make `ssh` refuse a host. kpush honours these too, and never goes on without them.
+const REFUSING: [&str; 6] = [
+    "casignaturealgorithms",
+    "hostkeyalgorithms",
+    "knownhostscommand",
+    "refuseconnection",
+    "requiredrsasize",
+    "revokedhostkeys",
+];
+
 /// A host as it would be typed on `ssh`'s command line.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Destination {
@@ -75,6 +86,8 @@ pub struct Config {
     program: PathBuf,
     /// Includes the files that matter, if any do.
     root: Result<Option<NamedTempFile>>,
+    /// One of `REFUSING` that a file sets.
+    refusing: Option<&'static str>,
     answers: Mutex<HashMap<Destination, Arc<OnceCell<Result<Options>>>>>,
     processes: Semaphore,
     missing_program: Once,
@@ -83,9 +96,15 @@ pub struct Config {
 
 impl Config {
     pub fn new(laptop: &Laptop, events: Events) -> Self {
+        let lines = lines(laptop);
+        let find = |keywords: &[&'static str]| {
+            keywords.iter().copied().find(|keyword| lines.iter().any(|line| line.starts_with(keyword)))
+        };
+        let refusing = find(&REFUSING);
         Self {
             program: laptop.ssh_program.clone(),
-            root: write_root(laptop).map_err(|error| {
+            refusing,
+            root: refusing.or(find(&KEYWORDS)).map(|_| write_root(laptop)).transpose().map_err(|error| {
                 Error::failed("cannot write a temporary file for `ssh -G`")
                     .evidence(error.to_string())
                     .help("set TMPDIR to a folder that you can write to")
@@ -125,6 +144,11 @@ impl Config {
                 return Ok(Options(String::from_utf8_lossy(&output.stdout).into()));
             }
             Ok(Err(error)) if error.kind() == io::ErrorKind::NotFound => {
+                if let Some(keyword) = self.refusing {
+                    return Err(Error::failed("cannot read the SSH configuration, because `ssh` is not installed")
+                        .evidence(format!("it sets `{keyword}`, which limits the hosts that are trusted"))
+                        .help("install OpenSSH's client"));
+                }
                 let warning = "the SSH configuration is ignored, because `ssh` is not installed";
                 self.missing_program.call_once(|| self.events.warn(warning));
                 return Ok(Options::default());
@@ -139,26 +163,30 @@ impl Config {
     }
 }
 
-/// `ssh` would look for the user's file by passwd and not by `$HOME`, and `-F` alone would drop
-/// the system's file. So it gets a file that includes both.
-fn write_root(laptop: &Laptop) -> io::Result<Option<NamedTempFile>> {
-    let files = [laptop.home.join(".ssh/config"), laptop.system.join("ssh_config")];
+fn files(laptop: &Laptop) -> [PathBuf; 2] {
+    [laptop.home.join(".ssh/config"), laptop.system.join("ssh_config")]
+}
+
+/// The configuration's lines in lower case, with the system's drop-ins in place of their usual `Include`.
+fn lines(laptop: &Laptop) -> Vec<String> {
     let drop_ins = laptop.system.join("ssh_config.d");
     let listed = fs::read_dir(&drop_ins).into_iter().flatten().flatten();
     let usual = format!("include {}/*", drop_ins.display()).to_lowercase();
-    let matters = |line: &str| {
-        !matches!(line.strip_prefix(&usual), Some("" | ".conf"))
-            && KEYWORDS.iter().any(|keyword| line.starts_with(keyword))
-    };
-    let mut texts = (listed.map(|entry| entry.path()).chain(files.clone()))
+    let texts = (listed.map(|entry| entry.path()).chain(files(laptop)))
         .filter_map(|path| fs::read(path).ok())
         .map(|bytes| String::from_utf8_lossy(&bytes).to_lowercase());
-    if !texts.any(|text| text.lines().map(str::trim).any(matters)) {
-        return Ok(None);
-    }
+    texts
+        .flat_map(|text| Vec::from_iter(text.lines().map(|line| line.trim().to_owned())))
+        .filter(|line| !matches!(line.strip_prefix(&usual), Some("" | ".conf")))
+        .collect()
+}
+
+/// `ssh` would look for the user's file by passwd and not by `$HOME`, and `-F` alone would drop
+/// the system's file. So it gets a file that includes both.
+fn write_root(laptop: &Laptop) -> io::Result<NamedTempFile> {
     let mut root = NamedTempFile::with_prefix("kpush-ssh-config-")?;
-    for file in files {
+    for file in files(laptop) {
         writeln!(root, "Include \"{}\"", file.display())?;
     }
-    Ok(Some(root))
+    Ok(root)
 }

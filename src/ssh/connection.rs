@@ -91,7 +91,7 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 impl Connection {
     /// `bastion` is the connection that `endpoint` jumps through, if it does.
     pub async fn open(endpoint: &Endpoint, bastion: Option<Arc<Self>>, trust: &Arc<Trust>) -> Result<Self, Setback> {
-        let expected = trust.expect(endpoint)?;
+        let expected = trust.expect(endpoint).await?;
         let config = Arc::new(client::Config {
             preferred: preferred(&expected),
             keepalive_interval: Some(endpoint.keepalive_interval),
@@ -203,16 +203,13 @@ fn preferred(expected: &Expected) -> Preferred {
     let mut keys = Preferred::DEFAULT.key.to_vec();
     // That is RSA with SHA-1, which OpenSSH no longer takes either.
     keys.retain(|algorithm| *algorithm != Algorithm::Rsa { hash: None });
-    keys.sort_by_key(|algorithm| !expected.knows(algorithm));
+    let (certified, plain) = expected.wanted(&keys);
     let mut ciphers = Preferred::DEFAULT.cipher.to_vec();
     // The fastest wherever the processor knows AES.
     ciphers.sort_by_key(|name| !name.as_ref().contains("-gcm"));
     Preferred {
-        host_key_certificates: match expected.has_authority() {
-            true => keys.clone().into(),
-            false => Vec::new().into(),
-        },
-        key: keys.into(),
+        host_key_certificates: certified.into(),
+        key: plain.into(),
         cipher: ciphers.into(),
         ..Preferred::DEFAULT
     }
@@ -228,7 +225,7 @@ impl client::Handler for Verifier {
     type Error = Setback;
 
     async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Setback> {
-        let Some(stranger) = self.expected.judge(key)? else {
+        let Some(stranger) = self.expected.judge(key).await? else {
             return Ok(true);
         };
         match self.expected.policy {

@@ -7,6 +7,8 @@ use futures::future::BoxFuture;
 
 use super::Target;
 use super::config::{Config, Destination, Options};
+use super::key_rules::KeyRules;
+use super::known_hosts_command::KnownHostsCommand;
 use super::laptop::Laptop;
 use crate::error::{Error, Result};
 use crate::inventory::{HostKeys, Ssh};
@@ -36,6 +38,10 @@ pub struct Endpoint {
     /// New keys go to the first.
     pub known_hosts: Vec<PathBuf>,
     pub global_known_hosts: Vec<PathBuf>,
+    pub known_hosts_command: Option<KnownHostsCommand>,
+    /// Lists of revoked host keys, which must exist.
+    pub revoked: Vec<PathBuf>,
+    pub key_rules: KeyRules,
     pub host_keys: HostKeys,
 }
 
@@ -148,8 +154,11 @@ impl Resolver<'_> {
             },
             global_known_hosts: match options.get("globalknownhostsfile") {
                 Some(files) => self.paths(files, options),
-                None => vec![laptop.system.join("ssh_known_hosts")],
+                None => ["ssh_known_hosts", "ssh_known_hosts2"].map(|name| laptop.system.join(name)).into(),
             },
+            known_hosts_command: None,
+            revoked: Vec::new(),
+            key_rules: KeyRules::new(options),
             host_keys: match (ssh.host_keys, options.get("stricthostkeychecking")) {
                 (HostKeys::Ask, Some("true")) => HostKeys::Strict,
                 (HostKeys::Ask, Some("false" | "accept-new")) => HostKeys::AcceptNew,
@@ -161,8 +170,18 @@ impl Resolver<'_> {
         if identity_files.is_empty() {
             identity_files = DEFAULT_IDENTITIES.map(file).into();
         }
+        let revoked = options.all("revokedhostkeys");
+        let revoked = revoked.map(|files| expand(files, &endpoint, destination, laptop, str::to_owned));
+        let revoked = revoked.flat_map(|files| self.paths(&files, options)).collect();
         endpoint.certificate_files = options.all("certificatefile").map(file).collect();
         endpoint.identity_files = identity_files;
+        endpoint.revoked = revoked;
+        if let Some(command) = options.get("knownhostscommand").filter(|text| *text != "none") {
+            // The tokens of the host's key are filled in later, so every literal `%` stays doubled.
+            let double = |text: &str| text.replace('%', "%%");
+            let fill = |word: &str| expand(&word.replace("%%", "%%%%"), &endpoint, destination, laptop, double);
+            endpoint.known_hosts_command = Some(KnownHostsCommand::new(command, &endpoint.known_as, fill));
+        }
         if let Some(command) = options.get("proxycommand").filter(|text| *text != "none") {
             endpoint.via = Via::Command(tokens(command, &endpoint, destination, laptop, quote));
         }

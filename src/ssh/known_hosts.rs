@@ -46,11 +46,15 @@ impl KnownHosts {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
             other => other?,
         };
+        Ok(Self::parse(path, &bytes))
+    }
+
+    pub fn parse(path: &Path, bytes: &[u8]) -> Self {
         let mut file = Self::empty(path);
-        for line in String::from_utf8_lossy(&bytes).lines() {
+        for line in String::from_utf8_lossy(bytes).lines() {
             file.push(line);
         }
-        Ok(file)
+        file
     }
 
     pub fn empty(path: &Path) -> Self {

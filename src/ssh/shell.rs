@@ -22,7 +22,7 @@ use crate::error::{Error, Result};
 
 const LOGIN: &str = include_str!("login.sh");
 const SERVE: &str = include_str!("serve.sh");
-const ROOT: &[u8] = b"\x1ekpush-root\n";
+const ROOT: &[u8] = b"\x1ekpush-root ";
 const READY: &[u8] = b"\x1ekpush-ready\n";
 const SUDO_PROMPT: &[u8] = b"kpush-sudo-prompt";
 const NO_SUDO: &str = "kpush-no-sudo";
@@ -94,6 +94,11 @@ impl Shell {
                 (Ok(Login::Root), attempt) => {
                     attempt.into_iter().for_each(Attempt::accepted);
                     return Ok(());
+                }
+                (Ok(Login::Logged), attempt) => {
+                    let tag = if attempt.is_some() { "PASSWD" } else { "NOPASSWD" };
+                    attempt.into_iter().for_each(Attempt::accepted);
+                    return Err(logged(user, tag));
                 }
                 (Ok(Login::Prompt), None) => {
                     let prompt = format!("sudo password for {user}");
@@ -203,6 +208,8 @@ enum Pipe {
 
 enum Login {
     Root,
+    /// A root shell whose input or output goes through sudo, which relays them only to log them.
+    Logged,
     Prompt,
 }
 
@@ -255,7 +262,8 @@ impl Reader {
         loop {
             if self.stdout.take_until(ROOT).is_some() {
                 self.stderr.searched = 0;
-                return Ok(Login::Root);
+                let direct = self.until(Pipe::Stdout, b"\n").await? == b"direct";
+                return Ok(if direct { Login::Root } else { Login::Logged });
             }
             if self.stderr.take_until(SUDO_PROMPT).is_some() {
                 return Ok(Login::Prompt);
@@ -338,6 +346,21 @@ async fn step<T>(work: impl Future<Output = T>) -> Result<T> {
 
 fn broken() -> Error {
     Error::unreachable("the connection broke").help("check the host and the network, then run kpush again")
+}
+
+/// A rule's tags outrank `Defaults` of every scope, and the last rule that matches outranks the others.
+fn logged(user: &str, password_tag: &str) -> Error {
+    let plain = user.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    // sudoers takes a name in capitals for an alias, unless it is quoted.
+    let name = if plain && user.contains(char::is_lowercase) { user.to_owned() } else { format!("\"{user}\"") };
+    Error::failed(format!(
+        "sudo logs the input or output of {user}'s commands, so its log would hold the cluster's keys"
+    ))
+    .evidence("no secret was sent to the host or read from it")
+    .help(format!(
+        "make `{name} ALL=(root) {password_tag}:NOLOG_INPUT:NOLOG_OUTPUT: /bin/sh` the last line \
+             of the host's sudoers with `visudo`, or log in as root"
+    ))
 }
 
 fn wrong_password(user: &str) -> Error {

@@ -8,8 +8,10 @@ use std::sync::Mutex;
 use russh::keys::{Algorithm, Certificate, HashAlg, PublicKey, PublicKeyOrCertificate};
 
 use super::endpoint::Endpoint;
+use super::key_rules::KeyRules;
 use super::known_hosts::{Entry, KnownHosts, Marker, wildcard};
-use super::lock;
+use super::known_hosts_command::{self, KnownHostsCommand};
+use super::{lock, revoked};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::HostKeys;
@@ -45,7 +47,15 @@ impl Trust {
         Self { files: Mutex::default(), events }
     }
 
-    pub fn expect(&self, endpoint: &Endpoint) -> Result<Expected> {
+    pub async fn expect(&self, endpoint: &Endpoint) -> Result<Expected> {
+        let mut expected = self.read(endpoint)?;
+        if let Some(command) = &expected.command {
+            expected.foretold = command.ask(None).await?;
+        }
+        Ok(expected)
+    }
+
+    fn read(&self, endpoint: &Endpoint) -> Result<Expected> {
         // With `UserKnownHostsFile none`, an accepted key still has to last for the run.
         let own = endpoint.known_hosts.first();
         let file = own.map_or(Path::new("/dev/null"), PathBuf::as_path);
@@ -70,6 +80,10 @@ impl Trust {
             policy: endpoint.host_keys,
             file: file.to_owned(),
             entries,
+            command: endpoint.known_hosts_command.clone(),
+            foretold: Vec::new(),
+            revoked: endpoint.revoked.clone(),
+            rules: endpoint.key_rules.clone(),
         })
     }
 
@@ -92,13 +106,18 @@ impl Trust {
     }
 }
 
-/// What the files say about one host.
+/// What the files and ssh_config say about one host.
 pub struct Expected {
     name: String,
     principal: String,
     pub policy: HostKeys,
     file: PathBuf,
     entries: Vec<Entry>,
+    command: Option<KnownHostsCommand>,
+    /// What the command said before it saw a key. That only decides which types are asked for.
+    foretold: Vec<Entry>,
+    revoked: Vec<PathBuf>,
+    rules: KeyRules,
 }
 
 impl Expected {
@@ -111,30 +130,63 @@ impl Expected {
         self.marked(marker).find(|entry| entry.key.key_data() == key.key_data())
     }
 
-    pub fn has_authority(&self) -> bool {
-        self.marked(Marker::Authority).next().is_some()
-    }
-
-    pub fn knows(&self, algorithm: &Algorithm) -> bool {
-        self.marked(Marker::Plain).any(|entry| {
-            let known = entry.key.algorithm();
-            known == *algorithm || (known.is_rsa() && algorithm.clone().is_rsa())
-        })
+    /// Of `algorithms`, those to ask for as certificates and those to ask for as plain keys, best first.
+    pub fn wanted(&self, algorithms: &[Algorithm]) -> (Vec<Algorithm>, Vec<Algorithm>) {
+        let heard = |marker| self.entries.iter().chain(&self.foretold).filter(move |entry| entry.marker == marker);
+        let knows = |algorithm: &Algorithm| {
+            heard(Marker::Plain).any(|entry| {
+                let known = entry.key.algorithm();
+                known == *algorithm || (known.is_rsa() && algorithm.clone().is_rsa())
+            })
+        };
+        let mut certified = algorithms.to_vec();
+        certified.sort_by_key(|algorithm| !knows(algorithm));
+        let mut plain = certified.clone();
+        plain.retain(|algorithm| self.rules.allows(algorithm.as_str()));
+        certified.retain(|algorithm| self.rules.allows(&algorithm.to_certificate_type()));
+        if heard(Marker::Authority).next().is_none() && !plain.is_empty() {
+            // A list can revoke a host by its certificate alone, so that has to be seen. Certificates are
+            // preferred to keys, and one for another type than the known key's would look like a change.
+            let unknown = heard(Marker::Plain).next().is_none();
+            certified.retain(|algorithm| !self.revoked.is_empty() && (unknown || knows(algorithm)));
+        }
+        (certified, plain)
     }
 
     /// Succeeds with nothing if the key is believed.
-    pub fn judge(&self, presented: &PublicKeyOrCertificate) -> Result<Option<Stranger>> {
+    pub async fn judge(&mut self, presented: &PublicKeyOrCertificate) -> Result<Option<Stranger>> {
         let (key, certificate) = match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
             PublicKeyOrCertificate::Certificate(signed) => (signed.public_key(), Some(signed)),
         };
         let key = PublicKey::from(key.clone());
+        for list in &self.revoked {
+            if revoked::lists(list, &key, certificate).await? {
+                return Err(self.revocation(format!("{} by {}", describe(&key), list.display())));
+            }
+        }
+        if let Some(flaw) = self.rules.weakness(&key) {
+            return Err(Error::failed(format!("the host key of {} is too weak", self.name))
+                .evidence(flaw)
+                .help("give the host a new key"));
+        }
+        if let Some(command) = &self.command {
+            self.entries.extend(command.ask(Some(&key)).await?);
+        }
+        self.look_up(key, certificate)
+    }
+
+    fn revocation(&self, evidence: String) -> Error {
+        Error::failed(format!("the host key of {} is revoked", self.name))
+            .evidence(evidence)
+            .help("give the host a new key; kpush never uses a revoked one")
+    }
+
+    fn look_up(&self, key: PublicKey, certificate: Option<&Certificate>) -> Result<Option<Stranger>> {
         let signer = certificate.map(|signed| PublicKey::from(signed.signature_key().clone()));
         for key in signer.iter().chain([&key]) {
             if let Some(entry) = self.listed(Marker::Revoked, key) {
-                return Err(Error::failed(format!("the host key of {} is revoked", self.name))
-                    .evidence(format!("{} at {}", describe(key), place(entry)))
-                    .help("give the host a new key; kpush never uses a revoked one"));
+                return Err(self.revocation(format!("{} at {}", describe(key), place(entry))));
             }
         }
         if self.listed(Marker::Plain, &key).is_some() {
@@ -162,6 +214,8 @@ impl Expected {
             "it has critical options".to_owned()
         } else if !principals.is_empty() && !principals.iter().any(names_host) {
             format!("it is for {principals:?}, not for {}", self.principal)
+        } else if let Some(flaw) = self.rules.signature_flaw(certificate) {
+            flaw
         } else if certificate.validate([&authority]).is_err() {
             "it has expired, is not yet valid, or is badly signed".to_owned()
         } else {
@@ -174,15 +228,15 @@ impl Expected {
 }
 
 fn changed(name: &str, key: &PublicKey, entry: &Entry) -> Error {
+    let remedy = if entry.file == Path::new(known_hosts_command::KEYWORD) {
+        "correct the source of that command's keys".to_owned()
+    } else {
+        format!("run `ssh-keygen -R {} -f {}`", quote(name), quote(&entry.file.to_string_lossy()))
+    };
     Error::failed(format!("the host key of {name} has changed"))
         .evidence(format!("offered:  {}", describe(key)))
         .evidence(format!("expected: {} at {}", describe(&entry.key), place(entry)))
-        .help(format!(
-            "someone may be intercepting the connection; if the host was reinstalled, \
-             run `ssh-keygen -R {} -f {}`",
-            quote(name),
-            quote(&entry.file.to_string_lossy())
-        ))
+        .help(format!("someone may be intercepting the connection; if the host was reinstalled, {remedy}"))
 }
 
 fn describe(key: &PublicKey) -> String {

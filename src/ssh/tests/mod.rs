@@ -2,7 +2,9 @@
 
 mod host_keys;
 mod logins;
+mod refusals;
 mod requests;
 mod rig;
 mod routes;
 mod sudo;
+mod sudo_logs;

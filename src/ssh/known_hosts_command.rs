@@ -1,0 +1,78 @@
+//! ssh_config's `KnownHostsCommand`, a program that prints more lines of known_hosts.
+//!
+//! Those lines may revoke or contradict a key, so a host is refused when the program fails.
+
+use std::path::Path;
+
+use russh::keys::{HashAlg, PublicKey, PublicKeyBase64 as _};
+use tokio::process::Command;
+
+use super::known_hosts::{Entry, KnownHosts};
+use super::{consult, last_words};
+use crate::error::{Error, Result};
+
+/// Stands in an entry where a file's path would.
+pub const KEYWORD: &str = "KnownHostsCommand";
+
+#[derive(Clone)]
+pub struct KnownHostsCommand {
+    /// The program and its arguments, which still have `%%` and the tokens of the host's key.
+    words: Vec<String>,
+    /// The host's name in known_hosts.
+    name: String,
+}
+
+impl KnownHostsCommand {
+    /// `fill` gets each word after the line is split, so no token's value can become several.
+    pub fn new(line: &str, name: &str, fill: impl Fn(&str) -> String) -> Self {
+        Self { words: split(line).iter().map(|word| fill(word)).collect(), name: name.to_owned() }
+    }
+
+    /// The host's lines. Like `ssh`, kpush asks once before the handshake and again with the key that it is offered.
+    pub async fn ask(&self, key: Option<&PublicKey>) -> Result<Vec<Entry>> {
+        let of_key = |describe: fn(&PublicKey) -> String| key.map_or_else(|| "NONE".to_owned(), describe);
+        let tokens = [
+            ("%I", if key.is_some() { "HOSTNAME" } else { "ORDER" }.to_owned()),
+            ("%f", of_key(|key| key.fingerprint(HashAlg::Sha256).to_string())),
+            ("%t", of_key(|key| key.algorithm().to_string())),
+            ("%K", of_key(PublicKey::public_key_base64)),
+            ("%H", self.name.clone()),
+        ];
+        let fill = |part: &str| tokens.iter().fold(part.to_owned(), |text, (token, value)| text.replace(token, value));
+        let mut words = self.words.iter().map(|word| Vec::from_iter(word.split("%%").map(fill)).join("%"));
+        let program = words.next().unwrap_or_default();
+        let evidence = match consult(Command::new(&program).args(words)).await {
+            Ok(output) if output.status.success() => {
+                return Ok(KnownHosts::parse(Path::new(KEYWORD), &output.stdout).find(&self.name).cloned().collect());
+            }
+            Ok(output) => format!("{program}: {}\n{}", output.status, last_words(&output.stderr)),
+            Err(error) => format!("{program}: {error}"),
+        };
+        Err(Error::failed(format!("the {KEYWORD} failed for {}", self.name))
+            .evidence(evidence)
+            .help("no host is trusted without its answer: mend it, or the SSH configuration"))
+    }
+}
+
+/// OpenSSH uses no shell here. It knows both quotes, and a backslash before a quote, a backslash or a bare space.
+fn split(line: &str) -> Vec<String> {
+    let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
+    let mut chars = line.chars().peekable();
+    while let Some(char) = chars.next() {
+        match (char, quote) {
+            (' ' | '\t', None) => words.extend(word.take()),
+            ('\\', _) => {
+                let escaped = chars.next_if(|next| "'\"\\".contains(*next) || (*next == ' ' && quote.is_none()));
+                word.get_or_insert_default().push(escaped.unwrap_or(char));
+            }
+            ('\'' | '"', None) => {
+                quote = Some(char);
+                word.get_or_insert_default();
+            }
+            _ if quote == Some(char) => quote = None,
+            _ => word.get_or_insert_default().push(char),
+        }
+    }
+    words.extend(word);
+    words
+}
