@@ -3,7 +3,9 @@
 mod airgap;
 mod errors;
 mod fetch;
+mod fields;
 mod folder;
+mod promises;
 mod reference;
 mod render;
 mod validate;
