@@ -11,7 +11,11 @@ pub const KPUSH: &str = env!("CARGO_BIN_EXE_kpush");
 
 /// Runs the script. Its limit allows for a first run, which downloads and builds.
 pub fn script(arguments: &[&str]) -> Outcome {
-    Outcome::of(format!("lab {}", arguments.join(" ")), limited(3600, SCRIPT).env("KPUSH", KPUSH).args(arguments))
+    let mut command = limited(3600, SCRIPT);
+    // Root may have no toolchain, so `lab released` gets the one that built the tests.
+    command.envs([("KPUSH", KPUSH), ("CARGO", env!("CARGO"))]);
+    command.envs(option_env!("CARGO_HOME").map(|home| ("CARGO_HOME", home)));
+    Outcome::of(format!("lab {}", arguments.join(" ")), command.args(arguments))
 }
 
 /// The folder of a release's programs, such as `program("etcd", "3.4.16")`.

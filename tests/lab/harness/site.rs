@@ -91,6 +91,14 @@ impl Site {
         outcome
     }
 
+    /// The same with another build of kpush.
+    pub fn kpush_at(&self, program: &Path, arguments: &str) -> Outcome {
+        let mut command = self.command_of(program, &self.home, &self.inventory, arguments);
+        let outcome = Outcome::of(format!("{} {arguments}", program.display()), &mut command);
+        self.transcript.borrow_mut().push(outcome.clone());
+        outcome
+    }
+
     /// `kpush exec FLAGS -- TEXT`, of which only the flags are split.
     pub fn kpush_exec(&self, flags: &str, text: &str) -> Outcome {
         let mut command = self.command(&self.home, &self.inventory, &format!("exec {flags} --"));
@@ -109,8 +117,12 @@ impl Site {
     }
 
     fn command(&self, home: &Path, inventory: &Inventory, arguments: &str) -> Command {
+        self.command_of(Path::new(KPUSH), home, inventory, arguments)
+    }
+
+    fn command_of(&self, program: &Path, home: &Path, inventory: &Inventory, arguments: &str) -> Command {
         let mut command = self.lab.operator(600, home, "sh");
-        command.args(["-c", r#". "$0" && exec "$@""#]).arg(self.lab.folder.join(ENVIRONMENT)).arg(KPUSH);
+        command.args(["-c", r#". "$0" && exec "$@""#]).arg(self.lab.folder.join(ENVIRONMENT)).arg(program);
         command.current_dir(&inventory.folder).args(arguments.split_whitespace());
         command
     }
