@@ -21,6 +21,7 @@ mod networks;
 mod playbooks;
 mod preflight;
 mod recovery;
+mod released;
 mod reset;
 mod runtimes;
 mod secrets;
@@ -79,6 +80,9 @@ const HISTORY: Shape = Shape {
     networks: Networks::One,
     prepare: histories::start_with_one_master,
 };
+
+const RELEASED: Shape =
+    Shape { name: "released", hosts: &["m1", "w1"], networks: Networks::One, prepare: released::prepare };
 
 const DOCKER: Shape =
     Shape { name: "docker", hosts: &["m1", "w1"], networks: Networks::One, prepare: runtimes::use_cri_dockerd };
@@ -165,6 +169,7 @@ pub fn all() -> Vec<Scenario> {
             networks::the_api_accepts_calico_as_patched,
             content::a_token_authenticates_until_it_is_removed,
         ],
+        Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
         Bare(&NO_CNI) => [networks::up_succeeds_without_a_cni_and_says_so],
         ClusterUnless(&FLANNEL, networks::lacks_flannel) => [networks::flannel_carries_pods_over_vxlan],
         Cluster(&SPLIT) => [
