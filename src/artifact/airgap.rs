@@ -42,6 +42,7 @@ impl ImageNeeds<'_> {
             files: BTreeSet::from([MANIFEST.to_owned()]),
             per_file: false,
             sha256: None,
+            server: None,
         };
         Ok(references.iter().flat_map(|image| self.arches.iter().map(move |arch| part(image, arch))).collect())
     }

@@ -1,6 +1,7 @@
 //! Streams downloads into the cache's staging folder, with progress, time limits and retries.
 //!
-//! Every wait is bounded, and no message holds a URL's password or query.
+//! Every wait is bounded, and no message holds a URL's password or query. What nothing vouches for
+//! never comes over a network by plain HTTP, and a login goes only to its own server.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -10,7 +11,9 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use futures::{Stream, StreamExt};
+use reqwest::header::LOCATION;
 use reqwest::{Client, Response, StatusCode, Url, redirect};
+use secrecy::ExposeSecret as _;
 use tokio::sync::{OnceCell, mpsc};
 
 use super::archive::MOST_BYTES;
@@ -19,6 +22,7 @@ use super::cache::{Cache, Item};
 use super::part::public;
 use crate::error::{Error, Result};
 use crate::event::{Event, Events};
+use crate::inventory::Credentials;
 use crate::names::Digest;
 
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
@@ -39,6 +43,34 @@ pub struct Patience {
 impl Patience {
     pub const USUAL: Self =
         Self { connect: Duration::from_secs(15), silence: Duration::from_secs(30), pause: Duration::from_secs(1) };
+}
+
+/// Whether the inventory or the lock says what a download must be.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Vouched {
+    ByDigest,
+    No,
+}
+
+#[derive(Clone, Copy)]
+pub struct Terms<'a> {
+    pub vouched: Vouched,
+    /// One that could not be read fails only a request that needs it.
+    pub login: Option<&'a Result<Credentials>>,
+}
+
+impl Terms<'_> {
+    /// Refuses `url`, which is `first` or where that redirects to, if anyone on the way could choose its content.
+    pub fn allow(&self, first: &Url, url: &Url) -> Result<()> {
+        if url.scheme() == "https" || is_loopback(url) || self.vouched == Vouched::ByDigest {
+            return Ok(());
+        }
+        let shown = public(first.as_str());
+        let how = if url == first { "is" } else { "redirects to" };
+        Err(Error::input(format!("{shown} {how} plain HTTP, and has no `sha256` and no pin in kpush.lock"))
+            .evidence(format!("anyone on the way to {} could replace it", url.host_str().unwrap_or_default()))
+            .help("use https://, give the `sha256` if the source is one file, or name a local copy with `path`"))
+    }
 }
 
 /// Why an attempt failed.
@@ -116,10 +148,10 @@ impl Downloader {
     }
 
     /// Staged, and not yet checked.
-    pub async fn file(&self, url: &Url, title: &str) -> Result<Item> {
+    pub async fn file(&self, url: &Url, terms: Terms<'_>, title: &str) -> Result<Item> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
-            let response = self.get(url, shown).await?;
+            let response = self.get(url, terms, shown).await?;
             let total = response.content_length();
             let body = response.bytes_stream();
             let body = body.map(|piece| piece.map_err(|e| Failure::of_request(shown, &e)));
@@ -128,10 +160,10 @@ impl Downloader {
         .await
     }
 
-    pub async fn text(&self, url: &Url) -> Result<String> {
+    pub async fn text(&self, url: &Url, terms: Terms<'_>) -> Result<String> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
-            let (mut response, mut text) = (self.get(url, shown).await?, Vec::new());
+            let (mut response, mut text) = (self.get(url, terms, shown).await?, Vec::new());
             let broken = |error| Failure::of_request(shown, &error);
             while let Some(piece) = response.chunk().await.map_err(broken)? {
                 text.extend_from_slice(&piece);
@@ -208,13 +240,29 @@ impl Downloader {
         Ok(item)
     }
 
-    async fn get(&self, url: &Url, shown: &str) -> Result<Response, Failure> {
-        let sent = self.client(url).await?.get(url.clone()).send().await;
-        let response = sent.map_err(|error| Failure::of_request(shown, &error))?;
-        match response.status() {
-            StatusCode::OK => Ok(response),
-            status => Err(Failure::of_status(shown, status)),
+    /// Follows redirects itself, since the terms, the login and the proxy are each decided anew for every address.
+    async fn get(&self, first: &Url, terms: Terms<'_>, shown: &str) -> Result<Response, Failure> {
+        let refuse = |why: &str| Failure::Final(Error::failed(format!("cannot download {shown}: {why}")));
+        let mut url = first.clone();
+        for _ in 0..=MOST_REDIRECTS {
+            terms.allow(first, &url)?;
+            let mut request = self.client(&url).await?.get(url.clone());
+            if let Some(login) = terms.login.filter(|_| url.origin() == first.origin()) {
+                let Credentials { user, password } = login.clone()?;
+                request = request.basic_auth(user, Some(password.expose_secret()));
+            }
+            let response = request.send().await.map_err(|error| Failure::of_request(shown, &error))?;
+            let location = response.headers().get(LOCATION).filter(|_| response.status().is_redirection());
+            match location.and_then(|location| url.join(str::from_utf8(location.as_bytes()).ok()?).ok()) {
+                Some(next) if url.scheme() == "https" && next.scheme() != "https" => {
+                    return Err(refuse("it redirects from HTTPS to plain HTTP"));
+                }
+                Some(next) => url = next,
+                None if response.status() == StatusCode::OK => return Ok(response),
+                None => return Err(Failure::of_status(shown, response.status())),
+            }
         }
+        Err(refuse("too many redirects"))
     }
 
     async fn client(&self, url: &Url) -> Result<&Client> {
@@ -222,25 +270,12 @@ impl Downloader {
             .user_agent(USER_AGENT)
             .connect_timeout(self.patience.connect)
             .read_timeout(self.patience.silence)
-            // It would carry the query to the next server.
-            .referer(false)
-            .redirect(redirect::Policy::custom(follow));
+            .redirect(redirect::Policy::none());
         // A proxy's loopback is not ours.
         let (cell, builder) =
             if is_loopback(url) { (&self.direct, builder.no_proxy()) } else { (&self.proxied, builder) };
         let failed = |error| Error::failed(format!("cannot set up HTTP: {}", cause(&error)));
         cell.get_or_try_init(|| blocking(move || builder.build().map_err(failed))).await
-    }
-}
-
-fn follow(attempt: redirect::Attempt<'_>) -> redirect::Action {
-    let secure = |url: &Url| url.scheme() == "https";
-    if attempt.previous().len() > MOST_REDIRECTS {
-        attempt.error("too many redirects")
-    } else if attempt.previous().iter().any(secure) && !secure(attempt.url()) {
-        attempt.error("it redirects from HTTPS to plain HTTP")
-    } else {
-        attempt.follow()
     }
 }
 

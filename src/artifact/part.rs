@@ -12,7 +12,7 @@ use super::Want;
 use super::lock::Key;
 use super::upstream::{self, Checksum};
 use crate::error::{Error, Result};
-use crate::inventory::Source;
+use crate::inventory::{Source, url};
 use crate::names::Digest;
 
 #[derive(PartialEq)]
@@ -26,6 +26,8 @@ pub struct Part {
     pub per_file: bool,
     /// The inventory's digest of what is at the location.
     pub sha256: Option<Digest>,
+    /// The server that the source names, by which its login is found.
+    pub server: Option<String>,
 }
 
 #[derive(PartialEq)]
@@ -84,7 +86,8 @@ fn parts(want: &Want, folder: &Path, key: &Key) -> Result<Vec<Part>> {
             return Err(Error::input("`sha256` does not apply to an image reference")
                 .help(format!("remove it, and write the image as {shown}@sha256:DIGEST")));
         }
-        Ok(Part { key: key.clone(), location, shown, files, per_file, sha256: sha256.cloned() })
+        let server = want.artifact.source.server();
+        Ok(Part { key: key.clone(), location, shown, files, per_file, sha256: sha256.cloned(), server })
     };
     groups.into_iter().map(part).collect()
 }
@@ -171,11 +174,7 @@ fn parse_url(text: &str) -> Result<Url> {
 
 /// `url` without its user, password, query and fragment.
 pub fn public(url: &str) -> String {
-    let url = url.split(['?', '#']).next().unwrap_or(url);
-    let (scheme, rest) = url.split_at(url.find("://").map_or(0, |at| at + 3));
-    let authority = rest.split('/').next().unwrap_or(rest);
-    let host = authority.rfind('@').map_or(0, |at| at + 1);
-    format!("{scheme}{}", &rest[host..])
+    url::without_login(url).split(['?', '#']).next().unwrap_or_default().to_owned()
 }
 
 fn source_in_lock(source: &Source) -> String {

@@ -15,7 +15,7 @@ use tokio::sync::Semaphore;
 
 use super::bundle::Bundle;
 use super::cache::{Cache, Item};
-use super::download::{Downloader, Patience};
+use super::download::{Downloader, Patience, Terms, Vouched};
 use super::lock::{Pin, Pinned};
 use super::part::{self, Location, Part};
 use super::search::{self, Files};
@@ -127,8 +127,14 @@ impl Reader {
 
     async fn download(&self, part: &Part, pin: &Pin, url: &Url, checksum: Option<&Checksum>) -> Result<Item> {
         let mut expected = Expected::of(part, pin);
+        // A published checksum comes the same way as its file, so it cannot vouch for that way.
+        let vouched = if expected.is_some() { Vouched::ByDigest } else { Vouched::No };
+        let login =
+            part.server.clone().and_then(|server| self.access.downloads.get(&(part.key.artifact.clone(), server)));
+        let terms = Terms { vouched, login };
+        terms.allow(url, url)?;
         if let (None, Some(checksum)) = (&expected, checksum) {
-            expected = Some(self.published(checksum).await?);
+            expected = Some(self.published(checksum, terms).await?);
         }
         let digest = expected.as_ref().and_then(|known| known.hex.parse().ok());
         if let Some(digest) = digest
@@ -136,7 +142,7 @@ impl Reader {
         {
             return Ok(item);
         }
-        let item = self.downloader.file(url, &part.title()).await?;
+        let item = self.downloader.file(url, terms, &part.title()).await?;
         let shown = part.shown.clone();
         blocking(move || {
             expected.map_or(Ok(()), |expected| expected.check(&shown, &item))?;
@@ -145,8 +151,8 @@ impl Reader {
         .await
     }
 
-    async fn published(&self, checksum: &Checksum) -> Result<Expected> {
-        let text = self.downloader.text(&checksum.url).await?;
+    async fn published(&self, checksum: &Checksum, terms: Terms<'_>) -> Result<Expected> {
+        let text = self.downloader.text(&checksum.url, terms).await?;
         let shown = part::public(checksum.url.as_str());
         let hex = checksum.find(&text).ok_or_else(|| {
             Error::failed(format!("{shown} has no checksum for this download"))

@@ -11,7 +11,7 @@ use super::{Global, Outcome, connect};
 use crate::converge::{Options, Project, status, upgrade};
 use crate::error::{Error, Result};
 use crate::execute::Remote;
-use crate::inventory::{self, Source};
+use crate::inventory::{self, Source, url};
 use crate::plan::Scope;
 use crate::ui::{self, Ui};
 
@@ -36,7 +36,10 @@ pub struct Upgrade {
 
 /// A path is typed from the working folder, and saved from the inventory's.
 fn source(text: &str, folder: &Path) -> Result<Source> {
-    if text == "upstream" {
+    if url::image_has_login(text.strip_prefix("image:").unwrap_or(text)) {
+        Err(Error::input("--from: the source is saved in the inventory, so it may not hold a login")
+            .help("write it in the inventory, with a `user` and a `password` for it or for its registry"))
+    } else if text == "upstream" {
         Ok(Source::Upstream)
     } else if let Some(reference) = text.strip_prefix("image:") {
         Ok(Source::Image(reference.to_owned()))

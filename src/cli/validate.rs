@@ -1,11 +1,12 @@
 //! `kpush validate`
 
+use serde_json::{Value, json};
 use time::OffsetDateTime;
 
 use super::Outcome;
 use crate::converge::{Project, offline};
 use crate::error::Result;
-use crate::inventory::Role;
+use crate::inventory::{Role, url};
 use crate::plan::Scope;
 use crate::ui::{Ui, count};
 
@@ -14,7 +15,9 @@ pub fn run(project: &Project, ui: &Ui) -> Result<Outcome> {
     project.notes().into_iter().for_each(|note| ui.events.warn(note));
     let inventory = &project.inventory;
     let masters = inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
-    ui.result(inventory, || {
+    let mut shown = json!(inventory);
+    hide_urls(&mut shown);
+    ui.result(&shown, || {
         let (masters, workers) = (count(masters, "master"), count(inventory.hosts.len() - masters, "worker"));
         format!(
             "Cluster {} is valid: Kubernetes {} on {masters} and {workers}.\n",
@@ -22,4 +25,14 @@ pub fn run(project: &Project, ui: &Ui) -> Result<Outcome> {
         )
     })?;
     Ok(Outcome::Done)
+}
+
+/// In every text, since a flag or one of `vars` can be a URL as well as a source can.
+fn hide_urls(value: &mut Value) {
+    match value {
+        Value::String(text) => *text = url::hidden(text),
+        Value::Array(items) => items.iter_mut().for_each(hide_urls),
+        Value::Object(entries) => entries.values_mut().for_each(hide_urls),
+        _ => {}
+    }
 }

@@ -6,10 +6,19 @@ use x509_parser::pem::Pem;
 
 use super::folder;
 use crate::error::{Error, Result};
-use crate::inventory::{Access, Credentials, Images, Login, SecretSource};
+use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, SecretSource, url};
 
-pub fn read(images: &Images, folder: &Path) -> Access {
-    let mut access = Access::default();
+pub fn read(inventory: &Inventory, folder: &Path) -> Access {
+    let (images, mut access) = (&inventory.images, Access::default());
+    let artifacts = (inventory.artifacts.iter())
+        .filter_map(|(name, artifact)| Some(("artifacts", name, artifact.source.server()?, artifact.login.as_ref()?)));
+    let addons = inventory.addons.own.iter().filter_map(|addon| match &addon.source {
+        AddonSource::Url { url, .. } => Some(("addons", &addon.name, url::server(url), addon.login.as_ref()?)),
+        AddonSource::Path(_) => None,
+    });
+    for (table, name, server, login) in artifacts.chain(addons) {
+        access.downloads.insert((name.clone(), server), credentials(login, folder, &format!("{table}.{name}")));
+    }
     for (name, registry) in &images.registries {
         let place = format!("images.registries.{name:?}");
         if let Some(path) = &registry.ca {

@@ -75,7 +75,7 @@ impl Project {
         check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
         Ok(Self {
             file: file.to_owned(),
-            access: access::read(&inventory.images, &folder),
+            access: access::read(&inventory, &folder),
             sourcing,
             folder,
             templates: Templates::new(&library)?,

@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use crate::compile::spellings;
-use crate::inventory::Access;
+use crate::inventory::{Access, url};
 
 const BLANK: &str = "[redacted]";
 /// A setting whose name ends in one of these has its value blanked.
@@ -22,7 +22,7 @@ pub struct Redactor {
 
 impl Redactor {
     pub fn new(access: &Access, tokens: impl IntoIterator<Item = String>) -> Self {
-        let logins = access.logins.values().chain(&access.proxy).flatten();
+        let logins = access.logins.values().chain(access.downloads.values()).chain(&access.proxy).flatten();
         let known = logins.flat_map(spellings).chain(tokens).chain(std::env::var("KPUSH_SUDO_PASSWORD"));
         Self { known: known.filter(|secret| !secret.is_empty()).collect() }
     }
@@ -31,7 +31,7 @@ impl Redactor {
         let known =
             self.known.iter().flat_map(|secret| text.match_indices(secret).map(|(at, _)| at..at + secret.len()));
         let mut spans: Vec<_> = known.chain(pem_keys(text)).chain(random_runs(text)).collect();
-        spans.extend(url_parts(text).into_iter().chain(settings(text)));
+        spans.extend(url::secret_parts(text).into_iter().chain(settings(text)));
         spans.sort_by_key(|span| span.start);
         let (mut clean, mut done) = (String::new(), 0);
         for span in spans.into_iter().filter(|span| !span.is_empty()) {
@@ -70,18 +70,6 @@ fn random_runs(text: &str) -> impl Iterator<Item = Range<usize>> {
         };
         run.windows(SHORTEST_KEY).any(looks_random).then_some(at..at + run.len())
     })
-}
-
-/// A URL's user and password, and its query.
-fn url_parts(text: &str) -> Vec<Range<usize>> {
-    let mut spans = Vec::new();
-    for (at, _) in text.match_indices("://") {
-        let url = span(text, at + 3, |c| c.is_whitespace() || "\"<>\\".contains(c));
-        let authority = text[url.clone()].split('/').next().unwrap_or_default();
-        spans.extend(authority.rfind('@').map(|length| url.start..url.start + length));
-        spans.extend(text[url.clone()].find('?').map(|length| url.start + length + 1..url.end));
-    }
-    spans
 }
 
 /// The value in `token=x`, `"password": "x y"` and `Authorization: Bearer x`.

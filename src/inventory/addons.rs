@@ -1,6 +1,6 @@
 //! Reads `[addons]`: a switch for each built-in one, and a source for each of the user's.
 
-use super::artifacts::digest;
+use super::artifacts::{digest, download, login};
 use super::forms;
 use super::hosts::Listed;
 use super::model::{Addon, AddonSource, Addons, Runtime};
@@ -31,11 +31,15 @@ pub(super) fn read(root: &Table, hosts: &mut [Listed]) -> Addons {
 }
 
 fn own(name: String, node: &Node) -> Option<Addon> {
-    let table = node.table(&["path", "url", "sha256", "timeout"]);
+    let table = node.table(&["path", "url", "sha256", "timeout", "user", "password"]);
+    let login = login(&table);
     let timeout = table.parse("timeout", forms::timeout);
     let source = match (table.get("path"), table.get("url"), table.get("sha256")) {
         (Some(path), None, None) => AddonSource::Path(path.parse(forms::path)?),
-        (None, Some(url), _) => AddonSource::Url { sha256: table.parse("sha256", digest), url: url.parse(forms::url)? },
+        (None, Some(url), _) => AddonSource::Url {
+            sha256: table.parse("sha256", digest),
+            url: url.parse(|text| download(forms::url(text)?))?,
+        },
         (Some(_), None, Some(sha256)) => {
             sha256.refuse("only a `url` is pinned", "remove it");
             return None;
@@ -45,7 +49,7 @@ fn own(name: String, node: &Node) -> Option<Addon> {
             return None;
         }
     };
-    Some(Addon { name, source, timeout })
+    Some(Addon { name, source, timeout, login })
 }
 
 fn place_virtlet(node: &Node, hosts: &mut [Listed]) {

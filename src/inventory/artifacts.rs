@@ -8,10 +8,12 @@ use semver::Version;
 use super::forms::{self, Checked, not_a};
 use super::model::{Artifact, Source};
 use super::reader::{Node, Table};
+use super::registries::{self, Login};
 use super::report::Problem;
 use crate::names::{Arch, Digest};
 
 pub(super) const SOURCE_KEYS: [&str; 4] = ["path", "url", "image", "mirror"];
+pub(super) const LOGIN_KEYS: [&str; 2] = ["user", "password"];
 
 pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<String, Artifact> {
     let mut artifacts = BTreeMap::new();
@@ -42,7 +44,7 @@ fn from_text(text: &str) -> Checked<Artifact> {
 }
 
 fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
-    let table = node.table(&[&["version", "sha256", "public"][..], &SOURCE_KEYS].concat());
+    let table = node.table(&[&["version", "sha256", "public"][..], &SOURCE_KEYS, &LOGIN_KEYS].concat());
     let version = table.parse("version", |text| match (forms::version(text)?, required) {
         (version, Some(required)) if version != *required => Err(Problem::new(
             format!("{version} differs from cluster.kubernetes, which is {required}"),
@@ -55,15 +57,31 @@ fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
         node.refuse(format!("has more than one source: {}", given.join(", ")), "keep one of them");
     }
     let source = (table.parse("path", forms::path).map(Source::Path))
-        .or(table.parse("url", forms::url).map(Source::Url))
+        .or(table.parse("url", |text| download(forms::url(text)?)).map(Source::Url))
         .or(table.parse("image", image).map(Source::Image))
-        .or(table.parse("mirror", forms::origin).map(Source::Mirror));
+        .or(table.parse("mirror", |text| download(forms::origin(text)?)).map(Source::Mirror));
     Artifact {
         version,
         source: source.unwrap_or_default(),
         sha256: table.get("sha256").map(digests).unwrap_or_default(),
         public: table.parse("public", forms::boolean),
+        login: login(&table),
     }
+}
+
+pub(super) fn download(url: String) -> Checked<String> {
+    let help = "take the login out of the URL, and write user = \"NAME\" and password = { env = \"NAME\" } beside it";
+    forms::without_login(url, help)
+}
+
+/// The login for the `url` or `mirror` in `table`.
+pub(super) fn login(table: &Table) -> Option<Login> {
+    let login = registries::login(table)?;
+    if table.get("url").or(table.get("mirror")).is_none() {
+        let help = "remove it; a registry's login goes under [images.registries]";
+        table.get("user")?.refuse("this source takes no login", help);
+    }
+    Some(login)
 }
 
 /// Looser than an image reference, since it may be the path of an archive.
@@ -71,7 +89,7 @@ fn image(text: &str) -> Checked<String> {
     if text.is_empty() {
         return Err(Problem::new("the image is empty", "name a reference or an image archive"));
     }
-    Ok(text.to_owned())
+    forms::image_without_login(text).map(|()| text.to_owned())
 }
 
 pub(super) fn digest(text: &str) -> Checked<Digest> {

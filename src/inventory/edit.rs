@@ -7,14 +7,14 @@ use semver::Version;
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
-use super::artifacts::SOURCE_KEYS;
+use super::artifacts::{LOGIN_KEYS, SOURCE_KEYS};
 use super::encoding::{BOM, Encoding, decode};
 use super::model::{Inventory, Source};
 use super::{parse, syntax};
 use crate::error::{Error, Result};
 
-/// The file with `component` at `version`, and from `source` if one is given. Any `sha256` of the
-/// component goes, as it belongs to the old version.
+/// The file with `component` at `version`, and from `source` if one is given. A `sha256` goes
+/// with the version and the source that it belongs to, and a login with its server.
 pub fn with_version(
     original: &[u8],
     file: &str,
@@ -36,7 +36,16 @@ pub fn with_version(
         set(cluster, "kubernetes", version.to_string());
     }
     if !is_kubernetes || current.is_some() || source.is_some() {
-        edit_artifact(artifact(&mut document, component), component, version, source);
+        let item = artifact(&mut document, component);
+        edit_artifact(item, component, version, source);
+        let listed = inventory.artifacts.get(component).and_then(|artifact| artifact.version.as_ref());
+        let listed = if is_kubernetes { Some(&inventory.cluster.kubernetes) } else { listed };
+        if listed != Some(version) || source.or(current) != current {
+            remove(item, "sha256");
+        }
+        if source.or(current).and_then(Source::server) != current.and_then(Source::server) {
+            LOGIN_KEYS.into_iter().for_each(|key| remove(item, key));
+        }
     }
 
     let saved = save(original, file, &before, &document.to_string())?;
@@ -105,7 +114,6 @@ fn edit_artifact(item: &mut Item, component: &str, version: &Version, source: Op
     if component != "kubernetes" || item.get("version").is_some() {
         set(item, "version", version.to_string());
     }
-    remove(item, "sha256");
     if source.is_some() {
         let kept = entry.as_ref().map(|(key, _)| *key);
         for key in SOURCE_KEYS.into_iter().filter(|key| Some(*key) != kept) {

@@ -11,6 +11,7 @@ use semver::Version;
 use super::model::Taint;
 use super::reader::slip;
 use super::report::Problem;
+use super::url;
 use crate::names::{HostName, is_dns_label, is_word};
 
 pub(super) type Checked<T> = Result<T, Problem>;
@@ -154,7 +155,24 @@ pub(super) fn origin(text: &str) -> Checked<String> {
     url(text.trim_end_matches('/'))
 }
 
+/// An inventory is shared and committed, so a URL in it names no one.
+pub(super) fn without_login(url: String, help: &str) -> Checked<String> {
+    if url::has_login(&url) {
+        return Err(Problem::new("an inventory may not hold a password", help));
+    }
+    Ok(url)
+}
+
+pub(super) fn image_without_login(text: &str) -> Checked<()> {
+    if url::image_has_login(text) {
+        let help = "give the registry a `user` and a `password` under [images.registries]";
+        return Err(Problem::new("an inventory may not hold a password", help));
+    }
+    Ok(())
+}
+
 pub(super) fn image(text: &str) -> Checked<String> {
+    image_without_login(text)?;
     if is_word(text, "._-/:@") && !text.contains("://") {
         return Ok(text.to_owned());
     }

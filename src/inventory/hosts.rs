@@ -6,6 +6,8 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
+use serde_json::Value;
+
 use super::address::{self, Pattern, Target};
 use super::forms::{self, Checked};
 use super::model::{Host, Pool, Role, Runtime, Taint};
@@ -17,6 +19,8 @@ use crate::names::HostName;
 pub(super) const MAX_HOSTS: usize = 5000;
 /// Of all hosts with their settings, as JSON.
 const MAX_RESOLVED_BYTES: usize = 64 << 20;
+/// In all hosts' `vars` and `config`. In memory a value takes many times what it does as JSON.
+const MAX_RESOLVED_VALUES: usize = 2_000_000;
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
 const LAYER_KEYS: &[&str] = &["ssh", "labels", "taints", "components", "vars", "preflight"];
@@ -150,11 +154,12 @@ struct Roster<'a> {
     /// Counts faulty hosts too, since they cost as much to spell out.
     count: usize,
     bytes: usize,
+    values: usize,
 }
 
 impl<'a> Roster<'a> {
     fn is_over_limit(&self) -> bool {
-        self.count > MAX_HOSTS || self.bytes > MAX_RESOLVED_BYTES
+        self.count > MAX_HOSTS || self.bytes > MAX_RESOLVED_BYTES || self.values > MAX_RESOLVED_VALUES
     }
 
     /// The group is made only if it is needed, since that copies the cluster's settings.
@@ -205,11 +210,16 @@ impl<'a> Roster<'a> {
             let claim = self.claim(&host, node.line());
             clashed = clashed || node.check(claim).is_none();
             self.bytes += serde_json::to_vec(&host).map_or(0, |json| json.len());
+            let configs = host.components.values().flat_map(|component| component.config.values());
+            self.values += host.vars.values().chain(configs).map(count_values).sum::<usize>();
             self.hosts.push(Listed { host, node: node.clone() });
-            if self.bytes > MAX_RESOLVED_BYTES {
-                let limit = MAX_RESOLVED_BYTES >> 20;
+            if self.bytes > MAX_RESOLVED_BYTES || self.values > MAX_RESOLVED_VALUES {
+                let limit = match self.bytes > MAX_RESOLVED_BYTES {
+                    true => format!("{} MB", MAX_RESOLVED_BYTES >> 20),
+                    false => format!("{MAX_RESOLVED_VALUES} values"),
+                };
                 return node.refuse(
-                    format!("the hosts' settings add up to more than the limit of {limit} MB"),
+                    format!("the hosts' settings add up to more than the limit of {limit}"),
                     "every host gets a copy of the `vars` it inherits: move bulky ones into templates",
                 );
             }
@@ -242,6 +252,11 @@ impl<'a> Roster<'a> {
         }
         Ok(())
     }
+}
+
+fn count_values(value: &Value) -> usize {
+    let entries = value.as_object().into_iter().flat_map(|table| table.values());
+    1 + value.as_array().into_iter().flatten().chain(entries).map(count_values).sum::<usize>()
 }
 
 /// One item of a `hosts` list, which a range makes many hosts.

@@ -24,10 +24,12 @@ mod schema;
 mod secret;
 mod sections;
 mod settings;
+mod size;
 mod starter;
 mod syntax;
 #[cfg(test)]
 mod tests;
+pub mod url;
 
 pub use add::{Group, Newcomers, with_hosts};
 pub use edit::with_version;
@@ -37,9 +39,11 @@ pub use model::*;
 pub use preflight::Concern;
 pub use registries::{Access, Credentials, Login, Proxy, Registry};
 pub use remove::without_hosts;
+pub use report::before_any_password;
 pub use schema::schema;
 pub use secret::SecretSource;
 pub use settings::overlay;
+pub use size::check_tokens;
 pub use starter::starter;
 
 use crate::error::{Error, Result};
@@ -74,6 +78,7 @@ pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
             .help("check that this is the right file, and move bulky `vars` into templates"));
     }
     let typed = decode(bytes, file)?;
+    check_tokens(&typed, file)?;
     let mended = syntax::mend(&typed);
     let report = Report::new(file, &typed, &mended.text);
     let document = syntax::parse(&mended, &report);

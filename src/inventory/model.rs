@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use ipnet::Ipv4Net;
 use semver::Version;
-use serde::{Deserialize, Serialize, Serializer};
+use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Map, Value};
 
-use super::{Proxy, Registry};
+use super::{Login, Proxy, Registry, url};
 use crate::names::{Arch, Digest, HostName};
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -287,6 +287,9 @@ pub struct Artifact {
     /// Whether it may pass from host to host. None leaves that to its name and source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public: Option<bool>,
+    /// For a `url` or a `mirror`.
+    #[serde(flatten)]
+    pub login: Option<Login>,
 }
 
 /// Text here may hold `{version}`, `{arch}` and `{file}`.
@@ -296,14 +299,29 @@ pub enum Source {
     #[default]
     Upstream,
     /// Upstream's layout and checksum files, under another origin.
-    Mirror(String),
-    Url(String),
+    Mirror(#[serde(deserialize_with = "stored_url")] String),
+    Url(#[serde(deserialize_with = "stored_url")] String),
     /// As written: a relative one starts from the inventory's folder.
     Path(PathBuf),
     /// A reference, or the path of an image archive.
     Image(String),
     /// What the host already has.
     Host,
+}
+
+impl Source {
+    /// Where a login for this source goes.
+    pub fn server(&self) -> Option<String> {
+        match self {
+            Self::Mirror(text) | Self::Url(text) => Some(url::server(text)),
+            _ => None,
+        }
+    }
+}
+
+/// A record of format 1 may have a login in a source. It must reach no later record, backup or inventory.
+fn stored_url<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
+    String::deserialize(input).map(|text| url::without_login(&text))
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -341,6 +359,9 @@ pub struct Addon {
     /// How long its pods may take to become available.
     #[serde(serialize_with = "optional_duration")]
     pub timeout: Option<Duration>,
+    /// For a `url`.
+    #[serde(flatten)]
+    pub login: Option<Login>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

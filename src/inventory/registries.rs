@@ -9,7 +9,7 @@ use secrecy::SecretString;
 use serde::Serialize;
 
 use super::address;
-use super::forms::{self, Checked, not_a};
+use super::forms::{self, Checked, not_a, without_login};
 use super::reader::{Node, Table};
 use super::report::Problem;
 use super::secret::{self, SecretSource};
@@ -50,6 +50,8 @@ pub struct Access {
     pub authorities: BTreeMap<String, Result<String>>,
     pub logins: BTreeMap<String, Result<Credentials>>,
     pub proxy: Option<Result<Credentials>>,
+    /// By the name of an artifact or an add-on, and the [server](super::url::server) of its source.
+    pub downloads: BTreeMap<(String, String), Result<Credentials>>,
 }
 
 #[derive(Clone)]
@@ -82,7 +84,7 @@ pub(super) fn proxy(images: &Table) -> Option<Proxy> {
     Some(Proxy { url: url?, no_proxy, login })
 }
 
-fn login(table: &Table) -> Option<Login> {
+pub(super) fn login(table: &Table) -> Option<Login> {
     table.get("user").or(table.get("password"))?;
     let user = table.require("user", "\"NAME\"").and_then(|node| node.parse(user));
     let password = table.require("password", PASSWORD).and_then(password);
@@ -103,13 +105,6 @@ fn user(text: &str) -> Checked<String> {
         return Err(Problem::new("not a user's name", "write the name alone; it cannot hold a `:`"));
     }
     Ok(text.to_owned())
-}
-
-fn without_login(url: String, help: &str) -> Checked<String> {
-    if url.split('/').nth(2).is_some_and(|host| host.contains('@')) {
-        return Err(Problem::new("an inventory may not hold a password", help));
-    }
-    Ok(url)
 }
 
 fn proxy_url(text: &str) -> Checked<String> {

@@ -5,6 +5,7 @@
 use std::borrow::Cow;
 use std::cell::{Cell, RefCell};
 
+use super::url;
 use crate::error::{Error, Result};
 
 const MAX_PROBLEMS: usize = 50;
@@ -65,7 +66,8 @@ impl<'a> Report<'a> {
         let mut problems = self.problems.take();
         problems.sort_by_key(|(offset, _)| offset.unwrap_or(usize::MAX));
         let errors = problems.iter().map(|(offset, problem)| {
-            let error = Error::input(clip(&problem.cause, MAX_SENTENCE)).help(clip(&problem.help, MAX_SENTENCE));
+            let sentence = |text: &str| clip(&url::hidden(text), MAX_SENTENCE);
+            let error = Error::input(sentence(&problem.cause)).help(sentence(&problem.help));
             match offset {
                 Some(offset) => {
                     error.at(format!("{}:{}", self.file, self.line(*offset))).evidence(self.excerpt(*offset))
@@ -96,15 +98,21 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Errors end up in logs, so a line is quoted only as far as a password key or a URL's credentials.
-fn before_any_password(line: &str) -> Cow<'_, str> {
+/// Errors end up in logs, so a line is quoted only as far as a password key, a login or a URL's query.
+/// The line is at fault, so nothing says where a URL in it ends.
+pub fn before_any_password(line: &str) -> Cow<'_, str> {
     let lower = line.to_ascii_lowercase();
     let keys = ["password", "passphrase"].map(|key| lower.find(key).map(|at| at + key.len()));
-    let url = line.match_indices("://").map(|(at, _)| at + 3).find(|at| {
-        let authority = line[*at..].split(['/', '"', '\'']).next();
-        authority.is_some_and(|authority| authority.contains('@'))
+    let url = line.find("://").map(|at| at + 3).and_then(|start| match line[start..].contains('@') {
+        true => Some(start),
+        false => line[start..].find('?').map(|mark| start + mark + 1),
     });
-    match keys.into_iter().chain([url]).flatten().min() {
+    let mut start = 0;
+    let image = line.split_inclusive(['"', '\'']).find_map(|piece| {
+        start += piece.len();
+        (!piece.contains("://") && url::image_has_login(piece)).then(|| start - piece.len())
+    });
+    match keys.into_iter().chain([url, image]).flatten().min() {
         Some(end) => format!("{}...", &line[..end]).into(),
         None => line.into(),
     }

@@ -167,6 +167,11 @@ fn group() -> Keys {
     [own, node()].concat()
 }
 
+fn login() -> Keys {
+    let places = vec![("env", text("The variable that holds it")), ("file", text("The file that holds it"))];
+    vec![("user", text("The name to log in as")), ("password", table("One of env and file", &[], places))]
+}
+
 fn artifact() -> Value {
     let keys = vec![
         ("version", text("An exact release")),
@@ -180,19 +185,20 @@ fn artifact() -> Value {
             json!({ "type": ["string", "object"], "description": "One digest, or one for each of amd64 and arm64" }),
         ),
     ];
-    either("An artifact", [choice("Keep what the hosts have", &["host"]), table("At most one source", &[], keys)])
+    either(
+        "An artifact",
+        [choice("Keep what the hosts have", &["host"]), table("At most one source", &[], [keys, login()].concat())],
+    )
 }
 
 fn images() -> Value {
     let references = ["pause", "coredns", "flannel", "calico", "virtlet", "check"];
     let mut keys = Vec::from(references.map(|name| (name, text("An image reference"))));
-    let places = vec![("env", text("The variable that holds it")), ("file", text("The file that holds it"))];
-    let login = vec![("user", text("The name to log in as")), ("password", table("One of env and file", &[], places))];
-    let registry = [vec![("ca", text("A file of PEM certificates"))], login.clone()].concat();
+    let registry = [vec![("ca", text("A file of PEM certificates"))], login()].concat();
     let proxy = vec![("url", text("SCHEME://HOST[:PORT]")), ("no_proxy", texts("Names and ranges to reach directly"))];
     keys.extend([
         ("registries", named("By registry", table("Its authority and login", &[], registry))),
-        ("proxy", table("For the runtimes' pulls", &["url"], [proxy, login].concat())),
+        ("proxy", table("For the runtimes' pulls", &["url"], [proxy, login()].concat())),
         ("preload", texts("Image archives for every node's runtime")),
         ("public", switch("Whether hosts may pass those archives on to each other, unencrypted")),
         ("mirrors", named("By registry", text("The mirror's URL"))),
@@ -207,7 +213,8 @@ fn addons() -> Value {
         ("sha256", text("The URL's digest")),
         ("timeout", text("How long its pods may take; \"5m\" by default")),
     ];
-    let mut addons = named("Built-in add-ons, and your own by name", table("One of path and url", &[], own));
+    let mut addons =
+        named("Built-in add-ons, and your own by name", table("One of path and url", &[], [own, login()].concat()));
     addons["properties"] = json!({ "coredns": switch("Cluster DNS"), "virtlet": switch("Virtual machines as pods") });
     addons
 }

@@ -59,7 +59,7 @@ fn straightened(character: char) -> Option<char> {
 }
 
 /// The length of the string that `text` starts with, quotes included.
-fn string_length(text: &str) -> usize {
+pub(super) fn string_length(text: &str) -> usize {
     let bytes = text.as_bytes();
     let quote = bytes[0];
     let width = if bytes.starts_with(&[quote; 3]) { 3 } else { 1 };

@@ -20,7 +20,7 @@ pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, is_public, supplied};
 pub use support::check_inventory;
 
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Inventory};
+use crate::inventory::{Host, Inventory, before_any_password, check_tokens, url};
 
 #[derive(Clone, Debug)]
 pub struct Library {
@@ -90,11 +90,12 @@ impl Library {
 }
 
 fn parse(name: &str, text: &str) -> Result<Playbook> {
+    check_tokens(text, &format!("playbooks/{name}.toml"))?;
     let playbook: Playbook = toml::from_str(text).map_err(|error| {
         let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
         let index = before.matches('\n').count();
-        Error::input(format!("playbooks/{name}.toml:{}: {}", index + 1, error.message().trim()))
-            .evidence(text.lines().nth(index).unwrap_or_default())
+        Error::input(format!("playbooks/{name}.toml:{}: {}", index + 1, url::hidden(error.message().trim())))
+            .evidence(before_any_password(text.lines().nth(index).unwrap_or_default()))
     })?;
     Ok(Playbook { name: name.to_owned(), ..playbook })
 }

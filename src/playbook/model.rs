@@ -186,7 +186,7 @@ pub struct File {
     /// kpush owns only a marked block in this file.
     #[serde(default)]
     pub block: bool,
-    /// Plans never show the content.
+    /// Plans never show the content, and the host's other users cannot read it.
     #[serde(default)]
     pub secret: bool,
     #[serde(default)]

@@ -59,7 +59,7 @@ pub fn is_public(inventory: &Inventory, artifact: &str) -> bool {
             artifact == "kubernetes" || Release::of(&inventory.cluster.kubernetes).default_version(artifact).is_some();
         built_in
             && named.is_none_or(|named| match &named.source {
-                Source::Url(url) | Source::Mirror(url) => !url.contains(['@', '?']),
+                Source::Url(url) | Source::Mirror(url) => named.login.is_none() && !url.contains('?'),
                 Source::Image(_) => false,
                 Source::Upstream | Source::Path(_) | Source::Host => true,
             })

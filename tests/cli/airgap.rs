@@ -79,7 +79,7 @@ fn with_no_host_up_exec_fails_and_diagnose_still_writes_what_it_has() {
     let address = socket.local_addr().expect("its address").to_string();
     let masters =
         INVENTORY.split("[pools").next().unwrap_or_default().replace("198.51.100.11", &format!("ops@{address}"));
-    let extras = "[vars]\nword = \"marker\"\n[artifacts]\nrunc.url = \"https://me:marker@files.example/runc?marker\"\n";
+    let extras = "[vars]\nword = \"marker\"\n[artifacts]\nrunc.url = \"https://files.example/runc?marker\"\n";
     let folder = Folder::with(&[("kpush.toml", &format!("{masters}{extras}"))]);
 
     assert!(folder.kpush("exec -- true", 1).starts_with("m1: no answer\n"));

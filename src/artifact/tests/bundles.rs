@@ -84,7 +84,7 @@ async fn downloads_and_images_cross_the_gap_and_nothing_is_asked_of_their_server
     }
     server.serve("/runc", amd64("runc"));
     let name = format!("{}/hyperkube:v1", server.address);
-    let url = Source::Url(format!("http://me:{SECRET}@{}/runc?key={SECRET}", server.address));
+    let url = Source::Url(format!("http://{}/runc?key={SECRET}", server.address));
     let wants = [want("runc", "1.5.1", url, &["runc"]), cni(&name)];
     let needs = needs(&[&name], &[Amd64, Arm64], &[]);
 

@@ -242,18 +242,17 @@ async fn a_download_that_makes_no_progress_is_given_up() {
 }
 
 #[tokio::test]
-async fn credentials_reach_their_server_and_nothing_else() {
+async fn a_query_reaches_its_server_and_nothing_else() {
     let (server, storage, laptop) = (Server::start().await, Server::start().await, Laptop::new());
     let location = format!("location: {}", storage.url("/signed"));
     server.script("/get", [Reply::Status(302, location)]);
     server.script("/cut", [Reply::Cut]);
     storage.serve("/signed", amd64("one"));
-    let private =
-        |path: &str, id: u8| criproxy(format!("http://me:{SECRET}@{}{path}?id={id}&token={SECRET}", server.address));
+    let private = |path: &str, id: u8| criproxy(format!("http://{}{path}?id={id}&token={SECRET}", server.address));
     assert_eq!(laptop.fetch(&private("/get", 1)).await.unwrap(), [amd64("one")]);
     let (sent, passed_on) = (server.requests().remove(0), storage.requests().remove(0));
-    assert!(sent.contains(SECRET) && sent.contains("authorization: Basic"));
-    assert!(!passed_on.contains(SECRET) && !passed_on.contains("authorization"));
+    assert!(sent.contains(SECRET));
+    assert!(!passed_on.contains(SECRET));
 
     // The query may be all that tells two files apart.
     storage.serve("/signed", amd64("two"));
@@ -262,5 +261,5 @@ async fn credentials_reach_their_server_and_nothing_else() {
         assert!(laptop.refusal(&private(path, 1)).await.contains(&format!("http://SERVER{path}")));
     }
     let kept = format!("{} {:?}", laptop.lock(), laptop.events.lock().unwrap());
-    assert!(!kept.contains(SECRET) && !kept.contains("me:"), "{kept}");
+    assert!(!kept.contains(SECRET), "{kept}");
 }

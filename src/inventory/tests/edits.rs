@@ -109,3 +109,28 @@ fn an_edit_that_would_not_hold_is_refused() {
     assert_eq!(message(None), "kpush.toml: runc is \"host\", so kpush does not choose its version");
     assert!(message(Some(&Source::Url("a b".into()))).ends_with("not a valid URL"));
 }
+
+#[test]
+fn a_login_stays_only_with_its_server() {
+    let text =
+        format!("{MINIMAL}artifacts.etcd = {{ url = 'https://a.example/1', user = 'me', password.env = 'PW' }}\n");
+    let url = |text: &str| Some(Source::Url(text.into()));
+    for (source, stays) in [
+        (None, true),
+        (url("https://A.example/2"), true),
+        (url("http://a.example/2"), false),
+        (url("https://b.example/1"), false),
+        (Some(Source::Upstream), false),
+    ] {
+        assert_eq!(load(edit(&text, "etcd", source.as_ref())).artifacts["etcd"].login.is_some(), stays, "{source:?}");
+    }
+}
+
+#[test]
+fn a_digest_that_was_written_for_the_new_version_stays() {
+    let sum = "a".repeat(64);
+    let text =
+        format!("{MINIMAL}artifacts.etcd = {{ version = '2.0.1', url = 'http://a.example', sha256 = '{sum}' }}\n");
+    assert!(edit(&text, "etcd", None).contains(&sum));
+    assert!(!edit(&text, "etcd", Some(&Source::Upstream)).contains(&sum));
+}
