@@ -83,7 +83,10 @@ impl Desired {
         playbook: &Playbook,
         context: &Context,
     ) -> Result<Self> {
-        let files = playbook.files.iter().map(|file| render(inputs, member, file, context));
+        let files = playbook.files.iter().map(|file| {
+            check_private(file).map_err(|error| error.at(format!("playbooks/{}.toml", playbook.name)))?;
+            render(inputs, member, file, context)
+        });
         let mut desired = Self {
             playbook: playbook.clone(),
             files: files.collect::<Result<_>>()?,
@@ -174,9 +177,29 @@ impl Desired {
     }
 }
 
+fn is_private(file: &File) -> bool {
+    file.secret || file.pki.as_deref().is_some_and(pki::is_private)
+}
+
+/// Here and not with the playbook's other checks, since a registry's login can make a file a secret.
+fn check_private(file: &File) -> Result<()> {
+    let (why, help) = match file.mode {
+        _ if !is_private(file) => return Ok(()),
+        _ if file.block => (
+            "a block leaves its file's mode as it is".to_owned(),
+            "put the secret into a whole file of its own, and refer to that from the block",
+        ),
+        Some(mode) if mode & 0o006 != 0 => (
+            format!("mode {mode:04o} opens it to every user of the host"),
+            "remove `mode`, or give its reader access with `owner` and mode = \"0640\"",
+        ),
+        _ => return Ok(()),
+    };
+    Err(Error::input(format!("{} holds a secret, but {why}", file.path)).help(help))
+}
+
 fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Context) -> Result<DesiredFile> {
-    let private = file.secret || file.pki.as_deref().is_some_and(pki::is_private);
-    let mode = file.mode.unwrap_or(if private { 0o600 } else { 0o644 });
+    let mode = file.mode.unwrap_or(if is_private(file) { 0o600 } else { 0o644 });
     let visibility = match &file.pki {
         Some(_) => Visibility::Generated,
         // What the host's other users may not read, neither may the readers of a plan.

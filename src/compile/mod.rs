@@ -2,9 +2,11 @@
 //! settled values and facts that kpush never changes, so a second run compiles the same.
 
 mod calico;
+mod config_keys;
 mod context;
 mod desired;
 mod flags;
+mod limits;
 mod manifest;
 #[cfg(test)]
 mod quoting_tests;
@@ -14,6 +16,7 @@ mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use config_keys::check_config_keys;
 pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Visibility};
 pub use manifest::{Manifest, shown};
@@ -64,6 +67,14 @@ pub struct Compiled {
 
 /// `playbooks` has those that each host should get, by its place in the inventory.
 pub fn compile(
+    inputs: &Inputs<'_>,
+    playbooks: &BTreeMap<usize, Vec<Playbook>>,
+    manifests: &[&Playbook],
+) -> Result<Compiled> {
+    limits::with_room(|| render_all(inputs, playbooks, manifests))?
+}
+
+fn render_all(
     inputs: &Inputs<'_>,
     playbooks: &BTreeMap<usize, Vec<Playbook>>,
     manifests: &[&Playbook],

@@ -69,9 +69,10 @@ pub async fn diagnose(
 
     events.status("collecting");
     let mut collected = Collected { hosts: Vec::new(), incomplete: BTreeMap::new() };
+    let with_vars = project.templates.reading_vars();
     let mut folders = BTreeSet::new();
     let visits = hosts.iter().map(async |(index, name)| {
-        let items = items(inventory.hosts[*index].role, &project.playbooks[*index]);
+        let items = items(inventory.hosts[*index].role, &project.playbooks[*index], &with_vars);
         (index, name, visit(fleet, *index, items).await)
     });
     let mut visits = stream::iter(visits).buffered(HOSTS_AT_ONCE);
@@ -104,7 +105,8 @@ fn without_vars(inventory: &Inventory) -> Inventory {
     inventory
 }
 
-fn items(role: Role, playbooks: &[Playbook]) -> Vec<Item> {
+/// `with_vars` are the templates whose files are left out for the same reason.
+fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<Item> {
     let item = |path: &str, call: &[&str]| (path.to_owned(), call.iter().map(|word| (*word).to_owned()).collect());
     let bytes = &BOUNDS.bytes.to_string();
     let units = Vec::from_iter(playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| unit.name.as_str()));
@@ -119,6 +121,7 @@ fn items(role: Role, playbooks: &[Playbook]) -> Vec<Item> {
     );
 
     let files = playbooks.iter().flat_map(|playbook| &playbook.files);
+    let files = files.filter(|file| file.template.as_deref().is_none_or(|name| !with_vars.contains(name)));
     let public =
         files.filter(|file| !file.secret && file.pki.is_none() && file.mode.is_none_or(|mode| mode & 0o004 != 0));
     // Of a file with a block in it, the rest is not kpush's to pass on.
@@ -167,4 +170,41 @@ impl<W: Write> Archive<W> {
 
 fn unwritable(error: io::Error) -> Error {
     Error::failed(format!("cannot write the archive: {error}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn no_file_that_may_hold_vars_is_asked_for() {
+        let folder = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = folder.path().join(name);
+            std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+            std::fs::write(path, text).unwrap();
+        };
+        write("kpush.toml", &crate::inventory::starter("test", &crate::playbook::release::SUGGESTED, &[], &[]));
+        let templates = [
+            ("direct", "{{ vars.word }}"),
+            ("included", "{% include 'direct' %}"),
+            ("twice", "{% from 'included' import a %}"),
+            ("computed", "{% include 'plain' ~ host.name %}"),
+            ("dumped", "{{ debug() }}"),
+            ("plain", "vars {{ host.name }} {# vars #}"),
+            ("plain-included", "{% include 'plain' %}{% from 'plain' import a %}"),
+        ];
+        templates.iter().for_each(|(name, text)| write(&format!("templates/{name}"), text));
+        let files = templates.map(|(name, _)| format!("[[files]]\npath = '/own/{name}'\ntemplate = '{name}'\n"));
+        write("playbooks/own.toml", &files.concat());
+        write("templates/kubelet.yaml.j2", "providerID: {{ vars.word }}");
+
+        let project = Project::load(&folder.path().join("kpush.toml")).unwrap();
+        let items = items(Role::Master, &project.playbooks[0], &project.templates.reading_vars());
+        let paths = Vec::from_iter(items.iter().map(|(path, _)| path.as_str()));
+        let own = Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix("files/own/")));
+        assert_eq!(own, ["plain", "plain-included"]);
+        assert!(!paths.contains(&"files/etc/kubernetes/kubelet.yaml"));
+        assert!(paths.contains(&"files/etc/systemd/system/kubelet.service"));
+    }
 }

@@ -10,7 +10,7 @@ use semver::Version;
 use super::access;
 use super::folder::{self, addon_files, read, texts, unreadable};
 use crate::artifact::Sourcing;
-use crate::compile::{Documents, Templates, check_components};
+use crate::compile::{Documents, Templates, check_components, check_config_keys};
 use crate::error::{Error, Result};
 use crate::inventory::{self, Access, Inventory, Newcomers, Source};
 use crate::names::Digest;
@@ -34,6 +34,8 @@ pub struct Project {
     pub playbooks: Vec<Vec<Playbook>>,
     /// Of the inventory, playbooks and templates as they were read.
     pub digest: Digest,
+    /// About settings that may do nothing.
+    warnings: Vec<String>,
     /// The file as it was read.
     original: Vec<u8>,
     /// A change that has not been saved yet, and the file that has it.
@@ -61,8 +63,9 @@ impl Project {
     fn new(file: &Path, original: Vec<u8>, edit: Option<(Edit, Vec<u8>)>, sourcing: Sourcing) -> Result<Self> {
         let label = file.display().to_string();
         let inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
-        Release::check(&inventory.cluster.kubernetes)
+        let warnings = Release::check(&inventory.cluster.kubernetes)
             .and_then(|()| check_components(&inventory))
+            .and_then(|()| check_config_keys(&inventory))
             .map_err(|error| error.at(&label))?;
 
         let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
@@ -84,6 +87,7 @@ impl Project {
             inventory,
             library,
             digest,
+            warnings,
             original,
             edit,
         })
@@ -193,6 +197,7 @@ impl Project {
     pub fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> =
             self.library.replacements.iter().map(|path| format!("{path} replaces the built-in one")).collect();
+        notes.extend(self.warnings.iter().cloned());
         let version = &self.inventory.cluster.kubernetes;
         if Release::of(version).generation == Generation::Legacy {
             notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));

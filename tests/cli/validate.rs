@@ -35,3 +35,33 @@ fn json_is_the_resolved_inventory_or_the_error() {
     let (good, bad) = (json(folder.kpush("validate --json", 0)), json(folder.kpush("validate --json -i bad.toml", 2)));
     assert_snapshot!(format!("{good:#}\n{bad:#}"));
 }
+
+fn with_config(lines: &str) -> Folder {
+    Folder::with(&[("kpush.toml", &format!("{INVENTORY}{lines}\n"))])
+}
+
+#[test]
+fn a_near_miss_of_a_configuration_key_is_refused_with_that_key() {
+    for (line, meant) in [
+        ("kubelet.config.kubeReserverd.cpu = '1'", "kubeReserved"),
+        ("kubelet.config.maxpods = 1", "maxPods"),
+        ("kubelet.config.image-gc-high-threshold-percent = 1", "imageGCHighThresholdPercent"),
+        ("kubelet.config.authentication.webhook.enable = true", "authentication.webhook.enabled"),
+        ("kubelet.config.reservedMemory = [{ numanode = 0 }]", "reservedMemory.numaNode"),
+        ("kube-proxy.config.ipvs.strictArp = true", "ipvs.strictARP"),
+    ] {
+        let said = with_config(&format!("components.{line}")).kpush("validate", 2);
+        assert!(said.contains(&format!("did you mean `{meant}`?")), "{said}");
+    }
+}
+
+#[test]
+fn any_other_key_that_would_do_nothing_gets_a_warning() {
+    let known =
+        "components.kubelet.config = { maxPods = 1, featureGates.Any = true, evictionHard.'memory.available' = '1Mi' }";
+    assert!(!with_config(known).kpush("validate", 0).contains("stderr"));
+    let said =
+        with_config("components.kubelet.config = { novelty.a = 1, tlsCurvePreferences = [] }").kpush("validate", 0);
+    assert!(said.contains("`novelty`, which kpush does not know") && !said.contains("novelty.a"), "{said}");
+    assert!(said.contains("`tlsCurvePreferences`, which kubelet 1.34.3 does not have"), "{said}");
+}
