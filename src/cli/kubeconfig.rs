@@ -1,5 +1,9 @@
 //! `kpush kubeconfig`
 
+use std::fs::{File, Permissions};
+use std::io;
+use std::os::fd::AsFd as _;
+use std::os::unix::fs::PermissionsExt as _;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
@@ -9,7 +13,7 @@ use time::{Duration, OffsetDateTime};
 
 use super::{Outcome, connect};
 use crate::converge::{Project, credentials, merge};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::settle::pki::Holder;
 use crate::ui::Ui;
 
@@ -53,8 +57,24 @@ fn https(text: &str) -> Result<String, String> {
     }
 }
 
+/// The shell makes the file of `>FILE` with the umask's mode, which usually lets everyone read it.
+fn keep_output_private() -> io::Result<()> {
+    let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let metadata = output.metadata()?;
+    if metadata.is_file() && metadata.permissions().mode() & 0o077 != 0 {
+        output.set_permissions(Permissions::from_mode(0o600))?;
+    }
+    Ok(())
+}
+
 impl Kubeconfig {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        if self.merge.is_none() {
+            keep_output_private().map_err(|error| {
+                Error::failed(format!("cannot give the file on standard output mode 0600: {error}"))
+                    .help("redirect to a file of your own, or use --merge FILE")
+            })?;
+        }
         let fleet = connect(project, ui).await;
         let (holder, now) = (Holder { user: self.user, group: self.group, life: self.ttl }, OffsetDateTime::now_utc());
         let credentials::Issued { kubeconfig, context } =
