@@ -7,6 +7,7 @@ use std::net::SocketAddrV4;
 use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
 use crate::error::{Error, Result};
+use crate::inventory::url;
 use crate::names::{Digest, HostName, quote};
 use crate::playbook::release::Release;
 use crate::playbook::{Gate, Service};
@@ -85,7 +86,7 @@ impl fmt::Display for Check {
             Self::KubeProxy => f.write_str("kube-proxy's health"),
             Self::Docker => f.write_str("Docker's health"),
             Self::NeedsNoReboot => f.write_str("the host's updates"),
-            Self::Http(url) | Self::Serves(url) => f.write_str(url),
+            Self::Http(url) | Self::Serves(url) => f.write_str(&url::hidden(url)),
             Self::Runs { unit, .. } => write!(f, "the version of {unit}"),
             Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
             Self::Command(command) => write!(f, "`{command}`"),

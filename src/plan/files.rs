@@ -117,6 +117,7 @@ fn diff(path: &str, old: &str, new: &str) -> Option<Text> {
         return None;
     }
     let text = TextDiff::from_lines(old, new).unified_diff().header(path, path).to_string();
+    let text = crate::inventory::url::hidden(&text);
     // A host's file must not be able to drive the operator's terminal.
     Some(text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}").into())
 }

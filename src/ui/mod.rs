@@ -17,6 +17,7 @@ use serde::Serialize;
 
 use crate::error::{Error, Result};
 use crate::event::Events;
+use crate::inventory::url;
 use crate::ssh::Prompter;
 use lines::Lines;
 use live::Live;
@@ -104,6 +105,7 @@ impl Ui {
 
     pub fn error(&self, error: &Error) {
         self.settle();
+        let error = &without_url_secrets(error);
         if self.format == Format::Json {
             let _ = self.result(&serde_json::json!({ "error": error }), String::new);
         }
@@ -117,6 +119,16 @@ impl Ui {
             say(&Vec::from_iter(lines).join("\n"));
         }
     }
+}
+
+/// An error may quote a host's journal or a command line, and ends up in logs.
+fn without_url_secrets(error: &Error) -> Error {
+    let mut error = error.clone();
+    for text in error.evidence.iter_mut().chain(&mut error.help).chain([&mut error.message]) {
+        *text = url::hidden(text);
+    }
+    error.others = error.others.iter().map(without_url_secrets).collect();
+    error
 }
 
 /// A closed standard error must not stop a run halfway.

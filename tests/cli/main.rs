@@ -1,11 +1,14 @@
 //! The built program, through the commands that need no host. Nothing here connects anywhere.
 
 mod airgap;
+mod downloads;
 mod errors;
 mod fetch;
 mod fields;
 mod folder;
+mod limits;
 mod promises;
 mod reference;
 mod render;
+mod secrets;
 mod validate;

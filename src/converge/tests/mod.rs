@@ -11,6 +11,7 @@ mod installs;
 mod interrupts;
 mod kills;
 mod kubeconfigs;
+mod logins;
 mod membership;
 mod networks;
 mod plans;

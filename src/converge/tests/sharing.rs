@@ -57,7 +57,7 @@ fn a_source_that_may_have_taken_a_login_is_private() {
     };
     assert!(is_public("url = 'https://files.example/runc'") && is_public("image = 'r.example/runc', public = true"));
     for source in [
-        "url = 'https://me:pw@files.example/runc'",
+        "url = 'https://files.example/runc', user = 'me', password.env = 'PW'",
         "url = 'https://files.example/runc?key=1'",
         "image = 'r.example/runc'",
     ] {
