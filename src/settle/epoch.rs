@@ -136,7 +136,7 @@ pub fn check(memory: &Memory, sides: &[Side]) -> Result<()> {
     let is_restored = |name: &String| record.masters().any(|(master, _)| master.as_str() == name);
     if sides.iter().flat_map(|side| side.hosts.values()).all(is_restored) {
         return Err(
-            Error::failed("a restore has begun and has not finished").help("run the same `kpush restore` again")
+            Error::failed("a restore has begun and has not finished").help("run `kpush restore FILE` again")
         );
     }
     Ok(())
