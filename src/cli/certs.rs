@@ -29,7 +29,6 @@ impl Certs {
         let listing = certificates::list(project, &fleet, OffsetDateTime::now_utc(), &ui.events).await?;
         listing.unreachable.iter().chain(&listing.warnings).for_each(|warning| ui.events.warn(warning));
         ui.result(&listing, || ui::status::certificates(&listing))?;
-        let valid = listing.certificates.iter().all(|listed| listed.days_left >= Some(0));
-        Ok(if valid && listing.unreachable.is_empty() { Outcome::Done } else { Outcome::Degraded })
+        Ok(if listing.is_well() { Outcome::Done } else { Outcome::Degraded })
     }
 }

@@ -32,6 +32,14 @@ pub struct Listed {
     pub expires: Option<String>,
     /// Below zero once it has expired.
     pub days_left: Option<i64>,
+    /// It cannot be read, has expired, or is in its last days.
+    pub needs_attention: bool,
+}
+
+impl Listing {
+    pub fn is_well(&self) -> bool {
+        self.unreachable.is_empty() && self.certificates.iter().all(|listed| !listed.needs_attention)
+    }
 }
 
 fn leaves(playbook: &Playbook) -> impl Iterator<Item = &File> {
@@ -55,6 +63,7 @@ pub async fn list(project: &Project, fleet: &impl Fleet, now: OffsetDateTime, ev
         };
         Listed {
             host,
+            needs_attention: certificate.as_ref().is_none_or(|certificate| certificate.is_ending(&path, now)),
             path,
             subject: certificate.map(|certificate| certificate.subject),
             expires: end.map(text),
@@ -66,11 +75,8 @@ pub async fn list(project: &Project, fleet: &impl Fleet, now: OffsetDateTime, ev
     for member in members.iter().filter(|member| record.hosts.contains_key(&member.name)) {
         let Some(state) = member.state else { continue };
         certificates.extend(project.playbooks[member.index].iter().flat_map(leaves).map(|file| {
-            listed(
-                Some(member.name.to_string()),
-                file.path.clone(),
-                state.content(&file.path).and_then(Certificate::read),
-            )
+            let path = expiry::in_use(state, &file.path);
+            listed(Some(member.name.to_string()), path.to_owned(), state.content(path).and_then(Certificate::read))
         }));
     }
     let unreachable = survey.silent.iter().map(|(_, error)| error.message.clone()).collect();

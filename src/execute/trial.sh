@@ -1,4 +1,4 @@
-# shellcheck shell=sh
+# shellcheck shell=sh disable=SC2154
 # The short-lived pods of a network test, from a master; read.sh comes first.
 
 CHECK_OBJECTS='--namespace kube-system pods,services'
@@ -8,7 +8,7 @@ start_trial() {
   # shellcheck disable=SC2086
   systemctl -q is-active "$1.timer" ||
     systemd-run --quiet --collect --unit "$1" --on-active 10min --setenv HOME=/run/kpush-kubectl \
-      "$(command -v kubectl)" --kubeconfig /etc/kubernetes/admin.conf \
+      "$(command -v kubectl)" $KUBECTL_LOGIN \
       delete $CHECK_OBJECTS --selector "kpush/check=$1" --wait=false || return
   kube apply --validate=false --filename=- >&2
 }

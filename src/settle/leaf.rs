@@ -8,10 +8,11 @@ use time::{Duration, OffsetDateTime};
 use x509_parser::extensions::GeneralName;
 use x509_parser::pem::parse_x509_pem;
 
+use super::expiry::Certificate;
 use super::keys::{Pair, parameters};
-use crate::error::Result;
+use crate::error::{Error, Result};
 
-pub const LIFE: Duration = Duration::days(365);
+pub const YEAR: Duration = Duration::days(365);
 pub const RENEW_WITHIN: Duration = Duration::days(90);
 
 /// The reasons for a new certificate that also mean that its service is of no use as it runs.
@@ -25,6 +26,16 @@ pub enum Renewal {
     All,
 }
 
+/// How long a certificate lasts. None outlasts its authority.
+#[derive(Clone, Copy)]
+pub enum Life<'a> {
+    /// As long as the authority, so that nobody has to renew it.
+    Authority,
+    Year,
+    /// A year, within which the kubelet replaces it by itself. With the file that the kubelet uses now, if it has one.
+    Rotated(Option<&'a [u8]>),
+}
+
 pub struct Leaf<'a> {
     pub authority: &'a Pair,
     pub user: String,
@@ -33,8 +44,10 @@ pub struct Leaf<'a> {
     pub names: BTreeSet<String>,
     /// Whether it may authenticate as `user`.
     pub client: bool,
-    /// The restore that it dates from. A new one restarts every service, and check-epoch.sh reads it.
+    /// The restore that it dates from, so that a new one restarts every service. It is written as the OU,
+    /// which a kubelet can choose in a signing request, and so it proves nothing to anybody else.
     pub epoch: Option<u64>,
+    pub life: Life<'a>,
 }
 
 impl Leaf<'_> {
@@ -50,10 +63,17 @@ impl Leaf<'_> {
             Some(Ok(key)) => key,
             _ => KeyPair::generate()?,
         };
-        let verdict = certificate.ok_or("it is missing").and_then(|text| self.judge(text, &key, now));
+        let authority = Certificate::read(self.authority.certificate.as_bytes());
+        let limit =
+            authority.ok_or_else(|| Error::failed("one of the cluster's authorities is no certificate"))?.expires;
+        let life = match self.life {
+            Life::Authority => limit - now,
+            Life::Year | Life::Rotated(_) => YEAR.min(limit - now),
+        };
+        let verdict = certificate.ok_or("it is missing").and_then(|text| self.judge(text, &key, limit, now));
         let (certificate, why) = match verdict {
             Ok(kept) if renewal == Renewal::Due => (kept, None),
-            verdict => (self.sign(&key, now, LIFE)?, Some(verdict.err().unwrap_or("a renewal was asked for"))),
+            verdict => (self.sign(&key, now, life)?, Some(verdict.err().unwrap_or("a renewal was asked for"))),
         };
         Ok((Pair { certificate, key: key.serialize_pem() }, why))
     }
@@ -68,8 +88,14 @@ impl Leaf<'_> {
         self.epoch.map(|epoch| format!("kpush-epoch-{epoch}"))
     }
 
-    /// The certificate without any text around it, or what is wrong with it.
-    fn judge(&self, text: &str, key: &KeyPair, now: OffsetDateTime) -> Result<String, &'static str> {
+    /// The certificate without any text around it, or what is wrong with it. `limit` is the authority's end.
+    fn judge(
+        &self,
+        text: &str,
+        key: &KeyPair,
+        limit: OffsetDateTime,
+        now: OffsetDateTime,
+    ) -> Result<String, &'static str> {
         const UNREADABLE: &str = "it is not a certificate";
         const END: &str = "-----END CERTIFICATE-----\n";
         let text = text
@@ -95,14 +121,38 @@ impl Leaf<'_> {
             Err("its key is missing or is another")
         } else if unit != self.unit().as_deref() {
             Err(SUPERSEDED)
+        } else {
+            let timely = self.judge_end(end, limit, now);
+            if timely != Err(EXPIRED) && (user != Some(&self.user) || group != self.group || names != self.names) {
+                return Err("its names have changed");
+            }
+            timely.map(|()| text.to_owned())
+        }
+    }
+
+    /// Once a kubelet has replaced the certificate that kpush gave it, only the replacement's end matters.
+    fn judge_end(&self, end: OffsetDateTime, limit: OffsetDateTime, now: OffsetDateTime) -> Result<(), &'static str> {
+        let (end, due, why) = match self.life {
+            Life::Authority => (end, true, "it ends before its authority does"),
+            Life::Year | Life::Rotated(None) => (end, end < now + RENEW_WITHIN, "it has less than 90 days left"),
+            Life::Rotated(Some(pem)) => {
+                let in_use = Certificate::read(pem)
+                    .filter(|read| {
+                        read.subject == self.user && is_signed_by(pem, self.authority.certificate.as_bytes())
+                    })
+                    .ok_or("the one that the kubelet uses is damaged or is not this node's")?;
+                (in_use.expires, in_use.expires < now + in_use.rotation_margin(), "the kubelet has not renewed it")
+            }
+        };
+        // A new one would end no later, and so would be issued again by every run.
+        if end >= limit {
+            Ok(())
         } else if end < now {
             Err(EXPIRED)
-        } else if user != Some(&self.user) || group != self.group || names != self.names {
-            Err("its names have changed")
-        } else if end < now + RENEW_WITHIN {
-            Err("it has less than 90 days left")
+        } else if due {
+            Err(why)
         } else {
-            Ok(text.to_owned())
+            Ok(())
         }
     }
 
@@ -114,7 +164,8 @@ impl Leaf<'_> {
         if let Some(unit) = self.unit() {
             parameters.distinguished_name.push(DnType::OrganizationalUnitName, unit);
         }
-        if !self.names.is_empty() {
+        // A certificate that names no usage would be good for all of them.
+        if !self.names.is_empty() || !self.client {
             parameters.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }
         if self.client {

@@ -1,7 +1,7 @@
 //! The table of every file that holds a key or a certificate. Templates never see these.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -11,8 +11,9 @@ use time::{Duration, OffsetDateTime};
 
 pub use super::leaf::{EXPIRED, Renewal, SUPERSEDED, is_signed_by};
 
+use super::expiry;
 use super::keys::{Keys, Pair};
-use super::leaf::{LIFE, Leaf};
+use super::leaf::{Leaf, Life, YEAR};
 use super::record::{self, Membership, Record, RecordedHost};
 use crate::error::{Error, Result};
 use crate::inventory::{Cluster, Role};
@@ -59,7 +60,7 @@ pub fn materials(
     put("membership".into(), to_stored(&membership), None);
     put("ca.crt".into(), keys.kubernetes.certificate.clone(), None);
 
-    for (stem, leaf) in leaves(keys, record, cluster, name, host) {
+    for (stem, leaf) in leaves(keys, record, cluster, name, host, state) {
         let seen = |ending: &str| state.text(&format!("{PKI_FOLDER}/{stem}.{ending}"));
         let (pair, renewed) = leaf.settle(seen("crt"), seen("key"), renewal, now)?;
         if stem == "admin" {
@@ -96,6 +97,7 @@ fn leaves<'a>(
     cluster: &Cluster,
     name: &HostName,
     host: &RecordedHost,
+    state: &'a HostState,
 ) -> Vec<(&'static str, Leaf<'a>)> {
     let client = |authority: &'a Pair, user: &str, group: Option<&'static str>| Leaf {
         authority,
@@ -104,6 +106,7 @@ fn leaves<'a>(
         names: BTreeSet::new(),
         client: true,
         epoch: record.restored_epoch(),
+        life: Life::Authority,
     };
     let server = |authority: &'a Pair, user: &str, names: BTreeSet<String>| Leaf {
         names,
@@ -112,9 +115,19 @@ fn leaves<'a>(
     };
     let own = BTreeSet::from([name.to_string(), host.node_ip.to_string()]);
     let node = format!("system:node:{name}");
+    let rotated = Life::Rotated(expiry::rotated(state));
+    let mut serving = own.clone();
+    if host.role == Role::Worker {
+        // A worker's name and node address can be its own word, and must not let it pass for the API.
+        let dialled =
+            state.facts.dialled_addresses.iter().map(ToString::to_string).chain([host.address.to_lowercase()]);
+        let reserved = &reserved_names(record, cluster) - &dialled.collect();
+        serving.retain(|name| !reserved.contains(name));
+    }
+    serving.extend(record.restored_epoch().map(|epoch| restored_name(epoch, host.node_ip)));
     let mut table = vec![
-        ("kubelet", server(&keys.kubernetes, name.as_str(), own.clone())),
-        ("kubelet-client", client(&keys.kubernetes, &node, Some("system:nodes"))),
+        ("kubelet", server(&keys.kubernetes, name.as_str(), serving)),
+        ("kubelet-client", Leaf { life: rotated, ..client(&keys.kubernetes, &node, Some("system:nodes")) }),
         ("kube-proxy", client(&keys.kubernetes, "system:kube-proxy", None)),
     ];
     if host.role == Role::Master {
@@ -127,7 +140,9 @@ fn leaves<'a>(
             ("apiserver-kubelet-client", client(&keys.kubernetes, "kube-apiserver-kubelet-client", None)),
             ("controller-manager", client(&keys.kubernetes, "system:kube-controller-manager", None)),
             ("scheduler", client(&keys.kubernetes, "system:kube-scheduler", None)),
-            ("admin", client(&keys.kubernetes, "kpush", Some("system:masters"))),
+            // People copy admin.conf, so it runs out. kpush asks with a certificate that never leaves the master.
+            ("admin", Leaf { life: Life::Year, ..client(&keys.kubernetes, "kpush", Some("system:masters")) }),
+            ("kpush", client(&keys.kubernetes, "kpush", Some("system:masters"))),
             ("front-proxy-client", client(&keys.front_proxy, "front-proxy-client", None)),
             ("etcd/server", etcd()),
             ("etcd/peer", etcd()),
@@ -138,17 +153,36 @@ fn leaves<'a>(
     table
 }
 
-fn api_names(record: &Record, cluster: &Cluster, host: &RecordedHost) -> BTreeSet<String> {
+/// The authority's statement that a restore has taken over the host at this address, which check-epoch.sh
+/// asks for. No host can have a name with an underscore, and a kubelet's signing request can have no names.
+fn restored_name(epoch: u64, node_ip: Ipv4Addr) -> String {
+    format!("{epoch}.{node_ip}._restored.invalid")
+}
+
+/// The names under which the cluster's own clients reach the API, whichever master answers.
+fn service_names(record: &Record, cluster: &Cluster) -> Vec<String> {
     let mut names = vec![
         "kubernetes".to_owned(),
         "kubernetes.default".to_owned(),
         "kubernetes.default.svc".to_owned(),
         format!("kubernetes.default.svc.{}", cluster.domain),
-        host.address.to_lowercase(),
-        host.dialled.to_lowercase(),
     ];
     names.extend(record.settings.services.hosts().next().map(|first| first.to_string()));
     names.extend(cluster.api_endpoint.iter().map(|endpoint| endpoint.host.clone()));
+    names
+}
+
+/// Those, and the names of each master.
+fn reserved_names(record: &Record, cluster: &Cluster) -> BTreeSet<String> {
+    let masters =
+        record.masters().flat_map(|(_, master)| [&master.address, &master.dialled].map(|name| name.to_lowercase()));
+    let local = ["localhost", "127.0.0.1"].map(str::to_owned);
+    masters.chain(local).chain(service_names(record, cluster)).collect()
+}
+
+fn api_names(record: &Record, cluster: &Cluster, host: &RecordedHost) -> BTreeSet<String> {
+    let mut names = service_names(record, cluster);
+    names.extend([host.address.to_lowercase(), host.dialled.to_lowercase()]);
     names.extend(cluster.cert_sans.iter().cloned());
     // An SSH alias need not be a DNS name. Addresses get the spelling that a parsed certificate has.
     let usable = names.into_iter().filter_map(|name| match name.parse::<IpAddr>() {
@@ -169,7 +203,7 @@ pub struct Holder {
 
 impl Holder {
     pub fn life(&self) -> Duration {
-        self.life.unwrap_or(if self.user.is_some() { Duration::hours(24) } else { LIFE })
+        self.life.unwrap_or(if self.user.is_some() { Duration::hours(24) } else { YEAR })
     }
 
     /// The name of its context in a kubeconfig.
@@ -182,7 +216,15 @@ impl Holder {
             Some(user) => (user.clone(), self.group.as_deref()),
             None => ("kpush-admin".to_owned(), Some("kpush:admins")),
         };
-        let leaf = Leaf { authority: &keys.kubernetes, user, group, names: BTreeSet::new(), client: true, epoch: None };
+        let leaf = Leaf {
+            authority: &keys.kubernetes,
+            user,
+            group,
+            names: BTreeSet::new(),
+            client: true,
+            epoch: None,
+            life: Life::Year,
+        };
         let named = self.user.is_some().then(|| self.context(cluster));
         kubeconfig(keys, cluster, named.as_deref(), server, &leaf.issue(now, self.life())?)
     }
