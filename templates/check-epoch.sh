@@ -1,26 +1,37 @@
 #!/bin/sh
 # Runs before etcd starts, and stops this master if the cluster has been restored without it.
-# A restore puts its epoch into every certificate, so any kubelet that this master knows can tell it.
-# Only a certificate from the cluster's own authority counts, and silence stops nothing.
-state=/var/lib/kpush
+# A restore has the authority sign a name for each kubelet, made of the new epoch and that host's address.
+# Only curl's own verification of that name counts. All that a peer says is a hint, and silence stops nothing.
+record=/var/lib/kpush/record.json
 own='' peers='' count=0
 
 while read -r key value; do
   case $key in
-    '"epoch":') own=${value%,} ;;
+    '"epoch":') own=${own:-${value%,}} ;;
     '"node_ip":') value=${value#\"} count=$((count + 1)) && [ $count -le 32 ] && peers="$peers ${value%%\"*}" ;;
   esac
-done <"$state/record.json"
-[ -n "$own" ] || exit 0
+done <$record
+[ -n "$own" ] && written=$(stat -c %Y $record) || exit 0
+
+# Without --capath, curl would also trust the authorities of the distribution.
+dial() {
+  curl -q --silent --http1.1 --noproxy '*' --max-time 2 --output /dev/null \
+    --cacert /etc/kubernetes/pki/ca.crt --capath /dev/null "$@"
+}
 
 ask() {
-  said=$(curl -q --silent --verbose --noproxy '*' --max-time 2 --output /dev/null \
-    --cacert /etc/kubernetes/pki/ca.crt "https://$1:10250/healthz" 2>&1) || return 0
-  case $said in *kpush-epoch-*) said=${said#*kpush-epoch-} && echo "${said%%[!0-9]*} $1" ;; esac
+  said=$(dial --verbose "https://$1:10250/healthz" 2>&1 | head -c 65536)
+  case $said in *kpush-epoch-[0-9]*) said=${said#*kpush-epoch-} ;; *) return 0 ;; esac
+  epoch=${said%%[!0-9]*}
+  # An epoch is the time of its restore. If kpush has written this master's record since then, that restore
+  # was a rehearsal, on a host that has joined this cluster afterwards.
+  { [ "$epoch" -gt "$own" ] && [ "$epoch" -ge "$written" ]; } 2>/dev/null || return 0
+  name=$epoch.$1._restored.invalid
+  if dial --resolve "$name:10250:$1" "https://$name:10250/healthz"; then echo "$epoch $1"; fi
 }
 
 newest=$(for peer in $peers; do ask "$peer" & done | sort -rn | head -n 1)
-[ -n "$newest" ] && [ "${newest% *}" -gt "$own" ] || exit 0
+[ -n "$newest" ] || exit 0
 
 echo "the cluster was restored without this master: it has epoch $own, and ${newest#* } has ${newest% *}"
 set -- kubelet.service kube-proxy.service kube-controller-manager.service kube-scheduler.service kube-apiserver.service etcd.service
