@@ -1,15 +1,21 @@
 //! Certificates: their list, the warnings, and renewal. The simulated services do not check dates; the lab's do.
 
 use insta::assert_snapshot;
+use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
 use time::Duration;
 
-use super::rig::{Command, Rig, up};
+use super::rig::{Command, Rig, up, up_with};
 use crate::converge::certificates::{self, Listing};
+use crate::converge::membership::Silence;
 use crate::converge::status::{self, Status};
 use crate::event::Events;
 use crate::execute::simulated::Simulated;
 use crate::plan::Scope;
+use crate::settle::expiry::ROTATED_PATH;
 use crate::ui;
+
+const PKI: &str = "/etc/kubernetes/pki";
+const ISSUED: &str = "/etc/kubernetes/pki/kubelet-client.crt";
 
 async fn look(rig: &mut Rig) -> (Listing, Status) {
     let (project, events) = (rig.project(), Events::discard());
@@ -22,9 +28,162 @@ fn renew(rig: &Rig) -> Command {
     Command::Up(Box::new(certificates::renewal(&rig.project())))
 }
 
+/// Each is either good for a year from today, or ends with the authority.
 async fn assert_renewed(rig: &mut Rig) {
     let (listing, _) = look(rig).await;
-    assert!(listing.certificates.iter().all(|listed| listed.host.is_none() || listed.days_left == Some(365)));
+    for listed in &listing.certificates {
+        let short = listed.path == ISSUED || listed.path.ends_with("/admin.crt");
+        assert_eq!(
+            listed.days_left,
+            if short { Some(365) } else { listing.certificates[0].days_left },
+            "{}",
+            listed.path
+        );
+    }
+}
+
+/// A client's certificate from one of the cluster's authorities, which began and ends this many days from today.
+fn sign(rig: &mut Rig, authority: &str, user: &str, key: &KeyPair, (begins, ends): (i64, i64)) -> String {
+    let mut parameters = CertificateParams::default();
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, user);
+    (parameters.not_before, parameters.not_after) =
+        (rig.today + Duration::days(begins), rig.today + Duration::days(ends));
+    let [authority, its_key] =
+        ["crt", "key"].map(|end| rig.world.host("m1").files[&format!("{PKI}/{authority}.{end}")].text.clone());
+    let issuer = Issuer::from_ca_cert_pem(&authority, KeyPair::from_pem(&its_key).unwrap()).unwrap();
+    parameters.signed_by(key, &issuer).unwrap().pem()
+}
+
+/// Gives a service another certificate for the key that it has.
+fn shorten(rig: &mut Rig, host: &str, stem: &str, life: (i64, i64)) {
+    let key = KeyPair::from_pem(&rig.world.host(host).files[&format!("{PKI}/{stem}.key")].text).unwrap();
+    let authority = if stem.starts_with("etcd/") { "etcd/ca" } else { "ca" };
+    let certificate = sign(rig, authority, &format!("system:{stem}"), &key, life);
+    rig.world.host(host).write(&format!("{PKI}/{stem}.crt"), certificate);
+}
+
+/// Stands in for a kubelet's own renewal, which only the lab's kubelets do.
+fn rotate(rig: &mut Rig, host: &str, user: &str, life: (i64, i64)) {
+    let key = KeyPair::generate().unwrap();
+    let pair = sign(rig, "ca", &format!("system:node:{user}"), &key, life) + &key.serialize_pem();
+    rig.world.host(host).write(ROTATED_PATH, pair);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_years_of_rotation_only_admin_conf_is_due() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    rig.today += Duration::days(2000);
+    // The first is as late as a kubelet renews, and the second has an operator's short signing duration.
+    rotate(&mut rig, "m1", "m1", (-328, 37));
+    rotate(&mut rig, "w1", "w1", (-6, 1));
+    let (listing, _) = look(&mut rig).await;
+    let ending = listing.certificates.iter().filter(|listed| listed.needs_attention);
+    assert_eq!(Vec::from_iter(ending.map(|listed| &listed.path)), [&format!("{PKI}/admin.crt")]);
+    let kubelets = listing.certificates.iter().filter(|listed| listed.path.contains("/kubelet-client"));
+    let kubelets = Vec::from_iter(kubelets.map(|listed| (listed.path.as_str(), listed.days_left)));
+    assert_eq!(kubelets, [(ROTATED_PATH, Some(37)), (ROTATED_PATH, Some(1))]);
+
+    rig.converge().await;
+    let admin = [format!("m1: write {PKI}/admin.crt"), "m1: write /etc/kubernetes/admin.conf".to_owned()];
+    assert_eq!(rig.did("write restart"), admin);
+    let (listing, status) = look(&mut rig).await;
+    assert!(listing.is_well() && status.healthy && status.warnings.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kubelet_that_cannot_renew_gets_a_certificate_from_up() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    let world = rig.world.clone();
+    for (user, life, healthy) in [("w1", (-366, -1), false), ("w1", (-345, 20), false), ("w9", (-1, 364), true)] {
+        rig.world = world.clone();
+        rotate(&mut rig, "w1", user, life);
+        let (listing, status) = look(&mut rig).await;
+        assert_eq!((listing.is_well(), status.healthy), (healthy, healthy), "{life:?}");
+        rig.run(&up()).await;
+        assert_eq!(rig.did("write restart"), [&format!("w1: write {ISSUED}"), "w1: restart kubelet.service"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn certificates_of_one_year_are_replaced_in_turn_by_lasting_ones() {
+    let mut rig = Rig::new(3, 2).installed().await;
+    for host in ["m1", "m2", "m3", "w1", "w2"] {
+        shorten(&mut rig, host, "kube-proxy", (-1, 365));
+    }
+    let plan = rig.plan(&up()).await;
+    assert!(plan.disrupts() && plan.turns.iter().all(|turn| !turn.disrupts || turn.batch.is_some()));
+    rig.converge().await;
+    assert_eq!((rig.did("restart").len(), rig.did("drain").len()), (5, 0));
+    assert_renewed(&mut rig).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_outlasts_its_authority_and_near_that_end_nothing_is_renewed_twice() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    rig.today += Duration::days(3640);
+    rig.converge().await;
+    let (listing, status) = look(&mut rig).await;
+    assert!(listing.certificates.iter().all(|listed| listed.days_left == Some(10)));
+    assert!(!listing.is_well() && !status.healthy);
+    assert!(status.warnings.iter().all(|warning| warning.contains("cannot renew an authority")));
+    rig.today += Duration::days(20);
+    rig.assert_converged().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_worker_cannot_take_a_name_of_the_api() {
+    let mut rig = Rig::new(1, 1);
+    rig.replace("\"w1=198.51.100.21\"", "\"198.51.100.21\"");
+    rig.set("cluster", "api_endpoint = \"api.example:6443\"");
+    rig.world.machines.get_mut("198.51.100.21").unwrap().facts.hostname = "api.example".to_owned();
+    rig.run(&up()).await;
+    assert!(!rig.world.host("m1").files["/etc/hosts"].text.contains("api.example"));
+    let pem = &rig.world.machines["198.51.100.21"].files[&format!("{PKI}/kubelet.crt")].text;
+    let pem = x509_parser::pem::parse_x509_pem(pem.as_bytes()).unwrap().1;
+    let certificate = pem.parse_x509().unwrap();
+    let names = &certificate.subject_alternative_name().unwrap().unwrap().value.general_names;
+    assert_eq!(names[..], [x509_parser::extensions::GeneralName::IPAddress(&[198, 51, 100, 21])]);
+}
+
+/// The text of one of kpush's objects in the cluster, or nothing.
+fn object(rig: &Rig, kind: &str, name: &str) -> String {
+    let mut objects = rig.world.api.objects.iter();
+    let found = objects.find(|(key, _)| key.name == name && key.kind.split('.').next() == Some(kind));
+    found.map(|(_, object)| object.body.to_string()).unwrap_or_default()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_removed_node_is_refused_by_name_until_it_is_taken_back() {
+    let mut rig = Rig::new(1, 2).installed().await;
+    let refused = |rig: &Rig| object(rig, "ValidatingAdmissionPolicy", "kpush-removed-nodes").contains("w2");
+    let (remove, inventory) = (Command::Remove(vec!["w2".to_owned()], Silence::Refuse), rig.inventory());
+    let readmit = up_with(|options| options.consent.readmitted = ["w2".parse().unwrap()].into());
+    for back in [Command::Add(vec!["w2=198.51.100.22".to_owned()]), readmit] {
+        rig.run(&remove).await;
+        assert!(
+            refused(&rig) && object(&rig, "ValidatingAdmissionPolicyBinding", "kpush-removed-nodes").contains("Deny")
+        );
+        rig.assert_converged().await;
+        if matches!(back, Command::Up(_)) {
+            rig.write("kpush.toml", &inventory);
+        }
+        rig.run(&back).await;
+        assert!(!refused(&rig));
+        rig.assert_converged().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_a_legacy_release_a_removed_node_loses_its_right_to_renew() {
+    let mut rig = Rig::legacy(1, 2).installed().await;
+    let may_renew = |rig: &Rig| {
+        let binding = object(rig, "ClusterRoleBinding", "kpush:kubelet-renewal");
+        ["system:node:w1", "system:node:w2", "system:nodes"].map(|subject| binding.contains(subject))
+    };
+    assert_eq!(may_renew(&rig), [true, true, false]);
+    rig.run(&Command::Remove(vec!["w2".to_owned()], Silence::Refuse)).await;
+    assert_eq!(may_renew(&rig), [true, false, false]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -39,10 +198,11 @@ async fn every_certificate_is_listed() {
 async fn status_and_plan_warn_before_the_end() {
     let mut rig = Rig::new(1, 1).installed().await;
     let (began, mut said) = (rig.today, String::new());
-    for days in [270, 280, 366, 3300] {
+    for days in [270, 280, 334, 336, 366, 3300] {
         rig.today = began + Duration::days(days);
         let (listing, status) = look(&mut rig).await;
         assert!(rig.plan(&up()).await.notes.ends_with(&status.warnings) && listing.warnings == status.warnings);
+        assert_eq!(listing.is_well(), status.healthy);
         said += &format!("# day {days}, healthy: {}\n{}\n", status.healthy, status.warnings.join("\n"));
     }
     assert_snapshot!(said);
@@ -73,7 +233,12 @@ async fn a_renewal_rolls_and_changes_nothing_else() {
 #[tokio::test(start_paused = true)]
 async fn only_a_renewal_restarts_expired_services_together_and_it_needs_no_api() {
     let mut rig = Rig::new(3, 2).installed().await;
+    // Services' certificates can still be ones of a year.
     rig.today += Duration::days(400);
+    for stem in ["kube-proxy", "scheduler", "controller-manager", "apiserver", "etcd/peer"] {
+        ["m1", "m2", "m3"].into_iter().for_each(|host| shorten(&mut rig, host, stem, (-400, -35)));
+    }
+    ["w1", "w2"].into_iter().for_each(|host| shorten(&mut rig, host, "kube-proxy", (-400, -35)));
     assert!(rig.plan(&up()).await.turns.iter().any(|turn| turn.batch.is_some()));
     rig.world.etcd.outage = true;
     ["m1", "m2", "m3"].into_iter().for_each(|master| rig.world.host(master).stop("kube-apiserver.service"));
