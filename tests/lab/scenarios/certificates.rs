@@ -166,7 +166,7 @@ fn fences(site: &Site, worker: &Host, certificate: &str) -> bool {
     let said = master.sh("/usr/local/libexec/kpush/check-epoch.sh");
     worker.sh("systemctl stop stand-in");
     let stopped = said.contains("restored without this master");
-    assert_eq!(master.property("etcd", "UnitFileState"), if stopped { "disabled" } else { "enabled" });
+    assert_eq!(master.sh("systemctl is-enabled etcd || true"), if stopped { "disabled" } else { "enabled" });
     if stopped {
         let units = "etcd kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy";
         master.sh(&format!("systemctl stop {units} && systemctl enable --now {units}"));
