@@ -143,6 +143,10 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
     if let Some(record) = inputs.record {
         let ranges: BTreeMap<_, _> = record.hosts.iter().map(|(name, host)| (name, host.pod_range)).collect();
         context.extend(values([("pod_ranges", json!(ranges)), ("images", json!(record.images))]));
+        // The policy against removed nodes stays once it has been made: `add-node` can empty it, but prunes nothing.
+        if !record.removed.is_empty() || record.has_readmitted {
+            context.extend(values([("removed", json!(record.removed))]));
+        }
     }
     Context { shared: Arc::new(context), ..Context::default() }
 }

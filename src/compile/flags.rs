@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 /// Flags and configuration keys that gates, certificates or membership rest on.
-pub const PROTECTED: [(&str, &str); 25] = [
+pub const PROTECTED: [(&str, &str); 26] = [
     ("etcd", "name"),
     ("etcd", "data-dir"),
     ("etcd", "config-file"),
@@ -20,6 +20,7 @@ pub const PROTECTED: [(&str, &str); 25] = [
     ("kube-controller-manager", "secure-port"),
     ("kube-scheduler", "secure-port"),
     ("kube-scheduler", "config"),
+    ("kubelet", "cert-dir"),
     ("kubelet", "config"),
     ("kubelet", "hostname-override"),
     ("kubelet", "node-ip"),

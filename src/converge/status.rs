@@ -118,9 +118,7 @@ pub(super) fn of(
             if survey.memory.supersedes(state) {
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
             }
-            if let Some(end) = expiry::ends(state).min().filter(|end| *end < now) {
-                status.problems.push(format!("a certificate expired on {}", end.date()));
-            }
+            status.problems.extend(expiry::problem(state, now));
             for playbook in &playbooks {
                 status.add(project, record, playbook, state);
             }

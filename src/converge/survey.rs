@@ -17,7 +17,8 @@ use crate::observe::{
 };
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Playbook, supplied};
+use crate::playbook::{Ensure, Playbook, supplied};
+use crate::settle::expiry::ROTATED_PATH;
 use crate::settle::keys::Keys;
 use crate::settle::memory::{Memory, TRACES};
 use crate::settle::record::Record;
@@ -166,6 +167,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
                 false => request.files.insert(file.path.clone()),
             };
         }
+        request.files.extend(playbook.ensures(Ensure::Node).then(|| ROTATED_PATH.to_owned()));
         request.modules.extend(playbook.modules.iter().cloned());
         request.sysctls.extend(playbook.sysctls.keys().cloned());
         for package in &playbook.packages {

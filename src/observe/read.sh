@@ -6,6 +6,12 @@ PKI=/etc/kubernetes/pki
 LEASE=/run/kpush/lease
 TURN=/run/kpush.lock
 
+# kpush's own credential lasts as long as the authority. A master that has not been given it yet has the administrator's.
+CLIENT=$PKI/kpush
+[ -e $CLIENT.crt ] || CLIENT=$PKI/admin
+KUBECTL_LOGIN="--kubeconfig /dev/null --server https://127.0.0.1:6443 --certificate-authority $PKI/ca.crt
+  --client-certificate $CLIENT.crt --client-key $CLIENT.key"
+
 section() { printf '\n@@%s\n' "$1"; }
 
 # digest_of PATH "INODE SIZE CTIME": hashes the file only if it changed since `remember` saw it.
@@ -197,7 +203,7 @@ check_etcd() {
 ask_api_server() {
   path=$1
   shift
-  fetch --cacert $PKI/ca.crt --cert $PKI/admin.crt --key $PKI/admin.key "$@" "https://127.0.0.1:6443$path"
+  fetch --cacert $PKI/ca.crt --cert $CLIENT.crt --key $CLIENT.key "$@" "https://127.0.0.1:6443$path"
 }
 
 check_api_server() {
@@ -302,16 +308,20 @@ check_command() { (umask 022 && timeout 60 sh -c "$1"); }
 
 # show_node SERVER NAME: asks as the node's own kubelet would, by the same way.
 show_node() {
+  while read -r key value; do
+    case $key in client-certificate:) node_certificate=$value ;; client-key:) node_key=$value ;; esac
+  done </etc/kubernetes/kubelet.conf
   for object in "node api/v1/nodes" "lease apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"; do
     section "${object% *}"
-    fetch --fail --cacert $PKI/ca.crt --cert $PKI/kubelet-client.crt --key $PKI/kubelet-client.key \
+    fetch --fail --cacert $PKI/ca.crt --cert "$node_certificate" --key "$node_key" \
       "$1/${object#* }/$2" 2>&1
   done
 }
 
 # Without a cache, a legacy kubectl lists the whole API again for each kind. /run is in memory.
 kube() {
-  HOME=/run/kpush-kubectl NO_PROXY='*' kubectl --kubeconfig /etc/kubernetes/admin.conf --server https://127.0.0.1:6443 "$@"
+  # shellcheck disable=SC2086 # They are several words.
+  HOME=/run/kpush-kubectl NO_PROXY='*' kubectl $KUBECTL_LOGIN "$@"
 }
 
 etcd_client() {

@@ -15,6 +15,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], consent: &Consent) -> 
     let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
     let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
     let not_ours = (record.settings.engine != Engine::Routes).then_some(pods);
+    record.has_readmitted |= !(&record.removed | &record.leaving).is_disjoint(&consent.readmitted);
     record.leaving.retain(|name| !consent.readmitted.contains(name));
     record.removed.retain(|name| !consent.readmitted.contains(name));
 

@@ -106,6 +106,7 @@ pub fn settle(
         hosts: BTreeMap::new(),
         leaving: BTreeSet::new(),
         removed: BTreeSet::new(),
+        has_readmitted: false,
         unchecked: BTreeSet::new(),
         kinds: BTreeSet::new(),
         components: BTreeMap::new(),
@@ -157,6 +158,7 @@ pub fn settle(
         record.revision += 1;
     }
     let mut target = record.clone();
+    target.removed.extend(consent.leaving.iter().filter(|name| record.hosts.contains_key(*name)).cloned());
     target.hosts.retain(|name, _| !consent.leaving.contains(name));
     Ok(Settled { keys, record, target, moves })
 }

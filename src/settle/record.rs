@@ -32,6 +32,9 @@ pub struct Record {
     /// An inventory that lists one of these is stale.
     #[serde(default)]
     pub removed: BTreeSet<HostName>,
+    /// A host has been taken out of `removed` again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_readmitted: bool,
     /// The hosts whose pod network has not passed its test yet.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unchecked: BTreeSet<HostName>,

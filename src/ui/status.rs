@@ -41,7 +41,7 @@ pub fn certificates(listing: &Listing) -> String {
     rows.extend(listing.certificates.iter().map(|listed| {
         vec![
             listed.host.clone().unwrap_or_else(|| "(authority)".to_owned()),
-            listed.path.trim_start_matches(PKI_FOLDER).trim_start_matches('/').to_owned(),
+            listed.path.trim_start_matches(&format!("{PKI_FOLDER}/")).to_owned(),
             printable(listed.subject.as_deref().unwrap_or("-")),
             listed.expires.clone().unwrap_or_else(|| "-".to_owned()),
             match listed.days_left {

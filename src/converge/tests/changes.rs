@@ -25,8 +25,8 @@ async fn certificates_are_renewed_in_their_last_ninety_days_with_the_same_keys()
     let written = rig.did("write");
     assert!(written.contains(&"w2: write /etc/kubernetes/pki/kubelet-client.crt"));
     assert!(written.iter().all(|line| !line.ends_with(".key") && !line.ends_with("ca.crt")), "{written:?}");
-    // Four services on each master, and two on every node.
-    assert_eq!(rig.did("restart").len(), 3 * 4 + 5 * 2);
+    // The simulated kubelets do not renew their own, and no other service's certificate is due.
+    assert_eq!(rig.did("restart").len(), 5);
     assert_eq!(rig.did("drain"), [""; 0]);
 }
 

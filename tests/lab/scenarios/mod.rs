@@ -2,6 +2,7 @@
 
 mod airgap;
 mod availability;
+mod certificates;
 mod check;
 mod content;
 mod convergence;
@@ -163,6 +164,9 @@ pub fn all() -> Vec<Scenario> {
             topology::only_ssh_and_the_api_are_public,
             check::check_names_dropped_traffic,
             check::check_names_a_stopped_kubelet_a_stray_and_dead_dns,
+            certificates::only_the_authority_can_fence_a_master,
+            certificates::short_certificates_run_out_and_pods_still_run,
+            certificates::a_removed_node_cannot_come_back_by_itself,
         ],
         Cluster(&AIRGAP) => [
             airgap::a_mixed_cluster_came_up_from_a_bundle_behind_a_bastion,
@@ -215,7 +219,7 @@ pub fn all() -> Vec<Scenario> {
         ],
         Cluster(&RECOVER) => [
             recovery::a_named_user_gets_a_short_credential,
-            recovery::expired_certificates_are_renewed,
+            certificates::expired_certificates_are_renewed,
             recovery::a_damaged_backup_changes_nothing,
             recovery::the_last_member_is_backed_up_and_restored_in_place,
             recovery::destroyed_masters_are_restored_onto_fresh_hosts,

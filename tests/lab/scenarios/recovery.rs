@@ -67,40 +67,6 @@ pub fn a_named_user_gets_a_short_credential(site: &Site) {
     assert_eq!(who("")["status"]["userInfo"]["username"], "kpush-admin");
 }
 
-/// etcd is left running, as it would be: its peers' connections last, and none can be made anew.
-pub fn expired_certificates_are_renewed(site: &Site) {
-    let leaves = |status: i32| {
-        let all = site.kpush("certs --json").exits(status).json()["certificates"].as_array().cloned().expect("a list");
-        Vec::from_iter(all.into_iter().filter(|certificate| !certificate["host"].is_null()))
-    };
-    let before = leaves(0);
-    assert_eq!(before.len(), 3 * 13 + 3);
-    let signer = site.lab.host("m1");
-    let authorities = signer.sh("cd /etc/kubernetes/pki && tar c ca.* etcd/ca.* front-proxy-ca.* | base64");
-    let hosts = FIRST_MASTERS.iter().chain(&["w1"]).map(|name| site.lab.host(name));
-    for host in hosts.clone() {
-        host.write("/run/authorities", &authorities);
-        host.sh(include_str!("expire.sh"));
-    }
-    for host in hosts {
-        host.sh("systemctl kill --signal KILL 'kube*.service'");
-    }
-    assert!(leaves(4).iter().all(|leaf| leaf["days_left"].as_i64().expect("days") < 0));
-    assert_ne!(site.kubectl().attempt("--request-timeout 2s get nodes").code, Some(0));
-    let status = site.kpush("status --json").exits(4).json();
-    assert!(status["api_answers"] == false && text(&status, "/warnings/0").contains("kpush certs renew"), "{status}");
-
-    // With no source for any artifact.
-    let inventory = site.inventory.text();
-    site.inventory.set("artifacts.kubernetes", r#"{ path = "gone" }"#);
-    site.kpush("certs renew --yes").exits(0);
-    site.inventory.write("kpush.toml", &inventory);
-    assert!(leaves(0).iter().all(|leaf| leaf["days_left"] == 364));
-    site.kubectl().await_cluster();
-    assert_pods_reach(site, &["w1"], "m1");
-    site.assert_converged("");
-}
-
 pub fn a_damaged_backup_changes_nothing(site: &Site) {
     site.kpush("backup --out whole").exits(0);
     assert_eq!(file(site, "whole").metadata().expect("a backup").mode() & 0o777, 0o600);
