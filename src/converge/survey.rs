@@ -18,7 +18,8 @@ use crate::observe::{
 };
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Playbook, Unit, supplied};
+use crate::playbook::{Ensure, Playbook, Unit, supplied};
+use crate::settle::expiry::ROTATED_PATH;
 use crate::settle::history::{self, Side};
 use crate::settle::keys::Keys;
 use crate::settle::memory::{EPOCH_PROOF_PATH, Memory, TRACES, record_on};
@@ -239,6 +240,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
                 false => request.files.insert(file.path.clone()),
             };
         }
+        request.files.extend(playbook.ensures(Ensure::Node).then(|| ROTATED_PATH.to_owned()));
         request.modules.extend(playbook.modules.iter().cloned());
         request.sysctls.extend(playbook.sysctls.keys().cloned());
         for package in &playbook.packages {

@@ -112,6 +112,7 @@ pub fn settle(
         hosts: BTreeMap::new(),
         leaving: BTreeSet::new(),
         removed: BTreeSet::new(),
+        has_readmitted: false,
         unchecked: BTreeSet::new(),
         kinds: BTreeSet::new(),
         components: BTreeMap::new(),
@@ -166,6 +167,7 @@ pub fn settle(
         record.revision += 1;
     }
     let mut target = record.clone();
+    target.removed.extend(consent.leaving.iter().filter(|name| record.hosts.contains_key(*name)).cloned());
     target.hosts.retain(|name, _| !consent.leaving.contains(name));
     let given_up = members.iter().filter_map(|it| Some((it.name.clone(), memory.given_up.get(&it.index)?.clone())));
     Ok(Settled { keys, record, target, moves, relabelled, given_up: given_up.collect() })

@@ -2,6 +2,7 @@
 
 mod airgap;
 mod availability;
+mod certificates;
 mod check;
 mod content;
 mod convergence;
@@ -180,6 +181,9 @@ pub fn all() -> Vec<Scenario> {
             truth::an_upgrade_to_the_same_programs_is_refused,
             truth::status_is_degraded_by_what_no_service_shows,
             truth::a_live_node_and_its_volume_each_need_their_flag,
+            certificates::only_the_authority_can_fence_a_master,
+            certificates::short_certificates_run_out_and_pods_still_run,
+            certificates::a_removed_node_cannot_come_back_by_itself,
         ],
         Cluster(&AIRGAP) => [
             airgap::a_mixed_cluster_came_up_from_a_bundle_behind_a_bastion,
@@ -236,7 +240,7 @@ pub fn all() -> Vec<Scenario> {
         ],
         Cluster(&RECOVER) => [
             recovery::a_named_user_gets_a_short_credential,
-            recovery::expired_certificates_are_renewed,
+            certificates::expired_certificates_are_renewed,
             recovery::a_damaged_backup_changes_nothing,
             recovery::the_last_member_is_backed_up_and_restored_in_place,
             recovery::destroyed_masters_are_restored_onto_fresh_hosts,
