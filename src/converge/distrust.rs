@@ -3,17 +3,12 @@
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Role};
+use crate::names::HostName;
 use crate::observe::reboot::{self, Mark};
 use crate::observe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, is_damaged};
 use crate::settle::keys::{self, Keys};
 use crate::settle::memory::membership_of;
 use crate::settle::record::{self, Membership, Record};
-
-/// Whether the record has this host, at the address and under any name that the inventory gives it.
-pub fn recorded_as<'a>(record: &'a Record, host: &Host) -> Option<&'a str> {
-    let mut hosts = record.hosts.iter().filter(|(name, _)| host.name.as_ref().is_none_or(|own| own == *name));
-    hosts.find(|(_, it)| it.address == host.address && it.role == host.role).map(|(name, _)| name.as_str())
-}
 
 /// Takes the damaged copies of the record and the keys out of `state`, and returns their paths.
 pub fn drop_damaged_copies(state: &mut HostState) -> Vec<&'static str> {
@@ -36,9 +31,13 @@ pub fn drop_damaged_membership(state: &mut HostState) -> Option<&'static str> {
 }
 
 /// Fails if the host, which the record has as the worker `name`, says that it is something else.
-pub fn check_worker(record: &Record, name: &str, state: &HostState) -> Result<()> {
-    if let Some(joined) = membership_of(state)?.filter(|joined| joined.id != record.id || joined.host.as_str() != name)
-    {
+pub fn check_worker(record: &Record, listed: &[Host], name: &HostName, state: &HostState) -> Result<()> {
+    // Workers that the inventory gives no names may swap addresses. Each keeps the name that it joined under.
+    let is_unnamed = |name: &HostName| {
+        listed.iter().any(|host| host.role == Role::Worker && host.name.is_none() && record.name_of(host) == Some(name))
+    };
+    let may_be = |other: &HostName| other == name || (is_unnamed(name) && is_unnamed(other));
+    if let Some(joined) = membership_of(state)?.filter(|joined| joined.id != record.id || !may_be(&joined.host)) {
         let (host, cluster, id) = (joined.host, joined.cluster, joined.id);
         return Err(Error::failed(format!(
             "the host at its address is {host} of the cluster {cluster:?} with id {id:?}"
@@ -46,8 +45,7 @@ pub fn check_worker(record: &Record, name: &str, state: &HostState) -> Result<()
         .help("check the inventory's addresses, or reinstall the host"));
     }
     let is_master_address = |(_, master): &(_, &record::RecordedHost)| state.facts.addresses.contains(&master.node_ip);
-    let has_moved =
-        record.hosts.iter().any(|(own, it)| own.as_str() == name && !state.facts.addresses.contains(&it.node_ip));
+    let has_moved = record.hosts.iter().any(|(own, it)| own == name && !state.facts.addresses.contains(&it.node_ip));
     match record.masters().find(is_master_address).filter(|_| has_moved) {
         Some((master, _)) => Err(Error::failed(format!("it has taken the node address of {master}"))),
         None => Ok(()),
@@ -56,5 +54,5 @@ pub fn check_worker(record: &Record, name: &str, state: &HostState) -> Result<()
 
 /// Whether a host that fails like this can be left out of the run.
 pub fn is_recorded_worker(record: &Record, host: &Host) -> bool {
-    host.role == Role::Worker && recorded_as(record, host).is_some()
+    host.role == Role::Worker && record.name_of(host).is_some()
 }

@@ -108,9 +108,9 @@ impl Survey {
         let is_worker = |index: usize| distrust::is_recorded_worker(record, &hosts[index]);
         let mut left_out = Vec::from_iter(self.refused.extract_if(.., |(index, _)| is_worker(*index)));
         for (index, (host, slot)) in hosts.iter().zip(&mut self.states).enumerate() {
-            let Some((name, state)) = distrust::recorded_as(record, host).zip(slot.as_mut()) else { continue };
+            let Some((name, state)) = record.name_of(host).zip(slot.as_mut()) else { continue };
             self.damaged.extend(distrust::drop_damaged_membership(state).map(|path| (index, path)));
-            if let (Role::Worker, Err(error)) = (host.role, distrust::check_worker(record, name, state)) {
+            if let (Role::Worker, Err(error)) = (host.role, distrust::check_worker(record, hosts, name, state)) {
                 left_out.push((index, error.at(host.label())));
                 *slot = None;
             }

@@ -55,7 +55,7 @@ pub fn begin(
     Error::all([KUBERNETES, ETCD].map(|name| readable(inventory, saved, name).err()).into_iter().flatten())?;
 
     let members = roster(inventory, states, Some(&record))?;
-    relist(&mut record, &members, states);
+    relist(&mut record, &members);
     hosts::enrol(&mut record, &members, consent)?;
 
     // By the clock, so that it also outranks an earlier restore that no host here has heard of.
@@ -74,14 +74,14 @@ pub fn begin(
 }
 
 /// Drops the masters that are not listed, and takes in what has happened to hosts since the record was written.
-fn relist(record: &mut Record, members: &[Member<'_>], states: &[Option<HostState>]) {
+fn relist(record: &mut Record, members: &[Member<'_>]) {
     let listed: BTreeSet<&HostName> = members.iter().map(|member| &member.name).collect();
     record.leaving.clear();
     record.hosts.retain(|name, host| host.role != Role::Master || listed.contains(name));
     let mut ranges = Vec::new();
     for (member, state) in members.iter().filter_map(|member| Some((member, member.state?))) {
         let range =
-            range_in_use(member, states, record.settings.pods).filter(|_| record.settings.engine == Engine::Routes);
+            range_in_use(member, members, record.settings.pods).filter(|_| record.settings.engine == Engine::Routes);
         record.hosts.retain(|name, host| match *name == member.name {
             true => range.is_none_or(|range| range == host.pod_range),
             // What holds a listed host's address or range has been replaced by it.
@@ -119,11 +119,12 @@ fn readable(inventory: &Inventory, saved: &Record, name: &str) -> Result<()> {
         .help(format!("put {had} in the inventory, restore, and upgrade afterwards")))
 }
 
-/// The pod range that the host has on its bridge, or that a peer routes to it.
-fn range_in_use(member: &Member<'_>, states: &[Option<HostState>], pods: Ipv4Net) -> Option<Ipv4Net> {
+/// The pod range that the host has on its bridge, or that a master routes to it. One worker's routes renumber no other.
+fn range_in_use(member: &Member<'_>, members: &[Member<'_>], pods: Ipv4Net) -> Option<Ipv4Net> {
     // A host with nothing of the cluster's only has the address of one that did.
     let own = member.state.filter(|state| epoch_of(state).is_some())?.facts.routes.iter();
-    let peers = states.iter().flatten().flat_map(|state| &state.facts.routes);
+    let masters = members.iter().filter(|peer| peer.host.role == Role::Master).filter_map(|peer| peer.state);
+    let peers = masters.flat_map(|state| &state.facts.routes);
     let routes = own.filter(|route| route.via.is_none()).chain(peers.filter(|route| route.via == Some(member.node_ip)));
     routes.map(|route| route.to).find(|range| range.prefix_len() == 24 && pods.contains(range))
 }

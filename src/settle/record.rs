@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
-use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Role, Source};
+use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Host, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 use crate::observe::unknown::{Unknown, keeps_unknown_keys};
 
@@ -147,6 +147,17 @@ impl Record {
 
     pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {
         self.snapshot.as_deref().filter(|place| place.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
+    }
+
+    /// The name under which the record has this host, if exactly one entry has its role, its address and any name that it is given.
+    pub fn name_of(&self, host: &Host) -> Option<&HostName> {
+        let is_it = |entry: &RecordedHost| entry.address == host.address && entry.role == host.role;
+        let found = match &host.name {
+            Some(name) => Vec::from_iter(self.hosts.get_key_value(name)),
+            None => Vec::from_iter(&self.hosts),
+        };
+        let mut names = found.into_iter().filter(|(_, entry)| is_it(entry)).map(|(name, _)| name);
+        names.next().filter(|_| names.next().is_none())
     }
 
     pub fn masters(&self) -> impl Iterator<Item = (&HostName, &RecordedHost)> {

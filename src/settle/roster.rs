@@ -108,7 +108,11 @@ fn answered<'a>(
     let leaving = remembered(host, record)
         .map(|(name, _)| name)
         .filter(|name| record.is_some_and(|record| record.leaving.contains(*name)));
-    let joined_as = membership_of(state)?.map(|membership| membership.host).or_else(|| leaving.cloned());
+    // So is one whose node address the record has, or else a worker could take any name by changing its hostname.
+    let known = record.and_then(|record| {
+        record.name_of(host).filter(|name| state.facts.addresses.contains(&record.hosts[*name].node_ip))
+    });
+    let joined_as = membership_of(state)?.map(|membership| membership.host).or_else(|| leaving.or(known).cloned());
     let name =
         match (&host.name, joined_as) {
             (Some(name), Some(old)) if *name != old => {
