@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::context::Context;
-use super::{Inputs, calico};
+use super::{Inputs, calico, secret};
 use crate::error::{Error, Result};
 use crate::inventory::overlay;
 use crate::observe::objects::{self, NAMESPACE, ObjectName};
@@ -66,8 +66,16 @@ fn parse(text: &str) -> Result<Vec<Value>> {
         duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins,
         budget: serde_saphyr::budget! { max_documents: 10_000, max_nodes: 4_000_000, max_events: 8_000_000 },
     };
-    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options)
-        .map_err(|error| Error::input("it is not valid YAML").evidence(error.to_string()))?;
+    let documents: Vec<Value> = serde_saphyr::from_multiple_with_options(text, options).map_err(|error| {
+        let invalid = Error::input("it is not valid YAML");
+        if !secret::is_in(text) {
+            return invalid.evidence(error.to_string());
+        }
+        let place = error.location().map(|at| format!("at line {}, column {}", at.line(), at.column()));
+        invalid
+            .evidence(place.unwrap_or_default())
+            .help("the parser's words are not shown, as they may quote a Secret; see that its values are in quotes")
+    })?;
     let mut objects = Vec::new();
     for document in documents.into_iter().filter(|document| !document.is_null()) {
         match &document["items"] {
@@ -87,6 +95,7 @@ fn parse(text: &str) -> Result<Vec<Value>> {
         if maps.iter().any(|map| !map.is_null() && !map.is_object()) {
             return Err(Error::input(format!("the labels or annotations of {} are no map", ObjectName::of(object))));
         }
+        secret::check(object)?;
     }
     Ok(objects)
 }
@@ -123,17 +132,14 @@ fn give_each_one_owner(manifests: &mut [Manifest]) -> Vec<Error> {
 /// One object as YAML for a person to read, with a placeholder for each value of a Secret.
 pub fn shown(object: &Value) -> String {
     let mut object = objects::unmarked(object.clone());
-    if object["kind"] == "Secret" {
-        for key in ["data", "stringData"] {
-            let values = object.get_mut(key).and_then(Value::as_object_mut).into_iter().flatten();
-            values.for_each(|(_, value)| *value = json!("cGxhY2Vob2xkZXI="));
-        }
-    }
+    secret::mask(&mut object);
     serde_saphyr::to_string(&object).unwrap_or_default()
 }
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]

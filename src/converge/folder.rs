@@ -10,7 +10,11 @@ use crate::inventory::{self, AddonSource, Inventory, MAX_BYTES};
 use crate::playbook::{AddonFiles, outside_name};
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Error {
-    Error::input(format!("cannot read {}: {error}", path.display()))
+    let unreadable = Error::input(format!("cannot read {}: {error}", path.display()));
+    match fs::read_link(path) {
+        Ok(target) => unreadable.evidence(format!("it is a link to {}", target.display())),
+        Err(_) => unreadable,
+    }
 }
 
 /// Where a path that the inventory names is. It may start with `~`.
@@ -38,7 +42,7 @@ pub(super) fn text(path: &Path) -> Result<String> {
 /// backups are passed over.
 pub(super) fn texts(folder: &Path, wanted: &impl Fn(&str) -> bool) -> Result<BTreeMap<String, String>> {
     let entries = match fs::read_dir(folder) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeMap::new()),
+        Err(error) if error.kind() == ErrorKind::NotFound && !folder.is_symlink() => return Ok(BTreeMap::new()),
         entries => entries.map_err(|error| unreadable(folder, &error))?,
     };
     let mut found = BTreeMap::new();
@@ -48,7 +52,8 @@ pub(super) fn texts(folder: &Path, wanted: &impl Fn(&str) -> bool) -> Result<BTr
         if name.starts_with('.') || name.ends_with('~') {
             continue;
         }
-        if path.is_dir() {
+        // A link that leads nowhere may have stood for a whole folder, so its name does not matter.
+        if fs::metadata(&path).map_err(|error| unreadable(&path, &error))?.is_dir() {
             found.extend(texts(&path, wanted)?.into_iter().map(|(inner, text)| (format!("{name}/{inner}"), text)));
         } else if wanted(&name) {
             found.insert(name, text(&path)?);

@@ -24,12 +24,13 @@ pub(super) async fn converge(
     events.status("resolving artifacts");
     let resolver = supply::resolver(project, events).await?;
     let (cluster, supplies) = tokio::join!(run.observe(fleet), run.resolve(&resolver));
-    let (cluster, supplies) = (cluster?, supplies?);
+    let (mut cluster, supplies) = (cluster?, supplies?);
 
     events.status("planning");
     let settled = run.settle(&supplies)?;
     let (compiled, notes) = run.compile(settled.as_ref(), &supplies, Renewal::Due)?;
     run.check_bundled(&resolver, settled.as_ref(), &compiled)?;
+    run.look_around(fleet, &compiled, &mut cluster).await?;
     let mut plan = run.plan(settled, &compiled, &cluster, notes)?;
     plan.notes.extend(certificates::warnings(&probed.survey, &run.members, now));
     plan.notes.extend(supplies.notes);

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 
-use super::{Project, folder};
+use super::{Project, folder, reverts};
 use crate::compile::{Documents, Materials};
 use crate::error::{Error, Result};
 use crate::inventory::{Role, SecretSource};
+use crate::plan::Unasked;
 use crate::playbook::TOKENS_FILE;
+use crate::settle::history::Marker;
 use crate::settle::pki::Material;
-use crate::settle::{Member, tokens};
+use crate::settle::{Member, Settled, tokens};
 
 /// Adds Calico's TLS files to what each host may have, and returns them for its manifest.
 pub(super) fn add_calico_tls(project: &Project, materials: &mut Materials) -> Result<Documents> {
@@ -56,25 +58,45 @@ fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
     Ok(values)
 }
 
-/// Adds the file of tokens to what each master may have. Returns a note for each token that is not available.
-pub(super) fn add_tokens(project: &Project, members: &[Member<'_>], materials: &mut Materials) -> Result<Vec<String>> {
-    let (declared, available) = (&project.inventory.tokens, available(project)?);
+/// Adds the file of tokens to what each master may have. Returns a note for each token that is not used.
+pub(super) fn add_tokens(
+    project: &Project,
+    members: &[Member<'_>],
+    settled: &Settled,
+    unasked: Unasked,
+    materials: &mut Materials,
+) -> Result<Vec<String>> {
+    let (declared, mut available) = (&project.inventory.tokens, available(project)?);
+    let marker = Marker::new(&settled.keys);
+    let in_force = reverts::tokens_in_force(&marker, members);
+    let is_earlier = |value: &str| {
+        let mark = marker.token(value);
+        settled.record.history.tokens.earlier.contains(&mark) && !in_force.contains_key(&mark)
+    };
+    let absent = Vec::from_iter(declared.iter().filter(|(name, _)| !available.contains_key(name.as_str())));
+    let held_back = available.extract_if(.., |_, value| unasked == Unasked::LeftOut && is_earlier(value));
+    let mut notes = Vec::from_iter(
+        held_back
+            .map(|(name, _)| format!("the token of {name} is left as it is, as its change needs `kpush up --revert`")),
+    );
+
+    // A master that was away may still have a token that the others have given up.
     let masters = || members.iter().filter(|member| member.host.role == Role::Master);
-    let on_any_master = |name: &str| masters().find_map(|member| tokens::installed(member.state?, name));
+    let on = |member: &Member<'_>, name: &str| {
+        tokens::installed(member.state?, name).filter(|value| !is_earlier(value)).map(str::to_owned)
+    };
+    let on_any_master = |name: &str| masters().find_map(|member| on(member, name));
     for member in masters() {
-        let Some((files, state)) = materials.get_mut(&member.name).zip(member.state) else { continue };
-        let value = |name: &str| {
-            let given = available.get(name).map(String::as_str);
-            given.or_else(|| tokens::installed(state, name)).or_else(|| on_any_master(name))
-        };
+        let Some(files) = materials.get_mut(&member.name) else { continue };
+        let value =
+            |name: &str| available.get(name).cloned().or_else(|| on(member, name)).or_else(|| on_any_master(name));
         files.insert(TOKENS_FILE.to_owned(), Material { text: tokens::file(declared, value), renewed: None });
     }
-    let absent = declared.iter().filter(|(name, _)| !available.contains_key(name.as_str()));
-    let notes = absent.map(|(name, token)| {
+    notes.extend(absent.into_iter().map(|(name, token)| {
         let outcome = if on_any_master(name).is_some() { "stays as it is" } else { "is not set" };
         format!("{} is absent or empty, so the token of {name} {outcome}", token.source)
-    });
-    Ok(notes.collect())
+    }));
+    Ok(notes)
 }
 
 #[cfg(test)]

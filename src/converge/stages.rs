@@ -1,20 +1,21 @@
 //! The stages that `pipeline` puts in order. None of them changes a host.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use time::OffsetDateTime;
 
 use super::project::Selected;
+use super::reverts::Reverts;
 use super::supply::{self, Supplies};
-use super::{Options, Prepared, Project, Survey, lock, membership, preflight, recovery, secrets};
+use super::{Options, Prepared, Project, Survey, lock, membership, objects, preflight, recovery, secrets};
 use crate::artifact::Resolver;
 use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::Fleet;
-use crate::observe::cluster::ClusterState;
-use crate::observe::objects::{KINDS, ObjectName};
-use crate::plan::{self, Intent, Permits, Plan, Scene, Seed, Site};
+use crate::observe::cluster::{Api, ClusterState};
+use crate::observe::objects::{KINDS, ObjectName, Objects};
+use crate::plan::{self, Intent, Manifests, Permits, Plan, Restarts, Scene, Seed, Site, Unasked};
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, Origin, Playbook};
 use crate::settle::pki::{self, Renewal};
@@ -51,7 +52,12 @@ pub(super) async fn probe(
 ) -> Result<Probed> {
     options.scope.check_only(&project.library)?;
     let mut survey = Survey::take_for_preflight(project, fleet, &options.scope, options.commands, events).await?;
+    let history = survey.memory.record.as_ref().map(|record| record.history.clone()).filter(|it| !it.is_empty());
     let seed = recovery::enter_epoch(project, &mut survey, options, now)?;
+    // A restore takes the record back, but what has been revoked since the backup stays revoked.
+    if let Some((record, history)) = survey.memory.record.as_mut().zip(history).filter(|_| seed.is_some()) {
+        record.history = history;
+    }
     Ok(Probed { survey, seed })
 }
 
@@ -91,9 +97,23 @@ impl<'a> Run<'a> {
         let mut cluster = survey.cluster(project, fleet).await;
         let kinds = self.old_record().map(|record| &record.kinds).filter(|kinds| !kinds.is_empty());
         if let (Some(api), Some(kinds), Some(master)) = (&mut cluster.api, kinds, survey.best_master(project)) {
-            api.objects.extend(fleet.objects(master, kinds).await.map_err(|error| error.at("listing the add-ons"))?);
+            objects::list(fleet, master, kinds, api).await;
         }
         Ok(cluster)
+    }
+
+    /// Adds what the manifests would overwrite, and what might go with the objects that they no longer have.
+    pub async fn look_around(&self, fleet: &impl Fleet, compiled: &Compiled, cluster: &mut ClusterState) -> Result<()> {
+        let Some((api, master)) = cluster.api.as_mut().zip(self.probed.survey.best_master(self.project)) else {
+            return Ok(());
+        };
+        objects::find_namesakes(fleet, master, &compiled.manifests, api).await;
+        let stale = self.stale(compiled, api);
+        if !stale.is_empty() {
+            let kinds = self.old_record().map(|record| record.kinds.clone()).unwrap_or_default();
+            api.around.dependents = objects::dependents(fleet, master, &stale, &kinds).await?;
+        }
+        Ok(())
     }
 
     pub async fn resolve(&self, resolver: &Resolver) -> Result<Supplies> {
@@ -126,8 +146,8 @@ impl<'a> Run<'a> {
         let ensured = |what: Ensure| selected.playbooks.values().flatten().any(|playbook| playbook.ensures(what));
         let mut materials = settled.map(|settled| self.materials(settled, renewal)).transpose()?.unwrap_or_default();
         let (mut documents, mut notes) = (supplies.documents.clone(), Vec::new());
-        if ensured(Ensure::Tokens) {
-            notes = secrets::add_tokens(project, members, &mut materials)?;
+        if let Some(settled) = settled.filter(|_| ensured(Ensure::Tokens)) {
+            notes = secrets::add_tokens(project, members, settled, self.unasked(), &mut materials)?;
         }
         if ensured(Ensure::CalicoTls) || documents.contains_key(versions::CALICO) {
             documents.extend(secrets::add_calico_tls(project, &mut materials)?);
@@ -156,11 +176,16 @@ impl<'a> Run<'a> {
         mut settled: Option<Settled>,
         compiled: &Compiled,
         cluster: &ClusterState,
-        notes: Vec<String>,
+        mut notes: Vec<String>,
     ) -> Result<Plan> {
         let Self { project, options, probed, members, leaving, .. } = self;
         let old_record = self.old_record();
+        let reverts = settled.as_ref().and_then(|settled| self.reverts(settled, compiled, cluster));
         if let Some(settled) = &mut settled {
+            if let Some(reverts) = reverts.as_ref().filter(|reverts| reverts.history != settled.record.history) {
+                settled.record.revision += u64::from(old_record == Some(&settled.record));
+                settled.record.history = reverts.history.clone();
+            }
             let objects = compiled.manifests.iter().flat_map(|manifest| &manifest.objects);
             let kinds = objects.map(|object| ObjectName::of(object).kind);
             settled.amend(old_record, kinds.filter(|kind| !KINDS.contains(&kind.as_str())), cluster);
@@ -182,7 +207,16 @@ impl<'a> Run<'a> {
             edit: project.edit(),
             seed: probed.seed.as_ref(),
         };
-        let mut plan = plan::plan(&scene, &compiled.manifests).map_err(|error| probed.survey.with_causes(error))?;
+        let none = BTreeMap::new();
+        let manifests = Manifests {
+            all: &compiled.manifests,
+            reverts: reverts.as_ref().map_or(&none, |reverts| &reverts.secrets),
+            permits: &options.permits,
+            unasked: self.unasked(),
+        };
+        let mut plan = plan::plan(&scene, &manifests).map_err(|error| probed.survey.with_causes(error))?;
+        reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
+        notes.extend(cluster.api.as_ref().and_then(objects::note));
         plan.notes = [project.notes(), notes, strays(project, options, members, old_record), plan.notes].concat();
         Ok(plan)
     }
@@ -197,6 +231,40 @@ impl<'a> Run<'a> {
             leased: lock::hosts(self.project, survey, |index| self.needs_cluster || self.in_scope(index)),
             permits: Permits::default(),
         }
+    }
+
+    /// Only a command that takes the flags can be refused for want of one.
+    fn unasked(&self) -> Unasked {
+        let Options { restarts, backup, intent, unasked, .. } = self.options;
+        let takes_none = *restarts == Restarts::Deferred || backup.is_some() || *intent == Intent::Renew;
+        if takes_none { Unasked::LeftOut } else { *unasked }
+    }
+
+    /// The objects that this run may prune.
+    fn stale(&self, compiled: &Compiled, api: &Api) -> Objects {
+        let Options { restarts, scope, permits, .. } = self.options;
+        if *restarts == Restarts::Deferred || !api.around.unread.is_empty() {
+            return Objects::new();
+        }
+        plan::stale(&self.project.library, scope, permits, &compiled.manifests, &api.objects)
+    }
+
+    /// None for a renewal, which changes no token and no Secret.
+    fn reverts(&self, settled: &Settled, compiled: &Compiled, cluster: &ClusterState) -> Option<Reverts> {
+        if self.options.intent == Intent::Renew {
+            return None;
+        }
+        let (api, unasked) = (cluster.api.as_ref(), self.unasked());
+        let mut reverts = Reverts::new(settled, self.options.restarts);
+        reverts.judge_tokens(self.project, &self.members, compiled);
+        reverts.judge_secrets(&compiled.manifests, api, unasked);
+        if let Some(api) = api.filter(|api| api.around.unread.is_empty() && unasked == Unasked::Refused) {
+            reverts.revoke(&self.stale(compiled, api));
+            if self.options.scope.is_whole() {
+                reverts.revoke_vanished(&compiled.manifests, &api.objects);
+            }
+        }
+        Some(reverts)
     }
 
     fn in_scope(&self, index: usize) -> bool {

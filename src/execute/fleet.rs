@@ -12,6 +12,7 @@ use crate::names::Blob;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::Objects;
+use crate::observe::search::Search;
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
@@ -27,8 +28,11 @@ pub trait Fleet {
 
     async fn observe(&self, master: usize) -> Result<ClusterState>;
 
-    /// kpush's objects of these kinds. A kind that the API does not serve has none.
+    /// kpush's objects of these kinds. A kind that the API does not serve has none; one that it cannot list is an error.
     async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects>;
+
+    /// Like `objects`, whoever made them.
+    async fn search(&self, master: usize, search: &Search) -> Result<Objects>;
 
     /// One step of the network test with this id. It needs no lease: each test has pods of its own.
     async fn trial(&self, master: usize, id: &str, ask: Ask<'_>) -> Result<Answer>;

@@ -8,7 +8,10 @@ use serde_json::{Value, json};
 use super::READ_SH;
 use super::cluster::{items, text};
 use super::sections::Sections;
-use crate::names::{Digest, quote};
+use crate::error::{Error, Result};
+use crate::names::{Digest, command_line, quote};
+
+const OBJECTS_SH: &str = include_str!("objects.sh");
 
 /// On each object that kpush applies: the playbook, the digest of what was applied, and the name
 /// that it had then. Labels and annotations get copied; an object under another name is not kpush's.
@@ -30,6 +33,26 @@ pub const KINDS: [&str; 12] = [
     "DaemonSet.apps",
     "PodDisruptionBudget.policy",
     "RuntimeClass.node.k8s.io",
+];
+
+/// The groups under `k8s.io` that Kubernetes itself serves.
+const OWN_GROUPS: [&str; 16] = [
+    "admissionregistration",
+    "apiextensions",
+    "apiregistration",
+    "auditregistration",
+    "certificates",
+    "coordination",
+    "discovery",
+    "events",
+    "flowcontrol.apiserver",
+    "networking",
+    "node",
+    "rbac.authorization",
+    "resource",
+    "scheduling",
+    "settings",
+    "storage",
 ];
 
 pub const NAMESPACE: &str = "Namespace";
@@ -93,14 +116,30 @@ impl ObjectName {
         self.runs_pods() || self.kind == API_SERVICE
     }
 
-    /// The groups of Kubernetes itself are one word, or under its own domain.
+    /// CRDs may be under Kubernetes' own domain too, as those of volume snapshots are.
     pub fn is_custom(&self) -> bool {
-        self.kind.matches('.').count() > 1 && !self.kind.ends_with(".k8s.io")
+        let group = self.kind.split_once('.').map_or("", |(_, group)| group);
+        group.contains('.') && !group.strip_suffix(".k8s.io").is_some_and(|group| OWN_GROUPS.contains(&group))
     }
 
-    /// Deleting it would delete other things, or somebody's data.
+    /// Deleting it may lose what no manifest has.
     pub fn holds_data(&self) -> bool {
+        self.outlives_its_manifest() || self.is_custom() || ["StatefulSet.apps", "Secret"].contains(&self.kind.as_str())
+    }
+
+    /// It is there for others to use, and does no harm unused, so it stays in silence until a flag names it.
+    pub fn outlives_its_manifest(&self) -> bool {
         [NAMESPACE, CRD, "PersistentVolumeClaim", "PersistentVolume"].contains(&self.kind.as_str())
+    }
+
+    /// The ways in which a flag can name it, the shortest first.
+    pub fn spellings(&self) -> Vec<String> {
+        let (short, name) = (self.kind.split('.').next().unwrap_or_default(), &self.name);
+        let namespace = self.namespace.as_deref().unwrap_or("default");
+        [short, &self.kind]
+            .iter()
+            .flat_map(|kind| [format!("{kind}/{name}"), format!("{kind}/{namespace}/{name}")])
+            .collect()
     }
 }
 
@@ -130,6 +169,13 @@ pub fn unmarked(mut object: Value) -> Value {
     object
 }
 
+/// `object` as its manifest has it.
+pub fn without_marks(object: Value) -> Value {
+    let mut object = unmarked(object);
+    object["metadata"]["labels"].as_object_mut().map(|labels| labels.remove(PLAYBOOK_LABEL));
+    object
+}
+
 impl Object {
     pub fn from_json(object: &Value) -> Self {
         let name = ObjectName::of(object);
@@ -145,6 +191,25 @@ impl Object {
             _ => (None, false),
         };
         Self { playbook: text(&object["metadata"]["labels"][PLAYBOOK_LABEL]), unready, down, body: object.clone() }
+    }
+
+    /// Whether kpush applied it.
+    pub fn is_own(&self) -> bool {
+        is_own(&self.body)
+    }
+
+    /// Whether it is CoreDNS's Deployment, scaled to nothing against its manifest.
+    pub fn is_stopped_dns(&self, wanted: &Value) -> bool {
+        self.is_dns() && self.body["spec"]["replicas"] == 0 && wanted["spec"]["replicas"] != 0
+    }
+
+    /// Whether it is CoreDNS's Deployment, and none of its pods is available.
+    pub fn is_broken_dns(&self) -> bool {
+        self.is_dns() && self.down && self.body["status"]["availableReplicas"].as_u64().unwrap_or_default() == 0
+    }
+
+    fn is_dns(&self) -> bool {
+        self.playbook == "coredns" && self.body["kind"] == "Deployment"
     }
 
     /// Whether it was applied from exactly this.
@@ -176,35 +241,72 @@ fn rollout(object: &Value) -> (Option<String>, bool) {
     (unready, stalled || (wanted > 0 && available == 0))
 }
 
+/// Labels and annotations get copied, so the name that it was applied under must be its own.
+fn is_own(object: &Value) -> bool {
+    let (name, applied_as) = (ObjectName::of(object), text(&object["metadata"]["annotations"][NAME_ANNOTATION]));
+    let place = applied_as.split_once(' ').and_then(|(_, place)| place.split_once('/'));
+    let written = ObjectName { namespace: place.map(|(namespace, _)| namespace.to_owned()), ..name.clone() };
+    object["metadata"]["labels"][PLAYBOOK_LABEL].is_string()
+        && written.to_string() == applied_as
+        && written.in_cluster().contains(&name)
+}
+
+pub(super) fn staying(objects: &[Value]) -> impl Iterator<Item = &Value> {
+    objects.iter().filter(|object| object["metadata"]["deletionTimestamp"].is_null())
+}
+
 /// Those in kubectl's list that kpush itself applied, and that are not being deleted.
 pub(super) fn own(list: &Value) -> impl Iterator<Item = (ObjectName, Object)> {
-    let staying = items(&list["items"]).iter().filter(|object| object["metadata"]["deletionTimestamp"].is_null());
-    staying.filter_map(|object| {
-        let (name, applied_as) = (ObjectName::of(object), text(&object["metadata"]["annotations"][NAME_ANNOTATION]));
-        let namespace = applied_as.split_once(' ')?.1.split_once('/').map(|(namespace, _)| namespace.to_owned());
-        let written = ObjectName { namespace, ..name.clone() };
-        (written.to_string() == applied_as && written.in_cluster().contains(&name))
-            .then(|| (name, Object::from_json(object)))
-    })
+    let own = staying(items(&list["items"])).filter(|object| is_own(object));
+    own.map(|object| (ObjectName::of(object), Object::from_json(object)))
 }
 
-/// Lists kpush's objects of these kinds. A kind that the API does not serve fails a whole list, so
-/// then each is asked for alone; and kubectl prints an empty list even when it fails.
+/// Lists kpush's objects of these kinds.
 pub fn script(kinds: &BTreeSet<String>) -> String {
-    let list = |number: usize, kinds: &str| {
-        let get = format!("kube --request-timeout 20s get {} -A -l {PLAYBOOK_LABEL} -o json", quote(kinds));
-        format!("section list-{number} && {get}")
-    };
-    let together = list(0, &Vec::from_iter(kinds.iter().map(String::as_str)).join(","));
-    let alone: String = kinds.iter().enumerate().map(|(number, kind)| list(number, kind) + "\n").collect();
-    format!("{READ_SH}{together} && exit\n{alone}check_api_server /healthz >&2\n")
+    kinds_script(kinds, &["-A", "-l", PLAYBOOK_LABEL, "-o", "json"])
 }
 
-pub fn parse(kinds: &BTreeSet<String>, output: &[u8]) -> Objects {
-    let sections = Sections::new(output);
-    let lists =
-        (0..kinds.len()).filter_map(|number| serde_json::from_str(sections.text(&format!("list-{number}"))).ok());
-    lists.flat_map(|list: Value| Vec::from_iter(own(&list))).collect()
+/// A kind that the API does not serve fails a whole list, so then each is asked for alone.
+pub(super) fn kinds_script(kinds: &BTreeSet<String>, options: &[&str]) -> String {
+    let all = Vec::from_iter(kinds.iter().map(String::as_str)).join(",");
+    let together =
+        format!("section list-0 && kube --request-timeout 20s get {} {}", quote(&all), command_line(options));
+    format!(
+        "{READ_SH}{OBJECTS_SH}{together} && exit\n{}",
+        each(kinds.iter().map(|kind| [&[kind.as_str()], options].concat()))
+    )
+}
+
+/// Each request is a kind, followed by kubectl's other arguments. The script fails if any cannot be answered.
+pub(super) fn lists_script<'a>(requests: impl Iterator<Item = Vec<&'a str>>) -> String {
+    format!("{READ_SH}{OBJECTS_SH}{}", each(requests))
+}
+
+fn each<'a>(requests: impl Iterator<Item = Vec<&'a str>>) -> String {
+    requests
+        .enumerate()
+        .map(|(number, words)| format!("list_kind {number} {} || exit\n", command_line(words)))
+        .collect()
+}
+
+/// What kubectl printed for each request.
+pub(super) fn lists(output: &[u8]) -> Vec<String> {
+    let (sections, count) = (Sections::new(output), String::from_utf8_lossy(output).matches("\n@@list-").count());
+    (0..count).map(|number| sections.text(&format!("list-{number}")).to_owned()).collect()
+}
+
+/// The objects in answers that are JSON. For one name kubectl prints the object alone, or nothing.
+pub(super) fn listed(output: &[u8]) -> Result<Vec<Value>> {
+    let mut objects = Vec::new();
+    for list in lists(output).iter().filter(|list| !list.trim().is_empty()) {
+        let list: Value = serde_json::from_str(list).map_err(|_| Error::failed("kubectl's list is not JSON"))?;
+        objects.extend(if list["kind"] == "List" { items(&list["items"]).to_vec() } else { vec![list] });
+    }
+    Ok(objects)
+}
+
+pub fn parse(output: &[u8]) -> Result<Objects> {
+    Ok(own(&json!({ "items": listed(output)? })).collect())
 }
 
 #[cfg(test)]
@@ -227,6 +329,37 @@ mod tests {
             judged("StatefulSet", json!({ "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2 })),
             (false, false)
         );
+    }
+
+    /// Runs the script with a stand-in for kubectl, which prints an empty list and fails with these words.
+    fn listing_where_kubectl_says(words: &str) -> Option<Objects> {
+        let stand_ins = format!(
+            "kube() {{ echo '{{\"kind\":\"List\",\"items\":[]}}'; echo {} >&2; return 1; }}\ncheck_api_server() {{ :; }}\n",
+            quote(words)
+        );
+        let script =
+            script(&BTreeSet::from(["Shelf.shop.test".to_owned()])).replace(OBJECTS_SH, &(stand_ins + OBJECTS_SH));
+        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+        output.status.success().then(|| parse(&output.stdout).unwrap())
+    }
+
+    #[test]
+    fn only_a_kind_that_is_not_served_counts_as_empty() {
+        let unknown = "error: the server doesn't have a resource type \"Shelf\"";
+        assert_eq!(listing_where_kubectl_says(unknown), Some(Objects::new()));
+        let undiscovered = format!("couldn't get resource list for shop.test/v1: unavailable\n{unknown}");
+        for words in ["Error from server: conversion webhook failed", "context deadline exceeded", &undiscovered] {
+            assert_eq!(listing_where_kubectl_says(words), None, "{words}");
+        }
+        assert!(parse(b"\n@@list-0\n{ \"items\": [").is_err());
+    }
+
+    #[test]
+    fn a_custom_kind_under_kubernetes_domain_holds_data() {
+        let holds =
+            |kind: &str| ObjectName { kind: kind.to_owned(), namespace: None, name: String::new() }.holds_data();
+        assert!(holds("VolumeSnapshot.snapshot.storage.k8s.io") && holds("Shelf.shop.test"));
+        assert!(!holds("StorageClass.storage.k8s.io") && !holds("Job.batch") && !holds("ConfigMap"));
     }
 
     #[test]

@@ -1,62 +1,95 @@
 //! kpush's objects in the cluster: what to apply, await and prune, and in which order.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde_json::Value;
-use similar::TextDiff;
 
-use super::change::stepper;
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Part, Turn};
-use super::{Restarts, Scene, units};
-use crate::compile::{Manifest, shown};
+use super::step::{Action, ApiAction, Part, Step, Turn};
+use super::{Flag, Loss, Permits, Restarts, Scene, overwrite, prune, units};
+use crate::compile::Manifest;
 use crate::inventory::Engine;
-use crate::observe::objects::{CRD, NAMESPACE, Object, ObjectName, Objects};
+use crate::observe::cluster::Api;
+use crate::observe::objects::{CRD, NAMESPACE, Object, ObjectName};
 use crate::playbook::{Origin, Phase, Playbook, Service};
 
 const ADDON_TIMEOUT: Duration = Duration::from_mins(5);
 
+/// The manifests within the scope, and the terms on which they may cost the cluster something.
+pub struct Manifests<'a> {
+    pub all: &'a [Manifest],
+    /// The Secrets that would go back to an earlier value, by their names in the manifests.
+    pub reverts: &'a BTreeMap<ObjectName, Loss>,
+    pub permits: &'a Permits,
+    pub unasked: Unasked,
+}
+
+/// What becomes of a change to an add-on or a token that needs a flag.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Unasked {
+    /// It is planned, and the plan is refused without the flag.
+    #[default]
+    Refused,
+    /// The command is about something else and takes no such flag, so the change is only reported.
+    LeftOut,
+}
+
+/// How an object meets the one that the cluster may have under its name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Applying {
+    /// The manifest's fields win, and others' stay.
+    Merge,
+    /// The same, but the plan could not see the object, so the step looks before it writes.
+    LookFirst,
+    /// Only the manifest's fields are left.
+    Replace,
+}
+
 /// Plans the playbooks that `chosen` accepts. Each waits for the network, and an add-on for all before it.
-pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest], chosen: impl Fn(Phase) -> bool) {
+pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, chosen: impl Fn(Phase) -> bool) {
     let control_plane =
         scene.library.playbooks.iter().filter(|playbook| playbook.gate.check == Some(Service::ApiServer));
     let mut servers: BTreeSet<usize> = control_plane
         .flat_map(|playbook| scene.masters().filter_map(|site| graph.turn_of(&site.member.name, &playbook.name)))
         .collect();
-    // The record has every kind before an object of it exists.
+    // The record has every kind before an object of it exists, and a Secret's value before it is replaced.
     servers.extend(&graph.groundwork);
     // Pods should find every node there, so that replicas spread; but a node that failed does not hold them up.
     let nodes: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
-    let nothing = Objects::new();
-    let live = scene.cluster.api.as_ref().map_or(&nothing, |api| &api.objects);
-    let names = manifests.iter().flat_map(|manifest| &manifest.objects).map(ObjectName::of);
-    let wanted: BTreeSet<ObjectName> = names.flat_map(|name| name.in_cluster()).collect();
+    let nothing = Api::default();
+    let api = scene.cluster.api.as_ref().unwrap_or(&nothing);
+    let stale = prune::stale(scene.library, scene.scope, manifests.permits, manifests.all, &api.objects);
 
-    let gone = gone(scene, live);
+    let gone = prune::gone(scene.library, &api.objects);
     let known = scene.library.playbooks.iter().filter(|playbook| playbook.is_of_cluster());
     let mut earlier = BTreeSet::new();
     for playbook in gone.iter().chain(known) {
         if !chosen(playbook.phase) || !scene.scope.has_cluster_playbook(playbook) {
             continue;
         }
-        let manifest = manifests.iter().find(|manifest| manifest.playbook.name == playbook.name);
-        let mut actions = manifest.map(|manifest| apply(scene, graph, manifest, live)).unwrap_or_default();
-        let has_pods = actions.iter().any(|(action, _)| matches!(action, Action::Await { .. }));
-        let stale = prune(scene, playbook, live, &wanted);
-        let disrupts = !stale.is_empty();
-        actions.extend(stale);
+        let manifest = manifests.all.iter().find(|manifest| manifest.playbook.name == playbook.name);
+        let mut steps = manifest.map(|manifest| apply(scene, graph, manifests, manifest, api)).unwrap_or_default();
+        let has_pods = steps.iter().any(|step| matches!(step.action, Action::Await { .. }));
+        let pruning = prune::steps(scene, graph, manifests, playbook, &stale);
+        let disrupts = !pruning.is_empty();
+        steps.extend(pruning);
 
+        let flags: BTreeSet<String> = steps.iter().flat_map(|step| &step.losses).filter_map(Loss::advice).collect();
+        if manifests.unasked == Unasked::LeftOut && !flags.is_empty() {
+            let flags = Vec::from_iter(flags).join(" ");
+            graph.note(format!("{} is left as it is, as its change needs `kpush up {flags}`", playbook.name));
+            continue;
+        }
         let mut turn = BTreeSet::new();
-        if !actions.is_empty() {
+        if !steps.is_empty() {
             let mut needs = &servers | &graph.network;
             needs.extend(earlier.iter().filter(|_| playbook.origin == Origin::Addon));
-            let steps = actions.into_iter().map(|(action, reason)| stepper(playbook)((action, reason.to_owned())));
             turn.insert(graph.plan.push(Turn {
                 needs,
                 follows: if has_pods { nodes.clone() } else { BTreeSet::new() },
                 disrupts,
-                parts: vec![Part::plain(steps.collect())],
+                parts: vec![Part::plain(steps)],
                 ..Turn::default()
             }));
         }
@@ -70,21 +103,93 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &[Manifest], chosen:
     }
 }
 
-/// The add-ons that have objects in the cluster and have left the inventory.
-fn gone(scene: &Scene<'_>, live: &Objects) -> Vec<Playbook> {
-    let names: BTreeSet<&String> = live.values().map(|object| &object.playbook).collect();
-    let unknown = names.into_iter().filter(|name| scene.library.get(name).is_none_or(|known| !known.is_of_cluster()));
-    unknown
-        .map(|name| Playbook { name: name.clone(), origin: Origin::Addon, phase: Phase::Addons, ..Playbook::default() })
-        .collect()
+/// An object that must be applied.
+struct Due<'a> {
+    name: ObjectName,
+    wanted: &'a Value,
+    live: Option<&'a Object>,
+    why: Why,
 }
 
-fn apply(scene: &Scene<'_>, graph: &mut Graph, manifest: &Manifest, live: &Objects) -> Vec<(Action, &'static str)> {
+/// A step that applies several objects gives the first of their reasons.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Why {
+    Foreign,
+    Changed,
+    Stopped,
+    Broken,
+    Unseen,
+    Missing,
+}
+
+impl Why {
+    fn reason(self) -> &'static str {
+        match self {
+            Self::Foreign => "the cluster has one that kpush did not make",
+            Self::Changed => "the manifest has changed",
+            Self::Stopped => "it has been scaled to no pods",
+            Self::Broken => "it has no pod, so any edit to it is undone",
+            Self::Unseen => "the API could not be read",
+            Self::Missing => "the cluster does not have it",
+        }
+    }
+
+    fn applying(self) -> Applying {
+        match self {
+            Self::Unseen => Applying::LookFirst,
+            Self::Broken => Applying::Replace,
+            _ => Applying::Merge,
+        }
+    }
+}
+
+fn due<'a>(scene: &Scene<'_>, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>> {
+    let name = ObjectName::of(wanted);
+    let (own, foreign) = (name.find(&api.objects), name.find(&api.around.namesakes));
+    // Only a cluster that this run founds is known to be empty.
+    let has_past = scene.settled.is_some_and(|settled| settled.record.founded || settled.record.restoring.is_some());
+    let unread = scene.cluster.api.is_none() || api.around.unread.contains(&name.kind);
+    let why = match own {
+        Some(own) if !own.is(wanted) => Why::Changed,
+        Some(own) if own.is_stopped_dns(wanted) => Why::Stopped,
+        Some(own) if own.is_broken_dns() && scene.has_ready_node() && scene.restarts == Restarts::Allowed => {
+            Why::Broken
+        }
+        Some(_) => return None,
+        None if foreign.is_some() => Why::Foreign,
+        None if unread && has_past => Why::Unseen,
+        None => Why::Missing,
+    };
+    Some(Due { name, wanted, live: own.or(foreign), why })
+}
+
+fn losses(scene: &Scene<'_>, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
+    let Due { name, wanted, .. } = due;
+    let mut losses = Vec::from_iter(manifests.reverts.get(name).cloned());
+    let Some(live) = due.live else { return losses };
+    let whose = match due.why {
+        Why::Foreign => Some("kpush did not make".to_owned()),
+        // The add-on may have been renamed, or may be a colleague's that this checkout lacks.
+        _ if name.holds_data() && prune::is_gone(scene.library, &live.playbook) => {
+            Some(format!("is of the add-on {}", live.playbook))
+        }
+        _ => None,
+    };
+    if let Some(whose) = whose.filter(|_| overwrite::differs(live, wanted)) {
+        let names = [name.spellings(), vec![name.name.clone(), playbook.name.clone()]].concat();
+        let what = format!("{name}, which {whose}, and differs from the one in {}", playbook.name);
+        losses.push(Loss { flag: Flag::TakeOver, names, what });
+    }
+    if overwrite::deletes_claims(live, wanted) {
+        losses.push(prune::data_loss(name, format!("the claims that {name} deletes as it shrinks")));
+    }
+    losses
+}
+
+fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manifest: &Manifest, api: &Api) -> Vec<Step> {
     let playbook = &manifest.playbook;
-    let found = |object: &Value| ObjectName::of(object).find(live);
-    let is_due = |object: &&Value| found(object).is_none_or(|live| !live.is(object));
-    let due: Vec<&Value> = manifest.objects.iter().filter(is_due).collect();
-    let changes = due.iter().any(|object| found(object).is_some());
+    let due: Vec<Due<'_>> = manifest.objects.iter().filter_map(|object| due(scene, api, object)).collect();
+    let changes = due.iter().any(|due| due.why == Why::Changed || due.why == Why::Foreign);
     // CoreDNS follows the number of nodes. The others' pods would restart for a change of their own.
     let restarts = changes && (playbook.origin == Origin::Addon || playbook.phase == Phase::Network);
     if restarts && scene.restarts == Restarts::Deferred {
@@ -95,34 +200,37 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifest: &Manifest, live: &Objec
         return Vec::new();
     }
 
+    let step = |action: Action, reason: &str| Step::new(&playbook.name, playbook.phase, action, reason);
     let timeout = match playbook.origin {
         Origin::Addon => playbook.gate.timeout.or(scene.inventory.rollout.gate_timeout).unwrap_or(ADDON_TIMEOUT),
         _ => units::timeout(scene, playbook),
     };
-    let awaited = |accepts: &dyn Fn(&ObjectName) -> bool, reason: &'static str| {
+    let due_names: BTreeSet<&ObjectName> = due.iter().map(|due| &due.name).collect();
+    let awaited = |accepts: &dyn Fn(&ObjectName) -> bool, reason: &str| {
         // An add-on that was broken before must not fail a run that is about other things.
         let owed = |live: &Object| live.down && scene.restarts == Restarts::Allowed;
-        let unproven = |object: &&Value| is_due(object) || found(object).is_some_and(owed);
-        let names = manifest.objects.iter().filter(unproven).map(ObjectName::of);
-        let objects: Vec<ObjectName> = names.filter(|name| accepts(name)).collect();
-        (!objects.is_empty()).then_some((Action::Await { objects, timeout }, reason))
+        let unproven = |name: &ObjectName| due_names.contains(name) || name.find(&api.objects).is_some_and(owed);
+        let names = manifest.objects.iter().map(ObjectName::of);
+        let objects: Vec<ObjectName> = names.filter(|name| unproven(name) && accepts(name)).collect();
+        Vec::from_iter((!objects.is_empty()).then(|| step(Action::Await { objects, timeout }, reason)))
     };
-    let applied = |objects: Vec<&Value>| {
-        let reason = match scene.cluster.api {
-            Some(_) if objects.iter().any(|object| found(object).is_some()) => "the manifest has changed",
-            None if scene.settled.is_some_and(|settled| settled.record.founded) => "the API could not be read",
-            _ => "the cluster does not have it",
+    let applied = |objects: Vec<&Due<'_>>| {
+        let in_one_way = |how: Applying| {
+            let objects = || objects.iter().filter(|due| due.why.applying() == how);
+            let reason = objects().map(|due| due.why).min()?.reason();
+            let diff: String = objects().filter_map(|due| Some(overwrite::diff(due.live?, due.wanted))).collect();
+            let action = ApiAction::Apply {
+                objects: objects().map(|due| due.wanted.clone()).collect(),
+                server_side: scene.release.server_side_apply,
+                how,
+                diff: (!diff.is_empty()).then(|| diff.into()),
+            };
+            Some(step(action.into(), reason).losing(objects().flat_map(|due| losses(scene, manifests, playbook, due))))
         };
-        let diff: String = objects.iter().filter_map(|object| Some(diff(found(object)?, object))).collect();
-        let action = ApiAction::Apply {
-            objects: objects.iter().copied().cloned().collect(),
-            server_side: scene.release.server_side_apply,
-            diff: (!diff.is_empty()).then(|| diff.into()),
-        };
-        (!objects.is_empty()).then(|| (action.into(), reason))
+        Vec::from_iter([Applying::Merge, Applying::Replace, Applying::LookFirst].into_iter().filter_map(in_one_way))
     };
 
-    let (first, rest) = due.iter().partition(|object| [NAMESPACE, CRD].contains(&&*ObjectName::of(object).kind));
+    let (first, rest) = due.iter().partition(|due| [NAMESPACE, CRD].contains(&due.name.kind.as_str()));
     let pods_can_run = scene.inventory.network.engine != Engine::None || scene.has_ready_node();
     let steps = [
         applied(first),
@@ -131,40 +239,4 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifest: &Manifest, live: &Objec
         awaited(&|name| name.needs_pods() && pods_can_run, "its pods must become available"),
     ];
     steps.into_iter().flatten().collect()
-}
-
-fn prune(
-    scene: &Scene<'_>,
-    playbook: &Playbook,
-    live: &Objects,
-    wanted: &BTreeSet<ObjectName>,
-) -> Vec<(Action, &'static str)> {
-    if scene.restarts == Restarts::Deferred {
-        return Vec::new();
-    }
-    let own = live.iter().filter(|(_, object)| object.playbook == playbook.name).map(|(name, _)| name);
-    let mut stale: Vec<&ObjectName> = own.filter(|name| !wanted.contains(name) && !name.holds_data()).collect();
-    // Custom resources go while their controller may still act, and pods after what calls on them.
-    stale.sort_by_key(|name| (!name.is_custom(), !name.kind.ends_with("registration.k8s.io"), !name.runs_pods()));
-    stale.into_iter().map(|name| (ApiAction::Prune(name.clone()).into(), "the inventory no longer has it")).collect()
-}
-
-/// Of the fields that the manifest sets: the API adds many others.
-fn diff(live: &Object, wanted: &Value) -> String {
-    let name = ObjectName::of(wanted).to_string();
-    let (old, new) = (shown(&shaped_like(&live.body, wanted)), shown(wanted));
-    let text = TextDiff::from_lines(&old, &new).unified_diff().header(&name, &name).to_string();
-    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
-}
-
-fn shaped_like(live: &Value, wanted: &Value) -> Value {
-    match (live, wanted) {
-        (Value::Object(live), Value::Object(wanted)) => {
-            wanted.iter().filter_map(|(key, value)| Some((key.clone(), shaped_like(live.get(key)?, value)))).collect()
-        }
-        (Value::Array(live), Value::Array(wanted)) => {
-            live.iter().enumerate().map(|(place, item)| shaped_like(item, wanted.get(place).unwrap_or(item))).collect()
-        }
-        _ => live.clone(),
-    }
 }

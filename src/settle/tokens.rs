@@ -11,14 +11,18 @@ pub fn is_usable(value: &str) -> bool {
     value.bytes().all(|byte| byte.is_ascii_graphic() && byte != b',' && byte != b'"')
 }
 
-/// The token that a master has for an identity, whose name is the row's third field.
+/// Each row's identity, which is its third field, and its token.
+pub fn rows(file: &str) -> impl Iterator<Item = (&str, &str)> {
+    file.lines().filter_map(|row| row.split(',').nth(2).zip(row.split(',').next()))
+}
+
+/// The token that a master has for an identity.
 pub fn installed<'a>(state: &'a HostState, name: &str) -> Option<&'a str> {
-    let row = state.text(TOKENS_PATH)?.lines().find(|row| row.split(',').nth(2) == Some(name))?;
-    row.split(',').next()
+    rows(state.text(TOKENS_PATH)?).find(|(known, _)| *known == name).map(|(_, value)| value)
 }
 
 /// An identity for which `value` has nothing gets no row.
-pub fn file<'a>(tokens: &BTreeMap<String, Token>, value: impl Fn(&str) -> Option<&'a str>) -> String {
+pub fn file(tokens: &BTreeMap<String, Token>, value: impl Fn(&str) -> Option<String>) -> String {
     let row = |(name, token): (&String, &Token)| {
         let groups = if token.groups.is_empty() { String::new() } else { format!(",\"{}\"", token.groups.join(",")) };
         Some(format!("{},{},{name}{groups}\n", value(name)?, token.user))

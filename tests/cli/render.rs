@@ -68,3 +68,18 @@ fn a_template_beside_the_inventory_replaces_the_built_in_one() {
     folder.kpush("render --out out", 0);
     assert_eq!(folder.read("out/w1/etc/hosts"), "I am w1\n");
 }
+
+#[test]
+fn a_secrets_values_are_nowhere_in_what_is_rendered() {
+    let secret = "apiVersion: v1\nkind: Secret\nstringData: { code: marker }\nstringdata: { misspelt: marker }\n\
+                  metadata:\n  name: safe\n  annotations:\n    some.tool/original: marker\n    \
+                  kubectl.kubernetes.io/last-applied-configuration: '{\"stringData\":{\"code\":\"marker\"}}'\n---\n\
+                  apiVersion: shop.test/v1\nkind: Box\nmetadata: { name: box }\n\
+                  spec: { objects: [{ kind: Secret, data: { inner: marker } }] }\n";
+    let inventory = format!("{INVENTORY}[addons]\nshop.path = 'shop.yaml'\n");
+    let folder = Folder::with(&[("kpush.toml", &inventory), ("shop.yaml", secret)]);
+    folder.kpush("render --out out", 0);
+    let rendered = folder.read("out/_cluster/shop.yaml");
+    assert!(["code:", "inner:", "name: safe"].iter().all(|kept| rendered.contains(kept)), "{rendered}");
+    assert!(!rendered.contains("marker") && !rendered.contains("last-applied"), "{rendered}");
+}

@@ -2,7 +2,8 @@
 
 use insta::assert_snapshot;
 
-use super::rig::{Command, Rig, up};
+use super::rig::{Command, Rig, up, up_with};
+use crate::plan::Flag;
 use crate::playbook::TOKENS_PATH;
 use crate::ui::{self, Detail};
 
@@ -52,7 +53,12 @@ async fn an_add_on_is_added_changed_and_pruned() {
         rig.replace(old, new);
         let text = ui::plan::text(&rig.plan(&up()).await, Detail::Normal);
         plans.push(text.split("Plan digest").next().unwrap().to_owned());
-        rig.converge().await;
+        rig.run(&up_with(|options| {
+            options.permits.grant(Flag::DropAddon, ["shop", "adverts"]);
+            options.permits.grant(Flag::DeleteData, ["Shelf/first", "Secret/safe"]);
+        }))
+        .await;
+        rig.assert_converged().await;
     }
     assert!(!plans.concat().contains("marker"));
     assert_snapshot!(plans.join("\n"));

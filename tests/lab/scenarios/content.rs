@@ -70,19 +70,117 @@ pub fn an_add_on_is_added_changed_and_removed(site: &Site) {
     inventory.set("vars.shelf", r#""second""#);
     let plan = site.plan("");
     assert!(text(plan.step("- apply Shelf shop/second, ConfigMap sign"), "/diff").contains("+  text: second"));
-    site.kpush("up").exits(1).says(&["prune", "Shelf shop/first", "--yes"]);
-    site.kpush("up --yes").exits(0);
+    site.kpush("up --yes").exits(1).says(&["Shelf shop/first", "--delete-data Shelf/first"]);
+    site.kpush("up --delete-data Shelf/first").exits(1).says(&["prune", "Shelf shop/first", "--yes"]);
+    site.kpush("up --yes --delete-data Shelf/first").exits(0);
     assert_eq!(names("-n shop shelves"), "shelf.shop.kpush.test/mine shelf.shop.kpush.test/second");
     assert_eq!(kubectl.get("configmap sign").expect("the ConfigMap")["data"]["text"], "second");
 
     inventory.unset("addons.shop");
     inventory.unset("addons.till");
-    site.kpush("up --yes").exits(0);
+    site.kpush("up --yes --drop-addon shop,till --delete-data Shelf/second").exits(0);
     assert_eq!(names("configmap sign --ignore-not-found"), "");
     assert_eq!(names("-n shop configmap sign"), "configmap/sign");
-    assert_eq!(names("-n shop shelves,deployments,pvc"), "shelf.shop.kpush.test/mine persistentvolumeclaim/stock");
-    kubectl.attempt("delete crd shelves.shop.kpush.test").exits(0);
+    wait::until_equal(
+        "only the user's own and the claim are left",
+        "shelf.shop.kpush.test/mine persistentvolumeclaim/stock",
+        || Ok(names("-n shop shelves,deployments,pvc")),
+    );
     site.assert_converged("");
+
+    let crd = "up --yes --delete-data CustomResourceDefinition/shelves.shop.kpush.test";
+    site.kpush(crd).exits(1).says(&["--delete-data Shelf/mine"]);
+    site.kpush(&format!("{crd},Shelf/mine")).exits(0);
+    wait::until_equal("the CRD is gone", "", || Ok(names("crd shelves.shop.kpush.test --ignore-not-found")));
+    site.assert_converged("");
+}
+
+/// The lab has no storage, so a pod would wait for its claim for ever. The scenario scales it up after `up`.
+const DATABASE: &str = "
+{ apiVersion: v1, kind: Namespace, metadata: { name: depot } }
+---
+apiVersion: apps/v1
+kind: StatefulSet
+metadata: { name: db, namespace: depot }
+spec:
+  replicas: 0
+  selector: { matchLabels: { app: db } }
+  persistentVolumeClaimRetentionPolicy: { whenDeleted: Delete }
+  template: { metadata: { labels: { app: db } }, spec: { containers: [{ name: db, image: none }] } }
+  volumeClaimTemplates:
+    - metadata: { name: data }
+      spec: { accessModes: [ReadWriteOnce], resources: { requests: { storage: 1Mi } } }
+";
+
+pub fn a_stale_checkout_loses_no_data(site: &Site) {
+    let (kubectl, inventory) = (site.kubectl(), &site.inventory);
+    let names =
+        |what: &str| kubectl.attempt(&format!("-n depot get {what} -o name")).result().map(|it| it.replace('\n', " "));
+    let login = |fields: &str| {
+        let secret =
+            format!("{{ apiVersion: v1, kind: Secret, metadata: {{ name: login, namespace: depot }}, {fields} }}");
+        inventory.write("depot/login.yaml", &secret);
+    };
+    let password = || kubectl.get("-n depot secret login").expect("the Secret")["data"]["password"].take();
+    inventory.write("depot/db.yaml", DATABASE);
+    inventory.set("addons.depot", r#"{ path = "depot" }"#);
+    site.kpush("up").exits(0);
+
+    kubectl.attempt("-n depot create secret generic login --from-literal=password=by-hand").exits(0);
+    login("stringData: { password: marker-one }");
+    let plan = site.kpush("plan").exits(0).says(&["kpush did not make", "password (changed)"]).to_string();
+    assert!(["by-hand", "YnktaGFuZA", "marker", "bWFya2Vy"].iter().all(|value| !plan.contains(value)), "{plan}");
+    site.kpush("up --yes").exits(1).says(&["--take-over Secret/login"]);
+    assert_eq!(password(), "YnktaGFuZA==");
+    site.kpush("up --take-over login --yes").exits(0);
+    login("immutable: true, stringData: { password: marker-two }");
+    site.kpush("up").exits(0);
+    login("stringData: { password: marker-one }");
+    site.kpush("up --yes").exits(1).says(&["Secret depot/login goes back", "--revert"]);
+    let refused = site.kpush("up --yes --revert").exits(1).says(&["Secret depot/login", "field is immutable"]);
+    assert!(!refused.to_string().contains("marker") && !refused.to_string().contains("bWFya2Vy"), "{refused}");
+    assert_eq!(password(), "bWFya2VyLXR3bw==");
+
+    kubectl.attempt("-n depot scale statefulset db --replicas=1").exits(0);
+    wait::until_equal("the StatefulSet owns its claim", "StatefulSet", || {
+        Ok(text(&kubectl.get("-n depot pvc data-db-0")?, "/metadata/ownerReferences/0/kind").to_owned())
+    });
+    inventory.remove("depot/login.yaml");
+    site.kpush("up --yes").exits(1).says(&["--delete-data Secret/login"]);
+    inventory.unset("addons.depot");
+    site.kpush("up --yes").exits(1).says(&["--drop-addon depot", "PersistentVolumeClaim depot/data-db-0"]);
+    site.kpush("up --yes --drop-addon depot").exits(1).says(&["--delete-data StatefulSet/db"]);
+    const ALL: &str = "statefulsets,pods,secrets,pvc";
+    assert_eq!(
+        names(ALL).expect("a list"),
+        "statefulset.apps/db pod/db-0 secret/login persistentvolumeclaim/data-db-0"
+    );
+
+    site.kpush("up --yes --drop-addon depot --delete-data StatefulSet/db,Secret/login").exits(0);
+    wait::until_equal("only the claim is left", "persistentvolumeclaim/data-db-0", || names(ALL));
+    let claim = kubectl.get("-n depot pvc data-db-0").expect("the claim")["metadata"].take();
+    assert!(claim["ownerReferences"].is_null() && claim["deletionTimestamp"].is_null(), "{claim}");
+    site.assert_converged("");
+
+    site.kpush("up --yes --delete-data Namespace/depot").exits(1).says(&["PersistentVolumeClaim/data-db-0"]);
+    site.kpush("up --yes --delete-data Namespace/depot,PersistentVolumeClaim/data-db-0").exits(0);
+    wait::until_equal("the namespace is gone", "", || names("namespace depot --ignore-not-found"));
+    site.assert_converged("");
+}
+
+pub fn coredns_with_no_pod_is_mended(site: &Site) {
+    let kubectl = site.kubectl();
+    let nowhere = r#"{"spec":{"strategy":{"type":"Recreate","rollingUpdate":null},"template":{"spec":{"nodeSelector":{"no":"node"}}}}}"#;
+    for edit in ["scale deployment coredns --replicas=0".to_owned(), format!("patch deployment coredns -p {nowhere}")] {
+        kubectl.attempt(&format!("-n kube-system {edit}")).exits(0);
+        let available =
+            || Ok(kubectl.get("-n kube-system deployment coredns")?["status"]["availableReplicas"].to_string());
+        wait::until_equal("CoreDNS has no pod", "null", available);
+        site.kpush("plan --exit-code").exits(3).says(&["apply", "Deployment kube-system/coredns"]);
+        site.kpush("up").exits(0);
+        assert_eq!(available(), Ok("1".to_owned()));
+        site.assert_converged("");
+    }
 }
 
 /// The extension server is a stand-in: socat, which takes only the front proxy's certificate, before a script.
@@ -109,7 +207,7 @@ pub fn an_add_on_can_extend_the_api(site: &Site) {
     assert_eq!(answer["caller"], "kpush-admin");
 
     site.inventory.unset("addons.extension");
-    site.kpush("up --yes").exits(0);
+    site.kpush("up --yes --drop-addon extension").exits(0);
     site.kubectl().attempt("get apiservice v1.extension.kpush.test").exits(1).says(&["NotFound"]);
     m1.sh("systemctl stop extension");
 }
@@ -162,6 +260,10 @@ pub fn a_token_authenticates_until_it_is_removed(site: &Site) {
     site.kpush("up --yes").exits(0);
     assert!(who().contains(r#""reason":"Unauthorized""#), "{}", who());
     assert_eq!(m1.sh(&format!("grep -rl {TOKEN} /etc/kubernetes /var/lib/kpush --exclude-dir store || true")), "");
+
+    site.inventory.set("tokens.monitoring", r#"{ env = "MONITORING_TOKEN" }"#);
+    site.kpush_with(&format!("MONITORING_TOKEN={TOKEN}"), "up --yes").exits(1).says(&["revoked", "--revert"]);
+    site.inventory.unset("tokens.monitoring");
 }
 
 pub fn a_static_pod_runs(site: &Site) {

@@ -1,0 +1,16 @@
+# shellcheck shell=sh
+# Lists objects on a master; read.sh comes first.
+
+# list_kind NUMBER KIND ARGUMENT...: a kind that the API does not serve has no objects. Any other failure is one,
+# although kubectl prints an empty list then too. It also calls a kind unknown when it could not ask for the kinds.
+list_kind() {
+  section "list-$1"
+  shift
+  { said=$(kube --request-timeout 20s get "$@" 2>&1 >&3); } 3>&1 && return
+  case $said in
+    *"resource list for ${1#*.}/"* | *'API group list'*) ;;
+    *"doesn't have a resource type"* | *'(NotFound)'*) check_api_server /healthz >&2 && return ;;
+  esac
+  printf '%s\n' "$said" >&2
+  return 1
+}
