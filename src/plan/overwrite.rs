@@ -68,7 +68,9 @@ pub(super) fn deletes_claims(live: &Object, wanted: &Value) -> bool {
 pub(super) fn diff(live: &Object, wanted: &Value) -> String {
     let name = ObjectName::of(wanted).to_string();
     let (live, mut wanted) = (as_stored(&live.body), as_stored(wanted));
-    let live = shaped_like(&live, &wanted);
+    let mut live = shaped_like(&live, &wanted);
+    // The manifest's object always has annotations, if only kpush's own, which are not shown.
+    live["metadata"]["annotations"] = json!(live["metadata"]["annotations"].as_object().cloned().unwrap_or_default());
     if secret::is_secret(&wanted) {
         let (old, new) = (secret::values(&live), secret::values(&wanted));
         let label = |key: &String| {
@@ -76,7 +78,7 @@ pub(super) fn diff(live: &Object, wanted: &Value) -> String {
         };
         wanted["data"] = new.keys().map(|key| (label(key), json!(""))).collect();
     }
-    let text = TextDiff::from_lines(&shown(&live), &shown(&wanted)).unified_diff().header(&name, &name).to_string();
+    let text = TextDiff::from_lines(shown(&live), shown(&wanted)).unified_diff().header(&name, &name).to_string();
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 

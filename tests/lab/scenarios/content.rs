@@ -128,7 +128,8 @@ pub fn a_stale_checkout_loses_no_data(site: &Site) {
 
     kubectl.attempt("-n depot create secret generic login --from-literal=password=by-hand").exits(0);
     login("stringData: { password: marker-one }");
-    let plan = site.kpush("plan").exits(0).says(&["kpush did not make", "password (changed)"]).to_string();
+    let plan = site.kpush("plan").exits(0).to_string();
+    assert!(plan.contains("kpush did not make") && plan.contains("password (changed)"), "{plan}");
     assert!(["by-hand", "YnktaGFuZA", "marker", "bWFya2Vy"].iter().all(|value| !plan.contains(value)), "{plan}");
     site.kpush("up --yes").exits(1).says(&["--take-over Secret/login"]);
     assert_eq!(password(), "YnktaGFuZA==");
@@ -176,7 +177,7 @@ pub fn coredns_with_no_pod_is_mended(site: &Site) {
         let available =
             || Ok(kubectl.get("-n kube-system deployment coredns")?["status"]["availableReplicas"].to_string());
         wait::until_equal("CoreDNS has no pod", "null", available);
-        site.kpush("plan --exit-code").exits(3).says(&["apply", "Deployment kube-system/coredns"]);
+        site.plan("").step("- apply Deployment kube-system/coredns");
         site.kpush("up").exits(0);
         assert_eq!(available(), Ok("1".to_owned()));
         site.assert_converged("");
