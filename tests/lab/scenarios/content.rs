@@ -73,7 +73,10 @@ pub fn an_add_on_is_added_changed_and_removed(site: &Site) {
     site.kpush("up --yes").exits(1).says(&["Shelf shop/first", "--delete-data Shelf/first"]);
     site.kpush("up --delete-data Shelf/first").exits(1).says(&["prune", "Shelf shop/first", "--yes"]);
     site.kpush("up --yes --delete-data Shelf/first").exits(0);
-    assert_eq!(names("-n shop shelves"), "shelf.shop.kpush.test/mine shelf.shop.kpush.test/second");
+    // It goes once the garbage collector has learnt of the new kind, and has released what it owns.
+    wait::until_equal("the first shelf is gone", "shelf.shop.kpush.test/mine shelf.shop.kpush.test/second", || {
+        Ok(names("-n shop shelves"))
+    });
     assert_eq!(kubectl.get("configmap sign").expect("the ConfigMap")["data"]["text"], "second");
 
     inventory.unset("addons.shop");
