@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::converge::Options;
 use crate::names::HostName;
-use crate::plan::{Drain, Eviction, Flag, Permits, Restarts, Scope};
+use crate::plan::{Drain, Eviction, Flag, Permits, Restarts, Scope, Unasked};
 use crate::settle::{Check, Consent};
 
 #[derive(Args)]
@@ -126,7 +126,7 @@ impl Bystanders {
     pub fn options(&self) -> Options {
         let restarts = if self.converge_all { Restarts::Allowed } else { Restarts::Deferred };
         let consent = Consent { check: self.checking.check(), ..Consent::default() };
-        Options { restarts, consent, drain: self.draining.drain(), ..Options::default() }
+        Options { restarts, consent, unasked: Unasked::LeftOut, drain: self.draining.drain(), ..Options::default() }
     }
 }
 

@@ -10,6 +10,7 @@ mod manifest;
 mod quoting_tests;
 mod registries;
 mod renewal;
+pub mod secret;
 mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};

@@ -109,6 +109,10 @@ fn explain(error: &minijinja::Error) -> Error {
         (kind, None) => kind.to_string(),
     };
     Error::input(format!("{}:{line}: {what}", shown_name(error.name().unwrap_or("?")))).evidence(
-        error.template_source().and_then(|source| source.lines().nth(line.saturating_sub(1))).unwrap_or_default(),
+        error
+            .template_source()
+            .filter(|source| !super::secret::is_in(source))
+            .and_then(|source| source.lines().nth(line.saturating_sub(1)))
+            .unwrap_or_default(),
     )
 }

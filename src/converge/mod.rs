@@ -16,6 +16,7 @@ pub mod lock;
 mod manifests;
 pub mod membership;
 pub mod merge;
+mod objects;
 pub mod offline;
 mod pipeline;
 mod preflight;
@@ -23,6 +24,7 @@ mod project;
 pub mod reactor;
 pub mod recovery;
 mod redact;
+mod reverts;
 mod secrets;
 mod stages;
 pub mod status;
@@ -46,7 +48,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet, Spread};
-use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope, safety};
+use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope, Unasked, safety};
 use crate::settle::Consent;
 use crate::settle::record::Build;
 
@@ -56,6 +58,7 @@ pub struct Options {
     pub scope: Scope,
     pub consent: Consent,
     pub permits: Permits,
+    pub unasked: Unasked,
     pub drain: Drain,
     pub commands: Commands,
     pub intent: Intent,

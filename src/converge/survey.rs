@@ -17,7 +17,7 @@ use crate::observe::{
 };
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Playbook, supplied};
+use crate::playbook::{Playbook, TOKENS_PATH, supplied};
 use crate::settle::keys::Keys;
 use crate::settle::memory::{Memory, TRACES};
 use crate::settle::record::Record;
@@ -141,7 +141,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
     request.files.extend(TRACES.into_iter().chain([MEMBERSHIP_PATH, STAMPS_FOLDER, reboot::PATH]).map(str::to_owned));
     if host.role == Role::Master {
         // Whatever the scope, safety rests on what the masters hold and how they are.
-        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
+        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH, TOKENS_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.insert("kube-apiserver.service".to_owned());
     }

@@ -26,6 +26,7 @@ mod steps;
 mod store_tests;
 mod transfer;
 pub mod trial;
+mod unseen;
 
 use std::collections::{BTreeMap, BTreeSet};
 

@@ -23,6 +23,7 @@ use crate::names::{Blob, command_line, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::{self, Objects};
+use crate::observe::search::Search;
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
@@ -147,7 +148,11 @@ impl Fleet for Remote {
     }
 
     async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
-        Ok(objects::parse(kinds, &succeeded(self.read(master, &objects::script(kinds)).await?)?))
+        objects::parse(&succeeded(self.read(master, &objects::script(kinds)).await?)?)
+    }
+
+    async fn search(&self, master: usize, search: &Search) -> Result<Objects> {
+        search.parse(&succeeded(self.read(master, &search.script()).await?)?)
     }
 
     async fn trial(&self, master: usize, id: &str, ask: Ask<'_>) -> Result<Answer> {

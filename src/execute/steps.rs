@@ -228,7 +228,7 @@ impl<F: Fleet> Executor<'_, F> {
         .until(interrupt);
         let mut last = Error::failed("no master answered");
         for master in self.plan.masters.iter().cycle() {
-            match self.fleet.call(self.plan.place(master)?, action).await {
+            match super::unseen::call(self.fleet, self.plan.place(master)?, action).await {
                 Err(error) if error.kind == Kind::Unreachable => {
                     last = patience
                         .exhausted()

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::READ_SH;
 use super::objects::{self, KINDS, Objects, PLAYBOOK_LABEL};
+use super::search::Surroundings;
 use super::sections::Sections;
 use crate::inventory::Taint;
 
@@ -40,6 +41,7 @@ pub struct EtcdMember {
 pub struct Api {
     pub nodes: BTreeMap<String, Node>,
     pub objects: Objects,
+    pub around: Surroundings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -165,6 +167,7 @@ impl ClusterState {
                 .map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)))
                 .collect(),
             objects: objects::own(&objects).collect(),
+            around: Surroundings::default(),
         });
         Self { etcd: EtcdMember::list(sections.text("members"), leader), api }
     }

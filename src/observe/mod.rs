@@ -9,6 +9,7 @@ pub mod health;
 mod host;
 pub mod objects;
 pub mod reboot;
+pub mod search;
 mod sections;
 pub mod stamp;
 #[cfg(test)]

@@ -105,7 +105,7 @@ impl ApiAction {
     fn worst(&self) -> Effect {
         match self {
             Self::Apply { .. }
-            | Self::Prune(_)
+            | Self::Prune(..)
             | Self::Node { .. }
             | Self::Cordon(_)
             | Self::Drain { .. }

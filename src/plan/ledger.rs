@@ -250,6 +250,7 @@ fn difference(old: Option<&Record>, new: &Record) -> String {
         .chain(components)
         .chain(playbooks)
         .chain((old.images != new.images).then(|| "the images".to_owned()))
+        .chain((old.history != new.history).then(|| "the history of tokens and Secrets".to_owned()))
         .chain(new.kinds.difference(&old.kinds).map(|kind| format!("kind {kind}")))
         .chain(old.unchecked.symmetric_difference(&new.unchecked).map(|name| format!("the check of {name}")))
         .collect();

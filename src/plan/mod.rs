@@ -11,7 +11,9 @@ mod files;
 mod graph;
 mod ledger;
 mod manifests;
+mod overwrite;
 pub mod preflight;
+mod prune;
 pub mod reboot;
 mod recovery;
 pub mod reset;
@@ -32,6 +34,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use api::node_patch;
 pub use effect::{Effect, Flag, Loss, Permits};
+pub use manifests::{Applying, Manifests, Unasked};
+pub use overwrite::differs;
+pub use prune::{Dependents, stale};
 pub use recovery::{DataAction, Seed};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
@@ -40,7 +45,6 @@ pub use step::*;
 pub use trial::{Depth, Trial};
 pub use view::{PlanView, StepView};
 
-use crate::compile::Manifest;
 use crate::error::{Error, Result};
 use crate::inventory::Engine;
 use crate::observe::health::Check;
@@ -51,7 +55,7 @@ use ledger::Ledger;
 use rollout::Work;
 use scene::Stage;
 
-pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
+pub fn plan(scene: &Scene<'_>, manifests: &Manifests<'_>) -> Result<Plan> {
     let mut graph = Graph::default();
     departure::check(scene)?;
     let mut changes = compare(scene)?;

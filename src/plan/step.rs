@@ -8,7 +8,7 @@ use ipnet::Ipv4Net;
 use serde_json::Value;
 
 use super::reboot::When;
-use super::{DataAction, Loss, Seed, Sharing, Trial};
+use super::{Applying, DataAction, Dependents, Loss, Seed, Sharing, Trial};
 use crate::compile::Content;
 use crate::error::{Error, Result};
 use crate::inventory::Engine;
@@ -217,9 +217,10 @@ pub enum ApiAction {
     Apply {
         objects: Vec<Value>,
         server_side: bool,
+        how: Applying,
         diff: Option<Text>,
     },
-    Prune(ObjectName),
+    Prune(ObjectName, Dependents),
     /// Gives a Node these labels and taints, and takes away others that kpush gave it.
     Node {
         name: HostName,

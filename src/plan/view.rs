@@ -66,7 +66,7 @@ impl Action {
             Self::Upload(_) => ("upload", "etcd's snapshot".to_owned()),
             Self::Host(action) => action.describe(),
             Self::Api(ApiAction::Apply { objects, .. }) => ("apply", list(objects.iter().map(ObjectName::of))),
-            Self::Api(ApiAction::Prune(object)) => ("prune", object.to_string()),
+            Self::Api(ApiAction::Prune(object, _)) => ("prune", object.to_string()),
             Self::Api(ApiAction::Node { name, .. }) => ("node", name.to_string()),
             Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
             Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),

@@ -3,6 +3,7 @@
 
 pub mod epoch;
 pub mod expiry;
+pub mod history;
 mod hosts;
 pub mod keys;
 mod leaf;
@@ -108,6 +109,7 @@ pub fn settle(
         removed: BTreeSet::new(),
         unchecked: BTreeSet::new(),
         kinds: BTreeSet::new(),
+        history: history::History::default(),
         components: BTreeMap::new(),
         images: Images {
             pause: release.default_pause().to_owned(),

@@ -7,6 +7,7 @@ use ipnet::Ipv4Net;
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use super::history::History;
 use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 
@@ -38,6 +39,8 @@ pub struct Record {
     /// The kinds of object, beyond the usual ones, among which kpush may have something to prune.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub kinds: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    pub history: History,
     pub components: BTreeMap<String, Component>,
     pub images: Images,
     /// The user's own playbooks.

@@ -12,6 +12,7 @@ mod kills;
 mod kubeconfigs;
 mod membership;
 mod networks;
+mod objects;
 mod plans;
 mod playbooks;
 mod preflight;

@@ -151,6 +151,10 @@ impl Fleet for Recorded<'_> {
         unrecorded()
     }
 
+    async fn search(&self, _: usize, _: &crate::observe::search::Search) -> Result<Objects> {
+        unrecorded()
+    }
+
     async fn trial(&self, _: usize, _: &str, _: Ask<'_>) -> Result<Answer> {
         unrecorded()
     }

@@ -5,7 +5,6 @@ use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::observe::cluster::{Cordon, Node};
 use crate::observe::health::Check;
-use crate::observe::objects::{Object, ObjectName};
 use crate::observe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, markers, to_stored};
 use crate::plan::{ApiAction, HostAction, Verb, node_patch};
 
@@ -110,18 +109,12 @@ impl World {
     pub(super) fn call(&mut self, address: &str, action: &ApiAction) -> Result<()> {
         self.need_api(address)?;
         match action {
-            ApiAction::Apply { objects, .. } => {
-                self.api.objects.extend(
-                    objects
-                        .iter()
-                        .map(|object| (ObjectName::of(object), Object { unready: None, ..Object::from_json(object) })),
-                );
-            }
+            ApiAction::Apply { objects, .. } => objects.iter().for_each(|object| self.put_object(object)),
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::AddLearner { .. } | ApiAction::Promote { .. } | ApiAction::RemoveMember { .. } => {
                 self.reconfigure(action)?
             }
-            ApiAction::Prune(name) => drop(self.api.objects.remove(name)),
+            ApiAction::Prune(name, dependents) => self.delete_object(name, dependents),
             ApiAction::Node { name, wanted } => {
                 let node = self.node(name)?;
                 let Some(patch) = node_patch(node, wanted) else { return Ok(()) };

@@ -4,6 +4,7 @@
 mod actions;
 mod etcd;
 mod machine;
+mod objects;
 mod pods;
 mod process;
 mod world;
@@ -30,6 +31,7 @@ use crate::names::{Blob, Digest};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Health, Question};
 use crate::observe::objects::{KINDS, Objects};
+use crate::observe::search::Search;
 use crate::observe::workloads::Workloads;
 use crate::observe::{HostState, Lease, Request};
 use crate::plan::{Action, ApiAction, HostAction, Seed};
@@ -161,7 +163,7 @@ impl Fleet for Simulated<'_> {
         let (world, address) = self.reach(master)?;
         let machine = &world.machines[address];
         let mut api = world.api.clone();
-        api.objects.retain(|name, _| KINDS.contains(&name.kind.as_str()));
+        api.objects.retain(|name, object| KINDS.contains(&name.kind.as_str()) && object.is_own());
         Ok(ClusterState {
             etcd: world.passes(machine, &Check::Etcd).then(|| world.etcd.list()),
             api: world.serves_api(machine).then_some(api),
@@ -171,7 +173,12 @@ impl Fleet for Simulated<'_> {
     async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
         let (world, address) = self.reach(master)?;
         world.need_api(address)?;
-        Ok(world.api.objects.clone().into_iter().filter(|(name, _)| kinds.contains(&name.kind)).collect())
+        world.own_objects(kinds)
+    }
+
+    async fn search(&self, master: usize, search: &Search) -> Result<Objects> {
+        let (world, address) = self.reach(master)?;
+        world.need_api(address).and_then(|()| world.search(search))
     }
 
     async fn trial(&self, master: usize, _: &str, ask: Ask<'_>) -> Result<Answer> {

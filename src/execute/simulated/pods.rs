@@ -9,6 +9,8 @@ pub struct Faults {
     pub cut_off: Option<String>,
     pub drops_large_packets: Option<String>,
     pub lacks_the_image: Option<String>,
+    /// A kind of object that the API fails to list.
+    pub unreadable_kind: Option<String>,
 }
 
 impl World {

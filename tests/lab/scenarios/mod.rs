@@ -149,6 +149,8 @@ pub fn all() -> Vec<Scenario> {
             topology::the_runtime_is_the_one_kpush_installed,
             convergence::a_second_up_changes_nothing,
             content::an_add_on_is_added_changed_and_removed,
+            content::a_stale_checkout_loses_no_data,
+            content::coredns_with_no_pod_is_mended,
             content::an_add_on_can_extend_the_api,
             content::labels_and_taints_follow_the_inventory,
             content::a_static_pod_runs,
