@@ -4,12 +4,13 @@ use std::net::Ipv4Addr;
 
 use clap::{ArgGroup, Args};
 
-use super::flags::{Bystanders, Losses};
+use super::flags::Bystanders;
 use super::{Global, Outcome, connect, up};
 use crate::converge::Project;
 use crate::error::Result;
 use crate::inventory::{Group, Newcomers};
-use crate::plan::Intent;
+use crate::names::HostName;
+use crate::plan::{Flag, Intent};
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -36,10 +37,11 @@ pub struct AddNode {
     /// The address for cluster traffic, when adding one host
     #[arg(long, value_name = "ADDRESS")]
     node_ip: Option<Ipv4Addr>,
+    /// Give up the history that this master holds, after saving it as a backup
+    #[arg(long, value_delimiter = ',', value_name = "HOST")]
+    discard: Vec<HostName>,
     #[command(flatten)]
     bystanders: Bystanders,
-    #[command(flatten)]
-    losses: Losses,
 }
 
 impl AddNode {
@@ -52,7 +54,7 @@ impl AddNode {
         let newcomers =
             Newcomers { group, hosts: self.hosts, node_ip: self.node_ip, labels: self.label, taints: self.taint };
         let mut options = self.bystanders.options();
-        options.permits = self.losses.permits();
+        options.permits.grant(Flag::Discard, &self.discard);
         let (grown, places) = project.with_hosts(&newcomers)?;
         (options.newcomers, options.intent) = (places, Intent::Add);
         Ok(up::converge(&grown, &connect(&grown, ui).await, &options, &global.terms(), ui).await?)

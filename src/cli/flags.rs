@@ -6,7 +6,7 @@ use clap::Args;
 
 use crate::converge::Options;
 use crate::names::HostName;
-use crate::plan::{Drain, Eviction, Flag, Permits, Restarts, Scope};
+use crate::plan::{Drain, Eviction, Flag, Permits, Restarts, Scope, Unasked};
 use crate::settle::{Check, Consent};
 
 #[derive(Args)]
@@ -45,7 +45,7 @@ pub struct Draining {
 /// Each flag names something that may be lost, which `--yes` never agrees to.
 #[derive(Args)]
 #[command(next_help_heading = "Losses")]
-pub struct Losses {
+struct Losses {
     /// Remove the objects of an add-on that is no longer in the inventory
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     drop_addon: Vec<String>,
@@ -64,7 +64,7 @@ pub struct Losses {
 }
 
 impl Losses {
-    pub fn permits(&self) -> Permits {
+    fn permits(&self) -> Permits {
         let mut permits = Permits::default();
         permits.grant(Flag::DropAddon, &self.drop_addon);
         permits.grant(Flag::DeleteData, &self.delete_data);
@@ -126,7 +126,7 @@ impl Bystanders {
     pub fn options(&self) -> Options {
         let restarts = if self.converge_all { Restarts::Allowed } else { Restarts::Deferred };
         let consent = Consent { check: self.checking.check(), ..Consent::default() };
-        Options { restarts, consent, drain: self.draining.drain(), ..Options::default() }
+        Options { restarts, consent, unasked: Unasked::LeftOut, drain: self.draining.drain(), ..Options::default() }
     }
 }
 

@@ -2,7 +2,7 @@
 
 use clap::Args;
 
-use super::flags::{Bystanders, Losses};
+use super::flags::Bystanders;
 use super::{Global, Outcome, connect, up};
 use crate::converge::Project;
 use crate::converge::membership::{self, Silence};
@@ -22,10 +22,11 @@ pub struct RemoveNode {
     /// Remove this host as with --dead, although its Node is Ready and its pods run on
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     untrusted: Vec<HostName>,
+    /// Give up this volume, which no node that stays can use
+    #[arg(long, value_delimiter = ',', value_name = "KIND/NAME")]
+    delete_data: Vec<String>,
     #[command(flatten)]
     bystanders: Bystanders,
-    #[command(flatten)]
-    losses: Losses,
 }
 
 impl RemoveNode {
@@ -34,7 +35,7 @@ impl RemoveNode {
         let silence = if self.dead || !self.untrusted.is_empty() { Silence::Dead } else { Silence::Refuse };
         let (shrunk, names) = membership::leaving(project, &fleet, &self.hosts, silence, &ui.events).await?;
         let mut options = self.bystanders.options();
-        options.permits = self.losses.permits();
+        options.permits.grant(Flag::DeleteData, &self.delete_data);
         options.permits.grant(Flag::Untrusted, &self.untrusted);
         options.consent.leaving = names;
         Ok(up::converge(&shrunk, &fleet, &options, &global.terms(), ui).await?)

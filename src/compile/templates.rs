@@ -186,7 +186,10 @@ fn explain(error: &minijinja::Error, sources: &Sources) -> Error {
         (kind, None) => kind.to_string(),
     };
     let name = error.name().unwrap_or("?");
-    let quoted = sources.get(name).and_then(|source| source.lines().nth(line.saturating_sub(1)));
+    let quoted = sources
+        .get(name)
+        .filter(|source| !super::secret::is_in(source))
+        .and_then(|source| source.lines().nth(line.saturating_sub(1)));
     Error::input(format!("{}:{line}: {}", shown_name(name), url::hidden(&what)))
         .evidence(url::hidden(quoted.unwrap_or_default()))
 }

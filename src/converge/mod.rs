@@ -18,6 +18,7 @@ mod losses;
 mod manifests;
 pub mod membership;
 pub mod merge;
+mod objects;
 pub mod offline;
 mod pipeline;
 mod preflight;
@@ -25,6 +26,7 @@ mod project;
 pub mod reactor;
 pub mod recovery;
 mod redact;
+mod reverts;
 mod secrets;
 mod soundness;
 mod stages;
@@ -50,7 +52,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
 use crate::execute::{Executor, Fleet, Spread};
-use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope};
+use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope, Unasked};
 use crate::settle::Consent;
 use crate::settle::record::Build;
 
@@ -60,6 +62,7 @@ pub struct Options {
     pub scope: Scope,
     pub consent: Consent,
     pub permits: Permits,
+    pub unasked: Unasked,
     pub drain: Drain,
     pub commands: Commands,
     pub intent: Intent,

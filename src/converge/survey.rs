@@ -18,7 +18,7 @@ use crate::observe::{
 };
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Ensure, Playbook, Unit, supplied};
+use crate::playbook::{Ensure, Playbook, TOKENS_PATH, Unit, supplied};
 use crate::settle::expiry::ROTATED_PATH;
 use crate::settle::history::{self, Side};
 use crate::settle::keys::Keys;
@@ -214,7 +214,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
     );
     if host.role == Role::Master {
         // Whatever the scope, safety rests on what the masters hold and how they are.
-        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
+        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH, TOKENS_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.insert("kube-apiserver.service".to_owned());
         request.etcd = true;

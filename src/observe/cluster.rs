@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::READ_SH;
 use super::objects::{self, KINDS, Objects, PLAYBOOK_LABEL};
+use super::search::Surroundings;
 use super::sections::Sections;
 use crate::inventory::Taint;
 
@@ -44,6 +45,7 @@ pub struct EtcdMember {
 pub struct Api {
     pub nodes: BTreeMap<String, Node>,
     pub objects: Objects,
+    pub around: Surroundings,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -170,6 +172,7 @@ impl ClusterState {
                 .map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)))
                 .collect(),
             objects: objects::own(&objects).collect(),
+            around: Surroundings::default(),
         });
         let errors = items(&status[0]["Status"]["errors"]).iter().filter_map(Value::as_str);
         let alarms = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned())).collect();

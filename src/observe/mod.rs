@@ -11,6 +11,7 @@ pub mod health;
 mod host;
 pub mod objects;
 pub mod reboot;
+pub mod search;
 mod sections;
 pub mod stamp;
 #[cfg(test)]

@@ -11,6 +11,7 @@ pub mod memory;
 pub mod pki;
 pub mod record;
 mod roster;
+pub mod secret_history;
 mod settings;
 pub mod tokens;
 pub mod versions;
@@ -115,6 +116,7 @@ pub fn settle(
         has_readmitted: false,
         unchecked: BTreeSet::new(),
         kinds: BTreeSet::new(),
+        history: secret_history::History::default(),
         components: BTreeMap::new(),
         images: Images {
             pause: release.default_pause().to_owned(),

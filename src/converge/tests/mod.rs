@@ -14,6 +14,7 @@ mod kubeconfigs;
 mod logins;
 mod membership;
 mod networks;
+mod objects;
 mod plans;
 mod playbooks;
 mod preflight;

@@ -12,6 +12,8 @@ pub struct Faults {
     /// These masters' API servers are well, and their kubectl fails.
     pub unobservant: Vec<String>,
     pub etcd_alarms: Vec<String>,
+    /// A kind of object that the API fails to list.
+    pub unreadable_kind: Option<String>,
 }
 
 impl World {
