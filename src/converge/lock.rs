@@ -9,9 +9,10 @@ use super::{Commands, Project, Survey};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
-use crate::execute::lease::{Claim, Leased, held_by};
+use crate::execute::lease::{self, Claim, Leased};
+use crate::inventory::Role;
 use crate::names::Digest;
-use crate::observe::{Lease, Request};
+use crate::observe::{HostState, Lease, Request};
 use crate::plan::Scope;
 
 pub(super) fn this_run() -> Lease {
@@ -27,15 +28,24 @@ pub(super) fn this_run() -> Lease {
     }
 }
 
-/// The hosts that answered and that `wanted` accepts. Their order does not depend on the inventory's.
+/// The hosts that answered and that `wanted` accepts, masters first. Their order does not depend on the inventory's.
 pub(super) fn hosts(project: &Project, survey: &Survey, wanted: impl Fn(usize) -> bool) -> Vec<Leased> {
-    let all = project.inventory.hosts.iter().zip(&survey.states).enumerate().filter(|(place, _)| wanted(*place));
+    leased(project, &survey.states, wanted)
+}
+
+fn leased(project: &Project, states: &[Option<HostState>], wanted: impl Fn(usize) -> bool) -> Vec<Leased> {
+    let hosts = &project.inventory.hosts;
+    let majority = hosts.iter().filter(|host| host.role == Role::Master).count() / 2 + 1;
+    let all = hosts.iter().zip(states).enumerate().filter(|(place, _)| wanted(*place));
     let mut answered: Vec<_> = all.filter_map(|(place, (host, state))| Some((place, host, state.as_ref()?))).collect();
     answered.sort_by_key(|(_, host, _)| (host.role, &host.address, host.ssh.port));
-    answered
-        .into_iter()
-        .map(|(place, host, state)| Leased { place, name: host.label(), seen: state.lease.clone() })
-        .collect()
+    let leased = answered.into_iter().map(|(place, host, state)| Leased {
+        place,
+        name: host.label(),
+        seen: state.lease.clone(),
+        majority: (host.role == Role::Master).then_some(majority),
+    });
+    leased.collect()
 }
 
 /// Hosts that another run is changing can look broken, so a refusal is put down to that run if there is one.
@@ -45,10 +55,9 @@ pub async fn explain<T>(project: &Project, fleet: &impl Fleet, planned: Result<T
     };
     let request = Request::default();
     let states = join_all((0..project.inventory.hosts.len()).map(|place| fleet.probe(place, &request))).await;
-    match states.into_iter().flatten().filter_map(|state| state.lease).find(|lease| lease.live) {
-        Some(lease) => Err(held_by(&lease.holder).evidence(format!("meanwhile: {}", error.message))),
-        None => planned,
-    }
+    let states: Vec<Option<HostState>> = states.into_iter().map(Result::ok).collect();
+    let free = lease::check_free(&leased(project, &states, |_| true));
+    free.map_err(|locked| locked.evidence(format!("meanwhile: {}", error.message))).and(planned)
 }
 
 /// Returns those who held it. They cannot write again.

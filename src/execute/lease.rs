@@ -1,16 +1,24 @@
 //! One writer at a time. A run takes the lease on each of its hosts, and every write checks it on
 //! the host itself, so a run that has lost it cannot write again however long it has slept.
+//! Only a lease that was taken counts, and a run goes on while it has a majority of the masters'.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use futures::future::{join_all, select_all};
+use futures::future::join_all;
+use tokio::sync::Notify;
 
 use super::Fleet;
+use super::gate::Patience;
 use crate::error::{Error, Kind, Result};
+use crate::interrupt::Interrupt;
 use crate::observe::Lease;
 
 /// A quarter of the time after which `show_lease` in the shell lets a silent holder go.
 const HEARTBEAT: Duration = Duration::from_secs(15);
+/// How long a run waits for masters that have stopped answering.
+const SILENCE: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy, Debug)]
 pub enum Claim<'a> {
@@ -30,59 +38,217 @@ pub struct Leased {
     pub place: usize,
     pub name: String,
     pub seen: Option<Lease>,
+    /// For a master, how many masters are a majority.
+    pub majority: Option<usize>,
 }
 
-pub fn held_by(holder: &str) -> Error {
+fn held_by(holder: &str) -> Error {
     Error::locked(format!("the lock is held by {holder}"))
         .help("wait for it with --lock-timeout; it frees itself within a minute of its holder's end, and `kpush unlock` breaks it")
 }
 
-/// Refuses a plan that was made while another run was writing.
-pub fn check_free(hosts: &[Leased]) -> Result<()> {
-    let mut live = hosts.iter().filter_map(|host| host.seen.as_ref()).filter(|lease| lease.live);
-    live.next().map_or(Ok(()), |lease| Err(held_by(&lease.holder)))
+/// Why a host that has the lease `found`, and not the one that its probe saw, cannot be taken.
+pub fn overtaken(found: Option<&Lease>) -> Error {
+    let what = match found {
+        Some(lease) if lease.live => return held_by(&lease.holder),
+        Some(lease) => format!("another run, which has ended, was here after the plan was made: {}", lease.holder),
+        None => "it has rebooted since the plan was made".to_owned(),
+    };
+    Error::locked(what).help("run the command again, for a new plan")
 }
 
-/// Runs `work` under the lease, and abandons it if the lease is lost.
+/// Refuses a plan that was made while another run was writing.
+pub fn check_free(hosts: &[Leased]) -> Result<()> {
+    let mut live = hosts.iter().filter_map(|host| Some((host, host.seen.as_ref().filter(|lease| lease.live)?)));
+    let Some((host, lease)) = live.next() else {
+        return Ok(());
+    };
+    let has_ended = |host: &&Leased| host.seen.as_ref().is_some_and(|seen| seen.id == lease.id && !seen.live);
+    let ended: Vec<usize> = hosts.iter().filter(has_ended).filter_map(|host| host.majority).collect();
+    if ended.first().is_none_or(|majority| ended.len() < *majority) {
+        return Err(held_by(&lease.holder));
+    }
+    Err(Error::locked(format!("{} is still busy with what an ended run left open: {}", host.name, lease.holder)).help(
+        "wait for it with --lock-timeout; it frees itself within a minute, or when that run's command there ends",
+    ))
+}
+
+#[derive(Clone)]
+enum Hold {
+    /// The host has not answered since the probe.
+    Untaken,
+    Held,
+    /// It was taken, and did not answer the last heartbeat.
+    Silent,
+    /// Another run has had it, so the plan for this host is stale for good.
+    Lost(Error),
+}
+
+/// One run's leases.
+pub struct Tenure<'a, F> {
+    fleet: &'a F,
+    hosts: &'a [Leased],
+    run: Lease,
+    /// By the host's place in the inventory.
+    holds: RefCell<BTreeMap<usize, Hold>>,
+    /// Why the run must stop, once it must.
+    end: RefCell<Option<Error>>,
+    a_loss: Notify,
+}
+
+impl<'a, F: Fleet> Tenure<'a, F> {
+    pub fn new(fleet: &'a F, hosts: &'a [Leased], run: Lease) -> Self {
+        let holds = RefCell::new(hosts.iter().map(|host| (host.place, Hold::Untaken)).collect());
+        Self { fleet, hosts, run, holds, end: RefCell::default(), a_loss: Notify::new() }
+    }
+
+    /// Takes the leases, keeps them while `work` runs, and releases them. It is for `work` to heed `ended`.
+    pub async fn during(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let beat = async |host: &Leased| loop {
+            tokio::time::sleep(HEARTBEAT).await;
+            // `claim` has noted what a failure means.
+            self.claim(host).await.ok();
+        };
+        let outcome = match self.take().await {
+            Ok(()) => tokio::select! {
+                biased;
+                outcome = work => outcome,
+                _ = async { tokio::join!(join_all(self.hosts.iter().map(beat)), std::future::pending::<()>()) } => Ok(()),
+            },
+            Err(error) => Err(error),
+        };
+        // A lease that cannot be released ends with the connection.
+        let taken = self.hosts.iter().filter(|host| matches!(self.hold(host.place), Hold::Held | Hold::Silent));
+        join_all(taken.map(|host| self.fleet.lease(host.place, Claim::Release(&self.run)))).await;
+        outcome
+    }
+
+    async fn take(&self) -> Result<()> {
+        let take = async |host: &Leased| match self.claim(host).await {
+            Err(error) if error.kind == Kind::Unreachable => Ok(false),
+            outcome => outcome.map(|()| true).map_err(|error| error.at(&host.name)),
+        };
+        // Of two runs that start together, one must win the first host outright, or each could block the other.
+        let mut rest = self.hosts.iter();
+        for host in rest.by_ref() {
+            if take(host).await? {
+                break;
+            }
+        }
+        join_all(rest.map(take)).await.into_iter().try_for_each(|taken| taken.map(drop))?;
+        self.check_majority(|hold| matches!(hold, Hold::Held)).map_err(|error| {
+            error.evidence("nothing was changed").help("bring those masters back, and run the command again")
+        })
+    }
+
+    fn hold(&self, place: usize) -> Hold {
+        // A host that is not the run's has no lease of the run's to lose.
+        self.holds.borrow().get(&place).cloned().unwrap_or(Hold::Held)
+    }
+
+    async fn claim(&self, host: &Leased) -> Result<()> {
+        let claim = match self.hold(host.place) {
+            Hold::Untaken => Claim::Take { run: &self.run, seen: host.seen.as_ref().map(|lease| lease.id.as_str()) },
+            Hold::Held | Hold::Silent => Claim::Renew(&self.run),
+            Hold::Lost(error) => return Err(error),
+        };
+        let outcome = self.fleet.lease(host.place, claim).await;
+        match (&outcome, self.hold(host.place)) {
+            (_, Hold::Lost(_)) => {}
+            (Ok(()), _) => drop(self.holds.borrow_mut().insert(host.place, Hold::Held)),
+            (Err(error), _) if error.kind == Kind::Locked => self.lose(host.place, error),
+            // A host that is rebooting fails in many ways, and none of them gives the lease to another run.
+            (Err(_), Hold::Held) => drop(self.holds.borrow_mut().insert(host.place, Hold::Silent)),
+            (Err(_), _) => {}
+        }
+        outcome
+    }
+
+    /// Notes that the host has answered with another run's lease.
+    pub(super) fn lose(&self, place: usize, error: &Error) {
+        self.holds.borrow_mut().insert(place, Hold::Lost(error.clone()));
+        if let Err(error) = self.check_majority(|hold| !matches!(hold, Hold::Lost(_))) {
+            self.end.borrow_mut().get_or_insert(error);
+        }
+        self.a_loss.notify_waiters();
+    }
+
+    /// A run that the planner let start with fewer masters than a majority, such as a reset, needs just those.
+    fn check_majority(&self, counts: impl Fn(&Hold) -> bool) -> Result<()> {
+        let masters: Vec<&Leased> = self.hosts.iter().take_while(|host| host.majority.is_some()).collect();
+        let need = masters.first().and_then(|master| master.majority).unwrap_or_default().min(masters.len());
+        let missing: Vec<&&Leased> = masters.iter().filter(|master| !counts(&self.hold(master.place))).collect();
+        let has = masters.len() - missing.len();
+        if has >= need {
+            return Ok(());
+        }
+        // Not `Locked`: that is waited out, and whoever took the lease meant this run to stop.
+        let error = Error::failed(format!("this run needs the lock on {need} of the masters, and has it on {has}"));
+        Err(missing.iter().fold(error, |error, master| match self.hold(master.place) {
+            Hold::Lost(why) => error.evidence(format!("{}: {}", master.name, why.message)),
+            _ => error.evidence(format!("{} does not answer", master.name)),
+        }))
+    }
+
+    /// Why the run must start nothing more, if it must not.
+    pub(super) fn ended(&self) -> Option<Error> {
+        self.end.borrow().clone()
+    }
+
+    /// Returns once a majority of the masters is held, or the run has ended for want of one.
+    pub(super) async fn await_majority(&self, interrupt: &Interrupt) {
+        let patience = Patience::new(SILENCE).until(interrupt);
+        while let (None, Err(error)) = (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held))) {
+            if !patience.again().await {
+                self.end.borrow_mut().get_or_insert(error);
+            }
+        }
+    }
+
+    /// Fails unless the run may write to this host. One that was away at the start is taken now.
+    pub(super) async fn secure(&self, place: usize) -> Result<()> {
+        match self.hold(place) {
+            Hold::Held | Hold::Silent => Ok(()),
+            Hold::Lost(error) => Err(error),
+            Hold::Untaken => match self.hosts.iter().find(|host| host.place == place) {
+                Some(host) => self.claim(host).await,
+                None => Ok(()),
+            },
+        }
+    }
+
+    pub(super) fn is_lost(&self, place: usize) -> bool {
+        matches!(self.hold(place), Hold::Lost(_))
+    }
+
+    /// Returns only once the host is another run's.
+    pub(super) async fn loss_of(&self, place: usize) -> Error {
+        self.after_a_loss(|| if let Hold::Lost(error) = self.hold(place) { Some(error) } else { None }).await
+    }
+
+    async fn after_a_loss(&self, found: impl Fn() -> Option<Error>) -> Error {
+        loop {
+            if let Some(error) = found() {
+                return error;
+            }
+            self.a_loss.notified().await;
+        }
+    }
+}
+
+/// Runs `work` under the lease, and abandons it if that is lost. It is for work that leaves nothing half changed.
 pub async fn hold(
     fleet: &impl Fleet,
     hosts: &[Leased],
     run: &Lease,
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let claim = async |host: &Leased, claim: Claim<'_>| match fleet.lease(host.place, claim).await {
-        // The host's own steps will say so. Should it come back, they still check whose lease it has.
-        Err(error) if error.kind == Kind::Unreachable => Ok(()),
-        outcome => outcome.map_err(|error| error.at(&host.name)),
-    };
-    let take = async |host: &Leased| {
-        claim(host, Claim::Take { run, seen: host.seen.as_ref().map(|lease| lease.id.as_str()) }).await
-    };
-    let Some((first, rest)) = hosts.split_first() else {
-        return work.await;
-    };
-    // Of two runs that start together, one must win the first host outright, or each could block the other.
-    take(first).await?;
-    let outcome = match join_all(rest.iter().map(take)).await.into_iter().find_map(Result::err) {
-        Some(error) => Err(error),
-        None => {
-            let beat = async |host: &Leased| loop {
-                tokio::time::sleep(HEARTBEAT).await;
-                // A host that is rebooting fails in other ways too, and none of them gives the lease to another run.
-                if let Err(error) = claim(host, Claim::Renew(run)).await
-                    && error.kind == Kind::Locked
-                {
-                    // Not `Locked`: that is waited out, and whoever took the lease meant this run to stop.
-                    return Error { kind: Kind::Failed, ..error };
-                }
-            };
-            tokio::select! {
-                outcome = work => outcome,
-                (lost, ..) = select_all(hosts.iter().map(|host| Box::pin(beat(host)))) => Err(lost),
-            }
+    let tenure = Tenure::new(fleet, hosts, run.clone());
+    let work = async {
+        tokio::select! {
+            outcome = work => outcome,
+            error = tenure.after_a_loss(|| tenure.ended()) => Err(error),
         }
     };
-    // A lease that cannot be released ends with the connection.
-    join_all(hosts.iter().map(|host| claim(host, Claim::Release(run)))).await;
-    outcome
+    tenure.during(work).await
 }

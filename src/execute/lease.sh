@@ -15,11 +15,11 @@ write_lease() {
   read -r now _ </proc/uptime && printf '%s %s %s %s\n' "$1" "$2" "${now%.*}" "$3" >"$LEASE.new" && mv -f "$LEASE.new" "$LEASE"
 }
 
-# take_lease ID HOLDER SEEN-ID
+# take_lease ID HOLDER SEEN-ID: the run's own id is there if the answer to an earlier try was lost.
 take_lease() {
   lock_lease
-  if [ "$lease_id" != "$3" ]; then
-    echo "$lease_holder"
+  if [ "$lease_id" != "$3" ] && [ "$lease_id" != "$1" ]; then
+    show_lease
     exit $LOCKED
   fi
   write_lease "$1" $$ "$2"
@@ -29,7 +29,8 @@ take_lease() {
 check_lease() {
   read_lease
   [ -z "$lease_id" ] || [ "$lease_id" = "$1" ] || {
-    echo "this run has lost the lock to $lease_holder" >&2
+    if [ -d "/proc/$lease_process" ]; then ended=''; else ended=', which has since ended'; fi
+    echo "this run has lost the lock to $lease_holder$ended" >&2
     exit $LOCKED
   }
 }

@@ -46,7 +46,7 @@ pub use {
 use crate::error::{Error, Result};
 use crate::event::Event;
 use crate::names::HostName;
-use crate::plan::{Action, Step};
+use crate::plan::{Action, HostAction, Step, Turn};
 use steps::Stop;
 
 /// How many hosts an interrupted run lists.
@@ -76,6 +76,7 @@ impl<F: Fleet> Executor<'_, F> {
         let (mut errors, mut skipped) = (BTreeMap::new(), BTreeSet::new());
         // For each turn that an interrupt cut short or kept from starting, how many of its steps are done.
         let mut unfinished = BTreeMap::new();
+        let mut ungated = Vec::new();
         let mut ready: Vec<usize> = (0..turns.len()).filter(|id| waiting[*id] == 0).collect();
         let mut running = FuturesUnordered::new();
         let stages = |id: &usize| turns[*id].steps().any(|step| matches!(step.action, Action::Stage { .. }));
@@ -88,14 +89,16 @@ impl<F: Fleet> Executor<'_, F> {
                 let may_run = !halted && turns[id].needs.iter().all(|earlier| succeeded[*earlier]);
                 running.push(async move { (id, if may_run { Some(self.turn(&turns[id]).await) } else { None }) });
             }
-            let Some((id, outcome)) = running.next().await else {
+            let Some((id, ending)) = running.next().await else {
                 break;
             };
-            match outcome {
+            ungated.extend(ending.as_ref().filter(|ending| ending.ungated).map(|_| &turns[id]));
+            let stopping = self.events.interrupt.is_requested() || self.tenure.ended().is_some();
+            match ending.map(|ending| ending.outcome) {
                 Some(Ok(())) => succeeded[id] = true,
                 Some(Err(Stop::Failed(error))) => drop(errors.insert(id, error)),
                 Some(Err(Stop::Interrupted(done))) => drop(unfinished.insert(id, done)),
-                None if self.events.interrupt.is_requested() => drop(unfinished.insert(id, 0)),
+                None if stopping => drop(unfinished.insert(id, 0)),
                 None => drop(skipped.insert(id)),
             }
             if staging.remove(&id) && staging.is_empty() {
@@ -123,7 +126,30 @@ impl<F: Fleet> Executor<'_, F> {
                 "remove the cause and run the command again: it goes on from where this run stopped".to_owned()
             });
         }
-        Error::all(errors.into_iter().chain(self.what_is_left(&unfinished)))
+        errors.extend(self.what_is_left(&unfinished));
+        if let Some(last) = errors.last_mut().filter(|_| !ungated.is_empty()) {
+            last.evidence.push(self.what_is_ungated(&ungated));
+        }
+        Error::all(errors)
+    }
+
+    /// Names every such host, however many there are, with the command that finishes them.
+    fn what_is_ungated(&self, turns: &[&Turn]) -> String {
+        let hosts: BTreeSet<&str> = turns.iter().filter_map(|turn| turn.host.as_ref()).map(HostName::as_str).collect();
+        let steps = || turns.iter().flat_map(|turn| turn.steps());
+        // `up` knows nothing of a reboot, a restore or an edit that has not been saved, and a removal may need its flag.
+        let needs_more = |step: &Step| {
+            matches!(step.action, Action::Reboot { .. } | Action::Upload(_) | Action::SaveInventory)
+                || matches!(step.action, Action::Host(HostAction::Stamp { stamp: None, .. }))
+        };
+        let hosts = Vec::from_iter(hosts);
+        let command = if turns.iter().all(|turn| turn.batch.is_some()) && !self.plan.steps().any(needs_more) {
+            let playbooks = Vec::from_iter(BTreeSet::from_iter(steps().map(|step| step.playbook.as_str())));
+            format!("`kpush up --limit {} --only {}`", hosts.join(","), playbooks.join(","))
+        } else {
+            "the same command".to_owned()
+        };
+        format!("left changed, with a gate still to pass: {}; {command} finishes that", hosts.join(", "))
     }
 
     fn what_is_left(&self, unfinished: &BTreeMap<usize, usize>) -> Option<Error> {
@@ -144,9 +170,11 @@ impl<F: Fleet> Executor<'_, F> {
         let unlisted = lines.split_off(lines.len().min(LISTED)).len();
         lines.extend((unlisted > 0).then(|| format!("and steps on {unlisted} more hosts")));
         (!lines.is_empty()).then(|| {
-            Error::failed("interrupted, with these steps left")
-                .evidence(lines.join("\n"))
-                .help("run the command again: it goes on from where this run stopped")
+            let error = match self.tenure.ended().filter(|_| !self.events.interrupt.is_requested()) {
+                Some(why) => why.evidence("it stopped with these steps left:"),
+                None => Error::failed("interrupted, with these steps left"),
+            };
+            error.evidence(lines.join("\n")).help("run the command again: it goes on from where this run stopped")
         })
     }
 

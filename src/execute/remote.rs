@@ -24,7 +24,7 @@ use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
 use crate::observe::objects::{self, Objects};
 use crate::observe::workloads::Workloads;
-use crate::observe::{HostState, READ_SH, Request};
+use crate::observe::{HostState, Lease, READ_SH, Request};
 use crate::plan::{ApiAction, HostAction, Seed};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
@@ -113,6 +113,15 @@ impl Remote {
     }
 }
 
+/// From the output of `show_lease`.
+fn shown_lease(output: &[u8]) -> Option<Lease> {
+    let text = String::from_utf8_lossy(output);
+    let [id, live, holder] = text.lines().last()?.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
+}
+
 impl Fleet for Remote {
     async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
         let dialled = self.session(host)?.hostname();
@@ -172,7 +181,7 @@ impl Fleet for Remote {
         let command = command_line(words);
         let output = self.read(host, &format!("{READ_SH}{LEASE_SH}{command}\n")).await?;
         match (output.status, claim) {
-            (LOCKED, Claim::Take { .. }) => Err(lease::held_by(String::from_utf8_lossy(&output.stdout).trim())),
+            (LOCKED, Claim::Take { .. }) => Err(lease::overtaken(shown_lease(&output.stdout).as_ref())),
             (LOCKED, _) => Err(Error::locked(output.stderr.trim())),
             _ => succeeded(output).map(drop),
         }
@@ -205,6 +214,10 @@ impl Fleet for Remote {
         let output = run.await.map_err(|error| (0, error))?;
         if output.status == 0 {
             return Ok(());
+        }
+        // Once a step has begun, the status is that step's own.
+        if output.status == LOCKED && !output.stderr.contains("@@step ") {
+            return Err((0, Error::locked(output.stderr.trim())));
         }
         let (place, said) = script::failure(&output.stderr);
         Err((place, Error::failed(format!("exit status {}", output.status)).evidence(last_lines(said))))

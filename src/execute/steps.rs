@@ -1,5 +1,5 @@
-//! Runs the steps of one turn, and its planned undo if they fail. An interrupt ends a turn before
-//! its next step, unless it has begun to change something that serves: that is seen through.
+//! Runs the steps of one turn, and its planned undo if they fail. An interrupt, or the loss of the lock,
+//! ends a turn before its next step, unless it has begun to change something that serves: that is seen through.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 
 use super::gate::{self, Patience};
+use super::lease::Tenure;
 use super::{Fleet, Spread, reboot, trial};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
@@ -28,6 +29,7 @@ pub struct Executor<'a, F> {
     pub files: &'a BTreeMap<Digest, PathBuf>,
     pub spread: Spread<'a, F>,
     pub save_inventory: &'a dyn Fn() -> Result<()>,
+    pub tenure: &'a Tenure<'a, F>,
     pub events: &'a Events,
 }
 
@@ -52,6 +54,25 @@ struct Course {
     interrupt: Interrupt,
     /// Its changes stop something that serves, or have an undo that must still get its chance.
     delicate: bool,
+    /// It goes on to its end, or its undo's, even after the run has lost its majority.
+    seen_through: bool,
+    /// The host may have been changed, and has not been put back.
+    changed: bool,
+    commanded: bool,
+}
+
+impl Course {
+    fn new(direction: Direction, interrupt: Interrupt, delicate: bool) -> Self {
+        let seen_through = direction == Direction::Undo;
+        Self { direction, done: 0, interrupt, delicate, seen_through, changed: false, commanded: false }
+    }
+}
+
+/// How a turn ended.
+pub(super) struct Ending {
+    pub outcome: Result<(), Stop>,
+    /// It left its host changed, with a gate that has not passed.
+    pub ungated: bool,
 }
 
 /// Whether a host is as able to serve after this action as it was before.
@@ -65,16 +86,42 @@ fn only_prepares(action: &Action) -> bool {
 }
 
 impl<F: Fleet> Executor<'_, F> {
-    pub(super) async fn turn(&self, turn: &Turn) -> Result<(), Stop> {
+    pub(super) async fn turn(&self, turn: &Turn) -> Ending {
+        let mut course = Course::new(Direction::Forward, self.events.interrupt.clone(), turn.disrupts);
+        let outcome = self.parts(turn, &mut course).await;
+        let gates_left = turn.steps().skip(course.done).any(|step| matches!(step.action, Action::Gate(_)));
+        Ending { ungated: outcome.is_err() && course.changed && gates_left, outcome }
+    }
+
+    fn must_stop(&self, course: &Course) -> bool {
+        course.interrupt.is_requested() || (!course.seen_through && self.tenure.ended().is_some())
+    }
+
+    /// A turn begins only under the lock: on a majority of the masters, and on the host that it writes to.
+    async fn begin(&self, turn: &Turn, course: &Course) -> Result<(), Stop> {
+        self.tenure.await_majority(&course.interrupt).await;
+        if self.must_stop(course) {
+            return Err(Stop::Interrupted(0));
+        }
+        let writes = |step: &Step| {
+            matches!(step.action, Action::Host(_) | Action::Stage { .. } | Action::Upload(_) | Action::Reboot { .. })
+        };
+        let Some(host) = turn.host.as_ref().filter(|_| turn.steps().any(writes)) else {
+            return Ok(());
+        };
+        let secured = async { self.tenure.secure(self.plan.place(host)?).await }.await;
+        secured.map_err(|error| Stop::Failed(Error { kind: Kind::Failed, ..error.at(host) }))
+    }
+
+    async fn parts(&self, turn: &Turn, course: &mut Course) -> Result<(), Stop> {
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
-        let interrupt = self.events.interrupt.clone();
-        let mut course = Course { direction: Direction::Forward, done: 0, interrupt, delicate: turn.disrupts };
+        self.begin(turn, course).await?;
         for part in &turn.parts {
             let before = course.done;
             course.delicate |= matches!(part.on_failure, Recovery::Undo(_));
-            let mut outcome = self.steps(turn, &part.steps, &mut course).await;
+            let mut outcome = self.steps(turn, &part.steps, course).await;
             // A node that has only just been drained is given back too.
-            if outcome.is_ok() && course.interrupt.is_requested() && course.done < turn.steps().count() {
+            if outcome.is_ok() && self.must_stop(course) && course.done < turn.steps().count() {
                 outcome = Err(Stop::Interrupted(course.done));
             }
             let error = match (outcome, &part.on_failure) {
@@ -90,7 +137,13 @@ impl<F: Fleet> Executor<'_, F> {
                 Recovery::None => error,
                 Recovery::Unsafe(why) => error.evidence(format!("{name} was not rolled back: {why}")),
                 Recovery::Undo(steps) => match self.undo(turn, steps).await {
-                    Ok(()) => error.evidence(format!("{name} is back on what it had before")),
+                    Ok(()) if course.commanded => {
+                        error.evidence(format!("{name} is back on the files that it had; a command has no undo"))
+                    }
+                    Ok(()) => {
+                        course.changed = false;
+                        error.evidence(format!("{name} is back on what it had before"))
+                    }
                     Err(second) => error
                         .evidence(format!("{name} could not be rolled back: {}", second.message))
                         .evidence(second.evidence.join("\n")),
@@ -101,8 +154,7 @@ impl<F: Fleet> Executor<'_, F> {
     }
 
     async fn undo(&self, turn: &Turn, steps: &[Step]) -> Result<()> {
-        let mut course =
-            Course { direction: Direction::Undo, done: 0, interrupt: Interrupt::default(), delicate: true };
+        let mut course = Course::new(Direction::Undo, Interrupt::default(), true);
         match self.steps(turn, steps, &mut course).await {
             Err(Stop::Failed(error)) => Err(Error { kind: Kind::Failed, ..error }),
             Ok(()) | Err(Stop::Interrupted(_)) => Ok(()),
@@ -125,17 +177,27 @@ impl<F: Fleet> Executor<'_, F> {
             });
         };
         for run in steps.chunk_by(|a, b| matches!((&a.action, &b.action), (Action::Host(_), Action::Host(_)))) {
-            if course.interrupt.is_requested() {
+            if self.must_stop(course) {
                 return Err(Stop::Interrupted(course.done));
             }
             if course.delicate && !run.iter().all(|step| only_prepares(&step.action)) {
-                course.interrupt = Interrupt::default();
+                (course.interrupt, course.seen_through) = (Interrupt::default(), true);
             }
             report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
             let outcome = self.run(turn.host.as_ref(), run, &course.interrupt).await;
             let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
             run[..done].iter().for_each(|step| report(step, Progress::Done));
             course.done += done;
+            // A request that broke off may have got anywhere, and one that the lease refused got nowhere.
+            let begun = match &outcome {
+                Err((_, error)) if error.kind == Kind::Unreachable => run,
+                Err((_, error)) if error.kind == Kind::Locked => &run[..done],
+                _ => &run[..run.len().min(done + 1)],
+            };
+            for step in begun.iter().filter(|step| !step.action.is_bookkeeping()) {
+                course.changed |= matches!(step.action, Action::Host(_) | Action::Reboot { .. });
+                course.commanded |= matches!(step.action, Action::Host(HostAction::Run(_)));
+            }
             if let Err((_, error)) = outcome {
                 let step = &run[done];
                 let waits = matches!(
@@ -167,9 +229,17 @@ impl<F: Fleet> Executor<'_, F> {
                     self.plan.masters.iter().filter_map(|name| self.plan.place(name).ok()).collect();
                 Error::all(trial::run(self.fleet, &masters, test).await.faults)
             }
-            Action::Gate(gate) => gate::pass(self.fleet, here()?, gate, interrupt).await,
+            Action::Gate(gate) => {
+                let place = here()?;
+                tokio::select! {
+                    biased;
+                    outcome = gate::pass(self.fleet, place, gate, interrupt) => outcome,
+                    // Whatever the gate saw from here on could be the other run's doing.
+                    error = self.tenure.loss_of(place) => Err(error),
+                }
+            }
             Action::Api(action) => self.call(action, interrupt).await,
-            Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(guard).await).await,
+            Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(host, guard).await).await,
             Action::Await { objects, timeout } => {
                 until(*timeout, interrupt, async || self.unready(objects).await).await
             }
@@ -195,6 +265,9 @@ impl<F: Fleet> Executor<'_, F> {
         let Err((place, error)) = self.fleet.change(host, &actions).await else {
             return Ok(());
         };
+        if error.kind == Kind::Locked {
+            self.tenure.lose(host, &error);
+        }
         match actions.get(place) {
             Some(HostAction::Unit(_, unit)) if error.kind == Kind::Failed => {
                 Err((place, gate::with_journal(self.fleet, host, unit, error).await))
@@ -228,7 +301,25 @@ impl<F: Fleet> Executor<'_, F> {
         .until(interrupt);
         let mut last = Error::failed("no master answered");
         for master in self.plan.masters.iter().cycle() {
-            match self.fleet.call(self.plan.place(master)?, action).await {
+            let place = self.plan.place(master)?;
+            let outcome = async {
+                self.tenure.secure(place).await?;
+                self.fleet.call(place, action).await
+            };
+            match outcome.await {
+                // Any master that is still this run's will do.
+                Err(error) if error.kind == Kind::Locked => {
+                    self.tenure.lose(place, &error);
+                    last = error.at(master);
+                    if self
+                        .plan
+                        .masters
+                        .iter()
+                        .all(|name| self.plan.place(name).is_ok_and(|at| self.tenure.is_lost(at)))
+                    {
+                        break;
+                    }
+                }
                 Err(error) if error.kind == Kind::Unreachable => {
                     last = patience
                         .exhausted()
@@ -268,7 +359,7 @@ impl<F: Fleet> Executor<'_, F> {
         Err("no API server answers".to_owned())
     }
 
-    async fn objection(&self, guard: &Guard) -> Result<(), String> {
+    async fn objection(&self, host: Option<&HostName>, guard: &Guard) -> Result<(), String> {
         let (out, spare): (Vec<&str>, usize) = match guard {
             Guard::Masters { others, check, need } => {
                 let question = Question { checks: [check.clone()].into(), ..Question::default() };
@@ -284,8 +375,12 @@ impl<F: Fleet> Executor<'_, F> {
             }
             Guard::Pool { members, batch, spare, .. } => {
                 let api = self.api().await?;
-                let others = members.iter().filter(|name| !batch.contains(name));
-                let out = others.filter(|name| api.nodes.get(name.as_str()).is_some_and(|node| node.is_out()));
+                let is_out = |name: &HostName| api.nodes.get(name.as_str()).is_none_or(|node| node.is_out());
+                // A node that is out already costs its pool nothing more, and its turn may be what mends it.
+                if host.is_some_and(is_out) {
+                    return Ok(());
+                }
+                let out = members.iter().filter(|name| !batch.contains(name) && is_out(name));
                 (out.map(HostName::as_str).collect(), *spare)
             }
         };

@@ -60,7 +60,7 @@ async fn a_first_install_starts_nothing_more_and_waits_for_no_quorum() {
     let error = outcome.unwrap_err();
     assert_eq!(error.message, "interrupted, with these steps left");
     let places: Vec<&str> = error.evidence.iter().map(|line| line.split(':').next().unwrap()).collect();
-    assert_eq!(places, ["m1", "m2", "m3", "the cluster", "w1"]);
+    assert_eq!(places, ["m1", "m2", "m3", "the cluster", "w1", "left changed, with a gate still to pass"]);
     rig.converge().await;
 }
 

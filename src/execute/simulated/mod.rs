@@ -21,7 +21,7 @@ pub use process::{CRASHES, DIES_LATER, HANGS};
 pub use world::World;
 
 use super::Fleet;
-use super::lease::{Claim, held_by};
+use super::lease::{Claim, overtaken};
 use super::pods::{Answer, Ask};
 use super::spread::{Offer, Pulled};
 use crate::error::{Error, Result};
@@ -44,6 +44,8 @@ pub struct Simulated<'a> {
     /// How many more actions run before the kill.
     left: Cell<usize>,
     killed: Notify,
+    /// The id of the lease that this command took last.
+    lease: RefCell<String>,
 }
 
 /// What must not get worse by an action.
@@ -57,7 +59,20 @@ struct Margins {
 impl<'a> Simulated<'a> {
     pub fn connect(world: &'a mut World, inventory: &'a Inventory) -> Self {
         world.provide(inventory);
-        Self { world: RefCell::new(world), inventory, left: Cell::new(usize::MAX), killed: Notify::new() }
+        let (left, killed, lease) = (Cell::new(usize::MAX), Notify::new(), RefCell::default());
+        Self { world: RefCell::new(world), inventory, left, killed, lease }
+    }
+
+    /// For a test that looks at the world, or changes it, while a command runs.
+    pub fn meanwhile<T>(&self, act: impl FnOnce(&mut World) -> T) -> T {
+        act(&mut self.world.borrow_mut())
+    }
+
+    /// Hosts see a killed command's connections close.
+    fn hang_up(&self) {
+        let mut world = self.world.borrow_mut();
+        let leases = world.machines.values_mut().filter_map(|machine| machine.lease.as_mut());
+        leases.filter(|lease| lease.id == *self.lease.borrow()).for_each(|lease| lease.live = false);
     }
 
     /// Drops `run` once it has done this many actions, as a kill would. None if it came to that.
@@ -65,7 +80,10 @@ impl<'a> Simulated<'a> {
         self.left.set(actions);
         tokio::select! {
             biased;
-            () = self.killed.notified() => None,
+            () = self.killed.notified() => {
+                self.hang_up();
+                None
+            }
             outcome = run => Some(outcome),
         }
     }
@@ -73,7 +91,11 @@ impl<'a> Simulated<'a> {
     fn reach(&self, host: usize) -> Result<(RefMut<'_, &'a mut World>, &'a str)> {
         let (mut world, address) = (self.world.borrow_mut(), &self.inventory.hosts[host].address);
         world.catch_up();
-        if world.machines[address].on { Ok((world, address)) } else { Err(Error::unreachable("no route to host")) }
+        match &world.machines[address] {
+            Machine { on: false, .. } => Err(Error::unreachable("no route to host")),
+            Machine { sshd_down: true, .. } => Err(Error::unreachable("connection refused")),
+            _ => Ok((world, address)),
+        }
     }
 
     async fn act(&self, host: usize, action: Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
@@ -101,6 +123,7 @@ impl<'a> Simulated<'a> {
 
     fn act_now(&self, host: usize, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
         let (mut world, address) = self.reach(host)?;
+        world.machines[address].check_lease(&self.lease.borrow())?;
         let before = self.margins(&world);
         apply(&mut world, address)?;
         let (verb, target) = action.describe();
@@ -185,14 +208,23 @@ impl Fleet for Simulated<'_> {
     }
 
     async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
-        let (mut world, address) = self.reach(host)?;
-        let lease = &mut world.at(address).lease;
-        match (claim, lease.as_ref()) {
-            (Claim::Take { seen, .. }, Some(other)) if seen != Some(&other.id) => return Err(held_by(&other.holder)),
-            (Claim::Take { run, .. }, _) => *lease = Some(Lease { live: false, ..run.clone() }),
-            (Claim::Renew(_) | Claim::Release(_), _) => {}
-            (Claim::Break, _) => *lease = None,
+        if let Claim::Take { run, .. } = claim {
+            self.lease.replace(run.id.clone());
         }
+        let (mut world, address) = self.reach(host)?;
+        let machine = world.at(address);
+        let found = machine.lease.as_ref().map(|lease| lease.id.as_str());
+        machine.lease = match claim {
+            Claim::Take { run, seen } if found == seen || found == Some(&run.id) => Some(run.clone()),
+            Claim::Take { .. } => return Err(overtaken(machine.lease.as_ref())),
+            Claim::Renew(run) | Claim::Release(run) => {
+                machine.check_lease(&run.id)?;
+                Some(Lease { live: matches!(claim, Claim::Renew(_)), ..run.clone() })
+            }
+            Claim::Break => {
+                found.map(|id| Lease { id: format!("broken-{id}"), holder: "kpush unlock".to_owned(), live: false })
+            }
+        };
         Ok(())
     }
 
