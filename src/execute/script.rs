@@ -5,7 +5,8 @@ use crate::names::{Digest, command_line, quote};
 use crate::observe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
 use crate::plan::{HostAction, Remains, Verb};
 
-pub const WRITE_SH: &str = concat!(include_str!("write.sh"), include_str!("store.sh"), include_str!("packages.sh"));
+pub const WRITE_SH: &str =
+    concat!(include_str!("write.sh"), include_str!("units.sh"), include_str!("store.sh"), include_str!("packages.sh"));
 
 pub const WIPE_SH: &str = include_str!("wipe.sh");
 
@@ -18,7 +19,7 @@ pub fn under(lease: &str) -> String {
 
 /// The script, and its standard input.
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
-    let wipes = actions.iter().any(|action| matches!(action, HostAction::Wipe(_) | HostAction::GiveBack(..)));
+    let wipes = actions.iter().any(|action| matches!(action, HostAction::Wipe(_)));
     let more = if wipes { WIPE_SH } else { "" };
     let mut script =
         format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
@@ -53,11 +54,15 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Sysctl { key, value } => plain(&["set_sysctl", &key.replace('.', "/"), value]),
         HostAction::SwapOff => plain(&["swapoff", "--all"]),
         HostAction::Preserve(paths) => call(&["preserve"], paths),
-        HostAction::Keep { playbook, paths, afresh } => {
+        HostAction::Keep { playbook, paths, afresh, units } => {
             let forget = afresh.then(|| plain(&["forget", playbook]));
-            return forget.into_iter().chain([call(&["keep", playbook], paths)]).collect();
+            let note = (!units.is_empty()).then(|| call(&["note_units"], units));
+            return forget.into_iter().chain(note).chain([call(&["keep", playbook], paths)]).collect();
         }
-        HostAction::Restore { playbook } => plain(&["restore", playbook]),
+        HostAction::Restore { playbook, blocks } => {
+            let [begin, end] = markers(playbook);
+            call(&["restore", playbook, &begin, &end], blocks)
+        }
         HostAction::Stamp { playbook, stamp } => {
             let path = format!("{STAMPS_FOLDER}/{playbook}.json");
             let write = match stamp {
@@ -92,6 +97,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::SetAsideEtcd => plain(&["set_aside_etcd"]),
         HostAction::Data(action) => data_command(action),
         HostAction::Halt => plain(&["halt_api_server"]),
+        HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
         HostAction::Wipe(Remains::Network { engine, pods }) => {
             plain(&["wipe_network", engine.name(), &pods.to_string()])

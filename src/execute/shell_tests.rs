@@ -137,7 +137,7 @@ fn restore_brings_back_the_first_generation_that_was_kept() {
         "keep p $D/changed $D/removed $D/added && put_file $D/changed 600 $ME 3 && put_file $D/added 600 $ME 3";
     scratch.sh(&format!("{change} && remove $D/removed"), "badnew").unwrap();
     scratch.sh(change, "BADNEW").unwrap();
-    scratch.sh("restore p && restore p", "").unwrap();
+    scratch.sh("restore p BEGIN END && restore p BEGIN END", "").unwrap();
     assert_eq!(scratch.list("etc"), ["changed", "removed"]);
     assert_eq!((scratch.read("etc/changed").as_str(), scratch.mode("etc/changed")), ("good", 0o640));
     assert!(scratch.list("state/kept").is_empty());
@@ -147,7 +147,7 @@ fn restore_brings_back_the_first_generation_that_was_kept() {
 fn what_is_forgotten_is_not_restored() {
     let scratch = Scratch::new();
     scratch.write("etc/a", "old", 0o644);
-    scratch.sh("keep p $D/a && put_file $D/a 644 $ME 3 && forget p && forget p && restore p", "new").unwrap();
+    scratch.sh("keep p $D/a && put_file $D/a 644 $ME 3 && forget p && forget p && restore p BEGIN END", "new").unwrap();
     assert_eq!(scratch.read("etc/a"), "new");
 }
 
@@ -190,7 +190,7 @@ fn odd_characters_in_paths_mean_nothing() {
         let install = format!("stage {digest} 7 0 && install_program {path} {digest} && show_programs {path}");
         let shown = scratch.sh(&install, "program").unwrap();
         assert!(shown.contains(digest.as_str()) && shown.ends_with(&format!(" /{file}\n")), "{shown}");
-        scratch.sh("restore p", "").unwrap();
+        scratch.sh("restore p BEGIN END", "").unwrap();
         assert_eq!(scratch.read(&file), "new\n");
         scratch.sh(&format!("remove {path}"), "").unwrap();
         assert_eq!((scratch.read(&file).as_str(), scratch.list("etc")), ("original\n", vec![name.to_owned()]));
@@ -372,4 +372,71 @@ COMMIT
     let removals = ["KUBE- kpush", "cali- '\"cali:*\"'", "FLANNEL- '\"flanneld*\"'"]
         .map(|ours| format!("== {ours}\n{}", scratch.sh(&format!("rule_removals {ours}"), saved).unwrap()));
     insta::assert_snapshot!(removals.concat());
+}
+
+#[test]
+fn an_undo_puts_back_only_the_block_and_leaves_a_link_a_link() {
+    let cases = [
+        (Some("a\nBEGIN\ngood\nEND\n"), "theirs\n", Some("a\nBEGIN\ngood\nEND\ntheirs\n")),
+        (Some("a\n"), "theirs\n", Some("a\ntheirs\n")),
+        (None, "theirs\n", Some("theirs\n")),
+        (None, "", None),
+    ];
+    for ((before, added, after), path) in cases.into_iter().flat_map(|case| [(case, "real"), (case, "link")]) {
+        let scratch = Scratch::new();
+        before.inspect(|text| scratch.write("etc/real", text, 0o640));
+        symlink("real", scratch.path("etc/link")).unwrap();
+        // The first release kept no links.
+        scratch.sh(&format!("keep p $D/{path} && rm -rf $STATE/kept/p/links"), "").unwrap();
+        scratch.put_block(path, "bad\n");
+        scratch.sh(&format!("cat >>$D/real && restore p BEGIN END $D/{path}"), added).unwrap();
+        assert_eq!(fs::read_to_string(scratch.path("etc/real")).ok().as_deref(), after, "{before:?} through {path}");
+        assert!(scratch.path("etc/link").is_symlink());
+    }
+}
+
+#[test]
+fn a_link_that_a_file_replaced_comes_back_as_a_link() {
+    for (target, preserve) in [("real", "preserve $D/link"), ("nowhere", "true")] {
+        for back in ["restore p BEGIN END", "forget p && remove $D/link && remove $D/link"] {
+            let scratch = Scratch::new();
+            scratch.write("etc/real", "theirs", 0o644);
+            symlink(target, scratch.path("etc/link")).unwrap();
+            let change = format!("keep p $D/link && {preserve} && put_file $D/link 644 $ME 4 && {back}");
+            scratch.sh(&change, "ours").unwrap();
+            assert_eq!(fs::read_link(scratch.path("etc/link")).unwrap(), PathBuf::from(target), "after {back}");
+            assert_eq!(scratch.read("etc/real"), "theirs");
+        }
+    }
+}
+
+#[test]
+fn a_unit_is_given_back_by_its_note_or_by_the_first_releases() {
+    let socket = "a.service disabled active\na.socket enabled active\n";
+    let cases = [
+        ("units/a.service", "a.service enabled inactive\n", "a", "enable a.service, stop a.service"),
+        ("units/a.service", socket, "a", "disable a.service, restart a.service, enable a.socket, start a.socket"),
+        ("units/other.service", "", "a", "enable a.service, restart a.service"),
+        ("enabled/a.service", "", "a", "disable a.service, stop a.service"),
+        ("enabled/ssh.service", "", "ssh", "enable ssh.service, restart ssh.service"),
+    ];
+    for (note, text, unit, expected) in cases {
+        let scratch = Scratch::new();
+        scratch.write(&format!("state/{note}"), text, 0o600);
+        let stand_in =
+            "systemctl() { case $* in *LoadState*) echo loaded ;; show* | reset*) ;; *) echo \"$*\" ;; esac; }";
+        let calls = scratch.sh(&format!("{stand_in}; give_back {unit}.service restart"), "").unwrap();
+        let words = |call: &str| Vec::from_iter(call.split(' ').filter(|word| !word.starts_with('-'))).join(" ");
+        assert_eq!(Vec::from_iter(calls.lines().map(words)).join(", "), expected);
+    }
+}
+
+#[test]
+fn wiping_the_keys_leaves_what_the_rest_of_a_wipe_needs() {
+    let scratch = Scratch::new();
+    for name in "keys.json record.json snapshots/a.db kept/p/paths stamps/p.json originals/a units/a".split(' ') {
+        scratch.write(&format!("state/{name}"), "x", 0o600);
+    }
+    scratch.sh("wipe_keys && wipe_keys", "").unwrap();
+    assert_eq!(scratch.list("state"), ["digests", "originals", "record.json", "stamps", "units"]);
 }

@@ -104,19 +104,22 @@ wipe_calico() {
 
 wipe_etcd() { empty /var/lib/etcd && rm -f /etc/kubernetes/etcd-bootstrap.env; }
 
+# Only what the rest of a wipe goes by stays. Snapshots and the files kept for an undo hold keys too.
+wipe_keys() {
+  for entry in "$STATE"/*; do
+    case ${entry##*/} in
+      stamps | originals | units | enabled | store | digests | cluster.json | record.json | keys.json) ;;
+      *) if [ -d "$entry" ]; then empty "$entry"; else rm -f -- "$entry"; fi || return ;;
+    esac
+  done
+  # A rerun comes here only while this file is left.
+  rm -f "$STATE/keys.json"
+}
+
 # The stamps go first: with them and without the originals, a rerun would delete the files that were put back.
 wipe_state() {
   remove_if_empty "$PKI/etcd" "$PKI" /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush /usr/local/libexec
   remove_if_empty /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \
     /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d
   empty "$STATE/stamps" /run/kpush-kubectl "$STATE"
-}
-
-# give_back UNIT VERB: a unit of the host's own runs again, unless it was kpush that enabled it.
-give_back() {
-  if [ -e "$STATE/enabled/$1" ]; then
-    stop_unit "$1"
-  elif [ "$(systemctl show -p LoadState --value -- "$1")" = loaded ]; then
-    systemctl -q enable -- "$1" && systemctl "$2" --no-block -- "$1"
-  fi
 }

@@ -68,6 +68,11 @@ put_file() {
 # line that is never closed keeps what follows it.
 put_block() {
   block=$(head -c "$4" && echo .) && block=${block%.} && [ "${#block}" -eq "$4" ] || return
+  splice_block "$@"
+}
+
+# splice_block PATH BEGIN END: the same, with $block.
+splice_block() {
   [ -e "$1" ] || [ -n "$block" ] || return 0
   [ -e "$1" ] || { beside "$1" && (umask 022 && : >"$1"); } || return
   target=$(readlink -f -- "$1") && beside "$target" || return
@@ -132,14 +137,23 @@ install_program() {
 # copy_under FOLDER PATH
 copy_under() { mkdir -p -- "$1${2%/*}" && rm -f -- "$1$2" && link_or_copy "$2" "$1$2"; }
 
+# copy_entry FROM TO: a link is copied as a link.
+copy_entry() { cp -Pp -- "$1" "$2" || { rm -f -- "$2" && false; }; }
+
+# save_entry FOLDER PATH
+save_entry() { mkdir -p -- "$1${2%/*}" && rm -f -- "$1$2" && copy_entry "$2" "$1$2"; }
+
+# put_entry COPY PATH
+put_entry() { beside "$2" && copy_entry "$1" "$new" && publish "$2"; }
+
 preserve() {
-  for path; do copy_under "$STATE/originals" "$path" || return; done
+  for path; do save_entry "$STATE/originals" "$path" || return; done
 }
 
 # The original stays where it is, so that removing twice does no harm.
 remove() {
-  if [ -e "$STATE/originals$1" ]; then
-    beside "$1" && { cp -p -- "$STATE/originals$1" "$new" || abandon; } && publish "$1"
+  if [ -e "$STATE/originals$1" ] || [ -L "$STATE/originals$1" ]; then
+    put_entry "$STATE/originals$1" "$1"
   else
     rm -f -- "$1" "${1%/*}/.${1##*/}.kpush-new"
   fi
@@ -158,17 +172,47 @@ keep() {
       if [ "$known" = "$path" ]; then continue 2; fi
     done <"$kept/paths"
     if [ -e "$path" ]; then copy_under "$kept/files" "$path" || return; fi
+    if [ -L "$path" ]; then
+      # The probe does not see a link that leads nowhere, so no plan asks to preserve one.
+      save_entry "$kept/links" "$path" && { [ -e "$path" ] || preserve "$path"; } || return
+    fi
     printf '%s\n' "$path" >>"$kept/paths" || return
   done
 }
 
-# restore PLAYBOOK: a path that was listed without a copy did not exist.
+# read_block FILE BEGIN END: sets $block to the lines that put_block would replace, or to nothing.
+read_block() {
+  block='' held=''
+  [ -e "$1" ] || return 0
+  while IFS= read -r line || [ -n "$line" ]; do
+    if [ "$line" = "$2" ]; then held=''; elif [ -z "$held" ]; then continue; fi
+    held="$held$line
+"
+    if [ "$line" = "$3" ]; then block=$held && break; fi
+  done <"$1"
+}
+
+# restore_block PATH BEGIN END: the rest of the file is others', who may have changed it since it was kept.
+restore_block() {
+  read_block "$kept/files$1" "$2" "$3" && splice_block "$@" || return
+  if [ ! -e "$kept/files$1" ] && [ -e "$1" ] && [ ! -s "$1" ]; then rm -f -- "$(readlink -f -- "$1")"; fi
+}
+
+# restore PLAYBOOK BEGIN END SHARED-PATH...: a path that was listed without a copy did not exist.
 restore() {
-  kept=$STATE/kept/$1
+  kept=$STATE/kept/$1 begin=$2 end=$3
+  shift 3
   [ -e "$kept/paths" ] || return 0
   while IFS= read -r path; do
+    for shared; do
+      [ "$shared" = "$path" ] || continue
+      restore_block "$path" "$begin" "$end" </dev/null || return
+      continue 2
+    done
     # shellcheck disable=SC3013
-    if [ ! -e "$kept/files$path" ]; then
+    if [ -L "$kept/links$path" ]; then
+      put_entry "$kept/links$path" "$path"
+    elif [ ! -e "$kept/files$path" ]; then
       rm -f -- "$path"
     elif [ ! "$kept/files$path" -ef "$path" ]; then
       beside "$path" && link_or_copy "$kept/files$path" "$new" && publish "$path"
@@ -194,25 +238,6 @@ load_units() {
   case $listing in
     '' | *NeedDaemonReload=yes* | *LoadState=[!l]*) systemctl daemon-reload ;;
   esac
-}
-
-# The note tells a wipe that the unit did not run before kpush.
-enable_unit() {
-  [ -d "$STATE/enabled" ] || mkdir -p "$STATE/enabled" || return
-  true >"$STATE/enabled/$1" && systemctl -q --no-reload enable -- "$1"
-}
-
-# A start is a restart too: installing a package may have started the unit on other files.
-start_unit() {
-  systemctl reset-failed -- "$1" 2>/dev/null
-  timeout 300 systemctl restart -- "$1"
-}
-
-# A socket or timer that triggers the unit would only start it again.
-stop_unit() {
-  for trigger in $(systemctl show -p TriggeredBy --value -- "$1"); do systemctl -q disable --now -- "$trigger"; done
-  [ "$(systemctl show -p LoadState --value -- "$1")" = not-found ] || systemctl -q disable --now -- "$1" || return
-  systemctl reset-failed -- "$1" 2>/dev/null || true
 }
 
 # load_image STORE DIGEST

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::duty::{self, Duties, Duty};
 use super::etcd::{self, Standing};
 use super::step::{Action, Gate, HostAction, Step, Verb};
 use super::units::{self, Owed};
@@ -11,7 +12,7 @@ use crate::error::Result;
 use crate::names::{Blob, Digest};
 use crate::observe::stamp::{Fingerprints, Generation, Stamp};
 use crate::observe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
-use crate::playbook::{Ensure, Playbook, Service};
+use crate::playbook::{Ensure, Origin, Playbook, Service};
 
 pub struct Change {
     pub playbook: Playbook,
@@ -22,6 +23,20 @@ pub struct Change {
     /// Runs once every gate of the turn has passed.
     pub seal: Vec<Step>,
     pub impact: Impact,
+    /// What the playbook's units do for the cluster.
+    pub duties: Duties,
+    /// It stops one of those units while that runs.
+    pub stops: bool,
+    /// It changes a file.
+    pub writes: bool,
+    /// What its commands could disturb. They may do anything, so this is all that the host does.
+    pub exposed: Duties,
+    /// The units that no generation which passed has had, and that an undo gives back.
+    pub adopted: Vec<Handover>,
+    /// The files of which kpush has, or has had, only a block.
+    pub blocks: BTreeSet<String>,
+    /// The host has no stamp of the playbook.
+    pub first: bool,
     /// The generation that an undo goes back to.
     pub good: Option<Generation>,
     /// The units that it starts, restarts, reloads or stops.
@@ -44,6 +59,37 @@ pub enum Impact {
     /// It stops something that runs but is not well.
     Broken,
     Serving,
+}
+
+/// How a unit goes back to the state that it had before kpush.
+pub struct Handover {
+    pub unit: String,
+    /// Its unit file is kpush's, and systemd can stop and disable it only while that is there.
+    defined: bool,
+    /// For a unit that ran before kpush: `Restart` if it has read files of kpush's, and else `Start`.
+    verb: Verb,
+}
+
+impl Handover {
+    fn new(unit: &str, owns: &Generation) -> Self {
+        let defined = owns.files.iter().any(|path| path.ends_with(&format!("/system/{unit}")));
+        let verb = if owns.files.is_empty() && owns.blocks.is_empty() { Verb::Start } else { Verb::Restart };
+        Self { unit: unit.to_owned(), defined, verb }
+    }
+
+    /// Comes before its files go. sshd is never left stopped between two steps, since a run can end there.
+    pub fn stop(&self) -> Option<HostAction> {
+        (self.defined && !is_sshd(&self.unit)).then(|| HostAction::Unit(Verb::Stop, self.unit.clone()))
+    }
+
+    /// Comes once systemd has read what is left.
+    pub fn give_back(&self) -> HostAction {
+        HostAction::GiveBack(self.verb, self.unit.clone())
+    }
+}
+
+pub fn is_sshd(unit: &str) -> bool {
+    matches!(unit.split(['.', '@']).next(), Some("ssh" | "sshd"))
 }
 
 /// Makes steps that all belong to one playbook.
@@ -119,34 +165,54 @@ impl Change {
             let action = new_units.map_or(HostAction::DaemonReload, HostAction::LoadUnits);
             work.push((action, "a unit file has changed".to_owned()));
         }
-        work.extend(units::commands(playbook, state));
+        work.extend(leftovers.give_back());
+        let commands = units::commands(playbook, state);
+        // A run that stopped after a command still owes the host's gates.
+        let commanded = !commands.is_empty() || (pending && !playbook.commands.is_empty());
+        work.extend(commands);
         work.extend(images.iter().map(|(label, blob)| {
             let (store, digest, label) = (site.member.host.runtime.image_store(), blob.digest.clone(), label.clone());
             (HostAction::LoadImage { store, digest, label }, "it has not been loaded".to_owned())
         }));
         work.extend(owed.iter().map(|owed| (HostAction::Unit(owed.verb, owed.unit.clone()), owed.reason.clone())));
 
-        let mut touched: Vec<(Verb, String)> = leftovers.units.iter().map(|unit| (Verb::Stop, unit.clone())).collect();
+        let mut touched = leftovers.touched();
         touched.extend(owed.iter().filter(|owed| owed.verb != Verb::Enable).map(|owed| (owed.verb, owed.unit.clone())));
-        let impact = units::impact(scene, site, playbook, &touched);
-        let gate = units::gate(scene, site, desired, &touched, impact, pending);
-        let mut change = Self::empty(playbook, old, impact, touched);
-        (change.gate, change.standing) = (gate, standing);
+        let mut change = Self::empty(scene, site, playbook, touched);
+        change.gate = units::gate(scene, site, desired, &change.touched, change.impact, pending);
+        change.standing = standing;
+        if commanded {
+            change.expose(duty::of_host(scene, site), Duty::Node.is_served(scene, site) || !site.is_node());
+        }
         if standing != Standing::Member {
             // What has no vote serves nobody, and has nothing to go back to.
             (change.impact, change.good, change.resumes) = (Impact::None, None, false);
+            (change.stops, change.exposed) = (false, Duties::new());
         }
+        change.blocks.extend(new.blocks.difference(&owned.files).cloned());
+        change.blocks.retain(|path| !new.files.contains(path));
+        let is_adopted = |unit: &&String| {
+            let others = state.stamps.iter().filter(|(name, _)| **name != playbook.name).map(|(_, stamp)| &stamp.owns);
+            others.chain(&change.good).all(|owns| !owns.units.contains_key(*unit))
+        };
+        change.adopted = new.units.keys().filter(is_adopted).map(|unit| Handover::new(unit, &new)).collect();
+        let taken_on: BTreeSet<String> = new.units.keys().filter(|unit| !site.runs_for_kpush(unit)).cloned().collect();
 
         let mut begin = Vec::new();
         let mut seal = Vec::from_iter(
             first_start.map(|path| (HostAction::Remove(path.to_owned()), "it was only for the first start".to_owned())),
         );
-        let acts = !changed.is_empty() || !change.touched.is_empty() || !images.is_empty();
+        let foreign = |path: &&String| new.files.contains(*path) && site.has(path) && !site.stamped(path);
+        // A user's file that happens to be right already is still the host's own, and may be a link.
+        let overlaid = if playbook.origin == Origin::User { &new.files } else { &changed };
+        let originals: BTreeSet<String> = overlaid.iter().filter(foreign).cloned().collect();
+        let takes_on = !originals.is_empty() || !taken_on.is_empty();
+        let acts = !changed.is_empty()
+            || !change.touched.is_empty()
+            || !images.is_empty()
+            || !change.exposed.is_empty()
+            || takes_on;
         if acts {
-            let foreign = |path: &&String| {
-                !owned.files.contains(*path) && !new.blocks.contains(*path) && site.has(path) && !site.stamped(path)
-            };
-            let originals: BTreeSet<String> = changed.iter().filter(foreign).cloned().collect();
             if !originals.is_empty() {
                 begin.push((HostAction::Preserve(originals), "it was there before kpush".to_owned()));
             }
@@ -180,7 +246,7 @@ impl Change {
             .iter()
             .filter(|program| stale || unproven(&program.blob.digest) || changed.contains(&program.path));
         change.swaps = swapped.map(|program| program.artifact.clone()).collect();
-        let mut change = change.with_steps(changed, begin, work, seal);
+        let mut change = change.with_steps(changed, taken_on, begin, work, seal);
         change.work.splice(0..0, admission.before.into_iter().map(stepper(playbook)));
         change.work.extend(admission.after.into_iter().map(stepper(playbook)));
         Ok(Some(change))
@@ -189,8 +255,7 @@ impl Change {
     /// Removes all that a stamp owns.
     pub fn retire(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook, old: &Stamp) -> Self {
         let leftovers = Leftovers::of(&old.owns, site, &Generation::default());
-        let touched: Vec<(Verb, String)> = leftovers.units.iter().map(|unit| (Verb::Stop, unit.clone())).collect();
-        let mut change = Self::empty(playbook, Some(old), units::impact(scene, site, playbook, &touched), touched);
+        let mut change = Self::empty(scene, site, playbook, leftovers.touched());
         change.retires = true;
 
         let mut owing = old.owns.clone();
@@ -207,15 +272,31 @@ impl Change {
         if leftovers.files.iter().any(|path| is_unit_file(path)) {
             work.push((HostAction::DaemonReload, "a unit file has gone".to_owned()));
         }
+        work.extend(leftovers.give_back());
         let seal = vec![stamp(playbook, None, "nothing of the playbook is left")];
-        change.with_steps(&leftovers.files | &leftovers.blocks, begin, work, seal)
+        change.with_steps(&leftovers.files | &leftovers.blocks, BTreeSet::new(), begin, work, seal)
     }
 
     pub fn retires_balancer(&self) -> bool {
         self.retires && self.playbook.gate.check == Some(Service::Balancer)
     }
 
-    fn empty(playbook: &Playbook, old: Option<&Stamp>, impact: Impact, touched: Vec<(Verb, String)>) -> Self {
+    /// The duties that are known to be served once this change has passed its gate.
+    pub fn mends(&self) -> impl Iterator<Item = Duty> {
+        self.duties.iter().copied().filter(|_| self.gate.is_some())
+    }
+
+    fn expose(&mut self, duties: Duties, well: bool) {
+        if !duties.is_empty() {
+            self.impact = self.impact.max(if well { Impact::Serving } else { Impact::Broken });
+        }
+        self.exposed = duties;
+    }
+
+    fn empty(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook, touched: Vec<(Verb, String)>) -> Self {
+        let (old, duties) = (site.state.stamps.get(&playbook.name), duty::of(playbook, site));
+        let impact = units::impact(scene, site, playbook, &duties, &touched);
+        let generations = old.into_iter().flat_map(|stamp| stamp.last_good.iter().chain([&stamp.owns]));
         Self {
             playbook: playbook.clone(),
             begin: Vec::new(),
@@ -223,6 +304,13 @@ impl Change {
             gate: None,
             seal: Vec::new(),
             impact,
+            duties,
+            stops: impact != Impact::None,
+            writes: false,
+            exposed: Duties::new(),
+            adopted: Vec::new(),
+            blocks: generations.flat_map(|owns| &owns.blocks - &owns.files).collect(),
+            first: old.is_none(),
             good: old.and_then(Stamp::good).cloned(),
             touched,
             blobs: Vec::new(),
@@ -236,12 +324,15 @@ impl Change {
     fn with_steps(
         mut self,
         changed: BTreeSet<String>,
+        units: BTreeSet<String>,
         mut begin: Vec<(HostAction, String)>,
         work: Vec<(HostAction, String)>,
         seal: Vec<(HostAction, String)>,
     ) -> Self {
+        self.writes = !changed.is_empty();
         if !begin.is_empty() {
-            let keep = HostAction::Keep { playbook: self.playbook.name.clone(), paths: changed, afresh: !self.resumes };
+            let playbook = self.playbook.name.clone();
+            let keep = HostAction::Keep { playbook, paths: changed, afresh: !self.resumes, units };
             begin.insert(0, (keep, "what an undo would put back".to_owned()));
         }
         let steps = |actions: Vec<(HostAction, String)>| actions.into_iter().map(stepper(&self.playbook)).collect();
@@ -268,7 +359,7 @@ fn owing(old: &Generation, new: &Generation, owed: &[Owed]) -> Generation {
 
 /// What a stamp owns and no playbook wants any more.
 struct Leftovers {
-    units: BTreeSet<String>,
+    units: Vec<Handover>,
     files: BTreeSet<String>,
     blocks: BTreeSet<String>,
 }
@@ -277,14 +368,23 @@ impl Leftovers {
     fn of(owned: &Generation, site: &Site<'_>, new: &Generation) -> Self {
         let unwanted = |thing: &&String| !site.claims(thing);
         Self {
-            units: owned.units.keys().filter(unwanted).cloned().collect(),
+            units: owned.units.keys().filter(unwanted).map(|unit| Handover::new(unit, owned)).collect(),
             files: owned.files.iter().filter(unwanted).cloned().collect(),
             blocks: &owned.blocks - &new.blocks,
         }
     }
 
+    /// Only the host knows which of them ran before kpush, so each counts as one that stops.
+    fn touched(&self) -> Vec<(Verb, String)> {
+        self.units.iter().map(|handover| (Verb::Stop, handover.unit.clone())).collect()
+    }
+
+    fn give_back(&self) -> impl Iterator<Item = (HostAction, String)> {
+        self.units.iter().map(|handover| (handover.give_back(), "it runs on only if it ran before kpush".to_owned()))
+    }
+
     fn actions(&self, playbook: &Playbook, reason: &str) -> Vec<(HostAction, String)> {
-        let stops = self.units.iter().map(|unit| HostAction::Unit(Verb::Stop, unit.clone()));
+        let stops = self.units.iter().filter_map(Handover::stop);
         let blocks = self.blocks.iter().map(|path| HostAction::Block {
             path: path.clone(),
             playbook: playbook.name.clone(),

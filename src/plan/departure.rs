@@ -3,16 +3,17 @@
 
 use std::collections::BTreeSet;
 
-use super::change::{Change, holds_containers, stepper};
+use super::change::{Change, is_sshd};
+use super::duty::{self, Duty};
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Guard, HostAction, Part, Recovery, Remains, Step, Turn, Verb};
+use super::step::{Action, ApiAction, Guard, HostAction, Part, Recovery, Remains, Step, Turn};
 use super::{Departure, Drain, Flag, Loss, Scene, Site, etcd, turn};
 use crate::error::{Error, Result};
 use crate::observe::cluster::EtcdMember;
 use crate::observe::health::Check;
 use crate::observe::stamp::Stamp;
 use crate::observe::{KEYS_PATH, STAMPS_FOLDER};
-use crate::playbook::{Ensure, Origin, Phase, Playbook, Service};
+use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::settle::record::Record;
 
 fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
@@ -119,6 +120,7 @@ pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
 }
 
 /// Removes what the host's stamps own, and what their services made. The stamps stay until the last step.
+/// The keys go before all that can fail for long, and the way in goes last, so that a wipe that stops can be finished.
 pub fn wipe(scene: &Scene<'_>, site: &Site<'_>, record: Option<&Record>) -> Vec<Step> {
     let state = site.state;
     // Such a host has been wiped already, or reinstalled for another job.
@@ -129,10 +131,15 @@ pub fn wipe(scene: &Scene<'_>, site: &Site<'_>, record: Option<&Record>) -> Vec<
         site.retiring.iter().rev().filter_map(|playbook| Some((playbook, state.stamps.get(&playbook.name)?))).collect();
     let had = |wanted: fn(&Playbook) -> bool| stamped.iter().any(|(playbook, _)| wanted(playbook));
     let mut steps = Vec::new();
-    if had(|playbook| playbook.gate.check == Some(Service::ApiServer)) {
+    if stamped.iter().any(|(playbook, _)| duty::of(playbook, site).contains(&Duty::ApiServer)) {
         steps.push(step(Phase::Host, HostAction::Halt, "its clients must not wait for a server that has no etcd"));
     }
-    steps.extend(stamped.iter().flat_map(|(playbook, stamp)| retire(scene, site, playbook, stamp)));
+    let (mut users, mut way_in) = (Vec::new(), Vec::new());
+    for (playbook, stamp) in &stamped {
+        let mut work = Change::retire(scene, site, playbook, stamp).work;
+        way_in.extend(work.extract_if(.., |step| is_way_in(step)));
+        if playbook.origin == Origin::User { &mut users } else { &mut steps }.extend(work);
+    }
 
     // An inventory can have been edited since, or be that of a host that only ever got a playbook of the user's.
     let network = &scene.inventory.network;
@@ -140,33 +147,34 @@ pub fn wipe(scene: &Scene<'_>, site: &Site<'_>, record: Option<&Record>) -> Vec<
         record.map_or((network.engine, network.pods), |record| (record.settings.engine, record.settings.pods));
     let node = had(|playbook| playbook.ensures(Ensure::Node));
     let remains = [
+        site.has(KEYS_PATH).then_some((Remains::Keys, "they must not outlast the way in")),
         node.then_some((Remains::Pods, "kpush's kubelet and kube-proxy made them")),
         (node || had(|playbook| playbook.phase == Phase::Network && playbook.origin != Origin::User))
             .then_some((Remains::Network { engine, pods }, "its interfaces, routes and rules, if kpush installed it")),
         had(|playbook| playbook.ensures(Ensure::EtcdMember)).then_some((Remains::Etcd, "it is no member any more")),
-        Some((Remains::State, "nothing else of kpush's is left")),
     ];
-    let wipes = remains.into_iter().flatten();
     let name = &site.member.name;
     let loss = Loss::new(Flag::Command, name, format!("all that the cluster has on {name}"));
-    steps.extend(
-        wipes.map(|(remains, reason)| step(Phase::Host, HostAction::Wipe(remains), reason).losing([loss.clone()])),
-    );
+    let wipe = |(remains, reason)| step(Phase::Host, HostAction::Wipe(remains), reason).losing([loss.clone()]);
+    steps.extend(remains.into_iter().flatten().map(wipe));
+    steps.extend(users);
+    let (units, files): (Vec<Step>, Vec<Step>) =
+        way_in.into_iter().partition(|step| matches!(step.action, Action::Host(HostAction::GiveBack(..))));
+    steps.extend(files);
+    steps.extend(units.first().map(|_| step(Phase::Host, HostAction::DaemonReload, "sshd's unit may have changed")));
+    steps.extend(units);
+    steps.push(wipe((Remains::State, "nothing else of kpush's is left")));
     steps
 }
 
-/// A daemon that ran before kpush came, such as Docker or sshd, has other work than the cluster's, and runs on.
-fn retire(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook, stamp: &Stamp) -> Vec<Step> {
-    let (mut steps, owns) = (Change::retire(scene, site, playbook, stamp).work, &stamp.owns);
-    if holds_containers(playbook) || playbook.origin == Origin::User {
-        let is_defined = |unit: &String| owns.files.iter().any(|path| path.ends_with(&format!("/system/{unit}")));
-        steps.retain(
-            |step| !matches!(&step.action, Action::Host(HostAction::Unit(Verb::Stop, unit)) if !is_defined(unit)),
-        );
-        let verb = if owns.files.is_empty() && owns.blocks.is_empty() { Verb::Start } else { Verb::Restart };
-        let reason = "it runs on only if it ran before kpush";
-        let units = owns.units.keys().map(|unit| (HostAction::GiveBack(verb, unit.clone()), reason.to_owned()));
-        steps.extend(units.map(stepper(playbook)));
+/// Whether the step takes away something that kpush's own login may depend on.
+fn is_way_in(step: &Step) -> bool {
+    const PARTS: [&str; 7] = ["/ssh", "/.ssh/", "authorized_keys", "/sudo", "/pam.d/", "/etc/security/", "/sssd/"];
+    match &step.action {
+        Action::Host(HostAction::Remove(path) | HostAction::Block { path, .. }) => {
+            PARTS.iter().any(|part| path.contains(part))
+        }
+        Action::Host(HostAction::GiveBack(_, unit)) => is_sshd(unit),
+        _ => false,
     }
-    steps
 }

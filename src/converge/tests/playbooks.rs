@@ -3,6 +3,7 @@
 use insta::assert_snapshot;
 
 use super::rig::{Rig, up, up_with, up_within};
+use crate::converge::Errand;
 use crate::execute::simulated::CRASHES;
 
 fn write_agent(rig: &Rig, setting: &str, change: &str) {
@@ -64,4 +65,51 @@ async fn a_file_that_a_unit_cannot_use_is_taken_back() {
         write_agent(&rig, "level=1", change);
         assert!(rig.plan(&up_within("", "agent")).await.is_empty());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_unit_goes_back_to_the_state_that_it_had_before_kpush() {
+    let ends = [
+        up_within("", "own"),
+        up_with(|options| options.consent.dropped_playbooks = ["own".to_owned()].into()),
+        up_with(|options| options.errand = Errand::Reset),
+    ];
+    let units = [("ssh", true, true), ("idle", true, false), ("by-hand", false, true), ("off", false, false)]
+        .map(|(name, enabled, runs)| (format!("{name}.service"), enabled, runs));
+    for (number, end) in ends.iter().enumerate() {
+        let mut rig = Rig::new(1, 0).installed().await;
+        let m1 = rig.world.host("m1");
+        for (unit, enabled, runs) in &units {
+            m1.write(&format!("/lib/systemd/system/{unit}"), "ExecStart=/usr/bin/daemon\n");
+            m1.load(unit).unwrap().enabled = *enabled;
+            if *runs {
+                m1.start(unit, tokio::time::Instant::now()).unwrap();
+            }
+        }
+        let listed = units.iter().map(|(unit, ..)| format!("[[units]]\nname = '{unit}'\n"));
+        rig.write("playbooks/own.toml", String::from_iter(listed));
+        rig.converge().await;
+        match number {
+            0 => rig.write("playbooks/own.toml", ""),
+            _ => std::fs::remove_file(rig.path("playbooks/own.toml")).unwrap(),
+        }
+        rig.world.departing.insert("m1".to_owned());
+        rig.run(end).await;
+        let m1 = rig.world.host("m1");
+        for (unit, enabled, runs) in &units {
+            let state = (m1.units.get(unit).is_some_and(|unit| unit.enabled), m1.process(unit).is_some());
+            assert_eq!(state, (*enabled, *runs), "{unit}, in case {number}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_was_right_already_outlasts_its_playbook() {
+    let mut rig = Rig::new(1, 1);
+    rig.world.host("w1").write("/etc/agent.conf", "level=1\n");
+    write_agent(&rig, "level=1", "restart");
+    rig.run(&up_within("", "agent")).await;
+    rig.write("playbooks/agent.toml", "");
+    rig.run(&up_within("", "agent")).await;
+    assert_eq!(rig.world.host("w1").files["/etc/agent.conf"].text, "level=1\n");
 }

@@ -130,3 +130,25 @@ async fn a_host_that_was_away_is_wiped_later_and_another_clusters_is_refused() {
     rig.run(&reset()).await;
     assert_eq!(belongings(&rig), before);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_keys_go_first_and_the_way_in_last() {
+    let rig = lived_in(1, 0);
+    let file = |path: &str| format!("files = [{{ path = '{path}', content = 'x' }}]");
+    rig.write("playbooks/a.toml", file("/etc/motd"));
+    rig.write("playbooks/login.toml", file("/etc/ssh/sshd_config.d/ops.conf"));
+    rig.write("playbooks/sudo.toml", file("/etc/sudoers.d/ops"));
+    let mut rig = rig.installed().await;
+    rig.run(&reset()).await;
+    let last = [
+        "wipe the cluster's keys",
+        "wipe the pods' folders and firewall rules",
+        "wipe the pod network",
+        "wipe etcd's data",
+        "remove /etc/motd",
+        "remove /etc/sudoers.d/ops",
+        "remove /etc/ssh/sshd_config.d/ops.conf",
+        "wipe kpush's own state",
+    ];
+    assert!(rig.world.log.ends_with(&last.map(|line| format!("m1: {line}"))), "{:#?}", rig.world.log);
+}

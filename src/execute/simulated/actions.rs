@@ -13,6 +13,13 @@ fn require(condition: bool, otherwise: &str) -> Result<()> {
     if condition { Ok(()) } else { Err(Error::failed("exit status 1").evidence(otherwise)) }
 }
 
+/// What comes before the playbook's block, what is in it, and what comes after it.
+fn around_block<'a>(text: &'a str, playbook: &str) -> Option<[&'a str; 3]> {
+    let [begin, end] = markers(playbook).map(|line| line + "\n");
+    let (before, rest) = text.split_once(&begin)?;
+    rest.split_once(&end).map(|(inside, after)| [before, inside, after])
+}
+
 impl World {
     pub(super) fn change(&mut self, address: &str, action: &HostAction) -> Result<()> {
         let (now, etcd_answers) = (self.now, self.passes(&self.machines[address], &Check::Etcd));
@@ -39,15 +46,26 @@ impl World {
             HostAction::Preserve(paths) => {
                 machine.originals.extend(paths.iter().map(|path| (path.clone(), machine.files[path].clone())));
             }
-            HostAction::Keep { playbook, paths, afresh } => {
+            HostAction::Keep { playbook, paths, afresh, units } => {
+                units.iter().for_each(|unit| machine.note(unit));
                 let kept = machine.kept.entry(playbook.clone()).or_default();
                 kept.retain(|_, _| !afresh);
                 for path in paths {
                     kept.entry(path.clone()).or_insert_with(|| machine.files.get(path).cloned());
                 }
             }
-            HostAction::Restore { playbook } => {
-                machine.kept.remove(playbook).into_iter().flatten().for_each(|(path, file)| machine.put(&path, file));
+            HostAction::Restore { playbook, blocks } => {
+                for (path, file) in machine.kept.remove(playbook).into_iter().flatten() {
+                    if !blocks.contains(&path) {
+                        machine.put(&path, file);
+                        continue;
+                    }
+                    let block = file.as_ref().and_then(|file| around_block(&file.text, playbook));
+                    machine.put_block(&path, playbook, block.map(|[_, inside, _]| inside));
+                    if file.is_none() && machine.files[&path].text.is_empty() {
+                        machine.put(&path, None);
+                    }
+                }
             }
             HostAction::Stamp { playbook, stamp } => {
                 let file = stamp.as_ref().map(|stamp| File::new(to_stored(stamp), 0o600));
@@ -75,10 +93,15 @@ impl World {
                 let original = machine.originals.get(path).cloned();
                 machine.put(path, original);
             }
-            HostAction::Run(command) => match command.strip_prefix("touch ") {
-                Some(path) => machine.write(path, ""),
-                None => require(false, "command not found")?,
-            },
+            HostAction::Run(commands) => {
+                for command in commands.split(" && ") {
+                    match command.split(' ').collect::<Vec<_>>()[..] {
+                        ["touch", path] => machine.write(path, ""),
+                        ["systemctl", "stop", unit] => machine.stop(unit),
+                        _ => require(false, "command not found")?,
+                    }
+                }
+            }
             HostAction::DaemonReload | HostAction::LoadUnits(_) => {
                 let texts: Vec<_> = machine.units.keys().map(|name| machine.unit_file(name)).collect();
                 machine.units.values_mut().zip(texts).for_each(|(unit, text)| unit.loaded = text);
@@ -166,8 +189,7 @@ impl Machine {
     fn put_block(&mut self, path: &str, playbook: &str, content: Option<&str>) {
         let [begin, end] = markers(playbook).map(|line| line + "\n");
         let old = self.files.get(path).map(|file| file.text.clone()).unwrap_or_default();
-        let around = old.split_once(&begin).and_then(|(before, rest)| Some((before, rest.split_once(&end)?.1)));
-        let (before, after) = around.unwrap_or((&old, ""));
+        let [before, _, after] = around_block(&old, playbook).unwrap_or([&old, "", ""]);
         let block = content.map(|text| format!("{begin}{text}{end}")).unwrap_or_default();
         self.write(path, format!("{before}{block}{after}"));
     }

@@ -12,8 +12,8 @@ use crate::names::Digest;
 use crate::observe::conditions::Conditions;
 use crate::observe::health::Health;
 use crate::observe::{
-    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KUBELET_JOINING_PATH, Lease, Request, Route, STAMPS_FOLDER,
-    stamp, stored,
+    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KEYS_PATH, KUBELET_JOINING_PATH, Lease, Request, Route,
+    STAMPS_FOLDER, stamp, stored,
 };
 use crate::plan::{Remains, Verb};
 
@@ -39,6 +39,8 @@ pub struct Unit {
 #[derive(Clone)]
 pub struct Machine {
     pub on: bool,
+    /// It runs on, but kpush cannot log in.
+    pub sshd_down: bool,
     pub facts: Facts,
     pub conditions: Conditions,
     /// What its probe fails with, although it is on.
@@ -54,14 +56,14 @@ pub struct Machine {
     pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
     pub originals: BTreeMap<String, File>,
     pub units: BTreeMap<String, Unit>,
-    /// The units that kpush has ever enabled.
-    noted: BTreeSet<String>,
+    /// Whether each unit was enabled, and whether it ran, when kpush took it on.
+    noted: BTreeMap<String, (bool, bool)>,
     pub commands: BTreeSet<String>,
     pub packages: BTreeSet<String>,
     pub modules: BTreeSet<String>,
     pub sysctls: BTreeMap<String, String>,
     pub swap_on: bool,
-    /// No two commands run at once here, so only a test makes one that is live.
+    /// It is live from its taking until it is released or its command is killed. It does not expire by itself.
     pub lease: Option<Lease>,
     /// Its kubelet has passed a gate, so budgets apply to it.
     pub has_served: bool,
@@ -81,6 +83,7 @@ impl Machine {
     pub fn bare(facts: Facts) -> Self {
         Self {
             on: true,
+            sshd_down: false,
             facts,
             conditions: Conditions::default(),
             refusal: None,
@@ -92,7 +95,7 @@ impl Machine {
             kept: BTreeMap::new(),
             originals: BTreeMap::new(),
             units: BTreeMap::new(),
-            noted: BTreeSet::new(),
+            noted: BTreeMap::new(),
             commands: BTreeSet::from(["curl", "ip", "modprobe"].map(str::to_owned)),
             packages: BTreeSet::new(),
             modules: BTreeSet::new(),
@@ -157,22 +160,39 @@ impl Machine {
 
     pub fn enable(&mut self, name: &str) -> Result<()> {
         self.load(name)?.enabled = true;
-        self.noted.insert(name.to_owned());
         Ok(())
     }
 
+    pub fn note(&mut self, name: &str) {
+        let enabled = self.units.get(name).is_some_and(|unit| unit.enabled);
+        self.noted.insert(name.to_owned(), (enabled, self.process(name).is_some()));
+    }
+
     pub fn give_back(&mut self, verb: Verb, name: &str, now: Instant) -> Result<()> {
-        if self.noted.contains(name) {
+        let (enabled, ran) = self.noted.get(name).copied().unwrap_or((true, true));
+        if self.unit_file(name).is_none() || !(enabled || ran) {
             self.units.remove(name);
-        } else if self.unit_file(name).is_some() && (verb == Verb::Restart || self.process(name).is_none()) {
-            self.load(name)?.enabled = true;
+            return Ok(());
+        }
+        self.load(name)?.enabled = enabled;
+        if !ran {
+            self.stop(name);
+        } else if verb == Verb::Restart || self.process(name).is_none() {
             self.start(name, now)?;
         }
         Ok(())
     }
 
+    pub fn check_lease(&self, id: &str) -> Result<()> {
+        match self.lease.as_ref().filter(|lease| lease.id != id) {
+            Some(other) => Err(Error::locked(format!("this run has lost the lock to {}", other.holder))),
+            None => Ok(()),
+        }
+    }
+
     pub fn wipe(&mut self, remains: Remains) {
         let made: &[&str] = match remains {
+            Remains::Keys => &[KEYS_PATH, "/var/lib/kpush/snapshots/"],
             Remains::Pods => &["/var/lib/kubelet/", KUBELET_JOINING_PATH],
             Remains::Network { .. } => return self.facts.routes.clear(),
             Remains::Etcd => &["/var/lib/etcd/", ETCD_BOOTSTRAP_PATH],

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 use crate::harness::lab::Host;
 use crate::harness::site::Site;
 use crate::harness::snapshot::{Snapshot, set};
+use crate::harness::wait;
 
 const GATE: Duration = Duration::from_secs(10);
 
@@ -134,4 +135,68 @@ pub fn packages_come_from_apt(site: &Site) {
 
     site.inventory.write("playbooks/tools.toml", "on = { host = 'w1' }\npackages = ['no-such-package']");
     site.kpush("up --only tools").exits(1).says(&["w1: tools: packages no-such-package", "Unable to locate package"]);
+}
+
+fn state(host: &Host, unit: &str) -> String {
+    ["UnitFileState", "ActiveState"].map(|name| host.property(unit, name)).join(" ")
+}
+
+pub fn units_go_back_to_their_state_before_kpush(site: &Site) {
+    let w1 = site.lab.host("w1");
+    let units = ["ssh", "idle", "by-hand", "off"];
+    for unit in &units[1..] {
+        let text = "[Service]\nExecStart=sleep infinity\n[Install]\nWantedBy=multi-user.target\n";
+        w1.write(&format!("/lib/systemd/system/{unit}.service"), text);
+    }
+    w1.sh("systemctl daemon-reload; systemctl -q enable idle; systemctl start by-hand");
+    let states = || units.map(|unit| state(w1, unit)).join(", ");
+    let before = states();
+    assert!(before.ends_with(" active, enabled inactive, disabled active, disabled inactive"), "{before}");
+
+    let listed = units.map(|unit| format!("{{ name = '{unit}.service' }}")).join(", ");
+    let files = "files = [{ path = '/etc/ssh/sshd_config.d/own.conf', content = 'MaxAuthTries 5' }]";
+    for end in ["up --yes --only own", "up --yes --only other --drop-playbook own", "reset --yes"] {
+        site.inventory.write("playbooks/other.toml", "");
+        site.inventory.write("playbooks/own.toml", &format!("on = {{ host = 'w1' }}\nunits = [{listed}]\n{files}"));
+        site.kpush("up --yes --only own").exits(0);
+        assert_eq!(states(), ["enabled active"; 4].join(", "));
+        site.inventory.write("playbooks/own.toml", "");
+        if !end.ends_with("--only own") {
+            site.inventory.remove("playbooks/own.toml");
+        }
+        site.kpush(end).exits(0);
+        wait::until_equal(&format!("the units are as before, after `{end}`"), &before, || Ok(states()));
+        assert!(!w1.exists("/etc/ssh/sshd_config.d/own.conf"));
+    }
+}
+
+pub fn an_undo_and_a_drop_keep_others_lines_and_links(site: &Site) {
+    let w1 = site.lab.host("w1");
+    w1.sh("mkdir -p /srv; echo mine >/srv/shared; echo mine >/srv/whole; ln -s /srv/shared ../srv/whole /etc");
+    // Given a bad block, the service adds a line of its own to the shared file, and dies.
+    let write = |text: &str| {
+        let unit = "[Service]\\nExecStart=sh -c \\\"if grep -q bad /etc/shared; then echo theirs >>/etc/shared; exit 1; fi; exec sleep infinity\\\"\\n";
+        let playbook = format!(
+            r#"on = {{ host = "w1" }}
+units = [{{ name = "reader.service" }}]
+files = [
+  {{ path = "/etc/shared", content = "{text}", block = true }},
+  {{ path = "/etc/whole", content = "{text}" }},
+  {{ path = "/etc/systemd/system/reader.service", content = "{unit}" }},
+]"#
+        );
+        site.inventory.write("playbooks/reader.toml", &playbook);
+    };
+    write("good");
+    site.kpush("up --only reader").exits(0);
+    write("bad");
+    site.kpush("up --yes --only reader").exits(1).says(&["w1 is back on what it had before"]);
+    let block = "# BEGIN kpush reader\ngood\n# END kpush reader";
+    assert_eq!(w1.sh("readlink /etc/shared; cat /srv/shared"), format!("/srv/shared\nmine\n{block}\ntheirs"));
+
+    site.inventory.remove("playbooks/reader.toml");
+    site.inventory.write("playbooks/other.toml", "");
+    site.kpush("up --yes --only other --drop-playbook reader").exits(0);
+    let left = w1.sh("readlink /etc/shared /etc/whole; cat /etc/shared /etc/whole");
+    assert_eq!(left, "/srv/shared\n../srv/whole\nmine\ntheirs\nmine");
 }
