@@ -6,32 +6,41 @@ use std::collections::BTreeSet;
 use serde_json::{Value, json};
 
 use super::change::stepper;
+use super::duty::{self, Duty};
 use super::graph::Graph;
 use super::step::{Action, ApiAction, Gate, HostAction, Part, Step, Turn};
-use super::{Scene, Site, units};
+use super::{Scene, Site, taints, units};
 use crate::compile::{Content, Visibility, registration};
 use crate::inventory::{Engine, Taint};
 use crate::observe::KUBELET_JOINING_PATH;
 use crate::observe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
 use crate::observe::health::NodeAt;
-use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Playbook};
+use crate::playbook::{Ensure, Phase, Playbook};
+
+fn same_slot(live: &Value, taint: &Taint) -> bool {
+    live["key"] == taint.key && live["effect"] == taint.effect
+}
+
+pub fn is_taint(live: &Value, taint: &Taint) -> bool {
+    same_slot(live, taint) && live["value"].as_str().unwrap_or_default() == taint.value
+}
+
+pub fn wanted(site: &Site<'_>) -> Owned {
+    Owned { labels: site.member.host.labels.clone(), taints: site.member.host.taints.clone() }
+}
 
 /// The merge patch that gives `node` what is wanted, or none if it has it.
 pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
-    let same_slot = |live: &Value, taint: &Taint| live["key"] == taint.key && live["effect"] == taint.effect;
-    let is = |live: &Value, taint: &Taint| {
-        same_slot(live, taint) && live["value"].as_str().unwrap_or_default() == taint.value
-    };
     let ours = |live: &Value| {
         live["key"] == JOINING_TAINT
             || node.owned.taints.iter().chain(&wanted.taints).any(|taint| same_slot(live, taint))
     };
     let mut taints = node.taints.clone();
-    taints.retain(|live| !ours(live) || wanted.taints.iter().any(|taint| is(live, taint)));
+    taints.retain(|live| !ours(live) || wanted.taints.iter().any(|taint| is_taint(live, taint)));
     let missing: Vec<Value> = wanted
         .taints
         .iter()
-        .filter(|taint| !taints.iter().any(|live| is(live, taint)))
+        .filter(|taint| !taints.iter().any(|live| is_taint(live, taint)))
         .map(|taint| json!(taint))
         .collect();
     taints.extend(missing);
@@ -72,7 +81,7 @@ pub fn uncordon(scene: &Scene<'_>, site: &Site<'_>) -> Vec<Step> {
     let name = &site.member.name;
     let cordoned = scene.node(name).is_some_and(|node| node.cordon == Some(Cordon::Kpush));
     let mut playbooks = site.desired.iter().map(|desired| &desired.playbook);
-    let Some(playbook) = playbooks.find(|playbook| cordoned && playbook.rollout() == NODE_ROLLOUT) else {
+    let Some(playbook) = playbooks.find(|playbook| cordoned && duty::of(playbook, site).contains(&Duty::Node)) else {
         return Vec::new();
     };
     let gate = Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, playbook), ..Gate::default() };
@@ -114,20 +123,20 @@ fn await_network(scene: &Scene<'_>, site: &Site<'_>) -> Option<Step> {
 }
 
 pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
-    let (name, host) = (&site.member.name, site.member.host);
+    let name = &site.member.name;
     let node = scene.node(name);
     let playbooks: Vec<_> = site
         .desired
         .iter()
         .map(|desired| &desired.playbook)
-        .filter(|playbook| playbook.rollout() == NODE_ROLLOUT)
+        .filter(|playbook| duty::of(playbook, site).contains(&Duty::Node))
         .collect();
     let mut needs: BTreeSet<usize> =
         playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
     let mut steps = Vec::from_iter(await_network(scene, site));
     needs.extend(graph.network.iter().filter(|_| !steps.is_empty()));
 
-    let wanted = Owned { labels: host.labels.clone(), taints: host.taints.clone() };
+    let wanted = wanted(site);
     let joins = playbooks.iter().any(|playbook| joining(scene, site, playbook).is_some())
         || node.is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT));
     let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
@@ -141,6 +150,7 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, site: &Site<'_>) {
             ));
             None
         }
+        _ if !taints::evicting(scene, site).is_empty() => None,
         _ if joins => Some("its peers can reach it now, so it may take pods"),
         Some(node) => node_patch(node, &wanted).map(|_| "its labels or taints are not the inventory's"),
         None => (wanted != Owned::default()).then_some("it gets the inventory's labels and taints"),

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::change::Change;
+use super::duty::Duty;
 use super::ledger::Ledger;
 use super::step::{Action, Part, Plan, Step, Turn};
 use super::{Scene, Site};
@@ -29,6 +30,10 @@ pub struct Graph {
     pub earlier_stages: BTreeSet<usize>,
     /// The nodes that an earlier run left cordoned, and that a rollout brings back first.
     pub uncordoned: BTreeSet<HostName>,
+    /// The turns outside any batch that bring a duty back. A guard may be counting on them.
+    pub repairs: BTreeSet<usize>,
+    /// The hosts that will have passed a gate for each duty, once the turns so far have run.
+    gated: BTreeMap<Duty, BTreeSet<HostName>>,
     /// By host and playbook.
     turns: BTreeMap<(HostName, String), usize>,
 }
@@ -50,6 +55,14 @@ impl Graph {
             how(ledger, scene, &mut self.plan, self.groundwork.clone());
             self.groundwork.extend(&ledger.latest);
         }
+    }
+
+    pub fn mended(&self, duty: Duty) -> impl Iterator<Item = &HostName> {
+        self.gated.get(&duty).into_iter().flatten()
+    }
+
+    pub fn is_mended(&self, duty: Duty, host: &HostName) -> bool {
+        self.gated.get(&duty).is_some_and(|hosts| hosts.contains(host))
     }
 
     pub fn turn_of(&self, host: &HostName, playbook: &str) -> Option<usize> {
@@ -92,6 +105,9 @@ impl Graph {
         turn.needs.extend(&self.groundwork);
         turn.follows.extend(&self.earlier_stages);
         for change in changes {
+            for duty in change.mends() {
+                self.gated.entry(duty).or_default().insert(host.clone());
+            }
             turn.needs.extend(self.staging_for(host, change));
             self.predecessors(scene, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
             // What retires may hold a port or a socket that its successor wants.

@@ -9,6 +9,7 @@ use time::OffsetDateTime;
 
 use super::batches::{self, Candidate};
 use super::change::stepper;
+use super::duty::Duty;
 use super::graph::Graph;
 use super::step::{Action, ApiAction, Gate, Guard, HostAction, Part, Plan, Recovery, Step, Turn};
 use super::{Drain, Scene, Site, etcd, rollout, safety, turn, units};
@@ -18,7 +19,7 @@ use crate::names::{Digest, HostName};
 use crate::observe::health::Check;
 use crate::observe::reboot::{FORMAT, Mark, PATH, Round, Stage};
 use crate::observe::to_stored;
-use crate::playbook::{Phase, Service};
+use crate::playbook::Phase;
 
 /// A server's firmware alone can take minutes.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(20 * 60);
@@ -220,15 +221,15 @@ fn guards(
     let mut guards = Vec::new();
     match job.pool() {
         _ if job.progress == Progress::Rebooted => {}
-        Some(pool) if scene.cluster.api.is_some() && !scene.is_out(job.name()) => {
+        Some(pool) if !scene.is_out(job.name()) => {
             guards.push(pool_guard(pool));
         }
         Some(_) => {}
         None => {
-            let mut guard = |service| rollout::masters_guard(scene, graph, job.name(), service, "a master", mending);
+            let mut guard = |duty| rollout::masters_guard(scene, graph, job.name(), duty, "a master", mending);
             // Without a quorum there is no API to keep up either.
-            if let Some(quorum) = guard(Service::Etcd)? {
-                guards.extend([quorum].into_iter().chain(guard(Service::ApiServer)?));
+            if let Some(quorum) = guard(Duty::Etcd)? {
+                guards.extend([quorum].into_iter().chain(guard(Duty::ApiServer)?));
             }
         }
     }

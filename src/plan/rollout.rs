@@ -6,14 +6,16 @@ use std::sync::Arc;
 
 use super::batches::{self, Candidate};
 use super::change::{Change, Impact, stepper};
+use super::duty::{Duties, Duty};
 use super::etcd::Standing;
 use super::graph::Graph;
 use super::step::{Action, Guard, Part, Step, Turn};
 use super::{Drain, Scene, Site, api, etcd, recovery, turn};
 use crate::error::{Error, Result};
+use crate::inventory::Role;
 use crate::names::HostName;
-use crate::observe::health::Check;
-use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
+use crate::playbook::{Ensure, Origin, Playbook, Service};
+use crate::settle::Member;
 use crate::settle::versions::{ETCD, KUBERNETES, changes_stored_data};
 
 /// One host's changes in a rollout. There is at least one.
@@ -22,26 +24,128 @@ pub struct Work<'a> {
     pub changes: Vec<Change>,
 }
 
+/// What a turn needs around it, by the duties that it disturbs.
+struct Stakes {
+    /// Those that the host will be doing when its turn comes. The rest of the cluster must be able to spare them.
+    guarded: Duties,
+    /// Those that it must be doing afterwards.
+    gated: Duties,
+}
+
+/// By duty, the hosts that this rollout or an earlier one brings up.
+type Mending = BTreeMap<Duty, BTreeSet<HostName>>;
+
 impl Work<'_> {
+    /// The playbook that a guard or a refusal names.
     fn lead(&self) -> &Playbook {
-        &self.changes[self.changes.len() - 1].playbook
+        let weight = |change: &&Change| (change.impact != Impact::None, !change.duties.is_empty());
+        &self.changes.iter().max_by_key(weight).unwrap_or(&self.changes[0]).playbook
     }
 
     fn pool(&self) -> Option<&String> {
         self.site.member.host.rolls_with()
     }
 
-    fn is_broken(&self, scene: &Scene<'_>) -> bool {
-        let out = self.lead().rollout() == NODE_ROLLOUT && scene.is_out(&self.site.member.name);
-        out || self.changes.iter().any(|change| change.impact == Impact::Broken || change.resumes)
+    fn has(&self, duty: Duty) -> bool {
+        self.changes.iter().any(|change| change.duties.contains(&duty))
+    }
+
+    fn runs_commands(&self) -> bool {
+        self.changes.iter().any(|change| !change.exposed.is_empty())
+    }
+
+    /// Whether the turn concerns what pods run on.
+    fn is_of_node(&self) -> bool {
+        self.has(Duty::Node) || self.runs_commands()
+    }
+
+    /// Such as `restart etcd`.
+    fn aim(&self) -> String {
+        let verb = if self.changes.iter().any(|change| change.stops) { "restart" } else { "run the commands of" };
+        format!("{verb} {}", self.lead().name)
+    }
+
+    /// Whether an earlier run may have run the change's commands here, and did not see the host through its gates.
+    fn owes_gates(&self, change: &Change) -> bool {
+        !change.exposed.is_empty() && self.site.is_pending(&change.playbook)
+    }
+
+    fn is_broken(&self, scene: &Scene<'_>, stakes: &Stakes) -> bool {
+        let out = self.is_of_node() && scene.is_out(&self.site.member.name);
+        let unwell = out || self.changes.iter().any(|change| change.impact == Impact::Broken);
+        // Whatever else is wrong with it, a master that serves keeps its place in the order.
+        (unwell && stakes.guarded.iter().all(|duty| *duty == Duty::Node))
+            || self.changes.iter().any(|change| change.resumes || self.owes_gates(change))
+    }
+
+    /// `graph` has the turns that come before this rollout.
+    fn stakes(&self, scene: &Scene<'_>, graph: &Graph) -> Stakes {
+        let site = self.site;
+        let is_up = |duty: &Duty| duty.is_served(scene, site) || graph.is_mended(*duty, &site.member.name);
+        let (mut guarded, mut gated) = (Duties::new(), Duties::new());
+        for change in &self.changes {
+            // A kube-proxy that is not well serves nobody, even on a Ready node.
+            let playbook = &change.playbook;
+            let is_proxy = playbook.origin == Origin::BuiltIn && playbook.gate.check == Some(Service::KubeProxy);
+            if change.stops && !(is_proxy && change.impact == Impact::Broken) {
+                guarded.extend(change.duties.iter().copied().filter(is_up));
+            }
+            let stays = |duty: &Duty| *duty == Duty::Node || (change.stops && !change.retires);
+            gated.extend(change.duties.iter().copied().filter(stays));
+            guarded.extend(change.exposed.iter().copied().filter(is_up));
+            // A command may be what mends the control plane, and until then a master's Node cannot be read.
+            let is_due = |duty: &Duty| match duty {
+                _ if self.owes_gates(change) => true,
+                Duty::Node => self.pool().is_some() || has_api(scene, graph),
+                _ => is_up(duty),
+            };
+            gated.extend(change.exposed.iter().copied().filter(is_due));
+        }
+        gated.retain(|duty| *duty != Duty::Node || site.is_node());
+        // An API server goes down with its host's etcd. While the cluster has had only this one, nothing can spare it.
+        let has_peer = scene.masters().any(|other| other.member.index != site.member.index && other.is_node());
+        if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
+            guarded.insert(Duty::ApiServer);
+        }
+        Stakes { guarded, gated }
     }
 }
 
-pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<()> {
+/// Whether an API server answers, or should once the turns so far have run.
+fn has_api(scene: &Scene<'_>, graph: &Graph) -> bool {
+    scene.masters().any(|site| Duty::ApiServer.is_served(scene, site)) || graph.mended(Duty::ApiServer).next().is_some()
+}
+
+fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Mending {
+    let earlier = |duty: Duty| (duty, graph.mended(duty).cloned().collect());
+    let mut mending = Mending::from([Duty::Etcd, Duty::ApiServer, Duty::Node].map(earlier));
+    for work in all {
+        let of_units = work.changes.iter().flat_map(|change| change.duties.iter().copied());
+        for duty in of_units.chain(work.runs_commands().then_some(Duty::Node)) {
+            mending.entry(duty).or_default().insert(work.site.member.name.clone());
+        }
+    }
+    mending
+}
+
+pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Result<()> {
+    // A restore must get to the control plane, so commands that would have to wait for it are left for later.
+    if scene.seed.is_some() && graph.mended(Duty::ApiServer).next().is_none() {
+        for work in all.extract_if(.., |work| work.runs_commands() && work.pool().is_some() && !work.has(Duty::Node)) {
+            graph.note(format!("the commands of {} on workers are left for `kpush up`", work.lead().name));
+        }
+    }
     // Members without a quorum can pass their gates only together.
-    let together = all.iter().any(|work| work.lead().ensures(Ensure::EtcdMember)) && !etcd::has_quorum(scene);
+    let no_quorum = !scene.masters().any(|site| Duty::Etcd.is_served(scene, site));
+    let replaced = |work: &Work<'_>| {
+        scene.seed.is_some()
+            && work.site.member.host.role == Role::Master
+            && work.runs_commands()
+            && graph.mended(Duty::Etcd).next().is_none()
+    };
     let serving = |work: &Work<'_>| {
-        !together
+        !(no_quorum && work.has(Duty::Etcd))
+            && !replaced(work)
             && !recovery::is_void(scene, work)
             && work
                 .changes
@@ -50,6 +154,10 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
     };
     let (rolling, mut free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
     free.sort_by_key(|work| work.changes.iter().map(|change| change.standing).max());
+
+    let stakes: Vec<Stakes> = rolling.iter().map(|work| work.stakes(scene, graph)).collect();
+    let mut mending = mending(graph, free.iter().chain(&rolling));
+    let (api_expected, repairs) = (has_api(scene, graph), graph.repairs.clone());
 
     // A host that is down keeps its slot until it has been mended.
     let mut barrier = graph.rolled.clone();
@@ -68,46 +176,60 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
             if change.good.is_some() || joins {
                 barrier.insert(id);
             }
+            if change.mends().any(|duty| duty != Duty::Node || change.good.is_some()) {
+                graph.repairs.insert(id);
+            }
             swapped.push((id, change));
         }
     }
 
-    let mut mending: BTreeSet<&HostName> = free.iter().chain(&rolling).map(|work| &work.site.member.name).collect();
+    let nodes = mending.entry(Duty::Node).or_default();
+    nodes.extend(graph.uncordoned.iter().cloned());
     // A node that a stopped run finished with, and left cordoned, comes back before another goes out.
-    if rolling.first().is_some_and(|work| work.lead().rollout() == NODE_ROLLOUT) {
+    if rolling.iter().any(|work| work.has(Duty::Node)) {
         for site in scene.sites {
             let (name, steps) = (&site.member.name, api::uncordon(scene, site));
-            if !steps.is_empty() && scene.node(name).is_some_and(|node| node.ready) && mending.insert(name) {
+            if !steps.is_empty() && scene.node(name).is_some_and(|node| node.ready) && nodes.insert(name.clone()) {
                 let (needs, parts) = (graph.rolled.clone(), vec![Part::plain(steps)]);
                 barrier.insert(graph.plan.push(Turn { host: Some(name.clone()), needs, parts, ..Turn::default() }));
                 graph.uncordoned.insert(name.clone());
             }
         }
     }
-    let room = room(scene, &rolling, &mending)?;
-    let candidate = |work: &Work<'_>| Candidate {
+    let candidate = |(work, stakes): (&Work<'_>, &Stakes)| Candidate {
         pool: work.pool().cloned(),
-        broken: work.is_broken(scene),
-        last: work.lead().ensures(Ensure::EtcdMember) && etcd::is_leader(scene, work.site),
+        broken: work.is_broken(scene, stakes),
+        last: (work.has(Duty::Etcd) || stakes.guarded.contains(&Duty::Etcd)) && etcd::is_leader(scene, work.site),
     };
-    let (mut left, mut pools) = (rolling.len(), Pools::default());
+    let candidates: Vec<Candidate> = rolling.iter().zip(&stakes).map(candidate).collect();
+    let sound = rolling.iter().zip(&candidates).filter(|(_, candidate)| !candidate.broken).map(|(work, _)| work);
+    let room = room(scene, sound, &nodes.iter().collect())?;
+    let (mut members_left, mut pools) = (rolling.iter().filter(|work| work.has(Duty::Etcd)).count(), Pools::default());
     // Nothing that serves is touched until every host has the artifacts. All others wait for the canary.
     barrier.extend(graph.staged.values().flatten());
-    for (number, lanes) in
-        batches::stages(&Vec::from_iter(rolling.iter().map(candidate)), &room).into_iter().enumerate()
-    {
+    for (number, lanes) in batches::stages(&candidates, &room).into_iter().enumerate() {
         let mut ends = BTreeSet::new();
         for lane in lanes {
             let mut previous = barrier.clone();
             for (count, batch) in lane.iter().enumerate() {
                 let mut ids = BTreeSet::new();
                 let peers = Arc::new(batch.iter().map(|index| rolling[*index].site.member.name.clone()).collect());
-                for work in batch.iter().map(|index| &rolling[*index]) {
-                    left -= 1;
+                for (work, stakes) in batch.iter().map(|index| (&rolling[*index], &stakes[*index])) {
+                    members_left -= usize::from(work.has(Duty::Etcd));
                     check_drain(scene, work)?;
-                    let guard = guard(scene, graph, work, |pool| pools.guard(scene, pool, &peers), &mending)?;
-                    let mut turn =
-                        turn::rolled(scene, work.site, &work.changes, guard, no_way_back(scene, graph, work, left));
+                    let mut guards = masters_guards(scene, graph, work, &stakes.guarded, &mending)?;
+                    if let Some(pool) = work.pool().filter(|_| stakes.guarded.contains(&Duty::Node)) {
+                        check_api(work, api_expected)?;
+                        guards.push(pools.guard(scene, pool, &peers));
+                    }
+                    let step = |(guard, reason)| stepper(work.lead())((Action::Guard(guard), reason));
+                    let guards: Vec<Step> = guards.into_iter().map(step).collect();
+                    let no_way_back = no_way_back(scene, graph, work, members_left);
+                    let mut turn = turn::rolled(scene, work.site, &work.changes, guards, &stakes.gated, no_way_back);
+                    // The rest wait for the canary.
+                    if number == 0 && !(stakes.guarded.is_empty() && stakes.gated.is_empty()) {
+                        turn.follows.clone_from(&repairs);
+                    }
                     turn.batch = Some(batches::label(number, work.pool(), count, lane.len()));
                     turn.needs.clone_from(&previous);
                     let id = graph.add_changes(scene, work.site, &work.changes, turn);
@@ -126,17 +248,23 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, all: Vec<Work<'_>>) -> Result<(
 }
 
 /// Each pool's batch size: its budget, less the hosts that are out and that this rollout will not mend.
-fn room(scene: &Scene<'_>, rolling: &[Work<'_>], mending: &BTreeSet<&HostName>) -> Result<BTreeMap<String, usize>> {
-    let mut room = BTreeMap::new();
-    for work in rolling.iter().filter(|work| !work.is_broken(scene)) {
-        let Some(pool) = work.pool().filter(|pool| !room.contains_key(*pool)) else {
-            continue;
-        };
-        let of_nodes = work.lead().rollout() == NODE_ROLLOUT;
-        let (is_out, aim) = (|name: &HostName| of_nodes && scene.is_out(name), format!("restart {}", work.lead().name));
-        room.insert(pool.clone(), room_in(scene, pool, mending, is_out, &aim)?);
+fn room<'a>(
+    scene: &Scene<'_>,
+    sound: impl Iterator<Item = &'a Work<'a>>,
+    mending: &BTreeSet<&HostName>,
+) -> Result<BTreeMap<String, usize>> {
+    let mut pools: BTreeMap<&String, &Work<'_>> = BTreeMap::new();
+    for (pool, work) in sound.filter_map(|work| Some((work.pool()?, work))) {
+        let strictest = pools.entry(pool).or_insert(work);
+        if !strictest.is_of_node() {
+            *strictest = work;
+        }
     }
-    Ok(room)
+    let room = |(pool, work): (&String, &Work<'_>)| {
+        let is_out = |name: &HostName| work.is_of_node() && scene.is_out(name);
+        Ok((pool.clone(), room_in(scene, pool, mending, is_out, &work.aim())?))
+    };
+    pools.into_iter().map(room).collect()
 }
 
 /// A host that did not answer is always out.
@@ -172,26 +300,38 @@ fn check_drain(scene: &Scene<'_>, work: &Work<'_>) -> Result<()> {
     Ok(())
 }
 
-fn guard(
+/// A pool's budget is counted from its Nodes, and what cannot be counted is not known to have room.
+fn check_api(work: &Work<'_>, api_expected: bool) -> Result<()> {
+    if api_expected {
+        return Ok(());
+    }
+    let (name, aim) = (&work.site.member.name, work.aim());
+    Err(Error::failed(format!("{name}: no API server answers, so it is not known whether its pool has room to {aim}"))
+        .help("mend the control plane first, with `kpush up --only etcd,control-plane`"))
+}
+
+/// Restarting what is not well costs nothing, and a guard would only keep it from being mended.
+fn masters_guards(
     scene: &Scene<'_>,
     graph: &mut Graph,
     work: &Work<'_>,
-    pool_guard: impl FnOnce(&String) -> (Guard, String),
-    mending: &BTreeSet<&HostName>,
-) -> Result<Option<Step>> {
-    let (name, lead) = (&work.site.member.name, work.lead());
-    // Restarting what is not well costs nothing, and a guard would only keep it from being mended.
-    if work.changes.iter().all(|change| change.impact != Impact::Serving) {
-        return Ok(None);
-    }
-    let pool =
-        work.pool().filter(|_| lead.rollout() == NODE_ROLLOUT && scene.cluster.api.is_some() && !scene.is_out(name));
-    let guard = match (pool, lead.gate.check) {
-        (Some(pool), _) => Some(pool_guard(pool)),
-        (None, Some(service)) => masters_guard(scene, graph, name, service, &lead.name, mending)?,
-        (None, None) => None,
+    guarded: &Duties,
+    mending: &Mending,
+) -> Result<Vec<(Guard, String)>> {
+    let what = match work.changes.iter().any(|change| change.stops) {
+        true => work.lead().name.clone(),
+        false => format!("whatever the commands of {} touch", work.lead().name),
     };
-    Ok(guard.map(|(guard, reason)| stepper(lead)((Action::Guard(guard), reason))))
+    let mut guards = Vec::new();
+    for duty in guarded.iter().filter(|duty| **duty != Duty::Node) {
+        let mending = mending.get(duty).into_iter().flatten().collect();
+        match masters_guard(scene, graph, &work.site.member.name, *duty, &what, &mending)? {
+            Some(guard) => guards.push(guard),
+            // Without a quorum there is no API to keep up either.
+            None => break,
+        }
+    }
+    Ok(guards)
 }
 
 /// Each pool's members, listed once however many guards there are.
@@ -203,7 +343,11 @@ impl Pools {
     pub fn guard(&mut self, scene: &Scene<'_>, pool: &String, batch: &Arc<BTreeSet<HostName>>) -> (Guard, String) {
         let members = self.0.entry(pool.clone()).or_insert_with(|| {
             let members = scene.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool));
-            members.map(|member| member.name.clone()).collect()
+            // The guard counts a member with no Node as out, which a newcomer is not.
+            let counts = |member: &&Member<'_>| {
+                member.state.is_none_or(|state| state.is_node()) || scene.node(&member.name).is_some()
+            };
+            members.filter(counts).map(|member| member.name.clone()).collect()
         });
         let (members, spare) = (Arc::clone(members), scene.budget(pool).saturating_sub(batch.len()));
         let guard = Guard::Pool { pool: pool.clone(), members, batch: Arc::clone(batch), spare };
@@ -211,21 +355,22 @@ impl Pools {
     }
 }
 
-/// For stopping `service` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.
+/// For stopping `duty` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.
 pub fn masters_guard(
     scene: &Scene<'_>,
     graph: &mut Graph,
     name: &HostName,
-    service: Service,
+    duty: Duty,
     what: &str,
     mending: &BTreeSet<&HostName>,
 ) -> Result<Option<(Guard, String)>> {
-    let voters = etcd::voters(scene);
-    let (check, need, smallest) = match service {
-        Service::Etcd => (Check::Etcd, voters / 2 + 1, 3),
-        Service::ApiServer => (Check::api_server(&scene.release), 1, 2),
-        _ => return Ok(None),
+    // A run of the user's playbooks alone has no record to count the masters from.
+    let listed = || scene.members.iter().filter(|member| member.host.role == Role::Master).count();
+    let voters = if scene.settled.is_some() || scene.cluster.etcd.is_some() { etcd::voters(scene) } else { listed() };
+    let Some(check) = duty.check(scene) else {
+        return Ok(None);
     };
+    let (need, smallest) = if duty == Duty::Etcd { (voters / 2 + 1, 3) } else { (1, 2) };
     if voters < smallest {
         graph.note(format!("with fewer than {smallest} masters, the API is down while {what} restarts"));
         return Ok(None);
@@ -243,14 +388,14 @@ pub fn masters_guard(
     Ok(Some((Guard::Masters { others, check, need }, format!("{need} of them must be healthy"))))
 }
 
-/// Why this host's turn cannot be undone, if it cannot. `left` hosts come after it.
-fn no_way_back(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, left: usize) -> Option<String> {
-    let name = match work.lead().gate.check {
-        Some(Service::ApiServer) => KUBERNETES,
-        // etcd's storage version rises only when its last member has the new release.
-        Some(Service::Etcd) if left == 0 => ETCD,
-        _ => return None,
-    };
+/// Why this host's turn cannot be undone, if it cannot. `members_left` of etcd's members come after it.
+fn no_way_back(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
+    // etcd's storage version rises only when its last member has the new release.
+    let names = [(KUBERNETES, work.has(Duty::ApiServer)), (ETCD, work.has(Duty::Etcd) && members_left == 0)];
+    names.into_iter().filter(|(_, stores)| *stores).find_map(|(name, _)| changes_data(scene, graph, work, name))
+}
+
+fn changes_data(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, name: &str) -> Option<String> {
     let settled = scene.settled.filter(|_| work.changes.iter().any(|change| change.swaps.contains(name)))?;
     let component = settled.record.components.get(name)?;
     let (from, to) = match settled.moves.iter().find(|step| step.name == name) {

@@ -140,9 +140,10 @@ impl<'a> Scene<'a> {
         self.cluster.api.as_ref()?.nodes.get(name.as_str())
     }
 
-    /// Whether the Node counts against its pool's budget.
+    /// Whether the host was seen to count against its pool's budget: its Node is out, or has gone.
     pub fn is_out(&self, name: &HostName) -> bool {
-        self.node(name).is_some_and(Node::is_out)
+        let was_node = || self.sites.iter().any(|site| site.member.name == *name && site.is_node());
+        self.node(name).map_or_else(|| self.cluster.api.is_some() && was_node(), Node::is_out)
     }
 
     pub fn budget(&self, pool: &str) -> usize {
@@ -174,6 +175,16 @@ impl Site<'_> {
     /// Whether any stamp owns the path.
     pub fn stamped(&self, path: &str) -> bool {
         self.state.stamps.values().any(|stamp| stamp.owns.files.contains(path))
+    }
+
+    pub fn is_pending(&self, playbook: &Playbook) -> bool {
+        self.state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.pending)
+    }
+
+    /// Whether any stamp owns the unit.
+    pub fn runs_for_kpush(&self, unit: &str) -> bool {
+        let stamps = self.state.stamps.values();
+        stamps.flat_map(|stamp| stamp.last_good.iter().chain([&stamp.owns])).any(|owns| owns.units.contains_key(unit))
     }
 
     /// Whether any playbook wants this path or unit. A program that is now left to the host counts.

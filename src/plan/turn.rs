@@ -1,12 +1,14 @@
 //! Puts one host's changes together as a turn: what comes before them, and how they are undone.
 
-use super::change::{Change, Impact, holds_containers, stamp, stepper};
-use super::step::{Action, ApiAction, Gate, HostAction, Part, Recovery, Step, Turn, Verb};
+use super::change::{Change, Handover, Impact, holds_containers, stamp, stepper};
+use super::duty::{self, Duties, Duty};
+use super::step::{Action, ApiAction, Gate, Guard, HostAction, Part, Recovery, Step, Turn, Verb};
 use super::{Drain, Eviction, Scene, Site, units};
 use crate::names::HostName;
 use crate::observe::cluster::Cordon;
+use crate::observe::health::Check;
 use crate::observe::stamp::Stamp;
-use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Playbook};
+use crate::playbook::{Ensure, Origin, Phase, Playbook};
 
 /// For a change that needs no budget.
 pub fn alone(scene: &Scene<'_>, site: &Site<'_>, change: &Change) -> Turn {
@@ -32,24 +34,27 @@ pub fn needs_drain(changes: &[Change]) -> bool {
         .any(|change| change.playbook.phase == Phase::Runtime && change.good.is_none() && !change.swaps.is_empty());
     changes.iter().any(|change| {
         let replaced = new_runtime || change.retires || !change.swaps.is_empty() || change.playbook.name == "docker";
-        change.playbook.rollout() == NODE_ROLLOUT && change.impact != Impact::None && replaced
+        change.duties.contains(&Duty::Node) && change.stops && replaced
     })
 }
 
-/// For all of a serving host's changes in one rollout. `no_way_back` says why, if they cannot be undone.
+/// For all of a serving host's changes in one rollout. The host must end up doing the duties in `gated`.
+/// `no_way_back` says why, if the changes cannot be undone.
 pub fn rolled(
     scene: &Scene<'_>,
     site: &Site<'_>,
     changes: &[Change],
-    guard: Option<Step>,
+    guards: Vec<Step>,
+    gated: &Duties,
     no_way_back: Option<String>,
 ) -> Turn {
     let name = &site.member.name;
     let lead = &changes.iter().max_by_key(|change| (change.impact, !change.retires)).unwrap_or(&changes[0]).playbook;
     let api = |action: ApiAction, reason: &str| stepper(lead)((action, reason.to_owned()));
-    let node = scene.node(name).filter(|_| lead.rollout() == NODE_ROLLOUT);
+    let of_node = changes.iter().any(|change| change.duties.contains(&Duty::Node));
+    let node = scene.node(name).filter(|_| of_node);
 
-    let mut before = Vec::from_iter(guard);
+    let mut before = guards.clone();
     let mut cordoned = node.is_some_and(|node| node.cordon == Some(Cordon::Kpush));
     // Pods never finish leaving a node that is not Ready.
     if let (Drain::Evict(eviction), Some(node)) = (scene.drain, node.filter(|node| node.ready && needs_drain(changes)))
@@ -59,26 +64,23 @@ pub fn rolled(
             cordoned = true;
         }
         before.push(api(drain(scene, name, eviction), "what its pods run on is about to be replaced"));
+        // The drain may have taken long, and another master may have failed since.
+        before.extend(guards.into_iter().filter(|step| matches!(step.action, Action::Guard(Guard::Masters { .. }))));
     }
     let uncordon = Vec::from_iter(cordoned.then(|| api(ApiAction::Uncordon(name.clone()), "kpush cordoned it")));
 
     let mut steps = work(changes);
     let mut back = undo(scene, site, changes);
-    if lead.rollout() == NODE_ROLLOUT && site.is_node() {
-        let gates: Vec<&Gate> = changes.iter().filter_map(|change| change.gate.as_ref()).collect();
-        let mut whole =
-            Gate { node: Some(scene.node_at(site)), timeout: units::timeout(scene, lead), ..Gate::default() };
-        whole.hold = scene.inventory.rollout.hold;
+    steps.extend(last_gate(scene, site, changes, gated, lead));
+    if of_node && site.is_node() {
         back.extend(reconnect(scene, site, changes, lead));
-        whole.units = gates.iter().flat_map(|gate| gate.units.clone()).collect();
-        whole.checks = gates.iter().flat_map(|gate| gate.checks.clone()).collect();
-        let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(whole.hold));
-        steps.push(stepper(lead)((Action::Gate(whole), reason)));
     }
     back.extend(uncordon.clone());
     // Undoing the repair of a broken host would only break it again, but a new release never stays.
     let was_good = changes.iter().any(|change| {
-        change.good.is_some() && (change.impact == Impact::Serving || change.resumes || !change.swaps.is_empty())
+        let users_first = change.first && change.playbook.origin == Origin::User;
+        let serving = change.impact == Impact::Serving && (change.stops || change.writes);
+        (users_first && serving) || (change.good.is_some() && (serving || change.resumes || !change.swaps.is_empty()))
     });
     let on_failure = match no_way_back {
         Some(why) => Recovery::Unsafe(why),
@@ -102,6 +104,36 @@ pub fn rolled(
         disrupts: changes.iter().any(|change| change.impact != Impact::None),
         ..Turn::default()
     }
+}
+
+/// The gate of the host's duties themselves, which no playbook's `[gate]` stands in for.
+fn last_gate(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change], gated: &Duties, lead: &Playbook) -> Option<Step> {
+    let gates = || changes.iter().filter_map(|change| change.gate.as_ref());
+    let mut whole = Gate {
+        units: gates().flat_map(|gate| gate.units.clone()).collect(),
+        checks: gates().flat_map(|gate| gate.checks.clone()).collect(),
+        node: gated.contains(&Duty::Node).then(|| scene.node_at(site)),
+        timeout: units::timeout(scene, lead),
+        hold: scene.inventory.rollout.hold,
+    };
+    let checks: Vec<Check> = gated.iter().filter_map(|duty| duty.check(scene)).collect();
+    let commanded = changes.iter().any(|change| !change.exposed.is_empty());
+    if gated.is_empty() || (!commanded && whole.node.is_none() && checks.iter().all(|one| whole.checks.contains(one))) {
+        return None;
+    }
+    whole.checks.extend(checks);
+    // A command may have restarted any of the units behind those duties.
+    for playbook in site.playbooks.iter().filter(|playbook| commanded && !duty::of(playbook, site).is_disjoint(gated)) {
+        let Some(good) = site.state.stamps.get(&playbook.name).and_then(Stamp::good) else { continue };
+        for unit in playbook.units.iter().filter(|unit| good.units.contains_key(&unit.name)) {
+            whole.units.entry(unit.name.clone()).or_default();
+        }
+        whole.checks.extend(Check::of_gate(&playbook.gate, &scene.release));
+        whole.timeout = whole.timeout.max(units::timeout(scene, playbook));
+    }
+    let what = if whole.node.is_some() { "the node is Ready" } else { "the master is healthy" };
+    let reason = format!("{what} and stays so for {}", humantime::format_duration(whole.hold));
+    Some(stepper(lead)((Action::Gate(whole), reason)))
 }
 
 /// The end of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn
@@ -153,18 +185,19 @@ fn work(changes: &[Change]) -> Vec<Step> {
 fn undo(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Step> {
     let changes: Vec<&Change> = changes.iter().filter(|change| !change.begin.is_empty() || change.resumes).collect();
     let step = |change: &Change, action: Action| stepper(&change.playbook)((action, "undo".to_owned()));
-    let had = |change: &Change, unit: &String| change.good.as_ref().is_some_and(|good| good.units.contains_key(unit));
     let mut steps = Vec::new();
     for change in changes.iter().rev() {
         let playbook = change.playbook.name.clone();
         if change.good.is_none() && holds_containers(&change.playbook) {
             steps.push(step(change, HostAction::Purge(playbook.clone()).into()));
         }
-        let new_units = change.touched.iter().filter(|(verb, unit)| *verb == Verb::Start && !had(change, unit));
-        steps.extend(new_units.map(|(_, unit)| step(change, HostAction::Unit(Verb::Stop, unit.clone()).into())));
-        steps.push(step(change, HostAction::Restore { playbook }.into()));
+        steps.extend(change.adopted.iter().filter_map(Handover::stop).map(|stop| step(change, stop.into())));
+        steps.push(step(change, HostAction::Restore { playbook, blocks: change.blocks.clone() }.into()));
     }
     steps.extend(changes.first().map(|change| step(change, HostAction::DaemonReload.into())));
+    for change in changes.iter().rev() {
+        steps.extend(change.adopted.iter().map(|handover| step(change, handover.give_back().into())));
+    }
 
     // What retired was stopped last to first, and starts first to last.
     let (retired, stayed): (Vec<&Change>, Vec<&Change>) = changes.iter().partition(|change| change.retires);
@@ -185,7 +218,10 @@ fn undo(scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) -> Vec<Step> {
         }
     }
     steps.extend(changes.iter().map(|change| {
-        stepper(&change.playbook)(stamp(&change.playbook, change.good.clone().map(Stamp::proven), "undo"))
+        // What a command did stays, so the next run must begin with this host's gates.
+        let owed = || Some(Stamp::pending(change.good.clone().unwrap_or_default(), change.good.clone()));
+        let left = if change.exposed.is_empty() { change.good.clone().map(Stamp::proven) } else { owed() };
+        stepper(&change.playbook)(stamp(&change.playbook, left, "undo"))
     }));
     steps
 }

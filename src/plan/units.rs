@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::change::{Impact, holds_containers};
+use super::duty::{Duties, Duty};
 use super::step::{Gate, HostAction, Verb};
 use super::{Scene, Site};
 use crate::compile::{Desired, DesiredUnit};
@@ -121,20 +122,30 @@ pub fn is_well(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook) -> bool 
     Check::of_gate(&playbook.gate, &scene.release).iter().all(|check| site.state.health.passes(check))
 }
 
-pub fn impact(scene: &Scene<'_>, site: &Site<'_>, playbook: &Playbook, touched: &[(Verb, String)]) -> Impact {
+pub fn impact(
+    scene: &Scene<'_>,
+    site: &Site<'_>,
+    playbook: &Playbook,
+    duties: &Duties,
+    touched: &[(Verb, String)],
+) -> Impact {
     let health = &site.state.health;
     // The units of a playbook that is gone were not probed, and count as running.
     let runs = |unit: &String| health.units.get(unit).is_none_or(|live| live.is_active());
-    let stops = touched.iter().any(|(verb, unit)| matches!(verb, Verb::Restart | Verb::Stop) && runs(unit));
+    // Neither etcd nor the API server can reload, so a unit that says it can is restarting them.
+    let of_masters = duties.iter().any(|duty| *duty != Duty::Node);
+    let stopping = |verb: &Verb| matches!(verb, Verb::Restart | Verb::Stop) || (*verb == Verb::Reload && of_masters);
+    let stops = touched.iter().any(|(verb, unit)| stopping(verb) && runs(unit));
     let stamp = site.state.stamps.get(&playbook.name);
     let never_passed = stamp.is_some_and(|stamp| stamp.good().is_none());
     // A distribution's own containerd or Docker serves no pods before the host is a node.
-    let idle = playbook.phase == Phase::Runtime && !site.is_node();
-    match (stops && !idle, is_well(scene, site, playbook)) {
+    let idle = playbook.phase == Phase::Runtime && !site.is_node() && !of_masters;
+    // A `[gate]` of the user's that fails is no proof that the cluster can do without the unit.
+    let built_in = playbook.origin == Origin::BuiltIn;
+    let serves = |duty: &Duty| (*duty != Duty::Node || !built_in) && duty.is_served(scene, site);
+    match (stops && !idle, is_well(scene, site, playbook) || duties.iter().any(serves)) {
         (false, _) => Impact::None,
-        (true, true) if !never_passed || playbook.origin == Origin::User || playbook.ensures(Ensure::EtcdMember) => {
-            Impact::Serving
-        }
+        (true, true) if !never_passed || !built_in || duties.contains(&Duty::Etcd) => Impact::Serving,
         (true, _) if never_passed => Impact::None,
         (true, _) => Impact::Broken,
     }

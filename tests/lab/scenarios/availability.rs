@@ -186,3 +186,60 @@ pub fn a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up(site: &Site) 
     await_masters(site);
     site.assert_converged("");
 }
+
+pub fn no_playbook_restarts_etcd_without_a_master_to_spare(site: &Site) {
+    let (inventory, m3) = (site.inventory.text(), site.lab.host("m3"));
+    let starts = || ["m1", "m2"].map(|name| site.lab.host(name).property("etcd", "InvocationID"));
+    let before = starts();
+    m3.sh("systemctl stop etcd");
+    site.inventory.set("components.etcd.flags.log-level", r#""warn""#);
+    let playbooks = [
+        "rollout = 'etcd'\nfiles = [{ path = '/etc/note', content = 'x' }]",
+        "commands = [{ check = 'false', run = 'systemctl restart etcd' }]",
+    ];
+    for (playbook, only) in playbooks.into_iter().zip(["etcd,note", "note"]) {
+        site.inventory.write("playbooks/note.toml", &format!("on = {{ role = 'master' }}\n{playbook}"));
+        site.kpush(&format!("up --yes --limit m1,m2 --only {only}")).exits(1).says(&["needs 2 other healthy masters"]);
+    }
+    assert_eq!(starts(), before);
+
+    site.inventory.remove("playbooks/note.toml");
+    site.inventory.write("kpush.toml", &inventory);
+    m3.sh("systemctl start etcd");
+    await_masters(site);
+    site.assert_converged("");
+}
+
+/// m3 refuses SSH from the probe's end, and so when the lease is taken, until m1 has the bad flag.
+pub fn a_bad_flag_is_undone_although_a_master_missed_the_lock(site: &Site) {
+    let (inventory, m3) = (site.inventory.text(), site.lab.host("m3"));
+    site.inventory.set("components.kube-apiserver.flags.no-such-flag", "1");
+    // m1's probe, and so the plan, ends only when the test lets it.
+    let check = "until test -e /run/go; do sleep 0.1; done";
+    let playbook = format!("on = {{ host = 'm1' }}\ncommands = [{{ check = '{check}', run = 'true' }}]");
+    site.inventory.write("playbooks/pause.toml", &playbook);
+    let seen = "on = { host = 'm3' }\ncommands = [{ check = 'touch /run/probed', run = 'true' }]";
+    site.inventory.write("playbooks/seen.toml", seen);
+    let run = site.kpush_in_background("up --yes --only kube-apiserver,pause,seen");
+    // The shell that serves kpush has no children between two requests.
+    wait::until("m3 has been probed", || {
+        let idle =
+            r#"for shell in $(pgrep -P "$(pgrep -d, -f '^sshd.*notty')"); do ! pgrep -P "$shell" || exit 1; done"#;
+        m3.attempt(&format!("test -e /run/probed || exit 1; {idle}")).result()
+    });
+    m3.sh("systemctl stop ssh; kill $(pgrep -f '^sshd.*notty')");
+    site.lab.host("m1").sh("touch /run/go");
+    wait::until("m1 has the flag", || {
+        run.errors().contains("restart kube-apiserver").then_some(()).ok_or(run.errors())
+    });
+    m3.sh("systemctl start ssh");
+
+    let outcome = run.end().exits(1).says(&["m1 is back on what it had before"]);
+    assert!(!outcome.stderr.contains("the lock") && !outcome.stderr.contains("m3: "), "unexpected in {outcome}");
+    ["pause", "seen"].into_iter().for_each(|name| site.inventory.remove(&format!("playbooks/{name}.toml")));
+    site.inventory.write("kpush.toml", &inventory);
+    site.lab.masters().for_each(|master| drop(master.sh("rm -f /run/go /run/probed")));
+    await_masters(site);
+    site.kpush("up --yes --drop-playbook pause,seen").exits(0);
+    site.assert_converged("");
+}

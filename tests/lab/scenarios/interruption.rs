@@ -174,8 +174,9 @@ pub fn a_signal_lets_steps_end_and_a_second_does_not(site: &Site) {
 
 pub fn watch_stops_as_up_does(site: &Site) {
     lock::write_slow_and_then(site);
-    let watch = site.kpush_in_background("watch --interval 1s");
-    lock::await_marks(site);
+    let watch = site.kpush_in_background("watch --interval 1s --converge-all");
+    // On nodes the command is a rollout, and w1 is its canary.
+    wait::until_equal("the command runs", "ran", || site.lab.host("w1").attempt("cat /run/marks").result());
     watch.signal("TERM");
     await_words(&watch, "interrupt again to leave at once");
     lock::let_go(site);

@@ -64,7 +64,7 @@ pub fn a_run_whose_lock_was_broken_writes_no_more(site: &Site) {
 /// The winner cannot end before the test lets it, so the two overlap however they are scheduled.
 pub fn of_two_runs_started_together_one_proceeds(site: &Site) {
     write_slow_and_then(site);
-    let mut runs = Vec::from([(); 2].map(|()| site.kpush_in_background("up --lock-timeout 0s")));
+    let mut runs = Vec::from([(); 2].map(|()| site.kpush_in_background("up --yes --lock-timeout 0s")));
     let loser = wait::until("one run has ended", || {
         runs.iter_mut().position(|run| run.has_ended()).ok_or("both are running".to_owned())
     });
