@@ -6,7 +6,7 @@ use super::duty::{self, Duties, Duty};
 use super::etcd::{self, Standing};
 use super::step::{Action, Gate, HostAction, Step, Verb};
 use super::units::{self, Owed};
-use super::{Scene, Site, api, files, system};
+use super::{Intent, Scene, Site, api, files, system};
 use crate::compile::Desired;
 use crate::error::Result;
 use crate::names::{Blob, Digest};
@@ -166,9 +166,11 @@ impl Change {
             work.push((action, "a unit file has changed".to_owned()));
         }
         work.extend(leftovers.give_back());
-        let commands = units::commands(playbook, state);
+        // New certificates must not wait for room in a budget that only a command needs.
+        let renews = scene.intent == Intent::Renew;
+        let commands = if renews { Vec::new() } else { units::commands(playbook, state) };
         // A run that stopped after a command still owes the host's gates.
-        let commanded = !commands.is_empty() || (pending && !playbook.commands.is_empty());
+        let commanded = !commands.is_empty() || (pending && !renews && !playbook.commands.is_empty());
         work.extend(commands);
         work.extend(images.iter().map(|(label, blob)| {
             let (store, digest, label) = (site.member.host.runtime.image_store(), blob.digest.clone(), label.clone());

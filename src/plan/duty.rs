@@ -51,7 +51,10 @@ impl Duty {
                 // An API server uses only its own host's etcd, so a ready one vouches for it.
                 Self::Etcd => passes(Self::Etcd) || passes(Self::ApiServer),
                 Self::ApiServer => passes(Self::ApiServer),
-                Self::Node => site.is_node() && !scene.is_out(&site.member.name),
+                Self::Node => {
+                    let name = &site.member.name;
+                    (site.is_node() || scene.node(name).is_some()) && !scene.is_out(name)
+                }
             }
     }
 }

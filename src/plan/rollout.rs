@@ -101,7 +101,7 @@ impl Work<'_> {
             };
             gated.extend(change.exposed.iter().copied().filter(is_due));
         }
-        gated.retain(|duty| *duty != Duty::Node || site.is_node());
+        gated.retain(|duty| *duty != Duty::Node || site.is_node() || duty.is_served(scene, site));
         // An API server goes down with its host's etcd. While the cluster has had only this one, nothing can spare it.
         let has_peer = scene.masters().any(|other| other.member.index != site.member.index && other.is_node());
         if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
@@ -129,14 +129,18 @@ fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Mendin
 }
 
 pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Result<()> {
-    // A restore must get to the control plane, so commands that would have to wait for it are left for later.
-    if scene.seed.is_some() && graph.mended(Duty::ApiServer).next().is_none() {
+    if all.is_empty() {
+        return Ok(());
+    }
+    // A restore must not be held up by a pool's budget, which commands would have to keep.
+    if scene.seed.is_some() {
         for work in all.extract_if(.., |work| work.runs_commands() && work.pool().is_some() && !work.has(Duty::Node)) {
             graph.note(format!("the commands of {} on workers are left for `kpush up`", work.lead().name));
         }
     }
     // Members without a quorum can pass their gates only together.
     let no_quorum = !scene.masters().any(|site| Duty::Etcd.is_served(scene, site));
+    // A master that a restore has stopped serves nothing until its etcd is back.
     let replaced = |work: &Work<'_>| {
         scene.seed.is_some()
             && work.site.member.host.role == Role::Master
@@ -144,13 +148,9 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Resu
             && graph.mended(Duty::Etcd).next().is_none()
     };
     let serving = |work: &Work<'_>| {
-        !(no_quorum && work.has(Duty::Etcd))
-            && !replaced(work)
-            && !recovery::is_void(scene, work)
-            && work
-                .changes
-                .iter()
-                .any(|change| change.impact != Impact::None || (change.resumes && change.gate.is_some()))
+        let needs_no_budget = (no_quorum && work.has(Duty::Etcd)) || replaced(work) || recovery::is_void(scene, work);
+        let disturbs = |change: &Change| change.impact != Impact::None || (change.resumes && change.gate.is_some());
+        !needs_no_budget && work.changes.iter().any(disturbs)
     };
     let (rolling, mut free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
     free.sort_by_key(|work| work.changes.iter().map(|change| change.standing).max());

@@ -8,7 +8,7 @@ use super::change::stepper;
 use super::duty::Duty;
 use super::graph::Graph;
 use super::step::{Action, ApiAction, Gate, Part, Recovery, Step, Turn};
-use super::{Restarts, Scene, Site, api, rollout, units};
+use super::{Intent, Restarts, Scene, Site, api, rollout, units};
 use crate::error::Result;
 use crate::inventory::Taint;
 use crate::names::HostName;
@@ -43,7 +43,7 @@ fn job<'a>(scene: &Scene<'_>, site: &'a Site<'a>) -> Option<Job<'a>> {
 
 pub fn add(scene: &Scene<'_>, graph: &mut Graph) -> Result<()> {
     let jobs: Vec<Job<'_>> = scene.sites.iter().filter_map(|site| job(scene, site)).collect();
-    if scene.restarts == Restarts::Deferred {
+    if scene.restarts == Restarts::Deferred || scene.intent == Intent::Renew {
         for Job { site, taints, .. } in &jobs {
             let name = &site.member.name;
             graph.note(format!("{taints} would evict pods from {name}; `kpush up` or --converge-all applies it"));
@@ -51,6 +51,12 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph) -> Result<()> {
         return Ok(());
     }
     if jobs.is_empty() {
+        return Ok(());
+    }
+    if scene.cluster.api.is_none() {
+        let why =
+            "the API could not be read, so nodes with a NoExecute taint keep the labels and taints that they have";
+        graph.note(format!("{why}; the next `kpush up` compares them"));
         return Ok(());
     }
     let mended: BTreeSet<HostName> = graph.mended(Duty::Node).chain(&graph.uncordoned).cloned().collect();

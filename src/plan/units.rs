@@ -139,7 +139,7 @@ pub fn impact(
     let stamp = site.state.stamps.get(&playbook.name);
     let never_passed = stamp.is_some_and(|stamp| stamp.good().is_none());
     // A distribution's own containerd or Docker serves no pods before the host is a node.
-    let idle = playbook.phase == Phase::Runtime && !site.is_node() && !of_masters;
+    let idle = playbook.phase == Phase::Runtime && !site.is_node() && !Duty::Node.is_served(scene, site) && !of_masters;
     // A `[gate]` of the user's that fails is no proof that the cluster can do without the unit.
     let built_in = playbook.origin == Origin::BuiltIn;
     let serves = |duty: &Duty| (*duty != Duty::Node || !built_in) && duty.is_served(scene, site);

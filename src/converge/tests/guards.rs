@@ -1,9 +1,11 @@
 //! Guards and budgets follow from what a plan disrupts, whatever its playbooks say of themselves.
 
 use super::rig::{Command, Rig, up, up_with, up_within};
-use crate::converge::Options;
+use crate::converge::{Errand, Options};
 use crate::execute::simulated::CRASHES;
-use crate::plan::{Action, Effect, Plan, Recovery, Restarts};
+use crate::plan::{Action, Effect, Intent, Plan, Recovery, Restarts};
+
+type Edit = fn(&Rig);
 
 const ETCD_FLAG: &str = "[components.etcd]\nflags = { log-level = \"warn\" }";
 const API_FLAG: &str = "[components.kube-apiserver]\nflags = { audit-log-maxage = 17 }";
@@ -41,7 +43,7 @@ fn watch() -> Command {
 #[tokio::test(start_paused = true)]
 async fn no_playbook_sheds_the_guard_of_etcds_quorum() {
     let installed = Rig::new(3, 0).installed().await.world;
-    let ways: [fn(&Rig); 4] = [
+    let ways: [Edit; 4] = [
         |rig| join_rollout(rig, "etcd"),
         |rig| replace_playbook(rig, "etcd", "", ""),
         |rig| replace_playbook(rig, "etcd", "", "http = 'http://127.0.0.1:1/nothing'"),
@@ -61,7 +63,7 @@ async fn no_playbook_sheds_the_guard_of_etcds_quorum() {
 #[tokio::test(start_paused = true)]
 async fn no_playbook_sheds_the_guard_of_the_last_api_server() {
     let installed = Rig::new(3, 0).installed().await.world;
-    let ways: [(&str, fn(&Rig)); 3] = [
+    let ways: [(&str, Edit); 3] = [
         (API_FLAG, |rig| join_rollout(rig, "kube-apiserver")),
         (API_FLAG, |rig| replace_playbook(rig, "kube-apiserver", "", "")),
         // The API server goes down with its host's etcd.
@@ -198,7 +200,10 @@ async fn a_taint_that_evicts_is_named_asked_for_and_rolled() {
     assert_eq!(plan.steps().filter(|step| matches!(step.action, Action::Await { .. })).count(), 3);
 
     rig.run(&watch()).await;
-    assert_eq!(rig.did("node"), [""; 0]);
+    rig.world.host("m1").stop("kube-apiserver.service");
+    rig.run(&up()).await;
+    assert!(rig.did("node").iter().all(|line| line.ends_with("m1")));
+    rig.world.log.clear();
     rig.converge().await;
     assert_eq!(rig.did("node"), ["api: node w1", "api: node w2", "api: node w3"]);
 }
@@ -216,4 +221,28 @@ async fn a_first_playbook_that_breaks_a_running_unit_is_undone() {
     let w1 = rig.world.host("w1");
     assert_eq!(w1.process("mail.service").unwrap().inputs["/etc/mail.conf"], "theirs\n");
     assert!(!w1.units["mail.service"].enabled);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_taint_that_leaves_dns_nowhere_to_run_is_taken_off_and_goes_no_further() {
+    let mut rig = Rig::new(1, 2).installed().await;
+    rig.set("pools.web", "taints = [\"gpu:NoExecute\"]");
+    let prepared = rig.prepare(&up()).await.unwrap();
+    // The simulated cluster has no scheduler, so a Deployment that has gone stands in for one with no pods.
+    rig.world.api.objects.retain(|name, _| !name.runs_pods());
+    let error = rig.execute(&prepared, usize::MAX).await.unwrap().unwrap_err().to_string();
+    assert!(error.contains("coredns") && error.contains("w1 is back on what it had before"), "{error}");
+    assert_eq!(rig.did("node"), ["api: node w1"; 2]);
+    assert!(rig.world.api.nodes["w1"].taints.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_renewal_runs_no_command_and_adds_no_taint_that_evicts() {
+    let rig = Rig::new(1, 1);
+    rig.write("playbooks/tune.toml", "files = [{ path = '/etc/note', content = 'x' }]");
+    let mut rig = rig.installed().await;
+    write_command(&rig, "", "touch /done");
+    rig.set("pools.web", "taints = [\"gpu:NoExecute\"]");
+    rig.run(&up_with(|options| (options.errand, options.intent) = (Errand::Renew, Intent::Renew))).await;
+    assert!(rig.did("run node").is_empty() && !rig.did("restart").is_empty());
 }

@@ -221,18 +221,15 @@ pub fn a_bad_flag_is_undone_although_a_master_missed_the_lock(site: &Site) {
     let seen = "on = { host = 'm3' }\ncommands = [{ check = 'touch /run/probed', run = 'true' }]";
     site.inventory.write("playbooks/seen.toml", seen);
     let run = site.kpush_in_background("up --yes --only kube-apiserver,pause,seen");
-    // The shell that serves kpush has no children between two requests.
-    wait::until("m3 has been probed", || {
-        let idle =
-            r#"for shell in $(pgrep -P "$(pgrep -d, -f '^sshd.*notty')"); do ! pgrep -P "$shell" || exit 1; done"#;
-        m3.attempt(&format!("test -e /run/probed || exit 1; {idle}")).result()
-    });
-    m3.sh("systemctl stop ssh; kill $(pgrep -f '^sshd.*notty')");
+    // The shell that serves kpush runs `cat` for as long as it is answering a request.
+    wait::until("m3 has been probed", || m3.attempt("test -e /run/probed && ! pgrep -x cat").result());
+    let refusal = "INPUT -p tcp --dport 22 -j REJECT --reject-with tcp-reset";
+    m3.sh(&format!("iptables -I {refusal}"));
     site.lab.host("m1").sh("touch /run/go");
     wait::until("m1 has the flag", || {
         run.errors().contains("restart kube-apiserver").then_some(()).ok_or(run.errors())
     });
-    m3.sh("systemctl start ssh");
+    m3.sh(&format!("iptables -D {refusal}"));
 
     let outcome = run.end().exits(1).says(&["m1 is back on what it had before"]);
     assert!(!outcome.stderr.contains("the lock") && !outcome.stderr.contains("m3: "), "unexpected in {outcome}");
