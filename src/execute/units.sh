@@ -27,7 +27,11 @@ EOF
 "
 }
 
-enable_unit() { systemctl -q --no-reload enable -- "$1"; }
+# Until a reload, systemd goes on calling a unit disabled if it had it loaded as that.
+enable_unit() {
+  systemctl -q --no-reload enable -- "$1" || return
+  [ "$(systemctl show -p UnitFileState --value -- "$1")" != disabled ] || systemctl daemon-reload
+}
 
 # A start is a restart too: installing a package may have started the unit on other files.
 start_unit() {
