@@ -213,13 +213,17 @@ pub fn no_playbook_restarts_etcd_without_a_master_to_spare(site: &Site) {
 /// m3 refuses SSH from the probe's end, and so when the lease is taken, until m1 has the bad flag.
 pub fn a_bad_flag_is_undone_although_a_master_missed_the_lock(site: &Site) {
     let (inventory, m3) = (site.inventory.text(), site.lab.host("m3"));
-    site.inventory.set("components.kube-apiserver.flags.no-such-flag", "1");
     // m1's probe, and so the plan, ends only when the test lets it.
     let check = "until test -e /run/go; do sleep 0.1; done";
     let playbook = format!("on = {{ host = 'm1' }}\ncommands = [{{ check = '{check}', run = 'true' }}]");
     site.inventory.write("playbooks/pause.toml", &playbook);
     let seen = "on = { host = 'm3' }\ncommands = [{ check = 'touch /run/probed', run = 'true' }]";
     site.inventory.write("playbooks/seen.toml", seen);
+    // The record gets these playbooks now, since writing it would need m3.
+    site.lab.host("m1").sh("touch /run/go");
+    site.kpush("up").exits(0);
+    site.lab.masters().for_each(|master| drop(master.sh("rm -f /run/go /run/probed")));
+    site.inventory.set("components.kube-apiserver.flags.no-such-flag", "1");
     let run = site.kpush_in_background("up --yes --only kube-apiserver,pause,seen");
     // The shell that serves kpush runs `cat` for as long as it is answering a request.
     wait::until("m3 has been probed", || m3.attempt("test -e /run/probed && ! pgrep -x cat").result());
