@@ -44,7 +44,7 @@ pub use survey::{Commands, Survey};
 use crate::artifact::Resolver;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::execute::lease::{self, Leased};
+use crate::execute::lease::{self, Leased, Tenure};
 use crate::execute::{Executor, Fleet, Spread};
 use crate::plan::{Drain, Flag, Intent, Permits, Plan, Restarts, Scope, safety};
 use crate::settle::Consent;
@@ -129,8 +129,9 @@ impl Prepared {
             None => BTreeMap::new(),
         };
         let (plan, spread) = (&self.plan, Spread::new(fleet, &self.plan, events));
-        let executor = Executor { fleet, plan, files: &files, spread, save_inventory: &|| project.save(), events };
+        let (tenure, save_inventory) = (&Tenure::new(fleet, &self.leased, lock::this_run()), &|| project.save());
+        let executor = Executor { fleet, plan, files: &files, spread, save_inventory, tenure, events };
         let _until_released = events.interrupt.heed();
-        lease::hold(fleet, &self.leased, &lock::this_run(), executor.execute()).await
+        tenure.during(executor.execute()).await
     }
 }

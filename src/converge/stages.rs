@@ -84,7 +84,8 @@ impl<'a> Run<'a> {
 
     /// The cluster, with kpush's objects of every kind that it has ever applied.
     pub async fn observe(&self, fleet: &impl Fleet) -> Result<ClusterState> {
-        if !self.needs_cluster {
+        // A user's playbook needs no record, but its turns on nodes still go by the Nodes and etcd's leader.
+        if !self.needs_cluster && !self.members.iter().filter_map(|member| member.state).any(|state| state.is_node()) {
             return Ok(ClusterState::default());
         }
         let (project, survey) = (self.project, &self.probed.survey);

@@ -119,7 +119,7 @@ impl ApiAction {
 impl HostAction {
     fn worst(&self) -> Effect {
         match self {
-            Self::Wipe(Remains::Pods | Remains::Etcd | Remains::State) => Effect::Destroying,
+            Self::Wipe(Remains::Keys | Remains::Pods | Remains::Etcd | Remains::State) => Effect::Destroying,
             Self::Wipe(Remains::Network { .. })
             | Self::Unit(Verb::Restart | Verb::Stop, _)
             | Self::GiveBack(..)

@@ -5,6 +5,7 @@ mod api;
 mod batches;
 mod change;
 mod departure;
+mod duty;
 mod effect;
 mod etcd;
 mod files;
@@ -23,6 +24,7 @@ mod sharing;
 mod step;
 mod store;
 mod system;
+mod taints;
 mod trial;
 mod turn;
 mod units;
@@ -96,6 +98,7 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
     for site in scene.sites {
         api::add_node(scene, &mut graph, site);
     }
+    taints::add(scene, &mut graph)?;
     manifests::add(scene, &mut graph, manifests, |phase| phase != Phase::Network);
     trial::add(scene, &mut graph);
     if scene.settled.is_some() && scene.inventory.network.engine == Engine::None && !scene.has_ready_node() {
@@ -120,7 +123,7 @@ fn defer(scene: &Scene<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
     }
     for (playbook, hosts) in deferred {
         graph.note(format!(
-            "{playbook} on {} has a change that needs a restart; `kpush up` or --converge-all applies it",
+            "{playbook} on {} has a change that needs a restart or a command; `kpush up` or --converge-all applies it",
             hosts.join(", ")
         ));
     }

@@ -127,10 +127,14 @@ pub enum HostAction {
         playbook: String,
         paths: BTreeSet<String>,
         afresh: bool,
+        /// The units that are about to become kpush's, whose present state `GiveBack` returns to.
+        units: BTreeSet<String>,
     },
     /// Puts back what `Keep` saved.
     Restore {
         playbook: String,
+        /// The shared files, of which only the playbook's block goes back.
+        blocks: BTreeSet<String>,
     },
     /// Writes a playbook's stamp, or with none removes it.
     Stamp {
@@ -184,7 +188,7 @@ pub enum HostAction {
     /// Ends a leaving master's API server at once.
     Halt,
     Wipe(Remains),
-    /// Stops a unit that kpush enabled. One that the host had enabled itself gets this verb instead.
+    /// Returns a unit to the state that it had before kpush. One that ran then gets this verb.
     GiveBack(Verb, String),
     /// Removes artifacts from the store.
     Discard(BTreeSet<Digest>),
@@ -195,6 +199,7 @@ pub enum HostAction {
 /// What is on a host because of kpush, and is in no stamp.
 #[derive(Clone, Copy, Debug)]
 pub enum Remains {
+    Keys,
     Pods,
     Network { engine: Engine, pods: Ipv4Net },
     Etcd,

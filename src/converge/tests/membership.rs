@@ -117,7 +117,7 @@ async fn a_plan_is_not_run_once_another_run_has_written() {
     rig.converge().await;
     rig.world.log.clear();
     let error = rig.execute(&stale, usize::MAX).await.unwrap().unwrap_err();
-    assert!(error.message.starts_with("m1: the lock is held by"), "{error}");
+    assert!(error.message.starts_with("m1: another run, which has ended, was here"), "{error}");
     assert_eq!(rig.world.log, [""; 0]);
 }
 
