@@ -213,6 +213,7 @@ impl Change {
             || !change.touched.is_empty()
             || !images.is_empty()
             || !change.exposed.is_empty()
+            || commanded
             || takes_on;
         if acts {
             if !originals.is_empty() {

@@ -3,13 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::change::Change;
+use super::duty::{self, Duty};
 use super::step::{Action, ApiAction, HostAction, Plan};
 use super::{Edit, Eviction, Scene, Site, etcd};
 use crate::error::{Error, Result};
 use crate::inventory::Role;
 use crate::names::{Digest, HostName};
 use crate::observe::workloads::Workloads;
-use crate::playbook::{Ensure, Phase, Service};
+use crate::playbook::{Ensure, Phase};
 use crate::settle::versions::{KUBERNETES, changes_stored_data};
 
 /// What this run's changes would break on the host. What is wrong with the host itself is preflight's.
@@ -61,7 +62,7 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
             .build_with(digest)
             .is_some_and(|build| build.version < wanted.version && changes_stored_data(KUBERNETES, build, wanted))
     };
-    let is_api_server = |change: &Change| change.playbook.gate.check == Some(Service::ApiServer);
+    let is_api_server = |site: &Site<'_>, change: &Change| duty::of(&change.playbook, site).contains(&Duty::ApiServer);
     let masters: BTreeSet<&HostName> = settled.record.masters().map(|(name, _)| name).collect();
     // An API server that did not answer cannot be shown to have the new release.
     let lagging = scene.members.iter().filter(|member| masters.contains(&member.name)).find(|member| {
@@ -69,10 +70,10 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
             Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
             None => moving.is_some_and(|step| step.changes_stored_data()),
         };
-        old && !work().any(|(site, change)| site.member.index == member.index && is_api_server(change))
+        old && !work().any(|(site, change)| site.member.index == member.index && is_api_server(site, change))
     });
-    let overtakes = work().find(|(_, change)| {
-        change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(change)
+    let overtakes = work().find(|(site, change)| {
+        change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(site, change)
     });
     if let Some((master, (site, change))) = lagging.zip(overtakes) {
         return Err(Error::failed(format!(
