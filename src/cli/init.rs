@@ -1,7 +1,7 @@
 //! `kpush init`
 
 use std::fs::File;
-use std::io::{ErrorKind, Write as _};
+use std::io::{self, ErrorKind, Read as _, Write as _};
 use std::path::Path;
 
 use clap::Args;
@@ -13,6 +13,9 @@ use crate::error::{Error, Result};
 use crate::inventory;
 use crate::playbook::release::{Release, SUGGESTED};
 use crate::ui::Ui;
+
+/// What kpush's commands write that holds secrets, under the names that the docs give it.
+const IGNORED: [&str; 4] = ["*.backup", "*.backup.age", "kubeconfig", "*.kubeconfig"];
 
 #[derive(Args)]
 pub struct Init {
@@ -42,10 +45,26 @@ impl Init {
                 _ => unwritable(file, &error),
             }
         })?;
+        let ignore = file.with_file_name(".gitignore");
+        ignore_secrets(&ignore).map_err(|error| unwritable(&ignore, &error))?;
         let next = if self.master.is_empty() { "Put your hosts in it, then run" } else { "Run" };
         ui.result(&json!({ "inventory": file }), || {
             format!("Wrote {}. {next} `kpush plan` or `kpush up`.\n", file.display())
         })?;
         Ok(Outcome::Done)
     }
+}
+
+/// Only appends, and leaves out each pattern that the file has already, or has turned off.
+fn ignore_secrets(path: &Path) -> io::Result<()> {
+    let (mut file, mut bytes) = (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
+    file.read_to_end(&mut bytes)?;
+    let old = String::from_utf8_lossy(&bytes);
+    let is_new = |pattern: &&str| old.lines().all(|line| line.trim().trim_start_matches('!') != *pattern);
+    let new: Vec<&str> = IGNORED.into_iter().filter(is_new).collect();
+    if new.is_empty() {
+        return Ok(());
+    }
+    let gap = if old.is_empty() || old.ends_with('\n') { "" } else { "\n" };
+    writeln!(file, "{gap}# These hold a cluster's secrets.\n{}", new.join("\n"))
 }

@@ -7,7 +7,8 @@ use clap::Args;
 
 use super::{Global, Outcome, connect, up};
 use crate::converge::archive::Backup;
-use crate::converge::{Project, recovery};
+use crate::converge::cipher::{Keyring, Passphrases};
+use crate::converge::{Project, kept, recovery};
 use crate::error::Result;
 use crate::names::HostName;
 use crate::ui::Ui;
@@ -15,8 +16,15 @@ use crate::ui::Ui;
 #[derive(Args)]
 pub struct Restore {
     /// A file that `kpush backup` wrote
-    #[arg(value_name = "FILE")]
-    backup: PathBuf,
+    #[arg(value_name = "FILE", required_unless_present = "from_master")]
+    backup: Option<PathBuf>,
+    /// An age identity file or an SSH private key that opens FILE. A passphrase comes from
+    /// KPUSH_BACKUP_PASSPHRASE or the terminal
+    #[arg(long, value_name = "FILE")]
+    identity: Vec<PathBuf>,
+    /// Restore the backup of this name, which the masters kept before a restore or an upgrade
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["backup", "identity"])]
+    from_master: Option<String>,
     /// Remove from the hosts a playbook that is no longer in playbooks/
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     drop_playbook: Vec<String>,
@@ -28,9 +36,17 @@ pub struct Restore {
 impl Restore {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         ui.events.status("checking the backup");
-        let mut options = recovery::options(Arc::new(Backup::open(&self.backup)?));
+        let keyring = Keyring { identities: self.identity, passphrases: Passphrases::new(ui.prompter())? };
+        // A file is checked whole before any host is dialled.
+        let opened = self.backup.map(|file| Backup::open(&file, &keyring)).transpose()?;
+        let fleet = connect(project, ui).await;
+        let backup = match opened {
+            Some(backup) => backup,
+            None => kept::open(project, &fleet, &self.from_master.unwrap_or_default(), &ui.events).await?,
+        };
+        let mut options = recovery::options(Arc::new(backup));
         options.consent.dropped_playbooks.extend(self.drop_playbook);
         options.consent.readmitted.extend(self.readmit);
-        Ok(up::converge(project, &connect(project, ui).await, &options, &global.terms(), ui).await?)
+        Ok(up::converge(project, &fleet, &options, &global.terms(), ui).await?)
     }
 }

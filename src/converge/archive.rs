@@ -1,26 +1,34 @@
-//! The backup's file: a tar archive, followed by a line with the digest of all that comes before it.
-//! The snapshot passes through in pieces, and is never in memory whole.
+//! The backup's file: a tar archive, followed by a line with the digest of all that comes before it, and
+//! as a rule encrypted. The snapshot passes through in pieces, and is never in memory whole.
 
 use std::collections::BTreeMap;
-use std::fs::File;
-use std::io::{self, BufReader, Read, Seek as _, SeekFrom, Write as _};
-use std::path::{Path, PathBuf};
+use std::fmt;
+use std::io::{self, Read, Seek as _, SeekFrom};
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
-use tempfile::NamedTempFile;
 
+use super::cipher::{Clear, Keyring, Sealing};
+use super::draft::Draft;
 use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
 use crate::observe::{TEXT_LIMIT, stored, to_stored};
+use crate::plan::{Source, Stretch};
+use crate::settle::carried::Carried;
 use crate::settle::keys::{self, Keys};
 use crate::settle::record::{self, Record};
 
-pub const FORMAT: u32 = 1;
+/// Format 2 adds the tokens and the encryption keys, which a kpush that knows format 1 would pass over.
+pub const FORMAT: u32 = 2;
 
 const MANIFEST: &str = "backup.json";
 const KEYS: &str = "keys.json";
 const RECORD: &str = "record.json";
+const TOKENS: &str = "known_tokens.csv";
+const ENCRYPTION: &str = "encryption.yaml";
+const BLOCK: u64 = 512;
 const SNAPSHOT: &str = "snapshot.db";
 /// 64 hexadecimal digits and a newline.
 const SEAL: u64 = 65;
@@ -36,22 +44,45 @@ pub struct Manifest {
     pub kpush: String,
 }
 
-/// A file that has passed every check. Has no `Debug`, as it holds the keys.
+/// A backup that is ready to be restored. Has no `Debug`, as it holds the keys.
 #[derive(Clone)]
 pub struct Backup {
-    pub file: PathBuf,
     pub manifest: Manifest,
     pub keys: Keys,
     pub record: Record,
+    pub carried: Carried,
     pub snapshot: Blob,
-    /// Where in the file the snapshot starts.
-    pub offset: u64,
+    pub source: Source,
 }
 
-/// A backup on its way. It has no name until it is whole, and leaves nothing if dropped.
-pub struct Draft {
-    file: NamedTempFile,
-    out: PathBuf,
+/// All that goes into a backup before the snapshot.
+pub(super) struct Contents<'a> {
+    pub manifest: &'a Manifest,
+    pub keys: &'a Keys,
+    pub record: &'a Record,
+    pub carried: Carried,
+    /// Files for people, by their paths in the archive.
+    pub others: BTreeMap<String, Vec<u8>>,
+}
+
+/// The snapshot within a file that stays open, so that its key is asked for only once.
+struct Opened {
+    file: Mutex<Box<dyn Clear>>,
+    offset: u64,
+}
+
+impl fmt::Debug for Opened {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Opened")
+    }
+}
+
+impl Stretch for Opened {
+    fn read(&self, from: u64, length: u64) -> io::Result<Vec<u8>> {
+        let (mut file, mut bytes) = (crate::mutex::lock(&self.file), vec![0; length as usize]);
+        file.seek(SeekFrom::Start(self.offset + from))?;
+        file.read_exact(&mut bytes).map(|()| bytes)
+    }
 }
 
 /// Of an entry that only root may read.
@@ -65,49 +96,58 @@ pub(super) fn header(size: u64, mtime: u64) -> tar::Header {
     header
 }
 
-impl Draft {
-    pub fn create(out: &Path) -> Result<Self> {
-        if out.symlink_metadata().is_ok() {
-            return Err(
-                Error::input(format!("{} exists", out.display())).help("a backup replaces nothing: name a new file")
-            );
+impl Contents<'_> {
+    /// The archive up to the first byte of a snapshot of this size.
+    fn head(&self, size: u64) -> io::Result<Vec<u8>> {
+        let mtime = taken_at(self.manifest).unwrap_or_default();
+        let own = [
+            (MANIFEST, Some(to_stored(self.manifest))),
+            (KEYS, Some(to_stored(self.keys))),
+            (RECORD, Some(to_stored(self.record))),
+            (TOKENS, Some(self.carried.tokens.clone())),
+            (ENCRYPTION, self.carried.encryption.clone()),
+        ];
+        let own = own.iter().filter_map(|(name, text)| Some((*name, text.as_ref()?.as_bytes())));
+        let mut archive = tar::Builder::new(Vec::new());
+        for (name, bytes) in own.chain(self.others.iter().map(|(name, bytes)| (name.as_str(), &bytes[..]))) {
+            archive.append_data(&mut header(bytes.len() as u64, mtime), name, bytes)?;
         }
-        let folder = out.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
-        let file = tempfile::Builder::new().prefix(".kpush-backup-").tempfile_in(folder);
-        let file = file.map_err(|error| Error::input(format!("cannot write {}: {}", out.display(), error.kind())))?;
-        Ok(Self { file, out: out.to_owned() })
+        archive.append_data(&mut header(size, mtime), SNAPSHOT, io::empty())?;
+        Ok(std::mem::take(archive.get_mut()))
     }
 
-    /// `folder` has the inventory's files by their paths. `next` gives the snapshot's pieces, and then none.
+    /// `next` gives the snapshot's pieces, `size` bytes in all. A backup whose snapshot is unsound never gets its end.
     pub async fn write(
-        self,
-        manifest: &Manifest,
-        (keys, record): (&Keys, &Record),
-        folder: &BTreeMap<String, Vec<u8>>,
-        mut next: impl AsyncFnMut() -> Result<Option<Vec<u8>>>,
-    ) -> Result<Backup> {
-        let Self { mut file, out } = self;
-        let unwritable = |error: io::Error| Error::failed(format!("cannot write {}: {error}", out.display()));
-        let mtime = taken_at(manifest).unwrap_or_default();
-        let own = [(MANIFEST, to_stored(manifest)), (KEYS, to_stored(keys)), (RECORD, to_stored(record))];
-        let own = own.iter().map(|(name, text)| ((*name).to_owned(), text.as_bytes()));
-        let mut archive = tar::Builder::new(file.as_file_mut());
-        for (name, bytes) in own.chain(folder.iter().map(|(name, bytes)| (format!("inventory/{name}"), &bytes[..]))) {
-            archive.append_data(&mut header(bytes.len() as u64, mtime), name, bytes).map_err(unwritable)?;
+        &self,
+        (draft, encryptor): (Draft, Option<age::Encryptor>),
+        size: u64,
+        mut next: impl AsyncFnMut() -> Result<Vec<u8>>,
+    ) -> Result<()> {
+        let name = draft.name();
+        let unwritable = |error: io::Error| Error::failed(format!("cannot write {name}: {error}"));
+        let unsound = || Error::failed("the snapshot does not match etcd's own digest of it").help("take it again");
+        let (mut out, mut whole) = (Sealing::new(encryptor, draft).map_err(unwritable)?, Sha256::new());
+        let mut put = |bytes: &[u8]| {
+            whole.update(bytes);
+            out.writer().write_all(bytes).map_err(unwritable)
+        };
+        put(&self.head(size).map_err(unwritable)?)?;
+        let (mut done, mut database, mut digest) = (0, Sha256::new(), Vec::<u8>::new());
+        while done < size {
+            let piece = Some(next().await?).filter(|piece| !piece.is_empty()).ok_or_else(unsound)?;
+            let (data, rest) = piece.split_at(piece.len().min(size.saturating_sub(32 + done) as usize));
+            database.update(data);
+            digest.extend(rest);
+            done += piece.len() as u64;
+            put(&piece)?;
         }
-        let mut header = header(0, mtime);
-        let mut snapshot = archive.append_writer(&mut header, SNAPSHOT).map_err(unwritable)?;
-        while let Some(piece) = next().await? {
-            snapshot.write_all(&piece).map_err(unwritable)?;
+        if !is_snapshot_size(size) || database.finalize()[..] != digest[..] {
+            return Err(unsound());
         }
-        snapshot.finish().and_then(|()| archive.into_inner()).and_then(seal).map_err(unwritable)?;
-
-        // What is checked is what a restore will find on the disk.
-        let backup = read(file.path()).map_err(|error| {
-            Error::failed(format!("the backup did not pass its check: {}", error.message)).help("take it again")
-        })?;
-        file.persist_noclobber(&out).map_err(|error| unwritable(error.error))?;
-        Ok(Backup { file: out, ..backup })
+        // tar fills an entry's last block up, and ends with two empty ones.
+        put(&vec![0; (size.next_multiple_of(BLOCK) - size + 2 * BLOCK) as usize])?;
+        writeln!(out.writer(), "{}", Digest::from_hasher(whole)).map_err(unwritable)?;
+        out.finish().and_then(Draft::publish).map_err(unwritable)
     }
 }
 
@@ -116,7 +156,7 @@ pub fn taken_at(manifest: &Manifest) -> Option<u64> {
     Some(humantime::parse_rfc3339(&manifest.taken).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())
 }
 
-fn hash(mut hasher: Sha256, mut input: impl Read) -> io::Result<Sha256> {
+pub(super) fn hash(mut hasher: Sha256, mut input: impl Read) -> io::Result<Sha256> {
     let mut buffer = vec![0; 1 << 20];
     loop {
         match input.read(&mut buffer)? {
@@ -126,21 +166,14 @@ fn hash(mut hasher: Sha256, mut input: impl Read) -> io::Result<Sha256> {
     }
 }
 
-fn seal(file: &mut File) -> io::Result<()> {
-    file.rewind()?;
-    let digest = Digest::from_hasher(hash(Sha256::new(), &*file)?);
-    writeln!(file, "{digest}")?;
-    file.sync_all()
-}
-
 impl Backup {
     /// Reads every byte, and refuses the file if any is not as it was written.
-    pub fn open(file: &Path) -> Result<Self> {
-        read(file).map_err(|error| error.at(file.display()))
+    pub fn open(file: &Path, keyring: &Keyring) -> Result<Self> {
+        read(file, keyring).map_err(|error| error.at(file.display()))
     }
 }
 
-fn damaged(what: &str) -> Error {
+pub(super) fn damaged(what: &str) -> Error {
     Error::failed(format!("this backup is damaged: {what}")).help("use another copy, or an earlier backup")
 }
 
@@ -158,28 +191,36 @@ fn parse<T: serde::de::DeserializeOwned>(name: &str, bytes: Option<&Vec<u8>>, fo
         .map_err(|error| if is_newer() { error } else { damaged(&format!("{name} cannot be read")) })
 }
 
-fn read(path: &Path) -> Result<Backup> {
+fn read(path: &Path, keyring: &Keyring) -> Result<Backup> {
     let unreadable = |error: io::Error| Error::input(format!("cannot read it: {error}"));
     // It is read once here and again for each master, and opening a pipe would wait for its writer.
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err(Error::input("this is not a regular file"));
     }
-    let mut file = File::open(path).map_err(unreadable)?;
-    let first = first_entry(&file)
+    let mut file = keyring.open(path)?;
+    let cut = || damaged("it was cut short or altered, and no longer matches its digest");
+    let unsound = |error: io::Error| match error.kind() {
+        io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => cut(),
+        _ => unreadable(error),
+    };
+    // Whatever fails to decrypt is a damaged backup, and must not pass for something else than a backup.
+    let mut start = Vec::new();
+    file.by_ref().take(1 << 16).read_to_end(&mut start).map_err(unsound)?;
+    let first = first_entry(&start)
         .ok_or_else(|| Error::failed("this is not a kpush backup").help("`kpush backup --out FILE` writes one"))?;
     let manifest = parse(MANIFEST, Some(&first), FORMAT)?;
-    if !is_sealed(&mut file).map_err(unreadable)? {
-        return Err(damaged("it was cut short or altered, and no longer matches its digest"));
+    if !is_sealed(&mut file).map_err(unsound)? {
+        return Err(cut());
     }
 
     let (mut texts, mut snapshot) = (BTreeMap::new(), None);
     let mut walk = || {
         file.rewind()?;
-        for entry in tar::Archive::new(BufReader::new(&file)).entries()? {
+        for entry in tar::Archive::new(&mut file).entries()? {
             let entry = entry?;
             match &*String::from_utf8_lossy(&entry.path_bytes()).into_owned() {
                 SNAPSHOT => snapshot = Some((entry.raw_file_position(), check_snapshot(entry.size(), entry)?)),
-                name @ (KEYS | RECORD) => drop(texts.insert(name.to_owned(), small(entry)?)),
+                name @ (KEYS | RECORD | TOKENS | ENCRYPTION) => drop(texts.insert(name.to_owned(), small(entry)?)),
                 _ => {}
             }
         }
@@ -193,25 +234,32 @@ fn read(path: &Path) -> Result<Backup> {
     }
     let (offset, snapshot) = snapshot.ok_or_else(|| damaged("it has no snapshot"))?;
     let snapshot = snapshot.ok_or_else(|| damaged("the snapshot does not match etcd's own digest of it"))?;
-    Ok(Backup { file: path.to_owned(), manifest, keys, record, snapshot, offset })
+    let text = |name: &str| texts.get(name).map(|bytes| String::from_utf8_lossy(bytes).into_owned());
+    let carried = Carried { tokens: text(TOKENS).unwrap_or_default(), encryption: text(ENCRYPTION) };
+    let source = Source::File(Arc::new(Opened { file: Mutex::new(file), offset }));
+    Ok(Backup { manifest, keys, record, carried, snapshot, source })
 }
 
-fn first_entry(file: &File) -> Option<Vec<u8>> {
-    let mut archive = tar::Archive::new(file);
+fn first_entry(start: &[u8]) -> Option<Vec<u8>> {
+    let mut archive = tar::Archive::new(start);
     let entry = archive.entries().ok()?.raw(true).next()?.ok()?;
     (*entry.path_bytes() == *MANIFEST.as_bytes()).then(|| small(entry).ok())?
 }
 
-fn is_sealed(file: &mut File) -> io::Result<bool> {
+fn is_sealed(file: &mut Box<dyn Clear>) -> io::Result<bool> {
     let length = file.seek(SeekFrom::End(0))?;
     file.rewind()?;
-    let digest = Digest::from_hasher(hash(Sha256::new(), (&*file).take(length.saturating_sub(SEAL)))?);
+    let digest = Digest::from_hasher(hash(Sha256::new(), file.by_ref().take(length.saturating_sub(SEAL)))?);
     Ok(small(file)? == format!("{digest}\n").as_bytes())
 }
 
 /// etcd ends a snapshot with the SHA-256 of its database, whose size is a whole number of sectors.
+fn is_snapshot_size(size: u64) -> bool {
+    size % 512 == 32 && size != 32
+}
+
 fn check_snapshot(size: u64, mut input: impl Read) -> io::Result<Option<Blob>> {
-    if size % 512 != 32 || size == 32 {
+    if !is_snapshot_size(size) {
         return Ok(None);
     }
     let mut hasher = hash(Sha256::new(), input.by_ref().take(size - 32))?;

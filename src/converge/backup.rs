@@ -7,22 +7,27 @@ use std::time::SystemTime;
 
 use time::OffsetDateTime;
 
-use super::archive::{self, Backup, Draft, Manifest};
+use super::archive::{self, Contents, Manifest};
+use super::cipher::Cipher;
+use super::draft::Draft;
 use super::{Commands, Project, Survey, folder, lock};
 use crate::error::{Error, Result};
 use crate::event::{Event, Events};
 use crate::execute::{Fleet, PIECE, lease};
 use crate::inventory::Role;
-use crate::observe::ETCD_DATA_PATH;
 use crate::observe::health::Check;
+use crate::observe::{ETCD_DATA_PATH, HostState, Request};
 use crate::plan::{DataAction, HostAction, Scope};
-use crate::playbook::shown_name;
+use crate::playbook::{TOKENS_PATH, shown_name};
+use crate::settle::carried::Carried;
+use crate::settle::encryption;
 
 /// On the master, while it is being copied.
 const SNAPSHOT_PATH: &str = "/var/lib/kpush/backup/snapshot.db";
 
 pub struct Taken {
-    pub backup: Backup,
+    pub manifest: Manifest,
+    pub snapshot_bytes: u64,
     pub master: String,
     /// False if the member had none, and so may lack the last writes.
     pub quorum: bool,
@@ -31,11 +36,13 @@ pub struct Taken {
 pub async fn take(
     project: &Project,
     fleet: &impl Fleet,
-    out: &Path,
+    (draft, cipher): (Draft, &Cipher),
     now: OffsetDateTime,
     events: &Events,
 ) -> Result<Taken> {
-    let (draft, files) = (Draft::create(out)?, inventory_files(project)?);
+    let encryptor = cipher.encryptor()?;
+    let files = inventory_files(project)?.into_iter().map(|(path, bytes)| (format!("inventory/{path}"), bytes));
+    let mut others: BTreeMap<String, Vec<u8>> = files.collect();
     let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = survey.existing()?;
     let hosts = &project.inventory.hosts;
@@ -65,6 +72,26 @@ pub async fn take(
         taken: humantime::format_rfc3339_seconds(SystemTime::from(now)).to_string(),
         kpush: env!("CARGO_PKG_VERSION").to_owned(),
     };
+    let masters = leased.iter().filter_map(|host| Some((&host.name, survey.states[host.place].as_ref()?)));
+    let masters: Vec<(&String, &HostState)> = masters.filter(|(_, state)| !survey.memory.supersedes(state)).collect();
+    for (master, state) in &masters {
+        if let Some(text) = state.text(encryption::PATH).filter(|text| !encryption::is_readable(text)) {
+            let entry = format!("unreadable/{master}/{}", encryption::FILE);
+            let path = encryption::PATH;
+            events.warn(format!("{master}: {path} cannot be read, so a restore will not use it; it is in {entry}"));
+            others.insert(entry, text.into());
+        }
+    }
+    // Until a restore has finished, the masters' own files may lack what its data needs.
+    let pending = masters.iter().filter(|_| record.restoring.is_some()).map(|(_, state)| Carried::on(state));
+    let pending: Vec<Carried> = Error::gather(pending)?.into_iter().flatten().collect();
+    let texts = |path: &'static str| masters.iter().filter_map(move |(_, state)| state.text(path));
+    let carried = Carried::gather(
+        texts(TOKENS_PATH).chain(pending.iter().map(|carried| carried.tokens.as_str())),
+        texts(encryption::PATH).chain(pending.iter().filter_map(|carried| carried.encryption.as_deref())),
+    );
+    let contents = Contents { manifest: &manifest, keys, record, carried, others };
+
     let mut taken = None;
     let work = async {
         events.status("taking etcd's snapshot");
@@ -72,23 +99,24 @@ pub async fn take(
             return Err(none());
         };
         let master = hosts[place].label();
-        let (mut done, mut ended) = (0, false);
-        let next = async || {
-            if ended {
-                return Ok(None);
-            }
-            let piece = fleet.download(place, SNAPSHOT_PATH, done / PIECE).await.map_err(|error| error.at(&master))?;
-            done += piece.len() as u64;
-            ended = (piece.len() as u64) < PIECE;
-            let what = "etcd's snapshot".to_owned();
-            events.send(Event::Transfer { host: None, what, done, total: ended.then_some(done) });
-            Ok(Some(piece))
+        let copy = async {
+            let size = snapshot_size(fleet, place).await.map_err(|error| error.at(&master))?;
+            let mut done = 0;
+            let next = async || {
+                let piece = fleet.download(place, SNAPSHOT_PATH, done / PIECE).await;
+                let piece = piece.map_err(|error| error.at(&master))?;
+                done += piece.len() as u64;
+                let what = "etcd's snapshot".to_owned();
+                events.send(Event::Transfer { host: None, what, done, total: Some(size) });
+                Ok(piece)
+            };
+            contents.write((draft, encryptor), size, next).await.map(|()| size)
         };
-        let backup = draft.write(&manifest, (keys, record), &files, next).await;
-        if let Err((_, error)) = fleet.change(place, &[&HostAction::Remove(SNAPSHOT_PATH.to_owned())]).await {
-            events.warn(format!("{master}: {SNAPSHOT_PATH} is left until the next backup: {}", error.message));
+        let copied = copy.await;
+        if let Err((_, error)) = fleet.change(place, &[&HostAction::Data(DataAction::Drop(SNAPSHOT_PATH))]).await {
+            events.warn(format!("{master}: {SNAPSHOT_PATH} is left until this connection ends: {}", error.message));
         }
-        taken = Some(Taken { backup: backup?, master, quorum });
+        taken = Some(Taken { manifest: manifest.clone(), snapshot_bytes: copied?, master, quorum });
         Ok(())
     };
     lease::hold(fleet, &leased, &lock::this_run(), work).await?;
@@ -107,6 +135,16 @@ async fn snapshot(project: &Project, fleet: &impl Fleet, sources: &[(usize, bool
         }
     }
     Error::all(errors).map(|()| None)
+}
+
+/// A tar header has the size, and comes before the first piece.
+async fn snapshot_size(fleet: &impl Fleet, place: usize) -> Result<u64> {
+    let path = format!("{SNAPSHOT_PATH}.size");
+    let state = fleet.probe(place, &Request { files: [path.clone()].into(), ..Request::default() }).await?;
+    let size = state.text(&path).and_then(|text| text.trim().parse().ok());
+    size.ok_or_else(|| {
+        Error::failed("the snapshot has gone, as it does when the connection breaks").help("take it again")
+    })
 }
 
 /// What another operator needs of the inventory's folder, by path.

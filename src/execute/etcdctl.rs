@@ -1,16 +1,17 @@
 //! etcd's data and membership, through a master's own etcdctl. A change of members looks first, so that it can
 //! be repeated, and each failure is worth another try: etcd refuses for some seconds after any change.
 
-use super::request::{Master, again, succeeded};
-use super::script::{WRITE_SH, under};
+use super::Fleet;
+use super::request::{Master, WRITE_TIMEOUT, again, succeeded};
+use super::script::WRITE_SH;
 use crate::error::{Error, Result};
-use crate::names::{Blob, Digest, HostName, quote};
+use crate::names::{Digest, HostName, quote};
 use crate::observe::cluster::EtcdMember;
-use crate::plan::{DataAction, Seed};
+use crate::plan::{DataAction, Seed, Source, backups};
 
 pub const RECOVERY_SH: &str = include_str!("recovery.sh");
 
-/// How much of a snapshot one request brings back.
+/// How much of a snapshot one request carries.
 pub const PIECE: u64 = 4 << 20;
 
 async fn member(master: &Master<'_>, arguments: &str) -> Result<Vec<u8>> {
@@ -50,6 +51,11 @@ pub fn data_command(action: &DataAction) -> Vec<String> {
     let words = |words: &[&str]| words.iter().map(|word| (*word).to_owned()).collect();
     match action {
         DataAction::Save(path) => words(&["save_snapshot", path]),
+        DataAction::Drop(path) => words(&["drop_snapshot", path]),
+        DataAction::Keep(name) => words(&["keep_backup", name]),
+        DataAction::Refresh(name) => words(&["keep_backup", name, "replace"]),
+        DataAction::Adopt(name) => words(&["adopt_backup", name]),
+        DataAction::Prune(name) => words(&["prune_backup", name]),
         DataAction::Unpack { tool, name, peer_url, peers, token, bump } => {
             let tool = tool.as_ref().map_or("", Digest::as_str);
             words(&["unpack_snapshot", tool, name.as_str(), peer_url, peers, token, &bump.to_string()])
@@ -59,10 +65,39 @@ pub fn data_command(action: &DataAction) -> Vec<String> {
     }
 }
 
-/// The script that takes a backup on its standard input.
-pub fn upload_script(lease: &str, seed: &Seed) -> String {
-    let (offset, Blob { size, digest }) = (seed.offset, &seed.blob);
-    format!("{}{WRITE_SH}{RECOVERY_SH}receive_snapshot {offset} {size} {digest}\n", under(lease))
+/// Sends the snapshot a piece at a time, so that it is never on this machine's disk in the clear.
+pub async fn upload(fleet: &impl Fleet, master: &Master<'_>, seed: &Seed) -> Result<()> {
+    let run = async |call: &str, input: &[u8]| {
+        let script = format!("{}{WRITE_SH}{RECOVERY_SH}{call}\n", master.preamble);
+        succeeded(master.session.run(&script, input, WRITE_TIMEOUT).await?).map(drop)
+    };
+    let send = async |file: &str, offset: u64, piece: &[u8]| {
+        run(&format!("receive_piece {file} {offset} {}", piece.len()), piece).await
+    };
+    run("begin_upload", &[]).await?;
+    if let Source::Master { place, host, name } = &seed.source {
+        for file in backups::COMPANIONS {
+            let piece = fleet.download(*place, &backups::path(name, file), 0).await;
+            send(file, 0, &piece.map_err(|error| error.at(host))?).await?;
+        }
+    }
+    for offset in (0..seed.blob.size).step_by(PIECE as usize) {
+        let piece = match &seed.source {
+            Source::File(file) => (file.read(offset, PIECE.min(seed.blob.size - offset)))
+                .map_err(|error| Error::failed(format!("cannot read the backup: {error}")))?,
+            Source::Master { place, host, name } => {
+                let path = backups::path(name, backups::SNAPSHOT);
+                fleet.download(*place, &path, offset / PIECE).await.map_err(|error| error.at(host))?
+            }
+        };
+        send("upload", offset, &piece).await?;
+    }
+    run(&format!("end_upload {}", seed.blob.digest), &[]).await.map_err(|error| match &seed.source {
+        Source::Master { host, name, .. } => {
+            error.evidence(format!("the copy on {host} may be damaged; `{name}@HOST` names another master's"))
+        }
+        Source::File(_) => error,
+    })
 }
 
 pub fn download_script(path: &str, piece: u64) -> String {

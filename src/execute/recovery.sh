@@ -3,13 +3,22 @@
 # in etcd's own folder: they hold secrets, and a rename does not leave its filesystem.
 
 ETCD_DATA=/var/lib/etcd
+KUBERNETES=/etc/kubernetes
 
-# receive_snapshot OFFSET SIZE DIGEST: standard input is a whole backup, of which this stretch is kept.
-receive_snapshot() {
-  rm -rf "$ETCD_DATA/restore" && mkdir -p "$ETCD_DATA/restore" && new=$(mktemp "$ETCD_DATA/restore/.upload.XXXXXX") || return
-  seen=$(tail -c "+$(($1 + 1))" | head -c "$2" | { tee "$new" || echo short; } | sha256sum)
-  [ "${seen%% *}" = "$3" ] && mv -f "$new" "$ETCD_DATA/restore/snapshot.db" && return
-  rm -f "$new"
+begin_upload() { rm -rf "$ETCD_DATA/restore" && mkdir -p "$ETCD_DATA/restore"; }
+
+# receive_piece FILE OFFSET SIZE: appends standard input, which ends early when the connection breaks.
+receive_piece() {
+  head -c "$3" >>"$ETCD_DATA/restore/$1" && [ "$(wc -c <"$ETCD_DATA/restore/$1")" -eq $(($2 + $3)) ] && return
+  rm -rf "$ETCD_DATA/restore"
+  fail "the snapshot did not arrive whole"
+}
+
+# end_upload DIGEST
+end_upload() {
+  seen=$(sha256sum <"$ETCD_DATA/restore/upload")
+  [ "${seen%% *}" = "$1" ] && mv -f "$ETCD_DATA/restore/upload" "$ETCD_DATA/restore/snapshot.db" && return
+  rm -rf "$ETCD_DATA/restore"
   fail "the snapshot did not arrive whole"
 }
 
@@ -42,11 +51,96 @@ plant_etcd() {
   supersede_etcd && mv -T "$ETCD_DATA/restore/data/member" "$ETCD_DATA/member" && rm -rf "$ETCD_DATA/restore" && sync -- "$ETCD_DATA"
 }
 
-# save_snapshot PATH: etcdctl waits for ever for a member that is down, or that started without a quorum.
+# etcdctl waits for ever for a snapshot of a member that is down, or that started without a quorum.
+member_status() { etcd_client --command-timeout 10s endpoint status -w json </dev/null; }
+
+# save_snapshot PATH: a process stays behind to remove it when $$, the run's shell on this host, has ended.
 save_snapshot() {
-  etcd_client --command-timeout 10s endpoint status >/dev/null </dev/null || return
-  rm -rf "${1%/*}" && mkdir -p "${1%/*}" && etcd_client snapshot save "$1" </dev/null
+  member_status >/dev/null && drop_snapshot "$1" && mkdir -p "${1%/*}" && ticket=$(mktemp "$1.XXXXXX") || return
+  # shellcheck disable=SC2016 # The inner shell expands them.
+  nohup sh -c 'while [ -e "$1" ] && kill -0 "$2"; do sleep 1; done; [ ! -e "$1" ] || rm -rf "${1%/*}"' sh "$ticket" $$ \
+    </dev/null >/dev/null 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&- &
+  etcd_client snapshot save "$1" </dev/null && wc -c <"$1" >"$1.size"
 }
+
+drop_snapshot() { rm -rf "${1%/*}"; }
+
+revision_in() { sed -n 's/.*"revision": *\([0-9][0-9]*\).*/\1/p'; }
+
+# copy_database PATH: makes a snapshot of the member's own file, by adding the digest that etcd would.
+copy_database() {
+  for last in '' '' yes; do
+    cp -- "$database" "$1" || return
+    seen=$(sha256sum <"$1") && [ "$seen" = "$(sha256sum <"$database")" ] && break
+    [ -z "$last" ] || fail "etcd gives no snapshot, and keeps writing to $database" || return
+  done
+  for byte in $(echo "${seen%% *}" | sed 's/../0x& /g'); do printf '%b' "\\0$(printf %o "$byte")" || return; done >>"$1"
+}
+
+begin_backup() { draft=$STATE/backups/.draft && rm -rf "$draft" && (umask 077 && mkdir -p "$draft"); }
+
+# keep_backup NAME [replace]
+keep_backup() {
+  [ -e "$ETCD_DATA/member" ] || return 0
+  begin_backup && (umask 077 && fill_backup) && { [ ! -e "$draft/about" ] || publish_backup "$@"; }
+  outcome=$?
+  rm -rf "$draft"
+  return $outcome
+}
+
+# Leaves no file `about` if the member has no database. That file is the backup's line in the index, without its name.
+fill_backup() {
+  database=$ETCD_DATA/member/snap/db snapshot=$draft/snapshot.db quorum=alone
+  if status=$(member_status) && etcd_client snapshot save "$snapshot" </dev/null; then
+    if check_etcd >/dev/null; then quorum=quorum; fi
+  else
+    [ -s "$database" ] || return 0
+    rm -f "$snapshot.part" && copy_database "$snapshot" || return
+    # From 3.6 only etcdutl can tell, and no tool can for a database that is damaged.
+    status=$(ETCDCTL_API=3 "$(command -v etcdutl || echo etcdctl)" snapshot status "$snapshot" -w json 2>/dev/null </dev/null)
+  fi
+  for file in "$STATE/keys.json" "$STATE/record.json" "$KUBERNETES/known_tokens.csv" "$KUBERNETES/encryption.yaml"; do
+    if [ -e "$file" ]; then cat -- "$file"; fi >"$draft/${file##*/}" || return
+  done
+  revision=$(echo "$status" | revision_in)
+  epoch=$(sed -n 's/^  "epoch": \([0-9]*\),$/\1/p' "$draft/record.json")
+  written=$(date -u -r "$database" +%Y-%m-%dT%H:%M:%SZ 2>/dev/null)
+  seen=$(sha256sum <"$snapshot") && size=$(wc -c <"$snapshot") || return
+  echo "$(date -u +%Y-%m-%dT%H:%M:%SZ) $quorum ${revision:--} ${written:--} ${epoch:--} $((size)) ${seen%% *}" >"$draft/about"
+}
+
+# contents_of FOLDER: what tells one backup from another, whenever each was taken.
+contents_of() { (cd "$1" && sha256sum keys.json record.json known_tokens.csv encryption.yaml snapshot.db); }
+
+# publish_backup NAME [replace]: an earlier one of that name that differs gets its time added to its name.
+publish_backup() {
+  named=$STATE/backups/$1
+  for file in "$draft"/*; do dd if=/dev/null of="$file" conv=notrunc,fsync status=none || return; done
+  if [ -e "$named" ]; then
+    earlier=${named}_$(cut -d ' ' -f 1 "$named/about" | tr -cd 0-9TZ)
+    while [ -e "$earlier" ]; do earlier=${earlier}+; done
+    mv -T "$named" "$earlier" && mv -T "$draft" "$named" || return
+    if [ "${2-}" = replace ] || [ "$(contents_of "$earlier")" = "$(contents_of "$named")" ]; then rm -rf "$earlier"; fi
+  else
+    mv -T "$draft" "$named" || return
+  fi
+  index_backups
+}
+
+# The probe reads files by name, so one file lists the backups.
+index_backups() {
+  for about in "$STATE"/backups/*/about; do
+    folder=${about%/*}
+    if [ -e "$about" ]; then echo "${folder##*/} $(cat "$about")"; fi
+  done | dd of="$STATE/backups/.index" conv=fsync status=none && mv -f "$STATE/backups/.index" "$STATE/backups/index"
+}
+
+# adopt_backup NAME: of what was uploaded from another master.
+adopt_backup() {
+  begin_backup && mv "$ETCD_DATA"/restore/* "$draft" && rmdir "$ETCD_DATA/restore" && publish_backup "$1"
+}
+
+prune_backup() { rm -rf "$STATE/backups/${1:?}" && index_backups; }
 
 # read_piece PATH NUMBER SIZE
 read_piece() { dd if="$1" skip="$2" bs="$3" count=1 iflag=fullblock status=none; }

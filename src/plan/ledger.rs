@@ -3,17 +3,16 @@
 use std::collections::BTreeSet;
 
 use super::step::{Action, ApiAction, HostAction, Part, Plan, Step, Turn};
-use super::{Edit, Intent, Scene, recovery};
+use super::{Edit, Intent, Scene, Site, backups, etcd, recovery};
 use crate::compile::{Content, Visibility};
 use crate::error::{Error, Result};
 use crate::names::HostName;
-use crate::observe::health::Check;
-use crate::observe::{KEYS_PATH, RECORD_PATH, to_stored};
+use crate::observe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, to_stored};
 use crate::playbook::{Phase, Service};
-use crate::settle::Settled;
 use crate::settle::memory::record_on;
-use crate::settle::record::Record;
-use crate::settle::versions::{ETCD, KUBERNETES, Move};
+use crate::settle::record::{Build, Record};
+use crate::settle::versions::{ETCD, KUBERNETES, Move, changes_stored_data};
+use crate::settle::{Settled, carried};
 
 pub struct Ledger {
     pub record: Record,
@@ -43,6 +42,9 @@ impl Ledger {
             if !site.state.files.contains_key(KEYS_PATH) {
                 steps.push(write(KEYS_PATH, keys.clone(), "this master does not have the cluster's keys"));
             }
+            if let Some(seed) = scene.seed {
+                steps.push(write(carried::PATH, seed.carried.to_stored(), "the backup's tokens and encryption keys"));
+            }
             match record_on(site.state)? {
                 Some(old) if old == ledger.record => {}
                 old => {
@@ -59,62 +61,78 @@ impl Ledger {
                 }));
             }
         }
-        for step in &settled.moves {
-            ledger.attempt(scene, plan, step)?;
+        // An attempt is what a rollback leaves, so a stopped rollback that noted one would turn round.
+        if scene.intent != Intent::Rollback {
+            ledger.attempt(scene, plan, &settled.moves)?;
         }
         Ok(ledger)
     }
 
-    fn attempt(&mut self, scene: &Scene<'_>, plan: &mut Plan, step: &Move) -> Result<()> {
-        // An attempt is what a rollback leaves, so a stopped rollback that noted one would turn round.
-        if scene.intent == Intent::Rollback {
-            return Ok(());
-        }
-        let name = &step.name;
-        let noted = self
-            .record
-            .components
-            .get(name)
-            .and_then(|component| component.attempt.as_ref())
-            .is_some_and(|attempt| !attempt.differs_from(&step.to));
-        // Once the new release has run somewhere, a new snapshot would replace the one from before it.
-        if noted && scene.members.iter().any(|member| member.has_any_of(&step.to)) {
-            return Ok(());
-        }
-        let mut needs = BTreeSet::new();
-        if name == KUBERNETES || name == ETCD {
-            let path = format!("/var/lib/kpush/snapshots/before-{name}-{}.db", step.to.label().replace(':', "-"));
-            match scene.masters().find(|site| site.state.health.passes(&Check::Etcd)) {
-                Some(site) => {
-                    self.record.snapshot = Some(format!("{}:{path}", site.member.name));
-                    needs.insert(plan.push(Turn {
-                        host: Some(site.member.name.clone()),
-                        parts: vec![Part::plain(vec![self::step(
-                            HostAction::Snapshot(path),
-                            &format!("{name} is about to change"),
-                        )])],
-                        ..Turn::default()
-                    }));
-                }
-                None if step.changes_stored_data() => {
-                    return Err(Error::failed(format!(
-                        "{name} cannot be upgraded without a snapshot, and etcd has no quorum"
-                    ))
-                    .help("put the old version back in the inventory, and mend the cluster with `kpush up` first"));
-                }
-                None => {}
+    /// The build of this component that has reached a host, and has not passed its canary.
+    fn begun(&self, scene: &Scene<'_>, name: &str) -> Option<&Build> {
+        let attempt = self.record.components.get(name)?.attempt.as_ref();
+        attempt.filter(|attempt| scene.members.iter().any(|member| member.has_any_of(attempt)))
+    }
+
+    fn attempt(&mut self, scene: &Scene<'_>, plan: &mut Plan, moves: &[Move]) -> Result<()> {
+        // Once the new release has run somewhere, a new backup would take the name of the one from before it.
+        let is_new = |step: &&Move| self.begun(scene, &step.name).is_none_or(|begun| begun.differs_from(&step.to));
+        let new: Vec<&Move> = moves.iter().filter(is_new).collect();
+        let stored = Vec::from_iter(new.iter().copied().filter(|step| step.name == KUBERNETES || step.name == ETCD));
+        // A backup whose record has an attempt counts as one that the attempted release may have written to.
+        for step in &stored {
+            if self.begun(scene, &step.name).is_none()
+                && self.record.components.get_mut(&step.name).and_then(|component| component.attempt.take()).is_some()
+            {
+                self.revise(scene, plan, BTreeSet::new(), &format!("the last move of {} reached no host", step.name));
             }
         }
-        if let Some(component) = self.record.components.get_mut(name) {
-            component.attempt = Some(step.to.clone());
+        let mut needs = BTreeSet::new();
+        for step in &stored {
+            needs.extend(self.back_up(scene, plan, step)?);
         }
-        self.revise(
-            scene,
-            plan,
-            needs,
-            &format!("{name} begins its move from {} to {}", step.from.label(), step.to.label()),
-        );
+        for step in new {
+            if let Some(component) = self.record.components.get_mut(&step.name) {
+                component.attempt = Some(step.to.clone());
+            }
+            let reason = format!("{} begins its move from {} to {}", step.name, step.from.label(), step.to.label());
+            self.revise(scene, plan, needs.clone(), &reason);
+        }
         Ok(())
+    }
+
+    /// Returns the turns in which the masters keep a backup from before this move.
+    fn back_up(&mut self, scene: &Scene<'_>, plan: &mut Plan, step: &Move) -> Result<Vec<usize>> {
+        let component = &step.name;
+        let holders: Vec<&Site<'_>> = scene.masters().filter(|site| site.has(ETCD_DATA_PATH)).collect();
+        if step.changes_stored_data() && !etcd::has_quorum(scene) {
+            return Err(Error::failed(format!(
+                "{component} cannot be upgraded without a backup, and etcd has no quorum"
+            ))
+            .help("put the old version back in the inventory, and mend the cluster with `kpush up` first"));
+        }
+        if step.changes_stored_data() && holders.len() * 2 <= self.members(scene) {
+            return Err(Error::failed(format!(
+                "{component} cannot be upgraded without a backup on a majority of the masters, and only {} with etcd's data answered",
+                holders.len()
+            ))
+            .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
+        }
+        let (name, last) = (backups::before_upgrade(component, &step.to.label()), self.record.snapshot.clone());
+        // After a minor release that failed, the way back is still the backup from before that one.
+        let failed =
+            self.begun(scene, component).is_some_and(|begun| changes_stored_data(component, &step.from, begun));
+        if !holders.is_empty() && !(failed && last.is_some()) {
+            self.record.snapshot = Some(name.clone());
+        }
+        let (reason, needed) = (format!("{component} is about to change"), Vec::from_iter(last.as_deref()));
+        let turns = holders.iter().map(|site| backups::turn(site, &name, &reason, &needed, self.latest.clone()));
+        Ok(turns.map(|turn| plan.push(turn)).collect())
+    }
+
+    /// How many members etcd has now. Masters that are about to join have nothing to keep.
+    fn members(&self, scene: &Scene<'_>) -> usize {
+        scene.cluster.etcd.as_ref().map_or(self.record.masters().count(), Vec::len)
     }
 
     pub fn found(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
@@ -185,6 +203,7 @@ impl Ledger {
         for name in Vec::from_iter(arrived.map(|step| step.name.clone())) {
             self.commit(scene, plan, &name, everything.clone());
         }
+        recovery::name_way_back(&self.record, plan);
         self.end_restore(scene, plan);
     }
 
@@ -206,6 +225,12 @@ impl Ledger {
             gone.map(|name| recovery::step(Phase::Node, ApiAction::DeleteNode(name), reason)).collect();
         if !steps.is_empty() {
             plan.push(Turn { needs, parts: vec![Part::plain(steps)], ..Turn::default() });
+        }
+        let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
+        for site in scene.masters().filter(|site| scene.seed.is_some() || site.has(carried::PATH)) {
+            let step = step(HostAction::Remove(carried::PATH.to_owned()), "the API servers have what it held");
+            let (host, needs) = (Some(site.member.name.clone()), everything.clone());
+            plan.push(Turn { host, needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });
         }
         self.revise(scene, plan, (0..plan.turns.len()).collect(), "the restore has finished");
     }

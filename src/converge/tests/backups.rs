@@ -8,6 +8,8 @@ use insta::assert_snapshot;
 use super::rig::Rig;
 use crate::converge::archive::Backup;
 use crate::converge::backup::{self, Taken};
+use crate::converge::cipher::{Cipher, Keyring};
+use crate::converge::draft::Draft;
 use crate::error::{Kind, Result};
 use crate::event::Events;
 use crate::execute::PIECE;
@@ -16,9 +18,18 @@ use crate::names::Digest;
 use crate::observe::Lease;
 
 pub async fn take(rig: &mut Rig, name: &str) -> Result<Taken> {
-    let (project, out) = (rig.project(), rig.path(name));
+    let draft = Draft::create(&rig.path(name))?;
+    take_into(rig, draft, &Cipher::Unencrypted).await
+}
+
+pub async fn take_into(rig: &mut Rig, draft: Draft, cipher: &Cipher) -> Result<Taken> {
+    let project = rig.project();
     let fleet = Simulated::connect(&mut rig.world, &project.inventory);
-    backup::take(&project, &fleet, &out, rig.today, &Events::discard()).await
+    backup::take(&project, &fleet, (draft, cipher), rig.today, &Events::discard()).await
+}
+
+pub fn open(path: &std::path::Path) -> Result<Backup> {
+    Backup::open(path, &Keyring::default())
 }
 
 fn files(rig: &Rig) -> Vec<String> {
@@ -35,7 +46,8 @@ async fn a_backup_is_one_private_archive_and_leaves_nothing_behind() {
     rig.world.etcd.padding = 2 * PIECE as usize - 1;
     let before = rig.world.host("m1").files.clone();
     let taken = take(&mut rig, "b.tar").await.unwrap();
-    assert!(taken.quorum && taken.backup.snapshot.size == 2 * PIECE + 32 && taken.backup.record == rig.record());
+    assert!(taken.quorum && taken.snapshot_bytes == 2 * PIECE + 32);
+    assert!(open(&rig.path("b.tar")).unwrap().record == rig.record());
     assert!(rig.world.host("m1").files == before);
 
     assert_eq!(rig.path("b.tar").metadata().unwrap().mode() & 0o777, 0o600);
@@ -80,12 +92,23 @@ async fn a_backup_that_fails_writes_no_file_and_replaces_none() {
     assert_snapshot!(said.join("\n\n"));
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_backup_that_is_killed_leaves_no_file() {
+    let mut rig = Rig::new(1, 0).installed().await;
+    let (before, mut draft) = (files(&rig), Draft::create(&rig.path("b")).unwrap());
+    std::io::Write::write_all(&mut draft, b"the first piece").unwrap();
+    // A kill runs no destructor.
+    std::mem::forget(draft);
+    assert_eq!(files(&rig), before);
+    take(&mut rig, "b").await.unwrap();
+}
+
 #[test]
 fn no_cut_and_no_changed_byte_goes_unnoticed() {
     let (good, folder) = (include_bytes!("format-1/backup.tar"), tempfile::TempDir::new().unwrap());
     let open = |bytes: &[u8]| {
         fs::write(folder.path().join("b"), bytes).unwrap();
-        Backup::open(&folder.path().join("b")).err().map(|error| error.to_string())
+        self::open(&folder.path().join("b")).err().map(|error| error.to_string())
     };
     assert_eq!(open(good), None);
     for at in (0..good.len()).step_by(7).chain([good.len() - 65, good.len() - 1]) {
@@ -102,7 +125,7 @@ fn no_cut_and_no_changed_byte_goes_unnoticed() {
         bytes[at..at + new.len()].copy_from_slice(new.as_bytes());
         [&bytes[..], format!("{}\n", Digest::of(&bytes)).as_bytes()].concat()
     };
-    let newer = |skip| resealed("\"format\": 1", "\"format\": 2", skip);
+    let newer = |skip| resealed("\"format\": 1", "\"format\": 3", skip);
     let cases = [
         ("empty", Vec::new()),
         ("cut short", good[..good.len() - 1].to_vec()),
@@ -116,5 +139,5 @@ fn no_cut_and_no_changed_byte_goes_unnoticed() {
     ];
     let said = cases.map(|(title, bytes)| format!("# {title}\n{}\n", open(&bytes).unwrap()));
     assert_snapshot!(said.join("\n").replace(folder.path().to_str().unwrap(), ""));
-    assert_eq!(Backup::open(folder.path()).err().unwrap().kind, Kind::Input);
+    assert_eq!(self::open(folder.path()).err().unwrap().kind, Kind::Input);
 }

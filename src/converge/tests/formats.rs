@@ -8,8 +8,10 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use crate::converge::archive::Backup;
+use crate::converge::cipher::Keyring;
 use crate::observe::stamp::{self, Stamp};
 use crate::observe::stored;
+use crate::plan::Source;
 use crate::settle::keys::{self, Keys};
 use crate::settle::record::{self, Membership, Record};
 
@@ -39,7 +41,7 @@ fn format_1_keeps_opening() {
 #[test]
 fn a_backup_of_format_1_keeps_opening() {
     let file = Path::new(env!("CARGO_MANIFEST_DIR")).join("src/converge/tests/format-1/backup.tar");
-    let backup = Backup::open(&file).unwrap();
+    let backup = Backup::open(&file, &Keyring::default()).unwrap();
     let parts = [
         (serde_json::to_value(&backup.keys), include_str!("format-1/keys.json")),
         (serde_json::to_value(&backup.record), include_str!("format-1/record.json")),
@@ -48,6 +50,7 @@ fn a_backup_of_format_1_keeps_opening() {
         assert!(includes(&opened.unwrap(), &serde_json::from_str(text).unwrap()));
     }
     assert_eq!((&*backup.manifest.cluster, &*backup.manifest.taken), ("prod", "2026-12-01T02:00:00Z"));
-    let snapshot = &std::fs::read(file).unwrap()[backup.offset as usize..][..backup.snapshot.size as usize];
+    let Source::File(file) = &backup.source else { panic!("{:?}", backup.source) };
+    let snapshot = file.read(0, backup.snapshot.size).unwrap();
     assert!(snapshot.starts_with(b"a stand-in for etcd's database") && snapshot.len() == 544);
 }

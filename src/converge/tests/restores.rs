@@ -8,7 +8,6 @@ use insta::assert_snapshot;
 
 use super::backups;
 use super::rig::{Command, Rig, up};
-use crate::converge::archive::Backup;
 use crate::converge::recovery;
 use crate::execute::simulated::CRASHES;
 use crate::observe::objects::{Object, ObjectName};
@@ -16,23 +15,23 @@ use crate::observe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH};
 use crate::settle::record::Record;
 use crate::ui::{self, Detail};
 
-fn object(name: &str) -> (ObjectName, Object) {
+pub fn object(name: &str) -> (ObjectName, Object) {
     let json = serde_json::json!({ "kind": "Namespace", "metadata": { "name": name } });
     (ObjectName::of(&json), Object::from_json(&json))
 }
 
 /// Backs up with the Namespace `before`, makes `after`, and returns the restore.
-async fn back_up(rig: &mut Rig) -> Command {
+pub async fn back_up(rig: &mut Rig) -> Command {
     rig.world.api.objects.extend([object("before")]);
     backups::take(rig, "backup").await.unwrap();
     rig.world.api.objects.extend([object("after")]);
     rig.world.log.clear();
     rig.world.etcd.outage = true;
-    Command::Up(Box::new(recovery::options(Arc::new(Backup::open(&rig.path("backup")).unwrap()))))
+    Command::Up(Box::new(recovery::options(Arc::new(backups::open(&rig.path("backup")).unwrap()))))
 }
 
 /// Switches the masters off, and lists these in their place.
-fn replace_masters(rig: &mut Rig, masters: &[(&str, u8)]) {
+pub fn replace_masters(rig: &mut Rig, masters: &[(&str, u8)]) {
     let old = rig.inventory();
     let (start, rest) = old.split_once("[masters]\nhosts = [").unwrap();
     let list: String = masters.iter().map(|(name, last)| format!("\"{name}=198.51.100.{last}\", ")).collect();
@@ -42,7 +41,7 @@ fn replace_masters(rig: &mut Rig, masters: &[(&str, u8)]) {
     rig.world.provide(&rig.project().inventory);
 }
 
-fn record(rig: &mut Rig) -> Record {
+pub fn record(rig: &mut Rig) -> Record {
     let master = &rig.world.machines[&rig.project().inventory.hosts[0].address];
     serde_json::from_str(&master.files[RECORD_PATH].text).unwrap()
 }
@@ -70,7 +69,7 @@ async fn assert_restored(rig: &mut Rig) {
 
 fn set_aside(rig: &mut Rig, master: &str) -> Vec<String> {
     let files = rig.world.host(master).files.iter();
-    files.filter(|(path, _)| path.contains("/superseded-")).map(|(_, data)| data.text.clone()).collect()
+    files.filter(|(path, _)| path.contains("/etcd/superseded-")).map(|(_, data)| data.text.clone()).collect()
 }
 
 #[tokio::test(start_paused = true)]

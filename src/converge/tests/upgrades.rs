@@ -65,12 +65,12 @@ async fn a_release_that_fails_after_its_canary_is_rolled_back_on_the_rest() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_kubernetes_minor_goes_snapshot_first_and_kubelets_last_and_never_back() {
+async fn a_kubernetes_minor_goes_backup_first_and_kubelets_last_and_never_back() {
     let mut rig = Rig::new(3, 1).installed().await;
     rig.publish("kubernetes", "1.35.0", "");
     rig.run(&Upgrade("kubernetes", "1.35.0")).await;
     rig.assert_converged().await;
-    let order = rig.did("snapshot restart").join("\n");
+    let order = rig.did("back-up restart").join("\n");
     assert_snapshot!(order + "\n\n" + &rig.refusal(&Rollback("kubernetes")).await);
 }
 
@@ -105,7 +105,7 @@ async fn an_etcd_minor_is_undone_at_its_canary_and_a_good_one_rolls_out() {
     rig.publish("etcd", "3.6.5", "");
     rig.run(&Upgrade("etcd", "3.6.5")).await;
     assert_eq!(rig.running("etcd"), ["3.6.5"; 3]);
-    assert_eq!(rig.did("snapshot").len(), 2);
+    assert_eq!(rig.did("back-up").len(), 6);
 }
 
 #[tokio::test(start_paused = true)]

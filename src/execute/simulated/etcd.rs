@@ -9,10 +9,15 @@ use super::{Machine, World};
 use crate::error::{Error, Result};
 use crate::execute::PIECE;
 use crate::names::Digest;
-use crate::observe::ETCD_DATA_PATH;
 use crate::observe::cluster::{Api, EtcdMember};
-use crate::plan::{ApiAction, DataAction, Seed};
+use crate::observe::health::Check;
+use crate::observe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH};
+use crate::plan::backups::{self, COMPANIONS, FOLDER, INDEX_PATH, SNAPSHOT};
+use crate::plan::{ApiAction, DataAction, Seed, Source};
+use crate::playbook::TOKENS_PATH;
+use crate::settle::encryption;
 
+const UPLOADS: &str = "/var/lib/etcd/restore";
 const UPLOADED: &str = "/var/lib/etcd/restore/snapshot.db";
 const UNPACKED: &str = "/var/lib/etcd/restore/data";
 
@@ -34,14 +39,46 @@ pub struct Etcd {
     /// How many spaces fill a snapshot up.
     pub padding: usize,
     snapshots: Vec<Api>,
+    /// What the cluster of each earlier token had stored when a restore replaced it.
+    past: BTreeMap<String, Api>,
 }
 
 /// The bytes are laid out as etcd's are: whole sectors, and then their digest.
-pub(super) fn piece_of_snapshot(text: &str, piece: u64) -> Vec<u8> {
+fn snapshot_bytes(text: &str) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
     bytes.resize(bytes.len().next_multiple_of(512), b' ');
     bytes.extend(Sha256::digest(&bytes));
-    bytes.chunks(PIECE as usize).nth(piece as usize).unwrap_or_default().to_vec()
+    bytes
+}
+
+pub(super) fn piece_of_snapshot(text: &str, piece: u64) -> Vec<u8> {
+    snapshot_bytes(text).chunks(PIECE as usize).nth(piece as usize).unwrap_or_default().to_vec()
+}
+
+impl Machine {
+    /// Removes a folder, and returns its files by name.
+    fn take_folder(&mut self, folder: &str) -> Vec<(String, String)> {
+        let start = format!("{folder}/");
+        let files = self.files.extract_if(.., |path, _| path.starts_with(&start));
+        files.map(|(path, file)| (path[start.len()..].to_owned(), file.text)).collect()
+    }
+
+    /// Puts a backup in its folder, and lists all again. With no files, it only removes the one of that name.
+    fn put_backup(&mut self, name: &str, files: Vec<(String, String)>) {
+        self.take_folder(&format!("{FOLDER}/{name}"));
+        files.into_iter().for_each(|(file, text)| self.write(&backups::path(name, &file), text));
+        let lines = self.files.iter().filter_map(|(path, file)| {
+            Some(format!("{} {}\n", path.strip_prefix(FOLDER)?[1..].strip_suffix("/about")?, file.text))
+        });
+        self.write(INDEX_PATH, String::from_iter(lines));
+    }
+
+    fn displace_backup(&mut self, name: &str) {
+        let files = self.take_folder(&format!("{FOLDER}/{name}"));
+        if let Some((_, about)) = files.iter().find(|(file, _)| file == "about") {
+            self.put_backup(&format!("{name}_{}", about[..20].replace(['-', ':'], "")), files);
+        }
+    }
 }
 
 impl Etcd {
@@ -84,16 +121,49 @@ impl Etcd {
 
 impl World {
     pub(super) fn receive_snapshot(&mut self, address: &str, seed: &Seed) -> Result<()> {
-        let bytes = std::fs::read(&seed.file).unwrap();
-        let bytes = &bytes[seed.offset as usize..][..seed.blob.size as usize];
-        if Digest::of(bytes) != seed.blob.digest {
+        let (bytes, companions) = match &seed.source {
+            Source::File(file) => (file.read(0, seed.blob.size).unwrap(), Vec::new()),
+            Source::Master { host, name, .. } => {
+                let files = &self.host(host).files;
+                let text = |file: &str| files[&backups::path(name, file)].text.clone();
+                (snapshot_bytes(&text(SNAPSHOT)), COMPANIONS.map(|file| (file, text(file))).to_vec())
+            }
+        };
+        if Digest::of(&bytes) != seed.blob.digest {
             return Err(Error::failed("the snapshot did not arrive whole"));
         }
-        self.at(address).write(UPLOADED, String::from_utf8_lossy(&bytes[..512]).trim());
+        let machine = self.at(address);
+        machine.take_folder(UPLOADS);
+        companions.into_iter().for_each(|(file, text)| machine.write(&format!("{UPLOADS}/{file}"), text));
+        machine.write(UPLOADED, String::from_utf8_lossy(&bytes[..512]).trim());
         Ok(())
     }
 
+    /// The files of a backup of this machine. Later ones have higher revisions, and a stopped member tells none.
+    fn back_up(&mut self, address: &str) -> Option<Vec<(String, String)>> {
+        let machine = &self.machines[address];
+        let api = self.etcd.past.get(&machine.files.get(ETCD_DATA_PATH)?.text).unwrap_or(&self.api).clone();
+        let text = |path: &str| machine.files.get(path).map(|file| file.text.clone()).unwrap_or_default();
+        let number = self.etcd.snapshots.len().to_string();
+        let taken =
+            std::time::UNIX_EPOCH + std::time::Duration::from_secs(1_800_000_000 + self.etcd.snapshots.len() as u64);
+        let (taken, bytes) = (humantime::format_rfc3339_seconds(taken), snapshot_bytes(&number));
+        let quorum = if self.passes(machine, &Check::Etcd) { "quorum" } else { "alone" };
+        let revision = if machine.process("etcd.service").is_some() { &number } else { "-" };
+        let epoch = serde_json::from_str::<serde_json::Value>(&text(RECORD_PATH)).unwrap_or_default()["epoch"].clone();
+        let about = format!("{taken} {quorum} {revision} {taken} {epoch} {} {}", bytes.len(), Digest::of(&bytes));
+        let texts = [about, text(KEYS_PATH), text(RECORD_PATH), text(TOKENS_PATH), text(encryption::PATH)];
+        self.etcd.snapshots.push(api);
+        let files = COMPANIONS.into_iter().zip(texts).chain([(SNAPSHOT, number)]);
+        Some(files.map(|(file, text)| (file.to_owned(), text)).collect())
+    }
+
     pub(super) fn change_data(&mut self, address: &str, action: &DataAction) -> Result<()> {
+        let backup = match action {
+            DataAction::Keep(_) | DataAction::Refresh(_) => self.back_up(address),
+            DataAction::Adopt(_) => Some(self.at(address).take_folder(UPLOADS)),
+            _ => None,
+        };
         let (machine, etcd) = (self.machines.get_mut(address).unwrap(), &mut self.etcd);
         let stopped = ["etcd.service", "kube-apiserver.service"].iter().all(|unit| machine.process(unit).is_none());
         match action {
@@ -101,9 +171,20 @@ impl World {
                 return Err(Error::failed("exit status 1").evidence("context deadline exceeded"));
             }
             DataAction::Save(path) => {
-                machine.write(path, etcd.snapshots.len().to_string() + &" ".repeat(etcd.padding));
+                let text = etcd.snapshots.len().to_string() + &" ".repeat(etcd.padding);
+                machine.write(&format!("{path}.size"), snapshot_bytes(&text).len().to_string());
+                machine.write(path, text);
                 etcd.snapshots.push(self.api.clone());
             }
+            DataAction::Drop(path) => drop(machine.take_folder(path.rsplit_once('/').unwrap().0)),
+            DataAction::Keep(name) | DataAction::Adopt(name) => {
+                if let Some(files) = backup {
+                    machine.displace_backup(name);
+                    machine.put_backup(name, files);
+                }
+            }
+            DataAction::Refresh(name) => backup.into_iter().for_each(|files| machine.put_backup(name, files)),
+            DataAction::Prune(name) => machine.put_backup(name, Vec::new()),
             DataAction::Unpack { tool, peers, token, .. } => {
                 let tool = &machine.store[tool.as_ref().unwrap()];
                 if tool.contains("etcdctl 3.6") || tool.contains(super::CRASHES) {
@@ -122,11 +203,14 @@ impl World {
                 assert!(stopped && !machine.files.contains_key(ETCD_DATA_PATH), "{address} still has its old data");
                 let unpacked = machine.files.remove(UNPACKED).unwrap().text;
                 let [token, number, peers] = Vec::from_iter(unpacked.split(' '))[..] else { panic!("{unpacked}") };
+                machine.take_folder(UPLOADS);
                 machine.write(ETCD_DATA_PATH, token);
                 if etcd.token != token {
                     let snapshots = std::mem::take(&mut etcd.snapshots);
-                    self.api = snapshots[number.parse::<usize>().unwrap()].clone();
-                    *etcd = Etcd { token: token.to_owned(), outage: etcd.outage, snapshots, ..Etcd::default() };
+                    let (mut past, restored) =
+                        (std::mem::take(&mut etcd.past), &snapshots[number.parse::<usize>().unwrap()]);
+                    past.insert(etcd.token.clone(), std::mem::replace(&mut self.api, restored.clone()));
+                    *etcd = Etcd { token: token.to_owned(), outage: etcd.outage, snapshots, past, ..Etcd::default() };
                     peers
                         .split(',')
                         .filter_map(|peer| peer.split_once('='))

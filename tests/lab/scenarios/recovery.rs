@@ -9,6 +9,7 @@ use serde_json::{Value, json};
 use super::growth::{assert_pods_reach, entries};
 use super::security::etcdctl;
 use super::workload;
+use crate::harness::command::Outcome;
 use crate::harness::kubectl::text;
 use crate::harness::site::Site;
 use crate::harness::snapshot::Snapshot;
@@ -30,7 +31,7 @@ fn file(site: &Site, name: &str) -> PathBuf {
 }
 
 /// A ConfigMap and a Secret, which hold their own name.
-fn store(site: &Site, name: &str) {
+pub fn store(site: &Site, name: &str) {
     let metadata = json!({ "name": name, "namespace": "default" });
     site.kubectl()
         .apply(&json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": metadata, "data": { "word": name } }));
@@ -38,7 +39,7 @@ fn store(site: &Site, name: &str) {
         .apply(&json!({ "apiVersion": "v1", "kind": "Secret", "metadata": metadata, "stringData": { "word": name } }));
 }
 
-fn assert_stored(site: &Site, master: &str, name: &str) {
+pub fn assert_stored(site: &Site, master: &str, name: &str) {
     let kubectl = site.kubectl().through(site.lab.host(master));
     for (kind, filter) in [("configmap", ""), ("secret", "|base64decode")] {
         let read = format!("get -n default {kind} {name} -o go-template={{{{.data.word{filter}}}}}");
@@ -101,9 +102,32 @@ pub fn expired_certificates_are_renewed(site: &Site) {
     site.assert_converged("");
 }
 
+/// Runs shell text on the operator's side, in the inventory's folder, with kpush as `$1`.
+fn on_the_laptop(site: &Site, script: &str) -> Outcome {
+    let mut command = site.lab.operator(300, &site.home, "sh");
+    Outcome::of(
+        script,
+        command.current_dir(&site.inventory.folder).args(["-ec", script, "sh", env!("CARGO_BIN_EXE_kpush")]),
+    )
+}
+
 pub fn a_damaged_backup_changes_nothing(site: &Site) {
-    site.kpush("backup --out whole").exits(0);
+    on_the_laptop(site, "age-keygen -o right.key && age-keygen -y right.key >right.txt && age-keygen -o wrong.key")
+        .exits(0);
+    site.kpush("backup --out whole").exits(2).says(&["--recipient", "KPUSH_BACKUP_PASSPHRASE", "--unencrypted"]);
+    site.kpush("backup --out whole --recipient right.txt").exits(0);
     assert_eq!(file(site, "whole").metadata().expect("a backup").mode() & 0o777, 0o600);
+    let piped = "\"$1\" backup --out - --recipient right.txt | age --decrypt -i right.key | tar -t";
+    on_the_laptop(site, piped).exits(0).says(&["keys.json", "encryption.yaml", "snapshot.db"]);
+    assert!(!file(site, "-").exists());
+
+    // Nobody reads this backup, so it is still being copied when it is killed.
+    let m1 = site.lab.host("m1");
+    on_the_laptop(site, "mkfifo pipe; \"$1\" backup --out - --unencrypted 1<>pipe 2>/dev/null & echo $! >pid").exits(0);
+    wait::until("m1 has the snapshot", || m1.attempt("test -e /var/lib/kpush/backup/snapshot.db.size").result());
+    on_the_laptop(site, "kill -KILL \"$(cat pid)\" && rm pid pipe").exits(0);
+    wait::until("the snapshot has gone", || m1.attempt("test ! -e /var/lib/kpush/backup").result());
+
     let mut bytes = fs::read(file(site, "whole")).expect("a backup");
     let middle = bytes.len() / 2;
     fs::write(file(site, "truncated"), &bytes[..middle]).expect("a copy");
@@ -112,9 +136,12 @@ pub fn a_damaged_backup_changes_nothing(site: &Site) {
 
     let before = Snapshot::take(&site.lab);
     for name in ["truncated", "altered"] {
-        site.kpush(&format!("restore {name} --yes")).exits(1).says(&[name, "this backup is damaged"]);
+        site.kpush(&format!("restore {name} --identity right.key --yes"))
+            .exits(1)
+            .says(&[name, "this backup is damaged"]);
     }
-    site.kpush("restore whole").exits(1).says(&["all that it has stored since is lost", "pass --yes"]);
+    site.kpush("restore whole --identity wrong.key --yes").exits(1).says(&["not encrypted to any key in wrong.key"]);
+    site.kpush("restore whole --identity right.key").exits(1).says(&["--from-master before-restore-1", "pass --yes"]);
     before.assert_unchanged(&site.lab);
 }
 
@@ -126,7 +153,7 @@ pub fn the_last_member_is_backed_up_and_restored_in_place(site: &Site) {
     }
     let last = site.lab.host("m3");
     wait::until("m3 misses its quorum", || last.attempt("! curl -sf -m 3 http://127.0.0.1:2381/health").result());
-    assert_eq!(site.kpush("backup --out rescue --json").exits(4).json()["master"], "m3");
+    assert_eq!(site.kpush("backup --out rescue --unencrypted --json").exits(4).json()["master"], "m3");
     let before = revision(site, "m3");
 
     site.kpush("restore rescue --yes").exits(0);
@@ -141,6 +168,42 @@ pub fn the_last_member_is_backed_up_and_restored_in_place(site: &Site) {
     site.assert_converged("");
 }
 
+/// The second time no etcd runs, so that the masters have only their database files to keep.
+pub fn a_restore_is_undone_by_a_second_restore(site: &Site) {
+    let restore = |what: &str| {
+        let result = site.kpush(&format!("restore {what} --yes --json")).exits(0).json();
+        let mut steps = result["steps"].as_array().expect("steps").iter();
+        text(steps.find(|step| step["action"] == "back-up").expect("a backup"), "/target").to_owned()
+    };
+    let assert_gone = |name: &str| {
+        site.kubectl().attempt(&format!("get -n default configmap {name}")).exits(1).says(&["NotFound"]);
+    };
+    site.kpush("backup --out early --unencrypted").exits(0);
+    store(site, "late");
+    let undo = restore("early");
+    assert_gone("late");
+    site.kpush("restore --from-master unknown --yes").exits(1).says(&[&undo, "m1, m2, m3"]);
+    for master in FIRST_MASTERS {
+        site.lab.host(master).sh(&format!("test $(stat -c %a /var/lib/kpush/backups/{undo}) = 700"));
+    }
+
+    store(site, "between");
+    FIRST_MASTERS.into_iter().for_each(|master| assert_stored(site, master, "between"));
+    let before = revision(site, "m1");
+    for master in FIRST_MASTERS {
+        site.lab.host(master).sh("systemctl stop etcd");
+    }
+    let redo = restore(&format!("--from-master {undo}"));
+    assert_stored(site, "m1", "late");
+    assert_gone("between");
+    assert!(revision(site, "m1") > before);
+
+    restore(&format!("--from-master {redo}@m2"));
+    assert_stored(site, "m3", "between");
+    site.kubectl().await_cluster();
+    site.assert_converged("");
+}
+
 /// It changes the masters, so it comes last. m1 only loses its power, so that it can come back.
 pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
     let (kubectl, worker) = (site.kubectl(), site.lab.host("w1"));
@@ -150,6 +213,7 @@ pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
     let container = |pods: Vec<Value>| text(&pods[0], "/status/containerStatuses/0/containerID").to_owned();
     let survivor = container(kubectl.await_pods("-n default -l app=survivor"));
     store(site, "saved");
+    site.export("KPUSH_BACKUP_PASSPHRASE", "the lab's passphrase");
     site.kpush("backup --out nightly").exits(0);
     store(site, "lost");
     let starts = || ["kubelet", "kube-proxy"].map(|unit| worker.property(unit, "InvocationID"));

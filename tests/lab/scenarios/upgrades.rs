@@ -1,11 +1,16 @@
 //! Upgrades that change the stored data: etcd and Kubernetes, a minor release at a time.
 
+use std::fs;
+use std::os::unix::fs::symlink;
+
 use super::deployment::nodes_out;
+use super::recovery::{assert_stored, store};
 use super::security::etcdctl;
 use super::writer::Writer;
 use super::{runtimes, workload};
 use crate::harness::kubectl::text;
 use crate::harness::lab::{Host, program};
+use crate::harness::release;
 use crate::harness::site::Site;
 use crate::harness::snapshot::Snapshot;
 use crate::harness::wait;
@@ -41,13 +46,15 @@ fn make_leader(site: &Site, master: &Host) {
     assert_eq!(status(master)["leader"], id);
 }
 
-/// Asserts that a master has a sound snapshot from before the upgrade, and returns its path.
-fn snapshot(site: &Site, component: &str, version: &str) -> String {
-    let path = format!("/var/lib/kpush/snapshots/before-{component}-{version}.db");
-    let master = site.lab.masters().find(|master| master.exists(&path)).unwrap_or_else(|| panic!("no {path}"));
-    let status = etcdctl(master, &format!("snapshot status {path} -w json")).exits(0).json();
-    assert!(status["totalKey"].as_u64() > Some(100), "{status}");
-    path
+/// Asserts that every master has a sound backup from before the upgrade, and returns its name.
+fn kept_backup(site: &Site, component: &str, version: &str) -> String {
+    let name = format!("before-{component}-{version}");
+    for master in site.lab.masters() {
+        let status = format!("snapshot status /var/lib/kpush/backups/{name}/snapshot.db -w json");
+        let status = etcdctl(master, &status).exits(0).json();
+        assert!(status["totalKey"].as_u64() > Some(100), "{status}");
+    }
+    name
 }
 
 #[track_caller]
@@ -56,6 +63,40 @@ fn assert_refused(site: &Site, arguments: &str, reasons: &[&str]) {
     site.kpush(arguments).exits(1).says(reasons);
     before.assert_unchanged(&site.lab);
     assert_eq!(site.inventory.text(), inventory);
+}
+
+/// The new release is real but for its API server, which is a stand-in that tells its version and cannot serve.
+pub fn a_failed_minor_is_undone_by_a_restore(site: &Site) {
+    let (real, broken) = (program("kubernetes", "1.34.3"), release::folder(site, "kubernetes", "broken"));
+    fs::create_dir_all(&broken).expect("a new folder");
+    for entry in
+        fs::read_dir(&real).expect("the release").flatten().filter(|entry| entry.file_name() != "kube-apiserver")
+    {
+        symlink(entry.path(), broken.join(entry.file_name())).expect("a link");
+    }
+    // The lock pins a version's files, and the real release comes later.
+    let lock = site.inventory.folder.join("kpush.lock");
+    let pins = fs::read(&lock).expect("the lock");
+    fs::write(broken.join("kube-apiserver"), "#!/bin/sh\n[ \"$1\" = --version ] && echo Kubernetes v1.34.3\n")
+        .expect("a file");
+
+    store(site, "before-upgrade");
+    let (upgrade, undo) = (
+        format!("upgrade kubernetes --to 1.34.3 --from {} --yes", broken.display()),
+        "restore --from-master before-kubernetes-1.34.3",
+    );
+    site.kpush(&upgrade).exits(1).says(&["was not rolled back", undo]);
+    site.kpush(&upgrade).exits(1).says(&[undo]);
+    site.lab.masters().for_each(|master| drop(master.sh("test $(wc -l </var/lib/kpush/backups/index) = 1")));
+
+    site.kpush(&format!("{undo} --yes")).exits(0);
+    for master in site.lab.masters() {
+        assert_stored(site, &master.name, "before-upgrade");
+        assert_eq!(site.kubectl().through(master).attempt("get --raw /version").json()["minor"], "33");
+    }
+    fs::write(lock, pins).expect("the lock");
+    site.kubectl().await_cluster();
+    site.assert_converged("");
 }
 
 pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
@@ -88,8 +129,8 @@ pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
         );
     }
     writer.await_next();
-    let path = snapshot(site, "etcd", "3.5.16");
-    assert_refused(site, "rollback etcd --yes", &["cannot go back from 3.5.16 to 3.4.16", &path]);
+    let name = kept_backup(site, "etcd", "3.5.16");
+    assert_refused(site, "rollback etcd --yes", &["cannot go back from 3.5.16 to 3.4.16", &name]);
 
     site.kpush(&upgrade("kubernetes", "1.34.3")).exits(0);
     writer.finish_and_check(site);
@@ -109,8 +150,8 @@ pub fn etcd_and_kubernetes_move_up_a_minor_and_lose_no_write(site: &Site) {
     assert_eq!(nodes_out(site), [""; 0]);
     assert_eq!(site.inventory.string("cluster.kubernetes"), "1.34.3");
 
-    let path = snapshot(site, "kubernetes", "1.34.3");
-    assert_refused(site, "rollback kubernetes --yes", &["cannot go back from 1.34.3 to 1.33.4", &path]);
+    let name = kept_backup(site, "kubernetes", "1.34.3");
+    assert_refused(site, "rollback kubernetes --yes", &["cannot go back from 1.34.3 to 1.33.4", &name]);
     site.assert_converged("");
     workload::exercise(site, "upgraded");
     kubectl.await_gone("-n upgraded");
