@@ -62,6 +62,13 @@ fn a_member_that_does_not_answer_has_its_file_copied_as_a_snapshot() {
 }
 
 #[test]
+fn another_masters_backup_is_adopted_with_its_own_line() {
+    let script = "echo data >up && keep_backup b && mv state/backups/index sent && mv state/backups/b etcd/restore
+        adopt_backup b && cmp sent state/backups/index && cat state/backups/b/snapshot.db && ls etcd";
+    assert_eq!(sh(&format!("{MASTER}{script}")), "data\nmember\n");
+}
+
+#[test]
 fn a_host_without_data_keeps_nothing() {
     let script =
         "rm etcd/member/snap/db; keep_backup b; echo $?; rm -r etcd; keep_backup b; echo $?; ls -A state/backups";

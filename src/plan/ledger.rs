@@ -122,7 +122,7 @@ impl Ledger {
         // After a minor release that failed, the way back is still the backup from before that one.
         let failed =
             self.begun(scene, component).is_some_and(|begun| changes_stored_data(component, &step.from, begun));
-        if !holders.is_empty() && !(failed && last.is_some()) {
+        if !holders.is_empty() && (!failed || last.is_none()) {
             self.record.snapshot = Some(name.clone());
         }
         let (reason, needed) = (format!("{component} is about to change"), Vec::from_iter(last.as_deref()));

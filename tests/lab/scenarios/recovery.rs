@@ -115,6 +115,9 @@ pub fn a_damaged_backup_changes_nothing(site: &Site) {
     on_the_laptop(site, "age-keygen -o right.key && age-keygen -y right.key >right.txt && age-keygen -o wrong.key")
         .exits(0);
     site.kpush("backup --out whole").exits(2).says(&["--recipient", "KPUSH_BACKUP_PASSPHRASE", "--unencrypted"]);
+    let in_agent = "ssh-keygen -q -t ed25519 -N '' -f agent
+        ssh-agent sh -c 'ssh-add agent && rm agent && \"$0\" backup --out whole --recipient agent.pub' \"$1\"";
+    on_the_laptop(site, in_agent).exits(2).says(&["only in an SSH agent"]);
     site.kpush("backup --out whole --recipient right.txt").exits(0);
     assert_eq!(file(site, "whole").metadata().expect("a backup").mode() & 0o777, 0o600);
     let piped = "\"$1\" backup --out - --recipient right.txt | age --decrypt -i right.key | tar -t";
@@ -204,6 +207,18 @@ pub fn a_restore_is_undone_by_a_second_restore(site: &Site) {
     site.assert_converged("");
 }
 
+/// The new key comes first, so that every Secret from here on needs it.
+fn add_an_encryption_key(site: &Site) {
+    let key = r#"{ "name": "key2", "secret": "c2Vjb25kLWtleS1zZWNvbmQta2V5LXNlY29uZC1rZXk=" },"#;
+    let edit = format!(r#"sed -i 's/"keys": \[/&{key}/' /etc/kubernetes/encryption.yaml"#);
+    site.lab.host("m1").sh(&edit);
+    site.kpush("up --yes").exits(1).says(&["m2 lacks the secretbox key"]);
+    for master in ["m2", "m3"] {
+        site.lab.host(master).sh(&edit);
+    }
+    site.kpush("up --yes").exits(0);
+}
+
 /// It changes the masters, so it comes last. m1 only loses its power, so that it can come back.
 pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
     let (kubectl, worker) = (site.kubectl(), site.lab.host("w1"));
@@ -212,7 +227,9 @@ pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
         .apply(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": workload::web_server(site) }));
     let container = |pods: Vec<Value>| text(&pods[0], "/status/containerStatuses/0/containerID").to_owned();
     let survivor = container(kubectl.await_pods("-n default -l app=survivor"));
+    add_an_encryption_key(site);
     store(site, "saved");
+    etcdctl(site.lab.host("m1"), "get /registry/secrets/default/saved").exits(0).says(&["k8s:enc:secretbox:v1:key2:"]);
     site.export("KPUSH_BACKUP_PASSPHRASE", "the lab's passphrase");
     site.kpush("backup --out nightly").exits(0);
     store(site, "lost");
