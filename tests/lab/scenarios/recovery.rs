@@ -120,7 +120,7 @@ pub fn a_damaged_backup_changes_nothing(site: &Site) {
     on_the_laptop(site, in_agent).exits(2).says(&["only in an SSH agent"]);
     site.kpush("backup --out whole --recipient right.txt").exits(0);
     assert_eq!(file(site, "whole").metadata().expect("a backup").mode() & 0o777, 0o600);
-    let piped = "\"$1\" backup --out - --recipient right.txt | age --decrypt -i right.key | tar -t";
+    let piped = "\"$1\" backup --out - --recipient right.txt | age --decrypt -i right.key | tar -t >&2";
     on_the_laptop(site, piped).exits(0).says(&["keys.json", "encryption.yaml", "snapshot.db"]);
     assert!(!file(site, "-").exists());
 
