@@ -229,7 +229,8 @@ pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
     let survivor = container(kubectl.await_pods("-n default -l app=survivor"));
     add_an_encryption_key(site);
     store(site, "saved");
-    etcdctl(site.lab.host("m1"), "get /registry/secrets/default/saved").exits(0).says(&["k8s:enc:secretbox:v1:key2:"]);
+    let stored = etcdctl(site.lab.host("m1"), "get /registry/secrets/default/saved").exits(0);
+    assert!(stored.stdout.contains("k8s:enc:secretbox:v1:key2:"));
     site.export("KPUSH_BACKUP_PASSPHRASE", "the lab's passphrase");
     site.kpush("backup --out nightly").exits(0);
     store(site, "lost");
