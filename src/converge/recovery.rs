@@ -75,15 +75,18 @@ fn begin(
             .help("check the file and the inventory; to restore onto these hosts, wipe them first"));
     }
     let saved = (&backup.record, &backup.snapshot.digest);
-    let record = epoch::begin(inventory, &survey.states, live.record.as_ref(), saved, &options.consent, now)?;
+    let mut record = epoch::begin(inventory, &survey.states, live.record.as_ref(), saved, &options.consent, now)?;
+    let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
+    // Clients have also seen what the restores since the backup added, as when this one undoes the last.
+    let bump = BUMP + age * BUMP_A_SECOND + record.raised.saturating_sub(backup.record.raised);
+    record.raised = backup.record.raised + bump;
     survey.memory = Memory { record: Some(record), keys: Some(backup.keys.clone()) };
 
-    let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
     Ok(Seed {
-        file: backup.file.clone(),
-        offset: backup.offset,
+        source: backup.source.clone(),
         blob: backup.snapshot.clone(),
         taken: backup.manifest.taken.clone(),
-        bump: BUMP + age * BUMP_A_SECOND,
+        bump,
+        carried: backup.carried.clone(),
     })
 }

@@ -8,6 +8,7 @@ use crate::compile::{Documents, Materials};
 use crate::error::{Error, Result};
 use crate::inventory::{Role, SecretSource};
 use crate::playbook::TOKENS_FILE;
+use crate::settle::carried::Carried;
 use crate::settle::pki::Material;
 use crate::settle::{Member, tokens};
 
@@ -57,10 +58,17 @@ fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
 }
 
 /// Adds the file of tokens to what each master may have. Returns a note for each token that is not available.
-pub(super) fn add_tokens(project: &Project, members: &[Member<'_>], materials: &mut Materials) -> Result<Vec<String>> {
+pub(super) fn add_tokens(
+    project: &Project,
+    members: &[Member<'_>],
+    carried: Option<&Carried>,
+    materials: &mut Materials,
+) -> Result<Vec<String>> {
     let (declared, available) = (&project.inventory.tokens, available(project)?);
     let masters = || members.iter().filter(|member| member.host.role == Role::Master);
-    let on_any_master = |name: &str| masters().find_map(|member| tokens::installed(member.state?, name));
+    let on_any_master = |name: &str| {
+        masters().find_map(|member| tokens::installed(member.state?, name)).or_else(|| carried?.token(name))
+    };
     for member in masters() {
         let Some((files, state)) = materials.get_mut(&member.name).zip(member.state) else { continue };
         let value = |name: &str| {

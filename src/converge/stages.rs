@@ -6,7 +6,7 @@ use time::OffsetDateTime;
 
 use super::project::Selected;
 use super::supply::{self, Supplies};
-use super::{Options, Prepared, Project, Survey, lock, membership, preflight, recovery, secrets};
+use super::{Options, Prepared, Project, Survey, encryption, lock, membership, preflight, recovery, secrets};
 use crate::artifact::Resolver;
 use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
 use crate::error::Result;
@@ -127,7 +127,13 @@ impl<'a> Run<'a> {
         let mut materials = settled.map(|settled| self.materials(settled, renewal)).transpose()?.unwrap_or_default();
         let (mut documents, mut notes) = (supplies.documents.clone(), Vec::new());
         if ensured(Ensure::Tokens) {
-            notes = secrets::add_tokens(project, members, &mut materials)?;
+            let memory = &self.probed.survey.memory;
+            let carried = encryption::carried(self.probed.seed.as_ref(), memory, members)?;
+            notes = secrets::add_tokens(project, members, carried.as_ref(), &mut materials)?;
+            // A renewal leaves that file as it is, and must work whatever the masters have in it.
+            if renewal == Renewal::Due {
+                encryption::keep_keys(members.iter().chain(&self.leaving), memory, carried.as_ref(), &mut materials)?;
+            }
         }
         if ensured(Ensure::CalicoTls) || documents.contains_key(versions::CALICO) {
             documents.extend(secrets::add_calico_tls(project, &mut materials)?);

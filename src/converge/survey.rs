@@ -15,12 +15,13 @@ use crate::observe::health::Check;
 use crate::observe::{
     ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER, reboot,
 };
-use crate::plan::{Scope, preflight};
+use crate::plan::{Scope, backups, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Playbook, supplied};
+use crate::playbook::{Playbook, TOKENS_PATH, supplied};
 use crate::settle::keys::Keys;
 use crate::settle::memory::{Memory, TRACES};
 use crate::settle::record::Record;
+use crate::settle::{carried, encryption};
 
 /// Whether the probe runs the checks of users' commands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -142,6 +143,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
     if host.role == Role::Master {
         // Whatever the scope, safety rests on what the masters hold and how they are.
         request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
+        request.files.extend([backups::INDEX_PATH, carried::PATH, encryption::PATH, TOKENS_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.insert("kube-apiserver.service".to_owned());
     }

@@ -96,6 +96,12 @@ impl Remote {
         bounds.parse(output, began.elapsed())
     }
 
+    /// The agents' sockets and the key files that the hosts were dialled with.
+    pub fn key_places(&self) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
+        let places = || self.sessions.iter().filter_map(|(_, session)| Some(session.as_ref().ok()?.key_places()));
+        (places().filter_map(|(agent, _)| agent).collect(), places().flat_map(|(_, files)| files).collect())
+    }
+
     fn session(&self, host: usize) -> Result<&Session> {
         self.sessions[host].1.as_ref().map_err(Clone::clone)
     }
@@ -191,8 +197,8 @@ impl Fleet for Remote {
     }
 
     async fn upload(&self, master: usize, seed: &Seed) -> Result<()> {
-        let script = etcdctl::upload_script(&self.lease_id(), seed);
-        succeeded(self.session(master)?.run_with_file(&script, &seed.file, 0, &drop).await?).map(drop)
+        let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
+        etcdctl::upload(self, &master, seed).await
     }
 
     async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {

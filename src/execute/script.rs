@@ -101,7 +101,6 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),
         HostAction::Discard(digests) => call(&["discard"], &Vec::from_iter(digests.iter().map(Digest::to_string))),
         HostAction::Reboot => plain(&["reboot_host"]),
-        HostAction::Snapshot(path) => plain(&["snapshot", path]),
     };
     vec![command]
 }

@@ -322,17 +322,6 @@ fn abandoned_uploads_and_discarded_artifacts_go_and_live_programs_stay() {
     assert!(scratch.sh("show_programs $D/a", "").unwrap().contains(old.as_str()));
 }
 
-#[test]
-fn the_newest_three_snapshots_stay() {
-    let scratch = Scratch::new();
-    scratch.write("state/snapshots/cut.db.part", "half", 0o600);
-    for (year, name) in (2001..).zip(["e", "d", "c", "b", "a"]) {
-        let stand_in = format!("etcd_client() {{ touch -t {year}01010000 \"$3\"; }}");
-        scratch.sh(&format!("{stand_in}; snapshot $STATE/snapshots/{name}.db"), "").unwrap();
-    }
-    assert_eq!(scratch.list("state/snapshots"), ["a.db", "b.db", "c.db"]);
-}
-
 #[cfg(target_os = "linux")]
 #[test]
 fn a_lease_whose_heartbeat_is_late_lives_only_while_its_run_writes() {

@@ -251,13 +251,6 @@ purge() {
   rm -rf /var/lib/cni/networks/kpush
 }
 
-# snapshot PATH: the newest three stay, and none that etcdctl did not finish.
-snapshot() {
-  mkdir -p "${1%/*}" && rm -f "${1%/*}"/*.db.part && etcd_client snapshot save "$1" </dev/null || return
-  # shellcheck disable=SC2012 # kpush chose these names.
-  ls -t "${1%/*}"/*.db | tail -n +4 | while read -r old; do rm -f "$old"; done
-}
-
 # Data that is no live member's any more is moved, never deleted.
 set_aside_etcd() {
   if [ -e /var/lib/etcd/member/wal ] || [ -e /var/lib/etcd/member/snap/db ]; then

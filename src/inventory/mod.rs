@@ -63,6 +63,7 @@ const KEYS: &[&str] = &[
     "vars",
     "preflight",
     "tokens",
+    "backup",
 ];
 
 /// Reads and checks an inventory. `file` is only for messages.
@@ -92,6 +93,7 @@ fn read(root: &Table) -> Option<Inventory> {
     let images = sections::images(root);
     let rollout = sections::rollout(root);
     let tokens = sections::tokens(root);
+    let backup = sections::backup(root);
     Some(Inventory {
         cluster: cluster?,
         network: network?,
@@ -102,6 +104,7 @@ fn read(root: &Table) -> Option<Inventory> {
         addons,
         rollout,
         tokens,
+        backup,
         vars: root.get("vars").map(Node::object).unwrap_or_default(),
     })
 }

@@ -27,6 +27,7 @@ pub struct Inventory {
     pub addons: Addons,
     pub rollout: Rollout,
     pub tokens: BTreeMap<String, Token>,
+    pub backup: Backup,
     /// Those of the top level, for add-ons. Each host has its own.
     #[serde(skip)]
     pub vars: Map<String, Value>,
@@ -360,6 +361,12 @@ pub struct Token {
     pub user: String,
     pub groups: Vec<String>,
     pub source: super::SecretSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Backup {
+    /// Public keys, or files of them.
+    pub recipients: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]

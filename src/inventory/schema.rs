@@ -69,6 +69,14 @@ pub fn schema() -> Value {
         ("images", images()),
         ("addons", addons()),
         ("rollout", table("Time limits", &[], rollout)),
+        (
+            "backup",
+            table(
+                "Backups",
+                &[],
+                vec![("recipients", texts("age or SSH public keys to encrypt to, or files of them"))],
+            ),
+        ),
         ("tokens", named("Identities with a static token", table("One of env and file", &[], token))),
     ];
     let mut schema = table("A kpush inventory", &["cluster", "network", "masters"], [sections, inherited()].concat());

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::address;
 use super::forms::{self, Checked, not_a};
-use super::model::{Cluster, Images, Rollout, Token};
+use super::model::{Backup, Cluster, Images, Rollout, Token};
 use super::reader::Table;
 use super::{registries, secret};
 use crate::names::is_word;
@@ -74,6 +74,21 @@ pub(super) fn rollout(root: &Table) -> Rollout {
         hold: table.parse("hold", forms::duration).unwrap_or(Duration::from_secs(10)),
         drain_timeout: table.parse("drain_timeout", forms::timeout).unwrap_or(Duration::from_mins(5)),
     }
+}
+
+pub(super) fn backup(root: &Table) -> Backup {
+    let table = root.section("backup", &["recipients"]);
+    let is_private = |node: &&super::reader::Node| {
+        let items = node.value().as_array().into_iter().flatten().map(|item| item.get_ref()).chain([node.value()]);
+        items
+            .filter_map(|item| item.as_str())
+            .any(|text| text.contains("AGE-SECRET-KEY") || text.contains("PRIVATE KEY"))
+    };
+    if let Some(node) = table.get("recipients").filter(is_private) {
+        node.refuse_unquoted("a private key never goes into the inventory", "list its public key");
+        return Backup { recipients: Vec::new() };
+    }
+    Backup { recipients: distinct(table.list("recipients", |text| Ok(text.trim().to_owned()))) }
 }
 
 pub(super) fn tokens(root: &Table) -> BTreeMap<String, Token> {

@@ -148,7 +148,6 @@ impl HostAction {
             | Self::DaemonReload
             | Self::LoadUnits(_)
             | Self::LoadImage { .. }
-            | Self::Snapshot(_)
             | Self::Discard(_) => Effect::Harmless,
         }
     }

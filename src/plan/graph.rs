@@ -40,8 +40,8 @@ impl Graph {
         }
     }
 
-    pub fn snapshot(&self) -> Option<&str> {
-        self.ledger.as_ref()?.record.snapshot.as_deref()
+    pub fn way_back(&self) -> Option<String> {
+        self.ledger.as_ref()?.record.way_back()
     }
 
     /// Revises the record after the groundwork so far, and makes that the groundwork.

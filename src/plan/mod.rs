@@ -2,6 +2,7 @@
 //! of steps with their reasons. Every decision of a run is taken here; the executor invents none.
 
 mod api;
+pub mod backups;
 mod batches;
 mod change;
 mod departure;
@@ -32,7 +33,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 pub use api::node_patch;
 pub use effect::{Effect, Flag, Loss, Permits};
-pub use recovery::{DataAction, Seed};
+pub use recovery::{DataAction, Seed, Source, Stretch};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
 pub use sharing::Sharing;
@@ -75,6 +76,7 @@ pub fn plan(scene: &Scene<'_>, manifests: &[Manifest]) -> Result<Plan> {
     }
 
     if !scene.departures.is_empty() {
+        backups::hand_over(scene, &mut graph);
         departure::drain(scene, &mut graph);
         graph.revise(scene, Ledger::begin_removal);
         // A master leaves every balancer before it leaves etcd.

@@ -259,8 +259,7 @@ fn no_way_back(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, left: usize) -
     };
     let leaving = work.site.member.has_any_of(from) || work.changes.iter().any(|change| change.resumes);
     (leaving && changes_stored_data(name, from, to)).then(|| {
-        let snapshot =
-            graph.snapshot().map(|place| format!("; etcd's snapshot from before is {place}")).unwrap_or_default();
+        let snapshot = graph.way_back().map(|way| format!("; {way}")).unwrap_or_default();
         format!("{name} {} may already have changed the stored data{snapshot}", to.label())
     })
 }

@@ -178,7 +178,6 @@ pub enum HostAction {
     /// Stops the kubelet and removes the containers that this daemon holds for it.
     Purge(String),
     Unit(Verb, String),
-    Snapshot(String),
     SetAsideEtcd,
     Data(DataAction),
     /// Ends a leaving master's API server at once.

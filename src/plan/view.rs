@@ -148,7 +148,6 @@ impl HostAction {
             Self::DaemonReload | Self::LoadUnits(_) => ("daemon-reload", "systemd"),
             Self::LoadImage { label, .. } => ("load", label),
             Self::Purge(daemon) => ("purge", daemon),
-            Self::Snapshot(path) => ("snapshot", path),
             Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
             Self::Data(action) => action.describe(),
             Self::Halt => ("halt", "any API server"),

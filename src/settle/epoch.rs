@@ -64,8 +64,21 @@ pub fn begin(
         record.snapshot = None;
     }
     let departed = saved.hosts.keys().filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
-    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed });
+    let kept = live.and_then(|live| match live.founded {
+        true => states
+            .iter()
+            .flatten()
+            .any(|state| state.files.contains_key(ETCD_DATA_PATH))
+            .then(|| kept_before(live.epoch)),
+        false => live.restoring.as_ref()?.kept.clone(),
+    });
+    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept });
     Ok(record)
+}
+
+/// The name of the backup that masters keep of this epoch when a restore ends it.
+pub fn kept_before(epoch: u64) -> String {
+    format!("before-restore-{epoch}")
 }
 
 /// Drops the masters that are not listed, and takes in what has happened to hosts since the record was written.
@@ -129,7 +142,10 @@ pub fn check(inventory: &Inventory, states: &[Option<HostState>], memory: &Memor
         return Ok(());
     };
     if record.restoring.is_some() && !record.founded {
-        return Err(Error::failed("a restore has begun and has not finished").help("run `kpush restore FILE` again"));
+        let kept = record.restoring.iter().flat_map(|restoring| &restoring.kept);
+        let undo = kept.map(|name| format!("`kpush restore --from-master {name}` undoes it"));
+        let error = undo.fold(Error::failed("a restore has begun and has not finished"), Error::evidence);
+        return Err(error.help("run `kpush restore FILE` again"));
     }
     let answered = || inventory.hosts.iter().zip(states).filter_map(|(host, state)| Some((host, state.as_ref()?)));
     let rivals: Vec<String> = answered()

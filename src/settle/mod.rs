@@ -1,6 +1,8 @@
 //! From the old record, the hosts' answers and the time, makes the next record and keys,
 //! keeping whatever is still valid. Nothing is ever founded twice or renumbered.
 
+pub mod carried;
+pub mod encryption;
 pub mod epoch;
 pub mod expiry;
 mod hosts;
@@ -119,6 +121,7 @@ pub fn settle(
         playbooks: BTreeSet::new(),
         snapshot: None,
         restoring: None,
+        raised: 0,
     });
     record.format = record::FORMAT;
     if old.is_none() && begun {
@@ -162,10 +165,7 @@ pub fn settle(
 }
 
 fn with_snapshot(error: Error, record: &Record) -> Error {
-    record
-        .snapshot
-        .iter()
-        .fold(error, |error, place| error.evidence(format!("etcd's snapshot from before the last upgrade is {place}")))
+    record.way_back().iter().fold(error, Error::evidence)
 }
 
 fn forwards(step: &Move, consent: &Consent) -> Result<()> {

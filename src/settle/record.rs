@@ -42,10 +42,13 @@ pub struct Record {
     pub images: Images,
     /// The user's own playbooks.
     pub playbooks: BTreeSet<String>,
-    /// The etcd snapshot from before the latest upgrade, as `host:path`.
+    /// The name of the masters' backup from before the latest upgrade. Format 1 had a bare snapshot's `host:path`.
     pub snapshot: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restoring: Option<Restoring>,
+    /// How far restores have raised etcd's revision, in all.
+    #[serde(default)]
+    pub raised: u64,
 }
 
 /// A restore that has not finished.
@@ -54,6 +57,9 @@ pub struct Restoring {
     pub snapshot: Digest,
     /// The Nodes that the snapshot has and the cluster does not.
     pub departed: BTreeSet<HostName>,
+    /// The name of the masters' backup of what the restore replaces.
+    #[serde(default)]
+    pub kept: Option<String>,
 }
 
 /// What cannot change once the cluster is founded.
@@ -131,6 +137,14 @@ pub struct Membership {
 impl Record {
     pub fn restored_epoch(&self) -> Option<u64> {
         Some(self.epoch).filter(|epoch| *epoch > FIRST_EPOCH)
+    }
+
+    /// How to get the data from before the latest upgrade, as a clause for an error.
+    pub fn way_back(&self) -> Option<String> {
+        self.snapshot.as_ref().map(|name| match name.contains(':') {
+            true => format!("etcd's snapshot from before the upgrade is {name}"),
+            false => format!("with the old version in the inventory, `kpush restore --from-master {name}` goes back"),
+        })
     }
 
     pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {

@@ -107,7 +107,7 @@ impl Move {
         }
         if to < from {
             return Err(Error::failed(format!("{name} cannot go back from {from} to {to}: what {from} has stored is not readable by an older minor release"))
-                .help("if this checkout is stale, update it; the only way back is `kpush restore FILE`, with a backup from before the upgrade"));
+                .help("if this checkout is stale, update it; the only way back is `kpush restore`, with a backup from before the upgrade"));
         }
         if to.major != from.major || to.minor > from.minor + 1 {
             return Err(Error::failed(format!("{name} cannot go from {from} to {to}, which skips a minor release"))

@@ -3,6 +3,7 @@
 //! Nothing is sent to a host before its key is verified, and no request is ever sent twice.
 //! An error is `Unreachable` only when a host did not answer or its connection broke.
 
+mod agents;
 mod auth;
 mod config;
 mod connection;
@@ -20,6 +21,7 @@ mod trust;
 
 use secrecy::SecretString;
 
+pub use self::agents::keys_in_agent;
 pub use self::dialer::Dialer;
 pub use self::session::Session;
 use crate::inventory::Ssh;

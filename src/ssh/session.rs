@@ -2,7 +2,7 @@
 //! outlives its connection; the next one reconnects.
 
 use std::io::SeekFrom;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -36,6 +36,12 @@ impl Session {
     /// The name or address that was dialled, after ssh_config's aliases.
     pub fn hostname(&self) -> &str {
         &self.endpoint.hostname
+    }
+
+    /// The agent's socket and the key files that the login could use.
+    pub fn key_places(&self) -> (Option<PathBuf>, Vec<PathBuf>) {
+        let Endpoint { agent, key, identity_files, .. } = &self.endpoint;
+        (agent.clone(), key.iter().chain(identity_files).cloned().collect())
     }
 
     /// Runs `script` as root with `input` as its standard input. The timeout counts from when

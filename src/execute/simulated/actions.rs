@@ -4,7 +4,6 @@ use super::{File, Machine, World};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::observe::cluster::{Cordon, Node};
-use crate::observe::health::Check;
 use crate::observe::objects::{Object, ObjectName};
 use crate::observe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, markers, to_stored};
 use crate::plan::{ApiAction, HostAction, Verb, node_patch};
@@ -15,7 +14,7 @@ fn require(condition: bool, otherwise: &str) -> Result<()> {
 
 impl World {
     pub(super) fn change(&mut self, address: &str, action: &HostAction) -> Result<()> {
-        let (now, etcd_answers) = (self.now, self.passes(&self.machines[address], &Check::Etcd));
+        let now = self.now;
         let machine = self.at(address);
         match action {
             HostAction::Packages { manager, names } => {
@@ -99,10 +98,6 @@ impl World {
             HostAction::GiveBack(verb, unit) => machine.give_back(*verb, unit, now)?,
             HostAction::Discard(digests) => machine.store.retain(|digest, _| !digests.contains(digest)),
             HostAction::Reboot => machine.shut_down(now),
-            HostAction::Snapshot(path) => {
-                require(etcd_answers, "context deadline exceeded")?;
-                machine.write(path, "");
-            }
         }
         Ok(())
     }

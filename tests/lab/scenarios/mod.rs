@@ -209,6 +209,7 @@ pub fn all() -> Vec<Scenario> {
             runtimes::a_pool_moves_to_docker_and_on_to_containerd,
         ],
         Cluster(&UPGRADE) => [
+            upgrades::a_failed_minor_is_undone_by_a_restore,
             upgrades::etcd_and_kubernetes_move_up_a_minor_and_lose_no_write,
             runtimes::a_handler_gets_its_runtime_class,
             runtimes::containerd_is_upgraded,
@@ -218,6 +219,7 @@ pub fn all() -> Vec<Scenario> {
             recovery::expired_certificates_are_renewed,
             recovery::a_damaged_backup_changes_nothing,
             recovery::the_last_member_is_backed_up_and_restored_in_place,
+            recovery::a_restore_is_undone_by_a_second_restore,
             recovery::destroyed_masters_are_restored_onto_fresh_hosts,
         ],
         ClusterUnless(&DOCKER, runtimes::lacks_cri_dockerd) => [runtimes::cri_dockerd_runs_pods_and_is_upgraded],
