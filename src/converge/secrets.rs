@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::inventory::{Role, SecretSource};
 use crate::plan::Unasked;
 use crate::playbook::TOKENS_FILE;
+use crate::settle::carried::Carried;
 use crate::settle::pki::Material;
 use crate::settle::secret_history::Marker;
 use crate::settle::{Member, Settled, tokens};
@@ -63,6 +64,7 @@ pub(super) fn add_tokens(
     project: &Project,
     members: &[Member<'_>],
     settled: &Settled,
+    carried: Option<&Carried>,
     unasked: Unasked,
     materials: &mut Materials,
 ) -> Result<Vec<String>> {
@@ -85,7 +87,10 @@ pub(super) fn add_tokens(
     let on = |member: &Member<'_>, name: &str| {
         tokens::installed(member.state?, name).filter(|value| !is_earlier(value)).map(str::to_owned)
     };
-    let on_any_master = |name: &str| masters().find_map(|member| on(member, name));
+    let on_any_master = |name: &str| {
+        let from_backup = || carried?.token(name).filter(|value| !is_earlier(value)).map(str::to_owned);
+        masters().find_map(|member| on(member, name)).or_else(from_backup)
+    };
     for member in masters() {
         let Some(files) = materials.get_mut(&member.name) else { continue };
         let value =

@@ -16,7 +16,7 @@ use crate::observe::{
     BALANCER_PATH, ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER,
     reboot,
 };
-use crate::plan::{Scope, preflight};
+use crate::plan::{Scope, backups, preflight};
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, Playbook, TOKENS_PATH, Unit, supplied};
 use crate::settle::expiry::ROTATED_PATH;
@@ -24,6 +24,7 @@ use crate::settle::history::{self, Side};
 use crate::settle::keys::Keys;
 use crate::settle::memory::{EPOCH_PROOF_PATH, Memory, TRACES, record_on};
 use crate::settle::record::Record;
+use crate::settle::{carried, encryption};
 
 /// Whether the probe runs the checks of users' commands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -214,7 +215,8 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
     );
     if host.role == Role::Master {
         // Whatever the scope, safety rests on what the masters hold and how they are.
-        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH, TOKENS_PATH].map(str::to_owned));
+        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
+        request.files.extend([backups::INDEX_PATH, carried::PATH, encryption::PATH, TOKENS_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.insert("kube-apiserver.service".to_owned());
         request.etcd = true;

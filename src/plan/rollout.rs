@@ -404,8 +404,7 @@ fn changes_data(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, name: &str) -
     };
     let leaving = work.site.member.has_any_of(from) || work.changes.iter().any(|change| change.resumes);
     (leaving && changes_stored_data(name, from, to)).then(|| {
-        let snapshot =
-            graph.snapshot().map(|place| format!("; etcd's snapshot from before is {place}")).unwrap_or_default();
+        let snapshot = graph.way_back().map(|way| format!("; {way}")).unwrap_or_default();
         format!("{name} {} may already have changed the stored data{snapshot}", to.label())
     })
 }

@@ -69,8 +69,21 @@ pub fn begin(
     }
     let known = saved.hosts.keys().chain(live.into_iter().flat_map(|live| live.hosts.keys()));
     let departed = known.filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
-    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed });
+    let kept = live.and_then(|live| match live.founded {
+        true => states
+            .iter()
+            .flatten()
+            .any(|state| state.files.contains_key(ETCD_DATA_PATH))
+            .then(|| kept_before(live.epoch)),
+        false => live.restoring.as_ref()?.kept.clone(),
+    });
+    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept });
     Ok(record)
+}
+
+/// The name of the backup that masters keep of this epoch when a restore ends it.
+pub fn kept_before(epoch: u64) -> String {
+    format!("before-restore-{epoch}")
 }
 
 /// Drops the masters that are not listed, and takes in what has happened to hosts since the record was written.
@@ -136,7 +149,10 @@ pub fn check(memory: &Memory, sides: &[Side]) -> Result<()> {
     };
     let is_restored = |name: &String| record.masters().any(|(master, _)| master.as_str() == name);
     if sides.iter().flat_map(|side| side.hosts.values()).all(is_restored) {
-        return Err(Error::failed("a restore has begun and has not finished").help("run `kpush restore FILE` again"));
+        let kept = record.restoring.iter().flat_map(|restoring| &restoring.kept);
+        let undo = kept.map(|name| format!("`kpush restore --from-master {name}` undoes it"));
+        let error = undo.fold(Error::failed("a restore has begun and has not finished"), Error::evidence);
+        return Err(error.help("run `kpush restore FILE` again"));
     }
     Ok(())
 }

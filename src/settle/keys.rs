@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
 use crate::error::{Error, Result};
+use crate::observe::unknown::{Unknown, keeps_unknown_keys};
 
 pub const FORMAT: u32 = 1;
 const AUTHORITY_LIFE: Duration = Duration::days(3650);
@@ -17,6 +18,7 @@ const CLOCK_SLACK: Duration = Duration::hours(24);
 
 /// Has no `Debug`, so that it cannot end up in a message.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
 pub struct Keys {
     pub format: u32,
     /// The cluster's id.
@@ -26,7 +28,11 @@ pub struct Keys {
     pub front_proxy: Pair,
     pub service_accounts: String,
     pub encryption: String,
+    #[serde(skip)]
+    unknown: Unknown,
 }
+
+keeps_unknown_keys!(Keys);
 
 /// A certificate and its key, in PEM.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,6 +58,7 @@ impl Keys {
             // RSA, because outside verifiers of service account tokens often take only RS256.
             service_accounts: KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.serialize_pem(),
             encryption: STANDARD.encode(random::<32>()?),
+            unknown: Unknown::default(),
         })
     }
 }

@@ -4,6 +4,7 @@
 //! No request crosses a sudo that logs.
 //! An error is `Unreachable` only when a host did not answer or its connection broke.
 
+mod agents;
 mod auth;
 mod config;
 mod connection;
@@ -30,6 +31,7 @@ use secrecy::SecretString;
 use tokio::process::Command;
 use tokio::sync::Semaphore;
 
+pub use self::agents::keys_in_agent;
 pub use self::dialer::Dialer;
 pub use self::session::Session;
 use crate::inventory::Ssh;

@@ -93,6 +93,7 @@ async fn an_old_disk_stops_every_command_that_writes_until_a_person_picks() {
 
     rig.run(&up().with(Flag::Discard, "m1")).await;
     assert!(rig.did("stop set-aside").iter().all(|line| line.starts_with("m1: ")));
+    assert_eq!(rig.did("back-up set-aside")[..2], ["m1: back-up discarded-m1", "m1: set-aside any old etcd data"]);
     rig.assert_converged().await;
     assert_eq!(rig.problems().await, [""; 0]);
 }
