@@ -6,7 +6,6 @@ use serde_json::{Value, json};
 
 use super::backups;
 use super::rig::{Command, Rig, up, up_with};
-use crate::converge::archive::Backup;
 use crate::converge::recovery;
 use crate::observe::RECORD_PATH;
 use crate::observe::objects::ObjectName;
@@ -300,10 +299,8 @@ async fn a_restore_does_not_bring_back_a_token_that_was_replaced_since_the_backu
 
     rig.write("ci.token", "old");
     rig.world.etcd.outage = true;
-    rig.run(&Command::Up(Box::new(recovery::options(Arc::new(
-        Backup::open(&rig.path("backup"), &Default::default()).unwrap(),
-    )))))
-    .await;
+    rig.run(&Command::Up(Box::new(recovery::options(Arc::new(super::backups::open(&rig.path("backup")).unwrap())))))
+        .await;
     assert_eq!(rig.world.host("m1").files[TOKENS_PATH].text, "new,ci,ci\n");
     assert!(rig.refusal(&up()).await.ends_with("pass --revert"));
 }
