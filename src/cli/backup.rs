@@ -43,7 +43,7 @@ impl Backup {
         let cipher = self.cipher(project, ui)?;
         let (fleet, mut patience) = (connect(project, ui).await, Patience::new(global.lock_timeout));
         check_openable(&cipher, &fleet, ui).await?;
-        let Taken { manifest, snapshot_bytes, master, quorum } = loop {
+        let Taken { manifest, snapshot_bytes, master, quorum, unheard } = loop {
             match backup::take(project, &fleet, (self.draft()?, &cipher), OffsetDateTime::now_utc(), &ui.events).await {
                 Err(error) if patience.waits_out(&error, &ui.events).await => {}
                 outcome => break outcome?,
@@ -52,6 +52,11 @@ impl Backup {
         if !quorum {
             ui.events.warn(format!("etcd has no quorum, so the snapshot from {master} may lack the last writes"));
         }
+        if !unheard.is_empty() {
+            let names = unheard.join(", ");
+            ui.events.warn(format!("{master} does not know {names}, which did not answer; it may be on an old disk"));
+        }
+        let quorum = quorum && unheard.is_empty();
         let (recipients, opens) = match &cipher {
             Cipher::Recipients(all) => {
                 let keys = Vec::from_iter(all.iter().map(|recipient| recipient.text.as_str()));

@@ -20,10 +20,9 @@ pub struct Rollback {
 impl Rollback {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let component = self.component.to_lowercase();
-        let only = upgrade::playbooks(project, &component)?;
         let fleet = connect(project, ui).await;
         let (edited, mut options) = upgrade::rollback(project, &fleet, &component, &ui.events).await?;
-        (options.scope.only, options.drain) = (only, self.draining.drain());
+        options.drain = self.draining.drain();
         roll(&edited, &fleet, &component, &options, global, ui).await
     }
 }

@@ -56,8 +56,8 @@ fn source(text: &str, folder: &Path) -> Result<Source> {
 impl Upgrade {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let component = self.component.to_lowercase();
-        let mut options = Options { scope: self.limit.scope(), drain: self.draining.drain(), ..Options::default() };
-        options.scope.only = upgrade::playbooks(project, &component)?;
+        let mut options = upgrade::options(project, &component)?;
+        (options.scope.limit, options.drain) = (self.limit.scope().limit, self.draining.drain());
         options.consent.downgrade = self.allow_downgrade.into();
         let source = self.from.map(|text| source(&text, &project.folder)).transpose()?;
         let edited = project.with_version(&component, &self.to, source.as_ref())?;

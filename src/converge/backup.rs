@@ -31,6 +31,8 @@ pub struct Taken {
     pub master: String,
     /// False if the member had none, and so may lack the last writes.
     pub quorum: bool,
+    /// Listed masters, at least half, that did not answer and that the record lacks: the member may be an old disk.
+    pub unheard: Vec<String>,
 }
 
 pub async fn take(
@@ -93,6 +95,8 @@ pub async fn take(
     );
     let contents = Contents { manifest: &manifest, keys, record, carried, others };
 
+    let listed = hosts.iter().filter(|host| host.role == Role::Master).count();
+    let unheard = Some(survey.unrecorded_masters(project)).filter(|all| all.len() * 2 >= listed).unwrap_or_default();
     let mut taken = None;
     let work = async {
         events.status("taking etcd's snapshot");
@@ -117,7 +121,7 @@ pub async fn take(
         if let Err((_, error)) = fleet.change(place, &[&HostAction::Data(DataAction::Drop(SNAPSHOT_PATH))]).await {
             events.warn(format!("{master}: {SNAPSHOT_PATH} is left until this connection ends: {}", error.message));
         }
-        taken = Some(Taken { manifest: manifest.clone(), snapshot_bytes: copied?, master, quorum });
+        taken = Some(Taken { manifest: manifest.clone(), snapshot_bytes: copied?, master, quorum, unheard });
         Ok(())
     };
     lease::hold(fleet, &leased, &lock::this_run(), work).await?;

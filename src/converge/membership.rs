@@ -6,6 +6,7 @@ use super::{Commands, Options, Project, Survey};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
+use crate::inventory::Role;
 use crate::names::HostName;
 use crate::plan::{Departure, Scope, Site};
 use crate::playbook::{Origin, Playbook};
@@ -95,7 +96,15 @@ pub(super) fn forsaken<'a>(project: &Project, member: &'a Member<'a>) -> Option<
 }
 
 /// A host that is being added must answer, and must have a cluster to be added to.
-pub(super) fn check_newcomers(options: &Options, survey: &Survey) -> Result<()> {
+pub(super) fn check_newcomers(project: &Project, options: &Options, survey: &Survey) -> Result<()> {
+    // All that kpush would know of the cluster is what a newcomer says, and that may be from a rehearsal.
+    let hosts = project.inventory.hosts.iter().zip(&survey.states).enumerate();
+    let masters = hosts.filter(|(index, (host, _))| host.role == Role::Master && !options.newcomers.contains(index));
+    let answers = Vec::from_iter(masters.map(|(_, (_, state))| state.is_some()));
+    if !answers.is_empty() && !answers.contains(&true) {
+        let error = Error::failed("none of the cluster's masters answered, so no host can be added");
+        return Err(survey.with_causes(error.help("bring one back; if they are lost, `kpush restore` rebuilds them")));
+    }
     if !survey.existing()?.1.founded {
         return Err(
             Error::failed("the cluster's first `kpush up` has not finished").help("run it again, then add hosts")
@@ -104,4 +113,15 @@ pub(super) fn check_newcomers(options: &Options, survey: &Survey) -> Result<()> 
     Error::all(
         survey.silent.iter().filter(|(index, _)| options.newcomers.contains(index)).map(|(_, error)| error.clone()),
     )
+}
+
+/// A removed node is kept out by one of the cluster's objects, which the run that readmits it must be able to change.
+pub(super) fn check_readmission(project: &Project, options: &Options, survey: &Survey) -> Result<()> {
+    let mut removed = survey.memory.record.iter().flat_map(|record| &record.removed);
+    let reaches = project.library.get("access").is_none_or(|access| options.scope.has_cluster_playbook(access));
+    match removed.find(|name| options.consent.readmitted.contains(*name)).filter(|_| !reaches) {
+        Some(name) => Err(Error::input(format!("the API refuses {name} until the playbook access has run"))
+            .help("add `masters` to --limit, and `access` to any --only")),
+        None => Ok(()),
+    }
 }

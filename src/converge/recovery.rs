@@ -1,6 +1,6 @@
 //! A restore is an ordinary run, planned from the backup's memory and from masters that are about to be stopped.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use time::OffsetDateTime;
@@ -12,8 +12,9 @@ use crate::inventory::{Host, Role};
 use crate::observe::health::Check;
 use crate::plan::{Drain, Flag, Intent, Seed};
 use crate::playbook::release::Release;
-use crate::settle::memory::Memory;
-use crate::settle::{epoch, history};
+use crate::settle::epoch;
+use crate::settle::history::{self, Side};
+use crate::settle::memory::{Memory, record_on};
 
 /// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.
 const BUMP: u64 = 1_000_000_000;
@@ -58,12 +59,24 @@ fn follow_one_history(project: &Project, survey: &mut Survey, options: &Options)
     let is_discarded = |name: &str| options.permits.has(Flag::Discard, name);
     let Some((kept, given_up)) = history::choose(&survey.sides, is_discarded, &newcomers)? else { return Ok(()) };
     let mut memory = Memory::gather(&project.inventory, &survey.states, kept.epoch)?;
-    for side in given_up {
-        memory.given_up.extend(side.hosts.keys().map(|index| (*index, side.hosts.values().cloned().collect())));
-        memory.discarded_epochs.extend((side.epoch > kept.epoch).then_some(side.epoch));
+    memory.given_up = masters_of(&given_up);
+    memory.discarded_epochs.extend(given_up.iter().map(|side| side.epoch).filter(|epoch| *epoch > kept.epoch));
+    // The newest record may be of a side that is given up. It knows the hosts best, and nothing of the data that stays.
+    let own = kept.hosts.keys().filter_map(|index| record_on(survey.states[*index].as_ref()?).ok()?);
+    if let Some((record, own)) = memory.record.as_mut().zip(own.max_by_key(|record| record.revision)) {
+        let newest = record.clone();
+        epoch::take_data_versions(record, &own);
+        record.history.absorb(&own.history);
+        record.revision += u64::from(*record != newest);
     }
     survey.memory = memory;
     Ok(())
+}
+
+/// Each master of these sides, by its place in the inventory, with all the names of its side.
+fn masters_of(sides: &[&Side]) -> BTreeMap<usize, Vec<String>> {
+    let masters = sides.iter().flat_map(|side| side.hosts.keys().map(move |index| (*index, side)));
+    masters.map(|(index, side)| (index, side.hosts.values().cloned().collect())).collect()
 }
 
 fn begin(
@@ -97,7 +110,12 @@ fn begin(
     // Clients have also seen what the restores since the backup added, as when this one undoes the last.
     let bump = BUMP + age * BUMP_A_SECOND + record.raised.saturating_sub(backup.record.raised);
     record.raised = backup.record.raised + bump;
-    survey.memory = Memory { record: Some(record), keys: Some(backup.keys.clone()), ..Memory::default() };
+    // Where the masters disagree, no one backup undoes the restore, so each side keeps its own.
+    let given_up = masters_of(&history::rivals(&survey.sides));
+    if let Some(restoring) = record.restoring.as_mut().filter(|_| !given_up.is_empty()) {
+        restoring.kept = None;
+    }
+    survey.memory = Memory { record: Some(record), keys: Some(backup.keys.clone()), given_up, ..Memory::default() };
 
     Ok(Seed {
         source: backup.source.clone(),

@@ -11,7 +11,7 @@ use crate::plan::Unasked;
 use crate::playbook::TOKENS_FILE;
 use crate::settle::carried::Carried;
 use crate::settle::pki::Material;
-use crate::settle::secret_history::Marker;
+use crate::settle::secret_history::{Marker, Named};
 use crate::settle::{Member, Settled, tokens};
 
 /// Adds Calico's TLS files to what each host may have, and returns them for its manifest.
@@ -70,7 +70,8 @@ pub(super) fn add_tokens(
 ) -> Result<Vec<String>> {
     let (declared, mut available) = (&project.inventory.tokens, available(project)?);
     let marker = Marker::new(&settled.keys);
-    let in_force = reverts::tokens_in_force(&marker, members);
+    // The masters of a restore may have missed a revocation, all of them.
+    let in_force = if carried.is_some() { Named::new() } else { reverts::tokens_in_force(&marker, members) };
     let is_earlier = |value: &str| {
         let mark = marker.token(value);
         settled.record.history.tokens.earlier.contains(&mark) && !in_force.contains_key(&mark)

@@ -60,11 +60,9 @@ pub(super) async fn probe(
             events.warn(format!("{name} became a master after the backup, and is not listed; keep it switched off"));
         }
     }
-    let history = survey.memory.record.as_ref().map(|record| record.history.clone()).filter(|it| !it.is_empty());
     let seed = recovery::enter_epoch(project, &mut survey, options, now)?;
-    // A restore takes the record back, but what has been revoked since the backup stays revoked.
-    if let Some((record, history)) = survey.memory.record.as_mut().zip(history).filter(|_| seed.is_some()) {
-        record.history = history;
+    if options.backup.is_none() {
+        unlisted::spare_workers(project, fleet, &mut survey).await;
     }
     Ok(Probed { survey, seed })
 }
@@ -91,8 +89,9 @@ impl<'a> Run<'a> {
             members.extract_if(.., |member| options.consent.leaving.contains(&member.name)).collect();
         selected.playbooks.retain(|index, _| leaving.iter().all(|member| member.index != *index));
         if options.intent == Intent::Add {
-            membership::check_newcomers(options, survey)?;
+            membership::check_newcomers(project, options, survey)?;
         }
+        membership::check_readmission(project, options, survey)?;
         Ok(Self { project, options, probed, members, leaving, selected, needs_cluster, now })
     }
 

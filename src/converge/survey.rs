@@ -126,6 +126,20 @@ impl Survey {
         if rivals.is_empty() { Ok(()) } else { Err(history::disagreement(&rivals)) }
     }
 
+    /// The listed masters that did not answer and that the record lacks. They may hold a history that it does not know.
+    pub fn unrecorded_masters(&self, project: &Project) -> Vec<String> {
+        let silent = self.silent.iter().map(|(index, _)| &project.inventory.hosts[*index]);
+        let is_recorded = |host: &Host| self.memory.record.as_ref().is_some_and(|it| it.name_of(host).is_some());
+        silent.filter(|host| host.role == Role::Master && !is_recorded(host)).map(Host::label).collect()
+    }
+
+    /// Treats a worker as one that did not answer, for this reason.
+    pub fn leave_out(&mut self, index: usize, error: Error) {
+        self.states[index] = None;
+        self.distrusted.push(index);
+        self.silent.push((index, error));
+    }
+
     fn failures(&self) -> Vec<Error> {
         self.refused.iter().chain(&self.silent).map(|(_, error)| error.clone()).collect()
     }

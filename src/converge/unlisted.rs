@@ -41,15 +41,24 @@ fn masters_of(record: &Record) -> Hosts {
     record.masters().map(|(name, host)| (host.node_ip, name.to_string())).collect()
 }
 
-/// Those of `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
-async fn answering(fleet: &impl Fleet, asker: usize, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
-    let check = |address: &Ipv4Addr| Check::Serves(format!("https://{}", SocketAddrV4::new(*address, port)));
+/// Those of `hosts` that pass `check`, as `asker` sees them.
+async fn passing(
+    fleet: &impl Fleet,
+    asker: usize,
+    hosts: &Hosts,
+    check: impl Fn(Ipv4Addr) -> Check,
+) -> Result<Vec<String>> {
     if hosts.is_empty() {
         return Ok(Vec::new());
     }
-    let health =
-        fleet.health(asker, &Question { checks: hosts.keys().map(check).collect(), ..Question::default() }).await?;
-    Ok(hosts.iter().filter(|(address, _)| health.passes(&check(address))).map(|(_, name)| name.clone()).collect())
+    let checks = hosts.keys().copied().map(&check).collect();
+    let health = fleet.health(asker, &Question { checks, ..Question::default() }).await?;
+    Ok(hosts.iter().filter(|(address, _)| health.passes(&check(**address))).map(|(_, name)| name.clone()).collect())
+}
+
+/// Those of `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
+async fn answering(fleet: &impl Fleet, asker: usize, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
+    passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddrV4::new(address, port)))).await
 }
 
 /// The masters that are not listed and that a listed host of the cluster follows. Fails if one of them still serves.
@@ -105,6 +114,39 @@ pub async fn check_restore(
     })
 }
 
+/// Leaves out each worker from before the masters' last restore whose own masters may live on. Those that answered
+/// may be a rehearsal, and converging the worker would take it out of production.
+pub async fn spare_workers(project: &Project, fleet: &impl Fleet, survey: &mut Survey) {
+    let hosts = &project.inventory.hosts;
+    let answered = || hosts.iter().zip(&survey.states).enumerate();
+    let answered = || answered().filter_map(|(index, (host, state))| Some((index, host, state.as_ref()?)));
+    let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
+    let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
+    let silent = survey.unrecorded_masters(project);
+
+    let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && survey.memory.supersedes(state));
+    let asked = behind.map(async |(index, host, state)| {
+        let mut others = followed(state);
+        others.retain(|address, _| !listed.contains(address));
+        let doubt = match answering(fleet, index, &others, API_PORT).await {
+            Err(error) => error,
+            Ok(serving) if !serving.is_empty() => {
+                Error::failed(format!("it is from before a restore, and still follows {}", serving.join(", ")))
+                    .help("if the listed masters are a rehearsal, take this host out of their inventory; if not, switch off the old ones")
+            }
+            Ok(_) if !silent.is_empty() => {
+                Error::failed(format!("it is from before a restore, and {} may hold its history", silent.join(", ")))
+                    .help("bring back the masters that did not answer, or take them out of the inventory")
+            }
+            Ok(_) => return None,
+        };
+        Some((index, doubt.at(host.label())))
+    });
+    for (index, error) in join_all(asked).await.into_iter().flatten() {
+        survey.leave_out(index, error);
+    }
+}
+
 /// Refuses a reset of part of a cluster whose other hosts are alive.
 pub async fn check_reset(project: &Project, fleet: &impl Fleet, survey: &Survey, members: &[Member<'_>]) -> Result<()> {
     const HELP: &str = "check that every address in the inventory is of the cluster that you mean; to destroy that cluster, \
@@ -132,12 +174,21 @@ pub async fn check_reset(project: &Project, fleet: &impl Fleet, survey: &Survey,
     }
     let asker =
         members.iter().find(|member| member.state.is_some_and(|state| record_on(state).is_ok_and(|it| it.is_some())));
-    let alive = match (survey.cluster(project, fleet).await.api, asker) {
-        (Some(api), _) => {
-            unlisted.into_values().filter(|name| api.nodes.get(name).is_some_and(|node| node.ready)).collect()
+    // A rehearsal's record has production's hosts, and an old master's has those that went on without it.
+    let (mut own, mut others) = (Vec::from_iter(unlisted.values().cloned()), Vec::new());
+    if let Some(asker) = asker {
+        let follows =
+            |address| Check::Follows { kubelet: SocketAddrV4::new(address, KUBELET_PORT), epoch: record.epoch };
+        own = passing(fleet, asker.index, &unlisted, follows).await?;
+        others = answering(fleet, asker.index, &unlisted, KUBELET_PORT).await?;
+        others.retain(|name| !own.contains(name));
+    }
+    let alive = match survey.cluster(project, fleet).await.api {
+        Some(api) => {
+            let is_ready = |name: &String| api.nodes.get(name).is_some_and(|node| node.ready);
+            unlisted.into_values().filter(|name| is_ready(name) && !others.contains(name)).collect()
         }
-        (None, Some(asker)) => answering(fleet, asker.index, &unlisted, KUBELET_PORT).await?,
-        (None, None) => unlisted.into_values().collect(),
+        None => own,
     };
     if alive.is_empty() {
         return Ok(());

@@ -1,19 +1,17 @@
 //! Upgrades and rollbacks are ordinary runs, from an inventory that has been edited in memory.
 
-use std::collections::BTreeSet;
-
 use super::{Commands, Options, Project, Survey};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
-use crate::plan::{Intent, Scope};
+use crate::plan::{Intent, Scope, Unasked};
 use crate::settle::{Consent, Downgrade, versions};
 
-/// The playbooks that moving `artifact` runs.
-pub fn playbooks(project: &Project, artifact: &str) -> Result<BTreeSet<String>> {
-    let playbooks = project.playbooks_with(artifact);
-    if !playbooks.is_empty() {
-        Ok(playbooks)
+/// Moving `artifact` runs only its playbooks, and leaves out any change in them that would need a flag of `up`.
+pub fn options(project: &Project, artifact: &str) -> Result<Options> {
+    let only = project.playbooks_with(artifact);
+    if !only.is_empty() {
+        Ok(Options { scope: Scope { only, ..Scope::default() }, unasked: Unasked::LeftOut, ..Options::default() })
     } else if project.library.artifacts().any(|known| known == artifact) {
         Err(Error::input(format!("no host in this inventory runs {artifact}")))
     } else {
@@ -28,6 +26,7 @@ pub async fn rollback(
     artifact: &str,
     events: &Events,
 ) -> Result<(Project, Options)> {
+    let moving = options(project, artifact)?;
     let survey = Survey::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let component = survey.existing()?.1.components.get(artifact);
     let build = component.and_then(|component| {
@@ -54,7 +53,7 @@ pub async fn rollback(
         intent: Intent::Rollback,
         rollback: Some((artifact.to_owned(), build.clone())),
         consent: Consent { downgrade: Downgrade::Rollback, ..Consent::default() },
-        ..Options::default()
+        ..moving
     };
     Ok((edited, options))
 }

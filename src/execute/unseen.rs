@@ -8,7 +8,7 @@ use super::request::again;
 use crate::error::{Error, Result};
 use crate::observe::objects::{Object, ObjectName};
 use crate::observe::search::Search;
-use crate::plan::{ApiAction, Applying, differs};
+use crate::plan::{ApiAction, Applying, deletes_claims, differs};
 
 /// Like `Fleet::call`, to which it passes any other action.
 pub(super) async fn call(fleet: &impl Fleet, master: usize, action: &ApiAction) -> Result<()> {
@@ -19,20 +19,23 @@ pub(super) async fn call(fleet: &impl Fleet, master: usize, action: &ApiAction) 
         fleet.search(master, &Search::Named(objects.iter().map(ObjectName::of).collect())).await.map_err(again)?;
     let found = |wanted: &Value| ObjectName::of(wanted).find(&live);
 
-    let foreign =
-        objects.iter().filter(|wanted| found(wanted).is_some_and(|live| !live.is_own() && differs(live, wanted)));
-    let foreign: Vec<ObjectName> = foreign.map(ObjectName::of).collect();
-    if !foreign.is_empty() {
-        let flags = foreign.iter().flat_map(|name| name.spellings().into_iter().take(1));
-        let error = Error::failed("the cluster has objects of these names that kpush did not make, and they differ");
-        return Err(foreign.iter().map(ToString::to_string).fold(error, Error::evidence).help(format!(
-            "`kpush plan` shows how; to overwrite them, run `kpush up --take-over {}`",
-            Vec::from_iter(flags).join(",")
-        )));
-    }
+    let refuse = |is_refused: &dyn Fn(&Object, &Value) -> bool, message: &str, flag: &str| {
+        let refused = objects.iter().filter(|wanted| found(wanted).is_some_and(|live| is_refused(live, wanted)));
+        let names: Vec<ObjectName> = refused.map(ObjectName::of).collect();
+        if names.is_empty() {
+            return Ok(());
+        }
+        let spelled = Vec::from_iter(names.iter().flat_map(|name| name.spellings().into_iter().take(1))).join(",");
+        let error = names.iter().map(ToString::to_string).fold(Error::failed(message), Error::evidence);
+        Err(error.help(format!("`kpush plan` shows how; to overwrite them, run `kpush up {flag} {spelled}`")))
+    };
+    let foreign = "the cluster has objects of these names that kpush did not make, and they differ";
+    refuse(&|live, wanted| !live.is_own() && differs(live, wanted), foreign, "--take-over")?;
 
     // An edit with kubectl stays until the manifest changes, whether or not the API was up for the plan.
     let is_current = |live: &Object, wanted: &Value| live.is_own() && live.is(wanted) && !live.is_stopped_dns(wanted);
+    let shrinks = |live: &Object, wanted: &Value| !is_current(live, wanted) && deletes_claims(live, wanted);
+    refuse(&shrinks, "these would shrink, and delete the claims of the pods that go", "--delete-data")?;
     let due = objects.iter().filter(|wanted| !found(wanted).is_some_and(|live| is_current(live, wanted)));
     let objects: Vec<Value> = due.cloned().collect();
     if objects.is_empty() {

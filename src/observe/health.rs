@@ -34,6 +34,11 @@ pub enum Check {
     PackageLock,
     /// A host of this cluster answers at this URL, and does not say that it is unwell.
     Serves(String),
+    /// The same for the kubelet at this address, whose certificate is also of this epoch.
+    Follows {
+        kubelet: SocketAddrV4,
+        epoch: u64,
+    },
     /// The unit's program says that it is this release, or cannot tell. A failure is the version that it says.
     Runs {
         unit: String,
@@ -72,6 +77,7 @@ impl Check {
             Self::Reach(peer) => format!("check_reach {} {}", peer.ip(), peer.port()),
             Self::PackageLock => "check_package_lock".to_owned(),
             Self::Serves(url) => format!("check_serves {}", quote(url)),
+            Self::Follows { kubelet, epoch } => format!("check_follows {kubelet} {epoch}"),
             Self::Runs { unit, version } => format!("check_runs {} {}", quote(unit), quote(version)),
         }
     }
@@ -87,6 +93,7 @@ impl fmt::Display for Check {
             Self::Docker => f.write_str("Docker's health"),
             Self::NeedsNoReboot => f.write_str("the host's updates"),
             Self::Http(url) | Self::Serves(url) => f.write_str(&url::hidden(url)),
+            Self::Follows { kubelet, .. } => write!(f, "the epoch of the kubelet at {kubelet}"),
             Self::Runs { unit, .. } => write!(f, "the version of {unit}"),
             Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
             Self::Command(command) => write!(f, "`{command}`"),

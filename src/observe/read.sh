@@ -235,6 +235,13 @@ check_serves() {
   [ "$answer" -lt 500 ]
 }
 
+# check_follows ADDRESS:PORT EPOCH: the kubelet there has a certificate of this epoch. One of the first names none.
+check_follows() {
+  said=$(fetch --http1.1 --verbose --cacert $PKI/ca.crt --output /dev/null "https://$1/healthz" 2>&1) || return
+  said=$(printf %s "$said" | grep -oE 'kpush-epoch-[0-9]+' | head -n 1)
+  [ "${said:-kpush-epoch-1}" = "kpush-epoch-$2" ]
+}
+
 # check_version PROGRAM VERSION: fails, printing the program's own version, if that is another. One that cannot
 # tell passes: it may be a build with no version in it, or one that is broken, which is for its gate to find.
 check_version() {

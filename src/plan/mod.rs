@@ -39,7 +39,7 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use api::node_patch;
 pub use effect::{Effect, Flag, Loss, Permits};
 pub use manifests::{Applying, Manifests, Unasked};
-pub use overwrite::differs;
+pub use overwrite::{deletes_claims, differs};
 pub use prune::{Dependents, stale};
 pub use recovery::{DataAction, Seed, Source, Stretch};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};

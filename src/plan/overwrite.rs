@@ -57,7 +57,7 @@ fn as_stored(object: &Value) -> Value {
 }
 
 /// Whether a StatefulSet would shrink under a policy that deletes the claims of the pods that go.
-pub(super) fn deletes_claims(live: &Object, wanted: &Value) -> bool {
+pub fn deletes_claims(live: &Object, wanted: &Value) -> bool {
     const POLICY: &str = "/spec/persistentVolumeClaimRetentionPolicy/whenScaled";
     let replicas = |object: &Value| object["spec"]["replicas"].as_u64();
     wanted.pointer(POLICY).or(live.body.pointer(POLICY)).is_some_and(|policy| policy == "Delete")

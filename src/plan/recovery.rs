@@ -136,7 +136,13 @@ pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
         }));
     }
     keep_present(scene, graph, seed, record);
+    let sides = BTreeSet::from_iter(settled.given_up.values().map(|side| discarded(side)));
     graph.note(match way_back(record) {
+        None if !sides.is_empty() => format!(
+            "the cluster goes back to {}; its masters disagree, so each side keeps a backup for `kpush restore --from-master`: {}",
+            seed.taken,
+            Vec::from_iter(sides).join(", ")
+        ),
         Some(command) => format!("the cluster goes back to {}; {command} undoes that", seed.taken),
         None => format!("the cluster goes back to {}, and all that it has stored since is lost", seed.taken),
     });
@@ -161,11 +167,15 @@ pub(super) fn name_way_back(record: &Record, plan: &mut Plan) {
     }
 }
 
+/// All masters of a side use one name, so that a restore can take the copy with the most writes.
+fn discarded(side: &[String]) -> String {
+    format!("discarded-{}", side.first().map_or("", String::as_str))
+}
+
 /// The name under which a master keeps what it has before it is stopped. None if it can have nothing of its own.
 fn kept_by(scene: &Scene<'_>, site: &Site<'_>, record: &Record) -> Option<String> {
-    // All masters of a side use one name, so that a restore can take the copy with the most writes.
-    if let Some(side) = scene.settled.and_then(|settled| settled.given_up.get(&site.member.name)?.first()) {
-        return Some(format!("discarded-{side}"));
+    if let Some(side) = scene.settled.and_then(|settled| settled.given_up.get(&site.member.name)) {
+        return Some(discarded(side));
     }
     // A restore that never had a quorum has only planted a backup, and the one from before it must keep its name.
     if record_on(site.state).is_ok_and(|own| own.is_some_and(|own| own.restoring.is_some() && !own.founded)) {
@@ -217,7 +227,9 @@ pub fn stop_superseded(scene: &Scene<'_>, site: &Site<'_>, record: &Record) -> V
         None => backups::keep(&name, "its data is about to be set aside"),
     });
     let what = format!("the history that {} holds", site.member.name);
-    let loss = given_up.map(|names| Loss { flag: Flag::Discard, names: names.clone(), what });
+    // A restore itself names what it replaces.
+    let loss =
+        given_up.filter(|_| scene.seed.is_none()).map(|names| Loss { flag: Flag::Discard, names: names.clone(), what });
     let aside =
         step(Phase::Etcd, HostAction::Data(DataAction::Supersede), "it is kept under /var/lib/etcd").losing(loss);
     let halt = step(Phase::Etcd, HostAction::Halt, reason);

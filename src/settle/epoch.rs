@@ -48,13 +48,18 @@ pub fn begin(
 ) -> Result<Record> {
     // Hosts have not gone back in time with the data, so of them the masters' record knows more.
     let mut record = live.unwrap_or(saved).clone();
-    for name in [KUBERNETES, ETCD] {
-        record.components.remove(name);
-        record.components.extend(saved.components.get(name).map(|component| (name.to_owned(), component.clone())));
-    }
+    take_data_versions(&mut record, saved);
     Error::all([KUBERNETES, ETCD].map(|name| readable(inventory, saved, name).err()).into_iter().flatten())?;
 
     let members = roster(inventory, states, Some(&record))?;
+    // An old disk, or a host on which an earlier backup was rehearsed, has missed what was revoked since.
+    if record.epoch != saved.epoch || record.revision < saved.revision {
+        record.history.absorb(&saved.history);
+        for name in saved.removed.iter().filter(|name| members.iter().all(|member| member.name != **name)) {
+            record.hosts.remove(name);
+            record.removed.insert(name.clone());
+        }
+    }
     relist(&mut record, &members);
     hosts::enrol(&mut record, &members, consent)?;
 
@@ -79,6 +84,14 @@ pub fn begin(
     });
     record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept });
     Ok(record)
+}
+
+/// Gives `record` the releases of Kubernetes and etcd that wrote the data which `source` describes.
+pub fn take_data_versions(record: &mut Record, source: &Record) {
+    for name in [KUBERNETES, ETCD] {
+        record.components.remove(name);
+        record.components.extend(source.components.get(name).map(|component| (name.to_owned(), component.clone())));
+    }
 }
 
 /// The name of the backup that masters keep of this epoch when a restore ends it.

@@ -28,7 +28,7 @@ pub const TRACES: [&str; 7] = [
 pub struct Memory {
     pub record: Option<Record>,
     pub keys: Option<Keys>,
-    /// The masters that `--discard` gives up, by their places in the inventory, each with all the names of its side.
+    /// The masters that `--discard` or a restore gives up where they disagree, by their places in the inventory, each with all the names of its side.
     pub given_up: BTreeMap<usize, Vec<String>>,
     /// Their epochs, where those are later than the record's.
     pub discarded_epochs: BTreeSet<u64>,

@@ -82,11 +82,29 @@ impl Values {
         earlier.drain(..earlier.len().saturating_sub(EARLIER));
         Self { current: wanted, earlier }
     }
+
+    /// Takes in what `other` has given up.
+    fn absorb(&mut self, other: &Self) {
+        let unknown = Vec::from_iter(other.earlier.iter().filter(|mark| !self.earlier.contains(mark)).cloned());
+        self.current.retain(|mark, _| !unknown.contains(mark));
+        self.earlier.extend(unknown);
+        self.earlier.drain(..self.earlier.len().saturating_sub(EARLIER));
+    }
 }
 
 impl History {
     pub fn is_empty(&self) -> bool {
         *self == Self::default()
+    }
+
+    /// For two records of which neither need be the later: a value that either has given up stays so.
+    pub fn absorb(&mut self, other: &Self) {
+        self.tokens.absorb(&other.tokens);
+        for (name, theirs) in &other.secrets {
+            let mut values = self.of_secret(name);
+            values.absorb(theirs);
+            self.set_secret(name, values);
+        }
     }
 
     pub fn secrets(&self) -> impl Iterator<Item = &String> {

@@ -1,6 +1,8 @@
 //! Masters that disagree about the cluster's history. The simulator has one etcd, so here they disagree by
 //! their records and their data; two that serve at once are in the lab's scenarios.
 
+use std::collections::BTreeSet;
+
 use insta::assert_snapshot;
 
 use super::backups;
@@ -74,6 +76,67 @@ async fn a_rehearsal_without_its_data_or_as_a_worker_is_refused_too() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_rehearsal_takes_no_worker_while_productions_only_master_is_silent_or_unlisted() {
+    let mut rig = after_a_rehearsal(1, 1).await;
+    let (production, worker) = (rig.inventory(), rig.world.host("w1").files.clone());
+    rig.world.host("m1").on = false;
+    assert!(rig.refusal(&Command::Add(vec![SPARE.into()])).await.contains("none of the cluster's masters answered"));
+
+    rig.replace("\"m1=", &format!("\"{SPARE}\", \"m1="));
+    let mut left_out = rig.prepare(&up()).await.unwrap();
+    assert!(left_out.1.silent[1].message.ends_with("it is from before a restore, and m1 may hold its history"));
+
+    rig.world.host("m1").on = true;
+    rig.write("kpush.toml", production.replace("m1=198.51.100.11", SPARE));
+    left_out = rig.prepare(&up()).await.unwrap();
+    assert!(left_out.1.silent[0].message.ends_with("it is from before a restore, and still follows m1"));
+    assert!(left_out.1.plan.turns.iter().all(|turn| turn.host.as_ref().is_none_or(|host| host.as_str() != "w1")));
+    assert_eq!(rig.world.host("w1").files, worker);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rehearsal_is_reset_although_productions_kubelets_answer_it() {
+    let mut rig = after_a_rehearsal(1, 1).await;
+    rig.replace("m1=198.51.100.11", SPARE);
+    rig.replace("\"w1=198.51.100.21\",", "");
+    for stopped in ["kube-scheduler.service", "kube-apiserver.service"] {
+        rig.world.host("m9").stop(stopped);
+        let plan = rig.plan(&up_with(|options| options.errand = Errand::Reset)).await;
+        assert!(plan.notes[0].starts_with("this destroys the cluster test on m9: "));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_over_masters_that_disagree_keeps_each_side_under_its_own_name() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    let (restore, old) = (back_up(&mut rig).await, rig.world.host("m1").clone());
+    rig.run(&Command::Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
+    *rig.world.host("m1") = old;
+    assert!(rig.plan(&restore).await.notes.iter().any(|note| note.ends_with("discarded-m1, discarded-m2")));
+    rig.run(&restore).await;
+    let kept = BTreeSet::from_iter(rig.did("back-up"));
+    assert_eq!(
+        Vec::from_iter(kept),
+        ["m1: back-up discarded-m1", "m2: back-up discarded-m2", "m3: back-up discarded-m2"]
+    );
+    rig.assert_converged().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_side_that_stays_says_which_release_wrote_its_data() {
+    let mut rig = Rig::new(1, 0).installed().await;
+    let old = rig.world.host("m1").clone();
+    rig.run(&Command::Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
+    for version in ["1.35.0", "1.36.0"] {
+        rig.publish("kubernetes", version, "");
+        rig.run(&Command::Upgrade("kubernetes", version)).await;
+    }
+    *rig.world.host("m1") = old;
+    let refusal = rig.refusal(&up().with(Flag::Discard, "m2")).await;
+    assert!(refusal.contains("1.34.3") && refusal.contains("1.36.0"), "{refusal}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_old_disk_stops_every_command_that_writes_until_a_person_picks() {
     let mut rig = with_an_old_disk().await;
     let said = rig.refusal(&up()).await;
@@ -120,6 +183,7 @@ async fn an_old_disk_that_boots_first_is_no_majority() {
     let mut rig = with_an_old_disk().await;
     ["m2", "m3"].into_iter().for_each(|master| rig.world.host(master).on = false);
     assert!(rig.refusal(&up()).await.contains("only 1 of 3 answered"));
+    assert_eq!(backups::take(&mut rig, "backup").await.unwrap().unheard, ["m2", "m3"]);
 }
 
 #[tokio::test(start_paused = true)]

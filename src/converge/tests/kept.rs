@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::event::Events;
 use crate::execute::simulated::{CRASHES, Simulated};
 use crate::plan::backups::INDEX_PATH;
-use crate::plan::{Action, Source};
+use crate::plan::{Action, Flag, Source};
 
 async fn open(rig: &mut Rig, name: &str) -> Result<Backup> {
     let project = rig.project();
@@ -164,8 +164,8 @@ async fn a_master_that_was_left_out_of_a_restore_keeps_its_data_as_a_backup() {
     rig.run(&first).await;
     rig.world.host("m1").on = true;
     rig.replace("\"m9=", "\"m1=198.51.100.11\", \"m9=");
-    rig.run(&up()).await;
+    rig.run(&up().with(Flag::Discard, "m1")).await;
     assert!(!has(&rig, "after") && record(&mut rig).masters().count() == 2);
-    restore(&mut rig, "superseded-m1-1").await;
+    restore(&mut rig, "discarded-m1").await;
     assert!(has(&rig, "after"));
 }

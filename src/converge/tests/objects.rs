@@ -146,6 +146,12 @@ async fn a_stateful_set_that_would_delete_claims_by_shrinking_must_be_named() {
     rig.converge().await;
     stock(&rig, &[set(2)]);
     assert!(rig.refusal(&up()).await.ends_with("pass --delete-data StatefulSet/db"));
+
+    rig.world.host("m1").stop("kube-apiserver.service");
+    rig.world.etcd.outage = true;
+    assert!(rig.failure(&up()).await.ends_with("`kpush up --delete-data StatefulSet/db`"));
+    let set = rig.world.api.objects.iter().find(|(name, _)| name.name == "db");
+    assert_eq!(set.unwrap().1.body["spec"]["replicas"], 3);
 }
 
 #[tokio::test(start_paused = true)]
@@ -299,10 +305,30 @@ async fn a_restore_does_not_bring_back_a_token_that_was_replaced_since_the_backu
 
     rig.write("ci.token", "old");
     rig.world.etcd.outage = true;
-    rig.run(&Command::Up(Box::new(recovery::options(Arc::new(super::backups::open(&rig.path("backup")).unwrap())))))
-        .await;
+    rig.run(&Command::Up(Box::new(recovery::options(Arc::new(backups::open(&rig.path("backup")).unwrap()))))).await;
     assert_eq!(rig.world.host("m1").files[TOKENS_PATH].text, "new,ci,ci\n");
     assert!(rig.refusal(&up()).await.ends_with("pass --revert"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_onto_an_old_disk_revives_no_token_and_an_upgrade_none_either() {
+    let rig = Rig::new(1, 0);
+    rig.append(TOKEN);
+    rig.write("ci.token", "old");
+    let mut rig = rig.installed().await;
+    let old = rig.world.host("m1").clone();
+    rig.write("ci.token", "new");
+    rig.converge().await;
+    backups::take(&mut rig, "backup").await.unwrap();
+
+    *rig.world.host("m1") = old;
+    rig.write("ci.token", "old");
+    rig.world.etcd.outage = true;
+    rig.run(&Command::Up(Box::new(recovery::options(Arc::new(backups::open(&rig.path("backup")).unwrap()))))).await;
+    assert_eq!(rig.world.host("m1").files[TOKENS_PATH].text, "new,ci,ci\n");
+    rig.publish("kubernetes", "1.34.4", "");
+    rig.run(&Command::Upgrade("kubernetes", "1.34.4")).await;
+    assert_eq!(rig.world.host("m1").files[TOKENS_PATH].text, "new,ci,ci\n");
 }
 
 #[tokio::test(start_paused = true)]

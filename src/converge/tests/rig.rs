@@ -176,11 +176,7 @@ impl Rig {
             Command::With(..) => unreachable!("its flags have been taken off"),
             Command::Up(options) => (listed, Options::clone(options)),
             Command::Upgrade(artifact, version) => {
-                let scope = Scope { only: upgrade::playbooks(&listed, artifact)?, ..Scope::default() };
-                (
-                    listed.with_version(artifact, &version.parse().unwrap(), None)?,
-                    Options { scope, ..Options::default() },
-                )
+                (listed.with_version(artifact, &version.parse().unwrap(), None)?, upgrade::options(&listed, artifact)?)
             }
             Command::Add(_) => (listed, Options { intent: Intent::Add, ..options }),
             Command::Remove(names, silence) => {
@@ -189,11 +185,7 @@ impl Rig {
                     membership::leaving(&listed, &fleet, names, *silence, &events).await?;
                 (project, options)
             }
-            Command::Rollback(artifact) => {
-                let (project, mut options) = upgrade::rollback(&listed, &fleet, artifact, &events).await?;
-                options.scope.only = upgrade::playbooks(&listed, artifact)?;
-                (project, options)
-            }
+            Command::Rollback(artifact) => upgrade::rollback(&listed, &fleet, artifact, &events).await?,
         };
         granted.into_iter().for_each(|(flag, name)| options.permits.grant(flag, [name]));
         let prepared = converge::prepare(&project, &fleet, &options, self.today, &events).await?;

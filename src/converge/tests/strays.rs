@@ -78,3 +78,20 @@ async fn a_volume_that_only_the_leaving_node_can_use_needs_its_flag() {
     rig.run(&remove.with(Flag::DeleteData, "PersistentVolume/local")).await;
     assert!(!rig.world.api.nodes.contains_key("w2"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_readmission_that_could_not_lift_the_apis_refusal_is_refused() {
+    let mut rig = Rig::new(1, 2).installed().await;
+    let inventory = rig.inventory();
+    rig.run(&Command::Remove(vec!["w2".into()], Silence::Refuse)).await;
+    rig.write("kpush.toml", inventory);
+    let readmit = |limit: &[&str]| {
+        up_with(|options| {
+            options.consent.readmitted.insert("w2".parse().unwrap());
+            options.scope.limit.extend(limit.iter().map(|word| (*word).to_owned()));
+        })
+    };
+    assert!(rig.refusal(&readmit(&["w2"])).await.starts_with("the API refuses w2 until"));
+    rig.world.departing.clear();
+    rig.run(&readmit(&["w2", "masters"])).await;
+}

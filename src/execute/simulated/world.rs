@@ -10,6 +10,7 @@ use super::pods::Faults;
 use super::process::version_of;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
+use crate::observe::MEMBERSHIP_PATH;
 use crate::observe::cluster::{Api, Cordon};
 use crate::observe::health::{Check, Health, Question, UnitState};
 use crate::observe::workloads::Workloads;
@@ -228,6 +229,11 @@ impl World {
             Check::Serves(url) => self.machines.iter().any(|(address, other)| {
                 *url == format!("https://{address}:6443") && self.serves_api(other)
                     || *url == format!("https://{address}:10250") && self.answers(other, "kubelet.service")
+            }),
+            Check::Follows { kubelet, epoch } => self.machines.get(&kubelet.ip().to_string()).is_some_and(|other| {
+                let joined = other.files.get(MEMBERSHIP_PATH).and_then(|file| serde_json::from_str(&file.text).ok());
+                let said = joined.and_then(|joined: serde_json::Value| joined["epoch"].as_u64());
+                self.answers(other, "kubelet.service") && said.unwrap_or(1) == *epoch
             }),
             Check::Runs { unit, version } => running_version(machine, unit).is_none_or(|said| said == version),
             Check::PackageLock => !machine.package_lock_held,
