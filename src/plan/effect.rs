@@ -203,7 +203,7 @@ impl Plan {
         Err(match flags.is_empty() {
             true => error,
             false => error.help(format!(
-                "to go on and lose these, pass {}; if you did not expect this, check that your checkout is current",
+                "if you did not expect this, check that your checkout is current; to go on and lose these, pass {}",
                 flags.join(" ")
             )),
         })

@@ -10,6 +10,7 @@ use super::backups;
 use super::rig::{Command, Rig, up};
 use crate::converge::recovery;
 use crate::execute::simulated::CRASHES;
+use crate::observe::Route;
 use crate::observe::objects::{Object, ObjectName};
 use crate::observe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH};
 use crate::settle::record::Record;
@@ -134,8 +135,11 @@ async fn workers_that_came_and_went_since_the_backup_keep_their_ranges() {
     assert_restored(&mut rig).await;
     assert_eq!(rig.record().hosts, hosts);
 
-    // Now only the hosts themselves know.
+    // Now only the hosts themselves know, each by the route to the bridge that its pods are on.
     rig.world = world;
+    for (name, host) in &hosts {
+        rig.world.host(name.as_str()).facts.routes.push(Route { to: host.pod_range, via: None, mtu: None });
+    }
     replace_masters(&mut rig, &[("m1", 11)]);
     rig.run(&restore).await;
     assert_restored(&mut rig).await;

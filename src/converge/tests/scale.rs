@@ -63,7 +63,9 @@ async fn a_large_clusters_list_of_hosts_is_printed_once() {
     record_into(folder.path(), 100).await;
     let install = replay_from(folder.path(), "install").await;
     assert_eq!(install.matches("+198.18.0.110 worker-0100\n").count(), 1);
-    assert_eq!(install.matches("the same change as on m1\n").count(), 99);
+    let lines = Vec::from_iter(install.lines());
+    let refers = |pair: &&[&str]| pair[0].contains("/etc/hosts") && pair[1].ends_with("the same change as on m1");
+    assert_eq!(lines.windows(2).filter(refers).count(), 99);
     replay_from(folder.path(), "converged").await;
     replay_from(folder.path(), "rollout").await;
 }

@@ -91,7 +91,8 @@ async fn a_readmission_that_could_not_lift_the_apis_refusal_is_refused() {
             options.scope.limit.extend(limit.iter().map(|word| (*word).to_owned()));
         })
     };
-    assert!(rig.refusal(&readmit(&["w2"])).await.starts_with("the API refuses w2 until"));
+    let refusal = rig.refusal(&readmit(&["w2"])).await;
+    assert!(refusal.starts_with("error: the API refuses w2 until"), "{refusal}");
     rig.world.departing.clear();
     rig.run(&readmit(&["w2", "masters"])).await;
 }
