@@ -6,7 +6,7 @@ use clap::Args;
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use super::Outcome;
+use super::{Outcome, archive};
 use crate::artifact::Index;
 use crate::converge::Project;
 use crate::converge::bundle::bundle;
@@ -34,6 +34,7 @@ struct Packed {
 
 impl Bundle {
     pub async fn run(self, mut project: Project, ui: &Ui) -> Result<Outcome> {
+        archive::check_replaceable(&self.out, "a bundle", "bundle.json", |file| file)?;
         // With KPUSH_BUNDLE set for the other commands, this is still how that file is made.
         project.sourcing.bundle = None;
         let arches = self.arch.iter().copied().collect();

@@ -4,13 +4,14 @@ use std::path::{self, PathBuf};
 
 use clap::Args;
 use flate2::Compression;
+use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde_json::json;
 use tempfile::NamedTempFile;
 use time::OffsetDateTime;
 
 use super::flags::Limit;
-use super::{Outcome, connect, unwritable};
+use super::{Outcome, archive, connect, unwritable};
 use crate::converge::Project;
 use crate::converge::diagnose::{Collected, diagnose};
 use crate::error::Result;
@@ -27,6 +28,7 @@ pub struct Diagnose {
 
 impl Diagnose {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+        archive::check_replaceable(&self.out, "an archive of `kpush diagnose`", "kpush-diagnose", GzDecoder::new)?;
         let failed = |error| unwritable(&self.out, &error);
         let out = path::absolute(&self.out).map_err(failed)?;
         let mut gzip =

@@ -31,10 +31,10 @@ pub struct Draining {
     /// Leave pods running on a node while its programs are replaced
     #[arg(long, conflicts_with_all = ["delete_unmanaged_pods", "delete_emptydir_data", "override_budgets"])]
     no_drain: bool,
-    /// Let a drain delete pods that nothing would make again
+    /// Let a drain or a taint delete pods that nothing would make again
     #[arg(long)]
     delete_unmanaged_pods: bool,
-    /// Let a drain delete pods' emptyDir data
+    /// Let a drain or a taint delete pods' emptyDir data
     #[arg(long)]
     delete_emptydir_data: bool,
     /// Let a drain delete pods whose disruption budget can never allow an eviction

@@ -1,6 +1,7 @@
 //! The command line: a file for each command, and wiring only.
 
 mod add_node;
+mod archive;
 mod backup;
 mod bundle;
 mod certs;

@@ -33,6 +33,16 @@ pub fn values(secret: &Value) -> BTreeMap<String, String> {
     encoded.chain(field("stringData").map(|(key, value)| (key, STANDARD.encode(value)))).collect()
 }
 
+/// `object` with any `stringData` moved into `data`. Only a key that was applied there goes when it leaves the manifest.
+pub fn as_stored(object: &Value) -> Value {
+    let mut object = object.clone();
+    if is_secret(&object) {
+        object["data"] = json!(values(&object));
+        object.as_object_mut().map(|fields| fields.remove("stringData"));
+    }
+    object
+}
+
 /// Refuses values that are no text, which the API would refuse too, and quote.
 pub(super) fn check(object: &Value) -> Result<()> {
     if ObjectName::of(object).kind != "Secret" {

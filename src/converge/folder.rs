@@ -10,6 +10,10 @@ use crate::inventory::{self, AddonSource, Inventory, MAX_BYTES};
 use crate::playbook::{AddonFiles, outside_name};
 
 pub(super) fn unreadable(path: &Path, error: &io::Error) -> Error {
+    if ["AGE-SECRET-KEY", "PRIVATE KEY"].iter().any(|words| path.to_string_lossy().contains(words)) {
+        return Error::input("a private key was given in place of a file's name")
+            .help("save it in a file, and name that");
+    }
     let unreadable = Error::input(format!("cannot read {}: {error}", path.display()));
     match fs::read_link(path) {
         Ok(target) => unreadable.evidence(format!("it is a link to {}", target.display())),

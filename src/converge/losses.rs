@@ -1,13 +1,14 @@
-//! The losses that only the cluster's workloads can show: what a drain deletes, and what goes with a Node.
+//! The losses that only the cluster's workloads can show: what a drain or a taint deletes, and what goes with a Node.
 
 use std::collections::BTreeSet;
 
 use crate::error::Result;
 use crate::execute::Fleet;
+use crate::inventory::Taint;
 use crate::names::HostName;
 use crate::observe::cluster::{Api, ClusterState};
-use crate::observe::workloads::{Wanted, Workloads};
-use crate::plan::{Action, ApiAction, Drain, Flag, HostAction, Loss, Plan, safety};
+use crate::observe::workloads::{Pod, Wanted, Workloads};
+use crate::plan::{self, Action, ApiAction, Drain, Flag, HostAction, Loss, Plan, safety};
 
 /// So many nodes' pods are asked for at a time, which keeps each answer small however large the cluster is.
 const NODES_AT_ONCE: usize = 20;
@@ -23,16 +24,17 @@ pub async fn add(
     // The planner refuses a drain or a removal where the API could not be read.
     let (Some(api), Some(master)) = (&cluster.api, cluster.master) else { return Ok(()) };
     let mut workloads = Workloads::default();
+    let drained = if matches!(drain, Drain::Evict(_)) { plan.drained() } else { BTreeSet::new() };
+    let tainted = plan.steps().filter_map(|step| Some(evicting(api, &step.action)?.0.as_str()));
+    for nodes in Vec::from_iter(BTreeSet::from_iter(tainted.chain(drained.clone()))).chunks(NODES_AT_ONCE) {
+        let part = fleet.workloads(master, Wanted::PodsOn(nodes)).await.map_err(|error| error.at("listing pods"))?;
+        workloads.pods.extend(part.pods);
+        workloads.budgets = part.budgets;
+    }
     if let Drain::Evict(eviction) = drain {
-        let drained = plan.drained();
-        for nodes in Vec::from_iter(drained.iter().copied()).chunks(NODES_AT_ONCE) {
-            let part =
-                fleet.workloads(master, Wanted::PodsOn(nodes)).await.map_err(|error| error.at("listing pods"))?;
-            workloads.pods.extend(part.pods);
-            workloads.budgets = part.budgets;
-        }
         safety::drains(&drained, &workloads, eviction)?;
     }
+    let is_drained = matches!(drain, Drain::Evict(_));
     if leaving.iter().any(|name| api.nodes.contains_key(name.as_str())) {
         let listed = fleet.workloads(master, Wanted::Volumes).await.map_err(|error| error.at("listing volumes"))?;
         workloads.volumes = listed.volumes;
@@ -41,13 +43,15 @@ pub async fn add(
         for step in turn.parts.iter_mut().flat_map(|part| &mut part.steps) {
             let losses = match (&step.action, &turn.host) {
                 (Action::Api(ApiAction::Drain { node, .. }), _) | (Action::Host(HostAction::Purge(_)), Some(node)) => {
-                    of_drain(&workloads, node)
+                    of_eviction(&workloads, node, |_| is_drained)
                 }
                 (Action::Api(ApiAction::DeleteNode(node)), host) if leaving.contains(node) => {
                     let unreached = host.is_none().then(|| of_unreached(api, node)).flatten();
                     unreached.into_iter().chain(of_volumes(api, &workloads, node, leaving)).collect()
                 }
-                _ => Vec::new(),
+                (action, _) => evicting(api, action).map_or_else(Vec::new, |(node, taints)| {
+                    of_eviction(&workloads, node, |pod| !taints.iter().all(|taint| pod.outlasts(taint)))
+                }),
             };
             step.losses.extend(losses);
         }
@@ -55,9 +59,17 @@ pub async fn add(
     Ok(())
 }
 
+/// The node, and its new taints that evict pods, if the action gives it any.
+fn evicting<'a>(api: &Api, action: &'a Action) -> Option<(&'a HostName, Vec<&'a Taint>)> {
+    let Action::Api(ApiAction::Node { name, wanted }) = action else { return None };
+    let node = api.nodes.get(name.as_str())?;
+    let taints = Vec::from_iter(wanted.taints.iter().filter(|taint| plan::evicts(taint, Some(node))));
+    (!taints.is_empty()).then_some((name, taints))
+}
+
 /// Pods come and go, so only the kinds of loss are named: the plan's digest must not follow them.
-fn of_drain(workloads: &Workloads, node: &HostName) -> Vec<Loss> {
-    let pods = || workloads.pods.iter().filter(|pod| pod.node == node.as_str());
+fn of_eviction(workloads: &Workloads, node: &HostName, goes: impl Fn(&Pod) -> bool) -> Vec<Loss> {
+    let pods = || workloads.pods.iter().filter(|pod| pod.node == node.as_str() && goes(pod));
     let kinds = [
         (pods().any(|pod| !pod.managed), Flag::UnmanagedPods, "pods that nothing would make again"),
         (pods().any(|pod| pod.empty_dir), Flag::EmptyDirData, "the data in emptyDir volumes"),

@@ -10,7 +10,7 @@ use crate::inventory::Role;
 use crate::observe::cluster::Api;
 use crate::observe::objects::{Object, ObjectName, Objects};
 use crate::observe::{HostState, RECORD_PATH};
-use crate::plan::{Action, Flag, HostAction, Loss, Plan, Restarts, Step, Unasked};
+use crate::plan::{Action, HostAction, Loss, Plan, Restarts, SecretLoss, Step, Unasked};
 use crate::playbook::{Ensure, TOKENS_PATH};
 use crate::settle::secret_history::{History, Marker, Named, Values};
 use crate::settle::{Member, Settled, tokens};
@@ -19,14 +19,10 @@ pub(super) struct Reverts {
     /// As it is to be recorded, before anything changes.
     pub history: History,
     /// By their names in the manifests.
-    pub secrets: BTreeMap<ObjectName, Loss>,
+    pub secrets: BTreeMap<ObjectName, SecretLoss>,
     tokens: Vec<Loss>,
     marker: Marker,
     restarts: Restarts,
-}
-
-fn loss(what: String) -> Loss {
-    Loss { flag: Flag::Revert, names: Vec::new(), what }
 }
 
 fn token_marks(marker: &Marker, file: &str) -> Named {
@@ -69,7 +65,7 @@ impl Reverts {
         let old = &self.history.tokens;
         let returning = old.returning(&wanted, &tokens_in_force(&self.marker, members));
         let what = |name| format!("the token of {name} goes back to a value that was replaced or revoked");
-        self.tokens = returning.into_iter().map(what).map(loss).collect();
+        self.tokens = returning.into_iter().map(what).map(Loss::revert).collect();
 
         // A token that is declared, and only cannot be had at the moment, has not been revoked.
         let names: BTreeSet<String> = wanted.values().cloned().collect();
@@ -79,7 +75,7 @@ impl Reverts {
         self.history.tokens = self.advanced(old, wanted, &live);
     }
 
-    /// A return that is left out does not change the history.
+    /// A loss that is left out does not change the history.
     pub fn judge_secrets(&mut self, manifests: &[Manifest], api: Option<&Api>, unasked: Unasked) {
         for object in manifests.iter().flat_map(|manifest| &manifest.objects) {
             let name = ObjectName::of(object);
@@ -102,9 +98,14 @@ impl Reverts {
             returning.extend(
                 wanted.iter().filter(|(mark, key)| old.current.contains_key(mark) && by_hand(key)).map(|(_, key)| key),
             );
-            if !returning.is_empty() {
-                let keys = Vec::from_iter(returning.into_iter().map(String::as_str)).join(", ");
-                self.secrets.insert(name.clone(), loss(format!("{name} goes back to an earlier value of {keys}")));
+            let (kept, held) = (secret::values(object), found.map(|live| secret::values(&live.body)));
+            let is_unseen = api.is_none_or(|api| api.around.unread.contains(&name.kind));
+            let is_held = |key: &String| is_unseen || held.as_ref().is_some_and(|held| held.contains_key(key));
+            let dropped = old.current.values().filter(|key| !kept.contains_key(*key) && is_held(key));
+            let lost =
+                SecretLoss { returning: returning.into_iter().cloned().collect(), dropped: dropped.cloned().collect() };
+            if lost != SecretLoss::default() {
+                self.secrets.insert(name.clone(), lost);
                 if unasked == Unasked::LeftOut {
                     continue;
                 }

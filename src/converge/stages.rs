@@ -224,7 +224,7 @@ impl<'a> Run<'a> {
         let none = BTreeMap::new();
         let manifests = Manifests {
             all: &compiled.manifests,
-            reverts: reverts.as_ref().map_or(&none, |reverts| &reverts.secrets),
+            secrets: reverts.as_ref().map_or(&none, |reverts| &reverts.secrets),
             permits: &options.permits,
             unasked: self.unasked(),
         };

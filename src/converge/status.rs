@@ -130,7 +130,8 @@ pub(super) async fn of(
         let damaged = survey.damaged.iter().filter(|(host, _)| *host == index);
         status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
         if let Some(state) = &survey.states[index] {
-            if survey.memory.supersedes(state) {
+            status.problems.extend(survey.memory.claim_on(state).err().map(|error| error.message));
+            if survey.memory.supersedes(state) && record.restoring.is_none() {
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
             }
             status.problems.extend(expiry::problem(state, now));

@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use futures::future::join_all;
+use futures::future::{join_all, try_join};
 
 use super::{Project, Survey};
 use crate::compile::api_server;
@@ -61,6 +61,16 @@ async fn answering(fleet: &impl Fleet, asker: usize, hosts: &Hosts, port: u16) -
     passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddrV4::new(address, port)))).await
 }
 
+/// Those of `masters` that are still masters and switched on. An API server that is down may be back in a moment,
+/// so a kubelet counts too, unless its host is listed: that one has become a worker.
+async fn living(fleet: &impl Fleet, survey: &Survey, asker: usize, masters: &Hosts) -> Result<Vec<String>> {
+    let mut unlisted = masters.clone();
+    unlisted.retain(|address, _| survey.states.iter().flatten().all(|state| !state.facts.addresses.contains(address)));
+    let (servers, kubelets) =
+        try_join(answering(fleet, asker, masters, API_PORT), answering(fleet, asker, &unlisted, KUBELET_PORT)).await?;
+    Ok(BTreeSet::from_iter(servers.into_iter().chain(kubelets)).into_iter().collect())
+}
+
 /// The masters that are not listed and that a listed host of the cluster follows. Fails if one of them still serves.
 async fn check_masters(
     project: &Project,
@@ -82,7 +92,7 @@ async fn check_masters(
     let asked = members.map(async |(index, host, state)| {
         let mut unlisted = Some(followed(state)).filter(|masters| !masters.is_empty()).unwrap_or_else(|| saved.clone());
         unlisted.retain(|address, _| !listed.contains(address));
-        let mut serving = answering(fleet, index, &unlisted, API_PORT).await.map_err(|error| error.at(host.label()))?;
+        let mut serving = living(fleet, survey, index, &unlisted).await.map_err(|error| error.at(host.label()))?;
         if endpoint.is_some() && host.role == Role::Worker && serving.is_empty() {
             let (url, check) = (api_server(inventory), Check::Serves(api_server(inventory)));
             let health =
@@ -122,13 +132,13 @@ pub async fn spare_workers(project: &Project, fleet: &impl Fleet, survey: &mut S
     let answered = || answered().filter_map(|(index, (host, state))| Some((index, host, state.as_ref()?)));
     let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
     let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
-    let silent = survey.unrecorded_masters(project);
+    let (known, silent) = (&*survey, survey.unrecorded_masters(project));
 
     let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && survey.memory.supersedes(state));
     let asked = behind.map(async |(index, host, state)| {
         let mut others = followed(state);
         others.retain(|address, _| !listed.contains(address));
-        let doubt = match answering(fleet, index, &others, API_PORT).await {
+        let doubt = match living(fleet, known, index, &others).await {
             Err(error) => error,
             Ok(serving) if !serving.is_empty() => {
                 Error::failed(format!("it is from before a restore, and still follows {}", serving.join(", ")))

@@ -21,6 +21,13 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
             delete(master, &object.kind, namespace, &object.name).await
         }
         ApiAction::Prune(object, Dependents::Kept { owner }) => delete_alone(master, object, owner).await,
+        ApiAction::DropKeys(secret, keys) => {
+            let patch = json!({ "data": Value::from_iter(keys.iter().map(|key| (key.clone(), Value::Null))) });
+            let (namespace, patch) = (secret.namespace.as_deref().unwrap_or("default"), patch.to_string());
+            let arguments =
+                ["patch", "secret", &secret.name, "--namespace", namespace, "--type=merge", "--patch", &patch];
+            kube(master, &arguments, b"").await.map(drop).map_err(|error| without_values(error, [secret.clone()]))
+        }
         ApiAction::DeleteNode(name) => delete(master, "Node", "default", name.as_str()).await,
         ApiAction::AddLearner { name, peer_url } => etcdctl::add_learner(master, name, peer_url).await,
         ApiAction::Promote { peer_url, .. } => etcdctl::promote(master, peer_url).await,
@@ -70,7 +77,8 @@ async fn apply(master: &Master<'_>, objects: &[Value], server_side: bool, how: A
         (_, false) => &["apply"],
     };
     let send = async |objects: &[&Value]| {
-        let list = json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string();
+        let items = Vec::from_iter(objects.iter().copied().map(secret::as_stored));
+        let list = json!({ "apiVersion": "v1", "kind": "List", "items": items }).to_string();
         kube(master, &[command, &["--filename=-"]].concat(), list.as_bytes()).await.map(drop).map_err(|error| {
             let early = error.evidence.iter().any(|line| EARLY.iter().any(|words| line.contains(words)));
             if early { again(error) } else { error }
@@ -85,12 +93,12 @@ async fn apply(master: &Master<'_>, objects: &[Value], server_side: bool, how: A
     if !others.is_empty() {
         send(&others).await?;
     }
-    Err(without_values(error, &secrets))
+    Err(without_values(error, secrets.into_iter().map(ObjectName::of)))
 }
 
 /// kubectl, the API and webhooks quote a Secret's old and new values in more spellings than could be blanked, so
 /// only phrases that are known here are passed on.
-fn without_values(mut error: Error, secrets: &[&Value]) -> Error {
+fn without_values(mut error: Error, secrets: impl IntoIterator<Item = ObjectName>) -> Error {
     const KNOWN: [&str; 12] = [
         "field is immutable",
         "illegal base64",
@@ -107,7 +115,7 @@ fn without_values(mut error: Error, secrets: &[&Value]) -> Error {
     ];
     let said = std::mem::take(&mut error.evidence).join("\n");
     let phrases = Vec::from_iter(KNOWN.into_iter().chain(EARLY).filter(|phrase| said.contains(phrase)));
-    let mut names = Vec::from_iter(secrets.iter().copied().map(ObjectName::of));
+    let mut names = Vec::from_iter(secrets);
     if names.iter().any(|name| said.contains(&name.name)) {
         names.retain(|name| said.contains(&name.name));
     }
@@ -189,7 +197,10 @@ mod tests {
         let secret =
             |name: &str| json!({ "kind": "Secret", "metadata": { "name": name }, "stringData": { "pin": "731" } });
         let said = r#"applying patch {"data":{"pin":"NzMx"}} to old value b2xk: Secret "safe" is invalid: "731": field is immutable"#;
-        let error = without_values(Error::failed("exit status 1").evidence(said), &[&secret("safe"), &secret("other")]);
+        let error = without_values(
+            Error::failed("exit status 1").evidence(said),
+            [secret("safe"), secret("other")].iter().map(ObjectName::of),
+        );
         let shown = error.to_string();
         assert!(shown.contains("Secret safe are") && shown.contains("field is immutable"), "{shown}");
         assert!(["731", "NzMx", "b2xk", "other"].iter().all(|word| !shown.contains(word)), "{shown}");

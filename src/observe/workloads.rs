@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use super::READ_SH;
 use super::cluster::{items, text};
 use crate::error::{Error, Result};
+use crate::inventory::Taint;
 use crate::names::quote;
 
 #[derive(Clone, Debug, Default)]
@@ -53,6 +54,21 @@ pub struct Pod {
     pub empty_dir: bool,
     /// The disruption budgets that cover it.
     pub budgets: Vec<String>,
+    pub tolerations: Vec<Value>,
+}
+
+impl Pod {
+    /// Whether it stays for good on a node that gets this taint.
+    pub fn outlasts(&self, taint: &Taint) -> bool {
+        let tolerates = |toleration: &&Value| {
+            let [key, value, effect] = ["key", "value", "effect"].map(|field| text(&toleration[field]));
+            (effect.is_empty() || effect == taint.effect)
+                && (key.is_empty() || key == taint.key)
+                && (toleration["operator"] == "Exists" || value == taint.value)
+        };
+        // Kubernetes goes by the first that matches.
+        self.tolerations.iter().find(tolerates).is_some_and(|toleration| toleration["tolerationSeconds"].is_null())
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -114,6 +130,7 @@ impl Workloads {
                 managed: controller.is_some(),
                 empty_dir: items(&pod["spec"]["volumes"]).iter().any(|volume| volume["emptyDir"].is_object()),
                 budgets: budgets.iter().filter(|budget| covers(budget, pod)).map(|budget| full_name(budget)).collect(),
+                tolerations: items(&pod["spec"]["tolerations"]).to_vec(),
             })
         });
         let budget = |budget: &&Value| Budget {

@@ -52,6 +52,10 @@ impl Loss {
         Self { flag, names: vec![name.to_string()], what: what.into() }
     }
 
+    pub fn revert(what: String) -> Self {
+        Self { flag: Flag::Revert, names: Vec::new(), what }
+    }
+
     /// What to add to the command line. None if it is the command that must name the object.
     pub fn advice(&self) -> Option<String> {
         let flag = match self.flag {
@@ -110,6 +114,7 @@ impl ApiAction {
         match self {
             Self::Apply { .. }
             | Self::Prune(..)
+            | Self::DropKeys(..)
             | Self::Node { .. }
             | Self::Cordon(_)
             | Self::Drain { .. }

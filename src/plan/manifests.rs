@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::graph::Graph;
 use super::step::{Action, ApiAction, Part, Step, Turn};
-use super::{Flag, Loss, Permits, Restarts, Scene, overwrite, prune, units};
+use super::{Flag, Loss, Permits, Restarts, Scene, SecretLoss, overwrite, prune, units};
 use crate::compile::Manifest;
 use crate::inventory::Engine;
 use crate::observe::cluster::Api;
@@ -19,8 +19,8 @@ const ADDON_TIMEOUT: Duration = Duration::from_mins(5);
 /// The manifests within the scope, and the terms on which they may cost the cluster something.
 pub struct Manifests<'a> {
     pub all: &'a [Manifest],
-    /// The Secrets that would go back to an earlier value, by their names in the manifests.
-    pub reverts: &'a BTreeMap<ObjectName, Loss>,
+    /// The Secrets that would lose a value, by their names in the manifests.
+    pub secrets: &'a BTreeMap<ObjectName, SecretLoss>,
     pub permits: &'a Permits,
     pub unasked: Unasked,
 }
@@ -165,7 +165,7 @@ fn due<'a>(scene: &Scene<'_>, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>
 
 fn losses(scene: &Scene<'_>, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
     let Due { name, wanted, .. } = due;
-    let mut losses = Vec::from_iter(manifests.reverts.get(name).cloned());
+    let mut losses = manifests.secrets.get(name).map(|lost| lost.losses(name)).unwrap_or_default();
     let Some(live) = due.live else { return losses };
     let whose = match due.why {
         Why::Foreign => Some("kpush did not make".to_owned()),
@@ -232,9 +232,15 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manife
 
     let (first, rest) = due.iter().partition(|due| [NAMESPACE, CRD].contains(&due.name.kind.as_str()));
     let pods_can_run = scene.inventory.network.engine != Engine::None || scene.has_ready_node();
+    // Applying leaves a key that another manager shares, or that was once applied as `stringData`.
+    let drops = due.iter().filter(|due| due.live.is_some()).filter_map(|due| {
+        let keys = manifests.secrets.get(&due.name).map(|lost| &lost.dropped).filter(|keys| !keys.is_empty())?;
+        Some(step(ApiAction::DropKeys(due.name.clone(), keys.clone()).into(), "the manifest no longer has them"))
+    });
     let steps = [
         applied(first),
         awaited(&|name| name.kind == CRD, "the API must serve it"),
+        drops.collect(),
         applied(rest),
         awaited(&|name| name.needs_pods() && pods_can_run, "its pods must become available"),
     ];

@@ -39,13 +39,14 @@ use std::collections::{BTreeMap, BTreeSet};
 pub use api::node_patch;
 pub use effect::{Effect, Flag, Loss, Permits};
 pub use manifests::{Applying, Manifests, Unasked};
-pub use overwrite::{deletes_claims, differs};
+pub use overwrite::{SecretLoss, deletes_claims, differs};
 pub use prune::{Dependents, stale};
 pub use recovery::{DataAction, Seed, Source, Stretch};
 pub use scene::{Departure, Drain, Edit, Eviction, Intent, Restarts, Scene, Site};
 pub use scope::Scope;
 pub use sharing::Sharing;
 pub use step::*;
+pub use taints::evicts;
 pub use trial::{Depth, Trial};
 pub use view::{PlanView, StepView};
 

@@ -1,9 +1,13 @@
 //! What applying an object does to the one that the cluster has under its name.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 use similar::TextDiff;
 
-use crate::compile::{secret, shown};
+use super::{Loss, prune};
+use crate::compile::secret::{self, as_stored};
+use crate::compile::shown;
 use crate::observe::objects::{NAMESPACE, Object, ObjectName, without_marks};
 
 /// Whether `live` has anything else than `wanted` in the fields that `wanted` sets, or has data beyond them.
@@ -47,13 +51,22 @@ fn covers(live: &Value, wanted: &Value) -> bool {
     }
 }
 
-fn as_stored(object: &Value) -> Value {
-    let mut object = object.clone();
-    if secret::is_secret(&object) {
-        object["data"] = json!(secret::values(&object));
-        object.as_object_mut().map(|fields| fields.remove("stringData"));
+/// The keys of a Secret whose values applying it would lose.
+#[derive(Default, PartialEq)]
+pub struct SecretLoss {
+    /// They go back to an earlier value.
+    pub returning: BTreeSet<String>,
+    /// kpush installed them, and the manifest no longer has them.
+    pub dropped: BTreeSet<String>,
+}
+
+impl SecretLoss {
+    pub(super) fn losses(&self, name: &ObjectName) -> Vec<Loss> {
+        let list = |keys: &BTreeSet<String>| (!keys.is_empty()).then(|| Vec::from_iter(keys.clone()).join(", "));
+        let returning = list(&self.returning).map(|keys| format!("{name} goes back to an earlier value of {keys}"));
+        let dropped = list(&self.dropped).map(|keys| format!("{keys} in {name}, which the manifest no longer has"));
+        returning.map(Loss::revert).into_iter().chain(dropped.map(|what| prune::data_loss(name, what))).collect()
     }
-    object
 }
 
 /// Whether a StatefulSet would shrink under a policy that deletes the claims of the pods that go.

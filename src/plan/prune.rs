@@ -130,6 +130,7 @@ fn loss_of(api: &Api, name: &ObjectName, object: &Object) -> Option<Loss> {
     let owned = Vec::from_iter(api.around.data_of(object).into_iter().map(ToString::to_string));
     let what = match owned.as_slice() {
         [] if !name.holds_data() => return None,
+        [] if name.kind == NAMESPACE => format!("{name}, with all that is in it"),
         [] => name.to_string(),
         owned => format!("{name}; what it owns stays: {}", owned.join(", ")),
     };

@@ -137,7 +137,11 @@ pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
     }
     keep_present(scene, graph, seed, record);
     let sides = BTreeSet::from_iter(settled.given_up.values().map(|side| discarded(side)));
+    let kept = record.restoring.as_ref().and_then(|restoring| restoring.kept.as_ref());
     graph.note(match way_back(record) {
+        _ if matches!(&seed.source, Source::Master { name, .. } if Some(name) == kept) => {
+            format!("the cluster goes back to {}, which undoes the restore that did not finish", seed.taken)
+        }
         None if !sides.is_empty() => format!(
             "the cluster goes back to {}; its masters disagree, so each side keeps a backup for `kpush restore --from-master`: {}",
             seed.taken,

@@ -234,6 +234,8 @@ pub enum ApiAction {
         diff: Option<Text>,
     },
     Prune(ObjectName, Dependents),
+    /// Takes these keys out of a Secret.
+    DropKeys(ObjectName, BTreeSet<String>),
     /// Gives a Node these labels and taints, and takes away others that kpush gave it.
     Node {
         name: HostName,

@@ -12,6 +12,7 @@ use super::{Intent, Restarts, Scene, Site, api, rollout, units};
 use crate::error::Result;
 use crate::inventory::Taint;
 use crate::names::HostName;
+use crate::observe::cluster::Node;
 use crate::playbook::{Ensure, Playbook};
 
 struct Job<'a> {
@@ -26,9 +27,12 @@ pub fn evicting<'a>(scene: &Scene<'_>, site: &Site<'a>) -> Vec<&'a Taint> {
     let node = scene.node(&site.member.name);
     // A Node that is yet to register has no pods, and registers with its taints.
     let may_have_pods = node.is_some() || (scene.cluster.api.is_none() && site.is_node());
-    let is_new = |taint: &Taint| node.is_none_or(|node| !node.taints.iter().any(|live| api::is_taint(live, taint)));
-    let wanted = site.member.host.taints.iter();
-    wanted.filter(|taint| may_have_pods && taint.effect == "NoExecute" && is_new(taint)).collect()
+    site.member.host.taints.iter().filter(|taint| may_have_pods && evicts(taint, node)).collect()
+}
+
+/// Whether giving a node this taint evicts pods.
+pub fn evicts(taint: &Taint, node: Option<&Node>) -> bool {
+    taint.effect == "NoExecute" && node.is_none_or(|node| !node.taints.iter().any(|live| api::is_taint(live, taint)))
 }
 
 fn job<'a>(scene: &Scene<'_>, site: &'a Site<'a>) -> Option<Job<'a>> {

@@ -68,6 +68,7 @@ impl Action {
             Self::Host(action) => action.describe(),
             Self::Api(ApiAction::Apply { objects, .. }) => ("apply", list(objects.iter().map(ObjectName::of))),
             Self::Api(ApiAction::Prune(object, _)) => ("prune", object.to_string()),
+            Self::Api(ApiAction::DropKeys(secret, keys)) => ("prune", format!("{} in {secret}", list(keys))),
             Self::Api(ApiAction::Node { name, .. }) => ("node", name.to_string()),
             Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
             Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),

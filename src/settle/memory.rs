@@ -135,7 +135,8 @@ impl Memory {
         (epoch > record.epoch && !discarded).then_some(epoch)
     }
 
-    fn claim_on(&self, state: &HostState) -> Result<()> {
+    /// Refuses a host that belongs to another cluster, or to a later history of this one.
+    pub fn claim_on(&self, state: &HostState) -> Result<()> {
         let ours = self.keys.as_ref().map(|keys| &keys.id);
         match membership_of(state)? {
             Some(membership) if Some(&membership.id) == ours => match (self.later_epoch_of(state), &self.record) {

@@ -90,4 +90,8 @@ fn with_no_host_up_exec_fails_and_diagnose_still_writes_what_it_has() {
     let inventory = folder.read("kpush-diagnose/inventory.json");
     assert!(inventory.contains("files.example/runc") && !inventory.contains("marker"), "{inventory}");
     assert!(folder.read("kpush-diagnose/status.json").contains("unreachable"));
+
+    folder.kpush("diagnose", 4);
+    assert!(folder.kpush("diagnose --out kpush.toml", 2).contains("kpush.toml exists, and is not an archive"));
+    assert!(folder.kpush("bundle --out kpush-diagnose.tar.gz", 2).contains("exists, and is not a bundle"));
 }

@@ -77,6 +77,9 @@ async fn each_recipient_opens_a_backup_with_kpush_and_with_age_and_nobody_else_d
     assert!(refusal("b", &[]).contains("--identity"));
     assert!(refusal("b", &["stranger"]).contains("not encrypted to any key"));
     assert!(refusal("b", &["locked"]).contains("needs a passphrase"));
+    for key in [sh(&rig, "tail -n 1 native"), sh(&rig, "cat ed")] {
+        assert!(refusal("b", &[&key]).contains("a private key was given in place of a file's name\n"));
+    }
     assert!(refusal("b", &["ed.pub"]).contains("is no private key"));
 
     // The third cut is where one of age's chunks ends, so only the missing last chunk shows it.

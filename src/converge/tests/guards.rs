@@ -1,9 +1,12 @@
 //! Guards and budgets follow from what a plan disrupts, whatever its playbooks say of themselves.
 
+use serde_json::json;
+
 use super::rig::{Command, Rig, up, up_with, up_within};
 use crate::converge::{Errand, Options};
 use crate::execute::simulated::CRASHES;
-use crate::plan::{Action, Effect, Intent, Plan, Recovery, Restarts};
+use crate::observe::workloads::Pod;
+use crate::plan::{Action, Drain, Effect, Intent, Plan, Recovery, Restarts};
 
 type Edit = fn(&Rig);
 
@@ -206,6 +209,25 @@ async fn a_taint_that_evicts_is_named_asked_for_and_rolled() {
     rig.world.log.clear();
     rig.converge().await;
     assert_eq!(rig.did("node"), ["api: node w1", "api: node w2", "api: node w3"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_taint_that_evicts_needs_a_drains_flags_for_the_pods_that_do_not_tolerate_it() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    rig.set("pools.web", "taints = [\"gpu=yes:NoExecute\"]");
+    let lone = |toleration| Pod { node: "w1".into(), empty_dir: true, tolerations: vec![toleration], ..Pod::default() };
+    for toleration in [
+        json!({ "key": "gpu", "value": "no" }),
+        json!({ "key": "gpu", "operator": "Exists", "effect": "NoSchedule" }),
+        json!({ "operator": "Exists", "tolerationSeconds": 300 }),
+    ] {
+        rig.world.workloads.pods = vec![lone(toleration)];
+        assert!(rig.refusal(&up()).await.ends_with("pass --delete-emptydir-data --delete-unmanaged-pods"));
+    }
+    assert!(rig.refusal(&up_with(|options| options.drain = Drain::Skip)).await.contains("emptyDir volumes, on w1"));
+    rig.world.workloads.pods =
+        vec![lone(json!({ "key": "gpu", "value": "yes" })), lone(json!({ "operator": "Exists" }))];
+    rig.converge().await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -95,7 +95,7 @@ async fn a_drain_is_given_up_and_its_node_given_back() {
     let (project, prepared) = rig.prepare(&upgrade).await.unwrap();
     let (name, budgets) = ("default/db".to_owned(), vec!["default/db".to_owned()]);
     rig.world.workloads.budgets.push(Budget { name: name.clone(), expected: 1, required: 1 });
-    rig.world.workloads.pods.push(Pod { name, node: "w1".into(), managed: true, empty_dir: false, budgets });
+    rig.world.workloads.pods.push(Pod { name, node: "w1".into(), managed: true, budgets, ..Pod::default() });
     let (events, began) = (Events::discard(), tokio::time::Instant::now());
     let fleet = Simulated::connect(&mut rig.world, &project.inventory);
     let (outcome, ()) = tokio::join!(prepared.execute(&project, &fleet, &events), async {

@@ -260,7 +260,7 @@ async fn a_newcomer_keeps_its_taint_while_a_limit_leaves_its_peers_without_route
 #[tokio::test(start_paused = true)]
 async fn a_node_that_cannot_be_drained_is_not_wiped_with_data_on_it() {
     let mut rig = Rig::new(1, 1).installed().await;
-    let pod = Pod { name: "default/cache".into(), node: "w1".into(), managed: true, empty_dir: true, budgets: vec![] };
+    let pod = Pod { name: "default/cache".into(), node: "w1".into(), managed: true, empty_dir: true, ..Pod::default() };
     rig.world.workloads.pods.push(pod);
     rig.world.host("w1").stop("kubelet.service");
     assert!(rig.refusal(&remove(&["w1"])).await.contains("default/cache on w1"));

@@ -261,6 +261,23 @@ async fn a_secret_goes_back_to_an_earlier_value_only_by_revert() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_key_leaves_a_secret_only_by_name() {
+    let mut rig = shop(&[with(secret("a"), "data", json!({ "colleagues": "eA==" }))]).await;
+    stock(&rig, &[secret("a")]);
+    let refusal = rig.refusal(&up()).await;
+    assert!(refusal.contains("colleagues in Secret shop/safe, which the manifest no longer has"), "{refusal}");
+    assert_only_reported(&mut rig).await;
+    assert!(rig.refusal(&up()).await.ends_with("pass --delete-data Secret/safe"));
+    rig.run(&permitted(&[(Flag::DeleteData, "Secret/safe")])).await;
+    rig.assert_converged().await;
+
+    // A key that a controller filled in is not kpush's to drop.
+    rig.world.api.objects.get_mut(&ObjectName::of(&secret(""))).unwrap().body["data"]["theirs"] = json!("eA==");
+    stock(&rig, &[secret("b")]);
+    rig.converge().await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_value_that_was_rotated_with_kubectl_is_not_put_back_by_another_edit() {
     let mut rig = shop(&[secret("old")]).await;
     rig.world.api.objects.get_mut(&ObjectName::of(&secret(""))).unwrap().body["stringData"]["code"] = json!("rotated");

@@ -151,7 +151,7 @@ async fn what_is_refused() {
         said.push(rig.refusal(&reboot(limit, None)).await);
         rig.world.host(off).on = true;
     }
-    let pod = Pod { name: "default/lone".into(), node: "w1".into(), managed: false, empty_dir: false, budgets: vec![] };
+    let pod = Pod { name: "default/lone".into(), node: "w1".into(), ..Pod::default() };
     rig.world.workloads.pods.push(pod);
     said.push(rig.refusal(&reboot("", None)).await);
     let Command::Up(mut options) = reboot("w1", None) else { unreachable!() };

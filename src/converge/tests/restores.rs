@@ -173,6 +173,7 @@ async fn an_old_master_that_comes_back_is_stopped_and_joins_with_nothing() {
     rig.write("kpush.toml", stale);
     let refusal = rig.refusal(&up()).await;
     assert!(refusal.starts_with("error: w1: this host has been through a restore"), "{refusal}");
+    assert!(rig.problems().await.iter().any(|problem| problem.starts_with("w1: this host has been through a restore")));
 
     // First in the list, where it would be asked first.
     rig.write("kpush.toml", current.replace("\"m7=", "\"m1=198.51.100.11\", \"m7="));

@@ -22,6 +22,8 @@ async fn a_restore_takes_no_worker_from_masters_that_still_serve() {
     rig.world.host("m1").on = false;
     assert!(rig.refusal(&restore).await.contains("still serving: m2, m3"));
     rig.world.host("m2").on = false;
+    assert!(rig.refusal(&restore).await.contains("still serving: m3"), "it has no quorum, and could get one back");
+    rig.world.host("m3").on = false;
     rig.run(&restore).await;
 }
 
@@ -53,6 +55,9 @@ async fn a_reset_from_a_copy_with_one_of_productions_addresses_is_refused() {
     ["m1", "m2", "m3"].into_iter().for_each(|master| rig.world.host(master).stop("kube-apiserver.service"));
     rig.write("kpush.toml", staging("11"));
     assert!(rig.refusal(&reset).await.contains("alive: m2, m3, w1"));
+    rig.world.machines.retain(|address, _| address.starts_with("198."));
+    rig.write("kpush.toml", staging("21"));
+    assert!(rig.refusal(&reset).await.contains("still serving: m1, m2, m3"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -134,6 +134,10 @@ impl World {
         self.need_api(address)?;
         match action {
             ApiAction::Apply { objects, .. } => objects.iter().for_each(|object| self.put_object(object)),
+            ApiAction::DropKeys(name, keys) => {
+                let data = self.api.objects.get_mut(name).unwrap().body["data"].as_object_mut();
+                data.into_iter().for_each(|data| data.retain(|key, _| !keys.contains(key)));
+            }
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::AddLearner { .. } | ApiAction::Promote { .. } | ApiAction::RemoveMember { .. } => {
                 self.reconfigure(action)?

@@ -137,6 +137,12 @@ pub fn a_stale_checkout_loses_no_data(site: &Site) {
     site.kpush("up --yes").exits(1).says(&["--take-over Secret/login"]);
     assert_eq!(password(), "YnktaGFuZA==");
     site.kpush("up --take-over login --yes").exits(0);
+    login("stringData: { password: marker-one, colleagues: marker-other }");
+    site.kpush("up").exits(0);
+    login("stringData: { password: marker-one }");
+    site.kpush("up --yes").exits(1).says(&["colleagues in Secret depot/login", "--delete-data Secret/login"]);
+    site.kpush("up --yes --delete-data Secret/login").exits(0);
+    assert!(kubectl.get("-n depot secret login").expect("the Secret")["data"]["colleagues"].is_null());
     login("immutable: true, stringData: { password: marker-two }");
     site.kpush("up").exits(0);
     login("stringData: { password: marker-one }");
