@@ -162,7 +162,7 @@ fn check(scene: &Scene<'_>, job: &Job<'_>) -> Result<()> {
     }
     if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() {
         return Err(Error::failed(format!("{name}: it must be drained first, and no API server answers"))
-            .help("if a master is still booting, run this again; otherwise see `kpush status`, or pass --no-drain"));
+            .help("if a master is still booting, run this again; otherwise see `kpush status`"));
     }
     Ok(())
 }

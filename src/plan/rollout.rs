@@ -295,7 +295,7 @@ fn check_drain(scene: &Scene<'_>, work: &Work<'_>) -> Result<()> {
             "{}: it must be drained first, and no API server answers",
             work.site.member.name
         ))
-        .help("mend the control plane with `kpush up --only etcd,control-plane`, or pass --no-drain"));
+        .help("mend the control plane with `kpush up --only etcd,control-plane`"));
     }
     Ok(())
 }

@@ -69,8 +69,11 @@ pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> Recorded
 fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
     let (name, old) = (&member.name, record.hosts.get(&member.name));
     if record.removed.contains(name) {
-        return Err(Error::failed(format!("{name} was removed from the cluster, and the inventory lists it"))
-            .help(format!("if this checkout is stale, update it; to take the host back, pass --readmit {name}")));
+        return Err(Error::failed(format!("{name} was removed from the cluster, and the inventory lists it")).help(
+            format!(
+                "take it out of the inventory, or update a stale checkout; to take the host back, pass --readmit {name}"
+            ),
+        ));
     }
     match old.filter(|old| old.role == Role::Master) {
         Some(_) if member.host.role != Role::Master => {
