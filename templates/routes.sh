@@ -3,6 +3,9 @@
 # Routes are replaced in place, so a good one never goes missing during a refresh.
 set -eu
 pods=$1 list=$2
+# A reload and the unit's own round must not both add a rule.
+exec 9<"${0%/*}"
+if command -v flock >/dev/null; then flock 9; fi
 
 # forward -s|-d: accepts the pods' packets as late as it can, so that kube-proxy's and other
 # narrow rules still see them, but ahead of a rule that turns everything away.
@@ -22,6 +25,8 @@ RULES
   iptables -w -D FORWARD "$@" 2>/dev/null || true
   iptables -w -I FORWARD $place "$@"
 }
+
+grep -qx 1 /proc/sys/net/ipv4/ip_forward || echo 1 >/proc/sys/net/ipv4/ip_forward
 
 # Pods keep their address inside the cluster and borrow the node's outside it.
 set -- POSTROUTING -s "$pods" ! -d "$pods" -m comment --comment kpush -j MASQUERADE

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use bytes::{Buf, Bytes};
 use futures::{Stream, StreamExt};
-use reqwest::header::LOCATION;
+use reqwest::header::{LOCATION, RETRY_AFTER};
 use reqwest::{Client, Response, StatusCode, Url, redirect};
 use secrecy::ExposeSecret as _;
 use tokio::sync::{OnceCell, mpsc};
@@ -27,6 +27,7 @@ use crate::names::Digest;
 
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
 const ATTEMPTS: u32 = 3;
+const LONGEST_WAIT: Duration = Duration::from_mins(1);
 const MOST_REDIRECTS: usize = 10;
 const MOST_TEXT_BYTES: usize = 1 << 20;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
@@ -77,6 +78,8 @@ impl Terms<'_> {
 pub enum Failure {
     /// The connection, or a gateway on the way: worth another attempt.
     Broken(String),
+    /// The server has had too many requests, and may have said how long to stay away.
+    Limited(Option<Duration>),
     Final(Error),
 }
 
@@ -97,9 +100,18 @@ impl Failure {
         }
     }
 
+    fn of_response(shown: &str, response: &Response) -> Self {
+        let seconds = response.headers().get(RETRY_AFTER).and_then(|value| value.to_str().ok()?.parse().ok());
+        match Self::of_status(shown, response.status()) {
+            Self::Limited(_) => Self::Limited(seconds.map(Duration::from_secs)),
+            failure => failure,
+        }
+    }
+
     pub fn of_status(shown: &str, status: StatusCode) -> Self {
         let help = match status.as_u16() {
-            502..=504 => return Self::Broken(format!("HTTP {status}")),
+            429 => return Self::Limited(None),
+            500 | 502..=504 => return Self::Broken(format!("HTTP {status}")),
             401 | 403 => "check the credentials",
             404 => "check the version and the address",
             _ => "try again later, or name another source under [artifacts]",
@@ -191,7 +203,16 @@ impl Downloader {
                         .evidence(format!("last of {ATTEMPTS} attempts: {reason}"))
                         .help("check the network and HTTPS_PROXY, or name another source under [artifacts]"));
                 }
-                Err(Failure::Broken(_)) => tokio::time::sleep(self.patience.pause * made).await,
+                Err(Failure::Limited(wait)) if made == ATTEMPTS || wait > Some(LONGEST_WAIT) => {
+                    let when =
+                        wait.map_or("later".to_owned(), |wait| format!("in {}", humantime::format_duration(wait)));
+                    return Err(Error::failed(format!("cannot download {shown}: the server's rate limit is reached"))
+                        .help(format!("try again {when}, log in for a higher limit, or use a mirror")));
+                }
+                Err(Failure::Limited(Some(wait))) => tokio::time::sleep(wait).await,
+                Err(Failure::Broken(_) | Failure::Limited(None)) => {
+                    tokio::time::sleep(self.patience.pause * made).await
+                }
             }
         }
     }
@@ -259,7 +280,7 @@ impl Downloader {
                 }
                 Some(next) => url = next,
                 None if response.status() == StatusCode::OK => return Ok(response),
-                None => return Err(Failure::of_status(shown, response.status())),
+                None => return Err(Failure::of_response(shown, &response)),
             }
         }
         Err(refuse("too many redirects"))

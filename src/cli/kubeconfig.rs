@@ -31,7 +31,7 @@ pub struct Kubeconfig {
     /// How long it is valid; by default 24h with --user, and otherwise a year
     #[arg(long, value_name = "DURATION", value_parser = life)]
     ttl: Option<Duration>,
-    /// Add it to this kubeconfig and print no key
+    /// Add it to this kubeconfig, or to the one that kubectl would choose from a list, and print no key
     #[arg(long, value_name = "FILE")]
     merge: Option<PathBuf>,
 }
@@ -81,7 +81,7 @@ impl Kubeconfig {
             credentials::kubeconfig(project, &fleet, &holder, self.server, now, &ui.events).await?;
         let expires = humantime::format_rfc3339_seconds(SystemTime::from(now + holder.life())).to_string();
         let mut summary = json!({ "context": context, "expires": expires });
-        match self.merge {
+        match self.merge.as_deref().map(merge::file_among) {
             Some(file) => {
                 merge::into_file(&file, &kubeconfig)?;
                 summary["merged"] = file.display().to_string().into();

@@ -39,6 +39,7 @@ use crate::artifact::{Locking, Sourcing};
 use crate::converge::Project;
 use crate::error::{Error, Kind, Result};
 use crate::execute::Remote;
+use crate::names::Digest;
 use crate::ui::{Detail, Format, Ui};
 use signals::Stopping;
 
@@ -68,6 +69,12 @@ struct Global {
     /// Disrupt a live cluster without asking
     #[arg(short, long, global = true)]
     yes: bool,
+    /// Show the plan of a command that changes hosts, and change nothing
+    #[arg(long, global = true)]
+    dry_run: bool,
+    /// Refuse any plan but the one with this digest
+    #[arg(long, global = true, conflicts_with = "dry_run", value_name = "DIGEST")]
+    expect: Option<Digest>,
     /// How long a command that writes waits for another to finish
     #[arg(long, global = true, default_value = "20s", value_parser = humantime::parse_duration, value_name = "DURATION")]
     lock_timeout: Duration,
@@ -181,13 +188,30 @@ impl Global {
     }
 
     fn terms(&self) -> up::Terms {
-        let approval = if self.yes { up::Approval::Given } else { up::Approval::Ask };
-        up::Terms { approval, expect: None, lock_timeout: self.lock_timeout }
+        let approval = match (self.dry_run, self.yes) {
+            (true, _) => up::Approval::Withheld,
+            (false, true) => up::Approval::Given,
+            (false, false) => up::Approval::Ask,
+        };
+        up::Terms { approval, expect: self.expect.clone(), lock_timeout: self.lock_timeout }
     }
 }
 
 impl Command {
+    fn runs_one_plan(&self) -> bool {
+        use Command::{AddNode, Certs, Reboot, RemoveNode, Reset, Restore, Rollback, Up, Upgrade};
+        matches!(
+            self,
+            Up(_) | AddNode(_) | RemoveNode(_) | Upgrade(_) | Rollback(_) | Restore(_) | Certs(_) | Reboot(_) | Reset
+        )
+    }
+
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
+        if (global.dry_run || global.expect.is_some()) && !self.runs_one_plan() {
+            return Err(Error::input("this command takes neither --dry-run nor --expect, so nothing was done").help(
+                "they are for up, add-node, remove-node, upgrade, rollback, restore, reboot, reset and certs renew",
+            ));
+        }
         let endless = matches!(self, Self::Watch(_));
         signals::listen(&ui.events, if endless { Stopping::IsHowItEnds } else { Stopping::CutsItShort })?;
         let project = || global.project();

@@ -7,7 +7,7 @@ use super::flags::Converging;
 use super::{Outcome, connect, up};
 use crate::converge::{self, Commands, Project};
 use crate::error::Result;
-use crate::ui::{self, Ui};
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Plan {
@@ -29,11 +29,7 @@ impl Plan {
         }
         let fleet = connect(project, ui).await;
         let prepared = converge::prepare(project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?;
-        let outcome = up::warn(&prepared, ui);
-        if let Err(refusal) = prepared.check_losses() {
-            ui.events.warn(format!("`kpush up` would refuse this plan: {}", refusal.help.unwrap_or(refusal.message)));
-        }
-        ui.result(&prepared.plan.view(), || ui::plan::text(&prepared.plan, ui.detail))?;
+        let outcome = up::show(&prepared, "`kpush up`", ui)?;
         let pending = !prepared.plan.is_empty() || !prepared.plan.unlisted.is_empty();
         Ok(if self.exit_code && pending { Outcome::Pending } else { outcome })
     }

@@ -1,5 +1,6 @@
 //! `kpush up`, and the way in which every command that changes hosts runs its plan.
 
+use std::io::{self, IsTerminal as _};
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -14,21 +15,17 @@ use crate::error::{Error, Kind, Result};
 use crate::execute::Remote;
 use crate::names::Digest;
 use crate::plan::{PlanView, StepView};
-use crate::ui::{self, Ui};
+use crate::ui::{self, Detail, Ui};
 
 #[derive(Args)]
 pub struct Up {
-    /// Refuse any plan but the one with this digest
-    #[arg(long, value_name = "DIGEST")]
-    expect: Option<Digest>,
     #[command(flatten)]
     converging: Converging,
 }
 
 impl Up {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let terms = Terms { expect: self.expect, ..global.terms() };
-        Ok(converge(project, &connect(project, ui).await, &self.converging.options(), &terms, ui).await?)
+        Ok(converge(project, &connect(project, ui).await, &self.converging.options(), &global.terms(), ui).await?)
     }
 }
 
@@ -39,11 +36,13 @@ pub struct Terms {
     pub lock_timeout: Duration,
 }
 
-/// For a plan that disrupts.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Approval {
+    /// A plan that disrupts is asked about.
     Ask,
     Given,
+    /// The plan is only shown.
+    Withheld,
 }
 
 pub enum Stopped {
@@ -90,6 +89,9 @@ async fn attempt(
 ) -> Result<Outcome, Stopped> {
     let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
     let prepared = converge::lock::explain(project, fleet, prepared).await?;
+    if terms.approval == Approval::Withheld {
+        return Ok(show(&prepared, "the run", ui)?);
+    }
     prepared.check_lock()?;
     prepared.check_losses()?;
     if let Some(expected) = &terms.expect {
@@ -97,7 +99,9 @@ async fn attempt(
         if planned != *expected {
             let error = Error::failed("the plan is not the expected one")
                 .evidence(format!("expected: {expected}\nplanned:  {planned}"));
-            return Err(error.help("the inventory or the hosts have changed: look at `kpush plan` again").into());
+            return Err(error
+                .help("the inventory or the hosts have changed: look at the plan again, with --dry-run")
+                .into());
         }
     }
     let outcome = approve(&prepared, terms.approval, ui)?;
@@ -108,8 +112,21 @@ async fn attempt(
     }
 }
 
+/// Prints a plan that `runner` would carry out.
+pub fn show(prepared: &Prepared, runner: &str, ui: &Ui) -> Result<Outcome> {
+    let (plan, outcome) = (&prepared.plan, warn(prepared, ui));
+    if let Err(refusal) = prepared.check_losses() {
+        ui.events.warn(format!("{runner} would refuse this plan: {}", refusal.help.unwrap_or(refusal.message)));
+    }
+    // The files of a whole new cluster would fill a terminal many times over.
+    let is_brief = plan.is_first && ui.detail == Detail::Normal && io::stdout().is_terminal();
+    let detail = if is_brief { Detail::Brief } else { ui.detail };
+    ui.result(&plan.view(), || ui::summary::text(plan) + &ui::plan::text(plan, detail))?;
+    Ok(outcome)
+}
+
 /// Shows the plan's notes and the hosts that it leaves out, which make the outcome a degraded one.
-pub fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
+fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
     prepared.plan.notes.iter().for_each(|note| ui.events.warn(note));
     for error in &prepared.silent {
         let help = error.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default();
@@ -123,7 +140,7 @@ fn approve(prepared: &Prepared, approval: Approval, ui: &Ui) -> Result<Outcome> 
     if !plan.disrupts() || approval == Approval::Given {
         return Ok(warn(prepared, ui));
     }
-    ui.tell(&ui::plan::text(plan, ui.detail));
+    ui.tell(&(ui::summary::text(plan) + &ui::plan::text(plan, ui.detail)));
     let outcome = warn(prepared, ui);
     match ui.prompter() {
         Some(prompter) if prompter.confirm("This restarts or removes things that are serving. Go on?") => Ok(outcome),
@@ -152,8 +169,9 @@ async fn carry_out(prepared: &Prepared, project: &Project, fleet: &Remote, ui: &
     let unreachable: Vec<&String> = prepared.silent.iter().map(|error| &error.message).collect();
     let PlanView { digest, notes, steps, .. } = plan.view();
     let summary = Summary { changed: !plan.is_empty(), digest, notes, steps, unreachable };
+    let next = if plan.is_first { "Next, for kubectl: kpush kubeconfig --merge ~/.kube/config\n" } else { "" };
     ui.result(&summary, || match plan.is_empty() {
         true => "Nothing to change.\n".to_owned(),
-        false => format!("Done: {} in {:.0} s.\n", ui::plan::size(plan), began.elapsed().as_secs_f32()),
+        false => format!("Done: {} in {:.0} s.\n{next}", ui::plan::size(plan), began.elapsed().as_secs_f32()),
     })
 }

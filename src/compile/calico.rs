@@ -85,7 +85,18 @@ pub(super) fn patch(objects: &mut [Value], inputs: &Inputs<'_>, calico: &Calico)
     Ok(())
 }
 
+/// The plugins that the playbook cni installs, and of which Calico has copies.
+const OWN_PLUGINS: &str = "bridge,host-local,loopback,portmap";
+
 fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Calico) -> Result<()> {
+    let mut first = list(daemon_set, "/spec/template/spec/initContainers").into_iter().flatten();
+    let installer =
+        first.find(|container| container["name"] == "install-cni").ok_or_else(|| missing("container install-cni"))?;
+    let mut variables = installer["env"].as_array().cloned().unwrap_or_default();
+    variables.retain(|variable| variable["name"] != "SKIP_CNI_BINARIES");
+    variables.push(json!({ "name": "SKIP_CNI_BINARIES", "value": OWN_PLUGINS }));
+    installer["env"] = json!(variables);
+
     let mut containers = list(daemon_set, "/spec/template/spec/containers").into_iter().flatten();
     let container = containers
         .find(|container| container["name"] == "calico-node")

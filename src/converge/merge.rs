@@ -16,6 +16,14 @@ use crate::settle::pki;
 const AUTHORITY: &str = "certificate-authority-data";
 const CERTIFICATE: &str = "client-certificate-data";
 
+/// Where kubectl would put a new entry, given a list such as `$KUBECONFIG`: the first file that exists, or else the last.
+pub fn file_among(list: &Path) -> PathBuf {
+    let mut files = Vec::from_iter(std::env::split_paths(list).filter(|file| !file.as_os_str().is_empty()));
+    let last = files.last().cloned().unwrap_or_else(|| list.to_owned());
+    files.insert(0, list.to_owned());
+    files.into_iter().find(|file| file.exists()).unwrap_or(last)
+}
+
 /// `new` has one cluster, one user and one context. The file need not exist.
 pub fn into_file(path: &Path, new: &str) -> Result<()> {
     let failed = |error: io::Error| Error::failed(format!("cannot update {}: {error}", path.display()));

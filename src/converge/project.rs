@@ -202,6 +202,7 @@ impl Project {
         if Release::of(version).generation == Generation::Legacy {
             notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));
         }
+        notes.extend(Release::of(version).novelty());
         // When hosts are leaving, what counts is the inventory as it will be saved.
         let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse(file, "").ok());
         let hosts = &saved.as_ref().unwrap_or(&self.inventory).hosts;

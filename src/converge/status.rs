@@ -91,6 +91,8 @@ pub(super) async fn of(
     if record.restoring.is_some() {
         warnings.push("a restore has not finished; run `kpush restore FILE` again".to_owned());
     }
+    let running = record.components.get(versions::KUBERNETES).and_then(|component| component.current.version.as_ref());
+    warnings.extend(running.and_then(|version| Release::of(version).end_of_support(now.date())));
     let problems = soundness::problems(&project.inventory, survey, record, &members, cluster);
     let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
 

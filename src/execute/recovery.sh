@@ -48,7 +48,7 @@ supersede_etcd() {
 }
 
 plant_etcd() {
-  supersede_etcd && mv -T "$ETCD_DATA/restore/data/member" "$ETCD_DATA/member" && rm -rf "$ETCD_DATA/restore" && sync -- "$ETCD_DATA"
+  supersede_etcd && mv -T "$ETCD_DATA/restore/data/member" "$ETCD_DATA/member" && rm -rf "$ETCD_DATA/restore" && sync -d -- "$ETCD_DATA"
 }
 
 # etcdctl waits for ever for a snapshot of a member that is down, or that started without a quorum.

@@ -92,7 +92,7 @@ splice_block() {
       fi || abandon || return
     done <"$target"
     printf %s%s "$held" "$block"
-  } >"$new" && sync -- "$new" || abandon || return
+  } >"$new" && sync -d -- "$new" || abandon || return
   # A file that is a mount point, as /etc/hosts is in a container, cannot be renamed over.
   mv -fT -- "$new" "$target" 2>/dev/null || { overwrite "$target" && rm -f -- "$new"; } || abandon || return
   relabel "$target"
@@ -129,7 +129,7 @@ install_program() {
   verified "$2" || return
   # shellcheck disable=SC3013 # Both dash and bash have -ef.
   if [ ! "$stored" -ef "$1" ]; then
-    beside "$1" && link_or_copy "$stored" "$new" && chmod 755 "$new" && sync -- "$new" && publish "$1" || return
+    beside "$1" && link_or_copy "$stored" "$new" && chmod 755 "$new" && sync -d -- "$new" && publish "$1" || return
   fi
   remember "$stored" "$2" && remember "$1" "$2"
 }

@@ -14,6 +14,7 @@ pub enum Concern {
     Disk,
     Firewall,
     Kernel,
+    Leftovers,
     Memory,
     Ports,
     Ranges,
@@ -21,11 +22,20 @@ pub enum Concern {
 }
 
 impl Concern {
-    pub(super) const ALL: [Self; 8] =
-        [Self::Clock, Self::Disk, Self::Firewall, Self::Kernel, Self::Memory, Self::Ports, Self::Ranges, Self::Selinux];
+    pub(super) const ALL: [Self; 9] = [
+        Self::Clock,
+        Self::Disk,
+        Self::Firewall,
+        Self::Kernel,
+        Self::Leftovers,
+        Self::Memory,
+        Self::Ports,
+        Self::Ranges,
+        Self::Selinux,
+    ];
 
     pub fn key(self) -> &'static str {
-        ["clock", "disk", "firewall", "kernel", "memory", "ports", "ranges", "selinux"][self as usize]
+        ["clock", "disk", "firewall", "kernel", "leftovers", "memory", "ports", "ranges", "selinux"][self as usize]
     }
 }
 

@@ -33,6 +33,8 @@ impl fmt::Display for Port {
 #[derive(Clone, Debug, Default)]
 pub struct Inquiry {
     pub modules: BTreeSet<String>,
+    /// Those that files go into.
+    pub folders: BTreeSet<String>,
     /// Each with the playbook that will listen on it.
     pub ports: BTreeMap<Port, &'static str>,
 }
@@ -46,7 +48,7 @@ pub struct Conditions {
     pub machine_id: Option<String>,
     /// In bytes.
     pub memory: Option<u64>,
-    /// Of /var/lib, where the store is, and then of the kubelet's folder.
+    /// Of /var/lib, where the store is, and then of the images' folder and the kubelet's.
     pub disks: Vec<Disk>,
     pub cgroup_controllers: BTreeSet<String>,
     pub selinux: SeLinux,
@@ -56,6 +58,12 @@ pub struct Conditions {
     /// Of the modules asked for, those that the kernel neither has nor can load.
     pub unloadable: BTreeSet<String>,
     pub listeners: Vec<Listener>,
+    /// The network configurations that a runtime would choose from.
+    pub cni_files: BTreeSet<String>,
+    /// The address of cni0.
+    pub bridge: Option<Ipv4Net>,
+    /// Of the folders asked for, or the nearest ones above them that exist, those that root cannot write in.
+    pub read_only: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -94,7 +102,8 @@ impl Inquiry {
         let ports = self.ports.iter().map(|(port, playbook)| format!("{playbook}:{}:{}", port.protocol, port.number));
         let (modules, ports) =
             (call_with_any("show_unloadable", &self.modules), call_with_any("show_listeners", ports));
-        format!("{CONDITIONS_SH}show_conditions\n{modules}{ports}")
+        let folders = call_with_any("show_read_only", &self.folders);
+        format!("{CONDITIONS_SH}show_conditions\n{modules}{ports}{folders}")
     }
 }
 
@@ -120,6 +129,9 @@ impl Conditions {
             trusted: all("trusts").filter_map(|range| range.parse().ok()).collect(),
             unloadable: sections.lines("unloadable").map(str::to_owned).collect(),
             listeners: sections.lines("listeners").filter_map(listener).collect(),
+            cni_files: all("cni").map(str::to_owned).collect(),
+            bridge: one("bridge").and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok())),
+            read_only: sections.lines("read-only").map(str::to_owned).collect(),
         }
     }
 }

@@ -8,7 +8,14 @@ show_conditions() {
   { read -r value </etc/machine-id && echo "machine $value"; } 2>/dev/null
   read -r _ value _ </proc/meminfo && echo "memory $value"
   if [ -d /var/lib/kubelet ]; then value=/var/lib/kubelet; else value=/var/lib; fi
-  stat -f -c 'disk %a %b %S %n' /var/lib $value
+  for name in /var/lib/containerd /var/lib/docker /var/lib; do [ ! -d $name ] || break; done
+  stat -f -c 'disk %a %b %S %n' /var/lib $name $value
+  for name in /etc/cni/net.d/*; do
+    case $name in *.conf | *.conflist | *.json) printf 'cni %s\n' "$name" ;; esac
+  done
+  if [ -e /sys/class/net/cni0 ] && [ ! -e "$STATE/stamps/kubelet.json" ]; then
+    echo "bridge $(ip -o -4 address show dev cni0 2>/dev/null)"
+  fi
   if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
     read -r value </sys/fs/cgroup/cgroup.controllers && echo "controllers $value"
   else
@@ -35,6 +42,14 @@ show_firewall() {
     if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then echo trusts 0.0.0.0/0; fi
     sed -n 's|^-A ufw-user-input -s \([0-9./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules"
   fi 2>/dev/null
+}
+
+show_read_only() {
+  section read-only
+  for name; do
+    while [ ! -e "$name/" ]; do name=${name%/*}; done
+    [ -w "$name/" ] || printf '%s\n' "${name:-/}"
+  done
 }
 
 # Without modprobe nothing is known yet: its package is about to be installed.

@@ -136,6 +136,7 @@ pub struct UnitState {
     pub active: String,
     pub sub: String,
     pub disabled: bool,
+    pub masked: bool,
     /// Differs for each start.
     pub invocation: String,
     pub restarts: u32,
@@ -227,6 +228,7 @@ fn unit(block: &str, running: &BTreeMap<&str, &str>) -> UnitState {
         active: field("ActiveState").to_owned(),
         sub: field("SubState").to_owned(),
         disabled: matches!(field("UnitFileState"), "" | "disabled" | "enabled-runtime" | "masked"),
+        masked: field("UnitFileState").starts_with("masked"),
         invocation: field("InvocationID").to_owned(),
         restarts: field("NRestarts").parse().unwrap_or_default(),
         started: started.join("T"),

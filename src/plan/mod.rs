@@ -238,6 +238,8 @@ fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
     let recorded =
         scene.settled.filter(|settled| settled.record.founded).into_iter().flat_map(|it| it.target.hosts.keys());
     plan.unlisted = recorded.filter(|name| !plan.places.contains_key(*name)).cloned().collect();
+    let is_new = scene.settled.is_some_and(|it| !it.record.founded && it.record.restoring.is_none());
+    plan.is_first = is_new && scene.scope.is_whole();
     plan.gate_timeout = scene.inventory.rollout.gate_timeout;
     plan.sharing = sharing::of(scene, &plan);
     plan

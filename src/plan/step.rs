@@ -34,6 +34,8 @@ pub struct Plan {
     /// The hosts that the cluster has and the inventory does not. Only a person can settle that.
     pub unlisted: Vec<HostName>,
     pub sharing: Sharing,
+    /// It installs a whole new cluster.
+    pub is_first: bool,
     /// The inventory's `gate_timeout`. Whoever lengthens it has an API that may be as slow.
     pub gate_timeout: Option<Duration>,
 }

@@ -4,11 +4,24 @@ use std::ops::RangeInclusive;
 
 use semver::Version;
 use serde::{Deserialize, Serialize};
+use time::Date;
 
 use crate::error::{Error, Result};
 
 const LEGACY: RangeInclusive<u64> = 15..=18;
-const CURRENT: RangeInclusive<u64> = 30..=37;
+/// Each current minor that kpush knows, with the year and the month in which upstream's support ends.
+const CURRENT: [(u64, i32, u8); 8] = [
+    (30, 2025, 6),
+    (31, 2025, 10),
+    (32, 2026, 2),
+    (33, 2026, 6),
+    (34, 2026, 10),
+    (35, 2027, 2),
+    (36, 2027, 6),
+    (37, 2027, 10),
+];
+const OLDEST: u64 = CURRENT[0].0;
+const NEWEST: u64 = CURRENT[CURRENT.len() - 1].0;
 
 /// What `kpush init` chooses: the newest release that the lab runs.
 pub const SUGGESTED: Version = Version::new(1, 34, 3);
@@ -49,13 +62,11 @@ pub struct Release {
 
 impl Release {
     pub fn check(version: &Version) -> Result<()> {
-        if version.major == 1 && (LEGACY.contains(&version.minor) || CURRENT.contains(&version.minor)) {
+        if version.major == 1 && (LEGACY.contains(&version.minor) || version.minor >= OLDEST) {
             return Ok(());
         }
         Err(Error::input(format!("Kubernetes {version} is not supported")).help(format!(
-            "choose a release from 1.{} to 1.{}, or a legacy one from 1.{} to 1.{}",
-            CURRENT.start(),
-            CURRENT.end(),
+            "choose a release from 1.{OLDEST} to 1.{NEWEST}, or a legacy one from 1.{} to 1.{}",
             LEGACY.start(),
             LEGACY.end()
         )))
@@ -63,7 +74,7 @@ impl Release {
 
     pub fn of(version: &Version) -> Self {
         let minor = version.minor;
-        let current = minor >= *CURRENT.start();
+        let current = minor >= OLDEST;
         Self {
             minor,
             generation: if current { Generation::Current } else { Generation::Legacy },
@@ -82,6 +93,31 @@ impl Release {
         }
     }
 
+    /// A warning for a minor that came out after this kpush.
+    pub fn novelty(&self) -> Option<String> {
+        let minor = self.minor;
+        (minor > NEWEST)
+            .then(|| format!("Kubernetes 1.{minor} is newer than this kpush, which treats it as 1.{NEWEST}"))
+    }
+
+    /// A warning for a minor that upstream no longer mends.
+    pub fn end_of_support(&self, today: Date) -> Option<String> {
+        let month = (today.year(), u8::from(today.month()));
+        let has_ended = CURRENT.iter().any(|(minor, year, last)| *minor == self.minor && (*year, *last) < month);
+        (has_ended || self.generation == Generation::Legacy)
+            .then(|| format!("Kubernetes 1.{} is out of support and gets no security fixes", self.minor))
+    }
+
+    /// Refuses a containerd that lacks what this kubelet asks of its runtime.
+    pub fn check_containerd(&self, version: &Version) -> Result<()> {
+        if self.minor < 36 || version.major >= 2 {
+            return Ok(());
+        }
+        Err(Error::failed(format!("Kubernetes 1.{} does not support containerd {version}", self.minor)).help(
+            "move to containerd 2 first: `kpush upgrade containerd --to VERSION`, or its `version` under [artifacts]",
+        ))
+    }
+
     /// The version that a new cluster gets of a built-in artifact; none for any other name.
     pub fn default_version(&self, artifact: &str) -> Option<Version> {
         let (major, minor, patch) = match (artifact, self.minor) {
@@ -96,6 +132,8 @@ impl Release {
             ("cri-dockerd", _) => (0, 4, 3),
             ("criproxy", _) => (0, 14, 0),
             ("calico" | "calicoctl", ..=18) => (3, 14, 2),
+            // One of the CRDs of 3.32 is refused by 1.30.
+            ("calico" | "calicoctl", 30) => (3, 31, 7),
             ("calico" | "calicoctl", _) => (3, 32, 1),
             ("flannel-cni", _) => return "1.9.1-flannel3".parse().ok(),
             _ => return None,
@@ -132,5 +170,34 @@ impl Release {
             Generation::Legacy => "registry.k8s.io/coredns:1.6.7",
             Generation::Current => "registry.k8s.io/coredns/coredns:v1.12.1",
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use time::Month;
+
+    use super::*;
+
+    fn release(minor: u64) -> Release {
+        let version = Version::new(1, minor, 0);
+        Release::check(&version).unwrap();
+        Release::of(&version)
+    }
+
+    #[test]
+    fn a_minor_is_named_when_it_is_too_new_or_out_of_support() {
+        assert_eq!([NEWEST, NEWEST + 1].map(|minor| release(minor).novelty().is_some()), [false, true]);
+        let has_ended = |minor, month| release(minor).end_of_support(Date::from_calendar_date(2026, month, 1).unwrap());
+        assert!(has_ended(34, Month::October).or(has_ended(NEWEST + 1, Month::December)).is_none());
+        assert!(has_ended(34, Month::November).and(has_ended(16, Month::January)).is_some());
+    }
+
+    #[test]
+    fn each_minors_own_containerd_suits_it() {
+        for minor in OLDEST..=NEWEST + 1 {
+            release(minor).check_containerd(&release(minor).default_version("containerd").unwrap()).unwrap();
+        }
+        assert!(release(36).check_containerd(&Version::new(1, 7, 34)).is_err());
     }
 }

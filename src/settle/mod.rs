@@ -26,7 +26,7 @@ use time::OffsetDateTime;
 pub use roster::{Member, muster, roster};
 
 use crate::error::{Error, Result};
-use crate::inventory::{Engine, Inventory, Role};
+use crate::inventory::{Engine, Inventory, Role, Runtime};
 use crate::names::HostName;
 use crate::observe::cluster::ClusterState;
 use crate::observe::unknown::Unknown;
@@ -162,6 +162,13 @@ pub fn settle(
     for step in &moves {
         let checked = step.check().map_err(|error| with_snapshot(error, &record));
         errors.extend(checked.and_then(|()| forwards(step, consent)).err());
+    }
+    // A cluster that has the pair already must stay manageable.
+    let pair_is_new =
+        !record.founded || moves.iter().any(|step| step.name == versions::KUBERNETES && step.changes_stored_data());
+    if pair_is_new && inventory.hosts.iter().any(|host| host.runtime == Runtime::Containerd) {
+        let containerd = versions::artifact(inventory, old, "containerd").version;
+        errors.extend(containerd.and_then(|version| release.check_containerd(&version).err()));
     }
     if consent.downgrade != Downgrade::Allowed {
         errors.extend(builds.iter().filter_map(|(name, build)| abandoned(&record, members, name, build).err()));

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use russh::client::{self, DisconnectReason, Handle};
 use russh::keys::{Algorithm, PublicKeyOrCertificate};
-use russh::{ChannelOpenFailure, Preferred};
+use russh::{ChannelOpenFailure, Preferred, kex};
 use tokio::io::{AsyncRead, AsyncReadExt as _, AsyncWrite, BufReader};
 use tokio::net::TcpStream;
 use tokio::process::{Child, Command};
@@ -207,7 +207,11 @@ fn preferred(expected: &Expected) -> Preferred {
     let mut ciphers = Preferred::DEFAULT.cipher.to_vec();
     // The fastest wherever the processor knows AES.
     ciphers.sort_by_key(|name| !name.as_ref().contains("-gcm"));
+    // Hosts in FIPS mode have no other exchange. They come last, as in OpenSSH.
+    let mut exchanges = Preferred::DEFAULT.kex.to_vec();
+    exchanges.extend([kex::ECDH_SHA2_NISTP256, kex::ECDH_SHA2_NISTP384, kex::ECDH_SHA2_NISTP521]);
     Preferred {
+        kex: exchanges.into(),
         host_key_certificates: certified.into(),
         key: plain.into(),
         cipher: ciphers.into(),

@@ -8,6 +8,8 @@
 # The braces make the shell read all of this before it runs any, so that it buffers no request.
 {
     export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+    # Where /bin/sh is bash, an exported TMOUT would end the wait for the next request.
+    unset TMOUT
     umask 077
     cd / || exit
 

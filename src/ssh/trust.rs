@@ -50,7 +50,7 @@ impl Trust {
     pub async fn expect(&self, endpoint: &Endpoint) -> Result<Expected> {
         let mut expected = self.read(endpoint)?;
         if let Some(command) = &expected.command {
-            expected.foretold = command.ask(None).await?;
+            expected.foretold.extend(command.ask(None).await?);
         }
         Ok(expected)
     }
@@ -62,7 +62,7 @@ impl Trust {
         let others = endpoint.known_hosts.iter().skip(1);
         let others = others.chain(&endpoint.global_known_hosts);
         let mut files = lock(&self.files);
-        let mut entries = Vec::new();
+        let (mut entries, mut portless) = (Vec::new(), Vec::new());
         for path in std::iter::once(file).chain(others.map(PathBuf::as_path)) {
             let known = match files.entry(path.to_owned()) {
                 Slot::Occupied(slot) => slot.into_mut(),
@@ -73,15 +73,17 @@ impl Trust {
                 })?),
             };
             entries.extend(known.find(&endpoint.known_as).cloned());
+            portless.extend(known.find(&endpoint.principal).cloned());
         }
         Ok(Expected {
             name: endpoint.known_as.clone(),
             principal: endpoint.principal.clone(),
             policy: endpoint.host_keys,
             file: file.to_owned(),
+            foretold: if entries.is_empty() { portless.clone() } else { Vec::new() },
             entries,
+            portless,
             command: endpoint.known_hosts_command.clone(),
-            foretold: Vec::new(),
             revoked: endpoint.revoked.clone(),
             rules: endpoint.key_rules.clone(),
         })
@@ -113,8 +115,10 @@ pub struct Expected {
     pub policy: HostKeys,
     file: PathBuf,
     entries: Vec<Entry>,
+    /// The lines for its name with no port.
+    portless: Vec<Entry>,
     command: Option<KnownHostsCommand>,
-    /// What the command said before it saw a key. That only decides which types are asked for.
+    /// What may yet speak for a key, such as the command before it has seen one. That only decides which types are asked for.
     foretold: Vec<Entry>,
     revoked: Vec<PathBuf>,
     rules: KeyRules,
@@ -173,7 +177,12 @@ impl Expected {
         if let Some(command) = &self.command {
             self.entries.extend(command.ask(Some(&key)).await?);
         }
-        self.look_up(key, certificate)
+        let Some(stranger) = self.look_up(key.clone(), certificate)? else { return Ok(None) };
+        // As for OpenSSH, a key that is known for the host with no port is still good once sshd has moved.
+        std::mem::swap(&mut self.entries, &mut self.portless);
+        let has_moved = matches!(self.look_up(key, certificate), Ok(None));
+        std::mem::swap(&mut self.entries, &mut self.portless);
+        Ok((!has_moved).then_some(stranger))
     }
 
     fn revocation(&self, evidence: String) -> Error {

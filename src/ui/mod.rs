@@ -8,6 +8,7 @@ mod live;
 pub mod plan;
 mod prompt;
 pub mod status;
+pub mod summary;
 
 use std::io::{self, IsTerminal as _, Write as _};
 use std::sync::Arc;
@@ -33,6 +34,8 @@ pub enum Format {
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
+    /// Without what goes into new files.
+    Brief,
     Normal,
     Verbose,
 }

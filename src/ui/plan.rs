@@ -7,6 +7,7 @@ use console::style;
 use super::{Detail, count, printable};
 use crate::names::HostName;
 use crate::plan::Plan;
+use crate::text::Text;
 
 pub fn text(plan: &Plan, detail: Detail) -> String {
     let view = plan.view();
@@ -35,7 +36,8 @@ pub fn text(plan: &Plan, detail: Detail) -> String {
             let flag = loss.flag.as_ref().map(|flag| format!(" ({flag})")).unwrap_or_default();
             text += &format!("    {}\n", style(format!("destroys {}{flag}", printable(loss.what))).red().bold());
         }
-        let Some(diff) = step.diff else { continue };
+        let takes_away = |diff: &Text| diff.lines().any(|line| line.starts_with('-') && !line.starts_with("--- "));
+        let Some(diff) = step.diff.filter(|diff| detail != Detail::Brief || takes_away(diff)) else { continue };
         // The list of a large cluster's hosts would otherwise be printed for each of them.
         if let Some(host) = step.host.filter(|_| diff.is_large()) {
             let first = *shown_for.entry(diff.digest()).or_insert(host);
@@ -55,6 +57,9 @@ pub fn text(plan: &Plan, detail: Detail) -> String {
     }
     if plan.is_empty() {
         return text + "Nothing to change.\n";
+    }
+    if detail == Detail::Brief {
+        text += "\nWhat goes into new files is left out; -v shows it.";
     }
     text + &format!("\n{}.\nPlan digest: {}\n", size(plan), view.digest)
 }

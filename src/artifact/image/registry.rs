@@ -227,9 +227,12 @@ impl Pull<'_> {
                 refused()
             }
             OciDistributionError::RegistryError { envelope, .. } => {
-                let mut errors = envelope.errors.iter();
-                if errors.any(|error| error.code == OciErrorCode::Denied) {
+                let has = |code| envelope.errors.iter().any(|error| error.code == code);
+                if has(OciErrorCode::Denied) {
                     return refused().into();
+                }
+                if has(OciErrorCode::Toomanyrequests) {
+                    return Failure::Limited(None);
                 }
                 let said = envelope.errors.iter().map(|error| error.message.as_str());
                 Error::failed(format!("cannot pull {shown}"))

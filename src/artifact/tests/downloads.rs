@@ -214,6 +214,22 @@ async fn bad_downloads_are_refused_and_leave_nothing_in_the_cache() {
 }
 
 #[tokio::test]
+async fn a_rate_limit_is_waited_out_or_named() {
+    let (server, laptop) = (Server::start().await, Laptop::new());
+    let limited = |seconds: u32| Reply::Status(429, format!("retry-after: {seconds}"));
+    server.script("/soon", [Reply::Status(500, "a: b".into()), limited(1), Reply::Body(amd64("whole"))]);
+    let began = std::time::Instant::now();
+    assert_eq!(laptop.fetch(&criproxy(server.url("/soon"))).await.unwrap(), [amd64("whole")]);
+    assert!(began.elapsed().as_secs() >= 1);
+
+    server.script("/late", [limited(3600)]);
+    server.requests();
+    let refusal = laptop.refusal(&criproxy(server.url("/late"))).await.to_string();
+    assert!(refusal.contains("rate limit") && refusal.contains("try again in 1h"), "{refusal}");
+    assert_eq!(server.requests().len(), 1);
+}
+
+#[tokio::test]
 async fn broken_connections_are_retried_and_refusals_are_not() {
     let (server, laptop) = (Server::start().await, Laptop::new());
     let busy = Reply::Status(503, "retry-after: 1".into());

@@ -152,3 +152,13 @@ fn the_file_is_private_stays_a_link_and_heeds_kubectls_lock() {
     assert!(merge::into_file(&link, &new).unwrap_err().message.contains("another program"));
     assert!(folder.path().join("link.lock").exists());
 }
+
+#[test]
+fn of_a_list_the_first_file_that_exists_is_taken_or_else_the_last() {
+    let folder = TempDir::new().unwrap();
+    let [a, b, c] = ["a", "b", "c"].map(|name| folder.path().join(name));
+    let chosen = || merge::file_among(format!(":{}:{}:{}:", a.display(), b.display(), c.display()).as_ref());
+    assert_eq!(chosen(), c);
+    fs::write(&b, "").unwrap();
+    assert_eq!((chosen(), merge::file_among(&a)), (b, a.clone()));
+}

@@ -34,5 +34,6 @@ mod rollouts;
 mod scale;
 mod sharing;
 mod strays;
+mod summaries;
 mod truth;
 mod upgrades;

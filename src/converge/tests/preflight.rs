@@ -11,6 +11,7 @@ use crate::error::Error;
 use crate::event::{Event, Events};
 use crate::execute::simulated::{Machine, Simulated};
 use crate::observe::conditions::{Disk, Firewall, Listener, Port, SeLinux};
+use crate::observe::drop_ins::DropIn;
 use crate::observe::{Resolver, Route};
 
 const GIB: u64 = 1 << 30;
@@ -18,11 +19,20 @@ const GIB: u64 = 1 << 30;
 /// The key that switches it off, if it has one, and what makes it so.
 type Fault = (&'static str, fn(&mut Machine));
 
-const FAULTS: [Fault; 17] = [
+const FAULTS: [Fault; 23] = [
     ("clock", |host| host.conditions.clock = host.conditions.clock.map(|time| time - 95)),
     ("memory", |host| host.conditions.memory = Some(GIB / 4)),
     ("disk", |host| host.conditions.disks = vec![disk(GIB / 2, 4 * GIB)]),
     ("disk", |host| host.conditions.disks = vec![disk(9 * GIB, 100 * GIB)]),
+    ("disk", |host| host.conditions.disks = vec![disk(14 * GIB, 100 * GIB); 3]),
+    ("leftovers", |host| host.conditions.cni_files = ["/etc/cni/net.d/10-containerd-net.conflist".to_owned()].into()),
+    ("leftovers", |host| host.conditions.bridge = "10.88.0.1/16".parse().ok()),
+    ("leftovers", |host| host.conditions.read_only = ["/usr/local/bin".to_owned()].into()),
+    ("leftovers", |host| {
+        let path = "/usr/lib/systemd/system/kubelet.service.d/10-kubeadm.conf".to_owned();
+        host.drop_ins = vec![DropIn { unit: "kubelet.service".to_owned(), path, changes_start: true }];
+    }),
+    ("leftovers", |host| host.units.entry("containerd.service".to_owned()).or_default().masked = true),
     ("kernel", |host| host.conditions.unloadable = ["br_netfilter".to_owned()].into()),
     ("kernel", |host| host.conditions.cgroup_controllers = ["cpu", "cpuset", "pids"].map(str::to_owned).into()),
     ("selinux", |host| host.conditions.selinux = SeLinux::ConfinesHaproxy),

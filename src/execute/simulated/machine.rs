@@ -10,6 +10,7 @@ use super::process::Process;
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::observe::conditions::Conditions;
+use crate::observe::drop_ins::DropIn;
 use crate::observe::health::Health;
 use crate::observe::{
     ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KEYS_PATH, KUBELET_JOINING_PATH, Lease, Request, Route,
@@ -31,6 +32,7 @@ pub struct File {
 #[derive(Clone, Default)]
 pub struct Unit {
     pub enabled: bool,
+    pub masked: bool,
     /// The unit file as systemd last read it.
     pub loaded: Option<String>,
     pub process: Option<Process>,
@@ -58,6 +60,7 @@ pub struct Machine {
     pub units: BTreeMap<String, Unit>,
     /// Whether each unit was enabled, and whether it ran, when kpush took it on.
     noted: BTreeMap<String, (bool, bool)>,
+    pub drop_ins: Vec<DropIn>,
     pub commands: BTreeSet<String>,
     pub packages: BTreeSet<String>,
     pub modules: BTreeSet<String>,
@@ -96,6 +99,7 @@ impl Machine {
             originals: BTreeMap::new(),
             units: BTreeMap::new(),
             noted: BTreeMap::new(),
+            drop_ins: Vec::new(),
             commands: BTreeSet::from(["curl", "ip", "modprobe"].map(str::to_owned)),
             packages: BTreeSet::new(),
             modules: BTreeSet::new(),
@@ -249,6 +253,7 @@ impl Machine {
                 state.programs.insert(path.clone(), (Digest::of(&file.text), file.mode));
             }
         }
+        state.drop_ins = self.drop_ins.clone();
         state.blocks = request.take_blocks(&mut state.files);
         state.commands = &request.commands & &self.commands;
         state.packages = &request.packages & &self.packages;

@@ -282,6 +282,7 @@ impl World {
             active: active.to_owned(),
             sub: sub.to_owned(),
             disabled: machine.units.get(name).is_none_or(|unit| !unit.enabled),
+            masked: machine.units.get(name).is_some_and(|unit| unit.masked),
             invocation: started.clone(),
             restarts: process.map_or(0, |process| process.restarts),
             started,

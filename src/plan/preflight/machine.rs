@@ -72,8 +72,12 @@ fn store(subject: &Subject<'_>) -> Option<Finding> {
 
 fn eviction(subject: &Subject<'_>) -> Option<Finding> {
     let by_default = subject.host.kubelet_setting("evictionHard").is_none() && store(subject).is_none();
-    let disk = subject.state.conditions.disks.last().filter(|disk| by_default && disk.free < disk.size / 10)?;
-    let error = Error::failed(format!("{} is over 90% full, at which the kubelet evicts pods", disk.folder))
+    // The kubelet's own thresholds: 15% must be free where the images are, and 10% in its own folder.
+    let disks = subject.state.conditions.disks.iter().rev();
+    let limits = disks.clone().nth(1).map(|images| (images, 85)).into_iter().chain(disks.take(1).map(|own| (own, 90)));
+    let (disk, limit) =
+        limits.filter(|_| by_default).find(|(disk, limit)| disk.free < disk.size / 100 * (100 - limit))?;
+    let error = Error::failed(format!("{} is over {limit}% full, at which the kubelet evicts pods", disk.folder))
         .help("make room, or set `evictionHard` in the kubelet's config");
     subject.concern(Concern::Disk, room_weight(subject), error)
 }

@@ -4,6 +4,7 @@
 //! runs must stay manageable; only what the run could not carry out is refused there too.
 
 mod clocks;
+mod leftovers;
 mod machine;
 mod network;
 mod ports;
@@ -90,6 +91,7 @@ impl Preflight<'_> {
             findings.extend(machine::supplies(self, subject));
             if subject.is_examined() {
                 findings.extend(machine::findings(self, subject));
+                findings.extend(leftovers::findings(self, subject));
                 findings.extend(network::findings(self, subject));
                 findings.extend(ports::busy(self, subject));
             }

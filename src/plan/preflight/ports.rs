@@ -8,7 +8,7 @@ use super::{Finding, Preflight, Subject, Weight};
 use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::observe::conditions::{Firewall, Inquiry, Port};
-use crate::playbook::{Ensure, Origin, Playbook};
+use crate::playbook::{Ensure, Origin, Playbook, supplied};
 
 /// The addresses that a service takes its port on.
 #[derive(Clone, Copy)]
@@ -55,7 +55,11 @@ fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeM
 pub fn inquiry(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> Option<Inquiry> {
     let mut built_in = playbooks.iter().filter(|playbook| playbook.origin != Origin::User).peekable();
     built_in.peek()?;
+    let files = playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| &file.path);
+    let programs = playbooks.iter().flat_map(|playbook| &playbook.artifacts);
+    let programs = programs.filter(|program| supplied(inventory, &program.artifact)).map(|program| &program.path);
     Some(Inquiry {
+        folders: files.chain(programs).filter_map(|path| Some(path.rsplit_once('/')?.0.to_owned())).collect(),
         modules: built_in.flat_map(|playbook| playbook.modules.iter().cloned()).collect(),
         ports: opened(inventory, host, playbooks).into_iter().map(|(port, (name, _))| (port, name)).collect(),
     })

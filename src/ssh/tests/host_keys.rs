@@ -238,3 +238,21 @@ async fn host_certificates_are_checked_against_their_authority() {
         }
     }
 }
+
+#[tokio::test]
+async fn a_key_that_is_known_with_no_port_is_believed_on_another() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    let (own, other) = (host.read("key.pub"), new_key(&operator.path("other"), &["-t", "ed25519"]));
+    let strict = async |lines: String| {
+        write(operator.path(FILE), lines);
+        connect(&operator.dialer(), target(&host, HostKeys::Strict)).await
+    };
+    assert!(strict(format!("127.0.0.1 {own}")).await.is_ok());
+    fails(strict(format!("127.0.0.1 {other}")).await, Kind::Failed, &["is not known"]);
+    fails(strict(format!("127.0.0.1 {own}\n@revoked 127.0.0.1 {own}")).await, Kind::Failed, &["is not known"]);
+    fails(strict(format!("127.0.0.1 {own}\n{} {other}", host.name())).await, Kind::Failed, &["changed"]);
+}

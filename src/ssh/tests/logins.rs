@@ -192,3 +192,17 @@ async fn ssh_config_picks_the_agent_the_identities_and_the_known_hosts() {
     let error = fails(refused, Kind::Failed, &["id_ed25519: refused"]);
     assert!(!error.evidence.concat().contains("agent"));
 }
+
+#[tokio::test]
+async fn an_sshd_with_only_fips_algorithms_lets_kpush_in() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    for curve in [256, 384, 521] {
+        let host = operator.host();
+        host.configure(&format!("KexAlgorithms ecdh-sha2-nistp{curve}\nCiphers aes256-ctr\nMACs hmac-sha2-512"));
+        let session = connect(&operator.dialer(), host.target("root")).await;
+        assert_eq!(stdout(&session.unwrap(), "echo in").await, "in\n");
+    }
+}

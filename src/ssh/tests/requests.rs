@@ -133,7 +133,9 @@ async fn requests_are_framed_where_sh_is_bash() {
     let operator = Operator::new();
     let host = operator.host();
     write(host.path("sh-is-bash"), "");
+    host.configure("SetEnv TMOUT=900");
     let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
+    assert_eq!(stdout(&session, "echo ${TMOUT-no limit}").await, "no limit\n");
     let script = "set -e; echo ${BASH_VERSION:+bash} é; head -c 2; false; echo on";
     for _ in 0..2 {
         let output = session.run(script, b"abcdef", LONG).await.unwrap();

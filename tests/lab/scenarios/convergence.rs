@@ -76,3 +76,18 @@ pub fn drift_is_shown_and_repaired(site: &Site) {
     assert_eq!(w2.property("kube-proxy", "ActiveState"), "active");
     site.assert_converged("");
 }
+
+pub fn a_dry_run_changes_nothing_and_gives_the_digest_to_expect(site: &Site) {
+    let before = (Snapshot::take(&site.lab), site.inventory.text());
+    site.kpush("reboot --limit w1,w2 --yes --dry-run").exits(0).says(&["In short:\nw1, w2\n  drain    its pods\n"]);
+    for command in ["remove-node w2", "certs renew", "reset"] {
+        let dry_run = || site.kpush(&format!("{command} --yes --dry-run --json")).exits(0).json();
+        let plan = dry_run();
+        assert!(plan["steps"].as_array().is_some_and(|steps| !steps.is_empty()), "{plan}");
+        assert_eq!(plan["digest"], dry_run()["digest"], "{command}");
+        site.kpush(&format!("{command} --yes --expect {}", "0".repeat(64))).exits(1).says(&["not the expected one"]);
+    }
+    site.kpush("unlock --dry-run").exits(2);
+    before.0.assert_unchanged(&site.lab);
+    assert_eq!(site.inventory.text(), before.1);
+}

@@ -129,3 +129,21 @@ pub fn text_stays_text_in_units_shells_and_yaml(site: &Site) {
     let config = std::fs::read_to_string(site.inventory.folder.join("rendered/w1/etc/kubernetes/kubelet.yaml"));
     assert_intact("a component's config", &as_kubernetes_reads(site, &config.expect("a rendered file")), &texts);
 }
+
+pub fn routes_heal_and_a_default_proxy_gets_no_traffic(site: &Site) {
+    let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
+    let state = "ip route show root 10.244.0.0/16 | grep via || true; iptables -t nat -S | grep kpush || true; sysctl -n net.ipv4.ip_forward";
+    let sound = w1.sh(state);
+    w1.sh("ip route show root 10.244.0.0/16 | grep via | while read -r range _; do ip route del $range; done
+        iptables -t nat -D POSTROUTING -s 10.244.0.0/16 ! -d 10.244.0.0/16 -m comment --comment kpush -j MASQUERADE
+        sysctl -q net.ipv4.ip_forward=0");
+    assert!(sound.contains("via") && sound.contains("MASQUERADE"), "{sound}");
+    wait::until_equal("the host has mended itself", &sound, || Ok(w1.sh(state)));
+
+    m1.sh("systemctl set-environment HTTPS_PROXY=http://127.0.0.1:9; systemctl restart kube-apiserver
+        systemctl unset-environment HTTPS_PROXY");
+    // The API server fetches this from the kubelet, as it does a pod's log.
+    let through_the_api = || site.kubectl().attempt("get --raw /api/v1/nodes/w1/proxy/healthz").result();
+    wait::until_equal("the API server reaches the kubelet", "ok", through_the_api);
+    site.kubectl().await_cluster();
+}

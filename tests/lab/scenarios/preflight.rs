@@ -11,6 +11,11 @@ pub fn every_finding_is_in_one_report_and_no_host_changes(site: &Site) {
         until [ $(ss -Hltn | grep -c -e :2379 -e :10259) = 2 ]; do sleep 0.1; done
         echo 'MemTotal: 1048576 kB' >/run/meminfo && mount --bind /run/meminfo /proc/meminfo
         iptables -A INPUT -p tcp --dport 6443 -j DROP");
+    m1.sh(r"mkdir -p /etc/cni/net.d /opt/cni /usr/lib/systemd/system/kubelet.service.d
+        touch /etc/cni/net.d/{10-containerd-net.conflist,87-podman.conflist,00-README}
+        printf '[Service]\nExecStart=\n' >/usr/lib/systemd/system/kubelet.service.d/10-kubeadm.conf
+        ip link add cni0 type bridge && ip address add 10.88.0.1/16 dev cni0
+        systemctl -q mask kube-proxy.service && mount -t tmpfs -o ro locked /opt/cni");
     w1.sh(r#"ip route add 10.244.7.0/24 dev eth0
         echo 'nameserver 127.0.0.1' >/etc/resolv.conf
         mount -t tmpfs -o size=1m full /var/lib/kubelet && head -c 1000k /dev/zero >/var/lib/kubelet/ballast
@@ -38,6 +43,11 @@ pub fn every_finding_is_in_one_report_and_no_host_changes(site: &Site) {
         "m1: socat (pid ",
         ") listens on 2379/tcp, which etcd needs",
         "m1: it has 1024 MiB of memory",
+        "m1: /etc/cni/net.d/10-containerd-net.conflist sorts before /etc/cni/net.d/10-kpush.conflist",
+        "m1: /usr/lib/systemd/system/kubelet.service.d/10-kubeadm.conf would change how kubelet.service starts",
+        "m1: its bridge cni0 has the address 10.88.0.1/16",
+        "m1: kube-proxy.service is masked",
+        "m1: root cannot write in /opt/cni\n",
         "m1: other hosts cannot reach it on 6443/tcp\n  6443/tcp from w1, w2, again: no answer",
         "m1, w1, w2, again: its kernel cannot load no_such_module\n",
         "w1: its route to 10.244.7.0/24 overlaps network.pods",
@@ -55,5 +65,6 @@ pub fn every_finding_is_in_one_report_and_no_host_changes(site: &Site) {
     let count = |start: &str| outcome.stderr.lines().filter(|line| line.starts_with(start)).count();
     assert_eq!(count("error: "), count("help: "), "a finding has no remedy in {outcome}");
     assert!(!outcome.stderr.contains("10259") && !outcome.stderr.contains("w2: other hosts"), "{outcome}");
+    assert!(!outcome.stderr.contains("podman") && !outcome.stderr.contains("README"), "{outcome}");
     before.assert_unchanged(&site.lab);
 }

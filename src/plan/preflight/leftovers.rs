@@ -1,0 +1,71 @@
+//! What is on a used host already, and would decide what kpush's services do.
+
+use super::{Finding, Preflight, Subject};
+use crate::error::Error;
+use crate::inventory::{Concern, Engine};
+use crate::names::{command_line, quote};
+use crate::observe::drop_ins::DropIn;
+
+const CNI_FOLDER: &str = "/etc/cni/net.d/";
+/// Calico's pods write this one themselves.
+const CALICO_CONFLIST: &str = "/etc/cni/net.d/10-calico.conflist";
+
+pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
+    let errors = [drop_ins(subject), cni_files(preflight, subject), bridge(preflight, subject), masked(subject)];
+    let errors = errors.into_iter().flatten().chain(read_only(subject));
+    errors.filter_map(|error| subject.concern(Concern::Leftovers, subject.weight(), error)).collect()
+}
+
+/// On a node, the plan and `status` name them.
+fn drop_ins(subject: &Subject<'_>) -> Vec<Error> {
+    let playbooks = Vec::from_iter(subject.playbooks.iter().map(|playbook| (*playbook).clone()));
+    let foreign = subject.state.foreign_drop_ins(&playbooks).filter(|it| it.changes_start && subject.is_joining());
+    let error = |DropIn { unit, path, .. }: &DropIn| {
+        Error::failed(format!("{path} would change how {unit} starts"))
+            .help(format!("remove the package that has it, run `rm {}` on it, or put it in a playbook", quote(path)))
+    };
+    foreign.map(error).collect()
+}
+
+/// The runtime takes the first file by name.
+fn cni_files(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
+    let written = || subject.playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| file.path.as_str());
+    let calicos = preflight.inventory.network.calico.as_ref().map(|_| CALICO_CONFLIST);
+    let Some(own) = written().filter(|path| path.starts_with(CNI_FOLDER)).chain(calicos).min() else {
+        return Vec::new();
+    };
+    let is_stamped = |path: &String| subject.state.stamps.values().any(|stamp| stamp.owns.files.contains(path));
+    // On a node, such a file is usually that of a plugin which the operator has put in front, as Multus is.
+    let found = subject.state.conditions.cni_files.iter().filter(|_| subject.is_joining());
+    let error = |path: &String| {
+        Error::failed(format!("{path} sorts before {own}, so pods would get its network"))
+            .help(format!("run `mv {} /root` on it", quote(path)))
+    };
+    found.filter(|path| path.as_str() < own && !is_stamped(path)).map(error).collect()
+}
+
+/// The plugin does not renumber a bridge. An address within the pods' range is found by its route.
+fn bridge(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
+    let network = &preflight.inventory.network;
+    let is_bridged = matches!(network.engine, Engine::Routes | Engine::Flannel);
+    let foreign = subject.state.conditions.bridge.filter(|address| is_bridged && !network.pods.contains(address));
+    Vec::from_iter(foreign.map(|address| {
+        Error::failed(format!("its bridge cni0 has the address {address}, so no pod would start"))
+            .help("run `ip link delete cni0` on it")
+    }))
+}
+
+fn masked(subject: &Subject<'_>) -> Vec<Error> {
+    let names = subject.playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| &unit.name);
+    let error = |name: &String| {
+        Error::failed(format!("{name} is masked"))
+            .help(format!("run `{}` on it", command_line(["systemctl", "unmask", name])))
+    };
+    names.filter(|name| subject.state.health.units.get(*name).is_some_and(|unit| unit.masked)).map(error).collect()
+}
+
+fn read_only(subject: &Subject<'_>) -> Option<Error> {
+    let folders = Vec::from_iter(subject.state.conditions.read_only.iter().map(String::as_str));
+    let error = Error::failed(format!("root cannot write in {}", folders.join(", ")));
+    (!folders.is_empty()).then(|| error.help("make that writable, as `mount -o remount,rw` or `chattr -i` does"))
+}
