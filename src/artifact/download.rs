@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use futures::{Stream, StreamExt};
 use reqwest::header::{LOCATION, RETRY_AFTER};
-use reqwest::{Client, Response, StatusCode, Url, redirect};
+use reqwest::{Certificate, Client, Response, StatusCode, Url, redirect};
 use secrecy::ExposeSecret as _;
 use tokio::sync::{OnceCell, mpsc};
 
@@ -58,6 +58,8 @@ pub struct Terms<'a> {
     pub vouched: Vouched,
     /// One that could not be read fails only a request that needs it.
     pub login: Option<&'a Result<Credentials>>,
+    /// PEM certificates to believe besides the system's, for this download and wherever it redirects.
+    pub authority: Option<&'a Result<String>>,
 }
 
 impl Terms<'_> {
@@ -93,6 +95,8 @@ impl Failure {
     pub fn of_request(shown: &str, error: &reqwest::Error) -> Self {
         if error.is_timeout() {
             Self::Broken("timed out".to_owned())
+        } else if let Some(help) = advice_on_certificate(&cause(error)) {
+            Error::failed(format!("cannot download {shown}: {}", cause(error))).help(help).into()
         } else if error.is_redirect() || error.is_builder() {
             Error::failed(format!("cannot download {shown}: {}", cause(error))).into()
         } else {
@@ -119,6 +123,18 @@ impl Failure {
         let error = Error::failed(format!("cannot download {shown}: HTTP {status}"));
         error.help(help).into()
     }
+}
+
+/// None unless `cause` is that the server's certificate was refused, which no further attempt changes.
+fn advice_on_certificate(cause: &str) -> Option<&'static str> {
+    let reason = cause.strip_prefix("invalid peer certificate")?;
+    Some(if reason.contains("CaUsedAsEndEntity") {
+        "the server shows an authority's certificate as its own; give it one with CA:FALSE, and name its signer as `ca`"
+    } else if reason.contains("UnknownIssuer") {
+        "name the server's authority as `ca`, beside its URL or under [images.registries]"
+    } else {
+        "check the server's certificate, the name in the address, and this machine's clock"
+    })
 }
 
 /// The innermost error is the most telling, and only the outermost quotes the URL.
@@ -267,7 +283,7 @@ impl Downloader {
         let mut url = first.clone();
         for _ in 0..=MOST_REDIRECTS {
             terms.allow(first, &url)?;
-            let mut request = self.client(&url).await?.get(url.clone());
+            let mut request = self.client(&url, terms.authority.cloned().transpose()?).await?.get(url.clone());
             if let Some(login) = terms.login.filter(|_| url.origin() == first.origin()) {
                 let Credentials { user, password } = login.clone()?;
                 request = request.basic_auth(user, Some(password.expose_secret()));
@@ -286,7 +302,7 @@ impl Downloader {
         Err(refuse("too many redirects"))
     }
 
-    async fn client(&self, url: &Url) -> Result<&Client> {
+    async fn client(&self, url: &Url, authority: Option<String>) -> Result<Client> {
         let builder = Client::builder()
             .user_agent(USER_AGENT)
             .connect_timeout(self.patience.connect)
@@ -296,7 +312,11 @@ impl Downloader {
         let (cell, builder) =
             if is_loopback(url) { (&self.direct, builder.no_proxy()) } else { (&self.proxied, builder) };
         let failed = |error| Error::failed(format!("cannot set up HTTP: {}", cause(&error)));
-        cell.get_or_try_init(|| blocking(move || builder.build().map_err(failed))).await
+        let Some(pem) = authority else {
+            return cell.get_or_try_init(|| blocking(move || builder.build().map_err(failed))).await.cloned();
+        };
+        let certificates = Certificate::from_pem_bundle(pem.as_bytes()).map_err(failed)?;
+        blocking(move || builder.tls_certs_merge(certificates).build().map_err(failed)).await
     }
 }
 

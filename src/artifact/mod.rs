@@ -164,8 +164,8 @@ impl Resolver {
     }
 
     async fn resolve_want(&self, want: &Want) -> Result<BTreeMap<String, Blob>> {
-        let (owned, folder) = (want.clone(), self.folder.clone());
-        let parts = blocking(move || part::split(&owned, &folder)).await?;
+        let (owned, folder, mirror) = (want.clone(), self.folder.clone(), self.reader.access.mirror.clone());
+        let parts = blocking(move || part::split(&owned, &folder, mirror.as_deref())).await?;
         let parts = parts.into_iter().map(|part| async move {
             let part = Arc::new(part);
             let resolved = self.resolve_part(&part).await;

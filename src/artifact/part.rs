@@ -12,7 +12,7 @@ use super::Want;
 use super::lock::Key;
 use super::upstream::{self, Checksum};
 use crate::error::{Error, Result};
-use crate::inventory::{Source, url};
+use crate::inventory::{Access, Source, url};
 use crate::names::Digest;
 
 #[derive(PartialEq)]
@@ -26,8 +26,8 @@ pub struct Part {
     pub per_file: bool,
     /// The inventory's digest of what is at the location.
     pub sha256: Option<Digest>,
-    /// The server that the source names, by which its login is found.
-    pub server: Option<String>,
+    /// Who names the source's server, and that server. Its login and its authority are found by these.
+    pub server: Option<(String, String)>,
 }
 
 #[derive(PartialEq)]
@@ -57,17 +57,18 @@ impl Part {
     }
 }
 
-pub fn split(want: &Want, folder: &Path) -> Result<Vec<Part>> {
+/// `mirror` stands in for upstream.
+pub fn split(want: &Want, folder: &Path, mirror: Option<&str>) -> Result<Vec<Part>> {
     let key = Key {
         artifact: want.name.clone(),
         version: want.artifact.version.clone(),
         source: source_in_lock(&want.artifact.source),
         arch: want.arch,
     };
-    parts(want, folder, &key).map_err(|error| error.at(&key))
+    parts(want, folder, mirror, &key).map_err(|error| error.at(&key))
 }
 
-fn parts(want: &Want, folder: &Path, key: &Key) -> Result<Vec<Part>> {
+fn parts(want: &Want, folder: &Path, mirror: Option<&str>, key: &Key) -> Result<Vec<Part>> {
     let per_file = template(want)?.contains("{file}");
     let groups: Vec<BTreeSet<String>> = if per_file || want.files.is_empty() {
         let files = want.files.iter().cloned();
@@ -81,12 +82,15 @@ fn parts(want: &Want, folder: &Path, key: &Key) -> Result<Vec<Part>> {
     }
     let part = |files: BTreeSet<String>| {
         let file = files.first().map_or("", String::as_str);
-        let (location, shown) = locate(want, folder, file)?;
+        let (location, shown) = locate(want, folder, mirror, file)?;
         if sha256.is_some() && matches!(location, Location::Registry(_)) {
             return Err(Error::input("`sha256` does not apply to an image reference")
                 .help(format!("remove it, and write the image as {shown}@sha256:DIGEST")));
         }
-        let server = want.artifact.source.server();
+        let server = match &want.artifact.source {
+            Source::Upstream => mirror.map(|mirror| (Access::MIRROR.to_owned(), url::server(mirror))),
+            source => source.server().map(|server| (want.name.clone(), server)),
+        };
         Ok(Part { key: key.clone(), location, shown, files, per_file, sha256: sha256.cloned(), server })
     };
     groups.into_iter().map(part).collect()
@@ -113,7 +117,7 @@ fn template(want: &Want) -> Result<String> {
     }
 }
 
-fn locate(want: &Want, folder: &Path, file: &str) -> Result<(Location, String)> {
+fn locate(want: &Want, folder: &Path, mirror: Option<&str>, file: &str) -> Result<(Location, String)> {
     let text = fill(&template(want)?, want, file)?;
     let location = match &want.artifact.source {
         Source::Path(_) => Location::Path(folder.join(&text)),
@@ -124,7 +128,7 @@ fn locate(want: &Want, folder: &Path, file: &str) -> Result<(Location, String)> 
         })?),
         Source::Url(_) => Location::Url(parse_url(&text)?, None),
         Source::Mirror(origin) => released(want, Some(origin), &text, file)?,
-        Source::Upstream | Source::Host => released(want, None, &text, file)?,
+        Source::Upstream | Source::Host => released(want, mirror, &text, file)?,
     };
     let shown = match &location {
         Location::Url(url, _) => public(url.as_str()),

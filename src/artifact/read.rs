@@ -129,9 +129,9 @@ impl Reader {
         let mut expected = Expected::of(part, pin);
         // A published checksum comes the same way as its file, so it cannot vouch for that way.
         let vouched = if expected.is_some() { Vouched::ByDigest } else { Vouched::No };
-        let login =
-            part.server.clone().and_then(|server| self.access.downloads.get(&(part.key.artifact.clone(), server)));
-        let terms = Terms { vouched, login };
+        let login = part.server.as_ref().and_then(|server| self.access.downloads.get(server));
+        let authority = part.server.as_ref().and_then(|server| self.access.download_authorities.get(server));
+        let terms = Terms { vouched, login, authority };
         terms.allow(url, url)?;
         if let (None, Some(checksum)) = (&expected, checksum) {
             expected = Some(self.published(checksum, terms).await?);

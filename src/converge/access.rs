@@ -1,12 +1,12 @@
 //! Reads the authorities and passwords that an inventory points to. No message quotes either.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use x509_parser::pem::Pem;
 
 use super::folder;
 use crate::error::{Error, Result};
-use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, SecretSource, url};
+use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, Mirror, SecretSource, url};
 
 pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     let (images, mut access) = (&inventory.images, Access::default());
@@ -18,6 +18,19 @@ pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     });
     for (table, name, server, login) in artifacts.chain(addons) {
         access.downloads.insert((name.clone(), server), credentials(login, folder, &format!("{table}.{name}")));
+    }
+    for (name, artifact) in &inventory.artifacts {
+        if let Some((server, path)) = artifact.source.server().zip(artifact.ca.as_ref()) {
+            let pem = authority(path, folder).map_err(|error| error.at(format!("artifacts.{name}.ca")));
+            access.download_authorities.insert((name.clone(), server), pem);
+        }
+    }
+    if let Some(Mirror { url, ca, login }) = &inventory.mirror {
+        let key = || (Access::MIRROR.to_owned(), url::server(url));
+        let pem = |path: &PathBuf| authority(path, folder).map_err(|error| error.at("mirror.ca"));
+        access.download_authorities.extend(ca.iter().map(|path| (key(), pem(path))));
+        access.downloads.extend(login.iter().map(|login| (key(), credentials(login, folder, "mirror"))));
+        access.mirror = Some(url.clone());
     }
     for (name, registry) in &images.registries {
         let place = format!("images.registries.{name:?}");
@@ -37,7 +50,7 @@ fn authority(path: &Path, folder: &Path) -> Result<String> {
     let blocks = Vec::from_iter(Pem::iter_from_buffer(text.as_bytes()).map(|pem| pem.is_ok_and(is_certificate)));
     if blocks.is_empty() || blocks.contains(&false) {
         return Err(Error::input(format!("{} must hold PEM certificates and nothing else", path.display()))
-            .help("every host gets this file, so leave any key out of it"));
+            .help("leave any key out of it"));
     }
     Ok(text)
 }

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use semver::Version;
 
 use super::forms::{self, Checked, not_a};
-use super::model::{Artifact, Source};
+use super::model::{Artifact, Mirror, Source};
 use super::reader::{Node, Table};
 use super::registries::{self, Login};
 use super::report::Problem;
@@ -28,6 +28,17 @@ pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<Strin
     artifacts
 }
 
+/// The top level's `mirror`.
+pub(super) fn mirror(root: &Table) -> Option<Mirror> {
+    let (node, origin) = (root.get("mirror")?, |text: &str| download(forms::origin(text)?));
+    if !node.value().is_table() {
+        return Some(Mirror { url: node.parse(origin)?, ca: None, login: None });
+    }
+    let table = node.table(&[&["url", "ca"][..], &LOGIN_KEYS].concat());
+    let (ca, login) = (table.parse("ca", forms::path), registries::login(&table));
+    Some(Mirror { url: table.require("url", "\"https://mirror.example\"")?.parse(origin)?, ca, login })
+}
+
 fn from_text(text: &str) -> Checked<Artifact> {
     if text.eq_ignore_ascii_case("host") {
         return Ok(Artifact { source: Source::Host, ..Artifact::default() });
@@ -44,7 +55,7 @@ fn from_text(text: &str) -> Checked<Artifact> {
 }
 
 fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
-    let table = node.table(&[&["version", "sha256", "public"][..], &SOURCE_KEYS, &LOGIN_KEYS].concat());
+    let table = node.table(&[&["version", "sha256", "public", "ca"][..], &SOURCE_KEYS, &LOGIN_KEYS].concat());
     let version = table.parse("version", |text| match (forms::version(text)?, required) {
         (version, Some(required)) if version != *required => Err(Problem::new(
             format!("{version} differs from cluster.kubernetes, which is {required}"),
@@ -60,8 +71,12 @@ fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
         .or(table.parse("url", |text| download(forms::url(text)?)).map(Source::Url))
         .or(table.parse("image", image).map(Source::Image))
         .or(table.parse("mirror", |text| download(forms::origin(text)?)).map(Source::Mirror));
+    if let Some(ca) = table.get("ca").filter(|_| table.get("url").or(table.get("mirror")).is_none()) {
+        ca.refuse("this source takes no authority", "remove it; a registry's goes under [images.registries]");
+    }
     Artifact {
         version,
+        ca: table.parse("ca", forms::path),
         source: source.unwrap_or_default(),
         sha256: table.get("sha256").map(digests).unwrap_or_default(),
         public: table.parse("public", forms::boolean),

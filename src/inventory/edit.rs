@@ -44,7 +44,7 @@ pub fn with_version(
             remove(item, "sha256");
         }
         if source.or(current).and_then(Source::server) != current.and_then(Source::server) {
-            LOGIN_KEYS.into_iter().for_each(|key| remove(item, key));
+            LOGIN_KEYS.into_iter().chain(["ca"]).for_each(|key| remove(item, key));
         }
     }
 

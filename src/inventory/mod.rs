@@ -60,6 +60,7 @@ const KEYS: &[&str] = &[
     "masters",
     "pools",
     "artifacts",
+    "mirror",
     "images",
     "components",
     "addons",
@@ -95,6 +96,7 @@ fn read(root: &Table) -> Option<Inventory> {
     let network = network::read(root, &hosts);
     let addons = addons::read(root, &mut hosts);
     let artifacts = artifacts::read(root, cluster.as_ref().map(|cluster| &cluster.kubernetes));
+    let mirror = artifacts::mirror(root);
     let images = sections::images(root);
     let rollout = sections::rollout(root);
     let tokens = sections::tokens(root);
@@ -105,6 +107,7 @@ fn read(root: &Table) -> Option<Inventory> {
         hosts: hosts.into_iter().map(|listed| listed.host).collect(),
         pools,
         artifacts,
+        mirror,
         images,
         addons,
         rollout,

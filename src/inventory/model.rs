@@ -23,6 +23,8 @@ pub struct Inventory {
     pub pools: BTreeMap<String, Pool>,
     /// Only those that the file mentions; the others come from upstream.
     pub artifacts: BTreeMap<String, Artifact>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mirror: Option<Mirror>,
     pub images: Images,
     pub addons: Addons,
     pub rollout: Rollout,
@@ -288,7 +290,18 @@ pub struct Artifact {
     /// Whether it may pass from host to host. None leaves that to its name and source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public: Option<bool>,
-    /// For a `url` or a `mirror`.
+    /// For a `url` or a `mirror`, as is the login: a file of PEM certificates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca: Option<PathBuf>,
+    #[serde(flatten)]
+    pub login: Option<Login>,
+}
+
+/// Where every download from upstream goes instead. The files are upstream's, so their pins hold either way.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Mirror {
+    pub url: String,
+    pub ca: Option<PathBuf>,
     #[serde(flatten)]
     pub login: Option<Login>,
 }

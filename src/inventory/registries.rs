@@ -51,7 +51,17 @@ pub struct Access {
     pub logins: BTreeMap<String, Result<Credentials>>,
     pub proxy: Option<Result<Credentials>>,
     /// By the name of an artifact or an add-on, and the [server](super::url::server) of its source.
+    /// The top level's mirror has the name [`Self::MIRROR`].
     pub downloads: BTreeMap<(String, String), Result<Credentials>>,
+    /// PEM text, by the same keys.
+    pub download_authorities: BTreeMap<(String, String), Result<String>>,
+    /// The URL of the top level's mirror.
+    pub mirror: Option<String>,
+}
+
+impl Access {
+    /// No artifact or add-on can have this name.
+    pub const MIRROR: &str = "the mirror";
 }
 
 #[derive(Clone)]

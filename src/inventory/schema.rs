@@ -66,6 +66,7 @@ pub fn schema() -> Value {
         ("masters", table("The control plane's hosts", &["hosts"], [group(), masters].concat())),
         ("pools", named("Pools of workers, by name", pool)),
         ("artifacts", named("Where each artifact comes from, if not from upstream", artifact())),
+        ("mirror", mirror()),
         ("images", images()),
         ("addons", addons()),
         ("rollout", table("Time limits", &[], rollout)),
@@ -188,6 +189,7 @@ fn artifact() -> Value {
         ("image", text("An image's reference or archive")),
         ("public", switch("Whether hosts may pass it on to each other, unencrypted")),
         ("mirror", text("Upstream's layout under another origin")),
+        ("ca", text("A file of PEM certificates, for the url or the mirror")),
         (
             "sha256",
             json!({ "type": ["string", "object"], "description": "One digest, or one for each of amd64 and arm64" }),
@@ -197,6 +199,11 @@ fn artifact() -> Value {
         "An artifact",
         [choice("Keep what the hosts have", &["host"]), table("At most one source", &[], [keys, login()].concat())],
     )
+}
+
+fn mirror() -> Value {
+    let keys = [vec![("url", text("Its URL")), ("ca", text("A file of PEM certificates"))], login()].concat();
+    either("Where every download from upstream goes instead", [text("Its URL"), table("A mirror", &["url"], keys)])
 }
 
 fn images() -> Value {

@@ -4,6 +4,7 @@
 
 use std::io::{BufRead as _, BufReader, Write as _};
 use std::net::TcpListener;
+use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{Receiver, channel};
 
 use sha2::{Digest as _, Sha256};
@@ -123,4 +124,69 @@ fn a_login_in_a_source_is_refused_and_not_repeated() {
         assert!(said.contains("--from: ") && !said.contains("marker"), "{said}");
     }
     assert_eq!(folder.read("kpush.toml"), inventory(""));
+}
+
+/// `openssl s_server` on the folder's files, with the certificate `NAME.crt`.
+struct TlsServer(Child, String);
+
+impl TlsServer {
+    fn start(folder: &Folder, name: &str) -> Self {
+        let mut openssl = Command::new("openssl");
+        openssl.args(format!("s_server -WWW -accept 127.0.0.1:0 -cert {name}.crt -key {name}.key").split(' '));
+        let mut child =
+            openssl.current_dir(folder.path("")).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().expect("openssl");
+        let mut lines = BufReader::new(child.stdout.as_mut().expect("its output")).lines().map_while(Result::ok);
+        let url = lines.find_map(|line| Some(format!("https://{}", line.strip_prefix("ACCEPT ")?)));
+        Self(child, url.expect("its address"))
+    }
+}
+
+impl Drop for TlsServer {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+#[test]
+fn one_mirror_with_its_own_authority_stands_in_for_upstream() {
+    let runc = "opencontainers/runc/releases/download/v1.2.3";
+    let files =
+        Folder::with(&[(&format!("{runc}/runc.amd64"), PROGRAM), (&format!("{runc}/runc.sha256sum"), &digest())]);
+    let new =
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -addext subjectAltName=IP:127.0.0.1";
+    let script = format!(
+        "{new} -subj /CN=ca -keyout ca.key -out ca.crt
+         {new} -subj /CN=web -keyout web.key -out web.crt -CA ca.crt -CAkey ca.key -addext basicConstraints=CA:FALSE"
+    );
+    assert!(
+        Command::new("sh").args(["-ec", &script]).current_dir(files.path("")).output().expect("sh").status.success()
+    );
+    let (server, self_signed) = (TlsServer::start(&files, "web"), TlsServer::start(&files, "ca"));
+    let fetch = |top: &str, keys: &str, status| {
+        let text = format!("{top}\n{}", inventory(&format!("runc = {{ version = '1.2.3', {keys} }}")));
+        let folder = Folder::with(&[("kpush.toml", &text), ("ca.crt", &files.read("ca.crt"))]);
+        (folder.kpush("fetch", status), folder)
+    };
+    assert!(fetch(&format!("mirror = '{}'", server.1), "", 1).0.contains("name the server's authority as `ca`"));
+    let with_authority = |url: &str| format!("mirror = {{ url = '{url}', ca = 'ca.crt' }}");
+    assert!(fetch(&with_authority(&self_signed.1), "", 1).0.contains("shows an authority's certificate as its own"));
+
+    let lock = fetch(&with_authority(&server.1), "", 0).1.read("kpush.lock");
+    assert!(lock.contains(&digest()) && lock.contains("\"upstream\"") && !lock.contains("127.0.0.1"), "{lock}");
+
+    // An artifact's own source outranks the mirror, and does not get its authority.
+    let own = format!("url = '{}/{runc}/runc.amd64'", server.1);
+    assert!(fetch(&with_authority(&server.1), &own, 1).0.contains("as `ca`"));
+    fetch("", &format!("{own}, ca = 'ca.crt'"), 0);
+}
+
+#[test]
+fn the_mirror_gets_its_login() {
+    let (port, requests) = serve();
+    let top = format!("mirror = {{ url = 'http://127.0.0.1:{port}/all', {LOGIN} }}\n");
+    let folder = Folder::with(&[("kpush.toml", &(top + &inventory(""))), ("password", "marker\n")]);
+    folder.kpush("fetch", 0);
+    let heads = Vec::from_iter(requests.try_iter());
+    let is_right = |head: &String| head.starts_with("GET /all/opencontainers/runc/") && head.contains(BASIC);
+    assert!(heads.len() == 2 && heads.iter().all(is_right), "{heads:?}");
 }

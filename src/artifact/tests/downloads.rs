@@ -87,7 +87,7 @@ fn upstream_addresses_are_the_published_ones() {
     let mut wants = built_in(&Source::Upstream);
     wants.push(on(Arm64, &wants[7]));
     wants.push(built_in(&Source::Mirror("https://mirror.example/gh/".into())).remove(4));
-    let lines = wants.iter().flat_map(|want| match part::split(want, Path::new("")) {
+    let lines = wants.iter().flat_map(|want| match part::split(want, Path::new(""), None) {
         Ok(parts) => parts.into_iter().map(|part| part.shown).collect(),
         Err(error) => vec![error.to_string()],
     });

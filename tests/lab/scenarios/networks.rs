@@ -142,6 +142,7 @@ pub fn the_api_accepts_calico_as_patched(site: &Site) {
                 assert_eq!(Vec::from_iter(set.map(|each| &each["value"])), [value], "{name}");
             }
             assert_eq!(node["readinessProbe"].to_string().contains("-bird-ready"), backend == "bird");
+            assert!(pod["initContainers"].to_string().contains("bridge,host-local,loopback,portmap"), "{pod}");
             assert!(text(pod, "/initContainers/0/image").starts_with("mirror.example/calico/cni:"), "{pod}");
             assert!(!json!(objects).to_string().contains(r#""image":"quay.io"#));
 
