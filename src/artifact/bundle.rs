@@ -127,26 +127,41 @@ fn damaged(path: &Path, why: impl AsRef<str>) -> Error {
         .help("copy it again, or make it again with `kpush bundle`")
 }
 
+fn archive(path: &Path) -> Result<tar::Archive<File>> {
+    let unreadable = |error| Error::input(format!("cannot read the bundle {}: {error}", path.display()));
+    File::open(path).map(tar::Archive::new).map_err(unreadable)
+}
+
+/// The tar reader's own messages quote header bytes, which may be anything.
+fn cut_short(path: &Path) -> Error {
+    damaged(path, "it cannot be read to its end")
+}
+
+/// The index, and the members that follow it.
+fn start<'a>(path: &Path, archive: &'a mut tar::Archive<File>) -> Result<(Index, tar::Entries<'a, File>)> {
+    let mut entries = archive.entries().map_err(|_| cut_short(path))?.raw(true);
+    let mut text = |name: &str| {
+        let entry = entries.next()?.ok().filter(|entry| *entry.path_bytes() == *name.as_bytes())?;
+        let mut bytes = Vec::new();
+        entry.take(MOST_INDEX_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+    };
+    let index = text(INDEX).ok_or_else(|| {
+        Error::input(format!("{} is not a bundle", path.display()))
+            .help("name a file that `kpush bundle` wrote; if it was compressed for the journey, decompress it")
+    })?;
+    Ok((parse(path, &index, &text(INDEX_DIGEST).unwrap_or_default())?, entries))
+}
+
+/// What a bundle says that it holds, without checking its files.
+pub fn index(path: &Path) -> Result<Index> {
+    Ok(start(path, &mut archive(path)?)?.0)
+}
+
 impl Bundle {
     pub fn open(path: &Path) -> Result<Self> {
-        let shown = path.display();
-        let file =
-            File::open(path).map_err(|error| Error::input(format!("cannot read the bundle {shown}: {error}")))?;
-        // The tar reader's own messages quote header bytes, which may be anything.
-        let broken = |_| damaged(path, "it cannot be read to its end");
-        let mut archive = tar::Archive::new(file);
-        let mut entries = archive.entries().map_err(broken)?.raw(true);
-        let mut text = |name: &str| {
-            let entry = entries.next()?.ok().filter(|entry| *entry.path_bytes() == *name.as_bytes())?;
-            let mut bytes = Vec::new();
-            entry.take(MOST_INDEX_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
-        };
-        let index = text(INDEX).ok_or_else(|| {
-            Error::input(format!("{shown} is not a bundle"))
-                .help("name a file that `kpush bundle` wrote; if it was compressed for the journey, decompress it")
-        })?;
-        let index = parse(path, &index, &text(INDEX_DIGEST).unwrap_or_default())?;
-
+        let mut archive = archive(path)?;
+        let (index, entries) = start(path, &mut archive)?;
+        let broken = |_| cut_short(path);
         let mut wanted = index.blobs();
         let mut places = BTreeMap::new();
         for entry in entries {

@@ -22,7 +22,7 @@ use super::cache::{Cache, Item};
 use super::part::public;
 use crate::error::{Error, Result};
 use crate::event::{Event, Events};
-use crate::inventory::Credentials;
+use crate::inventory::{Access, Credentials};
 use crate::names::Digest;
 
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
@@ -62,7 +62,13 @@ pub struct Terms<'a> {
     pub authority: Option<&'a Result<String>>,
 }
 
-impl Terms<'_> {
+impl<'a> Terms<'a> {
+    /// `server` is a key of `access`.
+    pub fn of(access: &'a Access, server: Option<&(String, String)>, vouched: Vouched) -> Self {
+        let login = server.and_then(|server| access.downloads.get(server));
+        Self { vouched, login, authority: server.and_then(|server| access.download_authorities.get(server)) }
+    }
+
     /// Refuses `url`, which is `first` or where that redirects to, if anyone on the way could choose its content.
     pub fn allow(&self, first: &Url, url: &Url) -> Result<()> {
         if url.scheme() == "https" || is_loopback(url) || self.vouched == Vouched::ByDigest {

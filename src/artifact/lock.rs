@@ -82,6 +82,10 @@ impl Lock {
         Ok(Self { locking: Locking::Update, path, saved: pins.clone(), pins })
     }
 
+    pub fn keys(&self) -> impl Iterator<Item = &Key> {
+        self.pins.keys()
+    }
+
     pub fn pin(&self, key: &Key) -> Pin {
         self.pins.get(key).cloned().unwrap_or_default()
     }

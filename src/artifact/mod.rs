@@ -13,6 +13,7 @@ mod folder;
 mod hashes;
 mod image;
 mod lock;
+mod marker;
 mod part;
 mod program;
 mod read;
@@ -28,6 +29,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use futures::future::join_all;
+use semver::Version;
 use tokio::sync::OwnedMutexGuard;
 
 pub use self::airgap::{IMAGES, ImageNeeds};
@@ -37,6 +39,7 @@ use self::cache::Cache;
 use self::download::Patience;
 pub use self::lock::Locking;
 use self::lock::{Lock, Pin};
+pub use self::marker::Wish;
 use self::part::Part;
 use self::read::Reader;
 use crate::error::{Error, Result};
@@ -61,6 +64,25 @@ pub struct Sourcing {
     /// Takes the place of every source.
     pub bundle: Option<PathBuf>,
     pub locking: Locking,
+}
+
+impl Sourcing {
+    /// What the lock in `folder` and the bundle hold, each as "ARTIFACT VERSION" or as an image's name.
+    /// One that cannot be read holds nothing here, and stops every command that opens a resolver.
+    pub fn pinned(&self, folder: &Path) -> BTreeSet<String> {
+        let named = |artifact: &str, version: &Option<Version>| Some(format!("{artifact} {}", version.as_ref()?));
+        let mut pinned = BTreeSet::new();
+        for key in Lock::open(folder).iter().flat_map(Lock::keys) {
+            let image = key.source.strip_prefix("image ").filter(|_| key.artifact == IMAGES);
+            pinned.extend(image.map(str::to_owned).or_else(|| named(&key.artifact, &key.version)));
+        }
+        if let Some(Ok(index)) = self.bundle.as_deref().map(bundle::index) {
+            pinned.extend(index.artifacts.iter().filter_map(|packed| named(&packed.artifact, &packed.version)));
+            pinned.extend(index.images.into_iter().map(|packed| packed.image));
+            pinned.extend(index.files.into_iter().flat_map(|file| file.images));
+        }
+        pinned
+    }
 }
 
 /// Where a digest that was handed out can be had.

@@ -19,7 +19,7 @@ use super::download::{Downloader, Patience, Terms, Vouched};
 use super::lock::{Pin, Pinned};
 use super::part::{self, Location, Part};
 use super::search::{self, Files};
-use super::upstream::{Algorithm, Checksum};
+use super::upstream::{self, Algorithm, Checksum};
 use super::{archive, blocking, folder, hashes, image, program};
 use crate::error::{Error, Result};
 use crate::event::Events;
@@ -88,7 +88,12 @@ impl Reader {
                 blocking(move || read_local(&owned, &pins, &path, &cache)).await
             }
             Location::Url(url, checksum) => {
-                let item = self.download(part, pin, url, checksum.as_ref()).await?;
+                let sibling =
+                    upstream::sibling(url).filter(|_| checksum.is_some() && Expected::of(part, pin).is_some());
+                let item = match (self.download(part, pin, url, checksum.as_ref()).await, sibling) {
+                    (Err(error), Some(sibling)) => self.download(part, pin, &sibling, None).await.or(Err(error))?,
+                    (item, _) => item?,
+                };
                 blocking(move || read_file(&owned, &pins, &item, &cache)).await
             }
             Location::Registry(reference) => {
@@ -129,9 +134,7 @@ impl Reader {
         let mut expected = Expected::of(part, pin);
         // A published checksum comes the same way as its file, so it cannot vouch for that way.
         let vouched = if expected.is_some() { Vouched::ByDigest } else { Vouched::No };
-        let login = part.server.as_ref().and_then(|server| self.access.downloads.get(server));
-        let authority = part.server.as_ref().and_then(|server| self.access.download_authorities.get(server));
-        let terms = Terms { vouched, login, authority };
+        let terms = Terms::of(&self.access, part.server.as_ref(), vouched);
         terms.allow(url, url)?;
         if let (None, Some(checksum)) = (&expected, checksum) {
             expected = Some(self.published(checksum, terms).await?);

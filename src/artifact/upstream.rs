@@ -7,6 +7,8 @@ use semver::Version;
 
 use crate::names::Arch;
 
+pub const KUBERNETES_ORIGIN: &str = "https://dl.k8s.io";
+
 pub struct Release {
     pub origin: &'static str,
     pub path: &'static str,
@@ -45,7 +47,7 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
     let github = |path, sums| Release { origin: "https://github.com", path, sums, only: None };
     Some(match name {
         "kubernetes" => Release {
-            origin: "https://dl.k8s.io",
+            origin: KUBERNETES_ORIGIN,
             path: "/release/v{version}/bin/linux/{arch}/{file}",
             // SHA-256 files begin with 1.16.
             sums: Some(match version {
@@ -57,6 +59,11 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
         "etcd" => github(
             "/etcd-io/etcd/releases/download/v{version}/etcd-v{version}-linux-{arch}.tar.gz",
             Some(Beside("SHA256SUMS")),
+        ),
+        // The other archive needs a newer glibc than some distributions have. This one begins with 1.7.
+        "containerd" if version.is_some_and(|version| (version.major, version.minor) >= (1, 7)) => github(
+            "/containerd/containerd/releases/download/v{version}/containerd-static-{version}-linux-{arch}.tar.gz",
+            Some(Suffix(".sha256sum", Sha256)),
         ),
         "containerd" => github(
             "/containerd/containerd/releases/download/v{version}/containerd-{version}-linux-{arch}.tar.gz",
@@ -88,6 +95,14 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
         ),
         _ => return None,
     })
+}
+
+/// The other archive of the same release, which a pin or a `sha256` may stand for.
+pub fn sibling(download: &Url) -> Option<Url> {
+    let name = download.path_segments()?.next_back()?.strip_prefix("containerd-static-")?;
+    let mut url = download.clone();
+    url.path_segments_mut().ok()?.pop().push(&format!("containerd-{name}"));
+    Some(url)
 }
 
 impl Sums {

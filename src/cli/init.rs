@@ -5,13 +5,13 @@ use std::io::{self, ErrorKind, Read as _, Write as _};
 use std::path::Path;
 
 use clap::Args;
-use semver::Version;
 use serde_json::json;
 
 use super::{Outcome, unwritable};
+use crate::artifact::Wish;
 use crate::error::{Error, Result};
-use crate::inventory;
-use crate::playbook::release::{Release, SUGGESTED};
+use crate::inventory::{self, Access, Source};
+use crate::playbook::release::{self, Release};
 use crate::ui::Ui;
 
 /// What kpush's commands write that holds secrets, under the names that the docs give it.
@@ -22,9 +22,12 @@ pub struct Init {
     /// The cluster's name
     #[arg(long, default_value = "kubernetes")]
     name: String,
-    /// The Kubernetes release
-    #[arg(long, default_value_t = SUGGESTED, value_parser = inventory::parse_version, value_name = "VERSION")]
-    kubernetes: Version,
+    /// An exact Kubernetes release; or a minor, such as 1.36, or `stable`, which are looked up
+    #[arg(long, value_name = "VERSION")]
+    kubernetes: Option<Wish>,
+    /// A server that stands in for every upstream site
+    #[arg(long, value_name = "URL")]
+    mirror: Option<String>,
     /// A master; give one, three or five
     #[arg(long, value_delimiter = ',', value_name = "[NAME=]ADDRESS")]
     master: Vec<String>,
@@ -34,9 +37,20 @@ pub struct Init {
 }
 
 impl Init {
-    pub fn run(self, file: &Path, ui: &Ui) -> Result<Outcome> {
-        Release::check(&self.kubernetes)?;
-        let text = inventory::starter(&self.name, &self.kubernetes, &self.master, &self.worker);
+    pub async fn run(self, file: &Path, ui: &Ui) -> Result<Outcome> {
+        let starter = |kubernetes| {
+            let text = inventory::starter(&self.name, kubernetes, &self.master, &self.worker);
+            let mirror = self.mirror.iter().map(|url| format!("mirror = {}\n\n", toml_edit::Value::from(url.trim())));
+            String::from_iter(mirror.chain([text]))
+        };
+        // All else is checked before anything is asked of the network.
+        let suggested = release::suggested();
+        let mirror = inventory::parse(starter(&suggested).as_bytes(), "the new inventory")?.mirror;
+        let access = Access { mirror: mirror.map(|mirror| mirror.url), ..Access::default() };
+        let wish = self.kubernetes.clone().unwrap_or(Wish::Exact(suggested.clone()));
+        let kubernetes = wish.resolve(Some(&Source::Upstream), &access, &ui.events).await?;
+        Release::check(&kubernetes)?;
+        let text = starter(&kubernetes);
         inventory::parse(text.as_bytes(), "the new inventory")?;
         File::create_new(file).and_then(|mut new| new.write_all(text.as_bytes())).map_err(|error| {
             match error.kind() {
@@ -48,8 +62,8 @@ impl Init {
         let ignore = file.with_file_name(".gitignore");
         ignore_secrets(&ignore).map_err(|error| unwritable(&ignore, &error))?;
         let next = if self.master.is_empty() { "Put your hosts in it, then run" } else { "Run" };
-        ui.result(&json!({ "inventory": file }), || {
-            format!("Wrote {}. {next} `kpush plan` or `kpush up`.\n", file.display())
+        ui.result(&json!({ "inventory": file, "kubernetes": kubernetes }), || {
+            format!("Wrote {}, with Kubernetes {kubernetes}. {next} `kpush plan` or `kpush up`.\n", file.display())
         })?;
         Ok(Outcome::Done)
     }

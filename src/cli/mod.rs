@@ -181,10 +181,8 @@ pub fn main() -> ExitCode {
 
 impl Global {
     fn project(&self) -> Result<Project> {
-        let mut project = Project::load(&self.inventory)?;
         let locking = if self.locked { Locking::Refuse } else { Locking::Update };
-        project.sourcing = Sourcing { bundle: self.bundle.clone(), locking };
-        Ok(project)
+        Project::load(&self.inventory, Sourcing { bundle: self.bundle.clone(), locking })
     }
 
     fn terms(&self) -> up::Terms {
@@ -216,7 +214,7 @@ impl Command {
         signals::listen(&ui.events, if endless { Stopping::IsHowItEnds } else { Stopping::CutsItShort })?;
         let project = || global.project();
         match self {
-            Self::Init(command) => command.run(&global.inventory, ui),
+            Self::Init(command) => command.run(&global.inventory, ui).await,
             Self::Schema => reference::schema(ui),
             Self::Completions { shell } => reference::completions(shell, ui),
             Self::Manual { folder } => reference::manual(&folder),

@@ -3,25 +3,26 @@
 use std::path::{self, Path};
 
 use clap::Args;
-use semver::Version;
 
 use super::flags::{Draining, Limit};
 use super::up::{self, Stopped};
 use super::{Global, Outcome, connect};
+use crate::artifact::Wish;
 use crate::converge::{Options, Project, status, upgrade};
 use crate::error::{Error, Result};
 use crate::execute::Remote;
-use crate::inventory::{self, Source, url};
+use crate::inventory::{Source, url};
 use crate::plan::Scope;
+use crate::settle::versions::{self, KUBERNETES};
 use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Upgrade {
     /// criproxy, kubernetes, etcd, containerd, cri-dockerd, or any other artifact
     component: String,
-    /// The new version
-    #[arg(long, value_parser = inventory::parse_version, value_name = "VERSION")]
-    to: Version,
+    /// The new version; for kubernetes also a minor, such as 1.36, or `stable`
+    #[arg(long, value_name = "VERSION")]
+    to: Wish,
     /// A path, a URL, `image:REFERENCE` or `upstream`; by default the inventory's source
     #[arg(long, value_name = "SOURCE")]
     from: Option<String>,
@@ -60,7 +61,14 @@ impl Upgrade {
         (options.scope.limit, options.drain) = (self.limit.scope().limit, self.draining.drain());
         options.consent.downgrade = self.allow_downgrade.into();
         let source = self.from.map(|text| source(&text, &project.folder)).transpose()?;
-        let edited = project.with_version(&component, &self.to, source.as_ref())?;
+        if matches!(self.to, Wish::Newest(_)) && component != KUBERNETES {
+            return Err(Error::input(format!("--to: {component} needs a version of three parts"))
+                .help("only kubernetes takes a minor or `stable`"));
+        }
+        let listed = versions::artifact(&project.inventory, None, KUBERNETES).source;
+        let markers = project.sourcing.bundle.is_none().then(|| source.as_ref().unwrap_or(&listed));
+        let version = self.to.resolve(markers, &project.access, &ui.events).await?;
+        let edited = project.with_version(&component, &version, source.as_ref())?;
         roll(&edited, &connect(project, ui).await, &component, &options, global, ui).await
     }
 }

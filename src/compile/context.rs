@@ -17,6 +17,7 @@ use crate::observe::Facts;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::Member;
+use crate::settle::versions::ETCD;
 use crate::text::Text;
 
 /// The names that only a run with the cluster's record can fill.
@@ -137,6 +138,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
         ("calico_environment", json!(network.calico.as_ref().map(|settings| calico::environment(network, settings)))),
         ("vars", json!(inputs.inventory.vars)),
         ("release", json!(Release::of(&cluster.kubernetes))),
+        ("etcd_minor", json!(inputs.version_of(ETCD).map_or(0, |version| version.minor))),
         ("masters", json!(masters)),
         ("hosts", json!(peers)),
     ]);

@@ -6,7 +6,7 @@ use std::fmt;
 use serde_json::{Map, Value};
 
 use super::context::Context;
-use super::{Inputs, registries};
+use super::{Inputs, containerd, registries};
 use crate::error::{Error, Result};
 use crate::inventory::overlay;
 use crate::names::{Blob, Digest};
@@ -230,6 +230,10 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
     }
     if let Some(registry) = file.registry.as_ref().filter(|_| !withheld) {
         text = registries::render(registry, &text, inputs, member)?.into();
+    }
+    let is_containerds = file.config.as_deref() == Some("containerd") && !withheld;
+    if let Some(release) = is_containerds.then(|| inputs.version_of("containerd")).flatten() {
+        text = containerd::in_version_of(&release, &text).map_err(|why| Error::input(why).at(&file.path))?.into();
     }
     if file.block && !text.is_empty() && !text.ends_with('\n') {
         text = format!("{text}\n").into();

@@ -3,6 +3,7 @@
 
 mod calico;
 mod config_keys;
+mod containerd;
 mod context;
 mod desired;
 mod flags;
@@ -17,6 +18,8 @@ mod templates;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use semver::Version;
+
 pub use config_keys::check_config_keys;
 pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Program, Visibility};
@@ -28,9 +31,9 @@ use crate::error::{Error, Result};
 use crate::inventory::{Access, Inventory};
 use crate::names::{Arch, Blob, HostName};
 use crate::playbook::Playbook;
-use crate::settle::Member;
 use crate::settle::pki::Material;
 use crate::settle::record::{Build, Record};
+use crate::settle::{Member, versions};
 
 /// The keys and certificates of each host, by file name.
 pub type Materials = BTreeMap<HostName, BTreeMap<String, Material>>;
@@ -51,6 +54,16 @@ pub struct Inputs<'a> {
     pub record: Option<&'a Record>,
     /// None to render without hosts: keys become placeholders, and programs are left out.
     pub resolved: Option<Resolved<'a>>,
+}
+
+impl Inputs<'_> {
+    /// Of the programs that this run installs. None where the artifact's source names no version.
+    fn version_of(&self, artifact: &str) -> Option<Version> {
+        match self.resolved.and_then(|resolved| resolved.builds.get(artifact)) {
+            Some(build) => build.version.clone(),
+            None => versions::artifact(self.inventory, self.record, artifact).version,
+        }
+    }
 }
 
 #[derive(Clone, Copy)]

@@ -9,14 +9,14 @@ use super::{Commands, Project, Survey};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::{Fleet, trial};
-use crate::inventory::Role;
-use crate::plan::{Depth, Scope, Trial};
+use crate::inventory::{Engine, Role};
+use crate::plan::{Depth, Prober, Scope, Trial};
 
 #[derive(Serialize)]
 pub struct Report {
     pub cluster: String,
     pub state: State,
-    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `service` and `dns`.
+    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `exec`, `logs`, `node-to-pod`, `masquerade`, `service` and `dns`.
     pub passed: Vec<&'static str>,
     pub findings: Vec<Finding>,
 }
@@ -82,7 +82,13 @@ pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, ev
     let inventory = &project.inventory;
     let name = format!("kubernetes.default.svc.{}", inventory.cluster.domain);
     let dns = inventory.network.services.hosts().next().filter(|_| inventory.addons.coredns).map(|first| (name, first));
-    let verdict = trial::run(fleet, &[master], &Trial::new(inventory, nodes, patience, Depth::Services { dns })).await;
+    let serving =
+        status.hosts.iter().enumerate().filter(|(_, host)| host.role == Role::Master && host.problems.is_empty());
+    let masters =
+        serving.filter_map(|(index, host)| Some(Prober { index, name: host.name.clone(), node_ip: host.node_ip? }));
+    let masquerades = matches!(inventory.network.engine, Engine::Routes | Engine::Flannel);
+    let depth = Depth::Services { masters: masters.collect(), masquerades, dns };
+    let verdict = trial::run(fleet, &[master], &Trial::new(inventory, nodes, patience, depth)).await;
     report.passed.extend(verdict.passed);
     verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));
     Ok(report)

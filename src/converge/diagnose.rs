@@ -184,7 +184,7 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         };
-        write("kpush.toml", &crate::inventory::starter("test", &crate::playbook::release::SUGGESTED, &[], &[]));
+        write("kpush.toml", &crate::inventory::starter("test", &crate::playbook::release::suggested(), &[], &[]));
         let templates = [
             ("direct", "{{ vars.word }}"),
             ("included", "{% include 'direct' %}"),
@@ -199,7 +199,7 @@ mod tests {
         write("playbooks/own.toml", &files.concat());
         write("templates/kubelet.yaml.j2", "providerID: {{ vars.word }}");
 
-        let project = Project::load(&folder.path().join("kpush.toml")).unwrap();
+        let project = Project::load(&folder.path().join("kpush.toml"), Default::default()).unwrap();
         let items = items(Role::Master, &project.playbooks[0], &project.templates.reading_vars());
         let paths = Vec::from_iter(items.iter().map(|(path, _)| path.as_str()));
         let own = Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix("files/own/")));

@@ -50,25 +50,26 @@ pub struct Selected<'a> {
 }
 
 impl Project {
-    pub fn load(file: &Path) -> Result<Self> {
+    pub fn load(file: &Path, sourcing: Sourcing) -> Result<Self> {
         let bytes = read(file).map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
                 unreadable(file, &error).help("write one with `kpush init`, or name one with --inventory")
             }
             _ => unreadable(file, &error),
         })?;
-        Self::new(file, bytes, None, Sourcing::default())
+        Self::new(file, bytes, None, sourcing)
     }
 
     fn new(file: &Path, original: Vec<u8>, edit: Option<(Edit, Vec<u8>)>, sourcing: Sourcing) -> Result<Self> {
         let label = file.display().to_string();
-        let inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
+        let mut inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
         let warnings = Release::check(&inventory.cluster.kubernetes)
             .and_then(|()| check_components(&inventory))
             .and_then(|()| check_config_keys(&inventory))
             .map_err(|error| error.at(&label))?;
 
         let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
+        inventory.pinned = sourcing.pinned(&folder);
         let written = texts(&folder.join("playbooks"), &|_| true)?.into_iter();
         let own = written.filter_map(|(name, text)| Some((name.strip_suffix(".toml")?.to_owned(), text))).collect();
         let templates = texts(&folder.join("templates"), &|_| true)?;

@@ -112,12 +112,12 @@ mod tests {
     #[test]
     fn a_token_that_is_refused_keeps_none_from_being_blanked() {
         let folder = tempfile::tempdir().unwrap();
-        let inventory = crate::inventory::starter("test", &crate::playbook::release::SUGGESTED, &[], &[])
+        let inventory = crate::inventory::starter("test", &crate::playbook::release::suggested(), &[], &[])
             + "[tokens]\nbad.file = 'bad'\ngood.file = 'good'\nunreadable.file = '.'\n";
         for (name, text) in [("kpush.toml", inventory.as_str()), ("bad", "a,b\n"), ("good", "0123abcd\n")] {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
-        let project = Project::load(&folder.path().join("kpush.toml")).unwrap();
+        let project = Project::load(&folder.path().join("kpush.toml"), Default::default()).unwrap();
         assert!(available(&project).is_err());
         assert_eq!(Vec::from_iter(readable(&project)), ["a,b", "0123abcd"]);
     }

@@ -28,8 +28,25 @@ pub struct Probe {
 
 #[derive(Clone, Debug)]
 pub enum Goal {
-    Fetch { address: Ipv4Addr, size: Size },
-    Resolve { name: String, address: Ipv4Addr },
+    Fetch {
+        address: Ipv4Addr,
+        size: Size,
+    },
+    Resolve {
+        name: String,
+        address: Ipv4Addr,
+    },
+    /// The API gives what the pod has printed.
+    Logs,
+    /// The master itself fetches from the pod.
+    Reach {
+        address: Ipv4Addr,
+    },
+    /// The pod connects to the master, which does not see the pod's address.
+    Leave {
+        from: Ipv4Addr,
+        to: Ipv4Addr,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,7 +73,7 @@ fn metadata(id: &str, name: &str) -> Value {
 
 /// A web server that any node takes, whatever its taints or cordon, and that has no rights.
 pub fn pod(id: &str, name: &str, node: &str, image: &str) -> Value {
-    let serve = "echo ok >/tmp/small; head -c 65536 /dev/zero >/tmp/full; exec httpd -f -p 8080 -h /tmp";
+    let serve = "echo ok >/tmp/small; head -c 65536 /dev/zero >/tmp/full; echo serving; exec httpd -f -p 8080 -h /tmp";
     json!({
         "apiVersion": "v1",
         "kind": "Pod",
@@ -126,14 +143,19 @@ impl Ask<'_> {
 
 fn probe_commands(probes: &[Probe]) -> String {
     let mut by_pod: BTreeMap<&str, String> = BTreeMap::new();
-    for (number, probe) in probes.iter().enumerate() {
-        *by_pod.entry(&probe.pod).or_default() += &match &probe.goal {
-            Goal::Fetch { address, size: Size::Small } => format!(" {number} http://{address}:8080/small -"),
-            Goal::Fetch { address, size: Size::Full } => format!(" {number} http://{address}:8080/full -"),
-            Goal::Resolve { name, address } => format!(" {number} {} {address}", quote(name)),
-        };
+    let mut lines = Vec::new();
+    for (number, Probe { pod, goal }) in probes.iter().enumerate() {
+        let mut in_pod = |words: String| *by_pod.entry(pod).or_default() += &format!(" {number} {words}");
+        match goal {
+            Goal::Fetch { address, size: Size::Small } => in_pod(format!("http://{address}:8080/small -")),
+            Goal::Fetch { address, size: Size::Full } => in_pod(format!("http://{address}:8080/full -")),
+            Goal::Resolve { name, address } => in_pod(format!("{} {address}", quote(name))),
+            Goal::Logs => lines.push(format!("probe {number} has_logs {pod}\n")),
+            Goal::Reach { address } => lines.push(format!("probe {number} is_reached {address}\n")),
+            Goal::Leave { from, to } => lines.push(format!("probe {number} is_masqueraded {pod} {from} {to}\n")),
+        }
     }
-    let lines: Vec<String> = by_pod.iter().map(|(pod, words)| format!("probe_from {pod}{words}\n")).collect();
+    lines.extend(by_pod.iter().map(|(pod, words)| format!("probe_from {pod}{words}\n")));
     lines.chunks(AT_ONCE).map(|batch| batch.concat() + "wait\n").collect()
 }
 

@@ -429,3 +429,13 @@ fn wiping_the_keys_leaves_what_the_rest_of_a_wipe_needs() {
     scratch.sh("wipe_keys && wipe_keys", "").unwrap();
     assert_eq!(scratch.list("state"), ["digests", "originals", "record.json", "stamps", "units"]);
 }
+
+#[test]
+fn under_selinux_a_program_shares_no_label_with_the_store() {
+    let (scratch, digest) = (Scratch::new(), Digest::of("program"));
+    let links = |name: &str, stand_in: &str| {
+        let install = format!("{stand_in}\nstage {digest} 7 0 && install_program $D/{name} {digest}");
+        scratch.sh(&format!("{install} && stat -c %h $D/{name}"), "program").unwrap()
+    };
+    assert_eq!([links("a", "has_selinux() { false; }"), links("b", "has_selinux() { true; }")], ["2\n", "1\n"]);
+}

@@ -39,7 +39,8 @@ stage() {
   fail "what arrived does not have the digest $1"
 }
 
-record_and_hash() { { { tee "$new" || echo unwritten >&6; } | hash_input; } 6>&1; }
+# Some releases of uutils' tee take a short first read for the end, so it gets full blocks.
+record_and_hash() { { dd bs=64K iflag=fullblock status=none | { tee "$new" || echo unwritten >&6; } | hash_input; } 6>&1; }
 
 # pull DIGEST SIZE OWN-ADDRESS PEER: from another host's share. A peer that is slower than most uplinks is given up.
 pull() {

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
+use std::slice;
 use std::time::{Duration, SystemTime};
 
 use super::Fleet;
@@ -10,7 +11,7 @@ use super::gate::Patience;
 use super::pods::{self, Answer, Ask, Goal, Probe, Size};
 use crate::error::{Error, Result};
 use crate::names::Digest;
-use crate::plan::{Depth, Trial};
+use crate::plan::{Depth, Prober, Trial};
 
 /// Each node may first have to pull the image.
 const START: Duration = Duration::from_mins(3);
@@ -66,9 +67,19 @@ impl<F: Fleet> Run<'_, F> {
         let message = "small packets pass between pods, and full-size ones do not";
         judge("mtu", self.require(between(Size::Full), message, help).await);
 
-        let Some((address, Depth::Services { dns })) = service.map(|address| (address, &self.trial.depth)) else {
+        let (Some(address), Depth::Services { masters, masquerades, dns }) = (service, &self.trial.depth) else {
             return Ok(());
         };
+        // The probes so far have run in every pod.
+        judge("exec", Ok(()));
+        judge("logs", self.logs().await);
+        if let Some(master) = masters.first() {
+            judge("node-to-pod", self.node_to_pod(masters, &addresses).await);
+            if *masquerades && self.trial.nodes.iter().any(|node| node.as_str() != master.name) {
+                judge("masquerade", self.masquerade(master, &addresses).await);
+            }
+        }
+
         let from_each = |goal: Goal| {
             let probe = |(place, node)| (self.probe(place, goal.clone()), format!("from {node}"));
             self.trial.nodes.iter().enumerate().map(probe).collect()
@@ -84,6 +95,45 @@ impl<F: Fleet> Run<'_, F> {
             judge("dns", self.require(from_each(Goal::Resolve { name, address }), &message, help).await);
         }
         Ok(())
+    }
+
+    async fn logs(&self) -> Result<()> {
+        let probe = |(place, node)| (self.probe(place, Goal::Logs), format!("on {node}"));
+        let help = "the likely cause is a proxy in the API server's environment, or a full disk on those nodes";
+        self.require(self.trial.nodes.iter().enumerate().map(probe).collect(), "pods' logs cannot be read", help).await
+    }
+
+    /// An API server takes this way to webhooks and to aggregated APIs.
+    async fn node_to_pod(&self, masters: &[Prober], addresses: &[Ipv4Addr]) -> Result<()> {
+        let help =
+            "the likely cause is a firewall that forwards only the pods' own packets: trust the masters' addresses too";
+        for master in masters {
+            let probe = |(place, node): (usize, _)| {
+                (
+                    self.probe(place, Goal::Reach { address: addresses[place] }),
+                    format!("from {} to {node}", master.name),
+                )
+            };
+            let probes = self.trial.nodes.iter().enumerate().map(probe).collect();
+            self.on(master).require(probes, "a master cannot reach pods, so webhooks fail", help).await?;
+        }
+        Ok(())
+    }
+
+    /// The master stands for the world outside, so that the test passes in an air gap too.
+    async fn masquerade(&self, master: &Prober, addresses: &[Ipv4Addr]) -> Result<()> {
+        let others = self.trial.nodes.iter().enumerate().filter(|(_, node)| node.as_str() != master.name);
+        let probe = |(place, node): (usize, _)| {
+            (self.probe(place, Goal::Leave { from: addresses[place], to: master.node_ip }), format!("from {node}"))
+        };
+        let message = "pods' traffic does not leave with their node's address";
+        let help = "the likely cause is a firewall that was flushed: see `iptables -t nat -S POSTROUTING` there";
+        self.on(master).require(others.map(probe).collect(), message, help).await
+    }
+
+    /// The same test, asked of one master.
+    fn on<'b>(&'b self, master: &'b Prober) -> Run<'b, F> {
+        Run { masters: slice::from_ref(&master.index), id: self.id.clone(), ..*self }
     }
 
     fn pod(&self, place: usize) -> String {

@@ -46,3 +46,18 @@ probe_from() {
     fi
   ) &
 }
+
+# probe NUMBER COMMAND...: in the background, on the master itself.
+probe() { (number=$1 && shift && "$@" </dev/null >/dev/null 2>&1 && echo "passed $number") & }
+
+has_logs() { kube --request-timeout 10s logs --namespace kube-system "$1" | grep -qx serving; }
+
+is_reached() { curl -q --silent --fail --noproxy '*' --max-time 3 "http://$1:8080/small"; }
+
+# is_masqueraded POD POD-ADDRESS OWN-ADDRESS: the API server answers plain HTTP with 400, which shows that the pod
+# got through. The kernel remembers such a connection for a while, so that of an earlier try is forgotten first.
+is_masqueraded() {
+  conntrack -D -p tcp -s "$2" -d "$3" --dport 6443
+  kube --request-timeout 30s exec --namespace kube-system "$1" -- timeout 3 wget -q -O /dev/null "http://$3:6443/" 2>&1 |
+    grep -q ' 400 ' && seen=$(conntrack -L -p tcp -s "$2" -d "$3" --dport 6443) && [ -z "$seen" ]
+}

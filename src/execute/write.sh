@@ -41,9 +41,11 @@ publish() {
   relabel "$1"
 }
 
+has_selinux() { [ -e /sys/fs/selinux/enforce ]; }
+
 # A file keeps the SELinux label of the place where it was made.
 relabel() {
-  if [ -e /sys/fs/selinux/enforce ] && command -v restorecon >/dev/null; then restorecon -- "$1"; fi
+  if has_selinux && command -v restorecon >/dev/null; then restorecon -- "$1"; fi
 }
 
 # receive SIZE: into $new, and onto the disk. The input ends early when the connection breaks.
@@ -113,8 +115,12 @@ remember() {
   identity=$(identity_of "$1") && echo "$2 $identity" >"$STATE/digests/${identity%% *}"
 }
 
+# Links share one SELinux label, so relabelling /var would keep a live program from starting.
 # Half a copy would later be put back as if it were the file.
-link_or_copy() { ln -L -- "$1" "$2" 2>/dev/null || cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }; }
+link_or_copy() {
+  if ! has_selinux && ln -L -- "$1" "$2" 2>/dev/null; then return 0; fi
+  cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }
+}
 
 # verified DIGEST: sets $stored.
 verified() {

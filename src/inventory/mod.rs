@@ -114,5 +114,6 @@ fn read(root: &Table) -> Option<Inventory> {
         tokens,
         backup,
         vars: root.get("vars").map(Node::object).unwrap_or_default(),
+        pinned: Default::default(),
     })
 }

@@ -1,7 +1,7 @@
 //! The inventory once it has been checked: defaults filled in, and every host carrying the
 //! settings that it inherits from its pool and the cluster.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -33,6 +33,9 @@ pub struct Inventory {
     /// Those of the top level, for add-ons. Each host has its own.
     #[serde(skip)]
     pub vars: Map<String, Value>,
+    /// What `kpush.lock` and the bundle hold, which decides between today's default and an earlier one.
+    #[serde(skip)]
+    pub pinned: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]

@@ -64,6 +64,10 @@ pub struct Conditions {
     pub bridge: Option<Ipv4Net>,
     /// Of the folders asked for, or the nearest ones above them that exist, those that root cannot write in.
     pub read_only: BTreeSet<String>,
+    /// Before the host is a node: the `root` and the `state` that containerd's file sets.
+    pub containerd_folders: BTreeMap<String, String>,
+    /// The same for the namespaces in which containerd runs something, such as Docker's `moby`.
+    pub containerd_users: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -131,6 +135,10 @@ impl Conditions {
             listeners: sections.lines("listeners").filter_map(listener).collect(),
             cni_files: all("cni").map(str::to_owned).collect(),
             bridge: one("bridge").and_then(|line| line.split_whitespace().find_map(|word| word.parse().ok())),
+            containerd_folders: (all("containerd-folder").filter_map(|line| line.split_once(' ')))
+                .map(|(key, folder)| (key.to_owned(), folder.to_owned()))
+                .collect(),
+            containerd_users: all("containerd-user").map(str::to_owned).collect(),
             read_only: sections.lines("read-only").map(str::to_owned).collect(),
         }
     }

@@ -16,6 +16,7 @@ show_conditions() {
   if [ -e /sys/class/net/cni0 ] && [ ! -e "$STATE/stamps/kubelet.json" ]; then
     echo "bridge $(ip -o -4 address show dev cni0 2>/dev/null)"
   fi
+  [ -e "$STATE/stamps/kubelet.json" ] || show_containerd /etc/containerd/config.toml /run/containerd
   if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
     read -r value </sys/fs/cgroup/cgroup.controllers && echo "controllers $value"
   else
@@ -29,6 +30,14 @@ show_conditions() {
     value=$(cat /sys/fs/selinux/$name) && echo "selinux:${name#*/} ${value%% *}"
   done
   show_firewall /etc
+}
+
+# show_containerd CONFIG STATE: where a containerd that is there already keeps its data, and who has containers in it.
+show_containerd() {
+  [ ! -f "$1" ] || sed -nE -e '/^\s*\[/q' -e "s/^\s*(root|state)\s*=\s*[\"']([^\"']+).*/containerd-folder \1 \2/p" "$1"
+  for name in "$2"/io.containerd.runtime.v2.task/*/*; do
+    [ ! -d "$name" ] || { name=${name%/*} && printf 'containerd-user %s\n' "${name##*/}"; }
+  done
 }
 
 # show_firewall ETC: from the files, since both firewalls' own commands are slow to start.

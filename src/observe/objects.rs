@@ -208,6 +208,18 @@ impl Object {
         self.is_dns() && self.down && self.body["status"]["availableReplicas"].as_u64().unwrap_or_default() == 0
     }
 
+    /// Whether it is the ConfigMap of kpush's own CoreDNS manifest, with another Corefile than kpush applied.
+    pub fn is_edited_corefile(&self) -> bool {
+        let mut applied = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": { "name": "coredns", "namespace": "kube-system" },
+            "data": { "Corefile": self.body["data"]["Corefile"] },
+        });
+        mark(&mut applied, &self.playbook);
+        self.playbook == "coredns" && ObjectName::of(&self.body) == ObjectName::of(&applied) && !self.is(&applied)
+    }
+
     fn is_dns(&self) -> bool {
         self.playbook == "coredns" && self.body["kind"] == "Deployment"
     }

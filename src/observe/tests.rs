@@ -81,6 +81,15 @@ fn real_listeners_are_found_until_their_playbook_has_a_stamp() {
     assert_eq!(ports(&format!("mkdir stamps; : >stamps/a.json; {ask}")), [format!("{udp_port}/udp")]);
 }
 
+#[test]
+fn a_containerd_that_is_there_already_is_read_for_its_folders_and_its_users() {
+    let config = r#"printf '%s\n' '#state = "/x"' ' root="/srv/my data" # moved' '[plugins.a]' 'state = "/y"' >config"#;
+    let tasks = "mkdir -p io.containerd.runtime.v2.task/moby/one io.containerd.runtime.v2.task/idle";
+    let seen = conditions(&sh(&format!("{config}\n{tasks}\nsection conditions; show_containerd config .")));
+    assert_eq!(Vec::from_iter(seen.containerd_folders), [("root".to_owned(), "/srv/my data".to_owned())]);
+    assert_eq!(Vec::from_iter(seen.containerd_users), ["moby"]);
+}
+
 /// The files are in each firewall's format. Its programs are stand-ins.
 #[test]
 fn firewalls_are_read_from_their_files() {

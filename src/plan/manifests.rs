@@ -169,6 +169,12 @@ fn losses(scene: &Scene<'_>, manifests: &Manifests<'_>, playbook: &Playbook, due
     let Some(live) = due.live else { return losses };
     let whose = match due.why {
         Why::Foreign => Some("kpush did not make".to_owned()),
+        // Only a new kpush changes the built-in manifest, and whoever edited the Corefile has not asked for that.
+        Why::Changed
+            if live.is_edited_corefile() && !scene.library.replacements.iter().any(|it| it.contains("coredns")) =>
+        {
+            Some("has been edited by hand (to keep the edit, put it in templates/coredns.yaml.j2)".to_owned())
+        }
         // The add-on may have been renamed, or may be a colleague's that this checkout lacks.
         _ if name.holds_data() && prune::is_gone(scene.library, &live.playbook) => {
             Some(format!("is of the add-on {}", live.playbook))

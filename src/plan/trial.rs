@@ -34,8 +34,23 @@ pub struct Trial {
 pub enum Depth {
     /// Small and full-size packets between pods.
     Pods,
-    /// Those, a Service and, where a name is given, that it resolves to this address.
-    Services { dns: Option<(String, Ipv4Addr)> },
+    /// Those, the pods' logs, the way from each of these masters to the pods, and a Service.
+    Services {
+        masters: Vec<Prober>,
+        /// The network is one that kpush has made masquerade.
+        masquerades: bool,
+        /// A name, and the address that it must resolve to.
+        dns: Option<(String, Ipv4Addr)>,
+    },
+}
+
+/// A master that probes are made from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prober {
+    /// Its place in the inventory.
+    pub index: usize,
+    pub name: String,
+    pub node_ip: Ipv4Addr,
 }
 
 impl Trial {

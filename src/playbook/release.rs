@@ -1,5 +1,6 @@
 //! The one table of what differs between Kubernetes releases.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use semver::Version;
@@ -9,22 +10,66 @@ use time::Date;
 use crate::error::{Error, Result};
 
 const LEGACY: RangeInclusive<u64> = 15..=18;
-/// Each current minor that kpush knows, with the year and the month in which upstream's support ends.
-const CURRENT: [(u64, i32, u8); 8] = [
-    (30, 2025, 6),
-    (31, 2025, 10),
-    (32, 2026, 2),
-    (33, 2026, 6),
-    (34, 2026, 10),
-    (35, 2027, 2),
-    (36, 2027, 6),
-    (37, 2027, 10),
+
+/// Each current minor that kpush knows: its newest patch, and the year and month in which upstream's support ends.
+const CURRENT: [(u64, u64, i32, u8); 8] = [
+    (30, 14, 2025, 7),
+    (31, 14, 2025, 11),
+    (32, 13, 2026, 2),
+    (33, 13, 2026, 6),
+    (34, 12, 2026, 10),
+    (35, 9, 2027, 2),
+    (36, 5, 2027, 6),
+    (37, 4, 2027, 10),
 ];
 const OLDEST: u64 = CURRENT[0].0;
 const NEWEST: u64 = CURRENT[CURRENT.len() - 1].0;
 
-/// What `kpush init` chooses: the newest release that the lab runs.
-pub const SUGGESTED: Version = Version::new(1, 34, 3);
+/// The minor that `kpush init` chooses. It is one behind the newest, which networks and add-ons may not support yet.
+const SUGGESTED: u64 = NEWEST - 1;
+
+/// What a new cluster gets. A part has a row from each minor on which it changes. The first entry of a row is
+/// today's default. The others were the default of an earlier kpush, and stay so for a folder that has pinned them.
+const DEFAULTS: [(&str, u64, &[&str]); 22] = [
+    ("etcd", 0, &["3.4.37"]),
+    ("etcd", 30, &["3.5.33"]),
+    ("etcd", 34, &["3.6.14"]),
+    ("etcd", 37, &["3.7.1"]),
+    ("containerd", 0, &["1.7.34"]),
+    ("containerd", 30, &["2.3.4", "1.7.34"]),
+    ("containerd", 36, &["2.3.4"]),
+    ("runc", 0, &["1.5.1"]),
+    ("cni-plugins", 0, &["1.9.1"]),
+    ("cri-dockerd", 0, &["0.4.3"]),
+    ("criproxy", 0, &["0.14.0"]),
+    ("calico", 0, &["3.14.2"]),
+    // One of the CRDs of 3.32 is refused by 1.30.
+    ("calico", 30, &["3.31.7"]),
+    ("calico", 31, &["3.32.1"]),
+    ("flannel-cni", 0, &["1.9.1-flannel3"]),
+    (FLANNEL, 0, &["quay.io/coreos/flannel:v0.14.0"]),
+    (FLANNEL, 30, &["ghcr.io/flannel-io/flannel:v0.28.9"]),
+    (PAUSE, 0, &["registry.k8s.io/pause:3.2"]),
+    (PAUSE, 30, &["registry.k8s.io/pause:3.10.1"]),
+    (PAUSE, 36, &["registry.k8s.io/pause:3.10.2", "registry.k8s.io/pause:3.10.1"]),
+    (COREDNS, 0, &["registry.k8s.io/coredns:1.6.7"]),
+    (COREDNS, 30, &["registry.k8s.io/coredns/coredns:v1.14.6", "registry.k8s.io/coredns/coredns:v1.12.1"]),
+];
+
+/// The images of that table, under names that no artifact can have.
+pub const FLANNEL: &str = "flannel's image";
+pub const PAUSE: &str = "the pause image";
+pub const COREDNS: &str = "CoreDNS's image";
+
+/// The newest release of a minor, or of all, that this kpush knows of.
+pub fn newest_known(minor: Option<u64>) -> Option<Version> {
+    let row = CURRENT.iter().find(|row| row.0 == minor.unwrap_or(NEWEST));
+    row.map(|(minor, patch, ..)| Version::new(1, *minor, *patch))
+}
+
+pub fn suggested() -> Version {
+    newest_known(Some(SUGGESTED)).expect("the table has every minor up to its newest")
+}
 
 pub const DEFAULT_CHECK: &str = "registry.k8s.io/e2e-test-images/busybox:1.36.1-1";
 pub const DEFAULT_VIRTLET: &str = "mirantis/virtlet:v1.5.1";
@@ -103,7 +148,7 @@ impl Release {
     /// A warning for a minor that upstream no longer mends.
     pub fn end_of_support(&self, today: Date) -> Option<String> {
         let month = (today.year(), u8::from(today.month()));
-        let has_ended = CURRENT.iter().any(|(minor, year, last)| *minor == self.minor && (*year, *last) < month);
+        let has_ended = CURRENT.iter().any(|(minor, _, year, last)| *minor == self.minor && (*year, *last) < month);
         (has_ended || self.generation == Generation::Legacy)
             .then(|| format!("Kubernetes 1.{} is out of support and gets no security fixes", self.minor))
     }
@@ -119,26 +164,20 @@ impl Release {
     }
 
     /// The version that a new cluster gets of a built-in artifact; none for any other name.
-    pub fn default_version(&self, artifact: &str) -> Option<Version> {
-        let (major, minor, patch) = match (artifact, self.minor) {
-            ("etcd", ..=18) => (3, 4, 37),
-            ("etcd", ..=33) => (3, 5, 33),
-            ("etcd", ..=36) => (3, 6, 14),
-            ("etcd", _) => (3, 7, 1),
-            ("containerd", ..=35) => (1, 7, 34),
-            ("containerd", _) => (2, 3, 4),
-            ("runc", _) => (1, 5, 1),
-            ("cni-plugins", _) => (1, 9, 1),
-            ("cri-dockerd", _) => (0, 4, 3),
-            ("criproxy", _) => (0, 14, 0),
-            ("calico" | "calicoctl", ..=18) => (3, 14, 2),
-            // One of the CRDs of 3.32 is refused by 1.30.
-            ("calico" | "calicoctl", 30) => (3, 31, 7),
-            ("calico" | "calicoctl", _) => (3, 32, 1),
-            ("flannel-cni", _) => return "1.9.1-flannel3".parse().ok(),
-            _ => return None,
-        };
-        Some(Version::new(major, minor, patch))
+    /// `pinned` has what the folder has pinned, each as "ARTIFACT VERSION" or as an image's name.
+    pub fn default_version(&self, artifact: &str, pinned: &BTreeSet<String>) -> Option<Version> {
+        let part = if artifact == "calicoctl" { "calico" } else { artifact };
+        self.default_of(part, |version| pinned.contains(&format!("{artifact} {version}")))?.parse().ok()
+    }
+
+    /// The same for [`FLANNEL`], [`PAUSE`] or [`COREDNS`].
+    pub fn default_image(&self, image: &str, pinned: &BTreeSet<String>) -> String {
+        self.default_of(image, |name| pinned.contains(name)).expect("each image has a row for every minor").to_owned()
+    }
+
+    fn default_of(&self, part: &str, is_pinned: impl Fn(&str) -> bool) -> Option<&'static str> {
+        let (.., choices) = DEFAULTS.iter().rfind(|(name, from, _)| *name == part && *from <= self.minor)?;
+        choices.iter().find(|choice| is_pinned(choice)).or(choices.first()).copied()
     }
 
     /// The image that upstream releases an artifact in, for those that it releases that way.
@@ -148,27 +187,6 @@ impl Release {
             ("calico", Generation::Legacy) => Some("docker.io/calico/cni:v{version}"),
             ("calicoctl", Generation::Legacy) => Some("docker.io/calico/ctl:v{version}"),
             _ => None,
-        }
-    }
-
-    pub fn default_flannel(&self) -> &'static str {
-        match self.generation {
-            Generation::Legacy => "quay.io/coreos/flannel:v0.14.0",
-            Generation::Current => "ghcr.io/flannel-io/flannel:v0.28.9",
-        }
-    }
-
-    pub fn default_pause(&self) -> &'static str {
-        match self.generation {
-            Generation::Legacy => "registry.k8s.io/pause:3.2",
-            Generation::Current => "registry.k8s.io/pause:3.10.1",
-        }
-    }
-
-    pub fn default_coredns(&self) -> &'static str {
-        match self.generation {
-            Generation::Legacy => "registry.k8s.io/coredns:1.6.7",
-            Generation::Current => "registry.k8s.io/coredns/coredns:v1.12.1",
         }
     }
 }
@@ -194,9 +212,21 @@ mod tests {
     }
 
     #[test]
+    fn every_part_has_a_default_for_every_minor() {
+        let none = BTreeSet::new();
+        for (part, minor) in DEFAULTS.iter().flat_map(|row| LEGACY.chain(OLDEST..=NEWEST + 1).map(|it| (row.0, it))) {
+            match [FLANNEL, PAUSE, COREDNS].contains(&part) {
+                true => assert!(release(minor).default_image(part, &none).contains(':')),
+                false => assert!(release(minor).default_version(part, &none).is_some(), "{part} on 1.{minor}"),
+            }
+        }
+    }
+
+    #[test]
     fn each_minors_own_containerd_suits_it() {
         for minor in OLDEST..=NEWEST + 1 {
-            release(minor).check_containerd(&release(minor).default_version("containerd").unwrap()).unwrap();
+            let containerd = release(minor).default_version("containerd", &BTreeSet::new()).unwrap();
+            release(minor).check_containerd(&containerd).unwrap();
         }
         assert!(release(36).check_containerd(&Version::new(1, 7, 34)).is_err());
     }

@@ -55,8 +55,8 @@ pub fn supplied(inventory: &Inventory, artifact: &str) -> bool {
 pub fn is_public(inventory: &Inventory, artifact: &str) -> bool {
     let named = inventory.artifacts.get(artifact);
     named.and_then(|named| named.public).unwrap_or_else(|| {
-        let built_in =
-            artifact == "kubernetes" || Release::of(&inventory.cluster.kubernetes).default_version(artifact).is_some();
+        let built_in = artifact == "kubernetes"
+            || Release::of(&inventory.cluster.kubernetes).default_version(artifact, &inventory.pinned).is_some();
         built_in
             && named.is_none_or(|named| match &named.source {
                 Source::Url(url) | Source::Mirror(url) => named.login.is_none() && !url.contains('?'),

@@ -31,7 +31,7 @@ use crate::names::HostName;
 use crate::observe::cluster::ClusterState;
 use crate::observe::unknown::Unknown;
 use crate::observe::{ETCD_DATA_PATH, RECORD_PATH};
-use crate::playbook::release::{DEFAULT_VIRTLET, Generation, Release};
+use crate::playbook::release::{COREDNS, DEFAULT_VIRTLET, FLANNEL, Generation, PAUSE, Release};
 use crate::playbook::{Library, Origin};
 use keys::Keys;
 use memory::Memory;
@@ -121,8 +121,8 @@ pub fn settle(
         history: secret_history::History::default(),
         components: BTreeMap::new(),
         images: Images {
-            pause: release.default_pause().to_owned(),
-            coredns: release.default_coredns().to_owned(),
+            pause: release.default_image(PAUSE, &inventory.pinned),
+            coredns: release.default_image(COREDNS, &inventory.pinned),
             virtlet: DEFAULT_VIRTLET.to_owned(),
             flannel: None,
             calico: None,
@@ -238,11 +238,14 @@ fn images(images: &mut Images, inventory: &Inventory, calico: Option<Version>) {
         chosen.iter().for_each(|image| recorded.clone_from(image));
     }
     if inventory.network.engine == Engine::Flannel {
-        images.flannel =
-            chosen.flannel.clone().or(images.flannel.take()).or(Some(release.default_flannel().to_owned()));
+        images.flannel = chosen
+            .flannel
+            .clone()
+            .or(images.flannel.take())
+            .or(Some(release.default_image(FLANNEL, &inventory.pinned)));
     }
     if inventory.network.engine == Engine::Calico && release.generation == Generation::Legacy {
-        let version = calico.or_else(|| release.default_version(versions::CALICO));
+        let version = calico.or_else(|| release.default_version(versions::CALICO, &inventory.pinned));
         images.calico = chosen.calico.clone().or(version.map(|version| format!("docker.io/calico/node:v{version}")));
     }
 }

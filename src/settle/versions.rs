@@ -32,7 +32,7 @@ pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> A
         let recorded = record.and_then(|record| record.components.get(name)?.current.version.clone());
         // calicoctl refuses a cluster of another version.
         let partner = (name == "calicoctl").then(|| self::artifact(inventory, record, CALICO).version).flatten();
-        artifact.version = partner.or(recorded).or_else(|| release.default_version(name));
+        artifact.version = partner.or(recorded).or_else(|| release.default_version(name, &inventory.pinned));
     }
     artifact
 }

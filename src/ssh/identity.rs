@@ -6,7 +6,6 @@ use std::collections::HashMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
 use russh::keys::agent::AgentIdentity;
 use russh::keys::agent::client::AgentClient;
@@ -16,11 +15,9 @@ use secrecy::{ExposeSecret as _, SecretString};
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::endpoint::Endpoint;
-use super::lock;
 use super::prompts::Prompts;
+use super::{agents, lock};
 use crate::error::{Error, Result};
-
-const AGENT_PATIENCE: Duration = Duration::from_secs(10);
 
 /// One thing to offer a host.
 #[derive(Clone)]
@@ -210,16 +207,7 @@ pub struct Agent {
 
 impl Agent {
     async fn identities(self: Arc<Self>, notes: &mut Vec<String>) -> Vec<Identity> {
-        let list = || async {
-            let request = async {
-                let mut client = AgentClient::connect_uds(&self.socket).await?;
-                client.request_identities().await
-            };
-            match tokio::time::timeout(AGENT_PATIENCE, request).await {
-                Ok(listed) => listed.map_err(|error| error.to_string()),
-                Err(_) => Err("no answer".to_owned()),
-            }
-        };
+        let list = || async { agents::identities(&self.socket).await.map_err(|error| error.to_string()) };
         let identity = |listed: &AgentIdentity| Identity {
             public: Some(listed.public_key().into_owned()),
             certificate: match listed {

@@ -26,19 +26,24 @@ fn serve() -> (u16, Receiver<String>) {
             let head = Vec::from_iter(lines.take_while(|line| !line.is_empty())).join("\n");
             let path = head.split(' ').nth(1).unwrap_or_default();
             let (status, body) = match path.strip_prefix("/to/") {
-                Some(place) => (format!("302 Found\r\nlocation: http://{place}"), String::new()),
-                None if path.ends_with("sha256sum") => ("200 OK".to_owned(), digest()),
-                None => ("200 OK".to_owned(), PROGRAM.to_owned()),
+                Some(place) => (format!("302 Found\r\nlocation: http://{place}"), Vec::new()),
+                None => ("200 OK".to_owned(), content(path.rsplit('/').next().unwrap_or_default())),
             };
             let _ = sender.send(head);
-            let _ = write!(
-                stream,
-                "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
-                body.len()
-            );
+            let _ = write!(stream, "HTTP/1.1 {status}\r\nconnection: close\r\ncontent-length: {}\r\n\r\n", body.len());
+            let _ = stream.write_all(&body);
         }
     });
     (port, requests)
+}
+
+fn content(name: &str) -> Vec<u8> {
+    match name.strip_suffix(".sha256sum") {
+        Some(file) => hex::encode(Sha256::digest(content(file))).into(),
+        None if name.starts_with("containerd") => containerd(name),
+        None if name.starts_with("stable") => b"v1.36.99\n".into(),
+        None => PROGRAM.into(),
+    }
 }
 
 fn digest() -> String {
@@ -189,4 +194,69 @@ fn the_mirror_gets_its_login() {
     let heads = Vec::from_iter(requests.try_iter());
     let is_right = |head: &String| head.starts_with("GET /all/opencontainers/runc/") && head.contains(BASIC);
     assert!(heads.len() == 2 && heads.iter().all(is_right), "{heads:?}");
+}
+
+#[test]
+fn a_minor_or_stable_is_looked_up_and_written_down_exactly() {
+    let (port, requests) = serve();
+    let init = |wish: &str, port: u16, status| {
+        let folder = Folder::with(&[]);
+        let said = folder.kpush(&format!("init --mirror http://127.0.0.1:{port}/all{wish}"), status);
+        (said, if status == 0 { folder.read("kpush.toml") } else { String::new() })
+    };
+    for (wish, exact) in [("stable", "1.36.99"), ("v1.36", "1.36.99"), ("1.34.3", "1.34.3")] {
+        let (said, written) = init(&format!(" --kubernetes {wish}"), port, 0);
+        assert!(written.contains(&format!("kubernetes = \"{exact}\"")) && !said.contains("warning"), "{said}");
+    }
+    assert!(init("", port, 0).1.starts_with("mirror = "));
+    let asked = Vec::from_iter(requests.try_iter().filter_map(|head| Some(head.split(' ').nth(1)?.to_owned())));
+    assert_eq!(asked, ["/all/release/stable.txt", "/all/release/stable-1.36.txt"]);
+
+    // Nothing listens on port 1, and the server's answer for 1.34 is of another minor.
+    for port in [1, port] {
+        let (said, written) = init(" --kubernetes 1.34", port, 0);
+        assert!(said.contains("taking 1.34.12, the newest that this kpush knows"), "{said}");
+        assert!(written.contains("\"1.34.12\""));
+    }
+    assert!(init(" --kubernetes 1.99", 1, 1).0.contains("name an exact release"));
+    assert!(folder("").kpush("upgrade runc --to 1.5", 2).contains("only kubernetes takes a minor"));
+}
+
+/// containerd's archive with this in each program.
+fn containerd(content: &str) -> Vec<u8> {
+    let mut archive = tar::Builder::new(Vec::new());
+    for name in ["containerd", "containerd-shim-runc-v2", "ctr"] {
+        let (text, mut header) = (format!("{PROGRAM}# {content}\n"), tar::Header::new_gnu());
+        header.set_size(text.len() as u64);
+        archive.append_data(&mut header, format!("bin/{name}"), text.as_bytes()).expect("a member");
+    }
+    archive.into_inner().expect("an archive")
+}
+
+#[test]
+fn a_new_folder_gets_todays_static_containerd_and_a_lock_keeps_what_it_has_pinned() {
+    let (port, _) = serve();
+    let with = |entry: &str| {
+        let artifacts = inventory("runc = 'host'").replace("containerd = 'host'", entry);
+        format!("mirror = 'http://127.0.0.1:{port}'\n{artifacts}")
+    };
+    let fetched = |folder: &Folder, flags: &str| {
+        let result: serde_json::Value =
+            serde_json::from_str(folder.kpush(&format!("fetch --json{flags}"), 0).lines().next().expect("a line"))
+                .expect("JSON");
+        let file = &result["files"][0];
+        (file["version"].to_string(), std::fs::read_to_string(file["path"].as_str().expect("a path")).expect("a file"))
+    };
+    let (version, program) = fetched(&Folder::with(&[("kpush.toml", &with(""))]), "");
+    assert!(version.contains("2.3.4") && program.contains("containerd-static-2.3.4"), "{version} {program}");
+
+    // This makes the lock that the first release wrote, for its default and of the dynamic archive.
+    let dynamic = hex::encode(Sha256::digest(containerd("containerd-1.7.34-linux-amd64.tar.gz")));
+    let folder =
+        Folder::with(&[("kpush.toml", &with(&format!("containerd = {{ version = '1.7.34', sha256 = '{dynamic}' }}")))]);
+    folder.kpush("fetch", 0);
+    folder.write("kpush.toml", &with(""));
+    std::fs::remove_dir_all(folder.path(".cache")).expect("no cache");
+    let (version, program) = fetched(&folder, " --locked");
+    assert!(version.contains("1.7.34") && program.contains("containerd-1.7.34"), "{version} {program}");
 }

@@ -83,3 +83,26 @@ fn a_secrets_values_are_nowhere_in_what_is_rendered() {
     assert!(["code:", "inner:", "name: safe"].iter().all(|kept| rendered.contains(kept)), "{rendered}");
     assert!(!rendered.contains("marker") && !rendered.contains("last-applied"), "{rendered}");
 }
+
+#[test]
+fn etcd_gets_its_checks_under_the_names_that_its_release_knows() {
+    let flags = |version: &str, own: &str| {
+        let text = format!("{INVENTORY}[artifacts]\netcd.version = '{version}'\n[components.etcd.flags]\n{own}");
+        let folder = Folder::with(&[("kpush.toml", &text)]);
+        folder.kpush("render --out out", 0);
+        let unit = folder.read("out/m1/etc/systemd/system/etcd.service");
+        let words = unit.split_whitespace().filter(|word| word.contains("orrupt") || word.contains("notify"));
+        Vec::from_iter(words).join(" ")
+    };
+    assert_eq!(flags("3.4.37", ""), "");
+    let old = "--experimental-initial-corrupt-check=true --experimental-watch-progress-notify-interval=5s";
+    assert_eq!(flags("3.5.33", ""), old);
+    assert_eq!(flags("3.7.1", ""), "--feature-gates=InitialCorruptCheck=true --watch-progress-notify-interval=5s");
+    assert_eq!(
+        flags(
+            "3.6.14",
+            "experimental-initial-corrupt-check = true\nexperimental-watch-progress-notify-interval = '5s'"
+        ),
+        old
+    );
+}

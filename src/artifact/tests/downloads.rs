@@ -54,7 +54,7 @@ async fn upstream() -> (Server, Source) {
         runc_sums += &serve(RUNC, &format!("runc.{arch}"), elf(arch, "runc"));
 
         let folder = "/containerd/containerd/releases/download/v2.1.4";
-        let name = format!("containerd-2.1.4-linux-{arch}.tar.gz");
+        let name = format!("containerd-static-2.1.4-linux-{arch}.tar.gz");
         let sum = serve(folder, &name, tar("bin", &["containerd", "ctr"]));
         server.serve(&format!("{folder}/{name}.sha256sum"), sum);
 

@@ -21,7 +21,10 @@ async fn look(rig: &mut Rig) -> (Listing, Status) {
     let (project, events) = (rig.project(), Events::discard());
     let fleet = Simulated::connect(&mut rig.world, &project.inventory);
     let listing = certificates::list(&project, &fleet, rig.today, &events).await.unwrap();
-    (listing, status::status(&project, &fleet, &Scope::default(), rig.today, &events).await.unwrap())
+    let mut status = status::status(&project, &fleet, &Scope::default(), rig.today, &events).await.unwrap();
+    let unsupported = status.warnings.extract_if(.., |warning| warning.contains("1.34 is out of support")).count();
+    assert_eq!(unsupported, 1);
+    (listing, status)
 }
 
 fn renew(rig: &Rig) -> Command {

@@ -124,7 +124,9 @@ async fn a_restore_over_masters_that_disagree_keeps_each_side_under_its_own_name
 
 #[tokio::test(start_paused = true)]
 async fn the_side_that_stays_says_which_release_wrote_its_data() {
-    let mut rig = Rig::new(1, 0).installed().await;
+    let rig = Rig::new(1, 0);
+    rig.take_containerd_2();
+    let mut rig = rig.installed().await;
     let old = rig.world.host("m1").clone();
     rig.run(&Command::Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
     for version in ["1.35.0", "1.36.0"] {

@@ -409,3 +409,23 @@ async fn coredns_that_is_scaled_to_nothing_is_mended_by_any_run() {
         rig.assert_converged().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_new_built_in_corefile_does_not_replace_one_that_was_edited_by_hand() {
+    // A template of the operator's stands in for an earlier kpush's.
+    let built_in = include_str!("../../../templates/coredns.yaml.j2");
+    for is_edited in [false, true] {
+        let rig = Rig::new(1, 0);
+        rig.write("templates/coredns.yaml.j2", built_in.replace("ttl 30", "ttl 5"));
+        let mut rig = rig.installed().await;
+        std::fs::remove_file(rig.path("templates/coredns.yaml.j2")).unwrap();
+        if is_edited {
+            let corefile = rig.world.api.objects.iter_mut().find(|(name, _)| name.kind == "ConfigMap");
+            corefile.unwrap().1.body["data"]["Corefile"] = json!("corp.example { forward . 192.0.2.53 }");
+            let refusal = rig.refusal(&up()).await;
+            assert!(refusal.contains("edited by hand") && refusal.contains("--take-over"), "{refusal}");
+        }
+        rig.run(&if is_edited { up().with(Flag::TakeOver, "coredns") } else { up() }).await;
+        assert_eq!(rig.world.log, ["api: apply ConfigMap kube-system/coredns"]);
+    }
+}

@@ -19,7 +19,7 @@ const GIB: u64 = 1 << 30;
 /// The key that switches it off, if it has one, and what makes it so.
 type Fault = (&'static str, fn(&mut Machine));
 
-const FAULTS: [Fault; 23] = [
+const FAULTS: [Fault; 26] = [
     ("clock", |host| host.conditions.clock = host.conditions.clock.map(|time| time - 95)),
     ("memory", |host| host.conditions.memory = Some(GIB / 4)),
     ("disk", |host| host.conditions.disks = vec![disk(GIB / 2, 4 * GIB)]),
@@ -33,6 +33,10 @@ const FAULTS: [Fault; 23] = [
         host.drop_ins = vec![DropIn { unit: "kubelet.service".to_owned(), path, changes_start: true }];
     }),
     ("leftovers", |host| host.units.entry("containerd.service".to_owned()).or_default().masked = true),
+    ("leftovers", |host| {
+        host.conditions.containerd_folders = [("root".to_owned(), "/srv/containerd".to_owned())].into()
+    }),
+    ("leftovers", |host| host.conditions.containerd_users = ["k8s.io", "moby"].map(str::to_owned).into()),
     ("kernel", |host| host.conditions.unloadable = ["br_netfilter".to_owned()].into()),
     ("kernel", |host| host.conditions.cgroup_controllers = ["cpu", "cpuset", "pids"].map(str::to_owned).into()),
     ("selinux", |host| host.conditions.selinux = SeLinux::ConfinesHaproxy),
@@ -40,6 +44,11 @@ const FAULTS: [Fault; 23] = [
     ("ranges", |host| host.facts.routes.push(route("10.128.0.0/9", None))),
     ("firewall", |host| host.conditions.firewall = Some(Firewall::Ufw)),
     ("firewall", |host| host.conditions.firewall = Some(Firewall::Firewalld)),
+    ("firewall", |host| {
+        host.facts.routes.push(route("198.51.100.0/24", None));
+        host.conditions.firewall = Some(Firewall::Firewalld);
+        host.conditions.trusted = vec!["10.244.0.0/16".parse().unwrap()];
+    }),
     ("firewall", |host| host.dropped_ports = [10250].into()),
     ("ports", |host| host.conditions.listeners.push(listener("::", 10250))),
     ("", |host| host.facts.resolver = Resolver::Loopback),
@@ -165,11 +174,14 @@ async fn what_only_looks_wrong_is_no_finding() {
     let mut rig = rig(1, 1);
     rig.today += time::Duration::minutes(50);
     rig.append("[components.kubelet]\nconfig = { resolvConf = '/etc/pods.conf', evictionHard = {}, port = 10251 }");
+    rig.append("[components.containerd]\nconfig.root = '/srv/containerd'");
     let host = rig.world.host("w1");
     host.conditions.clock = host.conditions.clock.map(|time| time + 25);
     host.conditions.disks = vec![disk(9 * GIB, 100 * GIB)];
     host.conditions.listeners = vec![listener("192.0.2.9", 10256), listener("::", 2379), listener("::", 10250)];
     (host.conditions.firewall, host.conditions.trusted) = (Some(Firewall::Ufw), vec!["10.0.0.0/8".parse().unwrap()]);
+    let folders = [("root", "/srv/containerd/"), ("state", "/run/containerd")];
+    host.conditions.containerd_folders = folders.map(|(key, folder)| (key.to_owned(), folder.to_owned())).into();
     host.facts.resolver = Resolver::Loopback;
     host.facts.routes = vec![route("10.0.0.0/8", Some("198.51.100.1")), route("0.0.0.0/1", None)];
     assert_eq!(warnings(&mut rig).await, [""; 0]);
@@ -194,7 +206,9 @@ async fn a_running_cluster_is_warned_and_stays_manageable_but_a_newcomer_is_refu
         plant(rig.world.host("w1"));
         let host = rig.world.host("w1");
         // A node's ports are its own, and nobody dials it.
-        let expected = usize::from(host.dropped_ports.is_empty() && host.conditions.listeners.is_empty());
+        let is_of_ports = !host.dropped_ports.is_empty() || !host.conditions.listeners.is_empty();
+        // Its drop-ins and CNI files are the operator's.
+        let expected = usize::from(!is_of_ports && host.drop_ins.is_empty() && host.conditions.cni_files.is_empty());
         assert_eq!(warnings(&mut rig).await.len(), expected, "{key}");
         rig.world = healthy.clone();
     }

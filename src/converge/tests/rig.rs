@@ -123,6 +123,12 @@ impl Rig {
         }
     }
 
+    /// Kubernetes 1.36 needs it.
+    pub fn take_containerd_2(&self) {
+        self.publish("containerd", "2.1.4", "");
+        self.replace("1.7.29", "2.1.4");
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -151,11 +157,11 @@ impl Rig {
     }
 
     pub fn project(&self) -> Project {
-        Project::load(&self.path("kpush.toml")).unwrap()
+        Project::load(&self.path("kpush.toml"), Default::default()).unwrap()
     }
 
     pub async fn prepare(&mut self, command: &Command) -> Result<(Project, Prepared)> {
-        let (mut listed, events) = (Project::load(&self.path("kpush.toml"))?, Events::discard());
+        let (mut listed, events) = (Project::load(&self.path("kpush.toml"), Default::default())?, Events::discard());
         let (mut command, mut granted) = (command, Vec::new());
         while let Command::With(inner, flag, name) = command {
             granted.push((*flag, *name));

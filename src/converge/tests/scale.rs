@@ -38,7 +38,7 @@ async fn record_into(folder: &Path, hosts: u32) {
     fs::write(folder.join("changed.toml"), format!("{inventory}[components.kubelet.config]\nmaxPods = 99\n")).unwrap();
     fs::write(folder.join("kpush.toml"), inventory).unwrap();
 
-    let project = Project::load(&folder.join("kpush.toml")).unwrap();
+    let project = Project::load(&folder.join("kpush.toml"), Default::default()).unwrap();
     let after = |name: &str, done| Recorded { folder: folder.join(name), making: Some((&project.inventory, done)) };
     let nothing = Plan::default();
     let install = plan(&project, &after("bare", &nothing)).await;
@@ -48,7 +48,7 @@ async fn record_into(folder: &Path, hosts: u32) {
 /// The plan as `kpush plan` prints it.
 async fn replay_from(folder: &Path, case: &str) -> String {
     let (_, inventory, probes) = CASES.into_iter().find(|(name, ..)| *name == case).unwrap();
-    let project = Project::load(&folder.join(inventory)).unwrap();
+    let project = Project::load(&folder.join(inventory), Default::default()).unwrap();
     let plan = plan(&project, &Recorded { folder: folder.join(probes), making: None }).await;
     let text = ui::plan::text(&plan, Detail::Normal);
     let restarts = text.matches("restart  kubelet.service").count();

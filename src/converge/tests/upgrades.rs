@@ -131,6 +131,7 @@ async fn versions_that_are_refused() {
     errors.push(rig.refusal(&up()).await);
     rig.world = live;
     rig.run(&up_within("masters", "")).await;
+    rig.take_containerd_2();
     errors.push(rig.refusal(&Upgrade("kubernetes", "1.36.0")).await);
     assert_snapshot!(errors.join("\n\n"));
 }

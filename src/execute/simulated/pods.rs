@@ -45,7 +45,7 @@ impl World {
                             let mut faulty = self.faults.cut_off.iter().chain(large);
                             faulty.any(|node| *node == self.trial_pods[&probe.pod] || address(node) == to)
                         }
-                        Goal::Resolve { .. } => false,
+                        Goal::Resolve { .. } | Goal::Logs | Goal::Reach { .. } | Goal::Leave { .. } => false,
                     };
                     answer.passed.extend((!blocked).then_some(place));
                 }

@@ -1,18 +1,23 @@
 //! What is on a used host already, and would decide what kpush's services do.
 
+use std::path::Path;
+
 use super::{Finding, Preflight, Subject};
 use crate::error::Error;
 use crate::inventory::{Concern, Engine};
 use crate::names::{command_line, quote};
 use crate::observe::drop_ins::DropIn;
+use crate::playbook::supplied;
 
 const CNI_FOLDER: &str = "/etc/cni/net.d/";
 /// Calico's pods write this one themselves.
 const CALICO_CONFLIST: &str = "/etc/cni/net.d/10-calico.conflist";
+const CONTAINERD: &str = "containerd";
+const CONTAINERD_FOLDERS: [(&str, &str); 2] = [("root", "/var/lib/containerd"), ("state", "/run/containerd")];
 
 pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
     let errors = [drop_ins(subject), cni_files(preflight, subject), bridge(preflight, subject), masked(subject)];
-    let errors = errors.into_iter().flatten().chain(read_only(subject));
+    let errors = errors.into_iter().flatten().chain(read_only(subject)).chain(containerd(preflight, subject));
     errors.filter_map(|error| subject.concern(Concern::Leftovers, subject.weight(), error)).collect()
 }
 
@@ -68,4 +73,25 @@ fn read_only(subject: &Subject<'_>) -> Option<Error> {
     let folders = Vec::from_iter(subject.state.conditions.read_only.iter().map(String::as_str));
     let error = Error::failed(format!("root cannot write in {}", folders.join(", ")));
     (!folders.is_empty()).then(|| error.help("make that writable, as `mount -o remount,rw` or `chattr -i` does"))
+}
+
+/// kpush replaces containerd's file and restarts it, which must not cost anyone else their containers.
+fn containerd(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
+    if !subject.playbooks.iter().any(|playbook| playbook.name == CONTAINERD) {
+        return Vec::new();
+    }
+    let (conditions, own) = (&subject.state.conditions, subject.host.components.get(CONTAINERD));
+    let moved = CONTAINERD_FOLDERS.into_iter().filter_map(|(key, usual)| {
+        let wanted = own.and_then(|own| own.config.get(key)?.as_str()).unwrap_or(usual);
+        let folder = conditions.containerd_folders.get(key).filter(|folder| Path::new(folder) != Path::new(wanted))?;
+        let error = Error::failed(format!("its containerd has its {key} in {folder}, and would lose what is there"));
+        Some(error.help(format!("set `{key} = {folder:?}` under [components.containerd.config], or take it out of /etc/containerd/config.toml")))
+    });
+    let is_replaced = supplied(preflight.inventory, CONTAINERD);
+    let others = conditions.containerd_users.iter().filter(|name| is_replaced && *name != "k8s.io").map(|name| {
+        let who = if name == "moby" { "Docker".to_owned() } else { format!("the namespace {name}") };
+        Error::failed(format!("{who} has containers in its containerd, which kpush would replace with another release"))
+            .help("stop them, or keep that containerd with `containerd = \"host\"` under [artifacts]")
+    });
+    moved.chain(others).collect()
 }

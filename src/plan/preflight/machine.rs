@@ -3,6 +3,7 @@
 use super::{Finding, Preflight, Subject, Weight};
 use crate::error::Error;
 use crate::inventory::{Concern, Role};
+use crate::observe::PackageManager;
 use crate::observe::conditions::SeLinux;
 use crate::observe::health::Check;
 use crate::plan::system;
@@ -84,8 +85,13 @@ fn eviction(subject: &Subject<'_>) -> Option<Finding> {
 
 fn modules(subject: &Subject<'_>) -> Option<Finding> {
     let missing = Vec::from_iter(subject.state.conditions.unloadable.iter().map(String::as_str));
+    let install = match subject.state.facts.package_manager {
+        Some(PackageManager::Dnf) => "run `dnf install kernel-modules-extra-$(uname -r)` on it",
+        Some(PackageManager::Apt) => "install the kernel's extra modules, on Ubuntu `linux-modules-extra-$(uname -r)`",
+        None => "install the kernel's extra modules",
+    };
     let error = Error::failed(format!("its kernel cannot load {}", missing.join(", ")))
-        .help("install the kernel's extra modules, or reboot it if its kernel has been upgraded");
+        .help(format!("{install}, or reboot it if its kernel has been upgraded"));
     subject.concern(Concern::Kernel, subject.weight(), error).filter(|_| !missing.is_empty())
 }
 

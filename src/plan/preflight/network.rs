@@ -1,5 +1,7 @@
 //! What a host's routes, resolver and firewall would do to pods.
 
+use std::collections::BTreeSet;
+
 use ipnet::Ipv4Net;
 
 use super::{Finding, Preflight, Subject, Weight, ports};
@@ -41,13 +43,17 @@ fn overlap(subject: &Subject<'_>, routes: &[&Route], key: &str, range: Ipv4Net) 
     subject.concern(Concern::Ranges, subject.weight(), error)
 }
 
-fn router(preflight: &Preflight<'_>, subject: &Subject<'_>, routes: &[&Route]) -> Option<Finding> {
+/// The network's name, if this run gives the host one that routes pods' packets as they are.
+fn without_tunnel(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<&'static str> {
     let host_gw = preflight.inventory.network.flannel.as_ref().is_some_and(|it| it.backend == Backend::HostGw);
-    let engine = match subject.gets(Ensure::PodRoutes) {
-        true => "the routes network",
-        false if host_gw && subject.gets(Ensure::Node) => "flannel's host-gw",
-        false => return None,
-    };
+    match subject.gets(Ensure::PodRoutes) {
+        true => Some("the routes network"),
+        false => (host_gw && subject.gets(Ensure::Node)).then_some("flannel's host-gw"),
+    }
+}
+
+fn router(preflight: &Preflight<'_>, subject: &Subject<'_>, routes: &[&Route]) -> Option<Finding> {
+    let engine = without_tunnel(preflight, subject)?;
     let peers = preflight.members.iter().filter(|peer| peer.index != subject.index);
     let far = peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip).is_some_and(|it| it.via.is_some()));
     let weighed = far.map(|peer| {
@@ -78,18 +84,30 @@ fn resolver(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding>
 
 fn firewall(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
     let (conditions, pods) = (&subject.state.conditions, preflight.inventory.network.pods);
-    let firewall = conditions.firewall.filter(|_| !conditions.trusted.iter().any(|range| range.contains(&pods)))?;
+    let is_trusted = |range: Ipv4Net| conditions.trusted.iter().any(|trusted| trusted.contains(&range));
+    let firewall = conditions.firewall?;
+    let mut ranges = BTreeSet::from_iter((!is_trusted(pods)).then_some(pods));
+    // Without a tunnel, a node's own packets to a pod come with the node's address, and firewalld does not forward them.
+    if firewall == Firewall::Firewalld && without_tunnel(preflight, subject).is_some() {
+        let links = subject.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
+        let peers = preflight.members.iter().filter(|peer| peer.index != subject.index).map(|peer| peer.node_ip);
+        let subnet = |peer| Route::best(links.clone(), peer).map_or(Ipv4Net::from(peer), |route| route.to);
+        ranges.extend(peers.filter(|peer| !is_trusted((*peer).into())).map(subnet));
+    }
+    if ranges.is_empty() {
+        return None;
+    }
+    let sources = String::from_iter(ranges.iter().map(|range| format!(" --add-source={range}")));
     let (name, command) = match firewall {
         Firewall::Ufw => ("ufw", format!("ufw allow from {pods}")),
-        Firewall::Firewalld => (
-            "firewalld",
-            format!("firewall-cmd --permanent --zone=trusted --add-source={pods} && firewall-cmd --reload"),
-        ),
+        Firewall::Firewalld => {
+            ("firewalld", format!("firewall-cmd --permanent --zone=trusted{sources} && firewall-cmd --reload"))
+        }
     };
     let mut help = format!("run `{command}` on it");
     // Nothing answers on a closed UDP port or on an open one, so these cannot be tried.
     let untried = ports::of_engine(preflight.inventory).filter(|port| port.protocol == "udp");
     help.extend(untried.map(|port| format!(", and open {port} to the other nodes")));
-    let error = Error::failed(format!("{name} is on, and does not let the pods' traffic in")).help(help);
+    let error = Error::failed(format!("{name} is on, and does not let traffic through to its pods")).help(help);
     subject.concern(Concern::Firewall, subject.weight(), error)
 }

@@ -64,6 +64,11 @@ impl Registry<'_> {
 
     /// Gives it each of the lab's images, as `NAME:TAG` for each tag. Returns each name's digest.
     pub fn stock(&self, tags: &[&str]) -> BTreeMap<String, String> {
+        self.stock_as(|name| (name.to_owned(), tags.to_vec()))
+    }
+
+    /// The same, under the repository and the tags that `place` gives each name.
+    pub fn stock_as<'t>(&self, place: impl Fn(&str) -> (String, Vec<&'t str>)) -> BTreeMap<String, String> {
         let mut members = BTreeMap::new();
         let mut archive = tar::Archive::new(File::open(script(&["images"]).text()).expect("the lab's images"));
         for entry in archive.entries().expect("an archive") {
@@ -75,7 +80,7 @@ impl Registry<'_> {
         let text = |value: &Value| value.as_str().expect("text").to_owned();
         let mut digests = BTreeMap::new();
         for image in parse(&members["manifest.json"]).as_array().expect("a list of images") {
-            let name = text(&image["RepoTags"][0]).replace("kpush.test/", "").replace(":lab", "");
+            let (name, tags) = place(&text(&image["RepoTags"][0]).replace("kpush.test/", "").replace(":lab", ""));
             let (config, mut layer) =
                 (&members[&text(&image["Config"])], GzEncoder::new(Vec::new(), Compression::none()));
             layer.write_all(&members[&text(&image["Layers"][0])]).expect("room");

@@ -89,6 +89,13 @@ pub fn real(variable: &str) -> Option<PathBuf> {
     env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
+/// The three numbers that a program prints for `--version`.
+pub fn version_of(program: &Path) -> String {
+    let said = Outcome::of("--version", limited(60, program).arg("--version")).text();
+    let mut words = said.split(|c: char| !c.is_ascii_digit() && c != '.');
+    words.find(|word| word.parse::<semver::Version>().is_ok()).expect("a version").to_owned()
+}
+
 /// The version that a healthy cluster has, by `kpush status`.
 #[track_caller]
 pub fn recorded_version(site: &Site, component: &str) -> String {

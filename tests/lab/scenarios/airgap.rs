@@ -54,14 +54,14 @@ fn hide_behind_the_gate(site: &Site) {
     site.export("KPUSH_SUDO_PASSWORD", SUDO_PASSWORD);
 }
 
-fn busybox(site: &Site, arguments: &[&str]) -> Background {
+pub fn busybox(site: &Site, arguments: &[&str]) -> Background {
     let program = Path::new(&script(&["rootfs"]).text()).join("bin/busybox");
     Background::start(site.lab.operator(3600, &site.home, program).args(arguments))
 }
 
-fn await_port(site: &Site, port: u16) {
+pub fn await_port(site: &Site, port: u16) {
     let knock = format!("exec 3<>/dev/tcp/203.0.113.1/{port}");
-    wait::until(&format!("port {port} of the operator answers"), || site.lab.host("gate").attempt(&knock).result());
+    wait::until(&format!("port {port} of the operator answers"), || site.lab.host("m1").attempt(&knock).result());
 }
 
 fn offer_packages(site: &Site) {

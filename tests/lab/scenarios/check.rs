@@ -16,7 +16,10 @@ fn check(site: &Site, flags: &str, status: i32) -> Value {
 #[track_caller]
 pub fn assert_healthy(site: &Site) {
     let report = check(site, "--timeout 2m", 0);
-    assert_eq!(report["passed"], json!(["nodes", "control-plane", "pods", "mtu", "service", "dns"]), "{report}");
+    // Whether masquerading is tried depends on the network and on the number of nodes.
+    let stages = ["nodes", "control-plane", "pods", "mtu", "exec", "logs", "node-to-pod", "service", "dns"];
+    let passed = report["passed"].as_array().into_iter().flatten().filter(|stage| *stage != "masquerade");
+    assert_eq!(Vec::from_iter(passed), stages, "{report}");
 }
 
 /// The one finding while `host` drops the packets that match on this hook.
@@ -45,6 +48,18 @@ pub fn check_names_dropped_traffic(site: &Site) {
         assert!(finding["message"].as_str().is_some_and(|text| text.contains(message)), "{finding}");
         assert_eq!(finding["evidence"], pairs_with_w2(), "{finding}");
     }
+
+    let from_m1 = format!("ip saddr {} tcp dport 8080", site.lab.host("m1").address);
+    let finding = finding_with_dropped(site, w2, "forward", &from_m1);
+    assert_eq!(finding["evidence"], json!(["from m1 to w2"]), "{finding}");
+    assert!(finding["message"].to_string().contains("webhooks"), "{finding}");
+
+    let unmasqueraded = "POSTROUTING -p tcp --dport 6443 -j ACCEPT";
+    w2.sh(&format!("iptables -t nat -I {unmasqueraded}"));
+    let report = check(site, "--timeout 5s", 1);
+    w2.sh(&format!("iptables -t nat -D {unmasqueraded}"));
+    assert_eq!(report["findings"][0]["evidence"], json!(["from w2"]), "{report}");
+    assert!(report["findings"][0]["message"].to_string().contains("their node's address"), "{report}");
 }
 
 pub fn check_names_a_stopped_kubelet_a_stray_and_dead_dns(site: &Site) {
@@ -59,7 +74,8 @@ pub fn check_names_a_stopped_kubelet_a_stray_and_dead_dns(site: &Site) {
     assert_eq!(kubelet["message"], "w1 is not well", "{report}");
     assert!(kubelet["evidence"].to_string().contains("kubelet.service is inactive"), "{report}");
     assert_eq!(stray["message"], "the Node w is not in the inventory", "{report}");
-    assert_eq!(report["passed"], json!(["control-plane", "pods", "mtu", "service", "dns"]), "{report}");
+    let stages = ["control-plane", "pods", "mtu", "exec", "logs", "node-to-pod", "masquerade", "service", "dns"];
+    assert_eq!(report["passed"], json!(stages), "{report}");
     wait::until("w1 is well again", || site.kpush("status").result());
 
     kubectl.attempt("scale -n kube-system deployment coredns --replicas 0").exits(0);

@@ -7,6 +7,7 @@ mod check;
 mod content;
 mod convergence;
 mod criproxy;
+mod defaults;
 mod deployment;
 mod drains;
 mod everyday;
@@ -18,6 +19,7 @@ mod interruption;
 mod legacy;
 mod lock;
 mod masters;
+mod minors;
 mod networks;
 mod playbooks;
 mod preflight;
@@ -85,6 +87,11 @@ const HISTORY: Shape = Shape {
 const RELEASED: Shape =
     Shape { name: "released", hosts: &["m1", "w1"], networks: Networks::One, prepare: released::prepare };
 
+const DEFAULTS: Shape = Shape { name: "defaults", hosts: &["m1", "w1"], networks: Networks::One, prepare: |_| {} };
+
+const MINORS: Shape =
+    Shape { name: "minors", hosts: &["m1"], networks: Networks::One, prepare: minors::start_with_the_oldest };
+
 const DOCKER: Shape =
     Shape { name: "docker", hosts: &["m1", "w1"], networks: Networks::One, prepare: runtimes::use_cri_dockerd };
 
@@ -103,6 +110,7 @@ const AIRGAP: Shape =
 
 /// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last.
 pub const LONG: &[&str] = &[
+    "minors::",
     "pair::",
     "recover::",
     "upgrade::",
@@ -175,6 +183,9 @@ pub fn all() -> Vec<Scenario> {
             content::a_token_authenticates_until_it_is_removed,
         ],
         Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
+        Bare(&DEFAULTS) => [defaults::what_init_writes_comes_up],
+        Cluster(&MINORS) => [minors::a_cluster_goes_through_each_minor_and_on_to_containerd_2],
+        Bare(&MINORS) => [minors::each_minor_between_comes_up_on_a_bare_host],
         Bare(&NO_CNI) => [networks::up_succeeds_without_a_cni_and_says_so],
         ClusterUnless(&FLANNEL, networks::lacks_flannel) => [networks::flannel_carries_pods_over_vxlan],
         Cluster(&SPLIT) => [

@@ -8,7 +8,7 @@ use super::deployment::{self, nodes_out};
 use super::workload;
 use crate::harness::kubectl::text;
 use crate::harness::lab::program;
-use crate::harness::release::{REAL_CRI_DOCKERD, Release, real};
+use crate::harness::release::{REAL_CRI_DOCKERD, Release, real, version_of};
 use crate::harness::site::Site;
 use crate::harness::wait;
 
@@ -98,8 +98,7 @@ pub fn a_handler_gets_its_runtime_class(site: &Site) {
 /// A new release of the hosts' own containerd, with its shim and its client.
 pub fn containerd(site: &Site) -> Release {
     let programs = program("containerd", "debian");
-    let version = site.lab.call("run", &[&programs.join("containerd").to_string_lossy(), "--version"]);
-    let version = version.split(' ').nth(2).and_then(|word| word.split(['~', '+']).next()).expect("a version");
+    let version = version_of(&programs.join("containerd"));
     let release = Release::of(site, "containerd", &format!("{version}+"), &programs.join("containerd"));
     for name in ["containerd-shim-runc-v2", "ctr"] {
         fs::copy(programs.join(name), release.folder.join(name)).expect("a copy");

@@ -19,13 +19,16 @@ programs_in() {
   esac
 }
 
-# program NAME VERSION. The version `debian` takes containerd or runc out of the root filesystem.
+# program NAME VERSION. The version `debian` takes containerd or runc out of the root filesystem, and
+# `trixie` or `sid` takes whichever release that Debian has.
 program() {
   local name=$1 version=$2 files source root=
   [[ $version =~ ^[0-9a-z.]+$ ]] || die "$version is not a version"
   files=$(programs_in "$name")
   if [[ $version == debian ]]; then
     source=from_rootfs root=$(rootfs)
+  elif [[ $version == trixie || $version == sid ]]; then
+    source=from_suite root=$(rootfs)
   elif ! have_conda; then
     source=from_upstream
   elif [[ $name-$version == etcd-3.5.* ]]; then
@@ -77,6 +80,18 @@ from_trixie() {
   collect "$scratch/trixie/usr/bin"
   [[ $("$out/etcd" --version) == "etcd Version: $version"$'\n'* ]] ||
     die "Debian trixie's etcd is not $version"
+}
+
+from_suite() {
+  local packages=$name
+  case $name in
+    etcd) packages=etcd-server,etcd-client ;;
+    cni-plugins) packages=containernetworking-plugins ;;
+  esac
+  # sid's index is good for a week, which a mirror that is a snapshot outlasts. Its signature is still checked.
+  debian "$root$DEBIAN_KEYRING" --aptopt='Acquire::Check-Valid-Until false' --variant=extract --include="$packages" \
+    "$version" "$scratch/root"
+  collect "$scratch/root/usr/lib/cni" "$scratch/root/usr/bin"
 }
 
 from_upstream() {

@@ -1,0 +1,79 @@
+//! Turns `stable` or a minor into an exact Kubernetes release, by upstream's release markers.
+
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use reqwest::Url;
+use semver::Version;
+
+use super::cache::{self, Cache};
+use super::download::{Downloader, Patience, Terms, Vouched};
+use super::upstream::KUBERNETES_ORIGIN;
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::inventory::{self, Access, Source, url};
+use crate::playbook::release::newest_known;
+
+/// A marker is one line, and there is an answer without it.
+const BRIEF: Patience =
+    Patience { connect: Duration::from_secs(3), silence: Duration::from_secs(5), pause: Duration::ZERO };
+
+/// A version as the command line gives it.
+#[derive(Clone, Debug)]
+pub enum Wish {
+    Exact(Version),
+    /// The newest release of this minor of Kubernetes, or of all.
+    Newest(Option<u64>),
+}
+
+impl FromStr for Wish {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bare = text.trim().trim_start_matches(['v', 'V']);
+        match bare.strip_prefix("1.").and_then(|minor| minor.parse().ok()) {
+            Some(minor) => Ok(Self::Newest(Some(minor))),
+            None if bare.eq_ignore_ascii_case("stable") => Ok(Self::Newest(None)),
+            None => inventory::parse_version(text).map(Self::Exact),
+        }
+    }
+}
+
+impl Wish {
+    /// `source` is that of the artifact `kubernetes`. With none, nothing may be downloaded.
+    pub async fn resolve(self, source: Option<&Source>, access: &Access, events: &Events) -> Result<Version> {
+        let minor = match self {
+            Self::Exact(version) => return Ok(version),
+            Self::Newest(minor) => minor,
+        };
+        let marked = match source {
+            Some(source) => marked(minor, source, access, events).await,
+            None => Err(Error::failed("a run with a bundle downloads nothing")),
+        };
+        marked.or_else(|error| {
+            let Some(known) = newest_known(minor) else {
+                return Err(error.help("check the minor, or name an exact release"));
+            };
+            events.warn(format!("{}; taking {known}, the newest that this kpush knows", error.message));
+            Ok(known)
+        })
+    }
+}
+
+async fn marked(minor: Option<u64>, source: &Source, access: &Access, events: &Events) -> Result<Version> {
+    let (owner, origin) = match source {
+        Source::Mirror(origin) => ("kubernetes", origin.as_str()),
+        _ => (Access::MIRROR, access.mirror.as_deref().unwrap_or(KUBERNETES_ORIGIN)),
+    };
+    let name = minor.map_or("stable.txt".to_owned(), |minor| format!("stable-1.{minor}.txt"));
+    let mut marker = Url::parse(origin).map_err(|error| Error::input(format!("bad URL: {error}")))?;
+    marker.set_path(&format!("{}/release/{name}", marker.path().trim_end_matches('/')));
+
+    let cache = Arc::new(Cache::new(cache::root(|name| std::env::var_os(name))));
+    let terms = Terms::of(access, Some(&(owner.to_owned(), url::server(origin))), Vouched::No);
+    let text = Downloader::new(cache, BRIEF, events.clone()).text(&marker, terms).await?;
+    let fits = |version: &Version| version.pre.is_empty() && minor.is_none_or(|minor| version.minor == minor);
+    (inventory::parse_version(&text).ok().filter(fits))
+        .ok_or_else(|| Error::failed(format!("{name} on {} does not name such a release", url::server(origin))))
+}
