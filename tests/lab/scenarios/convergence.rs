@@ -79,7 +79,8 @@ pub fn drift_is_shown_and_repaired(site: &Site) {
 
 pub fn a_dry_run_changes_nothing_and_gives_the_digest_to_expect(site: &Site) {
     let before = (Snapshot::take(&site.lab), site.inventory.text());
-    site.kpush("reboot --limit w1,w2 --yes --dry-run").exits(0).says(&["In short:\nw1, w2\n  drain    its pods\n"]);
+    let shown = site.kpush("reboot --limit w1,w2 --yes --dry-run").exits(0);
+    assert!(shown.stdout.starts_with("In short:\nw1, w2\n  drain    its pods\n"), "{shown}");
     for command in ["remove-node w2", "certs renew", "reset"] {
         let dry_run = || site.kpush(&format!("{command} --yes --dry-run --json")).exits(0).json();
         let plan = dry_run();

@@ -86,7 +86,8 @@ pub fn what_init_writes_comes_up(site: &Site) {
     assert!(written.contains(r#"kubernetes = "1.34.3""#), "{written}");
     inventory.write("kpush.toml", &(written + &tables.concat()));
     kpush("plan").exits(0);
-    kpush("up").exits(0).says(&["kpush kubeconfig"]);
+    let up = kpush("up").exits(0);
+    assert!(up.stdout.contains("kpush kubeconfig --merge"), "{up}");
     kpush(&format!("kubeconfig --merge {}", site.lab.folder.join("kubeconfig").display())).exits(0);
     site.kubectl().attempt("--context prod get nodes m1 w1").exits(0);
 

@@ -189,9 +189,9 @@ pub fn all() -> Vec<Scenario> {
         Bare(&NO_CNI) => [networks::up_succeeds_without_a_cni_and_says_so],
         ClusterUnless(&FLANNEL, networks::lacks_flannel) => [networks::flannel_carries_pods_over_vxlan],
         Cluster(&SPLIT) => [
+            convergence::a_dry_run_changes_nothing_and_gives_the_digest_to_expect,
             workload::pods_run_and_reach_each_other,
             topology::only_ssh_and_the_api_are_public,
-            convergence::a_dry_run_changes_nothing_and_gives_the_digest_to_expect,
             habits::routes_heal_and_a_default_proxy_gets_no_traffic,
             check::check_names_dropped_traffic,
             check::check_names_a_stopped_kubelet_a_stray_and_dead_dns,
