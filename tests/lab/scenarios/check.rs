@@ -49,7 +49,7 @@ pub fn check_names_dropped_traffic(site: &Site) {
         assert_eq!(finding["evidence"], pairs_with_w2(), "{finding}");
     }
 
-    let from_m1 = format!("ip saddr {} tcp dport 8080", site.lab.host("m1").address);
+    let from_m1 = format!("ip saddr {} tcp dport 8080", site.lab.host("m1").node_ip);
     let finding = finding_with_dropped(site, w2, "forward", &from_m1);
     assert_eq!(finding["evidence"], json!(["from m1 to w2"]), "{finding}");
     assert!(finding["message"].to_string().contains("webhooks"), "{finding}");
