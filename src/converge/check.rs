@@ -11,12 +11,13 @@ use crate::event::Events;
 use crate::execute::{Fleet, trial};
 use crate::inventory::{Engine, Role};
 use crate::plan::{Depth, Prober, Scope, Trial};
+use crate::playbook::release::{Generation, Release};
 
 #[derive(Serialize)]
 pub struct Report {
     pub cluster: String,
     pub state: State,
-    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `exec`, `logs`, `node-to-pod`, `masquerade`, `service` and `dns`.
+    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `exec`, `logs`, `node-to-pod`, `masquerade`, `service`, `dns` and `policy`.
     pub passed: Vec<&'static str>,
     pub findings: Vec<Finding>,
 }
@@ -87,7 +88,9 @@ pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, ev
     let masters =
         serving.filter_map(|(index, host)| Some(Prober { index, name: host.name.clone(), node_ip: host.node_ip? }));
     let masquerades = matches!(inventory.network.engine, Engine::Routes | Engine::Flannel);
-    let depth = Depth::Services { masters: masters.collect(), masquerades, dns };
+    let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
+    let enforces = survey.existing()?.1.images.policy.is_some() || (inventory.network.calico.is_some() && is_current);
+    let depth = Depth::Services { masters: masters.collect(), masquerades, enforces, dns };
     let verdict = trial::run(fleet, &[master], &Trial::new(inventory, nodes, patience, depth)).await;
     report.passed.extend(verdict.passed);
     verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));

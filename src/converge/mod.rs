@@ -25,6 +25,7 @@ pub mod merge;
 mod objects;
 pub mod offline;
 mod pipeline;
+mod policies;
 mod preflight;
 mod project;
 pub mod reactor;

@@ -69,7 +69,7 @@ impl Project {
             .map_err(|error| error.at(&label))?;
 
         let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
-        inventory.pinned = sourcing.pinned(&folder);
+        (inventory.pinned, inventory.is_bundled) = (sourcing.pinned(&folder), sourcing.bundle.is_some());
         let written = texts(&folder.join("playbooks"), &|_| true)?.into_iter();
         let own = written.filter_map(|(name, text)| Some((name.strip_suffix(".toml")?.to_owned(), text))).collect();
         let templates = texts(&folder.join("templates"), &|_| true)?;

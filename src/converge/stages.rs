@@ -8,7 +8,8 @@ use super::project::Selected;
 use super::reverts::Reverts;
 use super::supply::{self, Supplies};
 use super::{
-    Options, Prepared, Project, Survey, encryption, lock, membership, objects, preflight, recovery, secrets, unlisted,
+    Options, Prepared, Project, Survey, encryption, lock, membership, objects, policies, preflight, recovery, secrets,
+    unlisted,
 };
 use crate::artifact::Resolver;
 use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
@@ -116,6 +117,10 @@ impl<'a> Run<'a> {
             return Ok(());
         };
         objects::find_namesakes(fleet, master, &compiled.manifests, api).await;
+        api.around.against_dns = policies::against_dns(fleet, master, &compiled.manifests, api).await?;
+        if !api.around.against_dns.is_empty() && self.unasked() == Unasked::Refused {
+            return Err(policies::refusal(&api.around.against_dns));
+        }
         let stale = self.stale(compiled, api);
         if !stale.is_empty() {
             let kinds = self.old_record().map(|record| record.kinds.clone()).unwrap_or_default();
@@ -143,7 +148,7 @@ impl<'a> Run<'a> {
         settle::settle(&project.inventory, &project.library, members, memory, builds, &consent, self.now).map(Some)
     }
 
-    /// It comes with a note for each token that is not available.
+    /// It comes with a note for each token that is not available, and one if policies will not be enforced.
     pub fn compile(
         &self,
         settled: Option<&Settled>,
@@ -166,6 +171,7 @@ impl<'a> Run<'a> {
         if ensured(Ensure::CalicoTls) || documents.contains_key(versions::CALICO) {
             documents.extend(secrets::add_calico_tls(project, &mut materials)?);
         }
+        notes.extend(settled.and_then(|settled| policies::left_out(&project.inventory, &settled.record)));
         let inputs = Inputs {
             inventory: &project.inventory,
             access: &project.access,

@@ -8,7 +8,7 @@ use semver::Version;
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use super::{Commands, Project, Survey, certificates, soundness};
+use super::{Commands, Project, Survey, certificates, policies, soundness};
 use crate::error::Result;
 use crate::event::Events;
 use crate::execute::Fleet;
@@ -93,7 +93,10 @@ pub(super) async fn of(
     }
     let running = record.components.get(versions::KUBERNETES).and_then(|component| component.current.version.as_ref());
     warnings.extend(running.and_then(|version| Release::of(version).end_of_support(now.date())));
-    let problems = soundness::problems(&project.inventory, survey, record, &members, cluster);
+    let mut problems = soundness::problems(&project.inventory, survey, record, &members, cluster);
+    if let Some(master) = cluster.master.filter(|_| cluster.api.is_some()) {
+        problems.extend(policies::ignored(&project.inventory, record, fleet, master).await);
+    }
     let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
 
     let mut hosts = Vec::new();

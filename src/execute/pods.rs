@@ -36,6 +36,10 @@ pub enum Goal {
         name: String,
         address: Ipv4Addr,
     },
+    /// The pod cannot fetch from this one.
+    Denied {
+        address: Ipv4Addr,
+    },
     /// The API gives what the pod has printed.
     Logs,
     /// The master itself fetches from the pod.
@@ -105,6 +109,12 @@ pub fn service(id: &str) -> Value {
     json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata(id, id), "spec": spec })
 }
 
+/// Lets nothing reach the test's pods.
+pub fn deny_all(id: &str) -> Value {
+    let spec = json!({ "podSelector": { "matchLabels": { "kpush/check": id } }, "policyTypes": ["Ingress"] });
+    json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(id, id), "spec": spec })
+}
+
 impl Ask<'_> {
     /// The script, and its standard input.
     pub(super) fn script(self, id: &str) -> (String, String) {
@@ -150,6 +160,7 @@ fn probe_commands(probes: &[Probe]) -> String {
             Goal::Fetch { address, size: Size::Small } => in_pod(format!("http://{address}:8080/small -")),
             Goal::Fetch { address, size: Size::Full } => in_pod(format!("http://{address}:8080/full -")),
             Goal::Resolve { name, address } => in_pod(format!("{} {address}", quote(name))),
+            Goal::Denied { address } => in_pod(format!("http://{address}:8080/small denied")),
             Goal::Logs => lines.push(format!("probe {number} has_logs {pod}\n")),
             Goal::Reach { address } => lines.push(format!("probe {number} is_reached {address}\n")),
             Goal::Leave { from, to } => lines.push(format!("probe {number} is_masqueraded {pod} {from} {to}\n")),

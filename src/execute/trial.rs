@@ -67,7 +67,8 @@ impl<F: Fleet> Run<'_, F> {
         let message = "small packets pass between pods, and full-size ones do not";
         judge("mtu", self.require(between(Size::Full), message, help).await);
 
-        let (Some(address), Depth::Services { masters, masquerades, dns }) = (service, &self.trial.depth) else {
+        let (Some(address), Depth::Services { masters, masquerades, enforces, dns }) = (service, &self.trial.depth)
+        else {
             return Ok(());
         };
         // The probes so far have run in every pod.
@@ -93,6 +94,9 @@ impl<F: Fleet> Run<'_, F> {
             let message = format!("DNS does not resolve {name}");
             let help = "the likely cause is CoreDNS: see `kubectl -n kube-system get pods -l k8s-app=kube-dns`";
             judge("dns", self.require(from_each(Goal::Resolve { name, address }), &message, help).await);
+        }
+        if *enforces {
+            judge("policy", self.policy(&addresses).await);
         }
         Ok(())
     }
@@ -129,6 +133,19 @@ impl<F: Fleet> Run<'_, F> {
         let message = "pods' traffic does not leave with their node's address";
         let help = "the likely cause is a firewall that was flushed: see `iptables -t nat -S POSTROUTING` there";
         self.on(master).require(others.map(probe).collect(), message, help).await
+    }
+
+    /// It comes last, as it closes every pod of the test. The same pods have reached each other before.
+    async fn policy(&self, addresses: &[Ipv4Addr]) -> Result<()> {
+        self.ask(Ask::Start(&[pods::deny_all(&self.id)]))
+            .await
+            .map_err(|error| error.at("making the test's policy"))?;
+        let probe = |(to, node): (usize, _)| {
+            (self.probe((to + 1) % addresses.len(), Goal::Denied { address: addresses[to] }), format!("on {node}"))
+        };
+        let help = "the likely cause is the policy controller there: see `kubectl -n kube-system get pods -o wide`";
+        let probes = self.trial.nodes.iter().enumerate().map(probe).collect();
+        self.require(probes, "a NetworkPolicy that denies all is not enforced", help).await
     }
 
     /// The same test, asked of one master.

@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # The short-lived pods of a network test, from a master; read.sh comes first.
 
-CHECK_OBJECTS='--namespace kube-system pods,services'
+CHECK_OBJECTS='--namespace kube-system pods,services,networkpolicies.networking.k8s.io'
 
 # start_trial ID: the timer removes the objects of a run that was killed before it could.
 start_trial() {
@@ -13,8 +13,7 @@ start_trial() {
   kube apply --validate=false --filename=- >&2
 }
 
-# shellcheck disable=SC2086
-show_trial() { kube --request-timeout 20s get $CHECK_OBJECTS --selector "kpush/check=$1" -o json; }
+show_trial() { kube --request-timeout 20s get --namespace kube-system pods,services --selector "kpush/check=$1" -o json; }
 
 clear_trial() {
   # shellcheck disable=SC2086
@@ -22,11 +21,12 @@ clear_trial() {
   systemctl stop "$1.timer" 2>/dev/null || true
 }
 
-# Runs in the pod. Its arguments come in threes: a number, then a URL and nothing, or a name and its address.
+# Runs in the pod. Its arguments come in threes: a number, then a URL and whether it is `denied`, or a name and its address.
 # shellcheck disable=SC2016
 PROBES='
 while [ $# -gt 0 ]; do
-  case $2 in
+  case $2/$3 in
+    http:*/denied) ! timeout 3 wget -q -O /dev/null "$2" ;;
     http:*) timeout 3 wget -q -O /dev/null "$2" ;;
     *) timeout 3 nslookup -type=a "$2" | grep -q "^Address: $3\$" ;;
   esac 2>/dev/null && echo "passed $1" &

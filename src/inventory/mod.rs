@@ -115,5 +115,6 @@ fn read(root: &Table) -> Option<Inventory> {
         backup,
         vars: root.get("vars").map(Node::object).unwrap_or_default(),
         pinned: Default::default(),
+        is_bundled: false,
     })
 }

@@ -36,6 +36,9 @@ pub struct Inventory {
     /// What `kpush.lock` and the bundle hold, which decides between today's default and an earlier one.
     #[serde(skip)]
     pub pinned: BTreeSet<String>,
+    /// The run has a bundle, so hosts get no image but those above.
+    #[serde(skip)]
+    pub is_bundled: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -67,12 +70,20 @@ pub struct Network {
     /// Of pods' interfaces. By default the engine works it out.
     pub mtu: Option<u16>,
     pub kube_proxy: bool,
+    /// Whether kpush enforces NetworkPolicy. By default a new cluster does, and any other stays as it is.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<bool>,
     /// Each is there when it is the engine.
     pub flannel: Option<Flannel>,
     pub calico: Option<Calico>,
 }
 
 impl Network {
+    /// Whether the engine by itself ignores NetworkPolicy, and the operator has not said to leave it at that.
+    pub fn wants_policy(&self) -> bool {
+        matches!(self.engine, Engine::Flannel | Engine::Routes) && self.policy != Some(false)
+    }
+
     /// The protocols and ports that the engine needs open between nodes. IP-in-IP has no port.
     pub fn ports(&self) -> Vec<(&'static str, u16)> {
         let flannel = self.flannel.iter().filter_map(|flannel| match flannel.backend {
@@ -349,6 +360,8 @@ pub struct Images {
     /// calico/node, for the unit that legacy clusters run it in.
     pub calico: Option<String>,
     pub virtlet: Option<String>,
+    /// kube-router, for its NetworkPolicy controller.
+    pub policy: Option<String>,
     pub check: Option<String>,
     /// As written: a relative one starts from the inventory's folder.
     pub preload: Vec<PathBuf>,

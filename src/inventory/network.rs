@@ -27,7 +27,7 @@ const ENCAPSULATIONS: &[(&str, Encapsulation)] = &[
 ];
 
 pub(super) fn read(root: &Table, hosts: &[Listed]) -> Option<Network> {
-    let keys = ["engine", "pods", "services", "nodes", "mtu", "kube_proxy", "flannel", "calico"];
+    let keys = ["engine", "pods", "services", "nodes", "mtu", "kube_proxy", "policy", "flannel", "calico"];
     let table = root.section("network", &keys);
     let engine =
         table.require("engine", "\"flannel\"").and_then(|node| node.parse(|text| forms::choice(text, ENGINES)));
@@ -54,13 +54,14 @@ pub(super) fn read(root: &Table, hosts: &[Listed]) -> Option<Network> {
 
     let (mtu, kube_proxy) = (table.parse("mtu", mtu), table.parse("kube_proxy", forms::boolean).unwrap_or(true));
     let backend = table.section("flannel", &["backend"]).parse("backend", |text| forms::choice(text, BACKENDS));
-    let calico = calico(&table, hosts);
+    let (calico, policy) = (calico(&table, hosts), table.parse("policy", forms::boolean));
     let engine = engine?;
     let misfits = [
         ("flannel", engine != Engine::Flannel),
         ("calico", engine != Engine::Calico),
         ("mtu", engine == Engine::None),
         ("kube_proxy", engine != Engine::None && !kube_proxy),
+        ("policy", engine == Engine::Calico || (engine == Engine::None && policy == Some(true))),
     ];
     for node in misfits.into_iter().filter(|(_, misfit)| *misfit).filter_map(|(key, _)| table.get(key)) {
         node.refuse(
@@ -75,6 +76,7 @@ pub(super) fn read(root: &Table, hosts: &[Listed]) -> Option<Network> {
         nodes,
         mtu,
         kube_proxy,
+        policy,
         flannel: (engine == Engine::Flannel).then(|| Flannel { backend: backend.unwrap_or(Backend::Vxlan) }),
         calico: (engine == Engine::Calico).then_some(calico),
     })

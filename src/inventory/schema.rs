@@ -116,6 +116,7 @@ fn network() -> Value {
         ("nodes", text("The range that picks each host's node_ip")),
         ("mtu", typed("integer", "Of pods' interfaces")),
         ("kube_proxy", switch("False only with the engine none")),
+        ("policy", switch("With flannel or routes: enforce NetworkPolicy; a new cluster does by default")),
         ("flannel", table("With the engine flannel", &[], vec![("backend", backend)])),
         ("calico", table("With the engine calico", &[], calico)),
     ];
@@ -207,7 +208,7 @@ fn mirror() -> Value {
 }
 
 fn images() -> Value {
-    let references = ["pause", "coredns", "flannel", "calico", "virtlet", "check"];
+    let references = ["pause", "coredns", "flannel", "calico", "virtlet", "policy", "check"];
     let mut keys = Vec::from(references.map(|name| (name, text("An image reference"))));
     let registry = [vec![("ca", text("A file of PEM certificates"))], login()].concat();
     let proxy = vec![("url", text("SCHEME://HOST[:PORT]")), ("no_proxy", texts("Names and ranges to reach directly"))];

@@ -28,6 +28,8 @@ pub struct Surroundings {
     pub namesakes: Objects,
     /// The objects that hold data, and those through which another may own them.
     pub dependents: Objects,
+    /// The NetworkPolicies that would block DNS once CoreDNS has its manifest's port.
+    pub against_dns: BTreeSet<ObjectName>,
 }
 
 impl Search {

@@ -68,12 +68,19 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, chos
         if !chosen(playbook.phase) || !scene.scope.has_cluster_playbook(playbook) {
             continue;
         }
+        if let Some(policy) = api.around.against_dns.first().filter(|_| playbook.name == "coredns") {
+            graph.note(format!("coredns is left as it is, as {policy} would block its new port; see `kpush plan`"));
+            continue;
+        }
         let manifest = manifests.all.iter().find(|manifest| manifest.playbook.name == playbook.name);
         let mut steps = manifest.map(|manifest| apply(scene, graph, manifests, manifest, api)).unwrap_or_default();
         let has_pods = steps.iter().any(|step| matches!(step.action, Action::Await { .. }));
         let pruning = prune::steps(scene, graph, manifests, playbook, &stale);
         let disrupts = !pruning.is_empty();
         steps.extend(pruning);
+        if disrupts && playbook.name == "network.policy" {
+            graph.note("each node keeps its last rules for NetworkPolicy until `kpush reboot`".to_owned());
+        }
 
         let flags: BTreeSet<String> = steps.iter().flat_map(|step| &step.losses).filter_map(Loss::advice).collect();
         if manifests.unasked == Unasked::LeftOut && !flags.is_empty() {

@@ -39,6 +39,8 @@ pub enum Depth {
         masters: Vec<Prober>,
         /// The network is one that kpush has made masquerade.
         masquerades: bool,
+        /// The cluster should enforce NetworkPolicy.
+        enforces: bool,
         /// A name, and the address that it must resolve to.
         dns: Option<(String, Ipv4Addr)>,
     },

@@ -23,7 +23,9 @@ fn shape(playbook: &Playbook) -> Vec<String> {
     };
     let users = playbook.origin == Origin::User;
     require(
-        is_dns_label(&playbook.name.replace('_', "-")),
+        // A built-in playbook with a dot in its name cannot take the name of one that a user has already.
+        matches!(playbook.origin, Origin::BuiltIn | Origin::Replacement)
+            || is_dns_label(&playbook.name.replace('_', "-")),
         "a playbook's name is lower-case letters, digits, `-` and `_`".into(),
     );
     require(

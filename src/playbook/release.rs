@@ -30,7 +30,7 @@ const SUGGESTED: u64 = NEWEST - 1;
 
 /// What a new cluster gets. A part has a row from each minor on which it changes. The first entry of a row is
 /// today's default. The others were the default of an earlier kpush, and stay so for a folder that has pinned them.
-const DEFAULTS: [(&str, u64, &[&str]); 22] = [
+const DEFAULTS: [(&str, u64, &[&str]); 23] = [
     ("etcd", 0, &["3.4.37"]),
     ("etcd", 30, &["3.5.33"]),
     ("etcd", 34, &["3.6.14"]),
@@ -49,6 +49,7 @@ const DEFAULTS: [(&str, u64, &[&str]); 22] = [
     ("flannel-cni", 0, &["1.9.1-flannel3"]),
     (FLANNEL, 0, &["quay.io/coreos/flannel:v0.14.0"]),
     (FLANNEL, 30, &["ghcr.io/flannel-io/flannel:v0.28.9"]),
+    (POLICY, 0, &["docker.io/cloudnativelabs/kube-router:v2.11.1"]),
     (PAUSE, 0, &["registry.k8s.io/pause:3.2"]),
     (PAUSE, 30, &["registry.k8s.io/pause:3.10.1"]),
     (PAUSE, 36, &["registry.k8s.io/pause:3.10.2", "registry.k8s.io/pause:3.10.1"]),
@@ -58,6 +59,7 @@ const DEFAULTS: [(&str, u64, &[&str]); 22] = [
 
 /// The images of that table, under names that no artifact can have.
 pub const FLANNEL: &str = "flannel's image";
+pub const POLICY: &str = "kube-router's image";
 pub const PAUSE: &str = "the pause image";
 pub const COREDNS: &str = "CoreDNS's image";
 
@@ -170,7 +172,7 @@ impl Release {
         self.default_of(part, |version| pinned.contains(&format!("{artifact} {version}")))?.parse().ok()
     }
 
-    /// The same for [`FLANNEL`], [`PAUSE`] or [`COREDNS`].
+    /// The same for [`FLANNEL`], [`POLICY`], [`PAUSE`] or [`COREDNS`].
     pub fn default_image(&self, image: &str, pinned: &BTreeSet<String>) -> String {
         self.default_of(image, |name| pinned.contains(name)).expect("each image has a row for every minor").to_owned()
     }
@@ -215,7 +217,7 @@ mod tests {
     fn every_part_has_a_default_for_every_minor() {
         let none = BTreeSet::new();
         for (part, minor) in DEFAULTS.iter().flat_map(|row| LEGACY.chain(OLDEST..=NEWEST + 1).map(|it| (row.0, it))) {
-            match [FLANNEL, PAUSE, COREDNS].contains(&part) {
+            match [FLANNEL, POLICY, PAUSE, COREDNS].contains(&part) {
                 true => assert!(release(minor).default_image(part, &none).contains(':')),
                 false => assert!(release(minor).default_version(part, &none).is_some(), "{part} on 1.{minor}"),
             }

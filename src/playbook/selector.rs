@@ -41,6 +41,7 @@ pub enum Balancer {
 pub enum Addon {
     Coredns,
     KubeProxy,
+    Policy,
     Virtlet,
 }
 
@@ -84,6 +85,7 @@ impl Selector {
             && self.addon.is_none_or(|addon| match addon {
                 Addon::Coredns => inventory.addons.coredns,
                 Addon::KubeProxy => inventory.network.kube_proxy,
+                Addon::Policy => inventory.network.wants_policy(),
                 Addon::Virtlet => inventory.addons.virtlet,
             })
             && self.supplied.as_ref().is_none_or(|name| supplied(inventory, name))

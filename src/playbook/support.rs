@@ -39,6 +39,9 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
     {
         errors.push(Error::input(format!("runtime_handlers need a current Kubernetes, not {version}")));
     }
+    if Release::of(version).generation == Generation::Legacy && inventory.network.policy == Some(true) {
+        errors.push(Error::input(format!("network.policy needs a current Kubernetes, not {version}")));
+    }
     errors.extend(network(inventory));
     Error::all(errors)
 }

@@ -31,7 +31,7 @@ use crate::names::HostName;
 use crate::observe::cluster::ClusterState;
 use crate::observe::unknown::Unknown;
 use crate::observe::{ETCD_DATA_PATH, RECORD_PATH};
-use crate::playbook::release::{COREDNS, DEFAULT_VIRTLET, FLANNEL, Generation, PAUSE, Release};
+use crate::playbook::release::{COREDNS, DEFAULT_VIRTLET, FLANNEL, Generation, PAUSE, POLICY, Release};
 use crate::playbook::{Library, Origin};
 use keys::Keys;
 use memory::Memory;
@@ -126,6 +126,7 @@ pub fn settle(
             virtlet: DEFAULT_VIRTLET.to_owned(),
             flannel: None,
             calico: None,
+            policy: None,
         },
         playbooks: BTreeSet::new(),
         snapshot: None,
@@ -153,6 +154,7 @@ pub fn settle(
     }
     errors.extend(playbooks(&mut record, library, consent).err());
     images(&mut record.images, inventory, versions::artifact(inventory, old, versions::CALICO).version);
+    record.images.policy = policy_image(inventory, old);
     owe_checks(&mut record, members, consent);
 
     if !record.founded {
@@ -248,6 +250,21 @@ fn images(images: &mut Images, inventory: &Inventory, calico: Option<Version>) {
         let version = calico.or_else(|| release.default_version(versions::CALICO, &inventory.pinned));
         images.calico = chosen.calico.clone().or(version.map(|version| format!("docker.io/calico/node:v{version}")));
     }
+}
+
+/// Enforcing can cut traffic that flows today, so a cluster that runs without it must ask for it.
+fn policy_image(inventory: &Inventory, old: Option<&Record>) -> Option<String> {
+    let release = Release::of(&inventory.cluster.kubernetes);
+    let recorded = old.and_then(|old| old.images.policy.clone());
+    let by_default = release.default_image(POLICY, &inventory.pinned);
+    // Hosts that get even the pause image elsewhere, or get all from a bundle, may have no way to pull this one.
+    let pulls_from_upstream = inventory.images.pause.as_ref().is_none_or(|image| image.starts_with("registry.k8s.io/"));
+    let is_at_hand = inventory.images.policy.is_some()
+        || inventory.pinned.contains(&by_default)
+        || (pulls_from_upstream && !inventory.is_bundled);
+    let is_on = inventory.network.policy.unwrap_or(recorded.is_some() || (old.is_none() && is_at_hand));
+    (is_on && inventory.network.wants_policy() && release.generation == Generation::Current)
+        .then(|| inventory.images.policy.clone().or(recorded).unwrap_or(by_default))
 }
 
 /// A host that is not a node yet owes the test of its pod network. Without a CNI there is nothing to test.

@@ -135,6 +135,9 @@ pub struct Images {
     pub flannel: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub calico: Option<String>,
+    /// Only while kpush enforces NetworkPolicy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
 }
 
 /// On every host: which cluster it belongs to, and under what name.

@@ -22,6 +22,7 @@ mod networks;
 mod objects;
 mod plans;
 mod playbooks;
+mod policies;
 mod preflight;
 mod reboots;
 mod recorded;

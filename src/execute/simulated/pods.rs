@@ -9,6 +9,7 @@ pub struct Faults {
     pub cut_off: Option<String>,
     pub drops_large_packets: Option<String>,
     pub lacks_the_image: Option<String>,
+    pub ignores_policies: bool,
     /// These masters' API servers are well, and their kubectl fails.
     pub unobservant: Vec<String>,
     pub etcd_alarms: Vec<String>,
@@ -45,6 +46,7 @@ impl World {
                             let mut faulty = self.faults.cut_off.iter().chain(large);
                             faulty.any(|node| *node == self.trial_pods[&probe.pod] || address(node) == to)
                         }
+                        Goal::Denied { .. } => self.faults.ignores_policies,
                         Goal::Resolve { .. } | Goal::Logs | Goal::Reach { .. } | Goal::Leave { .. } => false,
                     };
                     answer.passed.extend((!blocked).then_some(place));

@@ -9,7 +9,11 @@ use crate::harness::wait;
 #[track_caller]
 fn check(site: &Site, flags: &str, status: i32) -> Value {
     let report = site.kpush(&format!("check --json {flags}")).exits(status).json();
-    assert_eq!(site.kubectl().attempt("get pods,services -A -l kpush/check -o name").text(), "", "after {report}");
+    assert_eq!(
+        site.kubectl().attempt("get pods,services,networkpolicies -A -l kpush/check -o name").text(),
+        "",
+        "after {report}"
+    );
     report
 }
 
@@ -17,7 +21,8 @@ fn check(site: &Site, flags: &str, status: i32) -> Value {
 pub fn assert_healthy(site: &Site) {
     let report = check(site, "--timeout 2m", 0);
     // Whether masquerading is tried depends on the network and on the number of nodes.
-    let stages = ["nodes", "control-plane", "pods", "mtu", "exec", "logs", "node-to-pod", "service", "dns"];
+    let mut stages = vec!["nodes", "control-plane", "pods", "mtu", "exec", "logs", "node-to-pod", "service", "dns"];
+    stages.extend(site.inventory.text().contains("images.policy").then_some("policy"));
     let passed = report["passed"].as_array().into_iter().flatten().filter(|stage| *stage != "masquerade");
     assert_eq!(Vec::from_iter(passed), stages, "{report}");
 }

@@ -7,6 +7,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::airgap::{await_port, busybox};
+use super::networks::{KUBE_ROUTER_IMAGE, kube_router};
 use super::workload;
 use crate::harness::command::{Outcome, limited};
 use crate::harness::inventory::Inventory;
@@ -68,7 +69,12 @@ fn serve_images(site: &Site, inventory: &Inventory) -> String {
 pub fn what_init_writes_comes_up(site: &Site) {
     let containerd = real(OTHER_CONTAINERD).unwrap_or_else(|| program("containerd", "sid"));
     let inventory = Inventory { folder: site.lab.folder.join("fresh") };
-    let tables = [serve_upstream(site, &containerd), serve_images(site, &inventory), LAB_KERNEL.to_owned()];
+    // Neither flanneld nor kube-router is packaged.
+    let (engine, policy) = match kube_router() {
+        Some(archive) => ("engine = 'routes'", format!("policy = {KUBE_ROUTER_IMAGE:?}\npreload = [{archive:?}]\n")),
+        None => ("engine = 'routes'\npolicy = false", String::new()),
+    };
+    let tables = [serve_upstream(site, &containerd), serve_images(site, &inventory) + &policy, LAB_KERNEL.to_owned()];
     fs::create_dir_all(site.home.join(".ssh")).expect("a folder");
     for name in ["id_ed25519", "known_hosts"] {
         fs::copy(site.lab.folder.join(name), site.home.join(".ssh").join(name)).expect("a copy");
@@ -81,8 +87,7 @@ pub fn what_init_writes_comes_up(site: &Site) {
     let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
     let hosts = format!("--master m1=root@{} --worker w1=root@{}", m1.address, w1.address);
     kpush(&format!("init --name prod --kubernetes 1.34 --mirror http://127.0.0.1:8080 {hosts}")).exits(0);
-    // flanneld is not packaged.
-    let written = inventory.text().replace(r#"engine = "flannel""#, r#"engine = "routes""#);
+    let written = inventory.text().replace(r#"engine = "flannel""#, engine);
     assert!(written.contains(r#"kubernetes = "1.34.3""#), "{written}");
     inventory.write("kpush.toml", &(written + &tables.concat()));
     kpush("plan").exits(0);
@@ -107,7 +112,8 @@ pub fn what_init_writes_comes_up(site: &Site) {
     for kept in ["runtimes.added]", "SystemdCgroup = true", "restrict_oom_score_adj = true", "pause:3.10.1"] {
         assert!(settings.contains(kept), "{kept} is not in {settings}");
     }
-    kpush("check --timeout 2m").exits(0);
+    let checked = kpush("check --timeout 2m").exits(0);
+    assert_eq!(checked.stdout.contains("ok: policy"), !policy.is_empty(), "{checked}");
     site.inventory.set("images.check", &format!("\"registry.k8s.io/{}:{}\"", CHECK_IMAGE.0, CHECK_IMAGE.1));
     workload::pods_run_and_reach_each_other(site);
 }

@@ -9,6 +9,7 @@ mod convergence;
 mod criproxy;
 mod defaults;
 mod deployment;
+mod dns;
 mod drains;
 mod everyday;
 mod growth;

@@ -16,15 +16,28 @@ use crate::harness::site::Site;
 
 const FLANNELD: &str = "KPUSH_TEST_FLANNELD";
 const FLANNEL_CNI: &str = "KPUSH_TEST_FLANNEL_CNI";
+const KUBE_ROUTER: &str = "KPUSH_TEST_KUBE_ROUTER";
+pub const KUBE_ROUTER_IMAGE: &str = "kpush.test/kube-router:lab";
 const FIXTURE: &str = include_str!("../../../src/converge/tests/calico-fixture.yaml");
 
 pub fn lacks_flannel() -> Option<String> {
     [FLANNELD, FLANNEL_CNI].into_iter().find(|name| real(name).is_none()).map(|name| format!("{name} is not set"))
 }
 
+/// An archive of that image, if a kube-router is at hand.
+pub fn kube_router() -> Option<String> {
+    Some(script(&["daemon", "kube-router", &real(KUBE_ROUTER)?.to_string_lossy(), "/usr/local/bin/kube-router"]).text())
+}
+
 pub fn use_flannel(site: &Site) {
     let [flanneld, plugin] = [FLANNELD, FLANNEL_CNI].map(|name| real(name).expect("a program"));
-    let images = [script(&["images"]).text(), script(&["flannel", &flanneld.to_string_lossy()]).text()];
+    let flannel = script(&["daemon", "flannel", &flanneld.to_string_lossy(), "/opt/bin/flanneld"]).text();
+    let mut images = vec![script(&["images"]).text(), flannel];
+    if let Some(archive) = kube_router() {
+        images.push(archive);
+        site.inventory.unset("network.policy");
+        site.inventory.set("images.policy", &format!("{KUBE_ROUTER_IMAGE:?}"));
+    }
     growth::start_small(site);
     site.inventory.set("network.engine", r#""flannel""#);
     site.inventory.set("artifacts.flannel-cni", &format!("{{ path = {plugin:?} }}"));
@@ -48,7 +61,7 @@ pub fn flannel_carries_pods_over_vxlan(site: &Site) {
 
     site.kpush("remove-node w2 --yes").exits(0);
     let w2 = site.lab.host("w2");
-    assert_eq!(w2.sh("{ ip -br link; iptables-save; ls /run; } | grep -iE 'flannel|cni0|10.244' || true"), "");
+    assert_eq!(w2.sh("{ ip -br link; iptables-save; ls /run; } | grep -iE 'flannel|cni0|10.244|kube' || true"), "");
 }
 
 pub fn bring_no_network(site: &Site) {
@@ -75,6 +88,7 @@ fn dry_run(site: &Site, playbook: &str, settings: &[(&str, &str)]) -> Vec<Value>
     let folder = tempfile::tempdir_in(&site.lab.folder).expect("a new folder");
     let inventory = Inventory::create(folder.path().to_owned(), &site.inventory.text());
     inventory.set("network.engine", &format!("{playbook:?}"));
+    inventory.unset("network.policy");
     inventory.set("network.pods", r#""10.200.0.0/14""#);
     settings.iter().for_each(|(key, value)| inventory.set(key, value));
     site.kpush_from(&site.home, &inventory, &format!("render --only {playbook} --out out")).exits(0);

@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
+use super::dns;
 use super::growth::assert_pods_reach;
 use crate::harness::command::Outcome;
 use crate::harness::kubectl::text;
@@ -28,6 +29,7 @@ pub fn prepare(site: &Site) {
     inventory.set("cluster.kubernetes", &format!("{OLD_KUBERNETES:?}"));
     inventory.set("artifacts.kubernetes", &format!("{{ path = {:?} }}", program("kubernetes", OLD_KUBERNETES)));
     inventory.hasten_rollouts();
+    inventory.unset("network.policy");
     inventory.write("playbooks/greeting.toml", &format!("[[files]]\npath = {PLAYBOOK_FILE:?}\ncontent = \"hello\"\n"));
     inventory.write("shop.json", &object("ConfigMap", "shop", "data").to_string());
     inventory.set("addons.shop", r#"{ path = "shop.json" }"#);
@@ -93,7 +95,7 @@ impl<'a> Release<'a> {
         site.kpush("status").exits(0);
         before.assert_unchanged(&site.lab);
 
-        site.kpush(&format!("up --yes {OFFLINE}")).exits(0);
+        dns::moves_to_port_53(site, &format!("up --yes {OFFLINE}"));
         site.assert_converged(OFFLINE);
         assert_eq!((site.inventory.text(), lock(site)), (self.inventory.clone(), self.lock.clone()));
         assert_serves(site, OLD_KUBERNETES, &["later", "saved"]);

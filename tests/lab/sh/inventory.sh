@@ -23,6 +23,8 @@ inventory() {
 cluster.name = "lab"
 cluster.kubernetes = "$KUBERNETES_VERSION"
 network.engine = "routes"
+# kube-router is not packaged.
+network.policy = false
 ssh.user = "root"
 ssh.key = "$LAB/id_ed25519"
 ssh.known_hosts = "$LAB/known_hosts"

@@ -1,0 +1,103 @@
+//! The cluster's NetworkPolicies: those that nothing enforces, and those that a move of CoreDNS's port would break.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::compile::Manifest;
+use crate::error::{Error, Result};
+use crate::execute::Fleet;
+use crate::inventory::Inventory;
+use crate::observe::cluster::Api;
+use crate::observe::objects::{ObjectName, Objects};
+use crate::observe::search::Search;
+use crate::playbook::release::{Generation, Release};
+use crate::settle::record::Record;
+
+const KIND: &str = "NetworkPolicy.networking.k8s.io";
+
+async fn list(fleet: &impl Fleet, master: usize) -> Result<Objects> {
+    let found = fleet.search(master, &Search::Owners([KIND.to_owned()].into())).await;
+    found.map_err(|error| error.at("listing the NetworkPolicies"))
+}
+
+/// A note for the plan of a new cluster that goes without, although its inventory has not asked for that.
+pub(super) fn left_out(inventory: &Inventory, record: &Record) -> Option<String> {
+    let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
+    (is_current && !record.founded && inventory.network.wants_policy() && record.images.policy.is_none()).then(|| {
+        "NetworkPolicy will not be enforced, as hosts may not reach kube-router's image; set `images.policy`, or `network.policy`".to_owned()
+    })
+}
+
+/// A problem for `status`, unless the cluster enforces its policies or the inventory has said that it should not.
+pub(super) async fn ignored(
+    inventory: &Inventory,
+    record: &Record,
+    fleet: &impl Fleet,
+    master: usize,
+) -> Option<String> {
+    if !inventory.network.wants_policy() || record.images.policy.is_some() {
+        return None;
+    }
+    let policies = match list(fleet, master).await {
+        Ok(policies) => policies,
+        Err(error) => return Some(error.message),
+    };
+    let (first, more) = (policies.keys().next()?, policies.len() - 1);
+    let others = if more == 0 { String::new() } else { format!(" and {more} more") };
+    Some(format!(
+        "kpush does not enforce {first}{others}; run `kpush up` with `policy = true` under [network], or set it to false"
+    ))
+}
+
+/// The policies that let pods reach DNS on the port that CoreDNS has, and not on the one that the manifests give it.
+pub(super) async fn against_dns(
+    fleet: &impl Fleet,
+    master: usize,
+    manifests: &[Manifest],
+    api: &Api,
+) -> Result<BTreeSet<ObjectName>> {
+    let dns = manifests.iter().filter(|manifest| manifest.playbook.name == "coredns").flat_map(|it| &it.objects);
+    let moved =
+        dns.filter_map(|wanted| Some((dns_port(&ObjectName::of(wanted).find(&api.objects)?.body)?, dns_port(wanted)?)));
+    let Some((old, new)) = { moved }.find(|(old, new)| old != new) else {
+        return Ok(BTreeSet::new());
+    };
+    let names = BTreeSet::from_iter(list(fleet, master).await?.into_keys());
+    if names.is_empty() {
+        return Ok(names);
+    }
+    let mut policies = fleet.search(master, &Search::Named(names)).await?;
+    policies.retain(|_, policy| loses(&policy.body["spec"], old, new));
+    Ok(policies.into_keys().collect())
+}
+
+pub(super) fn refusal(policies: &BTreeSet<ObjectName>) -> Error {
+    let error = Error::failed("CoreDNS is to get its queries on another port, which these policies would block")
+        .help("allow port 53 in each of them beside 1053, or the ports named dns and dns-tcp");
+    policies.iter().map(ToString::to_string).fold(error, Error::evidence)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn dns_port(deployment: &Value) -> Option<u64> {
+    let mut ports = items(&deployment["spec"]["template"]["spec"]["containers"]).flat_map(|it| items(&it["ports"]));
+    ports.find(|port| port["name"] == "dns")?["containerPort"].as_u64()
+}
+
+/// Whether one of its rules lets the old port through by number, and not the new one by the same protocol.
+fn loses(spec: &Value, old: u64, new: u64) -> bool {
+    let has = |entry: &Value, port: u64| {
+        entry["port"].as_u64().is_some_and(|first| (first..=entry["endPort"].as_u64().unwrap_or(first)).contains(&port))
+    };
+    let follows =
+        |entry: &Value| has(entry, new) || [Value::Null, "dns".into(), "dns-tcp".into()].contains(&entry["port"]);
+    let mut rules = items(&spec["ingress"]).chain(items(&spec["egress"]));
+    rules.any(|rule| {
+        let ports = || items(&rule["ports"]);
+        let is_kept = |entry: &Value| ports().any(|other| other["protocol"] == entry["protocol"] && follows(other));
+        ports().any(|entry| has(entry, old) && !is_kept(entry))
+    })
+}

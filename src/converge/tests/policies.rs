@@ -1,0 +1,89 @@
+//! NetworkPolicy: which clusters enforce it, what is said of those that do not, and CoreDNS's move to port 53.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::rig::{Command, Rig, up};
+use crate::converge::check;
+use crate::event::Events;
+use crate::execute::simulated::Simulated;
+use crate::observe::objects::{Object, ObjectName};
+
+fn has_controller(rig: &Rig) -> bool {
+    rig.world.api.objects.keys().any(|name| name.kind == "DaemonSet.apps" && name.name == "kpush-policy")
+}
+
+fn add_policy(rig: &mut Rig, ports: &Value) {
+    let policy = json!({
+        "apiVersion": "networking.k8s.io/v1",
+        "kind": "NetworkPolicy",
+        "metadata": { "name": "dns", "namespace": "shop" },
+        "spec": { "egress": [{ "ports": ports }] },
+    });
+    rig.world.api.objects.insert(ObjectName::of(&policy), Object::from_json(&policy));
+}
+
+async fn checked(rig: &mut Rig) -> check::Report {
+    let project = rig.project();
+    let fleet = Simulated::connect(&mut rig.world, &project.inventory);
+    check::check(&project, &fleet, Duration::from_secs(5), &Events::discard()).await.unwrap()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_new_cluster_enforces_policies_until_it_is_told_not_to() {
+    let mut rig = Rig::new(1, 1).installed().await;
+    add_policy(&mut rig, &json!([]));
+    assert!(has_controller(&rig) && rig.problems().await.is_empty());
+    assert_eq!(checked(&mut rig).await.passed.last(), Some(&"policy"));
+    rig.world.faults.ignores_policies = true;
+    assert_eq!(checked(&mut rig).await.findings[0].evidence, ["on m1", "on w1"]);
+
+    rig.set("network", "policy = false");
+    assert!(rig.plan(&up()).await.notes.iter().any(|note| note.contains("kpush reboot")));
+    rig.converge().await;
+    assert!(!has_controller(&rig) && rig.problems().await.is_empty());
+    assert!(checked(&mut rig).await.findings.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cluster_that_runs_without_must_ask_and_is_degraded_by_a_policy_until_it_has_chosen() {
+    let mut rig = Rig::new(1, 1);
+    rig.append("[images]\npause = 'registry.example/pause:1'");
+    assert!(rig.plan(&up()).await.notes.iter().any(|note| note.starts_with("NetworkPolicy will not be enforced")));
+    let mut rig = rig.installed().await;
+    rig.replace("pause = 'registry.example/pause:1'", "policy = 'registry.example/kube-router:1'");
+    rig.assert_converged().await;
+    assert!(rig.problems().await.is_empty());
+
+    add_policy(&mut rig, &json!([]));
+    assert!(rig.problems().await[0].contains("does not enforce NetworkPolicy shop/dns"));
+    rig.set("network", "policy = true");
+    rig.converge().await;
+    assert!(has_controller(&rig) && rig.problems().await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn dns_moves_to_port_53_only_when_no_policy_would_block_it() {
+    // A template of the operator's stands in for the first release's.
+    let rig = Rig::new(1, 1);
+    let built_in = include_str!("../../../templates/coredns.yaml.j2");
+    rig.write("templates/coredns.yaml.j2", built_in.replace("set port = 53", "set port = 1053"));
+    let mut rig = rig.installed().await;
+    std::fs::remove_file(rig.path("templates/coredns.yaml.j2")).unwrap();
+
+    let port = |protocol: &str, port: Value| json!({ "protocol": protocol, "port": port });
+    let old = port("UDP", json!(1053));
+    for ports in [json!([old]), json!([old, port("TCP", json!(53))]), json!([{ "port": 1024, "endPort": 2000 }])] {
+        add_policy(&mut rig, &ports);
+        assert!(rig.refusal(&up()).await.contains("NetworkPolicy shop/dns"), "{ports}");
+    }
+    let growth = rig.plan(&Command::Add(vec!["w2=198.51.100.22".to_owned()])).await;
+    assert!(growth.notes.iter().any(|note| note.starts_with("coredns is left")), "{:?}", growth.notes);
+
+    for ports in [json!([old, port("UDP", json!(53))]), json!([old, port("UDP", json!("dns"))]), json!([])] {
+        add_policy(&mut rig, &ports);
+        rig.plan(&up()).await;
+    }
+    rig.converge().await;
+}
