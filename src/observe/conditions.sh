@@ -9,7 +9,7 @@ show_conditions() {
   read -r _ value _ </proc/meminfo && echo "memory $value"
   if [ -d /var/lib/kubelet ]; then value=/var/lib/kubelet; else value=/var/lib; fi
   for name in /var/lib/containerd /var/lib/docker /var/lib; do [ ! -d $name ] || break; done
-  stat -f -c 'disk %a %b %S %n' /var/lib $name $value
+  stat -f -c 'disk %a %b %S %n' /var/lib "$name" $value
   for name in /etc/cni/net.d/*; do
     case $name in *.conf | *.conflist | *.json) printf 'cni %s\n' "$name" ;; esac
   done

@@ -83,13 +83,13 @@ from_trixie() {
 }
 
 from_suite() {
-  local packages=$name
+  local debs=$name
   case $name in
-    etcd) packages=etcd-server,etcd-client ;;
-    cni-plugins) packages=containernetworking-plugins ;;
+    etcd) debs=etcd-server,etcd-client ;;
+    cni-plugins) debs=containernetworking-plugins ;;
   esac
   # sid's index is good for a week, which a mirror that is a snapshot outlasts. Its signature is still checked.
-  debian "$root$DEBIAN_KEYRING" --aptopt='Acquire::Check-Valid-Until false' --variant=extract --include="$packages" \
+  debian "$root$DEBIAN_KEYRING" --aptopt='Acquire::Check-Valid-Until false' --variant=extract --include="$debs" \
     "$version" "$scratch/root"
   collect "$scratch/root/usr/lib/cni" "$scratch/root/usr/bin"
 }
