@@ -60,8 +60,8 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
             "/etcd-io/etcd/releases/download/v{version}/etcd-v{version}-linux-{arch}.tar.gz",
             Some(Beside("SHA256SUMS")),
         ),
-        // The other archive needs a newer glibc than some distributions have. This one begins with 1.7.
-        "containerd" if version.is_some_and(|version| (version.major, version.minor) >= (1, 7)) => github(
+        // The other archive needs a newer glibc than some distributions have.
+        "containerd" if version.is_some_and(|version| version.major >= 2) => github(
             "/containerd/containerd/releases/download/v{version}/containerd-static-{version}-linux-{arch}.tar.gz",
             Some(Suffix(".sha256sum", Sha256)),
         ),

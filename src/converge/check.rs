@@ -5,12 +5,12 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::status::{self, HostStatus};
-use super::{Commands, Project, Survey};
+use super::{Commands, Project, Survey, policies};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::{Fleet, trial};
 use crate::inventory::{Engine, Role};
-use crate::plan::{Depth, Prober, Scope, Trial};
+use crate::plan::{Depth, Policies, Prober, Scope, Trial};
 use crate::playbook::release::{Generation, Release};
 
 #[derive(Serialize)]
@@ -90,7 +90,15 @@ pub async fn check(project: &Project, fleet: &impl Fleet, patience: Duration, ev
     let masquerades = matches!(inventory.network.engine, Engine::Routes | Engine::Flannel);
     let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
     let enforces = survey.existing()?.1.images.policy.is_some() || (inventory.network.calico.is_some() && is_current);
-    let depth = Depth::Services { masters: masters.collect(), masquerades, enforces, dns };
+    let policies = match (policies::cover_the_test(fleet, master).await?, enforces) {
+        (true, _) => Policies::LetThrough,
+        (false, true) => Policies::Prove,
+        (false, false) => Policies::Nothing,
+    };
+    if enforces && policies == Policies::LetThrough {
+        events.warn("a NetworkPolicy applies to all of kube-system, so no deny rule can be tried there");
+    }
+    let depth = Depth::Services { masters: masters.collect(), masquerades, policies, dns };
     let verdict = trial::run(fleet, &[master], &Trial::new(inventory, nodes, patience, depth)).await;
     report.passed.extend(verdict.passed);
     verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));

@@ -1,4 +1,4 @@
-//! The cluster's NetworkPolicies: those that nothing enforces, and those that a move of CoreDNS's port would break.
+//! The cluster's NetworkPolicies: whether they are enforced, and which ones are in the way of `check` or of CoreDNS.
 
 use std::collections::BTreeSet;
 
@@ -21,6 +21,17 @@ async fn list(fleet: &impl Fleet, master: usize) -> Result<Objects> {
     found.map_err(|error| error.at("listing the NetworkPolicies"))
 }
 
+async fn whole(fleet: &impl Fleet, master: usize, wanted: impl Fn(&ObjectName) -> bool) -> Result<Objects> {
+    let names = BTreeSet::from_iter(list(fleet, master).await?.into_keys().filter(wanted));
+    if names.is_empty() { Ok(Objects::new()) } else { fleet.search(master, &Search::Named(names)).await }
+}
+
+/// Whether a policy of the operator's may apply to the pods of `check`, which have no label that it could name.
+pub(super) async fn cover_the_test(fleet: &impl Fleet, master: usize) -> Result<bool> {
+    let policies = whole(fleet, master, |name| name.namespace.as_deref() == Some("kube-system")).await?;
+    Ok(policies.values().any(|policy| policy.body["spec"]["podSelector"]["matchLabels"].is_null()))
+}
+
 /// A note for the plan of a new cluster that goes without, although its inventory has not asked for that.
 pub(super) fn left_out(inventory: &Inventory, record: &Record) -> Option<String> {
     let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
@@ -34,10 +45,17 @@ pub(super) async fn ignored(
     inventory: &Inventory,
     record: &Record,
     fleet: &impl Fleet,
-    master: usize,
+    (master, api): (usize, &Api),
 ) -> Option<String> {
-    if !inventory.network.wants_policy() || record.images.policy.is_some() {
+    if !inventory.network.wants_policy() {
         return None;
+    }
+    if record.images.policy.is_some() {
+        let (kind, namespace) = ("DaemonSet.apps".to_owned(), Some("kube-system".to_owned()));
+        let controller = api.objects.get(&ObjectName { kind, namespace, name: "kpush-policy".to_owned() });
+        let problem =
+            "no pod of kpush-policy is there to enforce NetworkPolicy; see `kpush plan`, and its pods in kube-system";
+        return controller.is_none_or(|controller| controller.down).then(|| problem.to_owned());
     }
     let policies = match list(fleet, master).await {
         Ok(policies) => policies,
@@ -63,11 +81,7 @@ pub(super) async fn against_dns(
     let Some((old, new)) = { moved }.find(|(old, new)| old != new) else {
         return Ok(BTreeSet::new());
     };
-    let names = BTreeSet::from_iter(list(fleet, master).await?.into_keys());
-    if names.is_empty() {
-        return Ok(names);
-    }
-    let mut policies = fleet.search(master, &Search::Named(names)).await?;
+    let mut policies = whole(fleet, master, |_| true).await?;
     policies.retain(|_, policy| loses(&policy.body["spec"], old, new));
     Ok(policies.into_keys().collect())
 }

@@ -94,8 +94,8 @@ pub(super) async fn of(
     let running = record.components.get(versions::KUBERNETES).and_then(|component| component.current.version.as_ref());
     warnings.extend(running.and_then(|version| Release::of(version).end_of_support(now.date())));
     let mut problems = soundness::problems(&project.inventory, survey, record, &members, cluster);
-    if let Some(master) = cluster.master.filter(|_| cluster.api.is_some()) {
-        problems.extend(policies::ignored(&project.inventory, record, fleet, master).await);
+    if let Some(answering) = cluster.master.zip(cluster.api.as_ref()) {
+        problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
     }
     let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
 

@@ -109,10 +109,18 @@ pub fn service(id: &str) -> Value {
     json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata(id, id), "spec": spec })
 }
 
+fn policy(id: &str, mut spec: Value) -> Value {
+    spec["podSelector"] = json!({ "matchLabels": { "kpush/check": id } });
+    json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(id, id), "spec": spec })
+}
+
 /// Lets nothing reach the test's pods.
 pub fn deny_all(id: &str) -> Value {
-    let spec = json!({ "podSelector": { "matchLabels": { "kpush/check": id } }, "policyTypes": ["Ingress"] });
-    json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(id, id), "spec": spec })
+    policy(id, json!({ "policyTypes": ["Ingress"] }))
+}
+
+pub fn allow_all(id: &str) -> Value {
+    policy(id, json!({ "ingress": [{}], "egress": [{}] }))
 }
 
 impl Ask<'_> {

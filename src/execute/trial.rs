@@ -11,7 +11,7 @@ use super::gate::Patience;
 use super::pods::{self, Answer, Ask, Goal, Probe, Size};
 use crate::error::{Error, Result};
 use crate::names::Digest;
-use crate::plan::{Depth, Prober, Trial};
+use crate::plan::{Depth, Policies, Prober, Trial};
 
 /// Each node may first have to pull the image.
 const START: Duration = Duration::from_mins(3);
@@ -67,7 +67,7 @@ impl<F: Fleet> Run<'_, F> {
         let message = "small packets pass between pods, and full-size ones do not";
         judge("mtu", self.require(between(Size::Full), message, help).await);
 
-        let (Some(address), Depth::Services { masters, masquerades, enforces, dns }) = (service, &self.trial.depth)
+        let (Some(address), Depth::Services { masters, masquerades, policies, dns }) = (service, &self.trial.depth)
         else {
             return Ok(());
         };
@@ -95,7 +95,7 @@ impl<F: Fleet> Run<'_, F> {
             let help = "the likely cause is CoreDNS: see `kubectl -n kube-system get pods -l k8s-app=kube-dns`";
             judge("dns", self.require(from_each(Goal::Resolve { name, address }), &message, help).await);
         }
-        if *enforces {
+        if *policies == Policies::Prove {
             judge("policy", self.policy(&addresses).await);
         }
         Ok(())
@@ -181,7 +181,9 @@ impl<F: Fleet> Run<'_, F> {
         let Trial { nodes, image, depth, .. } = self.trial;
         let pod = |place: usize| pods::pod(&self.id, &self.pod(place), nodes[place].as_str(), image);
         let service = (*depth != Depth::Pods).then(|| pods::service(&self.id));
-        let objects: Vec<_> = service.into_iter().chain((0..nodes.len()).map(pod)).collect();
+        let is_covered = matches!(depth, Depth::Services { policies: Policies::LetThrough, .. });
+        let policy = is_covered.then(|| pods::allow_all(&self.id));
+        let objects: Vec<_> = service.into_iter().chain(policy).chain((0..nodes.len()).map(pod)).collect();
         self.ask(Ask::Start(&objects)).await.map_err(|error| error.at("making the test's pods"))?;
 
         let patience = Patience::new(START);

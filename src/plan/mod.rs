@@ -47,7 +47,7 @@ pub use scope::Scope;
 pub use sharing::Sharing;
 pub use step::*;
 pub use taints::evicts;
-pub use trial::{Depth, Prober, Trial};
+pub use trial::{Depth, Policies, Prober, Trial};
 pub use view::{PlanView, StepView};
 
 use crate::error::{Error, Result};

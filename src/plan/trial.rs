@@ -39,11 +39,20 @@ pub enum Depth {
         masters: Vec<Prober>,
         /// The network is one that kpush has made masquerade.
         masquerades: bool,
-        /// The cluster should enforce NetworkPolicy.
-        enforces: bool,
+        policies: Policies,
         /// A name, and the address that it must resolve to.
         dns: Option<(String, Ipv4Addr)>,
     },
+}
+
+/// What the test does about NetworkPolicy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policies {
+    Nothing,
+    /// It proves that a deny rule holds.
+    Prove,
+    /// The operator's policies apply to its pods, so it lets all through to those. Policies add up, so none could deny.
+    LetThrough,
 }
 
 /// A master that probes are made from.

@@ -250,13 +250,15 @@ fn a_new_folder_gets_todays_static_containerd_and_a_lock_keeps_what_it_has_pinne
     let (version, program) = fetched(&Folder::with(&[("kpush.toml", &with(""))]), "");
     assert!(version.contains("2.3.4") && program.contains("containerd-static-2.3.4"), "{version} {program}");
 
-    // This makes the lock that the first release wrote, for its default and of the dynamic archive.
-    let dynamic = hex::encode(Sha256::digest(containerd("containerd-1.7.34-linux-amd64.tar.gz")));
-    let folder =
-        Folder::with(&[("kpush.toml", &with(&format!("containerd = {{ version = '1.7.34', sha256 = '{dynamic}' }}")))]);
-    folder.kpush("fetch", 0);
-    folder.write("kpush.toml", &with(""));
-    std::fs::remove_dir_all(folder.path(".cache")).expect("no cache");
-    let (version, program) = fetched(&folder, " --locked");
-    assert!(version.contains("1.7.34") && program.contains("containerd-1.7.34"), "{version} {program}");
+    // These make the locks that the first release wrote: of the dynamic archive, for its default and for a named version.
+    for (pinned, entry) in [("1.7.34", ""), ("2.1.4", "containerd.version = '2.1.4'")] {
+        let dynamic = hex::encode(Sha256::digest(containerd(&format!("containerd-{pinned}-linux-amd64.tar.gz"))));
+        let first = with(&format!("containerd = {{ version = '{pinned}', sha256 = '{dynamic}' }}"));
+        let folder = Folder::with(&[("kpush.toml", &first)]);
+        folder.kpush("fetch", 0);
+        folder.write("kpush.toml", &with(entry));
+        std::fs::remove_dir_all(folder.path(".cache")).expect("no cache");
+        let (version, program) = fetched(&folder, " --locked");
+        assert!(version.contains(pinned) && program.contains(&format!("containerd-{pinned}")), "{version} {program}");
+    }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::rig::{Command, Rig, up};
+use super::rig::{Command, Rig, up, up_within};
 use crate::converge::check;
 use crate::event::Events;
 use crate::execute::simulated::Simulated;
@@ -15,10 +15,14 @@ fn has_controller(rig: &Rig) -> bool {
 }
 
 fn add_policy(rig: &mut Rig, ports: &Value) {
+    add_policy_in(rig, "shop", ports);
+}
+
+fn add_policy_in(rig: &mut Rig, namespace: &str, ports: &Value) {
     let policy = json!({
         "apiVersion": "networking.k8s.io/v1",
         "kind": "NetworkPolicy",
-        "metadata": { "name": "dns", "namespace": "shop" },
+        "metadata": { "name": "dns", "namespace": namespace },
         "spec": { "egress": [{ "ports": ports }] },
     });
     rig.world.api.objects.insert(ObjectName::of(&policy), Object::from_json(&policy));
@@ -38,6 +42,9 @@ async fn a_new_cluster_enforces_policies_until_it_is_told_not_to() {
     assert_eq!(checked(&mut rig).await.passed.last(), Some(&"policy"));
     rig.world.faults.ignores_policies = true;
     assert_eq!(checked(&mut rig).await.findings[0].evidence, ["on m1", "on w1"]);
+    add_policy_in(&mut rig, "kube-system", &json!([]));
+    let report = checked(&mut rig).await;
+    assert!(report.findings.is_empty() && !report.passed.contains(&"policy"));
 
     rig.set("network", "policy = false");
     assert!(rig.plan(&up()).await.notes.iter().any(|note| note.contains("kpush reboot")));
@@ -59,6 +66,8 @@ async fn a_cluster_that_runs_without_must_ask_and_is_degraded_by_a_policy_until_
     add_policy(&mut rig, &json!([]));
     assert!(rig.problems().await[0].contains("does not enforce NetworkPolicy shop/dns"));
     rig.set("network", "policy = true");
+    rig.run(&up_within("w1", "")).await;
+    assert!(rig.problems().await[0].contains("no pod of kpush-policy"));
     rig.converge().await;
     assert!(has_controller(&rig) && rig.problems().await.is_empty());
 }

@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::Path;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::airgap::{await_port, busybox};
 use super::networks::{KUBE_ROUTER_IMAGE, kube_router};
@@ -114,6 +114,15 @@ pub fn what_init_writes_comes_up(site: &Site) {
     }
     let checked = kpush("check --timeout 2m").exits(0);
     assert_eq!(checked.stdout.contains("ok: policy"), !policy.is_empty(), "{checked}");
+    let (metadata, spec) = (json!({ "name": "own", "namespace": "kube-system" }), json!({ "podSelector": {} }));
+    site.kubectl().apply(
+        &json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec }),
+    );
+    // Where it is enforced it closes CoreDNS too, so only the stages before that can pass.
+    let report = kpush("check --json").json();
+    assert!(report["passed"].as_array().is_some_and(|passed| passed.contains(&json!("node-to-pod"))), "{report}");
+    site.kubectl().attempt("delete networkpolicy -n kube-system own").exits(0);
+
     site.inventory.set("images.check", &format!("\"registry.k8s.io/{}:{}\"", CHECK_IMAGE.0, CHECK_IMAGE.1));
     workload::pods_run_and_reach_each_other(site);
 }
