@@ -160,6 +160,13 @@ impl Host {
         self.sh(&format!("systemctl show --value --timestamp=us+utc --property {name} {unit}"))
     }
 
+    /// On a lone master, those that hold a lease would lose it and exit some seconds later, in another test.
+    #[track_caller]
+    pub fn restart_api_server(&self) {
+        let holders = "kube-controller-manager kube-scheduler";
+        self.sh(&format!("systemctl stop {holders}; systemctl restart kube-apiserver; systemctl start {holders}"));
+    }
+
     pub fn boot_id(&self) -> String {
         self.sh("cat /proc/sys/kernel/random/boot_id")
     }

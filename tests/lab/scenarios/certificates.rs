@@ -83,7 +83,7 @@ pub fn short_certificates_run_out_and_pods_still_run(site: &Site) {
             .result()
     });
     // A connection from before the end would outlive its certificate.
-    master.sh("systemctl restart kube-apiserver");
+    master.restart_api_server();
     wait::until("the API is back", || kubectl.attempt("get --raw /readyz").result());
     workload::exercise(site, "untouched");
 

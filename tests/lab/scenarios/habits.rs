@@ -140,10 +140,12 @@ pub fn routes_heal_and_a_default_proxy_gets_no_traffic(site: &Site) {
     assert!(sound.contains("via") && sound.contains("MASQUERADE"), "{sound}");
     wait::until_equal("the host has mended itself", &sound, || Ok(w1.sh(state)));
 
-    m1.sh("systemctl set-environment HTTPS_PROXY=http://127.0.0.1:9; systemctl restart kube-apiserver
-        systemctl unset-environment HTTPS_PROXY");
+    m1.sh("systemctl set-environment HTTPS_PROXY=http://127.0.0.1:9");
+    m1.restart_api_server();
+    m1.sh("systemctl unset-environment HTTPS_PROXY");
     // The API server fetches this from the kubelet, as it does a pod's log.
     let through_the_api = || site.kubectl().attempt("get --raw /api/v1/nodes/w1/proxy/healthz").result();
     wait::until_equal("the API server reaches the kubelet", "ok", through_the_api);
+    wait::until("the cluster is healthy", || site.kpush("status").result());
     site.kubectl().await_cluster();
 }
