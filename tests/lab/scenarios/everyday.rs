@@ -65,10 +65,12 @@ pub fn diagnose_works_with_a_host_and_the_api_down(site: &Site) {
     );
 
     w1.sh("systemctl stop ssh");
+    // Left running, these would lose their leases and exit during the next scenario.
+    m1.sh("systemctl stop kube-controller-manager kube-scheduler");
     m1.sh("systemctl kill --signal KILL kube-apiserver; systemctl stop kube-apiserver");
     let files = diagnose(site, "", 4);
     let partial = site.kpush_exec("--limit web", "true").exits(4);
-    m1.sh("systemctl start kube-apiserver");
+    m1.sh("systemctl start kube-apiserver kube-controller-manager kube-scheduler");
     w1.sh("systemctl start ssh");
 
     assert!(partial.stdout.starts_with("w2\nw1: no answer\n"), "{partial}");
