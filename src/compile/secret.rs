@@ -11,7 +11,7 @@ use crate::observe::objects::ObjectName;
 
 /// The word `placeholder` in base64, so that a rendered Secret is still a valid one.
 const PLACEHOLDER: &str = "cGxhY2Vob2xkZXI=";
-const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// A kind in the wrong case is refused by the API, but its values are no less secret.
 pub fn is_secret(object: &Value) -> bool {

@@ -9,14 +9,15 @@ use super::cluster::{items, text};
 use super::objects::{self, Object, ObjectName, Objects};
 use crate::error::Result;
 
-/// kubectl's output format for a line about each object: what it is, and what owns it. No Secret's value is in it.
-pub const OWNERS: &str = r#"jsonpath={range .items[*]}{.apiVersion}{"\t"}{.kind}{"\t"}{.metadata.namespace}{"\t"}{.metadata.name}{"\t"}{.metadata.uid}{"\t"}{.metadata.ownerReferences[*].uid}{"\t"}{.metadata.deletionTimestamp}{"\n"}{end}"#;
+/// kubectl's output format for a line about each object: what it is, what owns it, and who wrote its data. No
+/// Secret's value is in it.
+pub const OWNERS: &str = r#"jsonpath={range .items[*]}{.apiVersion}{"\t"}{.kind}{"\t"}{.metadata.namespace}{"\t"}{.metadata.name}{"\t"}{.metadata.uid}{"\t"}{.metadata.ownerReferences[*].uid}{"\t"}{.metadata.deletionTimestamp}{"\t"}{.metadata.managedFields[?(@.fieldsV1.f:data)].manager} {.metadata.managedFields[?(@.fieldsV1.f:binaryData)].manager}{"\n"}{end}"#;
 
 #[derive(Clone, Debug)]
 pub enum Search {
     /// The objects with these names, whole.
     Named(BTreeSet<ObjectName>),
-    /// Every object of these kinds, with only its name, its id and its owners.
+    /// Every object of these kinds, with only its name, its id, its owners and the writers of its data.
     Owners(BTreeSet<String>),
 }
 
@@ -61,13 +62,15 @@ impl Search {
 /// Reads what kubectl printed in the format `OWNERS`.
 pub fn owners(list: &str) -> Vec<Value> {
     let object = |line: &str| {
-        let [version, kind, namespace, name, uid, owners, deleted] = Vec::from_iter(line.split('\t'))[..] else {
-            return None;
-        };
+        let mut fields = line.split('\t');
+        let [version, kind, namespace, name, uid, owners, deleted, writers] =
+            std::array::from_fn(|_| fields.next().unwrap_or_default());
+        let writers = Vec::from_iter(writers.split_whitespace().map(|name| json!({ "manager": name })));
         let owners = Vec::from_iter(owners.split_whitespace().map(|uid| json!({ "uid": uid })));
         let deleted = (!deleted.is_empty()).then_some(deleted);
         let metadata = json!({
             "namespace": namespace, "name": name, "uid": uid, "ownerReferences": owners, "deletionTimestamp": deleted,
+            "managedFields": writers,
         });
         (!name.is_empty()).then(|| json!({ "apiVersion": version, "kind": kind, "metadata": metadata }))
     };
@@ -83,6 +86,12 @@ pub fn is_owned_by(object: &Value, owner: &str) -> bool {
 }
 
 impl Surroundings {
+    /// Whether the API names anybody but kpush as a writer of this object's data.
+    pub fn others_wrote_to(&self, name: &ObjectName) -> bool {
+        let writers = self.dependents.get(name).map(|object| items(&object.body["metadata"]["managedFields"]));
+        writers.unwrap_or_default().iter().any(|writer| writer["manager"] != "kpush")
+    }
+
     /// What holds data and would be collected as garbage once `owner` has gone.
     pub fn data_of(&self, owner: &Object) -> BTreeSet<&ObjectName> {
         let (mut owned, mut owners) = (BTreeSet::new(), vec![uid(&owner.body)]);
@@ -115,5 +124,17 @@ mod tests {
         let around = Surroundings { dependents, ..Surroundings::default() };
         let owned = around.data_of(&Object::from_json(&json!({ "metadata": { "uid": "cron" } })));
         assert_eq!(Vec::from_iter(owned.iter().map(ToString::to_string)), ["PersistentVolumeClaim shop/dump"]);
+    }
+
+    #[test]
+    fn another_writer_of_data_is_told_from_kpush() {
+        let output = "\n@@list-0\n\
+            v1\tConfigMap\tshop\tours\t1\t\t\tkpush kpush\n\
+            v1\tConfigMap\tshop\tshared\t2\t\t\tkpush kubectl-edit \n\
+            v1\tConfigMap\tshop\tempty\t3\t\t\t \n";
+        let dependents = Search::Owners(BTreeSet::new()).parse(output.as_bytes()).unwrap();
+        let around = Surroundings { dependents, ..Surroundings::default() };
+        let found = around.dependents.keys().map(|name| (name.name.as_str(), around.others_wrote_to(name)));
+        assert_eq!(Vec::from_iter(found), [("empty", false), ("ours", false), ("shared", true)]);
     }
 }

@@ -23,9 +23,12 @@ pub fn differs(live: &Object, wanted: &Value) -> bool {
     if is_kubernetes_own(&name) {
         wanted = shaped_like(&wanted, &live);
     }
-    let has_more = |field: &str| !covers(&wanted[field], &live[field]);
-    !covers(&live, &wanted)
-        || (matches!(name.kind.as_str(), "Secret" | "ConfigMap") && ["data", "binaryData"].into_iter().any(has_more))
+    !covers(&live, &wanted) || (matches!(name.kind.as_str(), "Secret" | "ConfigMap") && has_more_data(&live, &wanted))
+}
+
+/// Whether a Secret or a ConfigMap has a key or a value that `wanted` lacks.
+pub(super) fn has_more_data(live: &Value, wanted: &Value) -> bool {
+    ["data", "binaryData"].into_iter().any(|field| !covers(&wanted[field], &live[field]))
 }
 
 /// Every cluster has these, and adding to one overwrites nobody's work.

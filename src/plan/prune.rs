@@ -8,8 +8,9 @@ use serde_json::Value;
 use super::graph::Graph;
 use super::manifests::Manifests;
 use super::step::{ApiAction, Step};
-use super::{Flag, Loss, Permits, Restarts, Scene, Scope};
+use super::{Flag, Loss, Permits, Restarts, Scene, Scope, overwrite};
 use crate::compile::Manifest;
+use crate::compile::secret::LAST_APPLIED;
 use crate::observe::cluster::Api;
 use crate::observe::objects::{CRD, NAMESPACE, Object, ObjectName, Objects};
 use crate::observe::search;
@@ -84,7 +85,7 @@ pub(super) fn steps(
     });
 
     let step = |name: &ObjectName, object: &Object, reason: &str| {
-        let loss = loss_of(api, name, object);
+        let loss = loss_of(scene, api, name, object);
         let dependents =
             if loss.is_some() { Dependents::Kept { owner: search::uid(&object.body) } } else { Dependents::Deleted };
         Step::new(&playbook.name, playbook.phase, ApiAction::Prune(name.clone(), dependents), reason).losing(loss)
@@ -126,13 +127,27 @@ fn contains(name: &ObjectName, body: &Value, inner: &ObjectName) -> bool {
     }
 }
 
-fn loss_of(api: &Api, name: &ObjectName, object: &Object) -> Option<Loss> {
+fn loss_of(scene: &Scene<'_>, api: &Api, name: &ObjectName, object: &Object) -> Option<Loss> {
     let owned = Vec::from_iter(api.around.data_of(object).into_iter().map(ToString::to_string));
     let what = match owned.as_slice() {
+        [] if has_others_keys(scene, api, name, object) => format!("{name}, to which others have written"),
         [] if !name.holds_data() => return None,
         [] if name.kind == NAMESPACE => format!("{name}, with all that is in it"),
         [] => name.to_string(),
         owned => format!("{name}; what it owns stays: {}", owned.join(", ")),
     };
     Some(data_loss(name, what))
+}
+
+/// A legacy release does not say who wrote what, but there the object has a copy of what was last applied.
+fn has_others_keys(scene: &Scene<'_>, api: &Api, name: &ObjectName, object: &Object) -> bool {
+    if name.kind != "ConfigMap" {
+        return false;
+    }
+    if scene.release.server_side_apply {
+        return api.around.others_wrote_to(name);
+    }
+    let applied =
+        serde_json::from_str(object.body["metadata"]["annotations"][LAST_APPLIED].as_str().unwrap_or_default());
+    applied.is_ok_and(|applied| overwrite::has_more_data(&object.body, &applied))
 }

@@ -118,6 +118,35 @@ async fn a_deployment_leaves_its_manifest_freely_unless_it_owns_a_claim() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_config_map_leaves_its_manifest_freely_unless_others_wrote_to_it() {
+    let mut rig = shop(&[object("ConfigMap", "ours"), object("ConfigMap", "shared")]).await;
+    for (name, writers) in [("ours", vec!["kpush"]), ("shared", vec!["kpush", "kubectl-edit"])] {
+        let live = rig.world.api.objects.get_mut(&ObjectName::of(&object("ConfigMap", name))).unwrap();
+        live.body["metadata"]["managedFields"] = writers.iter().map(|name| json!({ "manager": name })).collect();
+    }
+    stock(&rig, &[]);
+    assert!(rig.refusal(&up()).await.ends_with("pass --delete-data ConfigMap/shared"));
+    rig.run(&permitted(&[(Flag::DeleteData, "ConfigMap/shared")])).await;
+    assert_eq!(left(&rig), ["sign"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_a_legacy_release_the_last_applied_copy_shows_others_keys() {
+    let applied = |name| with(object("ConfigMap", name), "data", json!({ "ours": "1" }));
+    let rig = Rig::legacy(1, 0);
+    stock(&rig, &[applied("ours"), applied("shared")]);
+    rig.append(SHOP);
+    let mut rig = rig.installed().await;
+    for (name, data) in [("ours", json!({ "ours": "1" })), ("shared", json!({ "ours": "1", "theirs": "2" }))] {
+        let live = &mut rig.world.api.objects.get_mut(&ObjectName::of(&applied(name))).unwrap().body;
+        live["metadata"]["annotations"][crate::compile::secret::LAST_APPLIED] = json!(applied(name).to_string());
+        live["data"] = data;
+    }
+    stock(&rig, &[]);
+    assert!(rig.refusal(&up()).await.ends_with("pass --delete-data ConfigMap/shared"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_namespace_stays_in_silence_and_goes_only_with_all_of_its_data_named() {
     let namespace = json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "shop" } });
     let mut rig = shop(&[namespace.clone(), object("PersistentVolumeClaim", "stock")]).await;

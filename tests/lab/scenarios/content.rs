@@ -129,6 +129,14 @@ pub fn a_stale_checkout_loses_no_data(site: &Site) {
     inventory.set("addons.depot", r#"{ path = "depot" }"#);
     site.kpush("up").exits(0);
 
+    inventory
+        .write("depot/notes.yaml", "{ apiVersion: v1, kind: ConfigMap, metadata: { name: notes, namespace: depot } }");
+    site.kpush("up").exits(0);
+    kubectl.attempt(r#"-n depot patch configmap notes --patch {"data":{"theirs":"kept"}}"#).exits(0);
+    inventory.remove("depot/notes.yaml");
+    site.kpush("up --yes").exits(1).says(&["others have written", "--delete-data ConfigMap/notes"]);
+    site.kpush("up --yes --delete-data ConfigMap/notes").exits(0);
+
     kubectl.attempt("-n depot create secret generic login --from-literal=password=by-hand").exits(0);
     login("stringData: { password: marker-one }");
     let plan = site.kpush("plan").exits(0).to_string();
