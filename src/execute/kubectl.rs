@@ -70,10 +70,11 @@ const EARLY: [&str; 4] =
     ["failed calling webhook", "no matches for kind", "is being terminated", "is currently unable"];
 
 async fn apply(master: &Master<'_>, objects: &[Value], server_side: bool, how: Applying) -> Result<()> {
+    let manager = format!("--field-manager={}", search::FIELD_MANAGER);
     let command: &[&str] = match (how, server_side) {
-        (Applying::Replace, true) => &["replace", "--field-manager=kpush"],
+        (Applying::Replace, true) => &["replace", &manager],
         (Applying::Replace, false) => &["replace", "--save-config"],
-        (_, true) => &["apply", "--server-side", "--force-conflicts", "--field-manager=kpush"],
+        (_, true) => &["apply", "--server-side", "--force-conflicts", &manager],
         (_, false) => &["apply"],
     };
     let send = async |objects: &[&Value]| {

@@ -9,6 +9,9 @@ use super::cluster::{items, text};
 use super::objects::{self, Object, ObjectName, Objects};
 use crate::error::Result;
 
+/// The name under which the API records the fields that kpush wrote.
+pub const FIELD_MANAGER: &str = "kpush";
+
 /// kubectl's output format for a line about each object: what it is, what owns it, and who wrote its data. No
 /// Secret's value is in it.
 pub const OWNERS: &str = r#"jsonpath={range .items[*]}{.apiVersion}{"\t"}{.kind}{"\t"}{.metadata.namespace}{"\t"}{.metadata.name}{"\t"}{.metadata.uid}{"\t"}{.metadata.ownerReferences[*].uid}{"\t"}{.metadata.deletionTimestamp}{"\t"}{.metadata.managedFields[?(@.fieldsV1.f:data)].manager} {.metadata.managedFields[?(@.fieldsV1.f:binaryData)].manager}{"\n"}{end}"#;
@@ -62,9 +65,8 @@ impl Search {
 /// Reads what kubectl printed in the format `OWNERS`.
 pub fn owners(list: &str) -> Vec<Value> {
     let object = |line: &str| {
-        let mut fields = line.split('\t');
-        let [version, kind, namespace, name, uid, owners, deleted, writers] =
-            std::array::from_fn(|_| fields.next().unwrap_or_default());
+        let fields = Vec::from_iter(line.split('\t'));
+        let [version, kind, namespace, name, uid, owners, deleted, writers] = fields[..] else { return None };
         let writers = Vec::from_iter(writers.split_whitespace().map(|name| json!({ "manager": name })));
         let owners = Vec::from_iter(owners.split_whitespace().map(|uid| json!({ "uid": uid })));
         let deleted = (!deleted.is_empty()).then_some(deleted);
@@ -89,7 +91,7 @@ impl Surroundings {
     /// Whether the API names anybody but kpush as a writer of this object's data.
     pub fn others_wrote_to(&self, name: &ObjectName) -> bool {
         let writers = self.dependents.get(name).map(|object| items(&object.body["metadata"]["managedFields"]));
-        writers.unwrap_or_default().iter().any(|writer| writer["manager"] != "kpush")
+        writers.unwrap_or_default().iter().any(|writer| writer["manager"] != FIELD_MANAGER)
     }
 
     /// What holds data and would be collected as garbage once `owner` has gone.
@@ -114,11 +116,11 @@ mod tests {
     #[test]
     fn data_is_found_through_any_chain_of_owners() {
         let output = "\n@@list-0\n\
-            batch/v1\tJob\tshop\tnightly-1\tjob\tother cron\t\n\
-            v1\tPersistentVolumeClaim\tshop\tdump\tclaim\tjob\t\n\
-            v1\tSecret\tshop\tgoing\tgoing\tjob\t2026-01-01T00:00:00Z\n\
-            v1\tSecret\tshop\tunrelated\tsecret\t\t\n\
-            \n@@list-1\n\t\t\t\t\t\t\n";
+            batch/v1\tJob\tshop\tnightly-1\tjob\tother cron\t\t \n\
+            v1\tPersistentVolumeClaim\tshop\tdump\tclaim\tjob\t\t \n\
+            v1\tSecret\tshop\tgoing\tgoing\tjob\t2026-01-01T00:00:00Z\t \n\
+            v1\tSecret\tshop\tunrelated\tsecret\t\t\t \n\
+            \n@@list-1\n\t\t\t\t\t\t\t \n";
         let dependents = Search::Owners(BTreeSet::new()).parse(output.as_bytes()).unwrap();
         assert_eq!(dependents.len(), 3);
         let around = Surroundings { dependents, ..Surroundings::default() };
