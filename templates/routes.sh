@@ -26,8 +26,6 @@ RULES
   iptables -w -I FORWARD $place "$@"
 }
 
-grep -qx 1 /proc/sys/net/ipv4/ip_forward || echo 1 >/proc/sys/net/ipv4/ip_forward
-
 # Pods keep their address inside the cluster and borrow the node's outside it.
 set -- POSTROUTING -s "$pods" ! -d "$pods" -m comment --comment kpush -j MASQUERADE
 iptables -w -t nat -C "$@" 2>/dev/null || iptables -w -t nat -A "$@"

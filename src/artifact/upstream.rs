@@ -79,6 +79,10 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
         "cri-dockerd" => {
             github("/Mirantis/cri-dockerd/releases/download/v{version}/cri-dockerd-{version}.{arch}.tgz", None)
         }
+        "crictl" => github(
+            "/kubernetes-sigs/cri-tools/releases/download/v{version}/crictl-v{version}-linux-{arch}.tar.gz",
+            Some(Suffix(".sha256", Sha256)),
+        ),
         "criproxy" => Release {
             only: Some(Arch::Amd64),
             ..github("/mirantis/criproxy/releases/download/v{version}/criproxy", None)

@@ -22,7 +22,7 @@ pub struct AddNode {
     /// The pool that they join
     #[arg(long)]
     pool: Option<String>,
-    /// Make the pool, which the inventory does not have yet
+    /// Make the pool, which the inventory does not have yet, and give it the labels and taints
     #[arg(long, requires = "pool", conflicts_with = "master")]
     new_pool: bool,
     /// They join as masters

@@ -31,9 +31,11 @@ pub struct RemoveNode {
 
 impl RemoveNode {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let fleet = connect(project, ui).await;
+        let mut fleet = connect(project, ui).await;
         let silence = if self.dead || !self.untrusted.is_empty() { Silence::Dead } else { Silence::Refuse };
         let (shrunk, names) = membership::leaving(project, &fleet, &self.hosts, silence, &ui.events).await?;
+        fleet.redial(&shrunk.inventory).await;
+        membership::check_guests(&project.inventory, &shrunk, &fleet, &ui.events).await?;
         let mut options = self.bystanders.options();
         options.permits.grant(Flag::DeleteData, &self.delete_data);
         options.permits.grant(Flag::Untrusted, &self.untrusted);

@@ -13,7 +13,7 @@ use super::{Inputs, calico};
 use crate::error::{Error, Result};
 use crate::inventory::{Endpoint, Host, Inventory, Role, Runtime, Taint};
 use crate::mutex::lock;
-use crate::observe::Facts;
+use crate::observe::{Facts, TWO_GIGABYTES};
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::settle::Member;
@@ -185,7 +185,7 @@ pub fn for_host(
                 "criproxy_backends": host.criproxy_backends,
             }),
         ),
-        ("node", node(inputs.inventory, member, facts)),
+        ("node", node(inputs, member, facts)),
         ("programs", json!(programs)),
         ("components", json!(flags)),
         ("vars", json!(host.vars)),
@@ -193,9 +193,22 @@ pub fn for_host(
     Context { own: Arc::new(own), ..shared.clone() }
 }
 
-fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json::Value {
+/// What pods must leave to the services that run outside them. An operator who reserves anything decides all of it.
+fn reserved(host: &Host, facts: &Facts) -> Option<serde_json::Value> {
+    const SETTINGS: [&str; 4] = ["kubeReserved", "systemReserved", "reservedMemory", "reservedSystemCPUs"];
+    const FLAGS: [&str; 4] = ["kube-reserved", "system-reserved", "reserved-memory", "reserved-cpus"];
+    let has_flag = |flag: &&str| host.components.get("kubelet").is_some_and(|own| own.flags.contains_key(*flag));
+    let is_chosen = SETTINGS.iter().any(|key| host.kubelet_setting(key).is_some()) || FLAGS.iter().any(has_flag);
+    let is_small = facts.memory.is_some_and(|memory| memory < TWO_GIGABYTES);
+    (!is_chosen && !is_small).then(|| match host.role {
+        Role::Master => json!({ "cpu": "250m", "memory": "1Gi" }),
+        Role::Worker => json!({ "cpu": "100m", "memory": "384Mi" }),
+    })
+}
+
+fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::Value {
     let host = member.host;
-    let dockershim = Release::of(&inventory.cluster.kubernetes).dockershim;
+    let dockershim = Release::of(&inputs.inventory.cluster.kubernetes).dockershim;
     let (runtime_unit, cri_socket) = match host.runtime {
         Runtime::Containerd => ("containerd.service", Some("/run/containerd/containerd.sock")),
         Runtime::Docker if dockershim => ("docker.service", None),
@@ -211,6 +224,7 @@ fn node(inventory: &Inventory, member: &Member<'_>, facts: &Facts) -> serde_json
         "resolv_conf": facts.resolver.path(),
         "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
         "swap_off": swap_off(host),
+        "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| reserved(host, facts)),
         "registration": registration(host, &[]),
     })
 }

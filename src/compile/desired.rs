@@ -117,7 +117,8 @@ impl Desired {
                 });
             }
             if playbook.ensures(Ensure::Images) {
-                let store = member.host.runtime.image_store();
+                // What e6d2fc7 noted under plain `containerd` is not pinned, and so is loaded once more.
+                let store = member.host.runtime.image_store().replace("containerd", "containerd-pinned");
                 desired.images = (resolved.images.get(&member.arch).into_iter().flatten())
                     .map(|image| (format!("{store}:{}", image.1.digest), image.clone()))
                     .collect();

@@ -6,11 +6,12 @@ use super::{Commands, Options, Project, Survey};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::Fleet;
-use crate::inventory::Role;
+use crate::inventory::{Group, Host, Inventory, Newcomers, Role};
 use crate::names::HostName;
 use crate::plan::{Departure, Scope, Site};
 use crate::playbook::{Origin, Playbook};
-use crate::settle::record::Record;
+use crate::settle::memory::membership_of;
+use crate::settle::record::{Record, RecordedHost};
 use crate::settle::{Member, roster};
 
 /// What the operator says of hosts that are to be removed and do not answer.
@@ -21,6 +22,7 @@ pub enum Silence {
 }
 
 /// The names behind what was typed, and the project that no longer lists them once it is saved.
+/// Until then it also has those that only the record lists, which must pass `check_guests`.
 pub async fn leaving(
     project: &Project,
     fleet: &impl Fleet,
@@ -32,6 +34,7 @@ pub async fn leaving(
     let (_, record) = survey.existing()?;
     let members = roster(&project.inventory, &survey.states, Some(record))?;
     let (mut names, mut places, mut errors) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let mut guests = Vec::new();
     for word in typed.iter().map(|word| word.trim().to_lowercase()) {
         let by_name = members.iter().find(|member| member.name.as_str() == word).map(|member| member.index);
         let hosts = project.inventory.hosts.iter().enumerate();
@@ -49,25 +52,62 @@ pub async fn leaving(
         let place = by_name.or(listed.first().copied());
         let member = members.iter().find(|member| Some(member.index) == place);
         let known = || record.hosts.keys().chain(&record.removed);
-        let name = member.map(|member| &member.name).or_else(|| known().find(|name| name.as_str() == word));
-        let in_cluster = name.is_some_and(|name| record.hosts.contains_key(name));
+        let at_address = || record.hosts.iter().find(|(_, host)| host.address == word && place.is_none());
+        let name = (member.map(|member| &member.name))
+            .or_else(|| known().find(|name| name.as_str() == word))
+            .or_else(|| at_address().map(|(name, _)| name));
+        let recorded = name.and_then(|name| record.hosts.get_key_value(name)).filter(|_| silence == Silence::Refuse);
         if place.is_none() && name.is_none() {
             errors.push(Error::unknown(
                 "host",
                 &word,
                 known().chain(members.iter().map(|member| &member.name)).map(HostName::as_str),
             ));
-        } else if in_cluster && silence == Silence::Refuse && member.is_none_or(|member| member.state.is_none()) {
-            let why = if place.is_some() { "does not answer" } else { "is not in the inventory" };
-            let error = Error::failed(format!("{word} {why}, so it cannot be drained or wiped"))
-                .help("bring it back or, if it is gone for good, pass --dead");
-            errors.push(survey.with_causes(error));
+        } else if let (Some((name, host)), None) = (recorded, place) {
+            guests.push(guest(name, host));
+        } else if recorded.is_some() && member.is_none_or(|member| member.state.is_none()) {
+            errors.push(survey.with_causes(undrainable(&word, "does not answer", "bring it back")));
         }
         names.extend(name.cloned());
         places.extend(place);
     }
     Error::all(errors)?;
-    Ok((project.without_hosts(&places)?, names))
+    let help = "list it in the inventory again or, if it is gone for good, pass --dead";
+    Ok((project.without_hosts(&places)?.with_guests(&guests).map_err(|error| error.help(help))?, names))
+}
+
+fn undrainable(host: &str, why: &str, remedy: &str) -> Error {
+    Error::failed(format!("{host} {why}, so it cannot be drained or wiped"))
+        .help(format!("{remedy} or, if it is gone for good, pass --dead"))
+}
+
+/// An entry for a host that has been deleted from the inventory. It gets its group's SSH settings.
+fn guest(name: &HostName, host: &RecordedHost) -> Newcomers {
+    Newcomers {
+        group: host.pool.clone().filter(|_| host.role == Role::Worker).map_or(Group::Masters, Group::NewPool),
+        hosts: vec![format!("{name}={}", host.address)],
+        node_ip: Some(host.node_ip),
+        labels: Vec::new(),
+        taints: Vec::new(),
+    }
+}
+
+/// The operator has not listed these addresses, so a machine there is wiped only if it says that it is that host.
+pub async fn check_guests(listed: &Inventory, shrunk: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+    let is_guest = |host: &Host| listed.hosts.iter().all(|own| own.name != host.name || own.name.is_none());
+    let hosts = shrunk.inventory.hosts.iter().enumerate().filter(|(_, host)| is_guest(host));
+    let guests = Vec::from_iter(hosts.filter_map(|(index, host)| Some((index, host.name.as_ref()?))));
+    if guests.is_empty() {
+        return Ok(());
+    }
+    let survey = Survey::take(shrunk, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (_, record) = survey.existing()?;
+    Error::all(guests.into_iter().filter_map(|(index, name)| {
+        let says = survey.states[index].as_ref().and_then(|state| membership_of(state).ok()?);
+        let why = "is not in the inventory, and was not found at the address that it had";
+        let error = undrainable(name.as_str(), why, "list it again, with its SSH settings,");
+        says.is_none_or(|says| says.id != record.id || says.host != *name).then(|| survey.with_causes(error))
+    }))
 }
 
 /// `members` are those of the leaving hosts that the inventory still lists.

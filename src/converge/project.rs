@@ -16,7 +16,7 @@ use crate::inventory::{self, Access, Inventory, Newcomers, Source};
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
-use crate::playbook::{Library, Playbook, check_inventory};
+use crate::playbook::{Library, Playbook, check_inventory, gets_crictl};
 use crate::settle::Member;
 
 pub struct Project {
@@ -114,6 +114,14 @@ impl Project {
         Ok(Self { edit, ..self.unedited()? })
     }
 
+    /// This project with hosts that only this run lists. What `save` writes stays as it is.
+    pub fn with_guests(&self, guests: &[Newcomers]) -> Result<Self> {
+        let label = self.file.display().to_string();
+        let listed = |file: Vec<u8>, guest| inventory::with_hosts(&file, &label, guest).map(|(file, _)| file);
+        let file = guests.iter().try_fold(self.original.clone(), listed)?;
+        Ok(Self { edit: self.edit.clone(), ..self.edited(Edit::HostsAdded, file)? })
+    }
+
     /// Another project like the one that was loaded.
     pub fn unedited(&self) -> Result<Self> {
         Self::new(&self.file, self.original.clone(), None, self.sourcing.clone())
@@ -204,6 +212,13 @@ impl Project {
             notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));
         }
         notes.extend(Release::of(version).novelty());
+        if !gets_crictl(&self.inventory) && !self.inventory.artifacts.contains_key("crictl") {
+            notes.push(
+                "crictl is left out, as this folder has no source for it; under [artifacts], `crictl = {}` downloads \
+                 it and `crictl = \"host\"` does without"
+                    .to_owned(),
+            );
+        }
         // When hosts are leaving, what counts is the inventory as it will be saved.
         let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse(file, "").ok());
         let hosts = &saved.as_ref().unwrap_or(&self.inventory).hosts;

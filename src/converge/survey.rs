@@ -13,7 +13,7 @@ use crate::inventory::{Host, Role};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::Check;
 use crate::observe::{
-    BALANCER_PATH, ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER,
+    BALANCER_PATHS, ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER,
     reboot,
 };
 use crate::plan::{Scope, backups, preflight};
@@ -224,7 +224,8 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
     request.files.extend(
         TRACES
             .into_iter()
-            .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, BALANCER_PATH, reboot::PATH])
+            .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, reboot::PATH])
+            .chain(BALANCER_PATHS)
             .map(str::to_owned),
     );
     if host.role == Role::Master {
@@ -235,6 +236,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
         request.health.units.insert("kube-apiserver.service".to_owned());
         request.etcd = true;
     }
+    request.commands.extend(host.runtime_handlers.values().map(|handler| handler.binary.clone()));
     let selected = scope.has_host(host, host.name.as_ref());
     let mut in_scope = Vec::new();
     for playbook in playbooks {

@@ -13,7 +13,7 @@ use crate::execute::Fleet;
 use crate::inventory::Role;
 use crate::names::HostName;
 use crate::observe::health::{Check, Question};
-use crate::observe::{BALANCER_PATH, HostState};
+use crate::observe::{BALANCER_PATHS, HostState};
 use crate::playbook::release::Release;
 use crate::settle::Member;
 use crate::settle::memory::{membership_of, record_on};
@@ -34,7 +34,7 @@ fn followed(state: &HostState) -> Hosts {
         let (name, address) = line.trim().strip_prefix("server ")?.split_once(' ')?;
         Some((*address.parse::<SocketAddrV4>().ok()?.ip(), name.parse::<HostName>().ok()?.to_string()))
     };
-    state.text(BALANCER_PATH).unwrap_or_default().lines().filter_map(backend).collect()
+    BALANCER_PATHS.iter().find_map(|path| state.text(path)).unwrap_or_default().lines().filter_map(backend).collect()
 }
 
 fn masters_of(record: &Record) -> Hosts {

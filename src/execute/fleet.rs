@@ -11,11 +11,11 @@ use crate::error::{Error, Result};
 use crate::names::Blob;
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
-use crate::observe::objects::Objects;
+use crate::observe::objects::{ObjectName, Objects};
 use crate::observe::search::Search;
 use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{HostState, Request};
-use crate::plan::{ApiAction, HostAction, Seed};
+use crate::plan::{ApiAction, HostAction, Log, Seed};
 
 /// A host is named by its place in the inventory. Each call is one attempt, and never waits for a condition.
 pub trait Fleet {
@@ -25,6 +25,9 @@ pub trait Fleet {
 
     /// The last lines that a unit logged.
     async fn journal(&self, host: usize, unit: &str) -> Result<String>;
+
+    /// The last warnings about a pod, or about a workload and its pods, and what one that is not ready has logged.
+    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String>;
 
     async fn observe(&self, master: usize) -> Result<ClusterState>;
 

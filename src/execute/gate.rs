@@ -10,7 +10,8 @@ use crate::error::{Error, Result};
 use crate::interrupt::Interrupt;
 use crate::observe::cluster::Readiness;
 use crate::observe::health::{Health, Question};
-use crate::plan::Gate;
+use crate::observe::objects::ObjectName;
+use crate::plan::{Gate, Log};
 
 /// systemd restarts after which a unit counts as crash-looping.
 const CRASHES: u32 = 3;
@@ -102,8 +103,22 @@ pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate, interrupt: &Inte
 
 pub async fn with_journal(fleet: &impl Fleet, host: usize, unit: &str, error: Error) -> Error {
     let journal = fleet.journal(host, unit).await.unwrap_or_default();
-    let lines = journal.lines().filter(|line| !line.trim().is_empty());
-    lines.fold(error, |error, line| error.evidence(format!("journal: {}", String::from_iter(line.chars().take(300)))))
+    with_lines(error, "journal: ", &journal)
+}
+
+/// Asks each of `masters` in turn, until one answers.
+pub async fn with_events(fleet: &impl Fleet, masters: &[usize], name: &ObjectName, log: Log, error: Error) -> Error {
+    for master in masters {
+        if let Ok(said) = fleet.explain(*master, name, log).await {
+            return with_lines(error, "", &said);
+        }
+    }
+    error
+}
+
+fn with_lines(error: Error, label: &str, text: &str) -> Error {
+    let lines = text.lines().filter(|line| !line.trim().is_empty());
+    lines.fold(error, |error, line| error.evidence(format!("{label}{}", String::from_iter(line.chars().take(300)))))
 }
 
 fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32>) -> Option<Fault> {

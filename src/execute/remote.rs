@@ -22,11 +22,11 @@ use crate::inventory::{Host, Inventory};
 use crate::names::{Blob, command_line, quote};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Health, Question};
-use crate::observe::objects::{self, Objects};
+use crate::observe::objects::{self, ObjectName, Objects};
 use crate::observe::search::Search;
 use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{HostState, Lease, READ_SH, Request};
-use crate::plan::{ApiAction, HostAction, Seed};
+use crate::plan::{ApiAction, HostAction, Log, Seed};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
 pub struct Remote {
@@ -156,6 +156,13 @@ impl Fleet for Remote {
     async fn journal(&self, host: usize, unit: &str) -> Result<String> {
         let script = format!("journalctl --quiet --no-pager --output cat --lines 15 --unit {}", quote(unit));
         Ok(String::from_utf8_lossy(&succeeded(self.read(host, &script).await?)?).into_owned())
+    }
+
+    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String> {
+        let words = [name.namespace.as_deref().unwrap_or("default"), &name.name];
+        let log = if log == Log::Shown { format!("show_log {}", command_line(words)) } else { String::new() };
+        let script = format!("{READ_SH}{}show_warnings {}\n{log}", include_str!("explain.sh"), command_line(words));
+        Ok(String::from_utf8_lossy(&self.read(master, &script).await?.stdout).into_owned())
     }
 
     async fn observe(&self, master: usize) -> Result<ClusterState> {

@@ -1,6 +1,7 @@
 //! Runs the steps of one turn, and its planned undo if they fail. An interrupt, or the loss of the lock,
 //! ends a turn before its next step, unless it has begun to change something that serves: that is seen through.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,7 +18,7 @@ use crate::names::{Blob, Digest, HostName};
 use crate::observe::cluster::Api;
 use crate::observe::health::Question;
 use crate::observe::objects::ObjectName;
-use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
+use crate::plan::{Action, ApiAction, Guard, HostAction, Log, Plan, Recovery, Step, Turn};
 
 /// How long the API, or a guard's condition, may take to come back.
 const GRACE: Duration = Duration::from_secs(90);
@@ -224,11 +225,7 @@ impl<F: Fleet> Executor<'_, F> {
             Action::Host(_) => return self.change(here()?, run).await,
             Action::Stage { blob, label } => self.stage(name()?, blob, label).await,
             Action::Upload(seed) => self.fleet.upload(here()?, seed).await,
-            Action::Trial(test) => {
-                let masters: Vec<usize> =
-                    self.plan.masters.iter().filter_map(|name| self.plan.place(name).ok()).collect();
-                Error::all(trial::run(self.fleet, &masters, test).await.faults)
-            }
+            Action::Trial(test) => Error::all(trial::run(self.fleet, &self.masters(), test).await.faults),
             Action::Gate(gate) => {
                 let place = here()?;
                 tokio::select! {
@@ -240,9 +237,7 @@ impl<F: Fleet> Executor<'_, F> {
             }
             Action::Api(action) => self.call(action, interrupt).await,
             Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(host, guard).await).await,
-            Action::Await { objects, timeout } => {
-                until(*timeout, interrupt, async || self.unready(objects).await).await
-            }
+            Action::Await { objects, timeout, log } => self.await_objects(objects, *timeout, *log, interrupt).await,
             Action::Reboot { boot, when, timeout } => {
                 reboot::reboot(self.fleet, here()?, boot, *when, *timeout).await.map(|outcome| {
                     if let (reboot::Outcome::NotRequired, Some(host)) = (outcome, host) {
@@ -345,12 +340,39 @@ impl<F: Fleet> Executor<'_, F> {
         Err("no API server answers".to_owned())
     }
 
-    async fn unready(&self, objects: &[ObjectName]) -> Result<(), String> {
+    fn masters(&self) -> Vec<usize> {
+        self.plan.masters.iter().filter_map(|name| self.plan.place(name).ok()).collect()
+    }
+
+    async fn await_objects(
+        &self,
+        objects: &[ObjectName],
+        limit: Duration,
+        log: Log,
+        interrupt: &Interrupt,
+    ) -> Result<()> {
+        let stalled = Cell::new(None);
+        let Err(error) = until(limit, interrupt, async || self.unready(objects, &stalled).await).await else {
+            return Ok(());
+        };
+        Err(match stalled.get().filter(|_| !interrupt.is_requested()) {
+            Some(name) => gate::with_events(self.fleet, &self.masters(), name, log, error).await,
+            None => error,
+        })
+    }
+
+    /// Notes in `stalled` the last of them that it has looked at.
+    async fn unready<'a>(
+        &self,
+        objects: &'a [ObjectName],
+        stalled: &Cell<Option<&'a ObjectName>>,
+    ) -> Result<(), String> {
         let kinds = objects.iter().map(|name| name.kind.clone()).collect();
         for master in &self.plan.masters {
             let Ok(live) = async { self.fleet.objects(self.plan.place(master)?, &kinds).await }.await else { continue };
             return objects.iter().try_for_each(|name| match name.find(&live) {
                 Some(object) => {
+                    stalled.set(Some(name));
                     object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}{}", hint(name))))
                 }
                 None => Err(format!("{name} does not exist")),

@@ -46,7 +46,7 @@ record_and_hash() { { dd bs=64K iflag=fullblock status=none | { tee "$new" || ec
 pull() {
   command -v curl >/dev/null || exit 127
   offset=$(arrived "$1")
-  curl -q --silent --show-error --fail --noproxy '*' --interface "$3" --connect-timeout 3 \
+  direct_curl --show-error --fail --interface "$3" --connect-timeout 3 \
     --speed-limit 250000 --speed-time 15 --max-filesize "$2" "http://$4/$1/$offset" </dev/null |
     stage "$1" "$2" "$offset"
 }

@@ -7,11 +7,12 @@ use std::slice;
 use std::time::{Duration, SystemTime};
 
 use super::Fleet;
-use super::gate::Patience;
+use super::gate::{self, Patience};
 use super::pods::{self, Answer, Ask, Goal, Probe, Size};
 use crate::error::{Error, Result};
 use crate::names::Digest;
-use crate::plan::{Depth, Policies, Prober, Trial};
+use crate::observe::objects::ObjectName;
+use crate::plan::{Depth, Log, Policies, Prober, Trial};
 
 /// Each node may first have to pull the image.
 const START: Duration = Duration::from_mins(3);
@@ -202,7 +203,9 @@ impl<F: Fleet> Run<'_, F> {
                     true => "set images.check to a busybox that the nodes can pull, or preload one",
                     false => "see `journalctl -u kubelet` there: ContainerCreating most often means a broken CNI",
                 };
-                return Err(fault(&format!("a pod of {image} does not start"), waiting, help));
+                let first = ObjectName::of(&pod(states.iter().position(Result::is_err).unwrap_or_default()));
+                let error = fault(&format!("a pod of {image} does not start"), waiting, help);
+                return Err(gate::with_events(self.fleet, self.masters, &first, Log::Shown, error).await);
             }
         }
     }

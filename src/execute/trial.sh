@@ -52,7 +52,7 @@ probe() { (number=$1 && shift && "$@" </dev/null >/dev/null 2>&1 && echo "passed
 
 has_logs() { kube --request-timeout 10s logs --namespace kube-system "$1" | grep -qx serving; }
 
-is_reached() { curl -q --silent --fail --noproxy '*' --max-time 3 "http://$1:8080/small"; }
+is_reached() { direct_curl --fail --max-time 3 "http://$1:8080/small"; }
 
 # is_masqueraded POD POD-ADDRESS OWN-ADDRESS: the API server answers plain HTTP with 400, which shows that the pod
 # got through. The kernel remembers such a connection for a while, so that of an earlier try is forgotten first.

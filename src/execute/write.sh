@@ -251,9 +251,19 @@ load_image() {
   verified "$2" || return
   case $1:$(head -c 2 "$stored" | od -An -tx1) in
     docker:*) docker load --input "$stored" ;;
-    *'1f 8b') gzip -dc "$stored" | ctr --namespace k8s.io images import - ;;
-    *) ctr --namespace k8s.io images import "$stored" ;;
+    *'1f 8b') gzip -dc "$stored" | import_pinned - ;;
+    *) import_pinned "$stored" ;;
   esac </dev/null
+}
+
+# import_pinned ARCHIVE: the kubelet collects no image that has this label, and a host may have no way to pull one again.
+import_pinned() {
+  # Without --local, containerd 2 does not print the images' names. 1.6 has no such flag.
+  if ctr images import --help </dev/null | grep -q -e --local; then set -- --local "$1"; fi
+  imported=$(ctr --namespace k8s.io images import "$@") || return
+  printf '%s\n' "$imported" | while read -r verb image _; do
+    [ "$verb" != unpacking ] || ctr --namespace k8s.io images label "$image" io.cri-containerd.pinned=pinned || exit
+  done
 }
 
 # purge DAEMON: only the kubelet's containers, and the addresses and namespaces that they held.

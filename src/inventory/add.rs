@@ -94,6 +94,8 @@ fn destination(host: &Host) -> (&str, u16) {
 /// What all the newcomers are to have, checked.
 struct Wish {
     pool: Option<String>,
+    /// Then the labels and taints are the pool's, and hold for the hosts that join it later too.
+    makes_pool: bool,
     /// The group's, for an address without one.
     port: Option<u16>,
     node_ip: Option<Ipv4Addr>,
@@ -133,7 +135,15 @@ impl Wish {
             }
         }
         let port = inherited_port(text, pool.as_deref(), inventory);
-        Ok(Self { pool, port, node_ip: newcomers.node_ip, labels, taints: own.taints.into_values().collect() })
+        let makes_pool = pool.as_ref().is_some_and(|pool| !inventory.pools.contains_key(pool));
+        Ok(Self {
+            pool,
+            makes_pool,
+            port,
+            node_ip: newcomers.node_ip,
+            labels,
+            taints: own.taints.into_values().collect(),
+        })
     }
 
     /// A host with the identity of `member`. Its other settings are those of `blank`, and mean nothing.
@@ -200,7 +210,10 @@ impl Wish {
     /// `items` are each `[NAME=]ADDRESS`.
     fn append(&self, text: &str, items: &[String]) -> Result<String> {
         let pool = self.pool.as_deref();
-        let text = lists::with_list(text, pool)?;
+        let mut text = lists::with_list(text, pool)?;
+        if let Some(pool) = pool.filter(|_| self.makes_pool) {
+            text = lists::with_settings(&text, pool, self.settings())?;
+        }
         let list = lists::find(&text, pool)?;
         let last = list.entries.last();
         if let Some(last) = last.filter(|last| last.form == Form::Section) {
@@ -215,7 +228,7 @@ impl Wish {
             return Ok(splice(&text, at..at, &items.iter().map(section).collect::<String>()));
         }
         let follows_table = last.is_some_and(|last| last.form == Form::Inline);
-        let has_settings = self.node_ip.is_some() || !self.labels.is_empty() || !self.taints.is_empty();
+        let has_settings = self.node_ip.is_some() || (!self.makes_pool && !self.settings().is_empty());
         let write = |item: &String| {
             let is_table = has_settings || (follows_table && item.contains('='));
             if is_table { self.table(item).to_string() } else { lists::quoted(item) }
@@ -226,12 +239,20 @@ impl Wish {
 
     fn table(&self, item: &str) -> InlineTable {
         let (name, address) = item.split_once('=').map_or((None, item), |(a, b)| (Some(a), b));
-        let labels: InlineTable = self.labels.iter().collect();
-        let taints: Array = self.taints.iter().map(spelled).collect();
         let values = [
             ("name", name.map(Value::from)),
             ("address", Some(address.into())),
             ("node_ip", self.node_ip.map(|ip| ip.to_string().into())),
+        ];
+        let mut table = InlineTable::from_iter(values.into_iter().filter_map(|(key, value)| Some((key, value?))));
+        table.extend(self.settings().into_iter().filter(|_| !self.makes_pool));
+        table
+    }
+
+    fn settings(&self) -> Vec<(&'static str, Value)> {
+        let labels: InlineTable = self.labels.iter().collect();
+        let taints: Array = self.taints.iter().map(spelled).collect();
+        let values = [
             ("labels", (!labels.is_empty()).then(|| labels.into())),
             ("taints", (!taints.is_empty()).then(|| taints.into())),
         ];

@@ -175,6 +175,17 @@ pub(super) fn with_list(text: &str, pool: Option<&str>) -> Result<String> {
     Ok(document.to_string())
 }
 
+/// `pool` is one that `with_list` has just made.
+pub(super) fn with_settings(text: &str, pool: &str, settings: Vec<(&str, toml_edit::Value)>) -> Result<String> {
+    let mut document = editable(text)?;
+    let table = &mut document["pools"][pool];
+    for (key, value) in settings {
+        table[key] = value.into();
+        respace(table);
+    }
+    Ok(document.to_string())
+}
+
 fn listed(hosts: Item) -> Item {
     match hosts {
         Item::Table(table) if !table.is_dotted() => Item::ArrayOfTables(ArrayOfTables::from_iter([table])),

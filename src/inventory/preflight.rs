@@ -13,6 +13,7 @@ pub enum Concern {
     Clock,
     Disk,
     Firewall,
+    Handlers,
     Kernel,
     Leftovers,
     Memory,
@@ -22,10 +23,11 @@ pub enum Concern {
 }
 
 impl Concern {
-    pub(super) const ALL: [Self; 9] = [
+    pub(super) const ALL: [Self; 10] = [
         Self::Clock,
         Self::Disk,
         Self::Firewall,
+        Self::Handlers,
         Self::Kernel,
         Self::Leftovers,
         Self::Memory,
@@ -35,7 +37,8 @@ impl Concern {
     ];
 
     pub fn key(self) -> &'static str {
-        ["clock", "disk", "firewall", "kernel", "leftovers", "memory", "ports", "ranges", "selinux"][self as usize]
+        ["clock", "disk", "firewall", "handlers", "kernel", "leftovers", "memory", "ports", "ranges", "selinux"]
+            [self as usize]
     }
 }
 

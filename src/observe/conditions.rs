@@ -46,8 +46,6 @@ pub struct Conditions {
     pub clock: Option<i64>,
     pub boot_id: Option<String>,
     pub machine_id: Option<String>,
-    /// In bytes.
-    pub memory: Option<u64>,
     /// Of /var/lib, where the store is, and then of the images' folder and the kubelet's.
     pub disks: Vec<Disk>,
     pub cgroup_controllers: BTreeSet<String>,
@@ -121,7 +119,6 @@ impl Conditions {
             clock: one("clock").and_then(|seconds| seconds.parse::<u32>().ok()).map(i64::from),
             boot_id: one("boot").map(str::to_owned),
             machine_id: one("machine").map(str::to_owned),
-            memory: one("memory").and_then(|kibibytes| kibibytes.parse::<u64>().ok()?.checked_mul(1024)),
             disks: all("disk").filter_map(disk).collect(),
             cgroup_controllers: all("controllers").flat_map(str::split_whitespace).map(str::to_owned).collect(),
             selinux: match (one("selinux:enforce"), one("selinux:haproxy_connect_any")) {

@@ -6,7 +6,6 @@ show_conditions() {
   echo "clock $(date +%s)"
   { read -r value </proc/sys/kernel/random/boot_id && echo "boot $value"; } 2>/dev/null
   { read -r value </etc/machine-id && echo "machine $value"; } 2>/dev/null
-  read -r _ value _ </proc/meminfo && echo "memory $value"
   if [ -d /var/lib/kubelet ]; then value=/var/lib/kubelet; else value=/var/lib; fi
   for name in /var/lib/containerd /var/lib/docker /var/lib; do [ ! -d $name ] || break; done
   stat -f -c 'disk %a %b %S %n' /var/lib "$name" $value

@@ -9,10 +9,15 @@ use super::sections::Sections;
 use crate::error::{Error, Result};
 use crate::names::Arch;
 
+/// A machine sold with that much memory reports a little more than this many MiB.
+pub const TWO_GIGABYTES: u64 = 1700;
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Facts {
     pub hostname: String,
     pub arch: Arch,
+    /// In MiB. It differs a little from one kernel to the next.
+    pub memory: Option<u64>,
     pub package_manager: Option<PackageManager>,
     /// Its version.
     pub systemd: u32,
@@ -98,6 +103,7 @@ impl Facts {
         Self {
             hostname: hostname.to_owned(),
             arch: Arch::Amd64,
+            memory: None,
             package_manager: Some(PackageManager::Apt),
             systemd: 252,
             cgroup_v2: true,
@@ -125,6 +131,7 @@ impl Facts {
         Ok(Self {
             hostname: facts.get("hostname").copied().unwrap_or_default().to_owned(),
             arch: arch.map_err(|why| Error::failed(format!("its processor is not supported: {why}")))?,
+            memory: facts.get("memory").and_then(|kibibytes| Some(kibibytes.parse::<u64>().ok()? / 1024)),
             package_manager: match facts.get("packages") {
                 Some(&"apt-get") => Some(PackageManager::Apt),
                 Some(_) => Some(PackageManager::Dnf),

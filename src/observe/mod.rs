@@ -20,7 +20,7 @@ pub mod unknown;
 pub mod workloads;
 
 pub use blocks::markers;
-pub use facts::{Facts, PackageManager, Resolver, Route};
+pub use facts::{Facts, PackageManager, Resolver, Route, TWO_GIGABYTES};
 #[cfg(test)]
 pub use host::FileState;
 pub use host::{HostState, Lease, Request};
@@ -37,7 +37,8 @@ pub const STAMPS_FOLDER: &str = "/var/lib/kpush/stamps";
 pub const ETCD_DATA_PATH: &str = "/var/lib/etcd/member/wal";
 pub const ETCD_BOOTSTRAP_PATH: &str = "/etc/kubernetes/etcd-bootstrap.env";
 pub const KUBELET_JOINING_PATH: &str = "/etc/kubernetes/kubelet-joining.env";
-pub const BALANCER_PATH: &str = "/etc/kubernetes/haproxy.cfg";
+/// The second is where e6d2fc7 left it.
+pub const BALANCER_PATHS: [&str; 2] = ["/etc/haproxy/kpush.cfg", "/etc/kubernetes/haproxy.cfg"];
 pub const PKI_FOLDER: &str = "/etc/kubernetes/pki";
 
 /// The probe carries files up to this size back whole, so no rendered file may be larger.

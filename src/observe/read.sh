@@ -33,6 +33,7 @@ show_facts() {
   section facts
   read -r value </proc/sys/kernel/hostname && echo "hostname $value"
   echo "arch $(uname -m)"
+  read -r _ value _ </proc/meminfo && echo "memory $value"
   if [ -d /run/systemd/system ]; then systemctl --version | head -n 1; fi
   if [ -e /sys/fs/cgroup/cgroup.controllers ]; then echo "cgroup2 yes"; fi
   for value in dnf apt-get; do
@@ -197,7 +198,14 @@ run_check() {
   ) &
 }
 
-fetch() { curl -q --silent --show-error --noproxy '*' --max-time 4 "$@"; }
+# AppArmor's profile for curl is meant for people's downloads, and denies it the cluster's certificates and sockets.
+direct_curl() {
+  set -- curl -q --silent --noproxy '*' "$@"
+  if [ -e /etc/apparmor.d/curl ] && aa-enabled --quiet 2>/dev/null; then set -- aa-exec --profile unconfined -- "$@"; fi
+  "$@"
+}
+
+fetch() { direct_curl --show-error --max-time 4 "$@"; }
 
 # Kubernetes hangs up on an anonymous client of HTTP/2, and curl may take that for a broken answer.
 check_http() { fetch --http1.1 --fail --insecure --output /dev/null "$1"; }

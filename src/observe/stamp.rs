@@ -32,7 +32,7 @@ pub struct Generation {
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub programs: BTreeSet<Digest>,
     pub units: BTreeMap<String, Fingerprints>,
-    /// Each loaded archive, as `runtime:digest`.
+    /// Each loaded archive, as `docker:DIGEST` or `containerd-pinned:DIGEST`.
     pub images: BTreeSet<String>,
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Part, Step, Turn};
+use super::step::{Action, ApiAction, Log, Part, Step, Turn};
 use super::{Flag, Loss, Permits, Restarts, Scene, SecretLoss, overwrite, prune, units};
 use crate::compile::Manifest;
 use crate::inventory::Engine;
@@ -218,6 +218,7 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manife
         Origin::Addon => playbook.gate.timeout.or(scene.inventory.rollout.gate_timeout).unwrap_or(ADDON_TIMEOUT),
         _ => units::timeout(scene, playbook),
     };
+    let log = if playbook.origin == Origin::Addon { Log::Withheld } else { Log::Shown };
     let due_names: BTreeSet<&ObjectName> = due.iter().map(|due| &due.name).collect();
     let awaited = |accepts: &dyn Fn(&ObjectName) -> bool, reason: &str| {
         // An add-on that was broken before must not fail a run that is about other things.
@@ -225,7 +226,7 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manife
         let unproven = |name: &ObjectName| due_names.contains(name) || name.find(&api.objects).is_some_and(owed);
         let names = manifest.objects.iter().map(ObjectName::of);
         let objects: Vec<ObjectName> = names.filter(|name| unproven(name) && accepts(name)).collect();
-        Vec::from_iter((!objects.is_empty()).then(|| step(Action::Await { objects, timeout }, reason)))
+        Vec::from_iter((!objects.is_empty()).then(|| step(Action::Await { objects, timeout, log }, reason)))
     };
     let applied = |objects: Vec<&Due<'_>>| {
         let in_one_way = |how: Applying| {

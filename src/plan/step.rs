@@ -97,6 +97,7 @@ pub enum Action {
     Guard(Guard),
     /// Waits for workloads to roll out, and for the API to serve what it has been given.
     Await {
+        log: Log,
         objects: Vec<ObjectName>,
         timeout: Duration,
     },
@@ -343,4 +344,11 @@ impl Plan {
         self.turns.push(turn);
         self.turns.len() - 1
     }
+}
+
+/// Whether the error about a pod that does not start has its log. A user's own program may print a secret.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Log {
+    Shown,
+    Withheld,
 }

@@ -7,7 +7,7 @@ use super::batches::{self, Candidate};
 use super::change::stepper;
 use super::duty::Duty;
 use super::graph::Graph;
-use super::step::{Action, ApiAction, Gate, Part, Recovery, Step, Turn};
+use super::step::{Action, ApiAction, Gate, Log, Part, Recovery, Step, Turn};
 use super::{Intent, Restarts, Scene, Site, api, rollout, units};
 use crate::error::Result;
 use crate::inventory::Taint;
@@ -117,7 +117,10 @@ fn taint(scene: &Scene<'_>, Job { site, kubelet, taints }: &Job<'_>) -> Part {
     let dns = live.filter(|(name, object)| has_dns && object.playbook == "coredns" && name.runs_pods() && !object.down);
     let objects: Vec<_> = dns.map(|(name, _)| name.clone()).collect();
     if !objects.is_empty() {
-        steps.push(step(Action::Await { objects, timeout }, "the cluster's DNS must have somewhere to run"));
+        steps.push(step(
+            Action::Await { objects, timeout, log: Log::Shown },
+            "the cluster's DNS must have somewhere to run",
+        ));
     }
     let undo = scene.node(name).map(|node| Recovery::Undo(vec![step(patch(node.owned.clone()), "undo")]));
     Part { steps, on_failure: undo.unwrap_or_default() }

@@ -33,8 +33,9 @@ fn shape(playbook: &Playbook) -> Vec<String> {
         "a playbook cannot be named after a phase".into(),
     );
     require(
-        !users || (playbook.ensure.is_empty() && !playbook.is_of_cluster()),
-        "`ensure`, `manifests` and `fetched` are only for built-in playbooks and their replacements".into(),
+        !users || (playbook.ensure.is_empty() && !playbook.is_of_cluster() && !playbook.gives_way),
+        "`ensure`, `gives_way`, `manifests` and `fetched` are only for built-in playbooks and their replacements"
+            .into(),
     );
     let paths = playbook.files.iter().map(|file| &file.path);
     for path in paths.chain(playbook.artifacts.iter().map(|program| &program.path)) {
@@ -80,7 +81,9 @@ fn shape(playbook: &Playbook) -> Vec<String> {
     }
     for package in &playbook.packages {
         require(package.apt.is_some() || package.dnf.is_some(), "a package needs an `apt` or a `dnf` name".into());
-        for name in [&package.program, &package.apt, &package.dnf].into_iter().flatten() {
+        // dnf also takes the path of a file that the package has.
+        let dnf = package.dnf.as_deref().map(|name| name.strip_prefix("/usr/bin/").unwrap_or(name));
+        for name in [package.program.as_deref(), package.apt.as_deref(), dnf].into_iter().flatten() {
             require(is_word(name, "+._-"), format!("{name:?} is not a package's or a program's name"));
         }
     }

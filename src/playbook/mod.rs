@@ -16,7 +16,7 @@ use std::collections::BTreeMap;
 pub use addons::{AddonFiles, outside_name, shown_name};
 pub use model::*;
 pub use registries::RegistryFile;
-pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, is_public, supplied};
+pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, gets_crictl, is_public, supplied};
 pub use support::check_inventory;
 
 use crate::error::{Error, Result};
@@ -84,8 +84,21 @@ impl Library {
 
     /// What `host` should have, in running order.
     pub fn on_host(&self, inventory: &Inventory, host: &Host) -> Vec<Playbook> {
-        let all = self.playbooks.iter();
-        all.filter_map(|playbook| playbook.on_host(inventory, host)).collect()
+        let mut all = Vec::from_iter(self.playbooks.iter().filter_map(|playbook| playbook.on_host(inventory, host)));
+        let (modest, others): (Vec<_>, Vec<_>) = all.iter_mut().partition(|playbook| playbook.gives_way);
+        for playbook in modest {
+            let is_taken = |path: &str| others.iter().any(|other| other.has(path));
+            playbook.files.retain(|file| !is_taken(&file.path));
+            playbook.artifacts.retain(|program| !is_taken(&program.path) && !self.is_users(&program.artifact));
+        }
+        all
+    }
+
+    /// Whether a playbook that the user wrote takes a program from this artifact.
+    fn is_users(&self, artifact: &str) -> bool {
+        let written =
+            self.playbooks.iter().filter(|playbook| playbook.origin != Origin::BuiltIn && !playbook.gives_way);
+        written.flat_map(|playbook| &playbook.artifacts).any(|program| program.artifact == artifact)
     }
 }
 

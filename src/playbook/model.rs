@@ -29,6 +29,9 @@ pub struct Playbook {
     pub after_masters: Vec<String>,
     /// Playbooks that share this name take one turn on a serving host, and are undone together.
     pub rollout: Option<String>,
+    /// It leaves out each path and artifact that one of the user's playbooks has.
+    #[serde(default)]
+    pub gives_way: bool,
     #[serde(default)]
     pub ensure: Vec<Ensure>,
     #[serde(default, deserialize_with = "packages")]
@@ -69,6 +72,11 @@ impl Playbook {
     /// Whether it has Kubernetes objects, and so belongs to no host.
     pub fn is_of_cluster(&self) -> bool {
         !self.manifests.is_empty() || self.fetched.is_some()
+    }
+
+    /// Whether it has a program, a file or a block at this path.
+    pub fn has(&self, path: &str) -> bool {
+        self.files.iter().any(|file| file.path == path) || self.artifacts.iter().any(|program| program.path == path)
     }
 
     pub fn templates(&self) -> impl Iterator<Item = &String> {

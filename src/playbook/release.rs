@@ -30,7 +30,7 @@ const SUGGESTED: u64 = NEWEST - 1;
 
 /// What a new cluster gets. A part has a row from each minor on which it changes. The first entry of a row is
 /// today's default. The others were the default of an earlier kpush, and stay so for a folder that has pinned them.
-const DEFAULTS: [(&str, u64, &[&str]); 23] = [
+const DEFAULTS: [(&str, u64, &[&str]); 25] = [
     ("etcd", 0, &["3.4.37"]),
     ("etcd", 30, &["3.5.33"]),
     ("etcd", 34, &["3.6.14"]),
@@ -41,6 +41,9 @@ const DEFAULTS: [(&str, u64, &[&str]); 23] = [
     ("runc", 0, &["1.5.1"]),
     ("cni-plugins", 0, &["1.9.1"]),
     ("cri-dockerd", 0, &["0.4.3"]),
+    // The last that speaks CRI v1alpha2.
+    ("crictl", 0, &["1.25.0"]),
+    ("crictl", 30, &["1.36.0"]),
     ("criproxy", 0, &["0.14.0"]),
     ("calico", 0, &["3.14.2"]),
     // One of the CRDs of 3.32 is refused by 1.30.

@@ -40,6 +40,7 @@ pub enum Balancer {
 #[serde(rename_all = "kebab-case")]
 pub enum Addon {
     Coredns,
+    Crictl,
     KubeProxy,
     Policy,
     Virtlet,
@@ -49,6 +50,17 @@ pub enum Addon {
 pub fn supplied(inventory: &Inventory, artifact: &str) -> bool {
     let named = inventory.artifacts.get(artifact);
     named.is_none_or(|artifact| artifact.source != Source::Host)
+}
+
+/// No cluster needs crictl, so it must not cost a folder a download that it may have no way to make.
+pub fn gets_crictl(inventory: &Inventory) -> bool {
+    if inventory.artifacts.contains_key("crictl") {
+        return supplied(inventory, "crictl");
+    }
+    let is_pinned = |artifact: &str| inventory.pinned.iter().any(|pin| pin.split(' ').next() == Some(artifact));
+    // Upstream releases the two on the same site.
+    let is_at_hand = inventory.artifacts.get("etcd").is_none_or(|etcd| etcd.source == Source::Upstream);
+    is_pinned("crictl") || (is_at_hand && !inventory.is_bundled && !is_pinned("kubernetes"))
 }
 
 /// Whether `artifact` may cross the hosts' network in the clear. Unless the inventory says, that is so
@@ -84,6 +96,7 @@ impl Selector {
             && self.generation.is_none_or(|wanted| wanted == generation)
             && self.addon.is_none_or(|addon| match addon {
                 Addon::Coredns => inventory.addons.coredns,
+                Addon::Crictl => gets_crictl(inventory),
                 Addon::KubeProxy => inventory.network.kube_proxy,
                 Addon::Policy => inventory.network.wants_policy(),
                 Addon::Virtlet => inventory.addons.virtlet,

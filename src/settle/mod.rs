@@ -116,6 +116,7 @@ pub fn settle(
         leaving: BTreeSet::new(),
         removed: BTreeSet::new(),
         has_readmitted: false,
+        reserves: true,
         unchecked: BTreeSet::new(),
         kinds: BTreeSet::new(),
         history: secret_history::History::default(),

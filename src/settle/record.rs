@@ -38,6 +38,9 @@ pub struct Record {
     /// A host has been taken out of `removed` again.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_readmitted: bool,
+    /// Kubelets keep room for the system. A cluster that began without must ask for it, as it can turn pods off a full node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reserves: bool,
     /// The hosts whose pod network has not passed its test yet.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unchecked: BTreeSet<HostName>,

@@ -58,7 +58,9 @@ fn legacy_kubernetes_behind_criproxy() {
 #[test]
 fn limit_and_only_choose_the_files() {
     let names = render(INVENTORY, " --limit web --only haproxy").into_iter().map(|(name, _)| name);
-    assert_eq!(Vec::from_iter(names), ["w1/etc/kubernetes/haproxy.cfg", "w1/etc/systemd/system/kpush-haproxy.service"]);
+    let files =
+        ["w1/etc/haproxy/kpush-ca.crt", "w1/etc/haproxy/kpush.cfg", "w1/etc/systemd/system/kpush-haproxy.service"];
+    assert_eq!(Vec::from_iter(names), files);
 }
 
 #[test]

@@ -80,7 +80,7 @@ async fn a_master_leaves_the_balancers_then_etcd_and_is_wiped_last() {
     insta::assert_snapshot!(Vec::from_iter(headlines).join("\n"));
     rig.run(&remove(&["m1"])).await;
     assert_eq!(voters(&rig), ["m2", "m3"]);
-    assert_eq!(Vec::from_iter(rig.world.host("m1").files.keys()), ["/etc/hosts"]);
+    assert_eq!(Vec::from_iter(rig.world.host("m1").files.keys()), ["/etc/hosts", "/etc/sysctl.conf"]);
     rig.assert_converged().await;
 }
 
@@ -264,4 +264,19 @@ async fn a_node_that_cannot_be_drained_is_not_wiped_with_data_on_it() {
     rig.world.workloads.pods.push(pod);
     rig.world.host("w1").stop("kubelet.service");
     assert!(rig.refusal(&remove(&["w1"])).await.contains("default/cache on w1"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_was_deleted_from_the_inventory_is_drained_if_it_is_still_that_host() {
+    let mut rig = Rig::new(1, 3).installed().await;
+    rig.replace("  \"w2=198.51.100.22\",\n  \"w3=198.51.100.23\",\n", "");
+    let (inventory, remove) = (rig.inventory(), |name: &str| Command::Remove(vec![name.to_owned()], Silence::Refuse));
+    rig.run(&remove("198.51.100.22")).await;
+    assert!(rig.did("drain").len() == 1 && rig.record().removed.iter().any(|name| name.as_str() == "w2"));
+    assert!(rig.world.host("w2").process("kubelet.service").is_none());
+    assert_eq!(rig.inventory(), inventory);
+
+    rig.world.host("w3").files.remove(crate::observe::MEMBERSHIP_PATH);
+    let refusal = rig.refusal(&remove("w3")).await;
+    assert!(refusal.contains("w3 is not in the inventory, and was not found at the address"), "{refusal}");
 }

@@ -19,6 +19,7 @@ mod leases;
 mod logins;
 mod membership;
 mod networks;
+mod nodes;
 mod objects;
 mod plans;
 mod playbooks;

@@ -21,7 +21,7 @@ type Fault = (&'static str, fn(&mut Machine));
 
 const FAULTS: [Fault; 26] = [
     ("clock", |host| host.conditions.clock = host.conditions.clock.map(|time| time - 95)),
-    ("memory", |host| host.conditions.memory = Some(GIB / 4)),
+    ("memory", |host| host.facts.memory = Some(256)),
     ("disk", |host| host.conditions.disks = vec![disk(GIB / 2, 4 * GIB)]),
     ("disk", |host| host.conditions.disks = vec![disk(9 * GIB, 100 * GIB)]),
     ("disk", |host| host.conditions.disks = vec![disk(14 * GIB, 100 * GIB); 3]),
@@ -124,7 +124,7 @@ async fn all_that_is_wrong_is_in_one_report() {
     let mut rig = rig(3, 5);
     rig.today += time::Duration::hours(26);
     for master in ["m1", "m2", "m3"] {
-        rig.world.host(master).conditions.memory = Some(GIB);
+        rig.world.host(master).facts.memory = Some(1024);
     }
     rig.world.host("m1").conditions.listeners = vec![listener("127.0.0.1", 2379), listener("192.0.2.9", 6443)];
     let m2 = rig.world.host("m2");

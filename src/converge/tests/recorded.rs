@@ -16,10 +16,10 @@ use crate::inventory::{Host, Inventory, Role};
 use crate::names::{Blob, Digest};
 use crate::observe::cluster::{ClusterState, OWNED_ANNOTATION, Owned};
 use crate::observe::health::{Health, Question};
-use crate::observe::objects::Objects;
+use crate::observe::objects::{ObjectName, Objects};
 use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{ETCD_DATA_PATH, HostState, Request, STAMPS_FOLDER, markers, to_stored};
-use crate::plan::{Action, ApiAction, HostAction, Plan, Seed};
+use crate::plan::{Action, ApiAction, HostAction, Log, Plan, Seed};
 
 pub struct Recorded<'a> {
     pub folder: PathBuf,
@@ -144,6 +144,10 @@ impl Fleet for Recorded<'_> {
     }
 
     async fn journal(&self, _: usize, _: &str) -> Result<String> {
+        unrecorded()
+    }
+
+    async fn explain(&self, _: usize, _: &ObjectName, _: Log) -> Result<String> {
         unrecorded()
     }
 

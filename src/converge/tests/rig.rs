@@ -96,7 +96,7 @@ impl Rig {
             0 => "schedulable = true\n".to_owned(),
             _ => format!("\n[pools.web]\nruntime = \"{runtime}\"\nhosts = [\n{}]\n", hosts('w', 20, workers)),
         };
-        text += "\n[artifacts]\n";
+        text += "\n[artifacts]\ncrictl = \"host\"\n";
         for (name, version, _) in ARTIFACTS {
             let pinned = if version.is_empty() { String::new() } else { format!("version = \"{version}\", ") };
             text += &format!("{name} = {{ {pinned}path = \"dist/{name}-{{version}}-{{arch}}\" }}\n");
@@ -194,6 +194,10 @@ impl Rig {
             Command::Rollback(artifact) => upgrade::rollback(&listed, &fleet, artifact, &events).await?,
         };
         granted.into_iter().for_each(|(flag, name)| options.permits.grant(flag, [name]));
+        let fleet = Simulated::connect(&mut self.world, &project.inventory);
+        if let Command::Remove(..) = command {
+            membership::check_guests(&inventory, &project, &fleet, &events).await?;
+        }
         let prepared = converge::prepare(&project, &fleet, &options, self.today, &events).await?;
         Ok((project, prepared))
     }

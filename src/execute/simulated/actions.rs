@@ -28,7 +28,7 @@ impl World {
             HostAction::Packages { manager, names } => {
                 require(machine.facts.package_manager == Some(*manager), "command not found")?;
                 machine.packages.extend(names.iter().cloned());
-                if names.iter().any(|name| name == "docker.io" || name == "moby-engine") {
+                if names.iter().any(|name| name == "docker.io" || name == "/usr/bin/dockerd") {
                     machine.write("/lib/systemd/system/docker.service", "ExecStart=/usr/bin/dockerd\n");
                     // Debian starts what it installs.
                     if *manager == PackageManager::Apt {

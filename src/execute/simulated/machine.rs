@@ -92,7 +92,10 @@ impl Machine {
             refusal: None,
             dropped_ports: BTreeSet::new(),
             package_lock_held: false,
-            files: BTreeMap::from([("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644))]),
+            files: BTreeMap::from([
+                ("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644)),
+                ("/etc/sysctl.conf".to_owned(), File::new("", 0o644)),
+            ]),
             store: BTreeMap::new(),
             share: None,
             kept: BTreeMap::new(),

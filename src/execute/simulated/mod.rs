@@ -30,11 +30,11 @@ use crate::inventory::{Inventory, Role};
 use crate::names::{Blob, Digest};
 use crate::observe::cluster::ClusterState;
 use crate::observe::health::{Check, Health, Question};
-use crate::observe::objects::{KINDS, Objects};
+use crate::observe::objects::{KINDS, ObjectName, Objects};
 use crate::observe::search::Search;
 use crate::observe::workloads::{Wanted, Workloads};
 use crate::observe::{HostState, Lease, Request};
-use crate::plan::{Action, ApiAction, HostAction, Seed};
+use crate::plan::{Action, ApiAction, HostAction, Log, Seed};
 
 /// What one action takes, so that the turns of a run interleave.
 const MOMENT: Duration = Duration::from_millis(10);
@@ -180,6 +180,11 @@ impl Fleet for Simulated<'_> {
     async fn journal(&self, host: usize, unit: &str) -> Result<String> {
         let (world, address) = self.reach(host)?;
         Ok(world.machines[address].process(unit).map(|process| process.journal.clone()).unwrap_or_default())
+    }
+
+    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String> {
+        drop(self.reach(master)?);
+        Ok(format!("event: about {}\n{}", name.kind, if log == Log::Shown { "log: of its pod" } else { "" }))
     }
 
     async fn observe(&self, master: usize) -> Result<ClusterState> {

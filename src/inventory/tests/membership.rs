@@ -103,6 +103,21 @@ fn a_pool_or_its_list_is_made_if_missing() {
 }
 
 #[test]
+fn a_new_pool_gets_the_labels_and_taints() {
+    let (labels, taints) = (r#"labels = { a = "b" }"#, r#"taints = ["c:NoSchedule"]"#);
+    for (before, after) in [
+        ("", format!("\n[pools.db]\nhosts = [\"n\"]\n{labels}\n{taints}\n")),
+        (
+            "pools.web.hosts = []\n",
+            format!("pools.web.hosts = []\npools.db.hosts = [\"n\"]\npools.db.{labels}\npools.db.{taints}\n"),
+        ),
+        ("pools = {}\n", format!("pools = {{ db = {{ hosts = [\"n\"], {labels}, {taints} }} }}\n")),
+    ] {
+        assert_eq!(add(before, Group::NewPool("db".into()), "n +a=b !c:NoSchedule"), after);
+    }
+}
+
+#[test]
 fn removal_leaves_the_rest_of_a_list() {
     for (before, places, after) in [
         ("['a', 'b', 'c'] # c", &[1, 3][..], "['b'] # c"),

@@ -2,20 +2,20 @@
 
 use super::{Finding, Preflight, Subject, Weight};
 use crate::error::Error;
-use crate::inventory::{Concern, Role};
-use crate::observe::PackageManager;
+use crate::inventory::{Concern, Role, RuntimeHandler};
 use crate::observe::conditions::SeLinux;
 use crate::observe::health::Check;
+use crate::observe::{PackageManager, TWO_GIGABYTES};
 use crate::plan::system;
 use crate::playbook::release::Release;
-use crate::playbook::{Ensure, Service, supplied};
+use crate::playbook::{Ensure, Origin, Service, supplied};
 
 const MIB: u64 = 1 << 20;
-/// A machine sold with 2 GB reports a little more than this.
-const MASTER_MEMORY: u64 = 1700 * MIB;
-const WORKER_MEMORY: u64 = 400 * MIB;
+const WORKER_MEMORY: u64 = 400;
 /// A master's programs, and etcd's first logs.
 const FREE_DISK: u64 = 1024 * MIB;
+/// A program that kpush would put into one of these may be anywhere on the host's PATH.
+const COMMAND_FOLDERS: [&str; 2] = ["/usr/local/bin/", "/usr/local/libexec/kpush/"];
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
 /// What a playbook needs and kpush cannot bring. No run could go on without, so this holds for nodes too.
@@ -25,7 +25,8 @@ pub(super) fn supplies(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<
         errors.extend(system::packages(playbook, subject.state).err());
         for program in playbook.artifacts.iter().filter(|program| !supplied(preflight.inventory, &program.artifact)) {
             let (artifact, file) = (&program.artifact, program.file());
-            let on_path = program.path.starts_with("/usr/local/bin/") && commands.contains(file);
+            let is_command = COMMAND_FOLDERS.iter().any(|folder| program.path.starts_with(folder));
+            let on_path = is_command && commands.contains(file);
             if !on_path && !commands.contains(&program.path) {
                 errors.push(
                     Error::failed(format!("the inventory leaves {artifact} to the host, which has no {file}"))
@@ -40,7 +41,23 @@ pub(super) fn supplies(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<
 
 pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
     let checks = [systemd, memory, store, eviction, modules, controllers, selinux];
-    checks.iter().filter_map(|check| check(subject)).chain(cgroup_version(preflight, subject)).collect()
+    let found = checks.iter().filter_map(|check| check(subject));
+    found.chain(cgroup_version(preflight, subject)).chain(handlers(subject)).collect()
+}
+
+/// A RuntimeClass would send pods to a node that cannot start them.
+fn handlers(subject: &Subject<'_>) -> Vec<Finding> {
+    let (state, playbooks) = (subject.state, || subject.playbooks.iter());
+    // There is no telling which programs the user's packages and commands bring.
+    let may_come = playbooks().any(|it| it.origin == Origin::User && it.packages.len() + it.commands.len() > 0);
+    let finding = |(name, RuntimeHandler { binary }): (&String, &RuntimeHandler)| {
+        let is_new = !state.text("/etc/containerd/config.toml").is_some_and(|file| file.contains(binary));
+        let error = Error::failed(format!("it has no {binary}, which the runtime handler {name} runs"))
+            .help("install it, by hand or with a playbook");
+        let is_missing = !state.commands.contains(binary) && !playbooks().any(|it| it.has(binary));
+        subject.concern(Concern::Handlers, Weight::refusal_if(is_new && !may_come), error).filter(|_| is_missing)
+    };
+    subject.host.runtime_handlers.iter().filter(|_| subject.gets(Ensure::Registries)).filter_map(finding).collect()
 }
 
 fn systemd(subject: &Subject<'_>) -> Option<Finding> {
@@ -52,11 +69,11 @@ fn systemd(subject: &Subject<'_>) -> Option<Finding> {
 
 fn memory(subject: &Subject<'_>) -> Option<Finding> {
     let (role, least) = match subject.host.role {
-        Role::Master => ("master", MASTER_MEMORY),
+        Role::Master => ("master", TWO_GIGABYTES),
         Role::Worker => ("worker", WORKER_MEMORY),
     };
-    let memory = subject.state.conditions.memory.filter(|memory| *memory < least)?;
-    let error = Error::failed(format!("it has {} MiB of memory, and a {role} needs {}", memory / MIB, least / MIB));
+    let memory = subject.state.facts.memory.filter(|memory| *memory < least)?;
+    let error = Error::failed(format!("it has {memory} MiB of memory, and a {role} needs {least}"));
     subject.concern(Concern::Memory, subject.weight(), error.help("give it more"))
 }
 

@@ -14,7 +14,7 @@ use super::{secrets, topology, workload};
 use crate::harness::background::Background;
 use crate::harness::command::{Outcome, limited};
 use crate::harness::kubectl::text;
-use crate::harness::lab::script;
+use crate::harness::lab::{Host, script};
 use crate::harness::registry::{self, ADDRESS, ALIAS, Registry};
 use crate::harness::site::Site;
 use crate::harness::snapshot::set;
@@ -37,12 +37,16 @@ pub fn prepare(site: &Site) {
     make_bundle(site);
 }
 
+pub fn give_ops_a_password(host: &Host) {
+    host.write("/run/password", &format!("ops:{SUDO_PASSWORD}\n"));
+    host.sh("chpasswd </run/password; rm /run/password; echo 'ops ALL=(ALL) ALL' >/etc/sudoers.d/ops");
+}
+
 fn hide_behind_the_gate(site: &Site) {
     let gate = site.lab.host("gate");
     gate.sh("echo 'MaxStartups 3' >/etc/ssh/sshd_config.d/lab.conf; systemctl restart ssh");
     for host in NODES.map(|name| site.lab.host(name)) {
-        host.write("/run/password", &format!("ops:{SUDO_PASSWORD}\n"));
-        host.sh("chpasswd </run/password; rm /run/password; echo 'ops ALL=(ALL) ALL' >/etc/sudoers.d/ops");
+        give_ops_a_password(host);
         host.sh(&format!(
             "echo 'AllowUsers ops@{}' >/etc/ssh/sshd_config.d/lab.conf; systemctl restart ssh",
             gate.address

@@ -201,6 +201,17 @@ pub fn coredns_with_no_pod_is_mended(site: &Site) {
     }
 }
 
+/// The image that takes CoreDNS's place is a shell, which refuses CoreDNS's flags.
+pub fn a_pod_that_does_not_start_is_shown_with_its_events(site: &Site) {
+    let before = site.inventory.text();
+    site.inventory.set("images.coredns", &format!("{:?}", site.inventory.string("images.check")));
+    site.inventory.set("rollout.gate_timeout", r#""15s""#);
+    site.kpush("up --yes").exits(1).says(&["event: coredns-", "log: coredns-", "-conf"]);
+    site.inventory.write("kpush.toml", &before);
+    site.kpush("up --yes").exits(0);
+    site.assert_converged("");
+}
+
 /// The extension server is a stand-in: socat, which takes only the front proxy's certificate, before a script.
 pub fn an_add_on_can_extend_the_api(site: &Site) {
     let m1 = site.lab.host("m1");

@@ -7,7 +7,7 @@ use std::path::Path;
 use serde_json::{Value, json};
 
 use super::airgap::{await_port, busybox};
-use super::networks::{KUBE_ROUTER_IMAGE, kube_router};
+use super::networks::{FLANNEL_IMAGE, KUBE_ROUTER_IMAGE, flannel, kube_router};
 use super::workload;
 use crate::harness::command::{Outcome, limited};
 use crate::harness::inventory::Inventory;
@@ -19,6 +19,8 @@ use crate::harness::site::Site;
 
 /// A folder with the programs of another containerd 2 than Debian's.
 const OTHER_CONTAINERD: &str = "KPUSH_TEST_CONTAINERD";
+/// crictl is not packaged. Without this, containerd's `ctr` stands in for it, and is never run.
+const CRICTL: &str = "KPUSH_TEST_CRICTL";
 const CHECK_IMAGE: (&str, &str) = ("e2e-test-images/busybox", "1.36.1-1");
 
 const LAB_KERNEL: &str = r#"
@@ -41,6 +43,7 @@ fn serve_upstream(site: &Site, containerd: &Path) -> String {
         table += &format!("{name}.version = {version:?}\n");
         script.arg(folder).arg(version);
     }
+    script.arg(real(CRICTL).unwrap_or_else(|| containerd.join("ctr")));
     Outcome::of("upstream.sh", &mut script).exits(0);
     let server = busybox(site, &["httpd", "-f", "-p", "8080", "-h", &root.to_string_lossy()]);
     site.services.borrow_mut().insert("upstream".to_owned(), server);
@@ -69,12 +72,21 @@ fn serve_images(site: &Site, inventory: &Inventory) -> String {
 pub fn what_init_writes_comes_up(site: &Site) {
     let containerd = real(OTHER_CONTAINERD).unwrap_or_else(|| program("containerd", "sid"));
     let inventory = Inventory { folder: site.lab.folder.join("fresh") };
+    let (mut artifacts, mut images) = (serve_upstream(site, &containerd), serve_images(site, &inventory));
     // Neither flanneld nor kube-router is packaged.
-    let (engine, policy) = match kube_router() {
-        Some(archive) => ("engine = 'routes'", format!("policy = {KUBE_ROUTER_IMAGE:?}\npreload = [{archive:?}]\n")),
-        None => ("engine = 'routes'\npolicy = false", String::new()),
-    };
-    let tables = [serve_upstream(site, &containerd), serve_images(site, &inventory) + &policy, LAB_KERNEL.to_owned()];
+    let (mut network, mut preload) = (r#"engine = "routes""#.to_owned(), Vec::new());
+    if let Some((archive, plugin)) = flannel() {
+        network = r#"engine = "flannel""#.to_owned();
+        artifacts += &format!("flannel-cni.path = {plugin:?}\n");
+        images += &format!("flannel = {FLANNEL_IMAGE:?}\n");
+        preload.push(archive);
+    }
+    let enforces = kube_router().map(|archive| preload.push(archive)).is_some();
+    match enforces {
+        true => images += &format!("policy = {KUBE_ROUTER_IMAGE:?}\n"),
+        false => network += "\npolicy = false",
+    }
+    let tables = [artifacts, format!("{images}preload = {preload:?}\n"), LAB_KERNEL.to_owned()];
     fs::create_dir_all(site.home.join(".ssh")).expect("a folder");
     for name in ["id_ed25519", "known_hosts"] {
         fs::copy(site.lab.folder.join(name), site.home.join(".ssh").join(name)).expect("a copy");
@@ -87,7 +99,7 @@ pub fn what_init_writes_comes_up(site: &Site) {
     let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
     let hosts = format!("--master m1=root@{} --worker w1=root@{}", m1.address, w1.address);
     kpush(&format!("init --name prod --kubernetes 1.34 --mirror http://127.0.0.1:8080 {hosts}")).exits(0);
-    let written = inventory.text().replace(r#"engine = "flannel""#, engine);
+    let written = inventory.text().replace(r#"engine = "flannel""#, &network);
     assert!(written.contains(r#"kubernetes = "1.34.3""#), "{written}");
     inventory.write("kpush.toml", &(written + &tables.concat()));
     kpush("plan").exits(0);
@@ -100,6 +112,12 @@ pub fn what_init_writes_comes_up(site: &Site) {
     let runtimes = Vec::from_iter(site.kubectl().list("nodes").expect("Nodes").iter().map(runtime));
     assert!(runtimes.iter().all(|runtime| runtime.starts_with("containerd://2.")), "{runtimes:?}");
     kpush("plan --exit-code").exits(0);
+    assert!(w1.exists("/usr/local/bin/crictl"));
+    if real(CRICTL).is_some() {
+        assert!(w1.sh("crictl pods 2>&1").starts_with("POD ID"));
+        let pinned = w1.sh("crictl images --pinned | grep -c '^kpush.test/.*true$' || true");
+        assert_eq!(pinned, preload.len().to_string());
+    }
 
     // This is what NVIDIA's operator does: a drop-in in containerd's own version, and a restart.
     let dump = "/usr/local/bin/containerd config dump";
@@ -113,7 +131,7 @@ pub fn what_init_writes_comes_up(site: &Site) {
         assert!(settings.contains(kept), "{kept} is not in {settings}");
     }
     let checked = kpush("check --timeout 2m").exits(0);
-    assert_eq!(checked.stdout.contains("ok: policy"), !policy.is_empty(), "{checked}");
+    assert_eq!(checked.stdout.contains("ok: policy"), enforces, "{checked}");
     let (metadata, spec) = (json!({ "name": "own", "namespace": "kube-system" }), json!({ "podSelector": {} }));
     site.kubectl().apply(
         &json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec }),

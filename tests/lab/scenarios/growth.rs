@@ -80,10 +80,10 @@ pub fn a_pool_grows_by_one_then_by_three(site: &Site) {
 
     let old = listed(site);
     let before = processes(&old);
-    site.lab.host("w1").sh("chmod 666 /etc/kubernetes/haproxy.cfg");
+    site.lab.host("w1").sh("chmod 666 /etc/haproxy/kpush.cfg");
     site.kpush(&format!("add-node {w2} --pool web")).exits(0);
     assert_eq!(processes(&old), before);
-    assert_eq!(site.lab.host("w1").sh("stat -c %a /etc/kubernetes/haproxy.cfg"), "644");
+    assert_eq!(site.lab.host("w1").sh("stat -c %a /etc/haproxy/kpush.cfg"), "644");
     assert_eq!(site.inventory.text().matches("# kept as it is").count(), 2);
     assert_eq!(site.kpush(&format!("add-node {w2} --pool web --json")).exits(0).json()["changed"], false);
 

@@ -134,6 +134,9 @@ pub fn routes_heal_and_a_default_proxy_gets_no_traffic(site: &Site) {
     let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
     let state = "ip route show root 10.244.0.0/16 | grep via || true; iptables -t nat -S | grep kpush || true; sysctl -n net.ipv4.ip_forward";
     let sound = w1.sh(state);
+    let system =
+        "sed -i '1i net.ipv4.ip_forward=0' /etc/sysctl.conf; sysctl -q --system; sysctl -n net.ipv4.ip_forward";
+    assert_eq!(w1.sh(system), "1");
     w1.sh("ip route show root 10.244.0.0/16 | grep via | while read -r range _; do ip route del $range; done
         iptables -t nat -D POSTROUTING -s 10.244.0.0/16 ! -d 10.244.0.0/16 -m comment --comment kpush -j MASQUERADE
         sysctl -q net.ipv4.ip_forward=0");

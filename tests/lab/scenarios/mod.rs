@@ -14,6 +14,7 @@ mod drains;
 mod everyday;
 mod growth;
 mod habits;
+mod hardened;
 mod histories;
 mod hosts;
 mod interruption;
@@ -89,6 +90,9 @@ const RELEASED: Shape =
     Shape { name: "released", hosts: &["m1", "w1"], networks: Networks::One, prepare: released::prepare };
 
 const DEFAULTS: Shape = Shape { name: "defaults", hosts: &["m1", "w1"], networks: Networks::One, prepare: |_| {} };
+
+const HARDENED: Shape =
+    Shape { name: "hardened", hosts: &["m1", "w1", "w2"], networks: Networks::One, prepare: hardened::prepare };
 
 const MINORS: Shape =
     Shape { name: "minors", hosts: &["m1"], networks: Networks::One, prepare: minors::start_with_the_oldest };
@@ -172,6 +176,8 @@ pub fn all() -> Vec<Scenario> {
         Cluster(&SOLO) => [
             workload::pods_run_and_reach_each_other,
             topology::the_runtime_is_the_one_kpush_installed,
+            topology::root_needs_no_flags_and_the_node_keeps_its_images_and_some_room,
+            content::a_pod_that_does_not_start_is_shown_with_its_events,
             convergence::a_second_up_changes_nothing,
             content::an_add_on_is_added_changed_and_removed,
             content::a_stale_checkout_loses_no_data,
@@ -185,6 +191,7 @@ pub fn all() -> Vec<Scenario> {
         ],
         Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
         Bare(&DEFAULTS) => [defaults::what_init_writes_comes_up],
+        Bare(&HARDENED) => [hardened::preflights_own_advice_leads_to_a_cluster],
         Cluster(&MINORS) => [minors::a_cluster_goes_through_each_minor_and_on_to_containerd_2],
         Bare(&MINORS) => [minors::each_minor_between_comes_up_on_a_bare_host],
         Bare(&NO_CNI) => [networks::up_succeeds_without_a_cni_and_says_so],

@@ -2,7 +2,7 @@
 //! server makes of the manifests for flannel and Calico.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
@@ -18,6 +18,7 @@ const FLANNELD: &str = "KPUSH_TEST_FLANNELD";
 const FLANNEL_CNI: &str = "KPUSH_TEST_FLANNEL_CNI";
 const KUBE_ROUTER: &str = "KPUSH_TEST_KUBE_ROUTER";
 pub const KUBE_ROUTER_IMAGE: &str = "kpush.test/kube-router:lab";
+pub const FLANNEL_IMAGE: &str = "kpush.test/flannel:lab";
 const FIXTURE: &str = include_str!("../../../src/converge/tests/calico-fixture.yaml");
 
 pub fn lacks_flannel() -> Option<String> {
@@ -29,9 +30,14 @@ pub fn kube_router() -> Option<String> {
     Some(script(&["daemon", "kube-router", &real(KUBE_ROUTER)?.to_string_lossy(), "/usr/local/bin/kube-router"]).text())
 }
 
+/// An archive of flannel's image and the path of its CNI plugin, if they are at hand.
+pub fn flannel() -> Option<(String, PathBuf)> {
+    let (flanneld, plugin) = real(FLANNELD).zip(real(FLANNEL_CNI))?;
+    Some((script(&["daemon", "flannel", &flanneld.to_string_lossy(), "/opt/bin/flanneld"]).text(), plugin))
+}
+
 pub fn use_flannel(site: &Site) {
-    let [flanneld, plugin] = [FLANNELD, FLANNEL_CNI].map(|name| real(name).expect("a program"));
-    let flannel = script(&["daemon", "flannel", &flanneld.to_string_lossy(), "/opt/bin/flanneld"]).text();
+    let (flannel, plugin) = flannel().expect("flannel's programs");
     let mut images = vec![script(&["images"]).text(), flannel];
     if let Some(archive) = kube_router() {
         images.push(archive);
@@ -41,7 +47,7 @@ pub fn use_flannel(site: &Site) {
     growth::start_small(site);
     site.inventory.set("network.engine", r#""flannel""#);
     site.inventory.set("artifacts.flannel-cni", &format!("{{ path = {plugin:?} }}"));
-    site.inventory.set("images.flannel", r#""kpush.test/flannel:lab""#);
+    site.inventory.set("images.flannel", &format!("{FLANNEL_IMAGE:?}"));
     site.inventory.set("images.preload", &format!("{images:?}"));
 }
 

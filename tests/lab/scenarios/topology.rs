@@ -63,6 +63,24 @@ pub fn the_runtime_is_the_one_kpush_installed(site: &Site) {
     assert!(sudo.contains("ops :"), "kpush did not come in as ops: {sudo}");
 }
 
+pub fn root_needs_no_flags_and_the_node_keeps_its_images_and_some_room(site: &Site) {
+    let host = &site.lab.hosts[0];
+    assert_eq!(host.sh("kubectl get nodes -o name"), "node/m1");
+    assert!(host.sh("etcdctl member list").contains(", started, m1, "));
+    // Whoever has chosen something else, or is not root, gets the plain program.
+    for command in ["KUBECONFIG=/dev/null kubectl get nodes", "su ops -c '/usr/local/bin/kubectl get nodes'"] {
+        assert!(host.attempt(command).exits(1).stderr.contains("localhost:8080"), "{command}");
+    }
+    host.sh(
+        "kubectl config set-cluster other --server https://other.example; grep other ~/.kube/config; rm -r ~/.kube",
+    );
+
+    let labels = host.sh("ctr --namespace k8s.io images list | grep ^kpush.test/");
+    assert_eq!(labels.matches("io.cri-containerd.pinned=pinned").count(), 3, "{labels}");
+    let node = site.kubectl().get("node m1").expect("a Node");
+    assert!(text(&node, "/status/allocatable/cpu").ends_with("750m"), "{}", node["status"]);
+}
+
 pub fn only_ssh_and_the_api_are_public(site: &Site) {
     for host in &site.lab.hosts {
         let sockets = host.sh("ss --no-header --listening --numeric --tcp --udp --processes");

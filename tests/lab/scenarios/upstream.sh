@@ -1,5 +1,5 @@
 #!/bin/bash
-# upstream.sh ROOT KUBERNETES CNI-PLUGINS ETCD VERSION CONTAINERD VERSION RUNC VERSION
+# upstream.sh ROOT KUBERNETES CNI-PLUGINS ETCD VERSION CONTAINERD VERSION RUNC VERSION CRICTL
 # Lays the programs in those folders out under ROOT, with the paths and checksum files of upstream's releases.
 set -euo pipefail
 root=$1 kubernetes=$2 plugins=$3 etcd=$4 etcd_version=$5 containerd=$6 containerd_version=$7 runc=$8 runc_version=$9
@@ -35,3 +35,9 @@ sha256sum "$name" >"$name.sha256sum"
 enter "opencontainers/runc/releases/download/v$runc_version"
 ln -s "$runc/runc" "runc.$arch"
 sha256sum "runc.$arch" >runc.sha256sum
+
+enter kubernetes-sigs/cri-tools/releases/download/v1.36.0
+name=crictl-v1.36.0-linux-$arch.tar.gz
+install -D "${10}" files/crictl
+pack "$name" files .
+sha256sum <"$name" | cut -c-64 >"$name.sha256"

@@ -125,3 +125,10 @@ host_reinstall() {
   host_wipe
   ln -sfn "$folder/root" "$HOST/rootfs"
 }
+
+host_harden() {
+  local folder
+  folder=$(hardened)
+  host_wipe
+  ln -sfn "$folder" "$HOST/rootfs"
+}

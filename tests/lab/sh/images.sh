@@ -6,7 +6,8 @@ images() {
   local root coredns folder
   root=$(rootfs)
   coredns=$(program coredns "$(coredns_version)")
-  folder=$(cached images "$(declare -f add_image pack image_name)" build_images "$root/bin/busybox" "$coredns/coredns")
+  folder=$(cached images "$(declare -f add_image pack image_name)" build_images "$root/bin/busybox" \
+    "${KPUSH_TEST_COREDNS:-$coredns/coredns}")
   echo "$folder/images.tar"
 }
 

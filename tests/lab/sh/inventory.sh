@@ -39,6 +39,7 @@ artifacts.etcd = { version = "$ETCD_VERSION", path = "$etcd" }
 artifacts.cni-plugins = { version = "$CNI_VERSION", path = "$cni" }
 artifacts.containerd = "host"
 artifacts.runc = "host"
+artifacts.crictl = "host"
 images.pause = "$(image_name pause)"
 images.coredns = "$(image_name coredns)"
 images.check = "$(image_name busybox)"

@@ -46,8 +46,32 @@ build_rootfs() {
 trixie() {
   local bookworm
   bookworm=$(rootfs)
-  # Debian 12's keyring knows trixie even where the machine's is too old.
-  cached trixie "$(declare -f debian index_packages)" build_trixie "$bookworm"
+  cached trixie "$(declare -f debian debian_13 index_packages)" build_trixie "$bookworm"
+}
+
+# Debian 13 with those packages, and with what hardened hosts have. None of that is switched on.
+hardened() {
+  local bookworm
+  bookworm=$(rootfs)
+  cached hardened "$(declare -f debian debian_13)" build_hardened "$bookworm"
+}
+
+# debian_13 ROOT BOOKWORM ARGUMENT...: Debian 12's keyring knows trixie even where the machine's is too old.
+debian_13() {
+  local root=$1 bookworm=$2
+  debian "$bookworm$DEBIAN_KEYRING" --variant=apt --include='systemd-sysv dbus mount openssh-server procps sudo' \
+    --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+    "${@:3}" trixie "$root"
+  # The same units are masked as on Debian 12, and for the same reasons.
+  find "$bookworm/etc/systemd/system" -maxdepth 1 -lname /dev/null -exec cp -P -t "$root/etc/systemd/system" {} +
+  rm -f "$root"/usr/lib/sysctl.d/* "$root"/etc/ssh/ssh_host_* "$root/var/lib/dbus/machine-id"
+  chroot "$root" useradd --create-home --shell /bin/bash --password '*' ops
+  cp -p "$bookworm/etc/sudoers.d/ops" "$root/etc/sudoers.d"
+}
+
+build_hardened() {
+  debian_13 "$1" "$3" --include='conntrack curl haproxy iproute2 iptables kmod firewalld ufw sudo-rs rust-coreutils'
+  chroot "$1" systemctl --quiet disable haproxy firewalld
 }
 
 build_trixie() {
@@ -55,20 +79,12 @@ build_trixie() {
   local wanted='conntrack curl haproxy iproute2 iptables kmod'
   mkdir "$repository"
   # shellcheck disable=SC2016 # mmdebstrap gives its hooks the root as $1.
-  debian "$bookworm$DEBIAN_KEYRING" --variant=apt --include='systemd-sysv dbus mount openssh-server procps sudo' \
-    --dpkgopt=force-unsafe-io --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
+  debian_13 "$root" "$bookworm" \
     --customize-hook='rm -f "$1"/var/cache/apt/archives/*.deb' \
     --customize-hook="APT_CONFIG=\$MMDEBSTRAP_APT_CONFIG apt-get -qq --download-only install $wanted" \
-    --customize-hook="sync-out /var/cache/apt/archives ${repository@Q}" \
-    trixie "$root"
+    --customize-hook="sync-out /var/cache/apt/archives ${repository@Q}"
   rm -rf "$repository"/{lock,partial}
   (cd "$repository" && index_packages >Packages)
-
-  # The same units are masked as on Debian 12, and for the same reasons.
-  find "$bookworm/etc/systemd/system" -maxdepth 1 -lname /dev/null -exec cp -P -t "$root/etc/systemd/system" {} +
-  rm -f "$root"/usr/lib/sysctl.d/* "$root"/etc/ssh/ssh_host_* "$root/var/lib/dbus/machine-id"
-  chroot "$root" useradd --create-home --shell /bin/bash --password '*' ops
-  cp -p "$bookworm/etc/sudoers.d/ops" "$root/etc/sudoers.d"
 }
 
 index_packages() {
