@@ -24,7 +24,7 @@ pub use config_keys::check_config_keys;
 pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Program, Visibility};
 pub use manifest::{Manifest, shown};
-pub use registries::spellings;
+pub use registries::{login_on, spellings};
 pub use templates::Templates;
 
 use crate::error::{Error, Result};

@@ -2,6 +2,7 @@
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
+use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
 use secrecy::ExposeSecret as _;
 use serde_json::{Map, Value, json};
 
@@ -9,28 +10,34 @@ use super::Inputs;
 use super::desired::configure;
 use crate::error::{Error, Result};
 use crate::inventory::{Credentials, Inventory, Proxy};
+use crate::observe::HostState;
 use crate::playbook::RegistryFile;
 use crate::settle::Member;
+
+/// Each reader has its own name for Docker Hub.
+const CONTAINERDS_HUB: &str = "registry-1.docker.io";
+const KUBELETS_HUB: &str = "https://index.docker.io/v1/";
+/// All but the characters that mean nothing in a URL.
+const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
 /// `text` is what the file has without this.
 pub fn render(file: &RegistryFile, text: &str, inputs: &Inputs<'_>, member: &Member<'_>) -> Result<String> {
     let access = inputs.access;
-    // Each reader has its own name for Docker Hub.
     let logins = |hub: &str, entry: fn(String) -> Value| {
         Error::all(access.logins.values().filter_map(|login| login.as_ref().err().cloned()))?;
-        let name = |name: &str| if name == "docker.io" { hub } else { name }.to_owned();
+        let name = |name: &str| known_as(name, hub).to_owned();
         let logins = access.logins.iter().map(|(registry, login)| Ok((name(registry), entry(basic(&login.clone()?)))));
         logins.collect::<Result<Map<String, Value>>>()
     };
     match file {
         RegistryFile::Authority(registry) => access.authorities[registry].clone(),
         RegistryFile::ContainerdLogins => {
-            let configs = logins("registry-1.docker.io", |auth| json!({ "auth": { "auth": auth } }))?;
+            let configs = logins(CONTAINERDS_HUB, |auth| json!({ "auth": { "auth": auth } }))?;
             let plugins = json!({ "io.containerd.grpc.v1.cri": { "registry": { "configs": configs } } });
             configure("config.toml", text, Map::from_iter([("plugins".to_owned(), plugins)])).map_err(Error::input)
         }
         RegistryFile::KubeletLogins => {
-            let auths = logins("https://index.docker.io/v1/", |auth| json!({ "auth": auth }))?;
+            let auths = logins(KUBELETS_HUB, |auth| json!({ "auth": auth }))?;
             Ok(format!("{:#}\n", json!({ "auths": auths })))
         }
         RegistryFile::Proxy => {
@@ -39,6 +46,32 @@ pub fn render(file: &RegistryFile, text: &str, inputs: &Inputs<'_>, member: &Mem
             Ok(proxy.map(|proxy| environment(proxy, login.as_ref(), inputs.inventory, member)).unwrap_or_default())
         }
     }
+}
+
+/// The login that `render` has written on a host: for this registry or, with none, for the proxy.
+pub fn login_on(state: &HostState, registry: Option<&str>) -> Option<Credentials> {
+    let Some(registry) = registry else {
+        let file = ["containerd", "docker"].iter().find_map(|it| state.text(&format!("/etc/{it}/kpush-proxy.env")))?;
+        let (user, password) = file.split_once("://")?.1.lines().next()?.split_once('@')?.0.split_once(':')?;
+        let plain = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
+        return Some(Credentials { user: plain(user), password: plain(password).into() });
+    };
+    let of_containerd = || {
+        let file: Value = toml::from_str(state.text("/etc/containerd/config.toml")?).ok()?;
+        let mut plugins = file["plugins"].as_object()?.values();
+        let name = known_as(registry, CONTAINERDS_HUB);
+        plugins.find_map(|plugin| Some(plugin["registry"]["configs"][name]["auth"]["auth"].as_str()?.to_owned()))
+    };
+    let of_kubelet = || {
+        let file: Value = serde_json::from_str(state.text("/var/lib/kubelet/config.json")?).ok()?;
+        Some(file["auths"][known_as(registry, KUBELETS_HUB)]["auth"].as_str()?.to_owned())
+    };
+    let login = String::from_utf8(STANDARD.decode(of_containerd().or_else(of_kubelet)?).ok()?).ok()?;
+    login.split_once(':').map(|(user, password)| Credentials { user: user.to_owned(), password: password.into() })
+}
+
+fn known_as<'a>(registry: &'a str, hub: &'a str) -> &'a str {
+    if registry == "docker.io" { hub } else { registry }
 }
 
 /// Every form in which a password is written to a host.
@@ -52,8 +85,7 @@ fn basic(login: &Credentials) -> String {
 }
 
 fn percent_encoded(text: &str) -> String {
-    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-._~".contains(&byte);
-    text.bytes().map(|byte| if plain(byte) { char::from(byte).to_string() } else { format!("%{byte:02X}") }).collect()
+    utf8_percent_encode(text, ENCODED).to_string()
 }
 
 /// No value can hold a space, a quote or a backslash, so none needs quoting.

@@ -4,9 +4,11 @@ use std::path::{Path, PathBuf};
 
 use x509_parser::pem::Pem;
 
-use super::folder;
+use super::{Project, folder};
+use crate::compile::login_on;
 use crate::error::{Error, Result};
-use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, Mirror, SecretSource, url};
+use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, Mirror, Role, SecretSource, url};
+use crate::settle::Member;
 
 pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     let (images, mut access) = (&inventory.images, Access::default());
@@ -42,6 +44,28 @@ pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     }
     let login = images.proxy.as_ref().and_then(|proxy| proxy.login.as_ref());
     Access { proxy: login.map(|login| credentials(login, folder, "images.proxy")), ..access }
+}
+
+/// Where a registry's or the proxy's password is not at hand, takes the one that a master has for the same user.
+/// A note comes with each. No worker is asked, as it could then choose every other host's login.
+pub fn with_masters_logins(project: &Project, members: &[Member<'_>]) -> (Access, Vec<String>) {
+    let (images, mut access, mut notes) = (&project.inventory.images, project.access.clone(), Vec::new());
+    let masters = members.iter().filter(|member| member.host.role == Role::Master).filter_map(|member| member.state);
+    let mut fill = |slot: &mut Result<Credentials>, registry: Option<&str>, wanted: Option<&Login>| {
+        let Err(error) = slot else { return };
+        let mut found = masters.clone().filter_map(|state| login_on(state, registry));
+        if let Some(login) = found.find(|login| wanted.is_some_and(|wanted| wanted.user == login.user)) {
+            notes.push(format!("{}, so the password stays as the masters have it", error.message));
+            *slot = Ok(login);
+        }
+    };
+    for (name, slot) in &mut access.logins {
+        fill(slot, Some(name), images.registries[name].login.as_ref());
+    }
+    if let Some((slot, proxy)) = access.proxy.as_mut().zip(images.proxy.as_ref()) {
+        fill(slot, None, proxy.login.as_ref());
+    }
+    (access, notes)
 }
 
 fn authority(path: &Path, folder: &Path) -> Result<String> {

@@ -8,8 +8,8 @@ use super::project::Selected;
 use super::reverts::Reverts;
 use super::supply::{self, Supplies};
 use super::{
-    Options, Prepared, Project, Survey, encryption, lock, membership, objects, policies, preflight, recovery, secrets,
-    unlisted,
+    Options, Prepared, Project, Survey, access, encryption, lock, membership, objects, policies, preflight, recovery,
+    secrets, unlisted,
 };
 use crate::artifact::Resolver;
 use crate::compile::{self, Compiled, Inputs, Materials, Resolved};
@@ -148,7 +148,7 @@ impl<'a> Run<'a> {
         settle::settle(&project.inventory, &project.library, members, memory, builds, &consent, self.now).map(Some)
     }
 
-    /// It comes with a note for each token that is not available, and one if policies will not be enforced.
+    /// It comes with a note for each token or password that is not available, and one if policies will not be enforced.
     pub fn compile(
         &self,
         settled: Option<&Settled>,
@@ -172,9 +172,11 @@ impl<'a> Run<'a> {
             documents.extend(secrets::add_calico_tls(project, &mut materials)?);
         }
         notes.extend(settled.and_then(|settled| policies::left_out(&project.inventory, &settled.record)));
+        let (access, kept) = access::with_masters_logins(project, members);
+        notes.extend(kept);
         let inputs = Inputs {
             inventory: &project.inventory,
-            access: &project.access,
+            access: &access,
             templates: &project.templates,
             documents: &documents,
             members,

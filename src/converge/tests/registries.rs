@@ -65,6 +65,14 @@ async fn a_new_node_changes_no_other_nodes_proxy() {
 #[tokio::test(start_paused = true)]
 async fn a_missing_password_stops_only_the_runs_that_need_it() {
     let mut rig = rig().0.installed().await;
+    rig.write("password", "");
+    let plan = rig.plan(&up()).await;
+    let kept = plan.notes.iter().filter(|note| note.ends_with("so the password stays as the masters have it"));
+    assert!(plan.is_empty() && kept.count() == 3, "{:?}", plan.notes);
+
+    // What the masters have is another user's.
+    rig.replace("\"robot\"", "\"other\"");
+    rig.replace("\"hub\"", "\"other\"");
     rig.replace("{ file = \"password\" } }", "{ env = \"KPUSH_TEST_NEVER_SET\" } }");
     rig.write("password", "\n");
     rig.write("ca.pem", rcgen::KeyPair::generate().unwrap().serialize_pem());

@@ -201,13 +201,13 @@ pub fn coredns_with_no_pod_is_mended(site: &Site) {
     }
 }
 
-/// The image that takes CoreDNS's place is a shell, which refuses CoreDNS's flags.
 pub fn a_pod_that_does_not_start_is_shown_with_its_events(site: &Site) {
-    let before = site.inventory.text();
-    site.inventory.set("images.coredns", &format!("{:?}", site.inventory.string("images.check")));
+    let manifest = include_str!("../../../templates/coredns.yaml.j2").replace("/etc/coredns/Corefile", "/missing");
+    site.inventory.write("templates/coredns.yaml.j2", &manifest);
     site.inventory.set("rollout.gate_timeout", r#""15s""#);
-    site.kpush("up --yes").exits(1).says(&["event: coredns-", "log: coredns-", "-conf"]);
-    site.inventory.write("kpush.toml", &before);
+    site.kpush("up --yes").exits(1).says(&["event: coredns-", "log: coredns-", "open /missing"]);
+    site.inventory.unset("rollout.gate_timeout");
+    site.inventory.remove("templates/coredns.yaml.j2");
     site.kpush("up --yes").exits(0);
     site.assert_converged("");
 }

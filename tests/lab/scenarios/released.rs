@@ -30,6 +30,7 @@ pub fn prepare(site: &Site) {
     inventory.set("artifacts.kubernetes", &format!("{{ path = {:?} }}", program("kubernetes", OLD_KUBERNETES)));
     inventory.hasten_rollouts();
     inventory.unset("network.policy");
+    inventory.unset("artifacts.crictl");
     inventory.write("playbooks/greeting.toml", &format!("[[files]]\npath = {PLAYBOOK_FILE:?}\ncontent = \"hello\"\n"));
     inventory.write("shop.json", &object("ConfigMap", "shop", "data").to_string());
     inventory.set("addons.shop", r#"{ path = "shop.json" }"#);
