@@ -140,7 +140,8 @@ pub(super) async fn of(
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
             }
             status.problems.extend(expiry::problem(state, now));
-            for playbook in &playbooks {
+            // A cluster from an earlier release is healthy without the conveniences that its next `up` brings.
+            for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {
                 status.add(project, record, playbook, state);
             }
             let foreign = state.foreign_drop_ins(&project.playbooks[index]).filter(|drop_in| drop_in.changes_start);
