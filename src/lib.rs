@@ -1,25 +1,39 @@
 //! An agentless Kubernetes installer. The command line is the interface; the library offers only [`main`].
 //!
-//! A module imports only from those listed after it. From `plan` on, none does I/O or reads a clock.
+//! A module imports only from the groups below its own, and `layers` fails when one does not.
 
 mod cli;
 
 mod ui;
 
-mod converge;
+mod commands;
+
+mod pipeline;
 
 mod execute;
+
+mod host;
+
+mod backup;
+
+mod project;
 
 mod artifact;
 mod ssh;
 
+// From here down, nothing does I/O or reads a clock.
 mod plan;
 
-mod compile;
+mod decide;
+mod render;
 
-mod settle;
+mod components;
 
-mod observe;
+mod state;
+
+mod pki;
+
+mod probe;
 
 mod playbook;
 
@@ -32,4 +46,4 @@ mod mutex;
 mod names;
 mod text;
 
-pub use cli::main;
+pub use crate::cli::main;

@@ -6,11 +6,11 @@ use clap::{ArgGroup, Args};
 
 use super::flags::Bystanders;
 use super::{Global, Outcome, connect, up};
-use crate::converge::Project;
 use crate::error::Result;
 use crate::inventory::{Group, Newcomers};
 use crate::names::HostName;
 use crate::plan::{Flag, Intent};
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -54,7 +54,7 @@ impl AddNode {
         let newcomers =
             Newcomers { group, hosts: self.hosts, node_ip: self.node_ip, labels: self.label, taints: self.taint };
         let mut options = self.bystanders.options();
-        options.permits.grant(Flag::Discard, &self.discard);
+        options.allowed.grant(Flag::Discard, &self.discard);
         let (grown, places) = project.with_hosts(&newcomers)?;
         (options.newcomers, options.intent) = (places, Intent::Add);
         Ok(up::converge(&grown, &connect(&grown, ui).await, &options, &global.terms(), ui).await?)

@@ -1,20 +1,22 @@
 //! `kpush backup`
 
-use std::io::{self, IsTerminal as _};
+use std::io;
+use std::io::IsTerminal as _;
 use std::path::{Path, PathBuf};
 
 use clap::Args;
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::patience::Patience;
+use super::lock_wait::LockWait;
 use super::{Global, Outcome, connect};
-use crate::converge::Project;
-use crate::converge::backup::{self, Taken};
-use crate::converge::cipher::{Cipher, Passphrases, Recipient};
-use crate::converge::draft::Draft;
+use crate::backup::cipher::{Cipher, Passphrases, Recipient};
+use crate::backup::output::BackupOutput;
+use crate::commands::backup;
+use crate::commands::backup::Taken;
 use crate::error::{Error, Result};
-use crate::execute::Remote;
+use crate::host::Remote;
+use crate::project::Project;
 use crate::ssh::keys_in_agent;
 use crate::ui::Ui;
 
@@ -41,11 +43,11 @@ impl Backup {
         // Nobody should type a passphrase for a file that cannot be written.
         self.draft()?;
         let cipher = self.cipher(project, ui)?;
-        let (fleet, mut patience) = (connect(project, ui).await, Patience::new(global.lock_timeout));
+        let (fleet, mut lock_wait) = (connect(project, ui).await, LockWait::new(global.lock_timeout));
         check_openable(&cipher, &fleet, ui).await?;
         let Taken { manifest, snapshot_bytes, master, quorum, unheard } = loop {
             match backup::take(project, &fleet, (self.draft()?, &cipher), OffsetDateTime::now_utc(), &ui.events).await {
-                Err(error) if patience.waits_out(&error, &ui.events).await => {}
+                Err(error) if lock_wait.waits_out(&error, &ui.events).await => {}
                 outcome => break outcome?,
             }
         };
@@ -90,8 +92,8 @@ impl Backup {
         self.out.as_os_str() == "-"
     }
 
-    fn draft(&self) -> Result<Draft> {
-        if self.streams() { Ok(Draft::Stream(Box::new(io::stdout()))) } else { Draft::create(&self.out) }
+    fn draft(&self) -> Result<BackupOutput> {
+        if self.streams() { Ok(BackupOutput::Stream(Box::new(io::stdout()))) } else { BackupOutput::create(&self.out) }
     }
 
     fn cipher(&self, project: &Project, ui: &Ui) -> Result<Cipher> {

@@ -8,11 +8,12 @@ use time::OffsetDateTime;
 
 use super::{Outcome, archive};
 use crate::artifact::Index;
-use crate::converge::Project;
-use crate::converge::bundle::bundle;
+use crate::commands::bundle::bundle;
 use crate::error::Result;
 use crate::names::Arch;
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Bundle {

@@ -4,9 +4,11 @@ use clap::{Args, Subcommand};
 use time::OffsetDateTime;
 
 use super::{Global, Outcome, connect, up};
-use crate::converge::{Project, certificates};
+use crate::commands::certs;
 use crate::error::Result;
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Certs {
@@ -24,9 +26,9 @@ impl Certs {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let fleet = connect(project, ui).await;
         if let Some(Action::Renew) = self.action {
-            return Ok(up::converge(project, &fleet, &certificates::renewal(project), &global.terms(), ui).await?);
+            return Ok(up::converge(project, &fleet, &certs::renewal(project), &global.terms(), ui).await?);
         }
-        let listing = certificates::list(project, &fleet, OffsetDateTime::now_utc(), &ui.events).await?;
+        let listing = certs::list(project, &fleet, OffsetDateTime::now_utc(), &ui.events).await?;
         listing.unreachable.iter().chain(&listing.warnings).for_each(|warning| ui.events.warn(warning));
         ui.result(&listing, || ui::status::certificates(&listing))?;
         Ok(if listing.is_well() { Outcome::Done } else { Outcome::Degraded })

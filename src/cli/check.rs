@@ -5,10 +5,11 @@ use std::time::Duration;
 use clap::Args;
 
 use super::{Outcome, connect};
-use crate::converge::Project;
-use crate::converge::check::{State, check};
+use crate::commands::check::{State, check};
 use crate::error::Result;
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Check {

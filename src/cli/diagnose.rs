@@ -1,6 +1,7 @@
 //! `kpush diagnose`
 
-use std::path::{self, PathBuf};
+use std::path;
+use std::path::PathBuf;
 
 use clap::Args;
 use flate2::Compression;
@@ -12,10 +13,11 @@ use time::OffsetDateTime;
 
 use super::flags::Limit;
 use super::{Outcome, archive, connect, unwritable};
-use crate::converge::Project;
-use crate::converge::diagnose::{Collected, diagnose};
+use crate::commands::diagnose::{Collected, diagnose};
 use crate::error::Result;
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Diagnose {

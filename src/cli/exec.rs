@@ -7,12 +7,14 @@ use serde_json::json;
 
 use super::Outcome;
 use super::flags::Limit;
-use crate::converge::Project;
-use crate::converge::exec::{self, Ending, Group};
+use crate::commands::exec;
+use crate::commands::exec::{Ending, Group};
 use crate::error::Result;
-use crate::execute::Remote;
+use crate::host::Remote;
 use crate::names::command_line;
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Exec {

@@ -1,6 +1,7 @@
 //! `kpush fetch`
 
-use std::fs::{self, Permissions};
+use std::fs;
+use std::fs::Permissions;
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::PathBuf;
 
@@ -8,10 +9,10 @@ use clap::Args;
 use serde_json::json;
 
 use super::{Outcome, unwritable};
-use crate::converge::Project;
-use crate::converge::fetch::{Fetched, fetch};
+use crate::commands::fetch::{Fetched, fetch};
 use crate::error::Result;
 use crate::names::Arch;
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]

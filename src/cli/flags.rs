@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use clap::Args;
 
-use crate::converge::Options;
+use crate::decide::{Check, Overrides};
 use crate::names::HostName;
-use crate::plan::{Drain, Eviction, Flag, Permits, Restarts, Scope, Unasked};
-use crate::settle::{Check, Consent};
+use crate::pipeline::Options;
+use crate::plan::{AllowedLosses, Drain, Eviction, Flag, Restarts, Scope, WithoutFlag};
 
 #[derive(Args)]
 pub struct Limit {
@@ -64,14 +64,14 @@ struct Losses {
 }
 
 impl Losses {
-    fn permits(&self) -> Permits {
-        let mut permits = Permits::default();
-        permits.grant(Flag::DropAddon, &self.drop_addon);
-        permits.grant(Flag::DeleteData, &self.delete_data);
-        permits.grant(Flag::TakeOver, &self.take_over);
-        permits.grant(Flag::Revert, self.revert.then_some(""));
-        permits.grant(Flag::Discard, &self.discard);
-        permits
+    fn allowed(&self) -> AllowedLosses {
+        let mut allowed = AllowedLosses::default();
+        allowed.grant(Flag::DropAddon, &self.drop_addon);
+        allowed.grant(Flag::DeleteData, &self.delete_data);
+        allowed.grant(Flag::TakeOver, &self.take_over);
+        allowed.grant(Flag::Revert, self.revert.then_some(""));
+        allowed.grant(Flag::Discard, &self.discard);
+        allowed
     }
 }
 
@@ -125,8 +125,14 @@ pub struct Bystanders {
 impl Bystanders {
     pub fn options(&self) -> Options {
         let restarts = if self.converge_all { Restarts::Allowed } else { Restarts::Deferred };
-        let consent = Consent { check: self.checking.check(), ..Consent::default() };
-        Options { restarts, consent, unasked: Unasked::LeftOut, drain: self.draining.drain(), ..Options::default() }
+        let overrides = Overrides { check: self.checking.check(), ..Overrides::default() };
+        Options {
+            restarts,
+            overrides,
+            without_flag: WithoutFlag::LeftOut,
+            drain: self.draining.drain(),
+            ..Options::default()
+        }
     }
 }
 
@@ -163,14 +169,14 @@ impl Converging {
     pub fn options(&self) -> Options {
         Options {
             scope: self.selection.scope(),
-            consent: Consent {
+            overrides: Overrides {
                 downgrade: self.allow_downgrade.into(),
                 dropped_playbooks: self.drop_playbook.iter().cloned().collect(),
                 readmitted: self.readmit.iter().cloned().collect(),
                 check: self.checking.check(),
-                ..Consent::default()
+                ..Overrides::default()
             },
-            permits: self.losses.permits(),
+            allowed: self.losses.allowed(),
             drain: self.draining.drain(),
             ..Options::default()
         }

@@ -1,7 +1,8 @@
 //! `kpush init`
 
 use std::fs::File;
-use std::io::{self, ErrorKind, Read as _, Write as _};
+use std::io;
+use std::io::{ErrorKind, Read as _, Write as _};
 use std::path::Path;
 
 use clap::Args;
@@ -10,8 +11,10 @@ use serde_json::json;
 use super::{Outcome, unwritable};
 use crate::artifact::Wish;
 use crate::error::{Error, Result};
-use crate::inventory::{self, Access, Source};
-use crate::playbook::release::{self, Release};
+use crate::inventory;
+use crate::inventory::{Access, Source, starter};
+use crate::playbook::release;
+use crate::playbook::release::Release;
 use crate::ui::Ui;
 
 /// What kpush's commands write that holds secrets, under the names that the docs give it.
@@ -39,7 +42,7 @@ pub struct Init {
 impl Init {
     pub async fn run(self, file: &Path, ui: &Ui) -> Result<Outcome> {
         let starter = |kubernetes| {
-            let text = inventory::starter(&self.name, kubernetes, &self.master, &self.worker);
+            let text = starter(&self.name, kubernetes, &self.master, &self.worker);
             let mirror = self.mirror.iter().map(|url| format!("mirror = {}\n\n", toml_edit::Value::from(url.trim())));
             String::from_iter(mirror.chain([text]))
         };

@@ -12,9 +12,11 @@ use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
 use super::{Outcome, connect};
-use crate::converge::{Project, credentials, merge};
+use crate::commands::kubeconfig;
+use crate::commands::kubeconfig::merge;
 use crate::error::{Error, Result};
-use crate::settle::pki::Holder;
+use crate::project::Project;
+use crate::render::pki_files::Holder;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -77,8 +79,8 @@ impl Kubeconfig {
         }
         let fleet = connect(project, ui).await;
         let (holder, now) = (Holder { user: self.user, group: self.group, life: self.ttl }, OffsetDateTime::now_utc());
-        let credentials::Issued { kubeconfig, context } =
-            credentials::kubeconfig(project, &fleet, &holder, self.server, now, &ui.events).await?;
+        let kubeconfig::Issued { kubeconfig, context } =
+            kubeconfig::kubeconfig(project, &fleet, &holder, self.server, now, &ui.events).await?;
         let expires = humantime::format_rfc3339_seconds(SystemTime::from(now + holder.life())).to_string();
         let mut summary = json!({ "context": context, "expires": expires });
         match self.merge.as_deref().map(merge::file_among) {

@@ -12,7 +12,7 @@ mod fetch;
 mod flags;
 mod init;
 mod kubeconfig;
-mod patience;
+mod lock_wait;
 mod plan;
 mod reboot;
 mod reference;
@@ -34,14 +34,14 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use clap::{Args, Parser, Subcommand};
+use signals::Stopping;
 
 use crate::artifact::{Locking, Sourcing};
-use crate::converge::Project;
 use crate::error::{Error, Kind, Result};
-use crate::execute::Remote;
+use crate::host::Remote;
 use crate::names::Digest;
+use crate::project::Project;
 use crate::ui::{Detail, Format, Ui};
-use signals::Stopping;
 
 /// Turns Linux hosts that answer SSH into a Kubernetes cluster, and keeps them that way.
 #[derive(Parser)]

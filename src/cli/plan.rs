@@ -5,8 +5,10 @@ use time::OffsetDateTime;
 
 use super::flags::Converging;
 use super::{Outcome, connect, up};
-use crate::converge::{self, Commands, Project};
 use crate::error::Result;
+use crate::pipeline;
+use crate::pipeline::Commands;
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -28,7 +30,7 @@ impl Plan {
             options.commands = Commands::Skip;
         }
         let fleet = connect(project, ui).await;
-        let prepared = converge::prepare(project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?;
+        let prepared = pipeline::prepare(project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?;
         let outcome = up::show(&prepared, "`kpush up`", ui)?;
         let pending = !prepared.plan.is_empty() || !prepared.plan.unlisted.is_empty();
         Ok(if self.exit_code && pending { Outcome::Pending } else { outcome })

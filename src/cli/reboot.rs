@@ -5,9 +5,10 @@ use clap::builder::NonEmptyStringValueParser;
 
 use super::flags::{Draining, Limit};
 use super::{Global, Outcome, connect, up};
-use crate::converge::{Errand, Options, Project};
 use crate::error::Result;
-use crate::plan::reboot::{Request, When};
+use crate::pipeline::{Operation, Options};
+use crate::plan::operations::reboot::{Request, When};
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -27,8 +28,9 @@ pub struct Reboot {
 impl Reboot {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let when = if self.if_required { When::Required } else { When::Always };
-        let errand = Errand::Reboot(Request { command: self.run, when });
-        let options = Options { errand, scope: self.limit.scope(), drain: self.draining.drain(), ..Options::default() };
+        let operation = Operation::Reboot(Request { command: self.run, when });
+        let options =
+            Options { operation, scope: self.limit.scope(), drain: self.draining.drain(), ..Options::default() };
         Ok(up::converge(project, &connect(project, ui).await, &options, &global.terms(), ui).await?)
     }
 }

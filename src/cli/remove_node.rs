@@ -4,11 +4,12 @@ use clap::Args;
 
 use super::flags::Bystanders;
 use super::{Global, Outcome, connect, up};
-use crate::converge::Project;
-use crate::converge::membership::{self, Silence};
 use crate::error::Result;
 use crate::names::HostName;
+use crate::pipeline::membership;
+use crate::pipeline::membership::Silence;
 use crate::plan::Flag;
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -37,9 +38,9 @@ impl RemoveNode {
         fleet.redial(&shrunk.inventory).await;
         membership::check_guests(&project.inventory, &shrunk, &fleet, &ui.events).await?;
         let mut options = self.bystanders.options();
-        options.permits.grant(Flag::DeleteData, &self.delete_data);
-        options.permits.grant(Flag::Untrusted, &self.untrusted);
-        options.consent.leaving = names;
+        options.allowed.grant(Flag::DeleteData, &self.delete_data);
+        options.allowed.grant(Flag::Untrusted, &self.untrusted);
+        options.overrides.leaving = names;
         Ok(up::converge(&shrunk, &fleet, &options, &global.terms(), ui).await?)
     }
 }

@@ -9,8 +9,9 @@ use time::OffsetDateTime;
 
 use super::flags::Selection;
 use super::{Outcome, unwritable};
-use crate::converge::{Project, offline};
+use crate::commands::render;
 use crate::error::Result;
+use crate::project::Project;
 use crate::ui::{Ui, count};
 
 #[derive(Args)]
@@ -24,8 +25,8 @@ pub struct Render {
 
 impl Render {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
-        let documents = offline::documents(project, &ui.events).await?;
-        let files = offline::files(project, &self.selection.scope(), &documents, OffsetDateTime::now_utc())?;
+        let documents = render::documents(project, &ui.events).await?;
+        let files = render::files(project, &self.selection.scope(), &documents, OffsetDateTime::now_utc())?;
         for (name, text) in &files {
             let path = self.out.join(name);
             let folder = path.parent().unwrap_or(&self.out);

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use clap::Args;
 
 use super::{Global, Outcome, connect, up};
-use crate::converge::archive::Backup;
-use crate::converge::cipher::{Keyring, Passphrases};
-use crate::converge::{Project, kept, recovery};
+use crate::backup::archive::Backup;
+use crate::backup::cipher::{Keyring, Passphrases};
+use crate::commands::restore;
 use crate::error::Result;
 use crate::names::HostName;
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -42,11 +43,11 @@ impl Restore {
         let fleet = connect(project, ui).await;
         let backup = match opened {
             Some(backup) => backup,
-            None => kept::open(project, &fleet, &self.from_master.unwrap_or_default(), &ui.events).await?,
+            None => restore::open(project, &fleet, &self.from_master.unwrap_or_default(), &ui.events).await?,
         };
-        let mut options = recovery::options(Arc::new(backup));
-        options.consent.dropped_playbooks.extend(self.drop_playbook);
-        options.consent.readmitted.extend(self.readmit);
+        let mut options = restore::options(Arc::new(backup));
+        options.overrides.dropped_playbooks.extend(self.drop_playbook);
+        options.overrides.readmitted.extend(self.readmit);
         Ok(up::converge(project, &fleet, &options, &global.terms(), ui).await?)
     }
 }

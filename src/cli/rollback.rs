@@ -5,8 +5,9 @@ use clap::Args;
 use super::flags::Draining;
 use super::upgrade::roll;
 use super::{Global, Outcome, connect};
-use crate::converge::{Project, upgrade};
+use crate::commands::upgrade;
 use crate::error::Result;
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]

@@ -5,10 +5,11 @@ use time::OffsetDateTime;
 
 use super::flags::Selection;
 use super::{Outcome, connect};
-use crate::converge::Project;
-use crate::converge::status::status;
+use crate::commands::status::status;
 use crate::error::Result;
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Status {

@@ -3,8 +3,9 @@
 use serde_json::json;
 
 use super::{Outcome, connect};
-use crate::converge::{Project, lock};
 use crate::error::Result;
+use crate::pipeline::lock;
+use crate::project::Project;
 use crate::ui::Ui;
 
 pub async fn run(project: &Project, ui: &Ui) -> Result<Outcome> {

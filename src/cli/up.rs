@@ -1,6 +1,7 @@
 //! `kpush up`, and the way in which every command that changes hosts runs its plan.
 
-use std::io::{self, IsTerminal as _};
+use std::io;
+use std::io::IsTerminal as _;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -8,14 +9,16 @@ use serde::Serialize;
 use time::OffsetDateTime;
 
 use super::flags::Converging;
-use super::patience::Patience;
+use super::lock_wait::LockWait;
 use super::{Global, Outcome, connect};
-use crate::converge::{self, Options, Prepared, Project};
 use crate::error::{Error, Kind, Result};
-use crate::execute::Remote;
+use crate::host::Remote;
 use crate::names::Digest;
+use crate::pipeline::{Options, Prepared};
 use crate::plan::{PlanView, StepView};
-use crate::ui::{self, Detail, Ui};
+use crate::project::Project;
+use crate::ui::{Detail, Ui};
+use crate::{pipeline, ui};
 
 #[derive(Args)]
 pub struct Up {
@@ -71,10 +74,10 @@ pub async fn converge(
     terms: &Terms,
     ui: &Ui,
 ) -> Result<Outcome, Stopped> {
-    let mut patience = Patience::new(terms.lock_timeout);
+    let mut lock_wait = LockWait::new(terms.lock_timeout);
     loop {
         match attempt(project, fleet, options, terms, ui).await {
-            Err(Stopped::Unstarted(error)) if patience.waits_out(&error, &ui.events).await => {}
+            Err(Stopped::Unstarted(error)) if lock_wait.waits_out(&error, &ui.events).await => {}
             outcome => return outcome,
         }
     }
@@ -87,8 +90,8 @@ async fn attempt(
     terms: &Terms,
     ui: &Ui,
 ) -> Result<Outcome, Stopped> {
-    let prepared = converge::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
-    let prepared = converge::lock::explain(project, fleet, prepared).await?;
+    let prepared = pipeline::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
+    let prepared = pipeline::lock::explain(project, fleet, prepared).await?;
     if terms.approval == Approval::Withheld {
         return Ok(show(&prepared, "the run", ui)?);
     }

@@ -1,20 +1,25 @@
 //! `kpush upgrade`
 
-use std::path::{self, Path};
+use std::path;
+use std::path::Path;
 
 use clap::Args;
 
 use super::flags::{Draining, Limit};
-use super::up::{self, Stopped};
-use super::{Global, Outcome, connect};
+use super::up::Stopped;
+use super::{Global, Outcome, connect, up};
 use crate::artifact::Wish;
-use crate::converge::{Options, Project, status, upgrade};
+use crate::commands::{status, upgrade};
+use crate::components::versions;
+use crate::components::versions::KUBERNETES;
 use crate::error::{Error, Result};
-use crate::execute::Remote;
+use crate::host::Remote;
 use crate::inventory::{Source, url};
+use crate::pipeline::Options;
 use crate::plan::Scope;
-use crate::settle::versions::{self, KUBERNETES};
-use crate::ui::{self, Ui};
+use crate::project::Project;
+use crate::ui;
+use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Upgrade {
@@ -59,7 +64,7 @@ impl Upgrade {
         let component = self.component.to_lowercase();
         let mut options = upgrade::options(project, &component)?;
         (options.scope.limit, options.drain) = (self.limit.scope().limit, self.draining.drain());
-        options.consent.downgrade = self.allow_downgrade.into();
+        options.overrides.downgrade = self.allow_downgrade.into();
         let source = self.from.map(|text| source(&text, &project.folder)).transpose()?;
         if matches!(self.to, Wish::Newest(_)) && component != KUBERNETES {
             return Err(Error::input(format!("--to: {component} needs a version of three parts"))

@@ -4,14 +4,15 @@ use serde_json::{Value, json};
 use time::OffsetDateTime;
 
 use super::Outcome;
-use crate::converge::{Project, offline};
+use crate::commands::render;
 use crate::error::Result;
 use crate::inventory::{Role, url};
 use crate::plan::Scope;
+use crate::project::Project;
 use crate::ui::{Ui, count};
 
 pub fn run(project: &Project, ui: &Ui) -> Result<Outcome> {
-    offline::compiled(project, &Scope::default(), &project.documents, OffsetDateTime::now_utc())?;
+    render::rendered(project, &Scope::default(), &project.documents, OffsetDateTime::now_utc())?;
     project.notes().into_iter().for_each(|note| ui.events.warn(note));
     let inventory = &project.inventory;
     let masters = inventory.hosts.iter().filter(|host| host.role == Role::Master).count();

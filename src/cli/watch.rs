@@ -6,14 +6,14 @@ use clap::Args;
 use time::OffsetDateTime;
 
 use super::flags::Bystanders;
-use super::up::{self, Approval, Terms};
-use super::{Global, Outcome, connect};
-use crate::converge::Project;
-use crate::converge::reactor::{Look, Reactor};
+use super::up::{Approval, Terms};
+use super::{Global, Outcome, connect, up};
+use crate::commands::watch::{Look, Watcher};
 use crate::error::{Error, Result};
-use crate::execute::Remote;
+use crate::host::Remote;
 use crate::inventory::Host;
 use crate::plan::{Drain, Eviction};
+use crate::project::Project;
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -46,7 +46,7 @@ impl Watch {
             .help("leave them out, and give them to `kpush up` when a drain needs them"));
         }
         let mut fleet = connect(&project, ui).await;
-        let mut reactor = Reactor::default();
+        let mut watcher = Watcher::default();
         let mut complaint: Option<Error> = None;
         ui.tell(&format!("Watching {} and its hosts.", global.inventory.display()));
         loop {
@@ -54,7 +54,7 @@ impl Watch {
                 Ok(project) => {
                     complaint = None;
                     fleet.redial(&project.inventory).await;
-                    self.react(&project, &fleet, &mut reactor, ui).await?;
+                    self.react(&project, &fleet, &mut watcher, ui).await?;
                     if ui.events.interrupt.is_requested() {
                         return Ok(Outcome::Done);
                     }
@@ -67,12 +67,12 @@ impl Watch {
         }
     }
 
-    async fn react(&self, project: &Project, fleet: &Remote, reactor: &mut Reactor, ui: &Ui) -> Result<()> {
+    async fn react(&self, project: &Project, fleet: &Remote, watcher: &mut Watcher, ui: &Ui) -> Result<()> {
         let hosts = &project.inventory.hosts;
         let boots =
             hosts.iter().zip(fleet.boot_ids().await).filter_map(|(host, boot)| Some((destination(host), boot?)));
         let look = Look { folder: project.digest.clone(), boots: boots.collect() };
-        let Some(booted) = reactor.see(&look, Instant::now()) else {
+        let Some(booted) = watcher.see(&look, Instant::now()) else {
             return Ok(());
         };
         let mut options = self.bystanders.options();
@@ -81,11 +81,11 @@ impl Watch {
         // Nobody is there to ask. A plan that would destroy something is refused all the same.
         let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };
         match up::converge(project, fleet, &options, &terms, ui).await {
-            Ok(_) => reactor.succeeded(look),
+            Ok(_) => watcher.succeeded(look),
             Err(stopped) if ui.events.interrupt.is_requested() => return Err(stopped.into()),
             Err(stopped) => {
                 ui.error(&stopped.into());
-                let backoff = reactor.failed(look, Instant::now());
+                let backoff = watcher.failed(look, Instant::now());
                 ui.tell(&format!(
                     "Trying again in {}, or when something changes.",
                     humantime::format_duration(backoff)

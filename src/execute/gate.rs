@@ -5,25 +5,25 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::Fleet;
 use crate::error::{Error, Result};
+use crate::host::Fleet;
 use crate::interrupt::Interrupt;
-use crate::observe::cluster::Readiness;
-use crate::observe::health::{Health, Question};
-use crate::observe::objects::ObjectName;
 use crate::plan::{Gate, Log};
+use crate::probe::cluster::Readiness;
+use crate::probe::health::{Health, HealthRequest};
+use crate::probe::objects::ObjectName;
 
 /// systemd restarts after which a unit counts as crash-looping.
 const CRASHES: u32 = 3;
 
 /// Spaces out the tries at something until a time limit.
-pub struct Patience {
+pub struct Deadline {
     began: Instant,
     limit: Duration,
     interrupt: Interrupt,
 }
 
-impl Patience {
+impl Deadline {
     pub fn new(limit: Duration) -> Self {
         Self { began: Instant::now(), limit, interrupt: Interrupt::default() }
     }
@@ -57,9 +57,12 @@ struct Fault {
 }
 
 pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate, interrupt: &Interrupt) -> Result<()> {
-    let question =
-        Question { units: gate.units.keys().cloned().collect(), checks: gate.checks.clone(), node: gate.node.clone() };
-    let patience = Patience::new(gate.timeout + gate.hold).until(interrupt);
+    let question = HealthRequest {
+        units: gate.units.keys().cloned().collect(),
+        checks: gate.checks.clone(),
+        node: gate.node.clone(),
+    };
+    let deadline = Deadline::new(gate.timeout + gate.hold).until(interrupt);
     let mut first_restarts = BTreeMap::new();
     // Since when all has been well, and with which start of each unit.
     let mut well: Option<(Instant, Vec<String>)> = None;
@@ -85,15 +88,15 @@ pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate, interrupt: &Inte
                 (well, last) = (None, Some(Fault { what, unit, fatal }));
             }
         }
-        if last.as_ref().is_some_and(|fault| fault.fatal) || !patience.again().await {
+        if last.as_ref().is_some_and(|fault| fault.fatal) || !deadline.again().await {
             break;
         }
     }
 
     let mut error = match &last {
         Some(fault) if fault.fatal => Error::failed(&fault.what),
-        Some(fault) => Patience::new(gate.timeout).exhausted().evidence(format!("last seen: {}", fault.what)),
-        None => Patience::new(gate.timeout).exhausted(),
+        Some(fault) => Deadline::new(gate.timeout).exhausted().evidence(format!("last seen: {}", fault.what)),
+        None => Deadline::new(gate.timeout).exhausted(),
     };
     if let Some(unit) = last.and_then(|fault| fault.unit) {
         error = with_journal(fleet, host, &unit, error).await;

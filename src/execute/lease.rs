@@ -9,29 +9,17 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::sync::Notify;
 
-use super::Fleet;
-use super::gate::Patience;
+use super::gate::Deadline;
 use crate::error::{Error, Kind, Result};
+use crate::host::Fleet;
+use crate::host::fleet::{Claim, held_by};
 use crate::interrupt::Interrupt;
-use crate::observe::Lease;
+use crate::probe::Lease;
 
 /// A quarter of the time after which `show_lease` in the shell lets a silent holder go.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 /// How long a run waits for masters that have stopped answering.
 const SILENCE: Duration = Duration::from_secs(60);
-
-#[derive(Clone, Copy, Debug)]
-pub enum Claim<'a> {
-    /// Fails unless the host's lease is still the one that the probe saw: otherwise the plan is stale.
-    Take {
-        run: &'a Lease,
-        seen: Option<&'a str>,
-    },
-    Renew(&'a Lease),
-    Release(&'a Lease),
-    /// Ends whatever lease there is.
-    Break,
-}
 
 /// A host of the run, by its place in the inventory, with its name and the lease that its probe saw.
 pub struct Leased {
@@ -40,21 +28,6 @@ pub struct Leased {
     pub seen: Option<Lease>,
     /// For a master, how many masters are a majority.
     pub majority: Option<usize>,
-}
-
-fn held_by(holder: &str) -> Error {
-    Error::locked(format!("the lock is held by {holder}"))
-        .help("wait for it with --lock-timeout; it frees itself within a minute of its holder's end, and `kpush unlock` breaks it")
-}
-
-/// Why a host that has the lease `found`, and not the one that its probe saw, cannot be taken.
-pub fn overtaken(found: Option<&Lease>) -> Error {
-    let what = match found {
-        Some(lease) if lease.live => return held_by(&lease.holder),
-        Some(lease) => format!("another run, which has ended, was here after the plan was made: {}", lease.holder),
-        None => "it has rebooted since the plan was made".to_owned(),
-    };
-    Error::locked(what).help("run the command again, for a new plan")
 }
 
 /// Refuses a plan that was made while another run was writing.
@@ -85,7 +58,7 @@ enum Hold {
 }
 
 /// One run's leases.
-pub struct Tenure<'a, F> {
+pub struct HeldLock<'a, F> {
     fleet: &'a F,
     hosts: &'a [Leased],
     run: Lease,
@@ -96,7 +69,7 @@ pub struct Tenure<'a, F> {
     a_loss: Notify,
 }
 
-impl<'a, F: Fleet> Tenure<'a, F> {
+impl<'a, F: Fleet> HeldLock<'a, F> {
     pub fn new(fleet: &'a F, hosts: &'a [Leased], run: Lease) -> Self {
         let holds = RefCell::new(hosts.iter().map(|host| (host.place, Hold::Untaken)).collect());
         Self { fleet, hosts, run, holds, end: RefCell::default(), a_loss: Notify::new() }
@@ -165,7 +138,7 @@ impl<'a, F: Fleet> Tenure<'a, F> {
     }
 
     /// Notes that the host has answered with another run's lease.
-    pub(super) fn lose(&self, place: usize, error: &Error) {
+    pub fn lose(&self, place: usize, error: &Error) {
         self.holds.borrow_mut().insert(place, Hold::Lost(error.clone()));
         if let Err(error) = self.check_majority(|hold| !matches!(hold, Hold::Lost(_))) {
             self.end.borrow_mut().get_or_insert(error);
@@ -191,22 +164,22 @@ impl<'a, F: Fleet> Tenure<'a, F> {
     }
 
     /// Why the run must start nothing more, if it must not.
-    pub(super) fn ended(&self) -> Option<Error> {
+    pub fn ended(&self) -> Option<Error> {
         self.end.borrow().clone()
     }
 
     /// Returns once a majority of the masters is held, or the run has ended for want of one.
-    pub(super) async fn await_majority(&self, interrupt: &Interrupt) {
-        let patience = Patience::new(SILENCE).until(interrupt);
+    pub async fn await_majority(&self, interrupt: &Interrupt) {
+        let deadline = Deadline::new(SILENCE).until(interrupt);
         while let (None, Err(error)) = (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held))) {
-            if !patience.again().await {
+            if !deadline.again().await {
                 self.end.borrow_mut().get_or_insert(error);
             }
         }
     }
 
     /// Fails unless the run may write to this host. One that was away at the start is taken now.
-    pub(super) async fn secure(&self, place: usize) -> Result<()> {
+    pub async fn secure(&self, place: usize) -> Result<()> {
         match self.hold(place) {
             Hold::Held | Hold::Silent => Ok(()),
             Hold::Lost(error) => Err(error),
@@ -217,12 +190,12 @@ impl<'a, F: Fleet> Tenure<'a, F> {
         }
     }
 
-    pub(super) fn is_lost(&self, place: usize) -> bool {
+    pub fn is_lost(&self, place: usize) -> bool {
         matches!(self.hold(place), Hold::Lost(_))
     }
 
     /// Returns only once the host is another run's.
-    pub(super) async fn loss_of(&self, place: usize) -> Error {
+    pub async fn loss_of(&self, place: usize) -> Error {
         self.after_a_loss(|| if let Hold::Lost(error) = self.hold(place) { Some(error) } else { None }).await
     }
 
@@ -243,12 +216,12 @@ pub async fn hold(
     run: &Lease,
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let tenure = Tenure::new(fleet, hosts, run.clone());
+    let held_lock = HeldLock::new(fleet, hosts, run.clone());
     let work = async {
         tokio::select! {
             outcome = work => outcome,
-            error = tenure.after_a_loss(|| tenure.ended()) => Err(error),
+            error = held_lock.after_a_loss(|| held_lock.ended()) => Err(error),
         }
     };
-    tenure.during(work).await
+    held_lock.during(work).await
 }

@@ -1,54 +1,27 @@
 //! Runs a plan: every turn as soon as those that it waits for have ended. The executor may wait,
 //! refuse or run a planned undo. It never invents a step.
 
-pub mod bounded;
-mod etcdctl;
-mod fleet;
-mod gate;
-mod kubectl;
+pub mod distribution;
+pub mod gate;
 pub mod lease;
-#[cfg(test)]
-mod package_tests;
-mod pods;
-mod reboot;
-#[cfg(test)]
-mod recovery_tests;
-mod remote;
-mod request;
-mod script;
-#[cfg(test)]
-mod shell_tests;
-#[cfg(test)]
-pub mod simulated;
-mod spread;
-mod steps;
-#[cfg(test)]
-mod store_tests;
-mod transfer;
-pub mod trial;
-mod unseen;
+pub mod network_check;
+pub mod reboot;
+pub mod turn;
+pub mod unseen;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+pub use distribution::Distribution;
 use futures::StreamExt as _;
 use futures::stream::FuturesUnordered;
-
-pub use etcdctl::PIECE;
-pub use fleet::Fleet;
-pub use remote::Remote;
-pub use spread::Spread;
-pub use steps::Executor;
-#[cfg(test)]
-pub use {
-    pods::{Answer, Ask},
-    spread::{Offer, Pulled},
-};
+pub use turn::Executor;
+use turn::Stop;
 
 use crate::error::{Error, Result};
 use crate::event::Event;
+use crate::host::Fleet;
 use crate::names::HostName;
 use crate::plan::{Action, HostAction, Step, Turn};
-use steps::Stop;
 
 /// How many hosts an interrupted run lists.
 const LISTED: usize = 20;
@@ -58,10 +31,10 @@ impl<F: Fleet> Executor<'_, F> {
     pub async fn execute(&self) -> Result<()> {
         let turns = async {
             let outcome = self.turns().await;
-            self.spread.finish();
+            self.distribution.finish();
             outcome
         };
-        tokio::join!(turns, self.spread.close_when_finished()).0
+        tokio::join!(turns, self.distribution.close_when_finished()).0
     }
 
     async fn turns(&self) -> Result<()> {
@@ -94,7 +67,7 @@ impl<F: Fleet> Executor<'_, F> {
                 break;
             };
             ungated.extend(ending.as_ref().filter(|ending| ending.ungated).map(|_| &turns[id]));
-            let stopping = self.events.interrupt.is_requested() || self.tenure.ended().is_some();
+            let stopping = self.events.interrupt.is_requested() || self.held_lock.ended().is_some();
             match ending.map(|ending| ending.outcome) {
                 Some(Ok(())) => succeeded[id] = true,
                 Some(Err(Stop::Failed(error))) => drop(errors.insert(id, error)),
@@ -103,7 +76,7 @@ impl<F: Fleet> Executor<'_, F> {
                 None => drop(skipped.insert(id)),
             }
             if staging.remove(&id) && staging.is_empty() {
-                self.spread.finish();
+                self.distribution.finish();
             }
             for later in &successors[id] {
                 waiting[*later] -= 1;
@@ -171,7 +144,7 @@ impl<F: Fleet> Executor<'_, F> {
         let unlisted = lines.split_off(lines.len().min(LISTED)).len();
         lines.extend((unlisted > 0).then(|| format!("and steps on {unlisted} more hosts")));
         (!lines.is_empty()).then(|| {
-            let error = match self.tenure.ended().filter(|_| !self.events.interrupt.is_requested()) {
+            let error = match self.held_lock.ended().filter(|_| !self.events.interrupt.is_requested()) {
                 Some(why) => why.evidence("it stopped with these steps left:"),
                 None => Error::failed("interrupted, with these steps left"),
             };

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use super::Fleet;
-use super::gate::Patience;
+use super::gate::Deadline;
 use crate::error::{Kind, Result};
-use crate::observe::health::{Check, Question};
+use crate::host::Fleet;
 use crate::plan::HostAction;
-use crate::plan::reboot::When;
+use crate::plan::operations::reboot::When;
+use crate::probe::health::{Check, HealthRequest};
 
 #[derive(PartialEq, Eq)]
 pub enum Outcome {
@@ -16,8 +16,8 @@ pub enum Outcome {
 }
 
 pub async fn reboot(fleet: &impl Fleet, host: usize, boot: &str, when: When, timeout: Duration) -> Result<Outcome> {
-    let patience = Patience::new(timeout);
-    let mut question = Question::default();
+    let deadline = Deadline::new(timeout);
+    let mut question = HealthRequest::default();
     question.checks.extend((when == When::Required).then_some(Check::NeedsNoReboot));
     let mut ordered = false;
     loop {
@@ -32,15 +32,15 @@ pub async fn reboot(fleet: &impl Fleet, host: usize, boot: &str, when: When, tim
             }
             Ok(_) => match fleet.change(host, &[&HostAction::Reboot]).await {
                 Ok(()) => {
-                    (ordered, question) = (true, Question::default());
+                    (ordered, question) = (true, HealthRequest::default());
                     continue;
                 }
                 Err((_, error)) if error.kind == Kind::Unreachable => error.message,
                 Err((_, error)) => return Err(error),
             },
         };
-        if !patience.again().await {
-            return Err(patience.exhausted().evidence(format!("last seen: {seen}")));
+        if !deadline.again().await {
+            return Err(deadline.exhausted().evidence(format!("last seen: {seen}")));
         }
     }
 }

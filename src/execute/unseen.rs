@@ -3,15 +3,15 @@
 
 use serde_json::Value;
 
-use super::Fleet;
-use super::request::again;
 use crate::error::{Error, Result};
-use crate::observe::objects::{Object, ObjectName};
-use crate::observe::search::Search;
+use crate::host::Fleet;
+use crate::host::request::again;
 use crate::plan::{ApiAction, Applying, deletes_claims, differs};
+use crate::probe::objects::{Object, ObjectName};
+use crate::probe::search::Search;
 
 /// Like `Fleet::call`, to which it passes any other action.
-pub(super) async fn call(fleet: &impl Fleet, master: usize, action: &ApiAction) -> Result<()> {
+pub async fn call(fleet: &impl Fleet, master: usize, action: &ApiAction) -> Result<()> {
     let ApiAction::Apply { objects, server_side, how: Applying::LookFirst, .. } = action else {
         return fleet.call(master, action).await;
     };

@@ -37,8 +37,10 @@ pub use encoding::decode;
 pub use forms::parse_version;
 pub use model::*;
 pub use preflight::Concern;
+use reader::{Node, Table};
 pub use registries::{Access, Credentials, Login, Proxy, Registry};
 pub use remove::without_hosts;
+use report::Report;
 pub use report::before_any_password;
 pub use schema::schema;
 pub use secret::SecretSource;
@@ -47,8 +49,6 @@ pub use size::check_tokens;
 pub use starter::starter;
 
 use crate::error::{Error, Result};
-use reader::{Node, Table};
-use report::Report;
 
 /// The size of the largest inventory that [`parse`] takes.
 pub const MAX_BYTES: usize = 16 << 20;

@@ -4,19 +4,18 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use super::step::{Action, ApiAction, Gate, HostAction, Verb};
-use super::{DataAction, Scene, Site};
-use crate::compile::{Content, Desired, Visibility};
+use super::{Action, ApiAction, DataAction, Gate, HostAction, Scene, TargetHost, Verb};
 use crate::error::{Error, Result};
-use crate::observe::cluster::EtcdMember;
-use crate::observe::health::Check;
-use crate::observe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH};
 use crate::playbook::Ensure;
-use crate::settle::record::Record;
+use crate::probe::cluster::EtcdMember;
+use crate::probe::health::Check;
+use crate::probe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH};
+use crate::render::{Content, Desired, Visibility};
+use crate::state::record::Record;
 
 /// Where a master stands with etcd. Those that come first here go first.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Standing {
+pub enum EtcdStatus {
     /// It has data and a vote, or nothing is known against that. All other playbooks have this too.
     #[default]
     Member,
@@ -43,48 +42,53 @@ pub fn member_at<'a>(scene: &Scene<'a>, node_ip: Ipv4Addr) -> Option<&'a EtcdMem
 
 /// The members that are left once this run's removals, which come first, are done.
 pub fn remaining<'a>(scene: &Scene<'a>) -> impl Iterator<Item = &'a EtcdMember> {
-    let recorded = scene.departures.iter().filter_map(|departure| departure.recorded);
+    let recorded = scene.removals.iter().filter_map(|removal| removal.recorded);
     let leaving: Vec<String> = recorded.map(|host| peer_url(host.node_ip)).collect();
     scene.cluster.etcd.iter().flatten().filter(move |member| !leaving.contains(&member.peer_url))
 }
 
 /// For a site whose etcd is within the scope.
-pub fn standing(scene: &Scene<'_>, site: &Site<'_>) -> Standing {
-    let in_scope = site.desired.iter().any(|desired| desired.playbook.ensures(Ensure::EtcdMember));
-    let Some(settled) = scene.settled.filter(|_| in_scope) else {
-        return Standing::Member;
+pub fn etcd_status(scene: &Scene<'_>, target: &TargetHost<'_>) -> EtcdStatus {
+    let in_scope = target.desired.iter().any(|desired| desired.playbook.ensures(Ensure::EtcdMember));
+    let Some(decided) = scene.decided.filter(|_| in_scope) else {
+        return EtcdStatus::Member;
     };
-    let has_data = site.state.files.contains_key(ETCD_DATA_PATH);
-    match (has_data, member_at(scene, site.member.node_ip)) {
-        (false, _) if !settled.record.founded => Standing::Founder,
-        (false, _) => Standing::Joiner,
+    let has_data = target.state.files.contains_key(ETCD_DATA_PATH);
+    match (has_data, member_at(scene, target.member.node_ip)) {
+        (false, _) if !decided.record.founded => EtcdStatus::Founder,
+        (false, _) => EtcdStatus::Joiner,
         // Its data is that of a member that has been removed.
-        (true, None) if settled.record.founded && scene.cluster.etcd.is_some() => Standing::Joiner,
-        (true, Some(member)) if member.learner => Standing::Learner,
-        (true, _) => Standing::Member,
+        (true, None) if decided.record.founded && scene.cluster.etcd.is_some() => EtcdStatus::Joiner,
+        (true, Some(member)) if member.learner => EtcdStatus::Learner,
+        (true, _) => EtcdStatus::Member,
     }
 }
 
-pub fn admission(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, standing: Standing) -> Result<Admission> {
+pub fn admission(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    desired: &Desired,
+    etcd_status: EtcdStatus,
+) -> Result<Admission> {
     let mut admission = Admission::default();
-    let Some(record) = scene.settled.map(|settled| &settled.record) else {
+    let Some(record) = scene.decided.map(|decided| &decided.record) else {
         return Ok(admission);
     };
-    let (name, peer_url) = (site.member.name.clone(), peer_url(site.member.node_ip));
-    match standing {
-        Standing::Member => return Ok(admission),
-        Standing::Founder if scene.seed.is_some() => {
+    let (name, peer_url) = (target.member.name.clone(), peer_url(target.member.node_ip));
+    match etcd_status {
+        EtcdStatus::Member => return Ok(admission),
+        EtcdStatus::Founder if scene.restore.is_some() => {
             let reason = "every master has been stopped and has the new epoch".to_owned();
             admission.before.push((HostAction::Data(DataAction::Plant).into(), reason));
             return Ok(admission);
         }
-        Standing::Founder => {
+        EtcdStatus::Founder => {
             let founders = record.masters().map(|(name, master)| (name.as_str(), self::peer_url(master.node_ip)));
             admission.before.push(bootstrap(record, "new", founders.collect()));
             return Ok(admission);
         }
-        Standing::Learner => {}
-        Standing::Joiner => admission.before = join(scene, site, desired, record)?,
+        EtcdStatus::Learner => {}
+        EtcdStatus::Joiner => admission.before = join(scene, target, desired, record)?,
     }
     let running = Gate {
         units: desired.units.iter().map(|unit| (unit.name.clone(), unit.program.clone())).collect(),
@@ -99,15 +103,23 @@ pub fn admission(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, standing
     Ok(admission)
 }
 
-fn join(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, record: &Record) -> Result<Vec<(Action, String)>> {
-    let mut joiners: Vec<&Site<'_>> =
-        scene.masters().filter(|site| standing(scene, site) == Standing::Joiner).collect();
-    joiners.sort_by_key(|site| scene.stage_of(site));
-    let is_stale = |member: &&EtcdMember| joiners.iter().any(|site| peer_url(site.member.node_ip) == member.peer_url);
+fn join(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    desired: &Desired,
+    record: &Record,
+) -> Result<Vec<(Action, String)>> {
+    let mut joiners: Vec<&TargetHost<'_>> =
+        scene.masters().filter(|target| etcd_status(scene, target) == EtcdStatus::Joiner).collect();
+    joiners.sort_by_key(|target| scene.stage_of(target));
+    let is_stale =
+        |member: &&EtcdMember| joiners.iter().any(|target| peer_url(target.member.node_ip) == member.peer_url);
     let (stale, staying): (Vec<&EtcdMember>, Vec<&EtcdMember>) = remaining(scene).partition(is_stale);
 
-    let site_of = |member: &EtcdMember| scene.masters().find(|site| peer_url(site.member.node_ip) == member.peer_url);
-    let is_healthy = |member: &&EtcdMember| site_of(member).is_some_and(|site| site.state.health.passes(&Check::Etcd));
+    let target_of =
+        |member: &EtcdMember| scene.masters().find(|target| peer_url(target.member.node_ip) == member.peer_url);
+    let is_healthy =
+        |member: &&EtcdMember| target_of(member).is_some_and(|target| target.state.health.passes(&Check::Etcd));
     if !staying.iter().any(is_healthy) {
         return Err(Error::failed(
             "this master has no etcd data and there is no quorum to join, so kpush starts no etcd on it",
@@ -119,7 +131,8 @@ fn join(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, record: &Record) 
     }
     // etcd takes no new member while one of its own is out of touch.
     let mended_first = |member: &EtcdMember| {
-        site_of(member).is_some_and(|other| !other.desired.is_empty() && scene.stage_of(other) <= scene.stage_of(site))
+        target_of(member)
+            .is_some_and(|other| !other.desired.is_empty() && scene.stage_of(other) <= scene.stage_of(target))
     };
     if let Some(absent) = staying.iter().find(|member| !is_healthy(member) && !mended_first(member)) {
         return Err(Error::failed(format!("it cannot join etcd while the member {} is down", absent.label()))
@@ -127,20 +140,21 @@ fn join(scene: &Scene<'_>, site: &Site<'_>, desired: &Desired, record: &Record) 
     }
 
     let mut actions: Vec<(Action, String)> = Vec::new();
-    let turn = joiners.iter().position(|other| other.member.index == site.member.index).unwrap_or_default();
+    let turn = joiners.iter().position(|other| other.member.index == target.member.index).unwrap_or_default();
     if turn == 0 {
         let removals = stale.iter().map(|member| ApiAction::RemoveMember { name: member.label(), id: member.id });
         actions.extend(removals.map(|action| (action.into(), "its master has lost its data".to_owned())));
     }
-    let stops = desired.units.iter().filter(|unit| !site.state.health.unit(&unit.name).is_down());
+    let stops = desired.units.iter().filter(|unit| !target.state.health.unit(&unit.name).is_down());
     actions.extend(
         stops.map(|unit| (HostAction::Unit(Verb::Stop, unit.name.clone()).into(), "it is no member".to_owned())),
     );
     actions.push((HostAction::SetAsideEtcd.into(), "a new member starts with nothing".to_owned()));
-    let add = ApiAction::AddLearner { name: site.member.name.clone(), peer_url: peer_url(site.member.node_ip) };
+    let add = ApiAction::AddLearner { name: target.member.name.clone(), peer_url: peer_url(target.member.node_ip) };
     actions.push((add.into(), "a learner does not count towards the quorum".to_owned()));
     let members = staying.iter().map(|member| (member.name.as_str(), member.peer_url.clone()));
-    let joined = joiners.iter().take(turn + 1).map(|site| (site.member.name.as_str(), peer_url(site.member.node_ip)));
+    let joined =
+        joiners.iter().take(turn + 1).map(|target| (target.member.name.as_str(), peer_url(target.member.node_ip)));
     actions.push(bootstrap(record, "existing", members.chain(joined).collect()));
     Ok(actions)
 }
@@ -160,21 +174,21 @@ fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (A
 
 /// A member's health check passes only within a quorum.
 pub fn has_quorum(scene: &Scene<'_>) -> bool {
-    scene.masters().any(|site| site.state.health.passes(&Check::Etcd))
+    scene.masters().any(|target| target.state.health.passes(&Check::Etcd))
 }
 
 /// Counted from etcd's own list wherever that could be read, as it will be once all have joined.
 pub fn voters(scene: &Scene<'_>) -> usize {
     if scene.cluster.etcd.is_none() {
-        return scene.settled.map_or(0, |settled| settled.record.masters().count());
+        return scene.decided.map_or(0, |decided| decided.record.masters().count());
     }
-    let gains_a_vote = |site: &&Site<'_>| {
-        standing(scene, site) >= Standing::Learner
-            && member_at(scene, site.member.node_ip).is_none_or(|member| member.learner)
+    let gains_a_vote = |target: &&TargetHost<'_>| {
+        etcd_status(scene, target) >= EtcdStatus::Learner
+            && member_at(scene, target.member.node_ip).is_none_or(|member| member.learner)
     };
     remaining(scene).filter(|member| !member.learner).count() + scene.masters().filter(gains_a_vote).count()
 }
 
-pub fn is_leader(scene: &Scene<'_>, site: &Site<'_>) -> bool {
-    member_at(scene, site.member.node_ip).is_some_and(|member| member.leader)
+pub fn is_leader(scene: &Scene<'_>, target: &TargetHost<'_>) -> bool {
+    member_at(scene, target.member.node_ip).is_some_and(|member| member.leader)
 }

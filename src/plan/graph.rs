@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::change::Change;
-use super::duty::Duty;
-use super::ledger::Ledger;
-use super::step::{Action, HostAction, Part, Plan, Step, Turn};
-use super::{Scene, Site, verify};
+use super::diff::change::Change;
+use super::diff::verify;
+use super::record::RecordWriter;
+use super::rollout::duty::Duty;
+use super::{Action, HostAction, Part, Plan, Scene, Step, TargetHost, Turn};
 use crate::names::{Blob, HostName};
 use crate::playbook::{Ensure, Phase, Playbook};
 
@@ -14,13 +14,13 @@ use crate::playbook::{Ensure, Phase, Playbook};
 pub struct Graph {
     pub plan: Plan,
     /// None when the playbooks need no cluster.
-    pub ledger: Option<Ledger>,
+    pub record_writer: Option<RecordWriter>,
     /// The turns that fill each host's store, one after another.
     pub staged: BTreeMap<HostName, Vec<usize>>,
     /// The last turns of the latest rollout. Two rollouts never overlap.
     pub rolled: BTreeSet<usize>,
     /// What every change waits for: the keys and the record.
-    pub groundwork: BTreeSet<usize>,
+    pub prerequisites: BTreeSet<usize>,
     /// The turns that note etcd's first quorum.
     pub founding: BTreeSet<usize>,
     /// The turns that a master must wait for before it joins etcd.
@@ -46,14 +46,14 @@ impl Graph {
     }
 
     pub fn way_back(&self) -> Option<String> {
-        self.ledger.as_ref()?.record.way_back()
+        self.record_writer.as_ref()?.record.way_back()
     }
 
     /// Revises the record after the groundwork so far, and makes that the groundwork.
-    pub fn revise(&mut self, scene: &Scene<'_>, how: fn(&mut Ledger, &Scene<'_>, &mut Plan, BTreeSet<usize>)) {
-        if let Some(ledger) = &mut self.ledger {
-            how(ledger, scene, &mut self.plan, self.groundwork.clone());
-            self.groundwork.extend(&ledger.latest);
+    pub fn revise(&mut self, scene: &Scene<'_>, how: fn(&mut RecordWriter, &Scene<'_>, &mut Plan, BTreeSet<usize>)) {
+        if let Some(record_writer) = &mut self.record_writer {
+            how(record_writer, scene, &mut self.plan, self.prerequisites.clone());
+            self.prerequisites.extend(&record_writer.latest);
         }
     }
 
@@ -70,24 +70,24 @@ impl Graph {
     }
 
     /// Puts the artifacts that `changes` install into the host's store, and has them say their versions.
-    pub fn stage(&mut self, scene: &Scene<'_>, site: &Site<'_>, changes: &[Change]) {
+    pub fn stage(&mut self, scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change]) {
         let (mut seen, mut steps) = (BTreeSet::new(), Vec::new());
         for change in changes {
-            let lacking = change.blobs.iter().filter(|(blob, _)| !site.state.store.contains(&blob.digest));
+            let lacking = change.blobs.iter().filter(|(blob, _)| !target.state.store.contains(&blob.digest));
             steps.extend(lacking.filter(|(blob, _)| seen.insert(&blob.digest)).map(|(blob, label)| {
                 let reason = format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6);
                 let action = Action::Stage { blob: blob.clone(), label: label.clone() };
                 Step::new(&change.playbook.name, Phase::Binaries, action, reason)
             }));
-            steps.extend(verify::installed_by(scene, site, change));
+            steps.extend(verify::installed_by(scene, target, change));
         }
-        let host = &site.member.name;
+        let host = &target.member.name;
         if steps.is_empty() || self.staged.contains_key(host) {
             return;
         }
         // A new host starts each service as soon as it has the program. A node changes only once it has them all.
         let mut ids: Vec<usize> = Vec::new();
-        for steps in steps.chunk_by(|a, b| site.is_node() || a.playbook == b.playbook) {
+        for steps in steps.chunk_by(|a, b| target.is_node() || a.playbook == b.playbook) {
             let (needs, parts) = (ids.last().copied().into_iter().collect(), vec![Part::plain(steps.to_vec())]);
             ids.push(self.plan.push(Turn { host: Some(host.clone()), needs, parts, ..Turn::default() }));
         }
@@ -106,9 +106,15 @@ impl Graph {
     }
 
     /// Adds the turn that carries `changes`, after all that their playbooks come after.
-    pub fn add_changes(&mut self, scene: &Scene<'_>, site: &Site<'_>, changes: &[Change], mut turn: Turn) -> usize {
-        let host = &site.member.name;
-        turn.needs.extend(&self.groundwork);
+    pub fn add_changes(
+        &mut self,
+        scene: &Scene<'_>,
+        target: &TargetHost<'_>,
+        changes: &[Change],
+        mut turn: Turn,
+    ) -> usize {
+        let host = &target.member.name;
+        turn.needs.extend(&self.prerequisites);
         turn.follows.extend(&self.earlier_stages);
         for change in changes {
             for duty in change.mends() {
@@ -117,7 +123,7 @@ impl Graph {
             turn.needs.extend(self.staging_for(host, change));
             self.predecessors(scene, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
             // What retires may hold a port or a socket that its successor wants.
-            let retired = site.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());
+            let retired = target.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());
             turn.needs.extend(retired.filter_map(|playbook| self.turn_of(host, &playbook.name)));
         }
         let id = self.plan.push(turn);
@@ -135,8 +141,10 @@ impl Graph {
         needs: &mut BTreeSet<usize>,
     ) {
         let here = playbook.after.iter().map(|name| (host, name));
-        let on_masters =
-            playbook.after_masters.iter().flat_map(|name| scene.masters().map(move |site| (&site.member.name, name)));
+        let on_masters = playbook
+            .after_masters
+            .iter()
+            .flat_map(|name| scene.masters().map(move |target| (&target.member.name, name)));
         for (host, name) in here.chain(on_masters) {
             let Some(earlier) = scene.library.get(name).filter(|_| seen.insert((host, name))) else {
                 continue;
@@ -163,9 +171,12 @@ impl Graph {
                 proofs.entry(artifact).or_default().insert(id);
             }
         }
-        let Some(ledger) = &mut self.ledger else {
+        let Some(record_writer) = &mut self.record_writer else {
             return BTreeSet::new();
         };
-        proofs.into_iter().flat_map(|(artifact, ids)| ledger.commit(scene, &mut self.plan, artifact, ids)).collect()
+        proofs
+            .into_iter()
+            .flat_map(|(artifact, ids)| record_writer.commit(scene, &mut self.plan, artifact, ids))
+            .collect()
     }
 }

@@ -2,83 +2,89 @@
 
 use std::collections::BTreeSet;
 
-use super::change::Change;
-use super::duty::{self, Duty};
-use super::step::{Action, ApiAction, HostAction, Plan};
-use super::{Edit, Eviction, Scene, Site, etcd};
+use super::diff::change::Change;
+use super::rollout::duty;
+use super::rollout::duty::Duty;
+use super::{Action, ApiAction, Edit, Eviction, HostAction, Plan, Scene, TargetHost, etcd};
+use crate::components::versions::{KUBERNETES, changes_stored_data};
 use crate::error::{Error, Result};
 use crate::inventory::Role;
 use crate::names::{Digest, HostName};
-use crate::observe::workloads::Workloads;
 use crate::playbook::{Ensure, Phase};
-use crate::settle::versions::{KUBERNETES, changes_stored_data};
+use crate::probe::workloads::Workloads;
 
 /// What this run's changes would break on the host. What is wrong with the host itself is preflight's.
-pub fn host(site: &Site<'_>, changes: &[Change]) -> Vec<Error> {
+pub fn host(target: &TargetHost<'_>, changes: &[Change]) -> Vec<Error> {
     let mut errors = Vec::new();
     let loses_runtime = changes.iter().any(|change| change.retires && change.playbook.phase == Phase::Runtime);
-    if loses_runtime && site.desired.len() < site.playbooks.len() {
+    if loses_runtime && target.desired.len() < target.playbooks.len() {
         errors.push(
             Error::failed("its runtime changes, which the kubelet must follow in the same turn")
                 .help("run without --only"),
         );
     }
-    if changes.iter().any(Change::retires_balancer) && site.desired.len() < site.playbooks.len() {
+    if changes.iter().any(Change::retires_balancer) && target.desired.len() < target.playbooks.len() {
         errors.push(Error::failed("its balancer goes, which its services must leave first").help("run without --only"));
     }
-    errors.into_iter().map(|error| error.at(&site.member.name)).collect()
+    errors.into_iter().map(|error| error.at(&target.member.name)).collect()
 }
 
 /// What would break the cluster as a whole.
 pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
     if let Some(Edit::Version(name)) = scene.edit {
-        let mut programs = scene.sites.iter().flat_map(|site| site.desired).flat_map(|desired| &desired.programs);
+        let mut programs = scene.targets.iter().flat_map(|target| target.desired).flat_map(|desired| &desired.programs);
         if programs.all(|program| program.artifact != *name) {
             return Err(Error::failed(format!(
                 "no host that answered, within any --limit, gets {name} from kpush, so there is no canary"
             )));
         }
     }
-    let Some(settled) = scene.settled else {
+    let Some(decided) = scene.decided else {
         return Ok(());
     };
-    let work =
-        || scene.sites.iter().zip(changes).flat_map(|(site, changes)| changes.iter().map(move |change| (site, change)));
+    let work = || {
+        scene
+            .targets
+            .iter()
+            .zip(changes)
+            .flat_map(|(target, changes)| changes.iter().map(move |change| (target, change)))
+    };
     let members = work().filter(|(_, change)| change.playbook.ensures(Ensure::EtcdMember)).count();
     let needs_etcd = work()
         .any(|(_, change)| change.playbook.ensures(Ensure::EtcdMember) || !change.playbook.after_masters.is_empty());
-    if !settled.record.founded && needs_etcd && !etcd::has_quorum(scene) && members < settled.record.masters().count() {
+    if !decided.record.founded && needs_etcd && !etcd::has_quorum(scene) && members < decided.record.masters().count() {
         return Err(Error::failed("etcd has not been founded yet, and this run leaves part of it out")
             .help("run the first `up` without --limit and --only"));
     }
 
-    let Some(component) = settled.record.components.get(KUBERNETES) else {
+    let Some(component) = decided.record.components.get(KUBERNETES) else {
         return Ok(());
     };
-    let moving = settled.moves.iter().find(|step| step.name == KUBERNETES);
+    let moving = decided.moves.iter().find(|step| step.name == KUBERNETES);
     let wanted = moving.map_or(&component.current, |step| &step.to);
     let behind = |digest: &Digest| {
         component
             .build_with(digest)
             .is_some_and(|build| build.version < wanted.version && changes_stored_data(KUBERNETES, build, wanted))
     };
-    let is_api_server = |site: &Site<'_>, change: &Change| duty::of(&change.playbook, site).contains(&Duty::ApiServer);
-    let masters: BTreeSet<&HostName> = settled.record.masters().map(|(name, _)| name).collect();
+    let is_api_server =
+        |target: &TargetHost<'_>, change: &Change| duty::of(&change.playbook, target).contains(&Duty::ApiServer);
+    let masters: BTreeSet<&HostName> = decided.record.masters().map(|(name, _)| name).collect();
     // An API server that did not answer cannot be shown to have the new release.
     let lagging = scene.members.iter().filter(|member| masters.contains(&member.name)).find(|member| {
         let old = match member.state {
             Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
             None => moving.is_some_and(|step| step.changes_stored_data()),
         };
-        old && !work().any(|(site, change)| site.member.index == member.index && is_api_server(site, change))
+        old && !work().any(|(target, change)| target.member.index == member.index && is_api_server(target, change))
     });
-    let overtakes = work().find(|(site, change)| {
-        change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(site, change)
+    let overtakes = work().find(|(target, change)| {
+        change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(target, change)
     });
-    if let Some((master, (site, change))) = lagging.zip(overtakes) {
+    if let Some((master, (target, change))) = lagging.zip(overtakes) {
         return Err(Error::failed(format!(
             "{}: {} {} must not reach the older API server on {}",
-            site.member.name,
+            target.member.name,
             change.playbook.name,
             wanted.label(),
             master.name
@@ -101,10 +107,10 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
 
 /// Two runs that each reach a minority of the masters could both take the lease, and revise the record.
 pub fn majority(scene: &Scene<'_>, plan: &Plan) -> Result<()> {
-    let Some(settled) = scene.settled.filter(|_| !plan.is_empty()) else {
+    let Some(decided) = scene.decided.filter(|_| !plan.is_empty()) else {
         return Ok(());
     };
-    let (answered, all) = (scene.masters().count(), settled.target.masters().count());
+    let (answered, all) = (scene.masters().count(), decided.after_removals.masters().count());
     // Masters that the record lacks may have a later one, with a quorum of their own, if these were put back to old disks.
     let listed = scene.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
     let unknown = listed.saturating_sub(scene.members.iter().filter(|member| member.host.role == Role::Master).count());

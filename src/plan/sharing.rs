@@ -3,8 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use super::step::{Action, Plan};
-use super::{Scene, Site};
+use super::{Action, Plan, Scene, TargetHost};
 use crate::names::{Digest, HostName};
 use crate::playbook::is_public;
 
@@ -32,22 +31,22 @@ pub fn of(scene: &Scene<'_>, plan: &Plan) -> Sharing {
         return Sharing::default();
     }
     // A host outside the scope is left alone, whatever it has.
-    let sites: Vec<&Site<'_>> = scene.sites.iter().filter(|site| !site.desired.is_empty()).collect();
-    let public = public(scene, &sites);
+    let targets: Vec<&TargetHost<'_>> = scene.targets.iter().filter(|target| !target.desired.is_empty()).collect();
+    let public = public(scene, &targets);
     let shared = takers.into_iter().filter(|(digest, _)| public.contains(digest)).filter_map(|(digest, takers)| {
         // Last to first, so that masters are spared.
-        let holders = sites.iter().rev().filter(|site| site.state.store.contains(digest));
-        let holders: Vec<HostName> = holders.map(|site| site.member.name.clone()).collect();
+        let holders = targets.iter().rev().filter(|target| target.state.store.contains(digest));
+        let holders: Vec<HostName> = holders.map(|target| target.member.name.clone()).collect();
         (takers + holders.len() > 1).then(|| (digest.clone(), holders))
     });
-    let addresses = sites.iter().map(|site| (site.member.name.clone(), site.member.node_ip));
+    let addresses = targets.iter().map(|target| (target.member.name.clone(), target.member.node_ip));
     Sharing { holders: shared.collect(), addresses: addresses.collect() }
 }
 
 /// Content that is under two names must be public under both.
-fn public<'a>(scene: &Scene<'_>, sites: &[&Site<'a>]) -> BTreeSet<&'a Digest> {
+fn public<'a>(scene: &Scene<'_>, targets: &[&TargetHost<'a>]) -> BTreeSet<&'a Digest> {
     let (mut public, mut private) = (BTreeSet::new(), BTreeSet::new());
-    for desired in sites.iter().flat_map(|site| site.desired) {
+    for desired in targets.iter().flat_map(|target| target.desired) {
         let programs = desired.programs.iter().map(|it| (&it.blob, is_public(scene.inventory, &it.artifact)));
         let images = desired.images.values().map(|(_, blob)| (blob, scene.inventory.images.public));
         for (blob, is_public) in programs.chain(images) {

@@ -1,7 +1,7 @@
 //! The outcome of `check`, for a person to read.
 
 use super::printable;
-use crate::converge::check::{Report, State};
+use crate::commands::check::{Report, State};
 
 fn word(state: State) -> &'static str {
     match state {

@@ -1,7 +1,7 @@
 //! What a command said on many hosts.
 
 use super::printable;
-use crate::converge::exec::{Ending, Group};
+use crate::commands::exec::{Ending, Group};
 
 pub fn text(groups: &[Group]) -> String {
     let mut text = String::new();

@@ -10,18 +10,19 @@ mod prompt;
 pub mod status;
 pub mod summary;
 
-use std::io::{self, IsTerminal as _, Write as _};
+use std::io;
+use std::io::{IsTerminal as _, Write as _};
 use std::sync::Arc;
 
 use console::style;
+use lines::Lines;
+use live::Live;
 use serde::Serialize;
 
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::url;
 use crate::ssh::Prompter;
-use lines::Lines;
-use live::Live;
 
 /// The version of every JSON result. Keys may be added within one version, and never change meaning.
 const JSON_FORMAT: u32 = 1;
@@ -68,7 +69,7 @@ impl Ui {
     }
 
     /// Takes the progress display down, before anything else is printed.
-    fn settle(&self) {
+    fn decide(&self) {
         self.live.iter().for_each(|live| live.clear());
     }
 
@@ -80,7 +81,7 @@ impl Ui {
             #[serde(flatten)]
             value: &'a T,
         }
-        self.settle();
+        self.decide();
         let output = match self.format {
             Format::Text => text(),
             Format::Json => {
@@ -100,14 +101,14 @@ impl Ui {
 
     /// Says something to a person, on standard error.
     pub fn tell(&self, text: &str) {
-        self.settle();
+        self.decide();
         if self.format == Format::Text {
             say(text.trim_end());
         }
     }
 
     pub fn error(&self, error: &Error) {
-        self.settle();
+        self.decide();
         let error = &without_url_secrets(error);
         if self.format == Format::Json {
             let _ = self.result(&serde_json::json!({ "error": error }), String::new);

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::printable;
-use crate::converge::certificates::Listing;
-use crate::converge::status::{HostStatus, Status};
+use crate::commands::certs::Listing;
+use crate::commands::status::{HostStatus, Status};
 use crate::inventory::Role;
-use crate::observe::PKI_FOLDER;
+use crate::probe::PKI_FOLDER;
 
 pub fn text(status: &Status) -> String {
     let services = || status.hosts.iter().flat_map(|host| &host.services);

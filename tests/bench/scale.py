@@ -1,4 +1,4 @@
-"""`validate` and planning for thousands of hosts. No host is booted: see src/converge/tests/scale.rs."""
+"""`validate` and planning for thousands of hosts. No host is booted: see src/commands/tests/scale.rs."""
 
 import os
 import tempfile
@@ -14,7 +14,7 @@ SIZES: tuple[int, int] = (500, 5000)
 
 def ignored_test(name: str, folder: Path, **settings: str) -> Run:
     environment: dict[str, str] = {"KPUSH_BENCH_FOLDER": str(folder), "HOME": str(folder)} | settings
-    words: list[str] = [os.environ["KPUSH_BENCH_TESTS"], "--ignored", "--exact", f"converge::tests::scale::{name}"]
+    words: list[str] = [os.environ["KPUSH_BENCH_TESTS"], "--ignored", "--exact", f"commands::tests::scale::{name}"]
     run: Run = timed(words, folder, environment)
     assert "1 passed" in run.stdout, run.stdout
     return run

@@ -4,7 +4,8 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::{Finding, Preflight, Subject};
+use super::report::Finding;
+use super::{CheckedHost, Preflight};
 use crate::error::Error;
 use crate::inventory::Concern;
 
@@ -26,12 +27,12 @@ fn skew(one: &Offset, other: &Offset, limit: i64) -> Option<String> {
 }
 
 pub(super) fn findings(preflight: &Preflight<'_>) -> Vec<Finding> {
-    let offset = |subject: &Subject<'_>| {
-        let most = subject.state.conditions.clock? - preflight.now.unix_timestamp();
-        Some(most - i64::try_from(subject.answered_after.as_secs()).ok()? - 1..=most + 1)
+    let offset = |checked: &CheckedHost<'_>| {
+        let most = checked.state.conditions.clock? - preflight.now.unix_timestamp();
+        Some(most - i64::try_from(checked.answered_after.as_secs()).ok()? - 1..=most + 1)
     };
-    let mut clocks: Vec<(&Subject<'_>, Offset)> =
-        preflight.subjects.iter().filter_map(|subject| Some((subject, offset(subject)?))).collect();
+    let mut clocks: Vec<(&CheckedHost<'_>, Offset)> =
+        preflight.checked_hosts.iter().filter_map(|checked| Some((checked, offset(checked)?))).collect();
     clocks.sort_by_key(|(_, offset)| *offset.end());
     // The median is taken to be right. Between two, this machine has the casting vote.
     let middle = [clocks.len().saturating_sub(1) / 2, clocks.len() / 2];
@@ -41,13 +42,13 @@ pub(super) fn findings(preflight: &Preflight<'_>) -> Vec<Finding> {
         return Vec::new();
     };
 
-    let examined = || clocks.iter().filter(|(subject, _)| subject.is_examined() && subject.minds(Concern::Clock));
-    let hosts = examined().filter_map(|(subject, offset)| {
+    let examined = || clocks.iter().filter(|(checked, _)| checked.is_examined() && checked.minds(Concern::Clock));
+    let hosts = examined().filter_map(|(checked, offset)| {
         let error = Error::failed(format!("its clock is {} {}'s", skew(offset, right, AMONG_HOSTS)?, witness.name()))
             .help("keep it in time with chrony or systemd-timesyncd");
-        subject.concern(Concern::Clock, subject.weight(), error)
+        checked.concern(Concern::Clock, checked.weight(), error)
     });
-    let weight = examined().map(|(subject, _)| subject.weight()).min();
+    let weight = examined().map(|(checked, _)| checked.weight()).min();
     let laptop = skew(&(0..=0), right, FROM_THE_LAPTOP).zip(weight).map(|(skew, weight)| Finding {
         place: None,
         weight,

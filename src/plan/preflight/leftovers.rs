@@ -2,12 +2,13 @@
 
 use std::path::Path;
 
-use super::{Finding, Preflight, Subject};
+use super::report::Finding;
+use super::{CheckedHost, Preflight};
 use crate::error::Error;
 use crate::inventory::{Concern, Engine};
 use crate::names::{command_line, quote};
-use crate::observe::drop_ins::DropIn;
 use crate::playbook::supplied;
+use crate::probe::drop_ins::DropIn;
 
 const CNI_FOLDER: &str = "/etc/cni/net.d/";
 /// Calico's pods write this one themselves.
@@ -15,16 +16,16 @@ const CALICO_CONFLIST: &str = "/etc/cni/net.d/10-calico.conflist";
 const CONTAINERD: &str = "containerd";
 const CONTAINERD_FOLDERS: [(&str, &str); 2] = [("root", "/var/lib/containerd"), ("state", "/run/containerd")];
 
-pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
-    let errors = [drop_ins(subject), cni_files(preflight, subject), bridge(preflight, subject), masked(subject)];
-    let errors = errors.into_iter().flatten().chain(read_only(subject)).chain(containerd(preflight, subject));
-    errors.filter_map(|error| subject.concern(Concern::Leftovers, subject.weight(), error)).collect()
+pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
+    let errors = [drop_ins(checked), cni_files(preflight, checked), bridge(preflight, checked), masked(checked)];
+    let errors = errors.into_iter().flatten().chain(read_only(checked)).chain(containerd(preflight, checked));
+    errors.filter_map(|error| checked.concern(Concern::Leftovers, checked.weight(), error)).collect()
 }
 
 /// On a node, the plan and `status` name them.
-fn drop_ins(subject: &Subject<'_>) -> Vec<Error> {
-    let playbooks = Vec::from_iter(subject.playbooks.iter().map(|playbook| (*playbook).clone()));
-    let foreign = subject.state.foreign_drop_ins(&playbooks).filter(|it| it.changes_start && subject.is_joining());
+fn drop_ins(checked: &CheckedHost<'_>) -> Vec<Error> {
+    let playbooks = Vec::from_iter(checked.playbooks.iter().map(|playbook| (*playbook).clone()));
+    let foreign = checked.state.foreign_drop_ins(&playbooks).filter(|it| it.changes_start && checked.is_joining());
     let error = |DropIn { unit, path, .. }: &DropIn| {
         Error::failed(format!("{path} would change how {unit} starts"))
             .help(format!("remove the package that has it, run `rm {}` on it, or put it in a playbook", quote(path)))
@@ -33,15 +34,15 @@ fn drop_ins(subject: &Subject<'_>) -> Vec<Error> {
 }
 
 /// The runtime takes the first file by name.
-fn cni_files(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
-    let written = || subject.playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| file.path.as_str());
+fn cni_files(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
+    let written = || checked.playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| file.path.as_str());
     let calicos = preflight.inventory.network.calico.as_ref().map(|_| CALICO_CONFLIST);
     let Some(own) = written().filter(|path| path.starts_with(CNI_FOLDER)).chain(calicos).min() else {
         return Vec::new();
     };
-    let is_stamped = |path: &String| subject.state.stamps.values().any(|stamp| stamp.owns.files.contains(path));
+    let is_stamped = |path: &String| checked.state.stamps.values().any(|stamp| stamp.owns.files.contains(path));
     // On a node, such a file is usually that of a plugin which the operator has put in front, as Multus is.
-    let found = subject.state.conditions.cni_files.iter().filter(|_| subject.is_joining());
+    let found = checked.state.conditions.cni_files.iter().filter(|_| checked.is_joining());
     let error = |path: &String| {
         Error::failed(format!("{path} sorts before {own}, so pods would get its network"))
             .help(format!("run `mv {} /root` on it", quote(path)))
@@ -50,37 +51,37 @@ fn cni_files(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
 }
 
 /// The plugin does not renumber a bridge. An address within the pods' range is found by its route.
-fn bridge(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
+fn bridge(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
     let network = &preflight.inventory.network;
     let is_bridged = matches!(network.engine, Engine::Routes | Engine::Flannel);
-    let foreign = subject.state.conditions.bridge.filter(|address| is_bridged && !network.pods.contains(address));
+    let foreign = checked.state.conditions.bridge.filter(|address| is_bridged && !network.pods.contains(address));
     Vec::from_iter(foreign.map(|address| {
         Error::failed(format!("its bridge cni0 has the address {address}, so no pod would start"))
             .help("run `ip link delete cni0` on it")
     }))
 }
 
-fn masked(subject: &Subject<'_>) -> Vec<Error> {
-    let names = subject.playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| &unit.name);
+fn masked(checked: &CheckedHost<'_>) -> Vec<Error> {
+    let names = checked.playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| &unit.name);
     let error = |name: &String| {
         Error::failed(format!("{name} is masked"))
             .help(format!("run `{}` on it", command_line(["systemctl", "unmask", name])))
     };
-    names.filter(|name| subject.state.health.units.get(*name).is_some_and(|unit| unit.masked)).map(error).collect()
+    names.filter(|name| checked.state.health.units.get(*name).is_some_and(|unit| unit.masked)).map(error).collect()
 }
 
-fn read_only(subject: &Subject<'_>) -> Option<Error> {
-    let folders = Vec::from_iter(subject.state.conditions.read_only.iter().map(String::as_str));
+fn read_only(checked: &CheckedHost<'_>) -> Option<Error> {
+    let folders = Vec::from_iter(checked.state.conditions.read_only.iter().map(String::as_str));
     let error = Error::failed(format!("root cannot write in {}", folders.join(", ")));
     (!folders.is_empty()).then(|| error.help("make that writable, as `mount -o remount,rw` or `chattr -i` does"))
 }
 
 /// kpush replaces containerd's file and restarts it, which must not cost anyone else their containers.
-fn containerd(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Error> {
-    if !subject.playbooks.iter().any(|playbook| playbook.name == CONTAINERD) {
+fn containerd(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
+    if !checked.playbooks.iter().any(|playbook| playbook.name == CONTAINERD) {
         return Vec::new();
     }
-    let (conditions, own) = (&subject.state.conditions, subject.host.components.get(CONTAINERD));
+    let (conditions, own) = (&checked.state.conditions, checked.host.components.get(CONTAINERD));
     let moved = CONTAINERD_FOLDERS.into_iter().filter_map(|(key, usual)| {
         let wanted = own.and_then(|own| own.config.get(key)?.as_str()).unwrap_or(usual);
         let folder = conditions.containerd_folders.get(key).filter(|folder| Path::new(folder) != Path::new(wanted))?;

@@ -13,28 +13,27 @@ mod report;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use time::OffsetDateTime;
-
-pub use ports::{Dial, blocked, dials, inquiry};
+pub use ports::{Dial, blocked, dials, preflight_request};
+use report::Weight;
 pub use report::{Finding, report};
+use time::OffsetDateTime;
 
 use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory};
-use crate::observe::HostState;
 use crate::playbook::{Ensure, Origin, Playbook};
-use crate::settle::Member;
-use report::Weight;
+use crate::probe::HostState;
+use crate::state::Member;
 
 pub struct Preflight<'a> {
     pub inventory: &'a Inventory,
     /// Every host that answered and is not leaving, whatever the scope.
-    pub subjects: &'a [Subject<'a>],
+    pub checked_hosts: &'a [CheckedHost<'a>],
     pub members: &'a [Member<'a>],
     /// This machine's time, just before the probe.
     pub now: OffsetDateTime,
 }
 
-pub struct Subject<'a> {
+pub struct CheckedHost<'a> {
     /// Its place in the inventory.
     pub index: usize,
     pub host: &'a Host,
@@ -47,7 +46,7 @@ pub struct Subject<'a> {
     pub answered_after: Duration,
 }
 
-impl Subject<'_> {
+impl CheckedHost<'_> {
     fn name(&self) -> String {
         self.member.map_or_else(|| self.host.label(), |member| member.name.to_string())
     }
@@ -87,13 +86,13 @@ impl Preflight<'_> {
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.twins();
         findings.extend(clocks::findings(self));
-        for subject in self.subjects {
-            findings.extend(machine::supplies(self, subject));
-            if subject.is_examined() {
-                findings.extend(machine::findings(self, subject));
-                findings.extend(leftovers::findings(self, subject));
-                findings.extend(network::findings(self, subject));
-                findings.extend(ports::busy(self, subject));
+        for checked in self.checked_hosts {
+            findings.extend(machine::missing_programs(self, checked));
+            if checked.is_examined() {
+                findings.extend(machine::findings(self, checked));
+                findings.extend(leftovers::findings(self, checked));
+                findings.extend(network::findings(self, checked));
+                findings.extend(ports::busy(self, checked));
             }
         }
         findings
@@ -102,21 +101,21 @@ impl Preflight<'_> {
     /// Containers on one kernel can share a boot id, but not their addresses as well.
     fn twins(&self) -> Vec<Finding> {
         let (mut boots, mut machines, mut findings) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
-        for subject in self.subjects {
-            let (conditions, addresses) = (&subject.state.conditions, &subject.state.facts.addresses);
-            let same = conditions.boot_id.as_ref().map(|id| *boots.entry((id, addresses)).or_insert(subject));
-            let clone = conditions.machine_id.as_ref().map(|id| *machines.entry(id).or_insert(subject));
+        for checked in self.checked_hosts {
+            let (conditions, addresses) = (&checked.state.conditions, &checked.state.facts.addresses);
+            let same = conditions.boot_id.as_ref().map(|id| *boots.entry((id, addresses)).or_insert(checked));
+            let clone = conditions.machine_id.as_ref().map(|id| *machines.entry(id).or_insert(checked));
             let other =
-                |first: &&Subject<'_>| first.index != subject.index && (first.is_joining() || subject.is_joining());
+                |first: &&CheckedHost<'_>| first.index != checked.index && (first.is_joining() || checked.is_joining());
             if let Some(first) = same.filter(other) {
                 let error = Error::failed(format!("it is the same machine as {}", first.name()))
                     .help("list each machine once; for a master that also runs pods, set `schedulable` in [masters]");
-                findings.push(subject.finding(Weight::Refusal, error));
+                findings.push(checked.finding(Weight::Refusal, error));
             } else if let Some(first) = clone.filter(other) {
                 let error = Error::failed(format!("it has the machine id of {}, so one is a clone", first.name())).help(
                     "clones can get the same DHCP lease or MAC addresses: empty /etc/machine-id on one, and reboot it",
                 );
-                findings.push(subject.finding(Weight::Warning, error));
+                findings.push(checked.finding(Weight::Warning, error));
             }
         }
         findings

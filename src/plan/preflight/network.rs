@@ -4,25 +4,26 @@ use std::collections::BTreeSet;
 
 use ipnet::Ipv4Net;
 
-use super::{Finding, Preflight, Subject, Weight, ports};
+use super::report::Finding;
+use super::{CheckedHost, Preflight, Weight, ports};
 use crate::error::Error;
 use crate::inventory::{Backend, Concern};
-use crate::observe::conditions::Firewall;
-use crate::observe::{Resolver, Route};
 use crate::playbook::Ensure;
+use crate::probe::conditions::Firewall;
+use crate::probe::{Resolver, Route};
 
-pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
+pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let network = &preflight.inventory.network;
     // Once kpush has been here, routes within the pod range are the cluster's own, whatever the engine.
-    let begun = subject.state.stamps.contains_key("host") || subject.state.is_node();
-    let routes = subject.state.facts.routes.iter();
+    let begun = checked.state.stamps.contains_key("host") || checked.state.is_node();
+    let routes = checked.state.facts.routes.iter();
     let routes: Vec<&Route> = routes.filter(|route| !begun || !network.pods.contains(&route.to)).collect();
     [
-        overlap(subject, &routes, "pods", network.pods),
-        overlap(subject, &routes, "services", network.services),
-        router(preflight, subject, &routes),
-        resolver(preflight, subject),
-        firewall(preflight, subject),
+        overlap(checked, &routes, "pods", network.pods),
+        overlap(checked, &routes, "services", network.services),
+        router(preflight, checked, &routes),
+        resolver(preflight, checked),
+        firewall(preflight, checked),
     ]
     .into_iter()
     .flatten()
@@ -30,47 +31,47 @@ pub(super) fn findings(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<
 }
 
 /// A wider route through a gateway is only a way out, as the default one is.
-fn overlap(subject: &Subject<'_>, routes: &[&Route], key: &str, range: Ipv4Net) -> Option<Finding> {
+fn overlap(checked: &CheckedHost<'_>, routes: &[&Route], key: &str, range: Ipv4Net) -> Option<Finding> {
     let around = |route: &Route| route.to.contains(&range) && route.via.is_none() && route.to.prefix_len() >= 8;
     let route = routes.iter().find(|route| range.contains(&route.to) || around(route))?;
-    let error = Error::failed(format!("its route to {} overlaps network.{key}, {range}", route.to)).help(match subject
+    let error = Error::failed(format!("its route to {} overlaps network.{key}, {range}", route.to)).help(match checked
         .state
         .is_node()
     {
         true => "remove the route, or move that network".to_owned(),
         false => format!("remove the route, or before the first `up` choose another `{key}` under [network]"),
     });
-    subject.concern(Concern::Ranges, subject.weight(), error)
+    checked.concern(Concern::Ranges, checked.weight(), error)
 }
 
 /// The network's name, if this run gives the host one that routes pods' packets as they are.
-fn without_tunnel(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<&'static str> {
+fn without_tunnel(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<&'static str> {
     let host_gw = preflight.inventory.network.flannel.as_ref().is_some_and(|it| it.backend == Backend::HostGw);
-    match subject.gets(Ensure::PodRoutes) {
+    match checked.gets(Ensure::PodRoutes) {
         true => Some("the routes network"),
-        false => (host_gw && subject.gets(Ensure::Node)).then_some("flannel's host-gw"),
+        false => (host_gw && checked.gets(Ensure::Node)).then_some("flannel's host-gw"),
     }
 }
 
-fn router(preflight: &Preflight<'_>, subject: &Subject<'_>, routes: &[&Route]) -> Option<Finding> {
-    let engine = without_tunnel(preflight, subject)?;
-    let peers = preflight.members.iter().filter(|peer| peer.index != subject.index);
+fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route]) -> Option<Finding> {
+    let engine = without_tunnel(preflight, checked)?;
+    let peers = preflight.members.iter().filter(|peer| peer.index != checked.index);
     let far = peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip).is_some_and(|it| it.via.is_some()));
     let weighed = far.map(|peer| {
         let peer_joins = peer.state.is_some_and(|state| !state.is_node());
-        (subject.weight().min(Weight::refusal_if(peer_joins)), peer)
+        (checked.weight().min(Weight::refusal_if(peer_joins)), peer)
     });
     let (weight, peer) = weighed.min_by_key(|(weight, _)| *weight)?;
     let error = Error::failed(format!(
         "it reaches {} at {} through a router, and {engine} needs one layer-2 segment",
         peer.name, peer.node_ip
     ));
-    Some(subject.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share")))
+    Some(checked.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share")))
 }
 
-fn resolver(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
-    let message = match subject.state.facts.resolver {
-        _ if !subject.gets(Ensure::Node) || subject.host.kubelet_setting("resolvConf").is_some() => return None,
+fn resolver(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Finding> {
+    let message = match checked.state.facts.resolver {
+        _ if !checked.gets(Ensure::Node) || checked.host.kubelet_setting("resolvConf").is_some() => return None,
         Resolver::Loopback => "its /etc/resolv.conf names a server on loopback, which in a pod is the pod itself",
         Resolver::Empty(_) if preflight.inventory.addons.coredns => {
             "it has no name server, and CoreDNS does not start without one"
@@ -79,18 +80,18 @@ fn resolver(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding>
     };
     let help =
         "list servers that pods can reach there, or in a file that you name as `resolvConf` in the kubelet's config";
-    Some(subject.finding(subject.weight(), Error::failed(message).help(help)))
+    Some(checked.finding(checked.weight(), Error::failed(message).help(help)))
 }
 
-fn firewall(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding> {
-    let (conditions, pods) = (&subject.state.conditions, preflight.inventory.network.pods);
+fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Finding> {
+    let (conditions, pods) = (&checked.state.conditions, preflight.inventory.network.pods);
     let is_trusted = |range: Ipv4Net| conditions.trusted.iter().any(|trusted| trusted.contains(&range));
     let firewall = conditions.firewall?;
     let mut ranges = BTreeSet::from_iter((!is_trusted(pods)).then_some(pods));
     // Without a tunnel, a node's own packets to a pod come with the node's address, and firewalld does not forward them.
-    if firewall == Firewall::Firewalld && without_tunnel(preflight, subject).is_some() {
-        let links = subject.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
-        let peers = preflight.members.iter().filter(|peer| peer.index != subject.index).map(|peer| peer.node_ip);
+    if firewall == Firewall::Firewalld && without_tunnel(preflight, checked).is_some() {
+        let links = checked.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
+        let peers = preflight.members.iter().filter(|peer| peer.index != checked.index).map(|peer| peer.node_ip);
         let subnet = |peer| Route::best(links.clone(), peer).map_or(Ipv4Net::from(peer), |route| route.to);
         ranges.extend(peers.filter(|peer| !is_trusted((*peer).into())).map(subnet));
     }
@@ -109,5 +110,5 @@ fn firewall(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Option<Finding>
     let untried = ports::of_engine(preflight.inventory).filter(|port| port.protocol == "udp");
     help.extend(untried.map(|port| format!(", and open {port} to the other nodes")));
     let error = Error::failed(format!("{name} is on, and does not let traffic through to its pods")).help(help);
-    subject.concern(Concern::Firewall, subject.weight(), error)
+    checked.concern(Concern::Firewall, checked.weight(), error)
 }

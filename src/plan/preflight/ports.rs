@@ -3,12 +3,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
-use super::report::some;
-use super::{Finding, Preflight, Subject, Weight};
+use super::report::{Finding, some};
+use super::{CheckedHost, Preflight, Weight};
 use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory, Role};
-use crate::observe::conditions::{Firewall, Inquiry, Port};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};
+use crate::probe::conditions::{Firewall, Port, PreflightRequest};
 
 /// The addresses that a service takes its port on.
 #[derive(Clone, Copy)]
@@ -52,21 +52,21 @@ fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeM
 }
 
 /// What the probe must ask for these playbooks. Nothing, if all are the user's.
-pub fn inquiry(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> Option<Inquiry> {
+pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> Option<PreflightRequest> {
     let mut built_in = playbooks.iter().filter(|playbook| playbook.origin != Origin::User).peekable();
     built_in.peek()?;
     let files = playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| &file.path);
     let programs = playbooks.iter().flat_map(|playbook| &playbook.artifacts);
     let programs = programs.filter(|program| supplied(inventory, &program.artifact)).map(|program| &program.path);
-    Some(Inquiry {
+    Some(PreflightRequest {
         folders: files.chain(programs).filter_map(|path| Some(path.rsplit_once('/')?.0.to_owned())).collect(),
         modules: built_in.flat_map(|playbook| playbook.modules.iter().cloned()).collect(),
         ports: opened(inventory, host, playbooks).into_iter().map(|(port, (name, _))| (port, name)).collect(),
     })
 }
 
-pub(super) fn busy(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Finding> {
-    let on_node = |address: IpAddr| subject.member.is_some_and(|member| address == member.node_ip);
+pub(super) fn busy(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
+    let on_node = |address: IpAddr| checked.member.is_some_and(|member| address == member.node_ip);
     let finding = |(port, (playbook, bind)): (Port, (&str, Bind))| {
         let clashes = |address: IpAddr| match bind {
             _ if address.is_unspecified() => true,
@@ -75,20 +75,20 @@ pub(super) fn busy(preflight: &Preflight<'_>, subject: &Subject<'_>) -> Vec<Find
             Bind::Both => address == Ipv4Addr::LOCALHOST || on_node(address),
             Bind::All => true,
         };
-        let mut listeners = subject.state.conditions.listeners.iter();
+        let mut listeners = checked.state.conditions.listeners.iter();
         let listener = listeners.find(|listener| listener.port == port && clashes(listener.address))?;
         let holder = listener.holder.as_deref().unwrap_or("something");
         let user = if playbook == "host" { "the pod network" } else { playbook };
         let error = Error::failed(format!("{holder} listens on {port}, which {user} needs"))
             .help("stop and disable it, or move it to another port");
-        subject
-            .concern(Concern::Ports, subject.weight(), error)
-            .filter(|_| !subject.state.stamps.contains_key(playbook))
+        checked
+            .concern(Concern::Ports, checked.weight(), error)
+            .filter(|_| !checked.state.stamps.contains_key(playbook))
     };
-    opened(preflight.inventory, subject.host, &subject.playbooks).into_iter().filter_map(finding).collect()
+    opened(preflight.inventory, checked.host, &checked.playbooks).into_iter().filter_map(finding).collect()
 }
 
-/// A connection that the cluster will make. Both hosts are places in `Preflight::subjects`.
+/// A connection that the cluster will make. Both hosts are places in `Preflight::checked_hosts`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Dial {
     pub from: usize,
@@ -98,14 +98,14 @@ pub struct Dial {
 
 /// Only those with a joining host at one end, so a converged cluster has none.
 pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
-    let subjects = preflight.subjects;
-    let placed = || (0..subjects.len()).filter(|place| subjects[*place].member.is_some());
-    let masters: Vec<usize> = placed().filter(|place| subjects[*place].host.role == Role::Master).collect();
-    let joins = |place: usize, what: Ensure| subjects[place].is_joining() && subjects[place].gets(what);
+    let checked_hosts = preflight.checked_hosts;
+    let placed = || (0..checked_hosts.len()).filter(|place| checked_hosts[*place].member.is_some());
+    let masters: Vec<usize> = placed().filter(|place| checked_hosts[*place].host.role == Role::Master).collect();
+    let joins = |place: usize, what: Ensure| checked_hosts[place].is_joining() && checked_hosts[place].gets(what);
     let mut dials = BTreeSet::new();
     let mut add = |from: usize, to: usize, port: u16| {
-        let heeded = from != to && [from, to].iter().all(|end| subjects[*end].minds(Concern::Firewall));
-        let member = subjects[to].member.filter(|_| heeded);
+        let heeded = from != to && [from, to].iter().all(|end| checked_hosts[*end].minds(Concern::Firewall));
+        let member = checked_hosts[to].member.filter(|_| heeded);
         dials.extend(member.map(|member| Dial { from, to, address: SocketAddrV4::new(member.node_ip, port) }));
     };
     for host in placed() {
@@ -120,8 +120,8 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
         // The masters take turns, so that no one of them dials a whole cluster.
         let others: Vec<usize> = masters.iter().copied().filter(|master| *master != host).collect();
         if let Some(place) = host.checked_rem(others.len()).filter(|_| joins(host, Ensure::Node)) {
-            let subject = &subjects[host];
-            for (port, (playbook, bind)) in opened(preflight.inventory, subject.host, &subject.playbooks) {
+            let checked = &checked_hosts[host];
+            for (port, (playbook, bind)) in opened(preflight.inventory, checked.host, &checked.playbooks) {
                 if matches!(playbook, "kubelet" | "host") && port.protocol == "tcp" && !matches!(bind, Bind::Loopback) {
                     add(others[place], host, port.number);
                 }
@@ -136,13 +136,13 @@ pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Fi
     let mut by_target: BTreeMap<usize, BTreeMap<(Port, &str), Vec<String>>> = BTreeMap::new();
     for (dial, why) in failures {
         let callers = by_target.entry(dial.to).or_default().entry((Port::tcp(dial.address.port()), why)).or_default();
-        callers.push(preflight.subjects[dial.from].name());
+        callers.push(preflight.checked_hosts[dial.from].name());
     }
     let finding = |(target, failures): (usize, BTreeMap<(Port, &str), Vec<String>>)| {
-        let subject = &preflight.subjects[target];
+        let checked = &preflight.checked_hosts[target];
         let ports: BTreeSet<Port> = failures.keys().map(|(port, _)| *port).collect();
         let each = |form: fn(&Port) -> String, gap: &str| Vec::from_iter(ports.iter().map(form)).join(gap);
-        let help = match subject.state.conditions.firewall {
+        let help = match checked.state.conditions.firewall {
             Some(Firewall::Ufw) => format!("run `{}` on it", each(|port| format!("ufw allow {port}"), " && ")),
             Some(Firewall::Firewalld) => format!(
                 "run `firewall-cmd --permanent {} && firewall-cmd --reload` on it",
@@ -154,7 +154,7 @@ pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Fi
         let error = Error::failed(format!("other hosts cannot reach it on {}", each(Port::to_string, ", ")))
             .evidence(Vec::from_iter(lines).join("\n"))
             .help(help);
-        subject.concern(Concern::Firewall, Weight::Refusal, error)
+        checked.concern(Concern::Firewall, Weight::Refusal, error)
     };
     by_target.into_iter().filter_map(finding).collect()
 }

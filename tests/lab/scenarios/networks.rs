@@ -19,7 +19,7 @@ const FLANNEL_CNI: &str = "KPUSH_TEST_FLANNEL_CNI";
 const KUBE_ROUTER: &str = "KPUSH_TEST_KUBE_ROUTER";
 pub const KUBE_ROUTER_IMAGE: &str = "kpush.test/kube-router:lab";
 pub const FLANNEL_IMAGE: &str = "kpush.test/flannel:lab";
-const FIXTURE: &str = include_str!("../../../src/converge/tests/calico-fixture.yaml");
+const FIXTURE: &str = include_str!("../../../src/commands/tests/calico-fixture.yaml");
 
 pub fn lacks_flannel() -> Option<String> {
     [FLANNELD, FLANNEL_CNI].into_iter().find(|name| real(name).is_none()).map(|name| format!("{name} is not set"))

@@ -105,7 +105,7 @@ const LEFTOVERS: [(&str, &str); 2] = [
 /// Runs kpush's own shell functions on a host, with no cluster.
 pub fn a_networks_leftovers_go_only_with_that_network(site: &Site) {
     let functions = [
-        include_str!("../../../src/observe/read.sh"),
+        include_str!("../../../src/probe/read.sh"),
         include_str!("../../../src/execute/write.sh"),
         include_str!("../../../src/execute/wipe.sh"),
     ];

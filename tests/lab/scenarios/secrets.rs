@@ -10,9 +10,8 @@ use super::everyday::diagnose;
 use crate::harness::background::Background;
 use crate::harness::command::{Outcome, input, limited};
 use crate::harness::lab::Host;
-use crate::harness::registry;
 use crate::harness::site::Site;
-use crate::harness::wait;
+use crate::harness::{registry, wait};
 
 const AUTHORITY_KEYS: [&str; 4] = ["ca.key", "etcd/ca.key", "front-proxy-ca.key", "sa.key"];
 

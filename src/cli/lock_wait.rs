@@ -1,0 +1,32 @@
+//! Waiting for another run's lock.
+
+use std::time::{Duration, Instant};
+
+use crate::error::{Error, Kind};
+use crate::event::Events;
+
+const PAUSE: Duration = Duration::from_secs(2);
+
+pub struct LockWait {
+    began: Instant,
+    limit: Duration,
+    told: bool,
+}
+
+impl LockWait {
+    pub fn new(limit: Duration) -> Self {
+        Self { began: Instant::now(), limit, told: false }
+    }
+
+    /// Whether to try again after `error`, and if so only after a pause.
+    pub async fn waits_out(&mut self, error: &Error, events: &Events) -> bool {
+        if error.kind != Kind::Locked || self.began.elapsed() >= self.limit {
+            return false;
+        }
+        if !std::mem::replace(&mut self.told, true) {
+            events.warn(format!("{}; waiting up to {}", error.message, humantime::format_duration(self.limit)));
+        }
+        tokio::time::sleep(PAUSE).await;
+        true
+    }
+}

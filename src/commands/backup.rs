@@ -1,0 +1,178 @@
+//! Takes a backup. It holds the masters' lease meanwhile, so that the record and the snapshot belong together.
+
+use std::collections::BTreeMap;
+use std::path::Component::{CurDir, Normal};
+use std::path::Path;
+use std::time::SystemTime;
+
+use time::OffsetDateTime;
+
+use crate::backup::archive;
+use crate::backup::archive::{Contents, Manifest};
+use crate::backup::cipher::Cipher;
+use crate::backup::output::BackupOutput;
+use crate::error::{Error, Result};
+use crate::event::{Event, Events};
+use crate::execute::lease;
+use crate::host::Fleet;
+use crate::host::etcdctl::PIECE;
+use crate::inventory::Role;
+use crate::pipeline::{Commands, ProbeResults, lock};
+use crate::plan::{DataAction, HostAction, Scope};
+use crate::playbook::{TOKENS_PATH, shown_name};
+use crate::probe::health::Check;
+use crate::probe::{ETCD_DATA_PATH, HostState, Request};
+use crate::project::{Project, folder};
+use crate::state::backup_secrets::BackupSecrets;
+use crate::state::encryption;
+
+/// On the master, while it is being copied.
+const SNAPSHOT_PATH: &str = "/var/lib/kpush/backup/snapshot.db";
+
+pub struct Taken {
+    pub manifest: Manifest,
+    pub snapshot_bytes: u64,
+    pub master: String,
+    /// False if the member had none, and so may lack the last writes.
+    pub quorum: bool,
+    /// Listed masters, at least half, that did not answer and that the record lacks: the member may be an old disk.
+    pub unheard: Vec<String>,
+}
+
+pub async fn take(
+    project: &Project,
+    fleet: &impl Fleet,
+    (draft, cipher): (BackupOutput, &Cipher),
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Taken> {
+    let encryptor = cipher.encryptor()?;
+    let files = inventory_files(project)?.into_iter().map(|(path, bytes)| (format!("inventory/{path}"), bytes));
+    let mut others: BTreeMap<String, Vec<u8>> = files.collect();
+    let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (keys, record) = probed.existing()?;
+    probed.check_agreement()?;
+    let hosts = &project.inventory.hosts;
+    let leased = lock::hosts(project, &probed, |place| hosts[place].role == Role::Master);
+    lease::check_free(&leased)?;
+
+    // A member that has lost its quorum still gives its data, and that is when it is needed most.
+    let states = leased.iter().filter_map(|host| Some((host.place, probed.states[host.place].as_ref()?)));
+    let mut sources: Vec<(usize, bool)> = states
+        .filter(|(_, state)| record.founded && state.files.contains_key(ETCD_DATA_PATH))
+        .filter(|(_, state)| !probed.stored.supersedes(state))
+        .map(|(place, state)| (place, state.health.passes(&Check::Etcd)))
+        .collect();
+    if sources.iter().any(|(_, quorum)| *quorum) {
+        sources.retain(|(_, quorum)| *quorum);
+    }
+    let none = || {
+        let error = Error::failed("no master that answered has etcd's data to back up");
+        probed.with_causes(
+            error.help("`kpush status` shows what is wrong; `kpush restore FILE` brings an earlier backup back"),
+        )
+    };
+
+    let manifest = Manifest {
+        format: archive::FORMAT,
+        cluster: record.settings.name.clone(),
+        taken: humantime::format_rfc3339_seconds(SystemTime::from(now)).to_string(),
+        kpush: env!("CARGO_PKG_VERSION").to_owned(),
+    };
+    let masters = leased.iter().filter_map(|host| Some((&host.name, probed.states[host.place].as_ref()?)));
+    let masters: Vec<(&String, &HostState)> = masters.filter(|(_, state)| !probed.stored.supersedes(state)).collect();
+    for (master, state) in &masters {
+        if let Some(text) = state.text(encryption::PATH).filter(|text| !encryption::is_readable(text)) {
+            let entry = format!("unreadable/{master}/{}", encryption::FILE);
+            let path = encryption::PATH;
+            events.warn(format!("{master}: {path} cannot be read, so a restore will not use it; it is in {entry}"));
+            others.insert(entry, text.into());
+        }
+    }
+    // Until a restore has finished, the masters' own files may lack what its data needs.
+    let pending = masters.iter().filter(|_| record.restoring.is_some()).map(|(_, state)| BackupSecrets::on(state));
+    let pending: Vec<BackupSecrets> = Error::gather(pending)?.into_iter().flatten().collect();
+    let texts = |path: &'static str| masters.iter().filter_map(move |(_, state)| state.text(path));
+    let backup_secrets = BackupSecrets::gather(
+        texts(TOKENS_PATH).chain(pending.iter().map(|backup_secrets| backup_secrets.tokens.as_str())),
+        texts(encryption::PATH).chain(pending.iter().filter_map(|backup_secrets| backup_secrets.encryption.as_deref())),
+    );
+    let contents = Contents { manifest: &manifest, keys, record, backup_secrets, others };
+
+    let listed = hosts.iter().filter(|host| host.role == Role::Master).count();
+    let unheard = Some(probed.unrecorded_masters(project)).filter(|all| all.len() * 2 >= listed).unwrap_or_default();
+    let mut taken = None;
+    let work = async {
+        events.status("taking etcd's snapshot");
+        let Some((place, quorum)) = snapshot(project, fleet, &sources).await? else {
+            return Err(none());
+        };
+        let master = hosts[place].label();
+        let copy = async {
+            let size = snapshot_size(fleet, place).await.map_err(|error| error.at(&master))?;
+            let mut done = 0;
+            let next = async || {
+                let piece = fleet.download(place, SNAPSHOT_PATH, done / PIECE).await;
+                let piece = piece.map_err(|error| error.at(&master))?;
+                done += piece.len() as u64;
+                let what = "etcd's snapshot".to_owned();
+                events.send(Event::Transfer { host: None, what, done, total: Some(size) });
+                Ok(piece)
+            };
+            contents.write((draft, encryptor), size, next).await.map(|()| size)
+        };
+        let copied = copy.await;
+        if let Err((_, error)) = fleet.change(place, &[&HostAction::Data(DataAction::Drop(SNAPSHOT_PATH))]).await {
+            events.warn(format!("{master}: {SNAPSHOT_PATH} is left until this connection ends: {}", error.message));
+        }
+        taken = Some(Taken { manifest: manifest.clone(), snapshot_bytes: copied?, master, quorum, unheard });
+        Ok(())
+    };
+    lease::hold(fleet, &leased, &lock::this_run(), work).await?;
+    taken.ok_or_else(none)
+}
+
+/// The first of `sources` that gives one.
+async fn snapshot(project: &Project, fleet: &impl Fleet, sources: &[(usize, bool)]) -> Result<Option<(usize, bool)>> {
+    let mut errors = Vec::new();
+    for (place, quorum) in sources {
+        match fleet.change(*place, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
+            Ok(()) => return Ok(Some((*place, *quorum))),
+            Err((_, error)) => {
+                errors.push(error.at("etcd gave no snapshot").at(project.inventory.hosts[*place].label()))
+            }
+        }
+    }
+    Error::all(errors).map(|()| None)
+}
+
+/// A tar header has the size, and comes before the first piece.
+async fn snapshot_size(fleet: &impl Fleet, place: usize) -> Result<u64> {
+    let path = format!("{SNAPSHOT_PATH}.size");
+    let state = fleet.probe(place, &Request { files: [path.clone()].into(), ..Request::default() }).await?;
+    let size = state.text(&path).and_then(|text| text.trim().parse().ok());
+    size.ok_or_else(|| {
+        Error::failed("the snapshot has gone, as it does when the connection breaks").help("take it again")
+    })
+}
+
+/// What another operator needs of the inventory's folder, by path.
+fn inventory_files(project: &Project) -> Result<BTreeMap<String, Vec<u8>>> {
+    let read = |path: &Path| std::fs::read(path).map_err(|error| folder::unreadable(path, &error));
+    let mut files = BTreeMap::from([("kpush.toml".to_owned(), read(&project.file)?)]);
+    let lock = project.folder.join("kpush.lock");
+    if lock.exists() {
+        files.insert("kpush.lock".to_owned(), read(&lock)?);
+    }
+    for (name, ending) in [("playbooks", ".toml"), ("templates", "")] {
+        let texts = folder::texts(&project.folder.join(name), &|file| file.ends_with(ending))?;
+        files.extend(texts.into_iter().map(|(path, text)| (format!("{name}/{path}"), text.into_bytes())));
+    }
+    let addons = folder::addon_files(&project.inventory, &project.folder)?.into_values().flatten();
+    let is_inside = |path: &str| {
+        !path.starts_with('~') && Path::new(path).components().all(|part| matches!(part, Normal(_) | CurDir))
+    };
+    let named = addons.map(|(name, text)| (shown_name(&name), text.into_bytes()));
+    files.extend(named.filter(|(path, _)| is_inside(path)));
+    Ok(files)
+}

@@ -1,0 +1,65 @@
+//! Packs all that a new cluster of an inventory would download, without touching a host.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+
+use time::OffsetDateTime;
+
+use super::{fetch, render};
+use crate::artifact::{Index, Packages};
+use crate::error::Result;
+use crate::event::Events;
+use crate::inventory::Runtime;
+use crate::names::Arch;
+use crate::pipeline::{artifacts, manifests};
+use crate::plan::Scope;
+use crate::project::Project;
+use crate::render::Manifest;
+
+/// Returns the bundle's index and its size.
+pub async fn bundle(
+    project: &Project,
+    arches: &BTreeSet<Arch>,
+    out: &Path,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<(Index, u64)> {
+    events.status("resolving artifacts");
+    let resolver = artifacts::resolver(project, events).await?;
+    let fetched = manifests::builds(&resolver, &fetch::manifest_wants(project)).await?;
+    let documents = manifests::documents(project, &resolver, &fetched).await?;
+    let (rendered, record) = render::rendered(project, &Scope::default(), &documents, now)?;
+    tokio::try_join!(fetch::builds(project, &resolver, arches), artifacts::images(project, &resolver))?;
+
+    events.status("packing");
+    let needs = artifacts::image_needs(project, Some(&record), &rendered.manifests, arches.iter().copied());
+    let packed = resolver.pack(&needs, packages(project), out).await?;
+    warnings(project, &rendered.manifests, &needs.images).into_iter().for_each(|warning| events.warn(warning));
+    Ok(packed)
+}
+
+fn packages(project: &Project) -> Packages {
+    let all = || project.playbooks.iter().flatten().flat_map(|playbook| &playbook.packages);
+    Packages {
+        apt: all().filter_map(|package| package.apt.clone()).collect(),
+        dnf: all().filter_map(|package| package.dnf.clone()).collect(),
+    }
+}
+
+/// The images that a host would try to pull although it has loaded them.
+fn warnings(project: &Project, manifests: &[Manifest], images: &BTreeSet<String>) -> BTreeSet<String> {
+    let mut warnings = BTreeSet::new();
+    for container in artifacts::containers(manifests) {
+        let image = container["image"].as_str().unwrap_or_default();
+        let name = image.rsplit('/').next().unwrap_or_default();
+        let default = if name.ends_with(":latest") || !name.contains(':') { "Always" } else { "IfNotPresent" };
+        if container["imagePullPolicy"].as_str().unwrap_or(default) == "Always" {
+            warnings.insert(format!("{image} has the pull policy Always, so its pods will still ask the registry"));
+        }
+    }
+    if project.inventory.hosts.iter().any(|host| host.runtime != Runtime::Containerd) {
+        let by_digest = images.iter().filter(|image| image.contains('@'));
+        warnings.extend(by_digest.map(|image| format!("Docker does not find a loaded image by digest: {image}")));
+    }
+    warnings
+}

@@ -1,0 +1,102 @@
+//! Lists the cluster's certificates, and renews them in a run that needs no API and no artifact.
+
+use std::time::SystemTime;
+
+use serde::Serialize;
+use time::OffsetDateTime;
+
+use crate::error::Result;
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::pipeline::{Commands, Operation, Options, ProbeResults};
+use crate::pki::expiry;
+use crate::pki::expiry::Certificate;
+use crate::plan::{Drain, Intent, Scope};
+use crate::playbook::{File, Playbook};
+use crate::probe::PKI_FOLDER;
+use crate::project::Project;
+use crate::state::{Member, identify};
+
+#[derive(Serialize)]
+pub struct Listing {
+    pub certificates: Vec<Listed>,
+    pub warnings: Vec<String>,
+    pub unreachable: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Listed {
+    /// None for an authority, which is the same everywhere.
+    pub host: Option<String>,
+    pub path: String,
+    /// This and the rest are none for a file that is missing or is no certificate.
+    pub subject: Option<String>,
+    pub expires: Option<String>,
+    /// Below zero once it has expired.
+    pub days_left: Option<i64>,
+    /// It cannot be read, has expired, or is in its last days.
+    pub needs_attention: bool,
+}
+
+impl Listing {
+    pub fn is_well(&self) -> bool {
+        self.unreachable.is_empty() && self.certificates.iter().all(|listed| !listed.needs_attention)
+    }
+}
+
+fn leaves(playbook: &Playbook) -> impl Iterator<Item = &File> {
+    let is_leaf = |name: &str| name.ends_with(".crt") && !name.ends_with("ca.crt");
+    playbook.files.iter().filter(move |file| file.pki.as_deref().is_some_and(is_leaf))
+}
+
+fn scope(project: &Project) -> Scope {
+    let playbooks = project.library.playbooks.iter().filter(|playbook| leaves(playbook).next().is_some());
+    Scope { only: playbooks.map(|playbook| playbook.name.clone()).collect(), ..Scope::default() }
+}
+
+pub async fn list(project: &Project, fleet: &impl Fleet, now: OffsetDateTime, events: &Events) -> Result<Listing> {
+    let probed = ProbeResults::take(project, fleet, &scope(project), Commands::Skip, events).await?;
+    let (keys, record) = probed.existing()?;
+    let members = identify(&project.inventory, &probed.states, Some(record))?;
+    let listed = |host: Option<String>, path: String, certificate: Option<Certificate>| {
+        let end = certificate.as_ref().map(|certificate| certificate.expires);
+        let text = |end: OffsetDateTime| {
+            humantime::format_rfc3339_seconds(SystemTime::from(end.max(OffsetDateTime::UNIX_EPOCH))).to_string()
+        };
+        Listed {
+            host,
+            needs_attention: certificate.as_ref().is_none_or(|certificate| certificate.is_ending(&path, now)),
+            path,
+            subject: certificate.map(|certificate| certificate.subject),
+            expires: end.map(text),
+            days_left: end.map(|end| (end - now).whole_seconds().div_euclid(24 * 60 * 60)),
+        }
+    };
+    let mut certificates: Vec<Listed> =
+        expiry::authorities(keys).map(|(name, read)| listed(None, format!("{PKI_FOLDER}/{name}"), read)).collect();
+    for member in members.iter().filter(|member| record.hosts.contains_key(&member.name)) {
+        let Some(state) = member.state else { continue };
+        certificates.extend(project.playbooks[member.index].iter().flat_map(leaves).map(|file| {
+            let path = expiry::in_use(state, &file.path);
+            listed(Some(member.name.to_string()), path.to_owned(), state.content(path).and_then(Certificate::read))
+        }));
+    }
+    let unreachable = probed.silent.iter().map(|(_, error)| error.message.clone()).collect();
+    Ok(Listing { certificates, warnings: warnings(&probed, &members, now), unreachable })
+}
+
+pub fn warnings(probed: &ProbeResults, members: &[Member<'_>], now: OffsetDateTime) -> Vec<String> {
+    let hosts = members.iter().filter_map(|member| Some((member.name.as_str(), member.state?)));
+    probed.stored.keys.as_ref().map(|keys| expiry::warnings(keys, hosts, now)).unwrap_or_default()
+}
+
+/// The options of `certs renew`.
+pub fn renewal(project: &Project) -> Options {
+    Options {
+        operation: Operation::Renew,
+        scope: scope(project),
+        intent: Intent::Renew,
+        drain: Drain::Skip,
+        ..Options::default()
+    }
+}

@@ -1,0 +1,115 @@
+//! Whether the cluster really works: its nodes and services as `status` sees them, then traffic between pods.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::status;
+use super::status::HostStatus;
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::execute::network_check;
+use crate::host::Fleet;
+use crate::inventory::{Engine, Role};
+use crate::pipeline::{Commands, ProbeResults, policies};
+use crate::plan::{Depth, NetworkCheck, Policies, Prober, Scope};
+use crate::playbook::release::{Generation, Release};
+use crate::project::Project;
+
+#[derive(Serialize)]
+pub struct Report {
+    pub cluster: String,
+    pub state: State,
+    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `exec`, `logs`, `node-to-pod`, `masquerade`, `service`, `dns` and `policy`.
+    pub passed: Vec<&'static str>,
+    pub findings: Vec<Finding>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum State {
+    Healthy,
+    /// Some host is missing or unwell, and the others carry the cluster.
+    Degraded,
+    /// Something that applications count on does not work.
+    Broken,
+}
+
+#[derive(Serialize)]
+pub struct Finding {
+    pub state: State,
+    pub message: String,
+    pub evidence: Vec<String>,
+    pub help: Option<String>,
+}
+
+impl Report {
+    fn add(&mut self, state: State, Error { message, evidence, help, .. }: Error) {
+        self.state = self.state.max(state);
+        self.findings.push(Finding { state, message, evidence, help });
+    }
+}
+
+/// A probe that fails is tried again for `timeout`.
+pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, events: &Events) -> Result<Report> {
+    let scope = Scope::default();
+    let probed = ProbeResults::take(project, fleet, &scope, Commands::Skip, events).await?;
+    let cluster = probed.cluster(project, fleet).await;
+    let status = status::of(project, fleet, &probed, &cluster, &scope, time::OffsetDateTime::now_utc()).await?;
+    let mut report =
+        Report { cluster: status.cluster, state: State::Healthy, passed: Vec::new(), findings: Vec::new() };
+
+    for host in status.hosts.iter().filter(|host| !host.problems.is_empty()) {
+        let error = Error::failed(format!("{} is not well", host.name)).evidence(host.problems.join("\n"));
+        report.add(State::Degraded, error.help("`kpush plan` shows what `kpush up` would mend"));
+    }
+    let (Some(api), Some(master)) = (&cluster.api, cluster.master) else {
+        report.add(State::Broken, Error::failed("no API server answers").help("mend the masters first"));
+        return Ok(report);
+    };
+    status.problems.iter().for_each(|problem| report.add(State::Degraded, Error::failed(problem)));
+    let all_listed = api.nodes.keys().all(|name| status.hosts.iter().any(|host| host.name == *name));
+    if all_listed && status.hosts.iter().all(runs_pods) {
+        report.passed.push("nodes");
+    }
+    if status.hosts.iter().all(|host| host.role != Role::Master || host.problems.is_empty()) {
+        report.passed.push("control-plane");
+    }
+
+    let nodes: Vec<_> =
+        status.hosts.iter().filter(|host| runs_pods(host)).filter_map(|host| host.name.parse().ok()).collect();
+    if nodes.is_empty() {
+        report.add(State::Broken, Error::failed("no node can run a pod"));
+        return Ok(report);
+    }
+    events.status("testing the pod network");
+    let inventory = &project.inventory;
+    let name = format!("kubernetes.default.svc.{}", inventory.cluster.domain);
+    let dns = inventory.network.services.hosts().next().filter(|_| inventory.addons.coredns).map(|first| (name, first));
+    let serving =
+        status.hosts.iter().enumerate().filter(|(_, host)| host.role == Role::Master && host.problems.is_empty());
+    let masters =
+        serving.filter_map(|(index, host)| Some(Prober { index, name: host.name.clone(), node_ip: host.node_ip? }));
+    let masquerades = matches!(inventory.network.engine, Engine::Routes | Engine::Flannel);
+    let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
+    let enforces = probed.existing()?.1.images.policy.is_some() || (inventory.network.calico.is_some() && is_current);
+    let policies = match (policies::cover_the_test(fleet, master).await?, enforces) {
+        (true, _) => Policies::LetThrough,
+        (false, true) => Policies::Prove,
+        (false, false) => Policies::Nothing,
+    };
+    if enforces && policies == Policies::LetThrough {
+        events.warn("a NetworkPolicy applies to all of kube-system, so no deny rule can be tried there");
+    }
+    let depth = Depth::Services { masters: masters.collect(), masquerades, policies, dns };
+    let verdict = network_check::run(fleet, &[master], &NetworkCheck::new(inventory, nodes, timeout, depth)).await;
+    report.passed.extend(verdict.passed);
+    verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));
+    Ok(report)
+}
+
+/// A Node stays Ready for most of a minute after its kubelet has stopped.
+fn runs_pods(host: &HostStatus) -> bool {
+    let kubelet = |state: &str| host.services.iter().any(|each| each.unit == "kubelet.service" && each.state == state);
+    host.ready == Some(true) && kubelet("active")
+}

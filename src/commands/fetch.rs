@@ -1,0 +1,81 @@
+//! Downloads, checks and pins every artifact that an inventory needs, without touching a host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use futures::future::join_all;
+use semver::Version;
+use serde::Serialize;
+
+use crate::artifact::{IMAGES, Locking, Resolver, Want};
+use crate::components::versions;
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::names::{Arch, Digest};
+use crate::pipeline::{artifacts, manifests};
+use crate::project::Project;
+use crate::state::record::Build;
+
+#[derive(Serialize)]
+pub struct Fetched {
+    pub artifact: String,
+    pub version: Option<Version>,
+    pub arch: Arch,
+    pub file: String,
+    pub sha256: Digest,
+    /// Where it is on this machine.
+    pub path: PathBuf,
+}
+
+pub async fn fetch(
+    project: &Project,
+    arches: &BTreeSet<Arch>,
+    repin: &[String],
+    events: &Events,
+) -> Result<Vec<Fetched>> {
+    let resolver = artifacts::resolver(project, events).await?;
+    let wants = manifest_wants(project);
+    for name in repin {
+        if project.sourcing.locking == Locking::Refuse {
+            return Err(Error::input("--repin changes kpush.lock, and --locked forbids that").help("leave one out"));
+        }
+        if name != IMAGES && project.playbooks_with(name).is_empty() && wants.iter().all(|want| want.name != *name) {
+            return Err(Error::unknown("artifact in use", name, project.library.artifacts()).at("--repin"));
+        }
+        resolver.unpin(name);
+    }
+    let mut builds = builds(project, &resolver, arches).await?;
+    builds.extend(manifests::builds(&resolver, &wants).await?);
+    let files = builds.iter().flat_map(|(name, build)| {
+        build.files.iter().flat_map(move |(arch, files)| files.iter().map(move |file| (name, build, arch, file)))
+    });
+    let fetches = files.map(async |(name, build, arch, (file, blob))| {
+        Ok(Fetched {
+            artifact: name.clone(),
+            version: build.version.clone(),
+            arch: *arch,
+            file: file.clone(),
+            sha256: blob.digest.clone(),
+            path: resolver.keep(&blob.digest).await?,
+        })
+    });
+    let fetched = Error::gather(join_all(fetches).await)?;
+    resolver.save_lock()?;
+    Ok(fetched)
+}
+
+/// As if every host came in each of these architectures.
+pub async fn builds(
+    project: &Project,
+    resolver: &Resolver,
+    arches: &BTreeSet<Arch>,
+) -> Result<BTreeMap<String, Build>> {
+    let hosts = (0..project.playbooks.len()).flat_map(|index| arches.iter().map(move |arch| (index, *arch)));
+    artifacts::builds(project, resolver, |name| versions::artifact(&project.inventory, None, name), hosts, |_| true)
+        .await
+}
+
+/// The manifests that are neither inside kpush nor the folder's own.
+pub fn manifest_wants(project: &Project) -> Vec<Want> {
+    manifests::wants(project, &project.manifests(), |name| versions::artifact(&project.inventory, None, name))
+}

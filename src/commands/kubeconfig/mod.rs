@@ -1,0 +1,54 @@
+//! A kubeconfig, signed on the spot with the authority that the masters hold.
+
+pub mod merge;
+
+use time::OffsetDateTime;
+
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::pipeline::{Commands, ProbeResults};
+use crate::plan::Scope;
+use crate::project::Project;
+use crate::render::pki_files::Holder;
+use crate::render::{api_server, pki_files};
+use crate::state::identify;
+
+/// Has no `Debug`, as it holds a key.
+pub struct Issued {
+    pub kubeconfig: String,
+    pub context: String,
+}
+
+pub async fn kubeconfig(
+    project: &Project,
+    fleet: &impl Fleet,
+    holder: &Holder,
+    server: Option<String>,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Issued> {
+    let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (keys, record) = probed.existing()?;
+    let server = match server {
+        Some(server) => server,
+        None if project.inventory.cluster.api_endpoint.is_some() => api_server(&project.inventory),
+        None => {
+            let members = identify(&project.inventory, &probed.states, Some(record))?;
+            let best = probed.best_master(project);
+            let master = members
+                .iter()
+                .find(|member| Some(member.index) == best)
+                .and_then(|member| record.hosts.get(&member.name));
+            let host = &master
+                .ok_or_else(|| {
+                    Error::failed("no master is healthy").help("see `kpush status`, or name a server with --server")
+                })?
+                .dialled;
+            let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
+            format!("https://{host}:{}", pki_files::API_PORT)
+        }
+    };
+    let cluster = &record.settings.name;
+    Ok(Issued { kubeconfig: holder.kubeconfig(keys, cluster, &server, now)?, context: holder.context(cluster) })
+}

@@ -1,0 +1,17 @@
+//! What each command does, apart from its arguments and its output. Those that change hosts make their plan with `pipeline`.
+
+pub mod backup;
+pub mod bundle;
+pub mod certs;
+pub mod check;
+pub mod diagnose;
+pub mod exec;
+pub mod fetch;
+pub mod kubeconfig;
+pub mod render;
+pub mod restore;
+pub mod status;
+#[cfg(test)]
+mod tests;
+pub mod upgrade;
+pub mod watch;

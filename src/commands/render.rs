@@ -1,0 +1,110 @@
+//! Renders everything with no host at hand, for a new cluster of plain amd64 machines.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use time::OffsetDateTime;
+
+use crate::components::versions;
+use crate::decide::Overrides;
+use crate::error::Result;
+use crate::event::Events;
+use crate::inventory::{Host, Source};
+use crate::pipeline::{artifacts, manifests};
+use crate::plan::Scope;
+use crate::probe::{Facts, HostState};
+use crate::project::Project;
+use crate::render::{Documents, Inputs, Rendered, manifest};
+use crate::state::members;
+use crate::state::record::Record;
+use crate::state::stored::StoredState;
+use crate::{decide, render};
+
+/// Where stand-in node addresses come from: the range that is set aside for benchmarks.
+const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+
+pub fn rendered(
+    project: &Project,
+    scope: &Scope,
+    documents: &Documents,
+    now: OffsetDateTime,
+) -> Result<(Rendered, Record)> {
+    let Project { inventory, access, library, templates, .. } = project;
+    let states = stand_ins(project);
+    let members = members::identify(inventory, &states, None)?;
+    let decided = decide::decide(
+        inventory,
+        library,
+        &members,
+        &StoredState::default(),
+        &BTreeMap::new(),
+        &Overrides::default(),
+        now,
+    )?;
+    let inputs = Inputs {
+        inventory,
+        access,
+        templates,
+        documents,
+        members: &members,
+        record: Some(&decided.record),
+        resolved: None,
+    };
+    let selected = project.select(scope, &members)?;
+    Ok((render::compile(&inputs, &selected.playbooks, &selected.manifests)?, decided.record))
+}
+
+/// Each file within the scope, under its host's name. Manifests are under `_cluster`, which is no host's name.
+pub fn files(
+    project: &Project,
+    scope: &Scope,
+    documents: &Documents,
+    now: OffsetDateTime,
+) -> Result<BTreeMap<String, String>> {
+    let (rendered, _) = rendered(project, scope, documents, now)?;
+    let mut files = BTreeMap::new();
+    for (host, playbooks) in rendered.hosts {
+        for file in playbooks.into_iter().flat_map(|desired| desired.files) {
+            // Several playbooks may each have a block in one file.
+            *files.entry(format!("{host}{}", file.path)).or_insert_with(String::new) += &file.content.text;
+        }
+    }
+    for manifest in rendered.manifests.iter().filter(|manifest| !manifest.objects.is_empty()) {
+        let text = Vec::from_iter(manifest.objects.iter().map(manifest::shown)).join("---\n");
+        files.insert(format!("_cluster/{}.yaml", manifest.playbook.name), text);
+    }
+    Ok(files)
+}
+
+/// The manifests that need no download. Each of the others gets a warning.
+pub async fn documents(project: &Project, events: &Events) -> Result<Documents> {
+    let artifact = |name: &str| versions::artifact(&project.inventory, None, name);
+    let (local, remote): (Vec<_>, Vec<_>) = manifests::wants(project, &project.manifests(), artifact)
+        .into_iter()
+        .partition(|want| matches!(want.artifact.source, Source::Path(_)));
+    remote.iter().for_each(|want| events.warn(format!("{} is left out, as its manifest is a download", want.name)));
+    let resolver = artifacts::resolver(project, events).await?;
+    manifests::documents(project, &resolver, &manifests::builds(&resolver, &local).await?).await
+}
+
+/// A host with no name is called by its address, and one whose node address only it knows gets a spare one.
+fn stand_ins(project: &Project) -> Vec<Option<HostState>> {
+    let (hosts, network) = (&project.inventory.hosts, &project.inventory.network);
+    let fits = |address: &Ipv4Addr| network.nodes.is_none_or(|nodes| nodes.contains(address));
+    let mut taken: BTreeSet<Ipv4Addr> = hosts.iter().filter_map(|host| host.node_ip).collect();
+    let known: Vec<Option<Ipv4Addr>> = hosts
+        .iter()
+        .map(|host| {
+            host.node_ip.or_else(|| host.address.parse().ok().filter(|address| fits(address) && taken.insert(*address)))
+        })
+        .collect();
+    let mut spare = network.nodes.unwrap_or(SPARE).hosts().filter(|address| !taken.contains(address));
+    let state = |(host, known): (&Host, Option<Ipv4Addr>)| {
+        let port = host.ssh.port.filter(|port| *port != 22).map(|port| format!("-{port}")).unwrap_or_default();
+        let name: String = host.address.replace([':', '_'], "-").chars().take(56).collect();
+        let address = known.or_else(|| spare.next()).unwrap_or(Ipv4Addr::UNSPECIFIED);
+        Some(HostState::bare(Facts::placeholder(&format!("{}{port}", name.trim_matches(['-', '.'])), address)))
+    };
+    hosts.iter().zip(known).map(state).collect()
+}

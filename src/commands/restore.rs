@@ -1,0 +1,122 @@
+//! Finds a backup that the masters keep, by its name, and picks the copy with the most writes.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::backup::archive;
+use crate::backup::archive::{Backup, Manifest};
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::inventory::Role;
+use crate::pipeline::{Commands, Options, ProbeResults};
+use crate::pki::keys;
+use crate::pki::keys::Keys;
+use crate::plan::operations::backups;
+use crate::plan::operations::backups::{COMPANIONS, Kept};
+use crate::plan::{Drain, Scope, Source};
+use crate::probe::{HostState, Request, read_stored};
+use crate::project::Project;
+use crate::state::backup_secrets::BackupSecrets;
+use crate::state::record;
+use crate::state::record::Record;
+
+struct Found {
+    place: usize,
+    host: String,
+    kept: Kept,
+}
+
+/// `wanted` is a backup's name, or `NAME@HOST` for one master's copy.
+pub async fn open(project: &Project, fleet: &impl Fleet, wanted: &str, events: &Events) -> Result<Backup> {
+    let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let mut all = Vec::new();
+    for (place, (host, state)) in project.inventory.hosts.iter().zip(&probed.states).enumerate() {
+        let kept = state.iter().filter(|_| host.role == Role::Master).flat_map(Kept::all_on);
+        all.extend(kept.map(|kept| Found { place, host: host.label(), kept }));
+    }
+    let copies = choose(&all, wanted).map_err(|error| probed.with_causes(error))?;
+    let Found { place, host, kept } = copies[0];
+
+    let path = |file: &str| backups::path(&kept.name, file);
+    let request = Request { files: COMPANIONS.map(path).into(), ..Request::default() };
+    let mut states: Vec<HostState> = Vec::new();
+    for copy in &copies {
+        states.push(fleet.probe(copy.place, &request).await.map_err(|error| error.at(&copy.host))?);
+    }
+    // The member with the most writes may be one whose other files were damaged.
+    let texts = |file: &str| Vec::from_iter(states.iter().filter_map(|state| state.text(&path(file))));
+    let keys: Keys = first_sound(&path("keys.json"), &texts("keys.json"), keys::FORMAT)?;
+    let record: Record = first_sound(&path("record.json"), &texts("record.json"), record::FORMAT)?;
+    Ok(Backup {
+        manifest: Manifest {
+            format: archive::FORMAT,
+            cluster: record.settings.name.clone(),
+            taken: kept.taken.clone(),
+            kpush: String::new(),
+        },
+        backup_secrets: BackupSecrets::gather(
+            texts("known_tokens.csv").into_iter(),
+            texts("encryption.yaml").into_iter(),
+        ),
+        keys,
+        record,
+        snapshot: kept.blob.clone(),
+        source: Source::Master { place: *place, host: host.clone(), name: kept.name.clone() },
+    })
+}
+
+fn first_sound<T: serde::de::DeserializeOwned>(path: &str, texts: &[&str], format: u32) -> Result<T> {
+    let mut error = Error::failed(format!("no master has {path}"));
+    for text in texts {
+        match read_stored(path, text.as_bytes(), format) {
+            Ok(value) => return Ok(value),
+            Err(unsound) => error = unsound,
+        }
+    }
+    Err(error.help("use another backup, or the kpush that wrote this one"))
+}
+
+/// The copies of one history, the best first. There is at least one.
+fn choose<'a>(all: &'a [Found], wanted: &str) -> Result<Vec<&'a Found>> {
+    let wanted = wanted.trim();
+    let is_wanted = |copy: &&Found| wanted == copy.kept.name || wanted == format!("{}@{}", copy.kept.name, copy.host);
+    let mut copies: Vec<&Found> = all.iter().filter(is_wanted).collect();
+    copies.sort_by(|a, b| b.kept.rank().cmp(&a.kept.rank()));
+    let epoch = copies.first().ok_or_else(|| unknown(all, wanted))?.kept.epoch;
+    copies.retain(|copy| copy.kept.epoch == epoch);
+
+    // A member that had a quorum had every write. Without one, only revisions tell a stale member from the others.
+    let comparable = copies.iter().any(|copy| copy.kept.quorum && copy.kept.revision.is_some())
+        || copies.iter().all(|copy| copy.kept.revision.is_some())
+        || copies.iter().all(|copy| copy.kept.blob == copies[0].kept.blob);
+    if comparable {
+        return Ok(copies);
+    }
+    let lines = copies.iter().map(|Found { host, kept, .. }| {
+        let revision = kept.revision.map_or("unknown".to_owned(), |revision| revision.to_string());
+        format!("{wanted}@{host}: last written at {}, revision {revision}", kept.written)
+    });
+    let error = Error::failed(format!("etcd had no quorum when {wanted} was kept, and its copies cannot be compared"));
+    Err(lines.fold(error, Error::evidence).help("name the copy of the member that served last, as NAME@HOST"))
+}
+
+fn unknown(all: &[Found], wanted: &str) -> Error {
+    let mut names: BTreeMap<&str, (&str, Vec<&str>)> = BTreeMap::new();
+    for Found { host, kept, .. } in all {
+        names.entry(&kept.name).or_insert((&kept.taken, Vec::new())).1.push(host);
+    }
+    let error = Error::failed(format!("no master that answered keeps a backup named {wanted:?}"));
+    let help = if names.is_empty() {
+        "masters keep one before each restore, and each upgrade of Kubernetes or etcd; these have none"
+    } else {
+        "give --from-master one of these names"
+    };
+    let lines = names.iter().map(|(name, (taken, hosts))| format!("{name}: taken at {taken}, on {}", hosts.join(", ")));
+    lines.fold(error, Error::evidence).help(help)
+}
+
+/// The options of `restore`. There is no API to drain through when its plan is made.
+pub fn options(backup: Arc<Backup>) -> Options {
+    Options { backup: Some(backup), drain: Drain::Skip, ..Options::default() }
+}

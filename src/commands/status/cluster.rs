@@ -1,0 +1,69 @@
+//! What is wrong with the cluster as a whole, beyond any one listed host. What could not be read is never taken for well.
+
+use std::collections::BTreeSet;
+
+use crate::inventory::{Inventory, Role};
+use crate::pipeline::ProbeResults;
+use crate::probe::cluster::{Api, ClusterState};
+use crate::probe::objects::ObjectName;
+use crate::state::record::Record;
+use crate::state::{Member, history};
+
+pub fn problems(
+    inventory: &Inventory,
+    probed: &ProbeResults,
+    record: &Record,
+    members: &[Member<'_>],
+    cluster: &ClusterState,
+) -> Vec<String> {
+    let mut problems = Vec::new();
+    let rivals = history::rivals(&probed.sides);
+    if !rivals.is_empty() {
+        let error = history::disagreement(&rivals);
+        problems.push(format!("{}; {}", error.message, error.help.unwrap_or_default()));
+        problems.extend(error.evidence.iter().map(|side| format!("one side is {side}")));
+    }
+    let listed: BTreeSet<&str> = members.iter().map(|member| member.name.as_str()).collect();
+    let recorded: BTreeSet<&str> = record.hosts.keys().map(|name| name.as_str()).collect();
+    problems.extend(recorded.difference(&listed).map(|name| {
+        format!("{name} is in the cluster and not in the inventory; list it again, or see `kpush remove-node`")
+    }));
+    problems.extend(record.leaving.iter().map(|name| format!("the removal of {name} has not finished")));
+    let removed = record.removed.iter().filter(|name| listed.contains(name.as_str()));
+    problems.extend(removed.map(|name| format!("{name} was removed from the cluster, and the inventory lists it")));
+    problems.extend(of_etcd(members, cluster));
+    if let Some(api) = &cluster.api {
+        let strays =
+            api.nodes.keys().filter(|name| !listed.contains(name.as_str()) && !recorded.contains(name.as_str()));
+        problems.extend(strays.map(|name| format!("the Node {name} is not in the inventory")));
+        problems.extend(of_dns(api).filter(|_| inventory.addons.coredns));
+    }
+    problems
+}
+
+fn of_etcd(members: &[Member<'_>], cluster: &ClusterState) -> Vec<String> {
+    let Some(etcd) = &cluster.etcd else {
+        return vec!["etcd's members could not be read".to_owned()];
+    };
+    let masters = members.iter().filter(|member| member.host.role == Role::Master);
+    let urls: BTreeSet<String> = masters.map(|master| format!("https://{}:2380", master.node_ip)).collect();
+    let odd = etcd.iter().filter_map(|member| match (urls.contains(&member.peer_url), member.learner) {
+        (false, false) => {
+            Some(format!("etcd's member {} is no listed master, and counts towards the quorum", member.label()))
+        }
+        (_, true) => Some(format!("etcd's member {} has not finished joining", member.label())),
+        (true, false) => None,
+    });
+    let alarms = BTreeSet::from_iter(&cluster.alarms).into_iter().map(|alarm| match alarm.as_str() {
+        "NOSPACE" => "etcd is full, and takes no writes; raise its quota-backend-bytes or defragment it, then run `etcdctl alarm disarm`".to_owned(),
+        other => format!("etcd has raised the alarm {other}"),
+    });
+    odd.chain(alarms).collect()
+}
+
+fn of_dns(api: &Api) -> Option<String> {
+    let (kind, namespace) = ("Deployment.apps".to_owned(), Some("kube-system".to_owned()));
+    let dns = api.objects.get(&ObjectName { kind, namespace, name: "coredns".to_owned() });
+    let has_pod = dns.is_some_and(|dns| !dns.down && dns.body["spec"]["replicas"] != 0);
+    (!has_pod).then(|| "no DNS pod is available; see `kubectl -n kube-system get pods -l k8s-app=kube-dns`".to_owned())
+}

@@ -1,0 +1,290 @@
+//! What runs where: read from the hosts' own processes, not from what the record intends.
+
+pub mod cluster;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use futures::future::join_all;
+use semver::Version;
+use serde::Serialize;
+use time::OffsetDateTime;
+
+use super::certs;
+use crate::components::versions;
+use crate::error::Result;
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::inventory::Role;
+use crate::pipeline::{Commands, ProbeResults, policies};
+use crate::pki::expiry;
+use crate::plan::Scope;
+use crate::playbook::release::Release;
+use crate::playbook::{Playbook, supplied};
+use crate::probe::HostState;
+use crate::probe::cluster::{ClusterState, JOINING_TAINT};
+use crate::probe::drop_ins::DropIn;
+use crate::probe::health::{Check, HealthRequest};
+use crate::project::Project;
+use crate::state::identify;
+use crate::state::record::{Build, Record};
+
+#[derive(Serialize)]
+pub struct Status {
+    pub cluster: String,
+    pub healthy: bool,
+    pub api_answers: bool,
+    pub etcd_leader: Option<String>,
+    /// Each artifact's recorded version.
+    pub versions: BTreeMap<String, String>,
+    /// The artifacts that hosts run in a version other than the recorded one.
+    pub rollouts: BTreeMap<String, BTreeMap<String, Vec<String>>>,
+    pub hosts: Vec<HostStatus>,
+    /// What is wrong with the cluster as a whole.
+    pub problems: Vec<String>,
+    /// What will go wrong if it is left, such as certificates that end soon.
+    pub warnings: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct HostStatus {
+    pub name: String,
+    pub address: String,
+    pub node_ip: Option<Ipv4Addr>,
+    pub role: Role,
+    pub pool: Option<String>,
+    pub reachable: bool,
+    /// None when the API could not be read.
+    pub ready: Option<bool>,
+    pub cordoned: bool,
+    pub services: Vec<Service>,
+    pub problems: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Service {
+    pub unit: String,
+    /// systemd's word for it, such as `active`.
+    pub state: String,
+    pub artifact: Option<String>,
+    /// Of the running process: `host` for a program that kpush does not supply.
+    pub version: Option<String>,
+}
+
+pub async fn status(
+    project: &Project,
+    fleet: &impl Fleet,
+    scope: &Scope,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Status> {
+    let probed = ProbeResults::take(project, fleet, scope, Commands::Skip, events).await?;
+    of(project, fleet, &probed, &probed.cluster(project, fleet).await, scope, now).await
+}
+
+pub async fn of(
+    project: &Project,
+    fleet: &impl Fleet,
+    probed: &ProbeResults,
+    cluster: &ClusterState,
+    scope: &Scope,
+    now: OffsetDateTime,
+) -> Result<Status> {
+    let (_, record) = probed.existing()?;
+    let members = identify(&project.inventory, &probed.states, Some(record))?;
+    let selected = project.select(scope, &members)?;
+    let mut warnings = certs::warnings(probed, &members, now);
+    if record.restoring.is_some() {
+        warnings.push("a restore has not finished; run `kpush restore FILE` again".to_owned());
+    }
+    let running = record.components.get(versions::KUBERNETES).and_then(|component| component.current.version.as_ref());
+    warnings.extend(running.and_then(|version| Release::of(version).end_of_support(now.date())));
+    let mut problems = cluster::problems(&project.inventory, probed, record, &members, cluster);
+    if let Some(answering) = cluster.master.zip(cluster.api.as_ref()) {
+        problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
+    }
+    let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
+
+    let mut hosts = Vec::new();
+    for (index, playbooks) in selected.playbooks {
+        let host = &project.inventory.hosts[index];
+        let name = members.get(&index).map_or_else(|| host.label(), |member| member.name.to_string());
+        let node = cluster.api.as_ref().map(|api| api.nodes.get(&name));
+        let mut status = HostStatus {
+            address: host.address.clone(),
+            node_ip: members.get(&index).map(|member| member.node_ip),
+            role: host.role,
+            pool: host.pool.clone(),
+            reachable: probed.states[index].is_some(),
+            ready: node.map(|node| node.is_some_and(|node| node.ready)),
+            cordoned: node.flatten().is_some_and(|node| node.cordon.is_some()),
+            services: Vec::new(),
+            problems: Vec::new(),
+            name,
+        };
+        let silence = probed.silent.iter().filter(|(silent, _)| *silent == index);
+        status.problems.extend(
+            silence.map(|(_, error)| error.message.split_once(": ").map_or(&*error.message, |(_, why)| why).to_owned()),
+        );
+        status.problems.extend(match node {
+            Some(None) => Some("it is not a Node".to_owned()),
+            Some(Some(node)) if !node.ready => Some(format!("its Node is not Ready: {}", node.message)),
+            Some(Some(node)) if node.is_out() => Some("a run that did not finish left it cordoned".to_owned()),
+            Some(Some(node)) if node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT) => {
+                Some("it has not finished joining, and takes no pods".to_owned())
+            }
+            _ => None,
+        });
+        if record.unchecked.iter().any(|name| name.as_str() == status.name) {
+            status.problems.push("its pod network has not passed its test; `kpush up` runs that".to_owned());
+        }
+        let damaged = probed.damaged.iter().filter(|(host, _)| *host == index);
+        status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
+        if let Some(state) = &probed.states[index] {
+            status.problems.extend(probed.stored.claim_on(state).err().map(|error| error.message));
+            if probed.stored.supersedes(state) && record.restoring.is_none() {
+                status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
+            }
+            status.problems.extend(expiry::problem(state, now));
+            // A cluster from an earlier release is healthy without the conveniences that its next `up` brings.
+            for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {
+                status.add(project, record, playbook, state);
+            }
+            let foreign = state.foreign_drop_ins(&project.playbooks[index]).filter(|drop_in| drop_in.changes_start);
+            status.problems.extend(foreign.map(|DropIn { unit, path, .. }| {
+                format!("{path} changes how {unit} starts; remove it, or put it in a playbook")
+            }));
+        }
+        hosts.push((index, status));
+    }
+    let hosts = join_all(hosts.into_iter().map(|(index, host)| host.with_own_versions(fleet, index))).await;
+
+    let versions: BTreeMap<String, String> =
+        record.components.iter().map(|(name, component)| (name.clone(), component.current.label())).collect();
+    let rollouts: BTreeMap<_, _> = (versions.keys())
+        .map(|name| (name.clone(), spread(&hosts, name)))
+        .filter(|(name, spread)| spread.keys().any(|version| Some(version) != versions.get(name)))
+        .collect();
+    Ok(Status {
+        cluster: record.settings.name.clone(),
+        healthy: cluster.api.is_some()
+            && record.restoring.is_none()
+            && problems.is_empty()
+            && rollouts.is_empty()
+            && hosts.iter().all(|host| host.problems.is_empty()),
+        api_answers: cluster.api.is_some(),
+        etcd_leader: cluster.etcd.iter().flatten().find(|member| member.leader).map(|member| member.name.clone()),
+        versions,
+        rollouts,
+        hosts,
+        problems,
+        warnings,
+    })
+}
+
+/// Each running version of an artifact, with the hosts that run it.
+pub fn spread(hosts: &[HostStatus], artifact: &str) -> BTreeMap<String, Vec<String>> {
+    let mut spread: BTreeMap<String, Vec<String>> = BTreeMap::new();
+    for host in hosts {
+        let services = host.services.iter().filter(|service| service.artifact.as_deref() == Some(artifact));
+        let versions: BTreeSet<&String> =
+            services.filter_map(|service| service.version.as_ref()).filter(|version| *version != "host").collect();
+        versions.into_iter().for_each(|version| spread.entry(version.clone()).or_default().push(host.name.clone()));
+    }
+    spread
+}
+
+impl HostStatus {
+    /// Asks each running program that can tell for its version, which outranks the record's word for it.
+    async fn with_own_versions(mut self, fleet: &impl Fleet, host: usize) -> Self {
+        let check = |service: &Service| {
+            let tells = versions::tells_version(service.artifact.as_deref()?, service.unit.strip_suffix(".service")?);
+            let version = versions::core_of(&service.version.as_ref().filter(|_| tells)?.parse().ok()?);
+            Some(Check::Runs { unit: service.unit.clone(), version })
+        };
+        let question =
+            HealthRequest { checks: self.services.iter().filter_map(check).collect(), ..HealthRequest::default() };
+        if question.checks.is_empty() {
+            return self;
+        }
+        match fleet.health(host, &question).await {
+            Ok(health) => {
+                for service in &mut self.services {
+                    let Some(said) = check(service).and_then(|check| health.failures.get(&check)) else { continue };
+                    if said.parse::<Version>().is_err() {
+                        self.problems.push(format!("{} could not be asked for its version: {said}", service.unit));
+                        continue;
+                    }
+                    let recorded = service.version.replace(said.clone()).unwrap_or_default();
+                    self.problems
+                        .push(format!("{} says that it is {said}, and was installed as {recorded}", service.unit));
+                }
+            }
+            Err(error) => {
+                self.problems.push(format!("its programs could not be asked for their versions: {}", error.message))
+            }
+        }
+        self
+    }
+
+    fn add(&mut self, project: &Project, record: &Record, playbook: &Playbook, state: &HostState) {
+        let known = self.problems.len();
+        for unit in &playbook.units {
+            let live = state.health.unit(&unit.name);
+            let program = playbook.artifacts.iter().find(|program| Some(&program.path) == unit.program.as_ref());
+            let version = program.and_then(|program| {
+                if !supplied(&project.inventory, &program.artifact) {
+                    return Some("host".to_owned());
+                }
+                let digest = live.running.as_ref()?;
+                let build = record.components.get(&program.artifact).and_then(|component| component.build_with(digest));
+                Some(build.map_or_else(|| format!("sha256:{}", digest.short()), Build::label))
+            });
+            if !live.is_active() {
+                self.problems.push(format!("{} is {}", unit.name, live.active));
+            }
+            self.services.push(Service {
+                unit: unit.name.clone(),
+                state: live.active,
+                artifact: program.map(|program| program.artifact.clone()),
+                version,
+            });
+        }
+        if self.problems.len() == known {
+            let checks = Check::of_gate(&playbook.gate, &Release::of(&project.inventory.cluster.kubernetes));
+            self.problems.extend(
+                checks.iter().filter_map(|check| Some(format!("{check}: {}", state.health.failures.get(check)?))),
+            );
+        }
+        if state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.pending) {
+            self.problems.push(format!("a change to {} has not passed its gate", playbook.name));
+        }
+        // No service shows the version of a program such as a CNI plugin.
+        for program in playbook
+            .artifacts
+            .iter()
+            .filter(|program| playbook.units.iter().all(|unit| unit.program.as_ref() != Some(&program.path)))
+        {
+            let Some((component, (digest, _))) =
+                record.components.get(&program.artifact).zip(state.programs.get(&program.path))
+            else {
+                continue;
+            };
+            if let Some(build) = component.build_with(digest).filter(|_| !component.current.has(digest)) {
+                self.problems.push(format!(
+                    "{} is of {} {}, and the cluster's is {}",
+                    program.path,
+                    program.artifact,
+                    build.label(),
+                    component.current.label()
+                ));
+            }
+        }
+        // A playbook that only this folder has is a change to be made, and no fault of the cluster's.
+        let is_due = record.playbooks.contains(&playbook.name);
+        let leaves_a_stamp = !playbook.files.is_empty() || !playbook.units.is_empty();
+        if is_due && leaves_a_stamp && self.problems.len() == known && !state.stamps.contains_key(&playbook.name) {
+            self.problems.push(format!("it has not had the playbook {}", playbook.name));
+        }
+    }
+}

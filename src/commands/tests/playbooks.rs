@@ -1,0 +1,115 @@
+//! Users' own playbooks, from their first run to their removal.
+
+use insta::assert_snapshot;
+
+use super::fixture::{Fixture, up, up_with, up_within};
+use crate::host::simulated::CRASHES;
+use crate::pipeline::Operation;
+
+fn write_agent(fixture: &Fixture, setting: &str, change: &str) {
+    let text = format!(
+        r#"on = {{ role = "worker" }}
+commands = [{{ check = "test -e /srv/ready", run = "touch /srv/ready" }}]
+units = [{{ name = "agent.service" }}]
+gate = {{ http = "http://127.0.0.1:9000/agent" }}
+files = [
+  {{ path = "/etc/agent.conf", content = "{setting}\n", change = "{change}" }},
+  {{ path = "/etc/hosts", content = "198.51.100.99 collector", block = true, change = "none" }},
+  {{ path = "/etc/systemd/system/agent.service", content = "ExecStart=/usr/bin/agent /etc/agent.conf\n" }},
+]
+"#
+    );
+    fixture.write("playbooks/agent.toml", text);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_playbook_is_added_changed_and_dropped() {
+    let mut fixture = Fixture::new(1, 2).installed().await;
+    fixture.world.host("w1").write("/etc/agent.conf", "the distribution's\n");
+    let before = fixture.world.host("w1").files.clone();
+    write_agent(&fixture, "level=1", "restart");
+    fixture.converge().await;
+    write_agent(&fixture, "level=2", "restart");
+    fixture.converge().await;
+    assert_eq!(fixture.world.host("w2").process("agent.service").unwrap().inputs["/etc/agent.conf"], "level=2\n");
+    assert_eq!(fixture.did("run restart").len(), 4);
+
+    std::fs::remove_file(fixture.path("playbooks/agent.toml")).unwrap();
+    assert_snapshot!(fixture.refusal(&up()).await);
+    fixture.run(&up_with(|options| options.overrides.dropped_playbooks = ["agent".to_owned()].into())).await;
+    fixture.assert_converged().await;
+    let worker = fixture.world.host("w1");
+    assert!(worker.files.remove("/srv/ready").is_some() && worker.process("agent.service").is_none());
+    assert!(worker.files == before);
+}
+
+#[tokio::test(start_paused = true)]
+async fn only_a_playbook_runs_on_hosts_with_no_cluster() {
+    let mut fixture = Fixture::new(1, 1);
+    std::fs::remove_dir_all(fixture.path("dist")).unwrap();
+    write_agent(&fixture, "level=1", "restart");
+    fixture.run(&up_within("", "agent")).await;
+    assert!(fixture.world.log.iter().all(|line| line.starts_with("w1") && !line.contains("record")));
+    assert!(fixture.world.host("w1").process("agent.service").is_some());
+    assert!(fixture.plan(&up_within("", "agent")).await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_a_unit_cannot_use_is_taken_back() {
+    for change in ["restart", "reload"] {
+        let mut fixture = Fixture::new(1, 2);
+        write_agent(&fixture, "level=1", change);
+        fixture.run(&up_within("", "agent")).await;
+        write_agent(&fixture, CRASHES, change);
+        assert!(fixture.failure(&up_within("", "agent")).await.contains("w1 is back on what it had before"));
+        write_agent(&fixture, "level=1", change);
+        assert!(fixture.plan(&up_within("", "agent")).await.is_empty());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_unit_goes_back_to_the_state_that_it_had_before_kpush() {
+    let ends = [
+        up_within("", "own"),
+        up_with(|options| options.overrides.dropped_playbooks = ["own".to_owned()].into()),
+        up_with(|options| options.operation = Operation::Reset),
+    ];
+    let units = [("ssh", true, true), ("idle", true, false), ("by-hand", false, true), ("off", false, false)]
+        .map(|(name, enabled, runs)| (format!("{name}.service"), enabled, runs));
+    for (number, end) in ends.iter().enumerate() {
+        let mut fixture = Fixture::new(1, 0).installed().await;
+        let m1 = fixture.world.host("m1");
+        for (unit, enabled, runs) in &units {
+            m1.write(&format!("/lib/systemd/system/{unit}"), "ExecStart=/usr/bin/daemon\n");
+            m1.load(unit).unwrap().enabled = *enabled;
+            if *runs {
+                m1.start(unit, tokio::time::Instant::now()).unwrap();
+            }
+        }
+        let listed = units.iter().map(|(unit, ..)| format!("[[units]]\nname = '{unit}'\n"));
+        fixture.write("playbooks/own.toml", String::from_iter(listed));
+        fixture.converge().await;
+        match number {
+            0 => fixture.write("playbooks/own.toml", ""),
+            _ => std::fs::remove_file(fixture.path("playbooks/own.toml")).unwrap(),
+        }
+        fixture.world.departing.insert("m1".to_owned());
+        fixture.run(end).await;
+        let m1 = fixture.world.host("m1");
+        for (unit, enabled, runs) in &units {
+            let state = (m1.units.get(unit).is_some_and(|unit| unit.enabled), m1.process(unit).is_some());
+            assert_eq!(state, (*enabled, *runs), "{unit}, in case {number}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_file_that_was_right_already_outlasts_its_playbook() {
+    let mut fixture = Fixture::new(1, 1);
+    fixture.world.host("w1").write("/etc/agent.conf", "level=1\n");
+    write_agent(&fixture, "level=1", "restart");
+    fixture.run(&up_within("", "agent")).await;
+    fixture.write("playbooks/agent.toml", "");
+    fixture.run(&up_within("", "agent")).await;
+    assert_eq!(fixture.world.host("w1").files["/etc/agent.conf"].text, "level=1\n");
+}

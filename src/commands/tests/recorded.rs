@@ -1,0 +1,202 @@
+//! A fleet that only answers probes, from files in the form that real hosts send. The files are
+//! stand-ins: they are made from a bare host's answer and from what a plan would put on it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write as _;
+use std::fs;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::{Path, PathBuf};
+
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result};
+use crate::host::Fleet;
+use crate::host::fleet::{Claim, Offer, Pulled};
+use crate::host::network_check::{CheckAnswer, CheckStep};
+use crate::inventory::{Host, Inventory, Role};
+use crate::names::{Blob, Digest};
+use crate::plan::{Action, ApiAction, HostAction, Log, Plan, RestoreSource};
+use crate::probe::cluster::{ClusterState, OWNED_ANNOTATION, Owned};
+use crate::probe::health::{Health, HealthRequest};
+use crate::probe::objects::{ObjectName, Objects};
+use crate::probe::workloads::{Wanted, Workloads};
+use crate::probe::{ETCD_DATA_PATH, HostState, Request, STAMPS_FOLDER, markers, to_stored};
+
+pub struct Recorded<'a> {
+    pub folder: PathBuf,
+    /// While recording: the hosts, and the plan that has been run on them.
+    pub making: Option<(&'a Inventory, &'a Plan)>,
+}
+
+impl Recorded<'_> {
+    fn answer(&self, name: &str, make: impl FnOnce(&Inventory, &Plan) -> String) -> Vec<u8> {
+        if let Some((inventory, plan)) = self.making {
+            fs::create_dir_all(&self.folder).unwrap();
+            fs::write(self.folder.join(name), make(inventory, plan)).unwrap();
+        }
+        fs::read(self.folder.join(name)).unwrap()
+    }
+}
+
+fn probe(host: &Host, request: &Request, plan: &Plan) -> String {
+    let (name, address) = (host.name.as_ref().unwrap(), &host.address);
+    let mut files = BTreeMap::from([("/etc/hosts".to_owned(), (0o644, format!("127.0.1.1 {name}\n")))]);
+    let (mut programs, mut sysctls, mut running) = (String::new(), String::new(), BTreeMap::new());
+    for step in plan.turns.iter().filter(|turn| turn.host.as_ref() == Some(name)).flat_map(|turn| turn.steps()) {
+        let mut put = |path: &str, mode: u32, text: String| drop(files.insert(path.to_owned(), (mode, text)));
+        match &step.action {
+            Action::Gate(gate) => running.extend(gate.units.clone()),
+            Action::Host(HostAction::Write { path, content, mode, .. }) => put(path, *mode, content.text.to_string()),
+            Action::Host(HostAction::Record { path, content }) => put(path, 0o600, content.text.to_string()),
+            Action::Host(HostAction::Stamp { playbook, stamp }) => {
+                put(&format!("{STAMPS_FOLDER}/{playbook}.json"), 0o600, to_stored(stamp));
+            }
+            Action::Host(HostAction::Block { path, playbook, content: Some(content), .. }) => {
+                let [begin, end] = markers(playbook);
+                put(path, 0o644, format!("127.0.1.1 {name}\n{begin}\n{}{end}\n", content.text));
+            }
+            Action::Host(HostAction::Remove(path)) => drop(files.remove(path)),
+            Action::Host(HostAction::Install { path, digest }) => writeln!(programs, "81ed {digest} 1 {path}").unwrap(),
+            Action::Host(HostAction::Sysctl { key, value }) => {
+                writeln!(sysctls, "==> {} <==\n{value}", key.replace('.', "/")).unwrap();
+            }
+            _ => {}
+        }
+    }
+    if running.contains_key("etcd.service") {
+        files.insert(ETCD_DATA_PATH.to_owned(), (0o700, String::new()));
+    }
+    let (mut units, mut processes) = (String::new(), String::new());
+    for (pid, unit) in (100..).zip(&request.health.units) {
+        let state = if running.contains_key(unit) { "active\nUnitFileState=enabled" } else { "inactive" };
+        writeln!(units, "Id={unit}\nMainPID={pid}\nActiveState={state}\n").unwrap();
+        processes.extend(running.get(unit).into_iter().flatten().map(|digest: &Digest| format!("{pid} {digest}\n")));
+    }
+    let status = if plan.is_empty() { 7 } else { 0 };
+    let checks: String = (0..request.health.checks.len()).map(|number| format!("{number} {status} \n")).collect();
+    let lines = |names: &BTreeSet<String>| String::from_iter(names.iter().map(|name| format!("{name}\n")));
+    let listing =
+        files.iter().map(|(path, (mode, text))| format!("{:x} root:root {} {path}\n", mode | 0o100000, text.len()));
+    let sections = [
+        ("facts", format!("hostname {name}\narch x86_64\nsystemd 252\ncgroup2 yes\npackages apt-get\n")),
+        ("addresses", format!("|-- {address}\n/32 host LOCAL\n")),
+        ("resolvers", "/etc/resolv.conf 198.18.0.1\n".to_owned()),
+        ("commands", lines(&request.commands)),
+        ("modules", lines(&request.modules)),
+        ("sysctls", sysctls),
+        ("programs", programs),
+        ("units", units),
+        ("running", processes),
+        ("checks", checks),
+        ("files", listing.collect()),
+        ("contents", files.values().map(|(_, text)| text.as_str()).collect()),
+    ];
+    sections.map(|(name, text)| format!("\n@@{name}\n{text}")).concat()
+}
+
+fn cluster(inventory: &Inventory, plan: &Plan) -> String {
+    let node = |host: &Host| {
+        let owned = json!(Owned { labels: host.labels.clone(), taints: host.taints.clone() }).to_string();
+        let conditions = [("Ready", "True"), ("NetworkUnavailable", "False")];
+        json!({
+            "metadata": { "name": host.name, "labels": host.labels, "annotations": { OWNED_ANNOTATION: owned } },
+            "spec": { "taints": host.taints },
+            "status": { "conditions": conditions.map(|(kind, status)| json!({ "type": kind, "status": status })) },
+        })
+    };
+    let member = |(id, host): (usize, &Host)| json!({ "ID": id, "name": host.name, "peerURLs": [format!("https://{}:2380", host.address)] });
+    let masters = inventory.hosts.iter().filter(|host| host.role == Role::Master);
+    let mut objects: Vec<Value> = Vec::new();
+    for step in plan.steps() {
+        if let Action::Api(ApiAction::Apply { objects: applied, .. }) = &step.action {
+            objects.extend(applied.iter().cloned());
+        }
+    }
+    for object in &mut objects {
+        let count = object["spec"]["replicas"].clone();
+        object["status"] = json!({ "replicas": count, "updatedReplicas": count, "availableReplicas": count });
+    }
+    let sections = [
+        ("members", json!({ "members": Vec::from_iter(masters.enumerate().map(member)) })),
+        ("nodes", json!({ "items": Vec::from_iter(inventory.hosts.iter().map(node)) })),
+        ("objects", json!({ "items": objects })),
+        ("complete", json!("yes")),
+    ];
+    sections.map(|(name, json)| format!("\n@@{name}\n{json}\n")).concat()
+}
+
+fn unrecorded<T>() -> T {
+    panic!("only what a plan asks for has been recorded")
+}
+
+impl Fleet for Recorded<'_> {
+    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+        // A real fleet makes the script too.
+        std::hint::black_box(request.script());
+        request.parse(&self.answer(&host.to_string(), |inventory, plan| probe(&inventory.hosts[host], request, plan)))
+    }
+
+    async fn observe(&self, _: usize) -> Result<ClusterState> {
+        Ok(ClusterState::parse(&self.answer("cluster", cluster)))
+    }
+
+    async fn health(&self, _: usize, _: &HealthRequest) -> Result<Health> {
+        Ok(Health::default())
+    }
+
+    async fn journal(&self, _: usize, _: &str) -> Result<String> {
+        unrecorded()
+    }
+
+    async fn explain(&self, _: usize, _: &ObjectName, _: Log) -> Result<String> {
+        unrecorded()
+    }
+
+    async fn objects(&self, _: usize, _: &BTreeSet<String>) -> Result<Objects> {
+        unrecorded()
+    }
+
+    async fn search(&self, _: usize, _: &crate::probe::search::Search) -> Result<Objects> {
+        unrecorded()
+    }
+
+    async fn network_check(&self, _: usize, _: &str, _: CheckStep<'_>) -> Result<CheckAnswer> {
+        unrecorded()
+    }
+
+    async fn workloads(&self, _: usize, _: Wanted<'_>) -> Result<Workloads> {
+        unrecorded()
+    }
+
+    async fn lease(&self, _: usize, _: Claim<'_>) -> Result<()> {
+        unrecorded()
+    }
+
+    async fn stage(&self, _: usize, _: &Path, _: &Blob, _: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
+        unrecorded()
+    }
+
+    async fn share(&self, _: usize, _: Option<&Offer<'_>>) -> Result<()> {
+        unrecorded()
+    }
+
+    async fn pull(&self, _: usize, _: Ipv4Addr, _: SocketAddrV4, _: &Blob) -> Result<Pulled> {
+        unrecorded()
+    }
+
+    async fn upload(&self, _: usize, _: &RestoreSource) -> Result<()> {
+        unrecorded()
+    }
+
+    async fn download(&self, _: usize, _: &str, _: u64) -> Result<Vec<u8>> {
+        unrecorded()
+    }
+
+    async fn change(&self, _: usize, _: &[&HostAction]) -> Result<(), (usize, Error)> {
+        unrecorded()
+    }
+
+    async fn call(&self, _: usize, _: &ApiAction) -> Result<()> {
+        unrecorded()
+    }
+}

@@ -1,0 +1,147 @@
+//! When `watch` should run. It is told what was seen and when, and does no I/O itself.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use crate::names::Digest;
+
+const FIRST_BACKOFF: Duration = Duration::from_secs(10);
+const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
+/// A burst that never ends must not put the run off for ever.
+const LONGEST_BURST: Duration = Duration::from_secs(60);
+
+/// One look at the inventory's folder and its hosts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Look {
+    pub folder: Digest,
+    /// Each host that has finished booting, by where SSH goes, with its boot id.
+    pub boots: BTreeMap<String, String>,
+}
+
+#[derive(Default)]
+pub struct Watcher {
+    /// What the last run that succeeded had before it.
+    converged: Option<Look>,
+    previous: Option<Look>,
+    due_since: Option<Instant>,
+    /// After a failure: what the run had before it, when it ended, and how long to wait.
+    failed: Option<(Look, Instant, Duration)>,
+}
+
+impl Look {
+    /// The hosts that have booted since `earlier`. A host that has gone is no news: it left nothing to converge.
+    fn booted_since(&self, earlier: Option<&Self>) -> BTreeSet<String> {
+        let is_new =
+            |(host, boot): &(&String, &String)| earlier.is_none_or(|earlier| earlier.boots.get(*host) != Some(boot));
+        self.boots.iter().filter(is_new).map(|(host, _)| host.clone()).collect()
+    }
+
+    fn has_news_since(&self, earlier: Option<&Self>) -> bool {
+        earlier.is_none_or(|earlier| earlier.folder != self.folder) || !self.booted_since(earlier).is_empty()
+    }
+}
+
+impl Watcher {
+    /// If a run is due now, the hosts that should go first in it.
+    pub fn see(&mut self, look: &Look, now: Instant) -> Option<BTreeSet<String>> {
+        let quiet = !look.has_news_since(self.previous.as_ref());
+        self.previous = Some(look.clone());
+        // What was missed while a host was away must be caught up when it returns, with or without a reboot.
+        if let Some(converged) = &mut self.converged {
+            converged.boots.retain(|host, _| look.boots.contains_key(host));
+        }
+        let waiting = match &self.failed {
+            Some((tried, at, backoff)) => now < *at + *backoff && !look.has_news_since(Some(tried)),
+            None => !look.has_news_since(self.converged.as_ref()),
+        };
+        if waiting {
+            return None;
+        }
+        let since = *self.due_since.get_or_insert(now);
+        (quiet || now >= since + LONGEST_BURST).then(|| look.booted_since(self.converged.as_ref()))
+    }
+
+    pub fn succeeded(&mut self, look: Look) {
+        (self.converged, self.due_since, self.failed) = (Some(look), None, None);
+    }
+
+    /// Returns how long it will wait, unless something changes.
+    pub fn failed(&mut self, look: Look, now: Instant) -> Duration {
+        let backoff = self.failed.as_ref().map_or(FIRST_BACKOFF, |(_, _, last)| (*last * 2).min(LONGEST_BACKOFF));
+        (self.due_since, self.failed) = (None, Some((look, now, backoff)));
+        backoff
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn look(folder: &str, boots: &[(&str, &str)]) -> Look {
+        let boots = boots.iter().map(|(host, boot)| (host.to_string(), boot.to_string())).collect();
+        Look { folder: Digest::of(folder), boots }
+    }
+
+    fn hosts(names: &[&str]) -> Option<BTreeSet<String>> {
+        Some(names.iter().map(|name| name.to_string()).collect())
+    }
+
+    fn at_rest(start: &Look, now: Instant) -> Watcher {
+        let mut watcher = Watcher::default();
+        assert_eq!(watcher.see(start, now), None);
+        assert!(watcher.see(start, now).is_some());
+        watcher.succeeded(start.clone());
+        assert_eq!(watcher.see(start, now), None);
+        watcher
+    }
+
+    #[test]
+    fn a_burst_of_joins_is_one_run() {
+        let now = Instant::now();
+        let mut watcher = at_rest(&look("a", &[("m1", "1")]), now);
+        assert_eq!(watcher.see(&look("a", &[("m1", "1"), ("w1", "1")]), now), None);
+        let both = look("a", &[("m1", "1"), ("w1", "1"), ("w2", "1")]);
+        assert_eq!(watcher.see(&both, now), None);
+        assert_eq!(watcher.see(&both, now), hosts(&["w1", "w2"]));
+    }
+
+    #[test]
+    fn a_reboot_a_return_and_an_edit_are_news_but_a_loss_is_not() {
+        let now = Instant::now();
+        let start = look("a", &[("m1", "1"), ("w1", "1")]);
+        let mut watcher = at_rest(&start, now);
+        let steps = [
+            (look("a", &[("m1", "1")]), None),
+            (start, hosts(&["w1"])),
+            (look("a", &[("m1", "2"), ("w1", "1")]), hosts(&["m1"])),
+            (look("b", &[("m1", "2"), ("w1", "1")]), hosts(&[])),
+        ];
+        for (seen, expected) in steps {
+            watcher.see(&seen, now);
+            assert_eq!(watcher.see(&seen, now), expected);
+            watcher.succeeded(seen);
+        }
+    }
+
+    #[test]
+    fn failures_back_off_until_something_changes() {
+        let now = Instant::now();
+        let (broken, mended) = (look("b", &[]), look("c", &[]));
+        let mut watcher = at_rest(&look("a", &[]), now);
+        watcher.see(&broken, now);
+        assert_eq!(watcher.failed(broken.clone(), now), FIRST_BACKOFF);
+        assert_eq!(watcher.see(&broken, now + FIRST_BACKOFF / 2), None);
+        assert_eq!(watcher.see(&broken, now + FIRST_BACKOFF), hosts(&[]));
+        assert_eq!(watcher.failed(broken, now), FIRST_BACKOFF * 2);
+        watcher.see(&mended, now);
+        assert_eq!(watcher.see(&mended, now), hosts(&[]));
+    }
+
+    #[test]
+    fn a_burst_that_never_ends_is_cut_short() {
+        let now = Instant::now();
+        let mut watcher = at_rest(&look("a", &[]), now);
+        assert_eq!(watcher.see(&look("b", &[]), now), None);
+        assert_eq!(watcher.see(&look("c", &[]), now + LONGEST_BURST), hosts(&[]));
+    }
+}

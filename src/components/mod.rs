@@ -1,0 +1,3 @@
+//! What kpush knows about each part of a cluster.
+
+pub mod versions;

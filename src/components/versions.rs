@@ -1,0 +1,150 @@
+//! Which version of each artifact the cluster should run, and which moves between versions are safe.
+
+use std::collections::BTreeMap;
+
+use semver::Version;
+
+use crate::error::{Error, Result};
+use crate::inventory::{Artifact, Inventory, Source};
+use crate::playbook::release::Release;
+use crate::state::record::{Build, Component, Record};
+
+pub const KUBERNETES: &str = "kubernetes";
+pub const ETCD: &str = "etcd";
+pub const CALICO: &str = "calico";
+
+/// The inventory's entry with its version filled in: a recorded one outranks this kpush's default.
+pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> Artifact {
+    let mut artifact = inventory.artifacts.get(name).cloned().unwrap_or_default();
+    let release = Release::of(&inventory.cluster.kubernetes);
+    if let Some(image) = release.upstream_image(name).filter(|_| artifact.source == Source::Upstream) {
+        artifact.source = Source::Image(image.to_owned());
+    }
+    let needs_version = match &artifact.source {
+        Source::Upstream | Source::Mirror(_) => true,
+        Source::Url(text) | Source::Image(text) => text.contains("{version}"),
+        Source::Path(path) => path.to_string_lossy().contains("{version}"),
+        Source::Host => false,
+    };
+    if name == KUBERNETES {
+        artifact.version = Some(inventory.cluster.kubernetes.clone());
+    } else if artifact.version.is_none() && needs_version {
+        let recorded = record.and_then(|record| record.components.get(name)?.current.version.clone());
+        // calicoctl refuses a cluster of another version.
+        let partner = (name == "calicoctl").then(|| self::artifact(inventory, record, CALICO).version).flatten();
+        artifact.version = partner.or(recorded).or_else(|| release.default_version(name, &inventory.pinned));
+    }
+    artifact
+}
+
+/// The artifact as the cluster has it now, if the inventory asks for another version.
+pub fn held_back(inventory: &Inventory, record: Option<&Record>, name: &str) -> Option<Artifact> {
+    let Build { version, source, .. } = &record?.components.get(name)?.current;
+    let wanted = artifact(inventory, record, name);
+    (version.is_some() && wanted.version.is_some() && wanted.version != *version).then(|| Artifact {
+        version: version.clone(),
+        source: source.clone(),
+        ..Artifact::default()
+    })
+}
+
+/// A component on its way from one build to another.
+#[derive(Clone, Debug)]
+pub struct Move {
+    pub name: String,
+    pub from: Build,
+    pub to: Build,
+}
+
+/// Whether going from one build to the other changes what etcd or the API servers store.
+pub fn changes_stored_data(name: &str, from: &Build, to: &Build) -> bool {
+    let minor = |build: &Build| build.version.as_ref().map(|version| (version.major, version.minor));
+    // Without versions there is no telling, so assume the worse.
+    (name == KUBERNETES || name == ETCD) && (minor(from) != minor(to) || minor(to).is_none())
+}
+
+/// Whether this program of an artifact prints its release for `--version`.
+pub fn tells_version(artifact: &str, program: &str) -> bool {
+    match artifact {
+        KUBERNETES => program != "kubectl",
+        ETCD | "containerd" | "runc" => program == artifact,
+        _ => false,
+    }
+}
+
+/// The three numbers alone, which is as much as programs agree on.
+pub fn core_of(version: &Version) -> String {
+    format!("{}.{}.{}", version.major, version.minor, version.patch)
+}
+
+/// Adds what is new in `builds` to `components`. Returns what would have to change, and the artifacts
+/// whose files are the same as before and have been given another version.
+pub fn absorb(
+    components: &mut BTreeMap<String, Component>,
+    builds: &BTreeMap<String, Build>,
+) -> (Vec<Move>, Vec<String>) {
+    let (mut moves, mut relabelled) = (Vec::new(), Vec::new());
+    for (name, build) in builds {
+        let component = components.entry(name.clone()).or_insert_with(|| Component {
+            current: build.clone(),
+            previous: None,
+            attempt: None,
+            rolled_back: false,
+        });
+        let current = &mut component.current;
+        let same_files = !build.files.is_empty()
+            && build.files.values().flat_map(BTreeMap::values).all(|blob| current.has(&blob.digest));
+        if build.differs_from(current) && same_files && build.version != current.version {
+            relabelled.push(name.clone());
+        } else if build.differs_from(current) {
+            moves.push(Move { name: name.clone(), from: current.clone(), to: build.clone() });
+            continue;
+        }
+        current.source = build.source.clone();
+        current.version = build.version.clone().or(current.version.take());
+        for (arch, files) in &build.files {
+            current.files.entry(*arch).or_default().extend(files.clone());
+        }
+    }
+    (moves, relabelled)
+}
+
+impl Move {
+    pub fn changes_stored_data(&self) -> bool {
+        changes_stored_data(&self.name, &self.from, &self.to)
+    }
+
+    pub fn is_downgrade(&self) -> bool {
+        self.to.version.is_some() && self.to.version < self.from.version
+    }
+
+    /// Refuses what no flag can make safe.
+    pub fn check(&self) -> Result<()> {
+        let name = &self.name;
+        let (Some(from), Some(to)) = (&self.from.version, &self.to.version) else {
+            return Ok(());
+        };
+        if !self.changes_stored_data() {
+            return Ok(());
+        }
+        if to < from {
+            return Err(Error::failed(format!("{name} cannot go back from {from} to {to}: what {from} has stored is not readable by an older minor release"))
+                .help("if this checkout is stale, update it; the only way back is `kpush restore`, with a backup from before the upgrade"));
+        }
+        if to.major != from.major || to.minor > from.minor + 1 {
+            return Err(Error::failed(format!("{name} cannot go from {from} to {to}, which skips a minor release"))
+                .help(format!("upgrade to {}.{} first", from.major, from.minor + 1)));
+        }
+        // Earlier patch releases lack fixes that the next minor's migration counts on.
+        let needed = match (name.as_str(), to.minor) {
+            (ETCD, 6) => Version::new(3, 5, 32),
+            (ETCD, 7) => Version::new(3, 6, 11),
+            _ => return Ok(()),
+        };
+        if *from < needed {
+            return Err(Error::failed(format!("etcd cannot go from {from} straight to {to}"))
+                .help(format!("upgrade to {needed} or a later patch release first")));
+        }
+        Ok(())
+    }
+}

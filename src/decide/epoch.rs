@@ -1,0 +1,183 @@
+//! Each restore begins a new epoch. A master from an earlier one holds a history that has been given up.
+
+use std::collections::BTreeSet;
+
+use ipnet::Ipv4Net;
+use time::OffsetDateTime;
+
+use super::{Overrides, hosts};
+use crate::components::versions;
+use crate::components::versions::{ETCD, KUBERNETES};
+use crate::error::{Error, Result};
+use crate::inventory::{Engine, Inventory, Role};
+use crate::names::{Digest, HostName};
+use crate::pki::keys::Keys;
+use crate::probe::health::Check;
+use crate::probe::{ETCD_DATA_PATH, HostState};
+use crate::state::history::Side;
+use crate::state::record::{Record, Restoring};
+use crate::state::stored::{StoredState, epoch_of, proven_epoch, record_on};
+use crate::state::{Member, identify};
+
+/// What a master runs for the cluster as a whole, in the order in which it is stopped.
+pub const CONTROL_PLANE: [&str; 4] =
+    ["kube-controller-manager.service", "kube-scheduler.service", "kube-apiserver.service", "etcd.service"];
+
+/// The record to go on from, if an earlier run got this snapshot as far as a quorum whose members still
+/// have their data. Before that nothing has been written to it, and starting afresh loses nothing.
+pub fn under_way(stored: &StoredState, states: &[Option<HostState>], snapshot: &Digest) -> Option<Record> {
+    let mut record = stored.record.clone().filter(|record| record.founded)?;
+    let current = || states.iter().flatten().filter(|state| !stored.supersedes(state));
+    if record.restoring.is_none() {
+        // The run may have stopped with its last revision on only some of the masters.
+        let mut copies = current().filter_map(|state| record_on(state).ok()?);
+        record.restoring = copies.find(|copy| copy.revision + 1 == record.revision)?.restoring;
+        record.revision += 1;
+    }
+    let with_data = current().filter(|state| state.files.contains_key(ETCD_DATA_PATH)).count();
+    let same = record.restoring.as_ref()?.snapshot == *snapshot;
+    (same && with_data * 2 > record.masters().count()).then_some(record)
+}
+
+/// The first record of a new epoch, whose masters are the inventory's. `live` is the newest that they hold.
+pub fn begin(
+    inventory: &Inventory,
+    states: &[Option<HostState>],
+    live: Option<&Record>,
+    (keys, saved, snapshot): (&Keys, &Record, &Digest),
+    overrides: &Overrides,
+    now: OffsetDateTime,
+) -> Result<Record> {
+    // Hosts have not gone back in time with the data, so of them the masters' record knows more.
+    let mut record = live.unwrap_or(saved).clone();
+    take_data_versions(&mut record, saved);
+    Error::all([KUBERNETES, ETCD].map(|name| readable(inventory, saved, name).err()).into_iter().flatten())?;
+
+    let members = identify(inventory, states, Some(&record))?;
+    // An old disk, or a host on which an earlier backup was rehearsed, has missed what was revoked since.
+    if record.epoch != saved.epoch || record.revision < saved.revision {
+        record.history.absorb(&saved.history);
+        for name in saved.removed.iter().filter(|name| members.iter().all(|member| member.name != **name)) {
+            record.hosts.remove(name);
+            record.removed.insert(name.clone());
+        }
+    }
+    relist(&mut record, &members);
+    hosts::enrol(&mut record, &members, overrides)?;
+
+    // By the clock, so that it also outranks an earlier restore that no host here has heard of.
+    let proven = states.iter().flatten().filter_map(|state| proven_epoch(state, keys));
+    let seen =
+        proven.chain(record.discarded_epochs.iter().copied()).chain([record.epoch, saved.epoch]).max().unwrap_or(0);
+    record.epoch = seen.saturating_add(1).max(now.unix_timestamp().unsigned_abs());
+    record.founded = false;
+    if record.masters().all(|(name, _)| record.snapshot_on(name).is_none()) {
+        record.snapshot = None;
+    }
+    let known = saved.hosts.keys().chain(live.into_iter().flat_map(|live| live.hosts.keys()));
+    let departed = known.filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
+    let kept = live.and_then(|live| match live.founded {
+        true => states
+            .iter()
+            .flatten()
+            .any(|state| state.files.contains_key(ETCD_DATA_PATH))
+            .then(|| kept_before(live.epoch)),
+        false => live.restoring.as_ref()?.kept.clone(),
+    });
+    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept });
+    Ok(record)
+}
+
+/// Gives `record` the releases of Kubernetes and etcd that wrote the data which `source` describes.
+pub fn take_data_versions(record: &mut Record, source: &Record) {
+    for name in [KUBERNETES, ETCD] {
+        record.components.remove(name);
+        record.components.extend(source.components.get(name).map(|component| (name.to_owned(), component.clone())));
+    }
+}
+
+/// The name of the backup that masters keep of this epoch when a restore ends it.
+pub fn kept_before(epoch: u64) -> String {
+    format!("before-restore-{epoch}")
+}
+
+/// Drops the masters that are not listed, and takes in what has happened to hosts since the record was written.
+fn relist(record: &mut Record, members: &[Member<'_>]) {
+    let listed: BTreeSet<&HostName> = members.iter().map(|member| &member.name).collect();
+    record.leaving.clear();
+    record.hosts.retain(|name, host| host.role != Role::Master || listed.contains(name));
+    let mut ranges = Vec::new();
+    for (member, state) in members.iter().filter_map(|member| Some((member, member.state?))) {
+        let range =
+            range_in_use(member, members, record.settings.pods).filter(|_| record.settings.engine == Engine::Routes);
+        record.hosts.retain(|name, host| match *name == member.name {
+            true => range.is_none_or(|range| range == host.pod_range),
+            // What holds a listed host's address or range has been replaced by it.
+            false => listed.contains(name) || (host.node_ip != member.node_ip && Some(host.pod_range) != range),
+        });
+        match record.hosts.get_mut(&member.name) {
+            // etcd's members are made anew, so this once a master may move.
+            Some(host) => host.node_ip = member.node_ip,
+            None => ranges.extend(range.map(|range| (member, state, range))),
+        }
+    }
+    // A host that joined after the backup keeps the range that its bridge has.
+    for (member, state, range) in ranges {
+        if record.hosts.values().all(|host| host.pod_range != range) {
+            record.hosts.insert(member.name.clone(), hosts::entry(member, &state.facts.dialled, range));
+        }
+    }
+}
+
+/// Refuses to start another minor release on the snapshot than the one that wrote it.
+fn readable(inventory: &Inventory, saved: &Record, name: &str) -> Result<()> {
+    let (Some(component), Some(wanted)) =
+        (saved.components.get(name), versions::artifact(inventory, Some(saved), name).version)
+    else {
+        return Ok(());
+    };
+    let mut builds = [&component.current].into_iter().chain(&component.attempt);
+    if builds
+        .any(|build| build.version.as_ref().is_none_or(|had| (had.major, had.minor) == (wanted.major, wanted.minor)))
+    {
+        return Ok(());
+    }
+    let had = component.current.label();
+    Err(Error::failed(format!("the backup was written by {name} {had}, and the inventory has {wanted}"))
+        .help(format!("put {had} in the inventory, restore, and upgrade afterwards")))
+}
+
+/// The pod range that the host has on its bridge, or that a master routes to it. One worker's routes renumber no other.
+fn range_in_use(member: &Member<'_>, members: &[Member<'_>], pods: Ipv4Net) -> Option<Ipv4Net> {
+    // A host with nothing of the cluster's only has the address of one that did.
+    let own = member.state.filter(|state| epoch_of(state).is_some())?.facts.routes.iter();
+    let masters = members.iter().filter(|peer| peer.host.role == Role::Master).filter_map(|peer| peer.state);
+    let peers = masters.flat_map(|state| &state.facts.routes);
+    let routes = own.filter(|route| route.via.is_none()).chain(peers.filter(|route| route.via == Some(member.node_ip)));
+    routes.map(|route| route.to).find(|range| range.prefix_len() == 24 && pods.contains(range))
+}
+
+/// Refuses to build on half a restore of these masters. One that was begun on other hosts is another history.
+pub fn check(stored: &StoredState, sides: &[Side]) -> Result<()> {
+    let Some(record) = stored.record.as_ref().filter(|record| record.restoring.is_some() && !record.founded) else {
+        return Ok(());
+    };
+    let is_restored = |name: &String| record.masters().any(|(master, _)| master.as_str() == name);
+    if sides.iter().flat_map(|side| side.hosts.values()).all(is_restored) {
+        let kept = record.restoring.iter().flat_map(|restoring| &restoring.kept);
+        let undo = kept.map(|name| format!("`kpush restore --from-master {name}` undoes it"));
+        let error = undo.fold(Error::failed("a restore has begun and has not finished"), Error::evidence);
+        return Err(error.help("run `kpush restore FILE` again"));
+    }
+    Ok(())
+}
+
+/// Makes `state` what it will be once the host's control plane is stopped and its data set aside.
+pub fn foresee_stop(state: &mut HostState, checks: [Check; 2]) {
+    state.files.remove(ETCD_DATA_PATH);
+    state.health.failures.extend(checks.map(|check| (check, "it is stopped".to_owned())));
+    for name in CONTROL_PLANE {
+        let unit = state.health.units.entry(name.to_owned()).or_default();
+        (unit.active, unit.disabled, unit.running) = ("inactive".to_owned(), true, None);
+    }
+}

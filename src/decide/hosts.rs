@@ -1,0 +1,91 @@
+//! Which hosts the record has. A pod range is given once, and moves for no one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use ipnet::Ipv4Net;
+
+use super::Overrides;
+use crate::error::{Error, Result};
+use crate::inventory::{Engine, Role};
+use crate::state::Member;
+use crate::state::record::{Record, RecordedHost};
+
+/// Records every member that answered. Hosts that have only left the inventory stay, with their ranges.
+pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides) -> Result<()> {
+    let pods = record.settings.pods;
+    let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
+    let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
+    let not_ours = (record.settings.engine != Engine::Routes).then_some(pods);
+    record.has_readmitted |= !(&record.removed | &record.leaving).is_disjoint(&overrides.readmitted);
+    record.leaving.retain(|name| !overrides.readmitted.contains(name));
+    record.removed.retain(|name| !overrides.readmitted.contains(name));
+
+    let mut errors = Vec::new();
+    for member in members {
+        let Some(state) = member.state else { continue };
+        let old = record.hosts.get(&member.name);
+        let range = admit(record, member).and_then(|()| {
+            old.map(|old| old.pod_range).or(not_ours).or_else(|| free.next()).ok_or_else(|| {
+                Error::failed(format!("{} gets no pod range: every /24 of {pods} is taken", member.name))
+                    .help("`kpush remove-node` frees a host's range")
+            })
+        });
+        let same_address = old.filter(|old| old.address == member.host.address);
+        let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled);
+        match range {
+            Ok(pod_range) => drop(record.hosts.insert(member.name.clone(), entry(member, dialled, pod_range))),
+            Err(error) => errors.push(error),
+        }
+    }
+
+    let mut owners = BTreeMap::new();
+    for (name, host) in &record.hosts {
+        if let Some(other) = owners.insert(host.node_ip, name) {
+            errors.push(
+                Error::failed(format!("{other} and {name} would both have the node address {}", host.node_ip)).help(
+                    "give a reinstalled host the name that it had, or drop that name with `kpush remove-node --dead`",
+                ),
+            );
+        }
+    }
+    errors.extend(record.leaving.difference(&overrides.leaving).map(|name| {
+        Error::failed(format!("the removal of {name} has not finished"))
+            .help(format!("run `kpush remove-node {name}` again, or keep the host with `kpush up --readmit {name}`"))
+    }));
+    Error::all(errors)
+}
+
+pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> RecordedHost {
+    RecordedHost {
+        address: member.host.address.clone(),
+        dialled: dialled.to_owned(),
+        node_ip: member.node_ip,
+        arch: member.arch,
+        role: member.host.role,
+        pool: member.host.pool.clone(),
+        pod_range,
+    }
+}
+
+fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
+    let (name, old) = (&member.name, record.hosts.get(&member.name));
+    if record.removed.contains(name) {
+        return Err(Error::failed(format!("{name} was removed from the cluster, and the inventory lists it")).help(
+            format!(
+                "take it out of the inventory, or update a stale checkout; to take the host back, pass --readmit {name}"
+            ),
+        ));
+    }
+    match old.filter(|old| old.role == Role::Master) {
+        Some(_) if member.host.role != Role::Master => {
+            Err(Error::failed(format!("{name} is a master, and the inventory lists it as a worker"))
+                .help(format!("list it as a master again, run `kpush remove-node {name}`, then add it to its pool")))
+        }
+        Some(old) if old.node_ip != member.node_ip => Err(Error::failed(format!(
+            "{name} would move from {} to {}, but etcd knows it by its old address",
+            old.node_ip, member.node_ip
+        ))
+        .help("give the master its old node address, or remove it and add it again")),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,306 @@
+//! From the old record, the hosts' answers and the time, makes the next record and keys,
+//! keeping whatever is still valid. Nothing is ever founded twice or renumbered.
+
+pub mod epoch;
+pub mod hosts;
+pub mod settings;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use semver::Version;
+use time::OffsetDateTime;
+
+use crate::components::versions;
+use crate::components::versions::Move;
+use crate::error::{Error, Result};
+use crate::inventory::{Engine, Inventory, Role, Runtime};
+use crate::names::HostName;
+use crate::pki::keys::Keys;
+use crate::playbook::release::{COREDNS, DEFAULT_VIRTLET, FLANNEL, Generation, PAUSE, POLICY, Release};
+use crate::playbook::{Library, Origin};
+use crate::probe::cluster::ClusterState;
+use crate::probe::unknown::Unknown;
+use crate::probe::{ETCD_DATA_PATH, RECORD_PATH};
+use crate::state::record::{Build, Images, Record, Settings};
+use crate::state::stored::StoredState;
+use crate::state::{Member, record, secret_history};
+
+/// The refusals that the operator has overridden, each with its own flag.
+#[derive(Clone, Debug, Default)]
+pub struct Overrides {
+    pub downgrade: Downgrade,
+    pub dropped_playbooks: BTreeSet<String>,
+    /// Removed hosts that may come back.
+    pub readmitted: BTreeSet<HostName>,
+    /// The hosts that this run removes.
+    pub leaving: BTreeSet<HostName>,
+    pub check: Check,
+}
+
+/// Whether new nodes must pass the test of the pod network.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Check {
+    #[default]
+    Network,
+    Skip,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Downgrade {
+    #[default]
+    Refused,
+    /// To the recorded previous build, and never past a release that may have changed stored data.
+    Rollback,
+    Allowed,
+}
+
+impl From<bool> for Downgrade {
+    fn from(allowed: bool) -> Self {
+        if allowed { Self::Allowed } else { Self::Refused }
+    }
+}
+
+pub struct Decided {
+    pub keys: Keys,
+    /// As it stands before any host changes: `moves` are not in it yet.
+    pub record: Record,
+    /// The same without the hosts that this run removes. Files are made from this.
+    pub after_removals: Record,
+    pub moves: Vec<Move>,
+    /// The artifacts whose files stay as they are, and get another version in `record`.
+    pub relabelled: Vec<String>,
+    /// The masters whose history the operator gives up, each with all the names of its side.
+    pub given_up: BTreeMap<HostName, Vec<String>>,
+}
+
+pub fn decide(
+    inventory: &Inventory,
+    library: &Library,
+    members: &[Member<'_>],
+    stored: &StoredState,
+    builds: &BTreeMap<String, Build>,
+    overrides: &Overrides,
+    now: OffsetDateTime,
+) -> Result<Decided> {
+    let keys = match &stored.keys {
+        Some(keys) => keys.clone(),
+        None => Keys::generate(now)?,
+    };
+    let settings = Settings::of(inventory);
+    let has_data = |member: &Member<'_>| member.state.is_some_and(|state| state.files.contains_key(ETCD_DATA_PATH));
+    let begun = members.iter().any(|member| member.host.role == Role::Master && has_data(member));
+    // Until etcd has run, a first attempt binds nobody: the inventory may be corrected freely.
+    let old = stored.record.as_ref().filter(|record| record.founded || begun || record.restoring.is_some());
+    let release = Release::of(&inventory.cluster.kubernetes);
+    let mut record = old.cloned().unwrap_or_else(|| Record {
+        format: record::FORMAT,
+        id: keys.id.clone(),
+        epoch: record::FIRST_EPOCH,
+        revision: stored.record.as_ref().map_or(0, |record| record.revision),
+        settings: settings.clone(),
+        founded: false,
+        hosts: BTreeMap::new(),
+        leaving: BTreeSet::new(),
+        removed: BTreeSet::new(),
+        has_readmitted: false,
+        reserves: true,
+        unchecked: BTreeSet::new(),
+        kinds: BTreeSet::new(),
+        history: secret_history::History::default(),
+        components: BTreeMap::new(),
+        images: Images {
+            pause: release.default_image(PAUSE, &inventory.pinned),
+            coredns: release.default_image(COREDNS, &inventory.pinned),
+            virtlet: DEFAULT_VIRTLET.to_owned(),
+            flannel: None,
+            calico: None,
+            policy: None,
+        },
+        playbooks: BTreeSet::new(),
+        snapshot: None,
+        restoring: None,
+        discarded_epochs: BTreeSet::new(),
+        unknown: Unknown::default(),
+        raised: 0,
+    });
+    record.format = record::FORMAT;
+    record.discarded_epochs.extend(&stored.discarded_epochs);
+    if old.is_none() && begun {
+        return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
+            "put a copy back at {}, or use `kpush restore FILE`; without it kpush would renumber the nodes' pod ranges",
+            RECORD_PATH
+        )));
+    }
+
+    let mut errors: Vec<Error> = record.settings.unchanged(&settings).err().into_iter().collect();
+    errors.extend(hosts::enrol(&mut record, members, overrides).err());
+    if old.is_some_and(|old| !old.founded && !old.masters().eq(record.masters())) {
+        errors.push(
+            Error::failed("etcd is being founded by other masters than the inventory lists")
+                .help("finish the first `up` with the masters that it began with; or, as etcd holds nothing yet, stop it and delete /var/lib/etcd on each of them"),
+        );
+    }
+    errors.extend(playbooks(&mut record, library, overrides).err());
+    images(&mut record.images, inventory, versions::artifact(inventory, old, versions::CALICO).version);
+    record.images.policy = policy_image(inventory, old);
+    owe_checks(&mut record, members, overrides);
+
+    if !record.founded {
+        record.components.retain(|name, _| !builds.contains_key(name));
+    }
+    let (moves, relabelled) = versions::absorb(&mut record.components, builds);
+    for step in &moves {
+        let checked = step.check().map_err(|error| with_snapshot(error, &record));
+        errors.extend(checked.and_then(|()| forwards(step, overrides)).err());
+    }
+    // A cluster that has the pair already must stay manageable.
+    let pair_is_new =
+        !record.founded || moves.iter().any(|step| step.name == versions::KUBERNETES && step.changes_stored_data());
+    if pair_is_new && inventory.hosts.iter().any(|host| host.runtime == Runtime::Containerd) {
+        let containerd = versions::artifact(inventory, old, "containerd").version;
+        errors.extend(containerd.and_then(|version| release.check_containerd(&version).err()));
+    }
+    if overrides.downgrade != Downgrade::Allowed {
+        errors.extend(builds.iter().filter_map(|(name, build)| abandoned(&record, members, name, build).err()));
+    }
+    Error::all(errors)?;
+
+    if stored.record.as_ref() != Some(&record) {
+        record.revision += 1;
+    }
+    let mut after_removals = record.clone();
+    after_removals.removed.extend(overrides.leaving.iter().filter(|name| record.hosts.contains_key(*name)).cloned());
+    after_removals.hosts.retain(|name, _| !overrides.leaving.contains(name));
+    let given_up = members.iter().filter_map(|it| Some((it.name.clone(), stored.given_up.get(&it.index)?.clone())));
+    Ok(Decided { keys, record, after_removals, moves, relabelled, given_up: given_up.collect() })
+}
+
+fn with_snapshot(error: Error, record: &Record) -> Error {
+    record.way_back().iter().fold(error, Error::evidence)
+}
+
+fn forwards(step: &Move, overrides: &Overrides) -> Result<()> {
+    if !step.is_downgrade() || overrides.downgrade != Downgrade::Refused {
+        return Ok(());
+    }
+    Err(Error::failed(format!(
+        "the cluster has {} {}, and this would take it back to {}",
+        step.name,
+        step.from.label(),
+        step.to.label()
+    ))
+    .help("if this checkout is stale, update it; to go back on purpose, pass --allow-downgrade"))
+}
+
+/// Refuses to replace a newer minor release that may have started, although it never passed its gate.
+fn abandoned(record: &Record, members: &[Member<'_>], name: &str, wanted: &Build) -> Result<()> {
+    let attempt = record.components.get(name).and_then(|component| component.attempt.as_ref());
+    let Some(attempt) = attempt
+        .filter(|attempt| wanted.version < attempt.version && versions::changes_stored_data(name, attempt, wanted))
+    else {
+        return Ok(());
+    };
+    match members.iter().find(|member| member.has_any_of(attempt)) {
+        Some(member) => Err(with_snapshot(
+            Error::failed(format!(
+                "{} has {name} {}, which may have changed the stored data, and this would take it back to {}",
+                member.name,
+                attempt.label(),
+                wanted.label()
+            )),
+            record,
+        )
+        .help(
+            "finish the upgrade or, if its journal shows that the new release never started, pass --allow-downgrade",
+        )),
+        None => Ok(()),
+    }
+}
+
+fn images(images: &mut Images, inventory: &Inventory, calico: Option<Version>) {
+    let (chosen, release) = (&inventory.images, Release::of(&inventory.cluster.kubernetes));
+    let slots = [
+        (&mut images.pause, &chosen.pause),
+        (&mut images.coredns, &chosen.coredns),
+        (&mut images.virtlet, &chosen.virtlet),
+    ];
+    for (recorded, chosen) in slots {
+        chosen.iter().for_each(|image| recorded.clone_from(image));
+    }
+    if inventory.network.engine == Engine::Flannel {
+        images.flannel = chosen
+            .flannel
+            .clone()
+            .or(images.flannel.take())
+            .or(Some(release.default_image(FLANNEL, &inventory.pinned)));
+    }
+    if inventory.network.engine == Engine::Calico && release.generation == Generation::Legacy {
+        let version = calico.or_else(|| release.default_version(versions::CALICO, &inventory.pinned));
+        images.calico = chosen.calico.clone().or(version.map(|version| format!("docker.io/calico/node:v{version}")));
+    }
+}
+
+/// Enforcing can cut traffic that flows today, so a cluster that runs without it must ask for it.
+fn policy_image(inventory: &Inventory, old: Option<&Record>) -> Option<String> {
+    let release = Release::of(&inventory.cluster.kubernetes);
+    let recorded = old.and_then(|old| old.images.policy.clone());
+    let by_default = release.default_image(POLICY, &inventory.pinned);
+    // Hosts that get even the pause image elsewhere, or get all from a bundle, may have no way to pull this one.
+    let pulls_from_upstream = inventory.images.pause.as_ref().is_none_or(|image| image.starts_with("registry.k8s.io/"));
+    let is_at_hand = inventory.images.policy.is_some()
+        || inventory.pinned.contains(&by_default)
+        || (pulls_from_upstream && !inventory.is_bundled);
+    let is_on = inventory.network.policy.unwrap_or(recorded.is_some() || (old.is_none() && is_at_hand));
+    (is_on && inventory.network.wants_policy() && release.generation == Generation::Current)
+        .then(|| inventory.images.policy.clone().or(recorded).unwrap_or(by_default))
+}
+
+/// A host that is not a node yet owes the test of its pod network. Without a CNI there is nothing to test.
+fn owe_checks(record: &mut Record, members: &[Member<'_>], overrides: &Overrides) {
+    let bare = members.iter().filter(|member| member.state.is_some_and(|state| !state.stamps.contains_key("kubelet")));
+    record.unchecked.extend(bare.map(|member| member.name.clone()));
+    let tested = overrides.check == Check::Network && record.settings.engine != Engine::None;
+    record.unchecked.retain(|name| tested && record.hosts.contains_key(name) && !overrides.leaving.contains(name));
+}
+
+impl Decided {
+    /// For a run that leaves the record as it is.
+    pub fn unchanged(keys: &Keys, record: &Record) -> Self {
+        let (keys, after_removals, record) = (keys.clone(), record.clone(), record.clone());
+        Self { keys, record, after_removals, moves: Vec::new(), relabelled: Vec::new(), given_up: BTreeMap::new() }
+    }
+
+    /// Adds what is known only once the cluster has been seen and the manifests compiled.
+    /// `old` is the masters' record. The Nodes' ranges are copied only when it is written anyway,
+    /// or the run after an install would never be an empty one.
+    pub fn amend(&mut self, old: Option<&Record>, kinds: impl Iterator<Item = String>, cluster: &ClusterState) {
+        let unchanged = old == Some(&self.record);
+        self.record.kinds.extend(kinds);
+        if old == Some(&self.record) {
+            return;
+        }
+        self.record.revision += u64::from(unchanged);
+        let nodes = cluster
+            .api
+            .iter()
+            .flat_map(|api| &api.nodes)
+            .filter(|_| self.after_removals.settings.engine != Engine::Routes);
+        let ranges: BTreeMap<&str, _> =
+            nodes.filter_map(|(name, node)| Some((name.as_str(), node.pod_range?))).collect();
+        for (name, host) in &mut self.record.hosts {
+            host.pod_range = ranges.get(name.as_str()).copied().unwrap_or(host.pod_range);
+        }
+    }
+}
+
+fn playbooks(record: &mut Record, library: &Library, overrides: &Overrides) -> Result<()> {
+    record.playbooks.retain(|name| !overrides.dropped_playbooks.contains(name));
+    let users = library.playbooks.iter().filter(|playbook| playbook.origin == Origin::User);
+    record.playbooks.extend(users.map(|playbook| playbook.name.clone()));
+    let missing = record.playbooks.iter().filter(|name| library.get(name).is_none());
+    Error::all(missing.map(|name| {
+        Error::failed(format!("the cluster has the playbook {name}, which is not in playbooks/")).help(format!(
+            "if this checkout is stale, update it; to remove what the playbook installed, pass --drop-playbook {name}"
+        ))
+    }))
+}

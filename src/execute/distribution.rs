@@ -1,0 +1,214 @@
+//! The route of each artifact into a host's store. A public one leaves this machine once, and hosts
+//! pass it on; whatever goes wrong between hosts ends in a direct upload, and fails no run.
+
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+
+use futures::future::join_all;
+use tokio::sync::{Mutex, Notify, OnceCell, Semaphore};
+
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::host::fleet::{Offer, Pulled};
+use crate::names::{Blob, Digest, HostName};
+use crate::plan::Plan;
+
+const PORT: u16 = 11260;
+/// Enough to fill an uplink. Each holds some megabytes of memory.
+const UPLOADS: usize = 8;
+/// How many hosts one serves at once. Few, since each of them soon serves others.
+const SLOTS: usize = 2;
+/// After this many sources have failed a host, it is taken to be the one at fault. The same goes for the network.
+const STRIKES: usize = 2;
+
+enum Route<'a> {
+    /// No peer will have it, so this host waits for none and none waits for it.
+    Direct,
+    /// An upload that the others wait for.
+    Seed,
+    From(&'a HostName),
+}
+
+#[derive(Default)]
+struct State<'a> {
+    holders: BTreeMap<&'a Digest, Vec<&'a HostName>>,
+    seeding: BTreeSet<&'a Digest>,
+    /// How many hosts each is serving.
+    load: BTreeMap<&'a HostName, usize>,
+    /// The sources that have delivered, and those that have only ever failed.
+    proven: BTreeSet<&'a HostName>,
+    shunned: BTreeSet<&'a HostName>,
+    /// For each receiver, the sources that have failed it.
+    failed: BTreeMap<&'a HostName, Vec<&'a HostName>>,
+    unable: BTreeSet<&'a HostName>,
+}
+
+impl<'a> State<'a> {
+    /// None while the host should wait.
+    fn choose(&mut self, host: &HostName, digest: &'a Digest) -> Option<Route<'a>> {
+        let failed = self.failed.get(host).map_or(&[][..], Vec::as_slice);
+        let hopeless = self.proven.is_empty() && self.shunned.len() >= STRIKES;
+        if hopeless || failed.len() >= STRIKES || self.unable.contains(host) {
+            return Some(Route::Direct);
+        }
+        let holders = self.holders.get(digest).into_iter().flatten().copied();
+        let mut usable = holders.filter(|holder| !self.shunned.contains(holder) && !failed.contains(holder)).peekable();
+        if usable.peek().is_none() {
+            return self.seeding.insert(digest).then_some(Route::Seed);
+        }
+        // The earliest, so that few hosts need open a socket.
+        let source = usable.find(|holder| self.load.get(holder).is_none_or(|load| *load < SLOTS))?;
+        *self.load.entry(source).or_default() += 1;
+        Some(Route::From(source))
+    }
+}
+
+pub struct Distribution<'a, F> {
+    fleet: &'a F,
+    plan: &'a Plan,
+    events: &'a Events,
+    peers: BTreeSet<Ipv4Addr>,
+    digests: BTreeSet<Digest>,
+    state: RefCell<State<'a>>,
+    changed: Notify,
+    finished: Notify,
+    uploads: Semaphore,
+    /// For each artifact, the hosts that wait for it, so that a change wakes only the first.
+    queues: BTreeMap<&'a Digest, Mutex<()>>,
+    shares: BTreeMap<&'a HostName, OnceCell<Result<()>>>,
+}
+
+impl<'a, F: Fleet> Distribution<'a, F> {
+    pub fn new(fleet: &'a F, plan: &'a Plan, events: &'a Events) -> Self {
+        let shared = &plan.sharing.holders;
+        let holders = shared.iter().map(|(digest, holders)| (digest, holders.iter().collect())).collect();
+        Self {
+            fleet,
+            plan,
+            events,
+            peers: plan.sharing.addresses.values().copied().collect(),
+            digests: shared.keys().cloned().collect(),
+            state: RefCell::new(State { holders, ..State::default() }),
+            changed: Notify::new(),
+            finished: Notify::new(),
+            uploads: Semaphore::new(UPLOADS),
+            queues: shared.keys().map(|digest| (digest, Mutex::default())).collect(),
+            shares: plan.sharing.addresses.keys().map(|host| (host, OnceCell::new())).collect(),
+        }
+    }
+
+    /// `progress` hears how many of the artifact's bytes the host has.
+    pub async fn stage(
+        &self,
+        host: &HostName,
+        blob: &Blob,
+        file: &Path,
+        progress: &(dyn Fn(u64) + Send + Sync),
+    ) -> Result<()> {
+        let upload = async || {
+            let _slot = self.uploads.acquire().await;
+            self.heed_interrupt()?;
+            self.fleet.stage(self.plan.place(host)?, file, blob, progress).await
+        };
+        let known = self.shares.get_key_value(host).zip(self.queues.get_key_value(&blob.digest));
+        let Some(((&host, _), (&digest, queue))) = known else {
+            return upload().await;
+        };
+        let outcome = loop {
+            match self.route(host, digest, queue).await? {
+                Route::Direct => break upload().await,
+                Route::Seed => {
+                    // Now, since a host takes one request at a time, and its next may be a long upload.
+                    let _ = self.open(host).await;
+                    let outcome = upload().await;
+                    self.update(|state| state.seeding.remove(digest));
+                    break outcome;
+                }
+                Route::From(source) if self.pull(host, source, blob).await => {
+                    progress(blob.size);
+                    break Ok(());
+                }
+                Route::From(_) => {}
+            }
+        };
+        outcome.inspect(|()| self.update(|state| state.holders.entry(digest).or_default().push(host)))
+    }
+
+    /// Says that no host will ask for another artifact.
+    pub fn finish(&self) {
+        self.finished.notify_one();
+    }
+
+    /// A share that cannot be closed ends with the lease.
+    pub async fn close_when_finished(&self) {
+        self.finished.notified().await;
+        let open = self.shares.iter().filter(|(_, share)| matches!(share.get(), Some(Ok(()))));
+        join_all(open.map(async |(host, _)| self.fleet.share(self.plan.place(host)?, None).await)).await;
+    }
+
+    fn update<T>(&self, change: impl FnOnce(&mut State<'a>) -> T) -> T {
+        self.changed.notify_waiters();
+        change(&mut self.state.borrow_mut())
+    }
+
+    fn heed_interrupt(&self) -> Result<()> {
+        if self.events.interrupt.is_requested() { Err(Error::failed("interrupted")) } else { Ok(()) }
+    }
+
+    async fn route(&self, host: &HostName, digest: &'a Digest, queue: &Mutex<()>) -> Result<Route<'a>> {
+        let _first = queue.lock().await;
+        loop {
+            self.heed_interrupt()?;
+            let route = self.state.borrow_mut().choose(host, digest);
+            match route {
+                Some(route) => return Ok(route),
+                None => self.changed.notified().await,
+            }
+        }
+    }
+
+    fn socket(&self, host: &HostName) -> SocketAddrV4 {
+        SocketAddrV4::new(self.plan.sharing.addresses[host], PORT)
+    }
+
+    async fn open(&self, host: &HostName) -> Result<()> {
+        let offer = Offer { address: self.socket(host), peers: &self.peers, digests: &self.digests };
+        let open = async || self.fleet.share(self.plan.place(host)?, Some(&offer)).await;
+        self.shares[host].get_or_init(open).await.clone()
+    }
+
+    /// Whether the host has the artifact now.
+    async fn pull(&self, host: &'a HostName, source: &'a HostName, blob: &Blob) -> bool {
+        let pulled = match self.open(source).await {
+            Ok(()) => {
+                let own = *self.socket(host).ip();
+                async { self.fleet.pull(self.plan.place(host)?, own, self.socket(source), blob).await }.await
+            }
+            Err(error) => Ok(Pulled::Failed(format!("its socket did not open: {}", error.evidence.join("; ")))),
+        };
+        self.update(|state| {
+            *state.load.entry(source).or_default() -= 1;
+            match &pulled {
+                Ok(Pulled::Whole) => {
+                    state.proven.insert(source);
+                    state.shunned.remove(source);
+                }
+                Ok(Pulled::Failed(why)) => {
+                    state.failed.entry(host).or_default().push(source);
+                    if !state.proven.contains(source) && state.shunned.insert(source) {
+                        let socket = self.socket(source);
+                        self.events.warn(format!(
+                            "{host} got no artifact from {source} at {socket}, so more is uploaded: {why}"
+                        ));
+                    }
+                }
+                // Whatever is wrong with the host itself, its upload will say.
+                Ok(Pulled::Unable) | Err(_) => drop(state.unable.insert(host)),
+            }
+        });
+        matches!(pulled, Ok(Pulled::Whole))
+    }
+}

@@ -1,0 +1,254 @@
+//! Runs the test of the pod network. Its pods are removed however it ends: at once, or by a timer
+//! on the master if this process is killed.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::slice;
+use std::time::{Duration, SystemTime};
+
+use super::gate;
+use super::gate::Deadline;
+use crate::error::{Error, Result};
+use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Probe, Size};
+use crate::host::{Fleet, network_check};
+use crate::names::Digest;
+use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};
+use crate::probe::objects::ObjectName;
+
+/// Each node may first have to pull the image.
+const START: Duration = Duration::from_mins(3);
+/// How long the API may take to accept a request: a new cluster has no service account at first.
+const API: Duration = Duration::from_secs(60);
+const HOPELESS: [&str; 4] = ["ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff", "OutOf"];
+const MOST_LINES: usize = 20;
+
+/// What has passed, and what has not. A stage is not run once one that it rests on has failed.
+#[derive(Default)]
+pub struct Verdict {
+    pub passed: Vec<&'static str>,
+    pub faults: Vec<Error>,
+}
+
+struct Run<'a, F> {
+    fleet: &'a F,
+    /// By their places in the inventory, the likeliest first.
+    masters: &'a [usize],
+    network_check: &'a NetworkCheck,
+    id: String,
+}
+
+pub async fn run(fleet: &impl Fleet, masters: &[usize], network_check: &NetworkCheck) -> Verdict {
+    let unique = Digest::of(format!("{:?} {}", SystemTime::now(), std::process::id()));
+    let run = Run { fleet, masters, network_check, id: format!("kpush-check-{}", &unique.short()[..8]) };
+    let mut verdict = Verdict::default();
+    let tested = run.stages(&mut verdict).await;
+    verdict.faults.extend(tested.err());
+    verdict.faults.extend(run.ask(CheckStep::Clear).await.err().map(|error| error.at("removing the test's pods")));
+    verdict
+}
+
+impl<F: Fleet> Run<'_, F> {
+    async fn stages(&self, verdict: &mut Verdict) -> Result<()> {
+        let (addresses, service) = self.start().await?;
+        let between = |size: Size| {
+            let probe = |(from, to): (usize, usize)| {
+                let route = format!("from {} to {}", self.network_check.nodes[from], self.network_check.nodes[to]);
+                (self.probe(from, Goal::Fetch { address: addresses[to], size }), route)
+            };
+            self.network_check.pairs().map(probe).collect()
+        };
+        let cause = format!("the likely cause is {}", self.network_check.cause);
+        self.require(between(Size::Small), "pods cannot reach each other", &cause).await?;
+        verdict.passed.push("pods");
+
+        let mut judge = |stage: &'static str, outcome: Result<()>| match outcome {
+            Ok(()) => verdict.passed.push(stage),
+            Err(error) => verdict.faults.push(error),
+        };
+        let help = "the likely cause is an MTU that is too large for the path: set a lower network.mtu";
+        let message = "small packets pass between pods, and full-size ones do not";
+        judge("mtu", self.require(between(Size::Full), message, help).await);
+
+        let (Some(address), Depth::Services { masters, masquerades, policies, dns }) =
+            (service, &self.network_check.depth)
+        else {
+            return Ok(());
+        };
+        // The probes so far have run in every pod.
+        judge("exec", Ok(()));
+        judge("logs", self.logs().await);
+        if let Some(master) = masters.first() {
+            judge("node-to-pod", self.node_to_pod(masters, &addresses).await);
+            if *masquerades && self.network_check.nodes.iter().any(|node| node.as_str() != master.name) {
+                judge("masquerade", self.masquerade(master, &addresses).await);
+            }
+        }
+
+        let from_each = |goal: Goal| {
+            let probe = |(place, node)| (self.probe(place, goal.clone()), format!("from {node}"));
+            self.network_check.nodes.iter().enumerate().map(probe).collect()
+        };
+        let probes = from_each(Goal::Fetch { address, size: Size::Small });
+        let help = "the likely cause is kube-proxy on those nodes: see `journalctl -u kube-proxy` there";
+        self.require(probes, "pods cannot reach a Service", help).await?;
+        judge("service", Ok(()));
+
+        if let Some((name, address)) = dns.clone() {
+            let message = format!("DNS does not resolve {name}");
+            let help = "the likely cause is CoreDNS: see `kubectl -n kube-system get pods -l k8s-app=kube-dns`";
+            judge("dns", self.require(from_each(Goal::Resolve { name, address }), &message, help).await);
+        }
+        if *policies == Policies::Prove {
+            judge("policy", self.policy(&addresses).await);
+        }
+        Ok(())
+    }
+
+    async fn logs(&self) -> Result<()> {
+        let probe = |(place, node)| (self.probe(place, Goal::Logs), format!("on {node}"));
+        let help = "the likely cause is a proxy in the API server's environment, or a full disk on those nodes";
+        self.require(
+            self.network_check.nodes.iter().enumerate().map(probe).collect(),
+            "pods' logs cannot be read",
+            help,
+        )
+        .await
+    }
+
+    /// An API server takes this way to webhooks and to aggregated APIs.
+    async fn node_to_pod(&self, masters: &[Prober], addresses: &[Ipv4Addr]) -> Result<()> {
+        let help =
+            "the likely cause is a firewall that forwards only the pods' own packets: trust the masters' addresses too";
+        for master in masters {
+            let probe = |(place, node): (usize, _)| {
+                (
+                    self.probe(place, Goal::Reach { address: addresses[place] }),
+                    format!("from {} to {node}", master.name),
+                )
+            };
+            let probes = self.network_check.nodes.iter().enumerate().map(probe).collect();
+            self.on(master).require(probes, "a master cannot reach pods, so webhooks fail", help).await?;
+        }
+        Ok(())
+    }
+
+    /// The master stands for the world outside, so that the test passes in an air gap too.
+    async fn masquerade(&self, master: &Prober, addresses: &[Ipv4Addr]) -> Result<()> {
+        let others = self.network_check.nodes.iter().enumerate().filter(|(_, node)| node.as_str() != master.name);
+        let probe = |(place, node): (usize, _)| {
+            (self.probe(place, Goal::Leave { from: addresses[place], to: master.node_ip }), format!("from {node}"))
+        };
+        let message = "pods' traffic does not leave with their node's address";
+        let help = "the likely cause is a firewall that was flushed: see `iptables -t nat -S POSTROUTING` there";
+        self.on(master).require(others.map(probe).collect(), message, help).await
+    }
+
+    /// It comes last, as it closes every pod of the test. The same pods have reached each other before.
+    async fn policy(&self, addresses: &[Ipv4Addr]) -> Result<()> {
+        self.ask(CheckStep::Start(&[network_check::deny_all(&self.id)]))
+            .await
+            .map_err(|error| error.at("making the test's policy"))?;
+        let probe = |(to, node): (usize, _)| {
+            (self.probe((to + 1) % addresses.len(), Goal::Denied { address: addresses[to] }), format!("on {node}"))
+        };
+        let help = "the likely cause is the policy controller there: see `kubectl -n kube-system get pods -o wide`";
+        let probes = self.network_check.nodes.iter().enumerate().map(probe).collect();
+        self.require(probes, "a NetworkPolicy that denies all is not enforced", help).await
+    }
+
+    /// The same test, asked of one master.
+    fn on<'b>(&'b self, master: &'b Prober) -> Run<'b, F> {
+        Run { masters: slice::from_ref(&master.index), id: self.id.clone(), ..*self }
+    }
+
+    fn pod(&self, place: usize) -> String {
+        format!("{}-{place}", self.id)
+    }
+
+    fn probe(&self, from: usize, goal: Goal) -> Probe {
+        Probe { pod: self.pod(from), goal }
+    }
+
+    async fn ask(&self, ask: CheckStep<'_>) -> Result<CheckAnswer> {
+        let deadline = Deadline::new(API);
+        let mut last = Error::failed("no master answered");
+        for master in self.masters.iter().cycle() {
+            match self.fleet.network_check(*master, &self.id, ask).await {
+                Ok(answer) => return Ok(answer),
+                Err(error) => last = error,
+            }
+            if !deadline.again().await {
+                break;
+            }
+        }
+        Err(last)
+    }
+
+    /// The address of each pod, and of the Service if there is one.
+    async fn start(&self) -> Result<(Vec<Ipv4Addr>, Option<Ipv4Addr>)> {
+        let NetworkCheck { nodes, image, depth, .. } = self.network_check;
+        let pod = |place: usize| network_check::pod(&self.id, &self.pod(place), nodes[place].as_str(), image);
+        let service = (*depth != Depth::Pods).then(|| network_check::service(&self.id));
+        let is_covered = matches!(depth, Depth::Services { policies: Policies::LetThrough, .. });
+        let policy = is_covered.then(|| network_check::allow_all(&self.id));
+        let objects: Vec<_> = service.into_iter().chain(policy).chain((0..nodes.len()).map(pod)).collect();
+        self.ask(CheckStep::Start(&objects)).await.map_err(|error| error.at("making the test's pods"))?;
+
+        let deadline = Deadline::new(START);
+        loop {
+            let mut answer = self.ask(CheckStep::Look).await?;
+            let state = |place: usize| answer.pods.remove(&self.pod(place)).unwrap_or(Err("it is gone".to_owned()));
+            let states: Vec<Result<Ipv4Addr, String>> = (0..nodes.len()).map(state).collect();
+            let waiting = states.iter().zip(nodes).filter_map(|(state, node)| Some((node, state.as_ref().err()?)));
+            let waiting: Vec<String> = waiting.map(|(node, why)| format!("on {node}: {why}")).collect();
+            if waiting.is_empty() {
+                return Ok((states.into_iter().flatten().collect(), answer.service));
+            }
+            let hopeless = waiting.iter().any(|why| HOPELESS.iter().any(|word| why.contains(word)));
+            if hopeless || !deadline.again().await {
+                let help = match waiting.iter().any(|why| why.contains("Image")) {
+                    true => "set images.check to a busybox that the nodes can pull, or preload one",
+                    false => "see `journalctl -u kubelet` there: ContainerCreating most often means a broken CNI",
+                };
+                let first = ObjectName::of(&pod(states.iter().position(Result::is_err).unwrap_or_default()));
+                let error = fault(&format!("a pod of {image} does not start"), waiting, help);
+                return Err(gate::with_events(self.fleet, self.masters, &first, Log::Shown, error).await);
+            }
+        }
+    }
+
+    /// Tries each probe until it has passed once. Each comes with the words that name it in the error.
+    async fn require(&self, mut probes: Vec<(Probe, String)>, message: &str, help: &str) -> Result<()> {
+        let deadline = Deadline::new(self.network_check.timeout);
+        loop {
+            let asked: Vec<Probe> = probes.iter().map(|(probe, _)| probe.clone()).collect();
+            let CheckAnswer { passed, silent, .. } = self.ask(CheckStep::Probe(&asked)).await?;
+            let failed = probes.into_iter().enumerate().filter(|(place, _)| !passed.contains(place));
+            probes = failed.map(|(_, probe)| probe).collect();
+            if probes.is_empty() {
+                return Ok(());
+            }
+            if !deadline.again().await {
+                return Err(self
+                    .unentered(&silent)
+                    .unwrap_or_else(|| fault(message, probes.into_iter().map(|(_, words)| words).collect(), help)));
+            }
+        }
+    }
+
+    fn unentered(&self, silent: &BTreeMap<String, String>) -> Option<Error> {
+        let nodes = self.network_check.nodes.iter().enumerate();
+        let lines = nodes.filter_map(|(place, node)| Some(format!("on {node}: {}", silent.get(&self.pod(place))?)));
+        let help = "the likely cause is a firewall that blocks TCP 10250 from the masters, or a kubelet that is down";
+        Some(Vec::from_iter(lines))
+            .filter(|lines| !lines.is_empty())
+            .map(|lines| fault("the API server cannot run a command in a pod", lines, help))
+    }
+}
+
+fn fault(message: &str, lines: Vec<String>, help: &str) -> Error {
+    let lines: BTreeSet<String> = lines.into_iter().collect();
+    let more = lines.len().checked_sub(MOST_LINES + 1).map(|more| format!("and {} more", more + 1));
+    let shown = lines.into_iter().take(MOST_LINES).chain(more);
+    shown.fold(Error::failed(message).help(help), Error::evidence)
+}

@@ -1,0 +1,436 @@
+//! Runs the steps of one turn, and its planned undo if they fail. An interrupt, or the loss of the lock,
+//! ends a turn before its next step, unless it has begun to change something that serves: that is seen through.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::gate::Deadline;
+use super::lease::HeldLock;
+use super::{Distribution, gate, network_check, reboot};
+use crate::error::{Error, Kind, Result};
+use crate::event::{Event, Events, Progress};
+use crate::host::Fleet;
+use crate::interrupt::Interrupt;
+use crate::names::{Blob, Digest, HostName};
+use crate::plan::{Action, ApiAction, Guard, HostAction, Log, Plan, Recovery, Step, Turn};
+use crate::probe::cluster::Api;
+use crate::probe::health::HealthRequest;
+use crate::probe::objects::ObjectName;
+
+/// How long the API, or a guard's condition, may take to come back.
+const GRACE: Duration = Duration::from_secs(90);
+
+pub struct Executor<'a, F> {
+    pub fleet: &'a F,
+    pub plan: &'a Plan,
+    /// The local file of each artifact that the plan stages.
+    pub files: &'a BTreeMap<Digest, PathBuf>,
+    pub distribution: Distribution<'a, F>,
+    pub save_inventory: &'a dyn Fn() -> Result<()>,
+    pub held_lock: &'a HeldLock<'a, F>,
+    pub events: &'a Events,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Direction {
+    Forward,
+    Undo,
+}
+
+/// Why a turn did not reach its end.
+pub enum Stop {
+    /// With this many of its steps done.
+    Interrupted(usize),
+    Failed(Error),
+}
+
+/// How far a turn has got.
+struct Course {
+    direction: Direction,
+    done: usize,
+    /// What would end it early. Once it must be seen through, this is one that nobody can request.
+    interrupt: Interrupt,
+    /// Its changes stop something that serves, or have an undo that must still get its chance.
+    delicate: bool,
+    /// It goes on to its end, or its undo's, even after the run has lost its majority.
+    seen_through: bool,
+    /// The host may have been changed, and has not been put back.
+    changed: bool,
+    commanded: bool,
+}
+
+impl Course {
+    fn new(direction: Direction, interrupt: Interrupt, delicate: bool) -> Self {
+        let seen_through = direction == Direction::Undo;
+        Self { direction, done: 0, interrupt, delicate, seen_through, changed: false, commanded: false }
+    }
+}
+
+/// How a turn ended.
+pub struct Ending {
+    pub outcome: Result<(), Stop>,
+    /// It left its host changed, with a gate that has not passed.
+    pub ungated: bool,
+}
+
+/// Whether a host is as able to serve after this action as it was before.
+fn only_prepares(action: &Action) -> bool {
+    matches!(
+        action,
+        Action::Guard(_)
+            | Action::Api(ApiAction::Cordon(_) | ApiAction::Drain { .. })
+            | Action::Host(HostAction::Run(_) | HostAction::Record { .. })
+    )
+}
+
+impl<F: Fleet> Executor<'_, F> {
+    pub async fn turn(&self, turn: &Turn) -> Ending {
+        let mut course = Course::new(Direction::Forward, self.events.interrupt.clone(), turn.disrupts);
+        let outcome = self.parts(turn, &mut course).await;
+        let gates_left = turn.steps().skip(course.done).any(|step| matches!(step.action, Action::Gate(_)));
+        Ending { ungated: outcome.is_err() && course.changed && gates_left, outcome }
+    }
+
+    fn must_stop(&self, course: &Course) -> bool {
+        course.interrupt.is_requested() || (!course.seen_through && self.held_lock.ended().is_some())
+    }
+
+    /// A turn begins only under the lock: on a majority of the masters, and on the host that it writes to.
+    async fn begin(&self, turn: &Turn, course: &Course) -> Result<(), Stop> {
+        self.held_lock.await_majority(&course.interrupt).await;
+        if self.must_stop(course) {
+            return Err(Stop::Interrupted(0));
+        }
+        let writes = |step: &Step| {
+            matches!(step.action, Action::Host(_) | Action::Stage { .. } | Action::Upload(_) | Action::Reboot { .. })
+        };
+        let Some(host) = turn.host.as_ref().filter(|_| turn.steps().any(writes)) else {
+            return Ok(());
+        };
+        let secured = async { self.held_lock.secure(self.plan.place(host)?).await }.await;
+        secured.map_err(|error| Stop::Failed(Error { kind: Kind::Failed, ..error.at(host) }))
+    }
+
+    async fn parts(&self, turn: &Turn, course: &mut Course) -> Result<(), Stop> {
+        let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
+        self.begin(turn, course).await?;
+        for part in &turn.parts {
+            let before = course.done;
+            course.delicate |= matches!(part.on_failure, Recovery::Undo(_));
+            let mut outcome = self.steps(turn, &part.steps, course).await;
+            // A node that has only just been drained is given back too.
+            if outcome.is_ok() && self.must_stop(course) && course.done < turn.steps().count() {
+                outcome = Err(Stop::Interrupted(course.done));
+            }
+            let error = match (outcome, &part.on_failure) {
+                (Ok(()), _) => continue,
+                (Err(Stop::Interrupted(done)), Recovery::Undo(steps)) if done > before => {
+                    self.undo(turn, steps).await.map_err(|error| Stop::Failed(error.at(name)))?;
+                    return Err(Stop::Interrupted(before));
+                }
+                (Err(Stop::Interrupted(done)), _) => return Err(Stop::Interrupted(done)),
+                (Err(Stop::Failed(error)), _) => Error { kind: Kind::Failed, ..error.at(name) },
+            };
+            return Err(Stop::Failed(match &part.on_failure {
+                Recovery::None => error,
+                Recovery::Unsafe(why) => error.evidence(format!("{name} was not rolled back: {why}")),
+                Recovery::Undo(steps) => match self.undo(turn, steps).await {
+                    Ok(()) if course.commanded => {
+                        error.evidence(format!("{name} is back on the files that it had; a command has no undo"))
+                    }
+                    Ok(()) => {
+                        course.changed = false;
+                        error.evidence(format!("{name} is back on what it had before"))
+                    }
+                    Err(second) => error
+                        .evidence(format!("{name} could not be rolled back: {}", second.message))
+                        .evidence(second.evidence.join("\n")),
+                },
+            }));
+        }
+        Ok(())
+    }
+
+    async fn undo(&self, turn: &Turn, steps: &[Step]) -> Result<()> {
+        let mut course = Course::new(Direction::Undo, Interrupt::default(), true);
+        match self.steps(turn, steps, &mut course).await {
+            Err(Stop::Failed(error)) => Err(Error { kind: Kind::Failed, ..error }),
+            Ok(()) | Err(Stop::Interrupted(_)) => Ok(()),
+        }
+    }
+
+    async fn steps(&self, turn: &Turn, steps: &[Step], course: &mut Course) -> Result<(), Stop> {
+        let direction = course.direction;
+        let report = |step: &Step, state: Progress| {
+            let (action, target) = step.action.describe();
+            self.events.send(Event::Step {
+                host: turn.host.clone(),
+                phase: step.phase.name(),
+                playbook: step.playbook.clone(),
+                action,
+                target,
+                state,
+                undo: direction == Direction::Undo,
+                bookkeeping: step.action.is_bookkeeping(),
+            });
+        };
+        for run in steps.chunk_by(|a, b| matches!((&a.action, &b.action), (Action::Host(_), Action::Host(_)))) {
+            if self.must_stop(course) {
+                return Err(Stop::Interrupted(course.done));
+            }
+            if course.delicate && !run.iter().all(|step| only_prepares(&step.action)) {
+                (course.interrupt, course.seen_through) = (Interrupt::default(), true);
+            }
+            report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
+            let outcome = self.run(turn.host.as_ref(), run, &course.interrupt).await;
+            let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
+            run[..done].iter().for_each(|step| report(step, Progress::Done));
+            course.done += done;
+            // A request that broke off may have got anywhere, and one that the lease refused got nowhere.
+            let begun = match &outcome {
+                Err((_, error)) if error.kind == Kind::Unreachable => run,
+                Err((_, error)) if error.kind == Kind::Locked => &run[..done],
+                _ => &run[..run.len().min(done + 1)],
+            };
+            for step in begun.iter().filter(|step| !step.action.is_bookkeeping()) {
+                course.changed |= matches!(step.action, Action::Host(_) | Action::Reboot { .. });
+                course.commanded |= matches!(step.action, Action::Host(HostAction::Run(_)));
+            }
+            if let Err((_, error)) = outcome {
+                let step = &run[done];
+                let waits = matches!(
+                    step.action,
+                    Action::Gate(_) | Action::Guard(_) | Action::Await { .. } | Action::Api(_) | Action::Stage { .. }
+                );
+                if waits && course.interrupt.is_requested() {
+                    return Err(Stop::Interrupted(course.done));
+                }
+                report(step, Progress::Failed);
+                let (action, target) = step.action.describe();
+                return Err(Stop::Failed(error.at(format!("{}: {action} {target}", step.playbook))));
+            }
+        }
+        Ok(())
+    }
+
+    /// `run` is one step, or several that are all for the host's shell.
+    async fn run(&self, host: Option<&HostName>, run: &[Step], interrupt: &Interrupt) -> Result<(), (usize, Error)> {
+        let first = |error: Error| (0, error);
+        let name = || host.ok_or_else(|| first(Error::failed("the step has no host")));
+        let here = || self.plan.place(name()?).map_err(first);
+        match &run[0].action {
+            Action::Host(_) => return self.change(here()?, run).await,
+            Action::Stage { blob, label } => self.stage(name()?, blob, label).await,
+            Action::Upload(restore) => self.fleet.upload(here()?, restore).await,
+            Action::NetworkCheck(test) => {
+                Error::all(network_check::run(self.fleet, &self.masters(), test).await.faults)
+            }
+            Action::Gate(gate) => {
+                let place = here()?;
+                tokio::select! {
+                    biased;
+                    outcome = gate::pass(self.fleet, place, gate, interrupt) => outcome,
+                    // Whatever the gate saw from here on could be the other run's doing.
+                    error = self.held_lock.loss_of(place) => Err(error),
+                }
+            }
+            Action::Api(action) => self.call(action, interrupt).await,
+            Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(host, guard).await).await,
+            Action::Await { objects, timeout, log } => self.await_objects(objects, *timeout, *log, interrupt).await,
+            Action::Reboot { boot, when, timeout } => {
+                reboot::reboot(self.fleet, here()?, boot, *when, *timeout).await.map(|outcome| {
+                    if let (reboot::Outcome::NotRequired, Some(host)) = (outcome, host) {
+                        self.events.warn(format!("{host} needs no reboot, and gets none"));
+                    }
+                })
+            }
+            Action::SaveInventory => (self.save_inventory)(),
+        }
+        .map_err(first)
+    }
+
+    async fn change(&self, host: usize, run: &[Step]) -> Result<(), (usize, Error)> {
+        let actions: Vec<&HostAction> = (run.iter())
+            .filter_map(|step| match &step.action {
+                Action::Host(action) => Some(action),
+                _ => None,
+            })
+            .collect();
+        let Err((place, error)) = self.fleet.change(host, &actions).await else {
+            return Ok(());
+        };
+        if error.kind == Kind::Locked {
+            self.held_lock.lose(host, &error);
+        }
+        match actions.get(place) {
+            Some(HostAction::Unit(_, unit)) if error.kind == Kind::Failed => {
+                Err((place, gate::with_journal(self.fleet, host, unit, error).await))
+            }
+            _ => Err((place, error)),
+        }
+    }
+
+    async fn stage(&self, host: &HostName, blob: &Blob, label: &str) -> Result<()> {
+        let file = self.files.get(&blob.digest).ok_or_else(|| Error::failed("the artifact was not fetched"))?;
+        let events = self.events;
+        let progress = |done: u64| {
+            events.send(Event::Transfer {
+                host: Some(host.clone()),
+                what: label.to_owned(),
+                done,
+                total: Some(blob.size),
+            });
+        };
+        self.distribution.stage(host, blob, file, &progress).await
+    }
+
+    async fn call(&self, action: &ApiAction, interrupt: &Interrupt) -> Result<()> {
+        let grace = GRACE.max(self.plan.gate_timeout.unwrap_or_default());
+        let deadline = Deadline::new(match action {
+            ApiAction::Drain { timeout, .. } => *timeout,
+            // A learner first copies the whole database.
+            ApiAction::Promote { .. } => grace.max(GRACE * 6),
+            _ => grace,
+        })
+        .until(interrupt);
+        let mut last = Error::failed("no master answered");
+        for master in self.plan.masters.iter().cycle() {
+            let place = self.plan.place(master)?;
+            let outcome = async {
+                self.held_lock.secure(place).await?;
+                super::unseen::call(self.fleet, place, action).await
+            };
+            match outcome.await {
+                // Any master that is still this run's will do.
+                Err(error) if error.kind == Kind::Locked => {
+                    self.held_lock.lose(place, &error);
+                    last = error.at(master);
+                    if self
+                        .plan
+                        .masters
+                        .iter()
+                        .all(|name| self.plan.place(name).is_ok_and(|at| self.held_lock.is_lost(at)))
+                    {
+                        break;
+                    }
+                }
+                Err(error) if error.kind == Kind::Unreachable => {
+                    last = deadline
+                        .exhausted()
+                        .evidence(format!("last try, on {master}: {}", error.message))
+                        .evidence(error.evidence.join("\n"))
+                }
+                outcome => return outcome,
+            }
+            if !deadline.again().await {
+                break;
+            }
+        }
+        Err(last)
+    }
+
+    async fn api(&self) -> Result<Api, String> {
+        for master in &self.plan.masters {
+            let state = async { self.fleet.observe(self.plan.place(master)?).await }.await;
+            if let Some(api) = state.ok().and_then(|state| state.api) {
+                return Ok(api);
+            }
+        }
+        Err("no API server answers".to_owned())
+    }
+
+    fn masters(&self) -> Vec<usize> {
+        self.plan.masters.iter().filter_map(|name| self.plan.place(name).ok()).collect()
+    }
+
+    async fn await_objects(
+        &self,
+        objects: &[ObjectName],
+        limit: Duration,
+        log: Log,
+        interrupt: &Interrupt,
+    ) -> Result<()> {
+        let stalled = Cell::new(None);
+        let Err(error) = until(limit, interrupt, async || self.unready(objects, &stalled).await).await else {
+            return Ok(());
+        };
+        Err(match stalled.get().filter(|_| !interrupt.is_requested()) {
+            Some(name) => gate::with_events(self.fleet, &self.masters(), name, log, error).await,
+            None => error,
+        })
+    }
+
+    /// Notes in `stalled` the last of them that it has looked at.
+    async fn unready<'a>(
+        &self,
+        objects: &'a [ObjectName],
+        stalled: &Cell<Option<&'a ObjectName>>,
+    ) -> Result<(), String> {
+        let kinds = objects.iter().map(|name| name.kind.clone()).collect();
+        for master in &self.plan.masters {
+            let Ok(live) = async { self.fleet.objects(self.plan.place(master)?, &kinds).await }.await else { continue };
+            return objects.iter().try_for_each(|name| match name.find(&live) {
+                Some(object) => {
+                    stalled.set(Some(name));
+                    object.unready.as_ref().map_or(Ok(()), |how| Err(format!("{name} {how}{}", hint(name))))
+                }
+                None => Err(format!("{name} does not exist")),
+            });
+        }
+        Err("no API server answers".to_owned())
+    }
+
+    async fn objection(&self, host: Option<&HostName>, guard: &Guard) -> Result<(), String> {
+        let (out, spare): (Vec<&str>, usize) = match guard {
+            Guard::Masters { others, check, need } => {
+                let question = HealthRequest { checks: [check.clone()].into(), ..HealthRequest::default() };
+                let answers = join_all(
+                    others.iter().map(|master| async { self.fleet.health(self.plan.place(master)?, &question).await }),
+                )
+                .await;
+                let unwell = others
+                    .iter()
+                    .zip(answers)
+                    .filter(|(_, answer)| !answer.as_ref().is_ok_and(|health| health.passes(check)));
+                (unwell.map(|(master, _)| master.as_str()).collect(), others.len().saturating_sub(*need))
+            }
+            Guard::Pool { members, batch, spare, .. } => {
+                let api = self.api().await?;
+                let is_out = |name: &HostName| api.nodes.get(name.as_str()).is_none_or(|node| node.is_out());
+                // A node that is out already costs its pool nothing more, and its turn may be what mends it.
+                if host.is_some_and(is_out) {
+                    return Ok(());
+                }
+                let out = members.iter().filter(|name| !batch.contains(name) && is_out(name));
+                (out.map(HostName::as_str).collect(), *spare)
+            }
+        };
+        if out.len() <= spare {
+            Ok(())
+        } else {
+            Err(format!("it is not safe to go on while these are out: {}", out.join(", ")))
+        }
+    }
+}
+
+async fn until(limit: Duration, interrupt: &Interrupt, condition: impl AsyncFn() -> Result<(), String>) -> Result<()> {
+    let deadline = Deadline::new(limit).until(interrupt);
+    loop {
+        let Err(why) = condition().await else {
+            return Ok(());
+        };
+        if !deadline.again().await {
+            return Err(deadline.exhausted().evidence(format!("last seen: {why}")));
+        }
+    }
+}
+
+/// Where to read why a workload's pods are not available.
+fn hint(name: &ObjectName) -> String {
+    let (namespace, kind) = (name.namespace.as_deref().unwrap_or("default"), name.kind.to_lowercase());
+    if name.runs_pods() { format!("; see `kubectl -n {namespace} logs {kind}/{}`", name.name) } else { String::new() }
+}

@@ -1,0 +1,108 @@
+//! The one way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
+
+use std::collections::BTreeSet;
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+
+use super::network_check::{CheckAnswer, CheckStep};
+use crate::error::{Error, Result};
+use crate::names::{Blob, Digest};
+use crate::plan::{ApiAction, HostAction, Log, RestoreSource};
+use crate::probe::cluster::ClusterState;
+use crate::probe::health::{Health, HealthRequest};
+use crate::probe::objects::{ObjectName, Objects};
+use crate::probe::search::Search;
+use crate::probe::workloads::{Wanted, Workloads};
+use crate::probe::{HostState, Lease, Request};
+
+/// A host is named by its place in the inventory. Each call is one attempt, and never waits for a condition.
+pub trait Fleet {
+    async fn probe(&self, host: usize, request: &Request) -> Result<HostState>;
+
+    async fn health(&self, host: usize, question: &HealthRequest) -> Result<Health>;
+
+    /// The last lines that a unit logged.
+    async fn journal(&self, host: usize, unit: &str) -> Result<String>;
+
+    /// The last warnings about a pod, or about a workload and its pods, and what one that is not ready has logged.
+    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String>;
+
+    async fn observe(&self, master: usize) -> Result<ClusterState>;
+
+    /// kpush's objects of these kinds. A kind that the API does not serve has none; one that it cannot list is an error.
+    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects>;
+
+    /// Like `objects`, whoever made them.
+    async fn search(&self, master: usize, search: &Search) -> Result<Objects>;
+
+    /// One step of the network test with this id. It needs no lease: each test has pods of its own.
+    async fn network_check(&self, master: usize, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer>;
+
+    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads>;
+
+    /// The error is `Locked` when the lease is another run's. Once it is taken, every write checks it.
+    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()>;
+
+    /// Puts `file` into the host's store, provided that it arrives with this digest.
+    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()>;
+
+    /// Opens the socket on which other hosts read this one's store or, with no offer, closes it.
+    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()>;
+
+    /// Like `stage`, from a peer's socket. The peer sees the host by its `own` address.
+    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled>;
+
+    /// Puts a backup's snapshot beside a master's etcd data, provided that it arrives whole.
+    async fn upload(&self, master: usize, restore: &RestoreSource) -> Result<()>;
+
+    /// One `PIECE` of a file, by its number. The last is shorter.
+    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>>;
+
+    /// Runs the actions in order, up to the first that fails, whose place comes with the error.
+    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)>;
+
+    /// The error is `Unreachable` whenever another try, or another master, may succeed.
+    async fn call(&self, master: usize, action: &ApiAction) -> Result<()>;
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Claim<'a> {
+    /// Fails unless the host's lease is still the one that the probe saw: otherwise the plan is stale.
+    Take {
+        run: &'a Lease,
+        seen: Option<&'a str>,
+    },
+    Renew(&'a Lease),
+    Release(&'a Lease),
+    /// Ends whatever lease there is.
+    Break,
+}
+
+/// What a host's socket gives out, and to whom.
+pub struct Offer<'a> {
+    pub address: SocketAddrV4,
+    pub peers: &'a BTreeSet<Ipv4Addr>,
+    pub digests: &'a BTreeSet<Digest>,
+}
+
+pub enum Pulled {
+    Whole,
+    /// The host has no program to fetch with.
+    Unable,
+    Failed(String),
+}
+
+/// Why a host that has the lease `found`, and not the one that its probe saw, cannot be taken.
+pub fn overtaken(found: Option<&Lease>) -> Error {
+    let what = match found {
+        Some(lease) if lease.live => return held_by(&lease.holder),
+        Some(lease) => format!("another run, which has ended, was here after the plan was made: {}", lease.holder),
+        None => "it has rebooted since the plan was made".to_owned(),
+    };
+    Error::locked(what).help("run the command again, for a new plan")
+}
+
+pub fn held_by(holder: &str) -> Error {
+    Error::locked(format!("the lock is held by {holder}"))
+        .help("wait for it with --lock-timeout; it frees itself within a minute of its holder's end, and `kpush unlock` breaks it")
+}

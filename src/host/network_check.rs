@@ -1,0 +1,190 @@
+//! The four things that a network test asks of a master, as scripts and their answers.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use serde_json::{Value, json};
+
+use crate::names::quote;
+use crate::probe::READ_SH;
+
+const CHECK_SH: &str = include_str!("network_check.sh");
+/// How many pods are entered at once. Each takes a kubectl on the master.
+const AT_ONCE: usize = 16;
+
+#[derive(Clone, Copy)]
+pub enum CheckStep<'a> {
+    Start(&'a [Value]),
+    Look,
+    Probe(&'a [Probe]),
+    Clear,
+}
+
+#[derive(Clone, Debug)]
+pub struct Probe {
+    pub pod: String,
+    pub goal: Goal,
+}
+
+#[derive(Clone, Debug)]
+pub enum Goal {
+    Fetch {
+        address: Ipv4Addr,
+        size: Size,
+    },
+    Resolve {
+        name: String,
+        address: Ipv4Addr,
+    },
+    /// The pod cannot fetch from this one.
+    Denied {
+        address: Ipv4Addr,
+    },
+    /// The API gives what the pod has printed.
+    Logs,
+    /// The master itself fetches from the pod.
+    Reach {
+        address: Ipv4Addr,
+    },
+    /// The pod connects to the master, which does not see the pod's address.
+    Leave {
+        from: Ipv4Addr,
+        to: Ipv4Addr,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Size {
+    Small,
+    /// Many packets of the largest size that the pod's interface takes.
+    Full,
+}
+
+#[derive(Default)]
+pub struct CheckAnswer {
+    /// Each running pod's address, or why it is not running.
+    pub pods: BTreeMap<String, Result<Ipv4Addr, String>>,
+    pub service: Option<Ipv4Addr>,
+    /// By their places among the probes.
+    pub passed: BTreeSet<usize>,
+    /// The pods that could not be entered, each with the reason.
+    pub silent: BTreeMap<String, String>,
+}
+
+fn metadata(id: &str, name: &str) -> Value {
+    json!({ "name": name, "namespace": "kube-system", "labels": { "kpush/check": id } })
+}
+
+/// A web server that any node takes, whatever its taints or cordon, and that has no rights.
+pub fn pod(id: &str, name: &str, node: &str, image: &str) -> Value {
+    let serve = "echo ok >/tmp/small; head -c 65536 /dev/zero >/tmp/full; echo serving; exec httpd -f -p 8080 -h /tmp";
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": metadata(id, name),
+        "spec": {
+            "nodeName": node,
+            "tolerations": [{ "operator": "Exists" }],
+            "automountServiceAccountToken": false,
+            "terminationGracePeriodSeconds": 0,
+            "activeDeadlineSeconds": 900,
+            "containers": [{
+                "name": "check",
+                "image": image,
+                "imagePullPolicy": "IfNotPresent",
+                "command": ["sh", "-c", serve],
+                "securityContext": {
+                    "runAsUser": 65534,
+                    "runAsNonRoot": true,
+                    "allowPrivilegeEscalation": false,
+                    "capabilities": { "drop": ["ALL"] },
+                },
+            }],
+        },
+    })
+}
+
+pub fn service(id: &str) -> Value {
+    let spec = json!({ "selector": { "kpush/check": id }, "ports": [{ "port": 8080 }] });
+    json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata(id, id), "spec": spec })
+}
+
+fn policy(id: &str, mut spec: Value) -> Value {
+    spec["podSelector"] = json!({ "matchLabels": { "kpush/check": id } });
+    json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(id, id), "spec": spec })
+}
+
+/// Lets nothing reach the test's pods.
+pub fn deny_all(id: &str) -> Value {
+    policy(id, json!({ "policyTypes": ["Ingress"] }))
+}
+
+pub fn allow_all(id: &str) -> Value {
+    policy(id, json!({ "ingress": [{}], "egress": [{}] }))
+}
+
+impl CheckStep<'_> {
+    /// The script, and its standard input.
+    pub fn script(self, id: &str) -> (String, String) {
+        let (commands, input) = match self {
+            Self::Start(objects) => (
+                format!("start_check {id}"),
+                json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string(),
+            ),
+            Self::Look => (format!("show_check {id}"), String::new()),
+            Self::Probe(probes) => (probe_commands(probes), String::new()),
+            Self::Clear => (format!("clear_check {id}"), String::new()),
+        };
+        (format!("{READ_SH}{CHECK_SH}{commands}\n"), input)
+    }
+
+    pub fn parse(self, output: &[u8]) -> CheckAnswer {
+        let mut answer = CheckAnswer::default();
+        if let Self::Look = self {
+            let list: Value = serde_json::from_slice(output).unwrap_or_default();
+            for item in list["items"].as_array().into_iter().flatten() {
+                match (item["kind"].as_str(), item["metadata"]["name"].as_str()) {
+                    (Some("Pod"), Some(name)) => drop(answer.pods.insert(name.to_owned(), running(&item["status"]))),
+                    _ => answer.service = item["spec"]["clusterIP"].as_str().and_then(|text| text.parse().ok()),
+                }
+            }
+            return answer;
+        }
+        for line in String::from_utf8_lossy(output).lines() {
+            answer.passed.extend(line.strip_prefix("passed ").and_then(|number| number.parse::<usize>().ok()));
+            let silent = line.strip_prefix("silent ").and_then(|rest| rest.split_once(' '));
+            answer.silent.extend(silent.map(|(pod, why)| (pod.to_owned(), why.to_owned())));
+        }
+        answer
+    }
+}
+
+fn probe_commands(probes: &[Probe]) -> String {
+    let mut by_pod: BTreeMap<&str, String> = BTreeMap::new();
+    let mut lines = Vec::new();
+    for (number, Probe { pod, goal }) in probes.iter().enumerate() {
+        let mut in_pod = |words: String| *by_pod.entry(pod).or_default() += &format!(" {number} {words}");
+        match goal {
+            Goal::Fetch { address, size: Size::Small } => in_pod(format!("http://{address}:8080/small -")),
+            Goal::Fetch { address, size: Size::Full } => in_pod(format!("http://{address}:8080/full -")),
+            Goal::Resolve { name, address } => in_pod(format!("{} {address}", quote(name))),
+            Goal::Denied { address } => in_pod(format!("http://{address}:8080/small denied")),
+            Goal::Logs => lines.push(format!("probe {number} has_logs {pod}\n")),
+            Goal::Reach { address } => lines.push(format!("probe {number} is_reached {address}\n")),
+            Goal::Leave { from, to } => lines.push(format!("probe {number} is_masqueraded {pod} {from} {to}\n")),
+        }
+    }
+    lines.extend(by_pod.iter().map(|(pod, words)| format!("probe_from {pod}{words}\n")));
+    lines.chunks(AT_ONCE).map(|batch| batch.concat() + "wait\n").collect()
+}
+
+fn running(status: &Value) -> Result<Ipv4Addr, String> {
+    let state = &status["containerStatuses"][0]["state"];
+    let address = status["podIP"].as_str().and_then(|text| text.parse().ok());
+    address.filter(|_| state["running"].is_object()).ok_or_else(|| {
+        let detail =
+            [&state["waiting"], &state["terminated"]].into_iter().find(|part| part.is_object()).unwrap_or(status);
+        let words: Vec<&str> = ["reason", "message"].iter().filter_map(|key| detail[key].as_str()).collect();
+        if words.is_empty() { "its kubelet has not taken it up".to_owned() } else { words.join(": ") }
+    })
+}

@@ -1,0 +1,247 @@
+//! The fleet of real hosts, each behind one SSH session.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+
+use super::bounded::{Bounds, Ran};
+use super::fleet::{Claim, Offer, Pulled};
+use super::network_check::{CheckAnswer, CheckStep};
+use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
+use super::script::LEASE_SH;
+use super::transfer::Store;
+use super::{Fleet, etcdctl, fleet, kubectl, script};
+use crate::error::{Error, Kind, Result};
+use crate::event::Events;
+use crate::inventory::{Host, Inventory};
+use crate::names::{Blob, command_line, quote};
+use crate::plan::{ApiAction, HostAction, Log, RestoreSource};
+use crate::probe::cluster::ClusterState;
+use crate::probe::health::{Health, HealthRequest};
+use crate::probe::objects::{ObjectName, Objects};
+use crate::probe::search::Search;
+use crate::probe::workloads::{Wanted, Workloads};
+use crate::probe::{HostState, Lease, READ_SH, Request, objects};
+use crate::ssh::{Dialer, Output, Prompter, Session, Target};
+
+pub struct Remote {
+    dialer: Dialer,
+    /// The id of the lease that this run took last.
+    lease: Mutex<String>,
+    /// In the inventory's order.
+    sessions: Vec<(Target, Result<Session>)>,
+}
+
+impl Remote {
+    /// A host that cannot be reached keeps its error, and gives it to whoever asks for that host.
+    pub async fn connect(
+        inventory: &Inventory,
+        folder: PathBuf,
+        prompter: Option<Arc<dyn Prompter>>,
+        events: &Events,
+    ) -> Self {
+        events.status("connecting");
+        let mut remote = Self {
+            dialer: Dialer::new(prompter, folder, events.clone()),
+            lease: Mutex::default(),
+            sessions: Vec::new(),
+        };
+        remote.redial(inventory).await;
+        remote
+    }
+
+    /// Keeps the sessions that the inventory still has a host for, and dials the rest. A host that
+    /// refused us is not asked again until its entry changes: repeated failures get an address banned.
+    pub async fn redial(&mut self, inventory: &Inventory) {
+        let mut old: BTreeMap<String, Vec<(Target, Result<Session>)>> = BTreeMap::new();
+        for entry in self
+            .sessions
+            .drain(..)
+            .filter(|(_, session)| !matches!(session, Err(error) if error.kind == Kind::Unreachable))
+        {
+            old.entry(entry.0.address.clone()).or_default().push(entry);
+        }
+        let entry = |host: &Host| {
+            let known = old
+                .get_mut(&host.address)
+                .and_then(|entries| entries.extract_if(.., |(target, _)| target.ssh == host.ssh).next());
+            (Target { address: host.address.clone(), ssh: host.ssh.clone() }, known.map(|(_, session)| session))
+        };
+        let entries: Vec<(Target, Option<Result<Session>>)> = inventory.hosts.iter().map(entry).collect();
+        let missing: Vec<Target> =
+            entries.iter().filter(|(_, session)| session.is_none()).map(|(target, _)| target.clone()).collect();
+        let mut dialled = self.dialer.connect_all(&missing).await.into_iter();
+        self.sessions = entries
+            .into_iter()
+            .filter_map(|(target, session)| Some((target, session.or_else(|| dialled.next())?)))
+            .collect();
+    }
+
+    /// For each host that answers and has finished booting, an id that is new with each boot.
+    pub async fn boot_ids(&self) -> Vec<Option<String>> {
+        const SCRIPT: &str = "case $(systemctl is-system-running) in running | degraded) cat /proc/sys/kernel/random/boot_id ;; *) exit 1 ;; esac";
+        let ask = async |host: usize| succeeded(self.session(host)?.run(SCRIPT, &[], Duration::from_secs(15)).await?);
+        let answers = join_all((0..self.sessions.len()).map(ask)).await;
+        answers.into_iter().map(|answer| String::from_utf8(answer.ok()?).ok()).collect()
+    }
+
+    /// Runs shell text as root, outside any plan and without the lease.
+    pub async fn run(&self, host: usize, command: &str, bounds: Bounds) -> Result<Ran> {
+        let (session, began) = (self.session(host)?, Instant::now());
+        let output = session.run(&bounds.script(command), &[], bounds.time + READ_TIMEOUT).await?;
+        bounds.parse(output, began.elapsed())
+    }
+
+    /// The agents' sockets and the key files that the hosts were dialled with.
+    pub fn key_places(&self) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
+        let places = || self.sessions.iter().filter_map(|(_, session)| Some(session.as_ref().ok()?.key_places()));
+        (places().filter_map(|(agent, _)| agent).collect(), places().flat_map(|(_, files)| files).collect())
+    }
+
+    fn session(&self, host: usize) -> Result<&Session> {
+        self.sessions[host].1.as_ref().map_err(Clone::clone)
+    }
+
+    fn store(&self, host: usize) -> Result<Store<'_>> {
+        Ok(Store { session: self.session(host)?, lease: self.lease_id().clone() })
+    }
+
+    fn lease_id(&self) -> MutexGuard<'_, String> {
+        crate::mutex::lock(&self.lease)
+    }
+
+    async fn read(&self, host: usize, script: &str) -> Result<Output> {
+        self.session(host)?.run(script, &[], READ_TIMEOUT).await
+    }
+}
+
+/// From the output of `show_lease`.
+fn shown_lease(output: &[u8]) -> Option<Lease> {
+    let text = String::from_utf8_lossy(output);
+    let [id, live, holder] = text.lines().last()?.splitn(3, ' ').collect::<Vec<_>>()[..] else {
+        return None;
+    };
+    Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
+}
+
+impl Fleet for Remote {
+    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+        let dialled = self.session(host)?.hostname();
+        // Behind a bastion the name may mean nothing here. It is only a hint for the node address.
+        let lookup = tokio::time::timeout(Duration::from_secs(3), tokio::net::lookup_host((dialled, 0)));
+        let script = request.script();
+        let (output, addresses) = tokio::join!(self.read(host, &script), lookup);
+        let output = output?;
+        let mut state = request.parse(&output.stdout).map_err(|error| error.evidence(last_lines(&output.stderr)))?;
+        state.facts.dialled = dialled.to_owned();
+        let addresses = addresses.into_iter().flatten().flatten();
+        state.facts.dialled_addresses = addresses
+            .filter_map(|address| match address.ip() {
+                std::net::IpAddr::V4(address) => Some(address),
+                std::net::IpAddr::V6(_) => None,
+            })
+            .collect();
+        Ok(state)
+    }
+
+    async fn health(&self, host: usize, question: &HealthRequest) -> Result<Health> {
+        question.parse(&self.read(host, &format!("{READ_SH}{}", question.script())).await?.stdout)
+    }
+
+    async fn journal(&self, host: usize, unit: &str) -> Result<String> {
+        let script = format!("journalctl --quiet --no-pager --output cat --lines 15 --unit {}", quote(unit));
+        Ok(String::from_utf8_lossy(&succeeded(self.read(host, &script).await?)?).into_owned())
+    }
+
+    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String> {
+        let words = [name.namespace.as_deref().unwrap_or("default"), &name.name];
+        let log = if log == Log::Shown { format!("show_log {}", command_line(words)) } else { String::new() };
+        let script = format!("{READ_SH}{}show_warnings {}\n{log}", include_str!("explain.sh"), command_line(words));
+        Ok(String::from_utf8_lossy(&self.read(master, &script).await?.stdout).into_owned())
+    }
+
+    async fn observe(&self, master: usize) -> Result<ClusterState> {
+        Ok(ClusterState::parse(&self.read(master, &ClusterState::script()).await?.stdout))
+    }
+
+    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
+        objects::parse(&succeeded(self.read(master, &objects::script(kinds)).await?)?)
+    }
+
+    async fn search(&self, master: usize, search: &Search) -> Result<Objects> {
+        search.parse(&succeeded(self.read(master, &search.script()).await?)?)
+    }
+
+    async fn network_check(&self, master: usize, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
+        let (script, input) = ask.script(id);
+        Ok(ask.parse(&succeeded(self.session(master)?.run(&script, input.as_bytes(), WRITE_TIMEOUT).await?)?))
+    }
+
+    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads> {
+        Workloads::parse(&succeeded(self.read(master, &Workloads::script(wanted)).await?)?)
+    }
+
+    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
+        let words = match claim {
+            Claim::Take { run, seen } => {
+                run.id.clone_into(&mut self.lease_id());
+                vec!["take_lease", &run.id, &run.holder, seen.unwrap_or_default()]
+            }
+            Claim::Renew(run) => vec!["renew_lease", &run.id, &run.holder],
+            Claim::Release(run) => vec!["release_lease", &run.id, &run.holder],
+            Claim::Break => vec!["break_lease"],
+        };
+        let command = command_line(words);
+        let output = self.read(host, &format!("{READ_SH}{LEASE_SH}{command}\n")).await?;
+        match (output.status, claim) {
+            (LOCKED, Claim::Take { .. }) => Err(fleet::overtaken(shown_lease(&output.stdout).as_ref())),
+            (LOCKED, _) => Err(Error::locked(output.stderr.trim())),
+            _ => succeeded(output).map(drop),
+        }
+    }
+
+    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
+        self.store(host)?.upload(file, blob, progress).await
+    }
+
+    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()> {
+        self.store(host)?.share(offer).await
+    }
+
+    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        self.store(host)?.pull(own, peer, blob).await
+    }
+
+    async fn upload(&self, master: usize, restore: &RestoreSource) -> Result<()> {
+        let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
+        etcdctl::upload(self, &master, restore).await
+    }
+
+    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {
+        succeeded(self.read(host, &etcdctl::download_script(path, piece)).await?)
+    }
+
+    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
+        let (script, input) = script::batch(&self.lease_id(), actions);
+        let run = async { self.session(host)?.run(&script, &input, WRITE_TIMEOUT).await };
+        let output = run.await.map_err(|error| (0, error))?;
+        if output.status == 0 {
+            return Ok(());
+        }
+        // Once a step has begun, the status is that step's own.
+        if output.status == LOCKED && !output.stderr.contains("@@step ") {
+            return Err((0, Error::locked(output.stderr.trim())));
+        }
+        let (place, said) = script::failure(&output.stderr);
+        Err((place, Error::failed(format!("exit status {}", output.status)).evidence(last_lines(said))))
+    }
+
+    async fn call(&self, master: usize, action: &ApiAction) -> Result<()> {
+        let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
+        kubectl::call(&master, action).await
+    }
+}

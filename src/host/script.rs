@@ -1,0 +1,116 @@
+//! Turns a run of actions into one request, so that a turn costs one round trip and not one a file.
+
+use super::etcdctl::{RECOVERY_SH, data_command};
+use crate::components::versions::core_of;
+use crate::names::{Digest, command_line, quote};
+use crate::plan::{HostAction, Remains, Verb};
+use crate::probe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
+
+pub const WRITE_SH: &str =
+    concat!(include_str!("write.sh"), include_str!("units.sh"), include_str!("store.sh"), include_str!("packages.sh"));
+
+pub const WIPE_SH: &str = include_str!("wipe.sh");
+
+pub const LEASE_SH: &str = include_str!("lease.sh");
+
+/// The start of a script that may go on only under this lease.
+pub fn under(lease: &str) -> String {
+    format!("{READ_SH}{LEASE_SH}check_lease {}\n", quote(lease))
+}
+
+/// The script, and its standard input.
+pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
+    let wipes = actions.iter().any(|action| matches!(action, HostAction::Wipe(_)));
+    let more = if wipes { WIPE_SH } else { "" };
+    let mut script =
+        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
+    let mut input = Vec::new();
+    for (number, action) in actions.iter().enumerate() {
+        for command in commands(action, &mut input) {
+            script += &format!("step {number} {}\n", command_line(command));
+        }
+    }
+    (script, input)
+}
+
+/// The step that a failed script was in, and what that step said.
+pub fn failure(stderr: &str) -> (usize, &str) {
+    let last = stderr.rsplit_once("\n@@step ").and_then(|(_, rest)| rest.split_once('\n'));
+    last.and_then(|(number, said)| Some((number.parse().ok()?, said))).unwrap_or((0, stderr))
+}
+
+fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
+    fn call<'a>(fixed: &[&str], more: impl IntoIterator<Item = &'a String>) -> Vec<String> {
+        fixed.iter().map(|word| (*word).to_owned()).chain(more.into_iter().cloned()).collect()
+    }
+    let plain = |words: &[&str]| call(words, []);
+    let mut send = |text: &str| {
+        input.extend(text.as_bytes());
+        text.len().to_string()
+    };
+    let command = match action {
+        HostAction::Packages { manager: PackageManager::Apt, names } => call(&["install_with_apt"], names),
+        HostAction::Packages { manager: PackageManager::Dnf, names } => call(&["install_with_dnf"], names),
+        HostAction::Module(name) => plain(&["modprobe", name]),
+        HostAction::Sysctl { key, value } => plain(&["set_sysctl", &key.replace('.', "/"), value]),
+        HostAction::SwapOff => plain(&["swapoff", "--all"]),
+        HostAction::Preserve(paths) => call(&["preserve"], paths),
+        HostAction::Keep { playbook, paths, afresh, units } => {
+            let forget = afresh.then(|| plain(&["forget", playbook]));
+            let note = (!units.is_empty()).then(|| call(&["note_units"], units));
+            return forget.into_iter().chain(note).chain([call(&["keep", playbook], paths)]).collect();
+        }
+        HostAction::Restore { playbook, blocks } => {
+            let [begin, end] = markers(playbook);
+            call(&["restore", playbook, &begin, &end], blocks)
+        }
+        HostAction::Stamp { playbook, stamp } => {
+            let path = format!("{STAMPS_FOLDER}/{playbook}.json");
+            let write = match stamp {
+                Some(stamp) => plain(&["put_file", &path, "600", "root:root", &send(&to_stored(stamp))]),
+                None => plain(&["rm", "-f", &path]),
+            };
+            // Kept files can be keys, and are of no use once a generation has passed.
+            let forget = stamp.as_ref().is_none_or(|stamp| !stamp.pending).then(|| plain(&["forget", playbook]));
+            return [write].into_iter().chain(forget).collect();
+        }
+        HostAction::Record { path, content } => plain(&["put_file", path, "600", "root:root", &send(&content.text)]),
+        HostAction::Write { path, content, mode, owner, .. } => {
+            plain(&["put_file", path, &format!("{mode:05o}"), owner, &send(&content.text)])
+        }
+        HostAction::Block { path, playbook, content, .. } => {
+            let [begin, end] = markers(playbook);
+            let block = content.as_ref().map(|content| format!("{begin}\n{}{end}\n", content.text));
+            plain(&["put_block", path, &begin, &end, &send(&block.unwrap_or_default())])
+        }
+        HostAction::Chmod { path, mode, owner } => plain(&["set_mode", path, &format!("{mode:05o}"), owner]),
+        HostAction::Install { path, digest } => plain(&["install_program", path, digest.as_str()]),
+        HostAction::Verify { name, digest, version } => {
+            plain(&["verify_version", digest.as_str(), name, &core_of(version)])
+        }
+        HostAction::Remove(path) => plain(&["remove", path]),
+        HostAction::Run(command) => plain(&["run_command", command]),
+        HostAction::DaemonReload => plain(&["systemctl", "daemon-reload"]),
+        HostAction::LoadUnits(units) => call(&["load_units"], units),
+        HostAction::LoadImage { store, digest, .. } => plain(&["load_image", store, digest.as_str()]),
+        HostAction::Purge(daemon) => plain(&["purge", daemon]),
+        HostAction::Unit(Verb::Enable, unit) => plain(&["enable_unit", unit]),
+        HostAction::Unit(Verb::Start | Verb::Restart, unit) => plain(&["start_unit", unit]),
+        HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),
+        HostAction::Unit(Verb::Stop, unit) => plain(&["stop_unit", unit]),
+        HostAction::SetAsideEtcd => plain(&["set_aside_etcd"]),
+        HostAction::Data(action) => data_command(action),
+        HostAction::Halt => plain(&["halt_api_server"]),
+        HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
+        HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
+        HostAction::Wipe(Remains::Network { engine, pods }) => {
+            plain(&["wipe_network", engine.name(), &pods.to_string()])
+        }
+        HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd"]),
+        HostAction::Wipe(Remains::State) => plain(&["wipe_state"]),
+        HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),
+        HostAction::Discard(digests) => call(&["discard"], &Vec::from_iter(digests.iter().map(Digest::to_string))),
+        HostAction::Reboot => plain(&["reboot_host"]),
+    };
+    vec![command]
+}

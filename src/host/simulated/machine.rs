@@ -1,0 +1,269 @@
+//! One host: its files, its kernel and its systemd. Programs and stamps are files like any other.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::process::Process;
+use crate::error::{Error, Result};
+use crate::names::Digest;
+use crate::plan::{Remains, Verb};
+use crate::probe::conditions::Conditions;
+use crate::probe::drop_ins::DropIn;
+use crate::probe::health::Health;
+use crate::probe::{
+    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KEYS_PATH, KUBELET_JOINING_PATH, Lease, Request, Route,
+    STAMPS_FOLDER, stamp,
+};
+
+const BOOT: Duration = Duration::from_secs(10);
+
+pub const UNIT_FOLDERS: [&str; 2] = ["/etc/systemd/system", "/lib/systemd/system"];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct File {
+    pub text: String,
+    pub mode: u32,
+    pub owner: String,
+}
+
+#[derive(Clone, Default)]
+pub struct Unit {
+    pub enabled: bool,
+    pub masked: bool,
+    /// The unit file as systemd last read it.
+    pub loaded: Option<String>,
+    pub process: Option<Process>,
+}
+
+#[derive(Clone)]
+pub struct Machine {
+    pub on: bool,
+    /// It runs on, but kpush cannot log in.
+    pub sshd_down: bool,
+    pub facts: Facts,
+    pub conditions: Conditions,
+    /// What its probe fails with, although it is on.
+    pub refusal: Option<Error>,
+    /// The TCP ports on which it drops what other hosts send.
+    pub dropped_ports: BTreeSet<u16>,
+    pub package_lock_held: bool,
+    pub files: BTreeMap<String, File>,
+    pub store: BTreeMap<Digest, String>,
+    /// While its socket is open: who may ask, and for what.
+    pub share: Option<(BTreeSet<Ipv4Addr>, BTreeSet<Digest>)>,
+    /// By playbook and path. None for a path that did not exist.
+    pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
+    pub originals: BTreeMap<String, File>,
+    pub units: BTreeMap<String, Unit>,
+    /// Whether each unit was enabled, and whether it ran, when kpush took it on.
+    noted: BTreeMap<String, (bool, bool)>,
+    pub drop_ins: Vec<DropIn>,
+    pub commands: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    pub modules: BTreeSet<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub swap_on: bool,
+    /// It is live from its taking until it is released or its command is killed. It does not expire by itself.
+    pub lease: Option<Lease>,
+    /// Its kubelet has passed a gate, so budgets apply to it.
+    pub has_served: bool,
+    /// How often it has rebooted.
+    pub boots: u32,
+    /// When the reboot that it is in ends. A test that takes this away has a host that never comes back.
+    pub back_at: Option<Instant>,
+}
+
+impl File {
+    pub fn new(text: impl Into<String>, mode: u32) -> Self {
+        Self { text: text.into(), mode, owner: "root:root".to_owned() }
+    }
+}
+
+impl Machine {
+    pub fn bare(facts: Facts) -> Self {
+        Self {
+            on: true,
+            sshd_down: false,
+            facts,
+            conditions: Conditions::default(),
+            refusal: None,
+            dropped_ports: BTreeSet::new(),
+            package_lock_held: false,
+            files: BTreeMap::from([
+                ("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644)),
+                ("/etc/sysctl.conf".to_owned(), File::new("", 0o644)),
+            ]),
+            store: BTreeMap::new(),
+            share: None,
+            kept: BTreeMap::new(),
+            originals: BTreeMap::new(),
+            units: BTreeMap::new(),
+            noted: BTreeMap::new(),
+            drop_ins: Vec::new(),
+            commands: BTreeSet::from(["curl", "ip", "modprobe"].map(str::to_owned)),
+            packages: BTreeSet::new(),
+            modules: BTreeSet::new(),
+            sysctls: BTreeMap::from([("net.ipv4.ip_forward".to_owned(), "0".to_owned())]),
+            swap_on: false,
+            lease: None,
+            has_served: false,
+            boots: 0,
+            back_at: None,
+        }
+    }
+
+    pub fn write(&mut self, path: &str, text: impl Into<String>) {
+        let mode = self.files.get(path).map_or(0o644, |file| file.mode);
+        self.files.insert(path.to_owned(), File::new(text, mode));
+    }
+
+    pub fn serve(&self, to: Ipv4Addr, port: u16, digest: &Digest) -> Option<String> {
+        let (peers, digests) = self.share.as_ref().filter(|_| self.on && !self.dropped_ports.contains(&port))?;
+        self.store.get(digest).filter(|_| peers.contains(&to) && digests.contains(digest)).cloned()
+    }
+
+    pub fn process(&self, unit: &str) -> Option<&Process> {
+        self.units.get(unit)?.process.as_ref().filter(|_| self.on)
+    }
+
+    pub fn unit_file(&self, unit: &str) -> Option<String> {
+        UNIT_FOLDERS.iter().find_map(|folder| Some(self.files.get(&format!("{folder}/{unit}"))?.text.clone()))
+    }
+
+    /// The unit, read from its file unless systemd has it already.
+    pub fn load(&mut self, name: &str) -> Result<&mut Unit> {
+        let text = self.units.get(name).and_then(|unit| unit.loaded.clone()).or_else(|| self.unit_file(name));
+        let text = text.ok_or_else(|| Error::failed(format!("Unit {name} not found.")))?;
+        let unit = self.units.entry(name.to_owned()).or_default();
+        unit.loaded = Some(text);
+        Ok(unit)
+    }
+
+    pub fn start(&mut self, name: &str, now: Instant) -> Result<&mut Process> {
+        let text = self.load(name)?.loaded.clone().unwrap();
+        let process = Process::start(&text, &self.files, now);
+        self.read_routes(&process);
+        Ok(self.load(name)?.process.insert(process))
+    }
+
+    pub fn reload(&mut self, name: &str, now: Instant) -> Result<()> {
+        let old = self.process(name).filter(|process| process.is_alive(now));
+        let old = old.ok_or_else(|| Error::failed(format!("{name} is not active, cannot reload.")))?;
+        let new = Process::start(&old.unit_text, &self.files, old.since);
+        if new.next_start().is_some() {
+            return Err(Error::failed(format!("Job for {name} failed.")));
+        }
+        self.read_routes(&new);
+        self.load(name)?.process.as_mut().unwrap().inputs = new.inputs;
+        Ok(())
+    }
+
+    pub fn stop(&mut self, name: &str) {
+        self.units.entry(name.to_owned()).or_default().process = None;
+    }
+
+    pub fn enable(&mut self, name: &str) -> Result<()> {
+        self.load(name)?.enabled = true;
+        Ok(())
+    }
+
+    pub fn note(&mut self, name: &str) {
+        let enabled = self.units.get(name).is_some_and(|unit| unit.enabled);
+        self.noted.insert(name.to_owned(), (enabled, self.process(name).is_some()));
+    }
+
+    pub fn give_back(&mut self, verb: Verb, name: &str, now: Instant) -> Result<()> {
+        let (enabled, ran) = self.noted.get(name).copied().unwrap_or((true, true));
+        if self.unit_file(name).is_none() || !(enabled || ran) {
+            self.units.remove(name);
+            return Ok(());
+        }
+        self.load(name)?.enabled = enabled;
+        if !ran {
+            self.stop(name);
+        } else if verb == Verb::Restart || self.process(name).is_none() {
+            self.start(name, now)?;
+        }
+        Ok(())
+    }
+
+    pub fn check_lease(&self, id: &str) -> Result<()> {
+        match self.lease.as_ref().filter(|lease| lease.id != id) {
+            Some(other) => Err(Error::locked(format!("this run has lost the lock to {}", other.holder))),
+            None => Ok(()),
+        }
+    }
+
+    pub fn wipe(&mut self, remains: Remains) {
+        let made: &[&str] = match remains {
+            Remains::Keys => &[KEYS_PATH, "/var/lib/kpush/snapshots/"],
+            Remains::Pods => &["/var/lib/kubelet/", KUBELET_JOINING_PATH],
+            Remains::Network { .. } => return self.facts.routes.clear(),
+            Remains::Etcd => &["/var/lib/etcd/", ETCD_BOOTSTRAP_PATH],
+            Remains::State => {
+                (self.store, self.kept, self.originals, self.noted, self.has_served) = Default::default();
+                &["/var/lib/kpush/"]
+            }
+        };
+        self.files.retain(|path, _| !made.iter().any(|start| path.starts_with(start)));
+    }
+
+    pub fn shut_down(&mut self, now: Instant) {
+        (self.on, self.lease, self.back_at) = (false, None, Some(now + BOOT));
+        self.units.values_mut().for_each(|unit| (unit.loaded, unit.process) = (None, None));
+        self.files.retain(|path, _| !path.starts_with("/run/"));
+    }
+
+    pub fn boot_if_due(&mut self, now: Instant) {
+        let Some(at) = self.back_at.take_if(|at| *at <= now) else { return };
+        (self.on, self.boots) = (true, self.boots + 1);
+        for name in Vec::from_iter(self.units.iter().filter(|(_, unit)| unit.enabled).map(|(name, _)| name.clone())) {
+            self.start(&name, at).unwrap();
+        }
+    }
+
+    fn read_routes(&mut self, process: &Process) {
+        let Some(table) = process.inputs.get("/etc/kubernetes/routes") else { return };
+        self.facts.routes.retain(|route| route.to.prefix_len() != 24);
+        self.facts.routes.extend(table.lines().map(|line| {
+            let words: Vec<&str> = line.split(' ').collect();
+            Route { to: words[0].parse().unwrap(), via: words[1].parse().ok(), mtu: None }
+        }));
+    }
+
+    pub fn probe(&self, request: &Request, health: Health) -> Result<HostState> {
+        self.refusal.clone().map_or(Ok(()), Err)?;
+        let mut state = HostState {
+            conditions: request.conditions.as_ref().map(|_| self.conditions.clone()).unwrap_or_default(),
+            health,
+            swap_on: self.swap_on,
+            lease: self.lease.clone(),
+            ..HostState::bare(self.facts.clone())
+        };
+        for (path, file) in &self.files {
+            let playbook = path.strip_prefix(STAMPS_FOLDER).and_then(|rest| rest[1..].strip_suffix(".json"));
+            if let Some(playbook) = playbook {
+                state.stamps.insert(playbook.to_owned(), stamp::Stamp::read(path, file.text.as_bytes())?);
+            }
+            if request.files.contains(path) || request.blocks.iter().any(|(shared, _)| shared == path) {
+                let content = Some(file.text.clone().into_bytes());
+                state.files.insert(path.clone(), FileState { mode: file.mode, owner: file.owner.clone(), content });
+            }
+            if request.programs.contains(path) {
+                state.programs.insert(path.clone(), (Digest::of(&file.text), file.mode));
+            }
+        }
+        state.drop_ins = self.drop_ins.clone();
+        state.blocks = request.take_blocks(&mut state.files);
+        state.commands = &request.commands & &self.commands;
+        state.packages = &request.packages & &self.packages;
+        state.modules = &request.modules & &self.modules;
+        state.sysctls = self.sysctls.clone();
+        state.sysctls.retain(|key, _| request.sysctls.contains(key));
+        state.store = self.store.keys().cloned().collect();
+        Ok(state)
+    }
+}

@@ -1,0 +1,295 @@
+//! The fleet in memory: a stand-in for hosts, systemd, etcd and the API, for tests on tokio's paused clock.
+//! It answers only what it is asked, and panics at the action that breaks a promise.
+
+mod actions;
+mod etcd;
+mod machine;
+mod objects;
+mod pods;
+mod process;
+mod world;
+
+use std::cell::{Cell, RefCell, RefMut};
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+use std::time::Duration;
+
+pub use machine::{File, Machine};
+pub use process::{CRASHES, DIES_LATER, HANGS};
+use tokio::sync::Notify;
+pub use world::World;
+
+use super::Fleet;
+use super::fleet::{Claim, Offer, Pulled, overtaken};
+use super::network_check::{CheckAnswer, CheckStep};
+use crate::error::{Error, Result};
+use crate::inventory::{Inventory, Role};
+use crate::names::{Blob, Digest};
+use crate::plan::{Action, ApiAction, HostAction, Log, RestoreSource};
+use crate::probe::cluster::ClusterState;
+use crate::probe::health::{Check, Health, HealthRequest};
+use crate::probe::objects::{KINDS, ObjectName, Objects};
+use crate::probe::search::Search;
+use crate::probe::workloads::{Wanted, Workloads};
+use crate::probe::{HostState, Lease, Request};
+
+/// What one action takes, so that the turns of a run interleave.
+const MOMENT: Duration = Duration::from_millis(10);
+
+/// One command's connections to a world.
+pub struct Simulated<'a> {
+    world: RefCell<&'a mut World>,
+    inventory: &'a Inventory,
+    /// How many more actions run before the kill.
+    left: Cell<usize>,
+    killed: Notify,
+    /// The id of the lease that this command took last.
+    lease: RefCell<String>,
+}
+
+/// What must not get worse by an action.
+struct Margins {
+    quorum: bool,
+    api: bool,
+    /// By pool, or none for the masters.
+    out: BTreeMap<Option<String>, Vec<String>>,
+}
+
+impl<'a> Simulated<'a> {
+    pub fn connect(world: &'a mut World, inventory: &'a Inventory) -> Self {
+        world.provide(inventory);
+        let (left, killed, lease) = (Cell::new(usize::MAX), Notify::new(), RefCell::default());
+        Self { world: RefCell::new(world), inventory, left, killed, lease }
+    }
+
+    /// For a test that looks at the world, or changes it, while a command runs.
+    pub fn meanwhile<T>(&self, act: impl FnOnce(&mut World) -> T) -> T {
+        act(&mut self.world.borrow_mut())
+    }
+
+    /// Hosts see a killed command's connections close.
+    fn hang_up(&self) {
+        let mut world = self.world.borrow_mut();
+        let leases = world.machines.values_mut().filter_map(|machine| machine.lease.as_mut());
+        leases.filter(|lease| lease.id == *self.lease.borrow()).for_each(|lease| lease.live = false);
+    }
+
+    /// Drops `run` once it has done this many actions, as a kill would. None if it came to that.
+    pub async fn kill_after<T>(&self, actions: usize, run: impl Future<Output = T>) -> Option<T> {
+        self.left.set(actions);
+        tokio::select! {
+            biased;
+            () = self.killed.notified() => {
+                self.hang_up();
+                None
+            }
+            outcome = run => Some(outcome),
+        }
+    }
+
+    fn reach(&self, host: usize) -> Result<(RefMut<'_, &'a mut World>, &'a str)> {
+        let (mut world, address) = (self.world.borrow_mut(), &self.inventory.hosts[host].address);
+        world.catch_up();
+        match &world.machines[address] {
+            Machine { on: false, .. } => Err(Error::unreachable("no route to host")),
+            Machine { sshd_down: true, .. } => Err(Error::unreachable("connection refused")),
+            _ => Ok((world, address)),
+        }
+    }
+
+    async fn act(&self, host: usize, action: Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
+        tokio::time::sleep(MOMENT).await;
+        if self.left.get() == 0 {
+            return std::future::pending().await;
+        }
+        let outcome = self.act_now(host, &action, apply);
+        self.left.set(self.left.get() - 1);
+        if self.left.get() == 0 {
+            self.killed.notify_one();
+            return std::future::pending().await;
+        }
+        outcome
+    }
+
+    async fn keep(&self, host: usize, blob: &Blob, label: &str, text: String) -> Result<()> {
+        assert_eq!(Digest::of(&text), blob.digest);
+        self.act(host, Action::Stage { blob: blob.clone(), label: label.to_owned() }, |world, address| {
+            world.at(address).store.insert(blob.digest.clone(), text);
+            Ok(())
+        })
+        .await
+    }
+
+    fn act_now(&self, host: usize, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
+        let (mut world, address) = self.reach(host)?;
+        world.machines[address].check_lease(&self.lease.borrow())?;
+        let before = self.margins(&world);
+        apply(&mut world, address)?;
+        let (verb, target) = action.describe();
+        let place = if matches!(action, Action::Api(_)) { "api" } else { &world.machines[address].facts.hostname };
+        let line = format!("{place}: {verb} {target}");
+
+        if world.etcd.outage {
+            world.log.push(line);
+            return Ok(());
+        }
+        let after = self.margins(&world);
+        // A cluster that is being destroyed is owed no quorum.
+        let masters = if world.etcd.members.is_subset(&world.departing) { 0 } else { world.etcd.members.len() };
+        assert!(masters < 3 || after.quorum || !before.quorum, "`{line}` cost etcd its quorum");
+        assert!(masters < 3 || after.api || !before.api, "`{line}` stopped the last API server");
+        for (pool, out) in &after.out {
+            let budget = pool.as_ref().map_or(1, |pool| self.inventory.pools[pool].max_unavailable);
+            let was = before.out.get(pool).map_or(0, Vec::len);
+            assert!(out.len() <= budget.max(was), "after `{line}`, {out:?} are out, and the budget is {budget}");
+            world.most_out = world.most_out.max(out.len());
+        }
+        world.log.push(line);
+        Ok(())
+    }
+
+    fn margins(&self, world: &World) -> Margins {
+        let mut out: BTreeMap<Option<String>, Vec<String>> = BTreeMap::new();
+        for host in &self.inventory.hosts {
+            let machine = &world.machines[&host.address];
+            if world.is_out(machine) {
+                let pool = host.pool.clone().filter(|_| host.role == Role::Worker);
+                out.entry(pool).or_default().push(machine.facts.hostname.clone());
+            }
+        }
+        let api = world.machines.values().any(|machine| machine.has_served && world.serves_api(machine));
+        Margins { quorum: world.has_quorum(), api, out }
+    }
+}
+
+impl Fleet for Simulated<'_> {
+    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+        let (world, address) = self.reach(host)?;
+        let machine = &world.machines[address];
+        machine.probe(request, world.health(machine, &request.health))
+    }
+
+    async fn health(&self, host: usize, question: &HealthRequest) -> Result<Health> {
+        let (world, address) = self.reach(host)?;
+        Ok(world.health(&world.machines[address], question))
+    }
+
+    async fn journal(&self, host: usize, unit: &str) -> Result<String> {
+        let (world, address) = self.reach(host)?;
+        Ok(world.machines[address].process(unit).map(|process| process.journal.clone()).unwrap_or_default())
+    }
+
+    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String> {
+        drop(self.reach(master)?);
+        Ok(format!("event: about {}\n{}", name.kind, if log == Log::Shown { "log: of its pod" } else { "" }))
+    }
+
+    async fn observe(&self, master: usize) -> Result<ClusterState> {
+        let (world, address) = self.reach(master)?;
+        let machine = &world.machines[address];
+        let mut api = world.api.clone();
+        api.objects.retain(|name, object| KINDS.contains(&name.kind.as_str()) && object.is_own());
+        Ok(ClusterState {
+            etcd: world.passes(machine, &Check::Etcd).then(|| world.etcd.list()),
+            api: (world.serves_api(machine) && !world.faults.unobservant.contains(&machine.facts.hostname))
+                .then_some(api),
+            alarms: world.faults.etcd_alarms.clone(),
+            master: None,
+        })
+    }
+
+    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
+        let (world, address) = self.reach(master)?;
+        world.need_api(address)?;
+        world.own_objects(kinds)
+    }
+
+    async fn search(&self, master: usize, search: &Search) -> Result<Objects> {
+        let (world, address) = self.reach(master)?;
+        world.need_api(address).and_then(|()| world.search(search))
+    }
+
+    async fn network_check(&self, master: usize, _: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
+        let (mut world, address) = self.reach(master)?;
+        world.need_api(address).map(|()| world.network_check(ask))
+    }
+
+    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads> {
+        let (world, address) = self.reach(master)?;
+        let mut workloads = world.workloads.clone();
+        workloads.pods.retain(|pod| matches!(wanted, Wanted::PodsOn(nodes) if nodes.contains(&pod.node.as_str())));
+        world.need_api(address).map(|()| workloads)
+    }
+
+    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
+        if let Claim::Take { run, .. } = claim {
+            self.lease.replace(run.id.clone());
+        }
+        let (mut world, address) = self.reach(host)?;
+        let machine = world.at(address);
+        let found = machine.lease.as_ref().map(|lease| lease.id.as_str());
+        machine.lease = match claim {
+            Claim::Take { run, seen } if found == seen || found == Some(&run.id) => Some(run.clone()),
+            Claim::Take { .. } => return Err(overtaken(machine.lease.as_ref())),
+            Claim::Renew(run) | Claim::Release(run) => {
+                machine.check_lease(&run.id)?;
+                Some(Lease { live: matches!(claim, Claim::Renew(_)), ..run.clone() })
+            }
+            Claim::Break => {
+                found.map(|id| Lease { id: format!("broken-{id}"), holder: "kpush unlock".to_owned(), live: false })
+            }
+        };
+        Ok(())
+    }
+
+    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
+        let text = std::fs::read_to_string(file).unwrap();
+        progress(blob.size);
+        self.keep(host, blob, file.file_name().unwrap().to_str().unwrap(), text).await?;
+        self.world.borrow_mut().uploaded += blob.size;
+        Ok(())
+    }
+
+    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()> {
+        let (mut world, address) = self.reach(host)?;
+        world.at(address).share = offer.map(|offer| (offer.peers.clone(), offer.digests.clone()));
+        Ok(())
+    }
+
+    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        let served = {
+            let (world, address) = self.reach(host)?;
+            if !world.machines[address].commands.contains("curl") {
+                return Ok(Pulled::Unable);
+            }
+            world.machines[&peer.ip().to_string()].serve(own, peer.port(), &blob.digest)
+        };
+        match served {
+            Some(text) => self.keep(host, blob, "from a peer", text).await.map(|()| Pulled::Whole),
+            None => Ok(Pulled::Failed("no answer".to_owned())),
+        }
+    }
+
+    async fn upload(&self, master: usize, restore: &RestoreSource) -> Result<()> {
+        self.act(master, Action::Upload(restore.clone()), |world, address| world.receive_snapshot(address, restore))
+            .await
+    }
+
+    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {
+        let (world, address) = self.reach(host)?;
+        Ok(etcd::piece_of_snapshot(&world.machines[address].files[path].text, piece))
+    }
+
+    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
+        for (place, action) in actions.iter().enumerate() {
+            let done = self.act(host, (*action).clone().into(), |world, address| world.change(address, action));
+            done.await.map_err(|error| (place, error))?;
+        }
+        Ok(())
+    }
+
+    async fn call(&self, master: usize, action: &ApiAction) -> Result<()> {
+        self.act(master, action.clone().into(), |world, address| world.call(address, action)).await
+    }
+}

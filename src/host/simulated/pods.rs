@@ -1,0 +1,59 @@
+//! The pods of a network test. A pod's address is its machine's.
+
+use super::World;
+use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Size};
+
+/// What is wrong with the pod network and the masters, by hostname.
+#[derive(Clone, Default)]
+pub struct Faults {
+    pub cut_off: Option<String>,
+    pub drops_large_packets: Option<String>,
+    pub lacks_the_image: Option<String>,
+    pub ignores_policies: bool,
+    /// These masters' API servers are well, and their kubectl fails.
+    pub unobservant: Vec<String>,
+    pub etcd_alarms: Vec<String>,
+    /// A kind of object that the API fails to list.
+    pub unreadable_kind: Option<String>,
+}
+
+impl World {
+    pub(super) fn network_check(&mut self, ask: CheckStep<'_>) -> CheckAnswer {
+        let mut answer = CheckAnswer::default();
+        let address = |node: &String| {
+            self.machines.iter().find(|(_, machine)| machine.facts.hostname == *node).unwrap().0.parse().unwrap()
+        };
+        match ask {
+            CheckStep::Start(objects) => self.check_pods.extend(objects.iter().filter_map(|object| {
+                Some((object["metadata"]["name"].as_str()?.to_owned(), object["spec"]["nodeName"].as_str()?.to_owned()))
+            })),
+            CheckStep::Look => {
+                answer.service = "10.96.0.99".parse().ok();
+                for (pod, node) in &self.check_pods {
+                    let state = match self.api.nodes[node].ready {
+                        _ if self.faults.lacks_the_image.as_ref() == Some(node) => Err("ImagePullBackOff".to_owned()),
+                        true => Ok(address(node)),
+                        false => Err("ContainerCreating".to_owned()),
+                    };
+                    answer.pods.insert(pod.clone(), state);
+                }
+            }
+            CheckStep::Probe(probes) => {
+                for (place, probe) in probes.iter().enumerate() {
+                    let blocked = match probe.goal {
+                        Goal::Fetch { address: to, size } => {
+                            let large = self.faults.drops_large_packets.iter().filter(|_| size == Size::Full);
+                            let mut faulty = self.faults.cut_off.iter().chain(large);
+                            faulty.any(|node| *node == self.check_pods[&probe.pod] || address(node) == to)
+                        }
+                        Goal::Denied { .. } => self.faults.ignores_policies,
+                        Goal::Resolve { .. } | Goal::Logs | Goal::Reach { .. } | Goal::Leave { .. } => false,
+                    };
+                    answer.passed.extend((!blocked).then_some(place));
+                }
+            }
+            CheckStep::Clear => self.check_pods.clear(),
+        }
+        answer
+    }
+}

@@ -1,0 +1,296 @@
+//! The machines together: etcd's quorum, the API, and which checks pass.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use tokio::time::Instant;
+
+use super::Machine;
+use super::etcd::Etcd;
+use super::pods::Faults;
+use super::process::version_of;
+use crate::error::{Error, Result};
+use crate::inventory::Inventory;
+use crate::probe::cluster::{Api, Cordon};
+use crate::probe::health::{Check, Health, HealthRequest, UnitState};
+use crate::probe::workloads::Workloads;
+use crate::probe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, Facts, MEMBERSHIP_PATH};
+
+/// Outlives the commands that connect to it. A clone is a checkpoint.
+#[derive(Clone)]
+pub struct World {
+    /// By address.
+    pub machines: BTreeMap<String, Machine>,
+    pub etcd: Etcd,
+    pub api: Api,
+    pub workloads: Workloads,
+    pub faults: Faults,
+    /// The pods of a network test, each with its node.
+    pub check_pods: BTreeMap<String, String>,
+    /// Each action that succeeded, as `m1: restart etcd.service` or `api: cordon w1`.
+    pub log: Vec<String>,
+    /// The bytes of artifacts that have left the laptop.
+    pub uploaded: u64,
+    /// The most hosts of one pool that have been out at once.
+    pub most_out: usize,
+    /// The hosts that the operator is removing, to which no budget applies.
+    pub departing: BTreeSet<String>,
+    pub(super) now: Instant,
+    began: Instant,
+}
+
+impl Default for World {
+    fn default() -> Self {
+        Self {
+            machines: BTreeMap::new(),
+            etcd: Etcd::default(),
+            api: Api::default(),
+            workloads: Workloads::default(),
+            faults: Faults::default(),
+            check_pods: BTreeMap::new(),
+            log: Vec::new(),
+            uploaded: 0,
+            most_out: 0,
+            departing: BTreeSet::new(),
+            now: Instant::now(),
+            began: Instant::now(),
+        }
+    }
+}
+
+impl World {
+    /// Boots a bare machine at each new address, with the inventory's name as its hostname.
+    pub fn provide(&mut self, inventory: &Inventory) {
+        for host in &inventory.hosts {
+            self.machines.entry(host.address.clone()).or_insert_with(|| {
+                let hostname = host.name.as_ref().map_or_else(|| host.address.replace('.', "-"), ToString::to_string);
+                let cgroup_v2 = inventory.cluster.kubernetes.minor >= 30;
+                Machine::bare(Facts { cgroup_v2, ..Facts::placeholder(&hostname, host.address.parse().unwrap()) })
+            });
+        }
+    }
+
+    pub fn host(&mut self, hostname: &str) -> &mut Machine {
+        self.machines.values_mut().find(|machine| machine.facts.hostname == hostname).unwrap()
+    }
+
+    pub(super) fn at(&mut self, address: &str) -> &mut Machine {
+        self.machines.get_mut(address).unwrap()
+    }
+
+    /// Does what systemd, etcd and the kubelets would have done by now.
+    pub fn catch_up(&mut self) {
+        self.now = Instant::now();
+        for address in Vec::from_iter(self.machines.keys().cloned()) {
+            self.machines.get_mut(&address).unwrap().boot_if_due(self.now);
+            while let Some((unit, at, restarts)) = self.next_restart(&address) {
+                match self.start(&address, &unit, at) {
+                    Ok(()) => self.at(&address).load(&unit).unwrap().process.as_mut().unwrap().restarts = restarts + 1,
+                    Err(_) => self.at(&address).stop(&unit),
+                }
+            }
+        }
+        let voters: Vec<String> = self.voters().cloned().collect();
+        if self.etcd.leader.as_ref().is_none_or(|leader| !voters.contains(leader)) {
+            self.etcd.leader = voters.into_iter().next().filter(|_| self.has_quorum());
+        }
+        if self.machines.values().any(|machine| self.serves_api(machine)) {
+            self.report_nodes();
+        }
+    }
+
+    fn next_restart(&self, address: &str) -> Option<(String, Instant, u32)> {
+        self.machines[address].units.iter().find_map(|(name, unit)| {
+            let process = unit.process.as_ref()?;
+            Some((name.clone(), process.next_start().filter(|at| *at <= self.now)?, process.restarts))
+        })
+    }
+
+    /// Real Nodes turn NotReady some seconds late. These do so at once, which is the stricter test.
+    fn report_nodes(&mut self) {
+        let states: Vec<_> =
+            self.machines.values().map(|machine| (self.kubelet_reports(machine), self.runs_pods(machine))).collect();
+        let heartbeat = self.time(self.now);
+        let runs = |name: &str| self.api.objects.keys().any(|object| object.runs_pods() && object.name == name);
+        let (flannel, calico) = (runs("flannel"), runs("calico-node"));
+        for (machine, (reports, ready)) in self.machines.values_mut().zip(states) {
+            let kubelet = machine.units.get_mut("kubelet.service").and_then(|unit| unit.process.as_mut());
+            if let Some(kubelet) = kubelet.filter(|kubelet| reports && !kubelet.registered) {
+                kubelet.registered = true;
+                self.api.nodes.entry(machine.facts.hostname.clone()).or_default();
+            }
+            let Some(node) = self.api.nodes.get_mut(&machine.facts.hostname) else { continue };
+            node.ready = ready && (calico || machine.files.keys().any(|path| path.starts_with("/etc/cni/net.d/")));
+            node.networked = node.ready && (flannel || calico);
+            node.message = match (reports, ready) {
+                (false, _) => "kubelet stopped posting",
+                (true, false) => "container runtime is down",
+                (true, true) => "reason:NetworkPluginNotReady",
+            }
+            .to_owned();
+            if reports {
+                node.heartbeat.clone_from(&heartbeat);
+            }
+        }
+        let down = !self.api.nodes.values().any(|node| node.ready);
+        for (_, object) in self.api.objects.iter_mut().filter(|(name, _)| name.kind == "Deployment.apps") {
+            (object.down, object.unready) = (down, down.then(|| "has no replica available".to_owned()));
+        }
+    }
+
+    pub(super) fn start(&mut self, address: &str, unit: &str, at: Instant) -> Result<()> {
+        let machine = self.machines.get_mut(address).unwrap();
+        let (name, empty) = (machine.facts.hostname.clone(), !machine.files.contains_key(ETCD_DATA_PATH));
+        let process = machine.start(unit, at)?;
+        if unit != "etcd.service" || !empty || !process.is_alive(at) {
+            return Ok(());
+        }
+        if !process.inputs.get(ETCD_BOOTSTRAP_PATH).is_some_and(|flags| self.etcd.bootstrap(&name, flags)) {
+            process.exit_at_once("fatal: no data, and no cluster to join");
+            return Ok(());
+        }
+        machine.write(ETCD_DATA_PATH, &self.etcd.token);
+        Ok(())
+    }
+
+    pub(super) fn answers(&self, machine: &Machine, unit: &str) -> bool {
+        machine.process(unit).is_some_and(|process| process.answers(self.now))
+    }
+
+    pub(super) fn voters(&self) -> impl Iterator<Item = &String> {
+        let running = self.machines.values().filter(|machine| self.answers(machine, "etcd.service"));
+        let running = running.filter(|machine| self.etcd.takes(machine));
+        running.filter_map(|machine| self.etcd.members.get(&machine.facts.hostname))
+    }
+
+    pub fn has_quorum(&self) -> bool {
+        self.voters().count() > self.etcd.members.len() / 2
+    }
+
+    pub(super) fn serves_api(&self, machine: &Machine) -> bool {
+        self.answers(machine, "kube-apiserver.service") && self.passes(machine, &Check::Etcd)
+    }
+
+    pub(super) fn need_api(&self, address: &str) -> Result<()> {
+        if self.serves_api(&self.machines[address]) { Ok(()) } else { Err(Error::unreachable("connection refused")) }
+    }
+
+    fn kubelet_reports(&self, machine: &Machine) -> bool {
+        machine.process("kubelet.service").is_some_and(|kubelet| {
+            kubelet.answers(self.now) && (!kubelet.balanced || self.answers(machine, "kpush-haproxy.service"))
+        })
+    }
+
+    fn runs_pods(&self, machine: &Machine) -> bool {
+        let socket = machine.process("kubelet.service").and_then(|kubelet| kubelet.socket.as_deref());
+        self.kubelet_reports(machine) && self.runtime_answers(machine, socket)
+    }
+
+    fn runtime_answers(&self, machine: &Machine, socket: Option<&str>) -> bool {
+        let chain: &[&str] = match socket.and_then(|socket| socket.rsplit('/').next()) {
+            Some("containerd.sock") => &["containerd.service"],
+            Some("cri-dockerd.sock") => &["cri-dockerd.service", "docker.service"],
+            Some("criproxy.sock") => &["criproxy.service", "dockershim.service", "docker.service"],
+            Some("dockershim.sock") => &["dockershim.service", "docker.service"],
+            _ => &["docker.service"],
+        };
+        chain.iter().all(|unit| self.answers(machine, unit))
+    }
+
+    pub(super) fn is_out(&self, machine: &Machine) -> bool {
+        let node = self.api.nodes.get(&machine.facts.hostname);
+        machine.has_served
+            && !self.departing.contains(&machine.facts.hostname)
+            && (!self.runs_pods(machine) || node.is_some_and(|node| node.cordon == Some(Cordon::Kpush)))
+    }
+
+    pub(super) fn passes(&self, machine: &Machine, check: &Check) -> bool {
+        let answers = |unit: &str| self.answers(machine, unit);
+        match check {
+            Check::Etcd => self.voters().any(|name| *name == machine.facts.hostname) && self.has_quorum(),
+            Check::ApiServer { .. } => self.serves_api(machine),
+            Check::Balancer => {
+                answers("kpush-haproxy.service") && self.machines.values().any(|master| self.serves_api(master))
+            }
+            Check::KubeProxy => answers("kube-proxy.service"),
+            Check::Docker => answers("docker.service"),
+            Check::NeedsNoReboot => !machine.files.contains_key("/run/reboot-required"),
+            Check::Cri { socket, .. } => self.runtime_answers(machine, Some(socket)),
+            Check::Http(url) if url.contains(":10248/") => answers("kubelet.service"),
+            Check::Http(url) if url.contains(":10257/") => answers("kube-controller-manager.service"),
+            Check::Http(url) if url.contains(":10259/") => answers("kube-scheduler.service"),
+            Check::Http(url) if url.contains(":9099/") => answers("calico-node.service"),
+            // A user's own service is named by the URL's last word.
+            Check::Http(url) => answers(&format!("{}.service", url.rsplit('/').next().unwrap())),
+            Check::Reach(peer) => !self
+                .machines
+                .values()
+                .any(|other| other.facts.addresses.contains(peer.ip()) && other.dropped_ports.contains(&peer.port())),
+            Check::Serves(url) => self.machines.iter().any(|(address, other)| {
+                *url == format!("https://{address}:6443") && self.serves_api(other)
+                    || *url == format!("https://{address}:10250") && self.answers(other, "kubelet.service")
+            }),
+            Check::Follows { kubelet, epoch } => self.machines.get(&kubelet.ip().to_string()).is_some_and(|other| {
+                let joined = other.files.get(MEMBERSHIP_PATH).and_then(|file| serde_json::from_str(&file.text).ok());
+                let said = joined.and_then(|joined: serde_json::Value| joined["epoch"].as_u64());
+                self.answers(other, "kubelet.service") && said.unwrap_or(1) == *epoch
+            }),
+            Check::Runs { unit, version } => running_version(machine, unit).is_none_or(|said| said == version),
+            Check::PackageLock => !machine.package_lock_held,
+            Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),
+        }
+    }
+
+    fn time(&self, at: Instant) -> String {
+        format!("{:015}", (at - self.began).as_millis())
+    }
+
+    pub(super) fn health(&self, machine: &Machine, question: &HealthRequest) -> Health {
+        let failed = question.checks.iter().filter(|check| !self.passes(machine, check));
+        let said = |check: &Check| match check {
+            Check::PackageLock => "apt (pid 7) holds its lock",
+            Check::Runs { unit, .. } => running_version(machine, unit).unwrap_or_default(),
+            _ => "no answer",
+        };
+        let node = question.node.as_ref().map(|at| {
+            let reached = match at.server.contains("127.0.0.1:6444") {
+                true => self.passes(machine, &Check::Balancer),
+                false => self.machines.values().any(|master| self.serves_api(master)),
+            };
+            let node = self.api.nodes.get(at.name.as_str()).ok_or("not found");
+            if reached { node.cloned() } else { Err("connection refused") }.map_err(str::to_owned)
+        });
+        Health {
+            units: question.units.iter().map(|name| (name.clone(), self.unit_state(machine, name))).collect(),
+            failures: failed.map(|check| (check.clone(), said(check).to_owned())).collect(),
+            node,
+            lease_renewed: None,
+            boot: machine.boots.to_string(),
+        }
+    }
+
+    fn unit_state(&self, machine: &Machine, name: &str) -> UnitState {
+        let process = machine.process(name);
+        let (active, sub) = match process {
+            None => ("inactive", "dead"),
+            Some(process) if !process.is_alive(self.now) => ("activating", "auto-restart"),
+            Some(process) if process.oneshot => ("active", "exited"),
+            Some(_) => ("active", "running"),
+        };
+        let started = process.map(|process| self.time(process.since)).unwrap_or_default();
+        UnitState {
+            active: active.to_owned(),
+            sub: sub.to_owned(),
+            disabled: machine.units.get(name).is_none_or(|unit| !unit.enabled),
+            masked: machine.units.get(name).is_some_and(|unit| unit.masked),
+            invocation: started.clone(),
+            restarts: process.map_or(0, |process| process.restarts),
+            started,
+            running: process.filter(|_| sub == "running").and_then(|process| process.program.clone()),
+        }
+    }
+}
+
+fn running_version<'a>(machine: &'a Machine, unit: &str) -> Option<&'a str> {
+    let program = format!("/usr/local/bin/{}", unit.trim_end_matches(".service"));
+    machine.process(unit)?.inputs.get(&program).map(|text| version_of(text))
+}

@@ -1,0 +1,87 @@
+//! The requests that put an artifact into a real host's store.
+
+use std::net::{Ipv4Addr, SocketAddrV4};
+use std::path::Path;
+
+use super::fleet::{Offer, Pulled};
+use super::request::{READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
+use super::script;
+use super::script::WRITE_SH;
+use crate::error::{Kind, Result};
+use crate::names::{Blob, quote};
+use crate::probe::READ_SH;
+use crate::ssh::Session;
+
+pub const SHARE_SH: &str = include_str!("share.sh");
+
+/// Sending less than this again takes no longer than asking how much has arrived.
+const WORTH_RESUMING: u64 = 1 << 20;
+/// As `pull` in store.sh has it.
+const NO_PROGRAM: i32 = 127;
+
+/// One host, under the lease.
+pub struct Store<'a> {
+    pub session: &'a Session,
+    pub lease: String,
+}
+
+impl Store<'_> {
+    fn script(&self, command: &str) -> String {
+        format!("{}{WRITE_SH}{command}\n", script::under(&self.lease))
+    }
+
+    async fn arrived(&self, blob: &Blob) -> Result<u64> {
+        if blob.size < WORTH_RESUMING {
+            return Ok(0);
+        }
+        let output = self.session.run(&self.script(&format!("arrived {}", blob.digest)), &[], READ_TIMEOUT).await?;
+        let count = String::from_utf8_lossy(&succeeded(output)?).trim().parse();
+        Ok(count.ok().filter(|count| *count <= blob.size).unwrap_or(0))
+    }
+
+    /// Goes on from what an earlier transfer left, and reconnects for as long as each try gets further.
+    pub async fn upload(&self, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
+        let mut offset = self.arrived(blob).await?;
+        let mut furthest = offset;
+        loop {
+            let script = self.script(&format!("stage {} {} {offset}", blob.digest, blob.size));
+            let sent = self.session.run_with_file(&script, file, offset, progress).await;
+            offset = match sent.and_then(succeeded) {
+                Ok(_) => return Ok(()),
+                Err(error) if error.kind == Kind::Unreachable => match self.arrived(blob).await {
+                    Ok(further) if further > furthest => further,
+                    _ => return Err(error),
+                },
+                // What was there may be what is wrong, as after a power cut.
+                Err(_) if offset > 0 => 0,
+                Err(error) => return Err(error),
+            };
+            furthest = furthest.max(offset);
+        }
+    }
+
+    pub async fn pull(&self, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        let script = self.script(&format!("pull {} {} {own} {peer}", blob.digest, blob.size));
+        let output = self.session.run(&script, &[], WRITE_TIMEOUT).await?;
+        Ok(match output.status {
+            0 => Pulled::Whole,
+            NO_PROGRAM => Pulled::Unable,
+            _ => Pulled::Failed(output.stderr.lines().next().unwrap_or_default().to_owned()),
+        })
+    }
+
+    pub async fn share(&self, offer: Option<&Offer<'_>>) -> Result<()> {
+        fn words<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+            quote(&Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(" "))
+        }
+        let (command, input) = match offer {
+            Some(Offer { address, peers, digests }) => (
+                format!("open_share {} {address} {} {}", quote(&self.lease), words(*peers), words(*digests)),
+                format!("{READ_SH}{SHARE_SH}\"$@\"\n"),
+            ),
+            None => ("close_share".to_owned(), String::new()),
+        };
+        let script = format!("{}{SHARE_SH}{command}\n", script::under(&self.lease));
+        succeeded(self.session.run(&script, input.as_bytes(), READ_TIMEOUT).await?).map(drop)
+    }
+}

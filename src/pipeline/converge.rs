@@ -1,0 +1,74 @@
+//! From probes to a plan, as a runbook for each kind of run that settles and compiles. `stages` has the detail.
+
+use time::OffsetDateTime;
+
+use super::artifacts::ResolvedArtifacts;
+use super::stages::Run;
+use super::{Options, Prepared, artifacts, losses, preflight, stages};
+use crate::commands::certs;
+use crate::error::Result;
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::project::Project;
+use crate::render::pki_files::Renewal;
+
+/// Makes the hosts match the inventory.
+pub async fn converge(
+    project: &Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Prepared> {
+    let start = stages::probe(project, fleet, options, now, events).await?;
+    let run = Run::select(project, fleet, options, &start, now, events).await?;
+
+    events.status("resolving artifacts");
+    let resolver = artifacts::resolver(project, events).await?;
+    let (cluster, resolved) = tokio::join!(run.observe(fleet), run.resolve(&resolver));
+    let (mut cluster, resolved) = (cluster?, resolved?);
+
+    events.status("planning");
+    let decided = run.decide(&resolved)?;
+    let (rendered, notes) = run.compile(decided.as_ref(), &resolved, Renewal::Due)?;
+    run.check_bundled(&resolver, decided.as_ref(), &rendered)?;
+    run.read_neighbours(fleet, &rendered, &mut cluster).await?;
+    let mut plan = run.plan(decided, &rendered, &cluster, notes)?;
+    plan.notes.extend(certs::warnings(&start.probed, &run.members, now));
+    plan.notes.extend(resolved.notes);
+
+    losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
+    preflight::name_lock_holders(fleet, &plan, events).await;
+    resolver.save_lock()?;
+    Ok(run.prepared(plan, resolver))
+}
+
+/// Gives the cluster's hosts new certificates, and leaves all else as they have it.
+pub async fn renew(
+    project: &Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Prepared> {
+    let start = stages::probe(project, fleet, options, now, events).await?;
+    let mut run = Run::select(project, fleet, options, &start, now, events).await?;
+
+    events.status("resolving artifacts");
+    // A program that a host has lost comes back from the cache or the bundle.
+    let resolver = artifacts::resolver(project, events).await?;
+    let cluster = run.observe(fleet).await?;
+    let (_, record) = start.probed.existing()?;
+    let resolved = ResolvedArtifacts::recorded(project, record);
+    run.members.retain(|member| record.hosts.contains_key(&member.name));
+
+    events.status("planning");
+    let decided = run.decide(&resolved)?;
+    let (mut rendered, notes) = run.compile(decided.as_ref(), &resolved, Renewal::All)?;
+    rendered.keep_all_but_certificates(&run.members);
+    run.check_bundled(&resolver, decided.as_ref(), &rendered)?;
+    let plan = run.plan(decided, &rendered, &cluster, notes)?;
+
+    preflight::name_lock_holders(fleet, &plan, events).await;
+    Ok(run.prepared(plan, resolver))
+}

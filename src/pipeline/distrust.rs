@@ -1,0 +1,60 @@
+//! What kpush does with a host whose own files cannot be believed. A damaged copy of what the masters
+//! hold counts as missing, so that `up` writes it again. A worker that is at odds with the record is left out, so that it stops nothing else.
+
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Role};
+use crate::names::HostName;
+use crate::pki::keys;
+use crate::pki::keys::Keys;
+use crate::probe::reboot::Mark;
+use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, is_damaged, reboot};
+use crate::state::record;
+use crate::state::record::{Membership, Record};
+use crate::state::stored::membership_of;
+
+/// Takes the damaged copies of the record and the keys out of `state`, and returns their paths.
+pub fn drop_damaged_copies(state: &mut HostState) -> Vec<&'static str> {
+    let damaged = [
+        (RECORD_PATH, is_damaged::<Record>(state.content(RECORD_PATH), record::FORMAT)),
+        (KEYS_PATH, is_damaged::<Keys>(state.content(KEYS_PATH), keys::FORMAT)),
+        (reboot::PATH, is_damaged::<Mark>(state.content(reboot::PATH), reboot::FORMAT)),
+    ];
+    let paths = Vec::from_iter(damaged.into_iter().filter(|(_, damaged)| *damaged).map(|(path, _)| path));
+    state.files.retain(|path, _| !paths.contains(&path.as_str()));
+    paths
+}
+
+/// The same for the membership. It is only for a host that the record has: on any other, it may be another cluster's.
+pub fn drop_damaged_membership(state: &mut HostState) -> Option<&'static str> {
+    is_damaged::<Membership>(state.content(MEMBERSHIP_PATH), record::MEMBERSHIP_FORMAT).then(|| {
+        state.files.remove(MEMBERSHIP_PATH);
+        MEMBERSHIP_PATH
+    })
+}
+
+/// Fails if the host, which the record has as the worker `name`, says that it is something else.
+pub fn check_worker(record: &Record, listed: &[Host], name: &HostName, state: &HostState) -> Result<()> {
+    // Workers that the inventory gives no names may swap addresses. Each keeps the name that it joined under.
+    let is_unnamed = |name: &HostName| {
+        listed.iter().any(|host| host.role == Role::Worker && host.name.is_none() && record.name_of(host) == Some(name))
+    };
+    let may_be = |other: &HostName| other == name || (is_unnamed(name) && is_unnamed(other));
+    if let Some(joined) = membership_of(state)?.filter(|joined| joined.id != record.id || !may_be(&joined.host)) {
+        let (host, cluster, id) = (joined.host, joined.cluster, joined.id);
+        return Err(Error::failed(format!(
+            "the host at its address is {host} of the cluster {cluster:?} with id {id:?}"
+        ))
+        .help("check the inventory's addresses, or reinstall the host"));
+    }
+    let is_master_address = |(_, master): &(_, &record::RecordedHost)| state.facts.addresses.contains(&master.node_ip);
+    let has_moved = record.hosts.iter().any(|(own, it)| own == name && !state.facts.addresses.contains(&it.node_ip));
+    match record.masters().find(is_master_address).filter(|_| has_moved) {
+        Some((master, _)) => Err(Error::failed(format!("it has taken the node address of {master}"))),
+        None => Ok(()),
+    }
+}
+
+/// Whether a host that fails like this can be left out of the run.
+pub fn is_recorded_worker(record: &Record, host: &Host) -> bool {
+    host.role == Role::Worker && record.name_of(host).is_some()
+}

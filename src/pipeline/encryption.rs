@@ -1,0 +1,49 @@
+//! Gives a run the secrets that only masters and backups have: encryption keys, and a restore's tokens.
+
+use std::collections::BTreeMap;
+
+use crate::error::Result;
+use crate::inventory::Role;
+use crate::plan::RestoreSource;
+use crate::render::PkiFiles;
+use crate::state::backup_secrets::BackupSecrets;
+use crate::state::encryption::{FILE, PATH};
+use crate::state::stored::StoredState;
+use crate::state::{Member, encryption};
+
+/// What the restore that this run begins or finishes brings with it.
+pub fn backup_secrets(
+    restore: Option<&RestoreSource>,
+    stored: &StoredState,
+    members: &[Member<'_>],
+) -> Result<Option<BackupSecrets>> {
+    if let Some(restore) = restore {
+        return Ok(Some(restore.backup_secrets.clone()));
+    }
+    let restoring = stored.record.as_ref().is_some_and(|record| record.restoring.is_some());
+    let masters = members.iter().filter(|member| restoring && member.host.role == Role::Master);
+    let mut current = masters.filter_map(|member| member.state).filter(|state| !stored.supersedes(state));
+    current.find_map(|state| BackupSecrets::on(state).transpose()).transpose()
+}
+
+/// Replaces the `encryption.yaml` that kpush makes wherever that would drop a key.
+pub fn keep_keys<'a>(
+    hosts: impl Iterator<Item = &'a Member<'a>>,
+    stored: &StoredState,
+    backup_secrets: Option<&BackupSecrets>,
+    pki_files: &mut PkiFiles,
+) -> Result<()> {
+    let masters = hosts.filter(|member| member.host.role == Role::Master);
+    // A master that was left out of a restore has the keys of other data, and its own backup keeps them.
+    let found: BTreeMap<_, _> = masters
+        .filter_map(|member| Some((&member.name, member.state?)))
+        .filter(|(_, state)| backup_secrets.is_some() || !stored.supersedes(state))
+        .filter_map(|(name, state)| Some((name, state.text(PATH)?)))
+        .collect();
+    for (name, files) in pki_files {
+        if let Some(file) = files.get_mut(FILE) {
+            file.text = encryption::decide(name, &file.text, &found, backup_secrets)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,103 @@
+//! The losses that only the cluster's workloads can show: what a drain or a taint deletes, and what goes with a Node.
+
+use std::collections::BTreeSet;
+
+use crate::error::Result;
+use crate::host::Fleet;
+use crate::inventory::Taint;
+use crate::names::HostName;
+use crate::plan::rollout::taints;
+use crate::plan::{Action, ApiAction, Drain, Flag, HostAction, Loss, Plan, safety};
+use crate::probe::cluster::{Api, ClusterState};
+use crate::probe::workloads::{Pod, Wanted, Workloads};
+
+/// So many nodes' pods are asked for at a time, which keeps each answer small however large the cluster is.
+const NODES_AT_ONCE: usize = 20;
+
+/// Adds those losses to the plan's steps. It refuses a plan whose drains would be stuck, or lack their flags.
+pub async fn add(
+    fleet: &impl Fleet,
+    cluster: &ClusterState,
+    plan: &mut Plan,
+    drain: Drain,
+    leaving: &BTreeSet<HostName>,
+) -> Result<()> {
+    // The planner refuses a drain or a removal where the API could not be read.
+    let (Some(api), Some(master)) = (&cluster.api, cluster.master) else { return Ok(()) };
+    let mut workloads = Workloads::default();
+    let drained = if matches!(drain, Drain::Evict(_)) { plan.drained() } else { BTreeSet::new() };
+    let tainted = plan.steps().filter_map(|step| Some(evicting(api, &step.action)?.0.as_str()));
+    for nodes in Vec::from_iter(BTreeSet::from_iter(tainted.chain(drained.clone()))).chunks(NODES_AT_ONCE) {
+        let part = fleet.workloads(master, Wanted::PodsOn(nodes)).await.map_err(|error| error.at("listing pods"))?;
+        workloads.pods.extend(part.pods);
+        workloads.budgets = part.budgets;
+    }
+    if let Drain::Evict(eviction) = drain {
+        safety::drains(&drained, &workloads, eviction)?;
+    }
+    let is_drained = matches!(drain, Drain::Evict(_));
+    if leaving.iter().any(|name| api.nodes.contains_key(name.as_str())) {
+        let listed = fleet.workloads(master, Wanted::Volumes).await.map_err(|error| error.at("listing volumes"))?;
+        workloads.volumes = listed.volumes;
+    }
+    for turn in &mut plan.turns {
+        for step in turn.parts.iter_mut().flat_map(|part| &mut part.steps) {
+            let losses = match (&step.action, &turn.host) {
+                (Action::Api(ApiAction::Drain { node, .. }), _) | (Action::Host(HostAction::Purge(_)), Some(node)) => {
+                    of_eviction(&workloads, node, |_| is_drained)
+                }
+                (Action::Api(ApiAction::DeleteNode(node)), host) if leaving.contains(node) => {
+                    let unreached = host.is_none().then(|| of_unreached(api, node)).flatten();
+                    unreached.into_iter().chain(of_volumes(api, &workloads, node, leaving)).collect()
+                }
+                (action, _) => evicting(api, action).map_or_else(Vec::new, |(node, taints)| {
+                    of_eviction(&workloads, node, |pod| !taints.iter().all(|taint| pod.outlasts(taint)))
+                }),
+            };
+            step.losses.extend(losses);
+        }
+    }
+    Ok(())
+}
+
+/// The node, and its new taints that evict pods, if the action gives it any.
+fn evicting<'a>(api: &Api, action: &'a Action) -> Option<(&'a HostName, Vec<&'a Taint>)> {
+    let Action::Api(ApiAction::Node { name, wanted }) = action else { return None };
+    let node = api.nodes.get(name.as_str())?;
+    let taints = Vec::from_iter(wanted.taints.iter().filter(|taint| taints::evicts(taint, Some(node))));
+    (!taints.is_empty()).then_some((name, taints))
+}
+
+/// Pods come and go, so only the kinds of loss are named: the plan's digest must not follow them.
+fn of_eviction(workloads: &Workloads, node: &HostName, goes: impl Fn(&Pod) -> bool) -> Vec<Loss> {
+    let pods = || workloads.pods.iter().filter(|pod| pod.node == node.as_str() && goes(pod));
+    let kinds = [
+        (pods().any(|pod| !pod.managed), Flag::UnmanagedPods, "pods that nothing would make again"),
+        (pods().any(|pod| pod.empty_dir), Flag::EmptyDirData, "the data in emptyDir volumes"),
+    ];
+    let lost = kinds.into_iter().filter(|(is_lost, ..)| *is_lost);
+    lost.map(|(_, flag, what)| Loss { flag, names: Vec::new(), what: format!("{what}, on {node}") }).collect()
+}
+
+/// A host that does not answer SSH is not dead while its Node is Ready.
+fn of_unreached(api: &Api, node: &HostName) -> Option<Loss> {
+    let what = format!(
+        "the pods on {node}, which is not dead: its Node is Ready, and they would run on outside the cluster. \
+         If it has only just been switched off, wait a minute"
+    );
+    api.nodes.get(node.as_str()).filter(|live| live.ready).map(|_| Loss::new(Flag::Untrusted, node, what))
+}
+
+fn of_volumes(api: &Api, workloads: &Workloads, node: &HostName, leaving: &BTreeSet<HostName>) -> Vec<Loss> {
+    let stranded = workloads.volumes.iter().filter(|volume| {
+        let mut nodes = api.nodes.iter().filter(|(name, live)| volume.is_usable_on(name, &live.labels));
+        nodes.clone().any(|(name, _)| name == node.as_str())
+            && nodes.all(|(name, _)| leaving.iter().any(|leaving| leaving.as_str() == name))
+    });
+    let loss = |name: &String, claim: &String| Loss {
+        flag: Flag::DeleteData,
+        names: vec![format!("PersistentVolume/{name}"), format!("pv/{name}")],
+        what: format!("the PersistentVolume {name} of the claim {claim}, which no node that stays can use"),
+    };
+    stranded.map(|volume| loss(&volume.name, &volume.claim)).collect()
+}

@@ -1,0 +1,121 @@
+//! The one converging path, for every command: probe, observe, settle, resolve, compile, plan, execute.
+
+pub mod artifacts;
+pub mod converge;
+pub mod distrust;
+pub mod encryption;
+pub mod lock;
+pub mod losses;
+pub mod manifests;
+pub mod membership;
+pub mod objects;
+pub mod operations;
+pub mod policies;
+pub mod preflight;
+pub mod probe;
+pub mod restore;
+pub mod reverts;
+pub mod secrets;
+pub mod stages;
+pub mod unlisted;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+pub use operations::Operation;
+pub use probe::{Commands, ProbeResults};
+use time::OffsetDateTime;
+
+use crate::artifact::Resolver;
+use crate::backup::archive;
+use crate::decide::Overrides;
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::execute::lease::{HeldLock, Leased};
+use crate::execute::{Distribution, Executor, lease};
+use crate::host::Fleet;
+use crate::plan::{AllowedLosses, Drain, Flag, Intent, Plan, Restarts, Scope, WithoutFlag};
+use crate::project::Project;
+use crate::state::record::Build;
+
+#[derive(Clone, Default)]
+pub struct Options {
+    pub operation: Operation,
+    pub scope: Scope,
+    pub overrides: Overrides,
+    pub allowed: AllowedLosses,
+    pub without_flag: WithoutFlag,
+    pub drain: Drain,
+    pub commands: Commands,
+    pub intent: Intent,
+    pub restarts: Restarts,
+    /// The hosts that go first, by their place in the inventory.
+    pub newcomers: BTreeSet<usize>,
+    /// For a rollback: an artifact and its recorded build, which needs no source and no download.
+    pub rollback: Option<(String, Build)>,
+    /// For a restore.
+    pub backup: Option<Arc<archive::Backup>>,
+}
+
+pub struct Prepared {
+    pub plan: Plan,
+    /// The hosts within the scope that did not answer, and so are not in the plan.
+    pub silent: Vec<Error>,
+    /// None for an errand that stages nothing.
+    resolver: Option<Resolver>,
+    leased: Vec<Leased>,
+    allowed: AllowedLosses,
+}
+
+/// Makes the plan. It changes nothing on any host.
+pub async fn prepare(
+    project: &Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Prepared> {
+    let mut prepared = match &options.operation {
+        Operation::Converge => converge::converge(project, fleet, options, now, events).await,
+        Operation::Renew => converge::renew(project, fleet, options, now, events).await,
+        Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
+        Operation::Reset => operations::reset(project, fleet, options, events).await,
+    }?;
+    prepared.allowed = options.allowed.clone();
+    prepared.allowed.grant(Flag::Command, &options.overrides.leaving);
+    if let Drain::Evict(eviction) = options.drain {
+        prepared.allowed.grant(Flag::UnmanagedPods, eviction.unmanaged_pods.then_some(""));
+        prepared.allowed.grant(Flag::EmptyDirData, eviction.empty_dirs.then_some(""));
+    }
+    if matches!(options.operation, Operation::Reset) {
+        prepared.allowed.grant(Flag::Command, prepared.plan.places.keys());
+    }
+    Ok(prepared)
+}
+
+impl Prepared {
+    /// Fails if another run was writing while this plan was made. An empty plan needs no lease.
+    pub fn check_lock(&self) -> Result<()> {
+        if self.plan.is_empty() { Ok(()) } else { lease::check_free(&self.leased) }
+    }
+
+    /// Fails if the plan destroys anything that neither a flag nor the command names.
+    pub fn check_losses(&self) -> Result<()> {
+        self.plan.check_losses(&self.allowed)
+    }
+
+    pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+        self.check_losses()?;
+        self.check_lock()?;
+        // Every artifact is at hand and verified before the first host changes.
+        let files = match &self.resolver {
+            Some(resolver) => artifacts::staged(resolver, &self.plan).await?,
+            None => BTreeMap::new(),
+        };
+        let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
+        let (held_lock, save_inventory) = (&HeldLock::new(fleet, &self.leased, lock::this_run()), &|| project.save());
+        let executor = Executor { fleet, plan, files: &files, distribution, save_inventory, held_lock, events };
+        let _until_released = events.interrupt.heed();
+        held_lock.during(executor.execute()).await
+    }
+}

@@ -1,0 +1,147 @@
+//! The runs that make nothing match the inventory: they settle and compile nothing, and are
+//! otherwise planned, approved, locked and executed as any other.
+
+use futures::future::join_all;
+use time::OffsetDateTime;
+
+use super::{Commands, Options, Prepared, ProbeResults, lock, losses, membership, unlisted};
+use crate::decide::Decided;
+use crate::error::{Error, Result};
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::plan::operations::reboot::{Request, When};
+use crate::plan::operations::{reboot, reset};
+use crate::plan::{AllowedLosses, Plan, Scene, Scope, TargetHost};
+use crate::playbook::release::Release;
+use crate::probe::cluster::ClusterState;
+use crate::probe::health::{Check, HealthRequest};
+use crate::project::Project;
+use crate::state::stored::membership_of;
+use crate::state::{Member, identify};
+
+#[derive(Clone, Default)]
+pub enum Operation {
+    #[default]
+    Converge,
+    Renew,
+    Reboot(Request),
+    Reset,
+}
+
+pub async fn reboot(
+    project: &Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    request: &Request,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Prepared> {
+    let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (keys, record) = probed.existing()?;
+    probed.check_agreement()?;
+    probed.stored.check_claims(&project.inventory, &probed.states)?;
+    let members = identify(&project.inventory, &probed.states, Some(record))?;
+    let selected = project.select(&options.scope, &members)?.playbooks;
+    let targets: Vec<TargetHost<'_>> = members.iter().filter_map(|member| target(project, member)).collect();
+    let chosen: Vec<&TargetHost<'_>> =
+        targets.iter().filter(|target| selected.contains_key(&target.member.index)).collect();
+
+    let question = HealthRequest { checks: [Check::NeedsNoReboot].into(), ..HealthRequest::default() };
+    let is_spared = async |target: &&TargetHost<'_>| match (request.when, &request.command) {
+        (When::Required, None) => match fleet.health(target.member.index, &question).await {
+            Ok(health) => Ok(health.passes(&Check::NeedsNoReboot)),
+            Err(error) => Err(error.at(&target.member.name)),
+        },
+        // What a command calls for is known only after it has run.
+        _ => Ok(false),
+    };
+    let spared = Error::gather(join_all(chosen.iter().map(is_spared)).await)?;
+    let chosen: Vec<reboot::RebootHost<'_>> =
+        chosen.into_iter().zip(spared).map(|(target, spared)| reboot::RebootHost { target, spared }).collect();
+
+    events.status("planning");
+    let decided = Decided::unchanged(keys, record);
+    let cluster = probed.cluster(project, fleet).await;
+    let scene = Scene { decided: Some(&decided), ..scene(project, options, &members, &targets, &cluster) };
+    let mut plan = reboot::plan(&scene, &chosen, request, now).map_err(|error| probed.with_causes(error))?;
+    losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
+    Ok(prepared(project, &probed, plan, |place| selected.contains_key(&place)))
+}
+
+pub async fn reset(project: &Project, fleet: &impl Fleet, options: &Options, events: &Events) -> Result<Prepared> {
+    let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    check_owners(project, &probed)?;
+    let record = probed.stored.record.as_ref();
+    let members = identify(&project.inventory, &probed.states, record)?;
+    unlisted::check_reset(project, fleet, &probed, &members).await?;
+    let targets: Vec<TargetHost<'_>> =
+        members.iter().filter_map(|member| membership::to_wipe(project, member)).collect();
+    let plan = reset::plan(&scene(project, options, &members, &targets, &ClusterState::default()), record);
+    Ok(prepared(project, &probed, plan, |_| true))
+}
+
+/// One wrong address must not cost another cluster a host. Once the masters are wiped, only the name is left to go by.
+fn check_owners(project: &Project, probed: &ProbeResults) -> Result<()> {
+    let (name, stored) = (&project.inventory.cluster.name, &probed.stored);
+    let refusal = |whose: String| {
+        Error::failed(whose)
+            .help("check the addresses and `name` under [cluster]: `kpush reset` wipes only that cluster")
+    };
+    if let Some(record) = stored.record.as_ref().filter(|record| record.settings.name != *name) {
+        return Err(refusal(format!("the masters have the cluster {}, and not {name}", record.settings.name)));
+    }
+    let distrusted = probed.silent.iter().filter(|(index, _)| probed.distrusted.contains(index));
+    let mut errors = Vec::from_iter(distrusted.map(|(_, error)| error.clone()));
+    for (host, state) in project.inventory.hosts.iter().zip(&probed.states) {
+        let Some(joined) = state.as_ref().map(membership_of).transpose().map_err(|e| e.at(host.label()))?.flatten()
+        else {
+            continue;
+        };
+        if joined.cluster != *name || stored.keys.as_ref().is_some_and(|keys| keys.id != joined.id) {
+            let whose = format!("this host belongs to another cluster: {} with id {}", joined.cluster, joined.id);
+            errors.push(refusal(whose).at(host.label()));
+        }
+    }
+    Error::all(errors)
+}
+
+fn target<'a>(project: &'a Project, member: &'a Member<'a>) -> Option<TargetHost<'a>> {
+    let playbooks = &project.playbooks[member.index];
+    Some(TargetHost { member, state: member.state?, playbooks, desired: &[], retiring: Vec::new() })
+}
+
+fn scene<'a>(
+    project: &'a Project,
+    options: &'a Options,
+    members: &'a [Member<'a>],
+    targets: &'a [TargetHost<'a>],
+    cluster: &'a ClusterState,
+) -> Scene<'a> {
+    Scene {
+        inventory: &project.inventory,
+        library: &project.library,
+        release: Release::of(&project.inventory.cluster.kubernetes),
+        members,
+        targets,
+        cluster,
+        decided: None,
+        scope: &options.scope,
+        drain: options.drain,
+        intent: options.intent,
+        restarts: options.restarts,
+        newcomers: &options.newcomers,
+        removals: &[],
+        edit: None,
+        restore: None,
+    }
+}
+
+fn prepared(project: &Project, probed: &ProbeResults, plan: Plan, in_scope: impl Fn(usize) -> bool) -> Prepared {
+    Prepared {
+        plan,
+        silent: probed.silent.iter().filter(|(place, _)| in_scope(*place)).map(|(_, error)| error.clone()).collect(),
+        resolver: None,
+        leased: lock::hosts(project, probed, |_| true),
+        allowed: AllowedLosses::default(),
+    }
+}

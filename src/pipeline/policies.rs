@@ -1,0 +1,117 @@
+//! The cluster's NetworkPolicies: whether they are enforced, and which ones are in the way of `check` or of CoreDNS.
+
+use std::collections::BTreeSet;
+
+use serde_json::Value;
+
+use crate::error::{Error, Result};
+use crate::host::Fleet;
+use crate::inventory::Inventory;
+use crate::playbook::release::{Generation, Release};
+use crate::probe::cluster::Api;
+use crate::probe::objects::{ObjectName, Objects};
+use crate::probe::search::Search;
+use crate::render::Manifest;
+use crate::state::record::Record;
+
+const KIND: &str = "NetworkPolicy.networking.k8s.io";
+
+async fn list(fleet: &impl Fleet, master: usize) -> Result<Objects> {
+    let found = fleet.search(master, &Search::Owners([KIND.to_owned()].into())).await;
+    found.map_err(|error| error.at("listing the NetworkPolicies"))
+}
+
+async fn whole(fleet: &impl Fleet, master: usize, wanted: impl Fn(&ObjectName) -> bool) -> Result<Objects> {
+    let names = BTreeSet::from_iter(list(fleet, master).await?.into_keys().filter(wanted));
+    if names.is_empty() { Ok(Objects::new()) } else { fleet.search(master, &Search::Named(names)).await }
+}
+
+/// Whether a policy of the operator's may apply to the pods of `check`, which have no label that it could name.
+pub async fn cover_the_test(fleet: &impl Fleet, master: usize) -> Result<bool> {
+    let policies = whole(fleet, master, |name| name.namespace.as_deref() == Some("kube-system")).await?;
+    Ok(policies.values().any(|policy| policy.body["spec"]["podSelector"]["matchLabels"].is_null()))
+}
+
+/// A note for the plan of a new cluster that goes without, although its inventory has not asked for that.
+pub fn left_out(inventory: &Inventory, record: &Record) -> Option<String> {
+    let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
+    (is_current && !record.founded && inventory.network.wants_policy() && record.images.policy.is_none()).then(|| {
+        "NetworkPolicy will not be enforced, as hosts may not reach kube-router's image; set `images.policy`, or `network.policy`".to_owned()
+    })
+}
+
+/// A problem for `status`, unless the cluster enforces its policies or the inventory has said that it should not.
+pub async fn ignored(
+    inventory: &Inventory,
+    record: &Record,
+    fleet: &impl Fleet,
+    (master, api): (usize, &Api),
+) -> Option<String> {
+    if !inventory.network.wants_policy() {
+        return None;
+    }
+    if record.images.policy.is_some() {
+        let (kind, namespace) = ("DaemonSet.apps".to_owned(), Some("kube-system".to_owned()));
+        let controller = api.objects.get(&ObjectName { kind, namespace, name: "kpush-policy".to_owned() });
+        let problem =
+            "no pod of kpush-policy is there to enforce NetworkPolicy; see `kpush plan`, and its pods in kube-system";
+        return controller.is_none_or(|controller| controller.down).then(|| problem.to_owned());
+    }
+    let policies = match list(fleet, master).await {
+        Ok(policies) => policies,
+        Err(error) => return Some(error.message),
+    };
+    let (first, more) = (policies.keys().next()?, policies.len() - 1);
+    let others = if more == 0 { String::new() } else { format!(" and {more} more") };
+    Some(format!(
+        "kpush does not enforce {first}{others}; run `kpush up` with `policy = true` under [network], or set it to false"
+    ))
+}
+
+/// The policies that let pods reach DNS on the port that CoreDNS has, and not on the one that the manifests give it.
+pub async fn against_dns(
+    fleet: &impl Fleet,
+    master: usize,
+    manifests: &[Manifest],
+    api: &Api,
+) -> Result<BTreeSet<ObjectName>> {
+    let dns = manifests.iter().filter(|manifest| manifest.playbook.name == "coredns").flat_map(|it| &it.objects);
+    let moved =
+        dns.filter_map(|wanted| Some((dns_port(&ObjectName::of(wanted).find(&api.objects)?.body)?, dns_port(wanted)?)));
+    let Some((old, new)) = { moved }.find(|(old, new)| old != new) else {
+        return Ok(BTreeSet::new());
+    };
+    let mut policies = whole(fleet, master, |_| true).await?;
+    policies.retain(|_, policy| loses(&policy.body["spec"], old, new));
+    Ok(policies.into_keys().collect())
+}
+
+pub fn refusal(policies: &BTreeSet<ObjectName>) -> Error {
+    let error = Error::failed("CoreDNS is to get its queries on another port, which these policies would block")
+        .help("allow port 53 in each of them beside 1053, or the ports named dns and dns-tcp");
+    policies.iter().map(ToString::to_string).fold(error, Error::evidence)
+}
+
+fn items(list: &Value) -> impl Iterator<Item = &Value> {
+    list.as_array().into_iter().flatten()
+}
+
+fn dns_port(deployment: &Value) -> Option<u64> {
+    let mut ports = items(&deployment["spec"]["template"]["spec"]["containers"]).flat_map(|it| items(&it["ports"]));
+    ports.find(|port| port["name"] == "dns")?["containerPort"].as_u64()
+}
+
+/// Whether one of its rules lets the old port through by number, and not the new one by the same protocol.
+fn loses(spec: &Value, old: u64, new: u64) -> bool {
+    let has = |entry: &Value, port: u64| {
+        entry["port"].as_u64().is_some_and(|first| (first..=entry["endPort"].as_u64().unwrap_or(first)).contains(&port))
+    };
+    let follows =
+        |entry: &Value| has(entry, new) || [Value::Null, "dns".into(), "dns-tcp".into()].contains(&entry["port"]);
+    let mut rules = items(&spec["ingress"]).chain(items(&spec["egress"]));
+    rules.any(|rule| {
+        let ports = || items(&rule["ports"]);
+        let is_kept = |entry: &Value| ports().any(|other| other["protocol"] == entry["protocol"] && follows(other));
+        ports().any(|entry| has(entry, old) && !is_kept(entry))
+    })
+}

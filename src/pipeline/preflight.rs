@@ -1,0 +1,95 @@
+//! Puts all that is wrong with the hosts into one report. Beyond the probe it asks only what a
+//! converged cluster is never asked: whether joining hosts get through, and who has the package lock.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use futures::future::join_all;
+use time::OffsetDateTime;
+
+use super::{Options, ProbeResults};
+use crate::error::Result;
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::plan::preflight::{CheckedHost, Dial, Preflight};
+use crate::plan::{Action, HostAction, Plan, preflight};
+use crate::probe::health::{Check, HealthRequest};
+use crate::project::Project;
+use crate::state::{Member, identify_each};
+
+/// Each dial is a process on the host.
+const DIALS_AT_ONCE: usize = 100;
+
+/// The hosts with their names and addresses, unless anything is refused. `claims` is one more verdict for the report.
+pub async fn members<'a>(
+    project: &'a Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    probed: &'a ProbeResults,
+    claims: Result<()>,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Vec<Member<'a>>> {
+    let inventory = &project.inventory;
+    let (members, unplaced) = identify_each(inventory, &probed.states, probed.stored.record.as_ref());
+    let mut errors = probed.refusals();
+    // A master that turned kpush away has not shown what it holds, so nothing follows from its silence.
+    if let Some(mut first) = claims.err().filter(|_| !probed.master_refused(project)) {
+        let others = std::mem::take(&mut first.others);
+        // Both read a host's membership, and a damaged one is one error.
+        errors.extend([first].into_iter().chain(others).filter(|error| !unplaced.contains(error)));
+    }
+    errors.extend(unplaced);
+
+    let leaves = |member: &Member<'_>| options.overrides.leaving.contains(&member.name);
+    let by_place: BTreeMap<usize, &Member<'_>> = members.iter().map(|member| (member.index, member)).collect();
+    let checked = |index: usize| {
+        let (host, member) = (&inventory.hosts[index], by_place.get(&index).copied());
+        let state = probed.states[index].as_ref().filter(|_| !member.is_some_and(leaves))?;
+        let selected = options.scope.has_host(host, member.map(|member| &member.name).or(host.name.as_ref()));
+        let playbooks = project.playbooks[index].iter().filter(|it| selected && options.scope.has_playbook(it));
+        let answered_after = probed.answered_after[index];
+        Some(CheckedHost { index, host, state, member, playbooks: playbooks.collect(), answered_after })
+    };
+    let checked_hosts: Vec<CheckedHost<'_>> = (0..inventory.hosts.len()).filter_map(checked).collect();
+    let staying: Vec<Member<'_>> = members.iter().filter(|member| !leaves(member)).cloned().collect();
+    let preflight = Preflight { inventory, checked_hosts: &checked_hosts, members: &staying, now };
+
+    let mut findings = preflight.findings();
+    findings.extend(preflight::blocked(&preflight, &dial(fleet, &preflight).await));
+    preflight::report(errors, findings, |warning| events.warn(warning))?;
+    Ok(members)
+}
+
+/// The dials that did not get through. A host that cannot be asked shows nothing about its peers.
+async fn dial(fleet: &impl Fleet, preflight: &Preflight<'_>) -> Vec<(Dial, String)> {
+    let dials = Vec::from_iter(preflight::dials(preflight));
+    let batches = dials.chunk_by(|a, b| a.from == b.from).flat_map(|own| own.chunks(DIALS_AT_ONCE));
+    let ask = async |batch: &[Dial]| {
+        let question = HealthRequest {
+            checks: batch.iter().map(|dial| Check::Reach(dial.address)).collect(),
+            ..HealthRequest::default()
+        };
+        let failures =
+            fleet.health(preflight.checked_hosts[batch[0].from].index, &question).await.unwrap_or_default().failures;
+        Vec::from_iter(
+            batch.iter().filter_map(|dial| Some((*dial, failures.get(&Check::Reach(dial.address))?.clone()))),
+        )
+    };
+    join_all(batches.map(ask)).await.concat()
+}
+
+/// Says whom the plan's packages will wait for, since a step is silent until it ends.
+pub async fn name_lock_holders(fleet: &impl Fleet, plan: &Plan, events: &Events) {
+    let installing = plan
+        .turns
+        .iter()
+        .filter(|turn| turn.steps().any(|step| matches!(step.action, Action::Host(HostAction::Packages { .. }))));
+    let hosts: BTreeSet<_> = installing.filter_map(|turn| plan.places.get_key_value(turn.host.as_ref()?)).collect();
+    let question = &HealthRequest { checks: [Check::PackageLock].into(), ..HealthRequest::default() };
+    let asked = hosts.into_iter().map(|(name, place)| async move {
+        for holder in fleet.health(*place, question).await.unwrap_or_default().failures.values() {
+            events.warn(format!("{name}: {holder}; installing packages waits up to 10 minutes for it"));
+        }
+    });
+    join_all(asked).await;
+}

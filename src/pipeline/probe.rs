@@ -1,0 +1,288 @@
+//! Asks every host once, and one healthy master about the cluster.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use super::distrust;
+use crate::error::{Error, Kind, Result};
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::inventory::{Host, Role};
+use crate::pki::expiry::ROTATED_PATH;
+use crate::pki::keys::Keys;
+use crate::plan::operations::backups;
+use crate::plan::{Scope, preflight};
+use crate::playbook::release::Release;
+use crate::playbook::{Ensure, Playbook, TOKENS_PATH, Unit, supplied};
+use crate::probe::cluster::ClusterState;
+use crate::probe::health::Check;
+use crate::probe::{
+    BALANCER_PATHS, ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER,
+    reboot,
+};
+use crate::project::Project;
+use crate::state::history::Side;
+use crate::state::record::Record;
+use crate::state::stored::{EPOCH_PROOF_PATH, StoredState, TRACES, record_on};
+use crate::state::{backup_secrets, encryption, history};
+
+/// Whether the probe runs the checks of users' commands.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Commands {
+    #[default]
+    Check,
+    Skip,
+}
+
+pub struct ProbeResults {
+    /// One for each of the inventory's hosts: none where it did not answer.
+    pub states: Vec<Option<HostState>>,
+    /// Those hosts, by their place in the inventory, each with what went wrong.
+    pub silent: Vec<(usize, Error)>,
+    /// The same for those that answered with something else, such as a changed key or no systemd.
+    refused: Vec<(usize, Error)>,
+    /// For each host, how long after the start its answer came.
+    pub answered_after: Vec<Duration>,
+    pub stored: StoredState,
+    /// The masters, grouped by the history that they hold.
+    pub sides: Vec<Side>,
+    /// kpush's own files that are damaged, each with its host. They count as missing.
+    pub damaged: Vec<(usize, &'static str)>,
+    /// The workers among `silent` that did answer, with something that cannot be believed.
+    pub distrusted: Vec<usize>,
+}
+
+impl ProbeResults {
+    /// A host that answers with anything but its state, such as a changed key, stops the run.
+    pub async fn take(
+        project: &Project,
+        fleet: &impl Fleet,
+        scope: &Scope,
+        commands: Commands,
+        events: &Events,
+    ) -> Result<Self> {
+        let probed = Self::take_for_preflight(project, fleet, scope, commands, events).await?;
+        Error::all(probed.refusals()).map(|()| probed)
+    }
+
+    /// The same, but it leaves `refusals` to the caller, to be reported with all else that is wrong.
+    pub async fn take_for_preflight(
+        project: &Project,
+        fleet: &impl Fleet,
+        scope: &Scope,
+        commands: Commands,
+        events: &Events,
+    ) -> Result<Self> {
+        let began = Instant::now();
+        events.status("probing");
+        let hosts = project.inventory.hosts.iter().zip(&project.playbooks).enumerate();
+        let probes = hosts.map(|(index, (host, playbooks))| async move {
+            (fleet.probe(index, &request(project, host, playbooks, scope, commands)).await, began.elapsed())
+        });
+        let (answers, answered_after): (Vec<_>, _) = join_all(probes).await.into_iter().unzip();
+        let (mut states, mut errors) = (Vec::new(), Vec::new());
+        for (index, (answer, host)) in answers.into_iter().zip(&project.inventory.hosts).enumerate() {
+            states.push(answer.map_err(|error| errors.push((index, error.at(host.label())))).ok());
+        }
+        let (silent, refused) = errors.into_iter().partition(|(_, error)| error.kind == Kind::Unreachable);
+        let (stored, sides, damaged, distrusted) = Default::default();
+        let mut probed = Self { states, silent, refused, answered_after, stored, sides, damaged, distrusted };
+        if probed.states.iter().all(Option::is_none) {
+            Error::all(probed.failures())?;
+        }
+        for (index, state) in probed.states.iter_mut().enumerate() {
+            let paths = state.iter_mut().flat_map(distrust::drop_damaged_copies);
+            probed.damaged.extend(paths.map(|path| (index, path)));
+        }
+        match StoredState::gather(&project.inventory, &probed.states, u64::MAX) {
+            Ok(stored) => probed.stored = stored,
+            Err(error) => Error::all(probed.refusals().into_iter().chain([error]))?,
+        }
+        probed.leave_out_distrusted(&project.inventory.hosts);
+        probed.sides = history::sides(&project.inventory, &probed.states);
+        Ok(probed)
+    }
+
+    /// A worker of the cluster can keep kpush from itself, and from no other host.
+    fn leave_out_distrusted(&mut self, hosts: &[Host]) {
+        let Some(record) = &self.stored.record else { return };
+        let is_worker = |index: usize| distrust::is_recorded_worker(record, &hosts[index]);
+        let mut left_out = Vec::from_iter(self.refused.extract_if(.., |(index, _)| is_worker(*index)));
+        for (index, (host, slot)) in hosts.iter().zip(&mut self.states).enumerate() {
+            let Some((name, state)) = record.name_of(host).zip(slot.as_mut()) else { continue };
+            self.damaged.extend(distrust::drop_damaged_membership(state).map(|path| (index, path)));
+            if let (Role::Worker, Err(error)) = (host.role, distrust::check_worker(record, hosts, name, state)) {
+                left_out.push((index, error.at(host.label())));
+                *slot = None;
+            }
+        }
+        self.distrusted.extend(left_out.iter().map(|(index, _)| index));
+        self.silent.extend(left_out);
+    }
+
+    /// Fails if the masters disagree about the cluster's history. It is for the commands that cannot settle that.
+    pub fn check_agreement(&self) -> Result<()> {
+        let rivals = history::rivals(&self.sides);
+        if rivals.is_empty() { Ok(()) } else { Err(history::disagreement(&rivals)) }
+    }
+
+    /// The listed masters that did not answer and that the record lacks. They may hold a history that it does not know.
+    pub fn unrecorded_masters(&self, project: &Project) -> Vec<String> {
+        let silent = self.silent.iter().map(|(index, _)| &project.inventory.hosts[*index]);
+        let is_recorded = |host: &Host| self.stored.record.as_ref().is_some_and(|it| it.name_of(host).is_some());
+        silent.filter(|host| host.role == Role::Master && !is_recorded(host)).map(Host::label).collect()
+    }
+
+    /// Treats a worker as one that did not answer, for this reason.
+    pub fn leave_out(&mut self, index: usize, error: Error) {
+        self.states[index] = None;
+        self.distrusted.push(index);
+        self.silent.push((index, error));
+    }
+
+    fn failures(&self) -> Vec<Error> {
+        self.refused.iter().chain(&self.silent).map(|(_, error)| error.clone()).collect()
+    }
+
+    /// What stops any run, followed by the hosts that did not answer. Empty if nothing does.
+    pub fn refusals(&self) -> Vec<Error> {
+        if self.refused.is_empty() { Vec::new() } else { self.failures() }
+    }
+
+    pub fn master_refused(&self, project: &Project) -> bool {
+        self.refused.iter().any(|(index, _)| project.inventory.hosts[*index].role == Role::Master)
+    }
+
+    /// The keys and the record, for a command that needs the cluster to exist.
+    pub fn existing(&self) -> Result<(&Keys, &Record)> {
+        self.stored.keys.as_ref().zip(self.stored.record.as_ref()).ok_or_else(|| {
+            self.with_causes(match self.damaged.first() {
+                Some((_, path)) => {
+                    Error::failed(format!("{path} is damaged, and no master that answered has it whole"))
+                        .help("bring back a master that has it, or use `kpush restore`")
+                }
+                None => Error::failed("no master that answered has a cluster").help("`kpush up` installs one"),
+            })
+        })
+    }
+
+    /// A refusal makes more sense beside the hosts that did not answer.
+    pub fn with_causes(&self, error: Error) -> Error {
+        self.silent.iter().take(10).fold(error, |error, (_, cause)| error.evidence(&cause.message))
+    }
+
+    /// The masters that pass `check`, by their place in the inventory.
+    fn masters_passing<'a>(&'a self, project: &'a Project, check: &'a Check) -> impl Iterator<Item = usize> + 'a {
+        let hosts = project.inventory.hosts.iter().zip(&self.states).enumerate();
+        let passing = hosts.filter(|(_, (host, state))| {
+            host.role == Role::Master
+                && state.as_ref().is_some_and(|state| state.health.passes(check) && !self.stored.supersedes(state))
+        });
+        passing.map(|(index, _)| index)
+    }
+
+    /// The masters whose API server is ready, and then those of which only etcd is.
+    fn able_masters(&self, project: &Project) -> Vec<usize> {
+        let api_server = Check::api_server(&Release::of(&project.inventory.cluster.kubernetes));
+        let mut able = Vec::from_iter(self.masters_passing(project, &api_server));
+        // Where masters disagree, the one that a command reads is one that has the record that it goes by.
+        let lags =
+            |index: &usize| self.states[*index].as_ref().and_then(|state| record_on(state).ok()?) != self.stored.record;
+        if self.sides.len() > 1 {
+            able.sort_by_key(lags);
+        }
+        let others = Vec::from_iter(self.masters_passing(project, &Check::Etcd).filter(|index| !able.contains(index)));
+        [able, others].concat()
+    }
+
+    pub fn best_master(&self, project: &Project) -> Option<usize> {
+        self.able_masters(project).first().copied()
+    }
+
+    /// Asks one master after another, until both etcd and the API have been read. What none could tell stays unknown.
+    pub async fn cluster(&self, project: &Project, fleet: &impl Fleet) -> ClusterState {
+        let mut cluster = ClusterState::default();
+        for master in self.able_masters(project) {
+            let Ok(seen) = fleet.observe(master).await else { continue };
+            if cluster.etcd.is_none() {
+                (cluster.etcd, cluster.alarms) = (seen.etcd, seen.alarms);
+            }
+            if cluster.api.is_none() && seen.api.is_some() {
+                (cluster.api, cluster.master) = (seen.api, Some(master));
+            }
+            if cluster.etcd.is_some() && cluster.api.is_some() {
+                break;
+            }
+        }
+        cluster
+    }
+}
+
+fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
+    let release = Release::of(&project.inventory.cluster.kubernetes);
+    let mut request = Request::default();
+    request.files.extend(
+        TRACES
+            .into_iter()
+            .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, reboot::PATH])
+            .chain(BALANCER_PATHS)
+            .map(str::to_owned),
+    );
+    if host.role == Role::Master {
+        // Whatever the scope, safety rests on what the masters hold and how they are.
+        request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
+        request
+            .files
+            .extend([backups::INDEX_PATH, backup_secrets::PATH, encryption::PATH, TOKENS_PATH].map(str::to_owned));
+        request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
+        request.health.units.insert("kube-apiserver.service".to_owned());
+        request.etcd = true;
+    }
+    request.commands.extend(host.runtime_handlers.values().map(|handler| handler.binary.clone()));
+    let selected = scope.has_host(host, host.name.as_ref());
+    let mut in_scope = Vec::new();
+    for playbook in playbooks {
+        for program in &playbook.artifacts {
+            if supplied(&project.inventory, &program.artifact) {
+                request.programs.insert(program.path.clone());
+            } else {
+                request.commands.extend([program.path.clone(), program.file().to_owned()]);
+            }
+        }
+        // A host with no name may turn out to be one that --limit names.
+        if !scope.has_playbook(playbook) || (!selected && host.name.is_some()) {
+            continue;
+        }
+        in_scope.push(playbook);
+        for file in &playbook.files {
+            match file.block {
+                true => request.blocks.insert((file.path.clone(), playbook.name.clone())),
+                false => request.files.insert(file.path.clone()),
+            };
+        }
+        request.files.extend(playbook.ensures(Ensure::Node).then(|| ROTATED_PATH.to_owned()));
+        request.modules.extend(playbook.modules.iter().cloned());
+        request.sysctls.extend(playbook.sysctls.keys().cloned());
+        for package in &playbook.packages {
+            request.commands.extend(package.program.clone());
+            request.packages.extend(package.apt.iter().chain(&package.dnf).cloned());
+        }
+        request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
+        // A unit that the host brings along is the host's to change.
+        let is_written =
+            |unit: &&Unit| playbook.files.iter().any(|file| file.path.ends_with(&format!("/system/{}", unit.name)));
+        request.drop_ins.extend(playbook.units.iter().filter(is_written).map(|unit| unit.name.clone()));
+        request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
+        if commands == Commands::Check {
+            request.health.checks.extend(playbook.commands.iter().map(|command| Check::Command(command.check.clone())));
+        }
+    }
+    request.conditions = preflight::preflight_request(&project.inventory, host, &in_scope);
+    // Hosts outside a limit are what the clocks and machine ids within it are compared with.
+    if !selected {
+        request.conditions.get_or_insert_default();
+    }
+    request
+}

@@ -1,0 +1,124 @@
+//! A restore is an ordinary run, planned from the backup's memory and from masters that are about to be stopped.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use time::OffsetDateTime;
+
+use super::{Options, ProbeResults};
+use crate::backup::archive::{Backup, taken_at};
+use crate::decide::epoch;
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Role};
+use crate::plan::{Flag, Intent, RestoreSource};
+use crate::playbook::release::Release;
+use crate::probe::health::Check;
+use crate::project::Project;
+use crate::state::history;
+use crate::state::history::Side;
+use crate::state::stored::{StoredState, record_on};
+
+/// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.
+const BUMP: u64 = 1_000_000_000;
+const BUMP_A_SECOND: u64 = 10_000;
+
+/// Gives `probed` the epoch that the run is for. Returns the snapshot, if that epoch begins with this run.
+pub fn enter_epoch(
+    project: &Project,
+    probed: &mut ProbeResults,
+    options: &Options,
+    now: OffsetDateTime,
+) -> Result<Option<RestoreSource>> {
+    let inventory = &project.inventory;
+    let mut restore = None;
+    match options.backup.as_deref() {
+        Some(backup) => match epoch::under_way(&probed.stored, &probed.states, &backup.snapshot.digest) {
+            Some(record) => probed.stored.record = Some(record),
+            None => restore = Some(begin(project, probed, options, backup, now)?),
+        },
+        None => follow_one_history(project, probed, options)?,
+    }
+    let checks = [Check::Etcd, Check::api_server(&Release::of(&inventory.cluster.kubernetes))];
+    let masters =
+        inventory.hosts.iter().zip(&mut probed.states).enumerate().filter(|(_, (host, _))| host.role == Role::Master);
+    for (index, state) in masters.filter_map(|(index, (_, state))| Some((index, state.as_mut()?))) {
+        if restore.is_some() || probed.stored.supersedes(state) || probed.stored.given_up.contains_key(&index) {
+            epoch::foresee_stop(state, checks.clone());
+        }
+    }
+    Ok(restore)
+}
+
+/// Where the masters disagree, makes `probed` go by the side that the operator keeps, or else refuses.
+fn follow_one_history(project: &Project, probed: &mut ProbeResults, options: &Options) -> Result<()> {
+    epoch::check(&probed.stored, &probed.sides)?;
+    let newcomers = if options.intent == Intent::Add { options.newcomers.clone() } else { BTreeSet::new() };
+    let is_discarded = |name: &str| options.allowed.has(Flag::Discard, name);
+    let Some((kept, given_up)) = history::choose(&probed.sides, is_discarded, &newcomers)? else { return Ok(()) };
+    let mut stored = StoredState::gather(&project.inventory, &probed.states, kept.epoch)?;
+    stored.given_up = masters_of(&given_up);
+    stored.discarded_epochs.extend(given_up.iter().map(|side| side.epoch).filter(|epoch| *epoch > kept.epoch));
+    // The newest record may be of a side that is given up. It knows the hosts best, and nothing of the data that stays.
+    let own = kept.hosts.keys().filter_map(|index| record_on(probed.states[*index].as_ref()?).ok()?);
+    if let Some((record, own)) = stored.record.as_mut().zip(own.max_by_key(|record| record.revision)) {
+        let newest = record.clone();
+        epoch::take_data_versions(record, &own);
+        record.history.absorb(&own.history);
+        record.revision += u64::from(*record != newest);
+    }
+    probed.stored = stored;
+    Ok(())
+}
+
+/// Each master of these sides, by its place in the inventory, with all the names of its side.
+fn masters_of(sides: &[&Side]) -> BTreeMap<usize, Vec<String>> {
+    let masters = sides.iter().flat_map(|side| side.hosts.keys().map(move |index| (*index, side)));
+    masters.map(|(index, side)| (index, side.hosts.values().cloned().collect())).collect()
+}
+
+fn begin(
+    project: &Project,
+    probed: &mut ProbeResults,
+    options: &Options,
+    backup: &Backup,
+    now: OffsetDateTime,
+) -> Result<RestoreSource> {
+    let (inventory, live) = (&project.inventory, &probed.stored);
+    let silent =
+        probed.silent.iter().map(|(place, _)| &inventory.hosts[*place]).filter(|host| host.role == Role::Master);
+    let silent: Vec<String> = silent.map(Host::label).collect();
+    if !silent.is_empty() {
+        let error =
+            Error::failed(format!("a restore needs every listed master, and {} did not answer", silent.join(", ")));
+        return Err(probed.with_causes(error.help("list only the masters that the restored cluster is to have")));
+    }
+    let ids = live.keys.iter().map(|keys| &keys.id).chain(live.record.iter().map(|record| &record.id));
+    if let Some(id) = ids.into_iter().find(|id| **id != backup.keys.id) {
+        return Err(Error::failed("the masters belong to another cluster than the backup")
+            .evidence(format!(
+                "the masters have id {id}\nthe backup, of {}, has id {}",
+                backup.manifest.cluster, backup.keys.id
+            ))
+            .help("check the file and the inventory; to restore onto these hosts, wipe them first"));
+    }
+    let saved = (&backup.keys, &backup.record, &backup.snapshot.digest);
+    let mut record = epoch::begin(inventory, &probed.states, live.record.as_ref(), saved, &options.overrides, now)?;
+    let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
+    // Clients have also seen what the restores since the backup added, as when this one undoes the last.
+    let bump = BUMP + age * BUMP_A_SECOND + record.raised.saturating_sub(backup.record.raised);
+    record.raised = backup.record.raised + bump;
+    // Where the masters disagree, no one backup undoes the restore, so each side keeps its own.
+    let given_up = masters_of(&history::rivals(&probed.sides));
+    if let Some(restoring) = record.restoring.as_mut().filter(|_| !given_up.is_empty()) {
+        restoring.kept = None;
+    }
+    probed.stored =
+        StoredState { record: Some(record), keys: Some(backup.keys.clone()), given_up, ..StoredState::default() };
+
+    Ok(RestoreSource {
+        source: backup.source.clone(),
+        blob: backup.snapshot.clone(),
+        taken: backup.manifest.taken.clone(),
+        bump,
+        backup_secrets: backup.backup_secrets.clone(),
+    })
+}

@@ -1,0 +1,126 @@
+//! The secrets that the inventory only points to: static tokens, and the TLS files of Calico's etcd.
+
+use std::collections::BTreeMap;
+use std::io::ErrorKind;
+
+use super::reverts;
+use crate::decide::Decided;
+use crate::error::{Error, Result};
+use crate::inventory::{Role, SecretSource};
+use crate::plan::WithoutFlag;
+use crate::playbook::TOKENS_FILE;
+use crate::project::{Project, folder};
+use crate::render::pki_files::PkiFile;
+use crate::render::{Documents, PkiFiles};
+use crate::state::backup_secrets::BackupSecrets;
+use crate::state::secret_history::{Marker, Named};
+use crate::state::{Member, tokens};
+
+/// Adds Calico's TLS files to what each host may have, and returns them for its manifest.
+pub fn add_calico_tls(project: &Project, pki_files: &mut PkiFiles) -> Result<Documents> {
+    let paths = project.inventory.network.calico.iter().flat_map(|calico| calico.tls_files());
+    let texts: Documents =
+        paths.map(|(name, path)| Ok((name.to_owned(), project.text(path)?))).collect::<Result<_>>()?;
+    for files in pki_files.values_mut() {
+        files.extend(texts.iter().map(|(name, text)| (name.clone(), PkiFile { text: text.clone(), renewed: None })));
+    }
+    Ok(texts)
+}
+
+/// Empty when the variable or the file is absent.
+fn read(project: &Project, source: &SecretSource) -> Result<String> {
+    let text = match source {
+        SecretSource::Env(variable) => std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned(),
+        SecretSource::File(path) => match folder::locate(&project.folder, path).metadata() {
+            Err(error) if error.kind() == ErrorKind::NotFound => String::new(),
+            _ => project.text(path)?,
+        },
+    };
+    Ok(text.trim().to_owned())
+}
+
+/// Every token that can be read, for blanking. One that a run would refuse is still a secret, as are the others.
+pub fn readable(project: &Project) -> impl Iterator<Item = String> {
+    project.inventory.tokens.values().filter_map(|token| read(project, &token.source).ok())
+}
+
+/// The tokens that can be had now. One whose variable or file is absent or empty is left out.
+fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
+    let mut values: BTreeMap<&str, String> = BTreeMap::new();
+    for (name, token) in &project.inventory.tokens {
+        let value = read(project, &token.source)?;
+        if !tokens::is_usable(&value) {
+            return Err(Error::input(format!("the token of {name} has a space, a comma, a quote or is not ASCII"))
+                .help("make one with `openssl rand -hex 32`"));
+        }
+        if let Some((other, _)) = values.iter().find(|(_, known)| **known == value) {
+            return Err(Error::input(format!("{other} and {name} have the same token")).help("give each its own"));
+        }
+        values.extend((!value.is_empty()).then_some((name.as_str(), value)));
+    }
+    Ok(values)
+}
+
+/// Adds the file of tokens to what each master may have. Returns a note for each token that is not used.
+pub fn add_tokens(
+    project: &Project,
+    members: &[Member<'_>],
+    decided: &Decided,
+    backup_secrets: Option<&BackupSecrets>,
+    without_flag: WithoutFlag,
+    pki_files: &mut PkiFiles,
+) -> Result<Vec<String>> {
+    let (declared, mut available) = (&project.inventory.tokens, available(project)?);
+    let marker = Marker::new(&decided.keys);
+    // The masters of a restore may have missed a revocation, all of them.
+    let in_force = if backup_secrets.is_some() { Named::new() } else { reverts::tokens_in_force(&marker, members) };
+    let is_earlier = |value: &str| {
+        let mark = marker.token(value);
+        decided.record.history.tokens.earlier.contains(&mark) && !in_force.contains_key(&mark)
+    };
+    let absent = Vec::from_iter(declared.iter().filter(|(name, _)| !available.contains_key(name.as_str())));
+    let held_back = available.extract_if(.., |_, value| without_flag == WithoutFlag::LeftOut && is_earlier(value));
+    let mut notes = Vec::from_iter(
+        held_back
+            .map(|(name, _)| format!("the token of {name} is left as it is, as its change needs `kpush up --revert`")),
+    );
+
+    // A master that was away may still have a token that the others have given up.
+    let masters = || members.iter().filter(|member| member.host.role == Role::Master);
+    let on = |member: &Member<'_>, name: &str| {
+        tokens::installed(member.state?, name).filter(|value| !is_earlier(value)).map(str::to_owned)
+    };
+    let on_any_master = |name: &str| {
+        let from_backup = || backup_secrets?.token(name).filter(|value| !is_earlier(value)).map(str::to_owned);
+        masters().find_map(|member| on(member, name)).or_else(from_backup)
+    };
+    for member in masters() {
+        let Some(files) = pki_files.get_mut(&member.name) else { continue };
+        let value =
+            |name: &str| available.get(name).cloned().or_else(|| on(member, name)).or_else(|| on_any_master(name));
+        files.insert(TOKENS_FILE.to_owned(), PkiFile { text: tokens::file(declared, value), renewed: None });
+    }
+    notes.extend(absent.into_iter().map(|(name, token)| {
+        let outcome = if on_any_master(name).is_some() { "stays as it is" } else { "is not set" };
+        format!("{} is absent or empty, so the token of {name} {outcome}", token.source)
+    }));
+    Ok(notes)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_token_that_is_refused_keeps_none_from_being_blanked() {
+        let folder = tempfile::tempdir().unwrap();
+        let inventory = crate::inventory::starter("test", &crate::playbook::release::suggested(), &[], &[])
+            + "[tokens]\nbad.file = 'bad'\ngood.file = 'good'\nunreadable.file = '.'\n";
+        for (name, text) in [("kpush.toml", inventory.as_str()), ("bad", "a,b\n"), ("good", "0123abcd\n")] {
+            std::fs::write(folder.path().join(name), text).unwrap();
+        }
+        let project = Project::load(&folder.path().join("kpush.toml"), Default::default()).unwrap();
+        assert!(available(&project).is_err());
+        assert_eq!(Vec::from_iter(readable(&project)), ["a,b", "0123abcd"]);
+    }
+}

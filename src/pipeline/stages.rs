@@ -1,0 +1,397 @@
+//! The stages that `pipeline` puts in order. None of them changes a host.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use time::OffsetDateTime;
+
+use super::artifacts::ResolvedArtifacts;
+use super::reverts::Reverts;
+use super::{
+    Options, Prepared, ProbeResults, artifacts, encryption, lock, membership, objects, policies, preflight, restore,
+    secrets, unlisted,
+};
+use crate::artifact::Resolver;
+use crate::components::versions;
+use crate::decide::Decided;
+use crate::error::Result;
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::plan::diff::prune;
+use crate::plan::{AllowedLosses, Intent, Manifests, Plan, Restarts, RestoreSource, Scene, TargetHost, WithoutFlag};
+use crate::playbook::release::Release;
+use crate::playbook::{Ensure, Origin, Playbook};
+use crate::probe::cluster::{Api, ClusterState};
+use crate::probe::objects::{KINDS, ObjectName, Objects};
+use crate::project::{Project, Selected, logins};
+use crate::render::pki_files::Renewal;
+use crate::render::{Inputs, PkiFiles, Rendered, Resolved, pki_files};
+use crate::state::Member;
+use crate::state::record::Record;
+use crate::{decide, plan, render};
+
+pub struct Start {
+    /// As of the epoch that the run is for.
+    pub probed: ProbeResults,
+    /// The snapshot, if that epoch begins with this run.
+    restore: Option<RestoreSource>,
+}
+
+/// A run whose hosts have passed preflight, with what its scope leaves of them and of the playbooks.
+pub struct Run<'a> {
+    project: &'a Project,
+    options: &'a Options,
+    start: &'a Start,
+    /// The hosts that stay, whatever the scope.
+    pub members: Vec<Member<'a>>,
+    leaving: Vec<Member<'a>>,
+    selected: Selected<'a>,
+    /// Whether any playbook within the scope needs the cluster's record or keys.
+    needs_cluster: bool,
+    now: OffsetDateTime,
+}
+
+pub async fn probe(
+    project: &Project,
+    fleet: &impl Fleet,
+    options: &Options,
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Start> {
+    options.scope.check_only(&project.library)?;
+    let mut probed = ProbeResults::take_for_preflight(project, fleet, &options.scope, options.commands, events).await?;
+    if let Some(backup) = &options.backup {
+        let left_out = unlisted::check_restore(project, fleet, &probed, &backup.record).await?;
+        for name in left_out.iter().filter(|name| backup.record.hosts.keys().all(|saved| saved.as_str() != *name)) {
+            events.warn(format!("{name} became a master after the backup, and is not listed; keep it switched off"));
+        }
+    }
+    let restore = restore::enter_epoch(project, &mut probed, options, now)?;
+    if options.backup.is_none() {
+        unlisted::spare_workers(project, fleet, &mut probed).await;
+    }
+    Ok(Start { probed, restore })
+}
+
+impl<'a> Run<'a> {
+    pub async fn select(
+        project: &'a Project,
+        fleet: &impl Fleet,
+        options: &'a Options,
+        start: &'a Start,
+        now: OffsetDateTime,
+        events: &Events,
+    ) -> Result<Self> {
+        let Project { inventory, library, templates, .. } = project;
+        let (scope, probed) = (&options.scope, &start.probed);
+        let needs_cluster =
+            library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
+        let claims = if needs_cluster { probed.stored.check_claims(inventory, &probed.states) } else { Ok(()) };
+        let claims = claims.map_err(|error| probed.with_causes(error));
+        let mut members = preflight::members(project, fleet, options, probed, claims, now, events).await?;
+
+        let mut selected = project.select(scope, &members)?;
+        let leaving: Vec<Member<'_>> =
+            members.extract_if(.., |member| options.overrides.leaving.contains(&member.name)).collect();
+        selected.playbooks.retain(|index, _| leaving.iter().all(|member| member.index != *index));
+        if options.intent == Intent::Add {
+            membership::check_newcomers(project, options, probed)?;
+        }
+        membership::check_readmission(project, options, probed)?;
+        Ok(Self { project, options, start, members, leaving, selected, needs_cluster, now })
+    }
+
+    /// The cluster, with kpush's objects of every kind that it has ever applied.
+    pub async fn observe(&self, fleet: &impl Fleet) -> Result<ClusterState> {
+        // A user's playbook needs no record, but its turns on nodes still go by the Nodes and etcd's leader.
+        if !self.needs_cluster && !self.members.iter().filter_map(|member| member.state).any(|state| state.is_node()) {
+            return Ok(ClusterState::default());
+        }
+        let (project, probed) = (self.project, &self.start.probed);
+        let mut cluster = probed.cluster(project, fleet).await;
+        let kinds = self.old_record().map(|record| &record.kinds).filter(|kinds| !kinds.is_empty());
+        if let (Some(api), Some(kinds), Some(master)) = (&mut cluster.api, kinds, cluster.master) {
+            objects::list(fleet, master, kinds, api).await;
+        }
+        Ok(cluster)
+    }
+
+    /// Adds what the manifests would overwrite, and what might go with the objects that they no longer have.
+    pub async fn read_neighbours(
+        &self,
+        fleet: &impl Fleet,
+        rendered: &Rendered,
+        cluster: &mut ClusterState,
+    ) -> Result<()> {
+        let Some((api, master)) = cluster.api.as_mut().zip(cluster.master) else {
+            return Ok(());
+        };
+        objects::find_namesakes(fleet, master, &rendered.manifests, api).await;
+        api.around.against_dns = policies::against_dns(fleet, master, &rendered.manifests, api).await?;
+        if !api.around.against_dns.is_empty() && self.without_flag() == WithoutFlag::Refused {
+            return Err(policies::refusal(&api.around.against_dns));
+        }
+        let stale = self.stale(rendered, api);
+        if !stale.is_empty() {
+            let kinds = self.old_record().map(|record| record.kinds.clone()).unwrap_or_default();
+            api.around.dependents = objects::dependents(fleet, master, &stale, &kinds).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn resolve(&self, resolver: &Resolver) -> Result<ResolvedArtifacts> {
+        ResolvedArtifacts::resolve(
+            self.project,
+            resolver,
+            self.options,
+            self.old_record(),
+            &self.members,
+            &self.selected,
+        )
+        .await
+    }
+
+    /// None when the playbooks need no cluster.
+    pub fn decide(&self, resolved: &ResolvedArtifacts) -> Result<Option<Decided>> {
+        if !self.needs_cluster {
+            return Ok(None);
+        }
+        let Self { project, options, members, .. } = self;
+        let mut overrides = options.overrides.clone();
+        if options.intent == Intent::Add {
+            let newcomers = members.iter().filter(|member| options.newcomers.contains(&member.index));
+            overrides.readmitted.extend(newcomers.map(|member| member.name.clone()));
+        }
+        let (stored, builds) = (&self.start.probed.stored, &resolved.builds);
+        decide::decide(&project.inventory, &project.library, members, stored, builds, &overrides, self.now).map(Some)
+    }
+
+    /// It comes with a note for each token or password that is not available, and one if policies will not be enforced.
+    pub fn compile(
+        &self,
+        decided: Option<&Decided>,
+        resolved: &ResolvedArtifacts,
+        renewal: Renewal,
+    ) -> Result<(Rendered, Vec<String>)> {
+        let Self { project, members, selected, .. } = self;
+        let ensured = |what: Ensure| selected.playbooks.values().flatten().any(|playbook| playbook.ensures(what));
+        let mut pki_files = decided.map(|decided| self.pki_files(decided, renewal)).transpose()?.unwrap_or_default();
+        let (mut documents, mut notes) = (resolved.documents.clone(), Vec::new());
+        if let Some(decided) = decided.filter(|_| ensured(Ensure::Tokens)) {
+            let stored = &self.start.probed.stored;
+            let backup_secrets = encryption::backup_secrets(self.start.restore.as_ref(), stored, members)?;
+            notes = secrets::add_tokens(
+                project,
+                members,
+                decided,
+                backup_secrets.as_ref(),
+                self.without_flag(),
+                &mut pki_files,
+            )?;
+            // A renewal leaves that file as it is, and must work whatever the masters have in it.
+            if renewal == Renewal::Due {
+                encryption::keep_keys(
+                    members.iter().chain(&self.leaving),
+                    stored,
+                    backup_secrets.as_ref(),
+                    &mut pki_files,
+                )?;
+            }
+        }
+        if ensured(Ensure::CalicoTls) || documents.contains_key(versions::CALICO) {
+            documents.extend(secrets::add_calico_tls(project, &mut pki_files)?);
+        }
+        notes.extend(decided.and_then(|decided| policies::left_out(&project.inventory, &decided.record)));
+        let (access, kept) = logins::with_masters_logins(project, members);
+        notes.extend(kept);
+        let inputs = Inputs {
+            inventory: &project.inventory,
+            access: &access,
+            templates: &project.templates,
+            documents: &documents,
+            members,
+            record: self.target(decided),
+            resolved: Some(Resolved { pki_files: &pki_files, builds: &resolved.builds, images: &resolved.images }),
+        };
+        Ok((render::compile(&inputs, &selected.playbooks, &selected.manifests)?, notes))
+    }
+
+    /// Refuses a bundle that would leave a host to pull an image.
+    pub fn check_bundled(&self, resolver: &Resolver, decided: Option<&Decided>, rendered: &Rendered) -> Result<()> {
+        let arches = self.members.iter().map(|member| member.arch);
+        resolver.check_bundled(&artifacts::image_needs(self.project, self.target(decided), &rendered.manifests, arches))
+    }
+
+    /// `notes` come before the planner's own.
+    pub fn plan(
+        &self,
+        mut decided: Option<Decided>,
+        rendered: &Rendered,
+        cluster: &ClusterState,
+        mut notes: Vec<String>,
+    ) -> Result<Plan> {
+        let Self { project, options, start, members, leaving, .. } = self;
+        let old_record = self.old_record();
+        let reverts = decided.as_ref().and_then(|decided| self.reverts(decided, rendered, cluster));
+        if let Some(decided) = &mut decided {
+            if let Some(reverts) = reverts.as_ref().filter(|reverts| reverts.history != decided.record.history) {
+                decided.record.revision += u64::from(old_record == Some(&decided.record));
+                decided.record.history = reverts.history.clone();
+            }
+            let objects = rendered.manifests.iter().flat_map(|manifest| &manifest.objects);
+            let kinds = objects.map(|object| ObjectName::of(object).kind);
+            decided.amend(old_record, kinds.filter(|kind| !KINDS.contains(&kind.as_str())), cluster);
+        }
+        let scene = Scene {
+            inventory: &project.inventory,
+            library: &project.library,
+            release: Release::of(&project.inventory.cluster.kubernetes),
+            members,
+            targets: &targets(project, options, members, rendered),
+            cluster,
+            decided: decided.as_ref(),
+            scope: &options.scope,
+            drain: options.drain,
+            intent: options.intent,
+            restarts: options.restarts,
+            newcomers: &options.newcomers,
+            removals: &membership::removals(project, options, leaving, old_record),
+            edit: project.edit(),
+            restore: start.restore.as_ref(),
+        };
+        let none = BTreeMap::new();
+        let manifests = Manifests {
+            all: &rendered.manifests,
+            secrets: reverts.as_ref().map_or(&none, |reverts| &reverts.secrets),
+            allowed: &options.allowed,
+            without_flag: self.without_flag(),
+        };
+        let mut plan = plan::plan(&scene, &manifests).map_err(|error| start.probed.with_causes(error))?;
+        reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
+        notes.extend(cluster.api.as_ref().and_then(objects::note));
+        plan.notes = [project.notes(), notes, strays(project, options, members, old_record), plan.notes].concat();
+        Ok(plan)
+    }
+
+    pub fn prepared(&self, plan: Plan, resolver: Resolver) -> Prepared {
+        let probed = &self.start.probed;
+        let silent = probed.silent.iter().filter(|(index, _)| self.in_scope(*index));
+        Prepared {
+            plan,
+            silent: silent.map(|(_, error)| error.clone()).collect(),
+            resolver: Some(resolver),
+            leased: lock::hosts(self.project, probed, |index| self.needs_cluster || self.in_scope(index)),
+            allowed: AllowedLosses::default(),
+        }
+    }
+
+    /// Only a command that takes the flags can be refused for want of one.
+    fn without_flag(&self) -> WithoutFlag {
+        let Options { restarts, backup, intent, without_flag, .. } = self.options;
+        let takes_none = *restarts == Restarts::Deferred || backup.is_some() || *intent == Intent::Renew;
+        if takes_none { WithoutFlag::LeftOut } else { *without_flag }
+    }
+
+    /// The objects that this run may prune.
+    fn stale(&self, rendered: &Rendered, api: &Api) -> Objects {
+        let Options { restarts, scope, allowed, .. } = self.options;
+        if *restarts == Restarts::Deferred || !api.around.unread.is_empty() {
+            return Objects::new();
+        }
+        prune::stale(&self.project.library, scope, allowed, &rendered.manifests, &api.objects)
+    }
+
+    /// None for a renewal, which changes no token and no Secret.
+    fn reverts(&self, decided: &Decided, rendered: &Rendered, cluster: &ClusterState) -> Option<Reverts> {
+        if self.options.intent == Intent::Renew {
+            return None;
+        }
+        let (api, without_flag) = (cluster.api.as_ref(), self.without_flag());
+        let mut reverts = Reverts::new(decided, self.options.restarts);
+        reverts.judge_tokens(self.project, &self.members, rendered);
+        reverts.judge_secrets(&rendered.manifests, api, without_flag);
+        if let Some(api) = api.filter(|api| api.around.unread.is_empty() && without_flag == WithoutFlag::Refused) {
+            reverts.revoke(&self.stale(rendered, api));
+            if self.options.scope.is_whole() {
+                reverts.revoke_vanished(&rendered.manifests, &api.objects);
+            }
+        }
+        Some(reverts)
+    }
+
+    fn in_scope(&self, index: usize) -> bool {
+        self.selected.playbooks.contains_key(&index)
+    }
+
+    fn old_record(&self) -> Option<&'a Record> {
+        self.start.probed.stored.record.as_ref()
+    }
+
+    /// The record that files are made from.
+    fn target<'s>(&'s self, decided: Option<&'s Decided>) -> Option<&'s Record> {
+        decided.map(|decided| &decided.after_removals).or(self.old_record())
+    }
+
+    fn pki_files(&self, Decided { keys, record, .. }: &Decided, renewal: Renewal) -> Result<PkiFiles> {
+        let cluster = &self.project.inventory.cluster;
+        let chosen = self.members.iter().filter(|member| self.in_scope(member.index));
+        let answered = chosen.filter_map(|member| Some((&member.name, member.state?)));
+        answered
+            .map(|(name, state)| {
+                Ok((name.clone(), pki_files::pki_files(keys, record, cluster, name, state, renewal, self.now)?))
+            })
+            .collect()
+    }
+}
+
+fn targets<'a>(
+    project: &'a Project,
+    options: &Options,
+    members: &'a [Member<'a>],
+    rendered: &'a Rendered,
+) -> Vec<TargetHost<'a>> {
+    let unknown = options.overrides.dropped_playbooks.iter().filter(|name| project.library.get(name).is_none());
+    let dropped: Vec<Playbook> =
+        unknown.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() }).collect();
+    let target = |member: &'a Member<'a>| {
+        let (state, playbooks, desired) =
+            (member.state?, &project.playbooks[member.index], rendered.hosts.get(&member.name));
+        let retires = |playbook: &&Playbook| {
+            desired.is_some()
+                && state.stamps.contains_key(&playbook.name)
+                && playbooks.iter().all(|own| own.name != playbook.name)
+        };
+        let known = project.library.playbooks.iter().filter(|playbook| options.scope.has_playbook(playbook));
+        Some(TargetHost {
+            member,
+            state,
+            playbooks,
+            desired: desired.map_or(&[], Vec::as_slice),
+            retiring: known.chain(&dropped).filter(retires).cloned().collect(),
+        })
+    };
+    members.iter().filter_map(target).collect()
+}
+
+/// What the cluster has and the folder does not. It is reported, and never wiped.
+fn strays(project: &Project, options: &Options, members: &[Member<'_>], record: Option<&Record>) -> Vec<String> {
+    let listed: BTreeSet<_> = members.iter().map(|member| &member.name).collect();
+    let hosts = record
+        .iter()
+        .filter(|record| record.founded)
+        .flat_map(|record| record.hosts.keys())
+        .filter(|name| !listed.contains(name) && !options.overrides.leaving.contains(*name));
+    let stamps = members.iter().filter_map(|member| member.state).flat_map(|state| state.stamps.keys());
+    let playbooks: BTreeSet<&String> = stamps
+        .filter(|name| project.library.get(name).is_none() && !options.overrides.dropped_playbooks.contains(*name))
+        .collect();
+    hosts
+        .map(|name| {
+            format!(
+                "{name} is in the cluster and not in the inventory, so it is left as it is; see `kpush remove-node`"
+            )
+        })
+        .chain(playbooks.iter().map(|name| {
+            format!("hosts have the playbook {name}, which is not in playbooks/; --drop-playbook {name} removes it")
+        }))
+        .collect()
+}

@@ -1,0 +1,216 @@
+//! Hosts that are in a cluster and not in its inventory. `restore` and `reset` act on the listed hosts
+//! alone, so they are refused while the cluster lives on elsewhere.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{Ipv4Addr, SocketAddrV4};
+
+use futures::future::{join_all, try_join};
+
+use super::ProbeResults;
+use crate::error::{Error, Result};
+use crate::host::Fleet;
+use crate::inventory::Role;
+use crate::names::HostName;
+use crate::playbook::release::Release;
+use crate::probe::health::{Check, HealthRequest};
+use crate::probe::{BALANCER_PATHS, HostState};
+use crate::project::Project;
+use crate::render::api_server;
+use crate::render::pki_files::API_PORT;
+use crate::state::Member;
+use crate::state::record::Record;
+use crate::state::stored::{membership_of, record_on};
+
+const KUBELET_PORT: u16 = 10250;
+
+/// Names by node address.
+type Hosts = BTreeMap<Ipv4Addr, String>;
+
+/// The masters that a host follows, by its record or else by its balancer's file.
+fn followed(state: &HostState) -> Hosts {
+    if let Ok(Some(record)) = record_on(state) {
+        return masters_of(&record);
+    }
+    let backend = |line: &str| {
+        let (name, address) = line.trim().strip_prefix("server ")?.split_once(' ')?;
+        Some((*address.parse::<SocketAddrV4>().ok()?.ip(), name.parse::<HostName>().ok()?.to_string()))
+    };
+    BALANCER_PATHS.iter().find_map(|path| state.text(path)).unwrap_or_default().lines().filter_map(backend).collect()
+}
+
+fn masters_of(record: &Record) -> Hosts {
+    record.masters().map(|(name, host)| (host.node_ip, name.to_string())).collect()
+}
+
+/// Those of `hosts` that pass `check`, as `asker` sees them.
+async fn passing(
+    fleet: &impl Fleet,
+    asker: usize,
+    hosts: &Hosts,
+    check: impl Fn(Ipv4Addr) -> Check,
+) -> Result<Vec<String>> {
+    if hosts.is_empty() {
+        return Ok(Vec::new());
+    }
+    let checks = hosts.keys().copied().map(&check).collect();
+    let health = fleet.health(asker, &HealthRequest { checks, ..HealthRequest::default() }).await?;
+    Ok(hosts.iter().filter(|(address, _)| health.passes(&check(**address))).map(|(_, name)| name.clone()).collect())
+}
+
+/// Those of `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
+async fn answering(fleet: &impl Fleet, asker: usize, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
+    passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddrV4::new(address, port)))).await
+}
+
+/// Those of `masters` that are still masters and switched on. An API server that is down may be back in a moment,
+/// so a kubelet counts too, unless its host is listed: that one has become a worker.
+async fn living(fleet: &impl Fleet, probed: &ProbeResults, asker: usize, masters: &Hosts) -> Result<Vec<String>> {
+    let mut unlisted = masters.clone();
+    unlisted.retain(|address, _| probed.states.iter().flatten().all(|state| !state.facts.addresses.contains(address)));
+    let (servers, kubelets) =
+        try_join(answering(fleet, asker, masters, API_PORT), answering(fleet, asker, &unlisted, KUBELET_PORT)).await?;
+    Ok(BTreeSet::from_iter(servers.into_iter().chain(kubelets)).into_iter().collect())
+}
+
+/// The masters that are not listed and that a listed host of the cluster follows. Fails if one of them still serves.
+async fn check_masters(
+    project: &Project,
+    fleet: &impl Fleet,
+    probed: &ProbeResults,
+    saved: &Hosts,
+) -> Result<BTreeSet<String>> {
+    let inventory = &project.inventory;
+    let answered = || inventory.hosts.iter().zip(&probed.states).enumerate();
+    let answered = || answered().filter_map(|(index, (host, state))| Some((index, host, state.as_ref()?)));
+    let masters = || answered().filter(|(_, host, _)| host.role == Role::Master).map(|(_, _, state)| state);
+    let listed: BTreeSet<&Ipv4Addr> = masters().flat_map(|state| &state.facts.addresses).collect();
+    let api_check = Check::api_server(&Release::of(&inventory.cluster.kubernetes));
+    let endpoint =
+        inventory.cluster.api_endpoint.as_ref().filter(|_| masters().all(|it| !it.health.passes(&api_check)));
+
+    // A bare host follows nobody, so a rehearsal on one is never held up by the real cluster.
+    let members = answered().filter(|(_, _, state)| membership_of(state).is_ok_and(|joined| joined.is_some()));
+    let asked = members.map(async |(index, host, state)| {
+        let mut unlisted = Some(followed(state)).filter(|masters| !masters.is_empty()).unwrap_or_else(|| saved.clone());
+        unlisted.retain(|address, _| !listed.contains(address));
+        let mut serving = living(fleet, probed, index, &unlisted).await.map_err(|error| error.at(host.label()))?;
+        if endpoint.is_some() && host.role == Role::Worker && serving.is_empty() {
+            let (url, check) = (api_server(inventory), Check::Serves(api_server(inventory)));
+            let health = fleet
+                .health(index, &HealthRequest { checks: [check.clone()].into(), ..HealthRequest::default() })
+                .await?;
+            serving.extend(health.passes(&check).then(|| format!("a master behind {url}")));
+        }
+        Ok((unlisted, serving))
+    });
+    let (unlisted, serving): (Vec<Hosts>, Vec<Vec<String>>) = Error::gather(join_all(asked).await)?.into_iter().unzip();
+    let serving = BTreeSet::from_iter(serving.concat());
+    if serving.is_empty() {
+        return Ok(unlisted.into_iter().flat_map(BTreeMap::into_values).collect());
+    }
+    Err(Error::failed("the listed hosts follow masters that still serve and that the inventory lacks")
+        .evidence(format!("still serving: {}", Vec::from_iter(serving).join(", "))))
+}
+
+/// Refuses a restore that would take hosts away from masters that still serve. Returns the masters that it leaves out.
+pub async fn check_restore(
+    project: &Project,
+    fleet: &impl Fleet,
+    probed: &ProbeResults,
+    saved: &Record,
+) -> Result<BTreeSet<String>> {
+    check_masters(project, fleet, probed, &masters_of(saved)).await.map_err(|error| {
+        error.help(
+            "list them too, or switch them off; to rehearse, use an inventory with none of the real cluster's hosts",
+        )
+    })
+}
+
+/// Leaves out each worker from before the masters' last restore whose own masters may live on. Those that answered
+/// may be a rehearsal, and converging the worker would take it out of production.
+pub async fn spare_workers(project: &Project, fleet: &impl Fleet, probed: &mut ProbeResults) {
+    let hosts = &project.inventory.hosts;
+    let answered = || hosts.iter().zip(&probed.states).enumerate();
+    let answered = || answered().filter_map(|(index, (host, state))| Some((index, host, state.as_ref()?)));
+    let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
+    let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
+    let (known, silent) = (&*probed, probed.unrecorded_masters(project));
+
+    let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && probed.stored.supersedes(state));
+    let asked = behind.map(async |(index, host, state)| {
+        let mut others = followed(state);
+        others.retain(|address, _| !listed.contains(address));
+        let doubt = match living(fleet, known, index, &others).await {
+            Err(error) => error,
+            Ok(serving) if !serving.is_empty() => {
+                Error::failed(format!("it is from before a restore, and still follows {}", serving.join(", ")))
+                    .help("if the listed masters are a rehearsal, take this host out of their inventory; if not, switch off the old ones")
+            }
+            Ok(_) if !silent.is_empty() => {
+                Error::failed(format!("it is from before a restore, and {} may hold its history", silent.join(", ")))
+                    .help("bring back the masters that did not answer, or take them out of the inventory")
+            }
+            Ok(_) => return None,
+        };
+        Some((index, doubt.at(host.label())))
+    });
+    for (index, error) in join_all(asked).await.into_iter().flatten() {
+        probed.leave_out(index, error);
+    }
+}
+
+/// Refuses a reset of part of a cluster whose other hosts are alive.
+pub async fn check_reset(
+    project: &Project,
+    fleet: &impl Fleet,
+    probed: &ProbeResults,
+    members: &[Member<'_>],
+) -> Result<()> {
+    const HELP: &str = "check that every address in the inventory is of the cluster that you mean; to destroy that cluster, \
+                        list all of its hosts, or switch the others off and wait a minute";
+    let Some(record) = &probed.stored.record else {
+        // A master that is listed and silent may be the one that serves: a later reset gets it.
+        let all_masters_answered =
+            probed.silent.iter().all(|(index, _)| project.inventory.hosts[*index].role != Role::Master);
+        let checked = if all_masters_answered {
+            check_masters(project, fleet, probed, &Hosts::new()).await.map(drop)
+        } else {
+            Ok(())
+        };
+        return checked.map_err(|error| error.help(HELP));
+    };
+    // A copy of an inventory has the same names, so a name alone does not show that a host is listed.
+    let is_listed = |name: &HostName, address: &str| {
+        let has_joined = |state| membership_of(state).is_ok_and(|joined| joined.is_some());
+        members.iter().any(|it| it.name == *name && (it.host.address == address || it.state.is_some_and(has_joined)))
+    };
+    let unlisted = record.hosts.iter().filter(|(name, host)| !is_listed(name, &host.address));
+    let unlisted: Hosts = unlisted.map(|(name, host)| (host.node_ip, name.to_string())).collect();
+    if unlisted.is_empty() {
+        return Ok(());
+    }
+    let asker =
+        members.iter().find(|member| member.state.is_some_and(|state| record_on(state).is_ok_and(|it| it.is_some())));
+    // A rehearsal's record has production's hosts, and an old master's has those that went on without it.
+    let (mut own, mut others) = (Vec::from_iter(unlisted.values().cloned()), Vec::new());
+    if let Some(asker) = asker {
+        let follows =
+            |address| Check::Follows { kubelet: SocketAddrV4::new(address, KUBELET_PORT), epoch: record.epoch };
+        own = passing(fleet, asker.index, &unlisted, follows).await?;
+        others = answering(fleet, asker.index, &unlisted, KUBELET_PORT).await?;
+        others.retain(|name| !own.contains(name));
+    }
+    let alive = match probed.cluster(project, fleet).await.api {
+        Some(api) => {
+            let is_ready = |name: &String| api.nodes.get(name).is_some_and(|node| node.ready);
+            unlisted.into_values().filter(|name| is_ready(name) && !others.contains(name)).collect()
+        }
+        None => own,
+    };
+    if alive.is_empty() {
+        return Ok(());
+    }
+    Err(Error::failed(format!("the cluster {} has live hosts that the inventory lacks", record.settings.name))
+        .evidence(format!("alive: {}", alive.join(", ")))
+        .help(HELP))
+}

@@ -1,0 +1,95 @@
+//! The cluster's authorities and shared keys. They are made once, stored on the masters
+//! as one file, and otherwise live only in memory.
+
+use aws_lc_rs::rand;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa, KeyPair, KeyUsagePurpose};
+use serde::{Deserialize, Serialize};
+use time::{Duration, OffsetDateTime};
+
+use crate::error::{Error, Result};
+use crate::probe::unknown::{Unknown, keeps_unknown_keys};
+
+pub const FORMAT: u32 = 1;
+const AUTHORITY_LIFE: Duration = Duration::days(3650);
+/// Certificates start this much early, for hosts whose clocks are behind.
+const CLOCK_SLACK: Duration = Duration::hours(24);
+
+/// Has no `Debug`, so that it cannot end up in a message.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
+pub struct Keys {
+    pub format: u32,
+    /// The cluster's id.
+    pub id: String,
+    pub kubernetes: Pair,
+    pub etcd: Pair,
+    pub front_proxy: Pair,
+    pub service_accounts: String,
+    pub encryption: String,
+    #[serde(skip)]
+    unknown: Unknown,
+}
+
+keeps_unknown_keys!(Keys);
+
+/// A certificate and its key, in PEM.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Pair {
+    pub certificate: String,
+    pub key: String,
+}
+
+impl From<rcgen::Error> for Error {
+    fn from(error: rcgen::Error) -> Self {
+        Self::failed(format!("cannot make a key or certificate: {error}"))
+    }
+}
+
+impl Keys {
+    pub fn generate(now: OffsetDateTime) -> Result<Self> {
+        Ok(Self {
+            format: FORMAT,
+            id: hex::encode(random::<16>()?),
+            kubernetes: authority("kubernetes", now)?,
+            etcd: authority("etcd-ca", now)?,
+            front_proxy: authority("front-proxy-ca", now)?,
+            // RSA, because outside verifiers of service account tokens often take only RS256.
+            service_accounts: KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.serialize_pem(),
+            encryption: STANDARD.encode(random::<32>()?),
+            unknown: Unknown::default(),
+        })
+    }
+}
+
+fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    rand::fill(&mut bytes).map_err(|_| Error::failed("this machine gave no randomness"))?;
+    Ok(bytes)
+}
+
+/// What every certificate starts from.
+pub fn parameters(
+    names: Vec<String>,
+    common_name: &str,
+    now: OffsetDateTime,
+    life: Duration,
+) -> Result<CertificateParams> {
+    let mut parameters = CertificateParams::new(names)?;
+    parameters.distinguished_name = DistinguishedName::new();
+    parameters.distinguished_name.push(DnType::CommonName, common_name);
+    parameters.serial_number = Some(random::<16>()?.to_vec().into());
+    parameters.not_before = now - CLOCK_SLACK;
+    parameters.not_after = now + life;
+    parameters.key_usages = vec![KeyUsagePurpose::DigitalSignature];
+    Ok(parameters)
+}
+
+fn authority(name: &str, now: OffsetDateTime) -> Result<Pair> {
+    let mut parameters = parameters(Vec::new(), name, now, AUTHORITY_LIFE)?;
+    parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+    parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
+    let key = KeyPair::generate()?;
+    Ok(Pair { certificate: parameters.self_signed(&key)?.pem(), key: key.serialize_pem() })
+}

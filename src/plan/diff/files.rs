@@ -1,0 +1,123 @@
+//! The difference between the files and programs that a host has and those that it should have.
+//! Drift is found by reading the files themselves, never a stamp.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use similar::TextDiff;
+
+use crate::names::Digest;
+use crate::plan::HostAction;
+use crate::probe::HostState;
+use crate::render::{Desired, DesiredFile, Visibility};
+use crate::text::Text;
+
+#[derive(Default)]
+pub struct FileChanges {
+    /// Each with its reason.
+    pub actions: Vec<(HostAction, String)>,
+    /// The paths whose content changes.
+    pub changed: BTreeSet<String>,
+}
+
+pub fn compare(desired: &Desired, state: &HostState, diffs: &mut Diffs) -> FileChanges {
+    let mut changes = FileChanges::default();
+    for program in &desired.programs {
+        let path = program.path.clone();
+        let reason = match state.programs.get(&path) {
+            Some((digest, 0o755)) if *digest == program.blob.digest => continue,
+            Some((digest, mode)) if *digest == program.blob.digest => {
+                let (mode, owner, reason) =
+                    (0o755, "root:root".to_owned(), format!("its mode is {mode:04o}, not 0755"));
+                changes.actions.push((HostAction::Chmod { path, mode, owner }, reason));
+                continue;
+            }
+            Some((digest, _)) => format!("{} replaces sha256:{}", program.label, digest.short()),
+            None => format!("{} is missing", program.label),
+        };
+        changes.changed.insert(path.clone());
+        let digest = program.blob.digest.clone();
+        changes.actions.push((HostAction::Install { path, digest }, reason));
+    }
+    for file in &desired.files {
+        let change =
+            if file.block { block(file, &desired.playbook.name, state, diffs) } else { whole(file, state, diffs) };
+        if let Some((action, reason)) = change {
+            if !matches!(action, HostAction::Chmod { .. }) {
+                changes.changed.insert(file.path.clone());
+            }
+            changes.actions.push((action, reason));
+        }
+    }
+    changes
+}
+
+fn whole(file: &DesiredFile, state: &HostState, diffs: &mut Diffs) -> Option<(HostAction, String)> {
+    let (path, mode, owner) = (file.path.clone(), file.mode, file.owner.clone());
+    let live = state.files.get(&path);
+    if let Some(live) = live.filter(|live| live.content.as_deref() == Some(file.content.text.as_bytes())) {
+        let reason = if live.mode != mode {
+            format!("its mode is {:04o}, not {mode:04o}", live.mode)
+        } else if live.owner != owner {
+            format!("its owner is {}, not {owner}", live.owner)
+        } else {
+            return None;
+        };
+        return Some((HostAction::Chmod { path, mode, owner }, reason));
+    }
+    // What is about to be replaced can be a secret even when what replaces it is not.
+    let private = live.is_some_and(|live| live.mode & 0o004 == 0);
+    let old = state.content(&path).map(String::from_utf8_lossy);
+    let diff = diffs.of(file, &old.as_deref().unwrap_or_default().into()).filter(|_| !private);
+    let reason = match (live, file.renewed) {
+        (None, _) => "it is missing",
+        (Some(_), Some(why)) => why,
+        (Some(_), None) if diff.is_none() => "its content differs, and is not shown",
+        (Some(_), None) => "its content differs",
+    };
+    let content = file.content.clone();
+    Some((HostAction::Write { path, content, mode, owner, diff }, reason.to_owned()))
+}
+
+fn block(file: &DesiredFile, playbook: &str, state: &HostState, diffs: &mut Diffs) -> Option<(HostAction, String)> {
+    let old = state.blocks.get(&(file.path.clone(), playbook.to_owned()));
+    if old == Some(&file.content.text) {
+        return None;
+    }
+    let action = HostAction::Block {
+        path: file.path.clone(),
+        playbook: playbook.to_owned(),
+        content: Some(file.content.clone()),
+        diff: diffs.of(file, &old.cloned().unwrap_or_default()),
+    };
+    let reason = if old.is_some() { "kpush's block in it differs" } else { "kpush's block in it is missing" };
+    Some((action, reason.to_owned()))
+}
+
+/// The large diffs so far, which many hosts may have alike: by path, and old and new content.
+#[derive(Default)]
+pub struct Diffs(BTreeMap<(String, Digest, Digest), Option<Text>>);
+
+impl Diffs {
+    fn of(&mut self, file: &DesiredFile, old: &Text) -> Option<Text> {
+        let new = &file.content.text;
+        if file.content.visibility != Visibility::Shown {
+            return None;
+        }
+        if !new.is_large() {
+            return diff(&file.path, old, new);
+        }
+        let key = (file.path.clone(), old.digest().clone(), new.digest().clone());
+        self.0.entry(key).or_insert_with(|| diff(&file.path, old, new)).clone()
+    }
+}
+
+fn diff(path: &str, old: &str, new: &str) -> Option<Text> {
+    let has_key = |text: &str| text.contains("PRIVATE KEY-----") || text.contains("client-key-data");
+    if has_key(old) || has_key(new) {
+        return None;
+    }
+    let text = TextDiff::from_lines(old, new).unified_diff().header(path, path).to_string();
+    let text = crate::inventory::url::hidden(&text);
+    // A host's file must not be able to drive the operator's terminal.
+    Some(text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}").into())
+}

@@ -1,0 +1,175 @@
+//! What is converged through the API for each Node: its network, labels, taints and cordon.
+//! What others have set is left alone.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use super::change::stepper;
+use super::units;
+use crate::inventory::{Engine, Taint};
+use crate::plan::graph::Graph;
+use crate::plan::rollout::duty::Duty;
+use crate::plan::rollout::{duty, taints};
+use crate::plan::{Action, ApiAction, Gate, HostAction, Part, Scene, Step, TargetHost, Turn};
+use crate::playbook::{Ensure, Phase, Playbook};
+use crate::probe::KUBELET_JOINING_PATH;
+use crate::probe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
+use crate::probe::health::NodeAt;
+use crate::render::{Content, Visibility, registration};
+
+fn same_slot(live: &Value, taint: &Taint) -> bool {
+    live["key"] == taint.key && live["effect"] == taint.effect
+}
+
+pub fn is_taint(live: &Value, taint: &Taint) -> bool {
+    same_slot(live, taint) && live["value"].as_str().unwrap_or_default() == taint.value
+}
+
+pub fn wanted(target: &TargetHost<'_>) -> Owned {
+    Owned { labels: target.member.host.labels.clone(), taints: target.member.host.taints.clone() }
+}
+
+/// The merge patch that gives `node` what is wanted, or none if it has it.
+pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
+    let ours = |live: &Value| {
+        live["key"] == JOINING_TAINT
+            || node.owned.taints.iter().chain(&wanted.taints).any(|taint| same_slot(live, taint))
+    };
+    let mut taints = node.taints.clone();
+    taints.retain(|live| !ours(live) || wanted.taints.iter().any(|taint| is_taint(live, taint)));
+    let missing: Vec<Value> = wanted
+        .taints
+        .iter()
+        .filter(|taint| !taints.iter().any(|live| is_taint(live, taint)))
+        .map(|taint| json!(taint))
+        .collect();
+    taints.extend(missing);
+
+    let dropped =
+        node.owned.labels.keys().filter(|key| !wanted.labels.contains_key(*key)).map(|key| (key.clone(), Value::Null));
+    let set = wanted
+        .labels
+        .iter()
+        .filter(|(key, value)| node.labels.get(*key) != Some(value))
+        .map(|(key, value)| (key.clone(), json!(value)));
+    let labels: serde_json::Map<String, Value> = dropped.chain(set).collect();
+    (!labels.is_empty() || taints != node.taints || node.owned != *wanted).then(|| {
+        // The whole list of taints is replaced, so the patch must fail if another writer got in first.
+        json!({
+            "metadata": { "resourceVersion": node.resource_version, "labels": labels, "annotations": { OWNED_ANNOTATION: json!(wanted).to_string() } },
+            "spec": { "taints": taints },
+        })
+    })
+}
+
+/// For a kubelet that is about to register with a running cluster: the flags of its first start.
+pub fn joining(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Option<(HostAction, String)> {
+    let running = scene.decided.is_some_and(|decided| decided.record.founded);
+    (running && playbook.ensures(Ensure::Node) && !target.is_node()).then(|| {
+        let taint = Taint { key: JOINING_TAINT.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
+        let text = format!("KPUSH_REGISTRATION={}\n", registration(target.member.host, &[taint]).join(" "));
+        let action = HostAction::write_unseen(
+            KUBELET_JOINING_PATH,
+            Content { text: text.into(), visibility: Visibility::Shown },
+        );
+        (action, "the node takes no pods until its peers can reach it".to_owned())
+    })
+}
+
+/// The steps that give back a node that an earlier run left cordoned, if it did.
+pub fn uncordon(scene: &Scene<'_>, target: &TargetHost<'_>) -> Vec<Step> {
+    let name = &target.member.name;
+    let cordoned = scene.node(name).is_some_and(|node| node.cordon == Some(Cordon::Kpush));
+    let mut playbooks = target.desired.iter().map(|desired| &desired.playbook);
+    let Some(playbook) = playbooks.find(|playbook| cordoned && duty::of(playbook, target).contains(&Duty::Node)) else {
+        return Vec::new();
+    };
+    let gate = Gate { node: Some(scene.node_at(target)), timeout: units::timeout(scene, playbook), ..Gate::default() };
+    let actions = [
+        (Action::Gate(gate), "the node is Ready"),
+        (ApiAction::Uncordon(name.clone()).into(), "an earlier run left it cordoned"),
+    ];
+    actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned()))).into()
+}
+
+/// The turns after which every peer that answered has a route to this node. None if one is left without.
+fn routes_to(scene: &Scene<'_>, graph: &Graph, target: &TargetHost<'_>) -> Option<BTreeSet<usize>> {
+    let range = scene.decided?.after_removals.hosts.get(&target.member.name)?.pod_range;
+    let peers = scene.targets.iter().filter(|peer| peer.member.index != target.member.index);
+    let lacking = peers.filter(|peer| peer.state.facts.routes.iter().all(|route| route.to != range));
+    let playbooks = lacking
+        .filter_map(|peer| Some((peer, peer.playbooks.iter().find(|playbook| playbook.ensures(Ensure::PodRoutes))?)));
+    playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect()
+}
+
+/// Where pods bring the network: the wait for the one on this node, unless it is up.
+fn await_network(scene: &Scene<'_>, target: &TargetHost<'_>) -> Option<Step> {
+    let is_network = |playbook: &&Playbook| {
+        playbook.phase == Phase::Network
+            && playbook.is_of_cluster()
+            && playbook.on.matches(scene.inventory, target.member.host)
+    };
+    let network = scene.library.playbooks.iter().find(is_network)?;
+    let live = scene.cluster.api.iter().flat_map(|api| api.objects.values());
+    let applied =
+        scene.scope.has_cluster_playbook(network) || live.into_iter().any(|object| object.playbook == network.name);
+    let is_node = target.desired.iter().any(|desired| desired.playbook.ensures(Ensure::Node));
+    let is_up = scene.node(&target.member.name).is_some_and(|node| node.lack(Readiness::Networked).is_none());
+    (applied && is_node && !is_up).then(|| {
+        let node = Some(NodeAt { wanted: Readiness::Networked, ..scene.node_at(target) });
+        let gate = Gate { node, timeout: units::timeout(scene, network), ..Gate::default() };
+        stepper(network)((Action::Gate(gate), "the network's pod must come up on it".to_owned()))
+    })
+}
+
+pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>) {
+    let name = &target.member.name;
+    let node = scene.node(name);
+    let playbooks: Vec<_> = target
+        .desired
+        .iter()
+        .map(|desired| &desired.playbook)
+        .filter(|playbook| duty::of(playbook, target).contains(&Duty::Node))
+        .collect();
+    let mut needs: BTreeSet<usize> =
+        playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
+    let mut steps = Vec::from_iter(await_network(scene, target));
+    needs.extend(graph.network.iter().filter(|_| !steps.is_empty()));
+
+    let wanted = wanted(target);
+    let joins = playbooks.iter().any(|playbook| joining(scene, target, playbook).is_some())
+        || node.is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT));
+    let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
+    let needs_routes = joins && scene.inventory.network.engine == Engine::Routes;
+    let routed = if needs_routes { routes_to(scene, graph, target) } else { Some(BTreeSet::new()) };
+    needs.extend(routed.iter().flatten());
+    let reason = match node {
+        _ if routed.is_none() => {
+            graph.note(format!(
+                "{name} takes no pods until a run without --limit has given its peers their routes to it"
+            ));
+            None
+        }
+        _ if !taints::evicting(scene, target).is_empty() => None,
+        _ if joins => Some("its peers can reach it now, so it may take pods"),
+        Some(node) => node_patch(node, &wanted).map(|_| "its labels or taints are not the inventory's"),
+        None => (wanted != Owned::default()).then_some("it gets the inventory's labels and taints"),
+    };
+    if let Some((playbook, reason)) = playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).zip(reason) {
+        steps.push(stepper(playbook)((ApiAction::Node { name: name.clone(), wanted }, reason.to_owned())));
+    }
+
+    if !rolls && !graph.uncordoned.contains(name) {
+        steps.extend(uncordon(scene, target));
+    }
+    if !steps.is_empty() {
+        graph.plan.push(Turn {
+            host: Some(name.clone()),
+            needs,
+            follows: if joins { graph.earlier_stages.clone() } else { BTreeSet::new() },
+            parts: vec![Part::plain(steps)],
+            ..Turn::default()
+        });
+    }
+}

@@ -1,0 +1,112 @@
+//! What applying an object does to the one that the cluster has under its name.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+use similar::TextDiff;
+
+use super::prune;
+use crate::plan::Loss;
+use crate::probe::objects::{NAMESPACE, Object, ObjectName, without_marks};
+use crate::render::secret::as_stored;
+use crate::render::{secret, shown};
+
+/// Whether `live` has anything else than `wanted` in the fields that `wanted` sets, or has data beyond them.
+pub fn differs(live: &Object, wanted: &Value) -> bool {
+    let name = ObjectName::of(wanted);
+    let (mut live, mut wanted) = (as_stored(&live.body), without_marks(as_stored(wanted)));
+    for object in [&mut live, &mut wanted] {
+        // Whoever made the object, the API decides these.
+        object["metadata"]["namespace"].take();
+        object["apiVersion"].take();
+        object["status"].take();
+    }
+    if is_kubernetes_own(&name) {
+        wanted = shaped_like(&wanted, &live);
+    }
+    !covers(&live, &wanted) || (matches!(name.kind.as_str(), "Secret" | "ConfigMap") && has_more_data(&live, &wanted))
+}
+
+/// Whether a Secret or a ConfigMap has a key or a value that `wanted` lacks.
+pub fn has_more_data(live: &Value, wanted: &Value) -> bool {
+    ["data", "binaryData"].into_iter().any(|field| !covers(&wanted[field], &live[field]))
+}
+
+/// Every cluster has these, and adding to one overwrites nobody's work.
+fn is_kubernetes_own(name: &ObjectName) -> bool {
+    match name.kind.as_str() {
+        NAMESPACE => ["default", "kube-system", "kube-public", "kube-node-lease"].contains(&name.name.as_str()),
+        kind => kind == "ServiceAccount" && name.name == "default",
+    }
+}
+
+/// The API adds defaults, and leaves out what is empty.
+fn covers(live: &Value, wanted: &Value) -> bool {
+    match (live, wanted) {
+        (_, Value::Null) => true,
+        (Value::Object(_) | Value::Null, Value::Object(wanted)) => {
+            wanted.iter().all(|(key, value)| covers(&live[key], value))
+        }
+        (Value::Array(live), Value::Array(wanted)) => {
+            live.len() == wanted.len() && live.iter().zip(wanted).all(|(live, wanted)| covers(live, wanted))
+        }
+        (Value::Null, _) => [json!([]), json!(""), json!(false), json!(0)].contains(wanted),
+        _ => live == wanted,
+    }
+}
+
+/// The keys of a Secret whose values applying it would lose.
+#[derive(Default, PartialEq)]
+pub struct SecretLoss {
+    /// They go back to an earlier value.
+    pub returning: BTreeSet<String>,
+    /// kpush installed them, and the manifest no longer has them.
+    pub dropped: BTreeSet<String>,
+}
+
+impl SecretLoss {
+    pub fn losses(&self, name: &ObjectName) -> Vec<Loss> {
+        let list = |keys: &BTreeSet<String>| (!keys.is_empty()).then(|| Vec::from_iter(keys.clone()).join(", "));
+        let returning = list(&self.returning).map(|keys| format!("{name} goes back to an earlier value of {keys}"));
+        let dropped = list(&self.dropped).map(|keys| format!("{keys} in {name}, which the manifest no longer has"));
+        returning.map(Loss::revert).into_iter().chain(dropped.map(|what| prune::data_loss(name, what))).collect()
+    }
+}
+
+/// Whether a StatefulSet would shrink under a policy that deletes the claims of the pods that go.
+pub fn deletes_claims(live: &Object, wanted: &Value) -> bool {
+    const POLICY: &str = "/spec/persistentVolumeClaimRetentionPolicy/whenScaled";
+    let replicas = |object: &Value| object["spec"]["replicas"].as_u64();
+    wanted.pointer(POLICY).or(live.body.pointer(POLICY)).is_some_and(|policy| policy == "Delete")
+        && replicas(wanted).is_some_and(|wanted| Some(wanted) < replicas(&live.body))
+}
+
+/// Of the fields that the manifest sets: the API adds many others. Of a Secret's values it says only which differ.
+pub fn diff(live: &Object, wanted: &Value) -> String {
+    let name = ObjectName::of(wanted).to_string();
+    let (live, mut wanted) = (as_stored(&live.body), as_stored(wanted));
+    let mut live = shaped_like(&live, &wanted);
+    // The manifest's object always has annotations, if only kpush's own, which are not shown.
+    live["metadata"]["annotations"] = json!(live["metadata"]["annotations"].as_object().cloned().unwrap_or_default());
+    if secret::is_secret(&wanted) {
+        let (old, new) = (secret::values(&live), secret::values(&wanted));
+        let label = |key: &String| {
+            if old.get(key).is_some_and(|old| *old != new[key]) { format!("{key} (changed)") } else { key.clone() }
+        };
+        wanted["data"] = new.keys().map(|key| (label(key), json!(""))).collect();
+    }
+    let text = TextDiff::from_lines(shown(&live), shown(&wanted)).unified_diff().header(&name, &name).to_string();
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}
+
+fn shaped_like(live: &Value, wanted: &Value) -> Value {
+    match (live, wanted) {
+        (Value::Object(live), Value::Object(wanted)) => {
+            wanted.iter().filter_map(|(key, value)| Some((key.clone(), shaped_like(live.get(key)?, value)))).collect()
+        }
+        (Value::Array(live), Value::Array(wanted)) => {
+            live.iter().enumerate().map(|(place, item)| shaped_like(item, wanted.get(place).unwrap_or(item))).collect()
+        }
+        _ => live.clone(),
+    }
+}

@@ -1,0 +1,43 @@
+//! Keeps a host's store from growing for ever. It is tidied only when it is about to grow, so a run
+//! with nothing to stage has nothing to discard.
+
+use std::collections::BTreeSet;
+
+use super::change::Change;
+use crate::names::Digest;
+use crate::plan::graph::Graph;
+use crate::plan::{HostAction, Scene, Step, TargetHost};
+use crate::playbook::Phase;
+use crate::probe::MEMBERSHIP_PATH;
+
+/// Goes before the host's uploads, which then have the room.
+pub fn tidy(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>, changes: &[Change]) {
+    // A run that does not read the record cannot tell what a rollback would need.
+    let knows_record = scene.decided.is_some() || !target.has(MEMBERSHIP_PATH);
+    let grows =
+        changes.iter().flat_map(|change| &change.blobs).any(|(blob, _)| !target.state.store.contains(&blob.digest));
+    let Some(staging) = graph.staged.get(&target.member.name).filter(|_| knows_record && grows) else {
+        return;
+    };
+    let unused: BTreeSet<Digest> =
+        target.state.store.iter().filter(|digest| !is_needed(scene, target, changes, digest)).cloned().collect();
+    if !unused.is_empty() {
+        let steps = &mut graph.plan.turns[staging[0]].parts[0].steps;
+        let (playbook, action) = (steps[0].playbook.clone(), HostAction::Discard(unused));
+        let reason = "neither the host, an undo nor a rollback has a use for them";
+        steps.insert(0, Step::new(&playbook, Phase::Binaries, action, reason));
+    }
+}
+
+fn is_needed(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change], digest: &Digest) -> bool {
+    let recorded = scene.decided.is_some_and(|decided| {
+        decided.record.components.values().any(|component| component.build_with(digest).is_some())
+            || decided.moves.iter().any(|step| step.to.has(digest))
+    });
+    let mut versions = target.state.stamps.values().flat_map(|stamp| [&stamp.owns].into_iter().chain(&stamp.last_good));
+    recorded
+        || versions
+            .any(|had| had.programs.contains(digest) || had.images.iter().any(|key| key.ends_with(digest.as_str())))
+        || target.state.programs.values().any(|(live, _)| live == digest)
+        || changes.iter().flat_map(|change| &change.blobs).any(|(blob, _)| blob.digest == *digest)
+}

@@ -1,0 +1,201 @@
+//! Which units must start, restart or reload, what that disturbs, and how to tell that it worked.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::change::{Impact, holds_containers};
+use crate::plan::rollout::duty::{Duties, Duty};
+use crate::plan::{Gate, HostAction, Scene, TargetHost, Verb};
+use crate::playbook::{Ensure, Origin, Phase, Playbook};
+use crate::probe::HostState;
+use crate::probe::health::Check;
+use crate::render::{Desired, DesiredUnit};
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+/// Long enough to see a unit that dies at once.
+const DEFAULT_HOLD: Duration = Duration::from_secs(2);
+
+pub struct Owed {
+    pub verb: Verb,
+    pub unit: String,
+    pub reason: String,
+    /// The unit runs another program than the one that it should.
+    pub stale_program: bool,
+}
+
+/// `changed` has the paths that are about to change.
+pub fn compare(scene: &Scene<'_>, target: &TargetHost<'_>, desired: &Desired, changed: &BTreeSet<String>) -> Vec<Owed> {
+    let mut all = Vec::new();
+    for unit in &desired.units {
+        let live = target.state.health.unit(&unit.name);
+        let stale_program = live.running.is_some() && unit.program.is_some() && live.running != unit.program;
+        let enable = live.disabled.then(|| (Verb::Enable, "it must start at boot".to_owned()));
+        let run = if live.is_down() {
+            Some((Verb::Start, if live.active == "failed" { "it has failed" } else { "it is not running" }.to_owned()))
+        } else {
+            refresh(scene, target, desired, unit, changed, stale_program)
+        };
+        all.extend(enable.into_iter().chain(run).map(|(verb, reason)| Owed {
+            verb,
+            unit: unit.name.clone(),
+            reason,
+            stale_program,
+        }));
+    }
+    all
+}
+
+/// For units whose present state counts for nothing.
+pub fn afresh(desired: &Desired) -> Vec<Owed> {
+    let verbs = [(Verb::Enable, "it must start at boot"), (Verb::Start, "it is a new member")];
+    let owed = |unit: &DesiredUnit| {
+        verbs.map(|(verb, reason)| Owed {
+            verb,
+            unit: unit.name.clone(),
+            reason: reason.to_owned(),
+            stale_program: false,
+        })
+    };
+    desired.units.iter().flat_map(owed).collect()
+}
+
+fn refresh(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    desired: &Desired,
+    unit: &DesiredUnit,
+    changed: &BTreeSet<String>,
+    stale_program: bool,
+) -> Option<(Verb, String)> {
+    let playbook = &desired.playbook;
+    let stamp = target.state.stamps.get(&playbook.name);
+    let started_on = stamp.and_then(|stamp| stamp.owns.units.get(&unit.name));
+    // A running unit that kpush gives no file is taken on as it is.
+    if started_on.is_none() && unit.restarts_for.is_empty() && unit.reloads_for.is_empty() {
+        return None;
+    }
+    let started_on = started_on.cloned().unwrap_or_default();
+    let because = |inputs: &BTreeSet<String>| {
+        let names: Vec<&str> = inputs.intersection(changed).filter_map(|path| path.rsplit('/').next()).collect();
+        (!names.is_empty()).then(|| format!("for the new {}", names.join(", ")))
+    };
+    let unregistered = playbook.ensures(Ensure::Node)
+        && stamp.is_some_and(|stamp| !stamp.pending)
+        && scene.cluster.api.is_some()
+        && scene.node(&target.member.name).is_none();
+    let purged = playbook.ensures(Ensure::Node) && target.retiring.iter().any(holds_containers);
+    let restart = because(&unit.restarts_for)
+        .or_else(|| stale_program.then(|| "it is running another program".to_owned()))
+        .or_else(|| {
+            (started_on.restart != unit.fingerprints.restart)
+                .then(|| "it was not started on its present files".to_owned())
+        })
+        .or_else(|| purged.then(|| "it is stopped while the old runtime is emptied".to_owned()))
+        .or_else(|| unregistered.then(|| "its Node is gone, and it registers only when it starts".to_owned()));
+    let reload = because(&unit.reloads_for)
+        .or_else(|| {
+            (started_on.reload != unit.fingerprints.reload).then(|| "it has not read its present files".to_owned())
+        })
+        .or_else(|| playbook.ensures(Ensure::PodRoutes).then(|| missing_route(scene, target)).flatten());
+    match (restart, reload) {
+        (Some(reason), _) => Some((Verb::Restart, reason)),
+        (None, Some(reason)) if target.state.health.unit(&unit.name).is_active() => Some((Verb::Reload, reason)),
+        // systemd refuses to reload a unit that is between two tries.
+        (None, reason) => reason.map(|reason| (Verb::Restart, reason)),
+    }
+}
+
+fn missing_route(scene: &Scene<'_>, target: &TargetHost<'_>) -> Option<String> {
+    let live: BTreeSet<_> = target.state.facts.routes.iter().map(|route| (route.to, route.via)).collect();
+    let mut peers = scene.decided?.after_removals.hosts.iter().filter(|(name, _)| **name != target.member.name);
+    let (name, _) = peers.find(|(_, peer)| !live.contains(&(peer.pod_range, Some(peer.node_ip))))?;
+    Some(format!("the route to {name}'s pods is missing"))
+}
+
+pub fn commands(playbook: &Playbook, state: &HostState) -> Vec<(HostAction, String)> {
+    let due = playbook.commands.iter().filter(|command| !state.health.passes(&Check::Command(command.check.clone())));
+    due.map(|command| (HostAction::Run(command.run.clone()), format!("`{}` fails", command.check))).collect()
+}
+
+pub fn is_well(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> bool {
+    Check::of_gate(&playbook.gate, &scene.release).iter().all(|check| target.state.health.passes(check))
+}
+
+pub fn impact(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    playbook: &Playbook,
+    duties: &Duties,
+    touched: &[(Verb, String)],
+) -> Impact {
+    let health = &target.state.health;
+    // The units of a playbook that is gone were not probed, and count as running.
+    let runs = |unit: &String| health.units.get(unit).is_none_or(|live| live.is_active());
+    // Neither etcd nor the API server can reload, so a unit that says it can is restarting them.
+    let of_masters = duties.iter().any(|duty| *duty != Duty::Node);
+    let stopping = |verb: &Verb| matches!(verb, Verb::Restart | Verb::Stop) || (*verb == Verb::Reload && of_masters);
+    let stops = touched.iter().any(|(verb, unit)| stopping(verb) && runs(unit));
+    let stamp = target.state.stamps.get(&playbook.name);
+    let never_passed = stamp.is_some_and(|stamp| stamp.good().is_none());
+    // A distribution's own containerd or Docker serves no pods before the host is a node.
+    let idle =
+        playbook.phase == Phase::Runtime && !target.is_node() && !Duty::Node.is_served(scene, target) && !of_masters;
+    // A `[gate]` of the user's that fails is no proof that the cluster can do without the unit.
+    let built_in = playbook.origin == Origin::BuiltIn;
+    let serves = |duty: &Duty| (*duty != Duty::Node || !built_in) && duty.is_served(scene, target);
+    match (stops && !idle, is_well(scene, target, playbook) || duties.iter().any(serves)) {
+        (false, _) => Impact::None,
+        (true, true) if !never_passed || !built_in || duties.contains(&Duty::Etcd) => Impact::Serving,
+        (true, _) if never_passed => Impact::None,
+        (true, _) => Impact::Broken,
+    }
+}
+
+/// The gate of a change, or of a service that has nothing to change and is not well.
+pub fn gate(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    desired: &Desired,
+    touched: &[(Verb, String)],
+    impact: Impact,
+    pending: bool,
+) -> Option<Gate> {
+    let playbook = &desired.playbook;
+    let mut gate = base_gate(scene, target, playbook);
+    gate.units = desired.units.iter().map(|unit| (unit.name.clone(), unit.program.clone())).collect();
+    if gate.units.is_empty() && gate.checks.is_empty() {
+        return None;
+    }
+    let active = gate.units.keys().all(|unit| target.state.health.unit(unit).is_active());
+    let ready =
+        gate.node.as_ref().is_none_or(|at| scene.node(&at.name).is_some_and(|node| node.lack(at.wanted).is_none()));
+    if touched.is_empty() && !pending && active && ready && is_well(scene, target, playbook) {
+        return None;
+    }
+    // A built-in service that passes its check on a first start has shown enough.
+    if impact != Impact::None || gate.checks.is_empty() || playbook.origin == Origin::User {
+        gate.hold = playbook.gate.hold.unwrap_or(DEFAULT_HOLD);
+    }
+    Some(gate)
+}
+
+/// A playbook's gate, before its units and its hold.
+pub fn base_gate(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
+    Gate {
+        checks: Check::of_gate(&playbook.gate, &scene.release).into_iter().collect(),
+        node: playbook.ensures(Ensure::Node).then(|| scene.node_at(target)),
+        timeout: timeout(scene, playbook),
+        ..Gate::default()
+    }
+}
+
+/// A short `gate_timeout` is for giving up on a bad change early, and must not give up on its undo.
+pub fn undo_gate(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
+    let gate = base_gate(scene, target, playbook);
+    Gate { timeout: gate.timeout.max(playbook.gate.timeout.unwrap_or(DEFAULT_TIMEOUT)), ..gate }
+}
+
+pub fn timeout(scene: &Scene<'_>, playbook: &Playbook) -> Duration {
+    let chosen = scene.inventory.rollout.gate_timeout.filter(|_| playbook.origin != Origin::User);
+    chosen.or(playbook.gate.timeout).unwrap_or(DEFAULT_TIMEOUT)
+}

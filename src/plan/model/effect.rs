@@ -1,0 +1,216 @@
+//! What each step does to a cluster that is in use, and the one check that nothing is lost unasked.
+//! `--yes` agrees to a disruption. A loss needs a flag, or a command, that names what is lost.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use serde::Serialize;
+
+use super::step::{Action, ApiAction, HostAction, Plan, Remains, Step, Turn, Verb};
+use crate::error::{Error, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Effect {
+    Harmless,
+    /// It stops or removes something that serves, which the inventory's folder can make again.
+    Disrupting,
+    /// It loses something that the inventory's folder cannot make again.
+    Destroying,
+}
+
+/// The ways in which an operator agrees to a loss.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Flag {
+    DropAddon,
+    DeleteData,
+    TakeOver,
+    Revert,
+    Discard,
+    Untrusted,
+    UnmanagedPods,
+    EmptyDirData,
+    /// The command itself names the object, as `reset`, `restore` and `remove-node` do.
+    Command,
+}
+
+/// Something that a step destroys.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Loss {
+    pub flag: Flag,
+    /// The flag may give any one of these, and errors advise the first. With none, the flag takes no value.
+    pub names: Vec<String>,
+    /// What is lost, as a phrase for the operator. It holds no secret.
+    pub what: String,
+}
+
+/// The losses that the operator has agreed to.
+#[derive(Clone, Debug, Default)]
+pub struct AllowedLosses(BTreeSet<(Flag, String)>);
+
+impl Loss {
+    pub fn new(flag: Flag, name: impl ToString, what: impl Into<String>) -> Self {
+        Self { flag, names: vec![name.to_string()], what: what.into() }
+    }
+
+    pub fn revert(what: String) -> Self {
+        Self { flag: Flag::Revert, names: Vec::new(), what }
+    }
+
+    /// What to add to the command line. None if it is the command that must name the object.
+    pub fn advice(&self) -> Option<String> {
+        let flag = match self.flag {
+            Flag::DropAddon => "--drop-addon",
+            Flag::DeleteData => "--delete-data",
+            Flag::TakeOver => "--take-over",
+            Flag::Revert => "--revert",
+            Flag::Discard => "--discard",
+            Flag::Untrusted => "--untrusted",
+            Flag::UnmanagedPods => "--delete-unmanaged-pods",
+            Flag::EmptyDirData => "--delete-emptydir-data",
+            Flag::Command => return None,
+        };
+        Some(self.names.first().map_or_else(|| flag.to_owned(), |name| format!("{flag} {name}")))
+    }
+}
+
+impl AllowedLosses {
+    /// For a flag that takes no value, the one name is empty.
+    pub fn grant<T: ToString>(&mut self, flag: Flag, names: impl IntoIterator<Item = T>) {
+        self.0.extend(names.into_iter().map(|name| (flag, name.to_string().trim().to_lowercase())));
+    }
+
+    pub fn has(&self, flag: Flag, name: &str) -> bool {
+        self.0.contains(&(flag, name.to_lowercase()))
+    }
+
+    pub fn allow(&self, loss: &Loss) -> bool {
+        match loss.names.as_slice() {
+            [] => self.has(loss.flag, ""),
+            names => names.iter().any(|name| self.has(loss.flag, name)),
+        }
+    }
+}
+
+impl Action {
+    /// The worst that this action does. Every action is named here, so that a new one cannot pass for harmless.
+    fn worst(&self) -> Effect {
+        match self {
+            Self::Host(action) => action.worst(),
+            Self::Api(action) => action.worst(),
+            Self::Reboot { .. } => Effect::Disrupting,
+            Self::Stage { .. }
+            | Self::Upload(_)
+            | Self::Gate(_)
+            | Self::Guard(_)
+            | Self::Await { .. }
+            | Self::NetworkCheck(_)
+            | Self::SaveInventory => Effect::Harmless,
+        }
+    }
+}
+
+impl ApiAction {
+    fn worst(&self) -> Effect {
+        match self {
+            Self::Apply { .. }
+            | Self::Prune(..)
+            | Self::DropKeys(..)
+            | Self::Node { .. }
+            | Self::Cordon(_)
+            | Self::Drain { .. }
+            | Self::DeleteNode(_)
+            | Self::RemoveMember { .. } => Effect::Disrupting,
+            Self::Uncordon(_) | Self::AddLearner { .. } | Self::Promote { .. } => Effect::Harmless,
+        }
+    }
+}
+
+impl HostAction {
+    fn worst(&self) -> Effect {
+        match self {
+            Self::Wipe(Remains::Keys | Remains::Pods | Remains::Etcd | Remains::State) => Effect::Destroying,
+            Self::Wipe(Remains::Network { .. })
+            | Self::Unit(Verb::Restart | Verb::Stop, _)
+            | Self::GiveBack(..)
+            | Self::Purge(_)
+            | Self::Run(_)
+            | Self::Halt
+            | Self::Reboot
+            | Self::SetAsideEtcd
+            | Self::Data(_) => Effect::Disrupting,
+            // A file that was there before kpush is preserved first, and comes back when kpush's is removed.
+            Self::Write { .. }
+            | Self::Block { .. }
+            | Self::Install { .. }
+            | Self::Chmod { .. }
+            | Self::Remove(_)
+            | Self::Restore { .. }
+            | Self::Unit(Verb::Enable | Verb::Start | Verb::Reload, _)
+            | Self::Verify { .. }
+            | Self::Packages { .. }
+            | Self::Module(_)
+            | Self::Sysctl { .. }
+            | Self::SwapOff
+            | Self::Preserve(_)
+            | Self::Keep { .. }
+            | Self::Stamp { .. }
+            | Self::Record { .. }
+            | Self::DaemonReload
+            | Self::LoadUnits(_)
+            | Self::LoadImage { .. }
+            | Self::Discard(_) => Effect::Harmless,
+        }
+    }
+}
+
+impl Step {
+    /// Says what this step destroys.
+    pub fn losing(mut self, losses: impl IntoIterator<Item = Loss>) -> Self {
+        self.losses.extend(losses);
+        self
+    }
+
+    /// An action that could disrupt is harmless in a turn that touches nothing that serves.
+    pub fn effect(&self, turn: &Turn) -> Effect {
+        match self.action.worst() {
+            _ if !self.losses.is_empty() => Effect::Destroying,
+            Effect::Disrupting if !turn.disrupts => Effect::Harmless,
+            effect => effect,
+        }
+    }
+}
+
+impl Plan {
+    /// Whether the operator must be asked first.
+    pub fn disrupts(&self) -> bool {
+        self.turns.iter().any(|turn| turn.disrupts || turn.steps().any(|step| step.effect(turn) != Effect::Harmless))
+    }
+
+    /// Refuses the plan unless `allowed` allow all that it destroys.
+    pub fn check_losses(&self, allowed: &AllowedLosses) -> Result<()> {
+        let mut without_flag: BTreeMap<Option<String>, BTreeSet<String>> = BTreeMap::new();
+        for step in self.steps() {
+            if step.losses.is_empty() && step.action.worst() == Effect::Destroying {
+                let (action, target) = step.action.describe();
+                without_flag.entry(None).or_default().insert(format!("{action} {target}"));
+            }
+            for loss in step.losses.iter().filter(|loss| !allowed.allow(loss)) {
+                without_flag.entry(loss.advice()).or_default().insert(loss.what.clone());
+            }
+        }
+        if without_flag.is_empty() {
+            return Ok(());
+        }
+        let error =
+            Error::failed("the plan destroys what the inventory's folder cannot make again; nothing was changed");
+        let error = without_flag.values().flatten().fold(error, Error::evidence);
+        let flags: Vec<String> = without_flag.into_keys().flatten().collect();
+        Err(match flags.is_empty() {
+            true => error,
+            false => error.help(format!(
+                "if you did not expect this, check that your checkout is current; to go on and lose these, pass {}",
+                flags.join(" ")
+            )),
+        })
+    }
+}

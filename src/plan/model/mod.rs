@@ -1,0 +1,6 @@
+//! The plan as a value: its steps, what they disrupt or destroy, and how they are printed.
+
+pub mod effect;
+pub mod scope;
+pub mod step;
+pub mod view;

@@ -1,0 +1,235 @@
+//! A plan in words, with nothing secret in them. The plan's digest is the digest of this.
+
+use std::collections::BTreeSet;
+
+use serde::Serialize;
+use sha2::{Digest as _, Sha256};
+
+use super::effect::Effect;
+use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Remains, Step, Verb};
+use crate::names::{Digest, HostName};
+use crate::plan::operations::reboot::When;
+use crate::playbook::Phase;
+use crate::probe::objects::ObjectName;
+use crate::render::Visibility;
+use crate::text::Text;
+
+#[derive(Debug, Serialize)]
+pub struct PlanView<'a> {
+    pub digest: Digest,
+    pub notes: &'a [String],
+    pub unlisted: &'a [HostName],
+    pub turns: Vec<TurnView<'a>>,
+    pub steps: Vec<StepView<'a>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct TurnView<'a> {
+    pub host: Option<&'a HostName>,
+    /// The turns that it waits for, by their place in the list.
+    pub after: Vec<usize>,
+    pub batch: Option<&'a str>,
+    pub disrupts: bool,
+    /// A failure is followed by a return to what the host had.
+    pub undoable: bool,
+}
+
+#[derive(Debug, Serialize)]
+pub struct StepView<'a> {
+    pub turn: usize,
+    pub host: Option<&'a HostName>,
+    pub playbook: &'a str,
+    pub phase: Phase,
+    pub action: &'static str,
+    pub target: String,
+    pub reason: &'a str,
+    pub diff: Option<&'a Text>,
+    pub effect: Effect,
+    pub losses: Vec<LossView<'a>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct LossView<'a> {
+    pub what: &'a str,
+    /// The flag that agrees to it. None where the command itself does.
+    pub flag: Option<String>,
+}
+
+fn list<T: ToString>(items: impl IntoIterator<Item = T>) -> String {
+    Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(", ")
+}
+
+impl Action {
+    /// The action's name, and what it acts on.
+    pub fn describe(&self) -> (&'static str, String) {
+        match self {
+            Self::Stage { label, .. } => ("stage", label.clone()),
+            Self::Upload(_) => ("upload", "etcd's snapshot".to_owned()),
+            Self::Host(action) => action.describe(),
+            Self::Api(ApiAction::Apply { objects, .. }) => ("apply", list(objects.iter().map(ObjectName::of))),
+            Self::Api(ApiAction::Prune(object, _)) => ("prune", object.to_string()),
+            Self::Api(ApiAction::DropKeys(secret, keys)) => ("prune", format!("{} in {secret}", list(keys))),
+            Self::Api(ApiAction::Node { name, .. }) => ("node", name.to_string()),
+            Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
+            Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),
+            Self::Api(ApiAction::Uncordon(node)) => ("uncordon", node.to_string()),
+            Self::Api(ApiAction::DeleteNode(node)) => ("delete", format!("Node {node}")),
+            Self::Api(ApiAction::AddLearner { name, .. }) => ("join", format!("etcd member {name}")),
+            Self::Api(ApiAction::Promote { name, .. }) => ("promote", format!("etcd member {name}")),
+            Self::Api(ApiAction::RemoveMember { name, .. }) => ("expel", format!("etcd member {name}")),
+            Self::Gate(gate) if gate.units.is_empty() => match &gate.node {
+                Some(node) => ("gate", format!("Node {}", node.name)),
+                None => ("gate", list(&gate.checks)),
+            },
+            Self::Gate(gate) => ("gate", list(gate.units.keys())),
+            Self::Guard(Guard::Masters { .. }) => ("guard", "the other masters".to_owned()),
+            Self::Guard(Guard::Pool { pool, .. }) => ("guard", format!("pool {pool}")),
+            Self::Await { objects, .. } => ("gate", list(objects)),
+            Self::NetworkCheck(network_check) => {
+                ("check", format!("pods on {}", list(BTreeSet::from_iter(&network_check.nodes))))
+            }
+            Self::Reboot { when: When::Always, .. } => ("reboot", "the host".to_owned()),
+            Self::Reboot { when: When::Required, .. } => ("reboot", "the host, if required".to_owned()),
+            Self::SaveInventory => ("save", "the inventory".to_owned()),
+        }
+    }
+
+    /// kpush's notes to itself, which a plan shows only on request.
+    pub fn is_bookkeeping(&self) -> bool {
+        matches!(
+            self,
+            Self::Host(
+                HostAction::Stamp { .. }
+                    | HostAction::Keep { .. }
+                    | HostAction::DaemonReload
+                    | HostAction::LoadUnits(_)
+            )
+        )
+    }
+
+    fn diff(&self) -> Option<&Text> {
+        match self {
+            Self::Host(HostAction::Write { diff, .. } | HostAction::Block { diff, .. })
+            | Self::Api(ApiAction::Apply { diff, .. }) => diff.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// What the step would do beyond what its words show.
+    fn unspoken(&self) -> String {
+        match self {
+            Self::Stage { blob, .. } => blob.digest.to_string(),
+            Self::Host(HostAction::Install { digest, .. } | HostAction::LoadImage { digest, .. }) => digest.to_string(),
+            Self::Host(HostAction::Write { content, mode, owner, .. })
+                if content.visibility != Visibility::Generated =>
+            {
+                format!("{mode} {owner} {}", content.text.digest())
+            }
+            Self::Host(HostAction::Block { content: Some(content), .. }) => content.text.digest().to_string(),
+            Self::Api(action) => format!("{action:?}"),
+            _ => String::new(),
+        }
+    }
+}
+
+impl HostAction {
+    fn describe(&self) -> (&'static str, String) {
+        let (name, target): (&str, &str) = match self {
+            Self::Packages { names, .. } => return ("packages", list(names)),
+            Self::Preserve(paths) => return ("preserve", list(paths)),
+            Self::Sysctl { key, value } => return ("sysctl", format!("{key} = {value}")),
+            Self::Verify { name, version, .. } => return ("verify", format!("{name} {version}")),
+            Self::Module(name) => ("module", name),
+            Self::SwapOff => ("swapoff", "all swap"),
+            Self::Keep { playbook, .. } => ("keep", playbook),
+            Self::Restore { playbook, .. } => ("restore", playbook),
+            Self::Stamp { playbook, .. } => ("stamp", playbook),
+            Self::Record { path, .. } => ("record", path),
+            Self::Write { path, .. } | Self::Block { path, .. } => ("write", path),
+            Self::Chmod { path, .. } => ("chmod", path),
+            Self::Install { path, .. } => ("install", path),
+            Self::Remove(path) => ("remove", path),
+            Self::Run(command) => ("run", command),
+            Self::DaemonReload | Self::LoadUnits(_) => ("daemon-reload", "systemd"),
+            Self::LoadImage { label, .. } => ("load", label),
+            Self::Purge(daemon) => ("purge", daemon),
+            Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
+            Self::Data(action) => action.describe(),
+            Self::Halt => ("halt", "any API server"),
+            Self::Wipe(Remains::Keys) => ("wipe", "the cluster's keys"),
+            Self::Wipe(Remains::Pods) => ("wipe", "the pods' folders and firewall rules"),
+            Self::Wipe(Remains::Network { .. }) => ("wipe", "the pod network"),
+            Self::Wipe(Remains::Etcd) => ("wipe", "etcd's data"),
+            Self::Wipe(Remains::State) => ("wipe", "kpush's own state"),
+            Self::GiveBack(_, unit) => ("give-back", unit),
+            Self::Discard(digests) => return ("discard", list(digests.iter().map(Digest::short))),
+            Self::Reboot => ("reboot", "the host"),
+            Self::Unit(verb, unit) => (verb.name(), unit),
+        };
+        (name, target.to_owned())
+    }
+}
+
+impl Verb {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enable => "enable",
+            Self::Start => "start",
+            Self::Restart => "restart",
+            Self::Reload => "reload",
+            Self::Stop => "stop",
+        }
+    }
+}
+
+impl Plan {
+    pub fn view(&self) -> PlanView<'_> {
+        let turns: Vec<TurnView<'_>> = (self.turns.iter())
+            .map(|turn| TurnView {
+                host: turn.host.as_ref(),
+                after: turn.needs.union(&turn.follows).copied().collect(),
+                batch: turn.batch.as_deref(),
+                disrupts: turn.disrupts,
+                undoable: turn
+                    .parts
+                    .iter()
+                    .any(|part| matches!(&part.on_failure, Recovery::Undo(steps) if steps.iter().any(restores))),
+            })
+            .collect();
+        let numbered =
+            self.turns.iter().enumerate().flat_map(|(number, turn)| turn.steps().map(move |step| (number, turn, step)));
+        let steps: Vec<StepView<'_>> = numbered
+            .map(|(number, turn, step)| {
+                let (action, target) = step.action.describe();
+                StepView {
+                    turn: number,
+                    host: turn.host.as_ref(),
+                    playbook: &step.playbook,
+                    phase: step.phase,
+                    action,
+                    target,
+                    reason: &step.reason,
+                    diff: step.action.diff(),
+                    effect: step.effect(turn),
+                    losses: step.losses.iter().map(|loss| LossView { what: &loss.what, flag: loss.advice() }).collect(),
+                }
+            })
+            .collect();
+        let mut hasher = Sha256::new_with_prefix(serde_json::json!(turns).to_string());
+        for (view, step) in steps.iter().zip(self.steps()) {
+            let StepView { turn, host, playbook, phase, action, target, reason, diff, effect, losses } = view;
+            let (diff, unspoken) = (diff.map(Text::digest), step.action.unspoken());
+            hasher.update(
+                serde_json::json!([
+                    turn, host, playbook, phase, action, target, reason, diff, unspoken, effect, losses
+                ])
+                .to_string(),
+            );
+        }
+        PlanView { digest: Digest::from_hasher(hasher), notes: &self.notes, unlisted: &self.unlisted, turns, steps }
+    }
+}
+
+fn restores(step: &Step) -> bool {
+    matches!(step.action, Action::Host(HostAction::Restore { .. }))
+}

@@ -1,0 +1,113 @@
+//! The test of the pod network: which nodes take part, and what a failure most likely means.
+
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+use std::time::Duration;
+
+use super::graph::Graph;
+use super::{Action, Part, Scene, Step, Turn};
+use crate::inventory::{Engine, Inventory};
+use crate::names::HostName;
+use crate::playbook::Phase;
+use crate::playbook::release::DEFAULT_CHECK;
+
+/// Up to this many nodes, each asks every other. Past it, each asks the next few.
+const EVERY_PAIR: usize = 8;
+const NEIGHBOURS: usize = 3;
+/// A network that has only just started may take this long to carry packets.
+const SETTLING: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct NetworkCheck {
+    /// Each entry gets a pod.
+    pub nodes: Vec<HostName>,
+    pub image: String,
+    /// What most likely keeps pods on two nodes apart.
+    pub cause: String,
+    /// How long what fails is tried again.
+    pub timeout: Duration,
+    pub depth: Depth,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Small and full-size packets between pods.
+    Pods,
+    /// Those, the pods' logs, the way from each of these masters to the pods, and a Service.
+    Services {
+        masters: Vec<Prober>,
+        /// The network is one that kpush has made masquerade.
+        masquerades: bool,
+        policies: Policies,
+        /// A name, and the address that it must resolve to.
+        dns: Option<(String, Ipv4Addr)>,
+    },
+}
+
+/// What the test does about NetworkPolicy.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Policies {
+    Nothing,
+    /// It proves that a deny rule holds.
+    Prove,
+    /// The operator's policies apply to its pods, so it lets all through to those. Policies add up, so none could deny.
+    LetThrough,
+}
+
+/// A master that probes are made from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Prober {
+    /// Its place in the inventory.
+    pub index: usize,
+    pub name: String,
+    pub node_ip: Ipv4Addr,
+}
+
+impl NetworkCheck {
+    pub fn new(inventory: &Inventory, mut nodes: Vec<HostName>, timeout: Duration, depth: Depth) -> Self {
+        if let [only] = &nodes[..] {
+            nodes.push(only.clone());
+        }
+        let network = &inventory.network;
+        let mut ports: Vec<String> =
+            network.ports().iter().map(|(protocol, port)| format!("{} {port}", protocol.to_uppercase())).collect();
+        let tunnels = network.calico.as_ref().is_some_and(|calico| calico.uses_ip_in_ip());
+        ports.extend(tunnels.then(|| "IP protocol 4".to_owned()));
+        let cause = match network.engine {
+            Engine::None => "your CNI, or a firewall that blocks its traffic".to_owned(),
+            _ if ports.is_empty() => {
+                "a firewall that drops forwarded packets, or a cloud that drops those from pods' addresses".to_owned()
+            }
+            _ => format!("a firewall that blocks {} between the nodes", ports.join(" or ")),
+        };
+        let image = inventory.images.check.clone().unwrap_or_else(|| DEFAULT_CHECK.to_owned());
+        Self { nodes, image, cause, timeout, depth }
+    }
+
+    /// Who asks whom, by their places in `nodes`.
+    pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
+        let count = self.nodes.len();
+        let reach = if count <= EVERY_PAIR { count.saturating_sub(1) } else { NEIGHBOURS };
+        (0..count).flat_map(move |from| (1..=reach).map(move |step| (from, (from + step) % count)))
+    }
+}
+
+/// Ends a run with the test, for the hosts that have not passed it yet and two that have. The record
+/// keeps a host unchecked until then, so a run that stopped or failed here is not taken for a success.
+pub fn add(scene: &Scene<'_>, graph: &mut Graph) {
+    let Some(record_writer) = graph.record_writer.as_mut().filter(|_| scene.scope.is_whole()) else { return };
+    let names = scene.targets.iter().map(|target| target.member.name.clone());
+    let (new, old): (Vec<HostName>, Vec<HostName>) =
+        names.partition(|name| record_writer.record.unchecked.contains(name));
+    if new.is_empty() {
+        return;
+    }
+    let ready: Vec<HostName> = old.into_iter().filter(|name| scene.node(name).is_some_and(|node| node.ready)).collect();
+    let witnesses: BTreeSet<&HostName> = ready.first().into_iter().chain(ready.last()).collect();
+    let nodes = new.iter().chain(witnesses).cloned().collect();
+    let test = Action::NetworkCheck(NetworkCheck::new(scene.inventory, nodes, SETTLING, Depth::Pods));
+    let step = Step::new("network", Phase::Network, test, "Ready nodes can still have a dead network");
+    let needs = (0..graph.plan.turns.len()).collect();
+    let id = graph.plan.push(Turn { needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });
+    record_writer.checked(scene, &mut graph.plan, id, &new);
+}

@@ -1,0 +1,162 @@
+//! The backups that masters keep unasked: their names, which copy is the best, and when one goes.
+//! Each master saves its own copy, so no copy crosses the network until it is needed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::restore::{DataAction, RestoreSource, Source};
+use crate::names::{Blob, is_word};
+use crate::plan::graph::Graph;
+use crate::plan::{Action, HostAction, Part, Scene, Step, TargetHost, Turn};
+use crate::playbook::Phase;
+use crate::probe::HostState;
+use crate::state::backup_secrets::BackupSecrets;
+
+/// Has a folder for each backup, as recovery.sh makes them.
+pub const FOLDER: &str = "/var/lib/kpush/backups";
+pub const INDEX_PATH: &str = "/var/lib/kpush/backups/index";
+pub const SNAPSHOT: &str = "snapshot.db";
+/// What a backup's folder has beside the snapshot. A file that the master lacked is empty.
+pub const COMPANIONS: [&str; 5] = ["about", "keys.json", "record.json", "known_tokens.csv", "encryption.yaml"];
+
+/// Only these kinds are ever pruned, and each by itself, so that upgrades never push out the way back from a restore.
+const PRUNED: [&str; 3] = ["before-restore-", "before-kubernetes-", "before-etcd-"];
+const KEPT_OF_A_KIND: usize = 3;
+/// Stands between the name and the time of a backup whose name a later one has taken.
+const DISPLACED: char = '_';
+
+/// One master's copy of a backup: a line of its index.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Kept {
+    pub name: String,
+    /// In RFC 3339, by the master's clock.
+    pub taken: String,
+    pub quorum: bool,
+    /// Unknown for a copy of the database file that the master's etcdctl cannot read.
+    pub revision: Option<u64>,
+    /// When the member last wrote to its database, in RFC 3339.
+    pub written: String,
+    pub epoch: u64,
+    pub blob: Blob,
+}
+
+impl Kept {
+    pub fn all_on(state: &HostState) -> Vec<Self> {
+        state.text(INDEX_PATH).unwrap_or_default().lines().filter_map(Self::parse).collect()
+    }
+
+    fn parse(line: &str) -> Option<Self> {
+        let [name, taken, quorum, revision, written, epoch, size, digest] = Vec::from_iter(line.split(' '))[..] else {
+            return None;
+        };
+        Some(Self {
+            name: Some(name).filter(|name| is_word(name, "._+-") && !name.starts_with('.'))?.to_owned(),
+            taken: taken.to_owned(),
+            quorum: quorum == "quorum",
+            revision: revision.parse().ok(),
+            written: written.to_owned(),
+            epoch: epoch.parse().unwrap_or(0),
+            blob: Blob { digest: digest.parse().ok()?, size: size.parse().ok()? },
+        })
+    }
+
+    /// Of two copies of one backup, the greater has more of the cluster's writes.
+    pub fn rank(&self) -> (u64, Option<u64>, Option<&str>) {
+        (self.epoch, self.revision, self.revision.is_none().then_some(&self.written))
+    }
+}
+
+pub fn path(name: &str, file: &str) -> String {
+    format!("{FOLDER}/{name}/{file}")
+}
+
+pub fn before_upgrade(component: &str, label: &str) -> String {
+    format!("before-{component}-{}", label.replace(':', "-"))
+}
+
+fn step(action: impl Into<Action>, reason: &str) -> Step {
+    Step::new("backup", Phase::Etcd, action, reason)
+}
+
+/// Saves the master's etcd data, keys, record, tokens and encryption keys under `name`, whatever state etcd is in.
+/// It does nothing on a host without etcd data. An earlier backup of that name gets its time added to its name.
+pub fn keep(name: &str, reason: &str) -> Step {
+    step(HostAction::Data(DataAction::Keep(name.to_owned())), reason)
+}
+
+/// Replaces what this same run has just kept with the member's later state.
+pub fn refresh(name: &str, reason: &str) -> Step {
+    step(HostAction::Data(DataAction::Refresh(name.to_owned())), reason)
+}
+
+/// A master's turn to keep a backup and then prune older ones, except those that are `needed`.
+pub fn turn(target: &TargetHost<'_>, name: &str, reason: &str, needed: &[&str], needs: BTreeSet<usize>) -> Turn {
+    let prunes = outdated(Kept::all_on(target.state), name, needed).into_iter();
+    let prunes = prunes.map(|old| step(HostAction::Data(DataAction::Prune(old)), "newer ones of its kind are kept"));
+    let steps = [keep(name, reason)].into_iter().chain(prunes).collect();
+    Turn { host: Some(target.member.name.clone()), needs, parts: vec![Part::plain(steps)], ..Turn::default() }
+}
+
+fn outdated(mut kept: Vec<Kept>, new: &str, needed: &[&str]) -> Vec<String> {
+    let Some(kind) = PRUNED.into_iter().find(|kind| new.starts_with(kind)) else { return Vec::new() };
+    kept.retain(|old| old.name.starts_with(kind) && old.name != new);
+    kept.sort_by(|a, b| b.taken.cmp(&a.taken));
+    // Those that resumed runs displaced are counted apart, or retries would push the others out.
+    let (displaced, named): (Vec<String>, Vec<String>) =
+        kept.into_iter().map(|old| old.name).partition(|name| name.contains(DISPLACED));
+    let old = [named, displaced].into_iter().flat_map(|names| names.into_iter().skip(KEPT_OF_A_KIND - 1));
+    old.filter(|name| !needed.contains(&name.as_str())).collect()
+}
+
+/// Gives the masters that stay what only the leaving ones have, before anything is removed.
+pub fn hand_over(scene: &Scene<'_>, graph: &mut Graph) {
+    let mut best: BTreeMap<String, (&TargetHost<'_>, Kept)> = BTreeMap::new();
+    for target in scene.removals.iter().filter_map(|removal| removal.target.as_ref()) {
+        for kept in Kept::all_on(target.state) {
+            if best.get(&kept.name).is_none_or(|(_, known)| known.rank() < kept.rank()) {
+                best.insert(kept.name.clone(), (target, kept));
+            }
+        }
+    }
+    let staying: Vec<(&TargetHost<'_>, Vec<Kept>)> =
+        scene.masters().map(|target| (target, Kept::all_on(target.state))).collect();
+    let copy_in = |all: &'_ [Kept], name: &str| all.iter().find(|own| own.name == name).cloned();
+    let mut turns = Vec::new();
+    for (target, own) in &staying {
+        let mut steps = Vec::new();
+        for (name, (giver, kept)) in &best {
+            let matched =
+                staying.iter().filter_map(|(_, all)| copy_in(all, name)).any(|copy| copy.rank() >= kept.rank());
+            if matched && copy_in(own, name).is_some() {
+                continue;
+            }
+            let host = giver.member.name.to_string();
+            let reason = format!("{host} has the backup {name}, and is leaving");
+            let source = Source::Master { place: giver.member.index, host, name: name.clone() };
+            let (blob, taken) = (kept.blob.clone(), kept.taken.clone());
+            let restore = RestoreSource { source, blob, taken, bump: 0, backup_secrets: BackupSecrets::default() };
+            steps.push(step(Action::Upload(restore), &reason));
+            steps.push(step(HostAction::Data(DataAction::Adopt(name.clone())), &reason));
+        }
+        if !steps.is_empty() {
+            let (host, needs) = (Some(target.member.name.clone()), graph.prerequisites.clone());
+            turns.push(graph.plan.push(Turn { host, needs, parts: vec![Part::plain(steps)], ..Turn::default() }));
+        }
+    }
+    graph.prerequisites.extend(turns);
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::names::Digest;
+
+    #[test]
+    fn only_old_backups_of_the_same_kind_that_nothing_needs_are_pruned() {
+        let names = "discarded-m1 before-restore-1 before-etcd-1 before-etcd-2 before-etcd-3 before-etcd-4 \
+                     before-etcd-5_a before-etcd-5_b before-etcd-5_c before-etcd-5";
+        let line = |(day, name)| format!("{name} 2027-01-1{day}T00:00:00Z quorum 7 - 1 544 {}", Digest::of(""));
+        let kept: Vec<Kept> = names.split(' ').enumerate().map(|entry| Kept::parse(&line(entry)).unwrap()).collect();
+        assert_eq!(outdated(kept.clone(), "before-etcd-5", &["before-etcd-1"]), ["before-etcd-2", "before-etcd-5_a"]);
+        assert_eq!(outdated(kept, "discarded-m2", &[]), [""; 0]);
+    }
+}

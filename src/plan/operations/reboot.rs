@@ -1,0 +1,299 @@
+//! Reboots hosts in a rollout's order and within its budgets. Each host marks how far it has got
+//! in the round, so that the same command, run again, reboots none of them twice.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use time::OffsetDateTime;
+
+use crate::error::{Error, Result};
+use crate::names::{Digest, HostName};
+use crate::plan::diff::change::stepper;
+use crate::plan::diff::units;
+use crate::plan::graph::Graph;
+use crate::plan::rollout::batches::Candidate;
+use crate::plan::rollout::duty::Duty;
+use crate::plan::rollout::{batches, turn};
+use crate::plan::{
+    Action, ApiAction, Drain, Gate, Guard, HostAction, Part, Plan, Recovery, Scene, Step, TargetHost, Turn, etcd,
+    rollout, safety,
+};
+use crate::playbook::Phase;
+use crate::probe::health::Check;
+use crate::probe::reboot::{FORMAT, Mark, PATH, Round, Stage};
+use crate::probe::to_stored;
+use crate::render::{Content, Visibility};
+
+/// A server's firmware alone can take minutes.
+const BOOT_TIMEOUT: Duration = Duration::from_secs(20 * 60);
+/// sshd answers early in a boot, and the services wait for the network and for each other.
+const START_TIMEOUT: Duration = Duration::from_secs(5 * 60);
+/// A round that was given up must not make the next month's skip hosts.
+const RESUMABLE_FOR: time::Duration = time::Duration::WEEK;
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub command: Option<String>,
+    pub when: When,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum When {
+    Always,
+    /// Only if the host's updates call for it.
+    Required,
+}
+
+/// A host within the limit.
+pub struct RebootHost<'a> {
+    pub target: &'a TargetHost<'a>,
+    /// It is known already that it needs no reboot.
+    pub spared: bool,
+}
+
+/// How far a host has got in this round.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Progress {
+    Untouched,
+    Prepared,
+    Rebooted,
+}
+
+struct Job<'a> {
+    target: &'a TargetHost<'a>,
+    progress: Progress,
+}
+
+impl Job<'_> {
+    fn name(&self) -> &HostName {
+        &self.target.member.name
+    }
+
+    fn pool(&self) -> Option<&String> {
+        self.target.member.host.rolls_with()
+    }
+
+    fn is_out(&self, scene: &Scene<'_>) -> bool {
+        self.progress != Progress::Untouched
+            || scene.is_out(self.name())
+            || !self.target.state.health.failures.is_empty()
+    }
+}
+
+fn step(action: impl Into<Action>, reason: &str) -> Step {
+    Step::new("reboot", Phase::Host, action, reason)
+}
+
+fn mark(target: &TargetHost<'_>, round: &Round, stage: Stage, reason: &str) -> Step {
+    let mark = Mark { format: FORMAT, round: round.clone(), boot: target.state.health.boot.clone(), stage };
+    let content = Content { text: to_stored(&mark).into(), visibility: Visibility::Generated };
+    step(HostAction::Record { path: PATH, content }, reason)
+}
+
+pub fn plan(scene: &Scene<'_>, chosen: &[RebootHost<'_>], request: &Request, now: OffsetDateTime) -> Result<Plan> {
+    let mut graph = Graph::default();
+    let mut marks = BTreeMap::new();
+    for target in scene.targets {
+        let name = &target.member.name;
+        marks.extend(Mark::on(target.state).map_err(|error| error.at(name))?.map(|mark| (name, mark)));
+    }
+    let round = round(scene, request, &marks, now);
+    marks.retain(|_, mark| mark.round == round);
+
+    let (mut jobs, mut done) = (Vec::new(), Vec::new());
+    for RebootHost { target, spared } in chosen {
+        let name = &target.member.name;
+        let progress = match marks.get(name) {
+            Some(mark) if mark.stage != Stage::Prepared => {
+                done.push(name.as_str());
+                continue;
+            }
+            Some(mark) if mark.boot != target.state.health.boot => Progress::Rebooted,
+            Some(_) => Progress::Prepared,
+            None if *spared => continue,
+            None if !target.is_node() => {
+                graph.note(format!("{name} is not a node of the cluster yet, so it is left as it is"));
+                continue;
+            }
+            None => Progress::Untouched,
+        };
+        jobs.push(Job { target, progress });
+    }
+    if !done.is_empty() {
+        graph.note(format!("this goes on with an earlier `kpush reboot`, which finished with {}", done.join(", ")));
+    }
+    Error::all(jobs.iter().filter_map(|job| check(scene, job).err()))?;
+    add_turns(scene, &mut graph, &jobs, request, &round)?;
+
+    // A host that did not answer keeps the round open, so that the next run does only that one.
+    let mut silent = scene.members.iter().filter(|member| member.state.is_none());
+    let complete = !silent.any(|member| scene.scope.has_host(member.host, Some(&member.name)));
+    let took_part = |target: &&TargetHost<'_>| {
+        marks.contains_key(&target.member.name) || jobs.iter().any(|job| *job.name() == target.member.name)
+    };
+    if let Some(target) = scene.targets.iter().find(took_part).filter(|_| complete) {
+        let parts = vec![Part::plain(vec![mark(target, &round, Stage::Closed, "every host is done")])];
+        let needs = (0..graph.plan.turns.len()).collect();
+        graph.plan.push(Turn { host: Some(target.member.name.clone()), needs, parts, ..Turn::default() });
+    }
+    safety::majority(scene, &graph.plan)?;
+    Ok(crate::plan::finish(scene, graph))
+}
+
+/// The latest round, if this is the same request and that one is unfinished and recent. Otherwise a new one.
+fn round(scene: &Scene<'_>, request: &Request, marks: &BTreeMap<&HostName, Mark>, now: OffsetDateTime) -> Round {
+    let asked = serde_json::json!([request.command, request.when == When::Required, scene.scope.limit]);
+    let (request, now) = (Digest::of(asked.to_string()), now.unix_timestamp());
+    let latest = marks.values().map(|mark| &mark.round).max_by_key(|round| (round.number, round.began));
+    let resumed = latest.filter(|round| {
+        let closed = marks.values().any(|mark| mark.round == **round && mark.stage == Stage::Closed);
+        !closed && round.request == request && now.saturating_sub(round.began) < RESUMABLE_FOR.whole_seconds()
+    });
+    let number = latest.map_or(1, |round| round.number.saturating_add(1));
+    resumed.cloned().unwrap_or(Round { number, began: now, request })
+}
+
+fn check(scene: &Scene<'_>, job: &Job<'_>) -> Result<()> {
+    if job.progress == Progress::Rebooted {
+        return Ok(());
+    }
+    let name = job.name();
+    if let Some((playbook, _)) = job.target.state.stamps.iter().find(|(_, stamp)| stamp.pending) {
+        return Err(Error::failed(format!("{name}: a reboot would start a {playbook} that has not passed its gate"))
+            .help("finish that change with `kpush up` first"));
+    }
+    if scene.decided.is_some_and(|decided| decided.record.leaving.contains(name)) {
+        return Err(Error::failed(format!("{name}: its removal has begun")).help("finish `kpush remove-node` first"));
+    }
+    if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() {
+        return Err(Error::failed(format!("{name}: it must be drained first, and no API server answers"))
+            .help("if a master is still booting, run this again; otherwise see `kpush status`"));
+    }
+    Ok(())
+}
+
+fn add_turns(scene: &Scene<'_>, graph: &mut Graph, jobs: &[Job<'_>], request: &Request, round: &Round) -> Result<()> {
+    let mending: BTreeSet<&HostName> = jobs.iter().filter(|job| job.is_out(scene)).map(Job::name).collect();
+    let mut room = BTreeMap::new();
+    for job in jobs.iter().filter(|job| !job.is_out(scene)) {
+        if let Some(pool) = job.pool().filter(|pool| !room.contains_key(*pool)) {
+            let is_out = |name: &HostName| scene.is_out(name);
+            room.insert(
+                pool.clone(),
+                rollout::room_in(scene, pool, &mending, is_out, &format!("reboot {}", job.name()))?,
+            );
+        }
+    }
+    let candidate = |job: &Job<'_>| Candidate {
+        pool: job.pool().cloned(),
+        broken: job.is_out(scene),
+        last: etcd::is_leader(scene, job.target),
+    };
+    let (mut barrier, mut pools) = (BTreeSet::new(), rollout::Pools::default());
+    for (number, lanes) in batches::stages(&Vec::from_iter(jobs.iter().map(candidate)), &room).into_iter().enumerate() {
+        let mut ends = BTreeSet::new();
+        for lane in lanes {
+            let mut previous = barrier.clone();
+            for (count, batch) in lane.iter().enumerate() {
+                let peers = Arc::new(batch.iter().map(|index| jobs[*index].name().clone()).collect());
+                let needs = std::mem::take(&mut previous);
+                for job in batch.iter().map(|index| &jobs[*index]) {
+                    let guards = guards(scene, graph, job, |pool| pools.guard(scene, pool, &peers), &mending)?;
+                    previous.insert(graph.plan.push(Turn {
+                        host: Some(job.name().clone()),
+                        needs: needs.clone(),
+                        follows: BTreeSet::new(),
+                        parts: parts(scene, job, &guards, request, round),
+                        batch: Some(batches::label(number, job.pool(), count, lane.len())),
+                        disrupts: job.progress != Progress::Rebooted,
+                    }));
+                }
+            }
+            ends.extend(previous);
+        }
+        barrier = ends;
+    }
+    Ok(())
+}
+
+fn guards(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    job: &Job<'_>,
+    pool_guard: impl FnOnce(&String) -> (Guard, String),
+    mending: &BTreeSet<&HostName>,
+) -> Result<Vec<Step>> {
+    let mut guards = Vec::new();
+    match job.pool() {
+        _ if job.progress == Progress::Rebooted => {}
+        Some(pool) if !scene.is_out(job.name()) => {
+            guards.push(pool_guard(pool));
+        }
+        Some(_) => {}
+        None => {
+            let mut guard = |duty| rollout::masters_guard(scene, graph, job.name(), duty, "a master", mending);
+            // Without a quorum there is no API to keep up either.
+            if let Some(quorum) = guard(Duty::Etcd)? {
+                guards.extend([quorum].into_iter().chain(guard(Duty::ApiServer)?));
+            }
+        }
+    }
+    Ok(guards.into_iter().map(|(guard, reason)| step(Action::Guard(guard), &reason)).collect())
+}
+
+fn parts(scene: &Scene<'_>, job: &Job<'_>, guards: &[Step], request: &Request, round: &Round) -> Vec<Part> {
+    let (target, name) = (job.target, job.name());
+    let uncordon = step(ApiAction::Uncordon(name.clone()), "if kpush cordoned it");
+    let (mut before, mut work) = (guards.to_vec(), Vec::new());
+    if job.progress != Progress::Rebooted {
+        // Pods never finish leaving a node that is not Ready.
+        if let (Drain::Evict(eviction), true) = (scene.drain, scene.node(name).is_some_and(|node| node.ready)) {
+            before.push(step(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
+            before.push(step(turn::drain(scene, name, eviction), "its pods would go down with it"));
+        }
+        if job.progress == Progress::Untouched {
+            work.extend(
+                request.command.iter().map(|command| step(HostAction::Run(command.clone()), "it was asked for")),
+            );
+            work.push(mark(target, round, Stage::Prepared, "only the reboot is left"));
+        }
+        // The drain and the command may have taken long, and another master may have failed since.
+        work.extend(guards.iter().filter(|_| job.pool().is_none()).cloned());
+        let reboot =
+            Action::Reboot { boot: target.state.health.boot.clone(), when: request.when, timeout: BOOT_TIMEOUT };
+        work.push(step(reboot, "it must come back with a new boot id"));
+    }
+    work.extend(gates(scene, target));
+    let retreat = if job.progress == Progress::Untouched { vec![uncordon.clone()] } else { Vec::new() };
+    let stays = "a reboot has no undo, and a node that kpush cordoned stays so until a later run finds it Ready";
+    vec![
+        Part { steps: before, on_failure: if retreat.is_empty() { Recovery::None } else { Recovery::Undo(retreat) } },
+        Part { steps: work, on_failure: Recovery::Unsafe(stays.to_owned()) },
+        Part::plain(vec![uncordon, mark(target, round, Stage::Done, "a rerun leaves it alone")]),
+    ]
+}
+
+/// One playbook after another, since a service dies and starts again until those before it are up. Then all together.
+fn gates(scene: &Scene<'_>, target: &TargetHost<'_>) -> Vec<Step> {
+    let (node, hold) = (Some(scene.node_at(target)), scene.inventory.rollout.hold);
+    let mut whole = Gate { node, hold, timeout: START_TIMEOUT, ..Gate::default() };
+    let mut steps = Vec::new();
+    for playbook in target.playbooks {
+        let Some(stamp) = target.state.stamps.get(&playbook.name) else { continue };
+        let gate = Gate {
+            units: stamp.owns.units.keys().map(|unit| (unit.clone(), None)).collect(),
+            checks: Check::of_gate(&playbook.gate, &scene.release).into_iter().collect(),
+            timeout: units::timeout(scene, playbook).max(START_TIMEOUT),
+            ..Gate::default()
+        };
+        if !gate.units.is_empty() || !gate.checks.is_empty() {
+            whole.units.extend(gate.units.clone());
+            whole.checks.extend(gate.checks.clone());
+            steps.push(stepper(playbook)((Action::Gate(gate), "it must come up healthy".to_owned())));
+        }
+    }
+    let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(hold));
+    steps.push(Step { phase: Phase::Node, ..step(Action::Gate(whole), &reason) });
+    steps
+}

@@ -1,0 +1,191 @@
+//! Takes hosts out of the cluster. Each step is harmless when done twice, and the record notes a
+//! removal before its first step that cannot be undone, so that running it again finishes it.
+
+use std::collections::BTreeSet;
+
+use crate::error::{Error, Result};
+use crate::plan::diff::change::{Change, is_sshd};
+use crate::plan::graph::Graph;
+use crate::plan::rollout::duty::Duty;
+use crate::plan::rollout::{duty, turn};
+use crate::plan::{
+    Action, ApiAction, Drain, Flag, Guard, HostAction, Loss, Part, Recovery, Remains, Removal, Scene, Step, TargetHost,
+    Turn, etcd,
+};
+use crate::playbook::{Ensure, Origin, Phase, Playbook};
+use crate::probe::cluster::EtcdMember;
+use crate::probe::health::Check;
+use crate::probe::stamp::Stamp;
+use crate::probe::{KEYS_PATH, STAMPS_FOLDER};
+use crate::state::record::Record;
+
+fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
+    Step::new("removal", phase, action, reason)
+}
+
+fn member<'a>(scene: &Scene<'a>, removal: &Removal<'_>) -> Option<&'a EtcdMember> {
+    etcd::member_at(scene, removal.recorded?.node_ip)
+}
+
+fn is_healthy(removal: &Removal<'_>) -> bool {
+    removal.target.as_ref().is_some_and(|target| target.state.health.passes(&Check::Etcd))
+}
+
+/// Refuses a removal that would cost the quorum, or that cannot be seen through.
+pub fn check(scene: &Scene<'_>) -> Result<()> {
+    if scene.removals.iter().all(|removal| removal.recorded.is_none()) {
+        return Ok(());
+    }
+    if scene.cluster.etcd.is_none() || scene.cluster.api.is_none() {
+        return Err(Error::failed("no host can be removed while etcd or the API does not answer")
+            .help("see `kpush status`, and mend the masters first"));
+    }
+    let staying: Vec<&EtcdMember> = etcd::remaining(scene).filter(|member| !member.learner).collect();
+    let is_up = |member: &&&EtcdMember| {
+        scene.masters().any(|target| {
+            etcd::peer_url(target.member.node_ip) == member.peer_url && target.state.health.passes(&Check::Etcd)
+        })
+    };
+    let (healthy, need) = (staying.iter().filter(is_up).count(), staying.len() / 2 + 1);
+    if healthy < need {
+        let down: Vec<String> = staying.iter().filter(|member| !is_up(member)).map(|member| member.label()).collect();
+        return Err(Error::failed(format!("this removal would lose etcd's quorum: of the {} members that stay it takes {need}, and {healthy} would be healthy", staying.len()))
+            .evidence(if down.is_empty() { String::new() } else { format!("down: {}", down.join(", ")) })
+            .help("bring the masters that are down back, or remove them first with --dead"));
+    }
+    Ok(())
+}
+
+/// Moves the pods off. If that fails, the nodes are as they were.
+pub fn drain(scene: &Scene<'_>, graph: &mut Graph) {
+    let Drain::Evict(eviction) = scene.drain else { return };
+    // Pods never finish leaving a node that is not Ready; they go with its Node.
+    let live = scene.removals.iter().filter(|removal| removal.target.is_some() && !removal.begun);
+    let nodes: Vec<_> =
+        live.map(|removal| removal.name).filter(|name| scene.node(name).is_some_and(|node| node.ready)).collect();
+    if nodes.is_empty() {
+        return;
+    }
+    // All are cordoned first, so that no pod moves to a node that is about to go too.
+    let cordons =
+        nodes.iter().map(|name| step(Phase::Node, ApiAction::Cordon((*name).clone()), "it takes no new pods"));
+    let drains =
+        nodes.iter().map(|name| step(Phase::Node, turn::drain(scene, name, eviction), "it is leaving the cluster"));
+    let undo = nodes.iter().map(|name| step(Phase::Node, ApiAction::Uncordon((*name).clone()), "undo"));
+    let part = Part { steps: cordons.chain(drains).collect(), on_failure: Recovery::Undo(undo.collect()) };
+    let id = graph.plan.push(Turn {
+        needs: graph.prerequisites.clone(),
+        parts: vec![part],
+        disrupts: true,
+        ..Turn::default()
+    });
+    graph.prerequisites = BTreeSet::from([id]);
+}
+
+/// One host after another, those that are down first, since they add nothing to the quorum.
+pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
+    let mut removals: Vec<&Removal<'_>> = scene.removals.iter().collect();
+    removals.sort_by_key(|removal| is_healthy(removal));
+    let follows: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
+    for removal in removals {
+        let name = removal.name;
+        if let Some(place) = scene.decided.and_then(|decided| decided.record.snapshot_on(name)) {
+            graph.note(format!("the etcd snapshot {place} goes with its host; copy it first if you want it"));
+        }
+        let mut steps = Vec::new();
+        if let Some(member) = member(scene, removal) {
+            let need = etcd::remaining(scene).filter(|member| !member.learner).count() / 2 + 1;
+            let others = scene.masters().map(|target| target.member.name.clone()).collect();
+            steps.push(step(
+                Phase::Etcd,
+                Action::Guard(Guard::Masters { others, check: Check::Etcd, need }),
+                &format!("{need} of them must be healthy"),
+            ));
+            steps.push(step(
+                Phase::Etcd,
+                ApiAction::RemoveMember { name: member.label(), id: member.id },
+                "its master is leaving",
+            ));
+        }
+        if scene.node(name).is_some() {
+            steps.push(step(Phase::Node, ApiAction::DeleteNode(name.clone()), "it is leaving the cluster"));
+        }
+        let record = scene.decided.map(|decided| &decided.record);
+        steps.extend(removal.target.iter().flat_map(|target| wipe(scene, target, record)));
+        if !steps.is_empty() {
+            let turn = Turn {
+                host: removal.target.is_some().then(|| name.clone()),
+                needs: graph.prerequisites.clone(),
+                follows: follows.clone(),
+                parts: vec![Part::plain(steps)],
+                batch: None,
+                disrupts: true,
+            };
+            graph.prerequisites = BTreeSet::from([graph.plan.push(turn)]);
+        }
+    }
+}
+
+/// Removes what the host's stamps own, and what their services made. The stamps stay until the last step.
+/// The keys go before all that can fail for long, and the way in goes last, so that a wipe that stops can be finished.
+pub fn wipe(scene: &Scene<'_>, target: &TargetHost<'_>, record: Option<&Record>) -> Vec<Step> {
+    let state = target.state;
+    // Such a host has been wiped already, or reinstalled for another job.
+    if state.stamps.is_empty() && state.store.is_empty() && !target.has(STAMPS_FOLDER) && !target.has(KEYS_PATH) {
+        return Vec::new();
+    }
+    let stamped: Vec<(&Playbook, &Stamp)> = target
+        .retiring
+        .iter()
+        .rev()
+        .filter_map(|playbook| Some((playbook, state.stamps.get(&playbook.name)?)))
+        .collect();
+    let had = |wanted: fn(&Playbook) -> bool| stamped.iter().any(|(playbook, _)| wanted(playbook));
+    let mut steps = Vec::new();
+    if stamped.iter().any(|(playbook, _)| duty::of(playbook, target).contains(&Duty::ApiServer)) {
+        steps.push(step(Phase::Host, HostAction::Halt, "its clients must not wait for a server that has no etcd"));
+    }
+    let (mut users, mut way_in) = (Vec::new(), Vec::new());
+    for (playbook, stamp) in &stamped {
+        let mut work = Change::retire(scene, target, playbook, stamp).work;
+        way_in.extend(work.extract_if(.., |step| is_way_in(step)));
+        if playbook.origin == Origin::User { &mut users } else { &mut steps }.extend(work);
+    }
+
+    // An inventory can have been edited since, or be that of a host that only ever got a playbook of the user's.
+    let network = &scene.inventory.network;
+    let (engine, pods) =
+        record.map_or((network.engine, network.pods), |record| (record.settings.engine, record.settings.pods));
+    let node = had(|playbook| playbook.ensures(Ensure::Node));
+    let remains = [
+        target.has(KEYS_PATH).then_some((Remains::Keys, "they must not outlast the way in")),
+        node.then_some((Remains::Pods, "kpush's kubelet and kube-proxy made them")),
+        (node || had(|playbook| playbook.phase == Phase::Network && playbook.origin != Origin::User))
+            .then_some((Remains::Network { engine, pods }, "its interfaces, routes and rules, if kpush installed it")),
+        had(|playbook| playbook.ensures(Ensure::EtcdMember)).then_some((Remains::Etcd, "it is no member any more")),
+    ];
+    let name = &target.member.name;
+    let loss = Loss::new(Flag::Command, name, format!("all that the cluster has on {name}"));
+    let wipe = |(remains, reason)| step(Phase::Host, HostAction::Wipe(remains), reason).losing([loss.clone()]);
+    steps.extend(remains.into_iter().flatten().map(wipe));
+    steps.extend(users);
+    let (units, files): (Vec<Step>, Vec<Step>) =
+        way_in.into_iter().partition(|step| matches!(step.action, Action::Host(HostAction::GiveBack(..))));
+    steps.extend(files);
+    steps.extend(units.first().map(|_| step(Phase::Host, HostAction::DaemonReload, "sshd's unit may have changed")));
+    steps.extend(units);
+    steps.push(wipe((Remains::State, "nothing else of kpush's is left")));
+    steps
+}
+
+/// Whether the step takes away something that kpush's own login may depend on.
+fn is_way_in(step: &Step) -> bool {
+    const PARTS: [&str; 7] = ["/ssh", "/.ssh/", "authorized_keys", "/sudo", "/pam.d/", "/etc/security/", "/sssd/"];
+    match &step.action {
+        Action::Host(HostAction::Remove(path) | HostAction::Block { path, .. }) => {
+            PARTS.iter().any(|part| path.contains(part))
+        }
+        Action::Host(HostAction::GiveBack(_, unit)) => is_sshd(unit),
+        _ => false,
+    }
+}

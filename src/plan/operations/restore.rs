@@ -1,0 +1,265 @@
+//! The steps of a restore, and of stopping a master from before one. Every master has the snapshot
+//! unpacked beside its data before anything stops; from there it is a founding like the first.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::{fmt, io};
+
+use super::backups;
+use crate::components::versions::ETCD;
+use crate::decide::epoch::{CONTROL_PLANE, kept_before};
+use crate::names::{Blob, Digest, HostName};
+use crate::plan::diff::change::{Change, Impact};
+use crate::plan::graph::Graph;
+use crate::plan::rollout::{Work, turn};
+use crate::plan::{
+    Action, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, Scene, Step, TargetHost, Turn, Verb, etcd,
+};
+use crate::playbook::{Phase, supplied};
+use crate::render::pki_files::{EXPIRED, SUPERSEDED};
+use crate::state::backup_secrets::BackupSecrets;
+use crate::state::record::Record;
+use crate::state::stored::{epoch_of, record_on};
+
+/// A backup's snapshot, on its way to a master. A new epoch starts from one.
+#[derive(Clone, Debug)]
+pub struct RestoreSource {
+    pub source: Source,
+    pub blob: Blob,
+    /// When it was taken, for people.
+    pub taken: String,
+    /// How far etcd's revision goes up, to get ahead of any that a client has seen.
+    pub bump: u64,
+    pub backup_secrets: BackupSecrets,
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    /// A file on this machine.
+    File(Arc<dyn Stretch>),
+    /// The backup `name`, which `host` keeps. `place` is the host's in the inventory.
+    Master { place: usize, host: String, name: String },
+}
+
+/// The snapshot within a backup's file, in the clear.
+pub trait Stretch: fmt::Debug + Send + Sync {
+    fn read(&self, from: u64, length: u64) -> io::Result<Vec<u8>>;
+}
+
+/// What happens to a master's etcd data.
+#[derive(Clone, Debug)]
+pub enum DataAction {
+    /// Saves a snapshot for a backup, even without a quorum. It lasts no longer than the connection.
+    Save(&'static str),
+    /// Removes what `Save` saved.
+    Drop(&'static str),
+    /// Keeps a backup of this name on the master.
+    Keep(String),
+    /// The same, in place of the one that this run has kept.
+    Refresh(String),
+    /// Keeps what was uploaded from another master as a backup of this name.
+    Adopt(String),
+    /// Removes the backup of this name.
+    Prune(String),
+    /// Makes a member's data out of the uploaded snapshot, beside the live data.
+    Unpack {
+        /// A program in the store, or none for the host's own.
+        tool: Option<Digest>,
+        name: HostName,
+        peer_url: String,
+        /// As etcd's `--initial-cluster`.
+        peers: String,
+        token: String,
+        bump: u64,
+    },
+    /// Moves the live data aside, whatever state it is in.
+    Supersede,
+    /// Makes what was unpacked the live data.
+    Plant,
+}
+
+impl DataAction {
+    pub fn describe(&self) -> (&'static str, &str) {
+        match self {
+            Self::Save(path) => ("snapshot", path),
+            Self::Drop(path) => ("remove", path),
+            Self::Keep(name) | Self::Refresh(name) | Self::Adopt(name) => ("back-up", name),
+            Self::Prune(name) => ("prune-backup", name),
+            Self::Unpack { .. } => ("unpack", "etcd's snapshot"),
+            Self::Supersede => ("set-aside", "any old etcd data"),
+            Self::Plant => ("plant", "the restored etcd data"),
+        }
+    }
+}
+
+pub fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
+    Step::new("restore", phase, action, reason)
+}
+
+/// For a restore, all that can fail without harm. Everything else waits for it.
+pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
+    let (Some(restore), Some(decided)) = (scene.restore, scene.decided) else { return };
+    let record = &decided.record;
+    let peers = record.masters().map(|(name, master)| format!("{name}={}", etcd::peer_url(master.node_ip)));
+    let peers = Vec::from_iter(peers).join(",");
+    for (target, changes) in scene.masters().zip(changes) {
+        let name = &target.member.name;
+        graph.stage(scene, target, changes);
+        let tool = tool(scene, target, record);
+        let staged = |blob: &Blob| {
+            target.state.store.contains(&blob.digest)
+                || changes.iter().flat_map(|change| &change.blobs).any(|(staged, _)| staged == blob)
+        };
+        let stage = tool.filter(|(_, blob)| !staged(blob)).map(|(label, blob)| {
+            step(Phase::Binaries, Action::Stage { blob: blob.clone(), label: label.clone() }, "it unpacks the snapshot")
+        });
+        let mut size = format!("{:.1} MB, taken at {}", restore.blob.size as f64 / 1e6, restore.taken);
+        if let Source::Master { host, name, .. } = &restore.source {
+            size += &format!(", from {name} on {host}");
+        }
+        let unpack = DataAction::Unpack {
+            tool: tool.map(|(_, blob)| blob.digest.clone()),
+            name: name.clone(),
+            peer_url: etcd::peer_url(target.member.node_ip),
+            peers: peers.clone(),
+            // etcd's ids come from this, so no member of another epoch is ever taken for a peer.
+            token: format!("{}-{}", record.id, record.epoch),
+            bump: restore.bump,
+        };
+        let steps = stage.into_iter().chain([
+            step(Phase::Etcd, Action::Upload(restore.clone()), &size),
+            step(Phase::Etcd, HostAction::Data(unpack), "beside any data that is there"),
+        ]);
+        graph.prerequisites.insert(graph.plan.push(Turn {
+            host: Some(name.clone()),
+            needs: graph.staged.get(name).into_iter().flatten().copied().collect(),
+            parts: vec![Part::plain(steps.collect())],
+            ..Turn::default()
+        }));
+    }
+    keep_present(scene, graph, restore, record);
+    let sides = BTreeSet::from_iter(decided.given_up.values().map(|side| discarded(side)));
+    let kept = record.restoring.as_ref().and_then(|restoring| restoring.kept.as_ref());
+    graph.note(match way_back(record) {
+        _ if matches!(&restore.source, Source::Master { name, .. } if Some(name) == kept) => {
+            format!("the cluster goes back to {}, which undoes the restore that did not finish", restore.taken)
+        }
+        None if !sides.is_empty() => format!(
+            "the cluster goes back to {}; its masters disagree, so each side keeps a backup for `kpush restore --from-master`: {}",
+            restore.taken,
+            Vec::from_iter(sides).join(", ")
+        ),
+        Some(command) => format!("the cluster goes back to {}; {command} undoes that", restore.taken),
+        None => format!("the cluster goes back to {}, and all that it has stored since is lost", restore.taken),
+    });
+    let departed = record.restoring.iter().flat_map(|restoring| &restoring.departed).map(HostName::as_str);
+    let departed = Vec::from_iter(departed).join(", ");
+    if !departed.is_empty() {
+        graph.note(format!("the restored cluster is without {departed}; switch off any of those that still runs"));
+    }
+}
+
+/// The command that undoes the restore that is under way, if the masters had anything to keep.
+fn way_back(record: &Record) -> Option<String> {
+    Some(format!("`kpush restore --from-master {}`", record.restoring.as_ref()?.kept.as_ref()?))
+}
+
+/// Has every failure name the backup, from the first turn that stops something.
+pub fn name_way_back(record: &Record, plan: &mut Plan) {
+    let Some(command) = way_back(record) else { return };
+    let parts = plan.turns.iter_mut().skip_while(|turn| !turn.disrupts).flat_map(|turn| &mut turn.parts);
+    for part in parts.filter(|part| matches!(part.on_failure, Recovery::None)) {
+        part.on_failure = Recovery::Unsafe(format!("the restore has begun, and {command} undoes it"));
+    }
+}
+
+/// All masters of a side use one name, so that a restore can take the copy with the most writes.
+fn discarded(side: &[String]) -> String {
+    format!("discarded-{}", side.first().map_or("", String::as_str))
+}
+
+/// The name under which a master keeps what it has before it is stopped. None if it can have nothing of its own.
+fn kept_by(scene: &Scene<'_>, target: &TargetHost<'_>, record: &Record) -> Option<String> {
+    if let Some(side) = scene.decided.and_then(|decided| decided.given_up.get(&target.member.name)) {
+        return Some(discarded(side));
+    }
+    // A restore that never had a quorum has only planted a backup, and the one from before it must keep its name.
+    if record_on(target.state).is_ok_and(|own| own.is_some_and(|own| own.restoring.is_some() && !own.founded)) {
+        return None;
+    }
+    let kept =
+        record.restoring.as_ref().and_then(|restoring| restoring.kept.clone()).filter(|_| scene.restore.is_some());
+    let epoch = epoch_of(target.state);
+    let own = || format!("superseded-{}-{}", target.member.name, epoch.unwrap_or_default());
+    Some(kept.filter(|kept| epoch.is_none_or(|epoch| kept_before(epoch) == *kept)).unwrap_or_else(own))
+}
+
+/// Every master has a backup before any stops. The uploads come first, as they may read one of the same name.
+fn keep_present(scene: &Scene<'_>, graph: &mut Graph, restore: &RestoreSource, record: &Record) {
+    let needed = match &restore.source {
+        Source::Master { name, .. } => vec![name.as_str()],
+        Source::File(_) => Vec::new(),
+    };
+    let uploads = graph.prerequisites.clone();
+    for target in scene.masters() {
+        if let Some(name) = kept_by(scene, target, record) {
+            let turn =
+                backups::turn(target, &name, "any data that it has is about to be replaced", &needed, uploads.clone());
+            graph.prerequisites.insert(graph.plan.push(turn));
+        }
+    }
+}
+
+/// From 3.6 only etcdutl can restore, and only then does a build have it.
+fn tool<'a>(scene: &Scene<'_>, target: &TargetHost<'_>, record: &'a Record) -> Option<(&'a String, &'a Blob)> {
+    let component = record.components.get(ETCD).filter(|_| supplied(scene.inventory, ETCD))?;
+    let files = component.current.files.get(&target.member.arch)?;
+    files.get_key_value("etcdutl").or_else(|| files.get_key_value("etcdctl"))
+}
+
+/// The steps that stop a master of an earlier epoch. They go before it gets the record, which ends the evidence.
+pub fn stop_superseded(scene: &Scene<'_>, target: &TargetHost<'_>, record: &Record) -> Vec<Step> {
+    let given_up = scene.decided.and_then(|decided| decided.given_up.get(&target.member.name));
+    let reason = match scene.restore {
+        None if given_up.is_some() => "its history is given up",
+        Some(_) => "the backup replaces what it serves",
+        None if epoch_of(target.state).is_some_and(|epoch| epoch < record.epoch) => {
+            "it is from before the last restore"
+        }
+        None => return Vec::new(),
+    };
+    let stop = |unit: &str| step(Phase::Etcd, HostAction::Unit(Verb::Stop, unit.to_owned()), reason);
+    let [clients @ .., etcd] = CONTROL_PLANE;
+    // Once its API server has stopped, the member has every write that this master acknowledged.
+    let backup = kept_by(scene, target, record).map(|name| match scene.restore {
+        Some(_) => backups::refresh(&name, "with the last writes"),
+        None => backups::keep(&name, "its data is about to be set aside"),
+    });
+    let what = format!("the history that {} holds", target.member.name);
+    // A restore itself names what it replaces.
+    let loss = given_up.filter(|_| scene.restore.is_none()).map(|names| Loss {
+        flag: Flag::Discard,
+        names: names.clone(),
+        what,
+    });
+    let aside =
+        step(Phase::Etcd, HostAction::Data(DataAction::Supersede), "it is kept under /var/lib/etcd").losing(loss);
+    let halt = step(Phase::Etcd, HostAction::Halt, reason);
+    [halt].into_iter().chain(clients.map(stop)).chain(backup).chain([stop(etcd), aside]).collect()
+}
+
+/// Whether this work is for a service that is of no use until it restarts, so that no budget protects it:
+/// one whose watches are from before a restore, or whose peers refuse its certificate.
+pub fn is_void(scene: &Scene<'_>, work: &Work<'_>) -> bool {
+    let changing: BTreeSet<&String> = work.changes.iter().map(|change| &change.playbook.name).collect();
+    let desired = work.target.desired.iter().filter(|desired| changing.contains(&desired.playbook.name));
+    let mut reasons = desired.flat_map(|desired| &desired.files).filter_map(|file| file.renewed);
+    // A laptop whose clock is wrong sees every certificate as expired, so `up` keeps its canary.
+    let renews = scene.intent == Intent::Renew;
+    let stale = reasons.any(|why| why == SUPERSEDED || (why == EXPIRED && renews));
+    // A stopped run may have written the new certificates, and not yet started the service on them.
+    let recovers = renews || scene.decided.is_some_and(|decided| decided.record.restoring.is_some());
+    let half_done = work.changes.iter().any(|change| change.resumes)
+        && work.changes.iter().all(|change| change.impact != Impact::Serving);
+    (stale || (recovers && half_done)) && !turn::needs_drain(&work.changes)
+}

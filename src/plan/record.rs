@@ -1,0 +1,295 @@
+//! The record's revisions during a run. Each goes to every master before anything rests on it.
+
+use std::collections::BTreeSet;
+
+use super::operations::{backups, restore};
+use super::{Action, ApiAction, Edit, HostAction, Intent, Part, Plan, Scene, Step, TargetHost, Turn, etcd};
+use crate::components::versions::{ETCD, KUBERNETES, Move, changes_stored_data};
+use crate::decide::Decided;
+use crate::error::{Error, Result};
+use crate::names::HostName;
+use crate::playbook::{Phase, Service};
+use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, to_stored};
+use crate::render::{Content, Visibility};
+use crate::state::backup_secrets;
+use crate::state::record::{Build, Record};
+use crate::state::stored::record_on;
+
+pub struct RecordWriter {
+    pub record: Record,
+    /// The turns that write the latest revision.
+    pub latest: BTreeSet<usize>,
+    /// Those that have not passed a canary yet.
+    moves: Vec<Move>,
+}
+
+fn step(action: impl Into<Action>, reason: &str) -> Step {
+    Step::new("record", Phase::Pki, action, reason)
+}
+
+fn write(path: &'static str, text: String, reason: &str) -> Step {
+    let content = Content { text: text.into(), visibility: Visibility::Generated };
+    step(HostAction::Record { path, content }, reason)
+}
+
+impl RecordWriter {
+    /// Brings every master's keys and record up to date, and notes the upgrades that are about to begin.
+    pub fn open(scene: &Scene<'_>, decided: &Decided, plan: &mut Plan, needs: &BTreeSet<usize>) -> Result<Self> {
+        let mut record_writer =
+            Self { record: decided.record.clone(), latest: BTreeSet::new(), moves: decided.moves.clone() };
+        let keys = to_stored(&decided.keys);
+        for target in scene.masters() {
+            let mut steps = restore::stop_superseded(scene, target, &record_writer.record);
+            let disrupts = !steps.is_empty();
+            if !target.state.files.contains_key(KEYS_PATH) {
+                steps.push(write(KEYS_PATH, keys.clone(), "this master does not have the cluster's keys"));
+            }
+            if let Some(restore) = scene.restore {
+                steps.push(write(
+                    backup_secrets::PATH,
+                    restore.backup_secrets.to_stored(),
+                    "the backup's tokens and encryption keys",
+                ));
+            }
+            match record_on(target.state)? {
+                Some(old) if old == record_writer.record => {}
+                old => steps.push(write(
+                    RECORD_PATH,
+                    to_stored(&record_writer.record),
+                    &difference(old.as_ref(), &record_writer.record),
+                )),
+            }
+            if !steps.is_empty() {
+                record_writer.latest.insert(plan.push(Turn {
+                    host: Some(target.member.name.clone()),
+                    needs: needs.clone(),
+                    parts: vec![Part::plain(steps)],
+                    disrupts,
+                    ..Turn::default()
+                }));
+            }
+        }
+        // An attempt is what a rollback leaves, so a stopped rollback that noted one would turn round.
+        if scene.intent != Intent::Rollback {
+            record_writer.attempt(scene, plan, &decided.moves)?;
+        }
+        Ok(record_writer)
+    }
+
+    /// The build of this component that has reached a host, and has not passed its canary.
+    fn begun(&self, scene: &Scene<'_>, name: &str) -> Option<&Build> {
+        let attempt = self.record.components.get(name)?.attempt.as_ref();
+        attempt.filter(|attempt| scene.members.iter().any(|member| member.has_any_of(attempt)))
+    }
+
+    fn attempt(&mut self, scene: &Scene<'_>, plan: &mut Plan, moves: &[Move]) -> Result<()> {
+        // Once the new release has run somewhere, a new backup would take the name of the one from before it.
+        let is_new = |step: &&Move| self.begun(scene, &step.name).is_none_or(|begun| begun.differs_from(&step.to));
+        let new: Vec<&Move> = moves.iter().filter(is_new).collect();
+        let stored = Vec::from_iter(new.iter().copied().filter(|step| step.name == KUBERNETES || step.name == ETCD));
+        // A backup whose record has an attempt counts as one that the attempted release may have written to.
+        for step in &stored {
+            if self.begun(scene, &step.name).is_none()
+                && self.record.components.get_mut(&step.name).and_then(|component| component.attempt.take()).is_some()
+            {
+                self.revise(scene, plan, BTreeSet::new(), &format!("the last move of {} reached no host", step.name));
+            }
+        }
+        let mut needs = BTreeSet::new();
+        for step in &stored {
+            needs.extend(self.back_up(scene, plan, step)?);
+        }
+        for step in new {
+            if let Some(component) = self.record.components.get_mut(&step.name) {
+                component.attempt = Some(step.to.clone());
+            }
+            let reason = format!("{} begins its move from {} to {}", step.name, step.from.label(), step.to.label());
+            self.revise(scene, plan, needs.clone(), &reason);
+        }
+        Ok(())
+    }
+
+    /// Returns the turns in which the masters keep a backup from before this move.
+    fn back_up(&mut self, scene: &Scene<'_>, plan: &mut Plan, step: &Move) -> Result<Vec<usize>> {
+        let component = &step.name;
+        let holders: Vec<&TargetHost<'_>> = scene.masters().filter(|target| target.has(ETCD_DATA_PATH)).collect();
+        if step.changes_stored_data() && !etcd::has_quorum(scene) {
+            return Err(Error::failed(format!(
+                "{component} cannot be upgraded without a backup, and etcd has no quorum"
+            ))
+            .help("put the old version back in the inventory, and mend the cluster with `kpush up` first"));
+        }
+        if step.changes_stored_data() && holders.len() * 2 <= self.members(scene) {
+            return Err(Error::failed(format!(
+                "{component} cannot be upgraded without a backup on a majority of the masters, and only {} with etcd's data answered",
+                holders.len()
+            ))
+            .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
+        }
+        let (name, last) = (backups::before_upgrade(component, &step.to.label()), self.record.snapshot.clone());
+        // After a minor release that failed, the way back is still the backup from before that one.
+        let failed =
+            self.begun(scene, component).is_some_and(|begun| changes_stored_data(component, &step.from, begun));
+        if !holders.is_empty() && (!failed || last.is_none()) {
+            self.record.snapshot = Some(name.clone());
+        }
+        let (reason, needed) = (format!("{component} is about to change"), Vec::from_iter(last.as_deref()));
+        let turns = holders.iter().map(|target| backups::turn(target, &name, &reason, &needed, self.latest.clone()));
+        Ok(turns.map(|turn| plan.push(turn)).collect())
+    }
+
+    /// How many members etcd has now. Masters that are about to join have nothing to keep.
+    fn members(&self, scene: &Scene<'_>) -> usize {
+        scene.cluster.etcd.as_ref().map_or(self.record.masters().count(), Vec::len)
+    }
+
+    pub fn found(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+        self.record.founded = true;
+        self.revise(scene, plan, needs, "etcd has had its first quorum");
+    }
+
+    pub fn checked(&mut self, scene: &Scene<'_>, plan: &mut Plan, network_check: usize, hosts: &[HostName]) {
+        self.record.unchecked.retain(|name| !hosts.contains(name));
+        self.revise(scene, plan, BTreeSet::from([network_check]), "the pod network has passed its test");
+    }
+
+    pub fn begin_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+        let fresh = scene.removals.iter().filter(|removal| removal.recorded.is_some() && !removal.begun);
+        let names: Vec<&str> = fresh.clone().map(|removal| removal.name.as_str()).collect();
+        if !names.is_empty() {
+            self.record.leaving.extend(fresh.map(|removal| removal.name.clone()));
+            self.revise(scene, plan, needs, &format!("the removal of {} begins", names.join(", ")));
+        }
+    }
+
+    /// Only now are the hosts' pod ranges free for others.
+    pub fn end_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+        let gone = std::mem::take(&mut self.record.leaving);
+        if !gone.is_empty() {
+            let reason = format!(
+                "the cluster no longer has {}",
+                Vec::from_iter(gone.iter().map(|name| name.as_str())).join(", ")
+            );
+            self.record.hosts.retain(|name, _| !gone.contains(name));
+            if gone.iter().any(|name| self.record.snapshot_on(name).is_some()) {
+                self.record.snapshot = None;
+            }
+            self.record.removed.extend(gone);
+            self.revise(scene, plan, needs, &reason);
+        }
+    }
+
+    /// Makes a moving artifact's new build the current one, after `needs`. Returns the turns that do so.
+    pub fn commit(
+        &mut self,
+        scene: &Scene<'_>,
+        plan: &mut Plan,
+        artifact: &str,
+        mut needs: BTreeSet<usize>,
+    ) -> BTreeSet<usize> {
+        let Some(done) = self.moves.extract_if(.., |step| step.name == artifact).next() else {
+            return BTreeSet::new();
+        };
+        let reason = format!("{artifact} {} has passed its first gate", done.to.label());
+        // The inventory goes first: if the run stops in between, it is ahead of the record and not behind it.
+        if matches!(scene.edit, Some(Edit::Version(edited)) if edited == artifact) {
+            needs = BTreeSet::from([save(plan, needs, &reason)]);
+        }
+        if let Some(component) = self.record.components.get_mut(artifact) {
+            component.previous = Some(std::mem::replace(&mut component.current, done.to));
+            component.attempt = None;
+            component.rolled_back = scene.intent == Intent::Rollback;
+        }
+        self.revise(scene, plan, needs, &reason);
+        self.latest.clone()
+    }
+
+    /// Commits what no turn had to prove, because a host has it already.
+    pub fn close(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
+        let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
+        let arrived = self.moves.iter().filter(|step| scene.members.iter().any(|member| member.has_made(step)));
+        for name in Vec::from_iter(arrived.map(|step| step.name.clone())) {
+            self.commit(scene, plan, &name, everything.clone());
+        }
+        restore::name_way_back(&self.record, plan);
+        self.end_restore(scene, plan);
+    }
+
+    /// Once etcd has its data back, any run that leaves nothing out finishes a restore.
+    fn end_restore(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
+        let Some(restoring) = self.record.restoring.take_if(|_| scene.scope.is_whole()) else { return };
+        if scene.restore.is_none() {
+            plan.notes.push("this finishes a restore that an earlier run began; etcd keeps its data".to_owned());
+        }
+        let is_api_server = |step: &Step| {
+            scene.library.get(&step.playbook).is_some_and(|playbook| playbook.gate.check == Some(Service::ApiServer))
+        };
+        // Early, since the pods that the snapshot has on them move only then.
+        let needs = plan.turns.iter().enumerate().filter(|(_, turn)| turn.steps().any(is_api_server));
+        let needs = needs.map(|(id, _)| id).collect();
+        let gone = restoring.departed.into_iter().filter(|name| !self.record.hosts.contains_key(name));
+        let reason = "the backup has it, and the cluster no longer does";
+        let steps: Vec<Step> =
+            gone.map(|name| restore::step(Phase::Node, ApiAction::DeleteNode(name), reason)).collect();
+        if !steps.is_empty() {
+            plan.push(Turn { needs, parts: vec![Part::plain(steps)], ..Turn::default() });
+        }
+        let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
+        for target in scene.masters().filter(|target| scene.restore.is_some() || target.has(backup_secrets::PATH)) {
+            let step = step(HostAction::Remove(backup_secrets::PATH.to_owned()), "the API servers have what it held");
+            let (host, needs) = (Some(target.member.name.clone()), everything.clone());
+            plan.push(Turn { host, needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });
+        }
+        self.revise(scene, plan, (0..plan.turns.len()).collect(), "the restore has finished");
+    }
+
+    fn revise(&mut self, scene: &Scene<'_>, plan: &mut Plan, mut needs: BTreeSet<usize>, reason: &str) {
+        self.record.revision += 1;
+        needs.extend(&self.latest);
+        let step = write(RECORD_PATH, to_stored(&self.record), reason);
+        let turns = scene.masters().map(|target| Turn {
+            host: Some(target.member.name.clone()),
+            needs: needs.clone(),
+            parts: vec![Part::plain(vec![step.clone()])],
+            ..Turn::default()
+        });
+        self.latest = turns.map(|turn| plan.push(turn)).collect();
+    }
+}
+
+pub fn save(plan: &mut Plan, needs: BTreeSet<usize>, reason: &str) -> usize {
+    plan.push(Turn { needs, parts: vec![Part::plain(vec![step(Action::SaveInventory, reason)])], ..Turn::default() })
+}
+
+fn difference(old: Option<&Record>, new: &Record) -> String {
+    let Some(old) = old else {
+        return "this master does not have the cluster's record".to_owned();
+    };
+    if old.epoch != new.epoch {
+        return "a restore has begun a new epoch".to_owned();
+    }
+    let hosts = new
+        .hosts
+        .iter()
+        .filter(|(name, host)| old.hosts.get(*name) != Some(host))
+        .map(|(name, _)| format!("host {name}"));
+    let components = new
+        .components
+        .iter()
+        .filter(|(name, component)| old.components.get(*name) != Some(component))
+        .map(|(name, _)| name.clone());
+    let playbooks = old.playbooks.symmetric_difference(&new.playbooks).map(|name| format!("playbook {name}"));
+    let changed: Vec<String> = hosts
+        .chain(components)
+        .chain(playbooks)
+        .chain((old.images != new.images).then(|| "the images".to_owned()))
+        .chain((old.history != new.history).then(|| "the history of tokens and Secrets".to_owned()))
+        .chain(new.kinds.difference(&old.kinds).map(|kind| format!("kind {kind}")))
+        .chain(old.unchecked.symmetric_difference(&new.unchecked).map(|name| format!("the check of {name}")))
+        .collect();
+    if changed.is_empty() {
+        "this master's copy is behind".to_owned()
+    } else {
+        format!("it changes for {}", changed.join(", "))
+    }
+}

@@ -1,0 +1,80 @@
+//! What a unit does for the cluster, and so which guards and gates its disruption needs.
+//! A playbook's own keys can add a duty. None of them can take one from a unit.
+
+use std::collections::BTreeSet;
+
+use crate::inventory::Role;
+use crate::plan::{Scene, TargetHost};
+use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
+use crate::probe::health::Check;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Duty {
+    Etcd,
+    ApiServer,
+    /// Running pods.
+    Node,
+}
+
+pub type Duties = BTreeSet<Duty>;
+
+impl Duty {
+    /// `name` is that of a unit, a program or a playbook: the built-in ones are called alike.
+    fn named(name: &str, target: &TargetHost<'_>) -> Option<Self> {
+        match name.trim_end_matches(".service").trim_end_matches(".socket") {
+            "etcd" => Some(Self::Etcd),
+            "kube-apiserver" => Some(Self::ApiServer),
+            "kubelet" | "kube-proxy" | "containerd" | "cri-dockerd" | "dockershim" | "criproxy" => Some(Self::Node),
+            "docker" if target.member.host.runtime.image_store() == "docker" => Some(Self::Node),
+            _ => None,
+        }
+    }
+
+    /// Every probe of a master makes these checks, whatever its playbooks and the scope.
+    pub fn check(self, scene: &Scene<'_>) -> Option<Check> {
+        match self {
+            Self::Etcd => Some(Check::Etcd),
+            Self::ApiServer => Some(Check::api_server(&scene.release)),
+            Self::Node => None,
+        }
+    }
+
+    fn can_be_on(self, target: &TargetHost<'_>) -> bool {
+        self == Self::Node || target.member.host.role == Role::Master
+    }
+
+    /// Whether the host was doing this duty at the probe. A node counts unless it was seen to be out.
+    pub fn is_served(self, scene: &Scene<'_>, target: &TargetHost<'_>) -> bool {
+        let passes = |duty: Self| duty.check(scene).is_some_and(|check| target.state.health.passes(&check));
+        self.can_be_on(target)
+            && match self {
+                // An API server uses only its own host's etcd, so a ready one vouches for it.
+                Self::Etcd => passes(Self::Etcd) || passes(Self::ApiServer),
+                Self::ApiServer => passes(Self::ApiServer),
+                Self::Node => {
+                    let name = &target.member.name;
+                    (target.is_node() || scene.node(name).is_some()) && !scene.is_out(name)
+                }
+            }
+    }
+}
+
+/// The duties of the units that the playbook lists, or that its stamp on this host still owns.
+pub fn of(playbook: &Playbook, target: &TargetHost<'_>) -> Duties {
+    let owned = target.state.stamps.get(&playbook.name).into_iter().flat_map(|stamp| stamp.owns.units.keys());
+    let units = playbook.units.iter().map(|unit| &unit.name).chain(owned).map(String::as_str);
+    let programs = playbook.units.iter().filter_map(|unit| unit.program.as_ref()?.rsplit('/').next());
+    let named = units.chain(programs).chain([playbook.name.as_str()]).filter_map(|name| Duty::named(name, target));
+    let declared = [
+        (playbook.ensures(Ensure::EtcdMember) || playbook.gate.check == Some(Service::Etcd)).then_some(Duty::Etcd),
+        (playbook.gate.check == Some(Service::ApiServer)).then_some(Duty::ApiServer),
+        (playbook.ensures(Ensure::Node) || playbook.rollout() == NODE_ROLLOUT).then_some(Duty::Node),
+    ];
+    named.chain(declared.into_iter().flatten()).filter(|duty| duty.can_be_on(target)).collect()
+}
+
+/// All that a command could disturb on this host. It is empty for a host that serves nothing yet.
+pub fn of_host(scene: &Scene<'_>, target: &TargetHost<'_>) -> Duties {
+    let all = [Duty::Etcd, Duty::ApiServer, Duty::Node].into_iter();
+    all.filter(|duty| duty.can_be_on(target) && (target.is_node() || duty.is_served(scene, target))).collect()
+}

@@ -1,0 +1,420 @@
+//! Turns one rollout's changes into turns. Hosts that serve go within budgets, which are edges
+//! of the graph: a host that fails is one that the next batch never stops waiting for.
+
+pub mod batches;
+pub mod duty;
+pub mod taints;
+pub mod turn;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use batches::Candidate;
+use duty::{Duties, Duty};
+
+use super::diff::change::{Change, Impact, stepper};
+use super::diff::nodes;
+use super::etcd::EtcdStatus;
+use super::graph::Graph;
+use super::operations::restore;
+use super::{Action, Drain, Guard, Part, Scene, Step, TargetHost, Turn, etcd};
+use crate::components::versions::{ETCD, KUBERNETES, changes_stored_data};
+use crate::error::{Error, Result};
+use crate::inventory::Role;
+use crate::names::HostName;
+use crate::playbook::{Ensure, Origin, Playbook, Service};
+use crate::state::Member;
+
+/// One host's changes in a rollout. There is at least one.
+pub struct Work<'a> {
+    pub target: &'a TargetHost<'a>,
+    pub changes: Vec<Change>,
+}
+
+/// What a turn needs around it, by the duties that it disturbs.
+struct Risks {
+    /// Those that the host will be doing when its turn comes. The rest of the cluster must be able to spare them.
+    guarded: Duties,
+    /// Those that it must be doing afterwards.
+    gated: Duties,
+}
+
+/// By duty, the hosts that this rollout or an earlier one brings up.
+type Mending = BTreeMap<Duty, BTreeSet<HostName>>;
+
+impl Work<'_> {
+    /// The playbook that a guard or a refusal names.
+    fn lead(&self) -> &Playbook {
+        let weight = |change: &&Change| (change.impact != Impact::None, !change.duties.is_empty());
+        &self.changes.iter().max_by_key(weight).unwrap_or(&self.changes[0]).playbook
+    }
+
+    fn pool(&self) -> Option<&String> {
+        self.target.member.host.rolls_with()
+    }
+
+    fn has(&self, duty: Duty) -> bool {
+        self.changes.iter().any(|change| change.duties.contains(&duty))
+    }
+
+    fn runs_commands(&self) -> bool {
+        self.changes.iter().any(|change| !change.exposed.is_empty())
+    }
+
+    /// Whether the turn concerns what pods run on.
+    fn is_of_node(&self) -> bool {
+        self.has(Duty::Node) || self.runs_commands()
+    }
+
+    /// Such as `restart etcd`.
+    fn aim(&self) -> String {
+        let verb = if self.changes.iter().any(|change| change.stops) { "restart" } else { "run the commands of" };
+        format!("{verb} {}", self.lead().name)
+    }
+
+    /// Whether an earlier run may have run the change's commands here, and did not see the host through its gates.
+    fn owes_gates(&self, change: &Change) -> bool {
+        !change.exposed.is_empty() && self.target.is_pending(&change.playbook)
+    }
+
+    fn is_broken(&self, scene: &Scene<'_>, risks: &Risks) -> bool {
+        let out = self.is_of_node() && scene.is_out(&self.target.member.name);
+        let unwell = out || self.changes.iter().any(|change| change.impact == Impact::Broken);
+        // Whatever else is wrong with it, a master that serves keeps its place in the order.
+        (unwell && risks.guarded.iter().all(|duty| *duty == Duty::Node))
+            || self.changes.iter().any(|change| change.resumes || self.owes_gates(change))
+    }
+
+    /// `graph` has the turns that come before this rollout.
+    fn risks(&self, scene: &Scene<'_>, graph: &Graph) -> Risks {
+        let target = self.target;
+        let is_up = |duty: &Duty| duty.is_served(scene, target) || graph.is_mended(*duty, &target.member.name);
+        let (mut guarded, mut gated) = (Duties::new(), Duties::new());
+        for change in &self.changes {
+            // A kube-proxy that is not well serves nobody, even on a Ready node.
+            let playbook = &change.playbook;
+            let is_proxy = playbook.origin == Origin::BuiltIn && playbook.gate.check == Some(Service::KubeProxy);
+            if change.stops && !(is_proxy && change.impact == Impact::Broken) {
+                guarded.extend(change.duties.iter().copied().filter(is_up));
+            }
+            let stays = |duty: &Duty| *duty == Duty::Node || (change.stops && !change.retires);
+            gated.extend(change.duties.iter().copied().filter(stays));
+            guarded.extend(change.exposed.iter().copied().filter(is_up));
+            // A command may be what mends the control plane, and until then a master's Node cannot be read.
+            let is_due = |duty: &Duty| match duty {
+                _ if self.owes_gates(change) => true,
+                Duty::Node => self.pool().is_some() || has_api(scene, graph),
+                _ => is_up(duty),
+            };
+            gated.extend(change.exposed.iter().copied().filter(is_due));
+        }
+        gated.retain(|duty| *duty != Duty::Node || target.is_node() || duty.is_served(scene, target));
+        // An API server goes down with its host's etcd. While the cluster has had only this one, nothing can spare it.
+        let has_peer = scene.masters().any(|other| other.member.index != target.member.index && other.is_node());
+        if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
+            guarded.insert(Duty::ApiServer);
+        }
+        Risks { guarded, gated }
+    }
+}
+
+/// Whether an API server answers, or should once the turns so far have run.
+fn has_api(scene: &Scene<'_>, graph: &Graph) -> bool {
+    scene.masters().any(|target| Duty::ApiServer.is_served(scene, target))
+        || graph.mended(Duty::ApiServer).next().is_some()
+}
+
+fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Mending {
+    let earlier = |duty: Duty| (duty, graph.mended(duty).cloned().collect());
+    let mut mending = Mending::from([Duty::Etcd, Duty::ApiServer, Duty::Node].map(earlier));
+    for work in all {
+        let of_units = work.changes.iter().flat_map(|change| change.duties.iter().copied());
+        for duty in of_units.chain(work.runs_commands().then_some(Duty::Node)) {
+            mending.entry(duty).or_default().insert(work.target.member.name.clone());
+        }
+    }
+    mending
+}
+
+pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Result<()> {
+    if all.is_empty() {
+        return Ok(());
+    }
+    // A restore must not be held up by a pool's budget, which commands would have to keep.
+    if scene.restore.is_some() {
+        for work in all.extract_if(.., |work| work.runs_commands() && work.pool().is_some() && !work.has(Duty::Node)) {
+            graph.note(format!("the commands of {} on workers are left for `kpush up`", work.lead().name));
+        }
+    }
+    // Members without a quorum can pass their gates only together.
+    let no_quorum = !scene.masters().any(|target| Duty::Etcd.is_served(scene, target));
+    // A master that a restore has stopped serves nothing until its etcd is back.
+    let replaced = |work: &Work<'_>| {
+        scene.restore.is_some()
+            && work.target.member.host.role == Role::Master
+            && work.runs_commands()
+            && graph.mended(Duty::Etcd).next().is_none()
+    };
+    let serving = |work: &Work<'_>| {
+        let needs_no_budget = (no_quorum && work.has(Duty::Etcd)) || replaced(work) || restore::is_void(scene, work);
+        let disturbs = |change: &Change| change.impact != Impact::None || (change.resumes && change.gate.is_some());
+        !needs_no_budget && work.changes.iter().any(disturbs)
+    };
+    let (rolling, mut free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
+    free.sort_by_key(|work| work.changes.iter().map(|change| change.etcd_status).max());
+
+    let risks: Vec<Risks> = rolling.iter().map(|work| work.risks(scene, graph)).collect();
+    let mut mending = mending(graph, free.iter().chain(&rolling));
+    let (api_expected, repairs) = (has_api(scene, graph), graph.repairs.clone());
+
+    // A host that is down keeps its slot until it has been mended.
+    let mut barrier = graph.rolled.clone();
+    let mut swapped: Vec<(usize, &Change)> = Vec::new();
+    for work in &free {
+        for change in &work.changes {
+            let mut turn = turn::alone(scene, work.target, change);
+            let joins = change.etcd_status >= EtcdStatus::Learner;
+            if joins {
+                turn.needs.extend(&graph.members);
+            }
+            let id = graph.add_changes(scene, work.target, std::slice::from_ref(change), turn);
+            if change.playbook.ensures(Ensure::EtcdMember) {
+                graph.members.insert(id);
+            }
+            if change.good.is_some() || joins {
+                barrier.insert(id);
+            }
+            if change.mends().any(|duty| duty != Duty::Node || change.good.is_some()) {
+                graph.repairs.insert(id);
+            }
+            swapped.push((id, change));
+        }
+    }
+
+    let nodes = mending.entry(Duty::Node).or_default();
+    nodes.extend(graph.uncordoned.iter().cloned());
+    // A node that a stopped run finished with, and left cordoned, comes back before another goes out.
+    if rolling.iter().any(|work| work.has(Duty::Node)) {
+        for target in scene.targets {
+            let (name, steps) = (&target.member.name, nodes::uncordon(scene, target));
+            if !steps.is_empty() && scene.node(name).is_some_and(|node| node.ready) && nodes.insert(name.clone()) {
+                let (needs, parts) = (graph.rolled.clone(), vec![Part::plain(steps)]);
+                barrier.insert(graph.plan.push(Turn { host: Some(name.clone()), needs, parts, ..Turn::default() }));
+                graph.uncordoned.insert(name.clone());
+            }
+        }
+    }
+    let candidate = |(work, risks): (&Work<'_>, &Risks)| Candidate {
+        pool: work.pool().cloned(),
+        broken: work.is_broken(scene, risks),
+        last: (work.has(Duty::Etcd) || risks.guarded.contains(&Duty::Etcd)) && etcd::is_leader(scene, work.target),
+    };
+    let candidates: Vec<Candidate> = rolling.iter().zip(&risks).map(candidate).collect();
+    let sound = rolling.iter().zip(&candidates).filter(|(_, candidate)| !candidate.broken).map(|(work, _)| work);
+    let room = room(scene, sound, &nodes.iter().collect())?;
+    let (mut members_left, mut pools) = (rolling.iter().filter(|work| work.has(Duty::Etcd)).count(), Pools::default());
+    // Nothing that serves is touched until every host has the artifacts. All others wait for the canary.
+    barrier.extend(graph.staged.values().flatten());
+    for (number, lanes) in batches::stages(&candidates, &room).into_iter().enumerate() {
+        let mut ends = BTreeSet::new();
+        for lane in lanes {
+            let mut previous = barrier.clone();
+            for (count, batch) in lane.iter().enumerate() {
+                let mut ids = BTreeSet::new();
+                let peers = Arc::new(batch.iter().map(|index| rolling[*index].target.member.name.clone()).collect());
+                for (work, risks) in batch.iter().map(|index| (&rolling[*index], &risks[*index])) {
+                    members_left -= usize::from(work.has(Duty::Etcd));
+                    check_drain(scene, work)?;
+                    let mut guards = masters_guards(scene, graph, work, &risks.guarded, &mending)?;
+                    if let Some(pool) = work.pool().filter(|_| risks.guarded.contains(&Duty::Node)) {
+                        check_api(work, api_expected)?;
+                        guards.push(pools.guard(scene, pool, &peers));
+                    }
+                    let step = |(guard, reason)| stepper(work.lead())((Action::Guard(guard), reason));
+                    let guards: Vec<Step> = guards.into_iter().map(step).collect();
+                    let no_way_back = no_way_back(scene, graph, work, members_left);
+                    let mut turn = turn::rolled(scene, work.target, &work.changes, guards, &risks.gated, no_way_back);
+                    // The rest wait for the canary.
+                    if number == 0 && !(risks.guarded.is_empty() && risks.gated.is_empty()) {
+                        turn.follows.clone_from(&repairs);
+                    }
+                    turn.batch = Some(batches::label(number, work.pool(), count, lane.len()));
+                    turn.needs.clone_from(&previous);
+                    let id = graph.add_changes(scene, work.target, &work.changes, turn);
+                    ids.insert(id);
+                    ids.extend(graph.passed(scene, work.changes.iter().map(|change| (id, change))));
+                }
+                previous = ids;
+            }
+            ends.extend(previous);
+        }
+        graph.rolled = ends.clone();
+        barrier = ends;
+    }
+    graph.passed(scene, swapped);
+    Ok(())
+}
+
+/// Each pool's batch size: its budget, less the hosts that are out and that this rollout will not mend.
+fn room<'a>(
+    scene: &Scene<'_>,
+    sound: impl Iterator<Item = &'a Work<'a>>,
+    mending: &BTreeSet<&HostName>,
+) -> Result<BTreeMap<String, usize>> {
+    let mut pools: BTreeMap<&String, &Work<'_>> = BTreeMap::new();
+    for (pool, work) in sound.filter_map(|work| Some((work.pool()?, work))) {
+        let strictest = pools.entry(pool).or_insert(work);
+        if !strictest.is_of_node() {
+            *strictest = work;
+        }
+    }
+    let room = |(pool, work): (&String, &Work<'_>)| {
+        let is_out = |name: &HostName| work.is_of_node() && scene.is_out(name);
+        Ok((pool.clone(), room_in(scene, pool, mending, is_out, &work.aim())?))
+    };
+    pools.into_iter().map(room).collect()
+}
+
+/// A host that did not answer is always out.
+pub fn room_in(
+    scene: &Scene<'_>,
+    pool: &String,
+    mending: &BTreeSet<&HostName>,
+    is_out: impl Fn(&HostName) -> bool,
+    aim: &str,
+) -> Result<usize> {
+    let out: Vec<&str> = (scene.members.iter())
+        .filter(|member| member.host.pool.as_ref() == Some(pool) && !mending.contains(&member.name))
+        .filter(|member| member.state.is_none() || is_out(&member.name))
+        .map(|member| member.name.as_str())
+        .collect();
+    let budget = scene.budget(pool);
+    if out.len() >= budget {
+        return Err(Error::failed(format!("pool {pool} may have {budget} out at once, which leaves no room to {aim}"))
+            .evidence(format!("out already: {}", out.join(", ")))
+            .help(format!("bring them back, or raise max_unavailable under [pools.{pool}]")));
+    }
+    Ok(budget - out.len())
+}
+
+fn check_drain(scene: &Scene<'_>, work: &Work<'_>) -> Result<()> {
+    if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() && turn::needs_drain(&work.changes) {
+        return Err(Error::failed(format!(
+            "{}: it must be drained first, and no API server answers",
+            work.target.member.name
+        ))
+        .help("mend the control plane with `kpush up --only etcd,control-plane`"));
+    }
+    Ok(())
+}
+
+/// A pool's budget is counted from its Nodes, and what cannot be counted is not known to have room.
+fn check_api(work: &Work<'_>, api_expected: bool) -> Result<()> {
+    if api_expected {
+        return Ok(());
+    }
+    let (name, aim) = (&work.target.member.name, work.aim());
+    Err(Error::failed(format!("{name}: no API server answers, so it is not known whether its pool has room to {aim}"))
+        .help("mend the control plane first, with `kpush up --only etcd,control-plane`"))
+}
+
+/// Restarting what is not well costs nothing, and a guard would only keep it from being mended.
+fn masters_guards(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    work: &Work<'_>,
+    guarded: &Duties,
+    mending: &Mending,
+) -> Result<Vec<(Guard, String)>> {
+    let what = match work.changes.iter().any(|change| change.stops) {
+        true => work.lead().name.clone(),
+        false => format!("whatever the commands of {} touch", work.lead().name),
+    };
+    let mut guards = Vec::new();
+    for duty in guarded.iter().filter(|duty| **duty != Duty::Node) {
+        let mending = mending.get(duty).into_iter().flatten().collect();
+        match masters_guard(scene, graph, &work.target.member.name, *duty, &what, &mending)? {
+            Some(guard) => guards.push(guard),
+            // Without a quorum there is no API to keep up either.
+            None => break,
+        }
+    }
+    Ok(guards)
+}
+
+/// Each pool's members, listed once however many guards there are.
+#[derive(Default)]
+pub struct Pools(BTreeMap<String, Arc<[HostName]>>);
+
+impl Pools {
+    /// For the hosts of one batch, with its reason.
+    pub fn guard(&mut self, scene: &Scene<'_>, pool: &String, batch: &Arc<BTreeSet<HostName>>) -> (Guard, String) {
+        let members = self.0.entry(pool.clone()).or_insert_with(|| {
+            let members = scene.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool));
+            // The guard counts a member with no Node as out, which a newcomer is not.
+            let counts = |member: &&Member<'_>| {
+                member.state.is_none_or(|state| state.is_node()) || scene.node(&member.name).is_some()
+            };
+            members.filter(counts).map(|member| member.name.clone()).collect()
+        });
+        let (members, spare) = (Arc::clone(members), scene.budget(pool).saturating_sub(batch.len()));
+        let guard = Guard::Pool { pool: pool.clone(), members, batch: Arc::clone(batch), spare };
+        (guard, format!("at most {} may be out", scene.budget(pool)))
+    }
+}
+
+/// For stopping `duty` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.
+pub fn masters_guard(
+    scene: &Scene<'_>,
+    graph: &mut Graph,
+    name: &HostName,
+    duty: Duty,
+    what: &str,
+    mending: &BTreeSet<&HostName>,
+) -> Result<Option<(Guard, String)>> {
+    // A run of the user's playbooks alone has no record to count the masters from.
+    let listed = || scene.members.iter().filter(|member| member.host.role == Role::Master).count();
+    let voters = if scene.decided.is_some() || scene.cluster.etcd.is_some() { etcd::voters(scene) } else { listed() };
+    let Some(check) = duty.check(scene) else {
+        return Ok(None);
+    };
+    let (need, smallest) = if duty == Duty::Etcd { (voters / 2 + 1, 3) } else { (1, 2) };
+    if voters < smallest {
+        graph.note(format!("with fewer than {smallest} masters, the API is down while {what} restarts"));
+        return Ok(None);
+    }
+    let others: Vec<&TargetHost<'_>> = scene.masters().filter(|target| target.member.name != *name).collect();
+    let able = others
+        .iter()
+        .filter(|target| target.state.health.passes(&check) || mending.contains(&target.member.name))
+        .count();
+    if able < need {
+        return Err(Error::failed(format!(
+            "{name}: restarting {what} needs {need} other healthy masters, and there are {able}"
+        ))
+        .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
+    }
+    let others = others.iter().map(|target| target.member.name.clone()).collect();
+    Ok(Some((Guard::Masters { others, check, need }, format!("{need} of them must be healthy"))))
+}
+
+/// Why this host's turn cannot be undone, if it cannot. `members_left` of etcd's members come after it.
+fn no_way_back(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
+    // etcd's storage version rises only when its last member has the new release.
+    let names = [(KUBERNETES, work.has(Duty::ApiServer)), (ETCD, work.has(Duty::Etcd) && members_left == 0)];
+    names.into_iter().filter(|(_, stores)| *stores).find_map(|(name, _)| changes_data(scene, graph, work, name))
+}
+
+fn changes_data(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, name: &str) -> Option<String> {
+    let decided = scene.decided.filter(|_| work.changes.iter().any(|change| change.swaps.contains(name)))?;
+    let component = decided.record.components.get(name)?;
+    let (from, to) = match decided.moves.iter().find(|step| step.name == name) {
+        Some(step) => (&step.from, &step.to),
+        None => (component.previous.as_ref()?, &component.current),
+    };
+    let leaving = work.target.member.has_any_of(from) || work.changes.iter().any(|change| change.resumes);
+    (leaving && changes_stored_data(name, from, to)).then(|| {
+        let snapshot = graph.way_back().map(|way| format!("; {way}")).unwrap_or_default();
+        format!("{name} {} may already have changed the stored data{snapshot}", to.label())
+    })
+}

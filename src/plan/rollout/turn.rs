@@ -1,0 +1,238 @@
+//! Puts one host's changes together as a turn: what comes before them, and how they are undone.
+
+use super::duty;
+use super::duty::{Duties, Duty};
+use crate::names::HostName;
+use crate::plan::diff::change::{Change, Handover, Impact, holds_containers, stamp, stepper};
+use crate::plan::diff::units;
+use crate::plan::{
+    Action, ApiAction, Drain, Eviction, Gate, Guard, HostAction, Part, Recovery, Scene, Step, TargetHost, Turn, Verb,
+};
+use crate::playbook::{Ensure, Origin, Phase, Playbook};
+use crate::probe::cluster::Cordon;
+use crate::probe::health::Check;
+use crate::probe::stamp::Stamp;
+
+/// For a change that needs no budget.
+pub fn alone(scene: &Scene<'_>, target: &TargetHost<'_>, change: &Change) -> Turn {
+    let changes = std::slice::from_ref(change);
+    // A reload stops nothing, but a file that it cannot load must not stay for the next restart to find.
+    let reloads = change.good.is_some()
+        && !change.touched.is_empty()
+        && change.touched.iter().all(|(verb, _)| *verb == Verb::Reload);
+    let on_failure = if reloads { Recovery::Undo(undo(scene, target, changes)) } else { Recovery::None };
+    Turn {
+        host: Some(target.member.name.clone()),
+        parts: vec![Part { steps: work(changes), on_failure }, Part::plain(change.seal.clone())],
+        disrupts: change.impact != Impact::None,
+        ..Turn::default()
+    }
+}
+
+/// Whether pods must leave first: a runtime or a kubelet is replaced under them, or Docker stops them.
+pub fn needs_drain(changes: &[Change]) -> bool {
+    // A runtime that is new to the host stops nothing itself, but the kubelet moves over to it.
+    let new_runtime = changes
+        .iter()
+        .any(|change| change.playbook.phase == Phase::Runtime && change.good.is_none() && !change.swaps.is_empty());
+    changes.iter().any(|change| {
+        let replaced = new_runtime || change.retires || !change.swaps.is_empty() || change.playbook.name == "docker";
+        change.duties.contains(&Duty::Node) && change.stops && replaced
+    })
+}
+
+/// For all of a serving host's changes in one rollout. The host must end up doing the duties in `gated`.
+/// `no_way_back` says why, if the changes cannot be undone.
+pub fn rolled(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    changes: &[Change],
+    guards: Vec<Step>,
+    gated: &Duties,
+    no_way_back: Option<String>,
+) -> Turn {
+    let name = &target.member.name;
+    let lead = &changes.iter().max_by_key(|change| (change.impact, !change.retires)).unwrap_or(&changes[0]).playbook;
+    let api = |action: ApiAction, reason: &str| stepper(lead)((action, reason.to_owned()));
+    let of_node = changes.iter().any(|change| change.duties.contains(&Duty::Node));
+    let node = scene.node(name).filter(|_| of_node);
+
+    let mut before = guards.clone();
+    let mut cordoned = node.is_some_and(|node| node.cordon == Some(Cordon::Kpush));
+    // Pods never finish leaving a node that is not Ready.
+    if let (Drain::Evict(eviction), Some(node)) = (scene.drain, node.filter(|node| node.ready && needs_drain(changes)))
+    {
+        if node.cordon.is_none() {
+            before.push(api(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
+            cordoned = true;
+        }
+        before.push(api(drain(scene, name, eviction), "what its pods run on is about to be replaced"));
+        // The drain may have taken long, and another master may have failed since.
+        before.extend(guards.into_iter().filter(|step| matches!(step.action, Action::Guard(Guard::Masters { .. }))));
+    }
+    let uncordon = Vec::from_iter(cordoned.then(|| api(ApiAction::Uncordon(name.clone()), "kpush cordoned it")));
+
+    let mut steps = work(changes);
+    let mut back = undo(scene, target, changes);
+    steps.extend(last_gate(scene, target, changes, gated, lead));
+    if of_node && target.is_node() {
+        back.extend(reconnect(scene, target, changes, lead));
+    }
+    back.extend(uncordon.clone());
+    // Undoing the repair of a broken host would only break it again, but a new release never stays.
+    let was_good = changes.iter().any(|change| {
+        let users_first = change.first && change.playbook.origin == Origin::User;
+        let serving = change.impact == Impact::Serving && (change.stops || change.writes);
+        (users_first && serving) || (change.good.is_some() && (serving || change.resumes || !change.swaps.is_empty()))
+    });
+    let on_failure = match no_way_back {
+        Some(why) => Recovery::Unsafe(why),
+        None if was_good => Recovery::Undo(back),
+        None => Recovery::None,
+    };
+
+    let retreat = if changes.iter().any(|change| change.resumes) || uncordon.is_empty() {
+        Recovery::None
+    } else {
+        Recovery::Undo(uncordon.clone())
+    };
+    let after = changes.iter().flat_map(|change| change.seal.clone()).chain(uncordon);
+    Turn {
+        host: Some(name.clone()),
+        parts: vec![
+            Part { steps: before, on_failure: retreat },
+            Part { steps, on_failure },
+            Part::plain(after.collect()),
+        ],
+        disrupts: changes.iter().any(|change| change.impact != Impact::None),
+        ..Turn::default()
+    }
+}
+
+/// The gate of the host's duties themselves, which no playbook's `[gate]` stands in for.
+fn last_gate(
+    scene: &Scene<'_>,
+    target: &TargetHost<'_>,
+    changes: &[Change],
+    gated: &Duties,
+    lead: &Playbook,
+) -> Option<Step> {
+    let gates = || changes.iter().filter_map(|change| change.gate.as_ref());
+    let mut whole = Gate {
+        units: gates().flat_map(|gate| gate.units.clone()).collect(),
+        checks: gates().flat_map(|gate| gate.checks.clone()).collect(),
+        node: gated.contains(&Duty::Node).then(|| scene.node_at(target)),
+        timeout: units::timeout(scene, lead),
+        hold: scene.inventory.rollout.hold,
+    };
+    let checks: Vec<Check> = gated.iter().filter_map(|duty| duty.check(scene)).collect();
+    let commanded = changes.iter().any(|change| !change.exposed.is_empty());
+    if gated.is_empty() || (!commanded && whole.node.is_none() && checks.iter().all(|one| whole.checks.contains(one))) {
+        return None;
+    }
+    whole.checks.extend(checks);
+    // A command may have restarted any of the units behind those duties.
+    for playbook in
+        target.playbooks.iter().filter(|playbook| commanded && !duty::of(playbook, target).is_disjoint(gated))
+    {
+        let Some(good) = target.state.stamps.get(&playbook.name).and_then(Stamp::good) else { continue };
+        for unit in playbook.units.iter().filter(|unit| good.units.contains_key(&unit.name)) {
+            whole.units.entry(unit.name.clone()).or_default();
+        }
+        whole.checks.extend(Check::of_gate(&playbook.gate, &scene.release));
+        whole.timeout = whole.timeout.max(units::timeout(scene, playbook));
+    }
+    let what = if whole.node.is_some() { "the node is Ready" } else { "the master is healthy" };
+    let reason = format!("{what} and stays so for {}", humantime::format_duration(whole.hold));
+    Some(stepper(lead)((Action::Gate(whole), reason)))
+}
+
+/// The end of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn
+/// NotReady only after the runtime is back; so it is restarted, and must then stay Ready.
+fn reconnect(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change], lead: &Playbook) -> Vec<Step> {
+    const KUBELET: &str = "kubelet.service";
+    let restarted = changes.iter().flat_map(|change| &change.touched).any(|(_, unit)| unit == KUBELET);
+    let runtime = changes.iter().any(|change| change.playbook.phase == Phase::Runtime);
+    let restart = (runtime && !restarted).then(|| HostAction::Unit(Verb::Restart, KUBELET.to_owned()).into());
+    // The Node alone may still show what the kubelet before this one reported.
+    let kubelet = target.playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).unwrap_or(lead);
+    let (node, hold) = (Some(scene.node_at(target)), scene.inventory.rollout.hold);
+    let mut gate = Gate { node, hold, ..units::undo_gate(scene, target, kubelet) };
+    gate.units.insert(KUBELET.to_owned(), None);
+    restart.into_iter().chain([Action::Gate(gate)]).map(|action| stepper(lead)((action, "undo".to_owned()))).collect()
+}
+
+pub fn drain(scene: &Scene<'_>, node: &HostName, eviction: Eviction) -> ApiAction {
+    let flags = [
+        eviction.unmanaged_pods.then_some("--force"),
+        eviction.empty_dirs.then_some(scene.release.drain_empty_dir_flag),
+    ];
+    ApiAction::Drain {
+        node: node.clone(),
+        flags: flags.into_iter().flatten().collect(),
+        override_budgets: eviction.stuck_budgets,
+        timeout: scene.inventory.rollout.drain_timeout,
+    }
+}
+
+fn work(changes: &[Change]) -> Vec<Step> {
+    let mut steps: Vec<Step> = changes.iter().flat_map(|change| change.begin.clone()).collect();
+    for change in changes {
+        steps.extend(change.work.iter().cloned());
+        steps.extend(change.gate.iter().map(|gate| {
+            let reason = if change.touched.is_empty() && change.seal.is_empty() {
+                "it is not healthy"
+            } else {
+                "it must come up healthy"
+            };
+            stepper(&change.playbook)((Action::Gate(gate.clone()), reason.to_owned()))
+        }));
+    }
+    steps
+}
+
+/// Takes away what is new, puts back what was kept, starts it, and only then restores the stamps,
+/// so that a run that stops in the middle still owes the restart.
+fn undo(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Vec<Step> {
+    let changes: Vec<&Change> = changes.iter().filter(|change| !change.begin.is_empty() || change.resumes).collect();
+    let step = |change: &Change, action: Action| stepper(&change.playbook)((action, "undo".to_owned()));
+    let mut steps = Vec::new();
+    for change in changes.iter().rev() {
+        let playbook = change.playbook.name.clone();
+        if change.good.is_none() && holds_containers(&change.playbook) {
+            steps.push(step(change, HostAction::Purge(playbook.clone()).into()));
+        }
+        steps.extend(change.adopted.iter().filter_map(Handover::stop).map(|stop| step(change, stop.into())));
+        steps.push(step(change, HostAction::Restore { playbook, blocks: change.blocks.clone() }.into()));
+    }
+    steps.extend(changes.first().map(|change| step(change, HostAction::DaemonReload.into())));
+    for change in changes.iter().rev() {
+        steps.extend(change.adopted.iter().map(|handover| step(change, handover.give_back().into())));
+    }
+
+    // What retired was stopped last to first, and starts first to last.
+    let (retired, stayed): (Vec<&Change>, Vec<&Change>) = changes.iter().partition(|change| change.retires);
+    for change in retired.into_iter().rev().chain(stayed) {
+        let mut gate = units::undo_gate(scene, target, &change.playbook);
+        for unit in change.good.iter().flat_map(|good| good.units.keys()) {
+            let verbs: &[Verb] = match change.touched.iter().find(|(_, touched)| touched == unit) {
+                Some((Verb::Stop, _)) => &[Verb::Enable, Verb::Start],
+                Some((Verb::Reload, _)) if !change.resumes => &[Verb::Reload],
+                None if !change.resumes => &[],
+                _ => &[Verb::Restart],
+            };
+            steps.extend(verbs.iter().map(|verb| step(change, HostAction::Unit(*verb, unit.clone()).into())));
+            gate.units.insert(unit.clone(), None);
+        }
+        if !gate.units.is_empty() {
+            steps.push(step(change, Action::Gate(gate)));
+        }
+    }
+    steps.extend(changes.iter().map(|change| {
+        // What a command did stays, so the next run must begin with this host's gates.
+        let owed = || Some(Stamp::pending(change.good.clone().unwrap_or_default(), change.good.clone()));
+        let left = if change.exposed.is_empty() { change.good.clone().map(Stamp::proven) } else { owed() };
+        stepper(&change.playbook)(stamp(&change.playbook, left, "undo"))
+    }));
+    steps
+}

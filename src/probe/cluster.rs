@@ -1,0 +1,181 @@
+//! What a healthy master says of the cluster: etcd's members, the Nodes and kpush's own objects.
+
+use std::collections::BTreeMap;
+
+use ipnet::Ipv4Net;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::objects::{KINDS, Objects, PLAYBOOK_LABEL};
+use super::search::Surroundings;
+use super::sections::Sections;
+use super::{READ_SH, objects};
+use crate::inventory::Taint;
+
+/// On a Node: the labels and taints that kpush set, and so may take away.
+pub const OWNED_ANNOTATION: &str = "kpush/owned";
+/// On a Node that kpush cordoned, and so will uncordon.
+pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
+
+/// The taint that keeps pods off a new node until its peers have their routes to it.
+pub const JOINING_TAINT: &str = "kpush/joining";
+
+/// A part that is none is unknown, which is never the same as empty.
+#[derive(Clone, Debug, Default)]
+pub struct ClusterState {
+    pub etcd: Option<Vec<EtcdMember>>,
+    pub api: Option<Api>,
+    /// What etcd has raised an alarm for, such as `NOSPACE`.
+    pub alarms: Vec<String>,
+    /// The master whose API server answered, by its place in the inventory.
+    pub master: Option<usize>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct EtcdMember {
+    pub id: u64,
+    pub peer_url: String,
+    /// Empty for a member that has never started.
+    pub name: String,
+    pub learner: bool,
+    pub leader: bool,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Api {
+    pub nodes: BTreeMap<String, Node>,
+    pub objects: Objects,
+    pub around: Surroundings,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Node {
+    pub resource_version: String,
+    pub ready: bool,
+    /// The Ready condition's message and time.
+    pub message: String,
+    pub heartbeat: String,
+    /// flannel or Calico has said that it runs there.
+    pub networked: bool,
+    pub pod_range: Option<Ipv4Net>,
+    pub cordon: Option<Cordon>,
+    pub labels: BTreeMap<String, String>,
+    /// As the API has them, so that writing the list back loses nothing.
+    pub taints: Vec<Value>,
+    pub owned: Owned,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Readiness {
+    /// Ready, or kept from it only by having no CNI yet.
+    Registered,
+    Ready,
+    /// Ready, with the network's own pod up.
+    Networked,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cordon {
+    Kpush,
+    Operator,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owned {
+    pub labels: BTreeMap<String, String>,
+    pub taints: Vec<Taint>,
+}
+
+pub fn text(value: &Value) -> String {
+    value.as_str().unwrap_or_default().to_owned()
+}
+
+pub fn items(value: &Value) -> &[Value] {
+    value.as_array().map_or(&[], Vec::as_slice)
+}
+
+impl EtcdMember {
+    /// From `etcdctl member list -w json`.
+    pub fn list(json: &str, leader: Option<u64>) -> Option<Vec<Self>> {
+        let list: Value = serde_json::from_str(json).ok()?;
+        let member = |member: &Value| {
+            Some(Self {
+                id: member["ID"].as_u64()?,
+                peer_url: text(&member["peerURLs"][0]),
+                name: text(&member["name"]),
+                learner: member["isLearner"] == true,
+                leader: member["ID"].as_u64() == leader,
+            })
+        };
+        list["members"].as_array()?.iter().map(member).collect()
+    }
+
+    pub fn label(&self) -> String {
+        if self.name.is_empty() { &self.peer_url } else { &self.name }.clone()
+    }
+}
+
+impl Node {
+    /// Not Ready, or in the middle of a turn. A node that the operator cordoned may still serve.
+    pub fn is_out(&self) -> bool {
+        !self.ready || self.cordon == Some(Cordon::Kpush)
+    }
+
+    /// What it lacks to count as `wanted`, if anything.
+    pub fn lack(&self, wanted: Readiness) -> Option<String> {
+        // Several complaints come as a list in brackets.
+        let only_the_network = self.message.contains("NetworkPluginNotReady") && !self.message.starts_with('[');
+        match wanted {
+            Readiness::Registered if only_the_network => None,
+            _ if !self.ready => Some(format!("its Node is not Ready: {}", self.message)),
+            Readiness::Networked if !self.networked => Some("the network's pod on it has not come up".to_owned()),
+            _ => None,
+        }
+    }
+
+    pub fn from_json(node: &Value) -> Self {
+        let conditions = items(&node["status"]["conditions"]);
+        let ready = conditions.iter().find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);
+        let annotations = &node["metadata"]["annotations"];
+        // The mark counts even after somebody has uncordoned the node, so that the next run clears it.
+        let marked = annotations[CORDONED_ANNOTATION].is_string().then_some(Cordon::Kpush);
+        Self {
+            resource_version: text(&node["metadata"]["resourceVersion"]),
+            ready: ready["status"] == "True",
+            message: text(&ready["message"]),
+            heartbeat: text(&ready["lastHeartbeatTime"]),
+            networked: conditions.iter().any(|each| each["type"] == "NetworkUnavailable" && each["status"] == "False"),
+            pod_range: text(&node["spec"]["podCIDR"]).parse().ok(),
+            cordon: marked.or((node["spec"]["unschedulable"] == true).then_some(Cordon::Operator)),
+            labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
+            taints: items(&node["spec"]["taints"]).to_vec(),
+            owned: serde_json::from_str(&text(&annotations[OWNED_ANNOTATION])).unwrap_or_default(),
+        }
+    }
+}
+
+impl ClusterState {
+    pub fn script() -> String {
+        format!("{READ_SH}{}show_cluster {} {PLAYBOOK_LABEL}\n", include_str!("cluster.sh"), KINDS.join(","))
+    }
+
+    pub fn parse(output: &[u8]) -> Self {
+        let sections = Sections::new(output);
+        let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
+        let status = json("leader").unwrap_or_default();
+        let leader = status[0]["Status"]["leader"].as_u64();
+        let complete = sections.lines("complete").next().is_some();
+        let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| Api {
+            nodes: items(&nodes["items"])
+                .iter()
+                .map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)))
+                .collect(),
+            objects: objects::own(&objects).collect(),
+            around: Surroundings::default(),
+        });
+        let errors = items(&status[0]["Status"]["errors"]).iter().filter_map(Value::as_str);
+        let alarms = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned())).collect();
+        Self { etcd: EtcdMember::list(sections.text("members"), leader), api, alarms, master: None }
+    }
+}

@@ -1,0 +1,237 @@
+//! Whether a host's services are well. The probe asks once, and a gate asks until they are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::SocketAddrV4;
+
+use super::cluster::{Node, Readiness};
+use super::sections::{Sections, call_with_any};
+use crate::error::{Error, Result};
+use crate::inventory::url;
+use crate::names::{Digest, HostName, quote};
+use crate::playbook::release::Release;
+use crate::playbook::{Gate, Service};
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Check {
+    Etcd,
+    ApiServer {
+        path: &'static str,
+    },
+    Balancer,
+    KubeProxy,
+    Docker,
+    /// No update is waiting for a reboot.
+    NeedsNoReboot,
+    Http(String),
+    Cri {
+        socket: String,
+        version: &'static str,
+    },
+    Command(String),
+    /// Packets get to this TCP port and back, whether or not anything listens.
+    Reach(SocketAddrV4),
+    PackageLock,
+    /// A host of this cluster answers at this URL, and does not say that it is unwell.
+    Serves(String),
+    /// The same for the kubelet at this address, whose certificate is also of this epoch.
+    Follows {
+        kubelet: SocketAddrV4,
+        epoch: u64,
+    },
+    /// The unit's program says that it is this release, or cannot tell. A failure is the version that it says.
+    Runs {
+        unit: String,
+        version: String,
+    },
+}
+
+impl Check {
+    pub fn api_server(release: &Release) -> Self {
+        Self::ApiServer { path: if release.readyz { "/readyz" } else { "/healthz" } }
+    }
+
+    pub fn of_gate(gate: &Gate, release: &Release) -> Vec<Self> {
+        let service = gate.check.map(|service| match service {
+            Service::Etcd => Self::Etcd,
+            Service::ApiServer => Self::api_server(release),
+            Service::Balancer => Self::Balancer,
+            Service::KubeProxy => Self::KubeProxy,
+            Service::Docker => Self::Docker,
+        });
+        let cri = gate.cri.clone().map(|socket| Self::Cri { socket, version: release.cri_version });
+        [service, gate.http.clone().map(Self::Http), cri].into_iter().flatten().collect()
+    }
+
+    fn command(&self) -> String {
+        match self {
+            Self::Etcd => "check_etcd".to_owned(),
+            Self::ApiServer { path } => format!("check_api_server {path}"),
+            Self::Balancer => "check_balancer".to_owned(),
+            Self::KubeProxy => "check_kube_proxy".to_owned(),
+            Self::Docker => "check_docker".to_owned(),
+            Self::NeedsNoReboot => "check_needs_no_reboot".to_owned(),
+            Self::Http(url) => format!("check_http {}", quote(url)),
+            Self::Cri { socket, version } => format!("check_cri {} {version}", quote(socket)),
+            Self::Command(command) => format!("check_command {}", quote(command)),
+            Self::Reach(peer) => format!("check_reach {} {}", peer.ip(), peer.port()),
+            Self::PackageLock => "check_package_lock".to_owned(),
+            Self::Serves(url) => format!("check_serves {}", quote(url)),
+            Self::Follows { kubelet, epoch } => format!("check_follows {kubelet} {epoch}"),
+            Self::Runs { unit, version } => format!("check_runs {} {}", quote(unit), quote(version)),
+        }
+    }
+}
+
+impl fmt::Display for Check {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Etcd => f.write_str("etcd's health"),
+            Self::ApiServer { path } => write!(f, "the API server's {path}"),
+            Self::Balancer => f.write_str("the API through this host's balancer"),
+            Self::KubeProxy => f.write_str("kube-proxy's health"),
+            Self::Docker => f.write_str("Docker's health"),
+            Self::NeedsNoReboot => f.write_str("the host's updates"),
+            Self::Http(url) | Self::Serves(url) => f.write_str(&url::hidden(url)),
+            Self::Follows { kubelet, .. } => write!(f, "the epoch of the kubelet at {kubelet}"),
+            Self::Runs { unit, .. } => write!(f, "the version of {unit}"),
+            Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
+            Self::Command(command) => write!(f, "`{command}`"),
+            Self::Reach(peer) => write!(f, "the way to {peer}"),
+            Self::PackageLock => f.write_str("the package manager's lock"),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct HealthRequest {
+    pub units: BTreeSet<String>,
+    pub checks: BTreeSet<Check>,
+    pub node: Option<NodeAt>,
+}
+
+/// A Node, and the URL at which its own host reaches the API.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeAt {
+    pub name: HostName,
+    pub server: String,
+    pub wanted: Readiness,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Health {
+    pub units: BTreeMap<String, UnitState>,
+    /// The checks that failed, each with its last words.
+    pub failures: BTreeMap<Check, String>,
+    /// When the question had a Node: it, or why it could not be read.
+    pub node: Option<Result<Node, String>>,
+    pub lease_renewed: Option<String>,
+    /// New with each boot.
+    pub boot: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct UnitState {
+    /// systemd's ActiveState and SubState.
+    pub active: String,
+    pub sub: String,
+    pub disabled: bool,
+    pub masked: bool,
+    /// Differs for each start.
+    pub invocation: String,
+    pub restarts: u32,
+    /// As `2026-01-31T12:00:00`, in UTC by the host's clock, so that it sorts among the API's times.
+    pub started: String,
+    /// The digest of the main process's program, if kpush installed it.
+    pub running: Option<Digest>,
+}
+
+impl UnitState {
+    pub fn is_active(&self) -> bool {
+        self.active == "active" || self.active == "reloading"
+    }
+
+    /// Nothing is running, and systemd is not about to start anything.
+    pub fn is_down(&self) -> bool {
+        matches!(self.active.as_str(), "" | "inactive" | "failed")
+    }
+}
+
+impl Health {
+    pub fn unit(&self, name: &str) -> UnitState {
+        self.units.get(name).cloned().unwrap_or_default()
+    }
+
+    pub fn passes(&self, check: &Check) -> bool {
+        !self.failures.contains_key(check)
+    }
+}
+
+impl HealthRequest {
+    /// Needs `READ_SH` before it.
+    pub fn script(&self) -> String {
+        let mut script = call_with_any("show_units", &self.units) + "show_boot\nsection checks\n";
+        for (number, check) in self.checks.iter().enumerate() {
+            script += &format!("run_check {number} {}\n", check.command());
+        }
+        script += "wait\n";
+        if let Some(NodeAt { name, server, .. }) = &self.node {
+            script += &format!("show_node {} {name}\n", quote(server));
+        }
+        script
+    }
+
+    pub fn parse(&self, output: &[u8]) -> Result<Health> {
+        self.read(&Sections::new(output))
+    }
+
+    pub fn read(&self, sections: &Sections<'_>) -> Result<Health> {
+        let running: BTreeMap<&str, &str> = sections.lines("running").filter_map(|line| line.split_once(' ')).collect();
+        // systemd answers in the order asked, under a unit's main name, which may be another.
+        let blocks: Vec<&str> = sections.text("units").split("\n\n").filter(|block| block.contains("Id=")).collect();
+        if blocks.len() != self.units.len() {
+            return Err(Error::failed("systemd did not report on its units"));
+        }
+        let units = self.units.iter().zip(blocks).map(|(name, block)| (name.clone(), unit(block, &running)));
+
+        let answers: BTreeMap<&str, &str> = sections.lines("checks").filter_map(|line| line.split_once(' ')).collect();
+        let failures = self.checks.iter().enumerate().filter_map(|(number, check)| {
+            let answer = answers.get(number.to_string().as_str());
+            match answer.and_then(|answer| answer.split_once(' ')) {
+                Some(("0", _)) => None,
+                Some((status, "")) => Some((check.clone(), format!("exit status {status}"))),
+                Some((_, said)) => Some((check.clone(), said.to_owned())),
+                None => Some((check.clone(), "no answer".to_owned())),
+            }
+        });
+
+        let node = sections.text("node");
+        let lease: serde_json::Value = serde_json::from_str(sections.text("lease")).unwrap_or_default();
+        Ok(Health {
+            units: units.collect(),
+            failures: failures.collect(),
+            node: self.node.as_ref().map(|_| {
+                let parsed = serde_json::from_str(node).map_err(|_| node.trim().to_owned());
+                parsed.map(|json| Node::from_json(&json))
+            }),
+            lease_renewed: lease["spec"]["renewTime"].as_str().map(str::to_owned),
+            boot: sections.text("boot").trim().to_owned(),
+        })
+    }
+}
+
+fn unit(block: &str, running: &BTreeMap<&str, &str>) -> UnitState {
+    let fields: BTreeMap<&str, &str> = block.lines().filter_map(|line| line.split_once('=')).collect();
+    let field = |name: &str| fields.get(name).copied().unwrap_or_default();
+    let started: Vec<&str> = field("ExecMainStartTimestamp").split(' ').skip(1).take(2).collect();
+    UnitState {
+        active: field("ActiveState").to_owned(),
+        sub: field("SubState").to_owned(),
+        disabled: matches!(field("UnitFileState"), "" | "disabled" | "enabled-runtime" | "masked"),
+        masked: field("UnitFileState").starts_with("masked"),
+        invocation: field("InvocationID").to_owned(),
+        restarts: field("NRestarts").parse().unwrap_or_default(),
+        started: started.join("T"),
+        running: running.get(field("MainPID")).and_then(|digest| digest.parse().ok()),
+    }
+}

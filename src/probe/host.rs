@@ -1,0 +1,250 @@
+//! The probe: one script that returns all that a plan needs to know of a host.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use super::blocks::block_in;
+use super::conditions::{Conditions, PreflightRequest};
+use super::drop_ins::{DROP_INS_SH, DropIn};
+use super::etcd::{ETCD_SH, EtcdView};
+use super::facts::RESOLV_CONFS;
+use super::health::{Health, HealthRequest};
+use super::sections::{Sections, call_with_any};
+use super::stamp::Stamp;
+use super::{Facts, READ_SH, STAMPS_FOLDER, TEXT_LIMIT, drop_ins};
+use crate::error::{Error, Result};
+use crate::names::{Digest, command_line};
+use crate::playbook::Playbook;
+use crate::text::Text;
+
+#[derive(Clone, Debug, Default)]
+pub struct Request {
+    /// Read whole.
+    pub files: BTreeSet<String>,
+    /// Each path with a playbook: of these files, only that playbook's block is kept.
+    pub blocks: BTreeSet<(String, String)>,
+    /// Known by their digests.
+    pub programs: BTreeSet<String>,
+    /// Looked for on the PATH.
+    pub commands: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    pub modules: BTreeSet<String>,
+    pub sysctls: BTreeSet<String>,
+    pub health: HealthRequest,
+    /// None where preflight has nothing to check.
+    pub conditions: Option<PreflightRequest>,
+    /// The units whose drop-ins are listed.
+    pub drop_ins: BTreeSet<String>,
+    /// Whether a member of etcd is asked about the cluster's history.
+    pub etcd: bool,
+}
+
+/// What was asked for and is not in here is absent from the host.
+#[derive(Clone, Debug)]
+pub struct HostState {
+    pub facts: Facts,
+    pub conditions: Conditions,
+    pub files: BTreeMap<String, FileState>,
+    /// By path and playbook.
+    pub blocks: BTreeMap<(String, String), Text>,
+    /// Each with its mode.
+    pub programs: BTreeMap<String, (Digest, u32)>,
+    pub commands: BTreeSet<String>,
+    pub packages: BTreeSet<String>,
+    pub modules: BTreeSet<String>,
+    pub sysctls: BTreeMap<String, String>,
+    pub swap_on: bool,
+    pub store: BTreeSet<Digest>,
+    pub stamps: BTreeMap<String, Stamp>,
+    pub health: Health,
+    pub drop_ins: Vec<DropIn>,
+    pub etcd: EtcdView,
+    /// The last run that took the lease here since the host booted.
+    pub lease: Option<Lease>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Lease {
+    pub id: String,
+    /// Who, and since when.
+    pub holder: String,
+    pub live: bool,
+}
+
+#[derive(Clone, PartialEq, Eq)]
+pub struct FileState {
+    pub mode: u32,
+    pub owner: String,
+    /// None for a folder, a file past `TEXT_LIMIT`, or one of which only blocks were asked for.
+    pub content: Option<Vec<u8>>,
+}
+
+/// Leaves out the content, which can be a key.
+impl fmt::Debug for FileState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "FileState({:o} {})", self.mode, self.owner)
+    }
+}
+
+impl HostState {
+    pub fn bare(facts: Facts) -> Self {
+        Self {
+            facts,
+            conditions: Conditions::default(),
+            files: BTreeMap::new(),
+            blocks: BTreeMap::new(),
+            programs: BTreeMap::new(),
+            commands: BTreeSet::new(),
+            packages: BTreeSet::new(),
+            modules: BTreeSet::new(),
+            sysctls: BTreeMap::new(),
+            swap_on: false,
+            store: BTreeSet::new(),
+            stamps: BTreeMap::new(),
+            health: Health::default(),
+            drop_ins: Vec::new(),
+            etcd: EtcdView::default(),
+            lease: None,
+        }
+    }
+
+    /// Whether its kubelet has ever passed a gate.
+    pub fn is_node(&self) -> bool {
+        self.stamps.get("kubelet").is_some_and(|stamp| stamp.good().is_some())
+    }
+
+    /// The drop-ins that none of `playbooks` writes, and that no stamp owns. Those that the distribution
+    /// gives every service count only if they change how programs start.
+    pub fn foreign_drop_ins<'a>(&'a self, playbooks: &'a [Playbook]) -> impl Iterator<Item = &'a DropIn> {
+        self.drop_ins.iter().filter(move |DropIn { path, changes_start, .. }| {
+            playbooks.iter().flat_map(|playbook| &playbook.files).all(|file| file.path != *path)
+                && self.stamps.values().all(|stamp| !stamp.owns.files.contains(path))
+                && (*changes_start || !path.starts_with("/usr/lib/systemd/system/service.d/"))
+        })
+    }
+
+    pub fn content(&self, path: &str) -> Option<&[u8]> {
+        self.files.get(path)?.content.as_deref()
+    }
+
+    pub fn text(&self, path: &str) -> Option<&str> {
+        std::str::from_utf8(self.content(path)?).ok()
+    }
+}
+
+impl Request {
+    pub fn script(&self) -> String {
+        let paths: BTreeSet<&String> = self.files.iter().chain(self.blocks.iter().map(|(path, _)| path)).collect();
+        [
+            READ_SH.to_owned(),
+            // The lease comes first: if it has ended by then, nothing that follows is being written.
+            "show_lease\nshow_facts\n".to_owned(),
+            call_with_any("show_resolvers", RESOLV_CONFS),
+            self.conditions.as_ref().map(PreflightRequest::script).unwrap_or_default(),
+            call_with_any("show_commands", &self.commands),
+            call_with_any("show_packages", &self.packages),
+            call_with_any("show_modules", &self.modules),
+            call_with_any("show_sysctls", self.sysctls.iter().map(|key| key.replace('.', "/"))),
+            call_with_any("show_programs", &self.programs),
+            if self.drop_ins.is_empty() {
+                String::new()
+            } else {
+                format!("{DROP_INS_SH}show_drop_ins '' {}\n", command_line(&self.drop_ins))
+            },
+            if self.etcd { format!("{ETCD_SH}show_etcd\n") } else { String::new() },
+            // A plan rests on this one answer, so a busy moment must not pass for a broken service.
+            "TRIES='1 2 3'\n".to_owned(),
+            self.health.script(),
+            format!("show_files {TEXT_LIMIT} {}\n", command_line(paths)),
+        ]
+        .concat()
+    }
+
+    pub fn parse(&self, output: &[u8]) -> Result<HostState> {
+        let sections = Sections::new(output);
+        let names = |section: &str| sections.lines(section).map(str::to_owned).collect();
+        let mut files = files(&sections)?;
+        let stored = sections.lines("store").filter_map(|line| line.trim().split_once(' '));
+        let mut store: BTreeMap<&str, Digest> =
+            stored.filter_map(|(inode, name)| Some((inode, name.parse().ok()?))).collect();
+        let programs = sections.lines("programs").filter_map(|line| {
+            let [mode, digest, inode, path] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+                return None;
+            };
+            let digest: Digest = digest.parse().ok()?;
+            // A live program is a link to its copy in the store, so writing into one spoils the other.
+            if store.get(inode).is_some_and(|stored| *stored != digest) {
+                store.remove(inode);
+            }
+            Some((path.to_owned(), (digest, u32::from_str_radix(mode, 16).ok()? & 0o7777)))
+        });
+        let packages = sections.lines("packages").filter_map(|line| line.strip_prefix("installed "));
+        let sysctls = sections.text("sysctls").split("==> ").filter_map(|entry| {
+            let (path, value) = entry.split_once(" <==")?;
+            Some((path.replace('/', "."), Vec::from_iter(value.split_whitespace()).join(" ")))
+        });
+        Ok(HostState {
+            facts: Facts::parse(&sections)?,
+            conditions: Conditions::parse(&sections),
+            programs: programs.collect(),
+            commands: names("commands"),
+            packages: packages.map(str::to_owned).collect(),
+            modules: names("modules"),
+            sysctls: sysctls.collect(),
+            swap_on: sections.lines("swaps").count() > 1,
+            store: store.into_values().collect(),
+            stamps: stamps(&files)?,
+            health: self.health.read(&sections)?,
+            drop_ins: drop_ins::parse(&sections),
+            etcd: EtcdView::parse(&sections),
+            lease: sections.lines("lease-of-kpush").find_map(|line| {
+                let (id, rest) = line.split_once(' ')?;
+                let (live, holder) = rest.split_once(' ')?;
+                Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
+            }),
+            blocks: self.take_blocks(&mut files),
+            files,
+        })
+    }
+
+    pub fn take_blocks(&self, files: &mut BTreeMap<String, FileState>) -> BTreeMap<(String, String), Text> {
+        let found = self.blocks.iter().filter_map(|key @ (path, playbook)| {
+            Some((key.clone(), block_in(files.get(path)?.content.as_deref()?, playbook)?))
+        });
+        let found = found.collect();
+        for (path, _) in self.blocks.iter().filter(|(path, _)| !self.files.contains(path)) {
+            files.entry(path.clone()).and_modify(|file| file.content = None);
+        }
+        found
+    }
+}
+
+fn files(sections: &Sections<'_>) -> Result<BTreeMap<String, FileState>> {
+    let torn = || Error::failed("a file changed while it was being read").help("run the command again");
+    let mut rest = sections.contents.ok_or_else(|| Error::failed("the probe's answer was cut short"))?;
+    let mut files = BTreeMap::new();
+    for line in sections.lines("files") {
+        let [mode, owner, size, path] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
+            return Err(torn());
+        };
+        let mode = u32::from_str_radix(mode, 16).map_err(|_| torn())?;
+        let size: usize = size.parse().map_err(|_| torn())?;
+        let content = if mode >> 12 == 8 && size <= TEXT_LIMIT {
+            Some(rest.split_off(..size).ok_or_else(torn)?.to_vec())
+        } else {
+            None
+        };
+        let state = FileState { mode: mode & 0o7777, owner: owner.to_owned(), content };
+        files.insert(path.to_owned(), state);
+    }
+    if rest.is_empty() { Ok(files) } else { Err(torn()) }
+}
+
+fn stamps(files: &BTreeMap<String, FileState>) -> Result<BTreeMap<String, Stamp>> {
+    let found = files.iter().filter_map(|(path, file)| {
+        let name = path.strip_prefix(STAMPS_FOLDER)?.strip_prefix('/')?.strip_suffix(".json")?;
+        let stamp = Stamp::read(path, file.content.as_deref()?);
+        Some(stamp.map(|stamp| (name.to_owned(), stamp)))
+    });
+    found.collect()
+}

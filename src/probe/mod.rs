@@ -1,0 +1,82 @@
+//! What hosts and the cluster are seen to be: the scripts that ask, and the parsers that
+//! read the answers. No script here changes a host.
+
+mod blocks;
+pub mod cluster;
+pub mod conditions;
+pub mod drop_ins;
+pub mod etcd;
+mod facts;
+pub mod health;
+mod host;
+pub mod objects;
+pub mod reboot;
+pub mod search;
+mod sections;
+pub mod stamp;
+#[cfg(test)]
+mod tests;
+pub mod unknown;
+pub mod workloads;
+
+pub use blocks::markers;
+pub use facts::{Facts, PackageManager, Resolver, Route, TWO_GIGABYTES};
+#[cfg(test)]
+pub use host::FileState;
+pub use host::{HostState, Lease, Request};
+
+/// Shell functions that every script may call.
+pub const READ_SH: &str = include_str!("read.sh");
+
+/// The paths that the shell functions also know.
+pub const RECORD_PATH: &str = "/var/lib/kpush/record.json";
+pub const KEYS_PATH: &str = "/var/lib/kpush/keys.json";
+pub const MEMBERSHIP_PATH: &str = "/var/lib/kpush/cluster.json";
+pub const STAMPS_FOLDER: &str = "/var/lib/kpush/stamps";
+/// The folder above it proves nothing: etcd makes that even when it then refuses to start.
+pub const ETCD_DATA_PATH: &str = "/var/lib/etcd/member/wal";
+pub const ETCD_BOOTSTRAP_PATH: &str = "/etc/kubernetes/etcd-bootstrap.env";
+pub const KUBELET_JOINING_PATH: &str = "/etc/kubernetes/kubelet-joining.env";
+/// The second is where e6d2fc7 left it.
+pub const BALANCER_PATHS: [&str; 2] = ["/etc/haproxy/kpush.cfg", "/etc/kubernetes/haproxy.cfg"];
+pub const PKI_FOLDER: &str = "/etc/kubernetes/pki";
+
+/// The probe carries files up to this size back whole, so no rendered file may be larger.
+pub const TEXT_LIMIT: usize = 4 << 20;
+
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, Result};
+
+/// Reads a JSON file that kpush stored, unless a newer kpush wrote it.
+pub fn read_stored<T: DeserializeOwned>(path: &str, bytes: &[u8], known_format: u32) -> Result<T> {
+    #[derive(serde::Deserialize)]
+    struct Versioned {
+        format: u32,
+    }
+    // serde's own message may quote the content, which can be a key.
+    let damaged = |error: serde_json::Error| {
+        Error::failed(format!("{path} is damaged at line {}", error.line()))
+            .help("move the file aside; `kpush up` writes it again from the other hosts' copies or from the inventory")
+    };
+    let Versioned { format } = serde_json::from_slice(bytes).map_err(damaged)?;
+    if format > known_format {
+        return Err(Error::failed(format!("{path} has format {format}, and this kpush reads up to {known_format}"))
+            .help("use the newer kpush that wrote it"));
+    }
+    serde_json::from_slice(bytes).map_err(damaged)
+}
+
+/// Whether a stored file is there and cannot be read, for any reason but that a newer kpush wrote it.
+pub fn is_damaged<T: DeserializeOwned>(bytes: Option<&[u8]>, known_format: u32) -> bool {
+    let is_newer = |bytes| {
+        serde_json::from_slice(bytes)
+            .is_ok_and(|file: serde_json::Value| file["format"].as_u64() > Some(known_format.into()))
+    };
+    bytes.is_some_and(|bytes| read_stored::<T>("", bytes, known_format).is_err() && !is_newer(bytes))
+}
+
+/// The text in which kpush stores `value`.
+pub fn to_stored(value: &impl serde::Serialize) -> String {
+    serde_json::to_string_pretty(value).expect("stored types have only text keys") + "\n"
+}

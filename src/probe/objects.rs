@@ -1,0 +1,398 @@
+//! The Kubernetes objects that kpush has applied: how they are marked, found and judged.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde_json::{Value, json};
+
+use super::READ_SH;
+use super::cluster::{items, text};
+use super::sections::Sections;
+use crate::error::{Error, Result};
+use crate::names::{Digest, command_line, quote};
+
+const OBJECTS_SH: &str = include_str!("objects.sh");
+
+/// On each object that kpush applies: the playbook, the digest of what was applied, and the name
+/// that it had then. Labels and annotations get copied; an object under another name is not kpush's.
+pub const PLAYBOOK_LABEL: &str = "kpush/playbook";
+const DIGEST_ANNOTATION: &str = "kpush/digest";
+const NAME_ANNOTATION: &str = "kpush/object";
+
+/// The kinds that are always listed. The record has any others that a manifest has had.
+pub const KINDS: [&str; 12] = [
+    "Namespace",
+    "ServiceAccount",
+    "ConfigMap",
+    "Service",
+    "ClusterRole.rbac.authorization.k8s.io",
+    "ClusterRoleBinding.rbac.authorization.k8s.io",
+    "Role.rbac.authorization.k8s.io",
+    "RoleBinding.rbac.authorization.k8s.io",
+    "Deployment.apps",
+    "DaemonSet.apps",
+    "PodDisruptionBudget.policy",
+    "RuntimeClass.node.k8s.io",
+];
+
+/// The groups under `k8s.io` that Kubernetes itself serves.
+const OWN_GROUPS: [&str; 16] = [
+    "admissionregistration",
+    "apiextensions",
+    "apiregistration",
+    "auditregistration",
+    "certificates",
+    "coordination",
+    "discovery",
+    "events",
+    "flowcontrol.apiserver",
+    "networking",
+    "node",
+    "rbac.authorization",
+    "resource",
+    "scheduling",
+    "settings",
+    "storage",
+];
+
+pub const NAMESPACE: &str = "Namespace";
+pub const CRD: &str = "CustomResourceDefinition.apiextensions.k8s.io";
+const API_SERVICE: &str = "APIService.apiregistration.k8s.io";
+
+pub type Objects = BTreeMap<ObjectName, Object>;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct ObjectName {
+    /// With its group, as kubectl takes it: `Deployment.apps`.
+    pub kind: String,
+    pub namespace: Option<String>,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Object {
+    pub playbook: String,
+    /// How far it is from being usable, if it is not yet.
+    pub unready: Option<String>,
+    /// It should have pods and none is available, or its last change has not replaced the old ones.
+    pub down: bool,
+    pub body: Value,
+}
+
+impl ObjectName {
+    pub fn of(object: &Value) -> Self {
+        let (kind, version) = (text(&object["kind"]), text(&object["apiVersion"]));
+        // Legacy releases serve these under two groups.
+        let group = match (version.split_once('/').map(|(group, _)| group), kind.as_str()) {
+            (Some("extensions"), "Ingress" | "NetworkPolicy") => Some("networking.k8s.io"),
+            (Some("extensions"), "PodSecurityPolicy") => Some("policy"),
+            (Some("extensions"), _) => Some("apps"),
+            (group, _) => group,
+        };
+        Self {
+            kind: group.map_or_else(|| kind.clone(), |group| format!("{kind}.{group}")),
+            namespace: Some(text(&object["metadata"]["namespace"])).filter(|namespace| !namespace.is_empty()),
+            name: text(&object["metadata"]["name"]),
+        }
+    }
+
+    /// The names that an object written with this one may have in the cluster. Only the API knows
+    /// whether its kind takes a namespace: it fills in `default`, or drops the one given.
+    pub fn in_cluster(&self) -> [Self; 2] {
+        let other = if self.namespace.is_some() { None } else { Some("default".to_owned()) };
+        [self.clone(), Self { namespace: other, ..self.clone() }]
+    }
+
+    pub fn find<'a>(&self, objects: &'a Objects) -> Option<&'a Object> {
+        self.in_cluster().iter().find_map(|name| objects.get(name))
+    }
+
+    pub fn runs_pods(&self) -> bool {
+        matches!(self.kind.as_str(), "Deployment.apps" | "DaemonSet.apps" | "StatefulSet.apps")
+    }
+
+    /// Whether it is usable only once some pods are.
+    pub fn needs_pods(&self) -> bool {
+        self.runs_pods() || self.kind == API_SERVICE
+    }
+
+    /// CRDs may be under Kubernetes' own domain too, as those of volume snapshots are.
+    pub fn is_custom(&self) -> bool {
+        let group = self.kind.split_once('.').map_or("", |(_, group)| group);
+        group.contains('.') && !group.strip_suffix(".k8s.io").is_some_and(|group| OWN_GROUPS.contains(&group))
+    }
+
+    /// Deleting it may lose what no manifest has.
+    pub fn holds_data(&self) -> bool {
+        self.outlives_its_manifest() || self.is_custom() || ["StatefulSet.apps", "Secret"].contains(&self.kind.as_str())
+    }
+
+    /// It is there for others to use, and does no harm unused, so it stays in silence until a flag names it.
+    pub fn outlives_its_manifest(&self) -> bool {
+        [NAMESPACE, CRD, "PersistentVolumeClaim", "PersistentVolume"].contains(&self.kind.as_str())
+    }
+
+    /// The ways in which a flag can name it, the shortest first.
+    pub fn spellings(&self) -> Vec<String> {
+        let (short, name) = (self.kind.split('.').next().unwrap_or_default(), &self.name);
+        let namespace = self.namespace.as_deref().unwrap_or("default");
+        [short, &self.kind]
+            .iter()
+            .flat_map(|kind| [format!("{kind}/{name}"), format!("{kind}/{namespace}/{name}")])
+            .collect()
+    }
+}
+
+impl fmt::Display for ObjectName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let kind = self.kind.split('.').next().unwrap_or_default();
+        match &self.namespace {
+            Some(namespace) => write!(f, "{kind} {namespace}/{}", self.name),
+            None => write!(f, "{kind} {}", self.name),
+        }
+    }
+}
+
+/// Marks `object` as the playbook's.
+pub fn mark(object: &mut Value, playbook: &str) {
+    let (digest, name) = (Digest::of(format!("{playbook} {object}")), ObjectName::of(object));
+    object["metadata"]["labels"][PLAYBOOK_LABEL] = json!(playbook);
+    object["metadata"]["annotations"][DIGEST_ANNOTATION] = json!(digest);
+    object["metadata"]["annotations"][NAME_ANNOTATION] = json!(name.to_string());
+}
+
+/// `object` without kpush's annotations, for a person to read.
+pub fn unmarked(mut object: Value) -> Value {
+    if let Some(annotations) = object["metadata"]["annotations"].as_object_mut() {
+        annotations.retain(|key, _| key != DIGEST_ANNOTATION && key != NAME_ANNOTATION);
+    }
+    object
+}
+
+/// `object` as its manifest has it.
+pub fn without_marks(object: Value) -> Value {
+    let mut object = unmarked(object);
+    object["metadata"]["labels"].as_object_mut().map(|labels| labels.remove(PLAYBOOK_LABEL));
+    object
+}
+
+impl Object {
+    pub fn from_json(object: &Value) -> Self {
+        let name = ObjectName::of(object);
+        let unmet = |condition: &str| {
+            let found = items(&object["status"]["conditions"]).iter().find(|found| found["type"] == condition);
+            let why = found.map(|found| format!(": {}", text(&found["message"]))).unwrap_or_default();
+            found.is_none_or(|found| found["status"] != "True").then(|| format!("is not {condition}{why}"))
+        };
+        let (unready, down) = match name.kind.as_str() {
+            CRD => (unmet("Established"), false),
+            API_SERVICE => (unmet("Available"), unmet("Available").is_some()),
+            _ if name.runs_pods() => rollout(object),
+            _ => (None, false),
+        };
+        Self { playbook: text(&object["metadata"]["labels"][PLAYBOOK_LABEL]), unready, down, body: object.clone() }
+    }
+
+    /// Whether kpush applied it.
+    pub fn is_own(&self) -> bool {
+        is_own(&self.body)
+    }
+
+    /// Whether it is CoreDNS's Deployment, scaled to nothing against its manifest.
+    pub fn is_stopped_dns(&self, wanted: &Value) -> bool {
+        self.is_dns() && self.body["spec"]["replicas"] == 0 && wanted["spec"]["replicas"] != 0
+    }
+
+    /// Whether it is CoreDNS's Deployment, and none of its pods is available.
+    pub fn is_broken_dns(&self) -> bool {
+        self.is_dns() && self.down && self.body["status"]["availableReplicas"].as_u64().unwrap_or_default() == 0
+    }
+
+    /// Whether it is the ConfigMap of kpush's own CoreDNS manifest, with another Corefile than kpush applied.
+    pub fn is_edited_corefile(&self) -> bool {
+        let mut applied = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": { "name": "coredns", "namespace": "kube-system" },
+            "data": { "Corefile": self.body["data"]["Corefile"] },
+        });
+        mark(&mut applied, &self.playbook);
+        self.playbook == "coredns" && ObjectName::of(&self.body) == ObjectName::of(&applied) && !self.is(&applied)
+    }
+
+    fn is_dns(&self) -> bool {
+        self.playbook == "coredns" && self.body["kind"] == "Deployment"
+    }
+
+    /// Whether it was applied from exactly this.
+    pub fn is(&self, wanted: &Value) -> bool {
+        let digest = |object: &Value| text(&object["metadata"]["annotations"][DIGEST_ANNOTATION]);
+        digest(&self.body) == digest(wanted)
+    }
+}
+
+fn rollout(object: &Value) -> (Option<String>, bool) {
+    let count = |part: &str, field: &str| object[part][field].as_u64().unwrap_or_default();
+    let status = |field: &str| count("status", field);
+    let (wanted, available, updated, total) = if object["kind"] == "DaemonSet" {
+        ["desiredNumberScheduled", "numberAvailable", "updatedNumberScheduled", "currentNumberScheduled"]
+            .map(status)
+            .into()
+    } else {
+        let available = if object["kind"] == "StatefulSet" { "readyReplicas" } else { "availableReplicas" };
+        (count("spec", "replicas"), status(available), status("updatedReplicas"), status("replicas"))
+    };
+    let strategy = &object["spec"]["updateStrategy"];
+    let by_hand = strategy["type"] == "OnDelete" || strategy["rollingUpdate"]["partition"].as_u64() > Some(0);
+    let rolled_out = status("observedGeneration") >= count("metadata", "generation")
+        && (by_hand || updated >= wanted.max(total))
+        && available >= wanted;
+    let unready = (!rolled_out).then(|| format!("has {available} of {wanted} pods available and {updated} up to date"));
+    // A DaemonSet's pod on a node that is off stays old, through no fault of the change.
+    let stalled = !by_hand && total > updated && object["kind"] != "DaemonSet";
+    (unready, stalled || (wanted > 0 && available == 0))
+}
+
+/// Labels and annotations get copied, so the name that it was applied under must be its own.
+fn is_own(object: &Value) -> bool {
+    let (name, applied_as) = (ObjectName::of(object), text(&object["metadata"]["annotations"][NAME_ANNOTATION]));
+    let place = applied_as.split_once(' ').and_then(|(_, place)| place.split_once('/'));
+    let written = ObjectName { namespace: place.map(|(namespace, _)| namespace.to_owned()), ..name.clone() };
+    object["metadata"]["labels"][PLAYBOOK_LABEL].is_string()
+        && written.to_string() == applied_as
+        && written.in_cluster().contains(&name)
+}
+
+pub fn staying(objects: &[Value]) -> impl Iterator<Item = &Value> {
+    objects.iter().filter(|object| object["metadata"]["deletionTimestamp"].is_null())
+}
+
+/// Those in kubectl's list that kpush itself applied, and that are not being deleted.
+pub fn own(list: &Value) -> impl Iterator<Item = (ObjectName, Object)> {
+    let own = staying(items(&list["items"])).filter(|object| is_own(object));
+    own.map(|object| (ObjectName::of(object), Object::from_json(object)))
+}
+
+/// Lists kpush's objects of these kinds.
+pub fn script(kinds: &BTreeSet<String>) -> String {
+    kinds_script(kinds, &["-A", "-l", PLAYBOOK_LABEL, "-o", "json"])
+}
+
+/// A kind that the API does not serve fails a whole list, so then each is asked for alone.
+pub fn kinds_script(kinds: &BTreeSet<String>, options: &[&str]) -> String {
+    let all = Vec::from_iter(kinds.iter().map(String::as_str)).join(",");
+    let together =
+        format!("section list-0 && kube --request-timeout 20s get {} {}", quote(&all), command_line(options));
+    format!(
+        "{READ_SH}{OBJECTS_SH}{together} && exit\n{}",
+        each(kinds.iter().map(|kind| [&[kind.as_str()], options].concat()))
+    )
+}
+
+/// Each request is a kind, followed by kubectl's other arguments. The script fails if any cannot be answered.
+pub fn lists_script<'a>(requests: impl Iterator<Item = Vec<&'a str>>) -> String {
+    format!("{READ_SH}{OBJECTS_SH}{}", each(requests))
+}
+
+fn each<'a>(requests: impl Iterator<Item = Vec<&'a str>>) -> String {
+    requests
+        .enumerate()
+        .map(|(number, words)| format!("list_kind {number} {} || exit\n", command_line(words)))
+        .collect()
+}
+
+/// What kubectl printed for each request.
+pub fn lists(output: &[u8]) -> Vec<String> {
+    let (sections, count) = (Sections::new(output), String::from_utf8_lossy(output).matches("\n@@list-").count());
+    (0..count).map(|number| sections.text(&format!("list-{number}")).to_owned()).collect()
+}
+
+/// The objects in answers that are JSON. For one name kubectl prints the object alone, or nothing.
+pub fn listed(output: &[u8]) -> Result<Vec<Value>> {
+    let mut objects = Vec::new();
+    for list in lists(output).iter().filter(|list| !list.trim().is_empty()) {
+        let list: Value = serde_json::from_str(list).map_err(|_| Error::failed("kubectl's list is not JSON"))?;
+        objects.extend(if list["kind"] == "List" { items(&list["items"]).to_vec() } else { vec![list] });
+    }
+    Ok(objects)
+}
+
+pub fn parse(output: &[u8]) -> Result<Objects> {
+    Ok(own(&json!({ "items": listed(output)? })).collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rollout_that_keeps_old_pods_is_unfinished() {
+        let judged = |kind: &str, status: Value| {
+            let object = json!({ "apiVersion": "apps/v1", "kind": kind, "spec": { "replicas": 2 }, "status": status });
+            let Object { unready, down, .. } = Object::from_json(&object);
+            (unready.is_some(), down)
+        };
+        let deployment = |all: u8, updated: u8, available: u8| {
+            judged("Deployment", json!({ "replicas": all, "updatedReplicas": updated, "availableReplicas": available }))
+        };
+        assert_eq!([deployment(2, 2, 2), deployment(2, 2, 1)], [(false, false), (true, false)]);
+        assert_eq!([deployment(2, 2, 0), deployment(3, 1, 2)], [(true, true); 2]);
+        assert_eq!(
+            judged("StatefulSet", json!({ "replicas": 2, "updatedReplicas": 2, "readyReplicas": 2 })),
+            (false, false)
+        );
+    }
+
+    /// Runs the script with a stand-in for kubectl, which prints an empty list and fails with these words.
+    fn listing_where_kubectl_says(words: &str) -> Option<Objects> {
+        let stand_ins = format!(
+            "kube() {{ echo '{{\"kind\":\"List\",\"items\":[]}}'; echo {} >&2; return 1; }}\ncheck_api_server() {{ :; }}\n",
+            quote(words)
+        );
+        let script =
+            script(&BTreeSet::from(["Shelf.shop.test".to_owned()])).replace(OBJECTS_SH, &(stand_ins + OBJECTS_SH));
+        let output = std::process::Command::new("sh").args(["-c", &script]).output().unwrap();
+        output.status.success().then(|| parse(&output.stdout).unwrap())
+    }
+
+    #[test]
+    fn only_a_kind_that_is_not_served_counts_as_empty() {
+        let unknown = "error: the server doesn't have a resource type \"Shelf\"";
+        assert_eq!(listing_where_kubectl_says(unknown), Some(Objects::new()));
+        let undiscovered = format!("couldn't get resource list for shop.test/v1: unavailable\n{unknown}");
+        for words in ["Error from server: conversion webhook failed", "context deadline exceeded", &undiscovered] {
+            assert_eq!(listing_where_kubectl_says(words), None, "{words}");
+        }
+        assert!(parse(b"\n@@list-0\n{ \"items\": [").is_err());
+    }
+
+    #[test]
+    fn a_custom_kind_under_kubernetes_domain_holds_data() {
+        let holds =
+            |kind: &str| ObjectName { kind: kind.to_owned(), namespace: None, name: String::new() }.holds_data();
+        assert!(holds("VolumeSnapshot.snapshot.storage.k8s.io") && holds("Shelf.shop.test"));
+        assert!(!holds("StorageClass.storage.k8s.io") && !holds("Job.batch") && !holds("ConfigMap"));
+    }
+
+    #[test]
+    fn a_copy_of_a_marked_object_is_not_kpushs() {
+        let applied = |namespace: Value| {
+            let mut object =
+                json!({ "apiVersion": "v1", "kind": "ConfigMap", "metadata": { "name": "a", "namespace": namespace } });
+            mark(&mut object, "mine");
+            object
+        };
+        let is_own = |written: Value, key: &str, found: Value| {
+            let mut object = applied(written);
+            object["metadata"][key] = found;
+            own(&json!({ "items": [object] })).count() == 1
+        };
+        assert!(is_own(json!("web"), "namespace", json!("web")));
+        assert!(is_own(json!(null), "namespace", json!("default")));
+        assert!(is_own(json!("web"), "namespace", json!(null)));
+        assert!(!is_own(json!("web"), "namespace", json!("staging")));
+        assert!(!is_own(json!(null), "namespace", json!("staging")));
+        assert!(!is_own(json!("web"), "name", json!("b")));
+        assert!(!is_own(json!("web"), "annotations", json!({})));
+    }
+}

@@ -1,0 +1,94 @@
+//! Reads the authorities and passwords that an inventory points to. No message quotes either.
+
+use std::path::{Path, PathBuf};
+
+use x509_parser::pem::Pem;
+
+use super::{Project, folder};
+use crate::error::{Error, Result};
+use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, Mirror, Role, SecretSource, url};
+use crate::render::login_on;
+use crate::state::Member;
+
+pub fn read(inventory: &Inventory, folder: &Path) -> Access {
+    let (images, mut access) = (&inventory.images, Access::default());
+    let artifacts = (inventory.artifacts.iter())
+        .filter_map(|(name, artifact)| Some(("artifacts", name, artifact.source.server()?, artifact.login.as_ref()?)));
+    let addons = inventory.addons.own.iter().filter_map(|addon| match &addon.source {
+        AddonSource::Url { url, .. } => Some(("addons", &addon.name, url::server(url), addon.login.as_ref()?)),
+        AddonSource::Path(_) => None,
+    });
+    for (table, name, server, login) in artifacts.chain(addons) {
+        access.downloads.insert((name.clone(), server), credentials(login, folder, &format!("{table}.{name}")));
+    }
+    for (name, artifact) in &inventory.artifacts {
+        if let Some((server, path)) = artifact.source.server().zip(artifact.ca.as_ref()) {
+            let pem = authority(path, folder).map_err(|error| error.at(format!("artifacts.{name}.ca")));
+            access.download_authorities.insert((name.clone(), server), pem);
+        }
+    }
+    if let Some(Mirror { url, ca, login }) = &inventory.mirror {
+        let key = || (Access::MIRROR.to_owned(), url::server(url));
+        let pem = |path: &PathBuf| authority(path, folder).map_err(|error| error.at("mirror.ca"));
+        access.download_authorities.extend(ca.iter().map(|path| (key(), pem(path))));
+        access.downloads.extend(login.iter().map(|login| (key(), credentials(login, folder, "mirror"))));
+        access.mirror = Some(url.clone());
+    }
+    for (name, registry) in &images.registries {
+        let place = format!("images.registries.{name:?}");
+        if let Some(path) = &registry.ca {
+            let pem = authority(path, folder).map_err(|error| error.at(format!("{place}.ca")));
+            access.authorities.insert(name.clone(), pem);
+        }
+        access.logins.extend(registry.login.iter().map(|login| (name.clone(), credentials(login, folder, &place))));
+    }
+    let login = images.proxy.as_ref().and_then(|proxy| proxy.login.as_ref());
+    Access { proxy: login.map(|login| credentials(login, folder, "images.proxy")), ..access }
+}
+
+/// Where a registry's or the proxy's password is not at hand, takes the one that a master has for the same user.
+/// A note comes with each. No worker is asked, as it could then choose every other host's login.
+pub fn with_masters_logins(project: &Project, members: &[Member<'_>]) -> (Access, Vec<String>) {
+    let (images, mut access, mut notes) = (&project.inventory.images, project.access.clone(), Vec::new());
+    let masters = members.iter().filter(|member| member.host.role == Role::Master).filter_map(|member| member.state);
+    let mut fill = |slot: &mut Result<Credentials>, registry: Option<&str>, wanted: Option<&Login>| {
+        let Err(error) = slot else { return };
+        let mut found = masters.clone().filter_map(|state| login_on(state, registry));
+        if let Some(login) = found.find(|login| wanted.is_some_and(|wanted| wanted.user == login.user)) {
+            notes.push(format!("{}, so the password stays as the masters have it", error.message));
+            *slot = Ok(login);
+        }
+    };
+    for (name, slot) in &mut access.logins {
+        fill(slot, Some(name), images.registries[name].login.as_ref());
+    }
+    if let Some((slot, proxy)) = access.proxy.as_mut().zip(images.proxy.as_ref()) {
+        fill(slot, None, proxy.login.as_ref());
+    }
+    (access, notes)
+}
+
+fn authority(path: &Path, folder: &Path) -> Result<String> {
+    let text = folder::text(&folder::locate(folder, path))?;
+    let is_certificate = |pem: Pem| pem.label == "CERTIFICATE" && pem.parse_x509().is_ok();
+    let blocks = Vec::from_iter(Pem::iter_from_buffer(text.as_bytes()).map(|pem| pem.is_ok_and(is_certificate)));
+    if blocks.is_empty() || blocks.contains(&false) {
+        return Err(Error::input(format!("{} must hold PEM certificates and nothing else", path.display()))
+            .help("leave any key out of it"));
+    }
+    Ok(text)
+}
+
+fn credentials(login: &Login, folder: &Path, place: &str) -> Result<Credentials> {
+    let source = &login.password;
+    let password = match source {
+        SecretSource::Env(name) => std::env::var(name)
+            .map_err(|_| Error::input(format!("{source} is not set")).help("export it, and run the command again")),
+        SecretSource::File(path) => folder::text(&folder::locate(folder, path)),
+    };
+    let checked = password.and_then(|password| match password.trim_end_matches('\n') {
+        "" => Err(Error::input(format!("{source} is empty"))),
+        password => Ok(Credentials { user: login.user.clone(), password: password.into() }),
+    });
+    checked.map_err(|error| error.at(format!("{place}.password")))
+}

@@ -1,0 +1,234 @@
+//! The inventory's folder, read and checked: the inventory, and the playbooks and templates beside it.
+
+pub mod folder;
+pub mod logins;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::io::{ErrorKind, Write as _};
+use std::path::{Path, PathBuf};
+
+use folder::{addon_files, read, texts, unreadable};
+use semver::Version;
+
+use crate::artifact::Sourcing;
+use crate::error::{Error, Result};
+use crate::inventory;
+use crate::inventory::{Access, Inventory, Newcomers, Source};
+use crate::names::Digest;
+use crate::plan::{Edit, Scope};
+use crate::playbook::release::{Generation, Release};
+use crate::playbook::{Library, Playbook, check_inventory, gets_crictl};
+use crate::render::{Documents, Templates, check_components, check_config_keys};
+use crate::state::Member;
+
+pub struct Project {
+    pub file: PathBuf,
+    /// Where relative paths start.
+    pub folder: PathBuf,
+    pub inventory: Inventory,
+    pub access: Access,
+    pub sourcing: Sourcing,
+    pub library: Library,
+    pub templates: Templates,
+    /// The add-ons' files that are not templates.
+    pub documents: Documents,
+    /// What each host should have, in the inventory's order.
+    pub playbooks: Vec<Vec<Playbook>>,
+    /// Of the inventory, playbooks and templates as they were read.
+    pub digest: Digest,
+    /// About settings that may do nothing.
+    warnings: Vec<String>,
+    /// The file as it was read.
+    original: Vec<u8>,
+    /// A change that has not been saved yet, and the file that has it.
+    edit: Option<(Edit, Vec<u8>)>,
+}
+
+pub struct Selected<'a> {
+    /// For each host within the scope, by its place in the inventory.
+    pub playbooks: BTreeMap<usize, Vec<Playbook>>,
+    /// The playbooks of the cluster as a whole.
+    pub manifests: Vec<&'a Playbook>,
+}
+
+impl Project {
+    pub fn load(file: &Path, sourcing: Sourcing) -> Result<Self> {
+        let bytes = read(file).map_err(|error| match error.kind() {
+            ErrorKind::NotFound => {
+                unreadable(file, &error).help("write one with `kpush init`, or name one with --inventory")
+            }
+            _ => unreadable(file, &error),
+        })?;
+        Self::new(file, bytes, None, sourcing)
+    }
+
+    fn new(file: &Path, original: Vec<u8>, edit: Option<(Edit, Vec<u8>)>, sourcing: Sourcing) -> Result<Self> {
+        let label = file.display().to_string();
+        let mut inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
+        let warnings = Release::check(&inventory.cluster.kubernetes)
+            .and_then(|()| check_components(&inventory))
+            .and_then(|()| check_config_keys(&inventory))
+            .map_err(|error| error.at(&label))?;
+
+        let folder = file.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new(".")).to_owned();
+        (inventory.pinned, inventory.is_bundled) = (sourcing.pinned(&folder), sourcing.bundle.is_some());
+        let written = texts(&folder.join("playbooks"), &|_| true)?.into_iter();
+        let own = written.filter_map(|(name, text)| Some((name.strip_suffix(".toml")?.to_owned(), text))).collect();
+        let templates = texts(&folder.join("templates"), &|_| true)?;
+        let addons = addon_files(&inventory, &folder)?;
+        let digest = Digest::of(serde_json::json!([Digest::of(&original), own, templates, addons]).to_string());
+        let library = Library::new(&inventory, &own, templates, &addons)?;
+        check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
+        Ok(Self {
+            file: file.to_owned(),
+            access: logins::read(&inventory, &folder),
+            sourcing,
+            folder,
+            templates: Templates::new(&library)?,
+            documents: addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2")).collect(),
+            playbooks: inventory.hosts.iter().map(|host| library.on_host(&inventory, host)).collect(),
+            inventory,
+            library,
+            digest,
+            warnings,
+            original,
+            edit,
+        })
+    }
+
+    /// This project with another version of one artifact. The file changes only when `save` is called.
+    pub fn with_version(&self, artifact: &str, version: &Version, source: Option<&Source>) -> Result<Self> {
+        let edited =
+            inventory::with_version(&self.original, &self.file.display().to_string(), artifact, version, source)?;
+        self.edited(Edit::Version(artifact.to_owned()), edited)
+    }
+
+    /// The same with more hosts, whose places in the new inventory come with it.
+    pub fn with_hosts(&self, newcomers: &Newcomers) -> Result<(Self, BTreeSet<usize>)> {
+        let (edited, places) = inventory::with_hosts(&self.original, &self.file.display().to_string(), newcomers)?;
+        Ok((self.edited(Edit::HostsAdded, edited)?, places))
+    }
+
+    /// This project as it is, since the run needs the hosts that leave, with a `save` that takes them out.
+    pub fn without_hosts(&self, places: &BTreeSet<usize>) -> Result<Self> {
+        let edited = inventory::without_hosts(&self.original, &self.file.display().to_string(), places)?;
+        let edit = self.edited(Edit::HostsRemoved, edited)?.edit;
+        Ok(Self { edit, ..self.unedited()? })
+    }
+
+    /// This project with hosts that only this run lists. What `save` writes stays as it is.
+    pub fn with_guests(&self, guests: &[Newcomers]) -> Result<Self> {
+        let label = self.file.display().to_string();
+        let listed = |file: Vec<u8>, guest| inventory::with_hosts(&file, &label, guest).map(|(file, _)| file);
+        let file = guests.iter().try_fold(self.original.clone(), listed)?;
+        Ok(Self { edit: self.edit.clone(), ..self.edited(Edit::HostsAdded, file)? })
+    }
+
+    /// Another project like the one that was loaded.
+    pub fn unedited(&self) -> Result<Self> {
+        Self::new(&self.file, self.original.clone(), None, self.sourcing.clone())
+    }
+
+    fn edited(&self, edit: Edit, file: Vec<u8>) -> Result<Self> {
+        Self::new(
+            &self.file,
+            self.original.clone(),
+            (file != self.original).then_some((edit, file)),
+            self.sourcing.clone(),
+        )
+    }
+
+    /// A text file that the inventory names.
+    pub fn text(&self, path: &Path) -> Result<String> {
+        folder::text(&folder::locate(&self.folder, path))
+    }
+
+    pub fn edit(&self) -> Option<&Edit> {
+        self.edit.as_ref().map(|(edit, _)| edit)
+    }
+
+    pub fn save(&self) -> Result<()> {
+        let Some((_, edited)) = &self.edit else {
+            return Ok(());
+        };
+        if read(&self.file).map_err(|error| unreadable(&self.file, &error))? != self.original {
+            return Err(Error::failed(format!(
+                "{} was changed during the run, and has been left as it is",
+                self.file.display()
+            )));
+        }
+        let write = || {
+            // Through a link, so that the link stays one.
+            let target = fs::canonicalize(&self.file)?;
+            let mut new = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&self.folder))?;
+            new.write_all(edited)?;
+            new.as_file().set_permissions(fs::metadata(&target)?.permissions())?;
+            new.as_file().sync_all()?;
+            new.persist(target).map(drop).map_err(|error| error.error)
+        };
+        write().map_err(|error| Error::failed(format!("cannot write {}: {error}", self.file.display())))
+    }
+
+    /// The playbooks that install something from `artifact` on some host.
+    pub fn playbooks_with(&self, artifact: &str) -> BTreeSet<String> {
+        let using = self
+            .playbooks
+            .iter()
+            .flatten()
+            .filter(|playbook| playbook.artifacts.iter().any(|program| program.artifact == artifact));
+        using.map(|playbook| playbook.name.clone()).collect()
+    }
+
+    /// What `scope` leaves, now that `members` have their names.
+    pub fn select(&self, scope: &Scope, members: &[Member<'_>]) -> Result<Selected<'_>> {
+        let inventory = &self.inventory;
+        let mut hosts: Vec<_> = inventory.hosts.iter().map(|host| (host, host.name.as_ref())).collect();
+        members.iter().for_each(|member| hosts[member.index].1 = Some(&member.name));
+        scope.check_only(&self.library)?;
+        scope.check_limit(&hosts)?;
+        let chosen = hosts.iter().enumerate().filter(|(_, (host, name))| scope.has_host(host, *name));
+        let own = |index: usize| {
+            self.playbooks[index].iter().filter(|playbook| scope.has_playbook(playbook)).cloned().collect()
+        };
+        let mut manifests = self.manifests();
+        manifests.retain(|playbook| scope.has_cluster_playbook(playbook));
+        Ok(Selected { playbooks: chosen.map(|(index, _)| (index, own(index))).collect(), manifests })
+    }
+
+    /// The playbooks of the cluster as a whole that the inventory switches on.
+    pub fn manifests(&self) -> Vec<&Playbook> {
+        let inventory = &self.inventory;
+        let switched_on = |playbook: &&Playbook| {
+            playbook.is_of_cluster() && inventory.hosts.iter().any(|host| playbook.on.matches(inventory, host))
+        };
+        self.library.playbooks.iter().filter(switched_on).collect()
+    }
+
+    /// What the operator should know of the folder itself.
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes: Vec<String> =
+            self.library.replacements.iter().map(|path| format!("{path} replaces the built-in one")).collect();
+        notes.extend(self.warnings.iter().cloned());
+        let version = &self.inventory.cluster.kubernetes;
+        if Release::of(version).generation == Generation::Legacy {
+            notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));
+        }
+        notes.extend(Release::of(version).novelty());
+        if !gets_crictl(&self.inventory) && !self.inventory.artifacts.contains_key("crictl") {
+            notes.push(
+                "crictl is left out, as this folder has no source for it; under [artifacts], `crictl = {}` downloads \
+                 it and `crictl = \"host\"` does without"
+                    .to_owned(),
+            );
+        }
+        // When hosts are leaving, what counts is the inventory as it will be saved.
+        let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse(file, "").ok());
+        let hosts = &saved.as_ref().unwrap_or(&self.inventory).hosts;
+        let masters = hosts.iter().filter(|host| host.role == inventory::Role::Master).count();
+        if masters % 2 == 0 {
+            notes.push(format!("{masters} masters survive no more failures than {} would", masters - 1));
+        }
+        notes
+    }
+}

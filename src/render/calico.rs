@@ -1,0 +1,123 @@
+//! Puts the inventory's values into Calico's own manifest. Each patch names its target by kind, name
+//! and container, and a release that lacks one is refused, never half patched.
+
+use std::collections::BTreeMap;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value, json};
+
+use super::Inputs;
+use crate::error::{Error, Result};
+use crate::inventory::{Calico, Datastore, Encapsulation, Network};
+
+/// What calico-node makes its first pool from, and how it spreads routes.
+pub fn environment(network: &Network, calico: &Calico) -> BTreeMap<&'static str, String> {
+    let (vxlan, ipip) = match calico.encapsulation {
+        Encapsulation::Vxlan => ("Always", "Never"),
+        Encapsulation::VxlanCrossSubnet => ("CrossSubnet", "Never"),
+        Encapsulation::Ipip => ("Never", "Always"),
+        Encapsulation::IpipCrossSubnet => ("Never", "CrossSubnet"),
+        Encapsulation::None => ("Never", "Never"),
+    };
+    BTreeMap::from([
+        ("CALICO_IPV4POOL_CIDR", network.pods.to_string()),
+        ("CALICO_IPV4POOL_VXLAN", vxlan.to_owned()),
+        ("CALICO_IPV4POOL_IPIP", ipip.to_owned()),
+        (BACKEND, if calico.uses_bgp() { "bird" } else { "vxlan" }.to_owned()),
+    ])
+}
+
+const BACKEND: &str = "CALICO_NETWORKING_BACKEND";
+
+fn missing(what: &str) -> Error {
+    Error::input(format!("Calico's manifest has no {what}, so it cannot be patched"))
+        .help("give `calico` under [artifacts] upstream's calico.yaml or, for the etcd datastore, calico-etcd.yaml")
+}
+
+fn object<'a>(objects: &'a mut [Value], kind: &str, name: &str) -> Result<&'a mut Value> {
+    let found = objects.iter_mut().find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
+    found.ok_or_else(|| missing(&format!("{kind} {name}")))
+}
+
+fn list<'a>(value: &'a mut Value, pointer: &str) -> Option<&'a mut Vec<Value>> {
+    value.pointer_mut(pointer)?.as_array_mut()
+}
+
+pub fn patch(objects: &mut [Value], inputs: &Inputs<'_>, calico: &Calico) -> Result<()> {
+    let network = &inputs.inventory.network;
+    let mut environment = environment(network, calico);
+    // The Node's address is the inventory's node_ip.
+    environment.insert("IP_AUTODETECTION_METHOD", "kubernetes-internal-ip".to_owned());
+
+    // Zero has Calico work the MTU out.
+    let mut settings = vec![("veth_mtu".to_owned(), network.mtu.unwrap_or(0).to_string())];
+    settings.extend(environment.remove(BACKEND).map(|backend| ("calico_backend".to_owned(), backend)));
+    if calico.datastore == Datastore::Etcd {
+        settings.push(("etcd_endpoints".to_owned(), calico.etcd_endpoints.join(",")));
+        settings
+            .extend(calico.tls_files().map(|(name, _)| (name.replace('-', "_"), format!("/calico-secrets/{name}"))));
+        let content = |name: &str| STANDARD.encode(inputs.documents.get(name).map_or("", String::as_str));
+        let files: BTreeMap<&str, String> = calico.tls_files().map(|(name, _)| (name, content(name))).collect();
+        object(objects, "Secret", "calico-etcd-secrets")?["data"] = json!(files);
+    }
+    let config = object(objects, "ConfigMap", "calico-config")?;
+    if calico.datastore == Datastore::Kubernetes && config.pointer("/data/etcd_endpoints").is_some() {
+        return Err(missing("Kubernetes datastore"));
+    }
+    for (key, value) in settings {
+        *config.pointer_mut(&format!("/data/{key}")).ok_or_else(|| missing(&format!("{key} in calico-config")))? =
+            json!(value);
+    }
+    // Pods read the ConfigMap and the Secret only as they start.
+    let inputs_digest = objects.iter().filter(|object| object["kind"] == "ConfigMap" || object["kind"] == "Secret");
+    let inputs_digest = crate::names::Digest::of(json!(Vec::from_iter(inputs_digest)).to_string());
+
+    node(object(objects, "DaemonSet", "calico-node")?, environment, calico)?;
+    for template in objects.iter_mut().filter_map(|object| object.pointer_mut("/spec/template")) {
+        template["metadata"]["annotations"]["kpush/configuration"] = json!(inputs_digest);
+        for pointer in ["/spec/initContainers", "/spec/containers"] {
+            for image in list(template, pointer).into_iter().flatten().filter_map(|each| each.get_mut("image")) {
+                mirror(image, &inputs.inventory.images.mirrors);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// The plugins that the playbook cni installs, and of which Calico has copies.
+const OWN_PLUGINS: &str = "bridge,host-local,loopback,portmap";
+
+fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Calico) -> Result<()> {
+    let mut first = list(daemon_set, "/spec/template/spec/initContainers").into_iter().flatten();
+    let installer =
+        first.find(|container| container["name"] == "install-cni").ok_or_else(|| missing("container install-cni"))?;
+    let mut variables = installer["env"].as_array().cloned().unwrap_or_default();
+    variables.retain(|variable| variable["name"] != "SKIP_CNI_BINARIES");
+    variables.push(json!({ "name": "SKIP_CNI_BINARIES", "value": OWN_PLUGINS }));
+    installer["env"] = json!(variables);
+
+    let mut containers = list(daemon_set, "/spec/template/spec/containers").into_iter().flatten();
+    let container = containers
+        .find(|container| container["name"] == "calico-node")
+        .ok_or_else(|| missing("container calico-node"))?;
+    let variables = list(container, "/env").ok_or_else(|| missing("environment for calico-node"))?;
+    variables.retain(|variable| variable["name"].as_str().is_none_or(|name| !environment.contains_key(name)));
+    variables.extend(environment.iter().map(|(name, value)| json!({ "name": name, "value": value })));
+    for probe in ["livenessProbe", "readinessProbe"] {
+        if let Some(words) = list(container, &format!("/{probe}/exec/command")).filter(|_| !calico.uses_bgp()) {
+            words.retain(|word| word != "-bird-live" && word != "-bird-ready");
+        }
+    }
+    Ok(())
+}
+
+/// An image's name can hold only a mirror that is an HTTPS host. The runtime is told of every mirror anyway.
+fn mirror(image: &mut Value, mirrors: &BTreeMap<String, String>) {
+    let renamed = image.as_str().and_then(|name| {
+        let (registry, rest) = name.split_once('/')?;
+        let host = mirrors.get(registry)?.strip_prefix("https://").filter(|host| !host.contains(['/', '@']))?;
+        Some(format!("{host}/{rest}"))
+    });
+    renamed.into_iter().for_each(|name| *image = json!(name));
+}

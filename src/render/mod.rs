@@ -1,0 +1,123 @@
+//! Turns playbooks into what each host should have, down to the byte. It sees only the inventory,
+//! settled values and facts that kpush never changes, so a second run compiles the same.
+
+pub mod calico;
+pub mod config_keys;
+pub mod containerd;
+pub mod context;
+pub mod desired;
+pub mod flags;
+pub mod limits;
+pub mod manifest;
+pub mod pki_files;
+#[cfg(test)]
+mod quoting_tests;
+pub mod registries;
+pub mod renewal;
+pub mod secret;
+pub mod templates;
+
+use std::collections::{BTreeMap, BTreeSet};
+
+pub use config_keys::check_config_keys;
+pub use context::{api_server, check_components, registration, swap_off};
+pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Program, Visibility};
+pub use manifest::{Manifest, shown};
+use pki_files::PkiFile;
+pub use registries::{login_on, spellings};
+use semver::Version;
+pub use templates::Templates;
+
+use crate::components::versions;
+use crate::error::{Error, Result};
+use crate::inventory::{Access, Inventory};
+use crate::names::{Arch, Blob, HostName};
+use crate::playbook::Playbook;
+use crate::state::Member;
+use crate::state::record::{Build, Record};
+
+/// The keys and certificates of each host, by file name.
+pub type PkiFiles = BTreeMap<HostName, BTreeMap<String, PkiFile>>;
+
+/// Text that is used as it is, by name: plain manifests, and the files that go into Calico's.
+pub type Documents = BTreeMap<String, String>;
+
+/// The image archives that hosts load, each with its name.
+pub type Archives = BTreeMap<Arch, Vec<(String, Blob)>>;
+
+pub struct Inputs<'a> {
+    pub inventory: &'a Inventory,
+    pub access: &'a Access,
+    pub templates: &'a Templates,
+    pub documents: &'a Documents,
+    pub members: &'a [Member<'a>],
+    /// None for playbooks that need no cluster.
+    pub record: Option<&'a Record>,
+    /// None to render without hosts: keys become placeholders, and programs are left out.
+    pub resolved: Option<Resolved<'a>>,
+}
+
+impl Inputs<'_> {
+    /// Of the programs that this run installs. None where the artifact's source names no version.
+    fn version_of(&self, artifact: &str) -> Option<Version> {
+        match self.resolved.and_then(|resolved| resolved.builds.get(artifact)) {
+            Some(build) => build.version.clone(),
+            None => versions::artifact(self.inventory, self.record, artifact).version,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Resolved<'a> {
+    pub pki_files: &'a PkiFiles,
+    pub builds: &'a BTreeMap<String, Build>,
+    pub images: &'a Archives,
+}
+
+#[derive(Default)]
+pub struct Rendered {
+    pub hosts: BTreeMap<HostName, Vec<Desired>>,
+    pub manifests: Vec<Manifest>,
+}
+
+/// `playbooks` has those that each host should get, by its place in the inventory.
+pub fn compile(
+    inputs: &Inputs<'_>,
+    playbooks: &BTreeMap<usize, Vec<Playbook>>,
+    manifests: &[&Playbook],
+) -> Result<Rendered> {
+    limits::with_room(|| render_all(inputs, playbooks, manifests))?
+}
+
+fn render_all(
+    inputs: &Inputs<'_>,
+    playbooks: &BTreeMap<usize, Vec<Playbook>>,
+    manifests: &[&Playbook],
+) -> Result<Rendered> {
+    let shared = context::shared(inputs);
+    let mut rendered = Rendered::default();
+    // One fault in a template is one error, however many hosts meet it.
+    let (mut errors, mut seen) = (Vec::new(), BTreeSet::new());
+    for member in inputs.members {
+        let (Some(state), Some(playbooks)) = (member.state, playbooks.get(&member.index)) else {
+            continue;
+        };
+        let context = context::for_host(&shared, inputs, member, &state.facts, playbooks);
+        let mut all = Vec::new();
+        for playbook in playbooks {
+            match Desired::new(inputs, member, playbook, &context) {
+                Ok(desired) => all.push(desired),
+                Err(error) if seen.insert(error.message.clone()) => {
+                    errors.push(error.evidence(format!("for host {}", member.name)))
+                }
+                Err(_) => {}
+            }
+        }
+        rendered.hosts.insert(member.name.clone(), all);
+    }
+    match manifest::compile(inputs, manifests, &shared) {
+        Ok(manifests) => rendered.manifests = manifests,
+        Err(error) => errors.push(error),
+    }
+    Error::all(errors).map(|()| rendered)
+}

@@ -1,0 +1,33 @@
+//! What a renewal of certificates wants of a host: the new certificates, and all else as it is.
+
+use super::Rendered;
+use crate::playbook::File;
+use crate::state::Member;
+
+fn is_credential(file: &File) -> bool {
+    file.pki.as_deref().is_some_and(|name| name.ends_with(".crt") || name.ends_with(".key") || name == "admin.conf")
+}
+
+impl Rendered {
+    /// The inventory's other changes are left for `up`, whose restarts have a way back.
+    pub fn keep_all_but_certificates(&mut self, members: &[Member<'_>]) {
+        for member in members {
+            let Some((all, state)) = self.hosts.get_mut(&member.name).zip(member.state) else { continue };
+            all.retain(|desired| state.stamps.contains_key(&desired.playbook.name));
+            for desired in all {
+                let files = desired.playbook.files.iter().zip(&mut desired.files);
+                for (_, file) in files.filter(|(source, _)| !is_credential(source) && !source.block) {
+                    if let Some(text) = state.text(&file.path) {
+                        file.content.text = text.into();
+                    }
+                }
+                for program in &mut desired.programs {
+                    if let Some((digest, _)) = state.programs.get(&program.path) {
+                        program.blob.digest = digest.clone();
+                    }
+                }
+                desired.units = desired.playbook.units.iter().map(|unit| desired.unit(unit)).collect();
+            }
+        }
+    }
+}

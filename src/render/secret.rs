@@ -1,0 +1,102 @@
+//! A Secret in a manifest: its values, and how to speak of it without them.
+
+use std::collections::BTreeMap;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value, json};
+
+use crate::error::{Error, Result};
+use crate::probe::objects::ObjectName;
+
+/// The word `placeholder` in base64, so that a rendered Secret is still a valid one.
+const PLACEHOLDER: &str = "cGxhY2Vob2xkZXI=";
+pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
+
+/// A kind in the wrong case is refused by the API, but its values are no less secret.
+pub fn is_secret(object: &Value) -> bool {
+    object["kind"].as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("Secret"))
+}
+
+/// Whether a line of this manifest or template may have a Secret's value on it.
+pub fn is_in(text: &str) -> bool {
+    text.split(|c: char| !c.is_ascii_alphanumeric()).any(|word| word == "Secret")
+}
+
+/// The values as the API stores them, in base64, by key. `stringData` wins over `data`.
+pub fn values(secret: &Value) -> BTreeMap<String, String> {
+    let field = |field: &str| {
+        let entries = secret[field].as_object().into_iter().flatten();
+        entries.map(|(key, value)| (key.clone(), value.as_str().unwrap_or_default()))
+    };
+    let encoded = field("data").map(|(key, value)| (key, value.replace(['\r', '\n'], "")));
+    encoded.chain(field("stringData").map(|(key, value)| (key, STANDARD.encode(value)))).collect()
+}
+
+/// `object` with any `stringData` moved into `data`. Only a key that was applied there goes when it leaves the manifest.
+pub fn as_stored(object: &Value) -> Value {
+    let mut object = object.clone();
+    if is_secret(&object) {
+        object["data"] = json!(values(&object));
+        object.as_object_mut().map(|fields| fields.remove("stringData"));
+    }
+    object
+}
+
+/// Refuses values that are no text, which the API would refuse too, and quote.
+pub fn check(object: &Value) -> Result<()> {
+    if ObjectName::of(object).kind != "Secret" {
+        return Ok(());
+    }
+    let wrong = |what: String| Error::input(format!("{}: {what}", ObjectName::of(object)));
+    for field in ["data", "stringData"].into_iter().filter(|field| !object[*field].is_null()) {
+        let entries = object[field].as_object();
+        let entries =
+            entries.ok_or_else(|| wrong(format!("{field} is no map")).help("write it as `KEY: \"VALUE\"`"))?;
+        if let Some((key, _)) = entries.iter().find(|(_, value)| !value.is_string() && !value.is_null()) {
+            return Err(wrong(format!("the value of {key} in {field} is no string")).help("put it in quotes"));
+        }
+    }
+    Ok(())
+}
+
+/// Puts a placeholder for all that may be a value, in `object` and in any Secret that it carries.
+/// Tools keep copies of a Secret in annotations, and a misspelt field holds values too, so only
+/// what is known to be public stays.
+pub fn mask(object: &mut Value) {
+    if let Some(annotations) = object.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut) {
+        annotations.remove(LAST_APPLIED);
+    }
+    let secret = is_secret(object);
+    match object {
+        Value::Object(fields) if secret => {
+            for (key, field) in fields {
+                match (key.as_str(), field) {
+                    ("apiVersion" | "apiGroup" | "group" | "kind" | "type" | "immutable", _) => {}
+                    // A reference to a Secret has these beside its kind.
+                    ("name" | "namespace", _) => {}
+                    ("metadata", Value::Object(metadata)) => {
+                        let public = ["name", "namespace", "labels"];
+                        metadata.iter_mut().filter(|(key, _)| !public.contains(&key.as_str())).for_each(blank_entry);
+                    }
+                    (_, field) => blank(field),
+                }
+            }
+        }
+        Value::Object(fields) => fields.values_mut().for_each(mask),
+        Value::Array(items) => items.iter_mut().for_each(mask),
+        _ => {}
+    }
+}
+
+fn blank_entry((_, value): (&String, &mut Value)) {
+    blank(value);
+}
+
+fn blank(value: &mut Value) {
+    match value {
+        Value::Null => {}
+        Value::Object(entries) => entries.values_mut().for_each(|value| *value = json!(PLACEHOLDER)),
+        _ => *value = json!(PLACEHOLDER),
+    }
+}

@@ -1,0 +1,52 @@
+//! The secrets in a backup that kpush cannot make again from the cluster's keys.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::Result;
+use crate::probe::{HostState, read_stored, to_stored};
+
+/// On each master while a restore lasts, so that whichever run finishes it has them.
+pub const PATH: &str = "/var/lib/kpush/restoring.json";
+const FORMAT: u32 = 1;
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct BackupSecrets {
+    /// The API servers' file of static tokens.
+    pub tokens: String,
+    /// Their `encryption.yaml`. A backup of format 1 has none.
+    pub encryption: Option<String>,
+}
+
+/// Leaves out the content, which is all secret.
+impl fmt::Debug for BackupSecrets {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Carried")
+    }
+}
+
+impl BackupSecrets {
+    pub fn on(state: &HostState) -> Result<Option<Self>> {
+        state.content(PATH).map(|bytes| read_stored(PATH, bytes, FORMAT)).transpose()
+    }
+
+    pub fn to_stored(&self) -> String {
+        to_stored(&serde_json::json!({ "format": FORMAT, "tokens": self.tokens, "encryption": self.encryption }))
+    }
+
+    /// From each master's files. Where masters differ on an identity's token, the first one's counts.
+    pub fn gather<'a>(tokens: impl Iterator<Item = &'a str>, encryption: impl Iterator<Item = &'a str>) -> Self {
+        let mut backup_secrets = Self { tokens: String::new(), encryption: super::encryption::merge(encryption) };
+        for row in tokens.flat_map(str::lines) {
+            if row.split(',').nth(2).is_some_and(|name| backup_secrets.token(name).is_none()) {
+                backup_secrets.tokens += &format!("{row}\n");
+            }
+        }
+        backup_secrets
+    }
+
+    pub fn token(&self, name: &str) -> Option<&str> {
+        self.tokens.lines().find(|row| row.split(',').nth(2) == Some(name))?.split(',').next()
+    }
+}

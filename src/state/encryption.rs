@@ -1,0 +1,165 @@
+//! The API servers' `encryption.yaml`. kpush cannot tell which keys the stored data needs, so it drops none.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::backup_secrets::BackupSecrets;
+use crate::error::{Error, Result};
+use crate::names::HostName;
+use crate::probe::to_stored;
+
+/// Its name among the files that kpush makes, and its place on a master.
+pub const FILE: &str = "encryption.yaml";
+pub const PATH: &str = "/etc/kubernetes/encryption.yaml";
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Config {
+    #[serde(flatten)]
+    rest: Map<String, Value>,
+    resources: Vec<Entry>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Entry {
+    resources: Vec<String>,
+    providers: Vec<Map<String, Value>>,
+}
+
+/// One way to read one kind of object. It has no `Debug`, as it holds the key.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+struct Key {
+    resource: String,
+    provider: String,
+    name: String,
+    /// Empty for a KMS, which holds its own.
+    secret: String,
+}
+
+fn keys_of(resource: &str, provider: &Map<String, Value>) -> BTreeSet<Key> {
+    let mut keys = BTreeSet::new();
+    for (kind, settings) in provider.iter().filter(|(kind, _)| *kind != "identity") {
+        for key in settings["keys"].as_array().map_or(std::slice::from_ref(settings), Vec::as_slice) {
+            let [name, secret] = ["name", "secret"].map(|field| match &key[field] {
+                Value::String(text) => text.clone(),
+                Value::Null => String::new(),
+                other => other.to_string(),
+            });
+            keys.insert(Key { resource: resource.to_owned(), provider: kind.clone(), name, secret });
+        }
+    }
+    keys
+}
+
+impl Entry {
+    fn keys_for(&self, resource: &str) -> BTreeSet<Key> {
+        self.providers.iter().flat_map(|provider| keys_of(resource, provider)).collect()
+    }
+
+    fn covers(&self, resource: &str) -> bool {
+        let group = format!("*.{}", resource.split_once('.').map_or("", |(_, group)| group));
+        self.resources.iter().any(|own| own == resource || own == "*.*" || *own == group)
+    }
+}
+
+impl Config {
+    /// The parser's own message is dropped, since it may quote a key.
+    fn parse(text: &str) -> Option<Self> {
+        serde_json::from_value(serde_saphyr::from_str(text).ok()?).ok()
+    }
+
+    fn keys(&self) -> BTreeSet<Key> {
+        let entries = self.resources.iter();
+        entries.flat_map(|entry| entry.resources.iter().flat_map(|resource| entry.keys_for(resource))).collect()
+    }
+
+    /// Adds the providers of `other` after its own, so that what writes stays the same.
+    fn learn(&mut self, other: &Self) {
+        for theirs in &other.resources {
+            for resource in &theirs.resources {
+                let Some(own) = self.resources.iter_mut().find(|own| own.covers(resource)) else {
+                    self.resources.push(Entry { resources: vec![resource.clone()], ..theirs.clone() });
+                    continue;
+                };
+                for provider in &theirs.providers {
+                    if !keys_of(resource, provider).is_subset(&own.keys_for(resource)) {
+                        own.providers.push(provider.clone());
+                    }
+                }
+            }
+        }
+    }
+
+    /// What was stored before its kind was encrypted is in the clear.
+    fn read_clear_text(&mut self) {
+        for entry in &mut self.resources {
+            if entry.providers.iter().all(|provider| !provider.contains_key("identity")) {
+                entry.providers.push(Map::from_iter([("identity".to_owned(), json!({}))]));
+            }
+        }
+    }
+}
+
+/// A file that reads all that any of these reads, and writes as the first does. It is the first, if that will do.
+pub fn merge<'a>(texts: impl Iterator<Item = &'a str>) -> Option<String> {
+    let mut configs = texts.filter_map(|text| Some((text, Config::parse(text)?)));
+    let (text, first) = configs.next()?;
+    let mut merged = first.clone();
+    for (_, other) in configs.filter(|(_, other)| *other != first) {
+        merged.learn(&other);
+        merged.read_clear_text();
+    }
+    Some(if merged == first { text.to_owned() } else { to_stored(&merged) })
+}
+
+pub fn is_readable(text: &str) -> bool {
+    Config::parse(text).is_some()
+}
+
+/// Whether a file that cannot be parsed has a word that could be a key, and is not one of `known`.
+fn may_hold_a_key(text: &str, known: &BTreeSet<Key>) -> bool {
+    let words = text.split(|next: char| !next.is_ascii_alphanumeric() && !"+/=".contains(next));
+    let mut unknown = words.filter(|word| known.iter().all(|key| key.secret != *word));
+    unknown.any(|word| word == "kms" || STANDARD.decode(word).is_ok_and(|key| [16, 24, 32].contains(&key.len())))
+}
+
+/// The file that `master` should have. `own` is the one that kpush makes, and `found` has the masters' present ones.
+pub fn decide(
+    master: &HostName,
+    own: &str,
+    found: &BTreeMap<&HostName, &str>,
+    restored: Option<&BackupSecrets>,
+) -> Result<String> {
+    let keys_in = |text: &str| Config::parse(text).map(|config| config.keys()).unwrap_or_default();
+    let known = keys_in(own);
+    let is_edited = |text: &&str| !keys_in(text).is_subset(&known);
+    if let Some(restored) = restored {
+        let saved = restored.encryption.as_deref().unwrap_or(own);
+        let texts = found.values().copied().filter(is_edited).chain([if is_edited(&saved) { saved } else { own }]);
+        return Ok(merge(texts).unwrap_or_else(|| own.to_owned()));
+    }
+
+    let all: BTreeSet<Key> = found.values().flat_map(|text| keys_in(text)).collect();
+    if let Some((host, _)) = found.iter().find(|(_, text)| !is_readable(text) && may_hold_a_key(text, &(&all | &known)))
+    {
+        return Err(Error::failed(format!("{PATH} cannot be read, and may hold a key that stored data needs"))
+            .help("mend its syntax, or move it aside if none of its keys was ever used; then run the command again")
+            .at(host));
+    }
+    let Some(edited) = found.values().copied().find(is_edited) else { return Ok(own.to_owned()) };
+    let mut lacking = BTreeSet::new();
+    for (host, keys) in found.iter().map(|(host, text)| (host, keys_in(text))).filter(|(_, keys)| !keys.is_empty()) {
+        let line = |key: &Key| format!("{host} lacks the {} key {:?} for {}", key.provider, key.name, key.resource);
+        lacking.extend(all.difference(&keys).map(line));
+    }
+    if lacking.is_empty() {
+        return Ok(found.get(master).copied().filter(is_edited).unwrap_or(edited).to_owned());
+    }
+    let error = Error::failed(format!("the masters have different keys in {PATH}, and stored data may need each"));
+    Err(lacking.iter().fold(error, Error::evidence).help(
+        "give every master a file with all of these keys, and run `kpush up`: it keeps that file, and restarts the API servers in turn",
+    ))
+}

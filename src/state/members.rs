@@ -1,0 +1,168 @@
+//! Gives each of the inventory's hosts its name and node address.
+
+use std::collections::BTreeMap;
+use std::net::Ipv4Addr;
+
+use super::record::{Build, Record, RecordedHost};
+use super::stored::membership_of;
+use crate::components::versions::Move;
+use crate::error::{Error, Result};
+use crate::inventory::{Host, Inventory, Network};
+use crate::names::{Arch, HostName};
+use crate::probe::{Facts, HostState};
+
+/// A host of the inventory that has answered, now or when the record was written.
+#[derive(Clone, Debug)]
+pub struct Member<'a> {
+    /// Its place among the inventory's hosts.
+    pub index: usize,
+    pub name: HostName,
+    pub node_ip: Ipv4Addr,
+    pub arch: Arch,
+    pub host: &'a Host,
+    /// None when it did not answer: unknown, not empty.
+    pub state: Option<&'a HostState>,
+}
+
+impl Member<'_> {
+    /// Whether this host has the new build, and nothing that only the old one has.
+    pub fn has_made(&self, step: &Move) -> bool {
+        let mut programs = self.state.iter().flat_map(|state| state.programs.values());
+        self.has_any_of(&step.to) && programs.all(|(digest, _)| step.to.has(digest) || !step.from.has(digest))
+    }
+
+    /// Whether one of the build's programs is installed on this host.
+    pub fn has_any_of(&self, build: &Build) -> bool {
+        self.state.is_some_and(|state| state.programs.values().any(|(digest, _)| build.has(digest)))
+    }
+}
+
+/// In the inventory's order. A host that has never answered is left out.
+pub fn identify<'a>(
+    inventory: &'a Inventory,
+    states: &'a [Option<HostState>],
+    record: Option<&Record>,
+) -> Result<Vec<Member<'a>>> {
+    let (members, errors) = identify_each(inventory, states, record);
+    Error::all(errors).map(|()| members)
+}
+
+/// The same, as far as it goes: the hosts that have a name and an address, and all that is wrong.
+pub fn identify_each<'a>(
+    inventory: &'a Inventory,
+    states: &'a [Option<HostState>],
+    record: Option<&Record>,
+) -> (Vec<Member<'a>>, Vec<Error>) {
+    let (mut members, mut errors) = (Vec::new(), Vec::new());
+    for (index, (host, state)) in inventory.hosts.iter().zip(states).enumerate() {
+        let member = match state {
+            Some(state) => answered(index, host, state, &inventory.network, record).map(Some),
+            None => Ok(remembered(host, record).map(|(name, recorded)| Member {
+                index,
+                name: name.clone(),
+                node_ip: recorded.node_ip,
+                arch: recorded.arch,
+                host,
+                state: None,
+            })),
+        };
+        match member {
+            Ok(member) => members.extend(member),
+            Err(error) => errors.push(error.at(host.label())),
+        }
+    }
+    let (mut names, mut addresses) = (BTreeMap::new(), BTreeMap::new());
+    for member in &members {
+        let address = &member.host.address;
+        if let Some(other) = names.insert(&member.name, address) {
+            errors.push(
+                Error::failed(format!("{other} and {address} are both named {}", member.name))
+                    .help("give each a `name` in the inventory"),
+            );
+        } else if let Some(other) = addresses.insert(member.node_ip, &member.name) {
+            errors.push(
+                Error::failed(format!("{other} and {} both have the node address {}", member.name, member.node_ip))
+                    .help("list each machine once, or set `nodes` under [network] to the network that they share"),
+            );
+        }
+    }
+    (members, errors)
+}
+
+fn remembered<'a>(host: &Host, record: Option<&'a Record>) -> Option<(&'a HostName, &'a RecordedHost)> {
+    let hosts = &record?.hosts;
+    match &host.name {
+        Some(name) => hosts.get_key_value(name),
+        None => hosts.iter().find(|(_, recorded)| recorded.address == host.address),
+    }
+}
+
+fn answered<'a>(
+    index: usize,
+    host: &'a Host,
+    state: &'a HostState,
+    network: &Network,
+    record: Option<&Record>,
+) -> Result<Member<'a>> {
+    // A host that is being wiped has lost its membership, and is known by its address.
+    let leaving = remembered(host, record)
+        .map(|(name, _)| name)
+        .filter(|name| record.is_some_and(|record| record.leaving.contains(*name)));
+    // So is one whose node address the record has, or else a worker could take any name by changing its hostname.
+    let known = record.and_then(|record| {
+        record.name_of(host).filter(|name| state.facts.addresses.contains(&record.hosts[*name].node_ip))
+    });
+    let joined_as = membership_of(state)?.map(|membership| membership.host).or_else(|| leaving.or(known).cloned());
+    let name =
+        match (&host.name, joined_as) {
+            (Some(name), Some(old)) if *name != old => {
+                return Err(Error::failed(format!("the host at {} joined its cluster as {old}", host.address))
+                    .help("a node cannot be renamed: check the name and the address in the inventory"));
+            }
+            (Some(name), _) => name.clone(),
+            // A node keeps its name when the machine's hostname changes.
+            (None, Some(old)) => old,
+            (None, None) => state.facts.hostname.parse().map_err(|why| {
+                Error::failed(format!("its hostname {why}")).help("give it a `name` in the inventory")
+            })?,
+        };
+    let recorded = record.and_then(|record| record.hosts.get(&name)).map(|recorded| recorded.node_ip);
+    Ok(Member {
+        index,
+        node_ip: node_ip(host, &state.facts, network, recorded)?,
+        name,
+        arch: state.facts.arch,
+        host,
+        state: Some(state),
+    })
+}
+
+fn node_ip(host: &Host, facts: &Facts, network: &Network, recorded: Option<Ipv4Addr>) -> Result<Ipv4Addr> {
+    let own = || {
+        facts
+            .addresses
+            .iter()
+            .copied()
+            .filter(|address| !network.pods.contains(address) && !network.services.contains(address))
+    };
+    let candidates: Vec<Ipv4Addr> = own()
+        .filter(|address| host.node_ip.is_none_or(|wanted| wanted == *address))
+        .filter(|address| network.nodes.is_none_or(|nodes| nodes.contains(address)))
+        .collect();
+    let chosen = recorded
+        .filter(|address| candidates.contains(address))
+        .or_else(|| candidates.iter().copied().find(|address| facts.dialled_addresses.contains(address)))
+        .or_else(|| candidates.first().copied().filter(|_| candidates.len() == 1));
+    chosen.ok_or_else(|| {
+        let message = match (host.node_ip, network.nodes) {
+            (Some(wanted), _) => format!("it does not have the node_ip {wanted}"),
+            (None, Some(nodes)) if candidates.is_empty() => format!("it has no address in {nodes}"),
+            _ if candidates.is_empty() => "it has no IPv4 address outside the pod and service ranges".to_owned(),
+            _ => "it is not clear which address cluster traffic should use".to_owned(),
+        };
+        let all: Vec<String> = facts.addresses.iter().map(ToString::to_string).collect();
+        Error::failed(message)
+            .evidence(format!("its addresses: {}", all.join(", ")))
+            .help("set `node_ip` on the host, or `nodes` under [network]")
+    })
+}

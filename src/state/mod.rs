@@ -1,0 +1,12 @@
+//! What the masters store about the cluster, in which formats, and which of their copies counts.
+
+pub mod backup_secrets;
+pub mod encryption;
+pub mod history;
+pub mod members;
+pub mod record;
+pub mod secret_history;
+pub mod stored;
+pub mod tokens;
+
+pub use members::{Member, identify, identify_each};

@@ -1,0 +1,220 @@
+//! The record: what the masters remember of the cluster, so that no laptop has to.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::Ipv4Addr;
+
+use ipnet::Ipv4Net;
+use semver::Version;
+use serde::{Deserialize, Serialize};
+
+use super::secret_history::History;
+use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Host, Role, Source};
+use crate::names::{Arch, Blob, Digest, HostName};
+use crate::probe::unknown::{Unknown, keeps_unknown_keys};
+
+/// Format 2 only adds keys. It was raised because a kpush that knows format 1 would drop them.
+pub const FORMAT: u32 = 2;
+pub const MEMBERSHIP_FORMAT: u32 = 1;
+pub const FIRST_EPOCH: u64 = 1;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(remote = "Self")]
+pub struct Record {
+    pub format: u32,
+    pub id: String,
+    /// Of two copies, the one with the higher epoch and then revision is the newer.
+    pub epoch: u64,
+    pub revision: u64,
+    pub settings: Settings,
+    /// etcd has had its first quorum, so no member may ever start empty again.
+    pub founded: bool,
+    pub hosts: BTreeMap<HostName, RecordedHost>,
+    /// Those of `hosts` whose removal has begun.
+    #[serde(default)]
+    pub leaving: BTreeSet<HostName>,
+    /// An inventory that lists one of these is stale.
+    #[serde(default)]
+    pub removed: BTreeSet<HostName>,
+    /// A host has been taken out of `removed` again.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub has_readmitted: bool,
+    /// Kubelets keep room for the system. A cluster that began without must ask for it, as it can turn pods off a full node.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub reserves: bool,
+    /// The hosts whose pod network has not passed its test yet.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub unchecked: BTreeSet<HostName>,
+    /// The kinds of object, beyond the usual ones, among which kpush may have something to prune.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub kinds: BTreeSet<String>,
+    #[serde(default, skip_serializing_if = "History::is_empty")]
+    pub history: History,
+    pub components: BTreeMap<String, Component>,
+    pub images: Images,
+    /// The user's own playbooks.
+    pub playbooks: BTreeSet<String>,
+    /// The name of the masters' backup from before the latest upgrade. Format 1 had a bare snapshot's `host:path`.
+    pub snapshot: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub restoring: Option<Restoring>,
+    /// The later epochs that `--discard` gave up. A worker that still has one is brought back, and not believed.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub discarded_epochs: BTreeSet<u64>,
+    #[serde(skip)]
+    pub unknown: Unknown,
+    /// How far restores have raised etcd's revision, in all.
+    #[serde(default)]
+    pub raised: u64,
+}
+
+keeps_unknown_keys!(Record);
+
+/// A restore that has not finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Restoring {
+    pub snapshot: Digest,
+    /// The Nodes that the snapshot has and the cluster does not.
+    pub departed: BTreeSet<HostName>,
+    /// The name of the masters' backup of what the restore replaces.
+    #[serde(default)]
+    pub kept: Option<String>,
+}
+
+/// What cannot change once the cluster is founded.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Settings {
+    pub name: String,
+    pub domain: String,
+    pub engine: Engine,
+    pub pods: Ipv4Net,
+    pub services: Ipv4Net,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub backend: Option<Backend>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub datastore: Option<Datastore>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub encapsulation: Option<Encapsulation>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RecordedHost {
+    pub address: String,
+    /// What `address` meant to the SSH configuration of whoever added the host.
+    pub dialled: String,
+    pub node_ip: Ipv4Addr,
+    pub arch: Arch,
+    pub role: Role,
+    pub pool: Option<String>,
+    /// Under `routes` kpush allocates it. Otherwise it is the Node's, or while that is unknown the whole pod network.
+    pub pod_range: Ipv4Net,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Component {
+    pub current: Build,
+    pub previous: Option<Build>,
+    /// A build whose rollout began and has not passed its canary.
+    pub attempt: Option<Build>,
+    /// `previous` is what a rollback left behind, and so nothing to go back to.
+    pub rolled_back: bool,
+}
+
+/// One version of an artifact, with its files for each architecture.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Build {
+    /// Unknown for a path or URL that the inventory gives no version.
+    pub version: Option<Version>,
+    pub source: Source,
+    pub files: BTreeMap<Arch, BTreeMap<String, Blob>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Images {
+    pub pause: String,
+    pub coredns: String,
+    pub virtlet: String,
+    /// Each only where the engine needs it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub flannel: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calico: Option<String>,
+    /// Only while kpush enforces NetworkPolicy.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
+}
+
+/// On every host: which cluster it belongs to, and under what name.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Membership {
+    pub format: u32,
+    pub id: String,
+    pub cluster: String,
+    pub host: HostName,
+    /// None before the first restore.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub epoch: Option<u64>,
+}
+
+impl Record {
+    pub fn restored_epoch(&self) -> Option<u64> {
+        Some(self.epoch).filter(|epoch| *epoch > FIRST_EPOCH)
+    }
+
+    /// How to get the data from before the latest upgrade, as a clause for an error.
+    pub fn way_back(&self) -> Option<String> {
+        self.snapshot.as_ref().map(|name| match name.contains(':') {
+            true => format!("etcd's snapshot from before the upgrade is {name}"),
+            false => format!("with the old version in the inventory, `kpush restore --from-master {name}` goes back"),
+        })
+    }
+
+    pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {
+        self.snapshot.as_deref().filter(|place| place.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
+    }
+
+    /// The name under which the record has this host, if exactly one entry has its role, its address and any name that it is given.
+    pub fn name_of(&self, host: &Host) -> Option<&HostName> {
+        let is_it = |entry: &RecordedHost| entry.address == host.address && entry.role == host.role;
+        let found = match &host.name {
+            Some(name) => Vec::from_iter(self.hosts.get_key_value(name)),
+            None => Vec::from_iter(&self.hosts),
+        };
+        let mut names = found.into_iter().filter(|(_, entry)| is_it(entry)).map(|(name, _)| name);
+        names.next().filter(|_| names.next().is_none())
+    }
+
+    pub fn masters(&self) -> impl Iterator<Item = (&HostName, &RecordedHost)> {
+        self.hosts.iter().filter(|(_, host)| host.role == Role::Master)
+    }
+}
+
+impl Build {
+    pub fn has(&self, digest: &Digest) -> bool {
+        self.files.values().flat_map(BTreeMap::values).any(|blob| blob.digest == *digest)
+    }
+
+    /// Whether the two differ in anything that both of them know.
+    pub fn differs_from(&self, other: &Self) -> bool {
+        let clash = self.files.iter().any(|(arch, files)| {
+            let theirs = other.files.get(arch);
+            files.iter().any(|(name, blob)| theirs.and_then(|files| files.get(name)).is_some_and(|their| their != blob))
+        });
+        clash || (self.version.is_some() && other.version.is_some() && self.version != other.version)
+    }
+
+    /// The version, or failing that the start of a digest.
+    pub fn label(&self) -> String {
+        let first = self.files.values().flat_map(BTreeMap::values).next();
+        match (&self.version, first) {
+            (Some(version), _) => version.to_string(),
+            (None, Some(blob)) => format!("sha256:{}", blob.digest.short()),
+            (None, None) => "unknown".to_owned(),
+        }
+    }
+}
+
+impl Component {
+    pub fn build_with(&self, digest: &Digest) -> Option<&Build> {
+        std::iter::once(&self.current).chain(&self.attempt).chain(&self.previous).find(|build| build.has(digest))
+    }
+}

@@ -1,0 +1,177 @@
+//! Finds the cluster's record and keys among the masters' copies, and refuses to go on
+//! wherever doing so could found a cluster twice.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use x509_parser::pem::parse_x509_pem;
+
+use super::record;
+use super::record::{Membership, Record};
+use crate::error::{Error, Result};
+use crate::inventory::{Inventory, Role};
+use crate::pki::keys;
+use crate::pki::keys::Keys;
+use crate::probe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, read_stored};
+use crate::render::pki_files::is_signed_by;
+
+/// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
+pub const TRACES: [&str; 7] = [
+    "/etc/kubernetes/kubelet.conf",
+    "/etc/kubernetes/pki/ca.key",
+    ETCD_DATA_PATH,
+    "/var/lib/rancher/k3s/agent/etc",
+    "/var/lib/rancher/rke2/agent/etc",
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/current",
+];
+
+/// What the masters that answered remember. Both are none for a cluster that does not exist yet.
+#[derive(Clone, Default)]
+pub struct StoredState {
+    pub record: Option<Record>,
+    pub keys: Option<Keys>,
+    /// The masters that `--discard` or a restore gives up where they disagree, by their places in the inventory, each with all the names of its side.
+    pub given_up: BTreeMap<usize, Vec<String>>,
+    /// Their epochs, where those are later than the record's.
+    pub discarded_epochs: BTreeSet<u64>,
+}
+
+/// The certificate that a kubelet serves with. kpush alone issues it, so its epoch is the authority's word.
+pub const EPOCH_PROOF_PATH: &str = "/etc/kubernetes/pki/kubelet.crt";
+
+/// The epoch that a host can prove. What else it says of one may be a worker's own invention.
+pub fn proven_epoch(state: &HostState, keys: &Keys) -> Option<u64> {
+    let text =
+        state.content(EPOCH_PROOF_PATH).filter(|text| is_signed_by(text, keys.kubernetes.certificate.as_bytes()))?;
+    let (_, pem) = parse_x509_pem(text).ok()?;
+    let certificate = pem.parse_x509().ok()?;
+    // All that a kubelet can have signed for itself is in the group system:nodes, with any OU that it likes.
+    let subject = Some(certificate.subject()).filter(|subject| subject.iter_organization().next().is_none())?;
+    subject.iter_organizational_unit().next()?.as_str().ok()?.strip_prefix("kpush-epoch-")?.parse().ok()
+}
+
+pub fn record_on(state: &HostState) -> Result<Option<Record>> {
+    state.content(RECORD_PATH).map(|bytes| read_stored(RECORD_PATH, bytes, record::FORMAT)).transpose()
+}
+
+pub fn membership_of(state: &HostState) -> Result<Option<Membership>> {
+    state
+        .content(MEMBERSHIP_PATH)
+        .map(|bytes| read_stored(MEMBERSHIP_PATH, bytes, record::MEMBERSHIP_FORMAT))
+        .transpose()
+}
+
+/// The epoch that the host last heard of, or none for a host that has never been a member.
+pub fn epoch_of(state: &HostState) -> Option<u64> {
+    #[derive(serde::Deserialize)]
+    struct Dated {
+        epoch: u64,
+    }
+    let recorded = state.content(RECORD_PATH).and_then(|bytes| serde_json::from_slice::<Dated>(bytes).ok());
+    recorded.map(|dated| dated.epoch).or_else(|| Some(membership_of(state).ok()??.epoch.unwrap_or(record::FIRST_EPOCH)))
+}
+
+impl StoredState {
+    /// Whether the cluster has been restored since this host last heard of it.
+    pub fn supersedes(&self, state: &HostState) -> bool {
+        self.record.as_ref().zip(epoch_of(state)).is_some_and(|(record, epoch)| epoch < record.epoch)
+    }
+
+    /// `states` has one entry for each of the inventory's hosts: none where it did not answer. Records of an epoch
+    /// after `latest` are passed over.
+    pub fn gather(inventory: &Inventory, states: &[Option<HostState>], latest: u64) -> Result<Self> {
+        let mut stored = Self::default();
+        let mut ids = BTreeSet::new();
+        for (host, state) in inventory.hosts.iter().zip(states) {
+            let Some(state) = state.as_ref().filter(|_| host.role == Role::Master) else {
+                continue;
+            };
+            let at = |error: Error| error.at(host.label());
+            if let Some(bytes) = state.content(KEYS_PATH) {
+                let keys: Keys = read_stored(KEYS_PATH, bytes, keys::FORMAT).map_err(at)?;
+                ids.insert((keys.id.clone(), host.label()));
+                stored.keys.get_or_insert(keys);
+            }
+            if let Some(record) = record_on(state).map_err(at)? {
+                ids.insert((record.id.clone(), host.label()));
+                let age = |record: &Record| (record.epoch, record.revision);
+                if record.epoch <= latest && stored.record.as_ref().is_none_or(|newest| age(newest) < age(&record)) {
+                    stored.record = Some(record);
+                }
+            }
+        }
+        if ids.first().map(|(id, _)| id) != ids.last().map(|(id, _)| id) {
+            let lines: Vec<String> = ids.iter().map(|(id, host)| format!("{host}: cluster id {id}")).collect();
+            return Err(Error::failed("the masters belong to different clusters")
+                .evidence(lines.join("\n"))
+                .help("check the masters' addresses in the inventory"));
+        }
+        Ok(stored)
+    }
+
+    /// Refuses hosts that belong to something else, and a new authority where there may be an old one.
+    pub fn check_claims(&self, inventory: &Inventory, states: &[Option<HostState>]) -> Result<()> {
+        if self.keys.is_none() && self.record.is_some() {
+            return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}")).help(
+                "bring back a master that has them, or use `kpush restore FILE`; new keys would lock every node out",
+            ));
+        }
+        let mut errors = Vec::new();
+        for (index, (host, state)) in inventory.hosts.iter().zip(states).enumerate() {
+            let refusal = match state {
+                Some(_) if self.given_up.contains_key(&index) => None,
+                Some(state) => self.claim_on(state).err(),
+                None => (host.role == Role::Master && self.record.as_ref().is_none_or(|record| !record.founded)).then(
+                    || {
+                        Error::failed("this master did not answer, so kpush cannot tell that there is no cluster yet")
+                            .help("a first `up` needs every master")
+                    },
+                ),
+            };
+            errors.extend(refusal.map(|error| error.at(host.label())));
+        }
+        Error::all(errors)
+    }
+
+    /// The epoch that the host proves, if the masters have neither reached it nor given it up.
+    fn later_epoch_of(&self, state: &HostState) -> Option<u64> {
+        let (epoch, record) = (proven_epoch(state, self.keys.as_ref()?)?, self.record.as_ref()?);
+        let discarded = self.discarded_epochs.contains(&epoch) || record.discarded_epochs.contains(&epoch);
+        (epoch > record.epoch && !discarded).then_some(epoch)
+    }
+
+    /// Refuses a host that belongs to another cluster, or to a later history of this one.
+    pub fn claim_on(&self, state: &HostState) -> Result<()> {
+        let ours = self.keys.as_ref().map(|keys| &keys.id);
+        match membership_of(state)? {
+            Some(membership) if Some(&membership.id) == ours => match (self.later_epoch_of(state), &self.record) {
+                (Some(epoch), Some(record)) => {
+                    Err(Error::failed("this host has been through a restore that the inventory's masters were left out of")
+                        .evidence(format!("it has epoch {epoch}, and they have {}", record.epoch))
+                        .help("if this checkout is stale, update it, so that it lists the restored masters; if that restore was a rehearsal, wipe the host with `kpush reset` and the rehearsal's inventory"))
+                }
+                _ => Ok(()),
+            },
+            Some(membership) => Err(Error::failed(format!(
+                "this host belongs to the cluster {} with id {}",
+                membership.cluster, membership.id
+            ))
+            .evidence(match ours {
+                Some(id) => format!("the masters have id {id}"),
+                None => "none of the inventory's masters has that cluster's keys".to_owned(),
+            })
+            .help(match ours {
+                Some(_) => "check the inventory's addresses, or reinstall the host",
+                None => "check the inventory's addresses; if that cluster's masters are lost, `kpush restore FILE` rebuilds them",
+            })),
+            // A master's keys say as much as its membership, and a stamp says that kpush put the files there.
+            None if state.files.contains_key(KEYS_PATH) || state.stamps.contains_key("kubelet") => Ok(()),
+            None => match TRACES.iter().find(|path| state.files.contains_key(**path)) {
+                Some(path) => Err(Error::failed("this host is part of a cluster that kpush did not install")
+                    .evidence(format!("found {path}"))
+                    .help("kpush does not adopt clusters: remove the other one, or reinstall the host")),
+                None => Ok(()),
+            },
+        }
+    }
+}
