@@ -10,7 +10,7 @@ use super::up::{Approval, Terms};
 use super::{Global, Outcome, connect, up};
 use crate::commands::watch::{Look, Watcher};
 use crate::error::{Error, Result};
-use crate::host::Remote;
+use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
 use crate::inventory::Host;
 use crate::plan::{Drain, Eviction};
 use crate::project::Project;
@@ -69,14 +69,14 @@ impl Watch {
 
     async fn react(&self, project: &Project, fleet: &Remote, watcher: &mut Watcher, ui: &Ui) -> Result<()> {
         let hosts = &project.inventory.hosts;
-        let boots =
-            hosts.iter().zip(fleet.boot_ids().await).filter_map(|(host, boot)| Some((destination(host), boot?)));
+        let boot_ids = fleet.boot_ids().await;
+        let boots = boot_ids.of(hosts).map(|(host, boot)| (destination(host), boot.clone()));
         let look = Look { folder: project.digest.clone(), boots: boots.collect() };
         let Some(booted) = watcher.see(&look, Instant::now()) else {
             return Ok(());
         };
         let mut options = self.bystanders.options();
-        options.newcomers = (0..hosts.len()).filter(|index| booted.contains(&destination(&hosts[*index]))).collect();
+        options.newcomers = hosts.iter().filter(|host| booted.contains(&destination(host))).map(Host::id).collect();
         ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
         // Nobody is there to ask. A plan that would destroy something is refused all the same.
         let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };

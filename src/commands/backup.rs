@@ -14,9 +14,9 @@ use crate::backup::output::BackupOutput;
 use crate::error::{Error, Result};
 use crate::event::{Event, Events};
 use crate::execute::lease;
-use crate::host::Fleet;
 use crate::host::etcdctl::PIECE;
-use crate::inventory::Role;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{HostId, Role};
 use crate::pipeline::{Commands, ProbeResults, lock};
 use crate::plan::{DataAction, HostAction, Scope};
 use crate::playbook::{TOKENS_PATH, shown_name};
@@ -52,16 +52,15 @@ pub async fn take(
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = probed.existing()?;
     probed.check_agreement()?;
-    let hosts = &project.inventory.hosts;
-    let leased = lock::hosts(project, &probed, |place| hosts[place].role == Role::Master);
+    let leased = lock::hosts(project, &probed, |id| project.inventory.host(id).role == Role::Master);
     lease::check_free(&leased)?;
 
     // A member that has lost its quorum still gives its data, and that is when it is needed most.
-    let states = leased.iter().filter_map(|host| Some((host.place, probed.states[host.place].as_ref()?)));
-    let mut sources: Vec<(usize, bool)> = states
+    let states = leased.iter().filter_map(|host| Some((host.id, probed.states[host.id].as_ref()?)));
+    let mut sources: Vec<(HostId, bool)> = states
         .filter(|(_, state)| record.founded && state.files.contains_key(ETCD_DATA_PATH))
         .filter(|(_, state)| !probed.stored.supersedes(state))
-        .map(|(place, state)| (place, state.health.passes(&Check::Etcd)))
+        .map(|(id, state)| (id, state.health.passes(&Check::Etcd)))
         .collect();
     if sources.iter().any(|(_, quorum)| *quorum) {
         sources.retain(|(_, quorum)| *quorum);
@@ -79,7 +78,7 @@ pub async fn take(
         taken: humantime::format_rfc3339_seconds(SystemTime::from(now)).to_string(),
         kpush: env!("CARGO_PKG_VERSION").to_owned(),
     };
-    let masters = leased.iter().filter_map(|host| Some((&host.name, probed.states[host.place].as_ref()?)));
+    let masters = leased.iter().filter_map(|host| Some((&host.name, probed.states[host.id].as_ref()?)));
     let masters: Vec<(&String, &HostState)> = masters.filter(|(_, state)| !probed.stored.supersedes(state)).collect();
     for (master, state) in &masters {
         if let Some(text) = state.text(encryption::PATH).filter(|text| !encryption::is_readable(text)) {
@@ -99,20 +98,20 @@ pub async fn take(
     );
     let contents = Contents { manifest: &manifest, keys, record, backup_secrets, others };
 
-    let listed = hosts.iter().filter(|host| host.role == Role::Master).count();
+    let listed = project.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
     let unheard = Some(probed.unrecorded_masters(project)).filter(|all| all.len() * 2 >= listed).unwrap_or_default();
     let mut taken = None;
     let work = async {
         events.status("taking etcd's snapshot");
-        let Some((place, quorum)) = snapshot(project, fleet, &sources).await? else {
+        let Some((id, quorum)) = snapshot(project, fleet, &sources).await? else {
             return Err(none());
         };
-        let master = hosts[place].label();
+        let master = project.inventory.host(id).label();
         let copy = async {
-            let size = snapshot_size(fleet, place).await.map_err(|error| error.at(&master))?;
+            let size = snapshot_size(fleet, id).await.map_err(|error| error.at(&master))?;
             let mut done = 0;
             let next = async || {
-                let piece = fleet.download(place, SNAPSHOT_PATH, done / PIECE).await;
+                let piece = fleet.download(id, SNAPSHOT_PATH, done / PIECE).await;
                 let piece = piece.map_err(|error| error.at(&master))?;
                 done += piece.len() as u64;
                 let what = "etcd's snapshot".to_owned();
@@ -122,7 +121,7 @@ pub async fn take(
             contents.write((draft, encryptor), size, next).await.map(|()| size)
         };
         let copied = copy.await;
-        if let Err((_, error)) = fleet.change(place, &[&HostAction::Data(DataAction::Drop(SNAPSHOT_PATH))]).await {
+        if let Err((_, error)) = fleet.change(id, &[&HostAction::Data(DataAction::Drop(SNAPSHOT_PATH))]).await {
             events.warn(format!("{master}: {SNAPSHOT_PATH} is left until this connection ends: {}", error.message));
         }
         taken = Some(Taken { manifest: manifest.clone(), snapshot_bytes: copied?, master, quorum, unheard });
@@ -133,23 +132,25 @@ pub async fn take(
 }
 
 /// The first of `sources` that gives one.
-async fn snapshot(project: &Project, fleet: &impl Fleet, sources: &[(usize, bool)]) -> Result<Option<(usize, bool)>> {
+async fn snapshot(
+    project: &Project,
+    fleet: &impl Writer,
+    sources: &[(HostId, bool)],
+) -> Result<Option<(HostId, bool)>> {
     let mut errors = Vec::new();
-    for (place, quorum) in sources {
-        match fleet.change(*place, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
-            Ok(()) => return Ok(Some((*place, *quorum))),
-            Err((_, error)) => {
-                errors.push(error.at("etcd gave no snapshot").at(project.inventory.hosts[*place].label()))
-            }
+    for (id, quorum) in sources {
+        match fleet.change(*id, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
+            Ok(()) => return Ok(Some((*id, *quorum))),
+            Err((_, error)) => errors.push(error.at("etcd gave no snapshot").at(project.inventory.host(*id).label())),
         }
     }
     Error::all(errors).map(|()| None)
 }
 
 /// A tar header has the size, and comes before the first piece.
-async fn snapshot_size(fleet: &impl Fleet, place: usize) -> Result<u64> {
+async fn snapshot_size(fleet: &impl HostReader, id: HostId) -> Result<u64> {
     let path = format!("{SNAPSHOT_PATH}.size");
-    let state = fleet.probe(place, &Request { files: [path.clone()].into(), ..Request::default() }).await?;
+    let state = fleet.probe(id, &Request { files: [path.clone()].into(), ..Request::default() }).await?;
     let size = state.text(&path).and_then(|text| text.trim().parse().ok());
     size.ok_or_else(|| {
         Error::failed("the snapshot has gone, as it does when the connection breaks").help("take it again")

@@ -39,7 +39,7 @@ pub async fn bundle(
 }
 
 fn packages(project: &Project) -> Packages {
-    let all = || project.playbooks.iter().flatten().flat_map(|playbook| &playbook.packages);
+    let all = || project.playbooks.values().flatten().flat_map(|playbook| &playbook.packages);
     Packages {
         apt: all().filter_map(|package| package.apt.clone()).collect(),
         dnf: all().filter_map(|package| package.dnf.clone()).collect(),

@@ -7,7 +7,7 @@ use time::OffsetDateTime;
 
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::pipeline::{Commands, Operation, Options, ProbeResults};
 use crate::pki::expiry;
 use crate::pki::expiry::Certificate;
@@ -54,7 +54,7 @@ fn scope(project: &Project) -> Scope {
     Scope { only: playbooks.map(|playbook| playbook.name.clone()).collect(), ..Scope::default() }
 }
 
-pub async fn list(project: &Project, fleet: &impl Fleet, now: OffsetDateTime, events: &Events) -> Result<Listing> {
+pub async fn list(project: &Project, fleet: &impl HostReader, now: OffsetDateTime, events: &Events) -> Result<Listing> {
     let probed = ProbeResults::take(project, fleet, &scope(project), Commands::Skip, events).await?;
     let (keys, record) = probed.existing()?;
     let members = identify(&project.inventory, &probed.states, Some(record))?;
@@ -76,7 +76,7 @@ pub async fn list(project: &Project, fleet: &impl Fleet, now: OffsetDateTime, ev
         expiry::authorities(keys).map(|(name, read)| listed(None, format!("{PKI_FOLDER}/{name}"), read)).collect();
     for member in members.iter().filter(|member| record.hosts.contains_key(&member.name)) {
         let Some(state) = member.state else { continue };
-        certificates.extend(project.playbooks[member.index].iter().flat_map(leaves).map(|file| {
+        certificates.extend(project.playbooks[member.id].iter().flat_map(leaves).map(|file| {
             let path = expiry::in_use(state, &file.path);
             listed(Some(member.name.to_string()), path.to_owned(), state.content(path).and_then(Certificate::read))
         }));

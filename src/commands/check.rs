@@ -9,7 +9,7 @@ use super::status::HostStatus;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::network_check;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::inventory::{Engine, Role};
 use crate::pipeline::{Commands, ProbeResults, policies};
 use crate::plan::{Depth, NetworkCheck, Policies, Prober, Scope};
@@ -86,10 +86,9 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     let inventory = &project.inventory;
     let name = format!("kubernetes.default.svc.{}", inventory.cluster.domain);
     let dns = inventory.network.services.hosts().next().filter(|_| inventory.addons.coredns).map(|first| (name, first));
-    let serving =
-        status.hosts.iter().enumerate().filter(|(_, host)| host.role == Role::Master && host.problems.is_empty());
+    let serving = status.hosts.iter().filter(|host| host.role == Role::Master && host.problems.is_empty());
     let masters =
-        serving.filter_map(|(index, host)| Some(Prober { index, name: host.name.clone(), node_ip: host.node_ip? }));
+        serving.filter_map(|host| Some(Prober { id: host.id, name: host.name.clone(), node_ip: host.node_ip? }));
     let masquerades = matches!(inventory.network.engine, Engine::Routes | Engine::Flannel);
     let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
     let enforces = probed.existing()?.1.images.policy.is_some() || (inventory.network.calico.is_some() && is_current);

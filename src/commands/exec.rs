@@ -7,9 +7,9 @@ use futures::future::join_all;
 use serde::Serialize;
 
 use crate::error::{Error, Kind, Result};
-use crate::host::Remote;
 use crate::host::bounded::{Bounds, Ran};
-use crate::inventory::Inventory;
+use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::inventory::{HostId, Inventory};
 use crate::names::HostName;
 use crate::plan::Scope;
 use crate::probe::{MEMBERSHIP_PATH, read_stored};
@@ -56,29 +56,29 @@ pub fn candidates(inventory: &Inventory, scope: &Scope) -> Result<Inventory> {
 }
 
 /// The hosts within the limit, each by its place in `inventory` and with what to call it.
-pub async fn choose(inventory: &Inventory, fleet: &Remote, scope: &Scope) -> Result<Vec<(usize, String)>> {
-    let names = inventory.hosts.iter().enumerate().map(async |(index, host)| match &host.name {
+pub async fn choose(inventory: &Inventory, fleet: &Remote, scope: &Scope) -> Result<Vec<(HostId, String)>> {
+    let names = inventory.hosts.iter().map(async |host| match &host.name {
         Some(name) => Some(name.clone()),
-        None => own_name(fleet, index).await,
+        None => own_name(fleet, host.id()).await,
     });
     let names = join_all(names).await;
     let hosts = Vec::from_iter(inventory.hosts.iter().zip(names.iter().map(Option::as_ref)));
     scope.check_limit(&hosts)?;
-    let chosen = hosts.iter().enumerate().filter(|(_, (host, name))| scope.has_host(host, *name));
-    Ok(chosen.map(|(index, (host, name))| (index, name.map_or(&*host.address, HostName::as_str).to_owned())).collect())
+    let chosen = hosts.iter().filter(|(host, name)| scope.has_host(host, *name));
+    Ok(chosen.map(|(host, name)| (host.id(), name.map_or(&*host.address, HostName::as_str).to_owned())).collect())
 }
 
 /// The name that a host joined under, or else would.
-async fn own_name(fleet: &Remote, host: usize) -> Option<HostName> {
+async fn own_name(fleet: &Remote, host: HostId) -> Option<HostName> {
     let said = fleet.run(host, &format!("cat {MEMBERSHIP_PATH} 2>/dev/null || uname -n"), NAMING).await.ok()?.output;
     let joined = read_stored::<Membership>(MEMBERSHIP_PATH, said.as_bytes(), record::MEMBERSHIP_FORMAT);
     joined.map(|membership| membership.host).ok().or_else(|| said.parse().ok())
 }
 
 /// On all of `hosts` at once. The largest group comes first.
-pub async fn exec(fleet: &Remote, hosts: &[(usize, String)], command: &str, time: Duration) -> Vec<Group> {
+pub async fn exec(fleet: &Remote, hosts: &[(HostId, String)], command: &str, time: Duration) -> Vec<Group> {
     let bounds = Bounds { time, bytes: MOST_BYTES_EACH.min(MOST_BYTES_IN_ALL / hosts.len().max(1)) };
-    let answers = join_all(hosts.iter().map(|(index, _)| fleet.run(*index, command, bounds))).await;
+    let answers = join_all(hosts.iter().map(|(id, _)| fleet.run(*id, command, bounds))).await;
     let mut groups: BTreeMap<(Ending, Ran), Vec<String>> = BTreeMap::new();
     for ((_, name), answer) in hosts.iter().zip(answers) {
         let key = match answer {

@@ -70,7 +70,7 @@ pub async fn builds(
     resolver: &Resolver,
     arches: &BTreeSet<Arch>,
 ) -> Result<BTreeMap<String, Build>> {
-    let hosts = (0..project.playbooks.len()).flat_map(|index| arches.iter().map(move |arch| (index, *arch)));
+    let hosts = project.playbooks.ids().flat_map(|id| arches.iter().map(move |arch| (id, *arch)));
     artifacts::builds(project, resolver, |name| versions::artifact(&project.inventory, None, name), hosts, |_| true)
         .await
 }

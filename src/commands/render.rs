@@ -10,7 +10,7 @@ use crate::components::versions;
 use crate::decide::Overrides;
 use crate::error::Result;
 use crate::event::Events;
-use crate::inventory::{Host, Source};
+use crate::inventory::{ByHost, Host, Source};
 use crate::pipeline::{artifacts, manifests};
 use crate::plan::Scope;
 use crate::probe::{Facts, HostState};
@@ -89,7 +89,7 @@ pub async fn documents(project: &Project, events: &Events) -> Result<Documents> 
 }
 
 /// A host with no name is called by its address, and one whose node address only it knows gets a spare one.
-fn stand_ins(project: &Project) -> Vec<Option<HostState>> {
+fn stand_ins(project: &Project) -> ByHost<Option<HostState>> {
     let (hosts, network) = (&project.inventory.hosts, &project.inventory.network);
     let fits = |address: &Ipv4Addr| network.nodes.is_none_or(|nodes| nodes.contains(address));
     let mut taken: BTreeSet<Ipv4Addr> = hosts.iter().filter_map(|host| host.node_ip).collect();
@@ -104,7 +104,10 @@ fn stand_ins(project: &Project) -> Vec<Option<HostState>> {
         let port = host.ssh.port.filter(|port| *port != 22).map(|port| format!("-{port}")).unwrap_or_default();
         let name: String = host.address.replace([':', '_'], "-").chars().take(56).collect();
         let address = known.or_else(|| spare.next()).unwrap_or(Ipv4Addr::UNSPECIFIED);
-        Some(HostState::bare(Facts::placeholder(&format!("{}{port}", name.trim_matches(['-', '.'])), address)))
+        (
+            host.id(),
+            Some(HostState::bare(Facts::placeholder(&format!("{}{port}", name.trim_matches(['-', '.'])), address))),
+        )
     };
     hosts.iter().zip(known).map(state).collect()
 }

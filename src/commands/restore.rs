@@ -7,8 +7,8 @@ use crate::backup::archive;
 use crate::backup::archive::{Backup, Manifest};
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Fleet;
-use crate::inventory::Role;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{HostId, Role};
 use crate::pipeline::{Commands, Options, ProbeResults};
 use crate::pki::keys;
 use crate::pki::keys::Keys;
@@ -22,27 +22,29 @@ use crate::state::record;
 use crate::state::record::Record;
 
 struct Found {
-    place: usize,
+    id: HostId,
     host: String,
     kept: Kept,
 }
 
 /// `wanted` is a backup's name, or `NAME@HOST` for one master's copy.
-pub async fn open(project: &Project, fleet: &impl Fleet, wanted: &str, events: &Events) -> Result<Backup> {
+pub async fn open(project: &Project, fleet: &impl HostReader, wanted: &str, events: &Events) -> Result<Backup> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let mut all = Vec::new();
-    for (place, (host, state)) in project.inventory.hosts.iter().zip(&probed.states).enumerate() {
+    for (id, (host, state)) in
+        probed.states.of(&project.inventory.hosts).map(|(host, value)| (host.id(), (host, value)))
+    {
         let kept = state.iter().filter(|_| host.role == Role::Master).flat_map(Kept::all_on);
-        all.extend(kept.map(|kept| Found { place, host: host.label(), kept }));
+        all.extend(kept.map(|kept| Found { id, host: host.label(), kept }));
     }
     let copies = choose(&all, wanted).map_err(|error| probed.with_causes(error))?;
-    let Found { place, host, kept } = copies[0];
+    let Found { id, host, kept } = copies[0];
 
     let path = |file: &str| backups::path(&kept.name, file);
     let request = Request { files: COMPANIONS.map(path).into(), ..Request::default() };
     let mut states: Vec<HostState> = Vec::new();
     for copy in &copies {
-        states.push(fleet.probe(copy.place, &request).await.map_err(|error| error.at(&copy.host))?);
+        states.push(fleet.probe(copy.id, &request).await.map_err(|error| error.at(&copy.host))?);
     }
     // The member with the most writes may be one whose other files were damaged.
     let texts = |file: &str| Vec::from_iter(states.iter().filter_map(|state| state.text(&path(file))));
@@ -62,7 +64,7 @@ pub async fn open(project: &Project, fleet: &impl Fleet, wanted: &str, events: &
         keys,
         record,
         snapshot: kept.blob.clone(),
-        source: Source::Master { place: *place, host: host.clone(), name: kept.name.clone() },
+        source: Source::Master { id: *id, host: host.clone(), name: kept.name.clone() },
     })
 }
 

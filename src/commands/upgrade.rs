@@ -4,7 +4,7 @@ use crate::components::versions;
 use crate::decide::{Downgrade, Overrides};
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::pipeline::{Commands, Options, ProbeResults};
 use crate::plan::{Intent, Scope, WithoutFlag};
 use crate::project::Project;
@@ -28,7 +28,7 @@ pub fn options(project: &Project, artifact: &str) -> Result<Options> {
 /// The project and the options of a rollback. Asking twice gives the same, so a stopped rollback can be finished.
 pub async fn rollback(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     artifact: &str,
     events: &Events,
 ) -> Result<(Project, Options)> {

@@ -9,7 +9,7 @@ use super::{Overrides, hosts};
 use crate::components::versions;
 use crate::components::versions::{ETCD, KUBERNETES};
 use crate::error::{Error, Result};
-use crate::inventory::{Engine, Inventory, Role};
+use crate::inventory::{ByHost, Engine, Inventory, Role};
 use crate::names::{Digest, HostName};
 use crate::pki::keys::Keys;
 use crate::probe::health::Check;
@@ -25,9 +25,9 @@ pub const CONTROL_PLANE: [&str; 4] =
 
 /// The record to go on from, if an earlier run got this snapshot as far as a quorum whose members still
 /// have their data. Before that nothing has been written to it, and starting afresh loses nothing.
-pub fn under_way(stored: &StoredState, states: &[Option<HostState>], snapshot: &Digest) -> Option<Record> {
+pub fn under_way(stored: &StoredState, states: &ByHost<Option<HostState>>, snapshot: &Digest) -> Option<Record> {
     let mut record = stored.record.clone().filter(|record| record.founded)?;
-    let current = || states.iter().flatten().filter(|state| !stored.supersedes(state));
+    let current = || states.values().flatten().filter(|state| !stored.supersedes(state));
     if record.restoring.is_none() {
         // The run may have stopped with its last revision on only some of the masters.
         let mut copies = current().filter_map(|state| record_on(state).ok()?);
@@ -42,7 +42,7 @@ pub fn under_way(stored: &StoredState, states: &[Option<HostState>], snapshot: &
 /// The first record of a new epoch, whose masters are the inventory's. `live` is the newest that they hold.
 pub fn begin(
     inventory: &Inventory,
-    states: &[Option<HostState>],
+    states: &ByHost<Option<HostState>>,
     live: Option<&Record>,
     (keys, saved, snapshot): (&Keys, &Record, &Digest),
     overrides: &Overrides,
@@ -66,7 +66,7 @@ pub fn begin(
     hosts::enrol(&mut record, &members, overrides)?;
 
     // By the clock, so that it also outranks an earlier restore that no host here has heard of.
-    let proven = states.iter().flatten().filter_map(|state| proven_epoch(state, keys));
+    let proven = states.values().flatten().filter_map(|state| proven_epoch(state, keys));
     let seen =
         proven.chain(record.discarded_epochs.iter().copied()).chain([record.epoch, saved.epoch]).max().unwrap_or(0);
     record.epoch = seen.saturating_add(1).max(now.unix_timestamp().unsigned_abs());
@@ -78,7 +78,7 @@ pub fn begin(
     let departed = known.filter(|name| !record.hosts.contains_key(*name)).cloned().collect();
     let kept = live.and_then(|live| match live.founded {
         true => states
-            .iter()
+            .values()
             .flatten()
             .any(|state| state.files.contains_key(ETCD_DATA_PATH))
             .then(|| kept_before(live.epoch)),

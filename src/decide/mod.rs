@@ -171,7 +171,7 @@ pub fn decide(
     let mut after_removals = record.clone();
     after_removals.removed.extend(overrides.leaving.iter().filter(|name| record.hosts.contains_key(*name)).cloned());
     after_removals.hosts.retain(|name, _| !overrides.leaving.contains(name));
-    let given_up = members.iter().filter_map(|it| Some((it.name.clone(), stored.given_up.get(&it.index)?.clone())));
+    let given_up = members.iter().filter_map(|it| Some((it.name.clone(), stored.given_up.get(&it.id)?.clone())));
     Ok(Decided { keys, record, after_removals, moves, relabelled, given_up: given_up.collect() })
 }
 

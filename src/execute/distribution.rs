@@ -11,8 +11,8 @@ use tokio::sync::{Mutex, Notify, OnceCell, Semaphore};
 
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Fleet;
 use crate::host::fleet::{Offer, Pulled};
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::Plan;
 
@@ -81,7 +81,7 @@ pub struct Distribution<'a, F> {
     shares: BTreeMap<&'a HostName, OnceCell<Result<()>>>,
 }
 
-impl<'a, F: Fleet> Distribution<'a, F> {
+impl<'a, F: Transfers> Distribution<'a, F> {
     pub fn new(fleet: &'a F, plan: &'a Plan, events: &'a Events) -> Self {
         let shared = &plan.sharing.holders;
         let holders = shared.iter().map(|(digest, holders)| (digest, holders.iter().collect())).collect();
@@ -111,7 +111,7 @@ impl<'a, F: Fleet> Distribution<'a, F> {
         let upload = async || {
             let _slot = self.uploads.acquire().await;
             self.heed_interrupt()?;
-            self.fleet.stage(self.plan.place(host)?, file, blob, progress).await
+            self.fleet.stage(self.plan.id_of(host)?, file, blob, progress).await
         };
         let known = self.shares.get_key_value(host).zip(self.queues.get_key_value(&blob.digest));
         let Some(((&host, _), (&digest, queue))) = known else {
@@ -146,7 +146,7 @@ impl<'a, F: Fleet> Distribution<'a, F> {
     pub async fn close_when_finished(&self) {
         self.finished.notified().await;
         let open = self.shares.iter().filter(|(_, share)| matches!(share.get(), Some(Ok(()))));
-        join_all(open.map(async |(host, _)| self.fleet.share(self.plan.place(host)?, None).await)).await;
+        join_all(open.map(async |(host, _)| self.fleet.share(self.plan.id_of(host)?, None).await)).await;
     }
 
     fn update<T>(&self, change: impl FnOnce(&mut State<'a>) -> T) -> T {
@@ -176,7 +176,7 @@ impl<'a, F: Fleet> Distribution<'a, F> {
 
     async fn open(&self, host: &HostName) -> Result<()> {
         let offer = Offer { address: self.socket(host), peers: &self.peers, digests: &self.digests };
-        let open = async || self.fleet.share(self.plan.place(host)?, Some(&offer)).await;
+        let open = async || self.fleet.share(self.plan.id_of(host)?, Some(&offer)).await;
         self.shares[host].get_or_init(open).await.clone()
     }
 
@@ -185,7 +185,7 @@ impl<'a, F: Fleet> Distribution<'a, F> {
         let pulled = match self.open(source).await {
             Ok(()) => {
                 let own = *self.socket(host).ip();
-                async { self.fleet.pull(self.plan.place(host)?, own, self.socket(source), blob).await }.await
+                async { self.fleet.pull(self.plan.id_of(host)?, own, self.socket(source), blob).await }.await
             }
             Err(error) => Ok(Pulled::Failed(format!("its socket did not open: {}", error.evidence.join("; ")))),
         };

@@ -6,8 +6,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::error::{Error, Result};
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::interrupt::Interrupt;
+use crate::inventory::HostId;
 use crate::plan::{Gate, Log};
 use crate::probe::cluster::Readiness;
 use crate::probe::health::{Health, HealthRequest};
@@ -56,7 +57,7 @@ struct Fault {
     fatal: bool,
 }
 
-pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate, interrupt: &Interrupt) -> Result<()> {
+pub async fn pass(fleet: &impl HostReader, host: HostId, gate: &Gate, interrupt: &Interrupt) -> Result<()> {
     let question = HealthRequest {
         units: gate.units.keys().cloned().collect(),
         checks: gate.checks.clone(),
@@ -104,13 +105,19 @@ pub async fn pass(fleet: &impl Fleet, host: usize, gate: &Gate, interrupt: &Inte
     Err(error)
 }
 
-pub async fn with_journal(fleet: &impl Fleet, host: usize, unit: &str, error: Error) -> Error {
+pub async fn with_journal(fleet: &impl HostReader, host: HostId, unit: &str, error: Error) -> Error {
     let journal = fleet.journal(host, unit).await.unwrap_or_default();
     with_lines(error, "journal: ", &journal)
 }
 
 /// Asks each of `masters` in turn, until one answers.
-pub async fn with_events(fleet: &impl Fleet, masters: &[usize], name: &ObjectName, log: Log, error: Error) -> Error {
+pub async fn with_events(
+    fleet: &impl ClusterReader,
+    masters: &[HostId],
+    name: &ObjectName,
+    log: Log,
+    error: Error,
+) -> Error {
     for master in masters {
         if let Ok(said) = fleet.explain(*master, name, log).await {
             return with_lines(error, "", &said);

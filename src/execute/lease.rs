@@ -11,9 +11,10 @@ use tokio::sync::Notify;
 
 use super::gate::Deadline;
 use crate::error::{Error, Kind, Result};
-use crate::host::Fleet;
 use crate::host::fleet::{Claim, held_by};
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::interrupt::Interrupt;
+use crate::inventory::HostId;
 use crate::probe::Lease;
 
 /// A quarter of the time after which `show_lease` in the shell lets a silent holder go.
@@ -23,7 +24,7 @@ const SILENCE: Duration = Duration::from_secs(60);
 
 /// A host of the run, by its place in the inventory, with its name and the lease that its probe saw.
 pub struct Leased {
-    pub place: usize,
+    pub id: HostId,
     pub name: String,
     pub seen: Option<Lease>,
     /// For a master, how many masters are a majority.
@@ -63,15 +64,15 @@ pub struct HeldLock<'a, F> {
     hosts: &'a [Leased],
     run: Lease,
     /// By the host's place in the inventory.
-    holds: RefCell<BTreeMap<usize, Hold>>,
+    holds: RefCell<BTreeMap<HostId, Hold>>,
     /// Why the run must stop, once it must.
     end: RefCell<Option<Error>>,
     a_loss: Notify,
 }
 
-impl<'a, F: Fleet> HeldLock<'a, F> {
+impl<'a, F: Writer> HeldLock<'a, F> {
     pub fn new(fleet: &'a F, hosts: &'a [Leased], run: Lease) -> Self {
-        let holds = RefCell::new(hosts.iter().map(|host| (host.place, Hold::Untaken)).collect());
+        let holds = RefCell::new(hosts.iter().map(|host| (host.id, Hold::Untaken)).collect());
         Self { fleet, hosts, run, holds, end: RefCell::default(), a_loss: Notify::new() }
     }
 
@@ -91,8 +92,8 @@ impl<'a, F: Fleet> HeldLock<'a, F> {
             Err(error) => Err(error),
         };
         // A lease that cannot be released ends with the connection.
-        let taken = self.hosts.iter().filter(|host| matches!(self.hold(host.place), Hold::Held | Hold::Silent));
-        join_all(taken.map(|host| self.fleet.lease(host.place, Claim::Release(&self.run)))).await;
+        let taken = self.hosts.iter().filter(|host| matches!(self.hold(host.id), Hold::Held | Hold::Silent));
+        join_all(taken.map(|host| self.fleet.lease(host.id, Claim::Release(&self.run)))).await;
         outcome
     }
 
@@ -114,32 +115,32 @@ impl<'a, F: Fleet> HeldLock<'a, F> {
         })
     }
 
-    fn hold(&self, place: usize) -> Hold {
+    fn hold(&self, id: HostId) -> Hold {
         // A host that is not the run's has no lease of the run's to lose.
-        self.holds.borrow().get(&place).cloned().unwrap_or(Hold::Held)
+        self.holds.borrow().get(&id).cloned().unwrap_or(Hold::Held)
     }
 
     async fn claim(&self, host: &Leased) -> Result<()> {
-        let claim = match self.hold(host.place) {
+        let claim = match self.hold(host.id) {
             Hold::Untaken => Claim::Take { run: &self.run, seen: host.seen.as_ref().map(|lease| lease.id.as_str()) },
             Hold::Held | Hold::Silent => Claim::Renew(&self.run),
             Hold::Lost(error) => return Err(error),
         };
-        let outcome = self.fleet.lease(host.place, claim).await;
-        match (&outcome, self.hold(host.place)) {
+        let outcome = self.fleet.lease(host.id, claim).await;
+        match (&outcome, self.hold(host.id)) {
             (_, Hold::Lost(_)) => {}
-            (Ok(()), _) => drop(self.holds.borrow_mut().insert(host.place, Hold::Held)),
-            (Err(error), _) if error.kind == Kind::Locked => self.lose(host.place, error),
+            (Ok(()), _) => drop(self.holds.borrow_mut().insert(host.id, Hold::Held)),
+            (Err(error), _) if error.kind == Kind::Locked => self.lose(host.id, error),
             // A host that is rebooting fails in many ways, and none of them gives the lease to another run.
-            (Err(_), Hold::Held) => drop(self.holds.borrow_mut().insert(host.place, Hold::Silent)),
+            (Err(_), Hold::Held) => drop(self.holds.borrow_mut().insert(host.id, Hold::Silent)),
             (Err(_), _) => {}
         }
         outcome
     }
 
     /// Notes that the host has answered with another run's lease.
-    pub fn lose(&self, place: usize, error: &Error) {
-        self.holds.borrow_mut().insert(place, Hold::Lost(error.clone()));
+    pub fn lose(&self, id: HostId, error: &Error) {
+        self.holds.borrow_mut().insert(id, Hold::Lost(error.clone()));
         if let Err(error) = self.check_majority(|hold| !matches!(hold, Hold::Lost(_))) {
             self.end.borrow_mut().get_or_insert(error);
         }
@@ -150,14 +151,14 @@ impl<'a, F: Fleet> HeldLock<'a, F> {
     fn check_majority(&self, counts: impl Fn(&Hold) -> bool) -> Result<()> {
         let masters: Vec<&Leased> = self.hosts.iter().take_while(|host| host.majority.is_some()).collect();
         let need = masters.first().and_then(|master| master.majority).unwrap_or_default().min(masters.len());
-        let missing: Vec<&&Leased> = masters.iter().filter(|master| !counts(&self.hold(master.place))).collect();
+        let missing: Vec<&&Leased> = masters.iter().filter(|master| !counts(&self.hold(master.id))).collect();
         let has = masters.len() - missing.len();
         if has >= need {
             return Ok(());
         }
         // Not `Locked`: that is waited out, and whoever took the lease meant this run to stop.
         let error = Error::failed(format!("this run needs the lock on {need} of the masters, and has it on {has}"));
-        Err(missing.iter().fold(error, |error, master| match self.hold(master.place) {
+        Err(missing.iter().fold(error, |error, master| match self.hold(master.id) {
             Hold::Lost(why) => error.evidence(format!("{}: {}", master.name, why.message)),
             _ => error.evidence(format!("{} does not answer", master.name)),
         }))
@@ -179,24 +180,24 @@ impl<'a, F: Fleet> HeldLock<'a, F> {
     }
 
     /// Fails unless the run may write to this host. One that was away at the start is taken now.
-    pub async fn secure(&self, place: usize) -> Result<()> {
-        match self.hold(place) {
+    pub async fn secure(&self, id: HostId) -> Result<()> {
+        match self.hold(id) {
             Hold::Held | Hold::Silent => Ok(()),
             Hold::Lost(error) => Err(error),
-            Hold::Untaken => match self.hosts.iter().find(|host| host.place == place) {
+            Hold::Untaken => match self.hosts.iter().find(|host| host.id == id) {
                 Some(host) => self.claim(host).await,
                 None => Ok(()),
             },
         }
     }
 
-    pub fn is_lost(&self, place: usize) -> bool {
-        matches!(self.hold(place), Hold::Lost(_))
+    pub fn is_lost(&self, id: HostId) -> bool {
+        matches!(self.hold(id), Hold::Lost(_))
     }
 
     /// Returns only once the host is another run's.
-    pub async fn loss_of(&self, place: usize) -> Error {
-        self.after_a_loss(|| if let Hold::Lost(error) = self.hold(place) { Some(error) } else { None }).await
+    pub async fn loss_of(&self, id: HostId) -> Error {
+        self.after_a_loss(|| if let Hold::Lost(error) = self.hold(id) { Some(error) } else { None }).await
     }
 
     async fn after_a_loss(&self, found: impl Fn() -> Option<Error>) -> Error {
@@ -211,7 +212,7 @@ impl<'a, F: Fleet> HeldLock<'a, F> {
 
 /// Runs `work` under the lease, and abandons it if that is lost. It is for work that leaves nothing half changed.
 pub async fn hold(
-    fleet: &impl Fleet,
+    fleet: &impl Writer,
     hosts: &[Leased],
     run: &Lease,
     work: impl Future<Output = Result<()>>,

@@ -10,7 +10,8 @@ use super::gate;
 use super::gate::Deadline;
 use crate::error::{Error, Result};
 use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Probe, Size};
-use crate::host::{Fleet, network_check};
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer, network_check};
+use crate::inventory::HostId;
 use crate::names::Digest;
 use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};
 use crate::probe::objects::ObjectName;
@@ -32,12 +33,12 @@ pub struct Verdict {
 struct Run<'a, F> {
     fleet: &'a F,
     /// By their places in the inventory, the likeliest first.
-    masters: &'a [usize],
+    masters: &'a [HostId],
     network_check: &'a NetworkCheck,
     id: String,
 }
 
-pub async fn run(fleet: &impl Fleet, masters: &[usize], network_check: &NetworkCheck) -> Verdict {
+pub async fn run(fleet: &(impl ClusterReader + Writer), masters: &[HostId], network_check: &NetworkCheck) -> Verdict {
     let unique = Digest::of(format!("{:?} {}", SystemTime::now(), std::process::id()));
     let run = Run { fleet, masters, network_check, id: format!("kpush-check-{}", &unique.short()[..8]) };
     let mut verdict = Verdict::default();
@@ -47,7 +48,7 @@ pub async fn run(fleet: &impl Fleet, masters: &[usize], network_check: &NetworkC
     verdict
 }
 
-impl<F: Fleet> Run<'_, F> {
+impl<F: ClusterReader + Writer> Run<'_, F> {
     async fn stages(&self, verdict: &mut Verdict) -> Result<()> {
         let (addresses, service) = self.start().await?;
         let between = |size: Size| {
@@ -158,7 +159,7 @@ impl<F: Fleet> Run<'_, F> {
 
     /// The same test, asked of one master.
     fn on<'b>(&'b self, master: &'b Prober) -> Run<'b, F> {
-        Run { masters: slice::from_ref(&master.index), id: self.id.clone(), ..*self }
+        Run { masters: slice::from_ref(&master.id), id: self.id.clone(), ..*self }
     }
 
     fn pod(&self, place: usize) -> String {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::gate::Deadline;
 use crate::error::{Kind, Result};
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::HostId;
 use crate::plan::HostAction;
 use crate::plan::operations::reboot::When;
 use crate::probe::health::{Check, HealthRequest};
@@ -15,7 +16,13 @@ pub enum Outcome {
     NotRequired,
 }
 
-pub async fn reboot(fleet: &impl Fleet, host: usize, boot: &str, when: When, timeout: Duration) -> Result<Outcome> {
+pub async fn reboot(
+    fleet: &(impl HostReader + Writer),
+    host: HostId,
+    boot: &str,
+    when: When,
+    timeout: Duration,
+) -> Result<Outcome> {
     let deadline = Deadline::new(timeout);
     let mut question = HealthRequest::default();
     question.checks.extend((when == When::Required).then_some(Check::NeedsNoReboot));

@@ -13,8 +13,9 @@ use super::lease::HeldLock;
 use super::{Distribution, gate, network_check, reboot};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::interrupt::Interrupt;
+use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Log, Plan, Recovery, Step, Turn};
 use crate::probe::cluster::Api;
@@ -111,7 +112,7 @@ impl<F: Fleet> Executor<'_, F> {
         let Some(host) = turn.host.as_ref().filter(|_| turn.steps().any(writes)) else {
             return Ok(());
         };
-        let secured = async { self.held_lock.secure(self.plan.place(host)?).await }.await;
+        let secured = async { self.held_lock.secure(self.plan.id_of(host)?).await }.await;
         secured.map_err(|error| Stop::Failed(Error { kind: Kind::Failed, ..error.at(host) }))
     }
 
@@ -221,7 +222,7 @@ impl<F: Fleet> Executor<'_, F> {
     async fn run(&self, host: Option<&HostName>, run: &[Step], interrupt: &Interrupt) -> Result<(), (usize, Error)> {
         let first = |error: Error| (0, error);
         let name = || host.ok_or_else(|| first(Error::failed("the step has no host")));
-        let here = || self.plan.place(name()?).map_err(first);
+        let here = || self.plan.id_of(name()?).map_err(first);
         match &run[0].action {
             Action::Host(_) => return self.change(here()?, run).await,
             Action::Stage { blob, label } => self.stage(name()?, blob, label).await,
@@ -253,7 +254,7 @@ impl<F: Fleet> Executor<'_, F> {
         .map_err(first)
     }
 
-    async fn change(&self, host: usize, run: &[Step]) -> Result<(), (usize, Error)> {
+    async fn change(&self, host: HostId, run: &[Step]) -> Result<(), (usize, Error)> {
         let actions: Vec<&HostAction> = (run.iter())
             .filter_map(|step| match &step.action {
                 Action::Host(action) => Some(action),
@@ -299,7 +300,7 @@ impl<F: Fleet> Executor<'_, F> {
         .until(interrupt);
         let mut last = Error::failed("no master answered");
         for master in self.plan.masters.iter().cycle() {
-            let place = self.plan.place(master)?;
+            let place = self.plan.id_of(master)?;
             let outcome = async {
                 self.held_lock.secure(place).await?;
                 super::unseen::call(self.fleet, place, action).await
@@ -313,7 +314,7 @@ impl<F: Fleet> Executor<'_, F> {
                         .plan
                         .masters
                         .iter()
-                        .all(|name| self.plan.place(name).is_ok_and(|at| self.held_lock.is_lost(at)))
+                        .all(|name| self.plan.id_of(name).is_ok_and(|at| self.held_lock.is_lost(at)))
                     {
                         break;
                     }
@@ -335,7 +336,7 @@ impl<F: Fleet> Executor<'_, F> {
 
     async fn api(&self) -> Result<Api, String> {
         for master in &self.plan.masters {
-            let state = async { self.fleet.observe(self.plan.place(master)?).await }.await;
+            let state = async { self.fleet.observe(self.plan.id_of(master)?).await }.await;
             if let Some(api) = state.ok().and_then(|state| state.api) {
                 return Ok(api);
             }
@@ -343,8 +344,8 @@ impl<F: Fleet> Executor<'_, F> {
         Err("no API server answers".to_owned())
     }
 
-    fn masters(&self) -> Vec<usize> {
-        self.plan.masters.iter().filter_map(|name| self.plan.place(name).ok()).collect()
+    fn masters(&self) -> Vec<HostId> {
+        self.plan.masters.iter().filter_map(|name| self.plan.id_of(name).ok()).collect()
     }
 
     async fn await_objects(
@@ -372,7 +373,7 @@ impl<F: Fleet> Executor<'_, F> {
     ) -> Result<(), String> {
         let kinds = objects.iter().map(|name| name.kind.clone()).collect();
         for master in &self.plan.masters {
-            let Ok(live) = async { self.fleet.objects(self.plan.place(master)?, &kinds).await }.await else { continue };
+            let Ok(live) = async { self.fleet.objects(self.plan.id_of(master)?, &kinds).await }.await else { continue };
             return objects.iter().try_for_each(|name| match name.find(&live) {
                 Some(object) => {
                     stalled.set(Some(name));
@@ -389,7 +390,7 @@ impl<F: Fleet> Executor<'_, F> {
             Guard::Masters { others, check, need } => {
                 let question = HealthRequest { checks: [check.clone()].into(), ..HealthRequest::default() };
                 let answers = join_all(
-                    others.iter().map(|master| async { self.fleet.health(self.plan.place(master)?, &question).await }),
+                    others.iter().map(|master| async { self.fleet.health(self.plan.id_of(master)?, &question).await }),
                 )
                 .await;
                 let unwell = others

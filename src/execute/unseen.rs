@@ -4,14 +4,15 @@
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::host::Fleet;
 use crate::host::request::again;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::HostId;
 use crate::plan::{ApiAction, Applying, deletes_claims, differs};
 use crate::probe::objects::{Object, ObjectName};
 use crate::probe::search::Search;
 
 /// Like `Fleet::call`, to which it passes any other action.
-pub async fn call(fleet: &impl Fleet, master: usize, action: &ApiAction) -> Result<()> {
+pub async fn call(fleet: &(impl ClusterReader + Writer), master: HostId, action: &ApiAction) -> Result<()> {
     let ApiAction::Apply { objects, server_side, how: Applying::LookFirst, .. } = action else {
         return fleet.call(master, action).await;
     };

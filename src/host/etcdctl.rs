@@ -1,9 +1,9 @@
 //! etcd's data and membership, through a master's own etcdctl. A change of members looks first, so that it can
 //! be repeated, and each failure is worth another try: etcd refuses for some seconds after any change.
 
-use super::Fleet;
 use super::request::{Master, WRITE_TIMEOUT, again, succeeded};
 use super::script::WRITE_SH;
+use super::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName, quote};
 use crate::plan::operations::backups;
@@ -67,7 +67,7 @@ pub fn data_command(action: &DataAction) -> Vec<String> {
 }
 
 /// Sends the snapshot a piece at a time, so that it is never on this machine's disk in the clear.
-pub async fn upload(fleet: &impl Fleet, master: &Master<'_>, restore: &RestoreSource) -> Result<()> {
+pub async fn upload(fleet: &impl Transfers, master: &Master<'_>, restore: &RestoreSource) -> Result<()> {
     let run = async |call: &str, input: &[u8]| {
         let script = format!("{}{WRITE_SH}{RECOVERY_SH}{call}\n", master.preamble);
         succeeded(master.session.run(&script, input, WRITE_TIMEOUT).await?).map(drop)
@@ -76,9 +76,9 @@ pub async fn upload(fleet: &impl Fleet, master: &Master<'_>, restore: &RestoreSo
         run(&format!("receive_piece {file} {offset} {}", piece.len()), piece).await
     };
     run("begin_upload", &[]).await?;
-    if let Source::Master { place, host, name } = &restore.source {
+    if let Source::Master { id, host, name } = &restore.source {
         for file in backups::COMPANIONS {
-            let piece = fleet.download(*place, &backups::path(name, file), 0).await;
+            let piece = fleet.download(*id, &backups::path(name, file), 0).await;
             send(file, 0, &piece.map_err(|error| error.at(host))?).await?;
         }
     }
@@ -86,9 +86,9 @@ pub async fn upload(fleet: &impl Fleet, master: &Master<'_>, restore: &RestoreSo
         let piece = match &restore.source {
             Source::File(file) => (file.read(offset, PIECE.min(restore.blob.size - offset)))
                 .map_err(|error| Error::failed(format!("cannot read the backup: {error}")))?,
-            Source::Master { place, host, name } => {
+            Source::Master { id, host, name } => {
                 let path = backups::path(name, backups::SNAPSHOT);
-                fleet.download(*place, &path, offset / PIECE).await.map_err(|error| error.at(host))?
+                fleet.download(*id, &path, offset / PIECE).await.map_err(|error| error.at(host))?
             }
         };
         send("upload", offset, &piece).await?;

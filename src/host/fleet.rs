@@ -1,4 +1,5 @@
-//! The one way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
+//! The only way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
+//! Each call is one attempt, and never waits for a condition.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -6,6 +7,7 @@ use std::path::Path;
 
 use super::network_check::{CheckAnswer, CheckStep};
 use crate::error::{Error, Result};
+use crate::inventory::HostId;
 use crate::names::{Blob, Digest};
 use crate::plan::{ApiAction, HostAction, Log, RestoreSource};
 use crate::probe::cluster::ClusterState;
@@ -15,54 +17,69 @@ use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::probe::{HostState, Lease, Request};
 
-/// A host is named by its place in the inventory. Each call is one attempt, and never waits for a condition.
-pub trait Fleet {
-    async fn probe(&self, host: usize, request: &Request) -> Result<HostState>;
+/// All that a run can do to hosts. A function asks for only the parts that it uses.
+pub trait Fleet: HostReader + ClusterReader + Transfers + Writer {}
 
-    async fn health(&self, host: usize, question: &HealthRequest) -> Result<Health>;
+impl<F: HostReader + ClusterReader + Transfers + Writer> Fleet for F {}
+
+/// Reads one host.
+pub trait HostReader {
+    async fn probe(&self, host: HostId, request: &Request) -> Result<HostState>;
+
+    async fn health(&self, host: HostId, question: &HealthRequest) -> Result<Health>;
 
     /// The last lines that a unit logged.
-    async fn journal(&self, host: usize, unit: &str) -> Result<String>;
+    async fn journal(&self, host: HostId, unit: &str) -> Result<String>;
+}
 
-    /// The last warnings about a pod, or about a workload and its pods, and what one that is not ready has logged.
-    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String>;
-
-    async fn observe(&self, master: usize) -> Result<ClusterState>;
+/// Reads etcd and the API through a master. None of this needs the lease.
+pub trait ClusterReader {
+    async fn observe(&self, master: HostId) -> Result<ClusterState>;
 
     /// kpush's objects of these kinds. A kind that the API does not serve has none; one that it cannot list is an error.
-    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects>;
+    async fn objects(&self, master: HostId, kinds: &BTreeSet<String>) -> Result<Objects>;
 
     /// Like `objects`, whoever made them.
-    async fn search(&self, master: usize, search: &Search) -> Result<Objects>;
+    async fn search(&self, master: HostId, search: &Search) -> Result<Objects>;
 
-    /// One step of the network test with this id. It needs no lease: each test has pods of its own.
-    async fn network_check(&self, master: usize, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer>;
+    async fn workloads(&self, master: HostId, wanted: Wanted<'_>) -> Result<Workloads>;
 
-    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads>;
+    /// The last warnings about a pod, or about a workload and its pods, and what one that is not ready has logged.
+    async fn explain(&self, master: HostId, name: &ObjectName, log: Log) -> Result<String>;
+}
 
-    /// The error is `Locked` when the lease is another run's. Once it is taken, every write checks it.
-    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()>;
-
+/// Moves large files: artifacts into hosts' stores, and etcd's snapshots to and from masters.
+pub trait Transfers {
     /// Puts `file` into the host's store, provided that it arrives with this digest.
-    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()>;
+    async fn stage(&self, host: HostId, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync))
+    -> Result<()>;
 
     /// Opens the socket on which other hosts read this one's store or, with no offer, closes it.
-    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()>;
+    async fn share(&self, host: HostId, offer: Option<&Offer<'_>>) -> Result<()>;
 
     /// Like `stage`, from a peer's socket. The peer sees the host by its `own` address.
-    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled>;
+    async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled>;
 
     /// Puts a backup's snapshot beside a master's etcd data, provided that it arrives whole.
-    async fn upload(&self, master: usize, restore: &RestoreSource) -> Result<()>;
+    async fn upload(&self, master: HostId, restore: &RestoreSource) -> Result<()>;
 
     /// One `PIECE` of a file, by its number. The last is shorter.
-    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>>;
+    async fn download(&self, host: HostId, path: &str, piece: u64) -> Result<Vec<u8>>;
+}
+
+/// Changes hosts and the cluster.
+pub trait Writer {
+    /// The error is `Locked` when the lease is another run's. Once it is taken, every write checks it.
+    async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()>;
 
     /// Runs the actions in order, up to the first that fails, whose place comes with the error.
-    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)>;
+    async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)>;
 
     /// The error is `Unreachable` whenever another try, or another master, may succeed.
-    async fn call(&self, master: usize, action: &ApiAction) -> Result<()>;
+    async fn call(&self, master: HostId, action: &ApiAction) -> Result<()>;
+
+    /// One step of the network test with this id. It needs no lease: each test has pods of its own.
+    async fn network_check(&self, master: HostId, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer>;
 }
 
 #[derive(Clone, Copy, Debug)]

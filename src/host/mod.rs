@@ -20,5 +20,5 @@ pub mod simulated;
 mod store_tests;
 pub mod transfer;
 
-pub use fleet::Fleet;
+pub use fleet::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 pub use remote::Remote;

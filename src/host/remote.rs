@@ -14,10 +14,10 @@ use super::network_check::{CheckAnswer, CheckStep};
 use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
 use super::script::LEASE_SH;
 use super::transfer::Store;
-use super::{Fleet, etcdctl, fleet, kubectl, script};
+use super::{ClusterReader, Fleet, HostReader, Transfers, Writer, etcdctl, fleet, kubectl, script};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
-use crate::inventory::{Host, Inventory};
+use crate::inventory::{ByHost, Host, HostId, Inventory};
 use crate::names::{Blob, command_line, quote};
 use crate::plan::{ApiAction, HostAction, Log, RestoreSource};
 use crate::probe::cluster::ClusterState;
@@ -32,8 +32,7 @@ pub struct Remote {
     dialer: Dialer,
     /// The id of the lease that this run took last.
     lease: Mutex<String>,
-    /// In the inventory's order.
-    sessions: Vec<(Target, Result<Session>)>,
+    sessions: BTreeMap<HostId, (Target, Result<Session>)>,
 }
 
 impl Remote {
@@ -48,7 +47,7 @@ impl Remote {
         let mut remote = Self {
             dialer: Dialer::new(prompter, folder, events.clone()),
             lease: Mutex::default(),
-            sessions: Vec::new(),
+            sessions: BTreeMap::new(),
         };
         remote.redial(inventory).await;
         remote
@@ -57,40 +56,38 @@ impl Remote {
     /// Keeps the sessions that the inventory still has a host for, and dials the rest. A host that
     /// refused us is not asked again until its entry changes: repeated failures get an address banned.
     pub async fn redial(&mut self, inventory: &Inventory) {
-        let mut old: BTreeMap<String, Vec<(Target, Result<Session>)>> = BTreeMap::new();
-        for entry in self
-            .sessions
-            .drain(..)
-            .filter(|(_, session)| !matches!(session, Err(error) if error.kind == Kind::Unreachable))
-        {
-            old.entry(entry.0.address.clone()).or_default().push(entry);
+        let mut old = std::mem::take(&mut self.sessions);
+        let (mut ids, mut targets) = (Vec::new(), Vec::new());
+        for host in &inventory.hosts {
+            let is_usable = |(target, session): &(Target, Result<Session>)| {
+                target.ssh == host.ssh && !matches!(session, Err(error) if error.kind == Kind::Unreachable)
+            };
+            match old.remove(&host.id()).filter(is_usable) {
+                Some(known) => drop(self.sessions.insert(host.id(), known)),
+                None => {
+                    ids.push(host.id());
+                    targets.push(Target { address: host.address.clone(), ssh: host.ssh.clone() });
+                }
+            }
         }
-        let entry = |host: &Host| {
-            let known = old
-                .get_mut(&host.address)
-                .and_then(|entries| entries.extract_if(.., |(target, _)| target.ssh == host.ssh).next());
-            (Target { address: host.address.clone(), ssh: host.ssh.clone() }, known.map(|(_, session)| session))
-        };
-        let entries: Vec<(Target, Option<Result<Session>>)> = inventory.hosts.iter().map(entry).collect();
-        let missing: Vec<Target> =
-            entries.iter().filter(|(_, session)| session.is_none()).map(|(target, _)| target.clone()).collect();
-        let mut dialled = self.dialer.connect_all(&missing).await.into_iter();
-        self.sessions = entries
-            .into_iter()
-            .filter_map(|(target, session)| Some((target, session.or_else(|| dialled.next())?)))
-            .collect();
+        let dialled = self.dialer.connect_all(&targets).await;
+        self.sessions.extend(ids.into_iter().zip(targets.into_iter().zip(dialled)));
     }
 
     /// For each host that answers and has finished booting, an id that is new with each boot.
-    pub async fn boot_ids(&self) -> Vec<Option<String>> {
+    pub async fn boot_ids(&self) -> ByHost<String> {
         const SCRIPT: &str = "case $(systemctl is-system-running) in running | degraded) cat /proc/sys/kernel/random/boot_id ;; *) exit 1 ;; esac";
-        let ask = async |host: usize| succeeded(self.session(host)?.run(SCRIPT, &[], Duration::from_secs(15)).await?);
-        let answers = join_all((0..self.sessions.len()).map(ask)).await;
-        answers.into_iter().map(|answer| String::from_utf8(answer.ok()?).ok()).collect()
+        let ask = async |host: HostId| succeeded(self.session(host)?.run(SCRIPT, &[], Duration::from_secs(15)).await?);
+        let answers = join_all(self.sessions.keys().copied().map(ask)).await;
+        self.sessions
+            .keys()
+            .zip(answers)
+            .filter_map(|(id, answer)| Some((*id, String::from_utf8(answer.ok()?).ok()?)))
+            .collect()
     }
 
     /// Runs shell text as root, outside any plan and without the lease.
-    pub async fn run(&self, host: usize, command: &str, bounds: Bounds) -> Result<Ran> {
+    pub async fn run(&self, host: HostId, command: &str, bounds: Bounds) -> Result<Ran> {
         let (session, began) = (self.session(host)?, Instant::now());
         let output = session.run(&bounds.script(command), &[], bounds.time + READ_TIMEOUT).await?;
         bounds.parse(output, began.elapsed())
@@ -98,15 +95,15 @@ impl Remote {
 
     /// The agents' sockets and the key files that the hosts were dialled with.
     pub fn key_places(&self) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
-        let places = || self.sessions.iter().filter_map(|(_, session)| Some(session.as_ref().ok()?.key_places()));
+        let places = || self.sessions.values().filter_map(|(_, session)| Some(session.as_ref().ok()?.key_places()));
         (places().filter_map(|(agent, _)| agent).collect(), places().flat_map(|(_, files)| files).collect())
     }
 
-    fn session(&self, host: usize) -> Result<&Session> {
-        self.sessions[host].1.as_ref().map_err(Clone::clone)
+    fn session(&self, host: HostId) -> Result<&Session> {
+        self.sessions[&host].1.as_ref().map_err(Clone::clone)
     }
 
-    fn store(&self, host: usize) -> Result<Store<'_>> {
+    fn store(&self, host: HostId) -> Result<Store<'_>> {
         Ok(Store { session: self.session(host)?, lease: self.lease_id().clone() })
     }
 
@@ -114,7 +111,7 @@ impl Remote {
         crate::mutex::lock(&self.lease)
     }
 
-    async fn read(&self, host: usize, script: &str) -> Result<Output> {
+    async fn read(&self, host: HostId, script: &str) -> Result<Output> {
         self.session(host)?.run(script, &[], READ_TIMEOUT).await
     }
 }
@@ -128,8 +125,8 @@ fn shown_lease(output: &[u8]) -> Option<Lease> {
     Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
 }
 
-impl Fleet for Remote {
-    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+impl HostReader for Remote {
+    async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         let dialled = self.session(host)?.hostname();
         // Behind a bastion the name may mean nothing here. It is only a hint for the node address.
         let lookup = tokio::time::timeout(Duration::from_secs(3), tokio::net::lookup_host((dialled, 0)));
@@ -148,44 +145,72 @@ impl Fleet for Remote {
         Ok(state)
     }
 
-    async fn health(&self, host: usize, question: &HealthRequest) -> Result<Health> {
+    async fn health(&self, host: HostId, question: &HealthRequest) -> Result<Health> {
         question.parse(&self.read(host, &format!("{READ_SH}{}", question.script())).await?.stdout)
     }
 
-    async fn journal(&self, host: usize, unit: &str) -> Result<String> {
+    async fn journal(&self, host: HostId, unit: &str) -> Result<String> {
         let script = format!("journalctl --quiet --no-pager --output cat --lines 15 --unit {}", quote(unit));
         Ok(String::from_utf8_lossy(&succeeded(self.read(host, &script).await?)?).into_owned())
     }
+}
 
-    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String> {
+impl ClusterReader for Remote {
+    async fn observe(&self, master: HostId) -> Result<ClusterState> {
+        Ok(ClusterState::parse(&self.read(master, &ClusterState::script()).await?.stdout))
+    }
+
+    async fn objects(&self, master: HostId, kinds: &BTreeSet<String>) -> Result<Objects> {
+        objects::parse(&succeeded(self.read(master, &objects::script(kinds)).await?)?)
+    }
+
+    async fn search(&self, master: HostId, search: &Search) -> Result<Objects> {
+        search.parse(&succeeded(self.read(master, &search.script()).await?)?)
+    }
+
+    async fn workloads(&self, master: HostId, wanted: Wanted<'_>) -> Result<Workloads> {
+        Workloads::parse(&succeeded(self.read(master, &Workloads::script(wanted)).await?)?)
+    }
+
+    async fn explain(&self, master: HostId, name: &ObjectName, log: Log) -> Result<String> {
         let words = [name.namespace.as_deref().unwrap_or("default"), &name.name];
         let log = if log == Log::Shown { format!("show_log {}", command_line(words)) } else { String::new() };
         let script = format!("{READ_SH}{}show_warnings {}\n{log}", include_str!("explain.sh"), command_line(words));
         Ok(String::from_utf8_lossy(&self.read(master, &script).await?.stdout).into_owned())
     }
+}
 
-    async fn observe(&self, master: usize) -> Result<ClusterState> {
-        Ok(ClusterState::parse(&self.read(master, &ClusterState::script()).await?.stdout))
+impl Transfers for Remote {
+    async fn stage(
+        &self,
+        host: HostId,
+        file: &Path,
+        blob: &Blob,
+        progress: &(dyn Fn(u64) + Send + Sync),
+    ) -> Result<()> {
+        self.store(host)?.upload(file, blob, progress).await
     }
 
-    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
-        objects::parse(&succeeded(self.read(master, &objects::script(kinds)).await?)?)
+    async fn share(&self, host: HostId, offer: Option<&Offer<'_>>) -> Result<()> {
+        self.store(host)?.share(offer).await
     }
 
-    async fn search(&self, master: usize, search: &Search) -> Result<Objects> {
-        search.parse(&succeeded(self.read(master, &search.script()).await?)?)
+    async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        self.store(host)?.pull(own, peer, blob).await
     }
 
-    async fn network_check(&self, master: usize, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
-        let (script, input) = ask.script(id);
-        Ok(ask.parse(&succeeded(self.session(master)?.run(&script, input.as_bytes(), WRITE_TIMEOUT).await?)?))
+    async fn upload(&self, master: HostId, restore: &RestoreSource) -> Result<()> {
+        let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
+        etcdctl::upload(self, &master, restore).await
     }
 
-    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads> {
-        Workloads::parse(&succeeded(self.read(master, &Workloads::script(wanted)).await?)?)
+    async fn download(&self, host: HostId, path: &str, piece: u64) -> Result<Vec<u8>> {
+        succeeded(self.read(host, &etcdctl::download_script(path, piece)).await?)
     }
+}
 
-    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
+impl Writer for Remote {
+    async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()> {
         let words = match claim {
             Claim::Take { run, seen } => {
                 run.id.clone_into(&mut self.lease_id());
@@ -204,28 +229,7 @@ impl Fleet for Remote {
         }
     }
 
-    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
-        self.store(host)?.upload(file, blob, progress).await
-    }
-
-    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()> {
-        self.store(host)?.share(offer).await
-    }
-
-    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
-        self.store(host)?.pull(own, peer, blob).await
-    }
-
-    async fn upload(&self, master: usize, restore: &RestoreSource) -> Result<()> {
-        let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
-        etcdctl::upload(self, &master, restore).await
-    }
-
-    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {
-        succeeded(self.read(host, &etcdctl::download_script(path, piece)).await?)
-    }
-
-    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
+    async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
         let (script, input) = script::batch(&self.lease_id(), actions);
         let run = async { self.session(host)?.run(&script, &input, WRITE_TIMEOUT).await };
         let output = run.await.map_err(|error| (0, error))?;
@@ -240,8 +244,13 @@ impl Fleet for Remote {
         Err((place, Error::failed(format!("exit status {}", output.status)).evidence(last_lines(said))))
     }
 
-    async fn call(&self, master: usize, action: &ApiAction) -> Result<()> {
+    async fn call(&self, master: HostId, action: &ApiAction) -> Result<()> {
         let master = Master { session: self.session(master)?, preamble: script::under(&self.lease_id()) };
         kubectl::call(&master, action).await
+    }
+
+    async fn network_check(&self, master: HostId, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
+        let (script, input) = ask.script(id);
+        Ok(ask.parse(&succeeded(self.session(master)?.run(&script, input.as_bytes(), WRITE_TIMEOUT).await?)?))
     }
 }

@@ -12,7 +12,7 @@ use crate::components::versions;
 use crate::components::versions::ETCD;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::inventory::Artifact;
+use crate::inventory::{Artifact, HostId};
 use crate::names::{Arch, Digest};
 use crate::plan::{Action, Plan, Restarts};
 use crate::playbook::release::DEFAULT_CHECK;
@@ -51,7 +51,7 @@ impl ResolvedArtifacts {
             versions::held_back(inventory, record, name).filter(|_| options.restarts == Restarts::Deferred)
         };
         let artifact = |name: &str| held_back(name).unwrap_or_else(|| versions::artifact(inventory, record, name));
-        let arches = members.iter().map(|member| (member.index, member.arch));
+        let arches = members.iter().map(|member| (member.id, member.arch));
         let wants = manifests::wants(project, &selected.manifests, artifact);
         let loads_images = chosen().any(|playbook| playbook.ensures(Ensure::Images));
 
@@ -98,12 +98,12 @@ pub async fn builds(
     project: &Project,
     resolver: &Resolver,
     artifact: impl Fn(&str) -> Artifact,
-    hosts: impl Iterator<Item = (usize, Arch)>,
+    hosts: impl Iterator<Item = (HostId, Arch)>,
     wanted: impl Fn(&str) -> bool,
 ) -> Result<BTreeMap<String, Build>> {
     let mut files: BTreeMap<(&String, Arch), BTreeSet<String>> = BTreeMap::new();
-    for (index, arch) in hosts {
-        let programs = project.playbooks[index].iter().flat_map(|playbook| &playbook.artifacts);
+    for (id, arch) in hosts {
+        let programs = project.playbooks[id].iter().flat_map(|playbook| &playbook.artifacts);
         for program in
             programs.filter(|program| wanted(&program.artifact) && supplied(&project.inventory, &program.artifact))
         {

@@ -8,14 +8,14 @@ use super::{Options, Prepared, artifacts, losses, preflight, stages};
 use crate::commands::certs;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::project::Project;
 use crate::render::pki_files::Renewal;
 
 /// Makes the hosts match the inventory.
 pub async fn converge(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     options: &Options,
     now: OffsetDateTime,
     events: &Events,
@@ -46,7 +46,7 @@ pub async fn converge(
 /// Gives the cluster's hosts new certificates, and leaves all else as they have it.
 pub async fn renew(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     options: &Options,
     now: OffsetDateTime,
     events: &Events,

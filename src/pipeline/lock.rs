@@ -10,9 +10,9 @@ use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::execute::lease;
 use crate::execute::lease::Leased;
-use crate::host::Fleet;
 use crate::host::fleet::Claim;
-use crate::inventory::Role;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{ByHost, HostId, Role};
 use crate::names::Digest;
 use crate::plan::Scope;
 use crate::probe::{HostState, Lease, Request};
@@ -32,18 +32,18 @@ pub fn this_run() -> Lease {
 }
 
 /// The hosts that answered and that `wanted` accepts, masters first. Their order does not depend on the inventory's.
-pub fn hosts(project: &Project, probed: &ProbeResults, wanted: impl Fn(usize) -> bool) -> Vec<Leased> {
+pub fn hosts(project: &Project, probed: &ProbeResults, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
     leased(project, &probed.states, wanted)
 }
 
-fn leased(project: &Project, states: &[Option<HostState>], wanted: impl Fn(usize) -> bool) -> Vec<Leased> {
+fn leased(project: &Project, states: &ByHost<Option<HostState>>, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
     let hosts = &project.inventory.hosts;
     let majority = hosts.iter().filter(|host| host.role == Role::Master).count() / 2 + 1;
-    let all = hosts.iter().zip(states).enumerate().filter(|(place, _)| wanted(*place));
-    let mut answered: Vec<_> = all.filter_map(|(place, (host, state))| Some((place, host, state.as_ref()?))).collect();
+    let all = states.of(hosts).map(|(host, value)| (host.id(), (host, value))).filter(|(id, _)| wanted(*id));
+    let mut answered: Vec<_> = all.filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?))).collect();
     answered.sort_by_key(|(_, host, _)| (host.role, &host.address, host.ssh.port));
-    let leased = answered.into_iter().map(|(place, host, state)| Leased {
-        place,
+    let leased = answered.into_iter().map(|(id, host, state)| Leased {
+        id,
         name: host.label(),
         seen: state.lease.clone(),
         majority: (host.role == Role::Master).then_some(majority),
@@ -52,24 +52,27 @@ fn leased(project: &Project, states: &[Option<HostState>], wanted: impl Fn(usize
 }
 
 /// Hosts that another run is changing can look broken, so a refusal is put down to that run if there is one.
-pub async fn explain<T>(project: &Project, fleet: &impl Fleet, planned: Result<T>) -> Result<T> {
+pub async fn explain<T>(project: &Project, fleet: &impl HostReader, planned: Result<T>) -> Result<T> {
     let Some(error) = planned.as_ref().err().filter(|error| error.kind == Kind::Failed) else {
         return planned;
     };
     let request = Request::default();
-    let states = join_all((0..project.inventory.hosts.len()).map(|place| fleet.probe(place, &request))).await;
-    let states: Vec<Option<HostState>> = states.into_iter().map(Result::ok).collect();
+    let probe = async |id: HostId| (id, fleet.probe(id, &request).await.ok());
+    let states = ByHost::from_iter(join_all(project.playbooks.ids().map(probe)).await);
     let free = lease::check_free(&leased(project, &states, |_| true));
     free.map_err(|locked| locked.evidence(format!("meanwhile: {}", error.message))).and(planned)
 }
 
 /// Returns those who held it. They cannot write again.
-pub async fn unlock(project: &Project, fleet: &impl Fleet, events: &Events) -> Result<BTreeSet<String>> {
+pub async fn unlock(
+    project: &Project,
+    fleet: &(impl HostReader + Writer),
+    events: &Events,
+) -> Result<BTreeSet<String>> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let hosts = hosts(project, &probed, |_| true);
-    let breaks = hosts
-        .iter()
-        .map(async |host| fleet.lease(host.place, Claim::Break).await.map_err(|error| error.at(&host.name)));
+    let breaks =
+        hosts.iter().map(async |host| fleet.lease(host.id, Claim::Break).await.map_err(|error| error.at(&host.name)));
     Error::gather(join_all(breaks).await)?;
     Ok(hosts.into_iter().filter_map(|host| host.seen).filter(|lease| lease.live).map(|lease| lease.holder).collect())
 }

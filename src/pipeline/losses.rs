@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::Result;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::inventory::Taint;
 use crate::names::HostName;
 use crate::plan::rollout::taints;
@@ -16,7 +16,7 @@ const NODES_AT_ONCE: usize = 20;
 
 /// Adds those losses to the plan's steps. It refuses a plan whose drains would be stuck, or lack their flags.
 pub async fn add(
-    fleet: &impl Fleet,
+    fleet: &impl ClusterReader,
     cluster: &ClusterState,
     plan: &mut Plan,
     drain: Drain,

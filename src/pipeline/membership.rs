@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::{Commands, Options, ProbeResults};
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::inventory::{Group, Host, Inventory, Newcomers, Role};
 use crate::names::HostName;
 use crate::plan::{Removal, Scope, TargetHost};
@@ -26,7 +26,7 @@ pub enum Silence {
 /// Until then it also has those that only the record lists, which must pass `check_guests`.
 pub async fn leaving(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     typed: &[String],
     silence: Silence,
     events: &Events,
@@ -34,15 +34,13 @@ pub async fn leaving(
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (_, record) = probed.existing()?;
     let members = identify(&project.inventory, &probed.states, Some(record))?;
-    let (mut names, mut places, mut errors) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
+    let (mut names, mut ids, mut errors) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
     let mut guests = Vec::new();
     for word in typed.iter().map(|word| word.trim().to_lowercase()) {
-        let by_name = members.iter().find(|member| member.name.as_str() == word).map(|member| member.index);
-        let hosts = project.inventory.hosts.iter().enumerate();
-        let listed: Vec<usize> = hosts
-            .filter(|(_, host)| host.address == word || host.name.as_ref().is_some_and(|name| name.as_str() == word))
-            .map(|(index, _)| index)
-            .collect();
+        let by_name = members.iter().find(|member| member.name.as_str() == word).map(|member| member.id);
+        let is_meant =
+            |host: &&Host| host.address == word || host.name.as_ref().is_some_and(|name| name.as_str() == word);
+        let listed = Vec::from_iter(project.inventory.hosts.iter().filter(is_meant).map(Host::id));
         if by_name.is_none() && listed.len() > 1 {
             errors.push(
                 Error::input(format!("several hosts have the address {word}"))
@@ -50,31 +48,31 @@ pub async fn leaving(
             );
             continue;
         }
-        let place = by_name.or(listed.first().copied());
-        let member = members.iter().find(|member| Some(member.index) == place);
+        let id = by_name.or(listed.first().copied());
+        let member = members.iter().find(|member| Some(member.id) == id);
         let known = || record.hosts.keys().chain(&record.removed);
-        let at_address = || record.hosts.iter().find(|(_, host)| host.address == word && place.is_none());
+        let at_address = || record.hosts.iter().find(|(_, host)| host.address == word && id.is_none());
         let name = (member.map(|member| &member.name))
             .or_else(|| known().find(|name| name.as_str() == word))
             .or_else(|| at_address().map(|(name, _)| name));
         let recorded = name.and_then(|name| record.hosts.get_key_value(name)).filter(|_| silence == Silence::Refuse);
-        if place.is_none() && name.is_none() {
+        if id.is_none() && name.is_none() {
             errors.push(Error::unknown(
                 "host",
                 &word,
                 known().chain(members.iter().map(|member| &member.name)).map(HostName::as_str),
             ));
-        } else if let (Some((name, host)), None) = (recorded, place) {
+        } else if let (Some((name, host)), None) = (recorded, id) {
             guests.push(guest(name, host));
         } else if recorded.is_some() && member.is_none_or(|member| member.state.is_none()) {
             errors.push(probed.with_causes(undrainable(&word, "does not answer", "bring it back")));
         }
         names.extend(name.cloned());
-        places.extend(place);
+        ids.extend(id);
     }
     Error::all(errors)?;
     let help = "list it in the inventory again or, if it is gone for good, pass --dead";
-    Ok((project.without_hosts(&places)?.with_guests(&guests).map_err(|error| error.help(help))?, names))
+    Ok((project.without_hosts(&ids)?.with_guests(&guests).map_err(|error| error.help(help))?, names))
 }
 
 fn undrainable(host: &str, why: &str, remedy: &str) -> Error {
@@ -94,17 +92,22 @@ fn guest(name: &HostName, host: &RecordedHost) -> Newcomers {
 }
 
 /// The operator has not listed these addresses, so a machine there is wiped only if it says that it is that host.
-pub async fn check_guests(listed: &Inventory, shrunk: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+pub async fn check_guests(
+    listed: &Inventory,
+    shrunk: &Project,
+    fleet: &impl HostReader,
+    events: &Events,
+) -> Result<()> {
     let is_guest = |host: &Host| listed.hosts.iter().all(|own| own.name != host.name || own.name.is_none());
-    let hosts = shrunk.inventory.hosts.iter().enumerate().filter(|(_, host)| is_guest(host));
-    let guests = Vec::from_iter(hosts.filter_map(|(index, host)| Some((index, host.name.as_ref()?))));
+    let hosts = shrunk.inventory.hosts.iter().filter(|host| is_guest(host));
+    let guests = Vec::from_iter(hosts.filter_map(|host| Some((host.id(), host.name.as_ref()?))));
     if guests.is_empty() {
         return Ok(());
     }
     let probed = ProbeResults::take(shrunk, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (_, record) = probed.existing()?;
-    Error::all(guests.into_iter().filter_map(|(index, name)| {
-        let says = probed.states[index].as_ref().and_then(|state| membership_of(state).ok()?);
+    Error::all(guests.into_iter().filter_map(|(id, name)| {
+        let says = probed.states[id].as_ref().and_then(|state| membership_of(state).ok()?);
         let why = "is not in the inventory, and was not found at the address that it had";
         let error = undrainable(name.as_str(), why, "list it again, with its SSH settings,");
         says.is_none_or(|says| says.id != record.id || says.host != *name).then(|| probed.with_causes(error))
@@ -139,8 +142,8 @@ pub fn to_wipe<'a>(project: &Project, member: &'a Member<'a>) -> Option<TargetHo
 /// A host that is being added must answer, and must have a cluster to be added to.
 pub fn check_newcomers(project: &Project, options: &Options, probed: &ProbeResults) -> Result<()> {
     // All that kpush would know of the cluster is what a newcomer says, and that may be from a rehearsal.
-    let hosts = project.inventory.hosts.iter().zip(&probed.states).enumerate();
-    let masters = hosts.filter(|(index, (host, _))| host.role == Role::Master && !options.newcomers.contains(index));
+    let hosts = probed.states.of(&project.inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
+    let masters = hosts.filter(|(id, (host, _))| host.role == Role::Master && !options.newcomers.contains(id));
     let answers = Vec::from_iter(masters.map(|(_, (_, state))| state.is_some()));
     if !answers.is_empty() && !answers.contains(&true) {
         let error = Error::failed("none of the cluster's masters answered, so no host can be added");
@@ -151,9 +154,7 @@ pub fn check_newcomers(project: &Project, options: &Options, probed: &ProbeResul
             Error::failed("the cluster's first `kpush up` has not finished").help("run it again, then add hosts")
         );
     }
-    Error::all(
-        probed.silent.iter().filter(|(index, _)| options.newcomers.contains(index)).map(|(_, error)| error.clone()),
-    )
+    Error::all(probed.silent.iter().filter(|(id, _)| options.newcomers.contains(id)).map(|(_, error)| error.clone()))
 }
 
 /// A removed node is kept out by one of the cluster's objects, which the run that readmits it must be able to change.

@@ -33,7 +33,8 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{HeldLock, Leased};
 use crate::execute::{Distribution, Executor, lease};
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::HostId;
 use crate::plan::{AllowedLosses, Drain, Flag, Intent, Plan, Restarts, Scope, WithoutFlag};
 use crate::project::Project;
 use crate::state::record::Build;
@@ -50,7 +51,7 @@ pub struct Options {
     pub intent: Intent,
     pub restarts: Restarts,
     /// The hosts that go first, by their place in the inventory.
-    pub newcomers: BTreeSet<usize>,
+    pub newcomers: BTreeSet<HostId>,
     /// For a rollback: an artifact and its recorded build, which needs no source and no download.
     pub rollback: Option<(String, Build)>,
     /// For a restore.
@@ -70,7 +71,7 @@ pub struct Prepared {
 /// Makes the plan. It changes nothing on any host.
 pub async fn prepare(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     options: &Options,
     now: OffsetDateTime,
     events: &Events,
@@ -88,7 +89,7 @@ pub async fn prepare(
         prepared.allowed.grant(Flag::EmptyDirData, eviction.empty_dirs.then_some(""));
     }
     if matches!(options.operation, Operation::Reset) {
-        prepared.allowed.grant(Flag::Command, prepared.plan.places.keys());
+        prepared.allowed.grant(Flag::Command, prepared.plan.host_ids.keys());
     }
     Ok(prepared)
 }

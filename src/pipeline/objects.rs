@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 
 use crate::error::Result;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::HostId;
 use crate::probe::cluster::Api;
 use crate::probe::objects::{CRD, NAMESPACE, ObjectName, Objects};
 use crate::probe::search::Search;
@@ -27,7 +28,7 @@ const DEPENDENTS: [&str; 11] = [
 ];
 
 /// Adds kpush's objects of these kinds.
-pub async fn list(fleet: &impl Fleet, master: usize, kinds: &BTreeSet<String>, api: &mut Api) {
+pub async fn list(fleet: &impl ClusterReader, master: HostId, kinds: &BTreeSet<String>, api: &mut Api) {
     if let Ok(objects) = fleet.objects(master, kinds).await {
         return api.objects.extend(objects);
     }
@@ -40,7 +41,7 @@ pub async fn list(fleet: &impl Fleet, master: usize, kinds: &BTreeSet<String>, a
 }
 
 /// Looks for each of the manifests' objects that is not among kpush's.
-pub async fn find_namesakes(fleet: &impl Fleet, master: usize, manifests: &[Manifest], api: &mut Api) {
+pub async fn find_namesakes(fleet: &impl ClusterReader, master: HostId, manifests: &[Manifest], api: &mut Api) {
     let names = manifests.iter().flat_map(|manifest| &manifest.objects).map(ObjectName::of);
     let missing: BTreeSet<ObjectName> =
         names.filter(|name| name.find(&api.objects).is_none() && !api.around.unread.contains(&name.kind)).collect();
@@ -57,8 +58,8 @@ pub async fn find_namesakes(fleet: &impl Fleet, master: usize, manifests: &[Mani
 
 /// What might go with the `stale` objects. `kinds` are those that add-ons have had.
 pub async fn dependents(
-    fleet: &impl Fleet,
-    master: usize,
+    fleet: &impl ClusterReader,
+    master: HostId,
     stale: &Objects,
     kinds: &BTreeSet<String>,
 ) -> Result<Objects> {

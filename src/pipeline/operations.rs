@@ -8,7 +8,8 @@ use super::{Commands, Options, Prepared, ProbeResults, lock, losses, membership,
 use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::HostId;
 use crate::plan::operations::reboot::{Request, When};
 use crate::plan::operations::{reboot, reset};
 use crate::plan::{AllowedLosses, Plan, Scene, Scope, TargetHost};
@@ -30,7 +31,7 @@ pub enum Operation {
 
 pub async fn reboot(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     options: &Options,
     request: &Request,
     now: OffsetDateTime,
@@ -43,12 +44,11 @@ pub async fn reboot(
     let members = identify(&project.inventory, &probed.states, Some(record))?;
     let selected = project.select(&options.scope, &members)?.playbooks;
     let targets: Vec<TargetHost<'_>> = members.iter().filter_map(|member| target(project, member)).collect();
-    let chosen: Vec<&TargetHost<'_>> =
-        targets.iter().filter(|target| selected.contains_key(&target.member.index)).collect();
+    let chosen: Vec<&TargetHost<'_>> = targets.iter().filter(|target| selected.has(target.member.id)).collect();
 
     let question = HealthRequest { checks: [Check::NeedsNoReboot].into(), ..HealthRequest::default() };
     let is_spared = async |target: &&TargetHost<'_>| match (request.when, &request.command) {
-        (When::Required, None) => match fleet.health(target.member.index, &question).await {
+        (When::Required, None) => match fleet.health(target.member.id, &question).await {
             Ok(health) => Ok(health.passes(&Check::NeedsNoReboot)),
             Err(error) => Err(error.at(&target.member.name)),
         },
@@ -65,10 +65,10 @@ pub async fn reboot(
     let scene = Scene { decided: Some(&decided), ..scene(project, options, &members, &targets, &cluster) };
     let mut plan = reboot::plan(&scene, &chosen, request, now).map_err(|error| probed.with_causes(error))?;
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
-    Ok(prepared(project, &probed, plan, |place| selected.contains_key(&place)))
+    Ok(prepared(project, &probed, plan, |id| selected.has(id)))
 }
 
-pub async fn reset(project: &Project, fleet: &impl Fleet, options: &Options, events: &Events) -> Result<Prepared> {
+pub async fn reset(project: &Project, fleet: &impl HostReader, options: &Options, events: &Events) -> Result<Prepared> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     check_owners(project, &probed)?;
     let record = probed.stored.record.as_ref();
@@ -90,9 +90,9 @@ fn check_owners(project: &Project, probed: &ProbeResults) -> Result<()> {
     if let Some(record) = stored.record.as_ref().filter(|record| record.settings.name != *name) {
         return Err(refusal(format!("the masters have the cluster {}, and not {name}", record.settings.name)));
     }
-    let distrusted = probed.silent.iter().filter(|(index, _)| probed.distrusted.contains(index));
+    let distrusted = probed.silent.iter().filter(|(id, _)| probed.distrusted.contains(id));
     let mut errors = Vec::from_iter(distrusted.map(|(_, error)| error.clone()));
-    for (host, state) in project.inventory.hosts.iter().zip(&probed.states) {
+    for (host, state) in probed.states.of(&project.inventory.hosts) {
         let Some(joined) = state.as_ref().map(membership_of).transpose().map_err(|e| e.at(host.label()))?.flatten()
         else {
             continue;
@@ -106,7 +106,7 @@ fn check_owners(project: &Project, probed: &ProbeResults) -> Result<()> {
 }
 
 fn target<'a>(project: &'a Project, member: &'a Member<'a>) -> Option<TargetHost<'a>> {
-    let playbooks = &project.playbooks[member.index];
+    let playbooks = &project.playbooks[member.id];
     Some(TargetHost { member, state: member.state?, playbooks, desired: &[], retiring: Vec::new() })
 }
 
@@ -136,10 +136,10 @@ fn scene<'a>(
     }
 }
 
-fn prepared(project: &Project, probed: &ProbeResults, plan: Plan, in_scope: impl Fn(usize) -> bool) -> Prepared {
+fn prepared(project: &Project, probed: &ProbeResults, plan: Plan, in_scope: impl Fn(HostId) -> bool) -> Prepared {
     Prepared {
         plan,
-        silent: probed.silent.iter().filter(|(place, _)| in_scope(*place)).map(|(_, error)| error.clone()).collect(),
+        silent: probed.silent.iter().filter(|(id, _)| in_scope(*id)).map(|(_, error)| error.clone()).collect(),
         resolver: None,
         leased: lock::hosts(project, probed, |_| true),
         allowed: AllowedLosses::default(),

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::host::Fleet;
-use crate::inventory::Inventory;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{HostId, Inventory};
 use crate::playbook::release::{Generation, Release};
 use crate::probe::cluster::Api;
 use crate::probe::objects::{ObjectName, Objects};
@@ -16,18 +16,18 @@ use crate::state::record::Record;
 
 const KIND: &str = "NetworkPolicy.networking.k8s.io";
 
-async fn list(fleet: &impl Fleet, master: usize) -> Result<Objects> {
+async fn list(fleet: &impl ClusterReader, master: HostId) -> Result<Objects> {
     let found = fleet.search(master, &Search::Owners([KIND.to_owned()].into())).await;
     found.map_err(|error| error.at("listing the NetworkPolicies"))
 }
 
-async fn whole(fleet: &impl Fleet, master: usize, wanted: impl Fn(&ObjectName) -> bool) -> Result<Objects> {
+async fn whole(fleet: &impl ClusterReader, master: HostId, wanted: impl Fn(&ObjectName) -> bool) -> Result<Objects> {
     let names = BTreeSet::from_iter(list(fleet, master).await?.into_keys().filter(wanted));
     if names.is_empty() { Ok(Objects::new()) } else { fleet.search(master, &Search::Named(names)).await }
 }
 
 /// Whether a policy of the operator's may apply to the pods of `check`, which have no label that it could name.
-pub async fn cover_the_test(fleet: &impl Fleet, master: usize) -> Result<bool> {
+pub async fn cover_the_test(fleet: &impl ClusterReader, master: HostId) -> Result<bool> {
     let policies = whole(fleet, master, |name| name.namespace.as_deref() == Some("kube-system")).await?;
     Ok(policies.values().any(|policy| policy.body["spec"]["podSelector"]["matchLabels"].is_null()))
 }
@@ -44,8 +44,8 @@ pub fn left_out(inventory: &Inventory, record: &Record) -> Option<String> {
 pub async fn ignored(
     inventory: &Inventory,
     record: &Record,
-    fleet: &impl Fleet,
-    (master, api): (usize, &Api),
+    fleet: &impl ClusterReader,
+    (master, api): (HostId, &Api),
 ) -> Option<String> {
     if !inventory.network.wants_policy() {
         return None;
@@ -70,8 +70,8 @@ pub async fn ignored(
 
 /// The policies that let pods reach DNS on the port that CoreDNS has, and not on the one that the manifests give it.
 pub async fn against_dns(
-    fleet: &impl Fleet,
-    master: usize,
+    fleet: &impl ClusterReader,
+    master: HostId,
     manifests: &[Manifest],
     api: &Api,
 ) -> Result<BTreeSet<ObjectName>> {

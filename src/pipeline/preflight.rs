@@ -9,7 +9,8 @@ use time::OffsetDateTime;
 use super::{Options, ProbeResults};
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{Host, HostId};
 use crate::plan::preflight::{CheckedHost, Dial, Preflight};
 use crate::plan::{Action, HostAction, Plan, preflight};
 use crate::probe::health::{Check, HealthRequest};
@@ -22,7 +23,7 @@ const DIALS_AT_ONCE: usize = 100;
 /// The hosts with their names and addresses, unless anything is refused. `claims` is one more verdict for the report.
 pub async fn members<'a>(
     project: &'a Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     options: &Options,
     probed: &'a ProbeResults,
     claims: Result<()>,
@@ -41,16 +42,16 @@ pub async fn members<'a>(
     errors.extend(unplaced);
 
     let leaves = |member: &Member<'_>| options.overrides.leaving.contains(&member.name);
-    let by_place: BTreeMap<usize, &Member<'_>> = members.iter().map(|member| (member.index, member)).collect();
-    let checked = |index: usize| {
-        let (host, member) = (&inventory.hosts[index], by_place.get(&index).copied());
-        let state = probed.states[index].as_ref().filter(|_| !member.is_some_and(leaves))?;
+    let by_id: BTreeMap<HostId, &Member<'_>> = members.iter().map(|member| (member.id, member)).collect();
+    let checked = |host: &'a Host| {
+        let (id, member) = (host.id(), by_id.get(&host.id()).copied());
+        let state = probed.states[id].as_ref().filter(|_| !member.is_some_and(leaves))?;
         let selected = options.scope.has_host(host, member.map(|member| &member.name).or(host.name.as_ref()));
-        let playbooks = project.playbooks[index].iter().filter(|it| selected && options.scope.has_playbook(it));
-        let answered_after = probed.answered_after[index];
-        Some(CheckedHost { index, host, state, member, playbooks: playbooks.collect(), answered_after })
+        let playbooks = project.playbooks[id].iter().filter(|it| selected && options.scope.has_playbook(it));
+        let answered_after = probed.answered_after[id];
+        Some(CheckedHost { id, host, state, member, playbooks: playbooks.collect(), answered_after })
     };
-    let checked_hosts: Vec<CheckedHost<'_>> = (0..inventory.hosts.len()).filter_map(checked).collect();
+    let checked_hosts: Vec<CheckedHost<'_>> = inventory.hosts.iter().filter_map(checked).collect();
     let staying: Vec<Member<'_>> = members.iter().filter(|member| !leaves(member)).cloned().collect();
     let preflight = Preflight { inventory, checked_hosts: &checked_hosts, members: &staying, now };
 
@@ -61,7 +62,7 @@ pub async fn members<'a>(
 }
 
 /// The dials that did not get through. A host that cannot be asked shows nothing about its peers.
-async fn dial(fleet: &impl Fleet, preflight: &Preflight<'_>) -> Vec<(Dial, String)> {
+async fn dial(fleet: &impl HostReader, preflight: &Preflight<'_>) -> Vec<(Dial, String)> {
     let dials = Vec::from_iter(preflight::dials(preflight));
     let batches = dials.chunk_by(|a, b| a.from == b.from).flat_map(|own| own.chunks(DIALS_AT_ONCE));
     let ask = async |batch: &[Dial]| {
@@ -70,7 +71,7 @@ async fn dial(fleet: &impl Fleet, preflight: &Preflight<'_>) -> Vec<(Dial, Strin
             ..HealthRequest::default()
         };
         let failures =
-            fleet.health(preflight.checked_hosts[batch[0].from].index, &question).await.unwrap_or_default().failures;
+            fleet.health(preflight.checked_hosts[batch[0].from].id, &question).await.unwrap_or_default().failures;
         Vec::from_iter(
             batch.iter().filter_map(|dial| Some((*dial, failures.get(&Check::Reach(dial.address))?.clone()))),
         )
@@ -79,15 +80,15 @@ async fn dial(fleet: &impl Fleet, preflight: &Preflight<'_>) -> Vec<(Dial, Strin
 }
 
 /// Says whom the plan's packages will wait for, since a step is silent until it ends.
-pub async fn name_lock_holders(fleet: &impl Fleet, plan: &Plan, events: &Events) {
+pub async fn name_lock_holders(fleet: &impl HostReader, plan: &Plan, events: &Events) {
     let installing = plan
         .turns
         .iter()
         .filter(|turn| turn.steps().any(|step| matches!(step.action, Action::Host(HostAction::Packages { .. }))));
-    let hosts: BTreeSet<_> = installing.filter_map(|turn| plan.places.get_key_value(turn.host.as_ref()?)).collect();
+    let hosts: BTreeSet<_> = installing.filter_map(|turn| plan.host_ids.get_key_value(turn.host.as_ref()?)).collect();
     let question = &HealthRequest { checks: [Check::PackageLock].into(), ..HealthRequest::default() };
-    let asked = hosts.into_iter().map(|(name, place)| async move {
-        for holder in fleet.health(*place, question).await.unwrap_or_default().failures.values() {
+    let asked = hosts.into_iter().map(|(name, id)| async move {
+        for holder in fleet.health(*id, question).await.unwrap_or_default().failures.values() {
             events.warn(format!("{name}: {holder}; installing packages waits up to 10 minutes for it"));
         }
     });

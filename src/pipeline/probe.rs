@@ -8,8 +8,8 @@ use tokio::time::Instant;
 use super::distrust;
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
-use crate::host::Fleet;
-use crate::inventory::{Host, Role};
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{ByHost, Host, HostId, Inventory, Role};
 use crate::pki::expiry::ROTATED_PATH;
 use crate::pki::keys::Keys;
 use crate::plan::operations::backups;
@@ -38,27 +38,27 @@ pub enum Commands {
 
 pub struct ProbeResults {
     /// One for each of the inventory's hosts: none where it did not answer.
-    pub states: Vec<Option<HostState>>,
+    pub states: ByHost<Option<HostState>>,
     /// Those hosts, by their place in the inventory, each with what went wrong.
-    pub silent: Vec<(usize, Error)>,
+    pub silent: Vec<(HostId, Error)>,
     /// The same for those that answered with something else, such as a changed key or no systemd.
-    refused: Vec<(usize, Error)>,
+    refused: Vec<(HostId, Error)>,
     /// For each host, how long after the start its answer came.
-    pub answered_after: Vec<Duration>,
+    pub answered_after: ByHost<Duration>,
     pub stored: StoredState,
     /// The masters, grouped by the history that they hold.
     pub sides: Vec<Side>,
     /// kpush's own files that are damaged, each with its host. They count as missing.
-    pub damaged: Vec<(usize, &'static str)>,
+    pub damaged: Vec<(HostId, &'static str)>,
     /// The workers among `silent` that did answer, with something that cannot be believed.
-    pub distrusted: Vec<usize>,
+    pub distrusted: Vec<HostId>,
 }
 
 impl ProbeResults {
     /// A host that answers with anything but its state, such as a changed key, stops the run.
     pub async fn take(
         project: &Project,
-        fleet: &impl Fleet,
+        fleet: &impl HostReader,
         scope: &Scope,
         commands: Commands,
         events: &Events,
@@ -70,55 +70,58 @@ impl ProbeResults {
     /// The same, but it leaves `refusals` to the caller, to be reported with all else that is wrong.
     pub async fn take_for_preflight(
         project: &Project,
-        fleet: &impl Fleet,
+        fleet: &impl HostReader,
         scope: &Scope,
         commands: Commands,
         events: &Events,
     ) -> Result<Self> {
         let began = Instant::now();
         events.status("probing");
-        let hosts = project.inventory.hosts.iter().zip(&project.playbooks).enumerate();
-        let probes = hosts.map(|(index, (host, playbooks))| async move {
-            (fleet.probe(index, &request(project, host, playbooks, scope, commands)).await, began.elapsed())
+        let probes = project.playbooks.of(&project.inventory.hosts).map(async |(host, playbooks)| {
+            let answer = fleet.probe(host.id(), &request(project, host, playbooks, scope, commands)).await;
+            (host.id(), answer.map_err(|error| error.at(host.label())), began.elapsed())
         });
-        let (answers, answered_after): (Vec<_>, _) = join_all(probes).await.into_iter().unzip();
-        let (mut states, mut errors) = (Vec::new(), Vec::new());
-        for (index, (answer, host)) in answers.into_iter().zip(&project.inventory.hosts).enumerate() {
-            states.push(answer.map_err(|error| errors.push((index, error.at(host.label())))).ok());
-        }
+        let (answers, mut errors) = (join_all(probes).await, Vec::new());
+        let answered_after = answers.iter().map(|(id, _, elapsed)| (*id, *elapsed)).collect();
+        let state = |(id, answer, _): (HostId, Result<HostState>, _)| {
+            (id, answer.map_err(|error| errors.push((id, error))).ok())
+        };
+        let states = answers.into_iter().map(state).collect();
         let (silent, refused) = errors.into_iter().partition(|(_, error)| error.kind == Kind::Unreachable);
         let (stored, sides, damaged, distrusted) = Default::default();
         let mut probed = Self { states, silent, refused, answered_after, stored, sides, damaged, distrusted };
-        if probed.states.iter().all(Option::is_none) {
+        if probed.states.values().all(Option::is_none) {
             Error::all(probed.failures())?;
         }
-        for (index, state) in probed.states.iter_mut().enumerate() {
+        for (id, state) in probed.states.iter_mut() {
             let paths = state.iter_mut().flat_map(distrust::drop_damaged_copies);
-            probed.damaged.extend(paths.map(|path| (index, path)));
+            probed.damaged.extend(paths.map(|path| (id, path)));
         }
         match StoredState::gather(&project.inventory, &probed.states, u64::MAX) {
             Ok(stored) => probed.stored = stored,
             Err(error) => Error::all(probed.refusals().into_iter().chain([error]))?,
         }
-        probed.leave_out_distrusted(&project.inventory.hosts);
+        probed.leave_out_distrusted(&project.inventory);
         probed.sides = history::sides(&project.inventory, &probed.states);
         Ok(probed)
     }
 
     /// A worker of the cluster can keep kpush from itself, and from no other host.
-    fn leave_out_distrusted(&mut self, hosts: &[Host]) {
+    fn leave_out_distrusted(&mut self, inventory: &Inventory) {
+        let hosts = &inventory.hosts;
         let Some(record) = &self.stored.record else { return };
-        let is_worker = |index: usize| distrust::is_recorded_worker(record, &hosts[index]);
-        let mut left_out = Vec::from_iter(self.refused.extract_if(.., |(index, _)| is_worker(*index)));
-        for (index, (host, slot)) in hosts.iter().zip(&mut self.states).enumerate() {
+        let is_worker = |id: HostId| distrust::is_recorded_worker(record, inventory.host(id));
+        let mut left_out = Vec::from_iter(self.refused.extract_if(.., |(id, _)| is_worker(*id)));
+        for host in hosts {
+            let (id, slot) = (host.id(), &mut self.states[host.id()]);
             let Some((name, state)) = record.name_of(host).zip(slot.as_mut()) else { continue };
-            self.damaged.extend(distrust::drop_damaged_membership(state).map(|path| (index, path)));
+            self.damaged.extend(distrust::drop_damaged_membership(state).map(|path| (id, path)));
             if let (Role::Worker, Err(error)) = (host.role, distrust::check_worker(record, hosts, name, state)) {
-                left_out.push((index, error.at(host.label())));
+                left_out.push((id, error.at(host.label())));
                 *slot = None;
             }
         }
-        self.distrusted.extend(left_out.iter().map(|(index, _)| index));
+        self.distrusted.extend(left_out.iter().map(|(id, _)| id));
         self.silent.extend(left_out);
     }
 
@@ -130,16 +133,16 @@ impl ProbeResults {
 
     /// The listed masters that did not answer and that the record lacks. They may hold a history that it does not know.
     pub fn unrecorded_masters(&self, project: &Project) -> Vec<String> {
-        let silent = self.silent.iter().map(|(index, _)| &project.inventory.hosts[*index]);
+        let silent = self.silent.iter().map(|(id, _)| project.inventory.host(*id));
         let is_recorded = |host: &Host| self.stored.record.as_ref().is_some_and(|it| it.name_of(host).is_some());
         silent.filter(|host| host.role == Role::Master && !is_recorded(host)).map(Host::label).collect()
     }
 
     /// Treats a worker as one that did not answer, for this reason.
-    pub fn leave_out(&mut self, index: usize, error: Error) {
-        self.states[index] = None;
-        self.distrusted.push(index);
-        self.silent.push((index, error));
+    pub fn leave_out(&mut self, id: HostId, error: Error) {
+        self.states[id] = None;
+        self.distrusted.push(id);
+        self.silent.push((id, error));
     }
 
     fn failures(&self) -> Vec<Error> {
@@ -152,7 +155,7 @@ impl ProbeResults {
     }
 
     pub fn master_refused(&self, project: &Project) -> bool {
-        self.refused.iter().any(|(index, _)| project.inventory.hosts[*index].role == Role::Master)
+        self.refused.iter().any(|(id, _)| project.inventory.host(*id).role == Role::Master)
     }
 
     /// The keys and the record, for a command that needs the cluster to exist.
@@ -174,35 +177,35 @@ impl ProbeResults {
     }
 
     /// The masters that pass `check`, by their place in the inventory.
-    fn masters_passing<'a>(&'a self, project: &'a Project, check: &'a Check) -> impl Iterator<Item = usize> + 'a {
-        let hosts = project.inventory.hosts.iter().zip(&self.states).enumerate();
+    fn masters_passing<'a>(&'a self, project: &'a Project, check: &'a Check) -> impl Iterator<Item = HostId> + 'a {
+        let hosts = self.states.of(&project.inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
         let passing = hosts.filter(|(_, (host, state))| {
             host.role == Role::Master
                 && state.as_ref().is_some_and(|state| state.health.passes(check) && !self.stored.supersedes(state))
         });
-        passing.map(|(index, _)| index)
+        passing.map(|(id, _)| id)
     }
 
     /// The masters whose API server is ready, and then those of which only etcd is.
-    fn able_masters(&self, project: &Project) -> Vec<usize> {
+    fn able_masters(&self, project: &Project) -> Vec<HostId> {
         let api_server = Check::api_server(&Release::of(&project.inventory.cluster.kubernetes));
         let mut able = Vec::from_iter(self.masters_passing(project, &api_server));
         // Where masters disagree, the one that a command reads is one that has the record that it goes by.
         let lags =
-            |index: &usize| self.states[*index].as_ref().and_then(|state| record_on(state).ok()?) != self.stored.record;
+            |id: &HostId| self.states[*id].as_ref().and_then(|state| record_on(state).ok()?) != self.stored.record;
         if self.sides.len() > 1 {
             able.sort_by_key(lags);
         }
-        let others = Vec::from_iter(self.masters_passing(project, &Check::Etcd).filter(|index| !able.contains(index)));
+        let others = Vec::from_iter(self.masters_passing(project, &Check::Etcd).filter(|id| !able.contains(id)));
         [able, others].concat()
     }
 
-    pub fn best_master(&self, project: &Project) -> Option<usize> {
+    pub fn best_master(&self, project: &Project) -> Option<HostId> {
         self.able_masters(project).first().copied()
     }
 
     /// Asks one master after another, until both etcd and the API have been read. What none could tell stays unknown.
-    pub async fn cluster(&self, project: &Project, fleet: &impl Fleet) -> ClusterState {
+    pub async fn cluster(&self, project: &Project, fleet: &impl ClusterReader) -> ClusterState {
         let mut cluster = ClusterState::default();
         for master in self.able_masters(project) {
             let Ok(seen) = fleet.observe(master).await else { continue };

@@ -8,7 +8,7 @@ use super::{Options, ProbeResults};
 use crate::backup::archive::{Backup, taken_at};
 use crate::decide::epoch;
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Role};
+use crate::inventory::{Host, HostId, Role};
 use crate::plan::{Flag, Intent, RestoreSource};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
@@ -38,10 +38,9 @@ pub fn enter_epoch(
         None => follow_one_history(project, probed, options)?,
     }
     let checks = [Check::Etcd, Check::api_server(&Release::of(&inventory.cluster.kubernetes))];
-    let masters =
-        inventory.hosts.iter().zip(&mut probed.states).enumerate().filter(|(_, (host, _))| host.role == Role::Master);
-    for (index, state) in masters.filter_map(|(index, (_, state))| Some((index, state.as_mut()?))) {
-        if restore.is_some() || probed.stored.supersedes(state) || probed.stored.given_up.contains_key(&index) {
+    for id in inventory.hosts.iter().filter(|host| host.role == Role::Master).map(Host::id) {
+        let Some(state) = &mut probed.states[id] else { continue };
+        if restore.is_some() || probed.stored.supersedes(state) || probed.stored.given_up.contains_key(&id) {
             epoch::foresee_stop(state, checks.clone());
         }
     }
@@ -58,7 +57,7 @@ fn follow_one_history(project: &Project, probed: &mut ProbeResults, options: &Op
     stored.given_up = masters_of(&given_up);
     stored.discarded_epochs.extend(given_up.iter().map(|side| side.epoch).filter(|epoch| *epoch > kept.epoch));
     // The newest record may be of a side that is given up. It knows the hosts best, and nothing of the data that stays.
-    let own = kept.hosts.keys().filter_map(|index| record_on(probed.states[*index].as_ref()?).ok()?);
+    let own = kept.hosts.ids().filter_map(|id| record_on(probed.states[id].as_ref()?).ok()?);
     if let Some((record, own)) = stored.record.as_mut().zip(own.max_by_key(|record| record.revision)) {
         let newest = record.clone();
         epoch::take_data_versions(record, &own);
@@ -70,9 +69,9 @@ fn follow_one_history(project: &Project, probed: &mut ProbeResults, options: &Op
 }
 
 /// Each master of these sides, by its place in the inventory, with all the names of its side.
-fn masters_of(sides: &[&Side]) -> BTreeMap<usize, Vec<String>> {
-    let masters = sides.iter().flat_map(|side| side.hosts.keys().map(move |index| (*index, side)));
-    masters.map(|(index, side)| (index, side.hosts.values().cloned().collect())).collect()
+fn masters_of(sides: &[&Side]) -> BTreeMap<HostId, Vec<String>> {
+    let masters = sides.iter().flat_map(|side| side.hosts.ids().map(move |id| (id, side)));
+    masters.map(|(id, side)| (id, side.hosts.values().cloned().collect())).collect()
 }
 
 fn begin(
@@ -83,8 +82,7 @@ fn begin(
     now: OffsetDateTime,
 ) -> Result<RestoreSource> {
     let (inventory, live) = (&project.inventory, &probed.stored);
-    let silent =
-        probed.silent.iter().map(|(place, _)| &inventory.hosts[*place]).filter(|host| host.role == Role::Master);
+    let silent = probed.silent.iter().map(|(id, _)| inventory.host(*id)).filter(|host| host.role == Role::Master);
     let silent: Vec<String> = silent.map(Host::label).collect();
     if !silent.is_empty() {
         let error =

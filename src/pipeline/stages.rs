@@ -15,7 +15,8 @@ use crate::components::versions;
 use crate::decide::Decided;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::HostId;
 use crate::plan::diff::prune;
 use crate::plan::{AllowedLosses, Intent, Manifests, Plan, Restarts, RestoreSource, Scene, TargetHost, WithoutFlag};
 use crate::playbook::release::Release;
@@ -52,7 +53,7 @@ pub struct Run<'a> {
 
 pub async fn probe(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     options: &Options,
     now: OffsetDateTime,
     events: &Events,
@@ -75,7 +76,7 @@ pub async fn probe(
 impl<'a> Run<'a> {
     pub async fn select(
         project: &'a Project,
-        fleet: &impl Fleet,
+        fleet: &impl HostReader,
         options: &'a Options,
         start: &'a Start,
         now: OffsetDateTime,
@@ -92,7 +93,7 @@ impl<'a> Run<'a> {
         let mut selected = project.select(scope, &members)?;
         let leaving: Vec<Member<'_>> =
             members.extract_if(.., |member| options.overrides.leaving.contains(&member.name)).collect();
-        selected.playbooks.retain(|index, _| leaving.iter().all(|member| member.index != *index));
+        leaving.iter().for_each(|member| selected.playbooks.remove(member.id));
         if options.intent == Intent::Add {
             membership::check_newcomers(project, options, probed)?;
         }
@@ -101,7 +102,7 @@ impl<'a> Run<'a> {
     }
 
     /// The cluster, with kpush's objects of every kind that it has ever applied.
-    pub async fn observe(&self, fleet: &impl Fleet) -> Result<ClusterState> {
+    pub async fn observe(&self, fleet: &impl ClusterReader) -> Result<ClusterState> {
         // A user's playbook needs no record, but its turns on nodes still go by the Nodes and etcd's leader.
         if !self.needs_cluster && !self.members.iter().filter_map(|member| member.state).any(|state| state.is_node()) {
             return Ok(ClusterState::default());
@@ -118,7 +119,7 @@ impl<'a> Run<'a> {
     /// Adds what the manifests would overwrite, and what might go with the objects that they no longer have.
     pub async fn read_neighbours(
         &self,
-        fleet: &impl Fleet,
+        fleet: &impl ClusterReader,
         rendered: &Rendered,
         cluster: &mut ClusterState,
     ) -> Result<()> {
@@ -158,7 +159,7 @@ impl<'a> Run<'a> {
         let Self { project, options, members, .. } = self;
         let mut overrides = options.overrides.clone();
         if options.intent == Intent::Add {
-            let newcomers = members.iter().filter(|member| options.newcomers.contains(&member.index));
+            let newcomers = members.iter().filter(|member| options.newcomers.contains(&member.id));
             overrides.readmitted.extend(newcomers.map(|member| member.name.clone()));
         }
         let (stored, builds) = (&self.start.probed.stored, &resolved.builds);
@@ -274,12 +275,12 @@ impl<'a> Run<'a> {
 
     pub fn prepared(&self, plan: Plan, resolver: Resolver) -> Prepared {
         let probed = &self.start.probed;
-        let silent = probed.silent.iter().filter(|(index, _)| self.in_scope(*index));
+        let silent = probed.silent.iter().filter(|(id, _)| self.in_scope(*id));
         Prepared {
             plan,
             silent: silent.map(|(_, error)| error.clone()).collect(),
             resolver: Some(resolver),
-            leased: lock::hosts(self.project, probed, |index| self.needs_cluster || self.in_scope(index)),
+            leased: lock::hosts(self.project, probed, |id| self.needs_cluster || self.in_scope(id)),
             allowed: AllowedLosses::default(),
         }
     }
@@ -318,8 +319,8 @@ impl<'a> Run<'a> {
         Some(reverts)
     }
 
-    fn in_scope(&self, index: usize) -> bool {
-        self.selected.playbooks.contains_key(&index)
+    fn in_scope(&self, id: HostId) -> bool {
+        self.selected.playbooks.has(id)
     }
 
     fn old_record(&self) -> Option<&'a Record> {
@@ -333,7 +334,7 @@ impl<'a> Run<'a> {
 
     fn pki_files(&self, Decided { keys, record, .. }: &Decided, renewal: Renewal) -> Result<PkiFiles> {
         let cluster = &self.project.inventory.cluster;
-        let chosen = self.members.iter().filter(|member| self.in_scope(member.index));
+        let chosen = self.members.iter().filter(|member| self.in_scope(member.id));
         let answered = chosen.filter_map(|member| Some((&member.name, member.state?)));
         answered
             .map(|(name, state)| {
@@ -354,7 +355,7 @@ fn targets<'a>(
         unknown.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() }).collect();
     let target = |member: &'a Member<'a>| {
         let (state, playbooks, desired) =
-            (member.state?, &project.playbooks[member.index], rendered.hosts.get(&member.name));
+            (member.state?, &project.playbooks[member.id], rendered.hosts.get(&member.name));
         let retires = |playbook: &&Playbook| {
             desired.is_some()
                 && state.stamps.contains_key(&playbook.name)

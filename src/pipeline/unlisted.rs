@@ -8,8 +8,8 @@ use futures::future::{join_all, try_join};
 
 use super::ProbeResults;
 use crate::error::{Error, Result};
-use crate::host::Fleet;
-use crate::inventory::Role;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{HostId, Role};
 use crate::names::HostName;
 use crate::playbook::release::Release;
 use crate::probe::health::{Check, HealthRequest};
@@ -44,8 +44,8 @@ fn masters_of(record: &Record) -> Hosts {
 
 /// Those of `hosts` that pass `check`, as `asker` sees them.
 async fn passing(
-    fleet: &impl Fleet,
-    asker: usize,
+    fleet: &impl HostReader,
+    asker: HostId,
     hosts: &Hosts,
     check: impl Fn(Ipv4Addr) -> Check,
 ) -> Result<Vec<String>> {
@@ -58,15 +58,16 @@ async fn passing(
 }
 
 /// Those of `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
-async fn answering(fleet: &impl Fleet, asker: usize, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
+async fn answering(fleet: &impl HostReader, asker: HostId, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
     passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddrV4::new(address, port)))).await
 }
 
 /// Those of `masters` that are still masters and switched on. An API server that is down may be back in a moment,
 /// so a kubelet counts too, unless its host is listed: that one has become a worker.
-async fn living(fleet: &impl Fleet, probed: &ProbeResults, asker: usize, masters: &Hosts) -> Result<Vec<String>> {
+async fn living(fleet: &impl HostReader, probed: &ProbeResults, asker: HostId, masters: &Hosts) -> Result<Vec<String>> {
     let mut unlisted = masters.clone();
-    unlisted.retain(|address, _| probed.states.iter().flatten().all(|state| !state.facts.addresses.contains(address)));
+    unlisted
+        .retain(|address, _| probed.states.values().flatten().all(|state| !state.facts.addresses.contains(address)));
     let (servers, kubelets) =
         try_join(answering(fleet, asker, masters, API_PORT), answering(fleet, asker, &unlisted, KUBELET_PORT)).await?;
     Ok(BTreeSet::from_iter(servers.into_iter().chain(kubelets)).into_iter().collect())
@@ -75,13 +76,13 @@ async fn living(fleet: &impl Fleet, probed: &ProbeResults, asker: usize, masters
 /// The masters that are not listed and that a listed host of the cluster follows. Fails if one of them still serves.
 async fn check_masters(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     probed: &ProbeResults,
     saved: &Hosts,
 ) -> Result<BTreeSet<String>> {
     let inventory = &project.inventory;
-    let answered = || inventory.hosts.iter().zip(&probed.states).enumerate();
-    let answered = || answered().filter_map(|(index, (host, state))| Some((index, host, state.as_ref()?)));
+    let answered = || probed.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
+    let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
     let masters = || answered().filter(|(_, host, _)| host.role == Role::Master).map(|(_, _, state)| state);
     let listed: BTreeSet<&Ipv4Addr> = masters().flat_map(|state| &state.facts.addresses).collect();
     let api_check = Check::api_server(&Release::of(&inventory.cluster.kubernetes));
@@ -90,15 +91,14 @@ async fn check_masters(
 
     // A bare host follows nobody, so a rehearsal on one is never held up by the real cluster.
     let members = answered().filter(|(_, _, state)| membership_of(state).is_ok_and(|joined| joined.is_some()));
-    let asked = members.map(async |(index, host, state)| {
+    let asked = members.map(async |(id, host, state)| {
         let mut unlisted = Some(followed(state)).filter(|masters| !masters.is_empty()).unwrap_or_else(|| saved.clone());
         unlisted.retain(|address, _| !listed.contains(address));
-        let mut serving = living(fleet, probed, index, &unlisted).await.map_err(|error| error.at(host.label()))?;
+        let mut serving = living(fleet, probed, id, &unlisted).await.map_err(|error| error.at(host.label()))?;
         if endpoint.is_some() && host.role == Role::Worker && serving.is_empty() {
             let (url, check) = (api_server(inventory), Check::Serves(api_server(inventory)));
-            let health = fleet
-                .health(index, &HealthRequest { checks: [check.clone()].into(), ..HealthRequest::default() })
-                .await?;
+            let health =
+                fleet.health(id, &HealthRequest { checks: [check.clone()].into(), ..HealthRequest::default() }).await?;
             serving.extend(health.passes(&check).then(|| format!("a master behind {url}")));
         }
         Ok((unlisted, serving))
@@ -115,7 +115,7 @@ async fn check_masters(
 /// Refuses a restore that would take hosts away from masters that still serve. Returns the masters that it leaves out.
 pub async fn check_restore(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     probed: &ProbeResults,
     saved: &Record,
 ) -> Result<BTreeSet<String>> {
@@ -128,19 +128,19 @@ pub async fn check_restore(
 
 /// Leaves out each worker from before the masters' last restore whose own masters may live on. Those that answered
 /// may be a rehearsal, and converging the worker would take it out of production.
-pub async fn spare_workers(project: &Project, fleet: &impl Fleet, probed: &mut ProbeResults) {
+pub async fn spare_workers(project: &Project, fleet: &impl HostReader, probed: &mut ProbeResults) {
     let hosts = &project.inventory.hosts;
-    let answered = || hosts.iter().zip(&probed.states).enumerate();
-    let answered = || answered().filter_map(|(index, (host, state))| Some((index, host, state.as_ref()?)));
+    let answered = || probed.states.of(hosts).map(|(host, value)| (host.id(), (host, value)));
+    let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
     let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
     let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
     let (known, silent) = (&*probed, probed.unrecorded_masters(project));
 
     let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && probed.stored.supersedes(state));
-    let asked = behind.map(async |(index, host, state)| {
+    let asked = behind.map(async |(id, host, state)| {
         let mut others = followed(state);
         others.retain(|address, _| !listed.contains(address));
-        let doubt = match living(fleet, known, index, &others).await {
+        let doubt = match living(fleet, known, id, &others).await {
             Err(error) => error,
             Ok(serving) if !serving.is_empty() => {
                 Error::failed(format!("it is from before a restore, and still follows {}", serving.join(", ")))
@@ -152,17 +152,17 @@ pub async fn spare_workers(project: &Project, fleet: &impl Fleet, probed: &mut P
             }
             Ok(_) => return None,
         };
-        Some((index, doubt.at(host.label())))
+        Some((id, doubt.at(host.label())))
     });
-    for (index, error) in join_all(asked).await.into_iter().flatten() {
-        probed.leave_out(index, error);
+    for (id, error) in join_all(asked).await.into_iter().flatten() {
+        probed.leave_out(id, error);
     }
 }
 
 /// Refuses a reset of part of a cluster whose other hosts are alive.
 pub async fn check_reset(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     probed: &ProbeResults,
     members: &[Member<'_>],
 ) -> Result<()> {
@@ -170,8 +170,7 @@ pub async fn check_reset(
                         list all of its hosts, or switch the others off and wait a minute";
     let Some(record) = &probed.stored.record else {
         // A master that is listed and silent may be the one that serves: a later reset gets it.
-        let all_masters_answered =
-            probed.silent.iter().all(|(index, _)| project.inventory.hosts[*index].role != Role::Master);
+        let all_masters_answered = probed.silent.iter().all(|(id, _)| project.inventory.host(*id).role != Role::Master);
         let checked = if all_masters_answered {
             check_masters(project, fleet, probed, &Hosts::new()).await.map(drop)
         } else {
@@ -196,8 +195,8 @@ pub async fn check_reset(
     if let Some(asker) = asker {
         let follows =
             |address| Check::Follows { kubelet: SocketAddrV4::new(address, KUBELET_PORT), epoch: record.epoch };
-        own = passing(fleet, asker.index, &unlisted, follows).await?;
-        others = answering(fleet, asker.index, &unlisted, KUBELET_PORT).await?;
+        own = passing(fleet, asker.id, &unlisted, follows).await?;
+        others = answering(fleet, asker.id, &unlisted, KUBELET_PORT).await?;
         others.retain(|name| !own.contains(name));
     }
     let alive = match probed.cluster(project, fleet).await.api {

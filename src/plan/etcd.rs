@@ -140,7 +140,7 @@ fn join(
     }
 
     let mut actions: Vec<(Action, String)> = Vec::new();
-    let turn = joiners.iter().position(|other| other.member.index == target.member.index).unwrap_or_default();
+    let turn = joiners.iter().position(|other| other.member.id == target.member.id).unwrap_or_default();
     if turn == 0 {
         let removals = stale.iter().map(|member| ApiAction::RemoveMember { name: member.label(), id: member.id });
         actions.extend(removals.map(|action| (action.into(), "its master has lost its data".to_owned())));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::{RestoreSource, Scope};
 use crate::decide::Decided;
-use crate::inventory::{Engine, Inventory, Role};
+use crate::inventory::{Engine, HostId, Inventory, Role};
 use crate::names::HostName;
 use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, Playbook};
@@ -30,7 +30,7 @@ pub struct Scene<'a> {
     pub intent: Intent,
     pub restarts: Restarts,
     /// The hosts that go first, by their place in the inventory.
-    pub newcomers: &'a BTreeSet<usize>,
+    pub newcomers: &'a BTreeSet<HostId>,
     /// The hosts that this run removes. They are in neither `members` nor `targets`.
     pub removals: &'a [Removal<'a>],
     /// How `inventory` differs from its file.
@@ -129,7 +129,7 @@ impl<'a> Scene<'a> {
     pub fn stage_of(&self, target: &TargetHost<'_>) -> Stage {
         let founded = self.decided.is_some_and(|decided| decided.record.founded);
         match target.member.host.role {
-            _ if !founded || self.newcomers.is_empty() || self.newcomers.contains(&target.member.index) => {
+            _ if !founded || self.newcomers.is_empty() || self.newcomers.contains(&target.member.id) => {
                 Stage::Newcomers
             }
             Role::Master => Stage::Masters,

@@ -115,7 +115,7 @@ fn defer(scene: &Scene<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
         // A kubelet that has no Node in this cluster serves none of its pods.
         let is_no_node = scene.cluster.api.is_some() && scene.node(&target.member.name).is_none();
         let is_idle = |change: &Change| {
-            is_no_node && change.playbook.rollout() == NODE_ROLLOUT && scene.newcomers.contains(&target.member.index)
+            is_no_node && change.playbook.rollout() == NODE_ROLLOUT && scene.newcomers.contains(&target.member.id)
         };
         let disruptive = changes.iter().filter(|change| change.impact != Impact::None && !is_idle(change));
         let rollouts: BTreeSet<String> = disruptive.map(|change| change.playbook.rollout().to_owned()).collect();
@@ -217,13 +217,13 @@ fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
     masters.sort_by_key(|target| !target.state.health.passes(&api_server));
     plan.masters = masters.iter().map(|target| target.member.name.clone()).collect();
     let leaving = scene.removals.iter().filter_map(|removal| Some(removal.target.as_ref()?.member));
-    plan.places = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.index)).collect();
+    plan.host_ids = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.id)).collect();
     let recorded = scene
         .decided
         .filter(|decided| decided.record.founded)
         .into_iter()
         .flat_map(|it| it.after_removals.hosts.keys());
-    plan.unlisted = recorded.filter(|name| !plan.places.contains_key(*name)).cloned().collect();
+    plan.unlisted = recorded.filter(|name| !plan.host_ids.contains_key(*name)).cloned().collect();
     let is_new = scene.decided.is_some_and(|it| !it.record.founded && it.record.restoring.is_none());
     plan.is_first = is_new && scene.scope.is_whole();
     plan.gate_timeout = scene.inventory.rollout.gate_timeout;

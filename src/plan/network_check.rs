@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::graph::Graph;
 use super::{Action, Part, Scene, Step, Turn};
-use crate::inventory::{Engine, Inventory};
+use crate::inventory::{Engine, HostId, Inventory};
 use crate::names::HostName;
 use crate::playbook::Phase;
 use crate::playbook::release::DEFAULT_CHECK;
@@ -58,7 +58,7 @@ pub enum Policies {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prober {
     /// Its place in the inventory.
-    pub index: usize,
+    pub id: HostId,
     pub name: String,
     pub node_ip: Ipv4Addr,
 }

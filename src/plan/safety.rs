@@ -76,7 +76,7 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
             Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
             None => moving.is_some_and(|step| step.changes_stored_data()),
         };
-        old && !work().any(|(target, change)| target.member.index == member.index && is_api_server(target, change))
+        old && !work().any(|(target, change)| target.member.id == member.id && is_api_server(target, change))
     });
     let overtakes = work().find(|(target, change)| {
         change.swaps.contains(KUBERNETES) && !change.playbook.units.is_empty() && !is_api_server(target, change)

@@ -10,7 +10,7 @@ use super::objects::{KINDS, Objects, PLAYBOOK_LABEL};
 use super::search::Surroundings;
 use super::sections::Sections;
 use super::{READ_SH, objects};
-use crate::inventory::Taint;
+use crate::inventory::{HostId, Taint};
 
 /// On a Node: the labels and taints that kpush set, and so may take away.
 pub const OWNED_ANNOTATION: &str = "kpush/owned";
@@ -28,7 +28,7 @@ pub struct ClusterState {
     /// What etcd has raised an alarm for, such as `NOSPACE`.
     pub alarms: Vec<String>,
     /// The master whose API server answered, by its place in the inventory.
-    pub master: Option<usize>,
+    pub master: Option<HostId>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -14,7 +14,7 @@ use semver::Version;
 use crate::artifact::Sourcing;
 use crate::error::{Error, Result};
 use crate::inventory;
-use crate::inventory::{Access, Inventory, Newcomers, Source};
+use crate::inventory::{Access, ByHost, HostId, Inventory, Newcomers, Source};
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
@@ -34,7 +34,7 @@ pub struct Project {
     /// The add-ons' files that are not templates.
     pub documents: Documents,
     /// What each host should have, in the inventory's order.
-    pub playbooks: Vec<Vec<Playbook>>,
+    pub playbooks: ByHost<Vec<Playbook>>,
     /// Of the inventory, playbooks and templates as they were read.
     pub digest: Digest,
     /// About settings that may do nothing.
@@ -47,7 +47,7 @@ pub struct Project {
 
 pub struct Selected<'a> {
     /// For each host within the scope, by its place in the inventory.
-    pub playbooks: BTreeMap<usize, Vec<Playbook>>,
+    pub playbooks: ByHost<Vec<Playbook>>,
     /// The playbooks of the cluster as a whole.
     pub manifests: Vec<&'a Playbook>,
 }
@@ -87,7 +87,7 @@ impl Project {
             folder,
             templates: Templates::new(&library)?,
             documents: addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2")).collect(),
-            playbooks: inventory.hosts.iter().map(|host| library.on_host(&inventory, host)).collect(),
+            playbooks: inventory.hosts.iter().map(|host| (host.id(), library.on_host(&inventory, host))).collect(),
             inventory,
             library,
             digest,
@@ -104,14 +104,18 @@ impl Project {
         self.edited(Edit::Version(artifact.to_owned()), edited)
     }
 
-    /// The same with more hosts, whose places in the new inventory come with it.
-    pub fn with_hosts(&self, newcomers: &Newcomers) -> Result<(Self, BTreeSet<usize>)> {
+    /// This project with more hosts, and the ids of those hosts.
+    pub fn with_hosts(&self, newcomers: &Newcomers) -> Result<(Self, BTreeSet<HostId>)> {
         let (edited, places) = inventory::with_hosts(&self.original, &self.file.display().to_string(), newcomers)?;
-        Ok((self.edited(Edit::HostsAdded, edited)?, places))
+        let grown = self.edited(Edit::HostsAdded, edited)?;
+        let ids = places.iter().map(|place| grown.inventory.hosts[*place].id()).collect();
+        Ok((grown, ids))
     }
 
     /// This project as it is, since the run needs the hosts that leave, with a `save` that takes them out.
-    pub fn without_hosts(&self, places: &BTreeSet<usize>) -> Result<Self> {
+    pub fn without_hosts(&self, ids: &BTreeSet<HostId>) -> Result<Self> {
+        let hosts = self.inventory.hosts.iter().enumerate();
+        let places = &hosts.filter(|(_, host)| ids.contains(&host.id())).map(|(place, _)| place).collect();
         let edited = inventory::without_hosts(&self.original, &self.file.display().to_string(), places)?;
         let edit = self.edited(Edit::HostsRemoved, edited)?.edit;
         Ok(Self { edit, ..self.unedited()? })
@@ -174,7 +178,7 @@ impl Project {
     pub fn playbooks_with(&self, artifact: &str) -> BTreeSet<String> {
         let using = self
             .playbooks
-            .iter()
+            .values()
             .flatten()
             .filter(|playbook| playbook.artifacts.iter().any(|program| program.artifact == artifact));
         using.map(|playbook| playbook.name.clone()).collect()
@@ -183,17 +187,18 @@ impl Project {
     /// What `scope` leaves, now that `members` have their names.
     pub fn select(&self, scope: &Scope, members: &[Member<'_>]) -> Result<Selected<'_>> {
         let inventory = &self.inventory;
-        let mut hosts: Vec<_> = inventory.hosts.iter().map(|host| (host, host.name.as_ref())).collect();
-        members.iter().for_each(|member| hosts[member.index].1 = Some(&member.name));
+        let names = ByHost::from_iter(members.iter().map(|member| (member.id, &member.name)));
+        let hosts = Vec::from_iter(
+            inventory.hosts.iter().map(|host| (host, names.get(host.id()).copied().or(host.name.as_ref()))),
+        );
         scope.check_only(&self.library)?;
         scope.check_limit(&hosts)?;
-        let chosen = hosts.iter().enumerate().filter(|(_, (host, name))| scope.has_host(host, *name));
-        let own = |index: usize| {
-            self.playbooks[index].iter().filter(|playbook| scope.has_playbook(playbook)).cloned().collect()
-        };
+        let chosen = hosts.iter().filter(|(host, name)| scope.has_host(host, *name));
+        let own =
+            |id: HostId| self.playbooks[id].iter().filter(|playbook| scope.has_playbook(playbook)).cloned().collect();
         let mut manifests = self.manifests();
         manifests.retain(|playbook| scope.has_cluster_playbook(playbook));
-        Ok(Selected { playbooks: chosen.map(|(index, _)| (index, own(index))).collect(), manifests })
+        Ok(Selected { playbooks: chosen.map(|(host, _)| (host.id(), own(host.id()))).collect(), manifests })
     }
 
     /// The playbooks of the cluster as a whole that the inventory switches on.

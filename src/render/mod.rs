@@ -30,7 +30,7 @@ pub use templates::Templates;
 
 use crate::components::versions;
 use crate::error::{Error, Result};
-use crate::inventory::{Access, Inventory};
+use crate::inventory::{Access, ByHost, Inventory};
 use crate::names::{Arch, Blob, HostName};
 use crate::playbook::Playbook;
 use crate::state::Member;
@@ -81,25 +81,17 @@ pub struct Rendered {
 }
 
 /// `playbooks` has those that each host should get, by its place in the inventory.
-pub fn compile(
-    inputs: &Inputs<'_>,
-    playbooks: &BTreeMap<usize, Vec<Playbook>>,
-    manifests: &[&Playbook],
-) -> Result<Rendered> {
+pub fn compile(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
     limits::with_room(|| render_all(inputs, playbooks, manifests))?
 }
 
-fn render_all(
-    inputs: &Inputs<'_>,
-    playbooks: &BTreeMap<usize, Vec<Playbook>>,
-    manifests: &[&Playbook],
-) -> Result<Rendered> {
+fn render_all(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
     let shared = context::shared(inputs);
     let mut rendered = Rendered::default();
     // One fault in a template is one error, however many hosts meet it.
     let (mut errors, mut seen) = (Vec::new(), BTreeSet::new());
     for member in inputs.members {
-        let (Some(state), Some(playbooks)) = (member.state, playbooks.get(&member.index)) else {
+        let (Some(state), Some(playbooks)) = (member.state, playbooks.get(member.id)) else {
             continue;
         };
         let context = context::for_host(&shared, inputs, member, &state.facts, playbooks);

@@ -7,14 +7,14 @@ use std::time::{Duration, UNIX_EPOCH};
 use super::record::{FIRST_EPOCH, Record};
 use super::stored::{epoch_of, membership_of, record_on};
 use crate::error::{Error, Result};
-use crate::inventory::{Inventory, Role};
+use crate::inventory::{ByHost, HostId, Inventory, Role};
 use crate::probe::health::Check;
 use crate::probe::{ETCD_DATA_PATH, HostState};
 
 /// What one master that answered holds.
 struct Master<'a> {
     /// Its place among the inventory's hosts.
-    index: usize,
+    id: HostId,
     name: String,
     epoch: u64,
     record: Option<Record>,
@@ -25,7 +25,7 @@ struct Master<'a> {
 #[derive(Clone, Debug)]
 pub struct Side {
     /// Their names, by their places among the inventory's hosts.
-    pub hosts: BTreeMap<usize, String>,
+    pub hosts: ByHost<String>,
     pub epoch: u64,
     /// Its etcd takes writes now.
     serves: bool,
@@ -72,13 +72,18 @@ impl Master<'_> {
 }
 
 /// The sides that the masters fall into. There is at most one unless they disagree.
-pub fn sides(inventory: &Inventory, states: &[Option<HostState>]) -> Vec<Side> {
-    let listed = || inventory.hosts.iter().zip(states).enumerate().filter(|(_, (host, _))| host.role == Role::Master);
-    let masters = listed().filter_map(|(index, (host, state))| {
+pub fn sides(inventory: &Inventory, states: &ByHost<Option<HostState>>) -> Vec<Side> {
+    let listed = || {
+        states
+            .of(&inventory.hosts)
+            .map(|(host, value)| (host.id(), (host, value)))
+            .filter(|(_, (host, _))| host.role == Role::Master)
+    };
+    let masters = listed().filter_map(|(id, (host, state))| {
         let state = state.as_ref()?;
         let joined_as = membership_of(state).ok().flatten().map(|membership| membership.host.to_string());
         let (name, record) = (joined_as.unwrap_or_else(|| host.label()), record_on(state).ok().flatten());
-        Some(Master { index, name, epoch: epoch_of(state)?, record, state })
+        Some(Master { id, name, epoch: epoch_of(state)?, record, state })
     });
     let mut masters = Vec::from_iter(masters);
     // An empty master has no history to lose. But its record of a later epoch would outrank those that have one.
@@ -99,7 +104,7 @@ pub fn sides(inventory: &Inventory, states: &[Option<HostState>]) -> Vec<Side> {
 impl Side {
     /// The `silent` masters did not answer, and so may be on any side.
     fn of(group: &[Master<'_>], silent: usize) -> Self {
-        let hosts: BTreeMap<usize, String> = group.iter().map(|master| (master.index, master.name.clone())).collect();
+        let hosts: ByHost<String> = group.iter().map(|master| (master.id, master.name.clone())).collect();
         let views = || group.iter().map(|master| &master.state.etcd);
         let recorded: BTreeSet<&str> = group.iter().flat_map(Master::recorded_masters).collect();
         let (serves, with_data) = (group.iter().any(Master::serves), group.iter().filter(|it| it.has_data()).count());
@@ -170,10 +175,10 @@ pub fn disagreement(rivals: &[&Side]) -> Error {
 pub fn choose<'a>(
     sides: &'a [Side],
     is_discarded: impl Fn(&str) -> bool,
-    newcomers: &BTreeSet<usize>,
+    newcomers: &BTreeSet<HostId>,
 ) -> Result<Option<(&'a Side, Vec<&'a Side>)>> {
     let rivals = etcd_status(sides);
-    let is_new = |side: &Side| side.hosts.keys().all(|index| newcomers.contains(index));
+    let is_new = |side: &Side| side.hosts.ids().all(|id| newcomers.contains(&id));
     let (given_up, kept): (Vec<&Side>, Vec<&Side>) =
         rivals.iter().partition(|side| rivals.len() > 1 && side.hosts.values().any(|name| is_discarded(name)));
 

@@ -7,7 +7,7 @@ use super::record::{Build, Record, RecordedHost};
 use super::stored::membership_of;
 use crate::components::versions::Move;
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Inventory, Network};
+use crate::inventory::{ByHost, Host, HostId, Inventory, Network};
 use crate::names::{Arch, HostName};
 use crate::probe::{Facts, HostState};
 
@@ -15,7 +15,7 @@ use crate::probe::{Facts, HostState};
 #[derive(Clone, Debug)]
 pub struct Member<'a> {
     /// Its place among the inventory's hosts.
-    pub index: usize,
+    pub id: HostId,
     pub name: HostName,
     pub node_ip: Ipv4Addr,
     pub arch: Arch,
@@ -40,7 +40,7 @@ impl Member<'_> {
 /// In the inventory's order. A host that has never answered is left out.
 pub fn identify<'a>(
     inventory: &'a Inventory,
-    states: &'a [Option<HostState>],
+    states: &'a ByHost<Option<HostState>>,
     record: Option<&Record>,
 ) -> Result<Vec<Member<'a>>> {
     let (members, errors) = identify_each(inventory, states, record);
@@ -50,15 +50,15 @@ pub fn identify<'a>(
 /// The same, as far as it goes: the hosts that have a name and an address, and all that is wrong.
 pub fn identify_each<'a>(
     inventory: &'a Inventory,
-    states: &'a [Option<HostState>],
+    states: &'a ByHost<Option<HostState>>,
     record: Option<&Record>,
 ) -> (Vec<Member<'a>>, Vec<Error>) {
     let (mut members, mut errors) = (Vec::new(), Vec::new());
-    for (index, (host, state)) in inventory.hosts.iter().zip(states).enumerate() {
+    for (id, (host, state)) in states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value))) {
         let member = match state {
-            Some(state) => answered(index, host, state, &inventory.network, record).map(Some),
+            Some(state) => answered(id, host, state, &inventory.network, record).map(Some),
             None => Ok(remembered(host, record).map(|(name, recorded)| Member {
-                index,
+                id,
                 name: name.clone(),
                 node_ip: recorded.node_ip,
                 arch: recorded.arch,
@@ -98,7 +98,7 @@ fn remembered<'a>(host: &Host, record: Option<&'a Record>) -> Option<(&'a HostNa
 }
 
 fn answered<'a>(
-    index: usize,
+    id: HostId,
     host: &'a Host,
     state: &'a HostState,
     network: &Network,
@@ -128,7 +128,7 @@ fn answered<'a>(
         };
     let recorded = record.and_then(|record| record.hosts.get(&name)).map(|recorded| recorded.node_ip);
     Ok(Member {
-        index,
+        id,
         node_ip: node_ip(host, &state.facts, network, recorded)?,
         name,
         arch: state.facts.arch,

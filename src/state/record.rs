@@ -169,7 +169,7 @@ impl Record {
     }
 
     pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {
-        self.snapshot.as_deref().filter(|place| place.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
+        self.snapshot.as_deref().filter(|id| id.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
     }
 
     /// The name under which the record has this host, if exactly one entry has its role, its address and any name that it is given.

@@ -8,7 +8,7 @@ use x509_parser::pem::parse_x509_pem;
 use super::record;
 use super::record::{Membership, Record};
 use crate::error::{Error, Result};
-use crate::inventory::{Inventory, Role};
+use crate::inventory::{ByHost, HostId, Inventory, Role};
 use crate::pki::keys;
 use crate::pki::keys::Keys;
 use crate::probe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, read_stored};
@@ -31,7 +31,7 @@ pub struct StoredState {
     pub record: Option<Record>,
     pub keys: Option<Keys>,
     /// The masters that `--discard` or a restore gives up where they disagree, by their places in the inventory, each with all the names of its side.
-    pub given_up: BTreeMap<usize, Vec<String>>,
+    pub given_up: BTreeMap<HostId, Vec<String>>,
     /// Their epochs, where those are later than the record's.
     pub discarded_epochs: BTreeSet<u64>,
 }
@@ -79,10 +79,10 @@ impl StoredState {
 
     /// `states` has one entry for each of the inventory's hosts: none where it did not answer. Records of an epoch
     /// after `latest` are passed over.
-    pub fn gather(inventory: &Inventory, states: &[Option<HostState>], latest: u64) -> Result<Self> {
+    pub fn gather(inventory: &Inventory, states: &ByHost<Option<HostState>>, latest: u64) -> Result<Self> {
         let mut stored = Self::default();
         let mut ids = BTreeSet::new();
-        for (host, state) in inventory.hosts.iter().zip(states) {
+        for (host, state) in states.of(&inventory.hosts) {
             let Some(state) = state.as_ref().filter(|_| host.role == Role::Master) else {
                 continue;
             };
@@ -110,16 +110,16 @@ impl StoredState {
     }
 
     /// Refuses hosts that belong to something else, and a new authority where there may be an old one.
-    pub fn check_claims(&self, inventory: &Inventory, states: &[Option<HostState>]) -> Result<()> {
+    pub fn check_claims(&self, inventory: &Inventory, states: &ByHost<Option<HostState>>) -> Result<()> {
         if self.keys.is_none() && self.record.is_some() {
             return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}")).help(
                 "bring back a master that has them, or use `kpush restore FILE`; new keys would lock every node out",
             ));
         }
         let mut errors = Vec::new();
-        for (index, (host, state)) in inventory.hosts.iter().zip(states).enumerate() {
+        for (id, (host, state)) in states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value))) {
             let refusal = match state {
-                Some(_) if self.given_up.contains_key(&index) => None,
+                Some(_) if self.given_up.contains_key(&id) => None,
                 Some(state) => self.claim_on(state).err(),
                 None => (host.role == Role::Master && self.record.as_ref().is_none_or(|record| !record.founded)).then(
                     || {

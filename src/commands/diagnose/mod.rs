@@ -18,9 +18,9 @@ use super::{exec, status};
 use crate::backup::archive::header;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Remote;
 use crate::host::bounded::{Bounds, Ran};
-use crate::inventory::{Inventory, Role};
+use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::names::command_line;
 use crate::pipeline::secrets;
 use crate::plan::Scope;
@@ -76,14 +76,14 @@ pub async fn diagnose(
     let mut collected = Collected { hosts: Vec::new(), incomplete: BTreeMap::new() };
     let with_vars = project.templates.reading_vars();
     let mut folders = BTreeSet::new();
-    let visits = hosts.iter().map(async |(index, name)| {
-        let items = items(inventory.hosts[*index].role, &project.playbooks[*index], &with_vars);
-        (index, name, visit(fleet, *index, items).await)
+    let visits = hosts.iter().enumerate().map(async |(number, (id, name))| {
+        let items = items(inventory.host(*id).role, &project.playbooks[*id], &with_vars);
+        (number, name, visit(fleet, *id, items).await)
     });
     let mut visits = stream::iter(visits).buffered(HOSTS_AT_ONCE);
-    while let Some((index, name, (files, failure))) = visits.next().await {
+    while let Some((number, name, (files, failure))) = visits.next().await {
         // Hosts that have no cluster yet may all have one name.
-        let name = if folders.insert(name) { name.clone() } else { format!("{name}_{index}") };
+        let name = if folders.insert(name) { name.clone() } else { format!("{name}_{number}") };
         for (path, text) in files {
             archive.add(&format!("hosts/{name}/{path}"), &text)?;
         }
@@ -144,7 +144,7 @@ fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<
 }
 
 /// What the host gave, and the error that cut the visit short.
-async fn visit(fleet: &Remote, host: usize, items: Vec<Item>) -> (Vec<(String, String)>, Option<Error>) {
+async fn visit(fleet: &Remote, host: HostId, items: Vec<Item>) -> (Vec<(String, String)>, Option<Error>) {
     let mut files = Vec::new();
     for (path, call) in items {
         let call = command_line(call);
@@ -205,7 +205,8 @@ mod tests {
         write("templates/kubelet.yaml.j2", "providerID: {{ vars.word }}");
 
         let project = Project::load(&folder.path().join("kpush.toml"), Default::default()).unwrap();
-        let items = items(Role::Master, &project.playbooks[0], &project.templates.reading_vars());
+        let items =
+            items(Role::Master, &project.playbooks[project.inventory.hosts[0].id()], &project.templates.reading_vars());
         let paths = Vec::from_iter(items.iter().map(|(path, _)| path.as_str()));
         let own = Vec::from_iter(paths.iter().filter_map(|path| path.strip_prefix("files/own/")));
         assert_eq!(own, ["plain", "plain-included"]);

@@ -6,7 +6,7 @@ use time::OffsetDateTime;
 
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::Fleet;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::pipeline::{Commands, ProbeResults};
 use crate::plan::Scope;
 use crate::project::Project;
@@ -22,7 +22,7 @@ pub struct Issued {
 
 pub async fn kubeconfig(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &impl HostReader,
     holder: &Holder,
     server: Option<String>,
     now: OffsetDateTime,
@@ -36,10 +36,8 @@ pub async fn kubeconfig(
         None => {
             let members = identify(&project.inventory, &probed.states, Some(record))?;
             let best = probed.best_master(project);
-            let master = members
-                .iter()
-                .find(|member| Some(member.index) == best)
-                .and_then(|member| record.hosts.get(&member.name));
+            let master =
+                members.iter().find(|member| Some(member.id) == best).and_then(|member| record.hosts.get(&member.name));
             let host = &master
                 .ok_or_else(|| {
                     Error::failed("no master is healthy").help("see `kpush status`, or name a server with --server")

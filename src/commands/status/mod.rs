@@ -14,8 +14,8 @@ use super::certs;
 use crate::components::versions;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::Fleet;
-use crate::inventory::Role;
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{HostId, Role};
 use crate::pipeline::{Commands, ProbeResults, policies};
 use crate::pki::expiry;
 use crate::plan::Scope;
@@ -48,6 +48,8 @@ pub struct Status {
 
 #[derive(Serialize)]
 pub struct HostStatus {
+    #[serde(skip)]
+    pub id: HostId,
     pub name: String,
     pub address: String,
     pub node_ip: Option<Ipv4Addr>,
@@ -73,7 +75,7 @@ pub struct Service {
 
 pub async fn status(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     scope: &Scope,
     now: OffsetDateTime,
     events: &Events,
@@ -84,7 +86,7 @@ pub async fn status(
 
 pub async fn of(
     project: &Project,
-    fleet: &impl Fleet,
+    fleet: &(impl ClusterReader + HostReader),
     probed: &ProbeResults,
     cluster: &ClusterState,
     scope: &Scope,
@@ -103,26 +105,27 @@ pub async fn of(
     if let Some(answering) = cluster.master.zip(cluster.api.as_ref()) {
         problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
     }
-    let members: BTreeMap<usize, _> = members.iter().map(|member| (member.index, member)).collect();
+    let members: BTreeMap<HostId, _> = members.iter().map(|member| (member.id, member)).collect();
 
     let mut hosts = Vec::new();
-    for (index, playbooks) in selected.playbooks {
-        let host = &project.inventory.hosts[index];
-        let name = members.get(&index).map_or_else(|| host.label(), |member| member.name.to_string());
+    for (host, playbooks) in selected.playbooks.of(&project.inventory.hosts) {
+        let id = host.id();
+        let name = members.get(&id).map_or_else(|| host.label(), |member| member.name.to_string());
         let node = cluster.api.as_ref().map(|api| api.nodes.get(&name));
         let mut status = HostStatus {
+            id,
             address: host.address.clone(),
-            node_ip: members.get(&index).map(|member| member.node_ip),
+            node_ip: members.get(&id).map(|member| member.node_ip),
             role: host.role,
             pool: host.pool.clone(),
-            reachable: probed.states[index].is_some(),
+            reachable: probed.states[id].is_some(),
             ready: node.map(|node| node.is_some_and(|node| node.ready)),
             cordoned: node.flatten().is_some_and(|node| node.cordon.is_some()),
             services: Vec::new(),
             problems: Vec::new(),
             name,
         };
-        let silence = probed.silent.iter().filter(|(silent, _)| *silent == index);
+        let silence = probed.silent.iter().filter(|(silent, _)| *silent == id);
         status.problems.extend(
             silence.map(|(_, error)| error.message.split_once(": ").map_or(&*error.message, |(_, why)| why).to_owned()),
         );
@@ -138,9 +141,9 @@ pub async fn of(
         if record.unchecked.iter().any(|name| name.as_str() == status.name) {
             status.problems.push("its pod network has not passed its test; `kpush up` runs that".to_owned());
         }
-        let damaged = probed.damaged.iter().filter(|(host, _)| *host == index);
+        let damaged = probed.damaged.iter().filter(|(host, _)| *host == id);
         status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
-        if let Some(state) = &probed.states[index] {
+        if let Some(state) = &probed.states[id] {
             status.problems.extend(probed.stored.claim_on(state).err().map(|error| error.message));
             if probed.stored.supersedes(state) && record.restoring.is_none() {
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
@@ -150,14 +153,14 @@ pub async fn of(
             for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {
                 status.add(project, record, playbook, state);
             }
-            let foreign = state.foreign_drop_ins(&project.playbooks[index]).filter(|drop_in| drop_in.changes_start);
+            let foreign = state.foreign_drop_ins(&project.playbooks[id]).filter(|drop_in| drop_in.changes_start);
             status.problems.extend(foreign.map(|DropIn { unit, path, .. }| {
                 format!("{path} changes how {unit} starts; remove it, or put it in a playbook")
             }));
         }
-        hosts.push((index, status));
+        hosts.push(status);
     }
-    let hosts = join_all(hosts.into_iter().map(|(index, host)| host.with_own_versions(fleet, index))).await;
+    let hosts = join_all(hosts.into_iter().map(|host| host.with_own_versions(fleet))).await;
 
     let versions: BTreeMap<String, String> =
         record.components.iter().map(|(name, component)| (name.clone(), component.current.label())).collect();
@@ -196,7 +199,7 @@ pub fn spread(hosts: &[HostStatus], artifact: &str) -> BTreeMap<String, Vec<Stri
 
 impl HostStatus {
     /// Asks each running program that can tell for its version, which outranks the record's word for it.
-    async fn with_own_versions(mut self, fleet: &impl Fleet, host: usize) -> Self {
+    async fn with_own_versions(mut self, fleet: &impl HostReader) -> Self {
         let check = |service: &Service| {
             let tells = versions::tells_version(service.artifact.as_deref()?, service.unit.strip_suffix(".service")?);
             let version = versions::core_of(&service.version.as_ref().filter(|_| tells)?.parse().ok()?);
@@ -207,7 +210,7 @@ impl HostStatus {
         if question.checks.is_empty() {
             return self;
         }
-        match fleet.health(host, &question).await {
+        match fleet.health(self.id, &question).await {
             Ok(health) => {
                 for service in &mut self.services {
                     let Some(said) = check(service).and_then(|check| health.failures.get(&check)) else { continue };

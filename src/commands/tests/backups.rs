@@ -15,6 +15,7 @@ use crate::error::{Kind, Result};
 use crate::event::Events;
 use crate::host::etcdctl::PIECE;
 use crate::host::simulated::Simulated;
+use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::names::Digest;
 use crate::probe::Lease;
 

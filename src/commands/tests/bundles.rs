@@ -12,6 +12,7 @@ use crate::commands::render;
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::simulated::Simulated;
+use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::names::Arch;
 use crate::pipeline;
 use crate::pipeline::{Options, artifacts};

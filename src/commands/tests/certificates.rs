@@ -10,6 +10,7 @@ use crate::commands::status::Status;
 use crate::commands::{certs, status};
 use crate::event::Events;
 use crate::host::simulated::Simulated;
+use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::pipeline::membership::Silence;
 use crate::pki::expiry::ROTATED_PATH;
 use crate::plan::Scope;

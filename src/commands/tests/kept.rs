@@ -12,6 +12,7 @@ use crate::commands::restore;
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::simulated::{CRASHES, Simulated};
+use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::pipeline::membership::Silence;
 use crate::plan::operations::backups::INDEX_PATH;
 use crate::plan::{Action, Flag, Source};

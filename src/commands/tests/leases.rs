@@ -6,6 +6,7 @@ use super::fixture::{Fixture, up, up_within};
 use crate::error::{Kind, Result};
 use crate::event::Events;
 use crate::host::simulated::{CRASHES, HANGS, Simulated, World};
+use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::pipeline::Prepared;
 use crate::probe::Lease;
 use crate::project::Project;

@@ -10,10 +10,10 @@ use std::path::{Path, PathBuf};
 use serde_json::{Value, json};
 
 use crate::error::{Error, Result};
-use crate::host::Fleet;
 use crate::host::fleet::{Claim, Offer, Pulled};
 use crate::host::network_check::{CheckAnswer, CheckStep};
-use crate::inventory::{Host, Inventory, Role};
+use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{Host, HostId, Inventory, Role};
 use crate::names::{Blob, Digest};
 use crate::plan::{Action, ApiAction, HostAction, Log, Plan, RestoreSource};
 use crate::probe::cluster::{ClusterState, OWNED_ANNOTATION, Owned};
@@ -129,74 +129,40 @@ fn unrecorded<T>() -> T {
     panic!("only what a plan asks for has been recorded")
 }
 
-impl Fleet for Recorded<'_> {
-    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+impl HostReader for Recorded<'_> {
+    async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         // A real fleet makes the script too.
         std::hint::black_box(request.script());
-        request.parse(&self.answer(&host.to_string(), |inventory, plan| probe(&inventory.hosts[host], request, plan)))
+        request.parse(&self.answer(&format!("{host:?}"), |inventory, plan| probe(inventory.host(host), request, plan)))
     }
 
-    async fn observe(&self, _: usize) -> Result<ClusterState> {
-        Ok(ClusterState::parse(&self.answer("cluster", cluster)))
-    }
-
-    async fn health(&self, _: usize, _: &HealthRequest) -> Result<Health> {
+    async fn health(&self, _: HostId, _: &HealthRequest) -> Result<Health> {
         Ok(Health::default())
     }
 
-    async fn journal(&self, _: usize, _: &str) -> Result<String> {
+    async fn journal(&self, _: HostId, _: &str) -> Result<String> {
+        unrecorded()
+    }
+}
+
+impl ClusterReader for Recorded<'_> {
+    async fn observe(&self, _: HostId) -> Result<ClusterState> {
+        Ok(ClusterState::parse(&self.answer("cluster", cluster)))
+    }
+
+    async fn objects(&self, _: HostId, _: &BTreeSet<String>) -> Result<Objects> {
         unrecorded()
     }
 
-    async fn explain(&self, _: usize, _: &ObjectName, _: Log) -> Result<String> {
+    async fn search(&self, _: HostId, _: &crate::probe::search::Search) -> Result<Objects> {
         unrecorded()
     }
 
-    async fn objects(&self, _: usize, _: &BTreeSet<String>) -> Result<Objects> {
+    async fn workloads(&self, _: HostId, _: Wanted<'_>) -> Result<Workloads> {
         unrecorded()
     }
 
-    async fn search(&self, _: usize, _: &crate::probe::search::Search) -> Result<Objects> {
-        unrecorded()
-    }
-
-    async fn network_check(&self, _: usize, _: &str, _: CheckStep<'_>) -> Result<CheckAnswer> {
-        unrecorded()
-    }
-
-    async fn workloads(&self, _: usize, _: Wanted<'_>) -> Result<Workloads> {
-        unrecorded()
-    }
-
-    async fn lease(&self, _: usize, _: Claim<'_>) -> Result<()> {
-        unrecorded()
-    }
-
-    async fn stage(&self, _: usize, _: &Path, _: &Blob, _: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
-        unrecorded()
-    }
-
-    async fn share(&self, _: usize, _: Option<&Offer<'_>>) -> Result<()> {
-        unrecorded()
-    }
-
-    async fn pull(&self, _: usize, _: Ipv4Addr, _: SocketAddrV4, _: &Blob) -> Result<Pulled> {
-        unrecorded()
-    }
-
-    async fn upload(&self, _: usize, _: &RestoreSource) -> Result<()> {
-        unrecorded()
-    }
-
-    async fn download(&self, _: usize, _: &str, _: u64) -> Result<Vec<u8>> {
-        unrecorded()
-    }
-
-    async fn change(&self, _: usize, _: &[&HostAction]) -> Result<(), (usize, Error)> {
-        unrecorded()
-    }
-
-    async fn call(&self, _: usize, _: &ApiAction) -> Result<()> {
+    async fn explain(&self, _: HostId, _: &ObjectName, _: Log) -> Result<String> {
         unrecorded()
     }
 }

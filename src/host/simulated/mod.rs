@@ -20,11 +20,11 @@ pub use process::{CRASHES, DIES_LATER, HANGS};
 use tokio::sync::Notify;
 pub use world::World;
 
-use super::Fleet;
 use super::fleet::{Claim, Offer, Pulled, overtaken};
 use super::network_check::{CheckAnswer, CheckStep};
+use super::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
-use crate::inventory::{Inventory, Role};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::names::{Blob, Digest};
 use crate::plan::{Action, ApiAction, HostAction, Log, RestoreSource};
 use crate::probe::cluster::ClusterState;
@@ -88,8 +88,8 @@ impl<'a> Simulated<'a> {
         }
     }
 
-    fn reach(&self, host: usize) -> Result<(RefMut<'_, &'a mut World>, &'a str)> {
-        let (mut world, address) = (self.world.borrow_mut(), &self.inventory.hosts[host].address);
+    fn reach(&self, host: HostId) -> Result<(RefMut<'_, &'a mut World>, &'a str)> {
+        let (mut world, address) = (self.world.borrow_mut(), &self.inventory.host(host).address);
         world.catch_up();
         match &world.machines[address] {
             Machine { on: false, .. } => Err(Error::unreachable("no route to host")),
@@ -98,7 +98,12 @@ impl<'a> Simulated<'a> {
         }
     }
 
-    async fn act(&self, host: usize, action: Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
+    async fn act(
+        &self,
+        host: HostId,
+        action: Action,
+        apply: impl FnOnce(&mut World, &str) -> Result<()>,
+    ) -> Result<()> {
         tokio::time::sleep(MOMENT).await;
         if self.left.get() == 0 {
             return std::future::pending().await;
@@ -112,7 +117,7 @@ impl<'a> Simulated<'a> {
         outcome
     }
 
-    async fn keep(&self, host: usize, blob: &Blob, label: &str, text: String) -> Result<()> {
+    async fn keep(&self, host: HostId, blob: &Blob, label: &str, text: String) -> Result<()> {
         assert_eq!(Digest::of(&text), blob.digest);
         self.act(host, Action::Stage { blob: blob.clone(), label: label.to_owned() }, |world, address| {
             world.at(address).store.insert(blob.digest.clone(), text);
@@ -121,7 +126,7 @@ impl<'a> Simulated<'a> {
         .await
     }
 
-    fn act_now(&self, host: usize, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
+    fn act_now(&self, host: HostId, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
         let (mut world, address) = self.reach(host)?;
         world.machines[address].check_lease(&self.lease.borrow())?;
         let before = self.margins(&world);
@@ -163,29 +168,26 @@ impl<'a> Simulated<'a> {
     }
 }
 
-impl Fleet for Simulated<'_> {
-    async fn probe(&self, host: usize, request: &Request) -> Result<HostState> {
+impl HostReader for Simulated<'_> {
+    async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         let (world, address) = self.reach(host)?;
         let machine = &world.machines[address];
         machine.probe(request, world.health(machine, &request.health))
     }
 
-    async fn health(&self, host: usize, question: &HealthRequest) -> Result<Health> {
+    async fn health(&self, host: HostId, question: &HealthRequest) -> Result<Health> {
         let (world, address) = self.reach(host)?;
         Ok(world.health(&world.machines[address], question))
     }
 
-    async fn journal(&self, host: usize, unit: &str) -> Result<String> {
+    async fn journal(&self, host: HostId, unit: &str) -> Result<String> {
         let (world, address) = self.reach(host)?;
         Ok(world.machines[address].process(unit).map(|process| process.journal.clone()).unwrap_or_default())
     }
+}
 
-    async fn explain(&self, master: usize, name: &ObjectName, log: Log) -> Result<String> {
-        drop(self.reach(master)?);
-        Ok(format!("event: about {}\n{}", name.kind, if log == Log::Shown { "log: of its pod" } else { "" }))
-    }
-
-    async fn observe(&self, master: usize) -> Result<ClusterState> {
+impl ClusterReader for Simulated<'_> {
+    async fn observe(&self, master: HostId) -> Result<ClusterState> {
         let (world, address) = self.reach(master)?;
         let machine = &world.machines[address];
         let mut api = world.api.clone();
@@ -199,30 +201,78 @@ impl Fleet for Simulated<'_> {
         })
     }
 
-    async fn objects(&self, master: usize, kinds: &BTreeSet<String>) -> Result<Objects> {
+    async fn objects(&self, master: HostId, kinds: &BTreeSet<String>) -> Result<Objects> {
         let (world, address) = self.reach(master)?;
         world.need_api(address)?;
         world.own_objects(kinds)
     }
 
-    async fn search(&self, master: usize, search: &Search) -> Result<Objects> {
+    async fn search(&self, master: HostId, search: &Search) -> Result<Objects> {
         let (world, address) = self.reach(master)?;
         world.need_api(address).and_then(|()| world.search(search))
     }
 
-    async fn network_check(&self, master: usize, _: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
-        let (mut world, address) = self.reach(master)?;
-        world.need_api(address).map(|()| world.network_check(ask))
-    }
-
-    async fn workloads(&self, master: usize, wanted: Wanted<'_>) -> Result<Workloads> {
+    async fn workloads(&self, master: HostId, wanted: Wanted<'_>) -> Result<Workloads> {
         let (world, address) = self.reach(master)?;
         let mut workloads = world.workloads.clone();
         workloads.pods.retain(|pod| matches!(wanted, Wanted::PodsOn(nodes) if nodes.contains(&pod.node.as_str())));
         world.need_api(address).map(|()| workloads)
     }
 
-    async fn lease(&self, host: usize, claim: Claim<'_>) -> Result<()> {
+    async fn explain(&self, master: HostId, name: &ObjectName, log: Log) -> Result<String> {
+        drop(self.reach(master)?);
+        Ok(format!("event: about {}\n{}", name.kind, if log == Log::Shown { "log: of its pod" } else { "" }))
+    }
+}
+
+impl Transfers for Simulated<'_> {
+    async fn stage(
+        &self,
+        host: HostId,
+        file: &Path,
+        blob: &Blob,
+        progress: &(dyn Fn(u64) + Send + Sync),
+    ) -> Result<()> {
+        let text = std::fs::read_to_string(file).unwrap();
+        progress(blob.size);
+        self.keep(host, blob, file.file_name().unwrap().to_str().unwrap(), text).await?;
+        self.world.borrow_mut().uploaded += blob.size;
+        Ok(())
+    }
+
+    async fn share(&self, host: HostId, offer: Option<&Offer<'_>>) -> Result<()> {
+        let (mut world, address) = self.reach(host)?;
+        world.at(address).share = offer.map(|offer| (offer.peers.clone(), offer.digests.clone()));
+        Ok(())
+    }
+
+    async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+        let served = {
+            let (world, address) = self.reach(host)?;
+            if !world.machines[address].commands.contains("curl") {
+                return Ok(Pulled::Unable);
+            }
+            world.machines[&peer.ip().to_string()].serve(own, peer.port(), &blob.digest)
+        };
+        match served {
+            Some(text) => self.keep(host, blob, "from a peer", text).await.map(|()| Pulled::Whole),
+            None => Ok(Pulled::Failed("no answer".to_owned())),
+        }
+    }
+
+    async fn upload(&self, master: HostId, restore: &RestoreSource) -> Result<()> {
+        self.act(master, Action::Upload(restore.clone()), |world, address| world.receive_snapshot(address, restore))
+            .await
+    }
+
+    async fn download(&self, host: HostId, path: &str, piece: u64) -> Result<Vec<u8>> {
+        let (world, address) = self.reach(host)?;
+        Ok(etcd::piece_of_snapshot(&world.machines[address].files[path].text, piece))
+    }
+}
+
+impl Writer for Simulated<'_> {
+    async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()> {
         if let Claim::Take { run, .. } = claim {
             self.lease.replace(run.id.clone());
         }
@@ -243,45 +293,7 @@ impl Fleet for Simulated<'_> {
         Ok(())
     }
 
-    async fn stage(&self, host: usize, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
-        let text = std::fs::read_to_string(file).unwrap();
-        progress(blob.size);
-        self.keep(host, blob, file.file_name().unwrap().to_str().unwrap(), text).await?;
-        self.world.borrow_mut().uploaded += blob.size;
-        Ok(())
-    }
-
-    async fn share(&self, host: usize, offer: Option<&Offer<'_>>) -> Result<()> {
-        let (mut world, address) = self.reach(host)?;
-        world.at(address).share = offer.map(|offer| (offer.peers.clone(), offer.digests.clone()));
-        Ok(())
-    }
-
-    async fn pull(&self, host: usize, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
-        let served = {
-            let (world, address) = self.reach(host)?;
-            if !world.machines[address].commands.contains("curl") {
-                return Ok(Pulled::Unable);
-            }
-            world.machines[&peer.ip().to_string()].serve(own, peer.port(), &blob.digest)
-        };
-        match served {
-            Some(text) => self.keep(host, blob, "from a peer", text).await.map(|()| Pulled::Whole),
-            None => Ok(Pulled::Failed("no answer".to_owned())),
-        }
-    }
-
-    async fn upload(&self, master: usize, restore: &RestoreSource) -> Result<()> {
-        self.act(master, Action::Upload(restore.clone()), |world, address| world.receive_snapshot(address, restore))
-            .await
-    }
-
-    async fn download(&self, host: usize, path: &str, piece: u64) -> Result<Vec<u8>> {
-        let (world, address) = self.reach(host)?;
-        Ok(etcd::piece_of_snapshot(&world.machines[address].files[path].text, piece))
-    }
-
-    async fn change(&self, host: usize, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
+    async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
         for (place, action) in actions.iter().enumerate() {
             let done = self.act(host, (*action).clone().into(), |world, address| world.change(address, action));
             done.await.map_err(|error| (place, error))?;
@@ -289,7 +301,12 @@ impl Fleet for Simulated<'_> {
         Ok(())
     }
 
-    async fn call(&self, master: usize, action: &ApiAction) -> Result<()> {
+    async fn call(&self, master: HostId, action: &ApiAction) -> Result<()> {
         self.act(master, action.clone().into(), |world, address| world.call(address, action)).await
+    }
+
+    async fn network_check(&self, master: HostId, _: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
+        let (mut world, address) = self.reach(master)?;
+        world.need_api(address).map(|()| world.network_check(ask))
     }
 }

@@ -96,7 +96,7 @@ pub fn uncordon(scene: &Scene<'_>, target: &TargetHost<'_>) -> Vec<Step> {
 /// The turns after which every peer that answered has a route to this node. None if one is left without.
 fn routes_to(scene: &Scene<'_>, graph: &Graph, target: &TargetHost<'_>) -> Option<BTreeSet<usize>> {
     let range = scene.decided?.after_removals.hosts.get(&target.member.name)?.pod_range;
-    let peers = scene.targets.iter().filter(|peer| peer.member.index != target.member.index);
+    let peers = scene.targets.iter().filter(|peer| peer.member.id != target.member.id);
     let lacking = peers.filter(|peer| peer.state.facts.routes.iter().all(|route| route.to != range));
     let playbooks = lacking
         .filter_map(|peer| Some((peer, peer.playbooks.iter().find(|playbook| playbook.ensures(Ensure::PodRoutes))?)));

@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::effect::Loss;
 use crate::error::{Error, Result};
-use crate::inventory::Engine;
+use crate::inventory::{Engine, HostId};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::operations::reboot::When;
 use crate::plan::{Applying, DataAction, Dependents, NetworkCheck, RestoreSource, Sharing};
@@ -31,7 +31,7 @@ pub struct Plan {
     /// The masters that may run kubectl, the likeliest first.
     pub masters: Vec<HostName>,
     /// Each host's place in the inventory.
-    pub places: BTreeMap<HostName, usize>,
+    pub host_ids: BTreeMap<HostName, HostId>,
     /// The hosts that the cluster has and the inventory does not. Only a person can settle that.
     pub unlisted: Vec<HostName>,
     pub sharing: Sharing,
@@ -333,8 +333,8 @@ impl Plan {
         self.turns.iter().flat_map(Turn::steps)
     }
 
-    pub fn place(&self, host: &HostName) -> Result<usize> {
-        self.places.get(host).copied().ok_or_else(|| Error::failed(format!("the plan does not know {host}")))
+    pub fn id_of(&self, host: &HostName) -> Result<HostId> {
+        self.host_ids.get(host).copied().ok_or_else(|| Error::failed(format!("the plan does not know {host}")))
     }
 
     pub fn is_empty(&self) -> bool {

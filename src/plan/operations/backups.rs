@@ -131,7 +131,7 @@ pub fn hand_over(scene: &Scene<'_>, graph: &mut Graph) {
             }
             let host = giver.member.name.to_string();
             let reason = format!("{host} has the backup {name}, and is leaving");
-            let source = Source::Master { place: giver.member.index, host, name: name.clone() };
+            let source = Source::Master { id: giver.member.id, host, name: name.clone() };
             let (blob, taken) = (kept.blob.clone(), kept.taken.clone());
             let restore = RestoreSource { source, blob, taken, bump: 0, backup_secrets: BackupSecrets::default() };
             steps.push(step(Action::Upload(restore), &reason));

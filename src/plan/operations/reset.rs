@@ -13,7 +13,7 @@ pub fn plan(scene: &Scene<'_>, record: Option<&Record>) -> Plan {
         if !steps.is_empty() {
             let parts = vec![Part::plain(steps)];
             plan.push(Turn { host: Some(name.clone()), parts, disrupts: true, ..Turn::default() });
-            plan.places.insert(name.clone(), target.member.index);
+            plan.host_ids.insert(name.clone(), target.member.id);
             wiped.push(name.as_str());
         }
     }

@@ -8,6 +8,7 @@ use std::{fmt, io};
 use super::backups;
 use crate::components::versions::ETCD;
 use crate::decide::epoch::{CONTROL_PLANE, kept_before};
+use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::diff::change::{Change, Impact};
 use crate::plan::graph::Graph;
@@ -37,8 +38,8 @@ pub struct RestoreSource {
 pub enum Source {
     /// A file on this machine.
     File(Arc<dyn Stretch>),
-    /// The backup `name`, which `host` keeps. `place` is the host's in the inventory.
-    Master { place: usize, host: String, name: String },
+    /// The backup `name`, which `host` keeps. `id` is the host's in the inventory.
+    Master { id: HostId, host: String, name: String },
 }
 
 /// The snapshot within a backup's file, in the clear.

@@ -4,8 +4,7 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::report::Finding;
-use super::{CheckedHost, Preflight};
+use super::{CheckedHost, Finding, Preflight};
 use crate::error::Error;
 use crate::inventory::Concern;
 

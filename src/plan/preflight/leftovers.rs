@@ -2,8 +2,7 @@
 
 use std::path::Path;
 
-use super::report::Finding;
-use super::{CheckedHost, Preflight};
+use super::{CheckedHost, Finding, Preflight};
 use crate::error::Error;
 use crate::inventory::{Concern, Engine};
 use crate::names::{command_line, quote};

@@ -1,7 +1,6 @@
 //! What a host lacks in itself: programs, room, and features of its kernel.
 
-use super::report::Finding;
-use super::{CheckedHost, Preflight, Weight};
+use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::error::Error;
 use crate::inventory::{Concern, Role, RuntimeHandler};
 use crate::plan::diff::system;

@@ -19,7 +19,7 @@ pub use report::{Finding, report};
 use time::OffsetDateTime;
 
 use crate::error::Error;
-use crate::inventory::{Concern, Host, Inventory};
+use crate::inventory::{Concern, Host, HostId, Inventory};
 use crate::playbook::{Ensure, Origin, Playbook};
 use crate::probe::HostState;
 use crate::state::Member;
@@ -35,7 +35,7 @@ pub struct Preflight<'a> {
 
 pub struct CheckedHost<'a> {
     /// Its place in the inventory.
-    pub index: usize,
+    pub id: HostId,
     pub host: &'a Host,
     pub state: &'a HostState,
     /// None when its name or its node address is itself a finding.
@@ -106,7 +106,7 @@ impl Preflight<'_> {
             let same = conditions.boot_id.as_ref().map(|id| *boots.entry((id, addresses)).or_insert(checked));
             let clone = conditions.machine_id.as_ref().map(|id| *machines.entry(id).or_insert(checked));
             let other =
-                |first: &&CheckedHost<'_>| first.index != checked.index && (first.is_joining() || checked.is_joining());
+                |first: &&CheckedHost<'_>| first.id != checked.id && (first.is_joining() || checked.is_joining());
             if let Some(first) = same.filter(other) {
                 let error = Error::failed(format!("it is the same machine as {}", first.name()))
                     .help("list each machine once; for a master that also runs pods, set `schedulable` in [masters]");

@@ -4,8 +4,7 @@ use std::collections::BTreeSet;
 
 use ipnet::Ipv4Net;
 
-use super::report::Finding;
-use super::{CheckedHost, Preflight, Weight, ports};
+use super::{CheckedHost, Finding, Preflight, Weight, ports};
 use crate::error::Error;
 use crate::inventory::{Backend, Concern};
 use crate::playbook::Ensure;
@@ -55,7 +54,7 @@ fn without_tunnel(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Optio
 
 fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route]) -> Option<Finding> {
     let engine = without_tunnel(preflight, checked)?;
-    let peers = preflight.members.iter().filter(|peer| peer.index != checked.index);
+    let peers = preflight.members.iter().filter(|peer| peer.id != checked.id);
     let far = peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip).is_some_and(|it| it.via.is_some()));
     let weighed = far.map(|peer| {
         let peer_joins = peer.state.is_some_and(|state| !state.is_node());
@@ -91,7 +90,7 @@ fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
     // Without a tunnel, a node's own packets to a pod come with the node's address, and firewalld does not forward them.
     if firewall == Firewall::Firewalld && without_tunnel(preflight, checked).is_some() {
         let links = checked.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
-        let peers = preflight.members.iter().filter(|peer| peer.index != checked.index).map(|peer| peer.node_ip);
+        let peers = preflight.members.iter().filter(|peer| peer.id != checked.id).map(|peer| peer.node_ip);
         let subnet = |peer| Route::best(links.clone(), peer).map_or(Ipv4Net::from(peer), |route| route.to);
         ranges.extend(peers.filter(|peer| !is_trusted((*peer).into())).map(subnet));
     }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
-use super::report::{Finding, some};
-use super::{CheckedHost, Preflight, Weight};
+use super::report::some;
+use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};

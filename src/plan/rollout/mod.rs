@@ -110,7 +110,7 @@ impl Work<'_> {
         }
         gated.retain(|duty| *duty != Duty::Node || target.is_node() || duty.is_served(scene, target));
         // An API server goes down with its host's etcd. While the cluster has had only this one, nothing can spare it.
-        let has_peer = scene.masters().any(|other| other.member.index != target.member.index && other.is_node());
+        let has_peer = scene.masters().any(|other| other.member.id != target.member.id && other.is_node());
         if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
             guarded.insert(Duty::ApiServer);
         }
