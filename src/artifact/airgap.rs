@@ -6,11 +6,11 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 
-use super::bundle::{Bundle, Index, Packages, PackedArtifact, PackedFile, PackedImage};
+use super::bundle::{self, Bundle, Index, Packages, PackedArtifact, PackedFile, PackedImage};
 use super::cache::Item;
 use super::lock::{Key, Pin, Pinned};
 use super::part::{Location, Part};
-use super::{Origin, Resolver, blocking, bundle, image};
+use super::{Origin, Resolver, blocking, image};
 use crate::error::{Error, Result};
 use crate::mutex;
 use crate::names::{Arch, Blob};

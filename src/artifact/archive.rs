@@ -6,16 +6,14 @@
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
-use std::io;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
 use tar::EntryType;
 
 use super::cache::{Cache, Item};
 use super::part::Part;
-use super::search;
-use super::search::Files;
+use super::search::{self, Files};
 use super::tree::{Member, Node, Tree};
 use crate::error::{Error, Result};
 

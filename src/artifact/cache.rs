@@ -4,18 +4,16 @@
 //! uses it. So processes share the cache without locks, and it may be deleted between runs.
 
 use std::ffi::OsString;
-use std::fs::{DirBuilder, File, Permissions};
-use std::io::{Read, Write};
+use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Once};
 use std::time::Duration;
-use std::{fs, io};
 
 use tempfile::{NamedTempFile, TempPath};
 
-use super::hashes;
-use super::hashes::Hashes;
+use super::hashes::{self, Hashes};
 use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
 

@@ -3,8 +3,7 @@
 //! Every wait is bounded, and no message holds a URL's password or query. What nothing vouches for
 //! never comes over a network by plain HTTP, and a login goes only to its own server.
 
-use std::io;
-use std::io::Read;
+use std::io::{self, Read};
 use std::net::IpAddr;
 use std::pin::pin;
 use std::sync::Arc;

@@ -7,8 +7,7 @@ use std::path::Path;
 
 use super::cache::Cache;
 use super::part::Part;
-use super::search;
-use super::search::Files;
+use super::search::{self, Files};
 use crate::error::{Error, Result};
 
 /// Past this many entries the path is probably a slip, such as a home folder.

@@ -3,13 +3,12 @@
 //! A memo only saves time: one that is missing, damaged or cannot be written changes no result.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
-use std::io::{Read, Write};
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read, Write};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
-use std::{fs, io};
 
 use sha2::{Digest as _, Sha256};
 

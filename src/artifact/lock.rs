@@ -3,12 +3,11 @@
 //! The same pins always give the same text, and a file that cannot be understood is never rewritten.
 
 use std::collections::BTreeMap;
-use std::fmt::Write as _;
-use std::fs::Permissions;
-use std::io::Write as _;
+use std::fmt::{self, Write as _};
+use std::fs::{self, Permissions};
+use std::io::{self, Write as _};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::{fmt, fs, io};
 
 use semver::Version;
 use serde::{Deserialize, Serialize};

@@ -7,14 +7,12 @@ use std::time::Duration;
 use reqwest::Url;
 use semver::Version;
 
-use super::cache;
-use super::cache::Cache;
+use super::cache::{self, Cache};
 use super::download::{Downloader, Patience, Terms, Vouched};
 use super::upstream::KUBERNETES_ORIGIN;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::inventory;
-use crate::inventory::{Access, Source, url};
+use crate::inventory::{self, Access, Source, url};
 use crate::playbook::release::newest_known;
 
 /// A marker is one line, and there is an answer without it.

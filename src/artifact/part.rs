@@ -8,9 +8,9 @@ use std::path::{Path, PathBuf};
 use oci_client::Reference;
 use reqwest::Url;
 
+use super::Want;
 use super::lock::Key;
-use super::upstream::Checksum;
-use super::{Want, upstream};
+use super::upstream::{self, Checksum};
 use crate::error::{Error, Result};
 use crate::inventory::{Access, Source, url};
 use crate::names::Digest;

@@ -1,8 +1,7 @@
 //! Tells from a file's first bytes whether a host could run it. Nothing is ever executed.
 
 use std::fs::File;
-use std::io;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
 use super::part::Part;

@@ -1,8 +1,7 @@
 //! Writes plain tar archives whose bytes depend on nothing but their members' names and content.
 
 use std::fs::File;
-use std::io;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::path::Path;
 
 use super::hashes;

@@ -15,7 +15,7 @@ use crate::backup::output::BackupOutput;
 use crate::commands::backup;
 use crate::commands::backup::Taken;
 use crate::error::{Error, Result};
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::host::Remote;
 use crate::project::Project;
 use crate::ssh::keys_in_agent;
 use crate::ui::Ui;

@@ -26,7 +26,7 @@ impl Certs {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let fleet = connect(project, ui).await;
         if let Some(Action::Renew) = self.action {
-            return Ok(up::converge(project, &fleet, &certs::renewal(project), &global.terms(), ui).await?);
+            return Ok(up::converge(project, &fleet, &certs::renewal(&project.library), &global.terms(), ui).await?);
         }
         let listing = certs::list(project, &fleet, OffsetDateTime::now_utc(), &ui.events).await?;
         listing.unreachable.iter().chain(&listing.warnings).for_each(|warning| ui.events.warn(warning));

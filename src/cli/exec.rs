@@ -10,7 +10,7 @@ use super::flags::Limit;
 use crate::commands::exec;
 use crate::commands::exec::{Ending, Group};
 use crate::error::Result;
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::host::Remote;
 use crate::names::command_line;
 use crate::project::Project;
 use crate::ui;

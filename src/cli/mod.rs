@@ -38,7 +38,7 @@ use signals::Stopping;
 
 use crate::artifact::{Locking, Sourcing};
 use crate::error::{Error, Kind, Result};
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::host::Remote;
 use crate::names::Digest;
 use crate::project::Project;
 use crate::ui::{Detail, Format, Ui};

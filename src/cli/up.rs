@@ -12,7 +12,7 @@ use super::flags::Converging;
 use super::lock_wait::LockWait;
 use super::{Global, Outcome, connect};
 use crate::error::{Error, Kind, Result};
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::host::Remote;
 use crate::names::Digest;
 use crate::pipeline::{Options, Prepared};
 use crate::plan::{PlanView, StepView};

@@ -13,7 +13,7 @@ use crate::commands::{status, upgrade};
 use crate::components::versions;
 use crate::components::versions::KUBERNETES;
 use crate::error::{Error, Result};
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::host::Remote;
 use crate::inventory::{Source, url};
 use crate::pipeline::Options;
 use crate::plan::Scope;

@@ -10,7 +10,7 @@ use super::up::{Approval, Terms};
 use super::{Global, Outcome, connect, up};
 use crate::commands::watch::{Look, Watcher};
 use crate::error::{Error, Result};
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
+use crate::host::Remote;
 use crate::inventory::Host;
 use crate::plan::{Drain, Eviction};
 use crate::project::Project;

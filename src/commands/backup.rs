@@ -15,8 +15,8 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Events};
 use crate::execute::lease;
 use crate::host::etcdctl::PIECE;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
-use crate::inventory::{HostId, Role};
+use crate::host::{Fleet, HostReader, Transfers, Writer};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::pipeline::{Commands, ProbeResults, lock};
 use crate::plan::{DataAction, HostAction, Scope};
 use crate::playbook::{TOKENS_PATH, shown_name};
@@ -52,7 +52,7 @@ pub async fn take(
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = probed.existing()?;
     probed.check_agreement()?;
-    let leased = lock::hosts(project, &probed, |id| project.inventory.host(id).role == Role::Master);
+    let leased = lock::hosts(&project.inventory, &probed, |id| project.inventory.host(id).role == Role::Master);
     lease::check_free(&leased)?;
 
     // A member that has lost its quorum still gives its data, and that is when it is needed most.
@@ -99,11 +99,12 @@ pub async fn take(
     let contents = Contents { manifest: &manifest, keys, record, backup_secrets, others };
 
     let listed = project.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
-    let unheard = Some(probed.unrecorded_masters(project)).filter(|all| all.len() * 2 >= listed).unwrap_or_default();
+    let unheard =
+        Some(probed.unrecorded_masters(&project.inventory)).filter(|all| all.len() * 2 >= listed).unwrap_or_default();
     let mut taken = None;
     let work = async {
         events.status("taking etcd's snapshot");
-        let Some((id, quorum)) = snapshot(project, fleet, &sources).await? else {
+        let Some((id, quorum)) = snapshot(&project.inventory, fleet, &sources).await? else {
             return Err(none());
         };
         let master = project.inventory.host(id).label();
@@ -133,7 +134,7 @@ pub async fn take(
 
 /// The first of `sources` that gives one.
 async fn snapshot(
-    project: &Project,
+    inventory: &Inventory,
     fleet: &impl Writer,
     sources: &[(HostId, bool)],
 ) -> Result<Option<(HostId, bool)>> {
@@ -141,7 +142,7 @@ async fn snapshot(
     for (id, quorum) in sources {
         match fleet.change(*id, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
             Ok(()) => return Ok(Some((*id, *quorum))),
-            Err((_, error)) => errors.push(error.at("etcd gave no snapshot").at(project.inventory.host(*id).label())),
+            Err((_, error)) => errors.push(error.at("etcd gave no snapshot").at(inventory.host(*id).label())),
         }
     }
     Error::all(errors).map(|()| None)

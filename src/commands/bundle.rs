@@ -9,7 +9,7 @@ use super::{fetch, render};
 use crate::artifact::{Index, Packages};
 use crate::error::Result;
 use crate::event::Events;
-use crate::inventory::Runtime;
+use crate::inventory::{Inventory, Runtime};
 use crate::names::Arch;
 use crate::pipeline::{artifacts, manifests};
 use crate::plan::Scope;
@@ -29,12 +29,14 @@ pub async fn bundle(
     let fetched = manifests::builds(&resolver, &fetch::manifest_wants(project)).await?;
     let documents = manifests::documents(project, &resolver, &fetched).await?;
     let (rendered, record) = render::rendered(project, &Scope::default(), &documents, now)?;
-    tokio::try_join!(fetch::builds(project, &resolver, arches), artifacts::images(project, &resolver))?;
+    tokio::try_join!(fetch::builds(project, &resolver, arches), artifacts::images(&project.inventory, &resolver))?;
 
     events.status("packing");
-    let needs = artifacts::image_needs(project, Some(&record), &rendered.manifests, arches.iter().copied());
+    let needs = artifacts::image_needs(&project.inventory, Some(&record), &rendered.manifests, arches.iter().copied());
     let packed = resolver.pack(&needs, packages(project), out).await?;
-    warnings(project, &rendered.manifests, &needs.images).into_iter().for_each(|warning| events.warn(warning));
+    warnings(&project.inventory, &rendered.manifests, &needs.images)
+        .into_iter()
+        .for_each(|warning| events.warn(warning));
     Ok(packed)
 }
 
@@ -47,7 +49,7 @@ fn packages(project: &Project) -> Packages {
 }
 
 /// The images that a host would try to pull although it has loaded them.
-fn warnings(project: &Project, manifests: &[Manifest], images: &BTreeSet<String>) -> BTreeSet<String> {
+fn warnings(inventory: &Inventory, manifests: &[Manifest], images: &BTreeSet<String>) -> BTreeSet<String> {
     let mut warnings = BTreeSet::new();
     for container in artifacts::containers(manifests) {
         let image = container["image"].as_str().unwrap_or_default();
@@ -57,7 +59,7 @@ fn warnings(project: &Project, manifests: &[Manifest], images: &BTreeSet<String>
             warnings.insert(format!("{image} has the pull policy Always, so its pods will still ask the registry"));
         }
     }
-    if project.inventory.hosts.iter().any(|host| host.runtime != Runtime::Containerd) {
+    if inventory.hosts.iter().any(|host| host.runtime != Runtime::Containerd) {
         let by_digest = images.iter().filter(|image| image.contains('@'));
         warnings.extend(by_digest.map(|image| format!("Docker does not find a loaded image by digest: {image}")));
     }

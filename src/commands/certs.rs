@@ -7,12 +7,12 @@ use time::OffsetDateTime;
 
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::HostReader;
 use crate::pipeline::{Commands, Operation, Options, ProbeResults};
 use crate::pki::expiry;
 use crate::pki::expiry::Certificate;
 use crate::plan::{Drain, Intent, Scope};
-use crate::playbook::{File, Playbook};
+use crate::playbook::{File, Library, Playbook};
 use crate::probe::PKI_FOLDER;
 use crate::project::Project;
 use crate::state::{Member, identify};
@@ -49,13 +49,13 @@ fn leaves(playbook: &Playbook) -> impl Iterator<Item = &File> {
     playbook.files.iter().filter(move |file| file.pki.as_deref().is_some_and(is_leaf))
 }
 
-fn scope(project: &Project) -> Scope {
-    let playbooks = project.library.playbooks.iter().filter(|playbook| leaves(playbook).next().is_some());
+fn scope(library: &Library) -> Scope {
+    let playbooks = library.playbooks.iter().filter(|playbook| leaves(playbook).next().is_some());
     Scope { only: playbooks.map(|playbook| playbook.name.clone()).collect(), ..Scope::default() }
 }
 
 pub async fn list(project: &Project, fleet: &impl HostReader, now: OffsetDateTime, events: &Events) -> Result<Listing> {
-    let probed = ProbeResults::take(project, fleet, &scope(project), Commands::Skip, events).await?;
+    let probed = ProbeResults::take(project, fleet, &scope(&project.library), Commands::Skip, events).await?;
     let (keys, record) = probed.existing()?;
     let members = identify(&project.inventory, &probed.states, Some(record))?;
     let listed = |host: Option<String>, path: String, certificate: Option<Certificate>| {
@@ -91,10 +91,10 @@ pub fn warnings(probed: &ProbeResults, members: &[Member<'_>], now: OffsetDateTi
 }
 
 /// The options of `certs renew`.
-pub fn renewal(project: &Project) -> Options {
+pub fn renewal(library: &Library) -> Options {
     Options {
         operation: Operation::Renew,
-        scope: scope(project),
+        scope: scope(library),
         intent: Intent::Renew,
         drain: Drain::Skip,
         ..Options::default()

@@ -9,7 +9,7 @@ use super::status::HostStatus;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::network_check;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::Fleet;
 use crate::inventory::{Engine, Role};
 use crate::pipeline::{Commands, ProbeResults, policies};
 use crate::plan::{Depth, NetworkCheck, Policies, Prober, Scope};
@@ -54,7 +54,7 @@ impl Report {
 pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, events: &Events) -> Result<Report> {
     let scope = Scope::default();
     let probed = ProbeResults::take(project, fleet, &scope, Commands::Skip, events).await?;
-    let cluster = probed.cluster(project, fleet).await;
+    let cluster = probed.cluster(&project.inventory, fleet).await;
     let status = status::of(project, fleet, &probed, &cluster, &scope, time::OffsetDateTime::now_utc()).await?;
     let mut report =
         Report { cluster: status.cluster, state: State::Healthy, passed: Vec::new(), findings: Vec::new() };

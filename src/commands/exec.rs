@@ -7,8 +7,8 @@ use futures::future::join_all;
 use serde::Serialize;
 
 use crate::error::{Error, Kind, Result};
+use crate::host::Remote;
 use crate::host::bounded::{Bounds, Ran};
-use crate::host::{ClusterReader, HostReader, Remote, Transfers, Writer};
 use crate::inventory::{HostId, Inventory};
 use crate::names::HostName;
 use crate::plan::Scope;

@@ -77,5 +77,7 @@ pub async fn builds(
 
 /// The manifests that are neither inside kpush nor the folder's own.
 pub fn manifest_wants(project: &Project) -> Vec<Want> {
-    manifests::wants(project, &project.manifests(), |name| versions::artifact(&project.inventory, None, name))
+    manifests::wants(&project.inventory, &project.manifests(), |name| {
+        versions::artifact(&project.inventory, None, name)
+    })
 }

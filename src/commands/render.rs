@@ -10,7 +10,7 @@ use crate::components::versions;
 use crate::decide::Overrides;
 use crate::error::Result;
 use crate::event::Events;
-use crate::inventory::{ByHost, Host, Source};
+use crate::inventory::{ByHost, Host, Inventory, Source};
 use crate::pipeline::{artifacts, manifests};
 use crate::plan::Scope;
 use crate::probe::{Facts, HostState};
@@ -31,7 +31,7 @@ pub fn rendered(
     now: OffsetDateTime,
 ) -> Result<(Rendered, Record)> {
     let Project { inventory, access, library, templates, .. } = project;
-    let states = stand_ins(project);
+    let states = stand_ins(&project.inventory);
     let members = members::identify(inventory, &states, None)?;
     let decided = decide::decide(
         inventory,
@@ -80,7 +80,7 @@ pub fn files(
 /// The manifests that need no download. Each of the others gets a warning.
 pub async fn documents(project: &Project, events: &Events) -> Result<Documents> {
     let artifact = |name: &str| versions::artifact(&project.inventory, None, name);
-    let (local, remote): (Vec<_>, Vec<_>) = manifests::wants(project, &project.manifests(), artifact)
+    let (local, remote): (Vec<_>, Vec<_>) = manifests::wants(&project.inventory, &project.manifests(), artifact)
         .into_iter()
         .partition(|want| matches!(want.artifact.source, Source::Path(_)));
     remote.iter().for_each(|want| events.warn(format!("{} is left out, as its manifest is a download", want.name)));
@@ -89,8 +89,8 @@ pub async fn documents(project: &Project, events: &Events) -> Result<Documents> 
 }
 
 /// A host with no name is called by its address, and one whose node address only it knows gets a spare one.
-fn stand_ins(project: &Project) -> ByHost<Option<HostState>> {
-    let (hosts, network) = (&project.inventory.hosts, &project.inventory.network);
+fn stand_ins(inventory: &Inventory) -> ByHost<Option<HostState>> {
+    let (hosts, network) = (&inventory.hosts, &inventory.network);
     let fits = |address: &Ipv4Addr| network.nodes.is_none_or(|nodes| nodes.contains(address));
     let mut taken: BTreeSet<Ipv4Addr> = hosts.iter().filter_map(|host| host.node_ip).collect();
     let known: Vec<Option<Ipv4Addr>> = hosts

@@ -7,7 +7,7 @@ use crate::backup::archive;
 use crate::backup::archive::{Backup, Manifest};
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::HostReader;
 use crate::inventory::{HostId, Role};
 use crate::pipeline::{Commands, Options, ProbeResults};
 use crate::pki::keys;

@@ -4,7 +4,7 @@ use crate::components::versions;
 use crate::decide::{Downgrade, Overrides};
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::HostReader;
 use crate::pipeline::{Commands, Options, ProbeResults};
 use crate::plan::{Intent, Scope, WithoutFlag};
 use crate::project::Project;

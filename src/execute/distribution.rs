@@ -11,8 +11,8 @@ use tokio::sync::{Mutex, Notify, OnceCell, Semaphore};
 
 use crate::error::{Error, Result};
 use crate::event::Events;
+use crate::host::Transfers;
 use crate::host::fleet::{Offer, Pulled};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::Plan;
 

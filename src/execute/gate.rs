@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::error::{Error, Result};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, HostReader};
 use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::plan::{Gate, Log};

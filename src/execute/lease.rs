@@ -11,8 +11,8 @@ use tokio::sync::Notify;
 
 use super::gate::Deadline;
 use crate::error::{Error, Kind, Result};
+use crate::host::Writer;
 use crate::host::fleet::{Claim, held_by};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::probe::Lease;

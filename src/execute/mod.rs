@@ -19,7 +19,7 @@ use turn::Stop;
 
 use crate::error::{Error, Result};
 use crate::event::Event;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::Fleet;
 use crate::names::HostName;
 use crate::plan::{Action, HostAction, Step, Turn};
 

@@ -10,7 +10,7 @@ use super::gate;
 use super::gate::Deadline;
 use crate::error::{Error, Result};
 use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Probe, Size};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer, network_check};
+use crate::host::{ClusterReader, HostReader, Writer, network_check};
 use crate::inventory::HostId;
 use crate::names::Digest;
 use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};

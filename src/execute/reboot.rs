@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::gate::Deadline;
 use crate::error::{Kind, Result};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{HostReader, Writer};
 use crate::inventory::HostId;
 use crate::plan::HostAction;
 use crate::plan::operations::reboot::When;

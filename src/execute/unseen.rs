@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use crate::error::{Error, Result};
 use crate::host::request::again;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, Writer};
 use crate::inventory::HostId;
 use crate::plan::{ApiAction, Applying, deletes_claims, differs};
 use crate::probe::objects::{Object, ObjectName};

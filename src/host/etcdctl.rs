@@ -1,9 +1,9 @@
 //! etcd's data and membership, through a master's own etcdctl. A change of members looks first, so that it can
 //! be repeated, and each failure is worth another try: etcd refuses for some seconds after any change.
 
+use super::Transfers;
 use super::request::{Master, WRITE_TIMEOUT, again, succeeded};
 use super::script::WRITE_SH;
-use super::{ClusterReader, Fleet, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName, quote};
 use crate::plan::operations::backups;

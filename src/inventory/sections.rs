@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use super::address;
 use super::forms::{self, Checked, not_a};
 use super::model::{Backup, Cluster, Images, Rollout, Token};
 use super::reader::Table;
-use super::{address, registries, secret};
+use super::{registries, secret};
 use crate::names::is_word;
 
 pub(super) fn cluster(root: &Table) -> Option<Cluster> {

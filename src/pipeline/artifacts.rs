@@ -12,7 +12,7 @@ use crate::components::versions;
 use crate::components::versions::ETCD;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::inventory::{Artifact, HostId};
+use crate::inventory::{Artifact, HostId, Inventory};
 use crate::names::{Arch, Digest};
 use crate::plan::{Action, Plan, Restarts};
 use crate::playbook::release::DEFAULT_CHECK;
@@ -52,13 +52,13 @@ impl ResolvedArtifacts {
         };
         let artifact = |name: &str| held_back(name).unwrap_or_else(|| versions::artifact(inventory, record, name));
         let arches = members.iter().map(|member| (member.id, member.arch));
-        let wants = manifests::wants(project, &selected.manifests, artifact);
+        let wants = manifests::wants(&project.inventory, &selected.manifests, artifact);
         let loads_images = chosen().any(|playbook| playbook.ensures(Ensure::Images));
 
         let (fetched, builds, images) = tokio::join!(
             manifests::builds(resolver, &wants),
             builds(project, resolver, artifact, arches, |name| artifacts.contains(name)),
-            async { if loads_images { images(project, resolver).await } else { Ok(Archives::new()) } },
+            async { if loads_images { images(&project.inventory, resolver).await } else { Ok(Archives::new()) } },
         );
         let (fetched, mut builds, images) = (fetched?, builds?, images?);
         let documents = manifests::documents(project, resolver, &fetched).await?;
@@ -129,8 +129,8 @@ pub async fn builds(
 }
 
 /// The archives of `[images] preload`, and then the bundle's.
-pub async fn images(project: &Project, resolver: &Resolver) -> Result<Archives> {
-    let paths = &project.inventory.images.preload;
+pub async fn images(inventory: &Inventory, resolver: &Resolver) -> Result<Archives> {
+    let paths = &inventory.images.preload;
     let blobs = Error::gather(join_all(paths.iter().map(|path| resolver.resolve_file(path))).await)?;
     let names = paths.iter().map(|path| path.file_name().unwrap_or_default().to_string_lossy().into_owned());
     let preload = Vec::from_iter(names.zip(blobs));
@@ -150,19 +150,19 @@ pub async fn staged(resolver: &Resolver, plan: &Plan) -> Result<BTreeMap<Digest,
 
 /// Every image that kpush itself would have hosts of these architectures run.
 pub fn image_needs<'a>(
-    project: &'a Project,
+    inventory: &'a Inventory,
     record: Option<&Record>,
     manifests: &[Manifest],
     arches: impl IntoIterator<Item = Arch>,
 ) -> ImageNeeds<'a> {
     // The record's other images are in use only if a manifest names them.
     let recorded = record.into_iter().flat_map(|record| record.images.calico.iter().chain([&record.images.pause]));
-    let check = record.map(|_| project.inventory.images.check.as_deref().unwrap_or(DEFAULT_CHECK));
+    let check = record.map(|_| inventory.images.check.as_deref().unwrap_or(DEFAULT_CHECK));
     let named = containers(manifests).into_iter().filter_map(|container| container["image"].as_str());
     ImageNeeds {
         images: recorded.map(String::as_str).chain(check).chain(named).map(str::to_owned).collect(),
         arches: arches.into_iter().collect(),
-        preload: &project.inventory.images.preload,
+        preload: &inventory.images.preload,
     }
 }
 

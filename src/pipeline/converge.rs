@@ -8,7 +8,7 @@ use super::{Options, Prepared, artifacts, losses, preflight, stages};
 use crate::commands::certs;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, HostReader};
 use crate::project::Project;
 use crate::render::pki_files::Renewal;
 

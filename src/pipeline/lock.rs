@@ -11,8 +11,8 @@ use crate::event::Events;
 use crate::execute::lease;
 use crate::execute::lease::Leased;
 use crate::host::fleet::Claim;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
-use crate::inventory::{ByHost, HostId, Role};
+use crate::host::{HostReader, Writer};
+use crate::inventory::{ByHost, HostId, Inventory, Role};
 use crate::names::Digest;
 use crate::plan::Scope;
 use crate::probe::{HostState, Lease, Request};
@@ -32,12 +32,12 @@ pub fn this_run() -> Lease {
 }
 
 /// The hosts that answered and that `wanted` accepts, masters first. Their order does not depend on the inventory's.
-pub fn hosts(project: &Project, probed: &ProbeResults, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
-    leased(project, &probed.states, wanted)
+pub fn hosts(inventory: &Inventory, probed: &ProbeResults, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
+    leased(inventory, &probed.states, wanted)
 }
 
-fn leased(project: &Project, states: &ByHost<Option<HostState>>, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
-    let hosts = &project.inventory.hosts;
+fn leased(inventory: &Inventory, states: &ByHost<Option<HostState>>, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
+    let hosts = &inventory.hosts;
     let majority = hosts.iter().filter(|host| host.role == Role::Master).count() / 2 + 1;
     let all = states.of(hosts).map(|(host, value)| (host.id(), (host, value))).filter(|(id, _)| wanted(*id));
     let mut answered: Vec<_> = all.filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?))).collect();
@@ -59,7 +59,7 @@ pub async fn explain<T>(project: &Project, fleet: &impl HostReader, planned: Res
     let request = Request::default();
     let probe = async |id: HostId| (id, fleet.probe(id, &request).await.ok());
     let states = ByHost::from_iter(join_all(project.playbooks.ids().map(probe)).await);
-    let free = lease::check_free(&leased(project, &states, |_| true));
+    let free = lease::check_free(&leased(&project.inventory, &states, |_| true));
     free.map_err(|locked| locked.evidence(format!("meanwhile: {}", error.message))).and(planned)
 }
 
@@ -70,7 +70,7 @@ pub async fn unlock(
     events: &Events,
 ) -> Result<BTreeSet<String>> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
-    let hosts = hosts(project, &probed, |_| true);
+    let hosts = hosts(&project.inventory, &probed, |_| true);
     let breaks =
         hosts.iter().map(async |host| fleet.lease(host.id, Claim::Break).await.map_err(|error| error.at(&host.name)));
     Error::gather(join_all(breaks).await)?;

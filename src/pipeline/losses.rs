@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::Result;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::ClusterReader;
 use crate::inventory::Taint;
 use crate::names::HostName;
 use crate::plan::rollout::taints;

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::artifact::{Resolver, Want};
 use crate::error::{Error, Result};
 use crate::inventory;
-use crate::inventory::{Addon, AddonSource, Artifact, Datastore, Source};
+use crate::inventory::{Addon, AddonSource, Artifact, Datastore, Inventory, Source};
 use crate::names::Arch;
 use crate::playbook::{Origin, Playbook};
 use crate::project::Project;
@@ -16,8 +16,7 @@ use crate::state::record::Build;
 const ARCH: Arch = Arch::Amd64;
 
 /// What each of these playbooks needs fetched. `artifact` gives the inventory's entry for a name.
-pub fn wants(project: &Project, playbooks: &[&Playbook], artifact: impl Fn(&str) -> Artifact) -> Vec<Want> {
-    let inventory = &project.inventory;
+pub fn wants(inventory: &Inventory, playbooks: &[&Playbook], artifact: impl Fn(&str) -> Artifact) -> Vec<Want> {
     let want = |playbook: &&Playbook| {
         let name = playbook.fetched.clone()?;
         let addon = inventory.addons.own.iter().find(|addon| playbook.origin == Origin::Addon && addon.name == name);

@@ -5,11 +5,11 @@ use std::collections::BTreeSet;
 use super::{Commands, Options, ProbeResults};
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::HostReader;
 use crate::inventory::{Group, Host, Inventory, Newcomers, Role};
 use crate::names::HostName;
 use crate::plan::{Removal, Scope, TargetHost};
-use crate::playbook::{Origin, Playbook};
+use crate::playbook::{Library, Origin, Playbook};
 use crate::project::Project;
 use crate::state::record::{Record, RecordedHost};
 use crate::state::stored::membership_of;
@@ -116,7 +116,7 @@ pub async fn check_guests(
 
 /// `members` are those of the leaving hosts that the inventory still lists.
 pub fn removals<'a>(
-    project: &Project,
+    library: &Library,
     options: &'a Options,
     members: &'a [Member<'a>],
     record: Option<&'a Record>,
@@ -125,24 +125,24 @@ pub fn removals<'a>(
         name,
         recorded: record.and_then(|record| record.hosts.get(name)),
         begun: record.is_some_and(|record| record.leaving.contains(name)),
-        target: members.iter().find(|member| member.name == *name).and_then(|member| to_wipe(project, member)),
+        target: members.iter().find(|member| member.name == *name).and_then(|member| to_wipe(library, member)),
     };
     options.overrides.leaving.iter().map(removal).collect()
 }
 
 /// A host that is to have no playbook, not even one that the folder has lost. None if it did not answer.
-pub fn to_wipe<'a>(project: &Project, member: &'a Member<'a>) -> Option<TargetHost<'a>> {
+pub fn to_wipe<'a>(library: &Library, member: &'a Member<'a>) -> Option<TargetHost<'a>> {
     let state = member.state?;
-    let strangers = state.stamps.keys().filter(|name| project.library.get(name).is_none());
+    let strangers = state.stamps.keys().filter(|name| library.get(name).is_none());
     let strangers = strangers.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() });
-    let retiring = project.library.playbooks.iter().cloned().chain(strangers).collect();
+    let retiring = library.playbooks.iter().cloned().chain(strangers).collect();
     Some(TargetHost { member, state, playbooks: &[], desired: &[], retiring })
 }
 
 /// A host that is being added must answer, and must have a cluster to be added to.
-pub fn check_newcomers(project: &Project, options: &Options, probed: &ProbeResults) -> Result<()> {
+pub fn check_newcomers(inventory: &Inventory, options: &Options, probed: &ProbeResults) -> Result<()> {
     // All that kpush would know of the cluster is what a newcomer says, and that may be from a rehearsal.
-    let hosts = probed.states.of(&project.inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
+    let hosts = probed.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
     let masters = hosts.filter(|(id, (host, _))| host.role == Role::Master && !options.newcomers.contains(id));
     let answers = Vec::from_iter(masters.map(|(_, (_, state))| state.is_some()));
     if !answers.is_empty() && !answers.contains(&true) {
@@ -158,9 +158,9 @@ pub fn check_newcomers(project: &Project, options: &Options, probed: &ProbeResul
 }
 
 /// A removed node is kept out by one of the cluster's objects, which the run that readmits it must be able to change.
-pub fn check_readmission(project: &Project, options: &Options, probed: &ProbeResults) -> Result<()> {
+pub fn check_readmission(library: &Library, options: &Options, probed: &ProbeResults) -> Result<()> {
     let mut removed = probed.stored.record.iter().flat_map(|record| &record.removed);
-    let reaches = project.library.get("access").is_none_or(|access| options.scope.has_cluster_playbook(access));
+    let reaches = library.get("access").is_none_or(|access| options.scope.has_cluster_playbook(access));
     match removed.find(|name| options.overrides.readmitted.contains(*name)).filter(|_| !reaches) {
         Some(name) => Err(Error::input(format!("the API refuses {name} until the playbook access has run"))
             .help("add `masters` to --limit, and `access` to any --only")),

@@ -33,9 +33,9 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::lease::{HeldLock, Leased};
 use crate::execute::{Distribution, Executor, lease};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, Fleet, HostReader};
 use crate::inventory::HostId;
-use crate::plan::{AllowedLosses, Drain, Flag, Intent, Plan, Restarts, Scope, WithoutFlag};
+use crate::plan::{AllowedLosses, Drain, Flag, Intent, Plan, Restarts, RunOptions, Scope, WithoutFlag};
 use crate::project::Project;
 use crate::state::record::Build;
 
@@ -56,6 +56,23 @@ pub struct Options {
     pub rollback: Option<(String, Build)>,
     /// For a restore.
     pub backup: Option<Arc<archive::Backup>>,
+}
+
+impl Options {
+    /// The planner's share of these options, for a run that removes no host, edits no file and restores nothing.
+    fn for_planner(&self) -> RunOptions<'_> {
+        let Self { scope, drain, intent, restarts, newcomers, .. } = self;
+        RunOptions {
+            scope,
+            drain: *drain,
+            intent: *intent,
+            restarts: *restarts,
+            newcomers,
+            removals: &[],
+            edit: None,
+            restore: None,
+        }
+    }
 }
 
 pub struct Prepared {
@@ -80,7 +97,7 @@ pub async fn prepare(
         Operation::Converge => converge::converge(project, fleet, options, now, events).await,
         Operation::Renew => converge::renew(project, fleet, options, now, events).await,
         Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
-        Operation::Reset => operations::reset(project, fleet, options, events).await,
+        Operation::Reset => operations::reset(project, fleet, events).await,
     }?;
     prepared.allowed = options.allowed.clone();
     prepared.allowed.grant(Flag::Command, &options.overrides.leaving);

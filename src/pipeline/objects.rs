@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 
 use crate::error::Result;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::ClusterReader;
 use crate::inventory::HostId;
 use crate::probe::cluster::Api;
 use crate::probe::objects::{CRD, NAMESPACE, ObjectName, Objects};

@@ -8,12 +8,11 @@ use super::{Commands, Options, Prepared, ProbeResults, lock, losses, membership,
 use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
-use crate::inventory::HostId;
+use crate::host::{ClusterReader, HostReader};
+use crate::inventory::{HostId, Inventory};
 use crate::plan::operations::reboot::{Request, When};
 use crate::plan::operations::{reboot, reset};
-use crate::plan::{AllowedLosses, Plan, Scene, Scope, TargetHost};
-use crate::playbook::release::Release;
+use crate::plan::{AllowedLosses, ClusterView, Plan, Scope, TargetHost};
 use crate::probe::cluster::ClusterState;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
@@ -61,28 +60,34 @@ pub async fn reboot(
 
     events.status("planning");
     let decided = Decided::unchanged(keys, record);
-    let cluster = probed.cluster(project, fleet).await;
-    let scene = Scene { decided: Some(&decided), ..scene(project, options, &members, &targets, &cluster) };
-    let mut plan = reboot::plan(&scene, &chosen, request, now).map_err(|error| probed.with_causes(error))?;
+    let cluster = probed.cluster(&project.inventory, fleet).await;
+    let view = ClusterView {
+        decided: Some(&decided),
+        ..ClusterView::new(&project.inventory, &project.library, &members, &targets, &cluster)
+    };
+    let mut plan = reboot::plan(&view, &options.for_planner(), &chosen, request, now)
+        .map_err(|error| probed.with_causes(error))?;
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
-    Ok(prepared(project, &probed, plan, |id| selected.has(id)))
+    Ok(prepared(&project.inventory, &probed, plan, |id| selected.has(id)))
 }
 
-pub async fn reset(project: &Project, fleet: &impl HostReader, options: &Options, events: &Events) -> Result<Prepared> {
+pub async fn reset(project: &Project, fleet: &(impl ClusterReader + HostReader), events: &Events) -> Result<Prepared> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
-    check_owners(project, &probed)?;
+    check_owners(&project.inventory, &probed)?;
     let record = probed.stored.record.as_ref();
     let members = identify(&project.inventory, &probed.states, record)?;
-    unlisted::check_reset(project, fleet, &probed, &members).await?;
+    unlisted::check_reset(&project.inventory, fleet, &probed, &members).await?;
     let targets: Vec<TargetHost<'_>> =
-        members.iter().filter_map(|member| membership::to_wipe(project, member)).collect();
-    let plan = reset::plan(&scene(project, options, &members, &targets, &ClusterState::default()), record);
-    Ok(prepared(project, &probed, plan, |_| true))
+        members.iter().filter_map(|member| membership::to_wipe(&project.library, member)).collect();
+    let unread = ClusterState::default();
+    let plan =
+        reset::plan(&ClusterView::new(&project.inventory, &project.library, &members, &targets, &unread), record);
+    Ok(prepared(&project.inventory, &probed, plan, |_| true))
 }
 
 /// One wrong address must not cost another cluster a host. Once the masters are wiped, only the name is left to go by.
-fn check_owners(project: &Project, probed: &ProbeResults) -> Result<()> {
-    let (name, stored) = (&project.inventory.cluster.name, &probed.stored);
+fn check_owners(inventory: &Inventory, probed: &ProbeResults) -> Result<()> {
+    let (name, stored) = (&inventory.cluster.name, &probed.stored);
     let refusal = |whose: String| {
         Error::failed(whose)
             .help("check the addresses and `name` under [cluster]: `kpush reset` wipes only that cluster")
@@ -92,7 +97,7 @@ fn check_owners(project: &Project, probed: &ProbeResults) -> Result<()> {
     }
     let distrusted = probed.silent.iter().filter(|(id, _)| probed.distrusted.contains(id));
     let mut errors = Vec::from_iter(distrusted.map(|(_, error)| error.clone()));
-    for (host, state) in probed.states.of(&project.inventory.hosts) {
+    for (host, state) in probed.states.of(&inventory.hosts) {
         let Some(joined) = state.as_ref().map(membership_of).transpose().map_err(|e| e.at(host.label()))?.flatten()
         else {
             continue;
@@ -110,38 +115,12 @@ fn target<'a>(project: &'a Project, member: &'a Member<'a>) -> Option<TargetHost
     Some(TargetHost { member, state: member.state?, playbooks, desired: &[], retiring: Vec::new() })
 }
 
-fn scene<'a>(
-    project: &'a Project,
-    options: &'a Options,
-    members: &'a [Member<'a>],
-    targets: &'a [TargetHost<'a>],
-    cluster: &'a ClusterState,
-) -> Scene<'a> {
-    Scene {
-        inventory: &project.inventory,
-        library: &project.library,
-        release: Release::of(&project.inventory.cluster.kubernetes),
-        members,
-        targets,
-        cluster,
-        decided: None,
-        scope: &options.scope,
-        drain: options.drain,
-        intent: options.intent,
-        restarts: options.restarts,
-        newcomers: &options.newcomers,
-        removals: &[],
-        edit: None,
-        restore: None,
-    }
-}
-
-fn prepared(project: &Project, probed: &ProbeResults, plan: Plan, in_scope: impl Fn(HostId) -> bool) -> Prepared {
+fn prepared(inventory: &Inventory, probed: &ProbeResults, plan: Plan, in_scope: impl Fn(HostId) -> bool) -> Prepared {
     Prepared {
         plan,
         silent: probed.silent.iter().filter(|(id, _)| in_scope(*id)).map(|(_, error)| error.clone()).collect(),
         resolver: None,
-        leased: lock::hosts(project, probed, |_| true),
+        leased: lock::hosts(inventory, probed, |_| true),
         allowed: AllowedLosses::default(),
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use crate::error::{Error, Result};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::ClusterReader;
 use crate::inventory::{HostId, Inventory};
 use crate::playbook::release::{Generation, Release};
 use crate::probe::cluster::Api;

@@ -9,7 +9,7 @@ use time::OffsetDateTime;
 use super::{Options, ProbeResults};
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::HostReader;
 use crate::inventory::{Host, HostId};
 use crate::plan::preflight::{CheckedHost, Dial, Preflight};
 use crate::plan::{Action, HostAction, Plan, preflight};
@@ -34,7 +34,7 @@ pub async fn members<'a>(
     let (members, unplaced) = identify_each(inventory, &probed.states, probed.stored.record.as_ref());
     let mut errors = probed.refusals();
     // A master that turned kpush away has not shown what it holds, so nothing follows from its silence.
-    if let Some(mut first) = claims.err().filter(|_| !probed.master_refused(project)) {
+    if let Some(mut first) = claims.err().filter(|_| !probed.master_refused(&project.inventory)) {
         let others = std::mem::take(&mut first.others);
         // Both read a host's membership, and a damaged one is one error.
         errors.extend([first].into_iter().chain(others).filter(|error| !unplaced.contains(error)));

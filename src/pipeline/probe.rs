@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use super::distrust;
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{ByHost, Host, HostId, Inventory, Role};
 use crate::pki::expiry::ROTATED_PATH;
 use crate::pki::keys::Keys;
@@ -78,7 +78,7 @@ impl ProbeResults {
         let began = Instant::now();
         events.status("probing");
         let probes = project.playbooks.of(&project.inventory.hosts).map(async |(host, playbooks)| {
-            let answer = fleet.probe(host.id(), &request(project, host, playbooks, scope, commands)).await;
+            let answer = fleet.probe(host.id(), &request(&project.inventory, host, playbooks, scope, commands)).await;
             (host.id(), answer.map_err(|error| error.at(host.label())), began.elapsed())
         });
         let (answers, mut errors) = (join_all(probes).await, Vec::new());
@@ -132,8 +132,8 @@ impl ProbeResults {
     }
 
     /// The listed masters that did not answer and that the record lacks. They may hold a history that it does not know.
-    pub fn unrecorded_masters(&self, project: &Project) -> Vec<String> {
-        let silent = self.silent.iter().map(|(id, _)| project.inventory.host(*id));
+    pub fn unrecorded_masters(&self, inventory: &Inventory) -> Vec<String> {
+        let silent = self.silent.iter().map(|(id, _)| inventory.host(*id));
         let is_recorded = |host: &Host| self.stored.record.as_ref().is_some_and(|it| it.name_of(host).is_some());
         silent.filter(|host| host.role == Role::Master && !is_recorded(host)).map(Host::label).collect()
     }
@@ -154,8 +154,8 @@ impl ProbeResults {
         if self.refused.is_empty() { Vec::new() } else { self.failures() }
     }
 
-    pub fn master_refused(&self, project: &Project) -> bool {
-        self.refused.iter().any(|(id, _)| project.inventory.host(*id).role == Role::Master)
+    pub fn master_refused(&self, inventory: &Inventory) -> bool {
+        self.refused.iter().any(|(id, _)| inventory.host(*id).role == Role::Master)
     }
 
     /// The keys and the record, for a command that needs the cluster to exist.
@@ -177,8 +177,8 @@ impl ProbeResults {
     }
 
     /// The masters that pass `check`, by their place in the inventory.
-    fn masters_passing<'a>(&'a self, project: &'a Project, check: &'a Check) -> impl Iterator<Item = HostId> + 'a {
-        let hosts = self.states.of(&project.inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
+    fn masters_passing<'a>(&'a self, inventory: &'a Inventory, check: &'a Check) -> impl Iterator<Item = HostId> + 'a {
+        let hosts = self.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
         let passing = hosts.filter(|(_, (host, state))| {
             host.role == Role::Master
                 && state.as_ref().is_some_and(|state| state.health.passes(check) && !self.stored.supersedes(state))
@@ -187,27 +187,27 @@ impl ProbeResults {
     }
 
     /// The masters whose API server is ready, and then those of which only etcd is.
-    fn able_masters(&self, project: &Project) -> Vec<HostId> {
-        let api_server = Check::api_server(&Release::of(&project.inventory.cluster.kubernetes));
-        let mut able = Vec::from_iter(self.masters_passing(project, &api_server));
+    fn able_masters(&self, inventory: &Inventory) -> Vec<HostId> {
+        let api_server = Check::api_server(&Release::of(&inventory.cluster.kubernetes));
+        let mut able = Vec::from_iter(self.masters_passing(inventory, &api_server));
         // Where masters disagree, the one that a command reads is one that has the record that it goes by.
         let lags =
             |id: &HostId| self.states[*id].as_ref().and_then(|state| record_on(state).ok()?) != self.stored.record;
         if self.sides.len() > 1 {
             able.sort_by_key(lags);
         }
-        let others = Vec::from_iter(self.masters_passing(project, &Check::Etcd).filter(|id| !able.contains(id)));
+        let others = Vec::from_iter(self.masters_passing(inventory, &Check::Etcd).filter(|id| !able.contains(id)));
         [able, others].concat()
     }
 
-    pub fn best_master(&self, project: &Project) -> Option<HostId> {
-        self.able_masters(project).first().copied()
+    pub fn best_master(&self, inventory: &Inventory) -> Option<HostId> {
+        self.able_masters(inventory).first().copied()
     }
 
     /// Asks one master after another, until both etcd and the API have been read. What none could tell stays unknown.
-    pub async fn cluster(&self, project: &Project, fleet: &impl ClusterReader) -> ClusterState {
+    pub async fn cluster(&self, inventory: &Inventory, fleet: &impl ClusterReader) -> ClusterState {
         let mut cluster = ClusterState::default();
-        for master in self.able_masters(project) {
+        for master in self.able_masters(inventory) {
             let Ok(seen) = fleet.observe(master).await else { continue };
             if cluster.etcd.is_none() {
                 (cluster.etcd, cluster.alarms) = (seen.etcd, seen.alarms);
@@ -223,8 +223,8 @@ impl ProbeResults {
     }
 }
 
-fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
-    let release = Release::of(&project.inventory.cluster.kubernetes);
+fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
+    let release = Release::of(&inventory.cluster.kubernetes);
     let mut request = Request::default();
     request.files.extend(
         TRACES
@@ -248,7 +248,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
     let mut in_scope = Vec::new();
     for playbook in playbooks {
         for program in &playbook.artifacts {
-            if supplied(&project.inventory, &program.artifact) {
+            if supplied(inventory, &program.artifact) {
                 request.programs.insert(program.path.clone());
             } else {
                 request.commands.extend([program.path.clone(), program.file().to_owned()]);
@@ -282,7 +282,7 @@ fn request(project: &Project, host: &Host, playbooks: &[Playbook], scope: &Scope
             request.health.checks.extend(playbook.commands.iter().map(|command| Check::Command(command.check.clone())));
         }
     }
-    request.conditions = preflight::preflight_request(&project.inventory, host, &in_scope);
+    request.conditions = preflight::preflight_request(inventory, host, &in_scope);
     // Hosts outside a limit are what the clocks and machine ids within it are compared with.
     if !selected {
         request.conditions.get_or_insert_default();

@@ -8,11 +8,10 @@ use super::{Options, ProbeResults};
 use crate::backup::archive::{Backup, taken_at};
 use crate::decide::epoch;
 use crate::error::{Error, Result};
-use crate::inventory::{Host, HostId, Role};
+use crate::inventory::{Host, HostId, Inventory, Role};
 use crate::plan::{Flag, Intent, RestoreSource};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
-use crate::project::Project;
 use crate::state::history;
 use crate::state::history::Side;
 use crate::state::stored::{StoredState, record_on};
@@ -23,19 +22,18 @@ const BUMP_A_SECOND: u64 = 10_000;
 
 /// Gives `probed` the epoch that the run is for. Returns the snapshot, if that epoch begins with this run.
 pub fn enter_epoch(
-    project: &Project,
+    inventory: &Inventory,
     probed: &mut ProbeResults,
     options: &Options,
     now: OffsetDateTime,
 ) -> Result<Option<RestoreSource>> {
-    let inventory = &project.inventory;
     let mut restore = None;
     match options.backup.as_deref() {
         Some(backup) => match epoch::under_way(&probed.stored, &probed.states, &backup.snapshot.digest) {
             Some(record) => probed.stored.record = Some(record),
-            None => restore = Some(begin(project, probed, options, backup, now)?),
+            None => restore = Some(begin(inventory, probed, options, backup, now)?),
         },
-        None => follow_one_history(project, probed, options)?,
+        None => follow_one_history(inventory, probed, options)?,
     }
     let checks = [Check::Etcd, Check::api_server(&Release::of(&inventory.cluster.kubernetes))];
     for id in inventory.hosts.iter().filter(|host| host.role == Role::Master).map(Host::id) {
@@ -48,12 +46,12 @@ pub fn enter_epoch(
 }
 
 /// Where the masters disagree, makes `probed` go by the side that the operator keeps, or else refuses.
-fn follow_one_history(project: &Project, probed: &mut ProbeResults, options: &Options) -> Result<()> {
+fn follow_one_history(inventory: &Inventory, probed: &mut ProbeResults, options: &Options) -> Result<()> {
     epoch::check(&probed.stored, &probed.sides)?;
     let newcomers = if options.intent == Intent::Add { options.newcomers.clone() } else { BTreeSet::new() };
     let is_discarded = |name: &str| options.allowed.has(Flag::Discard, name);
     let Some((kept, given_up)) = history::choose(&probed.sides, is_discarded, &newcomers)? else { return Ok(()) };
-    let mut stored = StoredState::gather(&project.inventory, &probed.states, kept.epoch)?;
+    let mut stored = StoredState::gather(inventory, &probed.states, kept.epoch)?;
     stored.given_up = masters_of(&given_up);
     stored.discarded_epochs.extend(given_up.iter().map(|side| side.epoch).filter(|epoch| *epoch > kept.epoch));
     // The newest record may be of a side that is given up. It knows the hosts best, and nothing of the data that stays.
@@ -75,13 +73,13 @@ fn masters_of(sides: &[&Side]) -> BTreeMap<HostId, Vec<String>> {
 }
 
 fn begin(
-    project: &Project,
+    inventory: &Inventory,
     probed: &mut ProbeResults,
     options: &Options,
     backup: &Backup,
     now: OffsetDateTime,
 ) -> Result<RestoreSource> {
-    let (inventory, live) = (&project.inventory, &probed.stored);
+    let (inventory, live) = (inventory, &probed.stored);
     let silent = probed.silent.iter().map(|(id, _)| inventory.host(*id)).filter(|host| host.role == Role::Master);
     let silent: Vec<String> = silent.map(Host::label).collect();
     if !silent.is_empty() {

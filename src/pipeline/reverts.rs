@@ -5,13 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::Value;
 
 use crate::decide::Decided;
-use crate::inventory::Role;
+use crate::inventory::{Inventory, Role};
 use crate::plan::{Action, HostAction, Loss, Plan, Restarts, SecretLoss, Step, WithoutFlag};
 use crate::playbook::{Ensure, TOKENS_PATH};
 use crate::probe::cluster::Api;
 use crate::probe::objects::{Object, ObjectName, Objects};
 use crate::probe::{HostState, RECORD_PATH};
-use crate::project::Project;
 use crate::render::{Manifest, Rendered, secret};
 use crate::state::secret_history::{History, Marker, Named, Values};
 use crate::state::{Member, tokens};
@@ -56,7 +55,7 @@ impl Reverts {
         Self { history, secrets: BTreeMap::new(), tokens: Vec::new(), marker, restarts }
     }
 
-    pub fn judge_tokens(&mut self, project: &Project, members: &[Member<'_>], rendered: &Rendered) {
+    pub fn judge_tokens(&mut self, inventory: &Inventory, members: &[Member<'_>], rendered: &Rendered) {
         let mut servers = rendered.hosts.values().flatten().filter(|it| it.playbook.ensures(Ensure::Tokens)).peekable();
         if servers.peek().is_none() {
             return;
@@ -70,7 +69,7 @@ impl Reverts {
 
         // A token that is declared, and only cannot be had at the moment, has not been revoked.
         let names: BTreeSet<String> = wanted.values().cloned().collect();
-        let absent = |name: &String| project.inventory.tokens.contains_key(name) && !names.contains(name);
+        let absent = |name: &String| inventory.tokens.contains_key(name) && !names.contains(name);
         wanted.extend(old.current.clone().into_iter().filter(|(_, name)| absent(name)));
         let live = installed(&self.marker, members).into_iter().flatten().collect();
         self.history.tokens = self.advanced(old, wanted, &live);

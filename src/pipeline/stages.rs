@@ -15,12 +15,13 @@ use crate::components::versions;
 use crate::decide::Decided;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, HostReader};
 use crate::inventory::HostId;
 use crate::plan::diff::prune;
-use crate::plan::{AllowedLosses, Intent, Manifests, Plan, Restarts, RestoreSource, Scene, TargetHost, WithoutFlag};
-use crate::playbook::release::Release;
-use crate::playbook::{Ensure, Origin, Playbook};
+use crate::plan::{
+    AllowedLosses, ClusterView, Intent, Manifests, Plan, Restarts, RestoreSource, RunOptions, TargetHost, WithoutFlag,
+};
+use crate::playbook::{Ensure, Library, Origin, Playbook};
 use crate::probe::cluster::{Api, ClusterState};
 use crate::probe::objects::{KINDS, ObjectName, Objects};
 use crate::project::{Project, Selected, logins};
@@ -61,14 +62,14 @@ pub async fn probe(
     options.scope.check_only(&project.library)?;
     let mut probed = ProbeResults::take_for_preflight(project, fleet, &options.scope, options.commands, events).await?;
     if let Some(backup) = &options.backup {
-        let left_out = unlisted::check_restore(project, fleet, &probed, &backup.record).await?;
+        let left_out = unlisted::check_restore(&project.inventory, fleet, &probed, &backup.record).await?;
         for name in left_out.iter().filter(|name| backup.record.hosts.keys().all(|saved| saved.as_str() != *name)) {
             events.warn(format!("{name} became a master after the backup, and is not listed; keep it switched off"));
         }
     }
-    let restore = restore::enter_epoch(project, &mut probed, options, now)?;
+    let restore = restore::enter_epoch(&project.inventory, &mut probed, options, now)?;
     if options.backup.is_none() {
-        unlisted::spare_workers(project, fleet, &mut probed).await;
+        unlisted::spare_workers(&project.inventory, fleet, &mut probed).await;
     }
     Ok(Start { probed, restore })
 }
@@ -95,9 +96,9 @@ impl<'a> Run<'a> {
             members.extract_if(.., |member| options.overrides.leaving.contains(&member.name)).collect();
         leaving.iter().for_each(|member| selected.playbooks.remove(member.id));
         if options.intent == Intent::Add {
-            membership::check_newcomers(project, options, probed)?;
+            membership::check_newcomers(&project.inventory, options, probed)?;
         }
-        membership::check_readmission(project, options, probed)?;
+        membership::check_readmission(&project.library, options, probed)?;
         Ok(Self { project, options, start, members, leaving, selected, needs_cluster, now })
     }
 
@@ -108,7 +109,7 @@ impl<'a> Run<'a> {
             return Ok(ClusterState::default());
         }
         let (project, probed) = (self.project, &self.start.probed);
-        let mut cluster = probed.cluster(project, fleet).await;
+        let mut cluster = probed.cluster(&project.inventory, fleet).await;
         let kinds = self.old_record().map(|record| &record.kinds).filter(|kinds| !kinds.is_empty());
         if let (Some(api), Some(kinds), Some(master)) = (&mut cluster.api, kinds, cluster.master) {
             objects::list(fleet, master, kinds, api).await;
@@ -219,7 +220,12 @@ impl<'a> Run<'a> {
     /// Refuses a bundle that would leave a host to pull an image.
     pub fn check_bundled(&self, resolver: &Resolver, decided: Option<&Decided>, rendered: &Rendered) -> Result<()> {
         let arches = self.members.iter().map(|member| member.arch);
-        resolver.check_bundled(&artifacts::image_needs(self.project, self.target(decided), &rendered.manifests, arches))
+        resolver.check_bundled(&artifacts::image_needs(
+            &self.project.inventory,
+            self.target(decided),
+            &rendered.manifests,
+            arches,
+        ))
     }
 
     /// `notes` come before the planner's own.
@@ -242,22 +248,16 @@ impl<'a> Run<'a> {
             let kinds = objects.map(|object| ObjectName::of(object).kind);
             decided.amend(old_record, kinds.filter(|kind| !KINDS.contains(&kind.as_str())), cluster);
         }
-        let scene = Scene {
-            inventory: &project.inventory,
-            library: &project.library,
-            release: Release::of(&project.inventory.cluster.kubernetes),
-            members,
-            targets: &targets(project, options, members, rendered),
-            cluster,
+        let targets = targets(project, options, members, rendered);
+        let view = ClusterView {
             decided: decided.as_ref(),
-            scope: &options.scope,
-            drain: options.drain,
-            intent: options.intent,
-            restarts: options.restarts,
-            newcomers: &options.newcomers,
-            removals: &membership::removals(project, options, leaving, old_record),
+            ..ClusterView::new(&project.inventory, &project.library, members, &targets, cluster)
+        };
+        let run = RunOptions {
+            removals: &membership::removals(&project.library, options, leaving, old_record),
             edit: project.edit(),
             restore: start.restore.as_ref(),
+            ..options.for_planner()
         };
         let none = BTreeMap::new();
         let manifests = Manifests {
@@ -266,10 +266,11 @@ impl<'a> Run<'a> {
             allowed: &options.allowed,
             without_flag: self.without_flag(),
         };
-        let mut plan = plan::plan(&scene, &manifests).map_err(|error| start.probed.with_causes(error))?;
+        let mut plan = plan::plan(&view, &run, &manifests).map_err(|error| start.probed.with_causes(error))?;
         reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
         notes.extend(cluster.api.as_ref().and_then(objects::note));
-        plan.notes = [project.notes(), notes, strays(project, options, members, old_record), plan.notes].concat();
+        plan.notes =
+            [project.notes(), notes, strays(&project.library, options, members, old_record), plan.notes].concat();
         Ok(plan)
     }
 
@@ -280,7 +281,7 @@ impl<'a> Run<'a> {
             plan,
             silent: silent.map(|(_, error)| error.clone()).collect(),
             resolver: Some(resolver),
-            leased: lock::hosts(self.project, probed, |id| self.needs_cluster || self.in_scope(id)),
+            leased: lock::hosts(&self.project.inventory, probed, |id| self.needs_cluster || self.in_scope(id)),
             allowed: AllowedLosses::default(),
         }
     }
@@ -308,7 +309,7 @@ impl<'a> Run<'a> {
         }
         let (api, without_flag) = (cluster.api.as_ref(), self.without_flag());
         let mut reverts = Reverts::new(decided, self.options.restarts);
-        reverts.judge_tokens(self.project, &self.members, rendered);
+        reverts.judge_tokens(&self.project.inventory, &self.members, rendered);
         reverts.judge_secrets(&rendered.manifests, api, without_flag);
         if let Some(api) = api.filter(|api| api.around.unread.is_empty() && without_flag == WithoutFlag::Refused) {
             reverts.revoke(&self.stale(rendered, api));
@@ -374,7 +375,7 @@ fn targets<'a>(
 }
 
 /// What the cluster has and the folder does not. It is reported, and never wiped.
-fn strays(project: &Project, options: &Options, members: &[Member<'_>], record: Option<&Record>) -> Vec<String> {
+fn strays(library: &Library, options: &Options, members: &[Member<'_>], record: Option<&Record>) -> Vec<String> {
     let listed: BTreeSet<_> = members.iter().map(|member| &member.name).collect();
     let hosts = record
         .iter()
@@ -383,7 +384,7 @@ fn strays(project: &Project, options: &Options, members: &[Member<'_>], record: 
         .filter(|name| !listed.contains(name) && !options.overrides.leaving.contains(*name));
     let stamps = members.iter().filter_map(|member| member.state).flat_map(|state| state.stamps.keys());
     let playbooks: BTreeSet<&String> = stamps
-        .filter(|name| project.library.get(name).is_none() && !options.overrides.dropped_playbooks.contains(*name))
+        .filter(|name| library.get(name).is_none() && !options.overrides.dropped_playbooks.contains(*name))
         .collect();
     hosts
         .map(|name| {

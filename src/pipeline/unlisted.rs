@@ -8,13 +8,12 @@ use futures::future::{join_all, try_join};
 
 use super::ProbeResults;
 use crate::error::{Error, Result};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
-use crate::inventory::{HostId, Role};
+use crate::host::{ClusterReader, HostReader};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::names::HostName;
 use crate::playbook::release::Release;
 use crate::probe::health::{Check, HealthRequest};
 use crate::probe::{BALANCER_PATHS, HostState};
-use crate::project::Project;
 use crate::render::api_server;
 use crate::render::pki_files::API_PORT;
 use crate::state::Member;
@@ -75,12 +74,11 @@ async fn living(fleet: &impl HostReader, probed: &ProbeResults, asker: HostId, m
 
 /// The masters that are not listed and that a listed host of the cluster follows. Fails if one of them still serves.
 async fn check_masters(
-    project: &Project,
+    inventory: &Inventory,
     fleet: &impl HostReader,
     probed: &ProbeResults,
     saved: &Hosts,
 ) -> Result<BTreeSet<String>> {
-    let inventory = &project.inventory;
     let answered = || probed.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
     let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
     let masters = || answered().filter(|(_, host, _)| host.role == Role::Master).map(|(_, _, state)| state);
@@ -114,12 +112,12 @@ async fn check_masters(
 
 /// Refuses a restore that would take hosts away from masters that still serve. Returns the masters that it leaves out.
 pub async fn check_restore(
-    project: &Project,
+    inventory: &Inventory,
     fleet: &impl HostReader,
     probed: &ProbeResults,
     saved: &Record,
 ) -> Result<BTreeSet<String>> {
-    check_masters(project, fleet, probed, &masters_of(saved)).await.map_err(|error| {
+    check_masters(inventory, fleet, probed, &masters_of(saved)).await.map_err(|error| {
         error.help(
             "list them too, or switch them off; to rehearse, use an inventory with none of the real cluster's hosts",
         )
@@ -128,13 +126,13 @@ pub async fn check_restore(
 
 /// Leaves out each worker from before the masters' last restore whose own masters may live on. Those that answered
 /// may be a rehearsal, and converging the worker would take it out of production.
-pub async fn spare_workers(project: &Project, fleet: &impl HostReader, probed: &mut ProbeResults) {
-    let hosts = &project.inventory.hosts;
+pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probed: &mut ProbeResults) {
+    let hosts = &inventory.hosts;
     let answered = || probed.states.of(hosts).map(|(host, value)| (host.id(), (host, value)));
     let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
     let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
     let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
-    let (known, silent) = (&*probed, probed.unrecorded_masters(project));
+    let (known, silent) = (&*probed, probed.unrecorded_masters(inventory));
 
     let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && probed.stored.supersedes(state));
     let asked = behind.map(async |(id, host, state)| {
@@ -161,7 +159,7 @@ pub async fn spare_workers(project: &Project, fleet: &impl HostReader, probed: &
 
 /// Refuses a reset of part of a cluster whose other hosts are alive.
 pub async fn check_reset(
-    project: &Project,
+    inventory: &Inventory,
     fleet: &(impl ClusterReader + HostReader),
     probed: &ProbeResults,
     members: &[Member<'_>],
@@ -170,9 +168,9 @@ pub async fn check_reset(
                         list all of its hosts, or switch the others off and wait a minute";
     let Some(record) = &probed.stored.record else {
         // A master that is listed and silent may be the one that serves: a later reset gets it.
-        let all_masters_answered = probed.silent.iter().all(|(id, _)| project.inventory.host(*id).role != Role::Master);
+        let all_masters_answered = probed.silent.iter().all(|(id, _)| inventory.host(*id).role != Role::Master);
         let checked = if all_masters_answered {
-            check_masters(project, fleet, probed, &Hosts::new()).await.map(drop)
+            check_masters(inventory, fleet, probed, &Hosts::new()).await.map(drop)
         } else {
             Ok(())
         };
@@ -199,7 +197,7 @@ pub async fn check_reset(
         others = answering(fleet, asker.id, &unlisted, KUBELET_PORT).await?;
         others.retain(|name| !own.contains(name));
     }
-    let alive = match probed.cluster(project, fleet).await.api {
+    let alive = match probed.cluster(inventory, fleet).await.api {
         Some(api) => {
             let is_ready = |name: &String| api.nodes.get(name).is_some_and(|node| node.ready);
             unlisted.into_values().filter(|name| is_ready(name) && !others.contains(name)).collect()

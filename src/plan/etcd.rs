@@ -4,8 +4,9 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use super::{Action, ApiAction, DataAction, Gate, HostAction, Scene, TargetHost, Verb};
+use super::{Action, ApiAction, ClusterView, DataAction, Gate, HostAction, RunOptions, TargetHost, Verb};
 use crate::error::{Error, Result};
+use crate::plan::Removal;
 use crate::playbook::Ensure;
 use crate::probe::cluster::EtcdMember;
 use crate::probe::health::Check;
@@ -36,48 +37,49 @@ pub fn peer_url(node_ip: Ipv4Addr) -> String {
     format!("https://{node_ip}:2380")
 }
 
-pub fn member_at<'a>(scene: &Scene<'a>, node_ip: Ipv4Addr) -> Option<&'a EtcdMember> {
-    scene.cluster.etcd.iter().flatten().find(|member| member.peer_url == peer_url(node_ip))
+pub fn member_at<'a>(cluster: &ClusterView<'a>, node_ip: Ipv4Addr) -> Option<&'a EtcdMember> {
+    cluster.observed.etcd.iter().flatten().find(|member| member.peer_url == peer_url(node_ip))
 }
 
 /// The members that are left once this run's removals, which come first, are done.
-pub fn remaining<'a>(scene: &Scene<'a>) -> impl Iterator<Item = &'a EtcdMember> {
-    let recorded = scene.removals.iter().filter_map(|removal| removal.recorded);
+pub fn remaining<'a>(cluster: &ClusterView<'a>, removals: &[Removal<'_>]) -> impl Iterator<Item = &'a EtcdMember> {
+    let recorded = removals.iter().filter_map(|removal| removal.recorded);
     let leaving: Vec<String> = recorded.map(|host| peer_url(host.node_ip)).collect();
-    scene.cluster.etcd.iter().flatten().filter(move |member| !leaving.contains(&member.peer_url))
+    cluster.observed.etcd.iter().flatten().filter(move |member| !leaving.contains(&member.peer_url))
 }
 
 /// For a site whose etcd is within the scope.
-pub fn etcd_status(scene: &Scene<'_>, target: &TargetHost<'_>) -> EtcdStatus {
+pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdStatus {
     let in_scope = target.desired.iter().any(|desired| desired.playbook.ensures(Ensure::EtcdMember));
-    let Some(decided) = scene.decided.filter(|_| in_scope) else {
+    let Some(decided) = cluster.decided.filter(|_| in_scope) else {
         return EtcdStatus::Member;
     };
     let has_data = target.state.files.contains_key(ETCD_DATA_PATH);
-    match (has_data, member_at(scene, target.member.node_ip)) {
+    match (has_data, member_at(cluster, target.member.node_ip)) {
         (false, _) if !decided.record.founded => EtcdStatus::Founder,
         (false, _) => EtcdStatus::Joiner,
         // Its data is that of a member that has been removed.
-        (true, None) if decided.record.founded && scene.cluster.etcd.is_some() => EtcdStatus::Joiner,
+        (true, None) if decided.record.founded && cluster.observed.etcd.is_some() => EtcdStatus::Joiner,
         (true, Some(member)) if member.learner => EtcdStatus::Learner,
         (true, _) => EtcdStatus::Member,
     }
 }
 
 pub fn admission(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
     target: &TargetHost<'_>,
     desired: &Desired,
     etcd_status: EtcdStatus,
 ) -> Result<Admission> {
     let mut admission = Admission::default();
-    let Some(record) = scene.decided.map(|decided| &decided.record) else {
+    let Some(record) = cluster.decided.map(|decided| &decided.record) else {
         return Ok(admission);
     };
     let (name, peer_url) = (target.member.name.clone(), peer_url(target.member.node_ip));
     match etcd_status {
         EtcdStatus::Member => return Ok(admission),
-        EtcdStatus::Founder if scene.restore.is_some() => {
+        EtcdStatus::Founder if run.restore.is_some() => {
             let reason = "every master has been stopped and has the new epoch".to_owned();
             admission.before.push((HostAction::Data(DataAction::Plant).into(), reason));
             return Ok(admission);
@@ -88,7 +90,7 @@ pub fn admission(
             return Ok(admission);
         }
         EtcdStatus::Learner => {}
-        EtcdStatus::Joiner => admission.before = join(scene, target, desired, record)?,
+        EtcdStatus::Joiner => admission.before = join(cluster, run, target, desired, record)?,
     }
     let running = Gate {
         units: desired.units.iter().map(|unit| (unit.name.clone(), unit.program.clone())).collect(),
@@ -104,20 +106,21 @@ pub fn admission(
 }
 
 fn join(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
     target: &TargetHost<'_>,
     desired: &Desired,
     record: &Record,
 ) -> Result<Vec<(Action, String)>> {
     let mut joiners: Vec<&TargetHost<'_>> =
-        scene.masters().filter(|target| etcd_status(scene, target) == EtcdStatus::Joiner).collect();
-    joiners.sort_by_key(|target| scene.stage_of(target));
+        cluster.masters().filter(|target| etcd_status(cluster, target) == EtcdStatus::Joiner).collect();
+    joiners.sort_by_key(|target| run.stage_of(cluster, target));
     let is_stale =
         |member: &&EtcdMember| joiners.iter().any(|target| peer_url(target.member.node_ip) == member.peer_url);
-    let (stale, staying): (Vec<&EtcdMember>, Vec<&EtcdMember>) = remaining(scene).partition(is_stale);
+    let (stale, staying): (Vec<&EtcdMember>, Vec<&EtcdMember>) = remaining(cluster, run.removals).partition(is_stale);
 
     let target_of =
-        |member: &EtcdMember| scene.masters().find(|target| peer_url(target.member.node_ip) == member.peer_url);
+        |member: &EtcdMember| cluster.masters().find(|target| peer_url(target.member.node_ip) == member.peer_url);
     let is_healthy =
         |member: &&EtcdMember| target_of(member).is_some_and(|target| target.state.health.passes(&Check::Etcd));
     if !staying.iter().any(is_healthy) {
@@ -131,8 +134,9 @@ fn join(
     }
     // etcd takes no new member while one of its own is out of touch.
     let mended_first = |member: &EtcdMember| {
-        target_of(member)
-            .is_some_and(|other| !other.desired.is_empty() && scene.stage_of(other) <= scene.stage_of(target))
+        target_of(member).is_some_and(|other| {
+            !other.desired.is_empty() && run.stage_of(cluster, other) <= run.stage_of(cluster, target)
+        })
     };
     if let Some(absent) = staying.iter().find(|member| !is_healthy(member) && !mended_first(member)) {
         return Err(Error::failed(format!("it cannot join etcd while the member {} is down", absent.label()))
@@ -173,22 +177,23 @@ fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (A
 }
 
 /// A member's health check passes only within a quorum.
-pub fn has_quorum(scene: &Scene<'_>) -> bool {
-    scene.masters().any(|target| target.state.health.passes(&Check::Etcd))
+pub fn has_quorum(cluster: &ClusterView<'_>) -> bool {
+    cluster.masters().any(|target| target.state.health.passes(&Check::Etcd))
 }
 
 /// Counted from etcd's own list wherever that could be read, as it will be once all have joined.
-pub fn voters(scene: &Scene<'_>) -> usize {
-    if scene.cluster.etcd.is_none() {
-        return scene.decided.map_or(0, |decided| decided.record.masters().count());
+pub fn voters(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> usize {
+    if cluster.observed.etcd.is_none() {
+        return cluster.decided.map_or(0, |decided| decided.record.masters().count());
     }
     let gains_a_vote = |target: &&TargetHost<'_>| {
-        etcd_status(scene, target) >= EtcdStatus::Learner
-            && member_at(scene, target.member.node_ip).is_none_or(|member| member.learner)
+        etcd_status(cluster, target) >= EtcdStatus::Learner
+            && member_at(cluster, target.member.node_ip).is_none_or(|member| member.learner)
     };
-    remaining(scene).filter(|member| !member.learner).count() + scene.masters().filter(gains_a_vote).count()
+    remaining(cluster, removals).filter(|member| !member.learner).count()
+        + cluster.masters().filter(gains_a_vote).count()
 }
 
-pub fn is_leader(scene: &Scene<'_>, target: &TargetHost<'_>) -> bool {
-    member_at(scene, target.member.node_ip).is_some_and(|member| member.leader)
+pub fn is_leader(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> bool {
+    member_at(cluster, target.member.node_ip).is_some_and(|member| member.leader)
 }

@@ -6,7 +6,7 @@ use super::diff::change::Change;
 use super::diff::verify;
 use super::record::RecordWriter;
 use super::rollout::duty::Duty;
-use super::{Action, HostAction, Part, Plan, Scene, Step, TargetHost, Turn};
+use super::{Action, ClusterView, HostAction, Part, Plan, RunOptions, Step, TargetHost, Turn};
 use crate::names::{Blob, HostName};
 use crate::playbook::{Ensure, Phase, Playbook};
 
@@ -50,9 +50,9 @@ impl Graph {
     }
 
     /// Revises the record after the groundwork so far, and makes that the groundwork.
-    pub fn revise(&mut self, scene: &Scene<'_>, how: fn(&mut RecordWriter, &Scene<'_>, &mut Plan, BTreeSet<usize>)) {
+    pub fn revise(&mut self, how: impl FnOnce(&mut RecordWriter, &mut Plan, BTreeSet<usize>)) {
         if let Some(record_writer) = &mut self.record_writer {
-            how(record_writer, scene, &mut self.plan, self.prerequisites.clone());
+            how(record_writer, &mut self.plan, self.prerequisites.clone());
             self.prerequisites.extend(&record_writer.latest);
         }
     }
@@ -70,7 +70,7 @@ impl Graph {
     }
 
     /// Puts the artifacts that `changes` install into the host's store, and has them say their versions.
-    pub fn stage(&mut self, scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change]) {
+    pub fn stage(&mut self, cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) {
         let (mut seen, mut steps) = (BTreeSet::new(), Vec::new());
         for change in changes {
             let lacking = change.blobs.iter().filter(|(blob, _)| !target.state.store.contains(&blob.digest));
@@ -79,7 +79,7 @@ impl Graph {
                 let action = Action::Stage { blob: blob.clone(), label: label.clone() };
                 Step::new(&change.playbook.name, Phase::Binaries, action, reason)
             }));
-            steps.extend(verify::installed_by(scene, target, change));
+            steps.extend(verify::installed_by(cluster, target, change));
         }
         let host = &target.member.name;
         if steps.is_empty() || self.staged.contains_key(host) {
@@ -108,7 +108,7 @@ impl Graph {
     /// Adds the turn that carries `changes`, after all that their playbooks come after.
     pub fn add_changes(
         &mut self,
-        scene: &Scene<'_>,
+        cluster: &ClusterView<'_>,
         target: &TargetHost<'_>,
         changes: &[Change],
         mut turn: Turn,
@@ -121,7 +121,7 @@ impl Graph {
                 self.gated.entry(duty).or_default().insert(host.clone());
             }
             turn.needs.extend(self.staging_for(host, change));
-            self.predecessors(scene, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
+            self.predecessors(cluster, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
             // What retires may hold a port or a socket that its successor wants.
             let retired = target.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());
             turn.needs.extend(retired.filter_map(|playbook| self.turn_of(host, &playbook.name)));
@@ -134,7 +134,7 @@ impl Graph {
     /// A playbook with no turn passes the wait on to those that it comes after.
     fn predecessors<'a>(
         &self,
-        scene: &Scene<'a>,
+        cluster: &ClusterView<'a>,
         host: &'a HostName,
         playbook: &'a Playbook,
         seen: &mut BTreeSet<(&'a HostName, &'a str)>,
@@ -144,9 +144,9 @@ impl Graph {
         let on_masters = playbook
             .after_masters
             .iter()
-            .flat_map(|name| scene.masters().map(move |target| (&target.member.name, name)));
+            .flat_map(|name| cluster.masters().map(move |target| (&target.member.name, name)));
         for (host, name) in here.chain(on_masters) {
-            let Some(earlier) = scene.library.get(name).filter(|_| seen.insert((host, name))) else {
+            let Some(earlier) = cluster.library.get(name).filter(|_| seen.insert((host, name))) else {
                 continue;
             };
             if earlier.ensures(Ensure::EtcdMember) {
@@ -154,7 +154,7 @@ impl Graph {
             }
             match self.turn_of(host, name) {
                 Some(id) => drop(needs.insert(id)),
-                None => self.predecessors(scene, host, earlier, seen, needs),
+                None => self.predecessors(cluster, host, earlier, seen, needs),
             }
         }
     }
@@ -162,7 +162,8 @@ impl Graph {
     /// Records the artifacts that these turns move hosts to, once they have passed. Returns the turns that do so.
     pub fn passed<'a>(
         &mut self,
-        scene: &Scene<'_>,
+        cluster: &ClusterView<'_>,
+        run: &RunOptions<'_>,
         turns: impl IntoIterator<Item = (usize, &'a Change)>,
     ) -> BTreeSet<usize> {
         let mut proofs: BTreeMap<&String, BTreeSet<usize>> = BTreeMap::new();
@@ -176,7 +177,7 @@ impl Graph {
         };
         proofs
             .into_iter()
-            .flat_map(|(artifact, ids)| record_writer.commit(scene, &mut self.plan, artifact, ids))
+            .flat_map(|(artifact, ids)| record_writer.commit(cluster, run, &mut self.plan, artifact, ids))
             .collect()
     }
 }

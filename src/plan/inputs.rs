@@ -15,30 +15,38 @@ use crate::render::{Desired, api_server};
 use crate::state::Member;
 use crate::state::record::RecordedHost;
 
-pub struct Scene<'a> {
+/// The cluster as it is, and as the operator's folder wants it.
+pub struct ClusterView<'a> {
     pub inventory: &'a Inventory,
     pub library: &'a Library,
     pub release: Release,
+    /// Every host that stays in the cluster, whether or not it answered.
     pub members: &'a [Member<'a>],
     /// The members that answered, masters first.
     pub targets: &'a [TargetHost<'a>],
-    pub cluster: &'a ClusterState,
-    /// None when the playbooks need no cluster.
+    /// What etcd and the API said.
+    pub observed: &'a ClusterState,
+    /// The next record and the keys. It is None when only the user's playbooks run, and need neither.
     pub decided: Option<&'a Decided>,
+}
+
+/// What the operator has asked of this run.
+pub struct RunOptions<'a> {
     pub scope: &'a Scope,
     pub drain: Drain,
     pub intent: Intent,
     pub restarts: Restarts,
-    /// The hosts that go first, by their place in the inventory.
+    /// The hosts that are converged before all others.
     pub newcomers: &'a BTreeSet<HostId>,
     /// The hosts that this run removes. They are in neither `members` nor `targets`.
     pub removals: &'a [Removal<'a>],
-    /// How `inventory` differs from its file.
+    /// How the inventory differs from its file, which the plan then saves.
     pub edit: Option<&'a Edit>,
-    /// The snapshot that this run restores.
+    /// The backup that this run restores.
     pub restore: Option<&'a RestoreSource>,
 }
 
+/// A host that answered: what it has, and what it should have.
 pub struct TargetHost<'a> {
     pub member: &'a Member<'a>,
     pub state: &'a HostState,
@@ -120,14 +128,10 @@ pub struct Eviction {
     pub stuck_budgets: bool,
 }
 
-impl<'a> Scene<'a> {
-    pub fn masters(&self) -> impl Iterator<Item = &'a TargetHost<'a>> + use<'a> {
-        self.targets.iter().take_while(|target| target.member.host.role == Role::Master)
-    }
-
+impl RunOptions<'_> {
     /// Without newcomers, or without a cluster to add them to, all hosts are in one stage.
-    pub fn stage_of(&self, target: &TargetHost<'_>) -> Stage {
-        let founded = self.decided.is_some_and(|decided| decided.record.founded);
+    pub fn stage_of(&self, cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Stage {
+        let founded = cluster.decided.is_some_and(|decided| decided.record.founded);
         match target.member.host.role {
             _ if !founded || self.newcomers.is_empty() || self.newcomers.contains(&target.member.id) => {
                 Stage::Newcomers
@@ -136,15 +140,33 @@ impl<'a> Scene<'a> {
             Role::Worker => Stage::Pools,
         }
     }
+}
+
+impl<'a> ClusterView<'a> {
+    /// A view that has no record yet.
+    pub fn new(
+        inventory: &'a Inventory,
+        library: &'a Library,
+        members: &'a [Member<'a>],
+        targets: &'a [TargetHost<'a>],
+        observed: &'a ClusterState,
+    ) -> Self {
+        let release = Release::of(&inventory.cluster.kubernetes);
+        Self { inventory, library, release, members, targets, observed, decided: None }
+    }
+
+    pub fn masters(&self) -> impl Iterator<Item = &'a TargetHost<'a>> + use<'a> {
+        self.targets.iter().take_while(|target| target.member.host.role == Role::Master)
+    }
 
     pub fn node(&self, name: &HostName) -> Option<&'a Node> {
-        self.cluster.api.as_ref()?.nodes.get(name.as_str())
+        self.observed.api.as_ref()?.nodes.get(name.as_str())
     }
 
     /// Whether the host was seen to count against its pool's budget: its Node is out, or has gone.
     pub fn is_out(&self, name: &HostName) -> bool {
         let was_node = || self.targets.iter().any(|target| target.member.name == *name && target.is_node());
-        self.node(name).map_or_else(|| self.cluster.api.is_some() && was_node(), Node::is_out)
+        self.node(name).map_or_else(|| self.observed.api.is_some() && was_node(), Node::is_out)
     }
 
     pub fn budget(&self, pool: &str) -> usize {
@@ -164,7 +186,7 @@ impl<'a> Scene<'a> {
     }
 
     pub fn has_ready_node(&self) -> bool {
-        self.cluster.api.iter().flat_map(|api| api.nodes.values()).any(|node| node.ready)
+        self.observed.api.iter().flat_map(|api| api.nodes.values()).any(|node| node.ready)
     }
 }
 

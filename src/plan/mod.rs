@@ -24,7 +24,7 @@ pub use diff::prune::Dependents;
 use diff::{files, manifests, nodes, store, verify};
 use graph::Graph;
 use inputs::Stage;
-pub use inputs::{Drain, Edit, Eviction, Intent, Removal, Restarts, Scene, TargetHost};
+pub use inputs::{ClusterView, Drain, Edit, Eviction, Intent, Removal, Restarts, RunOptions, TargetHost};
 pub use model::effect::{AllowedLosses, Effect, Flag, Loss};
 pub use model::scope::Scope;
 pub use model::step::*;
@@ -42,80 +42,80 @@ use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Service};
 use crate::probe::drop_ins::DropIn;
 use crate::probe::health::Check;
 
-pub fn plan(scene: &Scene<'_>, manifests: &Manifests<'_>) -> Result<Plan> {
+pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifests<'_>) -> Result<Plan> {
     let mut graph = Graph::default();
-    removal::check(scene)?;
-    let mut changes = compare(scene)?;
-    if scene.restarts == Restarts::Deferred {
-        defer(scene, &mut graph, &mut changes);
+    removal::check(cluster, run.removals)?;
+    let mut changes = compare(cluster, run)?;
+    if run.restarts == Restarts::Deferred {
+        defer(cluster, run, &mut graph, &mut changes);
     }
-    safety::cluster(scene, &changes)?;
+    safety::cluster(cluster, run.edit, &changes)?;
 
-    verify::relabelled(scene, &mut graph)?;
-    if scene.edit == Some(&Edit::HostsAdded) {
+    verify::relabelled(cluster, &mut graph)?;
+    if run.edit == Some(&Edit::HostsAdded) {
         let checked = graph.prerequisites.clone();
         graph.prerequisites.insert(record::save(&mut graph.plan, checked, "the new hosts have been checked"));
     }
-    restore::unpack(scene, &mut graph, &changes);
-    if let Some(decided) = scene.decided {
-        let record_writer = RecordWriter::open(scene, decided, &mut graph.plan, &graph.prerequisites)?;
+    restore::unpack(cluster, run, &mut graph, &changes);
+    if let Some(decided) = cluster.decided {
+        let record_writer = RecordWriter::open(cluster, run, decided, &mut graph.plan, &graph.prerequisites)?;
         graph.prerequisites.extend(&record_writer.latest);
         graph.record_writer = Some(record_writer);
     }
-    for (target, changes) in scene.targets.iter().zip(&changes) {
-        graph.stage(scene, target, changes);
-        store::tidy(scene, &mut graph, target, changes);
+    for (target, changes) in cluster.targets.iter().zip(&changes) {
+        graph.stage(cluster, target, changes);
+        store::tidy(cluster, &mut graph, target, changes);
     }
 
-    if !scene.removals.is_empty() {
-        backups::hand_over(scene, &mut graph);
-        removal::drain(scene, &mut graph);
-        graph.revise(scene, RecordWriter::begin_removal);
+    if !run.removals.is_empty() {
+        backups::hand_over(cluster, run.removals, &mut graph);
+        removal::drain(cluster, run, &mut graph);
+        graph.revise(|record, plan, needs| record.begin_removal(cluster, run.removals, plan, needs));
         // A master leaves every balancer before it leaves etcd.
-        add_rollouts(scene, &mut graph, &mut changes, |_, change| {
+        add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| {
             change.playbook.gate.check == Some(Service::Balancer) && !change.retires
         })?;
-        removal::remove(scene, &mut graph);
-        graph.revise(scene, RecordWriter::end_removal);
+        removal::remove(cluster, run.removals, &mut graph);
+        graph.revise(|record, plan, needs| record.end_removal(cluster, plan, needs));
     }
     for stage in [Stage::Newcomers, Stage::Masters, Stage::Pools] {
-        add_rollouts(scene, &mut graph, &mut changes, |target, change| {
-            scene.stage_of(target) == stage && !change.retires_balancer()
+        add_rollouts(cluster, run, &mut graph, &mut changes, |target, change| {
+            run.stage_of(cluster, target) == stage && !change.retires_balancer()
         })?;
         graph.earlier_stages = (0..graph.plan.turns.len()).collect();
     }
     // A balancer goes last of all, once nothing on its host reaches the API through it.
-    add_rollouts(scene, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
-    manifests::add(scene, &mut graph, manifests, |phase| phase == Phase::Network);
-    for target in scene.targets {
-        nodes::add_node(scene, &mut graph, target);
+    add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
+    manifests::add(cluster, run, &mut graph, manifests, |phase| phase == Phase::Network);
+    for target in cluster.targets {
+        nodes::add_node(cluster, run.scope, &mut graph, target);
     }
-    taints::add(scene, &mut graph)?;
-    manifests::add(scene, &mut graph, manifests, |phase| phase != Phase::Network);
-    network_check::add(scene, &mut graph);
-    if scene.decided.is_some() && scene.inventory.network.engine == Engine::None && !scene.has_ready_node() {
-        let pods = scene.inventory.network.pods;
+    taints::add(cluster, run, &mut graph)?;
+    manifests::add(cluster, run, &mut graph, manifests, |phase| phase != Phase::Network);
+    network_check::add(cluster, run.scope, &mut graph);
+    if cluster.decided.is_some() && cluster.inventory.network.engine == Engine::None && !cluster.has_ready_node() {
+        let pods = cluster.inventory.network.pods;
         graph.note(format!(
             "the nodes stay NotReady until they have a CNI: install one for {pods}, then run `kpush check`"
         ));
     }
-    for target in scene.targets {
+    for target in cluster.targets {
         for DropIn { unit, path, .. } in target.state.foreign_drop_ins(target.playbooks) {
             graph.note(format!("{}: {path} changes {unit}, and kpush did not write it", target.member.name));
         }
     }
-    safety::majority(scene, &graph.plan)?;
-    Ok(finish(scene, graph))
+    safety::majority(cluster, run.edit, &graph.plan)?;
+    Ok(finish(cluster, run, graph))
 }
 
 /// Leaves out each host's rollouts that would stop something that runs, and says so.
-fn defer(scene: &Scene<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
+fn defer(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
     let mut deferred: BTreeMap<String, Vec<&str>> = BTreeMap::new();
-    for (target, changes) in scene.targets.iter().zip(changes) {
+    for (target, changes) in cluster.targets.iter().zip(changes) {
         // A kubelet that has no Node in this cluster serves none of its pods.
-        let is_no_node = scene.cluster.api.is_some() && scene.node(&target.member.name).is_none();
+        let is_no_node = cluster.observed.api.is_some() && cluster.node(&target.member.name).is_none();
         let is_idle = |change: &Change| {
-            is_no_node && change.playbook.rollout() == NODE_ROLLOUT && scene.newcomers.contains(&target.member.id)
+            is_no_node && change.playbook.rollout() == NODE_ROLLOUT && run.newcomers.contains(&target.member.id)
         };
         let disruptive = changes.iter().filter(|change| change.impact != Impact::None && !is_idle(change));
         let rollouts: BTreeSet<String> = disruptive.map(|change| change.playbook.rollout().to_owned()).collect();
@@ -133,15 +133,16 @@ fn defer(scene: &Scene<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
 
 /// Takes the changes that `now` accepts out of `changes`, and plans them in the playbooks' order.
 fn add_rollouts(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
     graph: &mut Graph,
     changes: &mut [Vec<Change>],
     now: impl Fn(&TargetHost<'_>, &Change) -> bool,
 ) -> Result<()> {
-    let mut rollouts: Vec<&str> = scene.library.playbooks.iter().map(|playbook| playbook.rollout()).collect();
+    let mut rollouts: Vec<&str> = cluster.library.playbooks.iter().map(|playbook| playbook.rollout()).collect();
     rollouts.dedup();
     // A dropped playbook is in no library, and goes before anything that may take its place.
-    let dropped: BTreeSet<&str> = scene
+    let dropped: BTreeSet<&str> = cluster
         .targets
         .iter()
         .flat_map(|target| &target.retiring)
@@ -149,28 +150,28 @@ fn add_rollouts(
         .filter(|name| !rollouts.contains(name))
         .collect();
     for name in dropped.into_iter().chain(rollouts) {
-        let work = scene.targets.iter().zip(&mut *changes).map(|(target, changes)| Work {
+        let work = cluster.targets.iter().zip(&mut *changes).map(|(target, changes)| Work {
             target,
             changes: changes
                 .extract_if(.., |change| change.playbook.rollout() == name && now(target, change))
                 .collect(),
         });
-        rollout::add(scene, graph, work.filter(|work| !work.changes.is_empty()).collect())?;
-        found(scene, graph, name);
+        rollout::add(cluster, run, graph, work.filter(|work| !work.changes.is_empty()).collect())?;
+        found(cluster, graph, name);
     }
     Ok(())
 }
 
 /// Each site's changes: what retires, last to first, and then what it should have.
-fn compare(scene: &Scene<'_>) -> Result<Vec<Vec<Change>>> {
+fn compare(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Vec<Vec<Change>>> {
     let (mut all, mut errors, mut diffs) = (Vec::new(), Vec::new(), files::Diffs::default());
-    for target in scene.targets {
+    for target in cluster.targets {
         let stamped =
             target.retiring.iter().filter_map(|playbook| Some((playbook, target.state.stamps.get(&playbook.name)?)));
         let mut changes: Vec<Change> =
-            stamped.rev().map(|(playbook, stamp)| Change::retire(scene, target, playbook, stamp)).collect();
+            stamped.rev().map(|(playbook, stamp)| Change::retire(cluster, target, playbook, stamp)).collect();
         for desired in target.desired {
-            match Change::converge(scene, target, desired, &mut diffs) {
+            match Change::converge(cluster, run, target, desired, &mut diffs) {
                 Ok(change) => changes.extend(change),
                 Err(error) => errors.push(error.at(&target.member.name)),
             }
@@ -182,8 +183,8 @@ fn compare(scene: &Scene<'_>) -> Result<Vec<Vec<Change>>> {
 }
 
 /// After etcd's rollout, notes its first quorum, which every API server then waits for.
-fn found(scene: &Scene<'_>, graph: &mut Graph, rollout: &str) {
-    let Some(playbook) = scene
+fn found(cluster: &ClusterView<'_>, graph: &mut Graph, rollout: &str) {
+    let Some(playbook) = cluster
         .library
         .playbooks
         .iter()
@@ -192,41 +193,41 @@ fn found(scene: &Scene<'_>, graph: &mut Graph, rollout: &str) {
         return;
     };
     let members: BTreeSet<usize> =
-        scene.masters().filter_map(|target| graph.turn_of(&target.member.name, &playbook.name)).collect();
+        cluster.masters().filter_map(|target| graph.turn_of(&target.member.name, &playbook.name)).collect();
     if let Some(record_writer) = graph
         .record_writer
         .as_mut()
-        .filter(|record_writer| !record_writer.record.founded && (!members.is_empty() || etcd::has_quorum(scene)))
+        .filter(|record_writer| !record_writer.record.founded && (!members.is_empty() || etcd::has_quorum(cluster)))
     {
-        record_writer.found(scene, &mut graph.plan, members);
+        record_writer.found(cluster, &mut graph.plan, members);
         graph.founding = record_writer.latest.clone();
     }
 }
 
-fn finish(scene: &Scene<'_>, mut graph: Graph) -> Plan {
+fn finish(cluster: &ClusterView<'_>, run: &RunOptions<'_>, mut graph: Graph) -> Plan {
     if let Some(record_writer) = &mut graph.record_writer {
-        record_writer.close(scene, &mut graph.plan);
+        record_writer.close(cluster, run, &mut graph.plan);
     }
     let mut plan = graph.plan;
-    if scene.edit.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
+    if run.edit.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
         let everything = (0..plan.turns.len()).collect();
         record::save(&mut plan, everything, "the cluster now matches it");
     }
-    let api_server = Check::api_server(&scene.release);
-    let mut masters: Vec<&TargetHost<'_>> = scene.masters().collect();
+    let api_server = Check::api_server(&cluster.release);
+    let mut masters: Vec<&TargetHost<'_>> = cluster.masters().collect();
     masters.sort_by_key(|target| !target.state.health.passes(&api_server));
     plan.masters = masters.iter().map(|target| target.member.name.clone()).collect();
-    let leaving = scene.removals.iter().filter_map(|removal| Some(removal.target.as_ref()?.member));
-    plan.host_ids = scene.members.iter().chain(leaving).map(|member| (member.name.clone(), member.id)).collect();
-    let recorded = scene
+    let leaving = run.removals.iter().filter_map(|removal| Some(removal.target.as_ref()?.member));
+    plan.host_ids = cluster.members.iter().chain(leaving).map(|member| (member.name.clone(), member.id)).collect();
+    let recorded = cluster
         .decided
         .filter(|decided| decided.record.founded)
         .into_iter()
         .flat_map(|it| it.after_removals.hosts.keys());
     plan.unlisted = recorded.filter(|name| !plan.host_ids.contains_key(*name)).cloned().collect();
-    let is_new = scene.decided.is_some_and(|it| !it.record.founded && it.record.restoring.is_none());
-    plan.is_first = is_new && scene.scope.is_whole();
-    plan.gate_timeout = scene.inventory.rollout.gate_timeout;
-    plan.sharing = sharing::of(scene, &plan);
+    let is_new = cluster.decided.is_some_and(|it| !it.record.founded && it.record.restoring.is_none());
+    plan.is_first = is_new && run.scope.is_whole();
+    plan.gate_timeout = cluster.inventory.rollout.gate_timeout;
+    plan.sharing = sharing::of(cluster, &plan);
     plan
 }

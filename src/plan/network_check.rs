@@ -5,9 +5,10 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use super::graph::Graph;
-use super::{Action, Part, Scene, Step, Turn};
+use super::{Action, ClusterView, Part, Step, Turn};
 use crate::inventory::{Engine, HostId, Inventory};
 use crate::names::HostName;
+use crate::plan::Scope;
 use crate::playbook::Phase;
 use crate::playbook::release::DEFAULT_CHECK;
 
@@ -94,20 +95,21 @@ impl NetworkCheck {
 
 /// Ends a run with the test, for the hosts that have not passed it yet and two that have. The record
 /// keeps a host unchecked until then, so a run that stopped or failed here is not taken for a success.
-pub fn add(scene: &Scene<'_>, graph: &mut Graph) {
-    let Some(record_writer) = graph.record_writer.as_mut().filter(|_| scene.scope.is_whole()) else { return };
-    let names = scene.targets.iter().map(|target| target.member.name.clone());
+pub fn add(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph) {
+    let Some(record_writer) = graph.record_writer.as_mut().filter(|_| scope.is_whole()) else { return };
+    let names = cluster.targets.iter().map(|target| target.member.name.clone());
     let (new, old): (Vec<HostName>, Vec<HostName>) =
         names.partition(|name| record_writer.record.unchecked.contains(name));
     if new.is_empty() {
         return;
     }
-    let ready: Vec<HostName> = old.into_iter().filter(|name| scene.node(name).is_some_and(|node| node.ready)).collect();
+    let ready: Vec<HostName> =
+        old.into_iter().filter(|name| cluster.node(name).is_some_and(|node| node.ready)).collect();
     let witnesses: BTreeSet<&HostName> = ready.first().into_iter().chain(ready.last()).collect();
     let nodes = new.iter().chain(witnesses).cloned().collect();
-    let test = Action::NetworkCheck(NetworkCheck::new(scene.inventory, nodes, SETTLING, Depth::Pods));
+    let test = Action::NetworkCheck(NetworkCheck::new(cluster.inventory, nodes, SETTLING, Depth::Pods));
     let step = Step::new("network", Phase::Network, test, "Ready nodes can still have a dead network");
     let needs = (0..graph.plan.turns.len()).collect();
     let id = graph.plan.push(Turn { needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });
-    record_writer.checked(scene, &mut graph.plan, id, &new);
+    record_writer.checked(cluster, &mut graph.plan, id, &new);
 }

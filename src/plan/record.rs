@@ -3,11 +3,14 @@
 use std::collections::BTreeSet;
 
 use super::operations::{backups, restore};
-use super::{Action, ApiAction, Edit, HostAction, Intent, Part, Plan, Scene, Step, TargetHost, Turn, etcd};
+use super::{
+    Action, ApiAction, ClusterView, Edit, HostAction, Intent, Part, Plan, RunOptions, Step, TargetHost, Turn, etcd,
+};
 use crate::components::versions::{ETCD, KUBERNETES, Move, changes_stored_data};
 use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::names::HostName;
+use crate::plan::Removal;
 use crate::playbook::{Phase, Service};
 use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, to_stored};
 use crate::render::{Content, Visibility};
@@ -34,17 +37,23 @@ fn write(path: &'static str, text: String, reason: &str) -> Step {
 
 impl RecordWriter {
     /// Brings every master's keys and record up to date, and notes the upgrades that are about to begin.
-    pub fn open(scene: &Scene<'_>, decided: &Decided, plan: &mut Plan, needs: &BTreeSet<usize>) -> Result<Self> {
+    pub fn open(
+        cluster: &ClusterView<'_>,
+        run: &RunOptions<'_>,
+        decided: &Decided,
+        plan: &mut Plan,
+        needs: &BTreeSet<usize>,
+    ) -> Result<Self> {
         let mut record_writer =
             Self { record: decided.record.clone(), latest: BTreeSet::new(), moves: decided.moves.clone() };
         let keys = to_stored(&decided.keys);
-        for target in scene.masters() {
-            let mut steps = restore::stop_superseded(scene, target, &record_writer.record);
+        for target in cluster.masters() {
+            let mut steps = restore::stop_superseded(cluster, run, target, &record_writer.record);
             let disrupts = !steps.is_empty();
             if !target.state.files.contains_key(KEYS_PATH) {
                 steps.push(write(KEYS_PATH, keys.clone(), "this master does not have the cluster's keys"));
             }
-            if let Some(restore) = scene.restore {
+            if let Some(restore) = run.restore {
                 steps.push(write(
                     backup_secrets::PATH,
                     restore.backup_secrets.to_stored(),
@@ -70,56 +79,56 @@ impl RecordWriter {
             }
         }
         // An attempt is what a rollback leaves, so a stopped rollback that noted one would turn round.
-        if scene.intent != Intent::Rollback {
-            record_writer.attempt(scene, plan, &decided.moves)?;
+        if run.intent != Intent::Rollback {
+            record_writer.attempt(cluster, plan, &decided.moves)?;
         }
         Ok(record_writer)
     }
 
     /// The build of this component that has reached a host, and has not passed its canary.
-    fn begun(&self, scene: &Scene<'_>, name: &str) -> Option<&Build> {
+    fn begun(&self, cluster: &ClusterView<'_>, name: &str) -> Option<&Build> {
         let attempt = self.record.components.get(name)?.attempt.as_ref();
-        attempt.filter(|attempt| scene.members.iter().any(|member| member.has_any_of(attempt)))
+        attempt.filter(|attempt| cluster.members.iter().any(|member| member.has_any_of(attempt)))
     }
 
-    fn attempt(&mut self, scene: &Scene<'_>, plan: &mut Plan, moves: &[Move]) -> Result<()> {
+    fn attempt(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, moves: &[Move]) -> Result<()> {
         // Once the new release has run somewhere, a new backup would take the name of the one from before it.
-        let is_new = |step: &&Move| self.begun(scene, &step.name).is_none_or(|begun| begun.differs_from(&step.to));
+        let is_new = |step: &&Move| self.begun(cluster, &step.name).is_none_or(|begun| begun.differs_from(&step.to));
         let new: Vec<&Move> = moves.iter().filter(is_new).collect();
         let stored = Vec::from_iter(new.iter().copied().filter(|step| step.name == KUBERNETES || step.name == ETCD));
         // A backup whose record has an attempt counts as one that the attempted release may have written to.
         for step in &stored {
-            if self.begun(scene, &step.name).is_none()
+            if self.begun(cluster, &step.name).is_none()
                 && self.record.components.get_mut(&step.name).and_then(|component| component.attempt.take()).is_some()
             {
-                self.revise(scene, plan, BTreeSet::new(), &format!("the last move of {} reached no host", step.name));
+                self.revise(cluster, plan, BTreeSet::new(), &format!("the last move of {} reached no host", step.name));
             }
         }
         let mut needs = BTreeSet::new();
         for step in &stored {
-            needs.extend(self.back_up(scene, plan, step)?);
+            needs.extend(self.back_up(cluster, plan, step)?);
         }
         for step in new {
             if let Some(component) = self.record.components.get_mut(&step.name) {
                 component.attempt = Some(step.to.clone());
             }
             let reason = format!("{} begins its move from {} to {}", step.name, step.from.label(), step.to.label());
-            self.revise(scene, plan, needs.clone(), &reason);
+            self.revise(cluster, plan, needs.clone(), &reason);
         }
         Ok(())
     }
 
     /// Returns the turns in which the masters keep a backup from before this move.
-    fn back_up(&mut self, scene: &Scene<'_>, plan: &mut Plan, step: &Move) -> Result<Vec<usize>> {
+    fn back_up(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, step: &Move) -> Result<Vec<usize>> {
         let component = &step.name;
-        let holders: Vec<&TargetHost<'_>> = scene.masters().filter(|target| target.has(ETCD_DATA_PATH)).collect();
-        if step.changes_stored_data() && !etcd::has_quorum(scene) {
+        let holders: Vec<&TargetHost<'_>> = cluster.masters().filter(|target| target.has(ETCD_DATA_PATH)).collect();
+        if step.changes_stored_data() && !etcd::has_quorum(cluster) {
             return Err(Error::failed(format!(
                 "{component} cannot be upgraded without a backup, and etcd has no quorum"
             ))
             .help("put the old version back in the inventory, and mend the cluster with `kpush up` first"));
         }
-        if step.changes_stored_data() && holders.len() * 2 <= self.members(scene) {
+        if step.changes_stored_data() && holders.len() * 2 <= self.members(cluster) {
             return Err(Error::failed(format!(
                 "{component} cannot be upgraded without a backup on a majority of the masters, and only {} with etcd's data answered",
                 holders.len()
@@ -129,7 +138,7 @@ impl RecordWriter {
         let (name, last) = (backups::before_upgrade(component, &step.to.label()), self.record.snapshot.clone());
         // After a minor release that failed, the way back is still the backup from before that one.
         let failed =
-            self.begun(scene, component).is_some_and(|begun| changes_stored_data(component, &step.from, begun));
+            self.begun(cluster, component).is_some_and(|begun| changes_stored_data(component, &step.from, begun));
         if !holders.is_empty() && (!failed || last.is_none()) {
             self.record.snapshot = Some(name.clone());
         }
@@ -139,31 +148,37 @@ impl RecordWriter {
     }
 
     /// How many members etcd has now. Masters that are about to join have nothing to keep.
-    fn members(&self, scene: &Scene<'_>) -> usize {
-        scene.cluster.etcd.as_ref().map_or(self.record.masters().count(), Vec::len)
+    fn members(&self, cluster: &ClusterView<'_>) -> usize {
+        cluster.observed.etcd.as_ref().map_or(self.record.masters().count(), Vec::len)
     }
 
-    pub fn found(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+    pub fn found(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
         self.record.founded = true;
-        self.revise(scene, plan, needs, "etcd has had its first quorum");
+        self.revise(cluster, plan, needs, "etcd has had its first quorum");
     }
 
-    pub fn checked(&mut self, scene: &Scene<'_>, plan: &mut Plan, network_check: usize, hosts: &[HostName]) {
+    pub fn checked(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, network_check: usize, hosts: &[HostName]) {
         self.record.unchecked.retain(|name| !hosts.contains(name));
-        self.revise(scene, plan, BTreeSet::from([network_check]), "the pod network has passed its test");
+        self.revise(cluster, plan, BTreeSet::from([network_check]), "the pod network has passed its test");
     }
 
-    pub fn begin_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
-        let fresh = scene.removals.iter().filter(|removal| removal.recorded.is_some() && !removal.begun);
+    pub fn begin_removal(
+        &mut self,
+        cluster: &ClusterView<'_>,
+        removals: &[Removal<'_>],
+        plan: &mut Plan,
+        needs: BTreeSet<usize>,
+    ) {
+        let fresh = removals.iter().filter(|removal| removal.recorded.is_some() && !removal.begun);
         let names: Vec<&str> = fresh.clone().map(|removal| removal.name.as_str()).collect();
         if !names.is_empty() {
             self.record.leaving.extend(fresh.map(|removal| removal.name.clone()));
-            self.revise(scene, plan, needs, &format!("the removal of {} begins", names.join(", ")));
+            self.revise(cluster, plan, needs, &format!("the removal of {} begins", names.join(", ")));
         }
     }
 
     /// Only now are the hosts' pod ranges free for others.
-    pub fn end_removal(&mut self, scene: &Scene<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
+    pub fn end_removal(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
         let gone = std::mem::take(&mut self.record.leaving);
         if !gone.is_empty() {
             let reason = format!(
@@ -175,14 +190,15 @@ impl RecordWriter {
                 self.record.snapshot = None;
             }
             self.record.removed.extend(gone);
-            self.revise(scene, plan, needs, &reason);
+            self.revise(cluster, plan, needs, &reason);
         }
     }
 
     /// Makes a moving artifact's new build the current one, after `needs`. Returns the turns that do so.
     pub fn commit(
         &mut self,
-        scene: &Scene<'_>,
+        cluster: &ClusterView<'_>,
+        run: &RunOptions<'_>,
         plan: &mut Plan,
         artifact: &str,
         mut needs: BTreeSet<usize>,
@@ -192,37 +208,37 @@ impl RecordWriter {
         };
         let reason = format!("{artifact} {} has passed its first gate", done.to.label());
         // The inventory goes first: if the run stops in between, it is ahead of the record and not behind it.
-        if matches!(scene.edit, Some(Edit::Version(edited)) if edited == artifact) {
+        if matches!(run.edit, Some(Edit::Version(edited)) if edited == artifact) {
             needs = BTreeSet::from([save(plan, needs, &reason)]);
         }
         if let Some(component) = self.record.components.get_mut(artifact) {
             component.previous = Some(std::mem::replace(&mut component.current, done.to));
             component.attempt = None;
-            component.rolled_back = scene.intent == Intent::Rollback;
+            component.rolled_back = run.intent == Intent::Rollback;
         }
-        self.revise(scene, plan, needs, &reason);
+        self.revise(cluster, plan, needs, &reason);
         self.latest.clone()
     }
 
     /// Commits what no turn had to prove, because a host has it already.
-    pub fn close(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
+    pub fn close(&mut self, cluster: &ClusterView<'_>, run: &RunOptions<'_>, plan: &mut Plan) {
         let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
-        let arrived = self.moves.iter().filter(|step| scene.members.iter().any(|member| member.has_made(step)));
+        let arrived = self.moves.iter().filter(|step| cluster.members.iter().any(|member| member.has_made(step)));
         for name in Vec::from_iter(arrived.map(|step| step.name.clone())) {
-            self.commit(scene, plan, &name, everything.clone());
+            self.commit(cluster, run, plan, &name, everything.clone());
         }
         restore::name_way_back(&self.record, plan);
-        self.end_restore(scene, plan);
+        self.end_restore(cluster, run, plan);
     }
 
     /// Once etcd has its data back, any run that leaves nothing out finishes a restore.
-    fn end_restore(&mut self, scene: &Scene<'_>, plan: &mut Plan) {
-        let Some(restoring) = self.record.restoring.take_if(|_| scene.scope.is_whole()) else { return };
-        if scene.restore.is_none() {
+    fn end_restore(&mut self, cluster: &ClusterView<'_>, run: &RunOptions<'_>, plan: &mut Plan) {
+        let Some(restoring) = self.record.restoring.take_if(|_| run.scope.is_whole()) else { return };
+        if run.restore.is_none() {
             plan.notes.push("this finishes a restore that an earlier run began; etcd keeps its data".to_owned());
         }
         let is_api_server = |step: &Step| {
-            scene.library.get(&step.playbook).is_some_and(|playbook| playbook.gate.check == Some(Service::ApiServer))
+            cluster.library.get(&step.playbook).is_some_and(|playbook| playbook.gate.check == Some(Service::ApiServer))
         };
         // Early, since the pods that the snapshot has on them move only then.
         let needs = plan.turns.iter().enumerate().filter(|(_, turn)| turn.steps().any(is_api_server));
@@ -235,19 +251,19 @@ impl RecordWriter {
             plan.push(Turn { needs, parts: vec![Part::plain(steps)], ..Turn::default() });
         }
         let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
-        for target in scene.masters().filter(|target| scene.restore.is_some() || target.has(backup_secrets::PATH)) {
+        for target in cluster.masters().filter(|target| run.restore.is_some() || target.has(backup_secrets::PATH)) {
             let step = step(HostAction::Remove(backup_secrets::PATH.to_owned()), "the API servers have what it held");
             let (host, needs) = (Some(target.member.name.clone()), everything.clone());
             plan.push(Turn { host, needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });
         }
-        self.revise(scene, plan, (0..plan.turns.len()).collect(), "the restore has finished");
+        self.revise(cluster, plan, (0..plan.turns.len()).collect(), "the restore has finished");
     }
 
-    fn revise(&mut self, scene: &Scene<'_>, plan: &mut Plan, mut needs: BTreeSet<usize>, reason: &str) {
+    fn revise(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, mut needs: BTreeSet<usize>, reason: &str) {
         self.record.revision += 1;
         needs.extend(&self.latest);
         let step = write(RECORD_PATH, to_stored(&self.record), reason);
-        let turns = scene.masters().map(|target| Turn {
+        let turns = cluster.masters().map(|target| Turn {
             host: Some(target.member.name.clone()),
             needs: needs.clone(),
             parts: vec![Part::plain(vec![step.clone()])],

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::diff::change::Change;
 use super::rollout::duty;
 use super::rollout::duty::Duty;
-use super::{Action, ApiAction, Edit, Eviction, HostAction, Plan, Scene, TargetHost, etcd};
+use super::{Action, ApiAction, ClusterView, Edit, Eviction, HostAction, Plan, TargetHost, etcd};
 use crate::components::versions::{KUBERNETES, changes_stored_data};
 use crate::error::{Error, Result};
 use crate::inventory::Role;
@@ -30,20 +30,21 @@ pub fn host(target: &TargetHost<'_>, changes: &[Change]) -> Vec<Error> {
 }
 
 /// What would break the cluster as a whole.
-pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
-    if let Some(Edit::Version(name)) = scene.edit {
-        let mut programs = scene.targets.iter().flat_map(|target| target.desired).flat_map(|desired| &desired.programs);
+pub fn cluster(cluster: &ClusterView<'_>, edit: Option<&Edit>, changes: &[Vec<Change>]) -> Result<()> {
+    if let Some(Edit::Version(name)) = edit {
+        let mut programs =
+            cluster.targets.iter().flat_map(|target| target.desired).flat_map(|desired| &desired.programs);
         if programs.all(|program| program.artifact != *name) {
             return Err(Error::failed(format!(
                 "no host that answered, within any --limit, gets {name} from kpush, so there is no canary"
             )));
         }
     }
-    let Some(decided) = scene.decided else {
+    let Some(decided) = cluster.decided else {
         return Ok(());
     };
     let work = || {
-        scene
+        cluster
             .targets
             .iter()
             .zip(changes)
@@ -52,7 +53,8 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
     let members = work().filter(|(_, change)| change.playbook.ensures(Ensure::EtcdMember)).count();
     let needs_etcd = work()
         .any(|(_, change)| change.playbook.ensures(Ensure::EtcdMember) || !change.playbook.after_masters.is_empty());
-    if !decided.record.founded && needs_etcd && !etcd::has_quorum(scene) && members < decided.record.masters().count() {
+    if !decided.record.founded && needs_etcd && !etcd::has_quorum(cluster) && members < decided.record.masters().count()
+    {
         return Err(Error::failed("etcd has not been founded yet, and this run leaves part of it out")
             .help("run the first `up` without --limit and --only"));
     }
@@ -71,7 +73,7 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
         |target: &TargetHost<'_>, change: &Change| duty::of(&change.playbook, target).contains(&Duty::ApiServer);
     let masters: BTreeSet<&HostName> = decided.record.masters().map(|(name, _)| name).collect();
     // An API server that did not answer cannot be shown to have the new release.
-    let lagging = scene.members.iter().filter(|member| masters.contains(&member.name)).find(|member| {
+    let lagging = cluster.members.iter().filter(|member| masters.contains(&member.name)).find(|member| {
         let old = match member.state {
             Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
             None => moving.is_some_and(|step| step.changes_stored_data()),
@@ -92,7 +94,7 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
         .help("upgrade every API server first: all masters must answer and be within --limit and --only"));
     }
     if let Some((step, previous)) = moving.filter(|step| step.changes_stored_data()).zip(component.previous.as_ref()) {
-        let unfinished = scene.members.iter().find(|member| {
+        let unfinished = cluster.members.iter().find(|member| {
             member
                 .state
                 .is_some_and(|state| state.programs.values().any(|(digest, _)| previous.has(digest) && behind(digest)))
@@ -106,15 +108,16 @@ pub fn cluster(scene: &Scene<'_>, changes: &[Vec<Change>]) -> Result<()> {
 }
 
 /// Two runs that each reach a minority of the masters could both take the lease, and revise the record.
-pub fn majority(scene: &Scene<'_>, plan: &Plan) -> Result<()> {
-    let Some(decided) = scene.decided.filter(|_| !plan.is_empty()) else {
+pub fn majority(cluster: &ClusterView<'_>, edit: Option<&Edit>, plan: &Plan) -> Result<()> {
+    let Some(decided) = cluster.decided.filter(|_| !plan.is_empty()) else {
         return Ok(());
     };
-    let (answered, all) = (scene.masters().count(), decided.after_removals.masters().count());
+    let (answered, all) = (cluster.masters().count(), decided.after_removals.masters().count());
     // Masters that the record lacks may have a later one, with a quorum of their own, if these were put back to old disks.
-    let listed = scene.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
-    let unknown = listed.saturating_sub(scene.members.iter().filter(|member| member.host.role == Role::Master).count());
-    let outnumbered = unknown * 2 > listed && scene.edit != Some(&Edit::HostsRemoved);
+    let listed = cluster.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
+    let unknown =
+        listed.saturating_sub(cluster.members.iter().filter(|member| member.host.role == Role::Master).count());
+    let outnumbered = unknown * 2 > listed && edit != Some(&Edit::HostsRemoved);
     if answered * 2 > all && !outnumbered {
         return Ok(());
     }

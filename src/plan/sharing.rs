@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use super::{Action, Plan, Scene, TargetHost};
+use super::{Action, ClusterView, Plan, TargetHost};
+use crate::inventory::Inventory;
 use crate::names::{Digest, HostName};
 use crate::playbook::is_public;
 
@@ -18,7 +19,7 @@ pub struct Sharing {
     pub addresses: BTreeMap<HostName, Ipv4Addr>,
 }
 
-pub fn of(scene: &Scene<'_>, plan: &Plan) -> Sharing {
+pub fn of(cluster: &ClusterView<'_>, plan: &Plan) -> Sharing {
     let mut takers: BTreeMap<&Digest, usize> = BTreeMap::new();
     for step in plan.steps() {
         if let Action::Stage { blob, .. } = &step.action
@@ -31,8 +32,8 @@ pub fn of(scene: &Scene<'_>, plan: &Plan) -> Sharing {
         return Sharing::default();
     }
     // A host outside the scope is left alone, whatever it has.
-    let targets: Vec<&TargetHost<'_>> = scene.targets.iter().filter(|target| !target.desired.is_empty()).collect();
-    let public = public(scene, &targets);
+    let targets: Vec<&TargetHost<'_>> = cluster.targets.iter().filter(|target| !target.desired.is_empty()).collect();
+    let public = public(cluster.inventory, &targets);
     let shared = takers.into_iter().filter(|(digest, _)| public.contains(digest)).filter_map(|(digest, takers)| {
         // Last to first, so that masters are spared.
         let holders = targets.iter().rev().filter(|target| target.state.store.contains(digest));
@@ -44,11 +45,11 @@ pub fn of(scene: &Scene<'_>, plan: &Plan) -> Sharing {
 }
 
 /// Content that is under two names must be public under both.
-fn public<'a>(scene: &Scene<'_>, targets: &[&TargetHost<'a>]) -> BTreeSet<&'a Digest> {
+fn public<'a>(inventory: &Inventory, targets: &[&TargetHost<'a>]) -> BTreeSet<&'a Digest> {
     let (mut public, mut private) = (BTreeSet::new(), BTreeSet::new());
     for desired in targets.iter().flat_map(|target| target.desired) {
-        let programs = desired.programs.iter().map(|it| (&it.blob, is_public(scene.inventory, &it.artifact)));
-        let images = desired.images.values().map(|(_, blob)| (blob, scene.inventory.images.public));
+        let programs = desired.programs.iter().map(|it| (&it.blob, is_public(inventory, &it.artifact)));
+        let images = desired.images.values().map(|(_, blob)| (blob, inventory.images.public));
         for (blob, is_public) in programs.chain(images) {
             if is_public { &mut public } else { &mut private }.insert(&blob.digest);
         }

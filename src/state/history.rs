@@ -1,7 +1,7 @@
 //! Whether the masters agree on the cluster's history. Where they do not, kpush never picks a side:
 //! it shows each one and stops, until the operator names those to give up.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::time::{Duration, UNIX_EPOCH};
 
 use super::record::{FIRST_EPOCH, Record};

@@ -9,16 +9,14 @@ mod registry;
 mod saved;
 mod whole;
 
-pub use credentials::docker_config;
-pub use registry::{Pulled, pull};
-pub use saved::saved_layers;
-pub use whole::{canonical, names, write};
-
+pub use self::credentials::docker_config;
+pub use self::registry::{Pulled, pull};
+pub use self::saved::saved_layers;
+pub use self::whole::{canonical, names, write};
 use super::archive::{Contents, Whiteouts};
 use super::cache::{Cache, Item};
 use super::part::Part;
-use super::search;
-use super::search::Files;
+use super::search::{self, Files};
 use crate::error::Result;
 
 /// The part's files in the image that `layers` make, lowest first.

@@ -14,12 +14,12 @@ use reqwest::{StatusCode, Url};
 use secrecy::ExposeSecret as _;
 use x509_parser::pem::Pem;
 
-use super::manifest::{DEEPEST, Descriptor, Document, MOST_DOCUMENT_BYTES, Platform};
-use super::{credentials, manifest};
+use super::credentials;
+use super::manifest::{self, DEEPEST, Descriptor, Document, MOST_DOCUMENT_BYTES, Platform};
+use crate::artifact::blocking;
 use crate::artifact::cache::Item;
-use crate::artifact::download::{Downloader, Failure, Patience};
+use crate::artifact::download::{self, Downloader, Failure, Patience};
 use crate::artifact::part::Part;
-use crate::artifact::{blocking, download};
 use crate::error::{Error, Result};
 use crate::inventory::Access;
 use crate::names::{Blob, Digest};

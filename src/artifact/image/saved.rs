@@ -3,18 +3,16 @@
 //! The archive must hold exactly one image for the architecture, and each layer is verified.
 
 use std::collections::BTreeMap;
-use std::io;
-use std::io::Read;
+use std::io::{self, Read};
 
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::manifest;
-use super::manifest::{DEEPEST, Document, MOST_DOCUMENT_BYTES, Platform, blob_path};
-use crate::artifact::archive::{Contents, MOST_BYTES, Whiteouts};
+use super::manifest::{self, DEEPEST, Document, MOST_DOCUMENT_BYTES, Platform, blob_path};
+use crate::artifact::archive::{self, Contents, MOST_BYTES, Whiteouts};
 use crate::artifact::cache::{Cache, Item};
+use crate::artifact::hashes;
 use crate::artifact::part::Part;
-use crate::artifact::{archive, hashes};
 use crate::error::{Error, Result};
 use crate::names::Digest;
 

@@ -1,8 +1,7 @@
 //! Whole images, as archives for a runtime to load, and the names that such archives hold.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::io::{Read as _, Write};
+use std::io::{self, Read as _, Write};
 use std::path::Path;
 
 use oci_client::Reference;
@@ -10,8 +9,7 @@ use serde_json::{Value, json};
 
 use super::manifest::{MOST_DOCUMENT_BYTES, blob_path};
 use super::registry::Pulled;
-use crate::artifact::archive;
-use crate::artifact::archive::MOST_BYTES;
+use crate::artifact::archive::{self, MOST_BYTES};
 use crate::artifact::tarball::Tarball;
 use crate::error::{Error, Result};
 use crate::names::Digest;

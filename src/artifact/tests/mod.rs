@@ -26,8 +26,8 @@ use super::{Resolver, Want};
 use crate::error::Result;
 use crate::event::{Event, Events};
 use crate::inventory::{Artifact, Source};
-use crate::names::Arch::{Amd64, Arm64};
-use crate::names::{Arch, Blob, Digest};
+use crate::names::Arch::{self, Amd64, Arm64};
+use crate::names::{Blob, Digest};
 
 /// Planted wherever a credential can go.
 const SECRET: &str = "marker-secret";

@@ -6,7 +6,7 @@ use time::OffsetDateTime;
 
 use crate::error::{Error, Result};
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::HostReader;
 use crate::pipeline::{Commands, ProbeResults};
 use crate::plan::Scope;
 use crate::project::Project;
@@ -35,7 +35,7 @@ pub async fn kubeconfig(
         None if project.inventory.cluster.api_endpoint.is_some() => api_server(&project.inventory),
         None => {
             let members = identify(&project.inventory, &probed.states, Some(record))?;
-            let best = probed.best_master(project);
+            let best = probed.best_master(&project.inventory);
             let master =
                 members.iter().find(|member| Some(member.id) == best).and_then(|member| record.hosts.get(&member.name));
             let host = &master

@@ -14,8 +14,8 @@ use super::certs;
 use crate::components::versions;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
-use crate::inventory::{HostId, Role};
+use crate::host::{ClusterReader, HostReader};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::pipeline::{Commands, ProbeResults, policies};
 use crate::pki::expiry;
 use crate::plan::Scope;
@@ -81,7 +81,7 @@ pub async fn status(
     events: &Events,
 ) -> Result<Status> {
     let probed = ProbeResults::take(project, fleet, scope, Commands::Skip, events).await?;
-    of(project, fleet, &probed, &probed.cluster(project, fleet).await, scope, now).await
+    of(project, fleet, &probed, &probed.cluster(&project.inventory, fleet).await, scope, now).await
 }
 
 pub async fn of(
@@ -151,7 +151,7 @@ pub async fn of(
             status.problems.extend(expiry::problem(state, now));
             // A cluster from an earlier release is healthy without the conveniences that its next `up` brings.
             for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {
-                status.add(project, record, playbook, state);
+                status.add(&project.inventory, record, playbook, state);
             }
             let foreign = state.foreign_drop_ins(&project.playbooks[id]).filter(|drop_in| drop_in.changes_start);
             status.problems.extend(foreign.map(|DropIn { unit, path, .. }| {
@@ -230,13 +230,13 @@ impl HostStatus {
         self
     }
 
-    fn add(&mut self, project: &Project, record: &Record, playbook: &Playbook, state: &HostState) {
+    fn add(&mut self, inventory: &Inventory, record: &Record, playbook: &Playbook, state: &HostState) {
         let known = self.problems.len();
         for unit in &playbook.units {
             let live = state.health.unit(&unit.name);
             let program = playbook.artifacts.iter().find(|program| Some(&program.path) == unit.program.as_ref());
             let version = program.and_then(|program| {
-                if !supplied(&project.inventory, &program.artifact) {
+                if !supplied(inventory, &program.artifact) {
                     return Some("host".to_owned());
                 }
                 let digest = live.running.as_ref()?;
@@ -254,7 +254,7 @@ impl HostStatus {
             });
         }
         if self.problems.len() == known {
-            let checks = Check::of_gate(&playbook.gate, &Release::of(&project.inventory.cluster.kubernetes));
+            let checks = Check::of_gate(&playbook.gate, &Release::of(&inventory.cluster.kubernetes));
             self.problems.extend(
                 checks.iter().filter_map(|check| Some(format!("{check}: {}", state.health.failures.get(check)?))),
             );

@@ -13,9 +13,9 @@ use crate::commands::backup;
 use crate::commands::backup::Taken;
 use crate::error::{Kind, Result};
 use crate::event::Events;
+use crate::host::Writer;
 use crate::host::etcdctl::PIECE;
 use crate::host::simulated::Simulated;
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::names::Digest;
 use crate::probe::Lease;
 

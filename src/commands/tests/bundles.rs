@@ -11,8 +11,8 @@ use crate::commands::bundle::bundle;
 use crate::commands::render;
 use crate::error::Result;
 use crate::event::Events;
+use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::names::Arch;
 use crate::pipeline;
 use crate::pipeline::{Options, artifacts};
@@ -25,7 +25,7 @@ async fn bundled(fixture: Fixture) -> Fixture {
     let project = fixture.project();
     let documents = render::documents(&project, &Events::discard()).await.unwrap();
     let (rendered, record) = render::rendered(&project, &Scope::default(), &documents, fixture.today).unwrap();
-    let images = artifacts::image_needs(&project, Some(&record), &rendered.manifests, []).images;
+    let images = artifacts::image_needs(&project.inventory, Some(&record), &rendered.manifests, []).images;
     assert!(images.contains(&record.images.pause) && images.contains(&record.images.coredns), "{images:?}");
     assert!(!images.contains(&record.images.virtlet), "{images:?}");
 

@@ -9,8 +9,8 @@ use crate::commands::certs::Listing;
 use crate::commands::status::Status;
 use crate::commands::{certs, status};
 use crate::event::Events;
+use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::pipeline::membership::Silence;
 use crate::pki::expiry::ROTATED_PATH;
 use crate::plan::Scope;
@@ -30,7 +30,7 @@ async fn look(fixture: &mut Fixture) -> (Listing, Status) {
 }
 
 fn renew(fixture: &Fixture) -> Command {
-    Command::Up(Box::new(certs::renewal(&fixture.project())))
+    Command::Up(Box::new(certs::renewal(&fixture.project().library)))
 }
 
 /// Each is either good for a year from today, or ends with the authority.

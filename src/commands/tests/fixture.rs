@@ -10,7 +10,6 @@ use crate::commands::{status, upgrade};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::simulated::{Simulated, World};
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::inventory::{Group, Newcomers};
 use crate::pipeline::membership::Silence;
 use crate::pipeline::{Options, Prepared, membership};

@@ -11,7 +11,7 @@ use super::reboots::reboot;
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
 use crate::host::simulated::{CRASHES, Simulated};
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
+use crate::host::{ClusterReader, Writer};
 use crate::interrupt::Interrupt;
 use crate::pipeline::lock;
 use crate::probe::workloads::{Budget, Pod};

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 use super::fixture::{Command, Fixture, up, up_within};
 use crate::commands::check;
 use crate::event::Events;
+use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::probe::objects::{Object, ObjectName};
 
 fn has_controller(fixture: &Fixture) -> bool {

@@ -8,7 +8,6 @@ use super::fixture::{Command, Fixture, up, up_within};
 use crate::error::Error;
 use crate::event::{Event, Events};
 use crate::host::simulated::{Machine, Simulated};
-use crate::host::{ClusterReader, HostReader, Transfers, Writer};
 use crate::pipeline;
 use crate::pipeline::Options;
 use crate::pipeline::membership::Silence;

@@ -4,18 +4,15 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write as _;
 use std::fs;
-use std::net::{Ipv4Addr, SocketAddrV4};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use crate::error::{Error, Result};
-use crate::host::fleet::{Claim, Offer, Pulled};
-use crate::host::network_check::{CheckAnswer, CheckStep};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::error::Result;
+use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{Host, HostId, Inventory, Role};
-use crate::names::{Blob, Digest};
-use crate::plan::{Action, ApiAction, HostAction, Log, Plan, RestoreSource};
+use crate::names::Digest;
+use crate::plan::{Action, ApiAction, HostAction, Log, Plan};
 use crate::probe::cluster::{ClusterState, OWNED_ANNOTATION, Owned};
 use crate::probe::health::{Health, HealthRequest};
 use crate::probe::objects::{ObjectName, Objects};

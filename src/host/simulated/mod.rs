@@ -22,7 +22,7 @@ pub use world::World;
 
 use super::fleet::{Claim, Offer, Pulled, overtaken};
 use super::network_check::{CheckAnswer, CheckStep};
-use super::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use super::{ClusterReader, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::names::{Blob, Digest};

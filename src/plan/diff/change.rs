@@ -9,7 +9,7 @@ use crate::names::{Blob, Digest};
 use crate::plan::etcd::EtcdStatus;
 use crate::plan::rollout::duty;
 use crate::plan::rollout::duty::{Duties, Duty};
-use crate::plan::{Action, Gate, HostAction, Intent, Scene, Step, TargetHost, Verb, etcd};
+use crate::plan::{Action, ClusterView, Gate, HostAction, Intent, RunOptions, Step, TargetHost, Verb, etcd};
 use crate::playbook::{Ensure, Origin, Playbook, Service};
 use crate::probe::stamp::{Contents, Fingerprints, Stamp};
 use crate::probe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
@@ -128,7 +128,8 @@ fn only_new_units(
 impl Change {
     /// None when the host has all of `desired` and is well.
     pub fn converge(
-        scene: &Scene<'_>,
+        cluster: &ClusterView<'_>,
+        run: &RunOptions<'_>,
         target: &TargetHost<'_>,
         desired: &Desired,
         diffs: &mut files::Diffs,
@@ -143,11 +144,11 @@ impl Change {
         let mut changed = files.changed;
         changed.extend(leftovers.files.iter().chain(&leftovers.blocks).cloned());
         let is_etcd = playbook.ensures(Ensure::EtcdMember);
-        let etcd_status = if is_etcd { etcd::etcd_status(scene, target) } else { EtcdStatus::Member };
-        let admission = etcd::admission(scene, target, desired, etcd_status)?;
+        let etcd_status = if is_etcd { etcd::etcd_status(cluster, target) } else { EtcdStatus::Member };
+        let admission = etcd::admission(cluster, run, target, desired, etcd_status)?;
         let owed = match etcd_status {
             EtcdStatus::Founder | EtcdStatus::Joiner => units::afresh(desired),
-            EtcdStatus::Member | EtcdStatus::Learner => units::compare(scene, target, desired, &changed),
+            EtcdStatus::Member | EtcdStatus::Learner => units::compare(cluster, target, desired, &changed),
         };
         let images: Vec<&(String, Blob)> =
             desired.images.iter().filter(|(key, _)| !owned.images.contains(*key)).map(|(_, image)| image).collect();
@@ -159,7 +160,7 @@ impl Change {
         let mut work = system::compare(playbook, target.member.host, state)?;
         work.extend(leftovers.actions(playbook, "the playbook no longer has it"));
         work.extend(files.actions);
-        let joining = nodes::joining(scene, target, playbook);
+        let joining = nodes::joining(cluster, target, playbook);
         let first_start = match is_etcd {
             true => (!admission.before.is_empty() || target.has(ETCD_BOOTSTRAP_PATH)).then_some(ETCD_BOOTSTRAP_PATH),
             false => joining.is_some().then_some(KUBELET_JOINING_PATH),
@@ -172,7 +173,7 @@ impl Change {
         }
         work.extend(leftovers.give_back());
         // New certificates must not wait for room in a budget that only a command needs.
-        let renews = scene.intent == Intent::Renew;
+        let renews = run.intent == Intent::Renew;
         let commands = if renews { Vec::new() } else { units::commands(playbook, state) };
         // A run that stopped after a command still owes the host's gates.
         let commanded = !commands.is_empty() || (pending && !renews && !playbook.commands.is_empty());
@@ -185,11 +186,11 @@ impl Change {
 
         let mut touched = leftovers.touched();
         touched.extend(owed.iter().filter(|owed| owed.verb != Verb::Enable).map(|owed| (owed.verb, owed.unit.clone())));
-        let mut change = Self::empty(scene, target, playbook, touched);
-        change.gate = units::gate(scene, target, desired, &change.touched, change.impact, pending);
+        let mut change = Self::empty(cluster, target, playbook, touched);
+        change.gate = units::gate(cluster, target, desired, &change.touched, change.impact, pending);
         change.etcd_status = etcd_status;
         if commanded {
-            change.expose(duty::of_host(scene, target), Duty::Node.is_served(scene, target) || !target.is_node());
+            change.expose(duty::of_host(cluster, target), Duty::Node.is_served(cluster, target) || !target.is_node());
         }
         if etcd_status != EtcdStatus::Member {
             // What has no vote serves nobody, and has nothing to go back to.
@@ -262,9 +263,9 @@ impl Change {
     }
 
     /// Removes all that a stamp owns.
-    pub fn retire(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook, old: &Stamp) -> Self {
+    pub fn retire(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook, old: &Stamp) -> Self {
         let leftovers = Leftovers::of(&old.owns, target, &Contents::default());
-        let mut change = Self::empty(scene, target, playbook, leftovers.touched());
+        let mut change = Self::empty(cluster, target, playbook, leftovers.touched());
         change.retires = true;
 
         let mut owing = old.owns.clone();
@@ -302,9 +303,14 @@ impl Change {
         self.exposed = duties;
     }
 
-    fn empty(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook, touched: Vec<(Verb, String)>) -> Self {
+    fn empty(
+        cluster: &ClusterView<'_>,
+        target: &TargetHost<'_>,
+        playbook: &Playbook,
+        touched: Vec<(Verb, String)>,
+    ) -> Self {
         let (old, duties) = (target.state.stamps.get(&playbook.name), duty::of(playbook, target));
-        let impact = units::impact(scene, target, playbook, &duties, &touched);
+        let impact = units::impact(cluster, target, playbook, &duties, &touched);
         let versions = old.into_iter().flat_map(|stamp| stamp.last_good.iter().chain([&stamp.owns]));
         Self {
             playbook: playbook.clone(),

@@ -9,8 +9,10 @@ use super::overwrite::SecretLoss;
 use super::{overwrite, prune, units};
 use crate::inventory::Engine;
 use crate::plan::graph::Graph;
-use crate::plan::{Action, AllowedLosses, ApiAction, Flag, Log, Loss, Part, Restarts, Scene, Step, Turn};
-use crate::playbook::{Origin, Phase, Playbook, Service};
+use crate::plan::{
+    Action, AllowedLosses, ApiAction, ClusterView, Flag, Log, Loss, Part, Restarts, RunOptions, Step, Turn,
+};
+use crate::playbook::{Library, Origin, Phase, Playbook, Service};
 use crate::probe::cluster::Api;
 use crate::probe::objects::{CRD, NAMESPACE, Object, ObjectName};
 use crate::render::Manifest;
@@ -48,25 +50,31 @@ pub enum Applying {
 }
 
 /// Plans the playbooks that `chosen` accepts. Each waits for the network, and an add-on for all before it.
-pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, chosen: impl Fn(Phase) -> bool) {
+pub fn add(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    graph: &mut Graph,
+    manifests: &Manifests<'_>,
+    chosen: impl Fn(Phase) -> bool,
+) {
     let control_plane =
-        scene.library.playbooks.iter().filter(|playbook| playbook.gate.check == Some(Service::ApiServer));
+        cluster.library.playbooks.iter().filter(|playbook| playbook.gate.check == Some(Service::ApiServer));
     let mut servers: BTreeSet<usize> = control_plane
-        .flat_map(|playbook| scene.masters().filter_map(|target| graph.turn_of(&target.member.name, &playbook.name)))
+        .flat_map(|playbook| cluster.masters().filter_map(|target| graph.turn_of(&target.member.name, &playbook.name)))
         .collect();
     // The record has every kind before an object of it exists, and a Secret's value before it is replaced.
     servers.extend(&graph.prerequisites);
     // Pods should find every node there, so that replicas spread; but a node that failed does not hold them up.
     let nodes: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
     let nothing = Api::default();
-    let api = scene.cluster.api.as_ref().unwrap_or(&nothing);
-    let stale = prune::stale(scene.library, scene.scope, manifests.allowed, manifests.all, &api.objects);
+    let api = cluster.observed.api.as_ref().unwrap_or(&nothing);
+    let stale = prune::stale(cluster.library, run.scope, manifests.allowed, manifests.all, &api.objects);
 
-    let gone = prune::gone(scene.library, &api.objects);
-    let known = scene.library.playbooks.iter().filter(|playbook| playbook.is_of_cluster());
+    let gone = prune::gone(cluster.library, &api.objects);
+    let known = cluster.library.playbooks.iter().filter(|playbook| playbook.is_of_cluster());
     let mut earlier = BTreeSet::new();
     for playbook in gone.iter().chain(known) {
-        if !chosen(playbook.phase) || !scene.scope.has_cluster_playbook(playbook) {
+        if !chosen(playbook.phase) || !run.scope.has_cluster_playbook(playbook) {
             continue;
         }
         if let Some(policy) = api.around.against_dns.first().filter(|_| playbook.name == "coredns") {
@@ -74,9 +82,10 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, chos
             continue;
         }
         let manifest = manifests.all.iter().find(|manifest| manifest.playbook.name == playbook.name);
-        let mut steps = manifest.map(|manifest| apply(scene, graph, manifests, manifest, api)).unwrap_or_default();
+        let mut steps =
+            manifest.map(|manifest| apply(cluster, run.restarts, graph, manifests, manifest, api)).unwrap_or_default();
         let has_pods = steps.iter().any(|step| matches!(step.action, Action::Await { .. }));
-        let pruning = prune::steps(scene, graph, manifests, playbook, &stale);
+        let pruning = prune::steps(cluster, run.restarts, graph, manifests, playbook, &stale);
         let disrupts = !pruning.is_empty();
         steps.extend(pruning);
         if disrupts && playbook.name == "network.policy" {
@@ -108,7 +117,7 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, chos
         if let (Some(record_writer), Some(artifact)) =
             (&mut graph.record_writer, manifest.and(playbook.fetched.as_ref()))
         {
-            record_writer.commit(scene, &mut graph.plan, artifact, turn);
+            record_writer.commit(cluster, run, &mut graph.plan, artifact, turn);
         }
     }
 }
@@ -153,18 +162,16 @@ impl Why {
     }
 }
 
-fn due<'a>(scene: &Scene<'_>, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>> {
+fn due<'a>(cluster: &ClusterView<'_>, restarts: Restarts, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>> {
     let name = ObjectName::of(wanted);
     let (own, foreign) = (name.find(&api.objects), name.find(&api.around.namesakes));
     // Only a cluster that this run founds is known to be empty.
-    let has_past = scene.decided.is_some_and(|decided| decided.record.founded || decided.record.restoring.is_some());
-    let unread = scene.cluster.api.is_none() || api.around.unread.contains(&name.kind);
+    let has_past = cluster.decided.is_some_and(|decided| decided.record.founded || decided.record.restoring.is_some());
+    let unread = cluster.observed.api.is_none() || api.around.unread.contains(&name.kind);
     let why = match own {
         Some(own) if !own.is(wanted) => Why::Changed,
         Some(own) if own.is_stopped_dns(wanted) => Why::Stopped,
-        Some(own) if own.is_broken_dns() && scene.has_ready_node() && scene.restarts == Restarts::Allowed => {
-            Why::Broken
-        }
+        Some(own) if own.is_broken_dns() && cluster.has_ready_node() && restarts == Restarts::Allowed => Why::Broken,
         Some(_) => return None,
         None if foreign.is_some() => Why::Foreign,
         None if unread && has_past => Why::Unseen,
@@ -173,20 +180,18 @@ fn due<'a>(scene: &Scene<'_>, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>
     Some(Due { name, wanted, live: own.or(foreign), why })
 }
 
-fn losses(scene: &Scene<'_>, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
+fn losses(library: &Library, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
     let Due { name, wanted, .. } = due;
     let mut losses = manifests.secrets.get(name).map(|lost| lost.losses(name)).unwrap_or_default();
     let Some(live) = due.live else { return losses };
     let whose = match due.why {
         Why::Foreign => Some("kpush did not make".to_owned()),
         // Only a new kpush changes the built-in manifest, and whoever edited the Corefile has not asked for that.
-        Why::Changed
-            if live.is_edited_corefile() && !scene.library.replacements.iter().any(|it| it.contains("coredns")) =>
-        {
+        Why::Changed if live.is_edited_corefile() && !library.replacements.iter().any(|it| it.contains("coredns")) => {
             Some("has been edited by hand (to keep the edit, put it in templates/coredns.yaml.j2)".to_owned())
         }
         // The add-on may have been renamed, or may be a colleague's that this checkout lacks.
-        _ if name.holds_data() && prune::is_gone(scene.library, &live.playbook) => {
+        _ if name.holds_data() && prune::is_gone(library, &live.playbook) => {
             Some(format!("is of the add-on {}", live.playbook))
         }
         _ => None,
@@ -202,13 +207,20 @@ fn losses(scene: &Scene<'_>, manifests: &Manifests<'_>, playbook: &Playbook, due
     losses
 }
 
-fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manifest: &Manifest, api: &Api) -> Vec<Step> {
+fn apply(
+    cluster: &ClusterView<'_>,
+    restarts: Restarts,
+    graph: &mut Graph,
+    manifests: &Manifests<'_>,
+    manifest: &Manifest,
+    api: &Api,
+) -> Vec<Step> {
     let playbook = &manifest.playbook;
-    let due: Vec<Due<'_>> = manifest.objects.iter().filter_map(|object| due(scene, api, object)).collect();
+    let due: Vec<Due<'_>> = manifest.objects.iter().filter_map(|object| due(cluster, restarts, api, object)).collect();
     let changes = due.iter().any(|due| due.why == Why::Changed || due.why == Why::Foreign);
     // CoreDNS follows the number of nodes. The others' pods would restart for a change of their own.
-    let restarts = changes && (playbook.origin == Origin::Addon || playbook.phase == Phase::Network);
-    if restarts && scene.restarts == Restarts::Deferred {
+    let restarts_pods = changes && (playbook.origin == Origin::Addon || playbook.phase == Phase::Network);
+    if restarts_pods && restarts == Restarts::Deferred {
         graph.note(format!(
             "{} has a change that may restart pods; `kpush up` or --converge-all applies it",
             playbook.name
@@ -218,14 +230,14 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manife
 
     let step = |action: Action, reason: &str| Step::new(&playbook.name, playbook.phase, action, reason);
     let timeout = match playbook.origin {
-        Origin::Addon => playbook.gate.timeout.or(scene.inventory.rollout.gate_timeout).unwrap_or(ADDON_TIMEOUT),
-        _ => units::timeout(scene, playbook),
+        Origin::Addon => playbook.gate.timeout.or(cluster.inventory.rollout.gate_timeout).unwrap_or(ADDON_TIMEOUT),
+        _ => units::timeout(cluster.inventory, playbook),
     };
     let log = if playbook.origin == Origin::Addon { Log::Withheld } else { Log::Shown };
     let due_names: BTreeSet<&ObjectName> = due.iter().map(|due| &due.name).collect();
     let awaited = |accepts: &dyn Fn(&ObjectName) -> bool, reason: &str| {
         // An add-on that was broken before must not fail a run that is about other things.
-        let owed = |live: &Object| live.down && scene.restarts == Restarts::Allowed;
+        let owed = |live: &Object| live.down && restarts == Restarts::Allowed;
         let unproven = |name: &ObjectName| due_names.contains(name) || name.find(&api.objects).is_some_and(owed);
         let names = manifest.objects.iter().map(ObjectName::of);
         let objects: Vec<ObjectName> = names.filter(|name| unproven(name) && accepts(name)).collect();
@@ -238,17 +250,20 @@ fn apply(scene: &Scene<'_>, graph: &mut Graph, manifests: &Manifests<'_>, manife
             let diff: String = objects().filter_map(|due| Some(overwrite::diff(due.live?, due.wanted))).collect();
             let action = ApiAction::Apply {
                 objects: objects().map(|due| due.wanted.clone()).collect(),
-                server_side: scene.release.server_side_apply,
+                server_side: cluster.release.server_side_apply,
                 how,
                 diff: (!diff.is_empty()).then(|| diff.into()),
             };
-            Some(step(action.into(), reason).losing(objects().flat_map(|due| losses(scene, manifests, playbook, due))))
+            Some(
+                step(action.into(), reason)
+                    .losing(objects().flat_map(|due| losses(cluster.library, manifests, playbook, due))),
+            )
         };
         Vec::from_iter([Applying::Merge, Applying::Replace, Applying::LookFirst].into_iter().filter_map(in_one_way))
     };
 
     let (first, rest) = due.iter().partition(|due| [NAMESPACE, CRD].contains(&due.name.kind.as_str()));
-    let pods_can_run = scene.inventory.network.engine != Engine::None || scene.has_ready_node();
+    let pods_can_run = cluster.inventory.network.engine != Engine::None || cluster.has_ready_node();
     // Applying leaves a key that another manager shares, or that was once applied as `stringData`.
     let drops = due.iter().filter(|due| due.live.is_some()).filter_map(|due| {
         let keys = manifests.secrets.get(&due.name).map(|lost| &lost.dropped).filter(|keys| !keys.is_empty())?;

@@ -11,7 +11,7 @@ use crate::inventory::{Engine, Taint};
 use crate::plan::graph::Graph;
 use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{duty, taints};
-use crate::plan::{Action, ApiAction, Gate, HostAction, Part, Scene, Step, TargetHost, Turn};
+use crate::plan::{Action, ApiAction, ClusterView, Gate, HostAction, Part, Scope, Step, TargetHost, Turn};
 use crate::playbook::{Ensure, Phase, Playbook};
 use crate::probe::KUBELET_JOINING_PATH;
 use crate::probe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
@@ -64,8 +64,12 @@ pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
 }
 
 /// For a kubelet that is about to register with a running cluster: the flags of its first start.
-pub fn joining(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Option<(HostAction, String)> {
-    let running = scene.decided.is_some_and(|decided| decided.record.founded);
+pub fn joining(
+    cluster: &ClusterView<'_>,
+    target: &TargetHost<'_>,
+    playbook: &Playbook,
+) -> Option<(HostAction, String)> {
+    let running = cluster.decided.is_some_and(|decided| decided.record.founded);
     (running && playbook.ensures(Ensure::Node) && !target.is_node()).then(|| {
         let taint = Taint { key: JOINING_TAINT.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
         let text = format!("KPUSH_REGISTRATION={}\n", registration(target.member.host, &[taint]).join(" "));
@@ -78,14 +82,18 @@ pub fn joining(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) 
 }
 
 /// The steps that give back a node that an earlier run left cordoned, if it did.
-pub fn uncordon(scene: &Scene<'_>, target: &TargetHost<'_>) -> Vec<Step> {
+pub fn uncordon(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
     let name = &target.member.name;
-    let cordoned = scene.node(name).is_some_and(|node| node.cordon == Some(Cordon::Kpush));
+    let cordoned = cluster.node(name).is_some_and(|node| node.cordon == Some(Cordon::Kpush));
     let mut playbooks = target.desired.iter().map(|desired| &desired.playbook);
     let Some(playbook) = playbooks.find(|playbook| cordoned && duty::of(playbook, target).contains(&Duty::Node)) else {
         return Vec::new();
     };
-    let gate = Gate { node: Some(scene.node_at(target)), timeout: units::timeout(scene, playbook), ..Gate::default() };
+    let gate = Gate {
+        node: Some(cluster.node_at(target)),
+        timeout: units::timeout(cluster.inventory, playbook),
+        ..Gate::default()
+    };
     let actions = [
         (Action::Gate(gate), "the node is Ready"),
         (ApiAction::Uncordon(name.clone()).into(), "an earlier run left it cordoned"),
@@ -94,9 +102,9 @@ pub fn uncordon(scene: &Scene<'_>, target: &TargetHost<'_>) -> Vec<Step> {
 }
 
 /// The turns after which every peer that answered has a route to this node. None if one is left without.
-fn routes_to(scene: &Scene<'_>, graph: &Graph, target: &TargetHost<'_>) -> Option<BTreeSet<usize>> {
-    let range = scene.decided?.after_removals.hosts.get(&target.member.name)?.pod_range;
-    let peers = scene.targets.iter().filter(|peer| peer.member.id != target.member.id);
+fn routes_to(cluster: &ClusterView<'_>, graph: &Graph, target: &TargetHost<'_>) -> Option<BTreeSet<usize>> {
+    let range = cluster.decided?.after_removals.hosts.get(&target.member.name)?.pod_range;
+    let peers = cluster.targets.iter().filter(|peer| peer.member.id != target.member.id);
     let lacking = peers.filter(|peer| peer.state.facts.routes.iter().all(|route| route.to != range));
     let playbooks = lacking
         .filter_map(|peer| Some((peer, peer.playbooks.iter().find(|playbook| playbook.ensures(Ensure::PodRoutes))?)));
@@ -104,28 +112,27 @@ fn routes_to(scene: &Scene<'_>, graph: &Graph, target: &TargetHost<'_>) -> Optio
 }
 
 /// Where pods bring the network: the wait for the one on this node, unless it is up.
-fn await_network(scene: &Scene<'_>, target: &TargetHost<'_>) -> Option<Step> {
+fn await_network(cluster: &ClusterView<'_>, scope: &Scope, target: &TargetHost<'_>) -> Option<Step> {
     let is_network = |playbook: &&Playbook| {
         playbook.phase == Phase::Network
             && playbook.is_of_cluster()
-            && playbook.on.matches(scene.inventory, target.member.host)
+            && playbook.on.matches(cluster.inventory, target.member.host)
     };
-    let network = scene.library.playbooks.iter().find(is_network)?;
-    let live = scene.cluster.api.iter().flat_map(|api| api.objects.values());
-    let applied =
-        scene.scope.has_cluster_playbook(network) || live.into_iter().any(|object| object.playbook == network.name);
+    let network = cluster.library.playbooks.iter().find(is_network)?;
+    let live = cluster.observed.api.iter().flat_map(|api| api.objects.values());
+    let applied = scope.has_cluster_playbook(network) || live.into_iter().any(|object| object.playbook == network.name);
     let is_node = target.desired.iter().any(|desired| desired.playbook.ensures(Ensure::Node));
-    let is_up = scene.node(&target.member.name).is_some_and(|node| node.lack(Readiness::Networked).is_none());
+    let is_up = cluster.node(&target.member.name).is_some_and(|node| node.lack(Readiness::Networked).is_none());
     (applied && is_node && !is_up).then(|| {
-        let node = Some(NodeAt { wanted: Readiness::Networked, ..scene.node_at(target) });
-        let gate = Gate { node, timeout: units::timeout(scene, network), ..Gate::default() };
+        let node = Some(NodeAt { wanted: Readiness::Networked, ..cluster.node_at(target) });
+        let gate = Gate { node, timeout: units::timeout(cluster.inventory, network), ..Gate::default() };
         stepper(network)((Action::Gate(gate), "the network's pod must come up on it".to_owned()))
     })
 }
 
-pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>) {
+pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, target: &TargetHost<'_>) {
     let name = &target.member.name;
-    let node = scene.node(name);
+    let node = cluster.node(name);
     let playbooks: Vec<_> = target
         .desired
         .iter()
@@ -134,15 +141,15 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>) {
         .collect();
     let mut needs: BTreeSet<usize> =
         playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
-    let mut steps = Vec::from_iter(await_network(scene, target));
+    let mut steps = Vec::from_iter(await_network(cluster, scope, target));
     needs.extend(graph.network.iter().filter(|_| !steps.is_empty()));
 
     let wanted = wanted(target);
-    let joins = playbooks.iter().any(|playbook| joining(scene, target, playbook).is_some())
+    let joins = playbooks.iter().any(|playbook| joining(cluster, target, playbook).is_some())
         || node.is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT));
     let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
-    let needs_routes = joins && scene.inventory.network.engine == Engine::Routes;
-    let routed = if needs_routes { routes_to(scene, graph, target) } else { Some(BTreeSet::new()) };
+    let needs_routes = joins && cluster.inventory.network.engine == Engine::Routes;
+    let routed = if needs_routes { routes_to(cluster, graph, target) } else { Some(BTreeSet::new()) };
     needs.extend(routed.iter().flatten());
     let reason = match node {
         _ if routed.is_none() => {
@@ -151,7 +158,7 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>) {
             ));
             None
         }
-        _ if !taints::evicting(scene, target).is_empty() => None,
+        _ if !taints::evicting(cluster, target).is_empty() => None,
         _ if joins => Some("its peers can reach it now, so it may take pods"),
         Some(node) => node_patch(node, &wanted).map(|_| "its labels or taints are not the inventory's"),
         None => (wanted != Owned::default()).then_some("it gets the inventory's labels and taints"),
@@ -161,7 +168,7 @@ pub fn add_node(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>) {
     }
 
     if !rolls && !graph.uncordoned.contains(name) {
-        steps.extend(uncordon(scene, target));
+        steps.extend(uncordon(cluster, target));
     }
     if !steps.is_empty() {
         graph.plan.push(Turn {

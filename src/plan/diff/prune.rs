@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::manifests::Manifests;
 use super::overwrite;
 use crate::plan::graph::Graph;
-use crate::plan::{AllowedLosses, ApiAction, Flag, Loss, Restarts, Scene, Scope, Step};
+use crate::plan::{AllowedLosses, ApiAction, ClusterView, Flag, Loss, Restarts, Scope, Step};
+use crate::playbook::release::Release;
 use crate::playbook::{Library, Origin, Phase, Playbook};
 use crate::probe::cluster::Api;
 use crate::probe::objects::{CRD, NAMESPACE, Object, ObjectName, Objects};
@@ -68,16 +69,17 @@ pub fn data_loss(name: &ObjectName, what: String) -> Loss {
 
 /// The steps that delete this playbook's share of `stale`.
 pub fn steps(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    restarts: Restarts,
     graph: &mut Graph,
     manifests: &Manifests<'_>,
     playbook: &Playbook,
     stale: &Objects,
 ) -> Vec<Step> {
     let mut own = Vec::from_iter(stale.iter().filter(|(_, object)| object.playbook == playbook.name));
-    let Some(api) = scene.cluster.api.as_ref().filter(|_| !own.is_empty()) else { return Vec::new() };
+    let Some(api) = cluster.observed.api.as_ref().filter(|_| !own.is_empty()) else { return Vec::new() };
     // A controller must not go before a custom object that was missed.
-    if scene.restarts == Restarts::Deferred || !api.around.unread.is_empty() {
+    if restarts == Restarts::Deferred || !api.around.unread.is_empty() {
         graph.note(format!(
             "{} has objects that the inventory no longer has; they are left for a later `kpush up`",
             playbook.name
@@ -91,12 +93,12 @@ pub fn steps(
     });
 
     let step = |name: &ObjectName, object: &Object, reason: &str| {
-        let loss = loss_of(scene, api, name, object);
+        let loss = loss_of(&cluster.release, api, name, object);
         let dependents =
             if loss.is_some() { Dependents::Kept { owner: search::uid(&object.body) } } else { Dependents::Deleted };
         Step::new(&playbook.name, playbook.phase, ApiAction::Prune(name.clone(), dependents), reason).losing(loss)
     };
-    let whole = is_gone(scene.library, &playbook.name).then(|| {
+    let whole = is_gone(cluster.library, &playbook.name).then(|| {
         Loss::new(
             Flag::DropAddon,
             &playbook.name,
@@ -133,10 +135,10 @@ fn contains(name: &ObjectName, body: &Value, inner: &ObjectName) -> bool {
     }
 }
 
-fn loss_of(scene: &Scene<'_>, api: &Api, name: &ObjectName, object: &Object) -> Option<Loss> {
+fn loss_of(release: &Release, api: &Api, name: &ObjectName, object: &Object) -> Option<Loss> {
     let owned = Vec::from_iter(api.around.data_of(object).into_iter().map(ToString::to_string));
     let what = match owned.as_slice() {
-        [] if has_others_keys(scene, api, name, object) => format!("{name}, to which others have written"),
+        [] if has_others_keys(release, api, name, object) => format!("{name}, to which others have written"),
         [] if !name.holds_data() => return None,
         [] if name.kind == NAMESPACE => format!("{name}, with all that is in it"),
         [] => name.to_string(),
@@ -146,11 +148,11 @@ fn loss_of(scene: &Scene<'_>, api: &Api, name: &ObjectName, object: &Object) -> 
 }
 
 /// A legacy release does not say who wrote what, but there the object has a copy of what was last applied.
-fn has_others_keys(scene: &Scene<'_>, api: &Api, name: &ObjectName, object: &Object) -> bool {
+fn has_others_keys(release: &Release, api: &Api, name: &ObjectName, object: &Object) -> bool {
     if name.kind != "ConfigMap" {
         return false;
     }
-    if scene.release.server_side_apply {
+    if release.server_side_apply {
         return api.around.others_wrote_to(name);
     }
     let applied =

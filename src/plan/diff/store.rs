@@ -6,21 +6,21 @@ use std::collections::BTreeSet;
 use super::change::Change;
 use crate::names::Digest;
 use crate::plan::graph::Graph;
-use crate::plan::{HostAction, Scene, Step, TargetHost};
+use crate::plan::{ClusterView, HostAction, Step, TargetHost};
 use crate::playbook::Phase;
 use crate::probe::MEMBERSHIP_PATH;
 
 /// Goes before the host's uploads, which then have the room.
-pub fn tidy(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>, changes: &[Change]) {
+pub fn tidy(cluster: &ClusterView<'_>, graph: &mut Graph, target: &TargetHost<'_>, changes: &[Change]) {
     // A run that does not read the record cannot tell what a rollback would need.
-    let knows_record = scene.decided.is_some() || !target.has(MEMBERSHIP_PATH);
+    let knows_record = cluster.decided.is_some() || !target.has(MEMBERSHIP_PATH);
     let grows =
         changes.iter().flat_map(|change| &change.blobs).any(|(blob, _)| !target.state.store.contains(&blob.digest));
     let Some(staging) = graph.staged.get(&target.member.name).filter(|_| knows_record && grows) else {
         return;
     };
     let unused: BTreeSet<Digest> =
-        target.state.store.iter().filter(|digest| !is_needed(scene, target, changes, digest)).cloned().collect();
+        target.state.store.iter().filter(|digest| !is_needed(cluster, target, changes, digest)).cloned().collect();
     if !unused.is_empty() {
         let steps = &mut graph.plan.turns[staging[0]].parts[0].steps;
         let (playbook, action) = (steps[0].playbook.clone(), HostAction::Discard(unused));
@@ -29,8 +29,8 @@ pub fn tidy(scene: &Scene<'_>, graph: &mut Graph, target: &TargetHost<'_>, chang
     }
 }
 
-fn is_needed(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change], digest: &Digest) -> bool {
-    let recorded = scene.decided.is_some_and(|decided| {
+fn is_needed(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change], digest: &Digest) -> bool {
+    let recorded = cluster.decided.is_some_and(|decided| {
         decided.record.components.values().any(|component| component.build_with(digest).is_some())
             || decided.moves.iter().any(|step| step.to.has(digest))
     });

@@ -4,8 +4,10 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::change::{Impact, holds_containers};
+use crate::inventory::Inventory;
 use crate::plan::rollout::duty::{Duties, Duty};
-use crate::plan::{Gate, HostAction, Scene, TargetHost, Verb};
+use crate::plan::{ClusterView, Gate, HostAction, TargetHost, Verb};
+use crate::playbook::release::Release;
 use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::probe::HostState;
 use crate::probe::health::Check;
@@ -24,7 +26,12 @@ pub struct Owed {
 }
 
 /// `changed` has the paths that are about to change.
-pub fn compare(scene: &Scene<'_>, target: &TargetHost<'_>, desired: &Desired, changed: &BTreeSet<String>) -> Vec<Owed> {
+pub fn compare(
+    cluster: &ClusterView<'_>,
+    target: &TargetHost<'_>,
+    desired: &Desired,
+    changed: &BTreeSet<String>,
+) -> Vec<Owed> {
     let mut all = Vec::new();
     for unit in &desired.units {
         let live = target.state.health.unit(&unit.name);
@@ -33,7 +40,7 @@ pub fn compare(scene: &Scene<'_>, target: &TargetHost<'_>, desired: &Desired, ch
         let run = if live.is_down() {
             Some((Verb::Start, if live.active == "failed" { "it has failed" } else { "it is not running" }.to_owned()))
         } else {
-            refresh(scene, target, desired, unit, changed, stale_program)
+            refresh(cluster, target, desired, unit, changed, stale_program)
         };
         all.extend(enable.into_iter().chain(run).map(|(verb, reason)| Owed {
             verb,
@@ -60,7 +67,7 @@ pub fn afresh(desired: &Desired) -> Vec<Owed> {
 }
 
 fn refresh(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
     desired: &Desired,
     unit: &DesiredUnit,
@@ -81,8 +88,8 @@ fn refresh(
     };
     let unregistered = playbook.ensures(Ensure::Node)
         && stamp.is_some_and(|stamp| !stamp.pending)
-        && scene.cluster.api.is_some()
-        && scene.node(&target.member.name).is_none();
+        && cluster.observed.api.is_some()
+        && cluster.node(&target.member.name).is_none();
     let purged = playbook.ensures(Ensure::Node) && target.retiring.iter().any(holds_containers);
     let restart = because(&unit.restarts_for)
         .or_else(|| stale_program.then(|| "it is running another program".to_owned()))
@@ -96,7 +103,7 @@ fn refresh(
         .or_else(|| {
             (started_on.reload != unit.fingerprints.reload).then(|| "it has not read its present files".to_owned())
         })
-        .or_else(|| playbook.ensures(Ensure::PodRoutes).then(|| missing_route(scene, target)).flatten());
+        .or_else(|| playbook.ensures(Ensure::PodRoutes).then(|| missing_route(cluster, target)).flatten());
     match (restart, reload) {
         (Some(reason), _) => Some((Verb::Restart, reason)),
         (None, Some(reason)) if target.state.health.unit(&unit.name).is_active() => Some((Verb::Reload, reason)),
@@ -105,9 +112,9 @@ fn refresh(
     }
 }
 
-fn missing_route(scene: &Scene<'_>, target: &TargetHost<'_>) -> Option<String> {
+fn missing_route(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Option<String> {
     let live: BTreeSet<_> = target.state.facts.routes.iter().map(|route| (route.to, route.via)).collect();
-    let mut peers = scene.decided?.after_removals.hosts.iter().filter(|(name, _)| **name != target.member.name);
+    let mut peers = cluster.decided?.after_removals.hosts.iter().filter(|(name, _)| **name != target.member.name);
     let (name, _) = peers.find(|(_, peer)| !live.contains(&(peer.pod_range, Some(peer.node_ip))))?;
     Some(format!("the route to {name}'s pods is missing"))
 }
@@ -117,12 +124,12 @@ pub fn commands(playbook: &Playbook, state: &HostState) -> Vec<(HostAction, Stri
     due.map(|command| (HostAction::Run(command.run.clone()), format!("`{}` fails", command.check))).collect()
 }
 
-pub fn is_well(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> bool {
-    Check::of_gate(&playbook.gate, &scene.release).iter().all(|check| target.state.health.passes(check))
+pub fn is_well(release: &Release, target: &TargetHost<'_>, playbook: &Playbook) -> bool {
+    Check::of_gate(&playbook.gate, release).iter().all(|check| target.state.health.passes(check))
 }
 
 pub fn impact(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
     playbook: &Playbook,
     duties: &Duties,
@@ -139,11 +146,11 @@ pub fn impact(
     let never_passed = stamp.is_some_and(|stamp| stamp.good().is_none());
     // A distribution's own containerd or Docker serves no pods before the host is a node.
     let idle =
-        playbook.phase == Phase::Runtime && !target.is_node() && !Duty::Node.is_served(scene, target) && !of_masters;
+        playbook.phase == Phase::Runtime && !target.is_node() && !Duty::Node.is_served(cluster, target) && !of_masters;
     // A `[gate]` of the user's that fails is no proof that the cluster can do without the unit.
     let built_in = playbook.origin == Origin::BuiltIn;
-    let serves = |duty: &Duty| (*duty != Duty::Node || !built_in) && duty.is_served(scene, target);
-    match (stops && !idle, is_well(scene, target, playbook) || duties.iter().any(serves)) {
+    let serves = |duty: &Duty| (*duty != Duty::Node || !built_in) && duty.is_served(cluster, target);
+    match (stops && !idle, is_well(&cluster.release, target, playbook) || duties.iter().any(serves)) {
         (false, _) => Impact::None,
         (true, true) if !never_passed || !built_in || duties.contains(&Duty::Etcd) => Impact::Serving,
         (true, _) if never_passed => Impact::None,
@@ -153,7 +160,7 @@ pub fn impact(
 
 /// The gate of a change, or of a service that has nothing to change and is not well.
 pub fn gate(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
     desired: &Desired,
     touched: &[(Verb, String)],
@@ -161,15 +168,15 @@ pub fn gate(
     pending: bool,
 ) -> Option<Gate> {
     let playbook = &desired.playbook;
-    let mut gate = base_gate(scene, target, playbook);
+    let mut gate = base_gate(cluster, target, playbook);
     gate.units = desired.units.iter().map(|unit| (unit.name.clone(), unit.program.clone())).collect();
     if gate.units.is_empty() && gate.checks.is_empty() {
         return None;
     }
     let active = gate.units.keys().all(|unit| target.state.health.unit(unit).is_active());
     let ready =
-        gate.node.as_ref().is_none_or(|at| scene.node(&at.name).is_some_and(|node| node.lack(at.wanted).is_none()));
-    if touched.is_empty() && !pending && active && ready && is_well(scene, target, playbook) {
+        gate.node.as_ref().is_none_or(|at| cluster.node(&at.name).is_some_and(|node| node.lack(at.wanted).is_none()));
+    if touched.is_empty() && !pending && active && ready && is_well(&cluster.release, target, playbook) {
         return None;
     }
     // A built-in service that passes its check on a first start has shown enough.
@@ -180,22 +187,22 @@ pub fn gate(
 }
 
 /// A playbook's gate, before its units and its hold.
-pub fn base_gate(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
+pub fn base_gate(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
     Gate {
-        checks: Check::of_gate(&playbook.gate, &scene.release).into_iter().collect(),
-        node: playbook.ensures(Ensure::Node).then(|| scene.node_at(target)),
-        timeout: timeout(scene, playbook),
+        checks: Check::of_gate(&playbook.gate, &cluster.release).into_iter().collect(),
+        node: playbook.ensures(Ensure::Node).then(|| cluster.node_at(target)),
+        timeout: timeout(cluster.inventory, playbook),
         ..Gate::default()
     }
 }
 
 /// A short `gate_timeout` is for giving up on a bad change early, and must not give up on its undo.
-pub fn undo_gate(scene: &Scene<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
-    let gate = base_gate(scene, target, playbook);
+pub fn undo_gate(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
+    let gate = base_gate(cluster, target, playbook);
     Gate { timeout: gate.timeout.max(playbook.gate.timeout.unwrap_or(DEFAULT_TIMEOUT)), ..gate }
 }
 
-pub fn timeout(scene: &Scene<'_>, playbook: &Playbook) -> Duration {
-    let chosen = scene.inventory.rollout.gate_timeout.filter(|_| playbook.origin != Origin::User);
+pub fn timeout(inventory: &Inventory, playbook: &Playbook) -> Duration {
+    let chosen = inventory.rollout.gate_timeout.filter(|_| playbook.origin != Origin::User);
     chosen.or(playbook.gate.timeout).unwrap_or(DEFAULT_TIMEOUT)
 }

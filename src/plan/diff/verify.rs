@@ -7,12 +7,12 @@ use crate::components::versions;
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::plan::graph::Graph;
-use crate::plan::{HostAction, Part, Scene, Step, TargetHost, Turn};
+use crate::plan::{ClusterView, HostAction, Part, Step, TargetHost, Turn};
 use crate::playbook::Phase;
 use crate::render::{Desired, Program};
 
-fn wanted<'a>(scene: &Scene<'a>, artifact: &str) -> Option<&'a Version> {
-    let decided = scene.decided?;
+fn wanted<'a>(cluster: &ClusterView<'a>, artifact: &str) -> Option<&'a Version> {
+    let decided = cluster.decided?;
     match decided.moves.iter().find(|step| step.name == artifact) {
         Some(step) => step.to.version.as_ref(),
         None => decided.record.components.get(artifact)?.current.version.as_ref(),
@@ -20,11 +20,11 @@ fn wanted<'a>(scene: &Scene<'a>, artifact: &str) -> Option<&'a Version> {
 }
 
 /// A step for each of the host's programs that can tell its version and that `due` accepts, by artifact and digest.
-fn steps(scene: &Scene<'_>, desired: &Desired, due: impl Fn(&str, &Digest) -> bool) -> Vec<Step> {
+fn steps(cluster: &ClusterView<'_>, desired: &Desired, due: impl Fn(&str, &Digest) -> bool) -> Vec<Step> {
     let programs = desired.programs.iter().filter(|program| due(&program.artifact, &program.blob.digest));
     let step = |program: &Program| {
         let name = program.path.rsplit('/').next().filter(|name| versions::tells_version(&program.artifact, name))?;
-        let version = wanted(scene, &program.artifact)?.clone();
+        let version = wanted(cluster, &program.artifact)?.clone();
         let action = HostAction::Verify { name: name.to_owned(), digest: program.blob.digest.clone(), version };
         Some(Step::new(
             &desired.playbook.name,
@@ -37,22 +37,22 @@ fn steps(scene: &Scene<'_>, desired: &Desired, due: impl Fn(&str, &Digest) -> bo
 }
 
 /// For the programs that a change installs. It goes into the turn that stages them, which every rollout waits for.
-pub fn installed_by(scene: &Scene<'_>, target: &TargetHost<'_>, change: &Change) -> Vec<Step> {
+pub fn installed_by(cluster: &ClusterView<'_>, target: &TargetHost<'_>, change: &Change) -> Vec<Step> {
     let desired = target.desired.iter().filter(|desired| desired.playbook.name == change.playbook.name);
     let installs = |_: &str, digest: &Digest| change.blobs.iter().any(|(blob, _)| blob.digest == *digest);
-    desired.flat_map(|desired| steps(scene, desired, installs)).collect()
+    desired.flat_map(|desired| steps(cluster, desired, installs)).collect()
 }
 
 /// Where the inventory gives another version to programs that hosts have already, the record follows only if they agree.
-pub fn relabelled(scene: &Scene<'_>, graph: &mut Graph) -> Result<()> {
-    for artifact in scene.decided.iter().flat_map(|decided| &decided.relabelled) {
-        let asked = scene.targets.iter().find_map(|target| {
+pub fn relabelled(cluster: &ClusterView<'_>, graph: &mut Graph) -> Result<()> {
+    for artifact in cluster.decided.iter().flat_map(|decided| &decided.relabelled) {
+        let asked = cluster.targets.iter().find_map(|target| {
             let due = |name: &str, digest: &Digest| name == artifact && target.state.store.contains(digest);
-            let steps: Vec<Step> = target.desired.iter().flat_map(|desired| steps(scene, desired, due)).collect();
+            let steps: Vec<Step> = target.desired.iter().flat_map(|desired| steps(cluster, desired, due)).collect();
             (!steps.is_empty()).then(|| (target.member.name.clone(), steps))
         });
         let Some((host, steps)) = asked else {
-            let version = wanted(scene, artifact).map(Version::to_string).unwrap_or_default();
+            let version = wanted(cluster, artifact).map(Version::to_string).unwrap_or_default();
             return Err(Error::failed(format!(
                 "the source of {artifact} {version} holds the very files that the cluster has under another version"
             ))

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::restore::{DataAction, RestoreSource, Source};
 use crate::names::{Blob, is_word};
 use crate::plan::graph::Graph;
-use crate::plan::{Action, HostAction, Part, Scene, Step, TargetHost, Turn};
+use crate::plan::{Action, ClusterView, HostAction, Part, Removal, Step, TargetHost, Turn};
 use crate::playbook::Phase;
 use crate::probe::HostState;
 use crate::state::backup_secrets::BackupSecrets;
@@ -108,9 +108,9 @@ fn outdated(mut kept: Vec<Kept>, new: &str, needed: &[&str]) -> Vec<String> {
 }
 
 /// Gives the masters that stay what only the leaving ones have, before anything is removed.
-pub fn hand_over(scene: &Scene<'_>, graph: &mut Graph) {
+pub fn hand_over(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mut Graph) {
     let mut best: BTreeMap<String, (&TargetHost<'_>, Kept)> = BTreeMap::new();
-    for target in scene.removals.iter().filter_map(|removal| removal.target.as_ref()) {
+    for target in removals.iter().filter_map(|removal| removal.target.as_ref()) {
         for kept in Kept::all_on(target.state) {
             if best.get(&kept.name).is_none_or(|(_, known)| known.rank() < kept.rank()) {
                 best.insert(kept.name.clone(), (target, kept));
@@ -118,7 +118,7 @@ pub fn hand_over(scene: &Scene<'_>, graph: &mut Graph) {
         }
     }
     let staying: Vec<(&TargetHost<'_>, Vec<Kept>)> =
-        scene.masters().map(|target| (target, Kept::all_on(target.state))).collect();
+        cluster.masters().map(|target| (target, Kept::all_on(target.state))).collect();
     let copy_in = |all: &'_ [Kept], name: &str| all.iter().find(|own| own.name == name).cloned();
     let mut turns = Vec::new();
     for (target, own) in &staying {

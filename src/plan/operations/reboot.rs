@@ -2,7 +2,6 @@
 //! in the round, so that the same command, run again, reboots none of them twice.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 use std::time::Duration;
 
 use time::OffsetDateTime;
@@ -16,8 +15,8 @@ use crate::plan::rollout::batches::Candidate;
 use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{batches, turn};
 use crate::plan::{
-    Action, ApiAction, Drain, Gate, Guard, HostAction, Part, Plan, Recovery, Scene, Step, TargetHost, Turn, etcd,
-    rollout, safety,
+    Action, ApiAction, ClusterView, Drain, Gate, Guard, HostAction, Part, Plan, Recovery, Removal, RunOptions, Scope,
+    Step, TargetHost, Turn, etcd, rollout, safety,
 };
 use crate::playbook::Phase;
 use crate::probe::health::Check;
@@ -74,9 +73,9 @@ impl Job<'_> {
         self.target.member.host.rolls_with()
     }
 
-    fn is_out(&self, scene: &Scene<'_>) -> bool {
+    fn is_out(&self, cluster: &ClusterView<'_>) -> bool {
         self.progress != Progress::Untouched
-            || scene.is_out(self.name())
+            || cluster.is_out(self.name())
             || !self.target.state.health.failures.is_empty()
     }
 }
@@ -91,14 +90,20 @@ fn mark(target: &TargetHost<'_>, round: &Round, stage: Stage, reason: &str) -> S
     step(HostAction::Record { path: PATH, content }, reason)
 }
 
-pub fn plan(scene: &Scene<'_>, chosen: &[RebootHost<'_>], request: &Request, now: OffsetDateTime) -> Result<Plan> {
+pub fn plan(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    chosen: &[RebootHost<'_>],
+    request: &Request,
+    now: OffsetDateTime,
+) -> Result<Plan> {
     let mut graph = Graph::default();
     let mut marks = BTreeMap::new();
-    for target in scene.targets {
+    for target in cluster.targets {
         let name = &target.member.name;
         marks.extend(Mark::on(target.state).map_err(|error| error.at(name))?.map(|mark| (name, mark)));
     }
-    let round = round(scene, request, &marks, now);
+    let round = round(run.scope, request, &marks, now);
     marks.retain(|_, mark| mark.round == round);
 
     let (mut jobs, mut done) = (Vec::new(), Vec::new());
@@ -123,27 +128,27 @@ pub fn plan(scene: &Scene<'_>, chosen: &[RebootHost<'_>], request: &Request, now
     if !done.is_empty() {
         graph.note(format!("this goes on with an earlier `kpush reboot`, which finished with {}", done.join(", ")));
     }
-    Error::all(jobs.iter().filter_map(|job| check(scene, job).err()))?;
-    add_turns(scene, &mut graph, &jobs, request, &round)?;
+    Error::all(jobs.iter().filter_map(|job| check(cluster, run.drain, job).err()))?;
+    add_turns(cluster, run, &mut graph, &jobs, request, &round)?;
 
     // A host that did not answer keeps the round open, so that the next run does only that one.
-    let mut silent = scene.members.iter().filter(|member| member.state.is_none());
-    let complete = !silent.any(|member| scene.scope.has_host(member.host, Some(&member.name)));
+    let mut silent = cluster.members.iter().filter(|member| member.state.is_none());
+    let complete = !silent.any(|member| run.scope.has_host(member.host, Some(&member.name)));
     let took_part = |target: &&TargetHost<'_>| {
         marks.contains_key(&target.member.name) || jobs.iter().any(|job| *job.name() == target.member.name)
     };
-    if let Some(target) = scene.targets.iter().find(took_part).filter(|_| complete) {
+    if let Some(target) = cluster.targets.iter().find(took_part).filter(|_| complete) {
         let parts = vec![Part::plain(vec![mark(target, &round, Stage::Closed, "every host is done")])];
         let needs = (0..graph.plan.turns.len()).collect();
         graph.plan.push(Turn { host: Some(target.member.name.clone()), needs, parts, ..Turn::default() });
     }
-    safety::majority(scene, &graph.plan)?;
-    Ok(crate::plan::finish(scene, graph))
+    safety::majority(cluster, run.edit, &graph.plan)?;
+    Ok(crate::plan::finish(cluster, run, graph))
 }
 
 /// The latest round, if this is the same request and that one is unfinished and recent. Otherwise a new one.
-fn round(scene: &Scene<'_>, request: &Request, marks: &BTreeMap<&HostName, Mark>, now: OffsetDateTime) -> Round {
-    let asked = serde_json::json!([request.command, request.when == When::Required, scene.scope.limit]);
+fn round(scope: &Scope, request: &Request, marks: &BTreeMap<&HostName, Mark>, now: OffsetDateTime) -> Round {
+    let asked = serde_json::json!([request.command, request.when == When::Required, scope.limit]);
     let (request, now) = (Digest::of(asked.to_string()), now.unix_timestamp());
     let latest = marks.values().map(|mark| &mark.round).max_by_key(|round| (round.number, round.began));
     let resumed = latest.filter(|round| {
@@ -154,7 +159,7 @@ fn round(scene: &Scene<'_>, request: &Request, marks: &BTreeMap<&HostName, Mark>
     resumed.cloned().unwrap_or(Round { number, began: now, request })
 }
 
-fn check(scene: &Scene<'_>, job: &Job<'_>) -> Result<()> {
+fn check(cluster: &ClusterView<'_>, drain: Drain, job: &Job<'_>) -> Result<()> {
     if job.progress == Progress::Rebooted {
         return Ok(());
     }
@@ -163,62 +168,61 @@ fn check(scene: &Scene<'_>, job: &Job<'_>) -> Result<()> {
         return Err(Error::failed(format!("{name}: a reboot would start a {playbook} that has not passed its gate"))
             .help("finish that change with `kpush up` first"));
     }
-    if scene.decided.is_some_and(|decided| decided.record.leaving.contains(name)) {
+    if cluster.decided.is_some_and(|decided| decided.record.leaving.contains(name)) {
         return Err(Error::failed(format!("{name}: its removal has begun")).help("finish `kpush remove-node` first"));
     }
-    if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() {
+    if matches!(drain, Drain::Evict(_)) && cluster.observed.api.is_none() {
         return Err(Error::failed(format!("{name}: it must be drained first, and no API server answers"))
             .help("if a master is still booting, run this again; otherwise see `kpush status`"));
     }
     Ok(())
 }
 
-fn add_turns(scene: &Scene<'_>, graph: &mut Graph, jobs: &[Job<'_>], request: &Request, round: &Round) -> Result<()> {
-    let mending: BTreeSet<&HostName> = jobs.iter().filter(|job| job.is_out(scene)).map(Job::name).collect();
+fn add_turns(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    graph: &mut Graph,
+    jobs: &[Job<'_>],
+    request: &Request,
+    round: &Round,
+) -> Result<()> {
+    let mending: BTreeSet<&HostName> = jobs.iter().filter(|job| job.is_out(cluster)).map(Job::name).collect();
     let mut room = BTreeMap::new();
-    for job in jobs.iter().filter(|job| !job.is_out(scene)) {
+    for job in jobs.iter().filter(|job| !job.is_out(cluster)) {
         if let Some(pool) = job.pool().filter(|pool| !room.contains_key(*pool)) {
-            let is_out = |name: &HostName| scene.is_out(name);
+            let is_out = |name: &HostName| cluster.is_out(name);
             room.insert(
                 pool.clone(),
-                rollout::room_in(scene, pool, &mending, is_out, &format!("reboot {}", job.name()))?,
+                rollout::room_in(cluster, pool, &mending, is_out, &format!("reboot {}", job.name()))?,
             );
         }
     }
     let candidate = |job: &Job<'_>| Candidate {
+        name: job.name().clone(),
         pool: job.pool().cloned(),
-        broken: job.is_out(scene),
-        last: etcd::is_leader(scene, job.target),
+        broken: job.is_out(cluster),
+        last: etcd::is_leader(cluster, job.target),
     };
-    let (mut barrier, mut pools) = (BTreeSet::new(), rollout::Pools::default());
-    for (number, lanes) in batches::stages(&Vec::from_iter(jobs.iter().map(candidate)), &room).into_iter().enumerate() {
-        let mut ends = BTreeSet::new();
-        for lane in lanes {
-            let mut previous = barrier.clone();
-            for (count, batch) in lane.iter().enumerate() {
-                let peers = Arc::new(batch.iter().map(|index| jobs[*index].name().clone()).collect());
-                let needs = std::mem::take(&mut previous);
-                for job in batch.iter().map(|index| &jobs[*index]) {
-                    let guards = guards(scene, graph, job, |pool| pools.guard(scene, pool, &peers), &mending)?;
-                    previous.insert(graph.plan.push(Turn {
-                        host: Some(job.name().clone()),
-                        needs: needs.clone(),
-                        follows: BTreeSet::new(),
-                        parts: parts(scene, job, &guards, request, round),
-                        batch: Some(batches::label(number, job.pool(), count, lane.len())),
-                        disrupts: job.progress != Progress::Rebooted,
-                    }));
-                }
-            }
-            ends.extend(previous);
-        }
-        barrier = ends;
-    }
+    let mut pools = rollout::Pools::default();
+    batches::schedule(&Vec::from_iter(jobs.iter().map(candidate)), &room, BTreeSet::new(), |slot| {
+        let job = &jobs[slot.candidate];
+        let guards =
+            guards(cluster, run.removals, graph, job, |pool| pools.guard(cluster, pool, slot.batch), &mending)?;
+        Ok(BTreeSet::from([graph.plan.push(Turn {
+            host: Some(job.name().clone()),
+            needs: slot.needs,
+            follows: BTreeSet::new(),
+            parts: parts(cluster, run.drain, job, &guards, request, round),
+            batch: Some(slot.label),
+            disrupts: job.progress != Progress::Rebooted,
+        })]))
+    })?;
     Ok(())
 }
 
 fn guards(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    removals: &[Removal<'_>],
     graph: &mut Graph,
     job: &Job<'_>,
     pool_guard: impl FnOnce(&String) -> (Guard, String),
@@ -227,12 +231,13 @@ fn guards(
     let mut guards = Vec::new();
     match job.pool() {
         _ if job.progress == Progress::Rebooted => {}
-        Some(pool) if !scene.is_out(job.name()) => {
+        Some(pool) if !cluster.is_out(job.name()) => {
             guards.push(pool_guard(pool));
         }
         Some(_) => {}
         None => {
-            let mut guard = |duty| rollout::masters_guard(scene, graph, job.name(), duty, "a master", mending);
+            let mut guard =
+                |duty| rollout::masters_guard(cluster, removals, graph, job.name(), duty, "a master", mending);
             // Without a quorum there is no API to keep up either.
             if let Some(quorum) = guard(Duty::Etcd)? {
                 guards.extend([quorum].into_iter().chain(guard(Duty::ApiServer)?));
@@ -242,15 +247,22 @@ fn guards(
     Ok(guards.into_iter().map(|(guard, reason)| step(Action::Guard(guard), &reason)).collect())
 }
 
-fn parts(scene: &Scene<'_>, job: &Job<'_>, guards: &[Step], request: &Request, round: &Round) -> Vec<Part> {
+fn parts(
+    cluster: &ClusterView<'_>,
+    drain: Drain,
+    job: &Job<'_>,
+    guards: &[Step],
+    request: &Request,
+    round: &Round,
+) -> Vec<Part> {
     let (target, name) = (job.target, job.name());
     let uncordon = step(ApiAction::Uncordon(name.clone()), "if kpush cordoned it");
     let (mut before, mut work) = (guards.to_vec(), Vec::new());
     if job.progress != Progress::Rebooted {
         // Pods never finish leaving a node that is not Ready.
-        if let (Drain::Evict(eviction), true) = (scene.drain, scene.node(name).is_some_and(|node| node.ready)) {
+        if let (Drain::Evict(eviction), true) = (drain, cluster.node(name).is_some_and(|node| node.ready)) {
             before.push(step(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
-            before.push(step(turn::drain(scene, name, eviction), "its pods would go down with it"));
+            before.push(step(turn::drain_action(cluster, name, eviction), "its pods would go down with it"));
         }
         if job.progress == Progress::Untouched {
             work.extend(
@@ -264,7 +276,7 @@ fn parts(scene: &Scene<'_>, job: &Job<'_>, guards: &[Step], request: &Request, r
             Action::Reboot { boot: target.state.health.boot.clone(), when: request.when, timeout: BOOT_TIMEOUT };
         work.push(step(reboot, "it must come back with a new boot id"));
     }
-    work.extend(gates(scene, target));
+    work.extend(gates(cluster, target));
     let retreat = if job.progress == Progress::Untouched { vec![uncordon.clone()] } else { Vec::new() };
     let stays = "a reboot has no undo, and a node that kpush cordoned stays so until a later run finds it Ready";
     vec![
@@ -275,16 +287,16 @@ fn parts(scene: &Scene<'_>, job: &Job<'_>, guards: &[Step], request: &Request, r
 }
 
 /// One playbook after another, since a service dies and starts again until those before it are up. Then all together.
-fn gates(scene: &Scene<'_>, target: &TargetHost<'_>) -> Vec<Step> {
-    let (node, hold) = (Some(scene.node_at(target)), scene.inventory.rollout.hold);
+fn gates(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
+    let (node, hold) = (Some(cluster.node_at(target)), cluster.inventory.rollout.hold);
     let mut whole = Gate { node, hold, timeout: START_TIMEOUT, ..Gate::default() };
     let mut steps = Vec::new();
     for playbook in target.playbooks {
         let Some(stamp) = target.state.stamps.get(&playbook.name) else { continue };
         let gate = Gate {
             units: stamp.owns.units.keys().map(|unit| (unit.clone(), None)).collect(),
-            checks: Check::of_gate(&playbook.gate, &scene.release).into_iter().collect(),
-            timeout: units::timeout(scene, playbook).max(START_TIMEOUT),
+            checks: Check::of_gate(&playbook.gate, &cluster.release).into_iter().collect(),
+            timeout: units::timeout(cluster.inventory, playbook).max(START_TIMEOUT),
             ..Gate::default()
         };
         if !gate.units.is_empty() || !gate.checks.is_empty() {

@@ -9,8 +9,8 @@ use crate::plan::graph::Graph;
 use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{duty, turn};
 use crate::plan::{
-    Action, ApiAction, Drain, Flag, Guard, HostAction, Loss, Part, Recovery, Remains, Removal, Scene, Step, TargetHost,
-    Turn, etcd,
+    Action, ApiAction, ClusterView, Drain, Flag, Guard, HostAction, Loss, Part, Recovery, Remains, Removal, RunOptions,
+    Step, TargetHost, Turn, etcd,
 };
 use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::probe::cluster::EtcdMember;
@@ -23,8 +23,8 @@ fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
     Step::new("removal", phase, action, reason)
 }
 
-fn member<'a>(scene: &Scene<'a>, removal: &Removal<'_>) -> Option<&'a EtcdMember> {
-    etcd::member_at(scene, removal.recorded?.node_ip)
+fn member<'a>(cluster: &ClusterView<'a>, removal: &Removal<'_>) -> Option<&'a EtcdMember> {
+    etcd::member_at(cluster, removal.recorded?.node_ip)
 }
 
 fn is_healthy(removal: &Removal<'_>) -> bool {
@@ -32,17 +32,17 @@ fn is_healthy(removal: &Removal<'_>) -> bool {
 }
 
 /// Refuses a removal that would cost the quorum, or that cannot be seen through.
-pub fn check(scene: &Scene<'_>) -> Result<()> {
-    if scene.removals.iter().all(|removal| removal.recorded.is_none()) {
+pub fn check(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> Result<()> {
+    if removals.iter().all(|removal| removal.recorded.is_none()) {
         return Ok(());
     }
-    if scene.cluster.etcd.is_none() || scene.cluster.api.is_none() {
+    if cluster.observed.etcd.is_none() || cluster.observed.api.is_none() {
         return Err(Error::failed("no host can be removed while etcd or the API does not answer")
             .help("see `kpush status`, and mend the masters first"));
     }
-    let staying: Vec<&EtcdMember> = etcd::remaining(scene).filter(|member| !member.learner).collect();
+    let staying: Vec<&EtcdMember> = etcd::remaining(cluster, removals).filter(|member| !member.learner).collect();
     let is_up = |member: &&&EtcdMember| {
-        scene.masters().any(|target| {
+        cluster.masters().any(|target| {
             etcd::peer_url(target.member.node_ip) == member.peer_url && target.state.health.passes(&Check::Etcd)
         })
     };
@@ -57,20 +57,21 @@ pub fn check(scene: &Scene<'_>) -> Result<()> {
 }
 
 /// Moves the pods off. If that fails, the nodes are as they were.
-pub fn drain(scene: &Scene<'_>, graph: &mut Graph) {
-    let Drain::Evict(eviction) = scene.drain else { return };
+pub fn drain(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
+    let Drain::Evict(eviction) = run.drain else { return };
     // Pods never finish leaving a node that is not Ready; they go with its Node.
-    let live = scene.removals.iter().filter(|removal| removal.target.is_some() && !removal.begun);
+    let live = run.removals.iter().filter(|removal| removal.target.is_some() && !removal.begun);
     let nodes: Vec<_> =
-        live.map(|removal| removal.name).filter(|name| scene.node(name).is_some_and(|node| node.ready)).collect();
+        live.map(|removal| removal.name).filter(|name| cluster.node(name).is_some_and(|node| node.ready)).collect();
     if nodes.is_empty() {
         return;
     }
     // All are cordoned first, so that no pod moves to a node that is about to go too.
     let cordons =
         nodes.iter().map(|name| step(Phase::Node, ApiAction::Cordon((*name).clone()), "it takes no new pods"));
-    let drains =
-        nodes.iter().map(|name| step(Phase::Node, turn::drain(scene, name, eviction), "it is leaving the cluster"));
+    let drains = nodes
+        .iter()
+        .map(|name| step(Phase::Node, turn::drain_action(cluster, name, eviction), "it is leaving the cluster"));
     let undo = nodes.iter().map(|name| step(Phase::Node, ApiAction::Uncordon((*name).clone()), "undo"));
     let part = Part { steps: cordons.chain(drains).collect(), on_failure: Recovery::Undo(undo.collect()) };
     let id = graph.plan.push(Turn {
@@ -83,19 +84,19 @@ pub fn drain(scene: &Scene<'_>, graph: &mut Graph) {
 }
 
 /// One host after another, those that are down first, since they add nothing to the quorum.
-pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
-    let mut removals: Vec<&Removal<'_>> = scene.removals.iter().collect();
-    removals.sort_by_key(|removal| is_healthy(removal));
+pub fn remove(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mut Graph) {
+    let mut ordered = Vec::from_iter(removals);
+    ordered.sort_by_key(|removal| is_healthy(removal));
     let follows: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
-    for removal in removals {
+    for removal in ordered {
         let name = removal.name;
-        if let Some(place) = scene.decided.and_then(|decided| decided.record.snapshot_on(name)) {
+        if let Some(place) = cluster.decided.and_then(|decided| decided.record.snapshot_on(name)) {
             graph.note(format!("the etcd snapshot {place} goes with its host; copy it first if you want it"));
         }
         let mut steps = Vec::new();
-        if let Some(member) = member(scene, removal) {
-            let need = etcd::remaining(scene).filter(|member| !member.learner).count() / 2 + 1;
-            let others = scene.masters().map(|target| target.member.name.clone()).collect();
+        if let Some(member) = member(cluster, removal) {
+            let need = etcd::remaining(cluster, removals).filter(|member| !member.learner).count() / 2 + 1;
+            let others = cluster.masters().map(|target| target.member.name.clone()).collect();
             steps.push(step(
                 Phase::Etcd,
                 Action::Guard(Guard::Masters { others, check: Check::Etcd, need }),
@@ -107,11 +108,11 @@ pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
                 "its master is leaving",
             ));
         }
-        if scene.node(name).is_some() {
+        if cluster.node(name).is_some() {
             steps.push(step(Phase::Node, ApiAction::DeleteNode(name.clone()), "it is leaving the cluster"));
         }
-        let record = scene.decided.map(|decided| &decided.record);
-        steps.extend(removal.target.iter().flat_map(|target| wipe(scene, target, record)));
+        let record = cluster.decided.map(|decided| &decided.record);
+        steps.extend(removal.target.iter().flat_map(|target| wipe(cluster, target, record)));
         if !steps.is_empty() {
             let turn = Turn {
                 host: removal.target.is_some().then(|| name.clone()),
@@ -128,7 +129,7 @@ pub fn remove(scene: &Scene<'_>, graph: &mut Graph) {
 
 /// Removes what the host's stamps own, and what their services made. The stamps stay until the last step.
 /// The keys go before all that can fail for long, and the way in goes last, so that a wipe that stops can be finished.
-pub fn wipe(scene: &Scene<'_>, target: &TargetHost<'_>, record: Option<&Record>) -> Vec<Step> {
+pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&Record>) -> Vec<Step> {
     let state = target.state;
     // Such a host has been wiped already, or reinstalled for another job.
     if state.stamps.is_empty() && state.store.is_empty() && !target.has(STAMPS_FOLDER) && !target.has(KEYS_PATH) {
@@ -147,13 +148,13 @@ pub fn wipe(scene: &Scene<'_>, target: &TargetHost<'_>, record: Option<&Record>)
     }
     let (mut users, mut way_in) = (Vec::new(), Vec::new());
     for (playbook, stamp) in &stamped {
-        let mut work = Change::retire(scene, target, playbook, stamp).work;
+        let mut work = Change::retire(cluster, target, playbook, stamp).work;
         way_in.extend(work.extract_if(.., |step| is_way_in(step)));
         if playbook.origin == Origin::User { &mut users } else { &mut steps }.extend(work);
     }
 
     // An inventory can have been edited since, or be that of a host that only ever got a playbook of the user's.
-    let network = &scene.inventory.network;
+    let network = &cluster.inventory.network;
     let (engine, pods) =
         record.map_or((network.engine, network.pods), |record| (record.settings.engine, record.settings.pods));
     let node = had(|playbook| playbook.ensures(Ensure::Node));

@@ -2,14 +2,14 @@
 //! no cluster that works, and can be stopped and run again.
 
 use super::removal;
-use crate::plan::{Part, Plan, Scene, Turn};
+use crate::plan::{ClusterView, Part, Plan, Turn};
 use crate::state::record::Record;
 
 /// Each site has every playbook that it has a stamp of among those that retire.
-pub fn plan(scene: &Scene<'_>, record: Option<&Record>) -> Plan {
+pub fn plan(cluster: &ClusterView<'_>, record: Option<&Record>) -> Plan {
     let (mut plan, mut wiped) = (Plan::default(), Vec::new());
-    for target in scene.targets {
-        let (name, steps) = (&target.member.name, removal::wipe(scene, target, record));
+    for target in cluster.targets {
+        let (name, steps) = (&target.member.name, removal::wipe(cluster, target, record));
         if !steps.is_empty() {
             let parts = vec![Part::plain(steps)];
             plan.push(Turn { host: Some(name.clone()), parts, disrupts: true, ..Turn::default() });
@@ -20,12 +20,12 @@ pub fn plan(scene: &Scene<'_>, record: Option<&Record>) -> Plan {
     if !wiped.is_empty() {
         plan.notes.push(format!(
             "this destroys the cluster {} on {}: its pods, etcd's data and snapshots, and its keys are gone for good",
-            scene.inventory.cluster.name,
+            cluster.inventory.cluster.name,
             wiped.join(", ")
         ));
     }
     for name in record.iter().flat_map(|record| record.hosts.keys()) {
-        if scene.members.iter().all(|member| member.name != *name) {
+        if cluster.members.iter().all(|member| member.name != *name) {
             plan.notes.push(format!("{name} is in the cluster and not in the inventory, so it is left as it is"));
         }
     }

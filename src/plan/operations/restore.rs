@@ -8,13 +8,14 @@ use std::{fmt, io};
 use super::backups;
 use crate::components::versions::ETCD;
 use crate::decide::epoch::{CONTROL_PLANE, kept_before};
-use crate::inventory::HostId;
+use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::diff::change::{Change, Impact};
 use crate::plan::graph::Graph;
 use crate::plan::rollout::{Work, turn};
 use crate::plan::{
-    Action, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, Scene, Step, TargetHost, Turn, Verb, etcd,
+    Action, ClusterView, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, RunOptions, Step, TargetHost, Turn,
+    Verb, etcd,
 };
 use crate::playbook::{Phase, supplied};
 use crate::render::pki_files::{EXPIRED, SUPERSEDED};
@@ -98,15 +99,15 @@ pub fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
 }
 
 /// For a restore, all that can fail without harm. Everything else waits for it.
-pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
-    let (Some(restore), Some(decided)) = (scene.restore, scene.decided) else { return };
+pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
+    let (Some(restore), Some(decided)) = (run.restore, cluster.decided) else { return };
     let record = &decided.record;
     let peers = record.masters().map(|(name, master)| format!("{name}={}", etcd::peer_url(master.node_ip)));
     let peers = Vec::from_iter(peers).join(",");
-    for (target, changes) in scene.masters().zip(changes) {
+    for (target, changes) in cluster.masters().zip(changes) {
         let name = &target.member.name;
-        graph.stage(scene, target, changes);
-        let tool = tool(scene, target, record);
+        graph.stage(cluster, target, changes);
+        let tool = tool(cluster.inventory, target, record);
         let staged = |blob: &Blob| {
             target.state.store.contains(&blob.digest)
                 || changes.iter().flat_map(|change| &change.blobs).any(|(staged, _)| staged == blob)
@@ -138,7 +139,7 @@ pub fn unpack(scene: &Scene<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
             ..Turn::default()
         }));
     }
-    keep_present(scene, graph, restore, record);
+    keep_present(cluster, run, graph, restore, record);
     let sides = BTreeSet::from_iter(decided.given_up.values().map(|side| discarded(side)));
     let kept = record.restoring.as_ref().and_then(|restoring| restoring.kept.as_ref());
     graph.note(match way_back(record) {
@@ -180,30 +181,40 @@ fn discarded(side: &[String]) -> String {
 }
 
 /// The name under which a master keeps what it has before it is stopped. None if it can have nothing of its own.
-fn kept_by(scene: &Scene<'_>, target: &TargetHost<'_>, record: &Record) -> Option<String> {
-    if let Some(side) = scene.decided.and_then(|decided| decided.given_up.get(&target.member.name)) {
+fn kept_by(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    target: &TargetHost<'_>,
+    record: &Record,
+) -> Option<String> {
+    if let Some(side) = cluster.decided.and_then(|decided| decided.given_up.get(&target.member.name)) {
         return Some(discarded(side));
     }
     // A restore that never had a quorum has only planted a backup, and the one from before it must keep its name.
     if record_on(target.state).is_ok_and(|own| own.is_some_and(|own| own.restoring.is_some() && !own.founded)) {
         return None;
     }
-    let kept =
-        record.restoring.as_ref().and_then(|restoring| restoring.kept.clone()).filter(|_| scene.restore.is_some());
+    let kept = record.restoring.as_ref().and_then(|restoring| restoring.kept.clone()).filter(|_| run.restore.is_some());
     let epoch = epoch_of(target.state);
     let own = || format!("superseded-{}-{}", target.member.name, epoch.unwrap_or_default());
     Some(kept.filter(|kept| epoch.is_none_or(|epoch| kept_before(epoch) == *kept)).unwrap_or_else(own))
 }
 
 /// Every master has a backup before any stops. The uploads come first, as they may read one of the same name.
-fn keep_present(scene: &Scene<'_>, graph: &mut Graph, restore: &RestoreSource, record: &Record) {
+fn keep_present(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    graph: &mut Graph,
+    restore: &RestoreSource,
+    record: &Record,
+) {
     let needed = match &restore.source {
         Source::Master { name, .. } => vec![name.as_str()],
         Source::File(_) => Vec::new(),
     };
     let uploads = graph.prerequisites.clone();
-    for target in scene.masters() {
-        if let Some(name) = kept_by(scene, target, record) {
+    for target in cluster.masters() {
+        if let Some(name) = kept_by(cluster, run, target, record) {
             let turn =
                 backups::turn(target, &name, "any data that it has is about to be replaced", &needed, uploads.clone());
             graph.prerequisites.insert(graph.plan.push(turn));
@@ -212,16 +223,21 @@ fn keep_present(scene: &Scene<'_>, graph: &mut Graph, restore: &RestoreSource, r
 }
 
 /// From 3.6 only etcdutl can restore, and only then does a build have it.
-fn tool<'a>(scene: &Scene<'_>, target: &TargetHost<'_>, record: &'a Record) -> Option<(&'a String, &'a Blob)> {
-    let component = record.components.get(ETCD).filter(|_| supplied(scene.inventory, ETCD))?;
+fn tool<'a>(inventory: &Inventory, target: &TargetHost<'_>, record: &'a Record) -> Option<(&'a String, &'a Blob)> {
+    let component = record.components.get(ETCD).filter(|_| supplied(inventory, ETCD))?;
     let files = component.current.files.get(&target.member.arch)?;
     files.get_key_value("etcdutl").or_else(|| files.get_key_value("etcdctl"))
 }
 
 /// The steps that stop a master of an earlier epoch. They go before it gets the record, which ends the evidence.
-pub fn stop_superseded(scene: &Scene<'_>, target: &TargetHost<'_>, record: &Record) -> Vec<Step> {
-    let given_up = scene.decided.and_then(|decided| decided.given_up.get(&target.member.name));
-    let reason = match scene.restore {
+pub fn stop_superseded(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    target: &TargetHost<'_>,
+    record: &Record,
+) -> Vec<Step> {
+    let given_up = cluster.decided.and_then(|decided| decided.given_up.get(&target.member.name));
+    let reason = match run.restore {
         None if given_up.is_some() => "its history is given up",
         Some(_) => "the backup replaces what it serves",
         None if epoch_of(target.state).is_some_and(|epoch| epoch < record.epoch) => {
@@ -232,13 +248,13 @@ pub fn stop_superseded(scene: &Scene<'_>, target: &TargetHost<'_>, record: &Reco
     let stop = |unit: &str| step(Phase::Etcd, HostAction::Unit(Verb::Stop, unit.to_owned()), reason);
     let [clients @ .., etcd] = CONTROL_PLANE;
     // Once its API server has stopped, the member has every write that this master acknowledged.
-    let backup = kept_by(scene, target, record).map(|name| match scene.restore {
+    let backup = kept_by(cluster, run, target, record).map(|name| match run.restore {
         Some(_) => backups::refresh(&name, "with the last writes"),
         None => backups::keep(&name, "its data is about to be set aside"),
     });
     let what = format!("the history that {} holds", target.member.name);
     // A restore itself names what it replaces.
-    let loss = given_up.filter(|_| scene.restore.is_none()).map(|names| Loss {
+    let loss = given_up.filter(|_| run.restore.is_none()).map(|names| Loss {
         flag: Flag::Discard,
         names: names.clone(),
         what,
@@ -251,15 +267,15 @@ pub fn stop_superseded(scene: &Scene<'_>, target: &TargetHost<'_>, record: &Reco
 
 /// Whether this work is for a service that is of no use until it restarts, so that no budget protects it:
 /// one whose watches are from before a restore, or whose peers refuse its certificate.
-pub fn is_void(scene: &Scene<'_>, work: &Work<'_>) -> bool {
+pub fn is_void(cluster: &ClusterView<'_>, intent: Intent, work: &Work<'_>) -> bool {
     let changing: BTreeSet<&String> = work.changes.iter().map(|change| &change.playbook.name).collect();
     let desired = work.target.desired.iter().filter(|desired| changing.contains(&desired.playbook.name));
     let mut reasons = desired.flat_map(|desired| &desired.files).filter_map(|file| file.renewed);
     // A laptop whose clock is wrong sees every certificate as expired, so `up` keeps its canary.
-    let renews = scene.intent == Intent::Renew;
+    let renews = intent == Intent::Renew;
     let stale = reasons.any(|why| why == SUPERSEDED || (why == EXPIRED && renews));
     // A stopped run may have written the new certificates, and not yet started the service on them.
-    let recovers = renews || scene.decided.is_some_and(|decided| decided.record.restoring.is_some());
+    let recovers = renews || cluster.decided.is_some_and(|decided| decided.record.restoring.is_some());
     let half_done = work.changes.iter().any(|change| change.resumes)
         && work.changes.iter().all(|change| change.impact != Impact::Serving);
     (stale || (recovers && half_done)) && !turn::needs_drain(&work.changes)

@@ -1,10 +1,15 @@
 //! Who goes when in a rollout: the broken first, then one canary, then each pool within its
 //! budget, then the masters one at a time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::error::Result;
+use crate::names::HostName;
 
 #[derive(Clone, Debug)]
 pub struct Candidate {
+    pub name: HostName,
     /// None for a master.
     pub pool: Option<String>,
     /// It is out already, so its turn costs nothing.
@@ -13,11 +18,59 @@ pub struct Candidate {
     pub last: bool,
 }
 
+/// One host's place in the order.
+pub struct Slot<'a> {
+    /// The position of the host among the candidates.
+    pub candidate: usize,
+    /// Every other host waits for this one.
+    pub is_canary: bool,
+    /// The hosts of its batch, itself included.
+    pub batch: &'a Arc<BTreeSet<HostName>>,
+    /// What the plan calls that batch.
+    pub label: String,
+    /// The turns that must succeed before its own begins.
+    pub needs: BTreeSet<usize>,
+}
+
+/// Calls `add_turns` for each candidate, in order. It adds that host's turns to the plan and returns them, and the next
+/// batch waits for those. The first batch waits for `first`. The result is the turns of the last batches.
+pub fn schedule(
+    candidates: &[Candidate],
+    room: &BTreeMap<String, usize>,
+    first: BTreeSet<usize>,
+    mut add_turns: impl FnMut(Slot<'_>) -> Result<BTreeSet<usize>>,
+) -> Result<BTreeSet<usize>> {
+    let mut barrier = first;
+    for (stage, lanes) in stages(candidates, room).into_iter().enumerate() {
+        let mut ends = BTreeSet::new();
+        for lane in lanes {
+            let mut previous = barrier.clone();
+            for (place, members) in lane.iter().enumerate() {
+                let batch = &Arc::new(members.iter().map(|member| candidates[*member].name.clone()).collect());
+                let needs = std::mem::take(&mut previous);
+                for &candidate in members {
+                    let label = label(stage, candidates[candidate].pool.as_ref(), place, lane.len());
+                    previous.extend(add_turns(Slot {
+                        candidate,
+                        is_canary: stage == 0,
+                        batch,
+                        label,
+                        needs: needs.clone(),
+                    })?);
+                }
+            }
+            ends.extend(previous);
+        }
+        barrier = ends;
+    }
+    Ok(barrier)
+}
+
 /// Lanes run side by side. A lane is a list of batches, and a batch lists candidates by their place.
-pub type Lane = Vec<Vec<usize>>;
+type Lane = Vec<Vec<usize>>;
 
 /// The stages, one after another, each with its lanes. `room` has each pool's batch size, at least 1.
-pub fn stages(candidates: &[Candidate], room: &BTreeMap<String, usize>) -> Vec<Vec<Lane>> {
+fn stages(candidates: &[Candidate], room: &BTreeMap<String, usize>) -> Vec<Vec<Lane>> {
     let mut order: Vec<usize> = (0..candidates.len()).collect();
     order.sort_by_key(|index| {
         let candidate = &candidates[*index];
@@ -47,7 +100,7 @@ pub fn stages(candidates: &[Candidate], room: &BTreeMap<String, usize>) -> Vec<V
 }
 
 /// What a plan calls the batch with this place in a lane of `batches`.
-pub fn label(stage: usize, pool: Option<&String>, place: usize, batches: usize) -> String {
+fn label(stage: usize, pool: Option<&String>, place: usize, batches: usize) -> String {
     match (stage, pool) {
         (0, _) => "canary".to_owned(),
         (_, Some(pool)) => format!("pool {pool}, batch {} of {batches}", place + 1),
@@ -60,7 +113,7 @@ mod tests {
     use super::*;
 
     fn host(pool: Option<&str>, broken: bool, last: bool) -> Candidate {
-        Candidate { pool: pool.map(str::to_owned), broken, last }
+        Candidate { name: "host".parse().unwrap(), pool: pool.map(str::to_owned), broken, last }
     }
 
     #[test]

@@ -4,7 +4,8 @@
 use std::collections::BTreeSet;
 
 use crate::inventory::Role;
-use crate::plan::{Scene, TargetHost};
+use crate::plan::{ClusterView, TargetHost};
+use crate::playbook::release::Release;
 use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
 use crate::probe::health::Check;
 
@@ -31,10 +32,10 @@ impl Duty {
     }
 
     /// Every probe of a master makes these checks, whatever its playbooks and the scope.
-    pub fn check(self, scene: &Scene<'_>) -> Option<Check> {
+    pub fn check(self, release: &Release) -> Option<Check> {
         match self {
             Self::Etcd => Some(Check::Etcd),
-            Self::ApiServer => Some(Check::api_server(&scene.release)),
+            Self::ApiServer => Some(Check::api_server(release)),
             Self::Node => None,
         }
     }
@@ -44,8 +45,8 @@ impl Duty {
     }
 
     /// Whether the host was doing this duty at the probe. A node counts unless it was seen to be out.
-    pub fn is_served(self, scene: &Scene<'_>, target: &TargetHost<'_>) -> bool {
-        let passes = |duty: Self| duty.check(scene).is_some_and(|check| target.state.health.passes(&check));
+    pub fn is_served(self, cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> bool {
+        let passes = |duty: Self| duty.check(&cluster.release).is_some_and(|check| target.state.health.passes(&check));
         self.can_be_on(target)
             && match self {
                 // An API server uses only its own host's etcd, so a ready one vouches for it.
@@ -53,7 +54,7 @@ impl Duty {
                 Self::ApiServer => passes(Self::ApiServer),
                 Self::Node => {
                     let name = &target.member.name;
-                    (target.is_node() || scene.node(name).is_some()) && !scene.is_out(name)
+                    (target.is_node() || cluster.node(name).is_some()) && !cluster.is_out(name)
                 }
             }
     }
@@ -74,7 +75,7 @@ pub fn of(playbook: &Playbook, target: &TargetHost<'_>) -> Duties {
 }
 
 /// All that a command could disturb on this host. It is empty for a host that serves nothing yet.
-pub fn of_host(scene: &Scene<'_>, target: &TargetHost<'_>) -> Duties {
+pub fn of_host(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Duties {
     let all = [Duty::Etcd, Duty::ApiServer, Duty::Node].into_iter();
-    all.filter(|duty| duty.can_be_on(target) && (target.is_node() || duty.is_served(scene, target))).collect()
+    all.filter(|duty| duty.can_be_on(target) && (target.is_node() || duty.is_served(cluster, target))).collect()
 }

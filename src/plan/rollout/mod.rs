@@ -17,11 +17,12 @@ use super::diff::nodes;
 use super::etcd::EtcdStatus;
 use super::graph::Graph;
 use super::operations::restore;
-use super::{Action, Drain, Guard, Part, Scene, Step, TargetHost, Turn, etcd};
+use super::{Action, ClusterView, Drain, Guard, Part, RunOptions, Step, TargetHost, Turn, etcd};
 use crate::components::versions::{ETCD, KUBERNETES, changes_stored_data};
 use crate::error::{Error, Result};
 use crate::inventory::Role;
 use crate::names::HostName;
+use crate::plan::Removal;
 use crate::playbook::{Ensure, Origin, Playbook, Service};
 use crate::state::Member;
 
@@ -77,8 +78,8 @@ impl Work<'_> {
         !change.exposed.is_empty() && self.target.is_pending(&change.playbook)
     }
 
-    fn is_broken(&self, scene: &Scene<'_>, risks: &Risks) -> bool {
-        let out = self.is_of_node() && scene.is_out(&self.target.member.name);
+    fn is_broken(&self, cluster: &ClusterView<'_>, risks: &Risks) -> bool {
+        let out = self.is_of_node() && cluster.is_out(&self.target.member.name);
         let unwell = out || self.changes.iter().any(|change| change.impact == Impact::Broken);
         // Whatever else is wrong with it, a master that serves keeps its place in the order.
         (unwell && risks.guarded.iter().all(|duty| *duty == Duty::Node))
@@ -86,9 +87,9 @@ impl Work<'_> {
     }
 
     /// `graph` has the turns that come before this rollout.
-    fn risks(&self, scene: &Scene<'_>, graph: &Graph) -> Risks {
+    fn risks(&self, cluster: &ClusterView<'_>, graph: &Graph) -> Risks {
         let target = self.target;
-        let is_up = |duty: &Duty| duty.is_served(scene, target) || graph.is_mended(*duty, &target.member.name);
+        let is_up = |duty: &Duty| duty.is_served(cluster, target) || graph.is_mended(*duty, &target.member.name);
         let (mut guarded, mut gated) = (Duties::new(), Duties::new());
         for change in &self.changes {
             // A kube-proxy that is not well serves nobody, even on a Ready node.
@@ -103,14 +104,14 @@ impl Work<'_> {
             // A command may be what mends the control plane, and until then a master's Node cannot be read.
             let is_due = |duty: &Duty| match duty {
                 _ if self.owes_gates(change) => true,
-                Duty::Node => self.pool().is_some() || has_api(scene, graph),
+                Duty::Node => self.pool().is_some() || has_api(cluster, graph),
                 _ => is_up(duty),
             };
             gated.extend(change.exposed.iter().copied().filter(is_due));
         }
-        gated.retain(|duty| *duty != Duty::Node || target.is_node() || duty.is_served(scene, target));
+        gated.retain(|duty| *duty != Duty::Node || target.is_node() || duty.is_served(cluster, target));
         // An API server goes down with its host's etcd. While the cluster has had only this one, nothing can spare it.
-        let has_peer = scene.masters().any(|other| other.member.id != target.member.id && other.is_node());
+        let has_peer = cluster.masters().any(|other| other.member.id != target.member.id && other.is_node());
         if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
             guarded.insert(Duty::ApiServer);
         }
@@ -119,8 +120,8 @@ impl Work<'_> {
 }
 
 /// Whether an API server answers, or should once the turns so far have run.
-fn has_api(scene: &Scene<'_>, graph: &Graph) -> bool {
-    scene.masters().any(|target| Duty::ApiServer.is_served(scene, target))
+fn has_api(cluster: &ClusterView<'_>, graph: &Graph) -> bool {
+    cluster.masters().any(|target| Duty::ApiServer.is_served(cluster, target))
         || graph.mended(Duty::ApiServer).next().is_some()
 }
 
@@ -136,48 +137,49 @@ fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Mendin
     mending
 }
 
-pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Result<()> {
+pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Result<()> {
     if all.is_empty() {
         return Ok(());
     }
     // A restore must not be held up by a pool's budget, which commands would have to keep.
-    if scene.restore.is_some() {
+    if run.restore.is_some() {
         for work in all.extract_if(.., |work| work.runs_commands() && work.pool().is_some() && !work.has(Duty::Node)) {
             graph.note(format!("the commands of {} on workers are left for `kpush up`", work.lead().name));
         }
     }
     // Members without a quorum can pass their gates only together.
-    let no_quorum = !scene.masters().any(|target| Duty::Etcd.is_served(scene, target));
+    let no_quorum = !cluster.masters().any(|target| Duty::Etcd.is_served(cluster, target));
     // A master that a restore has stopped serves nothing until its etcd is back.
     let replaced = |work: &Work<'_>| {
-        scene.restore.is_some()
+        run.restore.is_some()
             && work.target.member.host.role == Role::Master
             && work.runs_commands()
             && graph.mended(Duty::Etcd).next().is_none()
     };
     let serving = |work: &Work<'_>| {
-        let needs_no_budget = (no_quorum && work.has(Duty::Etcd)) || replaced(work) || restore::is_void(scene, work);
+        let needs_no_budget =
+            (no_quorum && work.has(Duty::Etcd)) || replaced(work) || restore::is_void(cluster, run.intent, work);
         let disturbs = |change: &Change| change.impact != Impact::None || (change.resumes && change.gate.is_some());
         !needs_no_budget && work.changes.iter().any(disturbs)
     };
     let (rolling, mut free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
     free.sort_by_key(|work| work.changes.iter().map(|change| change.etcd_status).max());
 
-    let risks: Vec<Risks> = rolling.iter().map(|work| work.risks(scene, graph)).collect();
+    let risks: Vec<Risks> = rolling.iter().map(|work| work.risks(cluster, graph)).collect();
     let mut mending = mending(graph, free.iter().chain(&rolling));
-    let (api_expected, repairs) = (has_api(scene, graph), graph.repairs.clone());
+    let (api_expected, repairs) = (has_api(cluster, graph), graph.repairs.clone());
 
     // A host that is down keeps its slot until it has been mended.
     let mut barrier = graph.rolled.clone();
     let mut swapped: Vec<(usize, &Change)> = Vec::new();
     for work in &free {
         for change in &work.changes {
-            let mut turn = turn::alone(scene, work.target, change);
+            let mut turn = turn::alone(cluster, work.target, change);
             let joins = change.etcd_status >= EtcdStatus::Learner;
             if joins {
                 turn.needs.extend(&graph.members);
             }
-            let id = graph.add_changes(scene, work.target, std::slice::from_ref(change), turn);
+            let id = graph.add_changes(cluster, work.target, std::slice::from_ref(change), turn);
             if change.playbook.ensures(Ensure::EtcdMember) {
                 graph.members.insert(id);
             }
@@ -195,9 +197,9 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Resu
     nodes.extend(graph.uncordoned.iter().cloned());
     // A node that a stopped run finished with, and left cordoned, comes back before another goes out.
     if rolling.iter().any(|work| work.has(Duty::Node)) {
-        for target in scene.targets {
-            let (name, steps) = (&target.member.name, nodes::uncordon(scene, target));
-            if !steps.is_empty() && scene.node(name).is_some_and(|node| node.ready) && nodes.insert(name.clone()) {
+        for target in cluster.targets {
+            let (name, steps) = (&target.member.name, nodes::uncordon(cluster, target));
+            if !steps.is_empty() && cluster.node(name).is_some_and(|node| node.ready) && nodes.insert(name.clone()) {
                 let (needs, parts) = (graph.rolled.clone(), vec![Part::plain(steps)]);
                 barrier.insert(graph.plan.push(Turn { host: Some(name.clone()), needs, parts, ..Turn::default() }));
                 graph.uncordoned.insert(name.clone());
@@ -205,59 +207,50 @@ pub fn add(scene: &Scene<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Resu
         }
     }
     let candidate = |(work, risks): (&Work<'_>, &Risks)| Candidate {
+        name: work.target.member.name.clone(),
         pool: work.pool().cloned(),
-        broken: work.is_broken(scene, risks),
-        last: (work.has(Duty::Etcd) || risks.guarded.contains(&Duty::Etcd)) && etcd::is_leader(scene, work.target),
+        broken: work.is_broken(cluster, risks),
+        last: (work.has(Duty::Etcd) || risks.guarded.contains(&Duty::Etcd)) && etcd::is_leader(cluster, work.target),
     };
     let candidates: Vec<Candidate> = rolling.iter().zip(&risks).map(candidate).collect();
     let sound = rolling.iter().zip(&candidates).filter(|(_, candidate)| !candidate.broken).map(|(work, _)| work);
-    let room = room(scene, sound, &nodes.iter().collect())?;
+    let room = room(cluster, sound, &nodes.iter().collect())?;
     let (mut members_left, mut pools) = (rolling.iter().filter(|work| work.has(Duty::Etcd)).count(), Pools::default());
     // Nothing that serves is touched until every host has the artifacts. All others wait for the canary.
     barrier.extend(graph.staged.values().flatten());
-    for (number, lanes) in batches::stages(&candidates, &room).into_iter().enumerate() {
-        let mut ends = BTreeSet::new();
-        for lane in lanes {
-            let mut previous = barrier.clone();
-            for (count, batch) in lane.iter().enumerate() {
-                let mut ids = BTreeSet::new();
-                let peers = Arc::new(batch.iter().map(|index| rolling[*index].target.member.name.clone()).collect());
-                for (work, risks) in batch.iter().map(|index| (&rolling[*index], &risks[*index])) {
-                    members_left -= usize::from(work.has(Duty::Etcd));
-                    check_drain(scene, work)?;
-                    let mut guards = masters_guards(scene, graph, work, &risks.guarded, &mending)?;
-                    if let Some(pool) = work.pool().filter(|_| risks.guarded.contains(&Duty::Node)) {
-                        check_api(work, api_expected)?;
-                        guards.push(pools.guard(scene, pool, &peers));
-                    }
-                    let step = |(guard, reason)| stepper(work.lead())((Action::Guard(guard), reason));
-                    let guards: Vec<Step> = guards.into_iter().map(step).collect();
-                    let no_way_back = no_way_back(scene, graph, work, members_left);
-                    let mut turn = turn::rolled(scene, work.target, &work.changes, guards, &risks.gated, no_way_back);
-                    // The rest wait for the canary.
-                    if number == 0 && !(risks.guarded.is_empty() && risks.gated.is_empty()) {
-                        turn.follows.clone_from(&repairs);
-                    }
-                    turn.batch = Some(batches::label(number, work.pool(), count, lane.len()));
-                    turn.needs.clone_from(&previous);
-                    let id = graph.add_changes(scene, work.target, &work.changes, turn);
-                    ids.insert(id);
-                    ids.extend(graph.passed(scene, work.changes.iter().map(|change| (id, change))));
-                }
-                previous = ids;
-            }
-            ends.extend(previous);
+    let last = batches::schedule(&candidates, &room, barrier, |slot| {
+        let (work, risks) = (&rolling[slot.candidate], &risks[slot.candidate]);
+        members_left -= usize::from(work.has(Duty::Etcd));
+        check_drain(cluster, run.drain, work)?;
+        let mut guards = masters_guards(cluster, run.removals, graph, work, &risks.guarded, &mending)?;
+        if let Some(pool) = work.pool().filter(|_| risks.guarded.contains(&Duty::Node)) {
+            check_api(work, api_expected)?;
+            guards.push(pools.guard(cluster, pool, slot.batch));
         }
-        graph.rolled = ends.clone();
-        barrier = ends;
+        let step = |(guard, reason)| stepper(work.lead())((Action::Guard(guard), reason));
+        let guards: Vec<Step> = guards.into_iter().map(step).collect();
+        let no_way_back = no_way_back(cluster, graph, work, members_left);
+        let mut turn = turn::rolled(cluster, run.drain, work.target, &work.changes, guards, &risks.gated, no_way_back);
+        // Only the canary has to wait for the repairs, as every other host waits for the canary.
+        if slot.is_canary && !(risks.guarded.is_empty() && risks.gated.is_empty()) {
+            turn.follows.clone_from(&repairs);
+        }
+        (turn.batch, turn.needs) = (Some(slot.label), slot.needs);
+        let id = graph.add_changes(cluster, work.target, &work.changes, turn);
+        let mut ids = graph.passed(cluster, run, work.changes.iter().map(|change| (id, change)));
+        ids.insert(id);
+        Ok(ids)
+    })?;
+    if !rolling.is_empty() {
+        graph.rolled = last;
     }
-    graph.passed(scene, swapped);
+    graph.passed(cluster, run, swapped);
     Ok(())
 }
 
 /// Each pool's batch size: its budget, less the hosts that are out and that this rollout will not mend.
 fn room<'a>(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
     sound: impl Iterator<Item = &'a Work<'a>>,
     mending: &BTreeSet<&HostName>,
 ) -> Result<BTreeMap<String, usize>> {
@@ -269,26 +262,26 @@ fn room<'a>(
         }
     }
     let room = |(pool, work): (&String, &Work<'_>)| {
-        let is_out = |name: &HostName| work.is_of_node() && scene.is_out(name);
-        Ok((pool.clone(), room_in(scene, pool, mending, is_out, &work.aim())?))
+        let is_out = |name: &HostName| work.is_of_node() && cluster.is_out(name);
+        Ok((pool.clone(), room_in(cluster, pool, mending, is_out, &work.aim())?))
     };
     pools.into_iter().map(room).collect()
 }
 
 /// A host that did not answer is always out.
 pub fn room_in(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
     pool: &String,
     mending: &BTreeSet<&HostName>,
     is_out: impl Fn(&HostName) -> bool,
     aim: &str,
 ) -> Result<usize> {
-    let out: Vec<&str> = (scene.members.iter())
+    let out: Vec<&str> = (cluster.members.iter())
         .filter(|member| member.host.pool.as_ref() == Some(pool) && !mending.contains(&member.name))
         .filter(|member| member.state.is_none() || is_out(&member.name))
         .map(|member| member.name.as_str())
         .collect();
-    let budget = scene.budget(pool);
+    let budget = cluster.budget(pool);
     if out.len() >= budget {
         return Err(Error::failed(format!("pool {pool} may have {budget} out at once, which leaves no room to {aim}"))
             .evidence(format!("out already: {}", out.join(", ")))
@@ -297,8 +290,8 @@ pub fn room_in(
     Ok(budget - out.len())
 }
 
-fn check_drain(scene: &Scene<'_>, work: &Work<'_>) -> Result<()> {
-    if matches!(scene.drain, Drain::Evict(_)) && scene.cluster.api.is_none() && turn::needs_drain(&work.changes) {
+fn check_drain(cluster: &ClusterView<'_>, drain: Drain, work: &Work<'_>) -> Result<()> {
+    if matches!(drain, Drain::Evict(_)) && cluster.observed.api.is_none() && turn::needs_drain(&work.changes) {
         return Err(Error::failed(format!(
             "{}: it must be drained first, and no API server answers",
             work.target.member.name
@@ -320,7 +313,8 @@ fn check_api(work: &Work<'_>, api_expected: bool) -> Result<()> {
 
 /// Restarting what is not well costs nothing, and a guard would only keep it from being mended.
 fn masters_guards(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    removals: &[Removal<'_>],
     graph: &mut Graph,
     work: &Work<'_>,
     guarded: &Duties,
@@ -333,7 +327,7 @@ fn masters_guards(
     let mut guards = Vec::new();
     for duty in guarded.iter().filter(|duty| **duty != Duty::Node) {
         let mending = mending.get(duty).into_iter().flatten().collect();
-        match masters_guard(scene, graph, &work.target.member.name, *duty, &what, &mending)? {
+        match masters_guard(cluster, removals, graph, &work.target.member.name, *duty, &what, &mending)? {
             Some(guard) => guards.push(guard),
             // Without a quorum there is no API to keep up either.
             None => break,
@@ -348,24 +342,30 @@ pub struct Pools(BTreeMap<String, Arc<[HostName]>>);
 
 impl Pools {
     /// For the hosts of one batch, with its reason.
-    pub fn guard(&mut self, scene: &Scene<'_>, pool: &String, batch: &Arc<BTreeSet<HostName>>) -> (Guard, String) {
+    pub fn guard(
+        &mut self,
+        cluster: &ClusterView<'_>,
+        pool: &String,
+        batch: &Arc<BTreeSet<HostName>>,
+    ) -> (Guard, String) {
         let members = self.0.entry(pool.clone()).or_insert_with(|| {
-            let members = scene.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool));
+            let members = cluster.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool));
             // The guard counts a member with no Node as out, which a newcomer is not.
             let counts = |member: &&Member<'_>| {
-                member.state.is_none_or(|state| state.is_node()) || scene.node(&member.name).is_some()
+                member.state.is_none_or(|state| state.is_node()) || cluster.node(&member.name).is_some()
             };
             members.filter(counts).map(|member| member.name.clone()).collect()
         });
-        let (members, spare) = (Arc::clone(members), scene.budget(pool).saturating_sub(batch.len()));
+        let (members, spare) = (Arc::clone(members), cluster.budget(pool).saturating_sub(batch.len()));
         let guard = Guard::Pool { pool: pool.clone(), members, batch: Arc::clone(batch), spare };
-        (guard, format!("at most {} may be out", scene.budget(pool)))
+        (guard, format!("at most {} may be out", cluster.budget(pool)))
     }
 }
 
 /// For stopping `duty` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.
 pub fn masters_guard(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    removals: &[Removal<'_>],
     graph: &mut Graph,
     name: &HostName,
     duty: Duty,
@@ -373,9 +373,13 @@ pub fn masters_guard(
     mending: &BTreeSet<&HostName>,
 ) -> Result<Option<(Guard, String)>> {
     // A run of the user's playbooks alone has no record to count the masters from.
-    let listed = || scene.members.iter().filter(|member| member.host.role == Role::Master).count();
-    let voters = if scene.decided.is_some() || scene.cluster.etcd.is_some() { etcd::voters(scene) } else { listed() };
-    let Some(check) = duty.check(scene) else {
+    let listed = || cluster.members.iter().filter(|member| member.host.role == Role::Master).count();
+    let voters = if cluster.decided.is_some() || cluster.observed.etcd.is_some() {
+        etcd::voters(cluster, removals)
+    } else {
+        listed()
+    };
+    let Some(check) = duty.check(&cluster.release) else {
         return Ok(None);
     };
     let (need, smallest) = if duty == Duty::Etcd { (voters / 2 + 1, 3) } else { (1, 2) };
@@ -383,7 +387,7 @@ pub fn masters_guard(
         graph.note(format!("with fewer than {smallest} masters, the API is down while {what} restarts"));
         return Ok(None);
     }
-    let others: Vec<&TargetHost<'_>> = scene.masters().filter(|target| target.member.name != *name).collect();
+    let others: Vec<&TargetHost<'_>> = cluster.masters().filter(|target| target.member.name != *name).collect();
     let able = others
         .iter()
         .filter(|target| target.state.health.passes(&check) || mending.contains(&target.member.name))
@@ -399,14 +403,14 @@ pub fn masters_guard(
 }
 
 /// Why this host's turn cannot be undone, if it cannot. `members_left` of etcd's members come after it.
-fn no_way_back(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
+fn no_way_back(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
     // etcd's storage version rises only when its last member has the new release.
     let names = [(KUBERNETES, work.has(Duty::ApiServer)), (ETCD, work.has(Duty::Etcd) && members_left == 0)];
-    names.into_iter().filter(|(_, stores)| *stores).find_map(|(name, _)| changes_data(scene, graph, work, name))
+    names.into_iter().filter(|(_, stores)| *stores).find_map(|(name, _)| changes_data(cluster, graph, work, name))
 }
 
-fn changes_data(scene: &Scene<'_>, graph: &Graph, work: &Work<'_>, name: &str) -> Option<String> {
-    let decided = scene.decided.filter(|_| work.changes.iter().any(|change| change.swaps.contains(name)))?;
+fn changes_data(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, name: &str) -> Option<String> {
+    let decided = cluster.decided.filter(|_| work.changes.iter().any(|change| change.swaps.contains(name)))?;
     let component = decided.record.components.get(name)?;
     let (from, to) = match decided.moves.iter().find(|step| step.name == name) {
         Some(step) => (&step.from, &step.to),

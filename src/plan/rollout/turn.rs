@@ -6,7 +6,8 @@ use crate::names::HostName;
 use crate::plan::diff::change::{Change, Handover, Impact, holds_containers, stamp, stepper};
 use crate::plan::diff::units;
 use crate::plan::{
-    Action, ApiAction, Drain, Eviction, Gate, Guard, HostAction, Part, Recovery, Scene, Step, TargetHost, Turn, Verb,
+    Action, ApiAction, ClusterView, Drain, Eviction, Gate, Guard, HostAction, Part, Recovery, Step, TargetHost, Turn,
+    Verb,
 };
 use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::probe::cluster::Cordon;
@@ -14,13 +15,13 @@ use crate::probe::health::Check;
 use crate::probe::stamp::Stamp;
 
 /// For a change that needs no budget.
-pub fn alone(scene: &Scene<'_>, target: &TargetHost<'_>, change: &Change) -> Turn {
+pub fn alone(cluster: &ClusterView<'_>, target: &TargetHost<'_>, change: &Change) -> Turn {
     let changes = std::slice::from_ref(change);
     // A reload stops nothing, but a file that it cannot load must not stay for the next restart to find.
     let reloads = change.good.is_some()
         && !change.touched.is_empty()
         && change.touched.iter().all(|(verb, _)| *verb == Verb::Reload);
-    let on_failure = if reloads { Recovery::Undo(undo(scene, target, changes)) } else { Recovery::None };
+    let on_failure = if reloads { Recovery::Undo(undo(cluster, target, changes)) } else { Recovery::None };
     Turn {
         host: Some(target.member.name.clone()),
         parts: vec![Part { steps: work(changes), on_failure }, Part::plain(change.seal.clone())],
@@ -44,7 +45,8 @@ pub fn needs_drain(changes: &[Change]) -> bool {
 /// For all of a serving host's changes in one rollout. The host must end up doing the duties in `gated`.
 /// `no_way_back` says why, if the changes cannot be undone.
 pub fn rolled(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
+    drain: Drain,
     target: &TargetHost<'_>,
     changes: &[Change],
     guards: Vec<Step>,
@@ -55,28 +57,27 @@ pub fn rolled(
     let lead = &changes.iter().max_by_key(|change| (change.impact, !change.retires)).unwrap_or(&changes[0]).playbook;
     let api = |action: ApiAction, reason: &str| stepper(lead)((action, reason.to_owned()));
     let of_node = changes.iter().any(|change| change.duties.contains(&Duty::Node));
-    let node = scene.node(name).filter(|_| of_node);
+    let node = cluster.node(name).filter(|_| of_node);
 
     let mut before = guards.clone();
     let mut cordoned = node.is_some_and(|node| node.cordon == Some(Cordon::Kpush));
     // Pods never finish leaving a node that is not Ready.
-    if let (Drain::Evict(eviction), Some(node)) = (scene.drain, node.filter(|node| node.ready && needs_drain(changes)))
-    {
+    if let (Drain::Evict(eviction), Some(node)) = (drain, node.filter(|node| node.ready && needs_drain(changes))) {
         if node.cordon.is_none() {
             before.push(api(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
             cordoned = true;
         }
-        before.push(api(drain(scene, name, eviction), "what its pods run on is about to be replaced"));
+        before.push(api(drain_action(cluster, name, eviction), "what its pods run on is about to be replaced"));
         // The drain may have taken long, and another master may have failed since.
         before.extend(guards.into_iter().filter(|step| matches!(step.action, Action::Guard(Guard::Masters { .. }))));
     }
     let uncordon = Vec::from_iter(cordoned.then(|| api(ApiAction::Uncordon(name.clone()), "kpush cordoned it")));
 
     let mut steps = work(changes);
-    let mut back = undo(scene, target, changes);
-    steps.extend(last_gate(scene, target, changes, gated, lead));
+    let mut back = undo(cluster, target, changes);
+    steps.extend(last_gate(cluster, target, changes, gated, lead));
     if of_node && target.is_node() {
-        back.extend(reconnect(scene, target, changes, lead));
+        back.extend(reconnect(cluster, target, changes, lead));
     }
     back.extend(uncordon.clone());
     // Undoing the repair of a broken host would only break it again, but a new release never stays.
@@ -111,7 +112,7 @@ pub fn rolled(
 
 /// The gate of the host's duties themselves, which no playbook's `[gate]` stands in for.
 fn last_gate(
-    scene: &Scene<'_>,
+    cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
     changes: &[Change],
     gated: &Duties,
@@ -121,11 +122,11 @@ fn last_gate(
     let mut whole = Gate {
         units: gates().flat_map(|gate| gate.units.clone()).collect(),
         checks: gates().flat_map(|gate| gate.checks.clone()).collect(),
-        node: gated.contains(&Duty::Node).then(|| scene.node_at(target)),
-        timeout: units::timeout(scene, lead),
-        hold: scene.inventory.rollout.hold,
+        node: gated.contains(&Duty::Node).then(|| cluster.node_at(target)),
+        timeout: units::timeout(cluster.inventory, lead),
+        hold: cluster.inventory.rollout.hold,
     };
-    let checks: Vec<Check> = gated.iter().filter_map(|duty| duty.check(scene)).collect();
+    let checks: Vec<Check> = gated.iter().filter_map(|duty| duty.check(&cluster.release)).collect();
     let commanded = changes.iter().any(|change| !change.exposed.is_empty());
     if gated.is_empty() || (!commanded && whole.node.is_none() && checks.iter().all(|one| whole.checks.contains(one))) {
         return None;
@@ -139,8 +140,8 @@ fn last_gate(
         for unit in playbook.units.iter().filter(|unit| good.units.contains_key(&unit.name)) {
             whole.units.entry(unit.name.clone()).or_default();
         }
-        whole.checks.extend(Check::of_gate(&playbook.gate, &scene.release));
-        whole.timeout = whole.timeout.max(units::timeout(scene, playbook));
+        whole.checks.extend(Check::of_gate(&playbook.gate, &cluster.release));
+        whole.timeout = whole.timeout.max(units::timeout(cluster.inventory, playbook));
     }
     let what = if whole.node.is_some() { "the node is Ready" } else { "the master is healthy" };
     let reason = format!("{what} and stays so for {}", humantime::format_duration(whole.hold));
@@ -149,29 +150,29 @@ fn last_gate(
 
 /// The end of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn
 /// NotReady only after the runtime is back; so it is restarted, and must then stay Ready.
-fn reconnect(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change], lead: &Playbook) -> Vec<Step> {
+fn reconnect(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change], lead: &Playbook) -> Vec<Step> {
     const KUBELET: &str = "kubelet.service";
     let restarted = changes.iter().flat_map(|change| &change.touched).any(|(_, unit)| unit == KUBELET);
     let runtime = changes.iter().any(|change| change.playbook.phase == Phase::Runtime);
     let restart = (runtime && !restarted).then(|| HostAction::Unit(Verb::Restart, KUBELET.to_owned()).into());
     // The Node alone may still show what the kubelet before this one reported.
     let kubelet = target.playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).unwrap_or(lead);
-    let (node, hold) = (Some(scene.node_at(target)), scene.inventory.rollout.hold);
-    let mut gate = Gate { node, hold, ..units::undo_gate(scene, target, kubelet) };
+    let (node, hold) = (Some(cluster.node_at(target)), cluster.inventory.rollout.hold);
+    let mut gate = Gate { node, hold, ..units::undo_gate(cluster, target, kubelet) };
     gate.units.insert(KUBELET.to_owned(), None);
     restart.into_iter().chain([Action::Gate(gate)]).map(|action| stepper(lead)((action, "undo".to_owned()))).collect()
 }
 
-pub fn drain(scene: &Scene<'_>, node: &HostName, eviction: Eviction) -> ApiAction {
+pub fn drain_action(cluster: &ClusterView<'_>, node: &HostName, eviction: Eviction) -> ApiAction {
     let flags = [
         eviction.unmanaged_pods.then_some("--force"),
-        eviction.empty_dirs.then_some(scene.release.drain_empty_dir_flag),
+        eviction.empty_dirs.then_some(cluster.release.drain_empty_dir_flag),
     ];
     ApiAction::Drain {
         node: node.clone(),
         flags: flags.into_iter().flatten().collect(),
         override_budgets: eviction.stuck_budgets,
-        timeout: scene.inventory.rollout.drain_timeout,
+        timeout: cluster.inventory.rollout.drain_timeout,
     }
 }
 
@@ -193,7 +194,7 @@ fn work(changes: &[Change]) -> Vec<Step> {
 
 /// Takes away what is new, puts back what was kept, starts it, and only then restores the stamps,
 /// so that a run that stops in the middle still owes the restart.
-fn undo(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Vec<Step> {
+fn undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Vec<Step> {
     let changes: Vec<&Change> = changes.iter().filter(|change| !change.begin.is_empty() || change.resumes).collect();
     let step = |change: &Change, action: Action| stepper(&change.playbook)((action, "undo".to_owned()));
     let mut steps = Vec::new();
@@ -213,7 +214,7 @@ fn undo(scene: &Scene<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Vec<S
     // What retired was stopped last to first, and starts first to last.
     let (retired, stayed): (Vec<&Change>, Vec<&Change>) = changes.iter().partition(|change| change.retires);
     for change in retired.into_iter().rev().chain(stayed) {
-        let mut gate = units::undo_gate(scene, target, &change.playbook);
+        let mut gate = units::undo_gate(cluster, target, &change.playbook);
         for unit in change.good.iter().flat_map(|good| good.units.keys()) {
             let verbs: &[Verb] = match change.touched.iter().find(|(_, touched)| touched == unit) {
                 Some((Verb::Stop, _)) => &[Verb::Enable, Verb::Start],

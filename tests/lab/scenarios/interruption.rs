@@ -1,11 +1,13 @@
 //! Runs that are killed, interrupted, cut off or out of disk leave nothing that the next run cannot finish.
 
+use std::fs;
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use serde_json::Value;
 
-use super::{lock, workload};
+use super::lock;
+use super::workload;
 use crate::harness::background::Background;
 use crate::harness::site::Site;
 use crate::harness::wait;

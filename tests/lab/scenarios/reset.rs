@@ -106,8 +106,8 @@ const LEFTOVERS: [(&str, &str); 2] = [
 pub fn a_networks_leftovers_go_only_with_that_network(site: &Site) {
     let functions = [
         include_str!("../../../src/probe/read.sh"),
-        include_str!("../../../src/execute/write.sh"),
-        include_str!("../../../src/execute/wipe.sh"),
+        include_str!("../../../src/host/write.sh"),
+        include_str!("../../../src/host/wipe.sh"),
     ];
     let w1 = site.lab.host("w1");
     w1.write("/tmp/functions.sh", &functions.concat());

@@ -10,8 +10,9 @@ use super::everyday::diagnose;
 use crate::harness::background::Background;
 use crate::harness::command::{Outcome, input, limited};
 use crate::harness::lab::Host;
+use crate::harness::registry;
 use crate::harness::site::Site;
-use crate::harness::{registry, wait};
+use crate::harness::wait;
 
 const AUTHORITY_KEYS: [&str; 4] = ["ca.key", "etcd/ca.key", "front-proxy-ca.key", "sa.key"];
 

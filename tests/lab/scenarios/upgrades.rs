@@ -10,9 +10,10 @@ use super::writer::Writer;
 use super::{runtimes, workload};
 use crate::harness::kubectl::text;
 use crate::harness::lab::{Host, program};
+use crate::harness::release;
 use crate::harness::site::Site;
 use crate::harness::snapshot::Snapshot;
-use crate::harness::{release, wait};
+use crate::harness::wait;
 
 pub fn prepare(site: &Site) {
     let inventory = &site.inventory;
