@@ -25,6 +25,7 @@ mod playbook;
 
 mod inventory;
 
+mod atomic;
 mod error;
 mod event;
 mod interrupt;

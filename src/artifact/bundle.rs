@@ -17,8 +17,8 @@ use super::lock::{Key, Pin};
 use super::part::Part;
 use super::tarball::Tarball;
 use crate::error::{Error, Result};
-use crate::mutex;
 use crate::names::{Arch, Blob, Digest};
+use crate::{atomic, mutex};
 
 const FORMAT: u32 = 1;
 /// In every format this is the first member, and has a `format`.
@@ -99,8 +99,7 @@ impl Index {
 /// Replaces `out` whole or not at all, and returns its size. `sources` has each of the index's files.
 pub fn write(out: &Path, index: &Index, sources: &BTreeMap<Digest, PathBuf>) -> io::Result<u64> {
     let text = serde_json::to_string_pretty(&Versioned { format: FORMAT, rest: index })? + "\n";
-    let out = std::path::absolute(out)?;
-    let file = tempfile::Builder::new().prefix(".kpush-bundle.").tempfile_in(out.parent().unwrap_or(&out))?;
+    let file = atomic::create(out, 0o600)?;
     let mut tarball = Tarball(file.as_file());
     tarball.bytes(INDEX, &text)?;
     tarball.bytes(INDEX_DIGEST, format!("{}  {INDEX}\n", Digest::of(&text)))?;
@@ -109,8 +108,9 @@ pub fn write(out: &Path, index: &Index, sources: &BTreeMap<Digest, PathBuf>) -> 
         tarball.file(&format!("sha256/{}", blob.digest), &blob, source)?;
     }
     tarball.finish()?;
-    file.as_file().sync_all()?;
-    Ok(file.persist(out)?.metadata()?.len())
+    let size = file.metadata()?.len();
+    file.commit()?;
+    Ok(size)
 }
 
 pub struct Bundle {

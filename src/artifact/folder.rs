@@ -29,7 +29,9 @@ pub fn read(part: &Part, root: &Path, cache: &Cache) -> Result<Files> {
     })
 }
 
-/// The files with a sought name, relative to `root`. Hidden folders are passed over.
+/// Lists the files under `root` that have a name the part is looking for, relative to `root`. Hidden folders are skipped.
+///
+/// This does not use `walkdir`, which takes a link to a folder above `root` for a loop and would miss the files there.
 fn list(part: &Part, root: &Path) -> Result<Vec<String>> {
     let (mut paths, mut count) = (Vec::new(), 0);
     // Each folder comes with its ancestors, so that a link back to one is not followed.

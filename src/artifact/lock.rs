@@ -4,14 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write as _};
-use std::fs::{self, Permissions};
+use std::fs;
 use std::io::{self, Write as _};
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use semver::Version;
 use serde::{Deserialize, Serialize};
 
+use crate::atomic;
 use crate::error::{Error, Result};
 use crate::names::{Arch, Blob, Digest};
 
@@ -208,13 +208,8 @@ fn render(pins: &Pins) -> String {
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {
     // A lock that several inventories share through a link stays shared.
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let mut file = tempfile::Builder::new()
-        .prefix(".kpush.lock.")
-        .permissions(Permissions::from_mode(0o666))
-        .tempfile_in(path.parent().unwrap_or(&path))?;
+    let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
+    let mut file = atomic::create(&path, 0o666)?;
     file.write_all(text.as_bytes())?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
+    file.commit()
 }

@@ -1,13 +1,12 @@
 //! `kpush diagnose`
 
-use std::path::{self, PathBuf};
+use std::path::PathBuf;
 
 use clap::Args;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
 use serde_json::json;
-use tempfile::NamedTempFile;
 use time::OffsetDateTime;
 
 use super::flags::Limit;
@@ -30,13 +29,11 @@ impl Diagnose {
     pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
         archive::check_replaceable(&self.out, "an archive of `kpush diagnose`", "kpush-diagnose", GzDecoder::new)?;
         let failed = |error| unwritable(&self.out, &error);
-        let out = path::absolute(&self.out).map_err(failed)?;
-        let mut gzip =
-            GzEncoder::new(NamedTempFile::new_in(out.parent().unwrap_or(&out)).map_err(failed)?, Compression::fast());
+        let mut gzip = GzEncoder::new(crate::atomic::create(&self.out, 0o600).map_err(failed)?, Compression::fast());
         let (fleet, now) = (connect(project, ui).await, OffsetDateTime::now_utc());
         let Collected { hosts, incomplete } =
             diagnose(project, &fleet, &self.limit.scope(), &mut gzip, now, &ui.events).await?;
-        gzip.finish().and_then(|file| Ok(file.persist(&out)?)).map_err(failed)?;
+        gzip.finish().and_then(|file| file.commit()).map_err(failed)?;
 
         incomplete.iter().for_each(|(host, why)| ui.events.warn(format!("{host}: {why}")));
         let out = self.out.display().to_string();

@@ -1,6 +1,7 @@
 //! `kpush fetch`
 
-use std::fs::{self, Permissions};
+use std::fs::{self, File, Permissions};
+use std::io;
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::PathBuf;
 
@@ -37,10 +38,10 @@ impl Fetch {
             // By way of another name: the source may be the very file that is written.
             let write = || {
                 fs::create_dir_all(&folder)?;
-                let new = tempfile::NamedTempFile::new_in(&folder)?;
-                fs::copy(&file.path, new.path())?;
-                fs::set_permissions(new.path(), Permissions::from_mode(0o755))?;
-                new.persist(&copy).map(drop).map_err(|error| error.error)
+                let mut new = crate::atomic::create(&copy, 0o600)?;
+                io::copy(&mut File::open(&file.path)?, new.as_file_mut())?;
+                new.set_permissions(Permissions::from_mode(0o755))?;
+                new.commit()
             };
             write().map_err(|error| unwritable(&copy, &error))?;
             file.path = copy;

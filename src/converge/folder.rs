@@ -5,6 +5,9 @@ use std::io::{ErrorKind, Read as _};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use rustix::io::Errno;
+use walkdir::WalkDir;
+
 use crate::error::{Error, Result};
 use crate::inventory::{self, AddonSource, Inventory, MAX_BYTES};
 use crate::playbook::{AddonFiles, outside_name};
@@ -45,22 +48,28 @@ pub(super) fn text(path: &Path) -> Result<String> {
 /// The files under `folder` whose names are `wanted`, by their paths from it. Hidden files and editors'
 /// backups are passed over.
 pub(super) fn texts(folder: &Path, wanted: &impl Fn(&str) -> bool) -> Result<BTreeMap<String, String>> {
-    let entries = match fs::read_dir(folder) {
+    match fs::read_dir(folder) {
         Err(error) if error.kind() == ErrorKind::NotFound && !folder.is_symlink() => return Ok(BTreeMap::new()),
-        entries => entries.map_err(|error| unreadable(folder, &error))?,
+        opened => drop(opened.map_err(|error| unreadable(folder, &error))?),
+    }
+    let skipped = |path: &Path| {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        path != folder && (name.starts_with('.') || name.ends_with('~'))
     };
     let mut found = BTreeMap::new();
-    for entry in entries {
-        let entry = entry.map_err(|error| unreadable(folder, &error))?;
-        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
-        if name.starts_with('.') || name.ends_with('~') {
-            continue;
-        }
-        // A link that leads nowhere may have stood for a whole folder, so its name does not matter.
-        if fs::metadata(&path).map_err(|error| unreadable(&path, &error))?.is_dir() {
-            found.extend(texts(&path, wanted)?.into_iter().map(|(inner, text)| (format!("{name}/{inner}"), text)));
-        } else if wanted(&name) {
-            found.insert(name, text(&path)?);
+    for entry in WalkDir::new(folder).follow_links(true).into_iter().filter_entry(|entry| !skipped(entry.path())) {
+        match entry {
+            Ok(entry) if entry.file_type().is_dir() || !wanted(&entry.file_name().to_string_lossy()) => {}
+            Ok(entry) => {
+                found.insert(entry.relative_path().to_string_lossy().into_owned(), text(entry.path())?);
+            }
+            // Errors bypass the filter, and an editor's lock file is a hidden link that leads nowhere.
+            Err(error) if error.path().is_some_and(skipped) => {}
+            // Any other broken link may have stood for a whole folder, so it is an error whatever its name.
+            Err(error) => {
+                let path = error.path().unwrap_or(folder).to_owned();
+                return Err(unreadable(&path, &error.into_io_error().unwrap_or(Errno::LOOP.into())));
+            }
         }
     }
     Ok(found)
@@ -86,4 +95,31 @@ pub(super) fn addon_files(inventory: &Inventory, folder: &Path) -> Result<AddonF
         addons.insert(addon.name.clone(), files);
     }
     Ok(addons)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn links_are_followed_hidden_names_are_skipped_and_a_loop_is_an_error() {
+        let home = tempfile::tempdir().unwrap();
+        let path = |name| home.path().join(name);
+        for name in [".top/a", ".top/a~", ".top/unwanted", ".top/.git/b", "shared/c"] {
+            fs::create_dir_all(path(name).parent().unwrap()).unwrap();
+            fs::write(path(name), name).unwrap();
+        }
+        for (link, target) in [(".top/sub", "../shared"), (".top/.#a", "gone"), (".top/.self", "."), ("top", ".top")] {
+            symlink(target, path(link)).unwrap();
+        }
+        let names = |top| texts(&path(top), &|name| name != "unwanted").map(|found| Vec::from_iter(found.into_keys()));
+        for top in [".top", "top", "top/"] {
+            assert_eq!(names(top).unwrap(), ["a", "sub/c"]);
+        }
+        symlink(".", path("shared/loop")).unwrap();
+        let error = names("top").unwrap_err().to_string();
+        assert!(error.contains("top/sub/loop: Too many levels") && error.contains("it is a link to ."), "{error}");
+    }
 }

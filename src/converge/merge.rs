@@ -27,8 +27,7 @@ pub fn file_among(list: &Path) -> PathBuf {
 /// `new` has one cluster, one user and one context. The file need not exist.
 pub fn into_file(path: &Path, new: &str) -> Result<()> {
     let failed = |error: io::Error| Error::failed(format!("cannot update {}: {error}", path.display()));
-    let folder_of = |path: &Path| Path::new(".").join(path.parent().unwrap_or(path));
-    fs::create_dir_all(folder_of(path)).map_err(failed)?;
+    fs::create_dir_all(Path::new(".").join(path.parent().unwrap_or(path))).map_err(failed)?;
     let _lock = Lock::take(path)?;
     // Through a link, so that the link stays one.
     let (target, old) = match path.symlink_metadata() {
@@ -38,15 +37,12 @@ pub fn into_file(path: &Path, new: &str) -> Result<()> {
     };
     let text = merged(&old, new).map_err(|error| error.at(path.display()))?;
     let write = || {
-        let mut file = tempfile::NamedTempFile::new_in(folder_of(&target))?;
+        let mut file = crate::atomic::create(&target, 0o600)?;
         file.write_all(text.as_bytes())?;
-        if let Some(was) =
-            target.metadata().ok().filter(|was| file.path().metadata().is_ok_and(|is| is.uid() != was.uid()))
-        {
+        if let Some(was) = target.metadata().ok().filter(|was| file.metadata().is_ok_and(|is| is.uid() != was.uid())) {
             fchown(file.as_file(), Some(was.uid()), Some(was.gid()))?;
         }
-        file.as_file().sync_all()?;
-        file.persist(&target).map(drop).map_err(|error| error.error)
+        file.commit()
     };
     write().map_err(failed)
 }

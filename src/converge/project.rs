@@ -158,11 +158,10 @@ impl Project {
         let write = || {
             // Through a link, so that the link stays one.
             let target = fs::canonicalize(&self.file)?;
-            let mut new = tempfile::NamedTempFile::new_in(target.parent().unwrap_or(&self.folder))?;
+            let mut new = crate::atomic::create(&target, 0o600)?;
             new.write_all(edited)?;
-            new.as_file().set_permissions(fs::metadata(&target)?.permissions())?;
-            new.as_file().sync_all()?;
-            new.persist(target).map(drop).map_err(|error| error.error)
+            new.set_permissions(fs::metadata(&target)?.permissions())?;
+            new.commit()
         };
         write().map_err(|error| Error::failed(format!("cannot write {}: {error}", self.file.display())))
     }
