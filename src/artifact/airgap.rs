@@ -1,4 +1,4 @@
-//! The resolver's two sides of an air gap: packing what it has resolved, and answering from a bundle.
+//! Supports clusters without internet access: packs what has been resolved into a bundle, and answers from a bundle.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -23,12 +23,12 @@ const MANIFEST: &str = "manifest";
 pub struct ImageNeeds<'a> {
     pub images: BTreeSet<String>,
     pub arches: BTreeSet<Arch>,
-    /// Archives that hosts load anyway. What is in them is not pulled.
+    /// The image archives that hosts preload. An image that is in one of them is not pulled.
     pub preload: &'a [PathBuf],
 }
 
 impl ImageNeeds<'_> {
-    /// One for each image and architecture that `files` do not provide.
+    /// Returns a part for each image and architecture, except for images in the preloaded archives among `files`.
     fn parts(&self, files: &[PackedFile]) -> Result<Vec<Part>> {
         let preloaded = files.iter().filter(|file| self.preload.contains(&file.path)).flat_map(|file| &file.images);
         let preloaded: BTreeSet<&String> = preloaded.collect();
@@ -49,7 +49,8 @@ impl ImageNeeds<'_> {
 }
 
 impl Resolver {
-    /// Writes all that has been resolved, and these images, to `out`. Returns its index and its size.
+    /// Writes a bundle to `out`, with every file resolved so far and the images in `needs`. Returns its index and its
+    /// size.
     pub async fn pack(&self, needs: &ImageNeeds<'_>, packages: Packages, out: &Path) -> Result<(Index, u64)> {
         let origins = mutex::lock(&self.origins).clone();
         let paths = Error::gather(join_all(origins.keys().map(|digest| self.obtain(digest))).await)?;
@@ -101,7 +102,7 @@ impl Resolver {
         Ok((PackedImage { image: part.shown.clone(), arch: part.key.arch, manifest, archive: item.blob.clone() }, item))
     }
 
-    /// The bundle's images for one architecture, each with its name. None without a bundle.
+    /// Lists the bundle's images for one architecture, each with its name. The list is empty without a bundle.
     pub fn bundled_images(&self, arch: Arch) -> Vec<(String, Blob)> {
         let images = self.bundle.iter().flat_map(|bundle| &bundle.index.images).filter(|image| image.arch == arch);
         images.map(|image| (image.image.clone(), image.archive.clone())).collect()
@@ -124,7 +125,8 @@ impl Resolver {
         Error::all(needs.parts(&bundle.index.files)?.into_iter().filter_map(fault))
     }
 
-    /// Nothing pins such a file, so a local one that is still there has to be the same.
+    /// Looks up one of the inventory's local files in the bundle. The lock does not pin such files, so a stale bundle
+    /// is detected by comparing with the local file, if that exists.
     pub(super) async fn bundled_file(&self, bundle: &Arc<Bundle>, path: &Path) -> Result<Blob> {
         let shown = path.display().to_string();
         let packed = bundle.index.files.iter().find(|file| file.path == path).ok_or_else(|| bundle.lacks(&shown))?;

@@ -1,7 +1,7 @@
 //! Takes files out of tar archives, plain, gzip or zstd, and out of stacks of image layers.
 //!
-//! A member's bytes only ever go to a temporary file that the cache names, and what an archive
-//! may expand to is bounded.
+//! An archive cannot write where it likes or without end: members go only to temporary files that the cache names, and
+//! the total size is limited.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,10 +17,10 @@ use super::search::{self, Files};
 use super::tree::{Member, Node, Tree};
 use crate::error::{Error, Result};
 
-/// Of one download, and of what one archive or image expands to.
+/// The size limit for one download, and for the unpacked content of one archive or image.
 pub const MOST_BYTES: u64 = 16 << 30;
 const MOST_MEMBERS: usize = 500_000;
-/// The tar reader holds a member's long name and attributes in memory.
+/// The size limit for a member's header, because the tar reader holds long names and attributes in memory.
 const MOST_HEADER_BYTES: u64 = 1 << 20;
 const LONGEST_PATH: usize = 4096;
 
@@ -34,7 +34,7 @@ pub fn decompress(path: &Path) -> io::Result<Box<dyn Read>> {
     let mut file = BufReader::with_capacity(64 << 10, File::open(path)?);
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        // The second is a skippable frame, which pzstd puts first.
+        // Both patterns mean zstd. The second is a skippable frame, with which pzstd starts its files.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd::Decoder::with_buffer(file)?)
         }
@@ -48,7 +48,7 @@ pub fn is_tar(path: &Path) -> bool {
     read.is_ok() && block[257..].starts_with(b"ustar")
 }
 
-/// The part's files in one archive.
+/// Extracts the part's files from one archive.
 pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
     let server = format!("kubernetes-server-linux-{}.tar.gz", part.key.arch);
     let nested = |name: &str| part.is_kubernetes() && name == server;
@@ -57,7 +57,8 @@ pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
         Contents::scan(part, vec![archive.clone()], Whiteouts::Ignore, cache, likely)
     };
     let mut contents = open(archive)?;
-    // A full release has its programs in the server tarball; those beside it are for laptops.
+    // A full Kubernetes release keeps the hosts' programs in a nested server tarball. The programs outside it are
+    // clients for workstations.
     if let Some(inner) = contents.load(contents.named(nested))?.values().next() {
         contents = open(inner)?;
     }
@@ -65,7 +66,7 @@ pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
     search::select(part, &paths, |chosen| contents.load(chosen))
 }
 
-/// Archives that have been read through once, each on top of the one before.
+/// The combined listing of one archive, or of an image's layers with each applied on top of the one before.
 pub struct Contents<'a> {
     pub tree: Tree,
     part: &'a Part,
@@ -75,7 +76,8 @@ pub struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    /// Members with a `likely` base name are staged on the way, which mostly saves a second pass.
+    /// Lists `layers`. Members whose base name is `likely` to be wanted are extracted on the way, which usually saves a
+    /// second pass.
     pub fn scan(
         part: &'a Part,
         layers: Vec<Item>,
@@ -113,7 +115,7 @@ impl<'a> Contents<'a> {
         Ok(Self { tree, part, cache, layers, staged })
     }
 
-    /// The paths that have such a base name and lead to a regular file.
+    /// Lists the paths that lead to a regular file and whose base name `matches`.
     pub fn named(&self, matches: impl Fn(&str) -> bool) -> Vec<String> {
         (self.tree.paths())
             .filter(|path| matches(search::base_name(path)) && self.tree.file(path).is_some())
@@ -121,7 +123,7 @@ impl<'a> Contents<'a> {
             .collect()
     }
 
-    /// The content of each of `paths` that leads to a regular file.
+    /// Extracts each of `paths` that leads to a regular file, reading a layer again if `scan` skipped the file.
     pub fn load(&mut self, paths: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Files> {
         let members: Vec<(String, Member)> = (paths.into_iter())
             .filter_map(|path| Some((path.as_ref().to_owned(), self.tree.file(path.as_ref())?)))
@@ -148,7 +150,7 @@ fn stage(part: &Part, cache: &Cache, content: &mut dyn Read) -> Result<Item> {
 }
 
 fn damaged(part: &Part, error: &io::Error) -> Error {
-    // The tar reader's messages quote header bytes, which may be anything.
+    // Control characters are removed, because the tar reader's messages quote raw bytes from the archive.
     let reason: String = error.to_string().chars().filter(|c| !c.is_control()).collect();
     Error::failed(format!("cannot unpack {}: {reason}", part.shown))
 }
@@ -203,7 +205,7 @@ fn walk(
         }
         allowance.set(MOST_HEADER_BYTES);
     }
-    // A compressor's checksum comes after the end of the archive.
+    // Reading goes on past the end of the tar data, so that the decompressor reaches its checksum and verifies it.
     let mut rest = archive.into_inner().reader.take(MOST_HEADER_BYTES);
     io::copy(&mut rest, &mut io::sink()).map_err(failed)?;
     Ok(())

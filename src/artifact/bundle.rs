@@ -1,6 +1,7 @@
-//! A bundle on disk: a plain tar archive of an index, the index's digest, and files named by theirs.
+//! The file format of an offline bundle: a plain tar archive that holds an index, the index's digest, and files that
+//! are named by their digests.
 //!
-//! One is opened only after every byte of its members has been checked. All of this blocks.
+//! Opening a bundle verifies every byte of its members. Every function here does blocking I/O.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
@@ -21,7 +22,8 @@ use crate::names::{Arch, Blob, Digest};
 use crate::{atomic, mutex};
 
 const FORMAT: u32 = 1;
-/// In every format this is the first member, and has a `format`.
+/// The name of the index. In every format it must be the first member and have a `format` key, so that an older kpush
+/// can recognise a newer bundle.
 const INDEX: &str = "bundle.json";
 const INDEX_DIGEST: &str = "bundle.json.sha256";
 const MOST_INDEX_BYTES: u64 = 16 << 20;
@@ -31,11 +33,11 @@ pub struct Index {
     pub artifacts: Vec<PackedArtifact>,
     pub images: Vec<PackedImage>,
     pub files: Vec<PackedFile>,
-    /// What it does not hold.
+    /// The distribution packages that hosts need. The bundle lists them, but does not hold them.
     pub packages: Packages,
 }
 
-/// As `kpush.lock` pins it.
+/// An artifact in the bundle, with the same fields as its entry in `kpush.lock`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct PackedArtifact {
     pub artifact: String,
@@ -50,7 +52,7 @@ pub struct PackedArtifact {
 pub struct PackedImage {
     pub image: String,
     pub arch: Arch,
-    /// What the name led to.
+    /// The manifest or index that the image's name pointed at when it was pulled.
     pub manifest: Blob,
     pub archive: Blob,
 }
@@ -60,7 +62,7 @@ pub struct PackedImage {
 pub struct PackedFile {
     pub path: PathBuf,
     pub content: Blob,
-    /// Those in it, if it is an archive to preload.
+    /// The names of the images in the file, if it is an image archive that hosts preload.
     pub images: BTreeSet<String>,
 }
 
@@ -118,7 +120,8 @@ pub struct Bundle {
     path: PathBuf,
     /// Each file's offset and size.
     places: BTreeMap<Digest, (u64, u64)>,
-    /// Kept only for this run, since the bundle is as good as a cache.
+    /// Holds the extracted files, so that they last until the run ends. They do not enter the cache, since the bundle
+    /// can supply them again.
     extracted: Mutex<Vec<Item>>,
 }
 
@@ -132,12 +135,12 @@ fn archive(path: &Path) -> Result<tar::Archive<File>> {
     File::open(path).map(tar::Archive::new).map_err(unreadable)
 }
 
-/// The tar reader's own messages quote header bytes, which may be anything.
+/// The error for a bundle that is not valid tar. It leaves out the tar reader's message, which quotes raw bytes.
 fn cut_short(path: &Path) -> Error {
     damaged(path, "it cannot be read to its end")
 }
 
-/// The index, and the members that follow it.
+/// Reads and verifies the index, and returns it with an iterator over the remaining members.
 fn start<'a>(path: &Path, archive: &'a mut tar::Archive<File>) -> Result<(Index, tar::Entries<'a, File>)> {
     let mut entries = archive.entries().map_err(|_| cut_short(path))?.raw(true);
     let mut text = |name: &str| {
@@ -184,7 +187,7 @@ impl Bundle {
         }
     }
 
-    /// A copy of a file, unless the cache has one.
+    /// Returns the cache's copy of a file if it has one, and otherwise extracts the file from the bundle.
     pub fn extract(&self, digest: &Digest, cache: &Cache) -> Result<Item> {
         if let Some(item) = cache.get(digest) {
             return Ok(item);
@@ -201,7 +204,8 @@ impl Bundle {
         Ok(item)
     }
 
-    /// The part's files, provided that they are what `pin` and the inventory know them to be.
+    /// Returns pins for the part's files in the bundle. It is an error if they differ from `pin` or from the
+    /// inventory's `sha256`.
     pub fn pin(&self, part: &Part, pin: &Pin) -> Result<Pin> {
         let packed = self.index.artifacts.iter().find(|artifact| artifact.is(&part.key));
         let mut files = Pin::new();

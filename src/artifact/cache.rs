@@ -1,7 +1,8 @@
-//! The content-addressed cache on this machine. All of it blocks.
+//! The cache of downloaded files on this machine, each named by its digest. Every function here does blocking I/O.
 //!
-//! A file enters by one rename, after every check, and is hashed again before another process
-//! uses it. So processes share the cache without locks, and it may be deleted between runs.
+//! A file is first *staged* under a temporary name, and is renamed into the cache once it has passed every check. Each
+//! process hashes an entry again before using it. So processes share the cache without locks, and it may be deleted
+//! between runs.
 
 use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File, Permissions};
@@ -20,7 +21,8 @@ use crate::names::{Blob, Digest};
 /// A temporary file this old was left by a process that was killed.
 const ABANDONED: Duration = Duration::from_secs(24 * 60 * 60);
 
-/// A local file of known content. A staged one is deleted with its last clone, unless it is kept.
+/// A local file whose digest is known. If it is staged, it is deleted when its last clone is dropped, unless
+/// `Cache::keep` has moved it into the cache.
 #[derive(Clone)]
 pub struct Item {
     pub blob: Blob,
@@ -45,19 +47,20 @@ impl Cache {
         Self { root, hashes: Hashes::default(), swept: Once::new() }
     }
 
-    /// One of the user's files, where it is.
+    /// Hashes one of the user's own files where it is, without copying it into the cache.
     pub fn in_place(&self, path: &Path) -> io::Result<Item> {
         Ok(Item { blob: self.hashes.of(path, Some(self))?, path: path.to_owned(), staged: None })
     }
 
-    /// A damaged entry counts as absent; `keep` will replace it.
+    /// Returns the entry with this digest. A damaged entry counts as absent, and `keep` will replace it.
     pub fn get(&self, digest: &Digest) -> Option<Item> {
         let path = self.root.as_ref()?.join("sha256").join(digest.as_str());
         let blob = self.hashes.of(&path, None).ok()?;
         (blob.digest == *digest).then_some(Item { blob, path, staged: None })
     }
 
-    /// The outer error is the cache's own, and the inner one is the reader's.
+    /// Copies `reader` to a temporary file, and hashes it. The outer error means that the cache could not be written,
+    /// and the inner one that `reader` failed.
     pub fn stage(&self, reader: impl Read) -> Result<io::Result<Item>> {
         let mut file = Watched { file: self.temporary().map_err(|error| self.unwritable(&error))?, failed: false };
         match hashes::copy(reader, &mut file) {
@@ -71,7 +74,7 @@ impl Cache {
         }
     }
 
-    /// Stages what `write` writes.
+    /// Creates a temporary file, lets `write` fill it, and hashes the result.
     pub fn make(&self, write: impl FnOnce(&File) -> io::Result<()>) -> Result<Item> {
         let make = || {
             let file = self.temporary()?;
@@ -82,7 +85,7 @@ impl Cache {
         make().map_err(|error| self.unwritable(&error))
     }
 
-    /// Moves a staged item into the cache. Any other stays where it is.
+    /// Moves a staged item into the cache. An item that is not staged stays where it is.
     pub fn keep(&self, item: &Item) -> Result<Item> {
         if item.staged.is_none() {
             return Ok(item.clone());
@@ -119,7 +122,7 @@ impl Cache {
     fn folder(&self, name: &str) -> io::Result<PathBuf> {
         let root = self.root.as_ref();
         let path = root.ok_or_else(|| io::Error::other("HOME is not set"))?.join(name);
-        // Private, because what is in it may have needed credentials.
+        // Only the user may read the cache, because its files may have needed credentials to download.
         DirBuilder::new().recursive(true).mode(0o700).create(&path)?;
         Ok(path)
     }
@@ -143,13 +146,13 @@ fn sweep(folder: &Path) {
         let modified = entry.metadata().and_then(|file| file.modified());
         let old = modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED));
         if old && entry.file_name().to_string_lossy().starts_with("kpush-") {
-            // Another process may have been quicker.
+            // A failure is ignored, because another process may have removed the file first.
             let _ = fs::remove_file(entry.path());
         }
     }
 }
 
-/// Tells a full disk from a broken source.
+/// Remembers whether a write failed, so that a full disk can be told from a broken source after a failed copy.
 struct Watched {
     file: NamedTempFile,
     failed: bool,

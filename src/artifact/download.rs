@@ -1,7 +1,7 @@
 //! Streams downloads into the cache's staging folder, with progress, time limits and retries.
 //!
-//! Every wait is bounded, and no message holds a URL's password or query. What nothing vouches for
-//! never comes over a network by plain HTTP, and a login goes only to its own server.
+//! Every wait has a time limit, and no message holds a URL's password or query. Plain HTTP is allowed only on loopback
+//! or when the file's digest is already known. A login is sent only to the server that it is for.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -35,9 +35,9 @@ const REPORT_EVERY: Duration = Duration::from_millis(100);
 #[derive(Clone, Copy)]
 pub struct Patience {
     pub connect: Duration,
-    /// How long a connection may carry nothing.
+    /// How long a connection may go without delivering any data.
     pub silence: Duration,
-    /// Before the second attempt; twice that before the third.
+    /// The wait before the second attempt. The third waits twice as long.
     pub pause: Duration,
 }
 
@@ -46,7 +46,7 @@ impl Patience {
         Self { connect: Duration::from_secs(15), silence: Duration::from_secs(30), pause: Duration::from_secs(1) };
 }
 
-/// Whether the inventory or the lock says what a download must be.
+/// Whether the inventory or the lock gives the digest that a download must have.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Vouched {
     ByDigest,
@@ -56,20 +56,22 @@ pub enum Vouched {
 #[derive(Clone, Copy)]
 pub struct Terms<'a> {
     pub vouched: Vouched,
-    /// One that could not be read fails only a request that needs it.
+    /// The server's login. If it could not be read, the error is kept here, and fails only a request that needs the
+    /// login.
     pub login: Option<&'a Result<Credentials>>,
-    /// PEM certificates to believe besides the system's, for this download and wherever it redirects.
+    /// PEM certificates to trust besides the system's, for this download and wherever it redirects.
     pub authority: Option<&'a Result<String>>,
 }
 
 impl<'a> Terms<'a> {
-    /// `server` is a key of `access`.
+    /// Looks up the login and the certificate authority that `access` has for `server`.
     pub fn of(access: &'a Access, server: Option<&(String, String)>, vouched: Vouched) -> Self {
         let login = server.and_then(|server| access.downloads.get(server));
         Self { vouched, login, authority: server.and_then(|server| access.download_authorities.get(server)) }
     }
 
-    /// Refuses `url`, which is `first` or where that redirects to, if anyone on the way could choose its content.
+    /// Refuses plain HTTP over a network when no digest is known, since anyone on the way could replace the content.
+    /// `url` is either `first` or an address that `first` redirects to.
     pub fn allow(&self, first: &Url, url: &Url) -> Result<()> {
         if url.scheme() == "https" || is_loopback(url) || self.vouched == Vouched::ByDigest {
             return Ok(());
@@ -84,9 +86,9 @@ impl<'a> Terms<'a> {
 
 /// Why an attempt failed.
 pub enum Failure {
-    /// The connection, or a gateway on the way: worth another attempt.
+    /// The connection broke, or the server or a gateway had a passing fault, so another attempt is worthwhile.
     Broken(String),
-    /// The server has had too many requests, and may have said how long to stay away.
+    /// The server's rate limit is reached. It may have said how long to wait.
     Limited(Option<Duration>),
     Final(Error),
 }
@@ -131,7 +133,7 @@ impl Failure {
     }
 }
 
-/// None unless `cause` is that the server's certificate was refused, which no further attempt changes.
+/// Returns advice if `cause` says that the server's certificate was refused. Such a failure is not worth retrying.
 fn advice_on_certificate(cause: &str) -> Option<&'static str> {
     let reason = cause.strip_prefix("invalid peer certificate")?;
     Some(if reason.contains("CaUsedAsEndEntity") {
@@ -143,7 +145,7 @@ fn advice_on_certificate(cause: &str) -> Option<&'static str> {
     })
 }
 
-/// The innermost error is the most telling, and only the outermost quotes the URL.
+/// Returns the innermost cause of an error. It says the most, and it leaves out the URL, which may hold secrets.
 pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
@@ -161,7 +163,7 @@ pub struct Downloader {
     pub patience: Patience,
     cache: Arc<Cache>,
     events: Events,
-    /// Made on first use, since a client reads the system's certificates.
+    /// The HTTP clients are made on first use, because making one reads all of the system's certificates.
     proxied: OnceCell<Client>,
     direct: OnceCell<Client>,
 }
@@ -181,7 +183,7 @@ impl Downloader {
         blocking(move || cache.keep(&item)).await
     }
 
-    /// Staged, and not yet checked.
+    /// Downloads `url` to a temporary file in the cache. The caller must verify it before keeping it.
     pub async fn file(&self, url: &Url, terms: Terms<'_>, title: &str) -> Result<Item> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
@@ -239,7 +241,8 @@ impl Downloader {
         }
     }
 
-    /// Stages `body`. Hashing and writing happen on a blocking thread.
+    /// Writes `body` to a temporary file in the cache, and reports progress. Hashing and writing happen on a blocking
+    /// thread.
     pub async fn receive(
         &self,
         title: &str,
@@ -283,7 +286,8 @@ impl Downloader {
         Ok(item)
     }
 
-    /// Follows redirects itself, since the terms, the login and the proxy are each decided anew for every address.
+    /// Sends a GET request. Redirects are followed here and not by the client, because the rule on plain HTTP, the
+    /// login and the proxy must be decided again for each address.
     async fn get(&self, first: &Url, terms: Terms<'_>, shown: &str) -> Result<Response, Failure> {
         let refuse = |why: &str| Failure::Final(Error::failed(format!("cannot download {shown}: {why}")));
         let mut url = first.clone();
@@ -314,7 +318,7 @@ impl Downloader {
             .connect_timeout(self.patience.connect)
             .read_timeout(self.patience.silence)
             .redirect(redirect::Policy::none());
-        // A proxy's loopback is not ours.
+        // Loopback addresses bypass the proxy, which would connect to its own machine instead of this one.
         let (cell, builder) =
             if is_loopback(url) { (&self.direct, builder.no_proxy()) } else { (&self.proxied, builder) };
         let failed = |error| Error::failed(format!("cannot set up HTTP: {}", cause(&error)));
@@ -326,7 +330,7 @@ impl Downloader {
     }
 }
 
-/// The pieces still to come, and the rest of the current one.
+/// Lets a blocking thread read a download. It holds the channel of chunks, and the unread rest of the current chunk.
 struct Incoming(mpsc::Receiver<Bytes>, Bytes);
 
 impl Read for Incoming {

@@ -10,12 +10,13 @@ use super::part::Part;
 use super::search::{self, Files};
 use crate::error::{Error, Result};
 
-/// Past this many entries the path is probably a slip, such as a home folder.
+/// A folder with more entries than this was probably named by mistake, as a home folder might be, and is refused.
 const MOST_ENTRIES: usize = 200_000;
 
 pub fn read(part: &Part, root: &Path, cache: &Cache) -> Result<Files> {
     let mut paths = list(part, root)?;
-    // What is directly in a `bin` folder is as well placed as anything below it can be.
+    // The search prefers files in a `bin` folder, but cannot see from relative paths that `root` is one. So files
+    // directly in it win here over deeper ones of the same name.
     if root.ends_with("bin") {
         let direct: BTreeSet<_> = paths.iter().filter(|p| !p.contains('/')).cloned().collect();
         paths.retain(|path| !path.contains('/') || !direct.contains(search::base_name(path)));

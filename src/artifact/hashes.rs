@@ -1,6 +1,7 @@
 //! Hashes local files, and remembers the answers for as long as the files stay untouched.
 //!
-//! A memo only saves time: one that is missing, damaged or cannot be written changes no result.
+//! The digest of a large file is also saved in the cache, as a *memo* for later runs. A memo only saves time: one that
+//! is missing, damaged or cannot be written changes no result.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File, Metadata};
@@ -16,10 +17,10 @@ use super::cache::Cache;
 use crate::mutex;
 use crate::names::{Blob, Digest};
 
-/// Smaller files are hashed about as fast as a memo is read.
+/// Files below this size get no memo, because hashing them is about as fast as reading one.
 const WORTH_A_MEMO: u64 = 1 << 20;
 
-/// Gives `each` all of `reader`, piece by piece.
+/// Reads `reader` to its end, and calls `each` with every chunk.
 pub fn pieces(mut reader: impl Read, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
     let mut buffer = vec![0; 256 << 10];
     loop {
@@ -43,12 +44,13 @@ pub fn copy(reader: impl Read, mut writer: impl Write) -> io::Result<Blob> {
     Ok(Blob { digest, size })
 }
 
-/// What this process has hashed: each path with the file's stamp at the time.
+/// The digests that this process has computed, by path, each with the file's `stat_key` at the time.
 #[derive(Default)]
 pub struct Hashes(Mutex<BTreeMap<PathBuf, (String, Blob)>>);
 
 impl Hashes {
-    /// With `memos`, the answer for a large file outlives the process.
+    /// Returns a file's digest and size. If `memos` is given, a large file's digest is looked up and saved in that
+    /// cache.
     pub fn of(&self, path: &Path, memos: Option<&Cache>) -> io::Result<Blob> {
         let metadata = fs::metadata(path)?;
         if !metadata.is_file() {
@@ -80,7 +82,7 @@ impl Hashes {
         Ok(blob)
     }
 
-    /// For a file that this process has just written.
+    /// Remembers the digest of a file that this process has just written, so that it is not hashed again.
     pub fn note(&self, path: &Path, blob: &Blob) {
         if let Ok(metadata) = fs::metadata(path) {
             mutex::lock(&self.0).insert(path.to_owned(), (stamp(&metadata), blob.clone()));
@@ -100,7 +102,8 @@ fn stamp(file: &Metadata) -> String {
     )
 }
 
-/// A second write within one tick of the file system's clock would leave the stamp as it is.
+/// Whether the file's last change is more than one tick of the filesystem's clock ago. Until then its digest must not
+/// be remembered, because another write in the same tick would leave its timestamps unchanged.
 fn has_settled(file: &Metadata) -> bool {
     let tick = Duration::from_millis(if file.ctime_nsec() == 0 { 2000 } else { 20 });
     let changed =

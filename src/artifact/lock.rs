@@ -35,7 +35,7 @@ impl fmt::Display for Key {
     }
 }
 
-/// Files by base name.
+/// The pinned files of one artifact, version, source and architecture, by base name.
 pub type Pin = BTreeMap<String, Pinned>;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -52,7 +52,7 @@ impl Pinned {
         Blob { digest: self.sha256.clone(), size: self.size }
     }
 
-    /// The digest of what the source names.
+    /// The digest of what the source points at: the archive or image manifest if there is one, or else the file itself.
     pub fn fetched(&self) -> &Digest {
         self.from.as_ref().unwrap_or(&self.sha256)
     }
@@ -113,7 +113,8 @@ impl Lock {
             return Ok(false);
         }
         self.may_change()?;
-        // Another kpush or a `git pull` may have written since: only our own changes go on top.
+        // Another kpush or a `git pull` may have changed the file since it was read, so only this run's changes are
+        // applied to what it holds now.
         let theirs = load(&self.path)?;
         let mut merged = theirs.clone();
         merged.retain(|key, _| self.pins.contains_key(key) || !self.saved.contains_key(key));
@@ -185,7 +186,7 @@ fn load(path: &Path) -> Result<Pins> {
     Ok(pins)
 }
 
-/// By hand, to keep each file on one line of a diff.
+/// Writes the TOML without a serializer, so that each pinned file is one line in a diff.
 fn render(pins: &Pins) -> String {
     let quoted = |text: &str| toml_edit::Value::from(text).to_string();
     let mut text = format!("# Written by kpush. Keep it with the inventory.\nformat = {FORMAT}\n");
@@ -207,7 +208,7 @@ fn render(pins: &Pins) -> String {
 }
 
 fn replace(path: &Path, text: &str) -> io::Result<()> {
-    // A lock that several inventories share through a link stays shared.
+    // Links are resolved first, so that a lock that several inventories share through a link stays shared.
     let path = fs::canonicalize(path).unwrap_or_else(|_| path.to_owned());
     let mut file = atomic::create(&path, 0o666)?;
     file.write_all(text.as_bytes())?;

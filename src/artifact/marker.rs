@@ -1,4 +1,5 @@
-//! Turns `stable` or a minor into an exact Kubernetes release, by upstream's release markers.
+//! Turns `stable` or a minor version into an exact Kubernetes release, by reading upstream's release markers, such as
+//! `stable.txt`.
 
 use std::str::FromStr;
 use std::sync::Arc;
@@ -15,7 +16,7 @@ use crate::event::Events;
 use crate::inventory::{self, Access, Source, url};
 use crate::playbook::release::newest_known;
 
-/// A marker is one line, and there is an answer without it.
+/// The time limits are short, because a marker is one line and kpush can fall back on the newest release that it knows.
 const BRIEF: Patience =
     Patience { connect: Duration::from_secs(3), silence: Duration::from_secs(5), pause: Duration::ZERO };
 
@@ -23,7 +24,7 @@ const BRIEF: Patience =
 #[derive(Clone, Debug)]
 pub enum Wish {
     Exact(Version),
-    /// The newest release of this minor of Kubernetes, or of all.
+    /// The newest release of this minor version of Kubernetes, or the newest of all for `None`.
     Newest(Option<u64>),
 }
 
@@ -41,7 +42,8 @@ impl FromStr for Wish {
 }
 
 impl Wish {
-    /// `source` is that of the artifact `kubernetes`. With none, nothing may be downloaded.
+    /// Returns the exact version. `source` is the source of the `kubernetes` artifact, or `None` if nothing may be
+    /// downloaded.
     pub async fn resolve(self, source: Option<&Source>, access: &Access, events: &Events) -> Result<Version> {
         let minor = match self {
             Self::Exact(version) => return Ok(version),

@@ -1,8 +1,9 @@
-//! Turns the inventory's artifacts into files with digests, on this machine, for a host's platform.
+//! Turns the inventory's artifacts, such as Kubernetes and etcd, into verified files on this machine for a host's
+//! platform.
 //!
-//! What `kpush.lock` pins is never replaced silently, and is answered without the network or the
-//! cache. Bytes are fetched only to make a pin, or when someone asks for the file itself.
-//! With a bundle, nothing is fetched at all.
+//! `kpush.lock` *pins* each file by recording its digest. A pin is never replaced silently, and is enough to plan with,
+//! without the network or the cache. A file is downloaded only to pin it, or when its content is needed. With an
+//! offline bundle, nothing is downloaded at all.
 
 mod airgap;
 mod archive;
@@ -48,27 +49,27 @@ use crate::inventory::{Access, Artifact};
 use crate::mutex;
 use crate::names::{Arch, Blob, Digest};
 
-/// Some files of one artifact, for one architecture.
+/// A request for some files of one artifact, for one architecture.
 #[derive(Clone, Debug)]
 pub struct Want {
     pub name: String,
     pub arch: Arch,
     pub artifact: Artifact,
-    /// By base name, such as `kubelet`.
+    /// The base names of the files, such as `kubelet`.
     pub files: BTreeSet<String>,
 }
 
 /// What the command line says about artifacts.
 #[derive(Clone, Debug, Default)]
 pub struct Sourcing {
-    /// Takes the place of every source.
+    /// An offline bundle, which is used instead of every source in the inventory.
     pub bundle: Option<PathBuf>,
     pub locking: Locking,
 }
 
 impl Sourcing {
-    /// What the lock in `folder` and the bundle hold, each as "ARTIFACT VERSION" or as an image's name.
-    /// One that cannot be read holds nothing here, and stops every command that opens a resolver.
+    /// Lists what the lock in `folder` and the bundle hold, each as "ARTIFACT VERSION" or as an image's name. A lock or
+    /// bundle that cannot be read adds nothing; its error is reported when a resolver is opened.
     pub fn pinned(&self, folder: &Path) -> BTreeSet<String> {
         let named = |artifact: &str, version: &Option<Version>| Some(format!("{artifact} {}", version.as_ref()?));
         let mut pinned = BTreeSet::new();
@@ -85,10 +86,10 @@ impl Sourcing {
     }
 }
 
-/// Where a digest that was handed out can be had.
+/// Where to get the content of a digest that the resolver has returned.
 #[derive(Clone, PartialEq)]
 enum Origin {
-    /// The path is as the inventory has it.
+    /// A local file, by its path as written in the inventory.
     File(PathBuf, Blob),
     Part(Arc<Part>, Pin),
 }
@@ -103,7 +104,7 @@ pub struct Resolver {
 }
 
 impl Resolver {
-    /// `folder` is the inventory's. Nothing is created yet.
+    /// Opens a resolver for the inventory in `folder`. It reads `kpush.lock`, and writes nothing yet.
     pub fn open(folder: &Path, events: Events) -> Result<Self> {
         let cache = Cache::new(cache::root(|name| std::env::var_os(name)));
         let docker = image::docker_config(|name| std::env::var_os(name));
@@ -121,7 +122,8 @@ impl Resolver {
         })
     }
 
-    /// Reads and checks the whole bundle, if there is one.
+    /// Applies the command line's options and the inventory's access settings. A bundle, if given, is verified in full
+    /// here.
     pub async fn under(mut self, sourcing: &Sourcing, access: &Access) -> Result<Self> {
         mutex::lock(&self.lock).locking = sourcing.locking;
         self.reader.access = access.clone();
@@ -131,12 +133,13 @@ impl Resolver {
         Ok(self)
     }
 
-    /// For each want, in order, each of its files. Fails with every error at once.
+    /// Returns the digest and size of each requested file, in the order of `wants`. All failures are reported together.
     pub async fn resolve(&self, wants: &[Want]) -> Result<Vec<BTreeMap<String, Blob>>> {
         Error::gather(join_all(wants.iter().map(|want| self.resolve_want(want))).await)
     }
 
-    /// A local file as it is: not pinned, not unpacked and not checked.
+    /// Hashes a local file that the inventory names. Unlike an artifact, it is not pinned, unpacked or checked for its
+    /// platform.
     pub async fn resolve_file(&self, path: &Path) -> Result<Blob> {
         let blob = match &self.bundle {
             Some(bundle) => self.bundled_file(bundle, path).await?,
@@ -147,7 +150,7 @@ impl Resolver {
         Ok(blob)
     }
 
-    /// A local file with a digest that was resolved earlier, fetched now if it is not at hand.
+    /// Returns a local path with the content of a digest that was resolved earlier, downloading it now if necessary.
     pub async fn obtain(&self, digest: &Digest) -> Result<PathBuf> {
         if let Some(bundle) = &self.bundle {
             return Ok(self.reader.extract(bundle, digest).await?.path);
@@ -167,7 +170,8 @@ impl Resolver {
         })
     }
 
-    /// Like `obtain`, for a path that must outlast this resolver.
+    /// Like `obtain`, but the file outlasts this resolver, which one that is extracted from a bundle otherwise does
+    /// not.
     pub async fn keep(&self, digest: &Digest) -> Result<PathBuf> {
         match &self.bundle {
             Some(bundle) => self.reader.keep(self.reader.extract(bundle, digest).await?).await,
@@ -261,7 +265,8 @@ impl Resolver {
         }
     }
 
-    /// One reader of a source at a time, so that the second finds what the first has fetched.
+    /// Lets one task read a source at a time, so that a second finds the files in the cache and does not download them
+    /// again.
     async fn turn(&self, part: &Part) -> OwnedMutexGuard<()> {
         let name = format!("{} {}", part.key.arch, part.shown);
         let turn = mutex::lock(&self.turns).entry(name).or_default().clone();

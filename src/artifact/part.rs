@@ -1,6 +1,7 @@
-//! Splits a want into parts: each is one place to read, with the files expected there.
+//! Splits a request for an artifact into *parts*. A part is one location to read, such as a URL, a folder or an image,
+//! with the files that are expected there.
 //!
-//! Whatever of a part is shown or stored is as the user wrote it, less any credentials.
+//! Messages and the lock show a location as the user wrote it, but without any credentials.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -19,14 +20,15 @@ use crate::names::Digest;
 pub struct Part {
     pub key: Key,
     pub location: Location,
-    /// The location, fit for a message.
+    /// The location as messages show it, without credentials.
     pub shown: String,
     pub files: BTreeSet<String>,
     /// Whether the artifact's other files come from other locations.
     pub per_file: bool,
-    /// The inventory's digest of what is at the location.
+    /// The digest that the inventory requires of the file at the location.
     pub sha256: Option<Digest>,
-    /// Who names the source's server, and that server. Its login and its authority are found by these.
+    /// The key under which `Access` keeps this source's login and certificate authority: the name of the artifact (or
+    /// `Access::MIRROR`), and the server.
     pub server: Option<(String, String)>,
 }
 
@@ -57,7 +59,7 @@ impl Part {
     }
 }
 
-/// `mirror` stands in for upstream.
+/// Splits `want` into its parts. `mirror`, if given, replaces the upstream server.
 pub fn split(want: &Want, folder: &Path, mirror: Option<&str>) -> Result<Vec<Part>> {
     let key = Key {
         artifact: want.name.clone(),
@@ -160,13 +162,15 @@ fn fill(template: &str, want: &Want, file: &str) -> Result<String> {
     }
 }
 
-/// The spelling comes first because a pinned archive may be missing.
+/// Whether an `image` source is a local archive and not a registry reference. The spelling is enough to tell, because
+/// an archive that is already pinned need not exist on this machine.
 fn names_an_archive(text: &str, folder: &Path) -> bool {
     let endings = [".tar", ".tgz", ".tar.gz", ".tar.zst"];
     text.starts_with(['.', '/']) || endings.iter().any(|ending| text.ends_with(ending)) || folder.join(text).is_file()
 }
 
-/// The error leaves the text out: in a malformed URL there is no telling where a password ends.
+/// Parses an HTTP or HTTPS URL. The error does not quote it, because a password cannot reliably be cut out of a
+/// malformed URL.
 fn parse_url(text: &str) -> Result<Url> {
     let url = Url::parse(text).map_err(|error| Error::input(format!("bad URL: {error}")))?;
     if matches!(url.scheme(), "http" | "https") {
@@ -182,7 +186,7 @@ pub fn public(url: &str) -> String {
 }
 
 fn source_in_lock(source: &Source) -> String {
-    // A query may be a secret, or the only thing that tells two files apart.
+    // A query is stored as a short digest: it may be a secret, but may also be all that tells two files apart.
     let url = |text: &str| match text.split_once('?') {
         Some((_, query)) => format!("{} (query {})", public(text), &Digest::of(query).short()[..8]),
         None => public(text).trim_end_matches('/').to_owned(),

@@ -17,7 +17,8 @@ pub fn is_script(path: &Path) -> bool {
     head(path).is_ok_and(|head| head.starts_with(b"#!"))
 }
 
-/// A user's own artifact may be data, but no artifact may be a program for another platform.
+/// Refuses a program that is built for another platform. A built-in artifact's file must also be a program, a script or
+/// a YAML manifest, whereas a user's own artifact may be any data.
 pub fn check(part: &Part, name: &str, path: &Path) -> Result<()> {
     let head = head(path).map_err(|error| Error::failed(format!("cannot read {name}: {error}")))?;
     let wanted = format!("linux/{}", part.key.arch);
@@ -72,7 +73,8 @@ fn platform(head: &[u8]) -> Option<String> {
     }
 }
 
-/// Never quotes the content: an error page may echo a URL with its secrets.
+/// Names the kind of a file that is not a program. It never quotes the content, because an error page may repeat a URL
+/// with its secrets.
 fn describe(head: &[u8]) -> &'static str {
     match head.trim_ascii_start() {
         [] => "an empty file",

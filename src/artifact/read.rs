@@ -1,4 +1,5 @@
-//! Reads one part from wherever it is, and checks it against everything that is known about it.
+//! Reads one part of an artifact from its source, and checks it against the lock, the inventory's `sha256`, any
+//! published checksum and the host's platform.
 //!
 //! No file enters the cache, or is handed back, until all of the part's files have passed.
 
@@ -28,11 +29,12 @@ use crate::names::{Blob, Digest};
 
 const PARTS_AT_ONCE: usize = 6;
 
-/// Each file as the lock would pin it, and where it now is.
+/// The files that were read, by name, each with its entry for the lock and its local path.
 pub type Found = BTreeMap<String, (Pinned, PathBuf)>;
 
 pub struct Reader {
-    /// It outranks Docker's configuration.
+    /// The inventory's mirror, logins and certificate authorities. A login here overrides one in Docker's
+    /// configuration.
     pub access: Access,
     cache: Arc<Cache>,
     downloader: Downloader,
@@ -65,7 +67,8 @@ impl Reader {
         Ok(self.downloader.cached(digest).await?.map(|item| item.path))
     }
 
-    /// Whether `pin` answers for the part unread: its source is remote, missing or unchanged.
+    /// Whether `pin` can be used without reading the part again. It can if the source is remote, or is local and either
+    /// missing or an unchanged file.
     pub async fn can_rest_on(&self, part: &Part, pin: &Pin) -> Result<bool> {
         let (Location::Path(path) | Location::ImageArchive(path)) = &part.location else {
             return Ok(true);
@@ -78,7 +81,8 @@ impl Reader {
         .await
     }
 
-    /// A file that `pin` has may be left out, if it has gone from a folder.
+    /// Reads and verifies the part's files. A file that is already pinned may be missing from the result, if it has
+    /// since been removed from a source folder.
     pub async fn read(&self, part: &Arc<Part>, pin: &Pin) -> Result<Found> {
         let _slot = self.slots.acquire().await;
         let (cache, owned, pins) = (self.cache.clone(), part.clone(), pin.clone());
@@ -108,7 +112,8 @@ impl Reader {
         }
     }
 
-    /// The manifest that a registry has under the part's name, and a staged archive of that image.
+    /// Pulls the part's image. Returns the digest and size of the manifest that its name leads to, and a temporary
+    /// archive of the image.
     pub async fn whole_image(&self, part: &Part, pinned: Option<&Digest>) -> Result<(Blob, Item)> {
         let _slot = self.slots.acquire().await;
         let (cache, reference) = (self.cache.clone(), image::canonical(&part.shown)?);
@@ -132,7 +137,8 @@ impl Reader {
 
     async fn download(&self, part: &Part, pin: &Pin, url: &Url, checksum: Option<&Checksum>) -> Result<Item> {
         let mut expected = Expected::of(part, pin);
-        // A published checksum comes the same way as its file, so it cannot vouch for that way.
+        // A published checksum does not count as a known digest: it comes over the same connection as the file, so
+        // whoever could replace one could replace both.
         let vouched = if expected.is_some() { Vouched::ByDigest } else { Vouched::No };
         let terms = Terms::of(&self.access, part.server.as_ref(), vouched);
         terms.allow(url, url)?;
@@ -170,7 +176,7 @@ impl Reader {
     }
 }
 
-/// A digest that a source must have, and who says so.
+/// A digest that a source must have, and where that requirement comes from, for the error message.
 struct Expected {
     hex: String,
     algorithm: Algorithm,
@@ -249,7 +255,7 @@ fn read_local(part: &Part, pin: &Pin, path: &Path, cache: &Cache) -> Result<Foun
 }
 
 fn read_file(part: &Part, pin: &Pin, item: &Item, cache: &Cache) -> Result<Found> {
-    // A user's playbook may want a tarball as it is, and then asks for it by its own name.
+    // A user's playbook may want a tarball without unpacking it, which it shows by asking for the tarball's own name.
     let itself = !part.is_built_in() && part.files.contains(search::base_name(&part.shown));
     let unpacked = if matches!(part.location, Location::ImageArchive(_)) {
         Some(image::read(part, image::saved_layers(part, item, cache)?, cache)?)
@@ -265,7 +271,7 @@ fn read_file(part: &Part, pin: &Pin, item: &Item, cache: &Cache) -> Result<Found
             accept(part, pin, &files.collect(), None, cache)?
         }
         None => {
-            // An error page or a zip archive is better named for what it is.
+            // If the file is an error page or a zip archive, saying so helps more than the error below.
             program::check(part, "the file", &item.path)?;
             let message = format!("{} is one file, but several are needed", part.shown);
             return Err(Error::input(message)
@@ -273,7 +279,7 @@ fn read_file(part: &Part, pin: &Pin, item: &Item, cache: &Cache) -> Result<Found
                 .help("name a folder or a tar archive, or put `{file}` in the source"));
         }
     };
-    // A later run may want other files of the same download.
+    // The whole download is cached too, because a later run may want other files from it.
     cache.keep(item)?;
     Ok(found)
 }

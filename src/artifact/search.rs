@@ -1,7 +1,7 @@
 //! Picks a part's files by base name out of a folder, an archive or an image.
 //!
-//! The choice never depends on the order of listing: two different files that are equally well
-//! placed are refused.
+//! The choice never depends on the order of a listing. Likely folders such as `bin` are preferred, and two different
+//! files in equally likely places are an error.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -22,7 +22,8 @@ pub fn is_sought(part: &Part, name: &str) -> bool {
     part.files.contains(name) || (part.is_kubernetes() && name == HYPERKUBE)
 }
 
-/// Those of the part's files that are among `paths`. `load` gives the item at each chosen path.
+/// Picks the part's files from `paths`, leaving out those that are not there. `load` supplies the content of the chosen
+/// paths.
 pub fn select(part: &Part, paths: &[String], load: impl FnOnce(&BTreeSet<&str>) -> Result<Files>) -> Result<Files> {
     let mut chosen = BTreeMap::new();
     for name in &part.files {
@@ -47,7 +48,8 @@ pub fn select(part: &Part, paths: &[String], load: impl FnOnce(&BTreeSet<&str>) 
                 .evidence(paths.join("\n"))
                 .help("name a source that holds only one; `{arch}` and `{version}` are filled in"));
         }
-        // From 1.17 hyperkube is a script that only runs the separate programs.
+        // From Kubernetes 1.17, hyperkube is only a script that runs the separate programs, so it cannot replace a
+        // missing one.
         let wrapper = base_name(path) != name && separate && program::is_script(&item.path);
         if !wrapper {
             files.insert(name.clone(), item.clone());
@@ -61,7 +63,7 @@ fn best_placed<'a>(part: &Part, name: &str, paths: &'a [String]) -> Vec<&'a str>
         let mut folders = path.rsplit('/').skip(1);
         match (folders.next(), folders.next()) {
             (None, _) if name == HYPERKUBE => 0,
-            // iproute2 has a `bridge` too.
+            // `cni/bin` beats any other `bin` for CNI plugins, because iproute2 also has a program called `bridge`.
             (Some("bin"), Some("cni")) if part.key.artifact == "cni-plugins" => 0,
             (Some("bin"), _) => 1,
             (None | Some("sbin"), _) => 2,

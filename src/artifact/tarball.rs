@@ -17,7 +17,7 @@ impl<W: Write> Tarball<W> {
         self.member(name, &Blob { digest: Digest::of(content), size: content.len() as u64 }, content)
     }
 
-    /// Fails unless the file still is `blob`.
+    /// Adds the file at `path`, and fails if its digest or size no longer matches `blob`.
     pub fn file(&mut self, name: &str, blob: &Blob, path: &Path) -> io::Result<()> {
         self.member(name, blob, File::open(path)?)
     }

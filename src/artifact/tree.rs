@@ -5,10 +5,10 @@
 
 use std::collections::BTreeMap;
 
-/// As many as Linux follows.
+/// The most symbolic links that are followed in one path, which is also Linux's limit.
 const MOST_LINKS: usize = 40;
 
-/// Where a file's bytes are.
+/// Locates a file's content: the layer that holds it, and its position among that layer's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Member {
     pub layer: usize,
@@ -20,11 +20,11 @@ pub enum Node {
     File(Member),
     Symlink(String),
     Folder,
-    /// A device or a pipe, which still hides what was there.
+    /// A device or a pipe. It has no content, but still hides a lower layer's file at the same path.
     Other,
 }
 
-/// Paths have no leading slash. Each node has the layer that put it there.
+/// Maps each path, without a leading slash, to the layer that added it and what it is.
 #[derive(Default)]
 pub struct Tree(BTreeMap<String, (usize, Node)>);
 
@@ -37,14 +37,15 @@ impl Tree {
         self.0.insert(path, (layer, node));
     }
 
-    /// The link keeps the content that its target has now, whatever a later layer does.
+    /// Adds a hard link. It keeps the content that its target has now, even if a later layer replaces the target.
     pub fn add_hard_link(&mut self, layer: usize, path: &str, target: &str) {
         let target = self.place(target).and_then(|target| self.0.get(&target));
         let node = target.map_or(Node::Other, |(_, node)| node.clone());
         self.add(layer, path, node);
     }
 
-    /// Applies `path` if it is a whiteout, and says whether it was. It hides lower layers only.
+    /// Applies `path` if it is a whiteout, the marker by which an image layer deletes files of lower layers, and
+    /// returns whether it was one.
     pub fn white_out(&mut self, layer: usize, path: &str) -> bool {
         let (folder, name) = split(path);
         let Some(hidden) = name.strip_prefix(".wh.") else {
@@ -75,7 +76,7 @@ impl Tree {
         self.0.keys().map(String::as_str)
     }
 
-    /// `path` with every link followed, or nothing if they loop.
+    /// Returns `path` with every symbolic link followed, or `None` if the links form a loop.
     pub fn resolve(&self, path: &str) -> Option<String> {
         let mut ahead: Vec<&str> = path.rsplit('/').collect();
         let (mut here, mut links) = (String::new(), 0);
@@ -103,7 +104,8 @@ impl Tree {
         Some(here)
     }
 
-    /// Where an entry of this name goes: links are followed in its folder, but not at its end.
+    /// Returns where an entry named `path` belongs. Links are followed in its parent folders, but not in its last
+    /// component.
     fn place(&self, path: &str) -> Option<String> {
         match split(path) {
             (_, "" | "." | "..") => None,

@@ -1,6 +1,7 @@
 //! Where each built-in artifact is released, and how its checksums are published.
 //!
-//! This table is the only place that knows an upstream download's address. Images are in the table of releases.
+//! No other module knows the address of an upstream download. The names of container images are in the table of
+//! Kubernetes releases instead.
 
 use reqwest::Url;
 use semver::Version;
@@ -13,15 +14,15 @@ pub struct Release {
     pub origin: &'static str,
     pub path: &'static str,
     pub sums: Option<Sums>,
-    /// The one architecture that is released, if not both are.
+    /// The only architecture that upstream builds, or `None` if it builds both amd64 and arm64.
     pub only: Option<Arch>,
 }
 
 #[derive(Clone, Copy)]
 pub enum Sums {
-    /// The file's own name with this added.
+    /// The checksum file has the download's name with this suffix.
     Suffix(&'static str, Algorithm),
-    /// A list of SHA-256 digests in the same folder.
+    /// A file of this name, in the download's folder, lists SHA-256 digests.
     Beside(&'static str),
 }
 
@@ -36,7 +37,7 @@ pub enum Algorithm {
 pub struct Checksum {
     pub url: Url,
     pub algorithm: Algorithm,
-    /// The name that a list knows the download by.
+    /// The download's file name, by which its line is found in a list of checksums.
     name: String,
 }
 
@@ -49,7 +50,7 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
         "kubernetes" => Release {
             origin: KUBERNETES_ORIGIN,
             path: "/release/v{version}/bin/linux/{arch}/{file}",
-            // SHA-256 files begin with 1.16.
+            // Kubernetes publishes SHA-256 checksums only from 1.16 on.
             sums: Some(match version {
                 Some(version) if (version.major, version.minor) < (1, 16) => Suffix(".sha512", Sha512),
                 _ => Suffix(".sha256", Sha256),
@@ -60,7 +61,8 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
             "/etcd-io/etcd/releases/download/v{version}/etcd-v{version}-linux-{arch}.tar.gz",
             Some(Beside("SHA256SUMS")),
         ),
-        // The other archive needs a newer glibc than some distributions have.
+        // From containerd 2 the static build is used, because the regular one needs a newer glibc than some
+        // distributions have.
         "containerd" if version.is_some_and(|version| version.major >= 2) => github(
             "/containerd/containerd/releases/download/v{version}/containerd-static-{version}-linux-{arch}.tar.gz",
             Some(Suffix(".sha256sum", Sha256)),
@@ -101,7 +103,8 @@ pub fn release(name: &str, version: Option<&Version>) -> Option<Release> {
     })
 }
 
-/// The other archive of the same release, which a pin or a `sha256` may stand for.
+/// For the URL of containerd's static archive, returns that of its regular archive. An existing pin or `sha256` may be
+/// the digest of that one.
 pub fn sibling(download: &Url) -> Option<Url> {
     let name = download.path_segments()?.next_back()?.strip_prefix("containerd-static-")?;
     let mut url = download.clone();

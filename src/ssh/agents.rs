@@ -1,4 +1,4 @@
-//! What an SSH agent holds.
+//! Lists the keys and certificates in an SSH agent.
 
 use std::io;
 use std::path::Path;
@@ -13,10 +13,11 @@ use tokio::net::UnixStream;
 const PATIENCE: Duration = Duration::from_secs(10);
 const REQUEST_IDENTITIES: u8 = 11;
 const IDENTITIES_ANSWER: u8 = 12;
-/// OpenSSH's own limit for a message.
+/// The largest message that OpenSSH's agent protocol allows.
 const MOST_BYTES: u32 = 256 << 10;
 
-/// Those of a kind that kpush knows. russh's own listing fails as a whole on one key of any other.
+/// Lists the agent's identities, skipping key types that kpush does not know. russh's own listing is not used, because
+/// a single unknown type makes all of it fail.
 pub async fn identities(socket: &Path) -> io::Result<Vec<AgentIdentity>> {
     let ask = async {
         let mut agent = UnixStream::connect(socket).await?;
@@ -47,7 +48,7 @@ fn parse(mut answer: Bytes) -> Option<Vec<AgentIdentity>> {
     Some(identities)
 }
 
-/// Each public key as its type and its base64, without a comment. An agent that does not answer holds none.
+/// Lists the agent's public keys as "TYPE BASE64", without comments. The list is empty if the agent does not answer.
 pub async fn keys_in_agent(socket: &Path) -> Vec<String> {
     let listed = identities(socket).await.unwrap_or_default();
     let lines = listed.iter().filter_map(|identity| identity.public_key().to_openssh().ok());

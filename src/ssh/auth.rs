@@ -13,7 +13,8 @@ use super::identity::{Holder, Identity, Keyring};
 use super::prompts::{NoPassword, Prompts};
 use crate::error::{Error, Result};
 
-/// Long enough for a slow directory behind PAM, or for touching a security key.
+/// The time limit for each login request. It allows for a slow directory service behind PAM, or for the operator to
+/// touch a security key.
 const PATIENCE: Duration = Duration::from_secs(60);
 
 pub async fn log_in(
@@ -55,9 +56,9 @@ struct Login<'a> {
     connection: &'a mut Connection,
     endpoint: &'a Endpoint,
     prompts: &'a Prompts,
-    /// What was tried and how it went.
+    /// Each credential that was tried and its outcome, for the error message if none works.
     notes: Vec<String>,
-    /// What the host last said could follow.
+    /// The login methods that the host offered in its latest refusal, or `None` before the first.
     methods: Option<MethodSet>,
 }
 
@@ -86,12 +87,12 @@ impl Login<'_> {
         methods.is_none_or(|methods| methods.contains(&method))
     }
 
-    /// Whether the login is complete.
+    /// Notes the outcome of one attempt, and returns whether the login is complete.
     fn record(&mut self, what: &str, result: AuthResult) -> Result<bool> {
         let AuthResult::Failure { remaining_methods, partial_success } = result else {
             return Ok(true);
         };
-        // This is how russh reports a connection that ended.
+        // russh reports a closed connection as a refusal with no methods left.
         if remaining_methods.is_empty() && self.connection.is_closed() {
             return Err(broken(russh::Error::Disconnect));
         }
@@ -103,7 +104,7 @@ impl Login<'_> {
         Ok(false)
     }
 
-    /// None if the key could not be used.
+    /// Offers one key or certificate to the host. Returns `None` if the key could not be used for signing.
     async fn offer(&mut self, identity: &Identity) -> Result<Option<AuthResult>> {
         let public = identity.public.as_ref();
         let hash = match public.is_none_or(|key| key.algorithm().is_rsa()) {
@@ -184,13 +185,13 @@ impl Login<'_> {
         result.map_or(Ok(false), |result| self.record("password", result))
     }
 
-    /// Keyboard-interactive, where the only question is the password.
+    /// Logs in by the keyboard-interactive method. Returns `None` if the host asks for anything but one password.
     async fn converse(&mut self, secret: &str) -> Result<Option<AuthResult>> {
         let handle = &mut self.connection.handle;
         let start = handle.authenticate_keyboard_interactive_start(&self.endpoint.user, None);
         let mut reply = answer(start).await?.map_err(broken)?;
         let mut unsent = Some(secret.to_owned());
-        // PAM adds rounds that ask nothing.
+        // One password can take several rounds, because PAM adds some that have no question.
         for _ in 0..8 {
             let responses = match reply {
                 Dialogue::Success => return Ok(Some(AuthResult::Success)),

@@ -1,7 +1,7 @@
 //! Reads ssh_config by asking `ssh -G`, since only OpenSSH knows all of `Match` and `Include`.
 //!
-//! `ssh` is not run where no file says anything that kpush would use. It is required only where a file
-//! limits which hosts are trusted.
+//! `ssh` is not run if no configuration file has a keyword that kpush uses. If it is not installed, the configuration
+//! is ignored with a warning, unless a file restricts which hosts are trusted: that is an error.
 
 use std::collections::HashMap;
 use std::fs;
@@ -20,10 +20,10 @@ use super::{last_words, lock};
 use crate::error::{Error, Result};
 use crate::event::Events;
 
-/// `Match exec` and `CanonicalizeHostname` can wait on anything.
+/// The time limit for `ssh -G`, which may run a program for `Match exec` or query DNS for `CanonicalizeHostname`.
 const PATIENCE: Duration = Duration::from_secs(30);
 
-/// How the keywords that kpush honours begin.
+/// Prefixes of the ssh_config keywords that kpush honours. `ssh -G` is worth running if a line starts with one.
 const KEYWORDS: [&str; 13] = [
     "canonical",
     "certificatefile",
@@ -40,7 +40,8 @@ const KEYWORDS: [&str; 13] = [
     "user",
 ];
 
-/// The keywords that can make `ssh` refuse a host. kpush honours these too, and never goes on without them.
+/// The keywords that can make `ssh` refuse a host. kpush honours these too, and fails if it cannot read them, since it
+/// might otherwise trust a host that `ssh` would not.
 const REFUSING: [&str; 6] = [
     "casignaturealgorithms",
     "hostkeyalgorithms",
@@ -58,7 +59,7 @@ pub struct Destination {
     pub port: Option<u16>,
 }
 
-/// What `ssh -G` printed. Empty when there is no configuration.
+/// The output of `ssh -G` for one host. It is empty when there is no configuration.
 #[derive(Clone, Default)]
 pub struct Options(Arc<str>);
 
@@ -71,7 +72,7 @@ impl Options {
         self.all(keyword).next()
     }
 
-    /// A number above zero. Zero and `none` are how `ssh` says "not set".
+    /// Returns a keyword's value if it is a positive number. `ssh` prints zero or `none` for one that is not set.
     pub fn count(&self, keyword: &str) -> Option<u64> {
         self.get(keyword)?.parse().ok().filter(|count| *count > 0)
     }
@@ -84,9 +85,10 @@ impl Options {
 
 pub struct Config {
     program: PathBuf,
-    /// Includes the files that matter, if any do.
+    /// A temporary file for `ssh -F` that includes the user's and the system's configuration, or `None` if neither has
+    /// a keyword that kpush uses.
     root: Result<Option<NamedTempFile>>,
-    /// One of `REFUSING` that a file sets.
+    /// A keyword from `REFUSING` that the configuration sets, if there is one.
     refusing: Option<&'static str>,
     answers: Mutex<HashMap<Destination, Arc<OnceCell<Result<Options>>>>>,
     processes: Semaphore,
@@ -128,7 +130,8 @@ impl Config {
     async fn ask(&self, root: &Path, destination: &Destination) -> Result<Options> {
         let _turn = self.processes.acquire().await;
         let mut command = Command::new(&self.program);
-        // kpush has no use for a control path, so it serves to learn ssh's idea of `~`.
+        // `%d` makes ssh print its idea of the home folder, which `passwd_home` reads. kpush has no other use for a
+        // control path.
         command.args(["-T", "-G", "-o", "ControlPath=%d", "-F"]);
         command.arg(root);
         if let Some(user) = &destination.user {
@@ -181,8 +184,8 @@ fn lines(laptop: &Laptop) -> Vec<String> {
         .collect()
 }
 
-/// `ssh` would look for the user's file by passwd and not by `$HOME`, and `-F` alone would drop
-/// the system's file. So it gets a file that includes both.
+/// Writes a file for `ssh -F` that includes the user's and the system's configuration. Without `-F`, `ssh` would find
+/// the user's file through passwd and not `$HOME`; given only the user's file, it would skip the system's.
 fn write_root(laptop: &Laptop) -> io::Result<NamedTempFile> {
     let mut root = NamedTempFile::with_prefix("kpush-ssh-config-")?;
     for file in files(laptop) {

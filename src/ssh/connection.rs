@@ -1,4 +1,4 @@
-//! One SSH connection, up to the end of its handshake. None exists whose host key was not verified.
+//! Opens one SSH connection and performs its handshake. A `Connection` exists only once its host key is verified.
 
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
@@ -19,16 +19,16 @@ use crate::error::Error;
 use crate::inventory::HostKeys;
 
 const RELAY_BUFFER: usize = 64 << 10;
-/// EMFILE, on Linux and macOS alike.
+/// The number of the error EMFILE, which is the same on Linux and macOS.
 const TOO_MANY_OPEN_FILES: i32 = 24;
 const CHECK_HOST: &str = "check that the host is up, and that its address and port are right";
 
 /// Why there is no connection, sorted by what can be done about it.
 #[derive(Clone, Debug)]
 pub enum Setback {
-    /// The operator may yet accept this key.
+    /// The host's key is not known. Connecting again will work if the operator accepts it.
     Unknown(Box<Stranger>),
-    /// The host hung up before the handshake ended, as a busy sshd does.
+    /// The host hung up before the handshake ended, as a busy sshd does, so another try may work.
     Dropped(Error),
     Final(Error),
 }
@@ -77,7 +77,7 @@ impl Setback {
     }
 }
 
-/// Closes when it and its channels are dropped.
+/// An SSH connection to a verified host. It closes once it and all of its channels are dropped.
 pub struct Connection {
     pub handle: Handle<Verifier>,
     farewell: Arc<Mutex<Option<String>>>,
@@ -89,14 +89,16 @@ trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 impl Connection {
-    /// `bastion` is the connection that `endpoint` jumps through, if it does.
+    /// Connects to `endpoint` and verifies its host key. If it is behind a bastion, `bastion` is the connection to
+    /// that.
     pub async fn open(endpoint: &Endpoint, bastion: Option<Arc<Self>>, trust: &Arc<Trust>) -> Result<Self, Setback> {
         let expected = trust.expect(endpoint).await?;
         let config = Arc::new(client::Config {
             preferred: preferred(&expected),
             keepalive_interval: Some(endpoint.keepalive_interval),
             keepalive_max: endpoint.keepalive_count,
-            // One full channel freezes a connection, and a bastion's serves many hosts.
+            // A channel whose buffer is full blocks its whole connection, and a bastion's connection carries many
+            // hosts, so the buffer is large.
             channel_buffer_size: 4096,
             ..client::Config::default()
         });
@@ -164,8 +166,9 @@ impl Connection {
     }
 }
 
-/// russh never wakes a writer whose connection has ended, so a host's connection would hang
-/// with its bastion's. Here the reader's end ends the writer too.
+/// Copies between a bastion's tunnel and an in-memory stream, and closes that stream when either direction ends. russh
+/// never wakes a writer whose connection has ended, so without this a host's connection would hang when its bastion's
+/// breaks.
 fn relay(tunnel: impl Stream + 'static) -> Box<dyn Stream> {
     let (near, far) = tokio::io::duplex(RELAY_BUFFER);
     tokio::spawn(async move {
@@ -194,20 +197,20 @@ async fn dial(endpoint: &Endpoint) -> Result<Box<dyn Stream>, Error> {
     };
     let address = (endpoint.hostname.as_str(), endpoint.port);
     let stream = TcpStream::connect(address).await.map_err(refused)?;
-    // Without this every small request waits some 40 ms for a delayed acknowledgement.
+    // Without TCP_NODELAY, every small request waits some 40 ms for a delayed acknowledgement.
     stream.set_nodelay(true).map_err(refused)?;
     Ok(Box::new(stream))
 }
 
 fn preferred(expected: &Expected) -> Preferred {
     let mut keys = Preferred::DEFAULT.key.to_vec();
-    // That is RSA with SHA-1, which OpenSSH no longer takes either.
+    // RSA with no hash named means SHA-1, which OpenSSH no longer accepts either.
     keys.retain(|algorithm| *algorithm != Algorithm::Rsa { hash: None });
     let (certified, plain) = expected.wanted(&keys);
     let mut ciphers = Preferred::DEFAULT.cipher.to_vec();
-    // The fastest wherever the processor knows AES.
+    // AES-GCM comes first, because it is the fastest cipher on processors with AES instructions.
     ciphers.sort_by_key(|name| !name.as_ref().contains("-gcm"));
-    // Hosts in FIPS mode have no other exchange. They come last, as in OpenSSH.
+    // The NIST curves are added for hosts in FIPS mode, which share no other key exchange with kpush. They come last.
     let mut exchanges = Preferred::DEFAULT.kex.to_vec();
     exchanges.extend([kex::ECDH_SHA2_NISTP256, kex::ECDH_SHA2_NISTP384, kex::ECDH_SHA2_NISTP521]);
     Preferred {
@@ -266,7 +269,8 @@ impl Proxy {
                 .help("check `ProxyCommand` in ~/.ssh/config")
         };
         let mut child = Command::new("/bin/sh")
-            // Ctrl-C reaches the whole process group, and the steps in flight need their connection.
+            // The proxy ignores Ctrl-C, which reaches the whole process group, because running steps need their
+            // connection in order to finish.
             .args(["-c", &format!("trap '' INT; exec {command}")])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -280,7 +284,8 @@ impl Proxy {
         };
         let stderr = tokio::spawn(async move {
             let mut kept = Vec::new();
-            // Reading goes on to the end, or a talkative command would block.
+            // Only the start of stderr is kept, but the rest is drained so that the command never blocks on a full
+            // pipe.
             let _ = (&mut stderr).take(16 << 10).read_to_end(&mut kept).await;
             let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
             kept

@@ -1,6 +1,8 @@
-//! Opens sessions, and holds what they share: configuration, keys, known hosts, bastions, answers.
+//! Opens sessions to hosts, and holds what they share: configuration, keys, known hosts, bastions and the operator's
+//! answers to prompts.
 //!
-//! There is one connection to each bastion, and one question about all the unknown keys in sight.
+//! All hosts behind a bastion share one connection to it. Unknown host keys are collected, so that the operator
+//! confirms them together.
 
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -45,9 +47,11 @@ enum Bastion {
 }
 
 impl Dialer {
-    /// Without a `prompter` nothing is asked. Relative paths in a target start at `folder`.
+    /// Without a `prompter`, the operator is never asked anything. Relative paths in a target are resolved against
+    /// `folder`.
     pub fn new(prompter: Option<Arc<dyn Prompter>>, folder: PathBuf, events: Events) -> Self {
-        // Each host takes a socket, and macOS allows 256 until it is asked. `dial` reports a limit that stays too low.
+        // Each host takes a socket, and macOS allows only 256 open files by default. If the limit cannot be raised,
+        // `dial` reports it when it is reached.
         let _ = rlimit::increase_nofile_limit(OPEN_FILES);
         Self::on(Laptop::current(folder), prompter, events)
     }
@@ -74,7 +78,8 @@ impl Dialer {
         };
         let mut shells = join_all((0..targets.len()).map(open)).await;
 
-        // Keys behind a bastion come into sight only once its own is trusted, hence the loop.
+        // This is a loop because the keys of hosts behind a bastion are seen only once the bastion's own key is
+        // trusted.
         loop {
             let (mut waiting, mut strangers) = (Vec::new(), Vec::new());
             for (index, shell) in shells.iter().enumerate() {
@@ -154,7 +159,8 @@ impl Dialer {
             Bastion::Open(connection) if !connection.is_closed() => {
                 return Ok(Arc::clone(connection));
             }
-            // Hosts that queued behind one try share its failure, and do not each wait again.
+            // Hosts that were waiting while an attempt on the bastion failed share that failure, so that they do not
+            // each wait for a timeout of their own.
             Bastion::Failed(when, setback) if *when >= asked => return Err(setback.clone()),
             _ => {}
         }

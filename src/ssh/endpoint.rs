@@ -25,7 +25,7 @@ pub struct Endpoint {
     pub connect_timeout: Duration,
     pub keepalive_interval: Duration,
     pub keepalive_count: usize,
-    /// The inventory's key, which must exist.
+    /// The private key that the inventory names. Unlike one of `identity_files`, it is an error if it is missing.
     pub key: Option<PathBuf>,
     pub identity_files: Vec<PathBuf>,
     pub certificate_files: Vec<PathBuf>,
@@ -33,13 +33,13 @@ pub struct Endpoint {
     pub agent: Option<PathBuf>,
     /// The host's name in known_hosts.
     pub known_as: String,
-    /// The name that its certificate must list.
+    /// The name that the host's certificate must list.
     pub principal: String,
-    /// New keys go to the first.
+    /// The user's known_hosts files. A newly accepted key is written to the first of them.
     pub known_hosts: Vec<PathBuf>,
     pub global_known_hosts: Vec<PathBuf>,
     pub known_hosts_command: Option<KnownHostsCommand>,
-    /// Lists of revoked host keys, which must exist.
+    /// The files that list revoked host keys. The host is refused if one cannot be read.
     pub revoked: Vec<PathBuf>,
     pub key_rules: KeyRules,
     pub host_keys: HostKeys,
@@ -68,7 +68,7 @@ impl Endpoint {
         }
     }
 
-    /// Equal for endpoints that can share a connection.
+    /// Describes the whole way to this endpoint. Endpoints with the same route can share a connection.
     pub fn route(&self) -> String {
         let before = match &self.via {
             Via::Direct => String::new(),
@@ -82,7 +82,8 @@ impl Endpoint {
 struct Resolver<'a> {
     laptop: &'a Laptop,
     config: &'a Config,
-    /// Its key, known hosts and policy apply to bastions too. Its user and port do not.
+    /// The inventory's SSH settings for the host. The key, known hosts and host key policy apply to its bastions too,
+    /// but the user and port do not.
     ssh: &'a Ssh,
 }
 
@@ -177,7 +178,8 @@ impl Resolver<'_> {
         endpoint.identity_files = identity_files;
         endpoint.revoked = revoked;
         if let Some(command) = options.get("knownhostscommand").filter(|text| *text != "none") {
-            // The tokens of the host's key are filled in later, so every literal `%` stays doubled.
+            // Tokens that describe the host's key are expanded in a second pass, once the key is seen, so every literal
+            // `%` has to stay doubled until then.
             let double = |text: &str| text.replace('%', "%%");
             let fill = |word: &str| expand(&word.replace("%%", "%%%%"), &endpoint, destination, laptop, double);
             endpoint.known_hosts_command = Some(KnownHostsCommand::new(command, &endpoint.known_as, fill));
@@ -188,7 +190,8 @@ impl Resolver<'_> {
         endpoint
     }
 
-    /// `ssh -G` joins paths with spaces and quotes none, so only a word that can start a path does.
+    /// Splits a list of paths from `ssh -G`, which joins them with spaces and does not quote them. A word that starts
+    /// with neither `/` nor `~` is taken to continue the path before it.
     fn paths(&self, list: &str, options: &Options) -> Vec<PathBuf> {
         let mut paths: Vec<String> = Vec::new();
         for word in list.split(' ').filter(|word| *word != "none") {
@@ -201,7 +204,8 @@ impl Resolver<'_> {
         paths.iter().map(rehome).collect()
     }
 
-    /// Moves a path that `ssh` expanded into passwd's `~/.ssh` to `$HOME`'s.
+    /// Resolves a path from `ssh -G`. `ssh` expands `~` from passwd but kpush follows `$HOME`, so a path in the `.ssh`
+    /// folder of the first is moved to that of the second.
     fn rehome(&self, path: &str, options: &Options) -> PathBuf {
         let within = |home: &Path| Path::new(path).strip_prefix(home.join(".ssh")).ok();
         match options.passwd_home().and_then(within) {

@@ -19,10 +19,10 @@ use super::prompts::Prompts;
 use super::{agents, lock};
 use crate::error::{Error, Result};
 
-/// One thing to offer a host.
+/// A key or a certificate with which kpush can try to log in.
 #[derive(Clone)]
 pub struct Identity {
-    /// Unknown only for an encrypted PEM file with no `.pub` beside it.
+    /// The public key. It is unknown only for an encrypted PEM file with no `.pub` file beside it.
     pub public: Option<PublicKey>,
     pub certificate: Option<Certificate>,
     pub holder: Holder,
@@ -59,7 +59,8 @@ pub struct Keyring {
 }
 
 impl Keyring {
-    /// What to offer, best first. `notes` learns what had to be left out.
+    /// Lists the identities to offer a host, in order. The reason why a key file or the agent was left out is added to
+    /// `notes`.
     pub async fn identities(&self, endpoint: &Endpoint, notes: &mut Vec<String>) -> Result<Vec<Identity>> {
         let mut in_agent = match &endpoint.agent {
             Some(socket) => self.agent(socket).identities(notes).await,
@@ -81,8 +82,8 @@ impl Keyring {
             }
         }
 
-        // A host allows few tries, so named keys lead. Those that need a passphrase come
-        // last, except for the inventory's own.
+        // sshd allows only a few tries, so keys that the configuration names come before the agent's other keys. Files
+        // that need a passphrase come last, except for the key that the inventory names.
         let (mut first, mut last) = (Vec::new(), Vec::new());
         for file in &files {
             let held: Vec<_> = in_agent.extract_if(.., |identity| identity.is(file.public.as_ref())).collect();
@@ -177,10 +178,10 @@ impl KeyFile {
         matches!(self.private.get(), Some(Ok(_)))
     }
 
-    /// The private key, or why it cannot be had.
+    /// Returns the private key, asking for its passphrase on first use, or else the reason why it cannot be used.
     pub async fn unlock(&self, prompts: &Prompts) -> Result<Arc<PrivateKey>, String> {
         let ask = || async {
-            // A wrong passphrase goes nowhere, so another try is harmless.
+            // A passphrase is checked locally and cannot lock an account, so unlike a password it gets three tries.
             for again in ["", "Wrong passphrase. ", "Wrong passphrase. "] {
                 let prompt = format!("{again}Passphrase for {}", self.path.display());
                 let Some(passphrase) = prompts.secret(prompt).await else {
@@ -201,7 +202,7 @@ impl KeyFile {
 pub struct Agent {
     socket: PathBuf,
     listed: OnceCell<Result<Vec<AgentIdentity>, String>>,
-    /// Hundreds of hosts at once would overflow the agent's backlog.
+    /// Limits the connections to the agent, because hundreds of hosts logging in at once would overflow its backlog.
     connections: Semaphore,
 }
 
@@ -229,8 +230,8 @@ impl Agent {
 impl Signer for Holder {
     type Error = AgentAuthError;
 
-    /// A host asks for a signature only for a key that it would accept. A file declines to give
-    /// one, which lets the caller learn that much before it asks for a passphrase.
+    /// Signs with the agent, and deliberately fails for a key file. A signature is requested only once the host has
+    /// said that it would accept the key, so the caller learns that before it asks the operator for a passphrase.
     async fn auth_sign(
         &mut self,
         identity: &AgentIdentity,
@@ -242,7 +243,8 @@ impl Signer for Holder {
         };
         let _turn = agent.connections.acquire().await;
         let mut client = AgentClient::connect_uds(&agent.socket).await?;
-        // A certificate from a file may belong to a key that the agent holds bare.
+        // The agent may hold the key without the certificate, which came from a file, so the key is named as the agent
+        // listed it.
         let listed = agent.listed.get().into_iter().flatten().flatten();
         let key = identity.public_key();
         let held = { listed }.find(|held| held.public_key().key_data() == key.key_data());

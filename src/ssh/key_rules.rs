@@ -4,14 +4,15 @@ use russh::keys::{Certificate, PublicKey};
 
 use super::config::Options;
 
-/// OpenSSH takes no shorter RSA key, whatever its configuration says.
+/// OpenSSH refuses RSA keys shorter than this, whatever its configuration says.
 const LEAST_RSA_BITS: u64 = 1024;
 
 #[derive(Clone)]
 pub struct KeyRules {
-    /// `HostKeyAlgorithms`, with commas between them. Without a configuration, all of kpush's are allowed.
+    /// The comma-separated `HostKeyAlgorithms`. Without a configuration, every algorithm that kpush supports is
+    /// allowed.
     algorithms: Option<String>,
-    /// `CASignatureAlgorithms`, in the same form.
+    /// The comma-separated `CASignatureAlgorithms`. Without a configuration, OpenSSH's default applies.
     signatures: Option<String>,
     rsa_bits: u64,
 }

@@ -19,7 +19,7 @@ pub enum Marker {
     Revoked,
 }
 
-/// A line that speaks of some host.
+/// One parsed line of a known_hosts file, and where it was found.
 #[derive(Clone)]
 pub struct Entry {
     pub marker: Marker,
@@ -40,7 +40,7 @@ pub struct KnownHosts {
 }
 
 impl KnownHosts {
-    /// A missing file is an empty one.
+    /// Reads a known_hosts file. A missing file counts as empty.
     pub fn read(path: &Path) -> io::Result<Self> {
         let bytes = match fs::read(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -61,17 +61,17 @@ impl KnownHosts {
         Self { path: path.to_owned(), entries: Vec::new(), lines: 0 }
     }
 
-    /// `name` is in lower case, and is `[host]:port` unless the port is 22.
+    /// Finds the entries for a host. `name` must be in lower case, and in the form `[host]:port` unless the port is 22.
     pub fn find(&self, name: &str) -> impl Iterator<Item = &Entry> {
         self.entries.iter().filter(move |(hosts, _)| hosts.cover(name)).map(|(_, entry)| entry)
     }
 
-    /// Trusts `key` from now on, even if the file cannot be written.
+    /// Appends `key` to the file. The key stays trusted for this run even if the file cannot be written.
     pub fn add(&mut self, name: &str, key: &PublicKey) -> io::Result<()> {
         if name.contains(|c: char| c.is_whitespace() || ",*?!#|@".contains(c)) {
             return Err(io::Error::other(format!("{name:?} is not a host's name")));
         }
-        // Someone who hides the other names wants this one hidden too.
+        // If the file has hashed names, its owner wants host names hidden, so this one is hashed too.
         let hashed = |(hosts, _): &(Hosts, Entry)| matches!(hosts, Hosts::Hashed { .. });
         let hosts = if self.entries.iter().any(hashed) {
             let mut salt = [0; 20];
@@ -138,7 +138,8 @@ fn hash(salt: &[u8], name: &str) -> hmac::Tag {
     hmac::sign(&key, name.as_bytes())
 }
 
-/// Matches `*` and `?`. Only the latest `*` is ever retried, which keeps the work quadratic.
+/// Matches `name` against a pattern with `*` and `?`. Only the latest `*` is ever retried, so the time is at worst
+/// quadratic and never exponential.
 pub fn wildcard(pattern: &str, name: &str) -> bool {
     let (pattern, name) = (pattern.as_bytes(), name.as_bytes());
     let (mut p, mut n) = (0, 0);
@@ -160,7 +161,7 @@ pub fn wildcard(pattern: &str, name: &str) -> bool {
     pattern[p..].iter().all(|byte| *byte == b'*')
 }
 
-/// One write in append mode, so that another writer's line is neither lost nor split.
+/// Adds a line with a single write in append mode, so that a line that another process adds is neither lost nor split.
 fn append(path: &Path, line: &str) -> io::Result<()> {
     if let Some(folder) = path.parent() {
         DirBuilder::new().recursive(true).mode(0o700).create(folder)?;

@@ -11,24 +11,25 @@ use super::known_hosts::{Entry, KnownHosts};
 use super::{consult, last_words};
 use crate::error::{Error, Result};
 
-/// Stands in an entry where a file's path would.
+/// Takes the place of a file's path in entries that came from the command.
 pub const KEYWORD: &str = "KnownHostsCommand";
 
 #[derive(Clone)]
 pub struct KnownHostsCommand {
-    /// The program and its arguments, which still have `%%` and the tokens of the host's key.
+    /// The program and its arguments. `%%` and the tokens that describe the host's key are left for `ask` to expand.
     words: Vec<String>,
     /// The host's name in known_hosts.
     name: String,
 }
 
 impl KnownHostsCommand {
-    /// `fill` gets each word after the line is split, so no token's value can become several.
+    /// Splits `line` into words and then expands each with `fill`, so that a value with spaces stays one argument.
     pub fn new(line: &str, name: &str, fill: impl Fn(&str) -> String) -> Self {
         Self { words: split(line).iter().map(|word| fill(word)).collect(), name: name.to_owned() }
     }
 
-    /// The host's lines. Like `ssh`, kpush asks once before the handshake and again with the key that it is offered.
+    /// Runs the command, and returns its entries for this host. Like `ssh`, kpush runs it once before the handshake and
+    /// again with the key that the host presents.
     pub async fn ask(&self, key: Option<&PublicKey>) -> Result<Vec<Entry>> {
         let of_key = |describe: fn(&PublicKey) -> String| key.map_or_else(|| "NONE".to_owned(), describe);
         let tokens = [
@@ -54,7 +55,8 @@ impl KnownHostsCommand {
     }
 }
 
-/// OpenSSH uses no shell here. It knows both quotes, and a backslash before a quote, a backslash or a bare space.
+/// Splits a command line as OpenSSH does, without a shell. Single and double quotes group words, and a backslash
+/// escapes a quote, a backslash or an unquoted space.
 fn split(line: &str) -> Vec<String> {
     let (mut words, mut word, mut quote) = (Vec::new(), None::<String>, None);
     let mut chars = line.chars().peekable();

@@ -1,4 +1,5 @@
-//! What SSH takes from the operator's machine. It is read here, once, so tests can supply their own.
+//! The settings that SSH needs from the operator's machine. They are read once, here, so that tests can supply their
+//! own.
 
 use std::env;
 use std::path::{Path, PathBuf};
@@ -9,9 +10,9 @@ use secrecy::SecretString;
 pub struct Laptop {
     pub home: PathBuf,
     pub user: String,
-    /// Where the inventory's relative paths start.
+    /// The inventory's folder, against which relative paths are resolved.
     pub folder: PathBuf,
-    /// Holds `ssh_config` and `ssh_known_hosts`.
+    /// The folder that holds the system's `ssh_config` and `ssh_known_hosts`.
     pub system: PathBuf,
     pub ssh_program: PathBuf,
     pub agent: Option<PathBuf>,
@@ -41,7 +42,7 @@ impl Laptop {
     }
 }
 
-/// `ssh` logs in under the account's name, whatever `$USER` says.
+/// Asks for the name of the current account, because that, and not `$USER`, is the default user of `ssh`.
 fn account() -> Option<String> {
     let output = Command::new("id").arg("-un").output().ok()?;
     let name = String::from_utf8(output.stdout).ok()?;

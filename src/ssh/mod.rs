@@ -1,8 +1,8 @@
-//! Root shells on hosts, over SSH. Only this module knows russh.
+//! Opens root shells on hosts over SSH, and runs scripts in them. No other module uses russh.
 //!
-//! Nothing is sent to a host before its key is verified, and no request is ever sent twice.
-//! No request crosses a sudo that logs.
-//! An error is `Unreachable` only when a host did not answer or its connection broke.
+//! Nothing is sent to a host before its key is verified. A request is never sent twice, since the first may have run.
+//! Requests carry the cluster's keys, so a host is refused if its sudo logs input or output. An error is `Unreachable`
+//! only when a host did not answer or its connection broke.
 
 mod agents;
 mod auth;
@@ -37,7 +37,7 @@ pub use self::session::Session;
 use crate::inventory::Ssh;
 use crate::mutex::lock;
 
-/// Asks the operator. Calls may block, and come one at a time.
+/// Puts questions to the operator. A call may block, and kpush never makes two at once.
 pub trait Prompter: Send + Sync {
     fn confirm(&self, question: &str) -> bool;
     fn secret(&self, prompt: &str) -> Option<SecretString>;
@@ -49,7 +49,7 @@ pub struct Target {
     pub ssh: Ssh,
 }
 
-/// What a script left behind. It has no `Debug`, because output may hold secrets.
+/// The exit status and output of a script. It has no `Debug` outside tests, because output may hold secrets.
 #[cfg_attr(test, derive(Debug))]
 pub struct Output {
     pub status: i32,
@@ -57,7 +57,8 @@ pub struct Output {
     pub stderr: String,
 }
 
-/// Runs one of the operator's programs that have a say in a host's key. Few run at once, since each takes open files.
+/// Runs a local program that helps to verify a host key: a `KnownHostsCommand`, or `ssh-keygen` for a revocation list.
+/// Only a few run at once, since each takes open files and there may be hundreds of hosts.
 async fn consult(command: &mut Command) -> io::Result<process::Output> {
     static TURNS: Semaphore = Semaphore::const_new(16);
     let _turn = TURNS.acquire().await;
@@ -65,7 +66,8 @@ async fn consult(command: &mut Command) -> io::Result<process::Output> {
     tokio::time::timeout(Duration::from_secs(30), output).await?
 }
 
-/// The end of what a remote program said, without the control characters that steer a terminal.
+/// Returns the last lines of a program's output for an error message, without control characters, which could take over
+/// the operator's terminal.
 fn last_words(bytes: &[u8]) -> String {
     let tail = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(2000)..]);
     let lines: Vec<&str> = tail.lines().collect();

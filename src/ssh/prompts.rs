@@ -1,7 +1,7 @@
-//! Questions for the operator: one at a time, and each password only once.
+//! Asks the operator one question at a time, and asks for each password only once in a run.
 //!
-//! A password is tried on one host before any other gets it, and a host that refused it never
-//! sees it again, so a slip of the finger cannot lock an account.
+//! A password must work on one host before the others get it, and is never sent again to a host that refused it. That
+//! way a typing mistake cannot lock an account.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
@@ -29,12 +29,12 @@ pub enum NoPassword {
     RefusedBy(String),
 }
 
-/// A password on its way to one host. Say how it went with `accepted` or `refused`.
+/// One try of a password on one host. The caller must report the outcome with `accepted` or `refused`.
 pub struct Attempt {
     pub secret: SecretString,
     host: String,
     password: Arc<Turn<Password>>,
-    /// Keeps other hosts waiting until the password has worked once.
+    /// Held while the password has not yet worked anywhere, so that other hosts wait for the outcome of this try.
     alone: Option<OwnedMutexGuard<Password>>,
 }
 
@@ -43,7 +43,7 @@ impl Prompts {
         Self { prompter: prompter.map(|prompter| Arc::new(Mutex::new(prompter))), passwords: Mutex::default() }
     }
 
-    /// None without a terminal.
+    /// Asks on a blocking thread. Returns `None` if there is no terminal to ask on.
     async fn ask<T: Send + 'static>(&self, ask: impl FnOnce(&dyn Prompter) -> T + Send + 'static) -> Option<T> {
         let prompter = self.prompter.clone()?;
         let answer = tokio::task::spawn_blocking(move || ask(lock(&prompter).as_ref()));
@@ -58,7 +58,8 @@ impl Prompts {
         self.ask(move |prompter| prompter.secret(&prompt)).await?
     }
 
-    /// The password that `prompt` asks for, or `given` in its place.
+    /// Starts a try on `host` with the password `given`, or else with the one that the operator types at `prompt`.
+    /// Hosts with the same prompt share the password.
     pub async fn password(
         &self,
         prompt: String,

@@ -1,4 +1,5 @@
-//! ssh_config's `RevokedHostKeys`: public keys, one to a line, or OpenSSH's binary revocation list (KRL).
+//! Checks host keys against ssh_config's `RevokedHostKeys`. A list has one public key on each line, or is in OpenSSH's
+//! binary format (KRL).
 //!
 //! As in OpenSSH, a list that cannot be read to its end refuses every host.
 
@@ -35,7 +36,7 @@ fn in_text(text: &str, key: &PublicKey, certificate: Option<&Certificate>) -> Re
         if words.is_empty() || words.starts_with('#') {
             continue;
         }
-        // A certificate in the list stands for its key.
+        // A certificate in the list revokes the key that it certifies.
         let listed = (Certificate::from_openssh(&words).map(|signed| signed.public_key().clone()))
             .or_else(|_| PublicKey::from_openssh(&words).map(|plain| plain.key_data().clone()))
             .map_err(|_| format!("line {} is not a public key", index + 1))?;
@@ -46,7 +47,8 @@ fn in_text(text: &str, key: &PublicKey, certificate: Option<&Certificate>) -> Re
     Ok(false)
 }
 
-/// A KRL revokes by key, hash, serial number, identity or authority, and `ssh-keygen` knows them all.
+/// Asks `ssh-keygen` about a KRL, because that format can revoke by key, hash, serial number, identity or authority,
+/// and `ssh-keygen` implements them all.
 async fn in_krl(list: &Path, key: &PublicKey, certificate: Option<&Certificate>) -> Result<bool, String> {
     let line = certificate.map_or_else(|| key.to_openssh(), Certificate::to_openssh);
     let file = NamedTempFile::with_prefix("kpush-host-key-").map_err(|error| error.to_string())?;

@@ -1,11 +1,13 @@
 #!/bin/sh
-# Answers requests, one at a time, until its input ends. Nothing touches a file or a command line.
+# Answers requests, one at a time, until its input ends. A script and its input may hold secrets, so
+# neither is written to a file or put on a command line. MARK is random for each request.
 #
 #   request   "MARK SCRIPT-SIZE INPUT-SIZE\n", the script, its input
 #   stdout    the script's output, "\036MARK STATUS\n", and at last "\036MARK idle\n"
 #   stderr    the script's errors, "\036MARK ", and at last "\036MARK idle\n"
 #
-# The braces make the shell read all of this before it runs any, so that it buffers no request.
+# The braces make the shell read all of this before it runs any, so that it cannot read
+# ahead into the first request, which arrives on the same input.
 {
     export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
     # Where /bin/sh is bash, an exported TMOUT would end the wait for the next request.
@@ -27,13 +29,14 @@
     while read -r kpush_mark kpush_script_size kpush_input_size; do
         kpush_script=$(head -c "$kpush_script_size")
         [ "${#kpush_script}" = "$kpush_script_size" ] || exit
-        # Each script writes to pipes of its own. A daemon that holds one open holds back
-        # "idle", and kpush then moves to a new shell, where that daemon cannot write.
+        # Each script writes to pipes of its own. If it starts a daemon that keeps one open,
+        # "idle" is never printed, and kpush moves to a new shell, where that daemon cannot write.
         {
             if [ "$kpush_input_size" = 0 ]; then
                 kpush_answer </dev/null
             else
-                # `head` would do the same in pieces of 8 kB, at twice the cost.
+                # `dd` passes on exactly this request's input. `head -c` would too, but in pieces
+                # of 8 kB, at twice the cost.
                 dd bs=128K count="$kpush_input_size" iflag=count_bytes,fullblock status=none | kpush_answer
             fi 2>&1 >&3 3>&- | cat >&2
         } 3>&1 | cat

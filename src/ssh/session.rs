@@ -1,5 +1,5 @@
-//! One host's queue of requests. A request that fails is never repeated, because a command
-//! outlives its connection; the next one reconnects.
+//! Runs requests on one host, one at a time. A request that fails is never repeated, because its command may still be
+//! running after the connection is lost. The next request reconnects.
 
 use std::io::SeekFrom;
 use std::path::{Path, PathBuf};
@@ -18,13 +18,14 @@ use super::{Dialer, Output};
 use crate::error::{Error, Result};
 
 const CHUNK: usize = 256 << 10;
-/// How long an upload may stand still, and its script may run on after the last byte.
+/// An upload fails after this long without progress. Its script has the same time to finish after the last byte.
 const STALL: Duration = Duration::from_secs(120);
 
 pub struct Session {
     dialer: Dialer,
     endpoint: Endpoint,
-    /// Empty after a request that did not end cleanly.
+    /// The idle shell. It is `None` after a request that did not end cleanly, and the next request then opens a new
+    /// one.
     shell: Mutex<Option<Shell>>,
 }
 
@@ -44,8 +45,8 @@ impl Session {
         (agent.clone(), key.iter().chain(identity_files).cloned().collect())
     }
 
-    /// Runs `script` as root with `input` as its standard input. The timeout counts from when
-    /// the request's turn comes, and covers reconnecting.
+    /// Runs `script` as root with `input` as its standard input. The timeout starts once earlier requests to this host
+    /// have finished, and includes any time spent reconnecting.
     pub async fn run(&self, script: &str, input: &[u8], timeout: Duration) -> Result<Output> {
         check(script)?;
         let mut turn = self.shell.lock().await;
@@ -63,7 +64,8 @@ impl Session {
         Ok(output)
     }
 
-    /// Like `run`, but streams a file from `offset` on. `progress` hears how far into it that has got.
+    /// Like `run`, but the input is a file from `offset` on. `progress` is called with the position reached in the
+    /// file.
     pub async fn run_with_file(
         &self,
         script: &str,

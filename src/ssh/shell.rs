@@ -1,4 +1,4 @@
-//! The root shell on a host, and this end of the framing that `serve.sh` describes.
+//! Starts a root shell on a host, and exchanges requests with it in the format that `serve.sh` describes.
 //!
 //! A request consumes the shell and hands it back only when both ends are known to be idle, so
 //! an error, a timeout or a dropped future can never leave half a frame for the next request.
@@ -28,9 +28,10 @@ const SUDO_PROMPT: &[u8] = b"kpush-sudo-prompt";
 const NO_SUDO: &str = "kpush-no-sudo";
 
 pub const MAX_OUTPUT: usize = 64 << 20;
-/// For each step of starting: start-up files, PAM and sudo can all be slow.
+/// The time limit for each step of starting a shell. It is long because start-up files, PAM and sudo can all be slow.
 const START_PATIENCE: Duration = Duration::from_secs(60);
-/// "idle" is right behind the status, unless a daemon holds the script's pipes.
+/// How long to wait for the "idle" line after a script's exit status. It follows at once, unless the script started a
+/// daemon that keeps the script's output pipes open.
 const IDLE_PATIENCE: Duration = Duration::from_millis(500);
 
 pub struct Shell {
@@ -55,7 +56,7 @@ impl Shell {
             Err(_) => return Err(broken()),
         };
         let (channel, writer) = channel.split();
-        // A bare path means the same to every login shell, csh included.
+        // sshd hands this command to the user's login shell. A bare path works in all of them, csh included.
         writer.exec(true, "/bin/sh").await.map_err(|_| broken())?;
         let mut shell = Self {
             writer,
@@ -64,7 +65,7 @@ impl Shell {
         };
         shell.become_root(endpoint, prompts, sudo_password).await?;
         shell.send(SERVE.into()).await?;
-        // Whatever came before these is a banner or a start-up file's chatter.
+        // Output before the "ready" markers comes from a login banner or a start-up file, and is discarded.
         let ready = async {
             shell.reader.until(Pipe::Stdout, READY).await?;
             shell.reader.until(Pipe::Stderr, READY).await
@@ -75,7 +76,7 @@ impl Shell {
         }
     }
 
-    /// A write that fails is not reported here: the reader will see the end, and knows more.
+    /// Sends text to the shell. A failed write is ignored, because the next read fails too and can tell why.
     async fn send(&self, text: String) -> Result<()> {
         step(self.writer.data_bytes(text)).await.map(drop)
     }
@@ -105,7 +106,7 @@ impl Shell {
                     let attempt = prompts.password(prompt, given, endpoint.address()).await;
                     let attempt = attempt.map_err(|reason| no_password(reason, user))?;
                     let secret = attempt.secret.expose_secret();
-                    // sudo would take a second line for a second try, or the shell for a command.
+                    // After a line break, sudo would read the rest as a second try, or the root shell would run it.
                     if secret.contains(['\n', '\r']) {
                         return Err(Error::failed("the sudo password holds a line break")
                             .help("remove it from KPUSH_SUDO_PASSWORD"));
@@ -131,8 +132,8 @@ impl Shell {
         self.connection.is_closed()
     }
 
-    /// Runs `script` on `input`, which yields exactly `size` bytes. `moved` hears how many of
-    /// them have been sent.
+    /// Runs `script` with `input`, which must yield exactly `size` bytes, as its standard input. `moved` is called with
+    /// the number of bytes sent so far.
     pub async fn request(
         mut self,
         script: &str,
@@ -144,7 +145,7 @@ impl Shell {
         aws_lc_rs::rand::fill(&mut random).map_err(|_| Error::failed("this machine gives no random numbers"))?;
         let mark = hex::encode(random);
         let marker = format!("\x1e{mark} ");
-        // The closing comment keeps `$(...)` from eating the script's last newlines.
+        // `serve.sh` reads the script with `$(...)`, which strips trailing newlines. A final `#` protects them.
         let head = format!("{mark} {} {size}\n{script}\n#", script.len() + 2);
 
         let Self { writer, reader, .. } = &mut self;
@@ -161,7 +162,8 @@ impl Shell {
                 open = writer.data_bytes(chunk).await.is_ok();
                 moved(sent);
             }
-            // Only the reader learns reliably that a command or a connection has ended.
+            // The writer never finishes by itself, because only the reader can tell that the script or the connection
+            // has ended.
             std::future::pending().await
         };
         let answer = tokio::select! {
@@ -173,7 +175,7 @@ impl Shell {
             Ok(output) => Ok((output, Finished { shell: self, marker })),
             Err(End::Overflow) => Err(Error::failed(format!("a command printed more than {} MB", MAX_OUTPUT >> 20))
                 .help("make it print less, or send its output to a file on the host")),
-            // The script's own output is no evidence here, and may hold secrets.
+            // The error leaves out the script's output, which would not explain a lost connection and may hold secrets.
             Err(End::Closed | End::Broken) => Err(broken()
                 .evidence(self.connection.farewell().unwrap_or_default())
                 .evidence("the command may still be running on the host")),
@@ -188,7 +190,8 @@ pub struct Finished {
 }
 
 impl Finished {
-    /// The shell again, unless the script left something behind that can still write to it.
+    /// Returns the shell for the next request, unless the script left a process running that could still write into
+    /// that request's output.
     pub async fn reuse(mut self) -> Option<Shell> {
         let idle = format!("{}idle\n", self.marker);
         let reader = &mut self.shell.reader;
@@ -208,7 +211,7 @@ enum Pipe {
 
 enum Login {
     Root,
-    /// A root shell whose input or output goes through sudo, which relays them only to log them.
+    /// The shell is root, but sudo relays its input or output, which sudo does only in order to log them.
     Logged,
     Prompt,
 }
@@ -229,7 +232,7 @@ struct Reader {
 
 impl Reader {
     async fn receive(&mut self) -> Result<(), End> {
-        // The slack is for the markers.
+        // The extra 256 bytes leave room for the markers, which do not count as the script's output.
         if self.stdout.bytes.len() + self.stderr.bytes.len() > MAX_OUTPUT + 256 {
             return Err(End::Overflow);
         }
@@ -310,7 +313,7 @@ impl Reader {
 #[derive(Default)]
 struct Buffer {
     bytes: Vec<u8>,
-    /// The marker that is being waited for does not start before here.
+    /// The offset up to which `bytes` has been searched for the current marker, so that no byte is scanned twice.
     searched: usize,
 }
 
@@ -326,7 +329,7 @@ impl Buffer {
                 self.searched = 0;
                 return Some(std::mem::replace(&mut self.bytes, after));
             }
-            // This is the standard library's way to memchr.
+            // `skip_until` jumps to the next possible start of the marker with memchr, which is faster than a loop.
             let mut ahead = &rest[1..];
             let skipped = ahead.skip_until(marker[0]).ok()?;
             rest = &rest[skipped.max(1)..];
@@ -348,7 +351,8 @@ fn broken() -> Error {
     Error::unreachable("the connection broke").help("check the host and the network, then run kpush again")
 }
 
-/// A rule's tags outrank `Defaults` of every scope, and the last rule that matches outranks the others.
+/// The error for a sudo that logs. It suggests a tagged rule on the last line of sudoers, because tags override every
+/// `Defaults` line and the last matching rule overrides the others.
 fn logged(user: &str, password_tag: &str) -> Error {
     let plain = user.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
     // sudoers takes a name in capitals for an alias, unless it is quoted.

@@ -1,4 +1,4 @@
-//! Decides whether a host's key is believed. A changed or revoked key is refused under every policy.
+//! Decides whether a host's key is trusted. A changed or revoked key is refused under every policy.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
@@ -17,12 +17,12 @@ use crate::event::Events;
 use crate::inventory::HostKeys;
 use crate::names::quote;
 
-/// A key that nothing speaks for or against.
+/// A host key that is not trusted yet, but is neither revoked nor in conflict with a known key.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Stranger {
     pub name: String,
     pub key: PublicKey,
-    /// Where it would be recorded.
+    /// The known_hosts file to which the key is written if it is accepted.
     file: PathBuf,
 }
 
@@ -56,7 +56,7 @@ impl Trust {
     }
 
     fn read(&self, endpoint: &Endpoint) -> Result<Expected> {
-        // With `UserKnownHostsFile none`, an accepted key still has to last for the run.
+        // With `UserKnownHostsFile none`, accepted keys are filed under /dev/null, so that they still last for the run.
         let own = endpoint.known_hosts.first();
         let file = own.map_or(Path::new("/dev/null"), PathBuf::as_path);
         let others = endpoint.known_hosts.iter().skip(1);
@@ -108,17 +108,18 @@ impl Trust {
     }
 }
 
-/// What the files and ssh_config say about one host.
+/// Everything that known_hosts and ssh_config say about one host's key, gathered before the handshake.
 pub struct Expected {
     name: String,
     principal: String,
     pub policy: HostKeys,
     file: PathBuf,
     entries: Vec<Entry>,
-    /// The lines for its name with no port.
+    /// The known_hosts entries for the host's name without a port, which are a fallback if `entries` has no key.
     portless: Vec<Entry>,
     command: Option<KnownHostsCommand>,
-    /// What may yet speak for a key, such as the command before it has seen one. That only decides which types are asked for.
+    /// Entries that suggest which key types to ask the host for, such as what `KnownHostsCommand` prints before the
+    /// handshake. Being here does not make a key trusted.
     foretold: Vec<Entry>,
     revoked: Vec<PathBuf>,
     rules: KeyRules,
@@ -134,7 +135,8 @@ impl Expected {
         self.marked(marker).find(|entry| entry.key.key_data() == key.key_data())
     }
 
-    /// Of `algorithms`, those to ask for as certificates and those to ask for as plain keys, best first.
+    /// Chooses which of `algorithms` to ask the host for, as certificates and as plain keys. The types of its known
+    /// keys come first.
     pub fn wanted(&self, algorithms: &[Algorithm]) -> (Vec<Algorithm>, Vec<Algorithm>) {
         let heard = |marker| self.entries.iter().chain(&self.foretold).filter(move |entry| entry.marker == marker);
         let knows = |algorithm: &Algorithm| {
@@ -149,15 +151,17 @@ impl Expected {
         plain.retain(|algorithm| self.rules.allows(algorithm.as_str()));
         certified.retain(|algorithm| self.rules.allows(&algorithm.to_certificate_type()));
         if heard(Marker::Authority).next().is_none() && !plain.is_empty() {
-            // A list can revoke a host by its certificate alone, so that has to be seen. Certificates are
-            // preferred to keys, and one for another type than the known key's would look like a change.
+            // With no authority to trust, a certificate is asked for only because a revocation list may name it. It
+            // must then be of a known key's type: the handshake prefers certificates, and one of another type would
+            // look like a changed key.
             let unknown = heard(Marker::Plain).next().is_none();
             certified.retain(|algorithm| !self.revoked.is_empty() && (unknown || knows(algorithm)));
         }
         (certified, plain)
     }
 
-    /// Succeeds with nothing if the key is believed.
+    /// Returns `None` if the presented key is trusted, and the key if it is merely unknown. A key that is revoked, weak
+    /// or changed is an error.
     pub async fn judge(&mut self, presented: &PublicKeyOrCertificate) -> Result<Option<Stranger>> {
         let (key, certificate) = match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
@@ -178,7 +182,7 @@ impl Expected {
             self.entries.extend(command.ask(Some(&key)).await?);
         }
         let Some(stranger) = self.look_up(key.clone(), certificate)? else { return Ok(None) };
-        // As for OpenSSH, a key that is known for the host with no port is still good once sshd has moved.
+        // As in OpenSSH, a key that is known under the host's name without a port is trusted on any port.
         std::mem::swap(&mut self.entries, &mut self.portless);
         let has_moved = matches!(self.look_up(key, certificate), Ok(None));
         std::mem::swap(&mut self.entries, &mut self.portless);
@@ -206,7 +210,7 @@ impl Expected {
         {
             return self.check_certificate(certificate, &signer).map(|()| None);
         }
-        // Known types were offered first, so a key of another type is a change too.
+        // The host was asked for the types of its known keys first, so a key of another type also counts as a change.
         if let Some(entry) = self.marked(Marker::Plain).next() {
             return Err(changed(&self.name, &key, entry));
         }

@@ -18,7 +18,7 @@ use tokio::process::Command;
 
 use crate::error::{Error, Result};
 
-/// Long enough for a person to unlock a keychain.
+/// The time limit for a credential helper, which is long enough for a person to unlock a keychain.
 const HELPER_LIMIT: Duration = Duration::from_secs(60);
 /// Docker Hub's credentials are stored under this name.
 const HUB: &str = "https://index.docker.io/v1/";
@@ -65,7 +65,7 @@ async fn find_with(path: Option<&Path>, registry: &str, command: impl FnOnce(&st
     let bad = |reason: String| Error::failed(format!("cannot use {}: {reason}", path.display()));
     let config: Config = match tokio::fs::read(path).await {
         Ok(bytes) if bytes.trim_ascii().is_empty() => Config::default(),
-        // The parser's message could quote a secret.
+        // The error gives only the line number, because the parser's message could quote a secret.
         Ok(bytes) => {
             serde_json::from_slice(&bytes).map_err(|error| bad(format!("line {} is malformed", error.line())))?
         }
@@ -103,7 +103,7 @@ async fn find_with(path: Option<&Path>, registry: &str, command: impl FnOnce(&st
     }
 }
 
-/// The name that Docker files a registry under, however it is spelt.
+/// Returns the key under which Docker stores a registry's credentials, however the registry's name is spelt.
 fn server(name: &str) -> &str {
     let host = name.split_once("://").map_or(name, |(_, rest)| rest);
     match host.split('/').next().unwrap_or(host) {
@@ -127,7 +127,7 @@ async fn ask(command: Command, program: &str, server: &str) -> Result<Option<Reg
         .map_err(|_| failed(format!("did not answer within {}s", HELPER_LIMIT.as_secs())))?
         .map_err(|error| failed(format!("cannot be run: {error}")))?;
     if !output.status.success() {
-        // The protocol's only way to say that it has none.
+        // This text is the only way in which a helper can say that it has no credentials for the server.
         if String::from_utf8_lossy(&output.stdout).contains("credentials not found") {
             return Ok(None);
         }

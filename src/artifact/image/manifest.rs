@@ -12,9 +12,9 @@ use crate::artifact::part::Part;
 use crate::error::{Error, Result};
 use crate::names::{Arch, Digest};
 
-/// Registries accept no larger manifest.
+/// The size limit for a manifest, index or configuration. Registries accept no larger manifest either.
 pub const MOST_DOCUMENT_BYTES: u64 = 4 << 20;
-/// Of indexes within indexes.
+/// How deeply image indexes may be nested.
 pub const DEEPEST: usize = 4;
 
 #[derive(Deserialize)]
@@ -31,7 +31,7 @@ pub struct Descriptor {
     pub platform: Option<Platform>,
 }
 
-/// In an index's entry, and at the top of an image's configuration.
+/// An image's operating system and architecture, as given in an index's entry or at the top of its configuration.
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(default)]
 pub struct Platform {
@@ -74,7 +74,7 @@ pub fn verify(part: &Part, what: &str, expected: &Digest, seen: &Digest) -> Resu
 }
 
 pub fn wrong_platform(part: &Part, seen: impl IntoIterator<Item = Platform>) -> Error {
-    // An attestation poses as an image for unknown/unknown.
+    // Build attestations are listed as images for unknown/unknown, and would only confuse the message.
     let seen = seen.into_iter().filter(|platform| platform.os != "unknown");
     let seen: BTreeSet<String> = seen.map(|platform| platform.to_string()).collect();
     let seen = Vec::from_iter(seen).join(", ");

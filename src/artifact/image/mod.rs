@@ -19,13 +19,14 @@ use super::part::Part;
 use super::search::{self, Files};
 use crate::error::Result;
 
-/// The part's files in the image that `layers` make, lowest first.
+/// Extracts the part's files from the image that consists of `layers`, which are ordered lowest first.
 pub fn read(part: &Part, layers: Vec<Item>, cache: &Cache) -> Result<Files> {
     let sought = |name: &str| search::is_sought(part, name);
     let mut contents = Contents::scan(part, layers, Whiteouts::Apply, cache, sought)?;
     let mut paths = contents.named(sought);
 
-    // An image is a whole system, where other files bear the names of the programs.
+    // An image holds a whole system, in which configuration and documentation files may have the same names as the
+    // programs.
     if part.is_built_in() {
         paths.retain(|path| !path.starts_with("etc/") && !path.starts_with("usr/share/"));
     }

@@ -42,17 +42,17 @@ struct Pull<'a> {
     from_inventory: bool,
 }
 
-/// The image for one architecture.
+/// An image that was pulled for one architecture.
 pub struct Pulled {
-    /// The document that the name leads to, which may be an index.
+    /// The document that the image's name points at: its manifest, or an index of several architectures.
     pub named: Blob,
     pub manifest: Vec<u8>,
     pub config: Item,
-    /// Lowest first.
+    /// The image's layers, lowest first.
     pub layers: Vec<Item>,
 }
 
-/// A pin outranks the tag.
+/// Pulls the image for the part's architecture. If a digest is `pinned`, that is pulled, wherever the tag points now.
 pub async fn pull(
     part: &Part,
     reference: &Reference,
@@ -102,8 +102,8 @@ async fn client(registry: &str, authority: Option<String>, patience: Patience) -
     };
     if is_loopback(registry) {
         config.protocol = ClientProtocol::Http;
-        // The client ignores the environment's proxy only when given another, so it gets one
-        // from which every address is exempt.
+        // A registry on loopback must bypass the environment's proxy. The client ignores that proxy only when given
+        // another, so it gets one from which every address is exempt.
         config.http_proxy = Some(format!("http://{registry}"));
         config.no_proxy = Some("*,0.0.0.0/0,::/0".to_owned());
     }
@@ -183,11 +183,12 @@ impl Pull<'_> {
         let title = &format!("{} {kind} {}", self.part.title(), blob.digest.short());
         let digest = &format!("sha256:{}", blob.digest);
         let attempt = || async move {
-            // By digest alone: a descriptor's own `urls` could lead anywhere.
+            // The blob is requested from the registry by its digest. A descriptor's own `urls` are ignored, since they
+            // could lead anywhere.
             let body = self.client.pull_blob_stream(self.reference, digest.as_str());
             let body = body.await.map_err(|error| self.failure(error))?.stream;
-            // After a wrong digest the client yields errors without end. The body stops at the
-            // first, and our own check below says more.
+            // After a digest mismatch the client yields errors forever. The stream is ended at the first one, and
+            // `verify` below reports the mismatch in more detail.
             let body = body.scan((), |(), piece| {
                 future::ready(match piece {
                     Ok(piece) => Some(Ok(piece)),
@@ -202,7 +203,8 @@ impl Pull<'_> {
         Ok(item)
     }
 
-    /// The client's own messages quote URLs, and after a redirect those are signed.
+    /// Turns the client's error into one that is safe to show. Its own messages quote URLs, which after a redirect may
+    /// carry a signature that grants access.
     fn failure(&self, error: OciDistributionError) -> Failure {
         let shown = &self.part.shown;
         let refused = || {

@@ -36,12 +36,13 @@ struct RootFs {
 struct Saved<'a> {
     part: &'a Part,
     contents: Contents<'a>,
-    /// By the digest of the configuration, so that an image with two tags counts once.
+    /// The layers of each image for the wanted architecture, keyed by the digest of its configuration so that an image
+    /// with two tags counts once.
     images: BTreeMap<Digest, Vec<Item>>,
     others: Vec<Platform>,
 }
 
-/// Lowest first.
+/// Returns the verified layers, lowest first, of the archive's one image for the part's architecture.
 pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>> {
     let not_an_image = || {
         Error::input(format!("{} is not an image archive", part.shown))
@@ -51,7 +52,7 @@ pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>
     if !archive::is_tar(&item.path) {
         return Err(not_an_image());
     }
-    // The documents may come after the layers that they name, so everything is staged.
+    // Every member is extracted, because the manifests may come after the layers that they name.
     let contents = Contents::scan(part, vec![item.clone()], Whiteouts::Ignore, cache, |_| true)?;
     let mut saved = Saved { part, contents, images: BTreeMap::new(), others: Vec::new() };
     if saved.contents.tree.file("index.json").is_some() {
@@ -85,7 +86,8 @@ impl Saved<'_> {
                 for entry in manifests {
                     match entry.platform {
                         Some(other) if !other.suits(self.part.key.arch) => self.others.push(other),
-                        // Docker keeps the whole index, but only the platforms that it pulled.
+                        // An entry may have no manifest: `docker save` writes the whole index, but only the platforms
+                        // that were pulled.
                         Some(_) if self.contents.tree.file(&blob_path(&entry.digest)).is_none() => {}
                         _ => {
                             let inner = self.blob("a manifest", &entry.digest)?;
@@ -121,7 +123,7 @@ impl Saved<'_> {
             let mut layers = Vec::new();
             for (path, digest) in image.layers.iter().zip(&digests) {
                 let layer = self.member(path)?;
-                // These digests are of the plain tar, and some tools save layers compressed.
+                // The configuration lists digests of uncompressed layers, and some tools save layers compressed.
                 if layer.blob.digest != *digest {
                     let plain = archive::decompress(&layer.path)
                         .and_then(|reader| hashes::copy(reader.take(MOST_BYTES), io::sink()))

@@ -1,4 +1,4 @@
-//! Whole images, as archives for a runtime to load, and the names that such archives hold.
+//! Writes whole images as archives that a container runtime can load, and lists the images in such archives.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Read as _, Write};
@@ -17,13 +17,14 @@ use crate::names::Digest;
 /// The annotation by which containerd names what it imports.
 const NAME: &str = "io.containerd.image.name";
 
-/// The reference as a runtime looks it up: with its registry, and with a digest or else a tag.
+/// Parses an image reference into the form that a runtime looks up: with its registry, and with a digest or else a tag.
 pub fn canonical(text: &str) -> Result<Reference> {
     let reference: Reference = text.parse().map_err(|_| Error::input(format!("{text:?} is not an image reference")))?;
     Ok(reference.digest().map_or_else(|| reference.clone(), |digest| reference.clone_with_digest(digest.to_owned())))
 }
 
-/// An OCI layout for containerd, which is also what `docker save` would write for Docker.
+/// Writes an archive that both runtimes can load: an OCI layout for containerd, with the `manifest.json` that Docker
+/// reads.
 pub fn write(reference: &Reference, image: &Pulled, writer: impl Write) -> io::Result<()> {
     let (name, digest) = (reference.whole(), Digest::of(&image.manifest));
     let stated = serde_json::from_slice::<Value>(&image.manifest)?["mediaType"].take();
@@ -66,7 +67,8 @@ pub fn names(path: &Path) -> io::Result<BTreeSet<String>> {
             "index.json" => {
                 for image in list(&document()?["manifests"]) {
                     let annotations = &image["annotations"];
-                    // OCI's own annotation is often a bare tag, which names nothing.
+                    // OCI's own annotation often holds only a tag, so it is used only if it looks like a full image
+                    // name.
                     let whole = annotations.get("org.opencontainers.image.ref.name");
                     let whole = whole.filter(|name| name.as_str().is_some_and(|name| name.contains('/')));
                     names.extend(annotations.get(NAME).or(whole).cloned());

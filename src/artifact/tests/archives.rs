@@ -1,4 +1,4 @@
-//! Tar archives, sound and otherwise.
+//! Tests extraction from tar archives, including damaged and malicious ones.
 
 use insta::assert_snapshot;
 

@@ -12,7 +12,7 @@ use super::*;
 use crate::artifact::{ImageNeeds, Index, Locking, Packages, Sourcing};
 use crate::inventory::Access;
 
-/// Written once by `kpush bundle`'s own code, and never again.
+/// A bundle of format 1, which later releases must keep reading. Never regenerate it.
 const FORMAT_1: &[u8] = include_bytes!("format-1.bundle");
 const PRELOAD: &str = "dist/images.tar";
 
@@ -147,7 +147,7 @@ async fn no_byte_that_matters_can_change_or_go_unnoticed() {
     for at in (0..end).step_by(61) {
         let mut altered = FORMAT_1.to_vec();
         altered[at] ^= 1;
-        // Padding may change.
+        // A change may go unnoticed only if it leaves the index and the files intact, as one in tar's padding does.
         for bytes in [&altered[..], &FORMAT_1[..at]] {
             let matters = |(name, _): &(String, Vec<u8>)| name != "bundle.json.sha256";
             if laptop.with_bundle(bytes, Locking::Update).await.is_ok() {

@@ -270,7 +270,7 @@ async fn a_query_reaches_its_server_and_nothing_else() {
     assert!(sent.contains(SECRET));
     assert!(!passed_on.contains(SECRET));
 
-    // The query may be all that tells two files apart.
+    // A URL that differs only in its query is another source, and must not get the first one's pin.
     storage.serve("/signed", amd64("two"));
     assert_eq!(laptop.fetch(&private("/get", 2)).await.unwrap(), [amd64("two")]);
     for path in ["/cut", "/absent"] {

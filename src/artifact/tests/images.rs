@@ -1,4 +1,4 @@
-//! Layers, and the archives that hold them.
+//! Tests extraction from image layers and from image archives.
 
 use insta::assert_snapshot;
 use serde_json::{Value, json};
@@ -10,7 +10,7 @@ pub const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 
 pub struct Image {
     pub arch: Arch,
-    /// Plain tar archives, lowest first.
+    /// The image's layers as uncompressed tar archives, lowest first.
     pub layers: Vec<Vec<u8>>,
 }
 
@@ -24,7 +24,7 @@ impl Image {
         Self { arch: Amd64, layers: layers.into_iter().map(Tar::plain).collect() }
     }
 
-    /// Shaped like the real one, with Debian's files of the same names in the way.
+    /// Builds an image that is laid out like the real hyperkube, including Debian's unrelated files of the same names.
     pub fn hyperkube(arch: Arch, text: &str) -> Self {
         let base = Tar::default()
             .file("bin/bridge", elf(arch, "iproute2"))
@@ -201,7 +201,7 @@ async fn bad_image_archives_are_refused() {
         refusals.push(laptop.refusal(&kubernetes(name)).await);
         assert_eq!(laptop.cached(), [] as [PathBuf; 0], "{name}");
     }
-    // Compressed bytes may change with the compressor.
+    // Digests are masked, because compressed bytes may change with the compressor's version.
     insta::with_settings!({ filters => vec![("[0-9a-f]{64}", "DIGEST")] }, {
         assert_snapshot!(refusals.join("\n\n"));
     });

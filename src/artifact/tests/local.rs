@@ -151,13 +151,13 @@ async fn a_large_file_is_hashed_again_only_when_it_has_been_touched() {
         assert!(start.elapsed() < Duration::from_secs(10));
     }
 
-    // A planted answer comes back, so the file was not read.
+    // A false digest is written into the memo. Getting it back proves that the file was not read again.
     let (memo, planted) = (laptop.cached().remove(0), Digest::of("planted"));
     let text = fs::read_to_string(&memo).unwrap();
     fs::write(&memo, text.replace(hash().await.as_str(), planted.as_str())).unwrap();
     assert_eq!(hash().await, planted);
 
-    // Same size, inode and mtime: only ctime tells.
+    // The file is rewritten with the same size, inode and mtime, so only its ctime shows the change.
     let modified = file.metadata().unwrap().modified().unwrap();
     let mut open = fs::File::options().write(true).open(&file).unwrap();
     open.write_all(&vec![2; 1 << 20]).unwrap();

@@ -29,7 +29,7 @@ use crate::inventory::{Artifact, Source};
 use crate::names::Arch::{self, Amd64, Arm64};
 use crate::names::{Blob, Digest};
 
-/// Planted wherever a credential can go.
+/// The tests use this for every credential, and check that it never appears in a message.
 const SECRET: &str = "marker-secret";
 
 /// An inventory's folder, with a cache and a Docker configuration beside it.
@@ -76,7 +76,7 @@ impl Laptop {
         fs::remove_dir_all(self.cache()).unwrap();
     }
 
-    /// What a new run of kpush has.
+    /// Opens a fresh resolver, as a new run of kpush would.
     fn open(&self) -> Result<Resolver> {
         let seen = self.events.clone();
         let events = Events::new(move |event| seen.lock().unwrap().push(event));
@@ -93,7 +93,7 @@ impl Laptop {
         resolved.unwrap().remove(0)
     }
 
-    /// One whole run: the content of each wanted file, in order of name.
+    /// Resolves and obtains `want` as one run would, and returns the content of each file in order of name.
     async fn fetch(&self, want: &Want) -> Result<Vec<Vec<u8>>> {
         let (resolver, mut contents) = (self.open()?, Vec::new());
         for blob in resolver.resolve(std::slice::from_ref(want)).await?[0].values() {
@@ -105,7 +105,7 @@ impl Laptop {
         Ok(contents)
     }
 
-    /// What a run that must fail says, less what differs from one test run to the next.
+    /// Returns the error of a run that must fail, without the details that differ from one test run to the next.
     async fn refusal(&self, want: &Want) -> String {
         let text = self.fetch(want).await.unwrap_err().to_string();
         assert!(!text.contains(SECRET), "{text}");
@@ -143,7 +143,7 @@ fn blob_of(content: &[u8]) -> Blob {
     Blob { digest: Digest::of(content), size: content.len() as u64 }
 }
 
-/// The start of a program, with `text` to tell it from others.
+/// Returns an ELF header for `arch`, followed by `text` to tell this program from others.
 fn elf(arch: Arch, text: &str) -> Vec<u8> {
     let mut bytes = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0".to_vec();
     bytes.extend([if arch == Amd64 { 62 } else { 183 }, 0]);
@@ -159,7 +159,7 @@ fn amd64(text: &str) -> Vec<u8> {
 struct Tar(Vec<u8>);
 
 impl Tar {
-    /// Writes the header by hand, since the builder refuses the paths that matter most here.
+    /// Adds a member with a hand-built header, because the tar builder refuses the unsafe paths that these tests need.
     fn member(mut self, kind: EntryType, path: &str, link: &str, size: u64, content: &[u8]) -> Self {
         let mut header = tar::Header::new_gnu();
         header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());

@@ -13,7 +13,7 @@ use super::images::{INDEX, Image, MANIFEST, cni, index, kubernetes};
 use super::server::{Reply, Server};
 use super::*;
 
-/// The user `me`, with `SECRET` as password.
+/// An htpasswd file for the user `me`, whose password is `SECRET`.
 const HTPASSWD: &str = "me:$2b$04$abcdefghijklmnopqrstuurYGGRDpBvFWhP13iH1EqddlZNQgEKRe\n";
 
 struct Registry {
@@ -46,7 +46,7 @@ impl Registry {
             Err(error) => {
                 let reason = format!("docker-registry cannot be run: {error}");
                 assert!(std::env::var_os("CI").is_none(), "{reason}");
-                // Past the harness, which hides what a passing test prints.
+                // This writes to stderr directly, because the test harness hides what a passing test prints.
                 writeln!(std::io::stderr(), "skipped pulling from a registry: {reason}").unwrap();
                 return None;
             }
@@ -142,7 +142,7 @@ async fn a_real_registry_serves_both_architectures_and_the_pin_outranks_the_tag(
     assert!(!laptop.lock().contains(SECRET));
 }
 
-/// A registry that asks for a token, and the path of its image's top layer.
+/// Starts a scripted registry that requires a token. Returns it with the URL path of its image's top layer.
 pub async fn scripted(image: &Image) -> (Server, String) {
     let server = Server::start().await;
     let realm = server.url("/token");

@@ -19,9 +19,9 @@ pub enum Reply {
 
 #[derive(Default)]
 struct State {
-    /// Each path's replies in turn; the last one repeats.
+    /// The replies for each path, in the order in which they are given. The last one repeats.
     routes: BTreeMap<String, Vec<Reply>>,
-    /// The head of each request.
+    /// The request line and headers of each request received.
     requests: Vec<String>,
 }
 
@@ -56,7 +56,7 @@ impl Server {
         routes.insert(path.to_owned(), replies.into());
     }
 
-    /// Those since the last call.
+    /// Returns the requests that were received since the last call.
     pub fn requests(&self) -> Vec<String> {
         std::mem::take(&mut self.state.lock().unwrap().requests)
     }

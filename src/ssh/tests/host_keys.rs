@@ -1,4 +1,4 @@
-//! Host keys: who is believed, who is asked, and that a refused host hears nothing.
+//! Tests which host keys are trusted, when the operator is asked, and that nothing is sent to a refused host.
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt as _;
@@ -141,7 +141,7 @@ async fn new_keys_are_appended_safely() {
     let mode = |name| operator.path(name).metadata().unwrap().permissions().mode() & 0o777;
     assert_eq!((mode("cluster/new"), mode("cluster/new/known")), (0o700, 0o600));
 
-    // Hashed, with a line that is not text, and without a last newline.
+    // The file has hashed names and a line that is not text, and lacks its final newline.
     let path = operator.path(FILE);
     write(&path, format!("other {}", operator.key));
     keygen(&["-H", "-f", text(&path)]);

@@ -30,7 +30,7 @@ impl Agent {
         Self { socket, _process }
     }
 
-    /// Leaves the private key nowhere but in the agent.
+    /// Adds a key to the agent and deletes its file, so that only the agent can sign with it.
     fn take(&self, key: PathBuf) {
         let mut add = Command::new("ssh-add");
         add.arg("-q").arg(&key).env("SSH_AUTH_SOCK", &self.socket);

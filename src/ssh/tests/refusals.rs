@@ -1,4 +1,4 @@
-//! Where ssh_config makes `ssh` refuse a host, kpush refuses it too. Each case is put to both.
+//! Tests that kpush refuses a host whenever ssh_config makes `ssh` refuse it. Each case is run with both programs.
 
 use std::process::{Command, Stdio};
 
@@ -8,7 +8,8 @@ use crate::inventory::HostKeys;
 
 const KNOWN: &str = ".ssh/known_hosts";
 
-/// With `settings`, both let the host in if `refusal` is none, and otherwise kpush says those words.
+/// Connects with kpush and with `ssh` under `settings`. Both must succeed if `refusal` is `None`. Otherwise both must
+/// fail, and kpush's error must contain `refusal`.
 async fn compare(operator: &Operator, host: &Host, settings: &str, refusal: Option<&str>) {
     let config = operator.path(".ssh/config");
     write(&config, format!("{settings}\nUserKnownHostsFile {}\n", text(&operator.path(KNOWN))));
@@ -69,7 +70,7 @@ async fn a_list_of_revoked_keys_counts_and_one_that_cannot_be_read_refuses_all()
         compare(&operator, &host, &setting, refusal).await;
     }
 
-    // A revoked key is not learnt either.
+    // A revoked key is also refused when the host is new and new keys are accepted.
     write(&list, &host.key);
     write(operator.path(KNOWN), "");
     fails(connect(&operator.dialer(), host.target("root")).await, Kind::Failed, &["is revoked"]);

@@ -1,4 +1,4 @@
-//! The framing: what scripts see, and that nothing a script does upsets the next one.
+//! Tests the request protocol: what a script receives, and that nothing it does disturbs the next script.
 
 use std::io::Write as _;
 use std::process::{Command, Stdio};
@@ -53,7 +53,7 @@ async fn bytes_arrive_intact_both_ways() {
         return;
     }
     let (_operator, _host, session) = session("root").await;
-    // More than both windows hold, so this hangs unless reading and writing overlap.
+    // The input is larger than the SSH windows of both directions, so this hangs unless reading and writing overlap.
     let input = noise(10 << 20);
     let padding = "# é padding\n".repeat(40_000);
     let script = format!("{padding}head -c 3 >/dev/null; head -c 5; cat; printf é >&2; exit 7");
@@ -257,7 +257,7 @@ async fn an_upload_that_stands_still_times_out() {
     write(&path, vec![0; 8 << 20]);
     let age = async {
         host.started(1).await;
-        // The first bytes may still be moving, and each one starts the wait afresh.
+        // The clock is advanced repeatedly, because bytes that are still being sent restart the upload's timeout.
         loop {
             skip(Duration::from_secs(121)).await;
         }

@@ -1,4 +1,5 @@
-//! Real OpenSSH on loopback, and a laptop with a scratch home. Nothing outside a scratch folder changes.
+//! Test fixtures: a real sshd on loopback, and an operator with a temporary home folder. Nothing outside temporary
+//! folders is changed.
 //!
 //! The test owns the listener and starts `sshd -i` for each connection, so there is no port to
 //! race for and no start to wait for, and it can count and cut connections.
@@ -28,7 +29,7 @@ pub const PASSWORD: &str = "it's a $ecret";
 const PASSWORD_HASH: &str =
     "$6$kpushtest$ogcOGAD/m4G36ShUNEsqqNrCoZhKBUykj5T5PNBiv0duAZKkYiHpHg8gp4Aq.9ggmYg9b/bNCgC91bkqRewQv0";
 
-/// Whether this test must be skipped, which it then says. In CI that is a failure.
+/// Returns whether the test must be skipped for lack of a program or of root, and prints why. In CI it fails instead.
 pub fn lacks(programs: &[&str]) -> bool {
     let works = |script: &str| {
         let mut shell = Command::new("sh");
@@ -44,7 +45,7 @@ pub fn lacks(programs: &[&str]) -> bool {
     let thread = std::thread::current();
     let message = format!("skipped {}: it needs {missing}", thread.name().unwrap());
     assert!(std::env::var_os("CI").is_none(), "{message}");
-    // The harness would swallow `eprintln!`.
+    // This writes to stderr directly, because the test harness hides what a passing test prints with `eprintln!`.
     writeln!(std::io::stderr(), "{message}").unwrap();
     true
 }
@@ -108,12 +109,12 @@ fn scratch() -> TempDir {
     folder
 }
 
-/// Has the users `root`, `free` (sudo without a password), `asked` (with one), `tty`
-/// (`requiretty`), `plain` (no sudo), and `bash`, `tcsh` and `zsh`, who are like `free`.
+/// A host that runs a real sshd. Its users are `root`, `free` (sudo without a password), `asked` (sudo with one), `tty`
+/// (`requiretty`), `plain` (no sudo), and `bash`, `tcsh` and `zsh`, who are like `free` with those login shells.
 pub struct Host {
     folder: TempDir,
     pub port: u16,
-    /// The public half of its Ed25519 key.
+    /// The public half of the host's Ed25519 key.
     pub key: String,
     door: Arc<Door>,
 }
@@ -186,13 +187,14 @@ impl Host {
         fs::read_to_string(self.path(name)).unwrap_or_default()
     }
 
-    /// Puts `settings` first, where they win, for the connections to come.
+    /// Adds `settings` to sshd_config for later connections. They go first, because sshd takes the first value it
+    /// finds.
     pub fn configure(&self, settings: &str) {
         let old = self.read("sshd_config");
         write(self.path("sshd_config"), format!("{settings}\n{old}"));
     }
 
-    /// Its name in known_hosts.
+    /// The host's name in known_hosts.
     pub fn name(&self) -> String {
         format!("[127.0.0.1]:{}", self.port)
     }
@@ -218,7 +220,7 @@ impl Host {
         self.read("tries").lines().filter(|line| *line == "try").count()
     }
 
-    /// Reads no input, and runs until the host's folder is removed.
+    /// Returns a script that reads no input, and runs until the host's folder is removed.
     pub fn endless_script(&self) -> String {
         let runs = self.path("runs");
         format!("echo >>{0}; while [ -e {0} ]; do sleep 0.2; done", text(&runs))
@@ -321,7 +323,7 @@ impl Operator {
         *self.person.secrets.lock().unwrap() = secrets.to_vec();
     }
 
-    /// The prompts since this was last called.
+    /// Returns the prompts that were shown since the last call.
     pub fn asked(&self) -> Vec<String> {
         std::mem::take(&mut self.person.asked.lock().unwrap())
     }
@@ -331,7 +333,7 @@ impl Operator {
         Dialer::on(self.laptop(), Some(person), Events::discard())
     }
 
-    /// Without a terminal.
+    /// Returns a dialer that has no terminal, and so cannot prompt.
     pub fn dialer(&self) -> Dialer {
         self.dialer_with(|_| {})
     }
@@ -349,7 +351,7 @@ impl Operator {
     }
 
     fn laptop(&self) -> Laptop {
-        // `ssh -G` would otherwise name the real global file.
+        // Without this setting, `ssh -G` would point at this machine's real global known_hosts file.
         let config = self.path(".ssh/config");
         if config.exists() {
             let global = self.path("etc/ssh_known_hosts");

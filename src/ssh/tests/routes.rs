@@ -103,7 +103,7 @@ async fn hosts_share_one_connection_to_each_bastion_of_a_chain() {
     target.ssh.host_keys = HostKeys::Ask;
     let sessions = operator.on_terminal().connect_all(&vec![target; 4]).await;
     let sessions: Vec<_> = sessions.into_iter().map(Result::unwrap).collect();
-    // Each was also met once before its key was confirmed.
+    // Each bastion has had two connections: one that found its key unknown, and one after the key was confirmed.
     assert_eq!((outer.connections(), inner.connections()), (2, 2));
     assert_eq!(operator.asked().len(), 3);
     let input = vec![7; 5 << 20];
@@ -228,6 +228,6 @@ async fn keepalives_notice_a_host_that_falls_silent() {
         session = connect(&dialer, target) => session.unwrap(),
         end = &mut carry => panic!("the relay ended: {end:?}"),
     };
-    // The relay's sockets stay open, but it is polled no more.
+    // The relay is no longer polled, so the connection stays open but goes silent, and only keepalives can notice.
     fails(session.run("true", b"", LONG).await, Kind::Unreachable, &["connection broke"]);
 }

@@ -1,4 +1,4 @@
-//! From the login shell to a root shell.
+//! Tests how the login user's shell becomes a root shell.
 
 use super::rig::*;
 use crate::error::Kind;
@@ -27,7 +27,7 @@ async fn any_login_shell_will_do_however_much_it_says() {
     }
 }
 
-/// As in every test here, there is no SFTP and `MaxSessions` is 1.
+/// Like every host in these tests, this one has no SFTP and sets `MaxSessions` to 1.
 #[tokio::test]
 async fn a_hardened_host_in_another_language_takes_scripts_and_uploads() {
     if lacks(&["sudo"]) {

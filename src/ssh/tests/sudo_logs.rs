@@ -1,4 +1,5 @@
-//! A sudo that logs input or output gets no secret, and the line that kpush names makes it stop.
+//! Tests that no secret passes through a sudo that logs, and that the sudoers line which kpush suggests stops the
+//! logging.
 
 use std::fs;
 use std::path::Path;
@@ -18,7 +19,7 @@ fn add_to_sudoers(host: &Host, lines: &str) {
     write(host.path("etc/sudoers"), format!("{}{lines}\n", host.read("etc/sudoers")));
 }
 
-/// The rig's /var/log lasts for one connection, so this host's sudo logs into its folder.
+/// Starts a host whose sudo logs into the host's folder, because the fixture's /var/log lasts for only one connection.
 fn host_with(operator: &Operator, lines: &str) -> Host {
     let host = operator.host();
     add_to_sudoers(&host, &format!("Defaults iolog_dir={}, !compress_io, iolog_flush", text(&host.path("io"))));
@@ -33,7 +34,7 @@ fn all_text(path: &Path) -> String {
     }
 }
 
-/// Sends the secret, and has it come back on both streams.
+/// Sends the secret to the host, and has a script print it on both stdout and stderr.
 async fn echo_secret(operator: &Operator, host: &Host, user: &str) {
     let session = connect(&dialer(operator), host.target(user)).await.unwrap();
     let output = session.run("key=$(cat); echo $key; echo $key >&2", SECRET.as_bytes(), LONG).await.unwrap();
