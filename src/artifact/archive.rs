@@ -18,10 +18,10 @@ use super::tree::{Member, Node, Tree};
 use crate::error::{Error, Result};
 
 /// The size limit for one download, and for the unpacked content of one archive or image.
-pub const MOST_BYTES: u64 = 16 << 30;
-const MOST_MEMBERS: usize = 500_000;
+pub const MAX_BYTES: u64 = 16 << 30;
+const MAX_MEMBERS: usize = 500_000;
 /// The size limit for a member's header, because the tar reader holds long names and attributes in memory.
-const MOST_HEADER_BYTES: u64 = 1 << 20;
+const MAX_HEADER_BYTES: u64 = 1 << 20;
 const LONGEST_PATH: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -86,9 +86,9 @@ impl<'a> Contents<'a> {
         likely: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let (mut tree, mut staged) = (Tree::default(), BTreeMap::new());
-        let mut spent = Spent::default();
+        let mut totals = Totals::default();
         for (layer, item) in layers.iter().enumerate() {
-            walk(part, &item.path, &mut spent, |index, entry| {
+            walk(part, &item.path, &mut totals, |index, entry| {
                 if whiteouts == Whiteouts::Apply && tree.white_out(layer, &entry.path) {
                     return Ok(());
                 }
@@ -130,9 +130,9 @@ impl<'a> Contents<'a> {
             .collect();
         let needed: BTreeSet<Member> =
             (members.iter().map(|(_, member)| *member)).filter(|member| !self.staged.contains_key(member)).collect();
-        let (part, mut spent) = (self.part, Spent::default());
+        let (part, mut totals) = (self.part, Totals::default());
         for layer in needed.iter().map(|at| at.layer).collect::<BTreeSet<_>>() {
-            walk(part, &self.layers[layer].path, &mut spent, |index, entry| {
+            walk(part, &self.layers[layer].path, &mut totals, |index, entry| {
                 let member = Member { layer, index };
                 if needed.contains(&member) {
                     self.staged.insert(member, stage(part, self.cache, entry.content)?);
@@ -163,7 +163,7 @@ struct Entry<'a> {
 }
 
 #[derive(Default)]
-struct Spent {
+struct Totals {
     bytes: u64,
     members: usize,
 }
@@ -171,24 +171,25 @@ struct Spent {
 fn walk(
     part: &Part,
     path: &Path,
-    spent: &mut Spent,
+    totals: &mut Totals,
     mut visit: impl FnMut(usize, Entry<'_>) -> Result<()>,
 ) -> Result<()> {
     let failed = |error: io::Error| damaged(part, &error);
     let refused = |reason: String| Err(failed(io::Error::other(reason)));
-    let allowance = Cell::new(MOST_HEADER_BYTES);
-    let mut archive = tar::Archive::new(Rationed { reader: decompress(path).map_err(failed)?, allowance: &allowance });
+    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let mut archive =
+        tar::Archive::new(LimitedReader { reader: decompress(path).map_err(failed)?, allowance: &allowance });
     for (index, entry) in archive.entries().map_err(failed)?.enumerate() {
         let mut entry = entry.map_err(failed)?;
         let size = entry.size();
-        let header = MOST_HEADER_BYTES - allowance.replace(u64::MAX);
-        spent.bytes = spent.bytes.saturating_add(size).saturating_add(header);
-        spent.members += 1;
-        if spent.bytes > MOST_BYTES {
-            return refused(format!("it expands to over {} GiB", MOST_BYTES >> 30));
+        let header = MAX_HEADER_BYTES - allowance.replace(u64::MAX);
+        totals.bytes = totals.bytes.saturating_add(size).saturating_add(header);
+        totals.members += 1;
+        if totals.bytes > MAX_BYTES {
+            return refused(format!("it expands to over {} GiB", MAX_BYTES >> 30));
         }
-        if spent.members > MOST_MEMBERS {
-            return refused(format!("it has over {MOST_MEMBERS} members"));
+        if totals.members > MAX_MEMBERS {
+            return refused(format!("it has over {MAX_MEMBERS} members"));
         }
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let link = entry.link_name_bytes().unwrap_or_default();
@@ -203,20 +204,20 @@ fn walk(
         if content.limit() > 0 {
             return refused("it ends in the middle of a member".to_owned());
         }
-        allowance.set(MOST_HEADER_BYTES);
+        allowance.set(MAX_HEADER_BYTES);
     }
     // Reading goes on past the end of the tar data, so that the decompressor reaches its checksum and verifies it.
-    let mut rest = archive.into_inner().reader.take(MOST_HEADER_BYTES);
+    let mut rest = archive.into_inner().reader.take(MAX_HEADER_BYTES);
     io::copy(&mut rest, &mut io::sink()).map_err(failed)?;
     Ok(())
 }
 
-struct Rationed<'a> {
+struct LimitedReader<'a> {
     reader: Box<dyn Read>,
     allowance: &'a Cell<u64>,
 }
 
-impl Read for Rationed<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         let left = self.allowance.get().checked_sub(count as u64);

@@ -26,7 +26,7 @@ const FORMAT: u32 = 1;
 /// can recognise a newer bundle.
 const INDEX: &str = "bundle.json";
 const INDEX_DIGEST: &str = "bundle.json.sha256";
-const MOST_INDEX_BYTES: u64 = 16 << 20;
+const MAX_INDEX_BYTES: u64 = 16 << 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Index {
@@ -146,7 +146,7 @@ fn start<'a>(path: &Path, archive: &'a mut tar::Archive<File>) -> Result<(Index,
     let mut text = |name: &str| {
         let entry = entries.next()?.ok().filter(|entry| *entry.path_bytes() == *name.as_bytes())?;
         let mut bytes = Vec::new();
-        entry.take(MOST_INDEX_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+        entry.take(MAX_INDEX_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
     };
     let index = text(INDEX).ok_or_else(|| {
         Error::input(format!("{} is not a bundle", path.display()))

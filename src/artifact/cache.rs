@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
 
 /// A temporary file this old was left by a process that was killed.
-const ABANDONED: Duration = Duration::from_secs(24 * 60 * 60);
+const ABANDONED_AFTER: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// A local file whose digest is known. If it is staged, it is deleted when its last clone is dropped, unless
 /// `Cache::keep` has moved it into the cache.
@@ -62,7 +62,7 @@ impl Cache {
     /// Copies `reader` to a temporary file, and hashes it. The outer error means that the cache could not be written,
     /// and the inner one that `reader` failed.
     pub fn stage(&self, reader: impl Read) -> Result<io::Result<Item>> {
-        let mut file = Watched { file: self.temporary().map_err(|error| self.unwritable(&error))?, failed: false };
+        let mut file = TrackedFile { file: self.temporary().map_err(|error| self.unwritable(&error))?, failed: false };
         match hashes::copy(reader, &mut file) {
             Ok(blob) => Ok(Ok(Item {
                 blob,
@@ -144,7 +144,7 @@ impl Cache {
 fn sweep(folder: &Path) {
     for entry in fs::read_dir(folder).into_iter().flatten().flatten() {
         let modified = entry.metadata().and_then(|file| file.modified());
-        let old = modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED));
+        let old = modified.is_ok_and(|time| time.elapsed().is_ok_and(|age| age > ABANDONED_AFTER));
         if old && entry.file_name().to_string_lossy().starts_with("kpush-") {
             // A failure is ignored, because another process may have removed the file first.
             let _ = fs::remove_file(entry.path());
@@ -153,12 +153,12 @@ fn sweep(folder: &Path) {
 }
 
 /// Remembers whether a write failed, so that a full disk can be told from a broken source after a failed copy.
-struct Watched {
+struct TrackedFile {
     file: NamedTempFile,
     failed: bool,
 }
 
-impl Write for Watched {
+impl Write for TrackedFile {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         let written = self.file.as_file().write(bytes);
         self.failed = written.is_err();

@@ -16,7 +16,7 @@ use reqwest::{Certificate, Client, Response, StatusCode, Url, redirect};
 use secrecy::ExposeSecret as _;
 use tokio::sync::{OnceCell, mpsc};
 
-use super::archive::MOST_BYTES;
+use super::archive::MAX_BYTES;
 use super::blocking;
 use super::cache::{Cache, Item};
 use super::part::public;
@@ -28,34 +28,34 @@ use crate::names::Digest;
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
 const ATTEMPTS: u32 = 3;
 const LONGEST_WAIT: Duration = Duration::from_mins(1);
-const MOST_REDIRECTS: usize = 10;
-const MOST_TEXT_BYTES: usize = 1 << 20;
+const MAX_REDIRECTS: usize = 10;
+const MAX_TEXT_BYTES: usize = 1 << 20;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     pub connect: Duration,
     /// How long a connection may go without delivering any data.
-    pub silence: Duration,
+    pub read: Duration,
     /// The wait before the second attempt. The third waits twice as long.
-    pub pause: Duration,
+    pub retry_delay: Duration,
 }
 
-impl Patience {
-    pub const USUAL: Self =
-        Self { connect: Duration::from_secs(15), silence: Duration::from_secs(30), pause: Duration::from_secs(1) };
+impl Timeouts {
+    pub const DEFAULT: Self =
+        Self { connect: Duration::from_secs(15), read: Duration::from_secs(30), retry_delay: Duration::from_secs(1) };
 }
 
 /// Whether the inventory or the lock gives the digest that a download must have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Vouched {
-    ByDigest,
-    No,
+pub enum ExpectedDigest {
+    Known,
+    Unknown,
 }
 
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
-    pub vouched: Vouched,
+pub struct RequestPolicy<'a> {
+    pub digest: ExpectedDigest,
     /// The server's login. If it could not be read, the error is kept here, and fails only a request that needs the
     /// login.
     pub login: Option<&'a Result<Credentials>>,
@@ -63,17 +63,17 @@ pub struct Terms<'a> {
     pub authority: Option<&'a Result<String>>,
 }
 
-impl<'a> Terms<'a> {
+impl<'a> RequestPolicy<'a> {
     /// Looks up the login and the certificate authority that `access` has for `server`.
-    pub fn of(access: &'a Access, server: Option<&(String, String)>, vouched: Vouched) -> Self {
+    pub fn of(access: &'a Access, server: Option<&(String, String)>, digest: ExpectedDigest) -> Self {
         let login = server.and_then(|server| access.downloads.get(server));
-        Self { vouched, login, authority: server.and_then(|server| access.download_authorities.get(server)) }
+        Self { digest, login, authority: server.and_then(|server| access.download_authorities.get(server)) }
     }
 
     /// Refuses plain HTTP over a network when no digest is known, since anyone on the way could replace the content.
     /// `url` is either `first` or an address that `first` redirects to.
     pub fn allow(&self, first: &Url, url: &Url) -> Result<()> {
-        if url.scheme() == "https" || is_loopback(url) || self.vouched == Vouched::ByDigest {
+        if url.scheme() == "https" || is_loopback(url) || self.digest == ExpectedDigest::Known {
             return Ok(());
         }
         let shown = public(first.as_str());
@@ -160,7 +160,7 @@ pub fn is_loopback(url: &Url) -> bool {
 }
 
 pub struct Downloader {
-    pub patience: Patience,
+    pub timeouts: Timeouts,
     cache: Arc<Cache>,
     events: Events,
     /// The HTTP clients are made on first use, because making one reads all of the system's certificates.
@@ -169,8 +169,8 @@ pub struct Downloader {
 }
 
 impl Downloader {
-    pub fn new(cache: Arc<Cache>, patience: Patience, events: Events) -> Self {
-        Self { patience, cache, events, proxied: OnceCell::new(), direct: OnceCell::new() }
+    pub fn new(cache: Arc<Cache>, timeouts: Timeouts, events: Events) -> Self {
+        Self { timeouts, cache, events, proxied: OnceCell::new(), direct: OnceCell::new() }
     }
 
     pub async fn cached(&self, digest: &Digest) -> Result<Option<Item>> {
@@ -184,10 +184,10 @@ impl Downloader {
     }
 
     /// Downloads `url` to a temporary file in the cache. The caller must verify it before keeping it.
-    pub async fn file(&self, url: &Url, terms: Terms<'_>, title: &str) -> Result<Item> {
+    pub async fn file(&self, url: &Url, policy: RequestPolicy<'_>, title: &str) -> Result<Item> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
-            let response = self.get(url, terms, shown).await?;
+            let response = self.get(url, policy, shown).await?;
             let total = response.content_length();
             let body = response.bytes_stream();
             let body = body.map(|piece| piece.map_err(|e| Failure::of_request(shown, &e)));
@@ -196,14 +196,14 @@ impl Downloader {
         .await
     }
 
-    pub async fn text(&self, url: &Url, terms: Terms<'_>) -> Result<String> {
+    pub async fn text(&self, url: &Url, policy: RequestPolicy<'_>) -> Result<String> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
-            let (mut response, mut text) = (self.get(url, terms, shown).await?, Vec::new());
+            let (mut response, mut text) = (self.get(url, policy, shown).await?, Vec::new());
             let broken = |error| Failure::of_request(shown, &error);
             while let Some(piece) = response.chunk().await.map_err(broken)? {
                 text.extend_from_slice(&piece);
-                if text.len() > MOST_TEXT_BYTES {
+                if text.len() > MAX_TEXT_BYTES {
                     return Err(Error::failed(format!("{shown} is too long for a checksum")).into());
                 }
             }
@@ -235,7 +235,7 @@ impl Downloader {
                 }
                 Err(Failure::Limited(Some(wait))) => tokio::time::sleep(wait).await,
                 Err(Failure::Broken(_) | Failure::Limited(None)) => {
-                    tokio::time::sleep(self.patience.pause * made).await
+                    tokio::time::sleep(self.timeouts.retry_delay * made).await
                 }
             }
         }
@@ -264,8 +264,8 @@ impl Downloader {
             while let Some(piece) = body.next().await {
                 let piece = piece?;
                 done += piece.len() as u64;
-                if done > MOST_BYTES {
-                    let message = format!("the download is over {} GiB", MOST_BYTES >> 30);
+                if done > MAX_BYTES {
+                    let message = format!("the download is over {} GiB", MAX_BYTES >> 30);
                     return Err(Failure::Final(Error::failed(message)));
                 }
                 if sender.send(piece).await.is_err() {
@@ -288,13 +288,13 @@ impl Downloader {
 
     /// Sends a GET request. Redirects are followed here and not by the client, because the rule on plain HTTP, the
     /// login and the proxy must be decided again for each address.
-    async fn get(&self, first: &Url, terms: Terms<'_>, shown: &str) -> Result<Response, Failure> {
+    async fn get(&self, first: &Url, policy: RequestPolicy<'_>, shown: &str) -> Result<Response, Failure> {
         let refuse = |why: &str| Failure::Final(Error::failed(format!("cannot download {shown}: {why}")));
         let mut url = first.clone();
-        for _ in 0..=MOST_REDIRECTS {
-            terms.allow(first, &url)?;
-            let mut request = self.client(&url, terms.authority.cloned().transpose()?).await?.get(url.clone());
-            if let Some(login) = terms.login.filter(|_| url.origin() == first.origin()) {
+        for _ in 0..=MAX_REDIRECTS {
+            policy.allow(first, &url)?;
+            let mut request = self.client(&url, policy.authority.cloned().transpose()?).await?.get(url.clone());
+            if let Some(login) = policy.login.filter(|_| url.origin() == first.origin()) {
                 let Credentials { user, password } = login.clone()?;
                 request = request.basic_auth(user, Some(password.expose_secret()));
             }
@@ -315,8 +315,8 @@ impl Downloader {
     async fn client(&self, url: &Url, authority: Option<String>) -> Result<Client> {
         let builder = Client::builder()
             .user_agent(USER_AGENT)
-            .connect_timeout(self.patience.connect)
-            .read_timeout(self.patience.silence)
+            .connect_timeout(self.timeouts.connect)
+            .read_timeout(self.timeouts.read)
             .redirect(redirect::Policy::none());
         // Loopback addresses bypass the proxy, which would connect to its own machine instead of this one.
         let (cell, builder) =

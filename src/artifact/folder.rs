@@ -11,7 +11,7 @@ use super::search::{self, Files};
 use crate::error::{Error, Result};
 
 /// A folder with more entries than this was probably named by mistake, as a home folder might be, and is refused.
-const MOST_ENTRIES: usize = 200_000;
+const MAX_ENTRIES: usize = 200_000;
 
 pub fn read(part: &Part, root: &Path, cache: &Cache) -> Result<Files> {
     let mut paths = list(part, root)?;
@@ -53,8 +53,8 @@ fn list(part: &Part, root: &Path) -> Result<Vec<String>> {
         ancestors.push(identity);
         for entry in entries.flatten() {
             count += 1;
-            if count > MOST_ENTRIES {
-                let message = format!("{} has over {MOST_ENTRIES} entries", part.shown);
+            if count > MAX_ENTRIES {
+                let message = format!("{} has over {MAX_ENTRIES} entries", part.shown);
                 return Err(Error::input(message).help("name the folder that holds the files"));
             }
             let name = entry.file_name().to_string_lossy().into_owned();

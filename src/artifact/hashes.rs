@@ -18,7 +18,7 @@ use crate::mutex;
 use crate::names::{Blob, Digest};
 
 /// Files below this size get no memo, because hashing them is about as fast as reading one.
-const WORTH_A_MEMO: u64 = 1 << 20;
+const MIN_MEMO_BYTES: u64 = 1 << 20;
 
 /// Reads `reader` to its end, and calls `each` with every chunk.
 pub fn pieces(mut reader: impl Read, mut each: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -56,24 +56,24 @@ impl Hashes {
         if !metadata.is_file() {
             return Err(io::Error::other("not a regular file"));
         }
-        let before = stamp(&metadata);
+        let before = stat_key(&metadata);
         if let Some((_, blob)) = mutex::lock(&self.0).get(path).filter(|(at, _)| *at == before) {
             return Ok(blob.clone());
         }
         let size = metadata.len();
-        let memos = memos.filter(|_| size >= WORTH_A_MEMO);
+        let memos = memos.filter(|_| size >= MIN_MEMO_BYTES);
         let name = Digest::of(fs::canonicalize(path)?.as_os_str().as_encoded_bytes());
         let memo = memos.and_then(|cache| cache.memo(&name));
         if let Some(digest) = memo.and_then(|text| text.strip_prefix(&before)?.parse().ok()) {
             return Ok(Blob { digest, size });
         }
 
-        let settled = has_settled(&metadata);
+        let stable = is_past_clock_tick(&metadata);
         let blob = copy(File::open(path)?, io::sink())?;
-        if stamp(&fs::metadata(path)?) != before {
+        if stat_key(&fs::metadata(path)?) != before {
             return Err(io::Error::other("it changed while it was being read"));
         }
-        if settled {
+        if stable {
             if let Some(cache) = memos {
                 cache.keep_memo(&name, &format!("{before}{}\n", blob.digest));
             }
@@ -85,12 +85,12 @@ impl Hashes {
     /// Remembers the digest of a file that this process has just written, so that it is not hashed again.
     pub fn note(&self, path: &Path, blob: &Blob) {
         if let Ok(metadata) = fs::metadata(path) {
-            mutex::lock(&self.0).insert(path.to_owned(), (stamp(&metadata), blob.clone()));
+            mutex::lock(&self.0).insert(path.to_owned(), (stat_key(&metadata), blob.clone()));
         }
     }
 }
 
-fn stamp(file: &Metadata) -> String {
+fn stat_key(file: &Metadata) -> String {
     format!(
         "1 {} {}.{} {}.{} {} ",
         file.len(),
@@ -104,7 +104,7 @@ fn stamp(file: &Metadata) -> String {
 
 /// Whether the file's last change is more than one tick of the filesystem's clock ago. Until then its digest must not
 /// be remembered, because another write in the same tick would leave its timestamps unchanged.
-fn has_settled(file: &Metadata) -> bool {
+fn is_past_clock_tick(file: &Metadata) -> bool {
     let tick = Duration::from_millis(if file.ctime_nsec() == 0 { 2000 } else { 20 });
     let changed =
         Duration::from_secs(file.ctime().unsigned_abs()) + Duration::from_nanos(file.ctime_nsec().unsigned_abs());

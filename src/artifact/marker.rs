@@ -9,7 +9,7 @@ use reqwest::Url;
 use semver::Version;
 
 use super::cache::{self, Cache};
-use super::download::{Downloader, Patience, Terms, Vouched};
+use super::download::{Downloader, ExpectedDigest, RequestPolicy, Timeouts};
 use super::upstream::KUBERNETES_ORIGIN;
 use crate::error::{Error, Result};
 use crate::event::Events;
@@ -17,8 +17,8 @@ use crate::inventory::{self, Access, Source, url};
 use crate::playbook::release::newest_known;
 
 /// The time limits are short, because a marker is one line and kpush can fall back on the newest release that it knows.
-const BRIEF: Patience =
-    Patience { connect: Duration::from_secs(3), silence: Duration::from_secs(5), pause: Duration::ZERO };
+const SHORT_TIMEOUTS: Timeouts =
+    Timeouts { connect: Duration::from_secs(3), read: Duration::from_secs(5), retry_delay: Duration::ZERO };
 
 /// A version as the command line gives it.
 #[derive(Clone, Debug)]
@@ -49,11 +49,11 @@ impl Wish {
             Self::Exact(version) => return Ok(version),
             Self::Newest(minor) => minor,
         };
-        let marked = match source {
-            Some(source) => marked(minor, source, access, events).await,
+        let from_marker = match source {
+            Some(source) => from_marker(minor, source, access, events).await,
             None => Err(Error::failed("a run with a bundle downloads nothing")),
         };
-        marked.or_else(|error| {
+        from_marker.or_else(|error| {
             let Some(known) = newest_known(minor) else {
                 return Err(error.help("check the minor, or name an exact release"));
             };
@@ -63,7 +63,7 @@ impl Wish {
     }
 }
 
-async fn marked(minor: Option<u64>, source: &Source, access: &Access, events: &Events) -> Result<Version> {
+async fn from_marker(minor: Option<u64>, source: &Source, access: &Access, events: &Events) -> Result<Version> {
     let (owner, origin) = match source {
         Source::Mirror(origin) => ("kubernetes", origin.as_str()),
         _ => (Access::MIRROR, access.mirror.as_deref().unwrap_or(KUBERNETES_ORIGIN)),
@@ -73,8 +73,8 @@ async fn marked(minor: Option<u64>, source: &Source, access: &Access, events: &E
     marker.set_path(&format!("{}/release/{name}", marker.path().trim_end_matches('/')));
 
     let cache = Arc::new(Cache::new(cache::root(|name| std::env::var_os(name))));
-    let terms = Terms::of(access, Some(&(owner.to_owned(), url::server(origin))), Vouched::No);
-    let text = Downloader::new(cache, BRIEF, events.clone()).text(&marker, terms).await?;
+    let policy = RequestPolicy::of(access, Some(&(owner.to_owned(), url::server(origin))), ExpectedDigest::Unknown);
+    let text = Downloader::new(cache, SHORT_TIMEOUTS, events.clone()).text(&marker, policy).await?;
     let fits = |version: &Version| version.pre.is_empty() && minor.is_none_or(|minor| version.minor == minor);
     (inventory::parse_version(&text).ok().filter(fits))
         .ok_or_else(|| Error::failed(format!("{name} on {} does not name such a release", url::server(origin))))

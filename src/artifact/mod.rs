@@ -37,7 +37,7 @@ pub use self::airgap::{IMAGES, ImageNeeds};
 use self::bundle::Bundle;
 pub use self::bundle::{Index, Packages};
 use self::cache::Cache;
-use self::download::Patience;
+use self::download::Timeouts;
 pub use self::lock::Locking;
 use self::lock::{Lock, Pin};
 pub use self::marker::Wish;
@@ -100,7 +100,7 @@ pub struct Resolver {
     bundle: Option<Arc<Bundle>>,
     lock: Mutex<Lock>,
     origins: Mutex<BTreeMap<Digest, Vec<Origin>>>,
-    turns: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>,
+    source_locks: Mutex<BTreeMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Resolver {
@@ -108,7 +108,7 @@ impl Resolver {
     pub fn open(folder: &Path, events: Events) -> Result<Self> {
         let cache = Cache::new(cache::root(|name| std::env::var_os(name)));
         let docker = image::docker_config(|name| std::env::var_os(name));
-        Self::with(folder, Reader::new(cache, docker, Patience::USUAL, events))
+        Self::with(folder, Reader::new(cache, docker, Timeouts::DEFAULT, events))
     }
 
     fn with(folder: &Path, reader: Reader) -> Result<Self> {
@@ -118,7 +118,7 @@ impl Resolver {
             bundle: None,
             lock: Mutex::new(Lock::open(folder)?),
             origins: Mutex::default(),
-            turns: Mutex::default(),
+            source_locks: Mutex::default(),
         })
     }
 
@@ -201,7 +201,7 @@ impl Resolver {
     }
 
     async fn resolve_part(&self, part: &Arc<Part>) -> Result<BTreeMap<String, Blob>> {
-        let _turn = self.turn(part).await;
+        let _guard = self.source_lock(part).await;
         let mut pin = mutex::lock(&self.lock).pin(&part.key);
         pin.retain(|file, _| !part.per_file || part.files.contains(file));
         let overruled = (part.sha256.as_ref()).is_some_and(|sha256| pin.values().any(|file| file.fetched() != sha256));
@@ -214,7 +214,7 @@ impl Resolver {
         if let Some(bundle) = &self.bundle {
             pin.extend(bundle.pin(part, &pin)?);
             mutex::lock(&self.lock).update(&part.key, &dropped, &pin);
-        } else if !(complete && self.reader.can_rest_on(part, &pin).await?) {
+        } else if !(complete && self.reader.pin_suffices(part, &pin).await?) {
             let found = self.reader.read(part, &pin).await?;
             pin.extend(found.into_iter().map(|(file, (pinned, _))| (file, pinned)));
             mutex::lock(&self.lock).update(&part.key, &dropped, &pin);
@@ -240,7 +240,7 @@ impl Resolver {
                 Err(error.at(path.display()).help("run the command again"))
             }
             Origin::Part(part, pin) => {
-                let _turn = self.turn(part).await;
+                let _guard = self.source_lock(part).await;
                 if let Some(path) = self.reader.cached(digest).await? {
                     return Ok(path);
                 }
@@ -267,10 +267,10 @@ impl Resolver {
 
     /// Lets one task read a source at a time, so that a second finds the files in the cache and does not download them
     /// again.
-    async fn turn(&self, part: &Part) -> OwnedMutexGuard<()> {
+    async fn source_lock(&self, part: &Part) -> OwnedMutexGuard<()> {
         let name = format!("{} {}", part.key.arch, part.shown);
-        let turn = mutex::lock(&self.turns).entry(name).or_default().clone();
-        turn.lock_owned().await
+        let source_lock = mutex::lock(&self.source_locks).entry(name).or_default().clone();
+        source_lock.lock_owned().await
     }
 }
 

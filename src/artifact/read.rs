@@ -16,7 +16,7 @@ use tokio::sync::Semaphore;
 
 use super::bundle::Bundle;
 use super::cache::{Cache, Item};
-use super::download::{Downloader, Patience, Terms, Vouched};
+use super::download::{Downloader, ExpectedDigest, RequestPolicy, Timeouts};
 use super::lock::{Pin, Pinned};
 use super::part::{self, Location, Part};
 use super::search::{self, Files};
@@ -43,11 +43,11 @@ pub struct Reader {
 }
 
 impl Reader {
-    pub fn new(cache: Cache, docker_config: Option<PathBuf>, patience: Patience, events: Events) -> Self {
+    pub fn new(cache: Cache, docker_config: Option<PathBuf>, timeouts: Timeouts, events: Events) -> Self {
         let cache = Arc::new(cache);
         Self {
             access: Access::default(),
-            downloader: Downloader::new(cache.clone(), patience, events),
+            downloader: Downloader::new(cache.clone(), timeouts, events),
             cache,
             docker_config,
             slots: Semaphore::new(PARTS_AT_ONCE),
@@ -69,7 +69,7 @@ impl Reader {
 
     /// Whether `pin` can be used without reading the part again. It can if the source is remote, or is local and either
     /// missing or an unchanged file.
-    pub async fn can_rest_on(&self, part: &Part, pin: &Pin) -> Result<bool> {
+    pub async fn pin_suffices(&self, part: &Part, pin: &Pin) -> Result<bool> {
         let (Location::Path(path) | Location::ImageArchive(path)) = &part.location else {
             return Ok(true);
         };
@@ -139,11 +139,11 @@ impl Reader {
         let mut expected = Expected::of(part, pin);
         // A published checksum does not count as a known digest: it comes over the same connection as the file, so
         // whoever could replace one could replace both.
-        let vouched = if expected.is_some() { Vouched::ByDigest } else { Vouched::No };
-        let terms = Terms::of(&self.access, part.server.as_ref(), vouched);
-        terms.allow(url, url)?;
+        let known = if expected.is_some() { ExpectedDigest::Known } else { ExpectedDigest::Unknown };
+        let policy = RequestPolicy::of(&self.access, part.server.as_ref(), known);
+        policy.allow(url, url)?;
         if let (None, Some(checksum)) = (&expected, checksum) {
-            expected = Some(self.published(checksum, terms).await?);
+            expected = Some(self.published(checksum, policy).await?);
         }
         let digest = expected.as_ref().and_then(|known| known.hex.parse().ok());
         if let Some(digest) = digest
@@ -151,7 +151,7 @@ impl Reader {
         {
             return Ok(item);
         }
-        let item = self.downloader.file(url, terms, &part.title()).await?;
+        let item = self.downloader.file(url, policy, &part.title()).await?;
         let shown = part.shown.clone();
         blocking(move || {
             expected.map_or(Ok(()), |expected| expected.check(&shown, &item))?;
@@ -160,8 +160,8 @@ impl Reader {
         .await
     }
 
-    async fn published(&self, checksum: &Checksum, terms: Terms<'_>) -> Result<Expected> {
-        let text = self.downloader.text(&checksum.url, terms).await?;
+    async fn published(&self, checksum: &Checksum, policy: RequestPolicy<'_>) -> Result<Expected> {
+        let text = self.downloader.text(&checksum.url, policy).await?;
         let shown = part::public(checksum.url.as_str());
         let hex = checksum.find(&text).ok_or_else(|| {
             Error::failed(format!("{shown} has no checksum for this download"))

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 /// The most symbolic links that are followed in one path, which is also Linux's limit.
-const MOST_LINKS: usize = 40;
+const MAX_LINKS: usize = 40;
 
 /// Locates a file's content: the layer that holds it, and its position among that layer's members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -91,7 +91,7 @@ impl Tree {
                         continue;
                     };
                     links += 1;
-                    if links > MOST_LINKS {
+                    if links > MAX_LINKS {
                         return None;
                     }
                     if target.starts_with('/') {
@@ -115,12 +115,12 @@ impl Tree {
 
     fn remove_below(&mut self, folder: &str, older_than: usize) {
         let prefix = join(folder, "");
-        let doomed: Vec<String> = (self.0.range(prefix.clone()..))
+        let removed: Vec<String> = (self.0.range(prefix.clone()..))
             .take_while(|(path, _)| path.starts_with(&prefix))
             .filter(|(_, (layer, _))| *layer < older_than)
             .map(|(path, _)| path.clone())
             .collect();
-        for path in doomed {
+        for path in removed {
             self.0.remove(&path);
         }
     }

@@ -10,11 +10,11 @@ use russh::keys::{Algorithm, Certificate, PublicKey};
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::UnixStream;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 const REQUEST_IDENTITIES: u8 = 11;
 const IDENTITIES_ANSWER: u8 = 12;
 /// The largest message that OpenSSH's agent protocol allows.
-const MOST_BYTES: u32 = 256 << 10;
+const MAX_BYTES: u32 = 256 << 10;
 
 /// Lists the agent's identities, skipping key types that kpush does not know. russh's own listing is not used, because
 /// a single unknown type makes all of it fail.
@@ -22,11 +22,11 @@ pub async fn identities(socket: &Path) -> io::Result<Vec<AgentIdentity>> {
     let ask = async {
         let mut agent = UnixStream::connect(socket).await?;
         agent.write_all(&[0, 0, 0, 1, REQUEST_IDENTITIES]).await?;
-        let mut answer = vec![0; agent.read_u32().await?.min(MOST_BYTES) as usize];
+        let mut answer = vec![0; agent.read_u32().await?.min(MAX_BYTES) as usize];
         agent.read_exact(&mut answer).await?;
         parse(answer.into()).ok_or_else(|| io::Error::other("its answer is no list of keys"))
     };
-    tokio::time::timeout(PATIENCE, ask).await.map_err(|_| io::Error::other("no answer"))?
+    tokio::time::timeout(LIST_TIMEOUT, ask).await.map_err(|_| io::Error::other("no answer"))?
 }
 
 fn parse(mut answer: Bytes) -> Option<Vec<AgentIdentity>> {

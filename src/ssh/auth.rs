@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 
 /// The time limit for each login request. It allows for a slow directory service behind PAM, or for the operator to
 /// touch a security key.
-const PATIENCE: Duration = Duration::from_secs(60);
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn log_in(
     connection: &mut Connection,
@@ -32,7 +32,7 @@ pub async fn log_in(
         Err(error) => Some(error),
     };
     // A host hangs up, with a reason, on a client that has offered too many keys.
-    match (login.connection.farewell(), error) {
+    match (login.connection.disconnect_reason(), error) {
         (Some(reason), _) => login.notes.push(format!("the host hung up: {reason}")),
         (None, Some(error)) => return Err(error),
         (None, None) => {}
@@ -175,7 +175,7 @@ impl Login<'_> {
             let login = handle.authenticate_password(&self.endpoint.user, secret);
             Some(answer(login).await?.map_err(broken)?)
         } else {
-            self.converse(secret).await?
+            self.keyboard_interactive(secret).await?
         };
         if result.as_ref().is_some_and(AuthResult::success) {
             attempt.accepted();
@@ -186,7 +186,7 @@ impl Login<'_> {
     }
 
     /// Logs in by the keyboard-interactive method. Returns `None` if the host asks for anything but one password.
-    async fn converse(&mut self, secret: &str) -> Result<Option<AuthResult>> {
+    async fn keyboard_interactive(&mut self, secret: &str) -> Result<Option<AuthResult>> {
         let handle = &mut self.connection.handle;
         let start = handle.authenticate_keyboard_interactive_start(&self.endpoint.user, None);
         let mut reply = answer(start).await?.map_err(broken)?;
@@ -214,8 +214,8 @@ impl Login<'_> {
 }
 
 async fn answer<T>(request: impl Future<Output = T>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, request).await.map_err(|_| {
-        Error::unreachable(format!("no answer to a login within {}s", PATIENCE.as_secs()))
+    tokio::time::timeout(LOGIN_TIMEOUT, request).await.map_err(|_| {
+        Error::unreachable(format!("no answer to a login within {}s", LOGIN_TIMEOUT.as_secs()))
             .help("check the host's load, and whether your agent is waiting for you")
     })
 }

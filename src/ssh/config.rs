@@ -16,12 +16,12 @@ use tokio::process::Command;
 use tokio::sync::{OnceCell, Semaphore};
 
 use super::laptop::Laptop;
-use super::{last_words, lock};
+use super::{lock, output_tail};
 use crate::error::{Error, Result};
 use crate::event::Events;
 
 /// The time limit for `ssh -G`, which may run a program for `Match exec` or query DNS for `CanonicalizeHostname`.
-const PATIENCE: Duration = Duration::from_secs(30);
+const SSH_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Prefixes of the ssh_config keywords that kpush honours. `ssh -G` is worth running if a line starts with one.
 const KEYWORDS: [&str; 13] = [
@@ -128,7 +128,7 @@ impl Config {
     }
 
     async fn ask(&self, root: &Path, destination: &Destination) -> Result<Options> {
-        let _turn = self.processes.acquire().await;
+        let _permit = self.processes.acquire().await;
         let mut command = Command::new(&self.program);
         // `%d` makes ssh print its idea of the home folder, which `passwd_home` reads. kpush has no other use for a
         // control path.
@@ -142,7 +142,7 @@ impl Config {
         }
         command.args(["--", &destination.host]);
         command.stdin(Stdio::null()).kill_on_drop(true);
-        let evidence = match tokio::time::timeout(PATIENCE, command.output()).await {
+        let evidence = match tokio::time::timeout(SSH_TIMEOUT, command.output()).await {
             Ok(Ok(output)) if output.status.success() => {
                 return Ok(Options(String::from_utf8_lossy(&output.stdout).into()));
             }
@@ -156,9 +156,9 @@ impl Config {
                 self.missing_program.call_once(|| self.events.warn(warning));
                 return Ok(Options::default());
             }
-            Ok(Ok(output)) => last_words(&output.stderr),
+            Ok(Ok(output)) => output_tail(&output.stderr),
             Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("ssh did not finish within {}s", PATIENCE.as_secs()),
+            Err(_) => format!("ssh did not finish within {}s", SSH_TIMEOUT.as_secs()),
         };
         Err(Error::failed("cannot read the SSH configuration")
             .evidence(evidence)

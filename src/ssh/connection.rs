@@ -13,8 +13,8 @@ use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
 use super::endpoint::{Endpoint, Via};
-use super::trust::{Expected, Stranger, Trust};
-use super::{last_words, lock};
+use super::trust::{Expected, Trust, UnknownKey};
+use super::{lock, output_tail};
 use crate::error::Error;
 use crate::inventory::HostKeys;
 
@@ -25,21 +25,21 @@ const CHECK_HOST: &str = "check that the host is up, and that its address and po
 
 /// Why there is no connection, sorted by what can be done about it.
 #[derive(Clone, Debug)]
-pub enum Setback {
+pub enum ConnectError {
     /// The host's key is not known. Connecting again will work if the operator accepts it.
-    Unknown(Box<Stranger>),
+    Unknown(Box<UnknownKey>),
     /// The host hung up before the handshake ended, as a busy sshd does, so another try may work.
     Dropped(Error),
     Final(Error),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for ConnectError {
     fn from(error: Error) -> Self {
         Self::Final(error)
     }
 }
 
-impl From<russh::Error> for Setback {
+impl From<russh::Error> for ConnectError {
     fn from(error: russh::Error) -> Self {
         use russh::Error::{ConnectionTimeout, Disconnect, HUP, IO, KeepaliveTimeout, SendError};
         match error {
@@ -50,17 +50,17 @@ impl From<russh::Error> for Setback {
             ),
             _ => Self::Final(
                 Error::failed("the SSH handshake failed")
-                    .evidence(last_words(error.to_string().as_bytes()))
+                    .evidence(output_tail(error.to_string().as_bytes()))
                     .help("check that this port is sshd's, and compare with `ssh -v`"),
             ),
         }
     }
 }
 
-impl Setback {
+impl ConnectError {
     pub fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
         match self {
-            Self::Unknown(stranger) => Self::Unknown(stranger),
+            Self::Unknown(unknown) => Self::Unknown(unknown),
             Self::Dropped(error) => Self::Dropped(change(error)),
             Self::Final(error) => Self::Final(change(error)),
         }
@@ -68,7 +68,7 @@ impl Setback {
 
     pub fn into_error(self) -> Error {
         match self {
-            Self::Unknown(stranger) => stranger.refusal(
+            Self::Unknown(unknown) => unknown.refusal(
                 "check the fingerprint and add the key to known_hosts, run kpush on a terminal, \
                  or set `host_keys = \"accept-new\"` under [ssh]",
             ),
@@ -80,7 +80,7 @@ impl Setback {
 /// An SSH connection to a verified host. It closes once it and all of its channels are dropped.
 pub struct Connection {
     pub handle: Handle<Verifier>,
-    farewell: Arc<Mutex<Option<String>>>,
+    disconnect_reason: Arc<Mutex<Option<String>>>,
     _bastion: Option<Arc<Connection>>,
     _proxy: Option<Proxy>,
 }
@@ -91,7 +91,11 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 impl Connection {
     /// Connects to `endpoint` and verifies its host key. If it is behind a bastion, `bastion` is the connection to
     /// that.
-    pub async fn open(endpoint: &Endpoint, bastion: Option<Arc<Self>>, trust: &Arc<Trust>) -> Result<Self, Setback> {
+    pub async fn open(
+        endpoint: &Endpoint,
+        bastion: Option<Arc<Self>>,
+        trust: &Arc<Trust>,
+    ) -> Result<Self, ConnectError> {
         let expected = trust.expect(endpoint).await?;
         let config = Arc::new(client::Config {
             preferred: preferred(&expected),
@@ -102,8 +106,9 @@ impl Connection {
             channel_buffer_size: 4096,
             ..client::Config::default()
         });
-        let farewell = Arc::default();
-        let verifier = Verifier { expected, trust: Arc::clone(trust), farewell: Arc::clone(&farewell) };
+        let disconnect_reason = Arc::default();
+        let verifier =
+            Verifier { expected, trust: Arc::clone(trust), disconnect_reason: Arc::clone(&disconnect_reason) };
         let mut proxy = None;
         let handshake = async {
             let stream = match (&bastion, &endpoint.via) {
@@ -117,20 +122,20 @@ impl Connection {
             };
             client::connect_stream(config, stream, verifier).await
         };
-        let patience = endpoint.connect_timeout;
-        let outcome = tokio::time::timeout(patience, handshake).await;
+        let timeout = endpoint.connect_timeout;
+        let outcome = tokio::time::timeout(timeout, handshake).await;
         let outcome = outcome.unwrap_or_else(|_| {
-            let (address, seconds) = (endpoint.address(), patience.as_secs());
+            let (address, seconds) = (endpoint.address(), timeout.as_secs());
             let message = format!("no answer from {address} within {seconds}s");
             Err(Error::unreachable(message).help(CHECK_HOST).into())
         });
         match (outcome, proxy) {
-            (Ok(handle), proxy) => Ok(Self { handle, farewell, _bastion: bastion, _proxy: proxy }),
-            (Err(setback), Some(proxy)) => {
-                let complaint = proxy.complaint().await;
-                Err(setback.map(|error| error.evidence(complaint)))
+            (Ok(handle), proxy) => Ok(Self { handle, disconnect_reason, _bastion: bastion, _proxy: proxy }),
+            (Err(failure), Some(proxy)) => {
+                let error_output = proxy.error_output().await;
+                Err(failure.map(|error| error.evidence(error_output)))
             }
-            (Err(setback), None) => Err(setback),
+            (Err(failure), None) => Err(failure),
         }
     }
 
@@ -139,11 +144,11 @@ impl Connection {
     }
 
     /// The reason that the host gave for hanging up, if it did.
-    pub fn farewell(&self) -> Option<String> {
-        lock(&self.farewell).clone()
+    pub fn disconnect_reason(&self) -> Option<String> {
+        lock(&self.disconnect_reason).clone()
     }
 
-    async fn tunnel(&self, to: &Endpoint) -> Result<Box<dyn Stream>, Setback> {
+    async fn tunnel(&self, to: &Endpoint) -> Result<Box<dyn Stream>, ConnectError> {
         let (host, port) = (&to.hostname, to.port.into());
         let open = self.handle.channel_open_direct_tcpip(host, port, "127.0.0.1", 0);
         let address = to.address();
@@ -157,7 +162,7 @@ impl Connection {
             Err(russh::Error::ChannelOpenFailure(_)) => {
                 Err(Error::unreachable(format!("the bastion cannot connect to {address}")).help(CHECK_HOST).into())
             }
-            Err(error) => Err(Setback::Dropped(
+            Err(error) => Err(ConnectError::Dropped(
                 Error::unreachable("the connection to the bastion broke")
                     .evidence(error.to_string())
                     .help("check that the bastion is up"),
@@ -225,32 +230,32 @@ fn preferred(expected: &Expected) -> Preferred {
 pub struct Verifier {
     expected: Expected,
     trust: Arc<Trust>,
-    farewell: Arc<Mutex<Option<String>>>,
+    disconnect_reason: Arc<Mutex<Option<String>>>,
 }
 
 impl client::Handler for Verifier {
-    type Error = Setback;
+    type Error = ConnectError;
 
-    async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Setback> {
-        let Some(stranger) = self.expected.judge(key).await? else {
+    async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, ConnectError> {
+        let Some(unknown) = self.expected.verify(key).await? else {
             return Ok(true);
         };
         match self.expected.policy {
-            HostKeys::AcceptNew => Ok(self.trust.accept(&stranger).map(|()| true)?),
-            HostKeys::Ask => Err(Setback::Unknown(Box::new(stranger))),
-            HostKeys::Strict => Err(stranger
-                .refusal("checking is strict: verify the fingerprint and add the key to known_hosts")
-                .into()),
+            HostKeys::AcceptNew => Ok(self.trust.accept(&unknown).map(|()| true)?),
+            HostKeys::Ask => Err(ConnectError::Unknown(Box::new(unknown))),
+            HostKeys::Strict => {
+                Err(unknown.refusal("checking is strict: verify the fingerprint and add the key to known_hosts").into())
+            }
         }
     }
 
-    async fn disconnected(&mut self, reason: DisconnectReason<Setback>) -> Result<(), Setback> {
+    async fn disconnected(&mut self, reason: DisconnectReason<ConnectError>) -> Result<(), ConnectError> {
         match reason {
             DisconnectReason::ReceivedDisconnect(info) => {
-                *lock(&self.farewell) = Some(last_words(info.message.as_bytes()));
+                *lock(&self.disconnect_reason) = Some(output_tail(info.message.as_bytes()));
                 Ok(())
             }
-            DisconnectReason::Error(setback) => Err(setback),
+            DisconnectReason::Error(failure) => Err(failure),
         }
     }
 }
@@ -294,10 +299,10 @@ impl Proxy {
         Ok((Self { child, stderr }, stream))
     }
 
-    async fn complaint(self) -> String {
+    async fn error_output(self) -> String {
         drop(self.child);
         match tokio::time::timeout(Duration::from_secs(1), self.stderr).await {
-            Ok(Ok(said)) if !said.is_empty() => format!("ProxyCommand: {}", last_words(&said)),
+            Ok(Ok(said)) if !said.is_empty() => format!("ProxyCommand: {}", output_tail(&said)),
             _ => String::new(),
         }
     }

@@ -12,13 +12,13 @@ use std::time::{Duration, Instant};
 use futures::future::{BoxFuture, join_all};
 
 use super::config::Config;
-use super::connection::{Connection, Setback};
+use super::connection::{ConnectError, Connection};
 use super::endpoint::{Endpoint, Via};
 use super::identity::Keyring;
 use super::laptop::Laptop;
 use super::prompts::Prompts;
 use super::shell::Shell;
-use super::trust::{Stranger, Trust};
+use super::trust::{Trust, UnknownKey};
 use super::{Prompter, Session, Target, auth, lock};
 use crate::error::{Error, Result};
 use crate::event::Events;
@@ -43,7 +43,7 @@ struct Inner {
 enum Bastion {
     Untried,
     Open(Arc<Connection>),
-    Failed(Instant, Setback),
+    Failed(Instant, ConnectError),
 }
 
 impl Dialer {
@@ -81,27 +81,27 @@ impl Dialer {
         // This is a loop because the keys of hosts behind a bastion are seen only once the bastion's own key is
         // trusted.
         loop {
-            let (mut waiting, mut strangers) = (Vec::new(), Vec::new());
+            let (mut waiting, mut unknown_keys) = (Vec::new(), Vec::new());
             for (index, shell) in shells.iter().enumerate() {
-                if let Err(Setback::Unknown(stranger)) = shell {
+                if let Err(ConnectError::Unknown(unknown)) = shell {
                     waiting.push(index);
-                    if !strangers.contains(&**stranger) {
-                        strangers.push(Stranger::clone(stranger));
+                    if !unknown_keys.contains(&**unknown) {
+                        unknown_keys.push(UnknownKey::clone(unknown));
                     }
                 }
             }
             if waiting.is_empty() {
                 break;
             }
-            let Some(trusted) = self.0.prompts.confirm(question(&strangers)).await else {
+            let Some(trusted) = self.0.prompts.confirm(question(&unknown_keys)).await else {
                 break;
             };
             let mut again = Vec::new();
             for index in waiting {
-                if let Err(Setback::Unknown(stranger)) = &shells[index] {
+                if let Err(ConnectError::Unknown(unknown)) = &shells[index] {
                     let verdict = match trusted {
-                        true => self.0.trust.accept(stranger),
-                        false => Err(stranger.refusal("check the fingerprint, then accept it")),
+                        true => self.0.trust.accept(unknown),
+                        false => Err(unknown.refusal("check the fingerprint, then accept it")),
                     };
                     match verdict {
                         Ok(()) => again.push(index),
@@ -115,20 +115,20 @@ impl Dialer {
             }
         }
 
-        let session = |(endpoint, shell): (Result<Endpoint>, Result<Shell, Setback>)| {
-            let shell = shell.map_err(Setback::into_error)?;
+        let session = |(endpoint, shell): (Result<Endpoint>, Result<Shell, ConnectError>)| {
+            let shell = shell.map_err(ConnectError::into_error)?;
             Ok(Session::new(self.clone(), endpoint?, shell))
         };
         endpoints.into_iter().zip(shells).map(session).collect()
     }
 
-    pub(super) async fn shell(&self, endpoint: &Endpoint) -> Result<Shell, Setback> {
+    pub(super) async fn shell(&self, endpoint: &Endpoint) -> Result<Shell, ConnectError> {
         let connection = self.connect(endpoint).await?;
         let password = self.0.laptop.sudo_password.as_ref();
         Ok(Shell::start(connection, endpoint, &self.0.prompts, password).await?)
     }
 
-    fn connect<'a>(&'a self, endpoint: &'a Endpoint) -> BoxFuture<'a, Result<Connection, Setback>> {
+    fn connect<'a>(&'a self, endpoint: &'a Endpoint) -> BoxFuture<'a, Result<Connection, ConnectError>> {
         Box::pin(async move {
             let mut backoff = BACKOFF_MS.into_iter();
             let mut connection = loop {
@@ -138,7 +138,7 @@ impl Dialer {
                 };
                 let opened = Connection::open(endpoint, bastion, &self.0.trust).await;
                 match (opened, backoff.next()) {
-                    (Err(Setback::Dropped(_)), Some(wait)) => {
+                    (Err(ConnectError::Dropped(_)), Some(wait)) => {
                         tokio::time::sleep(Duration::from_millis(wait)).await;
                     }
                     (opened, _) => break opened?,
@@ -149,7 +149,7 @@ impl Dialer {
         })
     }
 
-    async fn bastion(&self, endpoint: &Endpoint) -> Result<Arc<Connection>, Setback> {
+    async fn bastion(&self, endpoint: &Endpoint) -> Result<Arc<Connection>, ConnectError> {
         let asked = Instant::now();
         let slot = Arc::clone(
             lock(&self.0.bastions).entry(endpoint.route()).or_insert_with(|| Arc::new(Bastion::Untried.into())),
@@ -161,24 +161,24 @@ impl Dialer {
             }
             // Hosts that were waiting while an attempt on the bastion failed share that failure, so that they do not
             // each wait for a timeout of their own.
-            Bastion::Failed(when, setback) if *when >= asked => return Err(setback.clone()),
+            Bastion::Failed(when, failure) if *when >= asked => return Err(failure.clone()),
             _ => {}
         }
         let place = format!("bastion {}", endpoint.hostname);
         let opened =
-            (self.connect(endpoint).await.map(Arc::new)).map_err(|setback| setback.map(|error| error.at(place)));
+            (self.connect(endpoint).await.map(Arc::new)).map_err(|failure| failure.map(|error| error.at(place)));
         *bastion = match &opened {
             Ok(connection) => Bastion::Open(Arc::clone(connection)),
-            Err(setback) => Bastion::Failed(Instant::now(), setback.clone()),
+            Err(failure) => Bastion::Failed(Instant::now(), failure.clone()),
         };
         opened
     }
 }
 
-fn question(strangers: &[Stranger]) -> String {
-    let line = |stranger: &Stranger| format!("  {}\n", stranger.describe());
-    let lines: String = strangers.iter().map(line).collect();
-    match strangers {
+fn question(unknown_keys: &[UnknownKey]) -> String {
+    let line = |unknown: &UnknownKey| format!("  {}\n", unknown.describe());
+    let lines: String = unknown_keys.iter().map(line).collect();
+    match unknown_keys {
         [_] => format!("This host key is not known yet:\n{lines}Trust it?"),
         _ => format!("These host keys are not known yet:\n{lines}Trust them?"),
     }

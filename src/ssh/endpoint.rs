@@ -140,7 +140,7 @@ impl Resolver<'_> {
                 Some("none") => None,
                 Some(socket) => match socket.strip_prefix('$') {
                     Some(variable) => std::env::var_os(variable).map(PathBuf::from),
-                    None => Some(self.rehome(socket, options)),
+                    None => Some(self.local_path(socket, options)),
                 },
             },
             known_as: match (alias, port) {
@@ -200,13 +200,13 @@ impl Resolver<'_> {
                 _ => paths.push(word.to_owned()),
             }
         }
-        let rehome = |path: &String| self.rehome(path, options);
-        paths.iter().map(rehome).collect()
+        let local_path = |path: &String| self.local_path(path, options);
+        paths.iter().map(local_path).collect()
     }
 
     /// Resolves a path from `ssh -G`. `ssh` expands `~` from passwd but kpush follows `$HOME`, so a path in the `.ssh`
     /// folder of the first is moved to that of the second.
-    fn rehome(&self, path: &str, options: &Options) -> PathBuf {
+    fn local_path(&self, path: &str, options: &Options) -> PathBuf {
         let within = |home: &Path| Path::new(path).strip_prefix(home.join(".ssh")).ok();
         match options.passwd_home().and_then(within) {
             Some(rest) => self.laptop.home.join(".ssh").join(rest),

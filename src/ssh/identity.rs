@@ -241,7 +241,7 @@ impl Signer for Holder {
         let Self::Agent(agent) = self else {
             return Err(keys::Error::KeyIsEncrypted.into());
         };
-        let _turn = agent.connections.acquire().await;
+        let _permit = agent.connections.acquire().await;
         let mut client = AgentClient::connect_uds(&agent.socket).await?;
         // The agent may hold the key without the certificate, which came from a file, so the key is named as the agent
         // listed it.

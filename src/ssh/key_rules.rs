@@ -5,7 +5,7 @@ use russh::keys::{Certificate, PublicKey};
 use super::config::Options;
 
 /// OpenSSH refuses RSA keys shorter than this, whatever its configuration says.
-const LEAST_RSA_BITS: u64 = 1024;
+const MIN_RSA_BITS: u64 = 1024;
 
 #[derive(Clone)]
 pub struct KeyRules {
@@ -22,7 +22,7 @@ impl KeyRules {
         Self {
             algorithms: options.get("hostkeyalgorithms").map(str::to_owned),
             signatures: options.get("casignaturealgorithms").map(str::to_owned),
-            rsa_bits: options.count("requiredrsasize").unwrap_or(LEAST_RSA_BITS),
+            rsa_bits: options.count("requiredrsasize").unwrap_or(MIN_RSA_BITS),
         }
     }
 

@@ -8,7 +8,7 @@ use russh::keys::{HashAlg, PublicKey, PublicKeyBase64 as _};
 use tokio::process::Command;
 
 use super::known_hosts::{Entry, KnownHosts};
-use super::{consult, last_words};
+use super::{output_tail, run_key_program};
 use crate::error::{Error, Result};
 
 /// Takes the place of a file's path in entries that came from the command.
@@ -42,11 +42,11 @@ impl KnownHostsCommand {
         let fill = |part: &str| tokens.iter().fold(part.to_owned(), |text, (token, value)| text.replace(token, value));
         let mut words = self.words.iter().map(|word| Vec::from_iter(word.split("%%").map(fill)).join("%"));
         let program = words.next().unwrap_or_default();
-        let evidence = match consult(Command::new(&program).args(words)).await {
+        let evidence = match run_key_program(Command::new(&program).args(words)).await {
             Ok(output) if output.status.success() => {
                 return Ok(KnownHosts::parse(Path::new(KEYWORD), &output.stdout).find(&self.name).cloned().collect());
             }
-            Ok(output) => format!("{program}: {}\n{}", output.status, last_words(&output.stderr)),
+            Ok(output) => format!("{program}: {}\n{}", output.status, output_tail(&output.stderr)),
             Err(error) => format!("{program}: {error}"),
         };
         Err(Error::failed(format!("the {KEYWORD} failed for {}", self.name))

@@ -59,16 +59,16 @@ pub struct Output {
 
 /// Runs a local program that helps to verify a host key: a `KnownHostsCommand`, or `ssh-keygen` for a revocation list.
 /// Only a few run at once, since each takes open files and there may be hundreds of hosts.
-async fn consult(command: &mut Command) -> io::Result<process::Output> {
-    static TURNS: Semaphore = Semaphore::const_new(16);
-    let _turn = TURNS.acquire().await;
+async fn run_key_program(command: &mut Command) -> io::Result<process::Output> {
+    static PERMITS: Semaphore = Semaphore::const_new(16);
+    let _permit = PERMITS.acquire().await;
     let output = command.stdin(Stdio::null()).kill_on_drop(true).output();
     tokio::time::timeout(Duration::from_secs(30), output).await?
 }
 
 /// Returns the last lines of a program's output for an error message, without control characters, which could take over
 /// the operator's terminal.
-fn last_words(bytes: &[u8]) -> String {
+fn output_tail(bytes: &[u8]) -> String {
     let tail = String::from_utf8_lossy(&bytes[bytes.len().saturating_sub(2000)..]);
     let lines: Vec<&str> = tail.lines().collect();
     lines[lines.len().saturating_sub(10)..].join("\n").replace(|c: char| c.is_control() && c != '\n', " ")

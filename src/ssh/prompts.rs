@@ -7,13 +7,13 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use secrecy::SecretString;
-use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
 use super::{Prompter, lock};
 
 pub struct Prompts {
     prompter: Option<Arc<Mutex<Arc<dyn Prompter>>>>,
-    passwords: Mutex<HashMap<String, Arc<Turn<Password>>>>,
+    passwords: Mutex<HashMap<String, Arc<AsyncMutex<Password>>>>,
 }
 
 #[derive(Default)]
@@ -33,9 +33,9 @@ pub enum NoPassword {
 pub struct Attempt {
     pub secret: SecretString,
     host: String,
-    password: Arc<Turn<Password>>,
+    password: Arc<AsyncMutex<Password>>,
     /// Held while the password has not yet worked anywhere, so that other hosts wait for the outcome of this try.
-    alone: Option<OwnedMutexGuard<Password>>,
+    exclusive: Option<OwnedMutexGuard<Password>>,
 }
 
 impl Prompts {
@@ -86,20 +86,20 @@ impl Prompts {
             secret: state.secret.clone().ok_or(NoPassword::NotGiven)?,
             host,
             password,
-            alone: (!state.proven).then_some(state),
+            exclusive: (!state.proven).then_some(state),
         })
     }
 }
 
 impl Attempt {
     pub fn accepted(self) {
-        if let Some(mut state) = self.alone {
+        if let Some(mut state) = self.exclusive {
             state.proven = true;
         }
     }
 
     pub async fn refused(self) {
-        let mut state = match self.alone {
+        let mut state = match self.exclusive {
             Some(state) => state,
             None => self.password.lock_owned().await,
         };

@@ -10,7 +10,7 @@ use russh::keys::{Certificate, PublicKey};
 use tempfile::NamedTempFile;
 use tokio::process::Command;
 
-use super::{consult, last_words};
+use super::{output_tail, run_key_program};
 use crate::error::{Error, Result};
 
 const KRL_MAGIC: &[u8] = b"SSHKRL\n\0";
@@ -53,11 +53,11 @@ async fn in_krl(list: &Path, key: &PublicKey, certificate: Option<&Certificate>)
     let line = certificate.map_or_else(|| key.to_openssh(), Certificate::to_openssh);
     let file = NamedTempFile::with_prefix("kpush-host-key-").map_err(|error| error.to_string())?;
     fs::write(&file, line.map_err(|error| error.to_string())?).map_err(|error| error.to_string())?;
-    let output = consult(Command::new("ssh-keygen").args(["-Q", "-f"]).args([list, file.path()])).await;
+    let output = run_key_program(Command::new("ssh-keygen").args(["-Q", "-f"]).args([list, file.path()])).await;
     let output = output.map_err(|error| format!("ssh-keygen: {error}"))?;
     match output.status.code() {
         Some(0) => Ok(false),
         Some(1) => Ok(true),
-        _ => Err(last_words(&output.stderr)),
+        _ => Err(output_tail(&output.stderr)),
     }
 }

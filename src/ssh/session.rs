@@ -11,7 +11,7 @@ use tokio::fs::File;
 use tokio::io::{AsyncReadExt as _, AsyncSeekExt as _};
 use tokio::sync::{Mutex, Notify};
 
-use super::connection::Setback;
+use super::connection::ConnectError;
 use super::endpoint::Endpoint;
 use super::shell::Shell;
 use super::{Dialer, Output};
@@ -19,7 +19,7 @@ use crate::error::{Error, Result};
 
 const CHUNK: usize = 256 << 10;
 /// An upload fails after this long without progress. Its script has the same time to finish after the last byte.
-const STALL: Duration = Duration::from_secs(120);
+const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Session {
     dialer: Dialer,
@@ -49,10 +49,10 @@ impl Session {
     /// have finished, and includes any time spent reconnecting.
     pub async fn run(&self, script: &str, input: &[u8], timeout: Duration) -> Result<Output> {
         check(script)?;
-        let mut turn = self.shell.lock().await;
+        let mut slot = self.shell.lock().await;
         let request = async {
             let chunks = stream::iter(input.chunks(CHUNK).map(Bytes::copy_from_slice).map(Ok));
-            let shell = self.revive(turn.take()).await?;
+            let shell = self.open_shell(slot.take()).await?;
             let size = input.len() as u64;
             shell.request(script, size, chunks.boxed(), drop).await
         };
@@ -60,7 +60,7 @@ impl Session {
             let timeout = humantime::format_duration(timeout);
             timed_out(format!("a command did not finish within {timeout}"))
         })??;
-        *turn = finished.reuse().await;
+        *slot = finished.reuse().await;
         Ok(output)
     }
 
@@ -77,7 +77,7 @@ impl Session {
         let unreadable = |error: std::io::Error| {
             Error::failed(format!("cannot read {}", input.display())).evidence(error.to_string())
         };
-        let mut turn = self.shell.lock().await;
+        let mut slot = self.shell.lock().await;
         let mut file = File::open(input).await.map_err(unreadable)?;
         let size = file.metadata().await.map_err(unreadable)?.len().saturating_sub(offset);
         file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
@@ -90,28 +90,28 @@ impl Session {
             Ok(Some((Bytes::from(chunk), (file, left - read as u64))))
         });
 
-        let shell = self.revive(turn.take()).await?;
+        let shell = self.open_shell(slot.take()).await?;
         let movement = Notify::new();
         let moved = |sent| {
             movement.notify_one();
             progress(offset + sent);
         };
         let stalled = async {
-            while (tokio::time::timeout(STALL, movement.notified()).await).is_ok() {}
-            timed_out(format!("an upload made no progress for {}s", STALL.as_secs()))
+            while (tokio::time::timeout(STALL_TIMEOUT, movement.notified()).await).is_ok() {}
+            timed_out(format!("an upload made no progress for {}s", STALL_TIMEOUT.as_secs()))
         };
         let (output, finished) = tokio::select! {
             answer = shell.request(script, size, chunks.boxed(), moved) => answer?,
             error = stalled => return Err(error),
         };
-        *turn = finished.reuse().await;
+        *slot = finished.reuse().await;
         Ok(output)
     }
 
-    async fn revive(&self, shell: Option<Shell>) -> Result<Shell> {
+    async fn open_shell(&self, shell: Option<Shell>) -> Result<Shell> {
         match shell.filter(|shell| !shell.is_closed()) {
             Some(shell) => Ok(shell),
-            None => (self.dialer.shell(&self.endpoint).await).map_err(Setback::into_error),
+            None => (self.dialer.shell(&self.endpoint).await).map_err(ConnectError::into_error),
         }
     }
 }

@@ -17,7 +17,7 @@ use tokio::time::timeout;
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::prompts::{Attempt, NoPassword, Prompts};
-use super::{Output, last_words};
+use super::{Output, output_tail};
 use crate::error::{Error, Result};
 
 const LOGIN: &str = include_str!("login.sh");
@@ -29,10 +29,10 @@ const NO_SUDO: &str = "kpush-no-sudo";
 
 pub const MAX_OUTPUT: usize = 64 << 20;
 /// The time limit for each step of starting a shell. It is long because start-up files, PAM and sudo can all be slow.
-const START_PATIENCE: Duration = Duration::from_secs(60);
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long to wait for the "idle" line after a script's exit status. It follows at once, unless the script started a
 /// daemon that keeps the script's output pipes open.
-const IDLE_PATIENCE: Duration = Duration::from_millis(500);
+const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Shell {
     writer: ChannelWriteHalf<Msg>,
@@ -177,7 +177,7 @@ impl Shell {
                 .help("make it print less, or send its output to a file on the host")),
             // The error leaves out the script's output, which would not explain a lost connection and may hold secrets.
             Err(End::Closed | End::Broken) => Err(broken()
-                .evidence(self.connection.farewell().unwrap_or_default())
+                .evidence(self.connection.disconnect_reason().unwrap_or_default())
                 .evidence("the command may still be running on the host")),
         }
     }
@@ -199,7 +199,7 @@ impl Finished {
             reader.until(Pipe::Stdout, idle.as_bytes()).await?;
             reader.until(Pipe::Stderr, idle.as_bytes()).await
         };
-        timeout(IDLE_PATIENCE, wait).await.ok()?.ok()?;
+        timeout(IDLE_TIMEOUT, wait).await.ok()?.ok()?;
         Some(self.shell)
     }
 }
@@ -306,7 +306,7 @@ impl Reader {
             Error::failed(format!("cannot get a root shell as {user}"))
                 .help(format!("{user} needs a login shell, and sudo's permission to run /bin/sh"))
         };
-        error.evidence(last_words(&self.stdout.bytes)).evidence(last_words(&self.stderr.bytes))
+        error.evidence(output_tail(&self.stdout.bytes)).evidence(output_tail(&self.stderr.bytes))
     }
 }
 
@@ -340,8 +340,8 @@ impl Buffer {
 }
 
 async fn step<T>(work: impl Future<Output = T>) -> Result<T> {
-    timeout(START_PATIENCE, work).await.map_err(|_| {
-        let seconds = START_PATIENCE.as_secs();
+    timeout(START_TIMEOUT, work).await.map_err(|_| {
+        let seconds = START_TIMEOUT.as_secs();
         Error::unreachable(format!("no shell started within {seconds}s"))
             .help("check the host's load, and that no start-up file waits for input")
     })

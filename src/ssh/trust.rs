@@ -19,14 +19,14 @@ use crate::names::quote;
 
 /// A host key that is not trusted yet, but is neither revoked nor in conflict with a known key.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stranger {
+pub struct UnknownKey {
     pub name: String,
     pub key: PublicKey,
     /// The known_hosts file to which the key is written if it is accepted.
     file: PathBuf,
 }
 
-impl Stranger {
+impl UnknownKey {
     pub fn describe(&self) -> String {
         format!("{} {}", self.name, describe(&self.key))
     }
@@ -50,7 +50,7 @@ impl Trust {
     pub async fn expect(&self, endpoint: &Endpoint) -> Result<Expected> {
         let mut expected = self.read(endpoint)?;
         if let Some(command) = &expected.command {
-            expected.foretold.extend(command.ask(None).await?);
+            expected.hints.extend(command.ask(None).await?);
         }
         Ok(expected)
     }
@@ -80,7 +80,7 @@ impl Trust {
             principal: endpoint.principal.clone(),
             policy: endpoint.host_keys,
             file: file.to_owned(),
-            foretold: if entries.is_empty() { portless.clone() } else { Vec::new() },
+            hints: if entries.is_empty() { portless.clone() } else { Vec::new() },
             entries,
             portless,
             command: endpoint.known_hosts_command.clone(),
@@ -90,8 +90,8 @@ impl Trust {
     }
 
     /// Records the key, unless another connection has recorded one for that name meanwhile.
-    pub fn accept(&self, stranger: &Stranger) -> Result<()> {
-        let Stranger { name, key, file } = stranger;
+    pub fn accept(&self, unknown: &UnknownKey) -> Result<()> {
+        let UnknownKey { name, key, file } = unknown;
         let mut files = lock(&self.files);
         let known = files.entry(file.clone()).or_insert_with(|| KnownHosts::empty(file));
         let recorded = known.find(name).find(|entry| entry.marker == Marker::Plain);
@@ -120,7 +120,7 @@ pub struct Expected {
     command: Option<KnownHostsCommand>,
     /// Entries that suggest which key types to ask the host for, such as what `KnownHostsCommand` prints before the
     /// handshake. Being here does not make a key trusted.
-    foretold: Vec<Entry>,
+    hints: Vec<Entry>,
     revoked: Vec<PathBuf>,
     rules: KeyRules,
 }
@@ -138,9 +138,9 @@ impl Expected {
     /// Chooses which of `algorithms` to ask the host for, as certificates and as plain keys. The types of its known
     /// keys come first.
     pub fn wanted(&self, algorithms: &[Algorithm]) -> (Vec<Algorithm>, Vec<Algorithm>) {
-        let heard = |marker| self.entries.iter().chain(&self.foretold).filter(move |entry| entry.marker == marker);
+        let candidates = |marker| self.entries.iter().chain(&self.hints).filter(move |entry| entry.marker == marker);
         let knows = |algorithm: &Algorithm| {
-            heard(Marker::Plain).any(|entry| {
+            candidates(Marker::Plain).any(|entry| {
                 let known = entry.key.algorithm();
                 known == *algorithm || (known.is_rsa() && algorithm.clone().is_rsa())
             })
@@ -150,11 +150,11 @@ impl Expected {
         let mut plain = certified.clone();
         plain.retain(|algorithm| self.rules.allows(algorithm.as_str()));
         certified.retain(|algorithm| self.rules.allows(&algorithm.to_certificate_type()));
-        if heard(Marker::Authority).next().is_none() && !plain.is_empty() {
+        if candidates(Marker::Authority).next().is_none() && !plain.is_empty() {
             // With no authority to trust, a certificate is asked for only because a revocation list may name it. It
             // must then be of a known key's type: the handshake prefers certificates, and one of another type would
             // look like a changed key.
-            let unknown = heard(Marker::Plain).next().is_none();
+            let unknown = candidates(Marker::Plain).next().is_none();
             certified.retain(|algorithm| !self.revoked.is_empty() && (unknown || knows(algorithm)));
         }
         (certified, plain)
@@ -162,7 +162,7 @@ impl Expected {
 
     /// Returns `None` if the presented key is trusted, and the key if it is merely unknown. A key that is revoked, weak
     /// or changed is an error.
-    pub async fn judge(&mut self, presented: &PublicKeyOrCertificate) -> Result<Option<Stranger>> {
+    pub async fn verify(&mut self, presented: &PublicKeyOrCertificate) -> Result<Option<UnknownKey>> {
         let (key, certificate) = match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
             PublicKeyOrCertificate::Certificate(signed) => (signed.public_key(), Some(signed)),
@@ -181,12 +181,12 @@ impl Expected {
         if let Some(command) = &self.command {
             self.entries.extend(command.ask(Some(&key)).await?);
         }
-        let Some(stranger) = self.look_up(key.clone(), certificate)? else { return Ok(None) };
+        let Some(unknown) = self.look_up(key.clone(), certificate)? else { return Ok(None) };
         // As in OpenSSH, a key that is known under the host's name without a port is trusted on any port.
         std::mem::swap(&mut self.entries, &mut self.portless);
         let has_moved = matches!(self.look_up(key, certificate), Ok(None));
         std::mem::swap(&mut self.entries, &mut self.portless);
-        Ok((!has_moved).then_some(stranger))
+        Ok((!has_moved).then_some(unknown))
     }
 
     fn revocation(&self, evidence: String) -> Error {
@@ -195,7 +195,7 @@ impl Expected {
             .help("give the host a new key; kpush never uses a revoked one")
     }
 
-    fn look_up(&self, key: PublicKey, certificate: Option<&Certificate>) -> Result<Option<Stranger>> {
+    fn look_up(&self, key: PublicKey, certificate: Option<&Certificate>) -> Result<Option<UnknownKey>> {
         let signer = certificate.map(|signed| PublicKey::from(signed.signature_key().clone()));
         for key in signer.iter().chain([&key]) {
             if let Some(entry) = self.listed(Marker::Revoked, key) {
@@ -214,7 +214,7 @@ impl Expected {
         if let Some(entry) = self.marked(Marker::Plain).next() {
             return Err(changed(&self.name, &key, entry));
         }
-        Ok(Some(Stranger { name: self.name.clone(), key, file: self.file.clone() }))
+        Ok(Some(UnknownKey { name: self.name.clone(), key, file: self.file.clone() }))
     }
 
     fn check_certificate(&self, certificate: &Certificate, signer: &PublicKey) -> Result<()> {

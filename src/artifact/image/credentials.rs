@@ -19,7 +19,7 @@ use tokio::process::Command;
 use crate::error::{Error, Result};
 
 /// The time limit for a credential helper, which is long enough for a person to unlock a keychain.
-const HELPER_LIMIT: Duration = Duration::from_secs(60);
+const HELPER_TIMEOUT: Duration = Duration::from_secs(60);
 /// Docker Hub's credentials are stored under this name.
 const HUB: &str = "https://index.docker.io/v1/";
 
@@ -122,9 +122,9 @@ async fn ask(command: Command, program: &str, server: &str) -> Result<Option<Reg
         Error::failed(format!("{program} {reason}"))
             .help("Docker's config.json names this helper: repair it, or set DOCKER_CONFIG to another folder")
     };
-    let output = tokio::time::timeout(HELPER_LIMIT, run(command, server))
+    let output = tokio::time::timeout(HELPER_TIMEOUT, run(command, server))
         .await
-        .map_err(|_| failed(format!("did not answer within {}s", HELPER_LIMIT.as_secs())))?
+        .map_err(|_| failed(format!("did not answer within {}s", HELPER_TIMEOUT.as_secs())))?
         .map_err(|error| failed(format!("cannot be run: {error}")))?;
     if !output.status.success() {
         // This text is the only way in which a helper can say that it has no credentials for the server.

@@ -13,9 +13,9 @@ use crate::error::{Error, Result};
 use crate::names::{Arch, Digest};
 
 /// The size limit for a manifest, index or configuration. Registries accept no larger manifest either.
-pub const MOST_DOCUMENT_BYTES: u64 = 4 << 20;
+pub const MAX_DOCUMENT_BYTES: u64 = 4 << 20;
 /// How deeply image indexes may be nested.
-pub const DEEPEST: usize = 4;
+pub const MAX_INDEX_DEPTH: usize = 4;
 
 #[derive(Deserialize)]
 #[serde(untagged, expecting = "it is neither an image index nor a manifest of schema 2")]

@@ -15,10 +15,10 @@ use secrecy::ExposeSecret as _;
 use x509_parser::pem::Pem;
 
 use super::credentials;
-use super::manifest::{self, DEEPEST, Descriptor, Document, MOST_DOCUMENT_BYTES, Platform};
+use super::manifest::{self, Descriptor, Document, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Platform};
 use crate::artifact::blocking;
 use crate::artifact::cache::Item;
-use crate::artifact::download::{self, Downloader, Failure, Patience};
+use crate::artifact::download::{self, Downloader, Failure, Timeouts};
 use crate::artifact::part::Part;
 use crate::error::{Error, Result};
 use crate::inventory::Access;
@@ -67,7 +67,7 @@ pub async fn pull(
         part,
         reference,
         downloader,
-        client: client(reference.resolve_registry(), authority, downloader.patience).await?,
+        client: client(reference.resolve_registry(), authority, downloader.timeouts).await?,
         from_inventory: login.is_some(),
         auth: match login {
             Some(login) => RegistryAuth::Basic(login.user, login.password.expose_secret().to_owned()),
@@ -89,14 +89,14 @@ fn is_loopback(registry: &str) -> bool {
     Url::parse(&format!("http://{registry}")).is_ok_and(|url| download::is_loopback(&url))
 }
 
-async fn client(registry: &str, authority: Option<String>, patience: Patience) -> Result<Client> {
+async fn client(registry: &str, authority: Option<String>, timeouts: Timeouts) -> Result<Client> {
     let certificates = authority.iter().flat_map(|text| Pem::iter_from_buffer(text.as_bytes()).flatten());
     let mut config = ClientConfig {
         extra_root_certificates: certificates
             .map(|pem| Certificate { encoding: CertificateEncoding::Der, data: pem.contents })
             .collect(),
-        connect_timeout: Some(patience.connect),
-        read_timeout: Some(patience.silence),
+        connect_timeout: Some(timeouts.connect),
+        read_timeout: Some(timeouts.read),
         user_agent: download::USER_AGENT,
         ..ClientConfig::default()
     };
@@ -138,7 +138,7 @@ impl Pull<'_> {
     /// Follows indexes down to the manifest, configuration and layers for the part's architecture.
     async fn image(&self, mut document: Vec<u8>) -> Result<(Vec<u8>, Item, Vec<Descriptor>)> {
         let arch = self.part.key.arch;
-        for _ in 0..=DEEPEST {
+        for _ in 0..=MAX_INDEX_DEPTH {
             match manifest::parse(self.part, &document)? {
                 Document::Image { config, layers } => {
                     let config = self.blob("configuration", &config).await?;
@@ -165,7 +165,7 @@ impl Pull<'_> {
     }
 
     async fn platform(&self, item: &Item) -> Result<Platform> {
-        if item.blob.size > MOST_DOCUMENT_BYTES {
+        if item.blob.size > MAX_DOCUMENT_BYTES {
             return Err(manifest::malformed(self.part, "its configuration is too long"));
         }
         let bytes = tokio::fs::read(&item.path).await;

@@ -8,8 +8,8 @@ use std::io::{self, Read};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::manifest::{self, DEEPEST, Document, MOST_DOCUMENT_BYTES, Platform, blob_path};
-use crate::artifact::archive::{self, Contents, MOST_BYTES, Whiteouts};
+use super::manifest::{self, Document, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Platform, blob_path};
+use crate::artifact::archive::{self, Contents, MAX_BYTES, Whiteouts};
 use crate::artifact::cache::{Cache, Item};
 use crate::artifact::hashes;
 use crate::artifact::part::Part;
@@ -77,7 +77,7 @@ pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>
 impl Saved<'_> {
     fn read_oci(&mut self, document: &Item, depth: usize) -> Result<()> {
         match self.parse(document)? {
-            Document::Index { .. } if depth == DEEPEST => {
+            Document::Index { .. } if depth == MAX_INDEX_DEPTH => {
                 return Err(manifest::malformed(self.part, "its indexes nest too deeply"));
             }
             Document::Index { mut manifests } => {
@@ -126,7 +126,7 @@ impl Saved<'_> {
                 // The configuration lists digests of uncompressed layers, and some tools save layers compressed.
                 if layer.blob.digest != *digest {
                     let plain = archive::decompress(&layer.path)
-                        .and_then(|reader| hashes::copy(reader.take(MOST_BYTES), io::sink()))
+                        .and_then(|reader| hashes::copy(reader.take(MAX_BYTES), io::sink()))
                         .map_err(|error| manifest::malformed(self.part, error))?;
                     manifest::verify(self.part, "a layer", digest, &plain.digest)?;
                 }
@@ -158,7 +158,7 @@ impl Saved<'_> {
     }
 
     fn parse<T: DeserializeOwned>(&self, item: &Item) -> Result<T> {
-        if item.blob.size > MOST_DOCUMENT_BYTES {
+        if item.blob.size > MAX_DOCUMENT_BYTES {
             return Err(manifest::malformed(self.part, "a document in it is too long"));
         }
         let bytes = std::fs::read(&item.path).map_err(|e| manifest::malformed(self.part, e))?;

@@ -7,9 +7,9 @@ use std::path::Path;
 use oci_client::Reference;
 use serde_json::{Value, json};
 
-use super::manifest::{MOST_DOCUMENT_BYTES, blob_path};
+use super::manifest::{MAX_DOCUMENT_BYTES, blob_path};
 use super::registry::Pulled;
-use crate::artifact::archive::{self, MOST_BYTES};
+use crate::artifact::archive::{self, MAX_BYTES};
 use crate::artifact::tarball::Tarball;
 use crate::error::{Error, Result};
 use crate::names::Digest;
@@ -57,11 +57,11 @@ pub fn write(reference: &Reference, image: &Pulled, writer: impl Write) -> io::R
 pub fn names(path: &Path) -> io::Result<BTreeSet<String>> {
     let list = |value: &Value| value.as_array().cloned().unwrap_or_default();
     let mut names = Vec::new();
-    let mut archive = tar::Archive::new(archive::decompress(path)?.take(MOST_BYTES));
+    let mut archive = tar::Archive::new(archive::decompress(path)?.take(MAX_BYTES));
     for entry in archive.entries()?.raw(true) {
         let entry = entry?;
         let member = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
-        let document = || serde_json::from_reader::<_, Value>(io::BufReader::new(entry.take(MOST_DOCUMENT_BYTES)));
+        let document = || serde_json::from_reader::<_, Value>(io::BufReader::new(entry.take(MAX_DOCUMENT_BYTES)));
         match member.trim_start_matches("./") {
             "manifest.json" => names.extend(list(&document()?).iter().flat_map(|image| list(&image["RepoTags"]))),
             "index.json" => {

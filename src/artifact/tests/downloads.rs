@@ -250,7 +250,7 @@ async fn broken_connections_are_retried_and_refusals_are_not() {
 #[tokio::test]
 async fn a_download_that_makes_no_progress_is_given_up() {
     let (server, mut laptop) = (Server::start().await, Laptop::new());
-    laptop.patience.silence = Duration::from_millis(100);
+    laptop.timeouts.read = Duration::from_millis(100);
     server.script("/stall", [Reply::Stall]);
     let refusal = laptop.refusal(&criproxy(server.url("/stall"))).await;
     assert!(refusal.contains("last of 3 attempts: timed out"), "{refusal}");

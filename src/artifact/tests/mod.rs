@@ -20,7 +20,7 @@ use tar::EntryType;
 use tempfile::TempDir;
 
 use super::cache::Cache;
-use super::download::Patience;
+use super::download::Timeouts;
 use super::read::Reader;
 use super::{Resolver, Want};
 use crate::error::Result;
@@ -36,14 +36,14 @@ const SECRET: &str = "marker-secret";
 struct Laptop {
     home: TempDir,
     events: Arc<Mutex<Vec<Event>>>,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl Laptop {
     fn new() -> Self {
         let home = TempDir::new().unwrap();
         fs::create_dir(home.path().join("site")).unwrap();
-        Self { home, events: Arc::default(), patience: Patience { pause: Duration::ZERO, ..Patience::USUAL } }
+        Self { home, events: Arc::default(), timeouts: Timeouts { retry_delay: Duration::ZERO, ..Timeouts::DEFAULT } }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -81,7 +81,7 @@ impl Laptop {
         let seen = self.events.clone();
         let events = Events::new(move |event| seen.lock().unwrap().push(event));
         let (cache, docker) = (Cache::new(Some(self.cache())), self.path("docker.json"));
-        let reader = Reader::new(cache, Some(docker), self.patience, events);
+        let reader = Reader::new(cache, Some(docker), self.timeouts, events);
         Resolver::with(&self.path(""), reader)
     }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use proptest::collection::vec;
 use proptest::test_runner::TestRunner;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::inventory::HostKeys;
 use crate::names::seeded;
@@ -31,7 +31,7 @@ fn fingerprint(host: &Host) -> String {
 }
 
 /// The numbers of the lines that OpenSSH finds for `name`.
-fn oracle(operator: &Operator, name: &str) -> Vec<usize> {
+fn lines_openssh_finds(operator: &Operator, name: &str) -> Vec<usize> {
     let mut keygen = Command::new("ssh-keygen");
     keygen.args(["-F", name, "-f"]).arg(operator.path(FILE));
     let found = String::from_utf8(keygen.output().unwrap().stdout).unwrap();
@@ -49,7 +49,7 @@ fn any_patterns_match_as_they_do_in_ssh_keygen() {
     let outcome = TestRunner::new(seeded(40)).run(&(vec(line, 100), "[ab.]{1,4}"), |(lines, name)| {
         write(operator.path(FILE), String::from_iter(lines.iter().map(|hosts| format!("{hosts} {}", operator.key))));
         let known = KnownHosts::read(&operator.path(FILE)).unwrap();
-        assert_eq!(Vec::from_iter(known.find(&name).map(|entry| entry.line)), oracle(&operator, &name));
+        assert_eq!(Vec::from_iter(known.find(&name).map(|entry| entry.line)), lines_openssh_finds(&operator, &name));
         Ok(())
     });
     outcome.unwrap();
@@ -89,7 +89,7 @@ fn lines_are_found_as_ssh_keygen_finds_them() {
     ] {
         let lines: Vec<_> = known.find(name).map(|entry| entry.line).collect();
         assert!(!lines.is_empty());
-        assert_eq!(lines, oracle(&operator, name), "{name}");
+        assert_eq!(lines, lines_openssh_finds(&operator, name), "{name}");
     }
 }
 
@@ -123,7 +123,7 @@ async fn unknown_keys_are_confirmed_in_one_prompt() {
     let [question] = operator.asked().try_into().unwrap();
     for host in &hosts {
         assert_eq!(question.matches(&fingerprint(host)).count(), 1);
-        assert_eq!(oracle(&operator, &host.name()).len(), 1);
+        assert_eq!(lines_openssh_finds(&operator, &host.name()).len(), 1);
         assert!(host.read("log").contains("root"));
     }
 }
@@ -150,7 +150,7 @@ async fn new_keys_are_appended_safely() {
     connect(&operator.dialer(), host.target("root")).await.unwrap();
     let new = fs::read(&path).unwrap();
     assert!(new.starts_with(&old) && new[old.len()..].starts_with(b"\n|1|"));
-    assert_eq!(oracle(&operator, &host.name()), [3]);
+    assert_eq!(lines_openssh_finds(&operator, &host.name()), [3]);
 }
 
 #[tokio::test]

@@ -5,7 +5,7 @@ use std::os::unix::net::UnixStream;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::ssh::Target;
 

@@ -2,7 +2,7 @@
 
 use std::process::{Command, Stdio};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::inventory::HostKeys;
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::names::Digest;
 use crate::ssh::{Dialer, Session};

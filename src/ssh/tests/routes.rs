@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::inventory::{HostKeys, Ssh};
 use crate::ssh::Target;

@@ -1,6 +1,6 @@
 //! Tests how the login user's shell becomes a root shell.
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::ssh::Dialer;
 

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::process::Stdio;
 
-use super::rig::*;
+use super::fixture::*;
 use crate::error::Kind;
 use crate::ssh::Dialer;
 

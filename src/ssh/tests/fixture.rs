@@ -116,11 +116,11 @@ pub struct Host {
     pub port: u16,
     /// The public half of the host's Ed25519 key.
     pub key: String,
-    door: Arc<Door>,
+    state: Arc<ListenerState>,
 }
 
 #[derive(Default)]
-struct Door {
+struct ListenerState {
     connections: Mutex<Vec<TcpStream>>,
     /// How many of the next connections to hang up on.
     busy: AtomicUsize,
@@ -171,12 +171,12 @@ impl Host {
         let key = new_key(&root.join("key"), &[]);
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let port = listener.local_addr().unwrap().port();
-        let door = Arc::<Door>::default();
+        let state = Arc::<ListenerState>::default();
         std::thread::spawn({
-            let door = Arc::clone(&door);
-            move || serve(&listener, &root, &door)
+            let state = Arc::clone(&state);
+            move || serve(&listener, &root, &state)
         });
-        Self { folder, port, key, door }
+        Self { folder, port, key, state }
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
@@ -212,7 +212,7 @@ impl Host {
     }
 
     pub fn connections(&self) -> usize {
-        self.door.connections.lock().unwrap().len()
+        self.state.connections.lock().unwrap().len()
     }
 
     /// How many passwords PAM has been given.
@@ -231,11 +231,11 @@ impl Host {
     }
 
     pub fn hang_up_on_next(&self, count: usize) {
-        self.door.busy.store(count, SeqCst);
+        self.state.busy.store(count, SeqCst);
     }
 
     pub fn cut(&self) {
-        for stream in self.door.connections.lock().unwrap().iter() {
+        for stream in self.state.connections.lock().unwrap().iter() {
             let _ = stream.shutdown(Shutdown::Both);
         }
     }
@@ -244,22 +244,22 @@ impl Host {
 impl Drop for Host {
     fn drop(&mut self) {
         self.cut();
-        self.door.closed.store(true, SeqCst);
+        self.state.closed.store(true, SeqCst);
         let _wake = TcpStream::connect(("127.0.0.1", self.port));
     }
 }
 
-fn serve(listener: &TcpListener, root: &Path, door: &Door) {
+fn serve(listener: &TcpListener, root: &Path, state: &ListenerState) {
     for stream in listener.incoming().map(Result::unwrap) {
-        if door.closed.load(SeqCst) {
+        if state.closed.load(SeqCst) {
             return;
         }
-        if door.busy.load(SeqCst) > 0 {
-            door.busy.fetch_sub(1, SeqCst);
+        if state.busy.load(SeqCst) > 0 {
+            state.busy.fetch_sub(1, SeqCst);
             continue;
         }
         let copy = || stream.try_clone().unwrap();
-        door.connections.lock().unwrap().push(copy());
+        state.connections.lock().unwrap().push(copy());
         let mut sshd = Command::new("unshare");
         sshd.args(["-m", "sh", "-c", include_str!("sshd.sh"), "sshd.sh", text(root)])
             .stdin(OwnedFd::from(copy()))
