@@ -1,7 +1,7 @@
 //! Takes files out of tar archives, plain, gzip or zstd, and out of stacks of image layers.
 //!
-//! A member's bytes only ever go to a temporary file that the cache names, and what an archive
-//! may expand to is bounded.
+//! An archive cannot write where it likes or without end: members go only to temporary files that the cache names, and
+//! the total size is limited.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,11 +17,11 @@ use super::search::{self, Files};
 use super::tree::{Member, Node, Tree};
 use crate::error::{Error, Result};
 
-/// Of one download, and of what one archive or image expands to.
-pub const MOST_BYTES: u64 = 16 << 30;
-const MOST_MEMBERS: usize = 500_000;
-/// The tar reader holds a member's long name and attributes in memory.
-const MOST_HEADER_BYTES: u64 = 1 << 20;
+/// The size limit for one download, and for the unpacked content of one archive or image.
+pub const MAX_BYTES: u64 = 16 << 30;
+const MAX_MEMBERS: usize = 500_000;
+/// The size limit for a member's header, because the tar reader holds long names and attributes in memory.
+const MAX_HEADER_BYTES: u64 = 1 << 20;
 const LONGEST_PATH: usize = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -34,7 +34,7 @@ pub fn decompress(path: &Path) -> io::Result<Box<dyn Read>> {
     let mut file = BufReader::with_capacity(64 << 10, File::open(path)?);
     Ok(match file.fill_buf()? {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-        // The second is a skippable frame, which pzstd puts first.
+        // Both patterns mean zstd. The second is a skippable frame, with which pzstd starts its files.
         [0x28, 0xb5, 0x2f, 0xfd, ..] | [0x50..=0x5f, 0x2a, 0x4d, 0x18, ..] => {
             Box::new(zstd::Decoder::with_buffer(file)?)
         }
@@ -48,7 +48,7 @@ pub fn is_tar(path: &Path) -> bool {
     read.is_ok() && block[257..].starts_with(b"ustar")
 }
 
-/// The part's files in one archive.
+/// Extracts the part's files from one archive.
 pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
     let server = format!("kubernetes-server-linux-{}.tar.gz", part.key.arch);
     let nested = |name: &str| part.is_kubernetes() && name == server;
@@ -57,7 +57,8 @@ pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
         Contents::scan(part, vec![archive.clone()], Whiteouts::Ignore, cache, likely)
     };
     let mut contents = open(archive)?;
-    // A full release has its programs in the server tarball; those beside it are for laptops.
+    // A full Kubernetes release keeps the hosts' programs in a nested server tarball. The programs outside it are
+    // clients for workstations.
     if let Some(inner) = contents.load(contents.named(nested))?.values().next() {
         contents = open(inner)?;
     }
@@ -65,7 +66,7 @@ pub fn read(part: &Part, archive: &Item, cache: &Cache) -> Result<Files> {
     search::select(part, &paths, |chosen| contents.load(chosen))
 }
 
-/// Archives that have been read through once, each on top of the one before.
+/// The combined listing of one archive, or of an image's layers with each applied on top of the one before.
 pub struct Contents<'a> {
     pub tree: Tree,
     part: &'a Part,
@@ -75,7 +76,8 @@ pub struct Contents<'a> {
 }
 
 impl<'a> Contents<'a> {
-    /// Members with a `likely` base name are staged on the way, which mostly saves a second pass.
+    /// Lists `layers`. Members whose base name is `likely` to be wanted are extracted on the way, which usually saves a
+    /// second pass.
     pub fn scan(
         part: &'a Part,
         layers: Vec<Item>,
@@ -84,9 +86,9 @@ impl<'a> Contents<'a> {
         likely: impl Fn(&str) -> bool,
     ) -> Result<Self> {
         let (mut tree, mut staged) = (Tree::default(), BTreeMap::new());
-        let mut spent = Spent::default();
+        let mut totals = Totals::default();
         for (layer, item) in layers.iter().enumerate() {
-            walk(part, &item.path, &mut spent, |index, entry| {
+            walk(part, &item.path, &mut totals, |index, entry| {
                 if whiteouts == Whiteouts::Apply && tree.white_out(layer, &entry.path) {
                     return Ok(());
                 }
@@ -113,7 +115,7 @@ impl<'a> Contents<'a> {
         Ok(Self { tree, part, cache, layers, staged })
     }
 
-    /// The paths that have such a base name and lead to a regular file.
+    /// Lists the paths that lead to a regular file and whose base name `matches`.
     pub fn named(&self, matches: impl Fn(&str) -> bool) -> Vec<String> {
         (self.tree.paths())
             .filter(|path| matches(search::base_name(path)) && self.tree.file(path).is_some())
@@ -121,16 +123,16 @@ impl<'a> Contents<'a> {
             .collect()
     }
 
-    /// The content of each of `paths` that leads to a regular file.
+    /// Extracts each of `paths` that leads to a regular file, reading a layer again if `scan` skipped the file.
     pub fn load(&mut self, paths: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Files> {
         let members: Vec<(String, Member)> = (paths.into_iter())
             .filter_map(|path| Some((path.as_ref().to_owned(), self.tree.file(path.as_ref())?)))
             .collect();
         let needed: BTreeSet<Member> =
             (members.iter().map(|(_, member)| *member)).filter(|member| !self.staged.contains_key(member)).collect();
-        let (part, mut spent) = (self.part, Spent::default());
+        let (part, mut totals) = (self.part, Totals::default());
         for layer in needed.iter().map(|at| at.layer).collect::<BTreeSet<_>>() {
-            walk(part, &self.layers[layer].path, &mut spent, |index, entry| {
+            walk(part, &self.layers[layer].path, &mut totals, |index, entry| {
                 let member = Member { layer, index };
                 if needed.contains(&member) {
                     self.staged.insert(member, stage(part, self.cache, entry.content)?);
@@ -148,7 +150,7 @@ fn stage(part: &Part, cache: &Cache, content: &mut dyn Read) -> Result<Item> {
 }
 
 fn damaged(part: &Part, error: &io::Error) -> Error {
-    // The tar reader's messages quote header bytes, which may be anything.
+    // Control characters are removed, because the tar reader's messages quote raw bytes from the archive.
     let reason: String = error.to_string().chars().filter(|c| !c.is_control()).collect();
     Error::failed(format!("cannot unpack {}: {reason}", part.shown))
 }
@@ -161,7 +163,7 @@ struct Entry<'a> {
 }
 
 #[derive(Default)]
-struct Spent {
+struct Totals {
     bytes: u64,
     members: usize,
 }
@@ -169,24 +171,25 @@ struct Spent {
 fn walk(
     part: &Part,
     path: &Path,
-    spent: &mut Spent,
+    totals: &mut Totals,
     mut visit: impl FnMut(usize, Entry<'_>) -> Result<()>,
 ) -> Result<()> {
     let failed = |error: io::Error| damaged(part, &error);
     let refused = |reason: String| Err(failed(io::Error::other(reason)));
-    let allowance = Cell::new(MOST_HEADER_BYTES);
-    let mut archive = tar::Archive::new(Rationed { reader: decompress(path).map_err(failed)?, allowance: &allowance });
+    let allowance = Cell::new(MAX_HEADER_BYTES);
+    let mut archive =
+        tar::Archive::new(LimitedReader { reader: decompress(path).map_err(failed)?, allowance: &allowance });
     for (index, entry) in archive.entries().map_err(failed)?.enumerate() {
         let mut entry = entry.map_err(failed)?;
         let size = entry.size();
-        let header = MOST_HEADER_BYTES - allowance.replace(u64::MAX);
-        spent.bytes = spent.bytes.saturating_add(size).saturating_add(header);
-        spent.members += 1;
-        if spent.bytes > MOST_BYTES {
-            return refused(format!("it expands to over {} GiB", MOST_BYTES >> 30));
+        let header = MAX_HEADER_BYTES - allowance.replace(u64::MAX);
+        totals.bytes = totals.bytes.saturating_add(size).saturating_add(header);
+        totals.members += 1;
+        if totals.bytes > MAX_BYTES {
+            return refused(format!("it expands to over {} GiB", MAX_BYTES >> 30));
         }
-        if spent.members > MOST_MEMBERS {
-            return refused(format!("it has over {MOST_MEMBERS} members"));
+        if totals.members > MAX_MEMBERS {
+            return refused(format!("it has over {MAX_MEMBERS} members"));
         }
         let path = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
         let link = entry.link_name_bytes().unwrap_or_default();
@@ -201,20 +204,20 @@ fn walk(
         if content.limit() > 0 {
             return refused("it ends in the middle of a member".to_owned());
         }
-        allowance.set(MOST_HEADER_BYTES);
+        allowance.set(MAX_HEADER_BYTES);
     }
-    // A compressor's checksum comes after the end of the archive.
-    let mut rest = archive.into_inner().reader.take(MOST_HEADER_BYTES);
+    // Reading goes on past the end of the tar data, so that the decompressor reaches its checksum and verifies it.
+    let mut rest = archive.into_inner().reader.take(MAX_HEADER_BYTES);
     io::copy(&mut rest, &mut io::sink()).map_err(failed)?;
     Ok(())
 }
 
-struct Rationed<'a> {
+struct LimitedReader<'a> {
     reader: Box<dyn Read>,
     allowance: &'a Cell<u64>,
 }
 
-impl Read for Rationed<'_> {
+impl Read for LimitedReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.reader.read(buffer)?;
         let left = self.allowance.get().checked_sub(count as u64);

@@ -1,7 +1,7 @@
 //! Streams downloads into the cache's staging folder, with progress, time limits and retries.
 //!
-//! Every wait is bounded, and no message holds a URL's password or query. What nothing vouches for
-//! never comes over a network by plain HTTP, and a login goes only to its own server.
+//! Every wait has a time limit, and no message holds a URL's password or query. Plain HTTP is allowed only on loopback
+//! or when the file's digest is already known. A login is sent only to the server that it is for.
 
 use std::io::{self, Read};
 use std::net::IpAddr;
@@ -16,7 +16,7 @@ use reqwest::{Certificate, Client, Response, StatusCode, Url, redirect};
 use secrecy::ExposeSecret as _;
 use tokio::sync::{OnceCell, mpsc};
 
-use super::archive::MOST_BYTES;
+use super::archive::MAX_BYTES;
 use super::blocking;
 use super::cache::{Cache, Item};
 use super::part::public;
@@ -28,50 +28,52 @@ use crate::names::Digest;
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
 const ATTEMPTS: u32 = 3;
 const LONGEST_WAIT: Duration = Duration::from_mins(1);
-const MOST_REDIRECTS: usize = 10;
-const MOST_TEXT_BYTES: usize = 1 << 20;
+const MAX_REDIRECTS: usize = 10;
+const MAX_TEXT_BYTES: usize = 1 << 20;
 const REPORT_EVERY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     pub connect: Duration,
-    /// How long a connection may carry nothing.
-    pub silence: Duration,
-    /// Before the second attempt; twice that before the third.
-    pub pause: Duration,
+    /// How long a connection may go without delivering any data.
+    pub read: Duration,
+    /// The wait before the second attempt. The third waits twice as long.
+    pub retry_delay: Duration,
 }
 
-impl Patience {
-    pub const USUAL: Self =
-        Self { connect: Duration::from_secs(15), silence: Duration::from_secs(30), pause: Duration::from_secs(1) };
+impl Timeouts {
+    pub const DEFAULT: Self =
+        Self { connect: Duration::from_secs(15), read: Duration::from_secs(30), retry_delay: Duration::from_secs(1) };
 }
 
-/// Whether the inventory or the lock says what a download must be.
+/// Whether the inventory or the lock gives the digest that a download must have.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Vouched {
-    ByDigest,
-    No,
+pub enum ExpectedDigest {
+    Known,
+    Unknown,
 }
 
 #[derive(Clone, Copy)]
-pub struct Terms<'a> {
-    pub vouched: Vouched,
-    /// One that could not be read fails only a request that needs it.
+pub struct RequestPolicy<'a> {
+    pub digest: ExpectedDigest,
+    /// The server's login. If it could not be read, the error is kept here, and fails only a request that needs the
+    /// login.
     pub login: Option<&'a Result<Credentials>>,
-    /// PEM certificates to believe besides the system's, for this download and wherever it redirects.
+    /// PEM certificates to trust besides the system's, for this download and wherever it redirects.
     pub authority: Option<&'a Result<String>>,
 }
 
-impl<'a> Terms<'a> {
-    /// `server` is a key of `access`.
-    pub fn of(access: &'a Access, server: Option<&(String, String)>, vouched: Vouched) -> Self {
+impl<'a> RequestPolicy<'a> {
+    /// Looks up the login and the certificate authority that `access` has for `server`.
+    pub fn of(access: &'a Access, server: Option<&(String, String)>, digest: ExpectedDigest) -> Self {
         let login = server.and_then(|server| access.downloads.get(server));
-        Self { vouched, login, authority: server.and_then(|server| access.download_authorities.get(server)) }
+        Self { digest, login, authority: server.and_then(|server| access.download_authorities.get(server)) }
     }
 
-    /// Refuses `url`, which is `first` or where that redirects to, if anyone on the way could choose its content.
+    /// Refuses plain HTTP over a network when no digest is known, since anyone on the way could replace the content.
+    /// `url` is either `first` or an address that `first` redirects to.
     pub fn allow(&self, first: &Url, url: &Url) -> Result<()> {
-        if url.scheme() == "https" || is_loopback(url) || self.vouched == Vouched::ByDigest {
+        if url.scheme() == "https" || is_loopback(url) || self.digest == ExpectedDigest::Known {
             return Ok(());
         }
         let shown = public(first.as_str());
@@ -84,9 +86,9 @@ impl<'a> Terms<'a> {
 
 /// Why an attempt failed.
 pub enum Failure {
-    /// The connection, or a gateway on the way: worth another attempt.
+    /// The connection broke, or the server or a gateway had a passing fault, so another attempt is worthwhile.
     Broken(String),
-    /// The server has had too many requests, and may have said how long to stay away.
+    /// The server's rate limit is reached. It may have said how long to wait.
     Limited(Option<Duration>),
     Final(Error),
 }
@@ -131,7 +133,7 @@ impl Failure {
     }
 }
 
-/// None unless `cause` is that the server's certificate was refused, which no further attempt changes.
+/// Returns advice if `cause` says that the server's certificate was refused. Such a failure is not worth retrying.
 fn advice_on_certificate(cause: &str) -> Option<&'static str> {
     let reason = cause.strip_prefix("invalid peer certificate")?;
     Some(if reason.contains("CaUsedAsEndEntity") {
@@ -143,7 +145,7 @@ fn advice_on_certificate(cause: &str) -> Option<&'static str> {
     })
 }
 
-/// The innermost error is the most telling, and only the outermost quotes the URL.
+/// Returns the innermost cause of an error. It says the most, and it leaves out the URL, which may hold secrets.
 pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
@@ -158,17 +160,17 @@ pub fn is_loopback(url: &Url) -> bool {
 }
 
 pub struct Downloader {
-    pub patience: Patience,
+    pub timeouts: Timeouts,
     cache: Arc<Cache>,
     events: Events,
-    /// Made on first use, since a client reads the system's certificates.
+    /// The HTTP clients are made on first use, because making one reads all of the system's certificates.
     proxied: OnceCell<Client>,
     direct: OnceCell<Client>,
 }
 
 impl Downloader {
-    pub fn new(cache: Arc<Cache>, patience: Patience, events: Events) -> Self {
-        Self { patience, cache, events, proxied: OnceCell::new(), direct: OnceCell::new() }
+    pub fn new(cache: Arc<Cache>, timeouts: Timeouts, events: Events) -> Self {
+        Self { timeouts, cache, events, proxied: OnceCell::new(), direct: OnceCell::new() }
     }
 
     pub async fn cached(&self, digest: &Digest) -> Result<Option<Item>> {
@@ -181,11 +183,11 @@ impl Downloader {
         blocking(move || cache.keep(&item)).await
     }
 
-    /// Staged, and not yet checked.
-    pub async fn file(&self, url: &Url, terms: Terms<'_>, title: &str) -> Result<Item> {
+    /// Downloads `url` to a temporary file in the cache. The caller must verify it before keeping it.
+    pub async fn file(&self, url: &Url, policy: RequestPolicy<'_>, title: &str) -> Result<Item> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
-            let response = self.get(url, terms, shown).await?;
+            let response = self.get(url, policy, shown).await?;
             let total = response.content_length();
             let body = response.bytes_stream();
             let body = body.map(|piece| piece.map_err(|e| Failure::of_request(shown, &e)));
@@ -194,14 +196,14 @@ impl Downloader {
         .await
     }
 
-    pub async fn text(&self, url: &Url, terms: Terms<'_>) -> Result<String> {
+    pub async fn text(&self, url: &Url, policy: RequestPolicy<'_>) -> Result<String> {
         let shown = &public(url.as_str());
         self.retry(shown, || async move {
-            let (mut response, mut text) = (self.get(url, terms, shown).await?, Vec::new());
+            let (mut response, mut text) = (self.get(url, policy, shown).await?, Vec::new());
             let broken = |error| Failure::of_request(shown, &error);
             while let Some(piece) = response.chunk().await.map_err(broken)? {
                 text.extend_from_slice(&piece);
-                if text.len() > MOST_TEXT_BYTES {
+                if text.len() > MAX_TEXT_BYTES {
                     return Err(Error::failed(format!("{shown} is too long for a checksum")).into());
                 }
             }
@@ -233,13 +235,14 @@ impl Downloader {
                 }
                 Err(Failure::Limited(Some(wait))) => tokio::time::sleep(wait).await,
                 Err(Failure::Broken(_) | Failure::Limited(None)) => {
-                    tokio::time::sleep(self.patience.pause * made).await
+                    tokio::time::sleep(self.timeouts.retry_delay * made).await
                 }
             }
         }
     }
 
-    /// Stages `body`. Hashing and writing happen on a blocking thread.
+    /// Writes `body` to a temporary file in the cache, and reports progress. Hashing and writing happen on a blocking
+    /// thread.
     pub async fn receive(
         &self,
         title: &str,
@@ -261,8 +264,8 @@ impl Downloader {
             while let Some(piece) = body.next().await {
                 let piece = piece?;
                 done += piece.len() as u64;
-                if done > MOST_BYTES {
-                    let message = format!("the download is over {} GiB", MOST_BYTES >> 30);
+                if done > MAX_BYTES {
+                    let message = format!("the download is over {} GiB", MAX_BYTES >> 30);
                     return Err(Failure::Final(Error::failed(message)));
                 }
                 if sender.send(piece).await.is_err() {
@@ -283,14 +286,15 @@ impl Downloader {
         Ok(item)
     }
 
-    /// Follows redirects itself, since the terms, the login and the proxy are each decided anew for every address.
-    async fn get(&self, first: &Url, terms: Terms<'_>, shown: &str) -> Result<Response, Failure> {
+    /// Sends a GET request. Redirects are followed here and not by the client, because the rule on plain HTTP, the
+    /// login and the proxy must be decided again for each address.
+    async fn get(&self, first: &Url, policy: RequestPolicy<'_>, shown: &str) -> Result<Response, Failure> {
         let refuse = |why: &str| Failure::Final(Error::failed(format!("cannot download {shown}: {why}")));
         let mut url = first.clone();
-        for _ in 0..=MOST_REDIRECTS {
-            terms.allow(first, &url)?;
-            let mut request = self.client(&url, terms.authority.cloned().transpose()?).await?.get(url.clone());
-            if let Some(login) = terms.login.filter(|_| url.origin() == first.origin()) {
+        for _ in 0..=MAX_REDIRECTS {
+            policy.allow(first, &url)?;
+            let mut request = self.client(&url, policy.authority.cloned().transpose()?).await?.get(url.clone());
+            if let Some(login) = policy.login.filter(|_| url.origin() == first.origin()) {
                 let Credentials { user, password } = login.clone()?;
                 request = request.basic_auth(user, Some(password.expose_secret()));
             }
@@ -311,10 +315,10 @@ impl Downloader {
     async fn client(&self, url: &Url, authority: Option<String>) -> Result<Client> {
         let builder = Client::builder()
             .user_agent(USER_AGENT)
-            .connect_timeout(self.patience.connect)
-            .read_timeout(self.patience.silence)
+            .connect_timeout(self.timeouts.connect)
+            .read_timeout(self.timeouts.read)
             .redirect(redirect::Policy::none());
-        // A proxy's loopback is not ours.
+        // Loopback addresses bypass the proxy, which would connect to its own machine instead of this one.
         let (cell, builder) =
             if is_loopback(url) { (&self.direct, builder.no_proxy()) } else { (&self.proxied, builder) };
         let failed = |error| Error::failed(format!("cannot set up HTTP: {}", cause(&error)));
@@ -326,7 +330,7 @@ impl Downloader {
     }
 }
 
-/// The pieces still to come, and the rest of the current one.
+/// Lets a blocking thread read a download. It holds the channel of chunks, and the unread rest of the current chunk.
 struct Incoming(mpsc::Receiver<Bytes>, Bytes);
 
 impl Read for Incoming {

@@ -10,12 +10,13 @@ use super::part::Part;
 use super::search::{self, Files};
 use crate::error::{Error, Result};
 
-/// Past this many entries the path is probably a slip, such as a home folder.
-const MOST_ENTRIES: usize = 200_000;
+/// A folder with more entries than this was probably named by mistake, as a home folder might be, and is refused.
+const MAX_ENTRIES: usize = 200_000;
 
 pub fn read(part: &Part, root: &Path, cache: &Cache) -> Result<Files> {
     let mut paths = list(part, root)?;
-    // What is directly in a `bin` folder is as well placed as anything below it can be.
+    // The search prefers files in a `bin` folder, but cannot see from relative paths that `root` is one. So files
+    // directly in it win here over deeper ones of the same name.
     if root.ends_with("bin") {
         let direct: BTreeSet<_> = paths.iter().filter(|p| !p.contains('/')).cloned().collect();
         paths.retain(|path| !path.contains('/') || !direct.contains(search::base_name(path)));
@@ -29,7 +30,9 @@ pub fn read(part: &Part, root: &Path, cache: &Cache) -> Result<Files> {
     })
 }
 
-/// The files with a sought name, relative to `root`. Hidden folders are passed over.
+/// Lists the files under `root` that have a name the part is looking for, relative to `root`. Hidden folders are skipped.
+///
+/// This does not use `walkdir`, which takes a link to a folder above `root` for a loop and would miss the files there.
 fn list(part: &Part, root: &Path) -> Result<Vec<String>> {
     let (mut paths, mut count) = (Vec::new(), 0);
     // Each folder comes with its ancestors, so that a link back to one is not followed.
@@ -50,8 +53,8 @@ fn list(part: &Part, root: &Path) -> Result<Vec<String>> {
         ancestors.push(identity);
         for entry in entries.flatten() {
             count += 1;
-            if count > MOST_ENTRIES {
-                let message = format!("{} has over {MOST_ENTRIES} entries", part.shown);
+            if count > MAX_ENTRIES {
+                let message = format!("{} has over {MAX_ENTRIES} entries", part.shown);
                 return Err(Error::input(message).help("name the folder that holds the files"));
             }
             let name = entry.file_name().to_string_lossy().into_owned();

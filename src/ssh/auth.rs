@@ -13,8 +13,9 @@ use super::identity::{Holder, Identity, Keyring};
 use super::prompts::{NoPassword, Prompts};
 use crate::error::{Error, Result};
 
-/// Long enough for a slow directory behind PAM, or for touching a security key.
-const PATIENCE: Duration = Duration::from_secs(60);
+/// The time limit for each login request. It allows for a slow directory service behind PAM, or for the operator to
+/// touch a security key.
+const LOGIN_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub async fn log_in(
     connection: &mut Connection,
@@ -31,7 +32,7 @@ pub async fn log_in(
         Err(error) => Some(error),
     };
     // A host hangs up, with a reason, on a client that has offered too many keys.
-    match (login.connection.farewell(), error) {
+    match (login.connection.disconnect_reason(), error) {
         (Some(reason), _) => login.notes.push(format!("the host hung up: {reason}")),
         (None, Some(error)) => return Err(error),
         (None, None) => {}
@@ -55,9 +56,9 @@ struct Login<'a> {
     connection: &'a mut Connection,
     endpoint: &'a Endpoint,
     prompts: &'a Prompts,
-    /// What was tried and how it went.
+    /// Each credential that was tried and its outcome, for the error message if none works.
     notes: Vec<String>,
-    /// What the host last said could follow.
+    /// The login methods that the host offered in its latest refusal, or `None` before the first.
     methods: Option<MethodSet>,
 }
 
@@ -86,12 +87,12 @@ impl Login<'_> {
         methods.is_none_or(|methods| methods.contains(&method))
     }
 
-    /// Whether the login is complete.
+    /// Notes the outcome of one attempt, and returns whether the login is complete.
     fn record(&mut self, what: &str, result: AuthResult) -> Result<bool> {
         let AuthResult::Failure { remaining_methods, partial_success } = result else {
             return Ok(true);
         };
-        // This is how russh reports a connection that ended.
+        // russh reports a closed connection as a refusal with no methods left.
         if remaining_methods.is_empty() && self.connection.is_closed() {
             return Err(broken(russh::Error::Disconnect));
         }
@@ -103,7 +104,7 @@ impl Login<'_> {
         Ok(false)
     }
 
-    /// None if the key could not be used.
+    /// Offers one key or certificate to the host. Returns `None` if the key could not be used for signing.
     async fn offer(&mut self, identity: &Identity) -> Result<Option<AuthResult>> {
         let public = identity.public.as_ref();
         let hash = match public.is_none_or(|key| key.algorithm().is_rsa()) {
@@ -174,7 +175,7 @@ impl Login<'_> {
             let login = handle.authenticate_password(&self.endpoint.user, secret);
             Some(answer(login).await?.map_err(broken)?)
         } else {
-            self.converse(secret).await?
+            self.keyboard_interactive(secret).await?
         };
         if result.as_ref().is_some_and(AuthResult::success) {
             attempt.accepted();
@@ -184,13 +185,13 @@ impl Login<'_> {
         result.map_or(Ok(false), |result| self.record("password", result))
     }
 
-    /// Keyboard-interactive, where the only question is the password.
-    async fn converse(&mut self, secret: &str) -> Result<Option<AuthResult>> {
+    /// Logs in by the keyboard-interactive method. Returns `None` if the host asks for anything but one password.
+    async fn keyboard_interactive(&mut self, secret: &str) -> Result<Option<AuthResult>> {
         let handle = &mut self.connection.handle;
         let start = handle.authenticate_keyboard_interactive_start(&self.endpoint.user, None);
         let mut reply = answer(start).await?.map_err(broken)?;
         let mut unsent = Some(secret.to_owned());
-        // PAM adds rounds that ask nothing.
+        // One password can take several rounds, because PAM adds some that have no question.
         for _ in 0..8 {
             let responses = match reply {
                 Dialogue::Success => return Ok(Some(AuthResult::Success)),
@@ -213,8 +214,8 @@ impl Login<'_> {
 }
 
 async fn answer<T>(request: impl Future<Output = T>) -> Result<T> {
-    tokio::time::timeout(PATIENCE, request).await.map_err(|_| {
-        Error::unreachable(format!("no answer to a login within {}s", PATIENCE.as_secs()))
+    tokio::time::timeout(LOGIN_TIMEOUT, request).await.map_err(|_| {
+        Error::unreachable(format!("no answer to a login within {}s", LOGIN_TIMEOUT.as_secs()))
             .help("check the host's load, and whether your agent is waiting for you")
     })
 }

@@ -1,4 +1,4 @@
-//! One SSH connection, up to the end of its handshake. None exists whose host key was not verified.
+//! Opens one SSH connection and performs its handshake. A `Connection` exists only once its host key is verified.
 
 use std::process::Stdio;
 use std::sync::{Arc, Mutex};
@@ -13,33 +13,33 @@ use tokio::process::{Child, Command};
 use tokio::task::JoinHandle;
 
 use super::endpoint::{Endpoint, Via};
-use super::trust::{Expected, Stranger, Trust};
-use super::{last_words, lock};
+use super::trust::{Expected, Trust, UnknownKey};
+use super::{lock, output_tail};
 use crate::error::Error;
 use crate::inventory::HostKeys;
 
 const RELAY_BUFFER: usize = 64 << 10;
-/// EMFILE, on Linux and macOS alike.
+/// The number of the error EMFILE, which is the same on Linux and macOS.
 const TOO_MANY_OPEN_FILES: i32 = 24;
 const CHECK_HOST: &str = "check that the host is up, and that its address and port are right";
 
 /// Why there is no connection, sorted by what can be done about it.
 #[derive(Clone, Debug)]
-pub enum Setback {
-    /// The operator may yet accept this key.
-    Unknown(Box<Stranger>),
-    /// The host hung up before the handshake ended, as a busy sshd does.
+pub enum ConnectError {
+    /// The host's key is not known. Connecting again will work if the operator accepts it.
+    Unknown(Box<UnknownKey>),
+    /// The host hung up before the handshake ended, as a busy sshd does, so another try may work.
     Dropped(Error),
     Final(Error),
 }
 
-impl From<Error> for Setback {
+impl From<Error> for ConnectError {
     fn from(error: Error) -> Self {
         Self::Final(error)
     }
 }
 
-impl From<russh::Error> for Setback {
+impl From<russh::Error> for ConnectError {
     fn from(error: russh::Error) -> Self {
         use russh::Error::{ConnectionTimeout, Disconnect, HUP, IO, KeepaliveTimeout, SendError};
         match error {
@@ -50,17 +50,17 @@ impl From<russh::Error> for Setback {
             ),
             _ => Self::Final(
                 Error::failed("the SSH handshake failed")
-                    .evidence(last_words(error.to_string().as_bytes()))
+                    .evidence(output_tail(error.to_string().as_bytes()))
                     .help("check that this port is sshd's, and compare with `ssh -v`"),
             ),
         }
     }
 }
 
-impl Setback {
+impl ConnectError {
     pub fn map(self, change: impl FnOnce(Error) -> Error) -> Self {
         match self {
-            Self::Unknown(stranger) => Self::Unknown(stranger),
+            Self::Unknown(unknown) => Self::Unknown(unknown),
             Self::Dropped(error) => Self::Dropped(change(error)),
             Self::Final(error) => Self::Final(change(error)),
         }
@@ -68,7 +68,7 @@ impl Setback {
 
     pub fn into_error(self) -> Error {
         match self {
-            Self::Unknown(stranger) => stranger.refusal(
+            Self::Unknown(unknown) => unknown.refusal(
                 "check the fingerprint and add the key to known_hosts, run kpush on a terminal, \
                  or set `host_keys = \"accept-new\"` under [ssh]",
             ),
@@ -77,10 +77,10 @@ impl Setback {
     }
 }
 
-/// Closes when it and its channels are dropped.
+/// An SSH connection to a verified host. It closes once it and all of its channels are dropped.
 pub struct Connection {
     pub handle: Handle<Verifier>,
-    farewell: Arc<Mutex<Option<String>>>,
+    disconnect_reason: Arc<Mutex<Option<String>>>,
     _bastion: Option<Arc<Connection>>,
     _proxy: Option<Proxy>,
 }
@@ -89,19 +89,26 @@ trait Stream: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Stream for T {}
 
 impl Connection {
-    /// `bastion` is the connection that `endpoint` jumps through, if it does.
-    pub async fn open(endpoint: &Endpoint, bastion: Option<Arc<Self>>, trust: &Arc<Trust>) -> Result<Self, Setback> {
+    /// Connects to `endpoint` and verifies its host key. If it is behind a bastion, `bastion` is the connection to
+    /// that.
+    pub async fn open(
+        endpoint: &Endpoint,
+        bastion: Option<Arc<Self>>,
+        trust: &Arc<Trust>,
+    ) -> Result<Self, ConnectError> {
         let expected = trust.expect(endpoint).await?;
         let config = Arc::new(client::Config {
             preferred: preferred(&expected),
             keepalive_interval: Some(endpoint.keepalive_interval),
             keepalive_max: endpoint.keepalive_count,
-            // One full channel freezes a connection, and a bastion's serves many hosts.
+            // A channel whose buffer is full blocks its whole connection, and a bastion's connection carries many
+            // hosts, so the buffer is large.
             channel_buffer_size: 4096,
             ..client::Config::default()
         });
-        let farewell = Arc::default();
-        let verifier = Verifier { expected, trust: Arc::clone(trust), farewell: Arc::clone(&farewell) };
+        let disconnect_reason = Arc::default();
+        let verifier =
+            Verifier { expected, trust: Arc::clone(trust), disconnect_reason: Arc::clone(&disconnect_reason) };
         let mut proxy = None;
         let handshake = async {
             let stream = match (&bastion, &endpoint.via) {
@@ -115,20 +122,20 @@ impl Connection {
             };
             client::connect_stream(config, stream, verifier).await
         };
-        let patience = endpoint.connect_timeout;
-        let outcome = tokio::time::timeout(patience, handshake).await;
+        let timeout = endpoint.connect_timeout;
+        let outcome = tokio::time::timeout(timeout, handshake).await;
         let outcome = outcome.unwrap_or_else(|_| {
-            let (address, seconds) = (endpoint.address(), patience.as_secs());
+            let (address, seconds) = (endpoint.address(), timeout.as_secs());
             let message = format!("no answer from {address} within {seconds}s");
             Err(Error::unreachable(message).help(CHECK_HOST).into())
         });
         match (outcome, proxy) {
-            (Ok(handle), proxy) => Ok(Self { handle, farewell, _bastion: bastion, _proxy: proxy }),
-            (Err(setback), Some(proxy)) => {
-                let complaint = proxy.complaint().await;
-                Err(setback.map(|error| error.evidence(complaint)))
+            (Ok(handle), proxy) => Ok(Self { handle, disconnect_reason, _bastion: bastion, _proxy: proxy }),
+            (Err(failure), Some(proxy)) => {
+                let error_output = proxy.error_output().await;
+                Err(failure.map(|error| error.evidence(error_output)))
             }
-            (Err(setback), None) => Err(setback),
+            (Err(failure), None) => Err(failure),
         }
     }
 
@@ -137,11 +144,11 @@ impl Connection {
     }
 
     /// The reason that the host gave for hanging up, if it did.
-    pub fn farewell(&self) -> Option<String> {
-        lock(&self.farewell).clone()
+    pub fn disconnect_reason(&self) -> Option<String> {
+        lock(&self.disconnect_reason).clone()
     }
 
-    async fn tunnel(&self, to: &Endpoint) -> Result<Box<dyn Stream>, Setback> {
+    async fn tunnel(&self, to: &Endpoint) -> Result<Box<dyn Stream>, ConnectError> {
         let (host, port) = (&to.hostname, to.port.into());
         let open = self.handle.channel_open_direct_tcpip(host, port, "127.0.0.1", 0);
         let address = to.address();
@@ -155,7 +162,7 @@ impl Connection {
             Err(russh::Error::ChannelOpenFailure(_)) => {
                 Err(Error::unreachable(format!("the bastion cannot connect to {address}")).help(CHECK_HOST).into())
             }
-            Err(error) => Err(Setback::Dropped(
+            Err(error) => Err(ConnectError::Dropped(
                 Error::unreachable("the connection to the bastion broke")
                     .evidence(error.to_string())
                     .help("check that the bastion is up"),
@@ -164,8 +171,9 @@ impl Connection {
     }
 }
 
-/// russh never wakes a writer whose connection has ended, so a host's connection would hang
-/// with its bastion's. Here the reader's end ends the writer too.
+/// Copies between a bastion's tunnel and an in-memory stream, and closes that stream when either direction ends. russh
+/// never wakes a writer whose connection has ended, so without this a host's connection would hang when its bastion's
+/// breaks.
 fn relay(tunnel: impl Stream + 'static) -> Box<dyn Stream> {
     let (near, far) = tokio::io::duplex(RELAY_BUFFER);
     tokio::spawn(async move {
@@ -194,20 +202,20 @@ async fn dial(endpoint: &Endpoint) -> Result<Box<dyn Stream>, Error> {
     };
     let address = (endpoint.hostname.as_str(), endpoint.port);
     let stream = TcpStream::connect(address).await.map_err(refused)?;
-    // Without this every small request waits some 40 ms for a delayed acknowledgement.
+    // Without TCP_NODELAY, every small request waits some 40 ms for a delayed acknowledgement.
     stream.set_nodelay(true).map_err(refused)?;
     Ok(Box::new(stream))
 }
 
 fn preferred(expected: &Expected) -> Preferred {
     let mut keys = Preferred::DEFAULT.key.to_vec();
-    // That is RSA with SHA-1, which OpenSSH no longer takes either.
+    // RSA with no hash named means SHA-1, which OpenSSH no longer accepts either.
     keys.retain(|algorithm| *algorithm != Algorithm::Rsa { hash: None });
     let (certified, plain) = expected.wanted(&keys);
     let mut ciphers = Preferred::DEFAULT.cipher.to_vec();
-    // The fastest wherever the processor knows AES.
+    // AES-GCM comes first, because it is the fastest cipher on processors with AES instructions.
     ciphers.sort_by_key(|name| !name.as_ref().contains("-gcm"));
-    // Hosts in FIPS mode have no other exchange. They come last, as in OpenSSH.
+    // The NIST curves are added for hosts in FIPS mode, which share no other key exchange with kpush. They come last.
     let mut exchanges = Preferred::DEFAULT.kex.to_vec();
     exchanges.extend([kex::ECDH_SHA2_NISTP256, kex::ECDH_SHA2_NISTP384, kex::ECDH_SHA2_NISTP521]);
     Preferred {
@@ -222,32 +230,32 @@ fn preferred(expected: &Expected) -> Preferred {
 pub struct Verifier {
     expected: Expected,
     trust: Arc<Trust>,
-    farewell: Arc<Mutex<Option<String>>>,
+    disconnect_reason: Arc<Mutex<Option<String>>>,
 }
 
 impl client::Handler for Verifier {
-    type Error = Setback;
+    type Error = ConnectError;
 
-    async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, Setback> {
-        let Some(stranger) = self.expected.judge(key).await? else {
+    async fn check_server_key(&mut self, key: &PublicKeyOrCertificate) -> Result<bool, ConnectError> {
+        let Some(unknown) = self.expected.verify(key).await? else {
             return Ok(true);
         };
         match self.expected.policy {
-            HostKeys::AcceptNew => Ok(self.trust.accept(&stranger).map(|()| true)?),
-            HostKeys::Ask => Err(Setback::Unknown(Box::new(stranger))),
-            HostKeys::Strict => Err(stranger
-                .refusal("checking is strict: verify the fingerprint and add the key to known_hosts")
-                .into()),
+            HostKeys::AcceptNew => Ok(self.trust.accept(&unknown).map(|()| true)?),
+            HostKeys::Ask => Err(ConnectError::Unknown(Box::new(unknown))),
+            HostKeys::Strict => {
+                Err(unknown.refusal("checking is strict: verify the fingerprint and add the key to known_hosts").into())
+            }
         }
     }
 
-    async fn disconnected(&mut self, reason: DisconnectReason<Setback>) -> Result<(), Setback> {
+    async fn disconnected(&mut self, reason: DisconnectReason<ConnectError>) -> Result<(), ConnectError> {
         match reason {
             DisconnectReason::ReceivedDisconnect(info) => {
-                *lock(&self.farewell) = Some(last_words(info.message.as_bytes()));
+                *lock(&self.disconnect_reason) = Some(output_tail(info.message.as_bytes()));
                 Ok(())
             }
-            DisconnectReason::Error(setback) => Err(setback),
+            DisconnectReason::Error(failure) => Err(failure),
         }
     }
 }
@@ -266,7 +274,8 @@ impl Proxy {
                 .help("check `ProxyCommand` in ~/.ssh/config")
         };
         let mut child = Command::new("/bin/sh")
-            // Ctrl-C reaches the whole process group, and the steps in flight need their connection.
+            // The proxy ignores Ctrl-C, which reaches the whole process group, because running steps need their
+            // connection in order to finish.
             .args(["-c", &format!("trap '' INT; exec {command}")])
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -280,7 +289,8 @@ impl Proxy {
         };
         let stderr = tokio::spawn(async move {
             let mut kept = Vec::new();
-            // Reading goes on to the end, or a talkative command would block.
+            // Only the start of stderr is kept, but the rest is drained so that the command never blocks on a full
+            // pipe.
             let _ = (&mut stderr).take(16 << 10).read_to_end(&mut kept).await;
             let _ = tokio::io::copy(&mut stderr, &mut tokio::io::sink()).await;
             kept
@@ -289,10 +299,10 @@ impl Proxy {
         Ok((Self { child, stderr }, stream))
     }
 
-    async fn complaint(self) -> String {
+    async fn error_output(self) -> String {
         drop(self.child);
         match tokio::time::timeout(Duration::from_secs(1), self.stderr).await {
-            Ok(Ok(said)) if !said.is_empty() => format!("ProxyCommand: {}", last_words(&said)),
+            Ok(Ok(said)) if !said.is_empty() => format!("ProxyCommand: {}", output_tail(&said)),
             _ => String::new(),
         }
     }

@@ -4,14 +4,15 @@ use russh::keys::{Certificate, PublicKey};
 
 use super::config::Options;
 
-/// OpenSSH takes no shorter RSA key, whatever its configuration says.
-const LEAST_RSA_BITS: u64 = 1024;
+/// OpenSSH refuses RSA keys shorter than this, whatever its configuration says.
+const MIN_RSA_BITS: u64 = 1024;
 
 #[derive(Clone)]
 pub struct KeyRules {
-    /// `HostKeyAlgorithms`, with commas between them. Without a configuration, all of kpush's are allowed.
+    /// The comma-separated `HostKeyAlgorithms`. Without a configuration, every algorithm that kpush supports is
+    /// allowed.
     algorithms: Option<String>,
-    /// `CASignatureAlgorithms`, in the same form.
+    /// The comma-separated `CASignatureAlgorithms`. Without a configuration, OpenSSH's default applies.
     signatures: Option<String>,
     rsa_bits: u64,
 }
@@ -21,7 +22,7 @@ impl KeyRules {
         Self {
             algorithms: options.get("hostkeyalgorithms").map(str::to_owned),
             signatures: options.get("casignaturealgorithms").map(str::to_owned),
-            rsa_bits: options.count("requiredrsasize").unwrap_or(LEAST_RSA_BITS),
+            rsa_bits: options.count("requiredrsasize").unwrap_or(MIN_RSA_BITS),
         }
     }
 

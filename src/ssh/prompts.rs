@@ -1,19 +1,19 @@
-//! Questions for the operator: one at a time, and each password only once.
+//! Asks the operator one question at a time, and asks for each password only once in a run.
 //!
-//! A password is tried on one host before any other gets it, and a host that refused it never
-//! sees it again, so a slip of the finger cannot lock an account.
+//! A password must work on one host before the others get it, and is never sent again to a host that refused it. That
+//! way a typing mistake cannot lock an account.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 
 use secrecy::SecretString;
-use tokio::sync::{Mutex as Turn, OwnedMutexGuard};
+use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
 use super::{Prompter, lock};
 
 pub struct Prompts {
     prompter: Option<Arc<Mutex<Arc<dyn Prompter>>>>,
-    passwords: Mutex<HashMap<String, Arc<Turn<Password>>>>,
+    passwords: Mutex<HashMap<String, Arc<AsyncMutex<Password>>>>,
 }
 
 #[derive(Default)]
@@ -29,13 +29,13 @@ pub enum NoPassword {
     RefusedBy(String),
 }
 
-/// A password on its way to one host. Say how it went with `accepted` or `refused`.
+/// One try of a password on one host. The caller must report the outcome with `accepted` or `refused`.
 pub struct Attempt {
     pub secret: SecretString,
     host: String,
-    password: Arc<Turn<Password>>,
-    /// Keeps other hosts waiting until the password has worked once.
-    alone: Option<OwnedMutexGuard<Password>>,
+    password: Arc<AsyncMutex<Password>>,
+    /// Held while the password has not yet worked anywhere, so that other hosts wait for the outcome of this try.
+    exclusive: Option<OwnedMutexGuard<Password>>,
 }
 
 impl Prompts {
@@ -43,7 +43,7 @@ impl Prompts {
         Self { prompter: prompter.map(|prompter| Arc::new(Mutex::new(prompter))), passwords: Mutex::default() }
     }
 
-    /// None without a terminal.
+    /// Asks on a blocking thread. Returns `None` if there is no terminal to ask on.
     async fn ask<T: Send + 'static>(&self, ask: impl FnOnce(&dyn Prompter) -> T + Send + 'static) -> Option<T> {
         let prompter = self.prompter.clone()?;
         let answer = tokio::task::spawn_blocking(move || ask(lock(&prompter).as_ref()));
@@ -58,7 +58,8 @@ impl Prompts {
         self.ask(move |prompter| prompter.secret(&prompt)).await?
     }
 
-    /// The password that `prompt` asks for, or `given` in its place.
+    /// Starts a try on `host` with the password `given`, or else with the one that the operator types at `prompt`.
+    /// Hosts with the same prompt share the password.
     pub async fn password(
         &self,
         prompt: String,
@@ -85,20 +86,20 @@ impl Prompts {
             secret: state.secret.clone().ok_or(NoPassword::NotGiven)?,
             host,
             password,
-            alone: (!state.proven).then_some(state),
+            exclusive: (!state.proven).then_some(state),
         })
     }
 }
 
 impl Attempt {
     pub fn accepted(self) {
-        if let Some(mut state) = self.alone {
+        if let Some(mut state) = self.exclusive {
             state.proven = true;
         }
     }
 
     pub async fn refused(self) {
-        let mut state = match self.alone {
+        let mut state = match self.exclusive {
             Some(state) => state,
             None => self.password.lock_owned().await,
         };

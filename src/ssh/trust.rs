@@ -1,4 +1,4 @@
-//! Decides whether a host's key is believed. A changed or revoked key is refused under every policy.
+//! Decides whether a host's key is trusted. A changed or revoked key is refused under every policy.
 
 use std::collections::HashMap;
 use std::collections::hash_map::Entry as Slot;
@@ -17,16 +17,16 @@ use crate::event::Events;
 use crate::inventory::HostKeys;
 use crate::names::quote;
 
-/// A key that nothing speaks for or against.
+/// A host key that is not trusted yet, but is neither revoked nor in conflict with a known key.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Stranger {
+pub struct UnknownKey {
     pub name: String,
     pub key: PublicKey,
-    /// Where it would be recorded.
+    /// The known_hosts file to which the key is written if it is accepted.
     file: PathBuf,
 }
 
-impl Stranger {
+impl UnknownKey {
     pub fn describe(&self) -> String {
         format!("{} {}", self.name, describe(&self.key))
     }
@@ -50,13 +50,13 @@ impl Trust {
     pub async fn expect(&self, endpoint: &Endpoint) -> Result<Expected> {
         let mut expected = self.read(endpoint)?;
         if let Some(command) = &expected.command {
-            expected.foretold.extend(command.ask(None).await?);
+            expected.hints.extend(command.ask(None).await?);
         }
         Ok(expected)
     }
 
     fn read(&self, endpoint: &Endpoint) -> Result<Expected> {
-        // With `UserKnownHostsFile none`, an accepted key still has to last for the run.
+        // With `UserKnownHostsFile none`, accepted keys are filed under /dev/null, so that they still last for the run.
         let own = endpoint.known_hosts.first();
         let file = own.map_or(Path::new("/dev/null"), PathBuf::as_path);
         let others = endpoint.known_hosts.iter().skip(1);
@@ -80,7 +80,7 @@ impl Trust {
             principal: endpoint.principal.clone(),
             policy: endpoint.host_keys,
             file: file.to_owned(),
-            foretold: if entries.is_empty() { portless.clone() } else { Vec::new() },
+            hints: if entries.is_empty() { portless.clone() } else { Vec::new() },
             entries,
             portless,
             command: endpoint.known_hosts_command.clone(),
@@ -90,8 +90,8 @@ impl Trust {
     }
 
     /// Records the key, unless another connection has recorded one for that name meanwhile.
-    pub fn accept(&self, stranger: &Stranger) -> Result<()> {
-        let Stranger { name, key, file } = stranger;
+    pub fn accept(&self, unknown: &UnknownKey) -> Result<()> {
+        let UnknownKey { name, key, file } = unknown;
         let mut files = lock(&self.files);
         let known = files.entry(file.clone()).or_insert_with(|| KnownHosts::empty(file));
         let recorded = known.find(name).find(|entry| entry.marker == Marker::Plain);
@@ -108,18 +108,19 @@ impl Trust {
     }
 }
 
-/// What the files and ssh_config say about one host.
+/// Everything that known_hosts and ssh_config say about one host's key, gathered before the handshake.
 pub struct Expected {
     name: String,
     principal: String,
     pub policy: HostKeys,
     file: PathBuf,
     entries: Vec<Entry>,
-    /// The lines for its name with no port.
+    /// The known_hosts entries for the host's name without a port, which are a fallback if `entries` has no key.
     portless: Vec<Entry>,
     command: Option<KnownHostsCommand>,
-    /// What may yet speak for a key, such as the command before it has seen one. That only decides which types are asked for.
-    foretold: Vec<Entry>,
+    /// Entries that suggest which key types to ask the host for, such as what `KnownHostsCommand` prints before the
+    /// handshake. Being here does not make a key trusted.
+    hints: Vec<Entry>,
     revoked: Vec<PathBuf>,
     rules: KeyRules,
 }
@@ -134,11 +135,12 @@ impl Expected {
         self.marked(marker).find(|entry| entry.key.key_data() == key.key_data())
     }
 
-    /// Of `algorithms`, those to ask for as certificates and those to ask for as plain keys, best first.
+    /// Chooses which of `algorithms` to ask the host for, as certificates and as plain keys. The types of its known
+    /// keys come first.
     pub fn wanted(&self, algorithms: &[Algorithm]) -> (Vec<Algorithm>, Vec<Algorithm>) {
-        let heard = |marker| self.entries.iter().chain(&self.foretold).filter(move |entry| entry.marker == marker);
+        let candidates = |marker| self.entries.iter().chain(&self.hints).filter(move |entry| entry.marker == marker);
         let knows = |algorithm: &Algorithm| {
-            heard(Marker::Plain).any(|entry| {
+            candidates(Marker::Plain).any(|entry| {
                 let known = entry.key.algorithm();
                 known == *algorithm || (known.is_rsa() && algorithm.clone().is_rsa())
             })
@@ -148,17 +150,19 @@ impl Expected {
         let mut plain = certified.clone();
         plain.retain(|algorithm| self.rules.allows(algorithm.as_str()));
         certified.retain(|algorithm| self.rules.allows(&algorithm.to_certificate_type()));
-        if heard(Marker::Authority).next().is_none() && !plain.is_empty() {
-            // A list can revoke a host by its certificate alone, so that has to be seen. Certificates are
-            // preferred to keys, and one for another type than the known key's would look like a change.
-            let unknown = heard(Marker::Plain).next().is_none();
+        if candidates(Marker::Authority).next().is_none() && !plain.is_empty() {
+            // With no authority to trust, a certificate is asked for only because a revocation list may name it. It
+            // must then be of a known key's type: the handshake prefers certificates, and one of another type would
+            // look like a changed key.
+            let unknown = candidates(Marker::Plain).next().is_none();
             certified.retain(|algorithm| !self.revoked.is_empty() && (unknown || knows(algorithm)));
         }
         (certified, plain)
     }
 
-    /// Succeeds with nothing if the key is believed.
-    pub async fn judge(&mut self, presented: &PublicKeyOrCertificate) -> Result<Option<Stranger>> {
+    /// Returns `None` if the presented key is trusted, and the key if it is merely unknown. A key that is revoked, weak
+    /// or changed is an error.
+    pub async fn verify(&mut self, presented: &PublicKeyOrCertificate) -> Result<Option<UnknownKey>> {
         let (key, certificate) = match presented {
             PublicKeyOrCertificate::PublicKey { key, .. } => (key.key_data(), None),
             PublicKeyOrCertificate::Certificate(signed) => (signed.public_key(), Some(signed)),
@@ -177,12 +181,12 @@ impl Expected {
         if let Some(command) = &self.command {
             self.entries.extend(command.ask(Some(&key)).await?);
         }
-        let Some(stranger) = self.look_up(key.clone(), certificate)? else { return Ok(None) };
-        // As for OpenSSH, a key that is known for the host with no port is still good once sshd has moved.
+        let Some(unknown) = self.look_up(key.clone(), certificate)? else { return Ok(None) };
+        // As in OpenSSH, a key that is known under the host's name without a port is trusted on any port.
         std::mem::swap(&mut self.entries, &mut self.portless);
         let has_moved = matches!(self.look_up(key, certificate), Ok(None));
         std::mem::swap(&mut self.entries, &mut self.portless);
-        Ok((!has_moved).then_some(stranger))
+        Ok((!has_moved).then_some(unknown))
     }
 
     fn revocation(&self, evidence: String) -> Error {
@@ -191,7 +195,7 @@ impl Expected {
             .help("give the host a new key; kpush never uses a revoked one")
     }
 
-    fn look_up(&self, key: PublicKey, certificate: Option<&Certificate>) -> Result<Option<Stranger>> {
+    fn look_up(&self, key: PublicKey, certificate: Option<&Certificate>) -> Result<Option<UnknownKey>> {
         let signer = certificate.map(|signed| PublicKey::from(signed.signature_key().clone()));
         for key in signer.iter().chain([&key]) {
             if let Some(entry) = self.listed(Marker::Revoked, key) {
@@ -206,11 +210,11 @@ impl Expected {
         {
             return self.check_certificate(certificate, &signer).map(|()| None);
         }
-        // Known types were offered first, so a key of another type is a change too.
+        // The host was asked for the types of its known keys first, so a key of another type also counts as a change.
         if let Some(entry) = self.marked(Marker::Plain).next() {
             return Err(changed(&self.name, &key, entry));
         }
-        Ok(Some(Stranger { name: self.name.clone(), key, file: self.file.clone() }))
+        Ok(Some(UnknownKey { name: self.name.clone(), key, file: self.file.clone() }))
     }
 
     fn check_certificate(&self, certificate: &Certificate, signer: &PublicKey) -> Result<()> {

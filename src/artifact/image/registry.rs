@@ -15,10 +15,10 @@ use secrecy::ExposeSecret as _;
 use x509_parser::pem::Pem;
 
 use super::credentials;
-use super::manifest::{self, DEEPEST, Descriptor, Document, MOST_DOCUMENT_BYTES, Platform};
+use super::manifest::{self, Descriptor, Document, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Platform};
 use crate::artifact::blocking;
 use crate::artifact::cache::Item;
-use crate::artifact::download::{self, Downloader, Failure, Patience};
+use crate::artifact::download::{self, Downloader, Failure, Timeouts};
 use crate::artifact::part::Part;
 use crate::error::{Error, Result};
 use crate::inventory::Access;
@@ -42,17 +42,17 @@ struct Pull<'a> {
     from_inventory: bool,
 }
 
-/// The image for one architecture.
+/// An image that was pulled for one architecture.
 pub struct Pulled {
-    /// The document that the name leads to, which may be an index.
+    /// The document that the image's name points at: its manifest, or an index of several architectures.
     pub named: Blob,
     pub manifest: Vec<u8>,
     pub config: Item,
-    /// Lowest first.
+    /// The image's layers, lowest first.
     pub layers: Vec<Item>,
 }
 
-/// A pin outranks the tag.
+/// Pulls the image for the part's architecture. If a digest is `pinned`, that is pulled, wherever the tag points now.
 pub async fn pull(
     part: &Part,
     reference: &Reference,
@@ -67,7 +67,7 @@ pub async fn pull(
         part,
         reference,
         downloader,
-        client: client(reference.resolve_registry(), authority, downloader.patience).await?,
+        client: client(reference.resolve_registry(), authority, downloader.timeouts).await?,
         from_inventory: login.is_some(),
         auth: match login {
             Some(login) => RegistryAuth::Basic(login.user, login.password.expose_secret().to_owned()),
@@ -89,21 +89,21 @@ fn is_loopback(registry: &str) -> bool {
     Url::parse(&format!("http://{registry}")).is_ok_and(|url| download::is_loopback(&url))
 }
 
-async fn client(registry: &str, authority: Option<String>, patience: Patience) -> Result<Client> {
+async fn client(registry: &str, authority: Option<String>, timeouts: Timeouts) -> Result<Client> {
     let certificates = authority.iter().flat_map(|text| Pem::iter_from_buffer(text.as_bytes()).flatten());
     let mut config = ClientConfig {
         extra_root_certificates: certificates
             .map(|pem| Certificate { encoding: CertificateEncoding::Der, data: pem.contents })
             .collect(),
-        connect_timeout: Some(patience.connect),
-        read_timeout: Some(patience.silence),
+        connect_timeout: Some(timeouts.connect),
+        read_timeout: Some(timeouts.read),
         user_agent: download::USER_AGENT,
         ..ClientConfig::default()
     };
     if is_loopback(registry) {
         config.protocol = ClientProtocol::Http;
-        // The client ignores the environment's proxy only when given another, so it gets one
-        // from which every address is exempt.
+        // A registry on loopback must bypass the environment's proxy. The client ignores that proxy only when given
+        // another, so it gets one from which every address is exempt.
         config.http_proxy = Some(format!("http://{registry}"));
         config.no_proxy = Some("*,0.0.0.0/0,::/0".to_owned());
     }
@@ -138,7 +138,7 @@ impl Pull<'_> {
     /// Follows indexes down to the manifest, configuration and layers for the part's architecture.
     async fn image(&self, mut document: Vec<u8>) -> Result<(Vec<u8>, Item, Vec<Descriptor>)> {
         let arch = self.part.key.arch;
-        for _ in 0..=DEEPEST {
+        for _ in 0..=MAX_INDEX_DEPTH {
             match manifest::parse(self.part, &document)? {
                 Document::Image { config, layers } => {
                     let config = self.blob("configuration", &config).await?;
@@ -165,7 +165,7 @@ impl Pull<'_> {
     }
 
     async fn platform(&self, item: &Item) -> Result<Platform> {
-        if item.blob.size > MOST_DOCUMENT_BYTES {
+        if item.blob.size > MAX_DOCUMENT_BYTES {
             return Err(manifest::malformed(self.part, "its configuration is too long"));
         }
         let bytes = tokio::fs::read(&item.path).await;
@@ -183,11 +183,12 @@ impl Pull<'_> {
         let title = &format!("{} {kind} {}", self.part.title(), blob.digest.short());
         let digest = &format!("sha256:{}", blob.digest);
         let attempt = || async move {
-            // By digest alone: a descriptor's own `urls` could lead anywhere.
+            // The blob is requested from the registry by its digest. A descriptor's own `urls` are ignored, since they
+            // could lead anywhere.
             let body = self.client.pull_blob_stream(self.reference, digest.as_str());
             let body = body.await.map_err(|error| self.failure(error))?.stream;
-            // After a wrong digest the client yields errors without end. The body stops at the
-            // first, and our own check below says more.
+            // After a digest mismatch the client yields errors forever. The stream is ended at the first one, and
+            // `verify` below reports the mismatch in more detail.
             let body = body.scan((), |(), piece| {
                 future::ready(match piece {
                     Ok(piece) => Some(Ok(piece)),
@@ -202,7 +203,8 @@ impl Pull<'_> {
         Ok(item)
     }
 
-    /// The client's own messages quote URLs, and after a redirect those are signed.
+    /// Turns the client's error into one that is safe to show. Its own messages quote URLs, which after a redirect may
+    /// carry a signature that grants access.
     fn failure(&self, error: OciDistributionError) -> Failure {
         let shown = &self.part.shown;
         let refused = || {

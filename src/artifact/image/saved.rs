@@ -8,8 +8,8 @@ use std::io::{self, Read};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use super::manifest::{self, DEEPEST, Document, MOST_DOCUMENT_BYTES, Platform, blob_path};
-use crate::artifact::archive::{self, Contents, MOST_BYTES, Whiteouts};
+use super::manifest::{self, Document, MAX_DOCUMENT_BYTES, MAX_INDEX_DEPTH, Platform, blob_path};
+use crate::artifact::archive::{self, Contents, MAX_BYTES, Whiteouts};
 use crate::artifact::cache::{Cache, Item};
 use crate::artifact::hashes;
 use crate::artifact::part::Part;
@@ -36,12 +36,13 @@ struct RootFs {
 struct Saved<'a> {
     part: &'a Part,
     contents: Contents<'a>,
-    /// By the digest of the configuration, so that an image with two tags counts once.
+    /// The layers of each image for the wanted architecture, keyed by the digest of its configuration so that an image
+    /// with two tags counts once.
     images: BTreeMap<Digest, Vec<Item>>,
     others: Vec<Platform>,
 }
 
-/// Lowest first.
+/// Returns the verified layers, lowest first, of the archive's one image for the part's architecture.
 pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>> {
     let not_an_image = || {
         Error::input(format!("{} is not an image archive", part.shown))
@@ -51,7 +52,7 @@ pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>
     if !archive::is_tar(&item.path) {
         return Err(not_an_image());
     }
-    // The documents may come after the layers that they name, so everything is staged.
+    // Every member is extracted, because the manifests may come after the layers that they name.
     let contents = Contents::scan(part, vec![item.clone()], Whiteouts::Ignore, cache, |_| true)?;
     let mut saved = Saved { part, contents, images: BTreeMap::new(), others: Vec::new() };
     if saved.contents.tree.file("index.json").is_some() {
@@ -76,7 +77,7 @@ pub fn saved_layers(part: &Part, item: &Item, cache: &Cache) -> Result<Vec<Item>
 impl Saved<'_> {
     fn read_oci(&mut self, document: &Item, depth: usize) -> Result<()> {
         match self.parse(document)? {
-            Document::Index { .. } if depth == DEEPEST => {
+            Document::Index { .. } if depth == MAX_INDEX_DEPTH => {
                 return Err(manifest::malformed(self.part, "its indexes nest too deeply"));
             }
             Document::Index { mut manifests } => {
@@ -85,7 +86,8 @@ impl Saved<'_> {
                 for entry in manifests {
                     match entry.platform {
                         Some(other) if !other.suits(self.part.key.arch) => self.others.push(other),
-                        // Docker keeps the whole index, but only the platforms that it pulled.
+                        // An entry may have no manifest: `docker save` writes the whole index, but only the platforms
+                        // that were pulled.
                         Some(_) if self.contents.tree.file(&blob_path(&entry.digest)).is_none() => {}
                         _ => {
                             let inner = self.blob("a manifest", &entry.digest)?;
@@ -121,10 +123,10 @@ impl Saved<'_> {
             let mut layers = Vec::new();
             for (path, digest) in image.layers.iter().zip(&digests) {
                 let layer = self.member(path)?;
-                // These digests are of the plain tar, and some tools save layers compressed.
+                // The configuration lists digests of uncompressed layers, and some tools save layers compressed.
                 if layer.blob.digest != *digest {
                     let plain = archive::decompress(&layer.path)
-                        .and_then(|reader| hashes::copy(reader.take(MOST_BYTES), io::sink()))
+                        .and_then(|reader| hashes::copy(reader.take(MAX_BYTES), io::sink()))
                         .map_err(|error| manifest::malformed(self.part, error))?;
                     manifest::verify(self.part, "a layer", digest, &plain.digest)?;
                 }
@@ -156,7 +158,7 @@ impl Saved<'_> {
     }
 
     fn parse<T: DeserializeOwned>(&self, item: &Item) -> Result<T> {
-        if item.blob.size > MOST_DOCUMENT_BYTES {
+        if item.blob.size > MAX_DOCUMENT_BYTES {
             return Err(manifest::malformed(self.part, "a document in it is too long"));
         }
         let bytes = std::fs::read(&item.path).map_err(|e| manifest::malformed(self.part, e))?;

@@ -250,7 +250,7 @@ async fn broken_connections_are_retried_and_refusals_are_not() {
 #[tokio::test]
 async fn a_download_that_makes_no_progress_is_given_up() {
     let (server, mut laptop) = (Server::start().await, Laptop::new());
-    laptop.patience.silence = Duration::from_millis(100);
+    laptop.timeouts.read = Duration::from_millis(100);
     server.script("/stall", [Reply::Stall]);
     let refusal = laptop.refusal(&criproxy(server.url("/stall"))).await;
     assert!(refusal.contains("last of 3 attempts: timed out"), "{refusal}");
@@ -270,7 +270,7 @@ async fn a_query_reaches_its_server_and_nothing_else() {
     assert!(sent.contains(SECRET));
     assert!(!passed_on.contains(SECRET));
 
-    // The query may be all that tells two files apart.
+    // A URL that differs only in its query is another source, and must not get the first one's pin.
     storage.serve("/signed", amd64("two"));
     assert_eq!(laptop.fetch(&private("/get", 2)).await.unwrap(), [amd64("two")]);
     for path in ["/cut", "/absent"] {

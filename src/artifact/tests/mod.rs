@@ -20,7 +20,7 @@ use tar::EntryType;
 use tempfile::TempDir;
 
 use super::cache::Cache;
-use super::download::Patience;
+use super::download::Timeouts;
 use super::read::Reader;
 use super::{Resolver, Want};
 use crate::error::Result;
@@ -29,21 +29,21 @@ use crate::inventory::{Artifact, Source};
 use crate::names::Arch::{self, Amd64, Arm64};
 use crate::names::{Blob, Digest};
 
-/// Planted wherever a credential can go.
+/// The tests use this for every credential, and check that it never appears in a message.
 const SECRET: &str = "marker-secret";
 
 /// An inventory's folder, with a cache and a Docker configuration beside it.
 struct Laptop {
     home: TempDir,
     events: Arc<Mutex<Vec<Event>>>,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl Laptop {
     fn new() -> Self {
         let home = TempDir::new().unwrap();
         fs::create_dir(home.path().join("site")).unwrap();
-        Self { home, events: Arc::default(), patience: Patience { pause: Duration::ZERO, ..Patience::USUAL } }
+        Self { home, events: Arc::default(), timeouts: Timeouts { retry_delay: Duration::ZERO, ..Timeouts::DEFAULT } }
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -76,12 +76,12 @@ impl Laptop {
         fs::remove_dir_all(self.cache()).unwrap();
     }
 
-    /// What a new run of kpush has.
+    /// Opens a fresh resolver, as a new run of kpush would.
     fn open(&self) -> Result<Resolver> {
         let seen = self.events.clone();
         let events = Events::new(move |event| seen.lock().unwrap().push(event));
         let (cache, docker) = (Cache::new(Some(self.cache())), self.path("docker.json"));
-        let reader = Reader::new(cache, Some(docker), self.patience, events);
+        let reader = Reader::new(cache, Some(docker), self.timeouts, events);
         Resolver::with(&self.path(""), reader)
     }
 
@@ -93,7 +93,7 @@ impl Laptop {
         resolved.unwrap().remove(0)
     }
 
-    /// One whole run: the content of each wanted file, in order of name.
+    /// Resolves and obtains `want` as one run would, and returns the content of each file in order of name.
     async fn fetch(&self, want: &Want) -> Result<Vec<Vec<u8>>> {
         let (resolver, mut contents) = (self.open()?, Vec::new());
         for blob in resolver.resolve(std::slice::from_ref(want)).await?[0].values() {
@@ -105,7 +105,7 @@ impl Laptop {
         Ok(contents)
     }
 
-    /// What a run that must fail says, less what differs from one test run to the next.
+    /// Returns the error of a run that must fail, without the details that differ from one test run to the next.
     async fn refusal(&self, want: &Want) -> String {
         let text = self.fetch(want).await.unwrap_err().to_string();
         assert!(!text.contains(SECRET), "{text}");
@@ -143,7 +143,7 @@ fn blob_of(content: &[u8]) -> Blob {
     Blob { digest: Digest::of(content), size: content.len() as u64 }
 }
 
-/// The start of a program, with `text` to tell it from others.
+/// Returns an ELF header for `arch`, followed by `text` to tell this program from others.
 fn elf(arch: Arch, text: &str) -> Vec<u8> {
     let mut bytes = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0\x02\0".to_vec();
     bytes.extend([if arch == Amd64 { 62 } else { 183 }, 0]);
@@ -159,7 +159,7 @@ fn amd64(text: &str) -> Vec<u8> {
 struct Tar(Vec<u8>);
 
 impl Tar {
-    /// Writes the header by hand, since the builder refuses the paths that matter most here.
+    /// Adds a member with a hand-built header, because the tar builder refuses the unsafe paths that these tests need.
     fn member(mut self, kind: EntryType, path: &str, link: &str, size: u64, content: &[u8]) -> Self {
         let mut header = tar::Header::new_gnu();
         header.as_old_mut().name[..path.len()].copy_from_slice(path.as_bytes());
