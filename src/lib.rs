@@ -1,6 +1,6 @@
 //! An agentless Kubernetes installer. The command line is the interface; the library offers only [`main`].
 //!
-//! A module imports only from the groups below its own, and `layers` fails when one does not.
+//! A module imports only from those listed after it, and a test in `layers` fails when one does not.
 
 mod cli;
 

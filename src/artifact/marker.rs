@@ -10,7 +10,7 @@ use semver::Version;
 
 use super::cache::{self, Cache};
 use super::download::{Downloader, ExpectedDigest, RequestPolicy, Timeouts};
-use super::upstream::KUBERNETES_ORIGIN;
+use crate::components::downloads::KUBERNETES_ORIGIN;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::{self, Access, Source, url};

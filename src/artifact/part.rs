@@ -11,7 +11,8 @@ use reqwest::Url;
 
 use super::Want;
 use super::lock::Key;
-use super::upstream::{self, Checksum};
+use super::upstream::Checksum;
+use crate::components::downloads::{self, Download};
 use crate::error::{Error, Result};
 use crate::inventory::{Access, Source, url};
 use crate::names::Digest;
@@ -42,7 +43,7 @@ pub enum Location {
 
 impl Part {
     pub fn is_built_in(&self) -> bool {
-        upstream::release(&self.key.artifact, None).is_some()
+        downloads::of(&self.key.artifact, None).is_some()
     }
 
     pub fn is_kubernetes(&self) -> bool {
@@ -103,8 +104,8 @@ pub fn sha256_of_many() -> Error {
         .help("remove it; kpush.lock pins each file")
 }
 
-fn release(want: &Want) -> Result<upstream::Release> {
-    upstream::release(&want.name, want.artifact.version.as_ref()).ok_or_else(|| {
+fn release(want: &Want) -> Result<Download> {
+    downloads::of(&want.name, want.artifact.version.as_ref()).ok_or_else(|| {
         Error::input("kpush knows no upstream release of this artifact")
             .help(format!("give `{}` a path, url or image under [artifacts]", want.name))
     })

@@ -2,10 +2,10 @@
 //! as a rule encrypted. The snapshot passes through in pieces, and is never in memory whole.
 
 use std::collections::BTreeMap;
-use std::io::{Read, Seek as _, SeekFrom};
+use std::fmt;
+use std::io::{self, Read, Seek as _, SeekFrom};
 use std::path::Path;
 use std::sync::{Arc, Mutex};
-use std::{fmt, io};
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest as _, Sha256};
@@ -14,13 +14,11 @@ use super::cipher::{Clear, Keyring, Sealing};
 use super::output::BackupOutput;
 use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
-use crate::pki::keys;
-use crate::pki::keys::Keys;
+use crate::pki::keys::{self, Keys};
 use crate::plan::{Source, Stretch};
 use crate::probe::{TEXT_LIMIT, read_stored, to_stored};
 use crate::state::backup_secrets::BackupSecrets;
-use crate::state::record;
-use crate::state::record::Record;
+use crate::state::record::{self, Record};
 
 /// Format 2 adds the tokens and the encryption keys, which a kpush that knows format 1 would pass over.
 pub const FORMAT: u32 = 2;

@@ -3,11 +3,10 @@
 // age prefers its post-quantum keys, but operators have X25519 and SSH keys, and Debian's age knows no others.
 #![expect(deprecated)]
 
-use std::fs::File;
-use std::io::{BufReader, Read, Seek, Write};
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{fs, io};
 
 use age::armor::ArmoredReader;
 use age::ssh::ParseRecipientKeyError;

@@ -1,8 +1,7 @@
 //! Where a backup is written. A file has no name until it is whole, so a run that is killed leaves nothing.
 
 use std::fs::{File, Permissions};
-use std::io;
-use std::io::{Seek as _, Write};
+use std::io::{self, Seek as _, Write};
 use std::os::fd::AsRawFd as _;
 use std::os::unix::fs::{OpenOptionsExt as _, PermissionsExt as _};
 use std::path::{Path, PathBuf};

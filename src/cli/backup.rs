@@ -1,7 +1,6 @@
 //! `kpush backup`
 
-use std::io;
-use std::io::IsTerminal as _;
+use std::io::{self, IsTerminal as _};
 use std::path::{Path, PathBuf};
 
 use clap::Args;
@@ -12,8 +11,7 @@ use super::lock_wait::LockWait;
 use super::{Global, Outcome, connect};
 use crate::backup::cipher::{Cipher, Passphrases, Recipient};
 use crate::backup::output::BackupOutput;
-use crate::commands::backup;
-use crate::commands::backup::Taken;
+use crate::commands::backup::{self, Taken};
 use crate::error::{Error, Result};
 use crate::host::Remote;
 use crate::project::Project;

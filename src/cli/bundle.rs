@@ -12,8 +12,7 @@ use crate::commands::bundle::bundle;
 use crate::error::Result;
 use crate::names::Arch;
 use crate::project::Project;
-use crate::ui;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Bundle {

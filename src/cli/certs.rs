@@ -7,8 +7,7 @@ use super::{Global, Outcome, connect, up};
 use crate::commands::certs;
 use crate::error::Result;
 use crate::project::Project;
-use crate::ui;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Certs {

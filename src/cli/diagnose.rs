@@ -14,8 +14,7 @@ use super::{Outcome, archive, connect, unwritable};
 use crate::commands::diagnose::{Collected, diagnose};
 use crate::error::Result;
 use crate::project::Project;
-use crate::ui;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Diagnose {

@@ -7,14 +7,12 @@ use serde_json::json;
 
 use super::Outcome;
 use super::flags::Limit;
-use crate::commands::exec;
-use crate::commands::exec::{Ending, Group};
+use crate::commands::exec::{self, Ending, Group};
 use crate::error::Result;
 use crate::host::Remote;
 use crate::names::command_line;
 use crate::project::Project;
-use crate::ui;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Exec {

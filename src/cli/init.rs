@@ -1,8 +1,7 @@
 //! `kpush init`
 
 use std::fs::File;
-use std::io;
-use std::io::{ErrorKind, Read as _, Write as _};
+use std::io::{self, ErrorKind, Read as _, Write as _};
 use std::path::Path;
 
 use clap::Args;
@@ -11,10 +10,8 @@ use serde_json::json;
 use super::{Outcome, unwritable};
 use crate::artifact::Wish;
 use crate::error::{Error, Result};
-use crate::inventory;
-use crate::inventory::{Access, Source, starter};
-use crate::playbook::release;
-use crate::playbook::release::Release;
+use crate::inventory::{self, Access, Source, starter};
+use crate::playbook::release::{self, Release};
 use crate::ui::Ui;
 
 /// What kpush's commands write that holds secrets, under the names that the docs give it.

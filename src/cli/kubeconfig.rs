@@ -12,11 +12,10 @@ use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
 use super::{Outcome, connect};
-use crate::commands::kubeconfig;
-use crate::commands::kubeconfig::merge;
+use crate::commands::kubeconfig::{self, merge};
 use crate::error::{Error, Result};
+use crate::pki::kubeconfig::Holder;
 use crate::project::Project;
-use crate::render::pki_files::Holder;
 use crate::ui::Ui;
 
 #[derive(Args)]

@@ -6,8 +6,7 @@ use time::OffsetDateTime;
 use super::flags::Converging;
 use super::{Outcome, connect, up};
 use crate::error::Result;
-use crate::pipeline;
-use crate::pipeline::Commands;
+use crate::pipeline::{self, Commands};
 use crate::project::Project;
 use crate::ui::Ui;
 

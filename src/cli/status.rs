@@ -8,8 +8,7 @@ use super::{Outcome, connect};
 use crate::commands::status::status;
 use crate::error::Result;
 use crate::project::Project;
-use crate::ui;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Status {

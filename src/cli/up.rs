@@ -1,7 +1,6 @@
 //! `kpush up`, and the way in which every command that changes hosts runs its plan.
 
-use std::io;
-use std::io::IsTerminal as _;
+use std::io::{self, IsTerminal as _};
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -14,11 +13,10 @@ use super::{Global, Outcome, connect};
 use crate::error::{Error, Kind, Result};
 use crate::host::Remote;
 use crate::names::Digest;
-use crate::pipeline::{Options, Prepared};
+use crate::pipeline::{self, Options, Prepared};
 use crate::plan::{PlanView, StepView};
 use crate::project::Project;
-use crate::ui::{Detail, Ui};
-use crate::{pipeline, ui};
+use crate::ui::{self, Detail, Ui};
 
 #[derive(Args)]
 pub struct Up {

@@ -1,25 +1,22 @@
 //! `kpush upgrade`
 
-use std::path;
-use std::path::Path;
+use std::path::{self, Path};
 
 use clap::Args;
 
 use super::flags::{Draining, Limit};
-use super::up::Stopped;
-use super::{Global, Outcome, connect, up};
+use super::up::{self, Stopped};
+use super::{Global, Outcome, connect};
 use crate::artifact::Wish;
 use crate::commands::{status, upgrade};
-use crate::components::versions;
-use crate::components::versions::KUBERNETES;
+use crate::components::versions::{self, KUBERNETES};
 use crate::error::{Error, Result};
 use crate::host::Remote;
 use crate::inventory::{Source, url};
 use crate::pipeline::Options;
 use crate::plan::Scope;
 use crate::project::Project;
-use crate::ui;
-use crate::ui::Ui;
+use crate::ui::{self, Ui};
 
 #[derive(Args)]
 pub struct Upgrade {

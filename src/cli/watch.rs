@@ -6,8 +6,8 @@ use clap::Args;
 use time::OffsetDateTime;
 
 use super::flags::Bystanders;
-use super::up::{Approval, Terms};
-use super::{Global, Outcome, connect, up};
+use super::up::{self, Approval, Terms};
+use super::{Global, Outcome, connect};
 use crate::commands::watch::{Look, Watcher};
 use crate::error::{Error, Result};
 use crate::host::Remote;

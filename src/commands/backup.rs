@@ -7,8 +7,7 @@ use std::time::SystemTime;
 
 use time::OffsetDateTime;
 
-use crate::backup::archive;
-use crate::backup::archive::{Contents, Manifest};
+use crate::backup::archive::{self, Contents, Manifest};
 use crate::backup::cipher::Cipher;
 use crate::backup::output::BackupOutput;
 use crate::error::{Error, Result};

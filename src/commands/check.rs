@@ -4,16 +4,16 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::status;
-use super::status::HostStatus;
+use super::status::{self, HostStatus};
+use crate::components::network;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::network_check;
 use crate::host::Fleet;
-use crate::inventory::{Engine, Role};
+use crate::inventory::Role;
 use crate::pipeline::{Commands, ProbeResults, policies};
 use crate::plan::{Depth, NetworkCheck, Policies, Prober, Scope};
-use crate::playbook::release::{Generation, Release};
+use crate::playbook::release::Release;
 use crate::project::Project;
 
 #[derive(Serialize)]
@@ -89,9 +89,10 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     let serving = status.hosts.iter().filter(|host| host.role == Role::Master && host.problems.is_empty());
     let masters =
         serving.filter_map(|host| Some(Prober { id: host.id, name: host.name.clone(), node_ip: host.node_ip? }));
-    let masquerades = matches!(inventory.network.engine, Engine::Routes | Engine::Flannel);
-    let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
-    let enforces = probed.existing()?.1.images.policy.is_some() || (inventory.network.calico.is_some() && is_current);
+    let engine = network::of(inventory.network.engine);
+    let masquerades = engine.is_bridged();
+    let enforces = probed.existing()?.1.images.policy.is_some()
+        || engine.enforces_policy(&Release::of(&inventory.cluster.kubernetes));
     let policies = match (policies::cover_the_test(fleet, master).await?, enforces) {
         (true, _) => Policies::LetThrough,
         (false, true) => Policies::Prove,

@@ -13,8 +13,7 @@ use crate::inventory::{HostId, Inventory};
 use crate::names::HostName;
 use crate::plan::Scope;
 use crate::probe::{MEMBERSHIP_PATH, read_stored};
-use crate::state::record;
-use crate::state::record::Membership;
+use crate::state::record::{self, Membership};
 
 const MOST_BYTES_EACH: usize = 1 << 20;
 const MOST_BYTES_IN_ALL: usize = 256 << 20;

@@ -7,7 +7,7 @@ use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
 use crate::components::versions;
-use crate::decide::Overrides;
+use crate::decide::{self, Overrides};
 use crate::error::Result;
 use crate::event::Events;
 use crate::inventory::{ByHost, Host, Inventory, Source};
@@ -15,11 +15,10 @@ use crate::pipeline::{artifacts, manifests};
 use crate::plan::Scope;
 use crate::probe::{Facts, HostState};
 use crate::project::Project;
-use crate::render::{Documents, Inputs, Rendered, manifest};
+use crate::render::{self, Documents, Inputs, Rendered, manifest};
 use crate::state::members;
 use crate::state::record::Record;
 use crate::state::stored::StoredState;
-use crate::{decide, render};
 
 /// Where stand-in node addresses come from: the range that is set aside for benchmarks.
 const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);

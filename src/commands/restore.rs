@@ -3,23 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::backup::archive;
-use crate::backup::archive::{Backup, Manifest};
+use crate::backup::archive::{self, Backup, Manifest};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::HostReader;
 use crate::inventory::{HostId, Role};
 use crate::pipeline::{Commands, Options, ProbeResults};
-use crate::pki::keys;
-use crate::pki::keys::Keys;
-use crate::plan::operations::backups;
-use crate::plan::operations::backups::{COMPANIONS, Kept};
+use crate::pki::keys::{self, Keys};
+use crate::plan::operations::backups::{self, COMPANIONS, Kept};
 use crate::plan::{Drain, Scope, Source};
 use crate::probe::{HostState, Request, read_stored};
 use crate::project::Project;
 use crate::state::backup_secrets::BackupSecrets;
-use crate::state::record;
-use crate::state::record::Record;
+use crate::state::record::{self, Record};
 
 struct Found {
     id: HostId,

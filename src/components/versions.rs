@@ -4,20 +4,24 @@ use std::collections::BTreeMap;
 
 use semver::Version;
 
+use super::{defaults, etcd, network};
 use crate::error::{Error, Result};
 use crate::inventory::{Artifact, Inventory, Source};
 use crate::playbook::release::Release;
+use crate::state::Member;
 use crate::state::record::{Build, Component, Record};
 
 pub const KUBERNETES: &str = "kubernetes";
 pub const ETCD: &str = "etcd";
-pub const CALICO: &str = "calico";
 
 /// The inventory's entry with its version filled in: a recorded one outranks this kpush's default.
 pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> Artifact {
     let mut artifact = inventory.artifacts.get(name).cloned().unwrap_or_default();
     let release = Release::of(&inventory.cluster.kubernetes);
-    if let Some(image) = release.upstream_image(name).filter(|_| artifact.source == Source::Upstream) {
+    if let Some(image) = network::all()
+        .find_map(|engine| engine.upstream_image(name, &release))
+        .filter(|_| artifact.source == Source::Upstream)
+    {
         artifact.source = Source::Image(image.to_owned());
     }
     let needs_version = match &artifact.source {
@@ -30,9 +34,8 @@ pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> A
         artifact.version = Some(inventory.cluster.kubernetes.clone());
     } else if artifact.version.is_none() && needs_version {
         let recorded = record.and_then(|record| record.components.get(name)?.current.version.clone());
-        // calicoctl refuses a cluster of another version.
-        let partner = (name == "calicoctl").then(|| self::artifact(inventory, record, CALICO).version).flatten();
-        artifact.version = partner.or(recorded).or_else(|| release.default_version(name, &inventory.pinned));
+        let partner = network::leader_of(name).and_then(|leader| self::artifact(inventory, record, leader).version);
+        artifact.version = partner.or(recorded).or_else(|| defaults::version(name, release.minor, &inventory.pinned));
     }
     artifact
 }
@@ -110,6 +113,12 @@ pub fn absorb(
 }
 
 impl Move {
+    /// Whether the host has the new build, and nothing that only the old one has.
+    pub fn is_made_on(&self, member: &Member<'_>) -> bool {
+        let mut programs = member.state.iter().flat_map(|state| state.programs.values());
+        member.has_any_of(&self.to) && programs.all(|(digest, _)| self.to.has(digest) || !self.from.has(digest))
+    }
+
     pub fn changes_stored_data(&self) -> bool {
         changes_stored_data(&self.name, &self.from, &self.to)
     }
@@ -135,16 +144,22 @@ impl Move {
             return Err(Error::failed(format!("{name} cannot go from {from} to {to}, which skips a minor release"))
                 .help(format!("upgrade to {}.{} first", from.major, from.minor + 1)));
         }
-        // Earlier patch releases lack fixes that the next minor's migration counts on.
-        let needed = match (name.as_str(), to.minor) {
-            (ETCD, 6) => Version::new(3, 5, 32),
-            (ETCD, 7) => Version::new(3, 6, 11),
-            _ => return Ok(()),
-        };
-        if *from < needed {
-            return Err(Error::failed(format!("etcd cannot go from {from} straight to {to}"))
-                .help(format!("upgrade to {needed} or a later patch release first")));
-        }
-        Ok(())
+        if name == ETCD { etcd::check_upgrade(from, to) } else { Ok(()) }
     }
+}
+
+/// Whether `artifact` may cross the hosts' network in the clear. Unless the inventory says, that is so
+/// for kpush's own, which are all open source, from a source that cannot have taken a login.
+pub fn is_public(inventory: &Inventory, artifact: &str) -> bool {
+    let named = inventory.artifacts.get(artifact);
+    named.and_then(|named| named.public).unwrap_or_else(|| {
+        let built_in = artifact == "kubernetes"
+            || defaults::version(artifact, inventory.cluster.kubernetes.minor, &inventory.pinned).is_some();
+        built_in
+            && named.is_none_or(|named| match &named.source {
+                Source::Url(url) | Source::Mirror(url) => named.login.is_none() && !url.contains('?'),
+                Source::Image(_) => false,
+                Source::Upstream | Source::Path(_) | Source::Host => true,
+            })
+    })
 }

@@ -6,10 +6,10 @@ use ipnet::Ipv4Net;
 use time::OffsetDateTime;
 
 use super::{Overrides, hosts};
-use crate::components::versions;
-use crate::components::versions::{ETCD, KUBERNETES};
+use crate::components::network;
+use crate::components::versions::{self, ETCD, KUBERNETES};
 use crate::error::{Error, Result};
-use crate::inventory::{ByHost, Engine, Inventory, Role};
+use crate::inventory::{ByHost, Inventory, Role};
 use crate::names::{Digest, HostName};
 use crate::pki::keys::Keys;
 use crate::probe::health::Check;
@@ -108,8 +108,8 @@ fn relist(record: &mut Record, members: &[Member<'_>]) {
     record.hosts.retain(|name, host| host.role != Role::Master || listed.contains(name));
     let mut ranges = Vec::new();
     for (member, state) in members.iter().filter_map(|member| Some((member, member.state?))) {
-        let range =
-            range_in_use(member, members, record.settings.pods).filter(|_| record.settings.engine == Engine::Routes);
+        let range = range_in_use(member, members, record.settings.pods)
+            .filter(|_| network::of(record.settings.engine).is_routed_by_kpush());
         record.hosts.retain(|name, host| match *name == member.name {
             true => range.is_none_or(|range| range == host.pod_range),
             // What holds a listed host's address or range has been replaced by it.

@@ -5,8 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use ipnet::Ipv4Net;
 
 use super::Overrides;
+use crate::components::network;
 use crate::error::{Error, Result};
-use crate::inventory::{Engine, Role};
+use crate::inventory::Role;
 use crate::state::Member;
 use crate::state::record::{Record, RecordedHost};
 
@@ -15,7 +16,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
     let pods = record.settings.pods;
     let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
     let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
-    let not_ours = (record.settings.engine != Engine::Routes).then_some(pods);
+    let not_ours = (!network::of(record.settings.engine).is_routed_by_kpush()).then_some(pods);
     record.has_readmitted |= !(&record.removed | &record.leaving).is_disjoint(&overrides.readmitted);
     record.leaving.retain(|name| !overrides.readmitted.contains(name));
     record.removed.retain(|name| !overrides.readmitted.contains(name));

@@ -7,23 +7,25 @@ pub mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use semver::Version;
+use serde_json::Map;
 use time::OffsetDateTime;
 
-use crate::components::versions;
-use crate::components::versions::Move;
+use crate::components::defaults::{self, COREDNS, DEFAULT_VIRTLET, PAUSE, POLICY};
+use crate::components::network;
+use crate::components::runtime::containerd;
+use crate::components::versions::{self, Move};
 use crate::error::{Error, Result};
 use crate::inventory::{Engine, Inventory, Role, Runtime};
 use crate::names::HostName;
 use crate::pki::keys::Keys;
-use crate::playbook::release::{COREDNS, DEFAULT_VIRTLET, FLANNEL, Generation, PAUSE, POLICY, Release};
+use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, Origin};
 use crate::probe::cluster::ClusterState;
 use crate::probe::unknown::Unknown;
 use crate::probe::{ETCD_DATA_PATH, RECORD_PATH};
-use crate::state::record::{Build, Images, Record, Settings};
+use crate::state::record::{self, Build, Images, Record, Settings};
 use crate::state::stored::StoredState;
-use crate::state::{Member, record, secret_history};
+use crate::state::{Member, secret_history};
 
 /// The refusals that the operator has overridden, each with its own flag.
 #[derive(Clone, Debug, Default)]
@@ -109,11 +111,10 @@ pub fn decide(
         history: secret_history::History::default(),
         components: BTreeMap::new(),
         images: Images {
-            pause: release.default_image(PAUSE, &inventory.pinned),
-            coredns: release.default_image(COREDNS, &inventory.pinned),
+            pause: defaults::image(PAUSE, release.minor, &inventory.pinned),
+            coredns: defaults::image(COREDNS, release.minor, &inventory.pinned),
             virtlet: DEFAULT_VIRTLET.to_owned(),
-            flannel: None,
-            calico: None,
+            network: Map::new(),
             policy: None,
         },
         playbooks: BTreeSet::new(),
@@ -132,7 +133,7 @@ pub fn decide(
         )));
     }
 
-    let mut errors: Vec<Error> = record.settings.unchanged(&settings).err().into_iter().collect();
+    let mut errors: Vec<Error> = record.settings.unchanged(inventory).err().into_iter().collect();
     errors.extend(hosts::enrol(&mut record, members, overrides).err());
     if old.is_some_and(|old| !old.founded && !old.masters().eq(record.masters())) {
         errors.push(
@@ -141,7 +142,7 @@ pub fn decide(
         );
     }
     errors.extend(playbooks(&mut record, library, overrides).err());
-    images(&mut record.images, inventory, versions::artifact(inventory, old, versions::CALICO).version);
+    images(&mut record.images, inventory, old);
     record.images.policy = policy_image(inventory, old);
     owe_checks(&mut record, members, overrides);
 
@@ -158,7 +159,7 @@ pub fn decide(
         !record.founded || moves.iter().any(|step| step.name == versions::KUBERNETES && step.changes_stored_data());
     if pair_is_new && inventory.hosts.iter().any(|host| host.runtime == Runtime::Containerd) {
         let containerd = versions::artifact(inventory, old, "containerd").version;
-        errors.extend(containerd.and_then(|version| release.check_containerd(&version).err()));
+        errors.extend(containerd.and_then(|version| containerd::check_version(release.minor, &version).err()));
     }
     if overrides.downgrade != Downgrade::Allowed {
         errors.extend(builds.iter().filter_map(|(name, build)| abandoned(&record, members, name, build).err()));
@@ -217,8 +218,8 @@ fn abandoned(record: &Record, members: &[Member<'_>], name: &str, wanted: &Build
     }
 }
 
-fn images(images: &mut Images, inventory: &Inventory, calico: Option<Version>) {
-    let (chosen, release) = (&inventory.images, Release::of(&inventory.cluster.kubernetes));
+fn images(images: &mut Images, inventory: &Inventory, old: Option<&Record>) {
+    let chosen = &inventory.images;
     let slots = [
         (&mut images.pause, &chosen.pause),
         (&mut images.coredns, &chosen.coredns),
@@ -227,24 +228,17 @@ fn images(images: &mut Images, inventory: &Inventory, calico: Option<Version>) {
     for (recorded, chosen) in slots {
         chosen.iter().for_each(|image| recorded.clone_from(image));
     }
-    if inventory.network.engine == Engine::Flannel {
-        images.flannel = chosen
-            .flannel
-            .clone()
-            .or(images.flannel.take())
-            .or(Some(release.default_image(FLANNEL, &inventory.pinned)));
-    }
-    if inventory.network.engine == Engine::Calico && release.generation == Generation::Legacy {
-        let version = calico.or_else(|| release.default_version(versions::CALICO, &inventory.pinned));
-        images.calico = chosen.calico.clone().or(version.map(|version| format!("docker.io/calico/node:v{version}")));
-    }
+    let engine = inventory.network.engine;
+    images
+        .network
+        .extend(network::of(engine).image(inventory, old).map(|image| (engine.name().to_owned(), image.into())));
 }
 
 /// Enforcing can cut traffic that flows today, so a cluster that runs without it must ask for it.
 fn policy_image(inventory: &Inventory, old: Option<&Record>) -> Option<String> {
     let release = Release::of(&inventory.cluster.kubernetes);
     let recorded = old.and_then(|old| old.images.policy.clone());
-    let by_default = release.default_image(POLICY, &inventory.pinned);
+    let by_default = defaults::image(POLICY, release.minor, &inventory.pinned);
     // Hosts that get even the pause image elsewhere, or get all from a bundle, may have no way to pull this one.
     let pulls_from_upstream = inventory.images.pause.as_ref().is_none_or(|image| image.starts_with("registry.k8s.io/"));
     let is_at_hand = inventory.images.policy.is_some()
@@ -284,7 +278,7 @@ impl Decided {
             .api
             .iter()
             .flat_map(|api| &api.nodes)
-            .filter(|_| self.after_removals.settings.engine != Engine::Routes);
+            .filter(|_| !network::of(self.after_removals.settings.engine).is_routed_by_kpush());
         let ranges: BTreeMap<&str, _> =
             nodes.filter_map(|(name, node)| Some((name.as_str(), node.pod_range?))).collect();
         for (name, host) in &mut self.record.hosts {

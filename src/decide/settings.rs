@@ -2,9 +2,14 @@
 
 use serde_json::json;
 
+use crate::components::network::{self, FixedSetting, WOULD_SPLIT};
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
 use crate::state::record::Settings;
+
+fn fixed(inventory: &Inventory) -> Vec<FixedSetting> {
+    network::of(inventory.network.engine).fixed_settings(&inventory.network)
+}
 
 impl Settings {
     pub fn of(inventory: &Inventory) -> Self {
@@ -15,26 +20,22 @@ impl Settings {
             engine: network.engine,
             pods: network.pods,
             services: network.services,
-            backend: network.flannel.as_ref().map(|flannel| flannel.backend),
-            datastore: network.calico.as_ref().map(|calico| calico.datastore),
-            encapsulation: network.calico.as_ref().map(|calico| calico.encapsulation),
+            network: fixed(inventory).into_iter().map(|setting| (setting.key.to_owned(), setting.value)).collect(),
         }
     }
 
-    pub fn unchanged(&self, wanted: &Self) -> Result<()> {
-        const SPLIT: &str = "pods on nodes that have changed could not reach those on nodes that have not";
+    pub fn unchanged(&self, inventory: &Inventory) -> Result<()> {
         let rows = [
             ("cluster", "name", "it tells this cluster from others"),
             ("cluster", "domain", "it is in every pod's resolver and every service account's token"),
-            ("network", "engine", SPLIT),
+            ("network", "engine", WOULD_SPLIT),
             ("network", "pods", "running pods and their nodes keep the addresses that they have"),
             ("network", "services", "Services keep the addresses that they have"),
-            ("network.flannel", "backend", SPLIT),
-            ("network.calico", "datastore", "the old one has every pod's address and policy"),
-            ("network.calico", "encapsulation", "Calico reads it only when it makes its first pool"),
         ];
-        let (recorded, wanted) = (json!(self), json!(wanted));
-        Error::all(rows.into_iter().filter_map(|(table, key, why)| {
+        let table = format!("network.{}", inventory.network.engine.name());
+        let of_engine = fixed(inventory).into_iter().map(|setting| (table.as_str(), setting.key, setting.why));
+        let (recorded, wanted) = (json!(self), json!(Self::of(inventory)));
+        Error::all(rows.into_iter().chain(of_engine).filter_map(|(table, key, why)| {
             let (old, new) = recorded[key].as_str().zip(wanted[key].as_str()).filter(|(old, new)| old != new)?;
             let error = Error::failed(format!("{table}.{key} is {new} in the inventory and {old} in the cluster"))
                 .evidence(format!("it cannot change on a live cluster: {why}"));

@@ -6,11 +6,10 @@ use std::net::Ipv4Addr;
 use std::slice;
 use std::time::{Duration, SystemTime};
 
-use super::gate;
-use super::gate::Deadline;
+use super::gate::{self, Deadline};
 use crate::error::{Error, Result};
-use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Probe, Size};
-use crate::host::{ClusterReader, HostReader, Writer, network_check};
+use crate::host::network_check::{self, CheckAnswer, CheckStep, Goal, Probe, Size};
+use crate::host::{ClusterReader, HostReader, Writer};
 use crate::inventory::HostId;
 use crate::names::Digest;
 use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};

@@ -8,9 +8,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 
-use super::gate::Deadline;
+use super::gate::{self, Deadline};
 use super::lease::HeldLock;
-use super::{Distribution, gate, network_check, reboot};
+use super::{Distribution, network_check, reboot};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
 use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};

@@ -9,12 +9,12 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 
 use super::bounded::{Bounds, Ran};
-use super::fleet::{Claim, Offer, Pulled};
+use super::fleet::{self, Claim, Offer, Pulled};
 use super::network_check::{CheckAnswer, CheckStep};
 use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
-use super::script::LEASE_SH;
+use super::script::{self, LEASE_SH};
 use super::transfer::Store;
-use super::{ClusterReader, HostReader, Transfers, Writer, etcdctl, fleet, kubectl, script};
+use super::{ClusterReader, HostReader, Transfers, Writer, etcdctl, kubectl};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::inventory::{ByHost, HostId, Inventory};
@@ -22,10 +22,10 @@ use crate::names::{Blob, command_line, quote};
 use crate::plan::{ApiAction, HostAction, Log, RestoreSource};
 use crate::probe::cluster::ClusterState;
 use crate::probe::health::{Health, HealthRequest};
-use crate::probe::objects::{ObjectName, Objects};
+use crate::probe::objects::{self, ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
-use crate::probe::{HostState, Lease, READ_SH, Request, objects};
+use crate::probe::{HostState, Lease, READ_SH, Request};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
 pub struct Remote {

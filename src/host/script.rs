@@ -2,6 +2,7 @@
 
 use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::components::versions::core_of;
+use crate::components::{etcd, kubelet, network};
 use crate::names::{Digest, command_line, quote};
 use crate::plan::{HostAction, Remains, Verb};
 use crate::probe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
@@ -20,8 +21,13 @@ pub fn under(lease: &str) -> String {
 
 /// The script, and its standard input.
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
-    let wipes = actions.iter().any(|action| matches!(action, HostAction::Wipe(_)));
-    let more = if wipes { WIPE_SH } else { "" };
+    let wipes = actions.iter().filter_map(|action| match action {
+        HostAction::Wipe(remains) => Some(wipe_functions(*remains)),
+        _ => None,
+    });
+    let more = wipes
+        .fold(None, |script: Option<String>, own| Some(script.unwrap_or(WIPE_SH.to_owned()) + own))
+        .unwrap_or_default();
     let mut script =
         format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
@@ -31,6 +37,16 @@ pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
         }
     }
     (script, input)
+}
+
+/// The shell functions that a wipe needs beside those of wipe.sh. Each component has its own.
+fn wipe_functions(remains: Remains) -> &'static str {
+    match remains {
+        Remains::Pods => kubelet::WIPE_SH,
+        Remains::Etcd => etcd::WIPE_SH,
+        Remains::Network { engine, .. } => network::of(engine).wipe_script(),
+        Remains::Keys | Remains::State => "",
+    }
 }
 
 /// The step that a failed script was in, and what that step said.
@@ -103,9 +119,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Halt => plain(&["halt_api_server"]),
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
-        HostAction::Wipe(Remains::Network { engine, pods }) => {
-            plain(&["wipe_network", engine.name(), &pods.to_string()])
-        }
+        HostAction::Wipe(Remains::Network { pods, .. }) => plain(&["wipe_network", &pods.to_string()]),
         HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd"]),
         HostAction::Wipe(Remains::State) => plain(&["wipe_state"]),
         HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),

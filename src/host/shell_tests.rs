@@ -1,15 +1,15 @@
 //! The functions of kpush's scripts, through a real `sh`. They are given only scratch paths.
 
-use std::fs;
-use std::fs::Permissions;
+use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt as _, PermissionsExt as _, symlink};
 use std::path::PathBuf;
 use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::script;
-use super::script::{LEASE_SH, WIPE_SH, WRITE_SH};
+use super::script::{self, LEASE_SH, WIPE_SH, WRITE_SH};
+use crate::components::etcd::WIPE_SH as ETCD_SH;
+use crate::components::kubelet::WIPE_SH as PODS_SH;
 use crate::names::{Digest, quote};
 use crate::probe::READ_SH;
 
@@ -54,7 +54,7 @@ impl Scratch {
     pub fn sh(&self, script: &str, input: &str) -> Result<String, String> {
         self.write("input", input, 0o600);
         let script = format!(
-            "{READ_SH}{LEASE_SH}{WRITE_SH}{WIPE_SH}umask 077\nSTATE=$ROOT/state LEASE=$ROOT/run/lease TURN=$ROOT/turn D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}"
+            "{READ_SH}{LEASE_SH}{WRITE_SH}{WIPE_SH}{PODS_SH}{ETCD_SH}umask 077\nSTATE=$ROOT/state LEASE=$ROOT/run/lease TURN=$ROOT/turn D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}"
         );
         let mut command = Command::new("sh");
         command.args(["-c", &script]).current_dir(self.0.path()).env("ROOT", self.0.path()).env("LC_ALL", "C");

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use super::fleet::{Offer, Pulled};
 use super::request::{READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
-use super::script;
-use super::script::WRITE_SH;
+use super::script::{self, WRITE_SH};
 use crate::error::{Kind, Result};
 use crate::names::{Blob, quote};
 use crate::probe::READ_SH;

@@ -51,58 +51,15 @@ drop_links() {
 # forget_network NAME: what the CNI library and host-local keep of it.
 forget_network() { rm -rf "/var/lib/cni/networks/$1" "/var/lib/cni/results/$1-"* "/var/lib/cni/cache/results/$1-"*; }
 
-wipe_pods() {
-  empty /var/lib/kubelet /var/log/pods /var/log/containers || return
-  drop_rules KUBE- kpush && drop_rules CNI-HOSTPORT- kpush && drop_rules CNI-DN- kpush || return
-  forget_network cni-loopback && rm -f /etc/kubernetes/kubelet-joining.env || return
-  plugins=/usr/libexec/kubernetes/kubelet-plugins
-  remove_if_empty /etc/kubernetes/manifests $plugins/volume/exec $plugins/volume $plugins ${plugins%/*}
-}
-
-# wipe_network ENGINE POD-NETWORK: a network that the operator brought is theirs to remove.
+# wipe_network POD-NETWORK: the network's own script defines wipe_engine. A CNI that the operator brought has no
+# script, and is theirs to remove.
 wipe_network() {
-  case $1 in
-    routes) drop_links cni0 && drop_rules KUBE- kpush && forget_network kpush ;;
-    flannel)
-      drop_links flannel.1 flannel-wg cni0 && drop_rules FLANNEL- '"flanneld*"' && forget_network kpush &&
-        empty /run/flannel /var/lib/cni/flannel && drop_old_flannel_rules "$2"
-      ;;
-    calico) wipe_calico "$2" ;;
-    *) return 0 ;;
-  esac || return
-  if command -v ip >/dev/null; then ip -4 route flush root "$2" || return; fi
+  command -v wipe_engine >/dev/null || return 0
+  wipe_engine "$1" || return
+  if command -v ip >/dev/null; then ip -4 route flush root "$1" || return; fi
   remove_if_empty /var/lib/cni/networks /var/lib/cni/results /var/lib/cni/cache/results /var/lib/cni/cache /var/lib/cni
   remove_if_empty /etc/cni/net.d /etc/cni /opt/cni/bin /opt/cni
 }
-
-# drop_old_flannel_rules POD-NETWORK: flannel 0.14 has neither chains nor comments, so its six rules are known by their text.
-drop_old_flannel_rules() {
-  rules=$(iptables-save 2>/dev/null) || return 0
-  printf '%s\n' "$rules" | while IFS= read -r line; do
-    case ${line% --random-fully} in
-      '*'* | COMMIT) printf '%s\n' "$line" ;;
-      "-A FORWARD -"[sd]" $1 -j ACCEPT" | "-A POSTROUTING -s $1 -d $1 -j RETURN" | \
-        "-A POSTROUTING -s $1 ! -d 224.0.0.0/4 -j MASQUERADE" | "-A POSTROUTING ! -s $1 -d $1 -j MASQUERADE" | \
-        "-A POSTROUTING ! -s $1 -d "*[0-9]" -j RETURN") printf '%s\n' "-D${line#-A}" ;;
-    esac
-  done | iptables-restore --wait --noflush
-}
-
-wipe_calico() {
-  drop_links vxlan.calico /sys/class/net/cali* && drop_rules cali- '"cali:*"' || return
-  # The tunnel itself comes with the kernel's module, and cannot be deleted.
-  if [ -e /sys/class/net/tunl0 ]; then ip -4 address flush dev tunl0 to "$1" || return; fi
-  for name in $(ipset list -name 2>/dev/null); do
-    case $name in cali[46]*) ipset destroy "$name" || return ;; esac
-  done
-  forget_network k8s-pod-network && empty /run/calico /var/lib/calico /var/log/calico /etc/cni/net.d/calico-tls || return
-  for file in /etc/cni/net.d/10-calico.conflist /etc/cni/net.d/calico-kubeconfig /opt/cni/bin/calico /opt/cni/bin/calico-ipam; do
-    remove $file || return
-  done
-  remove_if_empty /etc/calico/calico-node /etc/calico
-}
-
-wipe_etcd() { empty /var/lib/etcd && rm -f /etc/kubernetes/etcd-bootstrap.env; }
 
 # Only what the rest of a wipe goes by stays. Snapshots and the files kept for an undo hold keys too.
 wipe_keys() {

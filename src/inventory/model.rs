@@ -83,17 +83,6 @@ impl Network {
     pub fn wants_policy(&self) -> bool {
         matches!(self.engine, Engine::Flannel | Engine::Routes) && self.policy != Some(false)
     }
-
-    /// The protocols and ports that the engine needs open between nodes. IP-in-IP has no port.
-    pub fn ports(&self) -> Vec<(&'static str, u16)> {
-        let flannel = self.flannel.iter().filter_map(|flannel| match flannel.backend {
-            Backend::Vxlan => Some(("udp", 8472)),
-            Backend::Wireguard => Some(("udp", 51820)),
-            Backend::HostGw => None,
-        });
-        let calico = self.calico.iter().map(|calico| if calico.uses_bgp() { ("tcp", 179) } else { ("udp", 4789) });
-        flannel.chain(calico).collect()
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -139,23 +128,6 @@ pub struct Calico {
     pub etcd_cert: Option<PathBuf>,
     pub etcd_key: Option<PathBuf>,
     pub encapsulation: Encapsulation,
-}
-
-impl Calico {
-    /// With VXLAN, nodes learn their routes from the datastore.
-    pub fn uses_bgp(&self) -> bool {
-        !matches!(self.encapsulation, Encapsulation::Vxlan | Encapsulation::VxlanCrossSubnet)
-    }
-
-    pub fn uses_ip_in_ip(&self) -> bool {
-        matches!(self.encapsulation, Encapsulation::Ipip | Encapsulation::IpipCrossSubnet)
-    }
-
-    /// The TLS files that are given, each under the name that Calico knows it by.
-    pub fn tls_files(&self) -> impl Iterator<Item = (&'static str, &PathBuf)> {
-        let files = [("etcd-ca", &self.etcd_ca), ("etcd-cert", &self.etcd_cert), ("etcd-key", &self.etcd_key)];
-        files.into_iter().filter_map(|(name, path)| Some((name, path.as_ref()?)))
-    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

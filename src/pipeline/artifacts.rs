@@ -8,14 +8,14 @@ use serde_json::Value;
 
 use super::{Options, manifests};
 use crate::artifact::{ImageNeeds, Resolver, Want};
-use crate::components::versions;
-use crate::components::versions::ETCD;
+use crate::components::defaults::DEFAULT_CHECK;
+use crate::components::versions::{self, ETCD};
+use crate::components::{etcd, network};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::{Artifact, HostId, Inventory};
 use crate::names::{Arch, Digest};
 use crate::plan::{Action, Plan, Restarts};
-use crate::playbook::release::DEFAULT_CHECK;
 use crate::playbook::{Ensure, supplied};
 use crate::project::{Project, Selected};
 use crate::render::{Archives, Documents, Manifest};
@@ -112,7 +112,7 @@ pub async fn builds(
     }
     // From 3.6 a restore needs etcdutl. It is pinned and fetched with the rest, and installed nowhere.
     for ((name, _), files) in &mut files {
-        if *name == ETCD && artifact(name).version.is_some_and(|version| (version.major, version.minor) >= (3, 6)) {
+        if *name == ETCD && artifact(name).version.as_ref().is_some_and(etcd::restores_with_etcdutl) {
             files.insert("etcdutl".to_owned());
         }
     }
@@ -156,11 +156,14 @@ pub fn image_needs<'a>(
     arches: impl IntoIterator<Item = Arch>,
 ) -> ImageNeeds<'a> {
     // The record's other images are in use only if a manifest names them.
-    let recorded = record.into_iter().flat_map(|record| record.images.calico.iter().chain([&record.images.pause]));
+    let of_unit = record
+        .filter(|record| network::of(record.settings.engine).runs_image_as_unit())
+        .and_then(Record::network_image);
+    let recorded = of_unit.into_iter().chain(record.map(|record| record.images.pause.as_str()));
     let check = record.map(|_| inventory.images.check.as_deref().unwrap_or(DEFAULT_CHECK));
     let named = containers(manifests).into_iter().filter_map(|container| container["image"].as_str());
     ImageNeeds {
-        images: recorded.map(String::as_str).chain(check).chain(named).map(str::to_owned).collect(),
+        images: recorded.chain(check).chain(named).map(str::to_owned).collect(),
         arches: arches.into_iter().collect(),
         preload: &inventory.images.preload,
     }

@@ -2,15 +2,15 @@
 
 use time::OffsetDateTime;
 
-use super::artifacts::ResolvedArtifacts;
-use super::stages::Run;
-use super::{Options, Prepared, artifacts, losses, preflight, stages};
+use super::artifacts::{self, ResolvedArtifacts};
+use super::stages::{self, Run};
+use super::{Options, Prepared, losses, preflight};
 use crate::commands::certs;
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
+use crate::pki::leaf::Renewal;
 use crate::project::Project;
-use crate::render::pki_files::Renewal;
 
 /// Makes the hosts match the inventory.
 pub async fn converge(

@@ -4,12 +4,10 @@
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Role};
 use crate::names::HostName;
-use crate::pki::keys;
-use crate::pki::keys::Keys;
-use crate::probe::reboot::Mark;
-use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, is_damaged, reboot};
-use crate::state::record;
-use crate::state::record::{Membership, Record};
+use crate::pki::keys::{self, Keys};
+use crate::probe::reboot::{self, Mark};
+use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, is_damaged};
+use crate::state::record::{self, Membership, Record};
 use crate::state::stored::membership_of;
 
 /// Takes the damaged copies of the record and the keys out of `state`, and returns their paths.

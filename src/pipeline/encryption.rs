@@ -6,10 +6,10 @@ use crate::error::Result;
 use crate::inventory::Role;
 use crate::plan::RestoreSource;
 use crate::render::PkiFiles;
+use crate::state::Member;
 use crate::state::backup_secrets::BackupSecrets;
-use crate::state::encryption::{FILE, PATH};
+use crate::state::encryption::{self, FILE, PATH};
 use crate::state::stored::StoredState;
-use crate::state::{Member, encryption};
 
 /// What the restore that this run begins or finishes brings with it.
 pub fn backup_secrets(

@@ -1,11 +1,11 @@
-//! Gets the manifests that are not inside kpush: add-ons from the folder or from a URL, and Calico's.
+//! Gets the manifests that are not inside kpush: add-ons from the folder or from a URL, and a network's own.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::artifact::{Resolver, Want};
+use crate::components::network;
 use crate::error::{Error, Result};
-use crate::inventory;
-use crate::inventory::{Addon, AddonSource, Artifact, Datastore, Inventory, Source};
+use crate::inventory::{self, Addon, AddonSource, Artifact, Inventory, Source};
 use crate::names::Arch;
 use crate::playbook::{Origin, Playbook};
 use crate::project::Project;
@@ -25,10 +25,7 @@ pub fn wants(inventory: &Inventory, playbooks: &[&Playbook], artifact: impl Fn(&
                 let sha256 = sha256.iter().map(|digest| (ARCH, digest.clone())).collect();
                 (Artifact { source: Source::Url(url.clone()), sha256, ..Artifact::default() }, format!("{name}.yaml"))
             }
-            _ => match inventory.network.calico.as_ref().map(|calico| calico.datastore) {
-                Some(Datastore::Etcd) => (artifact(&name), format!("{name}-etcd.yaml")),
-                _ => (artifact(&name), format!("{name}.yaml")),
-            },
+            _ => (artifact(&name), network::of(inventory.network.engine).manifest_file(&name, &inventory.network)),
         };
         Some(Want { name, arch: ARCH, artifact, files: BTreeSet::from([file]) })
     };

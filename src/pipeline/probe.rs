@@ -6,6 +6,7 @@ use futures::future::join_all;
 use tokio::time::Instant;
 
 use super::distrust;
+use crate::components::network;
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
@@ -23,10 +24,10 @@ use crate::probe::{
     reboot,
 };
 use crate::project::Project;
-use crate::state::history::Side;
+use crate::state::history::{self, Side};
 use crate::state::record::Record;
 use crate::state::stored::{EPOCH_PROOF_PATH, StoredState, TRACES, record_on};
-use crate::state::{backup_secrets, encryption, history};
+use crate::state::{backup_secrets, encryption};
 
 /// Whether the probe runs the checks of users' commands.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -225,7 +226,12 @@ impl ProbeResults {
 
 fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
     let release = Release::of(&inventory.cluster.kubernetes);
-    let mut request = Request::default();
+    // A host may have had any network, so all of their interfaces count.
+    let mut request = Request {
+        pod_links: network::all().flat_map(|engine| engine.links()).copied().collect(),
+        tunnels: network::all().flat_map(|engine| engine.tunnels()).copied().collect(),
+        ..Request::default()
+    };
     request.files.extend(
         TRACES
             .into_iter()

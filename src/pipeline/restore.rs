@@ -12,8 +12,7 @@ use crate::inventory::{Host, HostId, Inventory, Role};
 use crate::plan::{Flag, Intent, RestoreSource};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
-use crate::state::history;
-use crate::state::history::Side;
+use crate::state::history::{self, Side};
 use crate::state::stored::{StoredState, record_on};
 
 /// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.

@@ -1,9 +1,10 @@
-//! The secrets that the inventory only points to: static tokens, and the TLS files of Calico's etcd.
+//! The secrets that the inventory only points to: static tokens, and the TLS files of the pod network.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
 
 use super::reverts;
+use crate::components::network;
 use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::inventory::{Role, SecretSource};
@@ -16,9 +17,9 @@ use crate::state::backup_secrets::BackupSecrets;
 use crate::state::secret_history::{Marker, Named};
 use crate::state::{Member, tokens};
 
-/// Adds Calico's TLS files to what each host may have, and returns them for its manifest.
-pub fn add_calico_tls(project: &Project, pki_files: &mut PkiFiles) -> Result<Documents> {
-    let paths = project.inventory.network.calico.iter().flat_map(|calico| calico.tls_files());
+/// Adds the pod network's TLS files to what each host may have, and returns them for its manifest.
+pub fn add_network_tls(project: &Project, pki_files: &mut PkiFiles) -> Result<Documents> {
+    let paths = network::of(project.inventory.network.engine).tls_files(&project.inventory.network).into_iter();
     let texts: Documents =
         paths.map(|(name, path)| Ok((name.to_owned(), project.text(path)?))).collect::<Result<_>>()?;
     for files in pki_files.values_mut() {

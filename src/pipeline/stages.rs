@@ -4,32 +4,31 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use time::OffsetDateTime;
 
-use super::artifacts::ResolvedArtifacts;
+use super::artifacts::{self, ResolvedArtifacts};
 use super::reverts::Reverts;
 use super::{
-    Options, Prepared, ProbeResults, artifacts, encryption, lock, membership, objects, policies, preflight, restore,
-    secrets, unlisted,
+    Options, Prepared, ProbeResults, encryption, lock, membership, objects, policies, preflight, restore, secrets,
+    unlisted,
 };
 use crate::artifact::Resolver;
-use crate::components::versions;
-use crate::decide::Decided;
+use crate::decide::{self, Decided};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::HostId;
+use crate::pki::leaf::Renewal;
 use crate::plan::diff::prune;
 use crate::plan::{
-    AllowedLosses, ClusterView, Intent, Manifests, Plan, Restarts, RestoreSource, RunOptions, TargetHost, WithoutFlag,
+    self, AllowedLosses, ClusterView, Intent, Manifests, Plan, Restarts, RestoreSource, RunOptions, TargetHost,
+    WithoutFlag,
 };
 use crate::playbook::{Ensure, Library, Origin, Playbook};
 use crate::probe::cluster::{Api, ClusterState};
 use crate::probe::objects::{KINDS, ObjectName, Objects};
 use crate::project::{Project, Selected, logins};
-use crate::render::pki_files::Renewal;
-use crate::render::{Inputs, PkiFiles, Rendered, Resolved, pki_files};
+use crate::render::{self, Inputs, PkiFiles, Rendered, Resolved, pki_files};
 use crate::state::Member;
 use crate::state::record::Record;
-use crate::{decide, plan, render};
 
 pub struct Start {
     /// As of the epoch that the run is for.
@@ -199,8 +198,8 @@ impl<'a> Run<'a> {
                 )?;
             }
         }
-        if ensured(Ensure::CalicoTls) || documents.contains_key(versions::CALICO) {
-            documents.extend(secrets::add_calico_tls(project, &mut pki_files)?);
+        if ensured(Ensure::NetworkTls) || documents.contains_key(project.inventory.network.engine.name()) {
+            documents.extend(secrets::add_network_tls(project, &mut pki_files)?);
         }
         notes.extend(decided.and_then(|decided| policies::left_out(&project.inventory, &decided.record)));
         let (access, kept) = logins::with_masters_logins(project, members);

@@ -7,6 +7,7 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use futures::future::{join_all, try_join};
 
 use super::ProbeResults;
+use crate::components::apiserver::{self, API_PORT};
 use crate::error::{Error, Result};
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
@@ -14,8 +15,6 @@ use crate::names::HostName;
 use crate::playbook::release::Release;
 use crate::probe::health::{Check, HealthRequest};
 use crate::probe::{BALANCER_PATHS, HostState};
-use crate::render::api_server;
-use crate::render::pki_files::API_PORT;
 use crate::state::Member;
 use crate::state::record::Record;
 use crate::state::stored::{membership_of, record_on};
@@ -94,7 +93,7 @@ async fn check_masters(
         unlisted.retain(|address, _| !listed.contains(address));
         let mut serving = living(fleet, probed, id, &unlisted).await.map_err(|error| error.at(host.label()))?;
         if endpoint.is_some() && host.role == Role::Worker && serving.is_empty() {
-            let (url, check) = (api_server(inventory), Check::Serves(api_server(inventory)));
+            let (url, check) = (apiserver::url(inventory), Check::Serves(apiserver::url(inventory)));
             let health =
                 fleet.health(id, &HealthRequest { checks: [check.clone()].into(), ..HealthRequest::default() }).await?;
             serving.extend(health.passes(&check).then(|| format!("a master behind {url}")));

@@ -2,4 +2,5 @@
 
 pub mod expiry;
 pub mod keys;
+pub mod kubeconfig;
 pub mod leaf;

@@ -5,6 +5,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use super::{Action, ApiAction, ClusterView, DataAction, Gate, HostAction, RunOptions, TargetHost, Verb};
+use crate::components::etcd::{self, peer_url};
 use crate::error::{Error, Result};
 use crate::plan::Removal;
 use crate::playbook::Ensure;
@@ -31,10 +32,6 @@ pub enum EtcdStatus {
 pub struct Admission {
     pub before: Vec<(Action, String)>,
     pub after: Vec<(Action, String)>,
-}
-
-pub fn peer_url(node_ip: Ipv4Addr) -> String {
-    format!("https://{node_ip}:2380")
 }
 
 pub fn member_at<'a>(cluster: &ClusterView<'a>, node_ip: Ipv4Addr) -> Option<&'a EtcdMember> {
@@ -85,7 +82,7 @@ pub fn admission(
             return Ok(admission);
         }
         EtcdStatus::Founder => {
-            let founders = record.masters().map(|(name, master)| (name.as_str(), self::peer_url(master.node_ip)));
+            let founders = record.masters().map(|(name, master)| (name.as_str(), etcd::peer_url(master.node_ip)));
             admission.before.push(bootstrap(record, "new", founders.collect()));
             return Ok(admission);
         }

@@ -3,15 +3,16 @@
 use std::collections::BTreeSet;
 
 use super::{RestoreSource, Scope};
+use crate::components::{apiserver, network};
 use crate::decide::Decided;
-use crate::inventory::{Engine, HostId, Inventory, Role};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::names::HostName;
-use crate::playbook::release::{Generation, Release};
+use crate::playbook::release::Release;
 use crate::playbook::{Library, Playbook};
 use crate::probe::HostState;
 use crate::probe::cluster::{ClusterState, Node, Readiness};
 use crate::probe::health::NodeAt;
-use crate::render::{Desired, api_server};
+use crate::render::Desired;
 use crate::state::Member;
 use crate::state::record::RecordedHost;
 
@@ -176,13 +177,10 @@ impl<'a> ClusterView<'a> {
     pub fn node_at(&self, target: &TargetHost<'_>) -> NodeAt {
         let name = target.member.name.clone();
         // Where pods install the CNI, a node cannot be Ready before they have.
-        let by_pods = match self.inventory.network.engine {
-            Engine::Calico => self.release.generation == Generation::Current,
-            engine => engine == Engine::None,
-        };
+        let by_pods = network::of(self.inventory.network.engine).comes_with_pods(&self.release);
         let is_ready = self.node(&name).is_some_and(|node| node.ready);
         let wanted = if by_pods && !is_ready { Readiness::Registered } else { Readiness::Ready };
-        NodeAt { name, server: api_server(self.inventory), wanted }
+        NodeAt { name, server: apiserver::url(self.inventory), wanted }
     }
 
     pub fn has_ready_node(&self) -> bool {

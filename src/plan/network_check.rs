@@ -6,11 +6,12 @@ use std::time::Duration;
 
 use super::graph::Graph;
 use super::{Action, ClusterView, Part, Step, Turn};
+use crate::components::defaults::DEFAULT_CHECK;
+use crate::components::network;
 use crate::inventory::{Engine, HostId, Inventory};
 use crate::names::HostName;
 use crate::plan::Scope;
 use crate::playbook::Phase;
-use crate::playbook::release::DEFAULT_CHECK;
 
 /// Up to this many nodes, each asks every other. Past it, each asks the next few.
 const EVERY_PAIR: usize = 8;
@@ -69,11 +70,13 @@ impl NetworkCheck {
         if let [only] = &nodes[..] {
             nodes.push(only.clone());
         }
-        let network = &inventory.network;
-        let mut ports: Vec<String> =
-            network.ports().iter().map(|(protocol, port)| format!("{} {port}", protocol.to_uppercase())).collect();
-        let tunnels = network.calico.as_ref().is_some_and(|calico| calico.uses_ip_in_ip());
-        ports.extend(tunnels.then(|| "IP protocol 4".to_owned()));
+        let (network, engine) = (&inventory.network, network::of(inventory.network.engine));
+        let mut ports: Vec<String> = engine
+            .ports(network)
+            .iter()
+            .map(|(protocol, port)| format!("{} {port}", protocol.to_uppercase()))
+            .collect();
+        ports.extend(engine.ip_protocol(network).map(|number| format!("IP protocol {number}")));
         let cause = match network.engine {
             Engine::None => "your CNI, or a firewall that blocks its traffic".to_owned(),
             _ if ports.is_empty() => {

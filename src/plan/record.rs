@@ -223,7 +223,7 @@ impl RecordWriter {
     /// Commits what no turn had to prove, because a host has it already.
     pub fn close(&mut self, cluster: &ClusterView<'_>, run: &RunOptions<'_>, plan: &mut Plan) {
         let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
-        let arrived = self.moves.iter().filter(|step| cluster.members.iter().any(|member| member.has_made(step)));
+        let arrived = self.moves.iter().filter(|step| cluster.members.iter().any(|member| step.is_made_on(member)));
         for name in Vec::from_iter(arrived.map(|step| step.name.clone())) {
             self.commit(cluster, run, plan, &name, everything.clone());
         }

@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::diff::change::Change;
-use super::rollout::duty;
-use super::rollout::duty::Duty;
+use super::rollout::duty::{self, Duty};
 use super::{Action, ApiAction, ClusterView, Edit, Eviction, HostAction, Plan, TargetHost, etcd};
 use crate::components::versions::{KUBERNETES, changes_stored_data};
 use crate::error::{Error, Result};

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
 use super::{Action, ClusterView, Plan, TargetHost};
+use crate::components::versions::is_public;
 use crate::inventory::Inventory;
 use crate::names::{Digest, HostName};
-use crate::playbook::is_public;
 
 /// Anything smaller is uploaded in the time that a socket takes to open.
 const WORTH_SHARING: u64 = 1 << 20;

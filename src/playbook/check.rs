@@ -59,12 +59,6 @@ fn shape(playbook: &Playbook) -> Vec<String> {
             owner.is_some_and(|(user, group)| is_word(user, "._-") && is_word(group, "._-")),
             format!("{path}: write `owner` as \"user:group\""),
         );
-        for unit in file.units.iter().flatten() {
-            require(
-                playbook.units.iter().any(|own| own.name == *unit),
-                format!("{path}: {unit} is not one of this playbook's units"),
-            );
-        }
     }
     for unit in &playbook.units {
         let kind = unit.name.rsplit_once('.').map_or("", |(_, kind)| kind);
@@ -109,6 +103,12 @@ fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> 
     }
     for name in playbook.templates().filter(|name| !library.templates.contains_key(*name)) {
         errors.push(Error::unknown("template", name, library.templates.keys().map(String::as_str)));
+    }
+    for (path, units) in playbook.files.iter().filter_map(|file| Some((&file.path, file.units.as_ref()?))) {
+        if library.playbooks.iter().all(|owner| !units.iter().all(|unit| owner.runs(unit))) {
+            let error = Error::input(format!("{path}: no one playbook has all of {}", units.join(", ")));
+            errors.push(error.help("name units of this playbook, or of one other, each as in \"app.service\""));
+        }
     }
     let selectors = std::iter::once(&playbook.on)
         .chain(playbook.files.iter().map(|entry| &entry.on))

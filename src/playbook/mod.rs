@@ -6,18 +6,14 @@ mod builtin;
 mod check;
 mod model;
 mod order;
-mod registries;
 pub mod release;
 mod selector;
-mod support;
 
 use std::collections::BTreeMap;
 
 pub use addons::{AddonFiles, outside_name, shown_name};
 pub use model::*;
-pub use registries::RegistryFile;
-pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, gets_crictl, is_public, supplied};
-pub use support::check_inventory;
+pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, gets_crictl, supplied};
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory, before_any_password, check_tokens, url};
@@ -28,7 +24,11 @@ pub struct Library {
     pub templates: BTreeMap<String, String>,
     /// The user's files that take the place of built-in ones.
     pub replacements: Vec<String>,
+    pub add_ensured: AddEnsured,
 }
+
+/// Adds to one host's playbook the files that its `ensure` stands for. Only the components know those.
+pub type AddEnsured = fn(&mut Playbook, &Inventory, &Host);
 
 impl Library {
     /// `playbooks` and `templates` are the user's, as text by name.
@@ -37,6 +37,7 @@ impl Library {
         playbooks: &BTreeMap<String, String>,
         templates: BTreeMap<String, String>,
         addons: &AddonFiles,
+        add_ensured: AddEnsured,
     ) -> Result<Self> {
         let mut replacements = Vec::new();
         let mut texts: BTreeMap<&str, (&str, Origin)> =
@@ -63,7 +64,7 @@ impl Library {
         parsed.extend(addons::playbooks(inventory, addons, &parsed)?);
         let of_addons = addons.values().flatten().filter(|(name, _)| name.ends_with(".j2"));
         all_templates.extend(of_addons.map(|(name, text)| (name.clone(), text.clone())));
-        let library = Self { playbooks: order::sort(parsed)?, templates: all_templates, replacements };
+        let library = Self { playbooks: order::sort(parsed)?, templates: all_templates, replacements, add_ensured };
         check::library(&library, inventory)?;
         Ok(library)
     }
@@ -85,6 +86,8 @@ impl Library {
     /// What `host` should have, in running order.
     pub fn on_host(&self, inventory: &Inventory, host: &Host) -> Vec<Playbook> {
         let mut all = Vec::from_iter(self.playbooks.iter().filter_map(|playbook| playbook.on_host(inventory, host)));
+        all.iter_mut().for_each(|playbook| (self.add_ensured)(playbook, inventory, host));
+        hand_over_inputs(&mut all);
         let (modest, others): (Vec<_>, Vec<_>) = all.iter_mut().partition(|playbook| playbook.gives_way);
         for playbook in modest {
             let is_taken = |path: &str| others.iter().any(|other| other.has(path));
@@ -99,6 +102,18 @@ impl Library {
         let written =
             self.playbooks.iter().filter(|playbook| playbook.origin != Origin::BuiltIn && !playbook.gives_way);
         written.flat_map(|playbook| &playbook.artifacts).any(|program| program.artifact == artifact)
+    }
+}
+
+/// Moves each file that names another playbook's unit into that playbook. The file is then written before the unit
+/// starts, a change to it restarts the unit through its gate, and an undo puts the two back together.
+fn hand_over_inputs(playbooks: &mut [Playbook]) {
+    for giver in 0..playbooks.len() {
+        for file in std::mem::take(&mut playbooks[giver].files) {
+            let unit = file.units.iter().flatten().next().filter(|unit| !playbooks[giver].runs(unit));
+            let taker = unit.and_then(|unit| playbooks.iter().position(|playbook| playbook.runs(unit)));
+            playbooks[taker.unwrap_or(giver)].files.push(file);
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use super::{RegistryFile, Selector};
+use super::Selector;
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -74,6 +74,10 @@ impl Playbook {
         !self.manifests.is_empty() || self.fetched.is_some()
     }
 
+    pub fn runs(&self, unit: &str) -> bool {
+        self.units.iter().any(|own| own.name == unit)
+    }
+
     /// Whether it has a program, a file or a block at this path.
     pub fn has(&self, path: &str) -> bool {
         self.files.iter().any(|file| file.path == path) || self.artifacts.iter().any(|program| program.path == path)
@@ -135,13 +139,14 @@ impl fmt::Display for Phase {
 #[serde(rename_all = "kebab-case")]
 pub enum Ensure {
     SwapOff,
-    #[serde(alias = "mirrors")]
     Registries,
     Images,
     EtcdMember,
     PodRoutes,
     Tokens,
-    CalicoTls,
+    /// The operator's TLS files for the pod network.
+    #[serde(rename = "calico-tls")]
+    NetworkTls,
     /// The host is a Ready Node with the inventory's labels and taints.
     Node,
 }
@@ -199,10 +204,22 @@ pub struct File {
     pub secret: bool,
     #[serde(default)]
     pub change: OnChange,
-    /// The units that read this file, when that is not all of the playbook's.
+    /// The units that read this file, when that is not all of the playbook's. They may be another playbook's.
     pub units: Option<Vec<String>>,
     #[serde(default)]
     pub on: Selector,
+}
+
+/// What `render` puts into a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum RegistryFile {
+    /// The certificates of this registry's authority.
+    Authority(String),
+    /// Added to containerd's configuration.
+    ContainerdLogins,
+    /// For the kubelet, which passes them to Docker with each pull.
+    KubeletLogins,
+    Proxy,
 }
 
 /// What a unit needs before it uses a changed file.

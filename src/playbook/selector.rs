@@ -3,7 +3,7 @@
 use serde::Deserialize;
 
 use super::release::{Generation, Release};
-use super::{Ensure, File, OnChange, Playbook, registries};
+use super::{File, OnChange, Playbook};
 use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Source};
 use crate::names::HostName;
 
@@ -63,22 +63,6 @@ pub fn gets_crictl(inventory: &Inventory) -> bool {
     is_pinned("crictl") || (is_at_hand && !inventory.is_bundled && !is_pinned("kubernetes"))
 }
 
-/// Whether `artifact` may cross the hosts' network in the clear. Unless the inventory says, that is so
-/// for kpush's own, which are all open source, from a source that cannot have taken a login.
-pub fn is_public(inventory: &Inventory, artifact: &str) -> bool {
-    let named = inventory.artifacts.get(artifact);
-    named.and_then(|named| named.public).unwrap_or_else(|| {
-        let built_in = artifact == "kubernetes"
-            || Release::of(&inventory.cluster.kubernetes).default_version(artifact, &inventory.pinned).is_some();
-        built_in
-            && named.is_none_or(|named| match &named.source {
-                Source::Url(url) | Source::Mirror(url) => named.login.is_none() && !url.contains('?'),
-                Source::Image(_) => false,
-                Source::Upstream | Source::Path(_) | Source::Host => true,
-            })
-    })
-}
-
 impl Selector {
     pub fn matches(&self, inventory: &Inventory, host: &Host) -> bool {
         let balancer = match inventory.cluster.api_endpoint {
@@ -107,7 +91,7 @@ impl Selector {
 
 impl Playbook {
     /// This playbook with only the entries that are for `host`, and with the files that its
-    /// modules, sysctls and `ensure` imply. None if the playbook is not for that host.
+    /// modules and sysctls imply. None if the playbook is not for that host.
     pub fn on_host(&self, inventory: &Inventory, host: &Host) -> Option<Self> {
         if self.is_of_cluster() || !self.on.matches(inventory, host) {
             return None;
@@ -130,18 +114,6 @@ impl Playbook {
             let path = format!("/etc/sysctl.d/zz-kpush-{}.conf", self.name);
             let lines = self.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n"));
             imply(path, lines.collect());
-        }
-        if self.ensures(Ensure::Registries) {
-            registries::imply(&mut own, &inventory.images, host);
-        }
-        let mut secret = |path: String, name: &str| {
-            own.files.push(File { path, pki: Some(name.to_owned()), ..File::default() });
-        };
-        if self.ensures(Ensure::Tokens) && !inventory.tokens.is_empty() {
-            secret(TOKENS_PATH.to_owned(), TOKENS_FILE);
-        }
-        for calico in inventory.network.calico.iter().filter(|_| self.ensures(Ensure::CalicoTls)) {
-            calico.tls_files().for_each(|(name, _)| secret(format!("/etc/calico/{}/{name}", self.name), name));
         }
         Some(own)
     }

@@ -6,10 +6,10 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::objects::{KINDS, Objects, PLAYBOOK_LABEL};
+use super::READ_SH;
+use super::objects::{self, KINDS, Objects, PLAYBOOK_LABEL};
 use super::search::Surroundings;
 use super::sections::Sections;
-use super::{READ_SH, objects};
 use crate::inventory::{HostId, Taint};
 
 /// On a Node: the labels and taints that kpush set, and so may take away.
@@ -55,7 +55,7 @@ pub struct Node {
     /// The Ready condition's message and time.
     pub message: String,
     pub heartbeat: String,
-    /// flannel or Calico has said that it runs there.
+    /// The pod network has said that it runs there.
     pub networked: bool,
     pub pod_range: Option<Ipv4Net>,
     pub cordon: Option<Cordon>,

@@ -78,8 +78,8 @@ show_listeners() {
   done
   tables='tcp tcp6 udp udp6'
   # An engine's tunnel that is left from an earlier cluster holds the port, and the engine takes it over.
-  for name in flannel.1 flannel-wg vxlan.calico; do
-    if [ -e /sys/class/net/$name ]; then tables='tcp tcp6'; fi
+  for name in ${TUNNELS:-}; do
+    if [ -e "/sys/class/net/$name" ]; then tables='tcp tcp6'; fi
   done
   for table in $tables; do
     protocol=${table%6}

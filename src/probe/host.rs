@@ -5,15 +5,15 @@ use std::fmt;
 
 use super::blocks::block_in;
 use super::conditions::{Conditions, PreflightRequest};
-use super::drop_ins::{DROP_INS_SH, DropIn};
+use super::drop_ins::{self, DROP_INS_SH, DropIn};
 use super::etcd::{ETCD_SH, EtcdView};
 use super::facts::RESOLV_CONFS;
 use super::health::{Health, HealthRequest};
 use super::sections::{Sections, call_with_any};
 use super::stamp::Stamp;
-use super::{Facts, READ_SH, STAMPS_FOLDER, TEXT_LIMIT, drop_ins};
+use super::{Facts, READ_SH, STAMPS_FOLDER, TEXT_LIMIT};
 use crate::error::{Error, Result};
-use crate::names::{Digest, command_line};
+use crate::names::{Digest, command_line, quote};
 use crate::playbook::Playbook;
 use crate::text::Text;
 
@@ -37,6 +37,10 @@ pub struct Request {
     pub drop_ins: BTreeSet<String>,
     /// Whether a member of etcd is asked about the cluster's history.
     pub etcd: bool,
+    /// Patterns for how the names of pod networks' interfaces start. Their routes are not read.
+    pub pod_links: Vec<&'static str>,
+    /// The interfaces that hold a UDP port for a pod network.
+    pub tunnels: Vec<&'static str>,
 }
 
 /// What was asked for and is not in here is absent from the host.
@@ -137,6 +141,7 @@ impl Request {
         let paths: BTreeSet<&String> = self.files.iter().chain(self.blocks.iter().map(|(path, _)| path)).collect();
         [
             READ_SH.to_owned(),
+            format!("POD_LINKS={} TUNNELS={}\n", quote(&self.pod_links.join(" ")), quote(&self.tunnels.join(" "))),
             // The lease comes first: if it has ended by then, nothing that follows is being written.
             "show_lease\nshow_facts\n".to_owned(),
             call_with_any("show_resolvers", RESOLV_CONFS),

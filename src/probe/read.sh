@@ -40,7 +40,10 @@ show_facts() {
     if command -v $value >/dev/null; then echo "packages $value"; fi
   done
   for value in /sys/class/net/*; do
-    case ${value##*/} in veth* | cali*) continue ;; esac
+    for prefix in veth ${POD_LINKS:-}; do
+      # shellcheck disable=SC2254 # It is a pattern.
+      case ${value##*/} in $prefix*) continue 2 ;; esac
+    done
     if { read -r mtu <"$value/mtu"; } 2>/dev/null; then echo "mtu:${value##*/} $mtu"; fi
   done
   show_network
@@ -48,10 +51,13 @@ show_facts() {
   section store && ls -i "$STATE/store" 2>/dev/null
 }
 
-# flannel and Calico give a node a route to every other, and no plan depends on those.
+# $POD_LINKS has the patterns that the names of pod networks' interfaces start with. Those have a route to every
+# other node, and no plan depends on such routes.
 show_network() {
+  set -- -e '^$'
+  for prefix in ${POD_LINKS:-}; do set -- "$@" -e "^$prefix"; done
   if [ -e "$STATE/stamps/host.json" ] && command -v grep >/dev/null; then
-    section routes && grep -v -e '^flannel[.-]' -e '^vxlan\.calico' -e '^cali' -e '^tunl0' /proc/net/route
+    section routes && grep -v "$@" /proc/net/route
     section addresses && grep -B 8 'host LOCAL' /proc/net/fib_trie
   else
     section routes && cat /proc/net/route

@@ -6,8 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde_json::{Value, json};
 
 use super::cluster::{items, text};
-use super::objects;
-use super::objects::{Object, ObjectName, Objects};
+use super::objects::{self, Object, ObjectName, Objects};
 use crate::error::Result;
 
 /// The name under which the API records the fields that kpush wrote.

@@ -1,16 +1,15 @@
 //! Reads the text files beside an inventory.
 
 use std::collections::BTreeMap;
-use std::io::{ErrorKind, Read as _};
+use std::fs;
+use std::io::{self, ErrorKind, Read as _};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use rustix::io::Errno;
 use walkdir::WalkDir;
 
 use crate::error::{Error, Result};
-use crate::inventory;
-use crate::inventory::{AddonSource, Inventory, MAX_BYTES};
+use crate::inventory::{self, AddonSource, Inventory, MAX_BYTES};
 use crate::playbook::{AddonFiles, outside_name};
 
 pub fn unreadable(path: &Path, error: &io::Error) -> Error {

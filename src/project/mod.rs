@@ -12,14 +12,15 @@ use folder::{addon_files, read, texts, unreadable};
 use semver::Version;
 
 use crate::artifact::Sourcing;
+use crate::components;
+use crate::components::check::{check_inventory, check_protected_flags};
 use crate::error::{Error, Result};
-use crate::inventory;
-use crate::inventory::{Access, ByHost, HostId, Inventory, Newcomers, Source};
+use crate::inventory::{self, Access, ByHost, HostId, Inventory, Newcomers, Source};
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
-use crate::playbook::{Library, Playbook, check_inventory, gets_crictl};
-use crate::render::{Documents, Templates, check_components, check_config_keys};
+use crate::playbook::{Library, Playbook, gets_crictl};
+use crate::render::{Documents, Templates, check_config_keys};
 use crate::state::Member;
 
 pub struct Project {
@@ -67,7 +68,7 @@ impl Project {
         let label = file.display().to_string();
         let mut inventory = inventory::parse(edit.as_ref().map_or(&original, |(_, edited)| edited), &label)?;
         let warnings = Release::check(&inventory.cluster.kubernetes)
-            .and_then(|()| check_components(&inventory))
+            .and_then(|()| check_protected_flags(&inventory))
             .and_then(|()| check_config_keys(&inventory))
             .map_err(|error| error.at(&label))?;
 
@@ -78,7 +79,7 @@ impl Project {
         let templates = texts(&folder.join("templates"), &|_| true)?;
         let addons = addon_files(&inventory, &folder)?;
         let digest = Digest::of(serde_json::json!([Digest::of(&original), own, templates, addons]).to_string());
-        let library = Library::new(&inventory, &own, templates, &addons)?;
+        let library = Library::new(&inventory, &own, templates, &addons, components::add_ensured_files)?;
         check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
         Ok(Self {
             file: file.to_owned(),

@@ -8,15 +8,15 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::json;
 
-use super::flags::PROTECTED;
-use super::{Inputs, calico};
+use super::Inputs;
 use crate::components::versions::ETCD;
-use crate::error::{Error, Result};
-use crate::inventory::{Endpoint, Host, Inventory, Role, Runtime, Taint};
+use crate::components::{apiserver, kubelet, network, runtime};
+use crate::error::Result;
+use crate::inventory::{Inventory, Role};
 use crate::mutex::lock;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
-use crate::probe::{Facts, TWO_GIGABYTES};
+use crate::probe::Facts;
 use crate::state::Member;
 use crate::text::Text;
 
@@ -71,34 +71,6 @@ impl Context {
     }
 }
 
-/// Where a host's services reach the API.
-fn api(inventory: &Inventory) -> Endpoint {
-    inventory.cluster.api_endpoint.clone().unwrap_or_else(|| Endpoint { host: "127.0.0.1".to_owned(), port: 6444 })
-}
-
-pub fn api_server(inventory: &Inventory) -> String {
-    let Endpoint { host, port } = api(inventory);
-    format!("https://{host}:{port}")
-}
-
-/// An operator who lets the kubelet run with swap means to keep it.
-pub fn swap_off(host: &Host) -> bool {
-    host.kubelet_setting("failSwapOn") != Some(&json!(false))
-}
-
-/// Refuses flags and settings that kpush itself depends on.
-pub fn check_components(inventory: &Inventory) -> Result<()> {
-    let mut taken = BTreeSet::new();
-    for (name, component) in inventory.hosts.iter().flat_map(|host| &host.components) {
-        let keys = component.flags.keys().chain(component.config.keys());
-        taken.extend(keys.map(|key| (name.as_str(), key.as_str())).filter(|pair| PROTECTED.contains(pair)));
-    }
-    Error::all(taken.into_iter().map(|(name, key)| {
-        Error::input(format!("[components.{name}] sets `{key}`, which kpush depends on to run the cluster"))
-            .help("remove it")
-    }))
-}
-
 fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Values {
     pairs.into_iter().map(|(name, value)| (name, Value::from(Serde(&value)))).collect()
 }
@@ -127,21 +99,21 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "kubernetes": cluster.kubernetes,
                 "cloud_provider": cluster.cloud_provider,
                 "namespaces": cluster.namespaces,
-                "api_server": api_server(inputs.inventory),
-                "api": api(inputs.inventory),
+                "api_server": apiserver::url(inputs.inventory),
+                "api": apiserver::endpoint(inputs.inventory),
                 "tokens": !inputs.inventory.tokens.is_empty(),
                 "dns_ip": network.services.hosts().nth(9),
                 "runtime_handlers": handlers,
             }),
         ),
         ("network", json!(network)),
-        ("calico_environment", json!(network.calico.as_ref().map(|settings| calico::environment(network, settings)))),
         ("vars", json!(inputs.inventory.vars)),
         ("release", json!(Release::of(&cluster.kubernetes))),
         ("etcd_minor", json!(inputs.version_of(ETCD).map_or(0, |version| version.minor))),
         ("masters", json!(masters)),
         ("hosts", json!(peers)),
     ]);
+    context.extend(network::of(network.engine).template_value(network).into_iter().flat_map(|pair| values([pair])));
     if let Some(record) = inputs.record {
         let ranges: BTreeMap<_, _> = record.hosts.iter().map(|(name, host)| (name, host.pod_range)).collect();
         context.extend(values([("pod_ranges", json!(ranges)), ("images", json!(record.images))]));
@@ -193,60 +165,19 @@ pub fn for_host(
     Context { own: Arc::new(own), ..shared.clone() }
 }
 
-/// What pods must leave to the services that run outside them. An operator who reserves anything decides all of it.
-fn reserved(host: &Host, facts: &Facts) -> Option<serde_json::Value> {
-    const SETTINGS: [&str; 4] = ["kubeReserved", "systemReserved", "reservedMemory", "reservedSystemCPUs"];
-    const FLAGS: [&str; 4] = ["kube-reserved", "system-reserved", "reserved-memory", "reserved-cpus"];
-    let has_flag = |flag: &&str| host.components.get("kubelet").is_some_and(|own| own.flags.contains_key(*flag));
-    let is_chosen = SETTINGS.iter().any(|key| host.kubelet_setting(key).is_some()) || FLAGS.iter().any(has_flag);
-    let is_small = facts.memory.is_some_and(|memory| memory < TWO_GIGABYTES);
-    (!is_chosen && !is_small).then(|| match host.role {
-        Role::Master => json!({ "cpu": "250m", "memory": "1Gi" }),
-        Role::Worker => json!({ "cpu": "100m", "memory": "384Mi" }),
-    })
-}
-
 fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::Value {
     let host = member.host;
-    let dockershim = Release::of(&inputs.inventory.cluster.kubernetes).dockershim;
-    let (runtime_unit, cri_socket) = match host.runtime {
-        Runtime::Containerd => ("containerd.service", Some("/run/containerd/containerd.sock")),
-        Runtime::Docker if dockershim => ("docker.service", None),
-        Runtime::Docker => ("cri-dockerd.service", Some("/run/cri-dockerd.sock")),
-        Runtime::Criproxy => ("criproxy.service", Some("/run/criproxy.sock")),
-    };
-    // Docker chooses its own driver, by the cgroup version, and the kubelet must agree with it.
-    let default_driver = if host.runtime == Runtime::Containerd || facts.cgroup_v2 { "systemd" } else { "cgroupfs" };
+    let runtime = runtime::of(host.runtime);
+    let endpoint = runtime.endpoint(&Release::of(&inputs.inventory.cluster.kubernetes));
+    let default_driver = runtime.cgroup_driver(facts.cgroup_v2);
     json!({
-        "runtime_unit": runtime_unit,
-        "cri_socket": cri_socket,
+        "runtime_unit": endpoint.unit,
+        "cri_socket": endpoint.socket,
         "cgroup_driver": host.kubelet_setting("cgroupDriver").cloned().unwrap_or(json!(default_driver)),
         "resolv_conf": facts.resolver.path(),
         "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
-        "swap_off": swap_off(host),
-        "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| reserved(host, facts)),
-        "registration": registration(host, &[]),
+        "swap_off": kubelet::swap_off(host),
+        "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| kubelet::reserved(host, facts)),
+        "registration": kubelet::registration(host, &[]),
     })
-}
-
-/// The flags that give a Node its labels and taints from its first moment.
-pub fn registration(host: &Host, more_taints: &[Taint]) -> Vec<String> {
-    // NodeRestriction keeps Kubernetes' own prefixes from a kubelet: those are set through the API.
-    let reserved = |key: &str| {
-        key.split_once('/').is_some_and(|(prefix, _)| prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io"))
-    };
-    let labels: Vec<String> =
-        host.labels.iter().filter(|(key, _)| !reserved(key)).map(|(key, value)| format!("{key}={value}")).collect();
-    let taints: Vec<String> = host
-        .taints
-        .iter()
-        .chain(more_taints)
-        .map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect))
-        .collect();
-    let flags = [("--node-labels", labels), ("--register-with-taints", taints)];
-    flags
-        .into_iter()
-        .filter(|(_, list)| !list.is_empty())
-        .map(|(flag, list)| format!("{flag}={}", list.join(",")))
-        .collect()
 }

@@ -6,7 +6,8 @@ use std::fmt;
 use serde_json::{Map, Value};
 
 use super::context::Context;
-use super::{Inputs, containerd, pki_files, registries};
+use super::{Inputs, pki_files, registries};
+use crate::components::runtime::containerd;
 use crate::error::{Error, Result};
 use crate::inventory::overlay;
 use crate::names::{Blob, Digest};
@@ -229,7 +230,8 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
     }
     let is_containerds = file.config.as_deref() == Some("containerd") && !withheld;
     if let Some(release) = is_containerds.then(|| inputs.version_of("containerd")).flatten() {
-        text = containerd::in_version_of(&release, &text).map_err(|why| Error::input(why).at(&file.path))?.into();
+        text =
+            containerd::config::in_version_of(&release, &text).map_err(|why| Error::input(why).at(&file.path))?.into();
     }
     if file.block && !text.is_empty() && !text.ends_with('\n') {
         text = format!("{text}\n").into();

@@ -1,44 +1,19 @@
-//! A unit's command line: kpush's flags, then the user's, which replace any of the same name.
+//! A component's command line: kpush's flags, then the operator's, which replace any of the same name.
+//! It is a list of words first, and only then a line of a systemd unit.
 
 use std::collections::BTreeMap;
 
-/// Flags and configuration keys that gates, certificates or membership rest on.
-pub const PROTECTED: [(&str, &str); 26] = [
-    ("etcd", "name"),
-    ("etcd", "data-dir"),
-    ("etcd", "config-file"),
-    ("etcd", "force-new-cluster"),
-    ("etcd", "initial-cluster"),
-    ("etcd", "initial-cluster-state"),
-    ("etcd", "initial-cluster-token"),
-    ("etcd", "initial-advertise-peer-urls"),
-    ("etcd", "listen-peer-urls"),
-    ("kube-apiserver", "secure-port"),
-    ("kube-apiserver", "etcd-servers"),
-    ("kube-apiserver", "etcd-prefix"),
-    ("kube-apiserver", "service-cluster-ip-range"),
-    ("kube-controller-manager", "secure-port"),
-    ("kube-scheduler", "secure-port"),
-    ("kube-scheduler", "config"),
-    ("kubelet", "cert-dir"),
-    ("kubelet", "config"),
-    ("kubelet", "hostname-override"),
-    ("kubelet", "node-ip"),
-    ("kubelet", "healthz-port"),
-    ("kubelet", "healthzPort"),
-    ("kube-proxy", "config"),
-    ("kube-proxy", "hostname-override"),
-    ("kube-proxy", "hostnameOverride"),
-    ("criproxy", "listen"),
-];
-
-/// `defaults` has one `--name=value` a line. The result continues an `ExecStart=` line.
-pub fn merge(defaults: &str, users: &BTreeMap<String, String>) -> String {
+/// `defaults` has one `--name=value` a line, as the templates `NAME.flags.j2` give them.
+pub fn command_line(defaults: &str, users: &BTreeMap<String, String>) -> Vec<String> {
     let overridden =
         |flag: &str| users.contains_key(flag.trim_start_matches('-').split('=').next().unwrap_or_default());
     let kept = defaults.lines().map(str::trim).filter(|flag| !flag.is_empty() && !overridden(flag));
-    let added = users.iter().map(|(name, value)| format!("--{name}={value}"));
-    kept.map(str::to_owned).chain(added).map(|flag| format!(" \\\n  {}", unit_word(&flag))).collect()
+    kept.map(str::to_owned).chain(users.iter().map(|(name, value)| format!("--{name}={value}"))).collect()
+}
+
+/// The text that continues an `ExecStart=` line with these words.
+pub fn in_unit(words: &[String]) -> String {
+    words.iter().map(|word| format!(" \\\n  {}", unit_word(word))).collect()
 }
 
 /// Makes `text` one word of a unit's command line, safe from specifiers and variables.
@@ -75,7 +50,7 @@ mod tests {
     #[test]
     fn the_users_flags_come_last_and_replace_by_whole_name() {
         let users = BTreeMap::from([("v".to_owned(), "4".to_owned())]);
-        assert_eq!(merge("--v=2\n\n  --vmodule=x\n", &users), " \\\n  --vmodule=x \\\n  --v=4");
+        assert_eq!(in_unit(&command_line("--v=2\n\n  --vmodule=x\n", &users)), " \\\n  --vmodule=x \\\n  --v=4");
     }
 
     #[test]

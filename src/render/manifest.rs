@@ -5,12 +5,12 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use super::context::Context;
-use super::{Inputs, calico, secret};
+use super::{Inputs, secret};
+use crate::components::network;
 use crate::error::{Error, Result};
 use crate::inventory::overlay;
 use crate::playbook::{Origin, Playbook, shown_name};
-use crate::probe::objects;
-use crate::probe::objects::{NAMESPACE, ObjectName};
+use crate::probe::objects::{self, NAMESPACE, ObjectName};
 
 #[derive(Clone, Debug)]
 pub struct Manifest {
@@ -47,9 +47,12 @@ fn read(inputs: &Inputs<'_>, playbook: &Playbook, context: &Context) -> Result<V
         let place = if playbook.fetched.as_ref() == Some(name) { name.clone() } else { shown_name(name) };
         objects.extend(parsed.map_err(|error| error.at(place))?);
     }
-    if let Some(settings) = inputs.inventory.network.calico.as_ref().filter(|_| playbook.name == "calico") {
-        calico::patch(&mut objects, inputs, settings)?;
-    }
+    network::of(inputs.inventory.network.engine).patch(
+        &playbook.name,
+        &mut objects,
+        inputs.inventory,
+        inputs.documents,
+    )?;
     // An empty download or template would otherwise prune all that the add-on has.
     if objects.is_empty() && playbook.origin == Origin::Addon {
         return Err(Error::input(format!("the add-on {} has no objects", playbook.name))

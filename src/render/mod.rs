@@ -1,9 +1,7 @@
 //! Turns playbooks into what each host should have, down to the byte. It sees only the inventory,
 //! settled values and facts that kpush never changes, so a second run compiles the same.
 
-pub mod calico;
 pub mod config_keys;
-pub mod containerd;
 pub mod context;
 pub mod desired;
 pub mod flags;
@@ -20,7 +18,6 @@ pub mod templates;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub use config_keys::check_config_keys;
-pub use context::{api_server, check_components, registration, swap_off};
 pub use desired::{Content, Desired, DesiredFile, DesiredUnit, Program, Visibility};
 pub use manifest::{Manifest, shown};
 use pki_files::PkiFile;
@@ -39,7 +36,7 @@ use crate::state::record::{Build, Record};
 /// The keys and certificates of each host, by file name.
 pub type PkiFiles = BTreeMap<HostName, BTreeMap<String, PkiFile>>;
 
-/// Text that is used as it is, by name: plain manifests, and the files that go into Calico's.
+/// Text that is used as it is, by name: plain manifests, and the TLS files that go into a network's.
 pub type Documents = BTreeMap<String, String>;
 
 /// The image archives that hosts load, each with its name.

@@ -19,7 +19,7 @@ const TEXT: &str = "([ \t\r\n'\"\\\\$%`;&#*?!~=:,(){}\\[\\]-]|[\u{1}-\u{1f}\u{7f
 
 fn render(template: &str, texts: &[String]) -> Result<String> {
     let templates = [("t".to_owned(), template.to_owned())].into();
-    let library = Library { playbooks: Vec::new(), templates, replacements: Vec::new() };
+    let library = Library { add_ensured: |_, _, _| (), playbooks: Vec::new(), templates, replacements: Vec::new() };
     Templates::new(&library)?
         .render_values("t", minijinja::context! { texts => Value::from_iter(texts.iter().cloned()) })
 }

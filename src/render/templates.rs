@@ -46,9 +46,9 @@ impl Templates {
         environment.add_filter(limits::STORABLE, limits::storable);
         environment.add_filter("shell", |text: String| argument(&text).map(quote));
         environment.add_filter("unit", |text: String| argument(&text).map(flags::unit_word));
-        environment.add_filter("flags", |defaults: String, users: Option<Serde<BTreeMap<String, String>>>| {
-            let users = users.map(|users| users.0).unwrap_or_default();
-            users.values().try_for_each(|value| argument(value).map(drop)).map(|()| flags::merge(&defaults, &users))
+        environment.add_filter("command_line", command_line);
+        environment.add_filter("flags", |defaults: String, users: UsersFlags| {
+            command_line(defaults, users).map(|words| flags::in_unit(&words))
         });
         let written = Arc::clone(&sources);
         environment.set_loader(move |name| {
@@ -124,6 +124,14 @@ impl Templates {
         }
         reading
     }
+}
+
+type UsersFlags = Option<Serde<BTreeMap<String, String>>>;
+
+fn command_line(defaults: String, users: UsersFlags) -> Result<Vec<String>, minijinja::Error> {
+    let users = users.map(|users| users.0).unwrap_or_default();
+    users.values().try_for_each(|value| argument(value).map(drop))?;
+    Ok(flags::command_line(&defaults, &users))
 }
 
 /// Takes no more than a file may hold. A list that has another twice, many levels down, is small only in memory.

@@ -5,7 +5,6 @@ use std::net::Ipv4Addr;
 
 use super::record::{Build, Record, RecordedHost};
 use super::stored::membership_of;
-use crate::components::versions::Move;
 use crate::error::{Error, Result};
 use crate::inventory::{ByHost, Host, HostId, Inventory, Network};
 use crate::names::{Arch, HostName};
@@ -25,12 +24,6 @@ pub struct Member<'a> {
 }
 
 impl Member<'_> {
-    /// Whether this host has the new build, and nothing that only the old one has.
-    pub fn has_made(&self, step: &Move) -> bool {
-        let mut programs = self.state.iter().flat_map(|state| state.programs.values());
-        self.has_any_of(&step.to) && programs.all(|(digest, _)| step.to.has(digest) || !step.from.has(digest))
-    }
-
     /// Whether one of the build's programs is installed on this host.
     pub fn has_any_of(&self, build: &Build) -> bool {
         self.state.is_some_and(|state| state.programs.values().any(|(digest, _)| build.has(digest)))

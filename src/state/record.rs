@@ -6,9 +6,10 @@ use std::net::Ipv4Addr;
 use ipnet::Ipv4Net;
 use semver::Version;
 use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
 use super::secret_history::History;
-use crate::inventory::{Backend, Datastore, Encapsulation, Engine, Host, Role, Source};
+use crate::inventory::{Engine, Host, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 use crate::probe::unknown::{Unknown, keeps_unknown_keys};
 
@@ -88,12 +89,9 @@ pub struct Settings {
     pub engine: Engine,
     pub pods: Ipv4Net,
     pub services: Ipv4Net,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub backend: Option<Backend>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub datastore: Option<Datastore>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub encapsulation: Option<Encapsulation>,
+    /// The engine's own settings, by their keys.
+    #[serde(flatten)]
+    pub network: Map<String, Value>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -133,11 +131,9 @@ pub struct Images {
     pub pause: String,
     pub coredns: String,
     pub virtlet: String,
-    /// Each only where the engine needs it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub flannel: Option<String>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub calico: Option<String>,
+    /// The engine's image, under the engine's name, if it needs one.
+    #[serde(flatten)]
+    pub network: Map<String, Value>,
     /// Only while kpush enforces NetworkPolicy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
@@ -156,6 +152,10 @@ pub struct Membership {
 }
 
 impl Record {
+    pub fn network_image(&self) -> Option<&str> {
+        self.images.network.get(self.settings.engine.name())?.as_str()
+    }
+
     pub fn restored_epoch(&self) -> Option<u64> {
         Some(self.epoch).filter(|epoch| *epoch > FIRST_EPOCH)
     }

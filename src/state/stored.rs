@@ -5,14 +5,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use x509_parser::pem::parse_x509_pem;
 
-use super::record;
-use super::record::{Membership, Record};
+use super::record::{self, Membership, Record};
 use crate::error::{Error, Result};
 use crate::inventory::{ByHost, HostId, Inventory, Role};
-use crate::pki::keys;
-use crate::pki::keys::Keys;
+use crate::pki::keys::{self, Keys};
+use crate::pki::leaf::is_signed_by;
 use crate::probe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, read_stored};
-use crate::render::pki_files::is_signed_by;
 
 /// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
 pub const TRACES: [&str; 7] = [

@@ -10,8 +10,7 @@ mod prompt;
 pub mod status;
 pub mod summary;
 
-use std::io;
-use std::io::{IsTerminal as _, Write as _};
+use std::io::{self, IsTerminal as _, Write as _};
 use std::sync::Arc;
 
 use console::style;

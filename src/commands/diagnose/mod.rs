@@ -4,8 +4,7 @@
 pub mod redact;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::io;
-use std::io::Write;
+use std::io::{self, Write};
 use std::time::Duration;
 
 use futures::{StreamExt as _, stream};

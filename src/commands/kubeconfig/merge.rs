@@ -1,11 +1,10 @@
 //! Adds a credential to somebody's kubeconfig. The text is edited in place, so that its comments and
 //! its order stay, and an edit counts only if the file then parses to exactly what was meant.
 
-use std::fs::OpenOptions;
-use std::io::{ErrorKind, Write as _};
+use std::fs::{self, OpenOptions};
+use std::io::{self, ErrorKind, Write as _};
 use std::os::unix::fs::{MetadataExt as _, fchown};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;

@@ -4,14 +4,14 @@ pub mod merge;
 
 use time::OffsetDateTime;
 
+use crate::components::apiserver::{self, API_PORT};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::HostReader;
 use crate::pipeline::{Commands, ProbeResults};
+use crate::pki::kubeconfig::Holder;
 use crate::plan::Scope;
 use crate::project::Project;
-use crate::render::pki_files::Holder;
-use crate::render::{api_server, pki_files};
 use crate::state::identify;
 
 /// Has no `Debug`, as it holds a key.
@@ -32,7 +32,7 @@ pub async fn kubeconfig(
     let (keys, record) = probed.existing()?;
     let server = match server {
         Some(server) => server,
-        None if project.inventory.cluster.api_endpoint.is_some() => api_server(&project.inventory),
+        None if project.inventory.cluster.api_endpoint.is_some() => apiserver::url(&project.inventory),
         None => {
             let members = identify(&project.inventory, &probed.states, Some(record))?;
             let best = probed.best_master(&project.inventory);
@@ -44,7 +44,7 @@ pub async fn kubeconfig(
                 })?
                 .dialled;
             let host = if host.contains(':') { format!("[{host}]") } else { host.clone() };
-            format!("https://{host}:{}", pki_files::API_PORT)
+            format!("https://{host}:{}", API_PORT)
         }
     };
     let cluster = &record.settings.name;

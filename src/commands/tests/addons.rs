@@ -5,8 +5,7 @@ use insta::assert_snapshot;
 use super::fixture::{Command, Fixture, up, up_with};
 use crate::plan::Flag;
 use crate::playbook::TOKENS_PATH;
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 const SHOP: &str = "
 apiVersion: shop.test/v1

@@ -9,15 +9,14 @@ use super::fixture::Fixture;
 use crate::artifact::{Locking, Sourcing};
 use crate::commands::bundle::bundle;
 use crate::commands::render;
+use crate::components::defaults::DEFAULT_CHECK;
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
 use crate::names::Arch;
-use crate::pipeline;
-use crate::pipeline::{Options, artifacts};
+use crate::pipeline::{self, Options, artifacts};
 use crate::plan::Scope;
-use crate::playbook::release::DEFAULT_CHECK;
 use crate::project::Project;
 
 /// A stand-in archive that names every image, so that nothing is pulled.

@@ -5,9 +5,8 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, Issuer, KeyPair};
 use time::Duration;
 
 use super::fixture::{Command, Fixture, up, up_with};
-use crate::commands::certs::Listing;
-use crate::commands::status::Status;
-use crate::commands::{certs, status};
+use crate::commands::certs::{self, Listing};
+use crate::commands::status::{self, Status};
 use crate::event::Events;
 use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;

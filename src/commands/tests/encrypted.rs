@@ -7,8 +7,7 @@ use std::sync::{Arc, Mutex};
 use secrecy::SecretString;
 
 use super::backups::take_into;
-use super::fixture;
-use super::fixture::Fixture;
+use super::fixture::{self, Fixture};
 use super::restores::object;
 use crate::backup::archive::Backup;
 use crate::backup::cipher::{Cipher, Keyring, Passphrases, Recipient};

@@ -11,14 +11,13 @@ use crate::error::Result;
 use crate::event::Events;
 use crate::host::simulated::{Simulated, World};
 use crate::inventory::{Group, Newcomers};
-use crate::pipeline::membership::Silence;
-use crate::pipeline::{Options, Prepared, membership};
+use crate::pipeline::membership::{self, Silence};
+use crate::pipeline::{self, Options, Prepared};
 use crate::plan::{Flag, Intent, Plan, Restarts, Scope};
 use crate::probe::RECORD_PATH;
 use crate::project::Project;
 use crate::state::record::Record;
-use crate::ui::Detail;
-use crate::{pipeline, ui};
+use crate::ui::{self, Detail};
 
 /// Each artifact's first version, and its files.
 const ARTIFACTS: [(&str, &str, &str); 10] = [

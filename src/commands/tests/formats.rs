@@ -9,13 +9,11 @@ use serde_json::Value;
 
 use crate::backup::archive::Backup;
 use crate::backup::cipher::Keyring;
-use crate::pki::keys;
-use crate::pki::keys::Keys;
+use crate::pki::keys::{self, Keys};
 use crate::plan::Source;
-use crate::probe::stamp::Stamp;
-use crate::probe::{read_stored, stamp};
-use crate::state::record;
-use crate::state::record::{Membership, Record};
+use crate::probe::read_stored;
+use crate::probe::stamp::{self, Stamp};
+use crate::state::record::{self, Membership, Record};
 
 /// Later formats may add keys.
 fn includes(whole: &Value, part: &Value) -> bool {

@@ -5,8 +5,8 @@ use std::sync::{Arc, Mutex};
 
 use insta::assert_snapshot;
 
-use super::fixture::Command::{Rollback, Upgrade};
-use super::fixture::{Command, Fixture, up};
+use super::fixture::Command::{self, Rollback, Upgrade};
+use super::fixture::{Fixture, up};
 use super::reboots::reboot;
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use insta::assert_snapshot;
 
-use super::fixture::Command::{Add, Remove, Upgrade};
-use super::fixture::{Command, Fixture, up};
+use super::fixture::Command::{self, Add, Remove, Upgrade};
+use super::fixture::{Fixture, up};
 use super::restores::{back_up, object, record, replace_masters};
 use crate::backup::archive::Backup;
 use crate::commands::restore;

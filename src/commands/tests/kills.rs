@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::fixture::Command::{Rollback, Upgrade};
-use super::fixture::{Command, Fixture, up, up_within};
+use super::fixture::Command::{self, Rollback, Upgrade};
+use super::fixture::{Fixture, up, up_within};
 use crate::host::simulated::CRASHES;
 use crate::probe::stamp::Stamp;
 use crate::probe::{RECORD_PATH, STAMPS_FOLDER};

@@ -12,7 +12,7 @@ use time::{Duration, OffsetDateTime};
 
 use crate::commands::kubeconfig::merge;
 use crate::pki::keys::Keys;
-use crate::render::pki_files::Holder;
+use crate::pki::kubeconfig::Holder;
 
 const NOW: OffsetDateTime = OffsetDateTime::UNIX_EPOCH.saturating_add(Duration::days(20_000));
 static KEYS: LazyLock<Keys> = LazyLock::new(|| Keys::generate(NOW).unwrap());

@@ -12,8 +12,7 @@ use crate::host::simulated::Machine;
 use crate::pipeline::membership::Silence;
 use crate::probe::Lease;
 use crate::probe::workloads::Pod;
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 fn add(names: &[&str]) -> Command {
     let entry = |name: &&str| {

@@ -50,6 +50,16 @@ async fn crictl_costs_no_folder_a_download_that_it_did_not_have() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn getting_crictl_drains_no_node() {
+    let mut fixture = Fixture::new(1, 1).installed().await;
+    fixture.write("tools/crictl", "#!/bin/false\n");
+    fixture.replace("crictl = \"host\"", "crictl = { path = 'tools' }");
+    fixture.append("[components.kubelet.config]\nmaxPods = 99");
+    fixture.converge().await;
+    assert!(fixture.did("drain").is_empty() && fixture.world.host("w1").files.contains_key("/usr/local/bin/crictl"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_users_own_crictl_and_sysctl_conf_keep_their_meaning() {
     let mut fixture = Fixture::new(1, 0);
     fixture.write("tools/crictl", "#!/bin/false\n");

@@ -11,8 +11,7 @@ use crate::plan::{Flag, Restarts, WithoutFlag};
 use crate::playbook::TOKENS_PATH;
 use crate::probe::RECORD_PATH;
 use crate::probe::objects::ObjectName;
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 const SHOP: &str = "[addons]\nshop.path = 'shop'\n";
 const TOKEN: &str = "[tokens]\nci.file = 'ci.token'\n";

@@ -4,8 +4,7 @@ use insta::{assert_json_snapshot, assert_snapshot};
 
 use super::fixture::{Command, Fixture, up};
 use crate::plan::Plan;
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 /// Without the digest, which any change of a template changes.
 fn text(plan: &Plan) -> String {

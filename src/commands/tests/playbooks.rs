@@ -113,3 +113,37 @@ async fn a_file_that_was_right_already_outlasts_its_playbook() {
     fixture.run(&up_within("", "agent")).await;
     assert_eq!(fixture.world.host("w1").files["/etc/agent.conf"].text, "level=1\n");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_file_can_be_an_input_of_another_playbooks_unit() {
+    let fixture = Fixture::new(3, 0);
+    let playbook = |text: &str| {
+        format!("files = [{{ path = '/etc/audit.yaml', content = '{text}', units = ['kube-apiserver.service'] }}]")
+    };
+    fixture.write("playbooks/audit.toml", playbook("one"));
+    let mut fixture = fixture.installed().await;
+    fixture.write("playbooks/audit.toml", playbook("two"));
+    let plan = fixture.plan(&up()).await;
+    assert_eq!(plan.turns.iter().filter(|turn| turn.batch.is_some()).count(), 3);
+    fixture.converge().await;
+    let restarts = fixture.did("restart");
+    assert!(
+        restarts.len() == 3 && restarts.iter().all(|line| line.ends_with("kube-apiserver.service")),
+        "{restarts:?}"
+    );
+
+    fixture.write("playbooks/audit.toml", playbook("two").replace("kube-apiserver", "other"));
+    assert!(fixture.refusal(&up()).await.contains("no one playbook has all of other.service"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_components_command_line_is_a_list_to_any_template() {
+    let mut fixture = Fixture::new(1, 0);
+    fixture.append("[components.kubelet.flags]\nv = '4'");
+    let words = "{% set defaults %}{% include 'kubelet.flags.j2' %}{% endset %}{{ defaults | command_line(components.kubelet) | json }}";
+    fixture.write("templates/words.j2", words);
+    fixture.write("playbooks/words.toml", "files = [{ path = '/etc/words', template = 'words.j2' }]");
+    fixture.converge().await;
+    let words: Vec<String> = serde_json::from_str(&fixture.world.host("m1").files["/etc/words"].text).unwrap();
+    assert_eq!([&words[0], &words[words.len() - 1]], ["--config=/etc/kubernetes/kubelet.yaml", "--v=4"]);
+}

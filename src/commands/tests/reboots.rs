@@ -13,8 +13,7 @@ use crate::probe::cluster::Cordon;
 use crate::probe::read_stored;
 use crate::probe::reboot::{FORMAT, Mark, PATH, Stage};
 use crate::probe::workloads::Pod;
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 fn reboot_when(when: When, limit: &str, command: Option<&str>) -> Command {
     up_with(|options| {

@@ -3,8 +3,7 @@
 use insta::assert_snapshot;
 
 use super::fixture::{Fixture, up, up_within};
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 const SETTINGS: &str = r#"[images]
 mirrors = { "docker.io" = "https://Mirror.example:5000/v2/hub", "corp.example" = "http://cache.example" }

@@ -13,8 +13,7 @@ use crate::host::simulated::CRASHES;
 use crate::probe::objects::{Object, ObjectName};
 use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, Route};
 use crate::state::record::Record;
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 pub fn object(name: &str) -> (ObjectName, Object) {
     let json = serde_json::json!({ "kind": "Namespace", "metadata": { "name": name } });

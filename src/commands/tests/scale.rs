@@ -9,11 +9,10 @@ use time::OffsetDateTime;
 use super::fixture::Fixture;
 use super::recorded::Recorded;
 use crate::event::Events;
-use crate::pipeline::Options;
+use crate::pipeline::{self, Options};
 use crate::plan::Plan;
 use crate::project::Project;
-use crate::ui::Detail;
-use crate::{pipeline, ui};
+use crate::ui::{self, Detail};
 
 /// Each case with its inventory and its probes.
 const CASES: [(&str, &str, &str); 3] = [

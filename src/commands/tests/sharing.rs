@@ -55,7 +55,7 @@ fn a_source_that_may_have_taken_a_login_is_private() {
     let is_public = |source: &str| {
         let fixture = Fixture::new(1, 0);
         fixture.replace("path = \"dist/runc-{version}-{arch}\"", source);
-        crate::playbook::is_public(&fixture.project().inventory, "runc")
+        crate::components::versions::is_public(&fixture.project().inventory, "runc")
     };
     assert!(is_public("url = 'https://files.example/runc'") && is_public("image = 'r.example/runc', public = true"));
     for source in [

@@ -3,8 +3,7 @@
 use insta::assert_snapshot;
 
 use super::fixture::{Command, Fixture, up};
-use crate::ui;
-use crate::ui::Detail;
+use crate::ui::{self, Detail};
 
 #[tokio::test(start_paused = true)]
 async fn a_first_plan_is_summed_up_by_like_hosts_and_can_go_without_new_files() {

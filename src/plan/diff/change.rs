@@ -2,14 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::units::Owed;
-use super::{files, nodes, system, units};
+use super::units::{self, Owed};
+use super::{files, nodes, system};
+use crate::components::runtime::holds_containers;
 use crate::error::Result;
 use crate::names::{Blob, Digest};
-use crate::plan::etcd::EtcdStatus;
-use crate::plan::rollout::duty;
-use crate::plan::rollout::duty::{Duties, Duty};
-use crate::plan::{Action, ClusterView, Gate, HostAction, Intent, RunOptions, Step, TargetHost, Verb, etcd};
+use crate::plan::etcd::{self, EtcdStatus};
+use crate::plan::rollout::duty::{self, Duties, Duty};
+use crate::plan::{Action, ClusterView, Gate, HostAction, Intent, RunOptions, Step, TargetHost, Verb};
 use crate::playbook::{Ensure, Origin, Playbook, Service};
 use crate::probe::stamp::{Contents, Fingerprints, Stamp};
 use crate::probe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
@@ -101,11 +101,6 @@ pub fn stepper<A: Into<Action>>(playbook: &Playbook) -> impl Fn((A, String)) -> 
 pub fn stamp(playbook: &Playbook, stamp: Option<Stamp>, reason: &str) -> (HostAction, String) {
     let playbook = playbook.name.clone();
     (HostAction::Stamp { playbook, stamp }, reason.to_owned())
-}
-
-/// Whether this is the playbook of a daemon that `HostAction::Purge` can empty.
-pub fn holds_containers(playbook: &Playbook) -> bool {
-    matches!(playbook.name.as_str(), "containerd" | "docker")
 }
 
 fn is_unit_file(path: &str) -> bool {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::overwrite::SecretLoss;
-use super::{overwrite, prune, units};
+use super::overwrite::{self, SecretLoss};
+use super::{prune, units};
 use crate::inventory::Engine;
 use crate::plan::graph::Graph;
 use crate::plan::{

@@ -7,16 +7,18 @@ use serde_json::{Value, json};
 
 use super::change::stepper;
 use super::units;
-use crate::inventory::{Engine, Taint};
+use crate::components::kubelet::registration;
+use crate::components::network;
+use crate::inventory::Taint;
 use crate::plan::graph::Graph;
-use crate::plan::rollout::duty::Duty;
-use crate::plan::rollout::{duty, taints};
+use crate::plan::rollout::duty::{self, Duty};
+use crate::plan::rollout::taints;
 use crate::plan::{Action, ApiAction, ClusterView, Gate, HostAction, Part, Scope, Step, TargetHost, Turn};
 use crate::playbook::{Ensure, Phase, Playbook};
 use crate::probe::KUBELET_JOINING_PATH;
 use crate::probe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
 use crate::probe::health::NodeAt;
-use crate::render::{Content, Visibility, registration};
+use crate::render::{Content, Visibility};
 
 fn same_slot(live: &Value, taint: &Taint) -> bool {
     live["key"] == taint.key && live["effect"] == taint.effect
@@ -148,7 +150,7 @@ pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, tar
     let joins = playbooks.iter().any(|playbook| joining(cluster, target, playbook).is_some())
         || node.is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT));
     let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
-    let needs_routes = joins && cluster.inventory.network.engine == Engine::Routes;
+    let needs_routes = joins && network::of(cluster.inventory.network.engine).is_routed_by_kpush();
     let routed = if needs_routes { routes_to(cluster, graph, target) } else { Some(BTreeSet::new()) };
     needs.extend(routed.iter().flatten());
     let reason = match node {

@@ -8,8 +8,8 @@ use similar::TextDiff;
 use super::prune;
 use crate::plan::Loss;
 use crate::probe::objects::{NAMESPACE, Object, ObjectName, without_marks};
-use crate::render::secret::as_stored;
-use crate::render::{secret, shown};
+use crate::render::secret::{self, as_stored};
+use crate::render::shown;
 
 /// Whether `live` has anything else than `wanted` in the fields that `wanted` sets, or has data beyond them.
 pub fn differs(live: &Object, wanted: &Value) -> bool {

@@ -1,11 +1,11 @@
 //! Packages, modules, sysctls and swap: what a playbook needs of the system beneath its files.
 
+use crate::components::kubelet::swap_off;
 use crate::error::{Error, Result};
 use crate::inventory::Host;
 use crate::plan::HostAction;
 use crate::playbook::{Ensure, Package, Playbook};
 use crate::probe::{HostState, PackageManager};
-use crate::render::swap_off;
 
 /// Each action with its reason, in the order in which they must run.
 pub fn compare(playbook: &Playbook, host: &Host, state: &HostState) -> Result<Vec<(HostAction, String)>> {

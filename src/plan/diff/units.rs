@@ -3,7 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::change::{Impact, holds_containers};
+use super::change::Impact;
+use crate::components::runtime::holds_containers;
 use crate::inventory::Inventory;
 use crate::plan::rollout::duty::{Duties, Duty};
 use crate::plan::{ClusterView, Gate, HostAction, TargetHost, Verb};

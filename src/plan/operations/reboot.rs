@@ -11,12 +11,12 @@ use crate::names::{Digest, HostName};
 use crate::plan::diff::change::stepper;
 use crate::plan::diff::units;
 use crate::plan::graph::Graph;
-use crate::plan::rollout::batches::Candidate;
+use crate::plan::rollout::batches::{self, Candidate};
 use crate::plan::rollout::duty::Duty;
-use crate::plan::rollout::{batches, turn};
+use crate::plan::rollout::{self, turn};
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Gate, Guard, HostAction, Part, Plan, Recovery, Removal, RunOptions, Scope,
-    Step, TargetHost, Turn, etcd, rollout, safety,
+    Step, TargetHost, Turn, etcd, safety,
 };
 use crate::playbook::Phase;
 use crate::probe::health::Check;

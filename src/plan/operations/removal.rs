@@ -3,11 +3,12 @@
 
 use std::collections::BTreeSet;
 
+use crate::components::etcd::peer_url;
 use crate::error::{Error, Result};
 use crate::plan::diff::change::{Change, is_sshd};
 use crate::plan::graph::Graph;
-use crate::plan::rollout::duty::Duty;
-use crate::plan::rollout::{duty, turn};
+use crate::plan::rollout::duty::{self, Duty};
+use crate::plan::rollout::turn;
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Flag, Guard, HostAction, Loss, Part, Recovery, Remains, Removal, RunOptions,
     Step, TargetHost, Turn, etcd,
@@ -43,7 +44,7 @@ pub fn check(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> Result<()> 
     let staying: Vec<&EtcdMember> = etcd::remaining(cluster, removals).filter(|member| !member.learner).collect();
     let is_up = |member: &&&EtcdMember| {
         cluster.masters().any(|target| {
-            etcd::peer_url(target.member.node_ip) == member.peer_url && target.state.health.passes(&Check::Etcd)
+            peer_url(target.member.node_ip) == member.peer_url && target.state.health.passes(&Check::Etcd)
         })
     };
     let (healthy, need) = (staying.iter().filter(is_up).count(), staying.len() / 2 + 1);

@@ -6,19 +6,19 @@ use std::sync::Arc;
 use std::{fmt, io};
 
 use super::backups;
+use crate::components::etcd::peer_url;
 use crate::components::versions::ETCD;
 use crate::decide::epoch::{CONTROL_PLANE, kept_before};
 use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest, HostName};
+use crate::pki::leaf::{EXPIRED, SUPERSEDED};
 use crate::plan::diff::change::{Change, Impact};
 use crate::plan::graph::Graph;
 use crate::plan::rollout::{Work, turn};
 use crate::plan::{
-    Action, ClusterView, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, RunOptions, Step, TargetHost, Turn,
-    Verb, etcd,
+    Action, ClusterView, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, RunOptions, Step, TargetHost, Turn, Verb,
 };
 use crate::playbook::{Phase, supplied};
-use crate::render::pki_files::{EXPIRED, SUPERSEDED};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::Record;
 use crate::state::stored::{epoch_of, record_on};
@@ -102,7 +102,7 @@ pub fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
 pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
     let (Some(restore), Some(decided)) = (run.restore, cluster.decided) else { return };
     let record = &decided.record;
-    let peers = record.masters().map(|(name, master)| format!("{name}={}", etcd::peer_url(master.node_ip)));
+    let peers = record.masters().map(|(name, master)| format!("{name}={}", peer_url(master.node_ip)));
     let peers = Vec::from_iter(peers).join(",");
     for (target, changes) in cluster.masters().zip(changes) {
         let name = &target.member.name;
@@ -122,7 +122,7 @@ pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph
         let unpack = DataAction::Unpack {
             tool: tool.map(|(_, blob)| blob.digest.clone()),
             name: name.clone(),
-            peer_url: etcd::peer_url(target.member.node_ip),
+            peer_url: peer_url(target.member.node_ip),
             peers: peers.clone(),
             // etcd's ids come from this, so no member of another epoch is ever taken for a peer.
             token: format!("{}-{}", record.id, record.epoch),

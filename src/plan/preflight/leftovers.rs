@@ -1,23 +1,17 @@
 //! What is on a used host already, and would decide what kpush's services do.
 
-use std::path::Path;
-
 use super::{CheckedHost, Finding, Preflight};
+use crate::components::{network, runtime};
 use crate::error::Error;
-use crate::inventory::{Concern, Engine};
+use crate::inventory::Concern;
 use crate::names::{command_line, quote};
-use crate::playbook::supplied;
 use crate::probe::drop_ins::DropIn;
 
 const CNI_FOLDER: &str = "/etc/cni/net.d/";
-/// Calico's pods write this one themselves.
-const CALICO_CONFLIST: &str = "/etc/cni/net.d/10-calico.conflist";
-const CONTAINERD: &str = "containerd";
-const CONTAINERD_FOLDERS: [(&str, &str); 2] = [("root", "/var/lib/containerd"), ("state", "/run/containerd")];
 
 pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let errors = [drop_ins(checked), cni_files(preflight, checked), bridge(preflight, checked), masked(checked)];
-    let errors = errors.into_iter().flatten().chain(read_only(checked)).chain(containerd(preflight, checked));
+    let errors = errors.into_iter().flatten().chain(read_only(checked)).chain(runtimes(preflight, checked));
     errors.filter_map(|error| checked.concern(Concern::Leftovers, checked.weight(), error)).collect()
 }
 
@@ -35,8 +29,8 @@ fn drop_ins(checked: &CheckedHost<'_>) -> Vec<Error> {
 /// The runtime takes the first file by name.
 fn cni_files(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
     let written = || checked.playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| file.path.as_str());
-    let calicos = preflight.inventory.network.calico.as_ref().map(|_| CALICO_CONFLIST);
-    let Some(own) = written().filter(|path| path.starts_with(CNI_FOLDER)).chain(calicos).min() else {
+    let of_pods = network::of(preflight.inventory.network.engine).own_cni_file();
+    let Some(own) = written().filter(|path| path.starts_with(CNI_FOLDER)).chain(of_pods).min() else {
         return Vec::new();
     };
     let is_stamped = |path: &String| checked.state.stamps.values().any(|stamp| stamp.owns.files.contains(path));
@@ -52,7 +46,7 @@ fn cni_files(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error>
 /// The plugin does not renumber a bridge. An address within the pods' range is found by its route.
 fn bridge(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
     let network = &preflight.inventory.network;
-    let is_bridged = matches!(network.engine, Engine::Routes | Engine::Flannel);
+    let is_bridged = network::of(network.engine).is_bridged();
     let foreign = checked.state.conditions.bridge.filter(|address| is_bridged && !network.pods.contains(address));
     Vec::from_iter(foreign.map(|address| {
         Error::failed(format!("its bridge cni0 has the address {address}, so no pod would start"))
@@ -75,23 +69,8 @@ fn read_only(checked: &CheckedHost<'_>) -> Option<Error> {
     (!folders.is_empty()).then(|| error.help("make that writable, as `mount -o remount,rw` or `chattr -i` does"))
 }
 
-/// kpush replaces containerd's file and restarts it, which must not cost anyone else their containers.
-fn containerd(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
-    if !checked.playbooks.iter().any(|playbook| playbook.name == CONTAINERD) {
-        return Vec::new();
-    }
-    let (conditions, own) = (&checked.state.conditions, checked.host.components.get(CONTAINERD));
-    let moved = CONTAINERD_FOLDERS.into_iter().filter_map(|(key, usual)| {
-        let wanted = own.and_then(|own| own.config.get(key)?.as_str()).unwrap_or(usual);
-        let folder = conditions.containerd_folders.get(key).filter(|folder| Path::new(folder) != Path::new(wanted))?;
-        let error = Error::failed(format!("its containerd has its {key} in {folder}, and would lose what is there"));
-        Some(error.help(format!("set `{key} = {folder:?}` under [components.containerd.config], or take it out of /etc/containerd/config.toml")))
-    });
-    let is_replaced = supplied(preflight.inventory, CONTAINERD);
-    let others = conditions.containerd_users.iter().filter(|name| is_replaced && *name != "k8s.io").map(|name| {
-        let who = if name == "moby" { "Docker".to_owned() } else { format!("the namespace {name}") };
-        Error::failed(format!("{who} has containers in its containerd, which kpush would replace with another release"))
-            .help("stop them, or keep that containerd with `containerd = \"host\"` under [artifacts]")
-    });
-    moved.chain(others).collect()
+fn runtimes(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
+    let of_playbook =
+        |name| runtime::all().flat_map(move |it| it.conflicts(name, preflight.inventory, checked.host, checked.state));
+    checked.playbooks.iter().flat_map(|playbook| of_playbook(&playbook.name)).collect()
 }

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use ipnet::Ipv4Net;
 
 use super::{CheckedHost, Finding, Preflight, Weight, ports};
+use crate::components::network;
 use crate::error::Error;
-use crate::inventory::{Backend, Concern};
+use crate::inventory::Concern;
 use crate::playbook::Ensure;
 use crate::probe::conditions::Firewall;
 use crate::probe::{Resolver, Route};
@@ -45,11 +46,9 @@ fn overlap(checked: &CheckedHost<'_>, routes: &[&Route], key: &str, range: Ipv4N
 
 /// The network's name, if this run gives the host one that routes pods' packets as they are.
 fn without_tunnel(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<&'static str> {
-    let host_gw = preflight.inventory.network.flannel.as_ref().is_some_and(|it| it.backend == Backend::HostGw);
-    match checked.gets(Ensure::PodRoutes) {
-        true => Some("the routes network"),
-        false => (host_gw && checked.gets(Ensure::Node)).then_some("flannel's host-gw"),
-    }
+    let (settings, engine) = (&preflight.inventory.network, network::of(preflight.inventory.network.engine));
+    let is_installed = checked.gets(if engine.is_routed_by_kpush() { Ensure::PodRoutes } else { Ensure::Node });
+    engine.without_tunnel(settings).filter(|_| is_installed)
 }
 
 fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route]) -> Option<Finding> {

@@ -5,6 +5,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 
 use super::report::some;
 use super::{CheckedHost, Finding, Preflight, Weight};
+use crate::components::network;
 use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};
@@ -37,7 +38,10 @@ const PORTS: [(&str, u16, Bind, &str); 12] = [
 
 /// What the network's own pods listen on, on every node.
 pub(super) fn of_engine(inventory: &Inventory) -> impl Iterator<Item = Port> {
-    inventory.network.ports().into_iter().map(|(protocol, number)| Port { number, protocol })
+    network::of(inventory.network.engine)
+        .ports(&inventory.network)
+        .into_iter()
+        .map(|(protocol, number)| Port { number, protocol })
 }
 
 /// The ports that these playbooks open. The engine's count as the first playbook's, as any later one may start it.

@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::components::runtime;
 use crate::inventory::Role;
 use crate::plan::{ClusterView, TargetHost};
 use crate::playbook::release::Release;
@@ -25,9 +26,8 @@ impl Duty {
         match name.trim_end_matches(".service").trim_end_matches(".socket") {
             "etcd" => Some(Self::Etcd),
             "kube-apiserver" => Some(Self::ApiServer),
-            "kubelet" | "kube-proxy" | "containerd" | "cri-dockerd" | "dockershim" | "criproxy" => Some(Self::Node),
-            "docker" if target.member.host.runtime.image_store() == "docker" => Some(Self::Node),
-            _ => None,
+            "kubelet" | "kube-proxy" => Some(Self::Node),
+            service => runtime::all().any(|it| it.serves_pods(service, target.member.host)).then_some(Self::Node),
         }
     }
 

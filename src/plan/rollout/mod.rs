@@ -14,10 +14,10 @@ use duty::{Duties, Duty};
 
 use super::diff::change::{Change, Impact, stepper};
 use super::diff::nodes;
-use super::etcd::EtcdStatus;
+use super::etcd::{self, EtcdStatus};
 use super::graph::Graph;
 use super::operations::restore;
-use super::{Action, ClusterView, Drain, Guard, Part, RunOptions, Step, TargetHost, Turn, etcd};
+use super::{Action, ClusterView, Drain, Guard, Part, RunOptions, Step, TargetHost, Turn};
 use crate::components::versions::{ETCD, KUBERNETES, changes_stored_data};
 use crate::error::{Error, Result};
 use crate::inventory::Role;

@@ -2,8 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::batches;
-use super::batches::Candidate;
+use super::batches::{self, Candidate};
 use super::duty::Duty;
 use crate::error::Result;
 use crate::inventory::Taint;

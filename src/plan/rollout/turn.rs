@@ -1,9 +1,9 @@
 //! Puts one host's changes together as a turn: what comes before them, and how they are undone.
 
-use super::duty;
-use super::duty::{Duties, Duty};
+use super::duty::{self, Duties, Duty};
+use crate::components::runtime;
 use crate::names::HostName;
-use crate::plan::diff::change::{Change, Handover, Impact, holds_containers, stamp, stepper};
+use crate::plan::diff::change::{Change, Handover, Impact, stamp, stepper};
 use crate::plan::diff::units;
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Eviction, Gate, Guard, HostAction, Part, Recovery, Step, TargetHost, Turn,
@@ -33,11 +33,14 @@ pub fn alone(cluster: &ClusterView<'_>, target: &TargetHost<'_>, change: &Change
 /// Whether pods must leave first: a runtime or a kubelet is replaced under them, or Docker stops them.
 pub fn needs_drain(changes: &[Change]) -> bool {
     // A runtime that is new to the host stops nothing itself, but the kubelet moves over to it.
-    let new_runtime = changes
-        .iter()
-        .any(|change| change.playbook.phase == Phase::Runtime && change.good.is_none() && !change.swaps.is_empty());
+    let is_runtime = |playbook: &Playbook| playbook.phase == Phase::Runtime && !playbook.units.is_empty();
+    let new_runtime =
+        changes.iter().any(|change| is_runtime(&change.playbook) && change.good.is_none() && !change.swaps.is_empty());
     changes.iter().any(|change| {
-        let replaced = new_runtime || change.retires || !change.swaps.is_empty() || change.playbook.name == "docker";
+        let replaced = new_runtime
+            || change.retires
+            || !change.swaps.is_empty()
+            || runtime::all().any(|it| it.restart_ends_pods(&change.playbook.name));
         change.duties.contains(&Duty::Node) && change.stops && replaced
     })
 }
@@ -200,7 +203,7 @@ fn undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) 
     let mut steps = Vec::new();
     for change in changes.iter().rev() {
         let playbook = change.playbook.name.clone();
-        if change.good.is_none() && holds_containers(&change.playbook) {
+        if change.good.is_none() && runtime::holds_containers(&change.playbook) {
             steps.push(step(change, HostAction::Purge(playbook.clone()).into()));
         }
         steps.extend(change.adopted.iter().filter_map(Handover::stop).map(|stop| step(change, stop.into())));

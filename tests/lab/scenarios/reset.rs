@@ -111,7 +111,13 @@ pub fn a_networks_leftovers_go_only_with_that_network(site: &Site) {
     ];
     let w1 = site.lab.host("w1");
     w1.write("/tmp/functions.sh", &functions.concat());
-    let wipe = |engine: &str| w1.sh(&format!("sh -c '. /tmp/functions.sh && wipe_network {engine} 10.244.0.0/16'"));
+    w1.write("/tmp/none.sh", "");
+    w1.write("/tmp/routes.sh", include_str!("../../../src/components/network/routes.sh"));
+    w1.write("/tmp/flannel.sh", include_str!("../../../src/components/network/flannel.sh"));
+    w1.write("/tmp/calico.sh", include_str!("../../../src/components/network/calico/wipe.sh"));
+    let wipe = |engine: &str| {
+        w1.sh(&format!("sh -c '. /tmp/functions.sh && . /tmp/{engine}.sh && wipe_network 10.244.0.0/16'"))
+    };
     let look =
         || belongings(w1) + "\n" + &w1.sh("ip -o -4 address; ls -d /run/flannel /run/calico 2>/dev/null || true");
     w1.sh("ip link show tunl0 || ip link add tunl0 type bridge; ip address add 192.0.2.9/32 dev tunl0");

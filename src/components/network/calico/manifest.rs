@@ -7,9 +7,9 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
-use super::Inputs;
+use super::{tls_files, uses_bgp};
 use crate::error::{Error, Result};
-use crate::inventory::{Calico, Datastore, Encapsulation, Network};
+use crate::inventory::{Calico, Datastore, Encapsulation, Inventory, Network};
 
 /// What calico-node makes its first pool from, and how it spreads routes.
 pub fn environment(network: &Network, calico: &Calico) -> BTreeMap<&'static str, String> {
@@ -24,7 +24,7 @@ pub fn environment(network: &Network, calico: &Calico) -> BTreeMap<&'static str,
         ("CALICO_IPV4POOL_CIDR", network.pods.to_string()),
         ("CALICO_IPV4POOL_VXLAN", vxlan.to_owned()),
         ("CALICO_IPV4POOL_IPIP", ipip.to_owned()),
-        (BACKEND, if calico.uses_bgp() { "bird" } else { "vxlan" }.to_owned()),
+        (BACKEND, if uses_bgp(calico) { "bird" } else { "vxlan" }.to_owned()),
     ])
 }
 
@@ -44,8 +44,13 @@ fn list<'a>(value: &'a mut Value, pointer: &str) -> Option<&'a mut Vec<Value>> {
     value.pointer_mut(pointer)?.as_array_mut()
 }
 
-pub fn patch(objects: &mut [Value], inputs: &Inputs<'_>, calico: &Calico) -> Result<()> {
-    let network = &inputs.inventory.network;
+pub fn patch(
+    objects: &mut [Value],
+    inventory: &Inventory,
+    files: &BTreeMap<String, String>,
+    calico: &Calico,
+) -> Result<()> {
+    let network = &inventory.network;
     let mut environment = environment(network, calico);
     // The Node's address is the inventory's node_ip.
     environment.insert("IP_AUTODETECTION_METHOD", "kubernetes-internal-ip".to_owned());
@@ -55,10 +60,9 @@ pub fn patch(objects: &mut [Value], inputs: &Inputs<'_>, calico: &Calico) -> Res
     settings.extend(environment.remove(BACKEND).map(|backend| ("calico_backend".to_owned(), backend)));
     if calico.datastore == Datastore::Etcd {
         settings.push(("etcd_endpoints".to_owned(), calico.etcd_endpoints.join(",")));
-        settings
-            .extend(calico.tls_files().map(|(name, _)| (name.replace('-', "_"), format!("/calico-secrets/{name}"))));
-        let content = |name: &str| STANDARD.encode(inputs.documents.get(name).map_or("", String::as_str));
-        let files: BTreeMap<&str, String> = calico.tls_files().map(|(name, _)| (name, content(name))).collect();
+        settings.extend(tls_files(calico).map(|(name, _)| (name.replace('-', "_"), format!("/calico-secrets/{name}"))));
+        let content = |name: &str| STANDARD.encode(files.get(name).map_or("", String::as_str));
+        let files: BTreeMap<&str, String> = tls_files(calico).map(|(name, _)| (name, content(name))).collect();
         object(objects, "Secret", "calico-etcd-secrets")?["data"] = json!(files);
     }
     let config = object(objects, "ConfigMap", "calico-config")?;
@@ -78,7 +82,7 @@ pub fn patch(objects: &mut [Value], inputs: &Inputs<'_>, calico: &Calico) -> Res
         template["metadata"]["annotations"]["kpush/configuration"] = json!(inputs_digest);
         for pointer in ["/spec/initContainers", "/spec/containers"] {
             for image in list(template, pointer).into_iter().flatten().filter_map(|each| each.get_mut("image")) {
-                mirror(image, &inputs.inventory.images.mirrors);
+                mirror(image, &inventory.images.mirrors);
             }
         }
     }
@@ -105,7 +109,7 @@ fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Ca
     variables.retain(|variable| variable["name"].as_str().is_none_or(|name| !environment.contains_key(name)));
     variables.extend(environment.iter().map(|(name, value)| json!({ "name": name, "value": value })));
     for probe in ["livenessProbe", "readinessProbe"] {
-        if let Some(words) = list(container, &format!("/{probe}/exec/command")).filter(|_| !calico.uses_bgp()) {
+        if let Some(words) = list(container, &format!("/{probe}/exec/command")).filter(|_| !uses_bgp(calico)) {
             words.retain(|word| word != "-bird-live" && word != "-bird-ready");
         }
     }

@@ -1,23 +1,11 @@
 //! The files through which a runtime learns of mirrors, authorities, logins and the proxy.
 //!
-//! Only their paths and plain content are settled here. `compile` fills in what must be read or kept secret.
+//! Only their paths and plain content are settled here. `render` fills in what must be read or kept secret.
 
-use super::{File, OnChange, Playbook};
 use crate::inventory::{Host, Images, Runtime};
+use crate::playbook::{File, OnChange, Playbook, RegistryFile};
 
-/// What `compile` puts into a file.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum RegistryFile {
-    /// The certificates of this registry's authority.
-    Authority(String),
-    /// Added to containerd's configuration.
-    ContainerdLogins,
-    /// For the kubelet, which passes them to Docker with each pull.
-    KubeletLogins,
-    Proxy,
-}
-
-pub(super) fn imply(playbook: &mut Playbook, images: &Images, host: &Host) {
+pub fn add_files(playbook: &mut Playbook, images: &Images, host: &Host) {
     let daemon = host.runtime.image_store();
     let authority = |registry: &str| {
         images.registries.get(registry)?.ca.as_ref().map(|_| format!("/etc/{daemon}/certs.d/{registry}/ca.crt"))

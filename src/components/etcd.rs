@@ -1,0 +1,60 @@
+//! etcd: its certificates, the flags that kpush depends on, and which upgrades it allows.
+//! The steps by which a member joins or leaves are in `plan/etcd.rs`.
+
+use std::net::Ipv4Addr;
+
+use semver::Version;
+
+use super::certificates::{Certificates, Subject};
+use crate::error::{Error, Result};
+use crate::pki::leaf::Leaf;
+
+pub const WIPE_SH: &str = include_str!("etcd.sh");
+
+/// The flags and configuration keys, each with its component, that gates, certificates or membership depend on.
+pub const PROTECTED: &[(&str, &str)] = &[
+    ("etcd", "name"),
+    ("etcd", "data-dir"),
+    ("etcd", "config-file"),
+    ("etcd", "force-new-cluster"),
+    ("etcd", "initial-cluster"),
+    ("etcd", "initial-cluster-state"),
+    ("etcd", "initial-cluster-token"),
+    ("etcd", "initial-advertise-peer-urls"),
+    ("etcd", "listen-peer-urls"),
+];
+
+pub fn peer_url(node_ip: Ipv4Addr) -> String {
+    format!("https://{node_ip}:2380")
+}
+
+pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
+    let authority = &subject.keys.etcd;
+    // etcd also presents its server and peer certificates as a client, when it dials.
+    let both_ways = || Leaf { client: true, ..subject.server(authority, subject.name.as_str(), subject.local_names()) };
+    vec![
+        ("etcd/server", both_ways()),
+        ("etcd/peer", both_ways()),
+        ("etcd/healthcheck-client", subject.client(authority, "kube-etcd-healthcheck-client", None)),
+        ("apiserver-etcd-client", subject.client(authority, "kube-apiserver-etcd-client", None)),
+    ]
+}
+
+/// From 3.6 on, etcdctl can no longer restore a snapshot.
+pub fn restores_with_etcdutl(version: &Version) -> bool {
+    (version.major, version.minor) >= (3, 6)
+}
+
+/// Refuses a move to the next minor from a patch release that lacks the fixes which that minor's migration relies on.
+pub fn check_upgrade(from: &Version, to: &Version) -> Result<()> {
+    let needed = match to.minor {
+        6 => Version::new(3, 5, 32),
+        7 => Version::new(3, 6, 11),
+        _ => return Ok(()),
+    };
+    if *from < needed {
+        return Err(Error::failed(format!("etcd cannot go from {from} straight to {to}"))
+            .help(format!("upgrade to {needed} or a later patch release first")));
+    }
+    Ok(())
+}

@@ -1,0 +1,92 @@
+//! The kubelet, with kube-proxy beside it: their certificates, the flags that kpush depends on, and how a Node registers.
+
+use std::net::Ipv4Addr;
+
+use serde_json::json;
+
+use super::apiserver;
+use super::certificates::{Certificates, Subject};
+use crate::inventory::{Host, Role, Taint};
+use crate::pki::expiry;
+use crate::pki::leaf::{Leaf, Life};
+use crate::probe::{Facts, TWO_GIGABYTES};
+
+pub const WIPE_SH: &str = include_str!("kubelet.sh");
+
+/// The flags and configuration keys, each with its component, that gates, certificates or membership depend on.
+pub const PROTECTED: &[(&str, &str)] = &[
+    ("kubelet", "cert-dir"),
+    ("kubelet", "config"),
+    ("kubelet", "hostname-override"),
+    ("kubelet", "node-ip"),
+    ("kubelet", "healthz-port"),
+    ("kubelet", "healthzPort"),
+    ("kube-proxy", "config"),
+    ("kube-proxy", "hostname-override"),
+    ("kube-proxy", "hostnameOverride"),
+];
+
+pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
+    let Subject { keys, record, cluster, name, host, state } = *subject;
+    let mut serving = subject.own_names();
+    if host.role == Role::Worker {
+        // A worker can choose its own hostname and addresses, and must not get a certificate that passes for the API's.
+        let dialled =
+            state.facts.dialled_addresses.iter().map(ToString::to_string).chain([host.address.to_lowercase()]);
+        let reserved = &apiserver::reserved_names(record, cluster) - &dialled.collect();
+        serving.retain(|name| !reserved.contains(name));
+    }
+    serving.extend(record.restored_epoch().map(|epoch| restored_name(epoch, host.node_ip)));
+    let node = subject.client(&keys.kubernetes, &format!("system:node:{name}"), Some("system:nodes"));
+    vec![
+        ("kubelet", subject.server(&keys.kubernetes, name.as_str(), serving)),
+        ("kubelet-client", Leaf { life: Life::Rotated(expiry::rotated(state)), ..node }),
+        ("kube-proxy", subject.client(&keys.kubernetes, "system:kube-proxy", None)),
+    ]
+}
+
+/// The authority's statement that a restore has taken over the host at this address, which check-epoch.sh
+/// asks for. No host can have a name with an underscore, and a kubelet's signing request can have no names.
+fn restored_name(epoch: u64, node_ip: Ipv4Addr) -> String {
+    format!("{epoch}.{node_ip}._restored.invalid")
+}
+
+/// An operator who lets the kubelet run with swap means to keep it.
+pub fn swap_off(host: &Host) -> bool {
+    host.kubelet_setting("failSwapOn") != Some(&json!(false))
+}
+
+/// What pods must leave to the services that run outside them. An operator who reserves anything decides all of it.
+pub fn reserved(host: &Host, facts: &Facts) -> Option<serde_json::Value> {
+    const SETTINGS: [&str; 4] = ["kubeReserved", "systemReserved", "reservedMemory", "reservedSystemCPUs"];
+    const FLAGS: [&str; 4] = ["kube-reserved", "system-reserved", "reserved-memory", "reserved-cpus"];
+    let has_flag = |flag: &&str| host.components.get("kubelet").is_some_and(|own| own.flags.contains_key(*flag));
+    let is_chosen = SETTINGS.iter().any(|key| host.kubelet_setting(key).is_some()) || FLAGS.iter().any(has_flag);
+    let is_small = facts.memory.is_some_and(|memory| memory < TWO_GIGABYTES);
+    (!is_chosen && !is_small).then(|| match host.role {
+        Role::Master => json!({ "cpu": "250m", "memory": "1Gi" }),
+        Role::Worker => json!({ "cpu": "100m", "memory": "384Mi" }),
+    })
+}
+
+/// The flags that give a Node its labels and taints from its first moment.
+pub fn registration(host: &Host, more_taints: &[Taint]) -> Vec<String> {
+    // NodeRestriction keeps Kubernetes' own prefixes from a kubelet: those are set through the API.
+    let reserved = |key: &str| {
+        key.split_once('/').is_some_and(|(prefix, _)| prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io"))
+    };
+    let labels: Vec<String> =
+        host.labels.iter().filter(|(key, _)| !reserved(key)).map(|(key, value)| format!("{key}={value}")).collect();
+    let taints: Vec<String> = host
+        .taints
+        .iter()
+        .chain(more_taints)
+        .map(|taint| format!("{}={}:{}", taint.key, taint.value, taint.effect))
+        .collect();
+    let flags = [("--node-labels", labels), ("--register-with-taints", taints)];
+    flags
+        .into_iter()
+        .filter(|(_, list)| !list.is_empty())
+        .map(|(flag, list)| format!("{flag}={}", list.join(",")))
+        .collect()
+}

@@ -1,0 +1,180 @@
+//! The pod networks. Each has a module that implements [`PodNetwork`], and no other code names one.
+
+mod calico;
+mod flannel;
+mod routes;
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use serde_json::Value;
+
+use super::defaults::Row;
+use super::downloads::Download;
+use crate::error::Result;
+use crate::inventory::{Engine, Inventory, Network};
+use crate::playbook::release::Release;
+use crate::state::record::Record;
+
+const ENGINES: [(Engine, &dyn PodNetwork); 4] = [
+    (Engine::Routes, &routes::Routes),
+    (Engine::Flannel, &flannel::Flannel),
+    (Engine::Calico, &calico::Calico),
+    (Engine::None, &OperatorsOwn),
+];
+
+pub fn of(engine: Engine) -> &'static dyn PodNetwork {
+    ENGINES.iter().find(|(listed, _)| *listed == engine).expect("every engine is listed").1
+}
+
+pub fn all() -> impl Iterator<Item = &'static dyn PodNetwork> {
+    ENGINES.into_iter().map(|(_, network)| network)
+}
+
+/// The artifact whose version this one must have, if it has none of its own.
+pub fn leader_of(artifact: &str) -> Option<&'static str> {
+    all().find_map(|engine| engine.leader_of(artifact))
+}
+
+/// A setting that cannot change once the cluster exists.
+pub struct FixedSetting {
+    /// Its key under `[network.ENGINE]`, which is also its key among the record's settings.
+    pub key: &'static str,
+    pub value: Value,
+    /// What would go wrong if it changed.
+    pub why: &'static str,
+}
+
+pub const WOULD_SPLIT: &str = "pods on nodes that have changed could not reach those on nodes that have not";
+
+/// What kpush must know of a network, beyond the files and manifests in its playbooks. Each default suits a network that needs nothing.
+pub trait PodNetwork {
+    /// Its rows for the table of default versions.
+    fn defaults(&self) -> &'static [Row] {
+        &[]
+    }
+
+    /// Where upstream has this artifact, if the artifact is the network's and is a download.
+    fn download(&self, _artifact: &str) -> Option<Download> {
+        None
+    }
+
+    /// The image that upstream has this artifact in, if the artifact is the network's and is released that way.
+    fn upstream_image(&self, _artifact: &str, _release: &Release) -> Option<&'static str> {
+        None
+    }
+
+    /// See [`leader_of`].
+    fn leader_of(&self, _artifact: &str) -> Option<&'static str> {
+        None
+    }
+
+    /// The image that the record should keep for the network, given the record so far.
+    fn image(&self, _inventory: &Inventory, _old: Option<&Record>) -> Option<String> {
+        None
+    }
+
+    /// Whether a systemd unit runs that image, so that no manifest names it.
+    fn runs_image_as_unit(&self) -> bool {
+        false
+    }
+
+    /// Refuses settings that the network cannot have with this release of Kubernetes.
+    fn check(&self, _inventory: &Inventory, _release: &Release) -> Result<()> {
+        Ok(())
+    }
+
+    fn fixed_settings(&self, _network: &Network) -> Vec<FixedSetting> {
+        Vec::new()
+    }
+
+    /// The protocols and ports that must be open between nodes.
+    fn ports(&self, _network: &Network) -> Vec<(&'static str, u16)> {
+        Vec::new()
+    }
+
+    /// The number of an IP protocol, other than TCP and UDP, that must pass between nodes.
+    fn ip_protocol(&self, _network: &Network) -> Option<u8> {
+        None
+    }
+
+    /// If pods' packets travel with no tunnel, and so all hosts must share one segment: what an error calls the network.
+    fn without_tunnel(&self, _network: &Network) -> Option<&'static str> {
+        None
+    }
+
+    /// Whether kpush gives each node its pod range and its routes. Otherwise the controller manager allocates the ranges.
+    fn is_routed_by_kpush(&self) -> bool {
+        false
+    }
+
+    /// Whether pods hang on the bridge cni0, and their traffic leaves with the node's address.
+    fn is_bridged(&self) -> bool {
+        false
+    }
+
+    /// Whether the CNI is installed by pods, so that a node cannot be Ready until those have run.
+    fn comes_with_pods(&self, _release: &Release) -> bool {
+        false
+    }
+
+    /// Whether the network enforces NetworkPolicy without help.
+    fn enforces_policy(&self, _release: &Release) -> bool {
+        false
+    }
+
+    /// A CNI configuration that the network's pods write by themselves.
+    fn own_cni_file(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Patterns for how the names of its interfaces start, which both grep and the shell must understand.
+    fn links(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Its interfaces that hold one of its UDP ports.
+    fn tunnels(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// The operator's TLS files that the network needs, each under the name that it is installed with.
+    fn tls_files<'a>(&self, _network: &'a Network) -> Vec<(&'static str, &'a PathBuf)> {
+        Vec::new()
+    }
+
+    /// The file to take from the artifact that holds the network's manifest.
+    fn manifest_file(&self, artifact: &str, _network: &Network) -> String {
+        format!("{artifact}.yaml")
+    }
+
+    /// Puts the inventory's values into a playbook's objects, if they are upstream's own. `files` has the text of each TLS file.
+    fn patch(
+        &self,
+        _playbook: &str,
+        _objects: &mut [Value],
+        _inventory: &Inventory,
+        _files: &BTreeMap<String, String>,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    /// A further name, and its value, for the network's templates.
+    fn template_value(&self, _network: &Network) -> Option<(&'static str, Value)> {
+        None
+    }
+
+    /// Shell that defines `wipe_engine`, which removes what the network has left on a host.
+    fn wipe_script(&self) -> &'static str {
+        ""
+    }
+}
+
+/// The engine `none`: the operator installs a CNI, of which kpush knows nothing.
+struct OperatorsOwn;
+
+impl PodNetwork for OperatorsOwn {
+    fn comes_with_pods(&self, _: &Release) -> bool {
+        true
+    }
+}
