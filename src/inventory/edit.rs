@@ -8,7 +8,7 @@ use similar::{Algorithm, DiffTag, capture_diff_slices};
 use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
 use super::artifacts::{LOGIN_KEYS, SOURCE_KEYS};
-use super::encoding::{BOM, Encoding, decode};
+use super::encoding::{BOM, decode, decode_keeping_line_ends, encode_like};
 use super::model::{Inventory, Source};
 use super::{parse, syntax};
 use crate::error::{Error, Result};
@@ -65,8 +65,7 @@ pub(super) fn editable(text: &str) -> Result<DocumentMut> {
 
 /// The file once its [`clean`] text has gone from `before` to `after`.
 pub(super) fn save(original: &[u8], file: &str, before: &str, after: &str) -> Result<Vec<u8>> {
-    let encoding = Encoding::of(original);
-    Ok(encoding.write(&restore(&encoding.read(original, file)?, before, after)))
+    Ok(encode_like(original, &restore(&decode_keeping_line_ends(original, file)?, before, after)))
 }
 
 /// Parses an edited file. The user never saw its lines, so errors name the `change` instead.

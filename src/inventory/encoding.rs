@@ -1,63 +1,46 @@
-//! Text as editors save it. What comes out has no byte-order mark and no carriage return.
+//! Converts between a file's bytes and its text. A file is UTF-8 unless its byte-order mark says UTF-16.
+
+use encoding_rs::{DecoderResult, Encoding, UTF_8, UTF_16BE, UTF_16LE};
 
 use crate::error::{Error, Result};
 
 pub(super) const BOM: char = '\u{feff}';
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Encoding {
-    Utf8,
-    Utf16Le,
-    Utf16Be,
-}
-
-impl Encoding {
-    /// Without a mark, UTF-16 shows in the zero half of a first character that is ASCII.
-    pub fn of(bytes: &[u8]) -> Self {
-        match bytes {
-            [0xff, 0xfe, ..] | [1..=0x7f, 0, ..] => Self::Utf16Le,
-            [0xfe, 0xff, ..] | [0, 1..=0x7f, ..] => Self::Utf16Be,
-            _ => Self::Utf8,
-        }
-    }
-
-    /// The text with its mark and line endings, so that [`Self::write`] gives the same bytes.
-    pub fn read(self, bytes: &[u8], file: &str) -> Result<String> {
-        let unit = match self {
-            Self::Utf16Le => u16::from_le_bytes,
-            Self::Utf16Be => u16::from_be_bytes,
-            Self::Utf8 => {
-                return str::from_utf8(bytes).map(str::to_owned).map_err(|error| {
-                    let before = String::from_utf8_lossy(&bytes[..error.valid_up_to()]);
-                    broken(file, &before, "UTF-8")
-                });
-            }
-        };
-        let (pairs, odd) = bytes.as_chunks::<2>();
-        let mut text = String::with_capacity(pairs.len());
-        for character in char::decode_utf16(pairs.iter().copied().map(unit)) {
-            text.push(character.map_err(|_| broken(file, &text, "UTF-16"))?);
-        }
-        if odd.is_empty() { Ok(text) } else { Err(broken(file, &text, "UTF-16")) }
-    }
-
-    pub fn write(self, text: &str) -> Vec<u8> {
-        match self {
-            Self::Utf8 => text.into(),
-            Self::Utf16Le => text.encode_utf16().flat_map(u16::to_le_bytes).collect(),
-            Self::Utf16Be => text.encode_utf16().flat_map(u16::to_be_bytes).collect(),
-        }
-    }
-}
-
-fn broken(file: &str, before: &str, encoding: &str) -> Error {
-    let line = before.matches('\n').count() + 1;
-    Error::input(format!("{file}:{line}: this line is not valid {encoding}")).help("save the file as UTF-8")
-}
-
-/// Turns UTF-8 or UTF-16, with or without a byte-order mark, into text whose lines end in `\n`.
+/// The text of a file, with no byte-order mark and with `\n` at the end of each line.
 pub fn decode(bytes: &[u8], file: &str) -> Result<String> {
-    let text = Encoding::of(bytes).read(bytes, file)?;
-    let text = text.trim_start_matches(BOM);
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let text = decode_keeping_line_ends(bytes, file)?;
+    Ok(text.trim_start_matches(BOM).replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+pub(super) fn decode_keeping_line_ends(bytes: &[u8], file: &str) -> Result<String> {
+    let mut decoder = UTF_8.new_decoder();
+    let capacity = decoder.max_utf8_buffer_length_without_replacement(bytes.len());
+    let mut text = String::with_capacity(capacity.unwrap_or_default());
+    let (result, _) = decoder.decode_to_string_without_replacement(bytes, &mut text, true);
+    // UTF-16 that lacks its mark passes for UTF-8 with a NUL beside each letter, which no later error would explain.
+    if text.chars().take(2).any(|character| character == '\0') {
+        let cause = format!("{file}:1: the file looks like UTF-16 without a byte-order mark");
+        return Err(Error::input(cause).help("save the file as UTF-8"));
+    }
+    if result != DecoderResult::InputEmpty {
+        let line = text.matches('\n').count() + 1;
+        let name = if decoder.encoding() == UTF_8 { "UTF-8" } else { "UTF-16" };
+        let cause = format!("{file}:{line}: this line is not valid {name}");
+        return Err(Error::input(cause).help("save the file as UTF-8"));
+    }
+    Ok(text)
+}
+
+/// Encodes `text` with the encoding and the byte-order mark of `original`. `encoding_rs` cannot write UTF-16.
+pub(super) fn encode_like(original: &[u8], text: &str) -> Vec<u8> {
+    let (encoding, mark_length) = Encoding::for_bom(original).unwrap_or((UTF_8, 0));
+    let mut bytes = original[..mark_length].to_vec();
+    if encoding == UTF_16LE {
+        bytes.extend(text.encode_utf16().flat_map(u16::to_le_bytes));
+    } else if encoding == UTF_16BE {
+        bytes.extend(text.encode_utf16().flat_map(u16::to_be_bytes));
+    } else {
+        bytes.extend(text.as_bytes());
+    }
+    bytes
 }

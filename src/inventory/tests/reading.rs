@@ -15,8 +15,6 @@ fn every_example_loads_however_it_is_saved() {
             windows.clone().into_bytes(),
             utf16(&windows, u16::to_le_bytes),
             utf16(&windows, u16::to_be_bytes),
-            utf16(&example, u16::to_le_bytes),
-            utf16(&example, u16::to_be_bytes),
             example.replace('\n', "\r").into_bytes(),
             example.replace(" = ", "\u{a0}=\u{a0}").into_bytes(),
         ] {
@@ -31,6 +29,9 @@ fn decoding_leaves_no_mark_and_no_carriage_return() {
     assert_eq!(decode(&unit, "a.service").unwrap(), "[Unit]\nDescription=é 🚀\n");
     for (bytes, message) in [
         (&b"a\nb\xe9\n"[..], "a.service:2: this line is not valid UTF-8"),
+        (b"\xef\xbf\xbd\nb\xe9\n", "a.service:2: this line is not valid UTF-8"),
+        (&unit[2..], "a.service:1: the file looks like UTF-16 without a byte-order mark"),
+        (&utf16("a\n", u16::to_be_bytes), "a.service:1: the file looks like UTF-16 without a byte-order mark"),
         (&unit[..unit.len() - 1], "a.service:2: this line is not valid UTF-16"),
         (b"\xff\xfe\x00\xd8a\x00", "a.service:1: this line is not valid UTF-16"),
     ] {
