@@ -9,14 +9,17 @@ use toml_edit::{Array, InlineTable, Value};
 
 use super::edit::{clean, reread, save};
 use super::forms::{self, Checked, not_a};
-use super::hosts::{self, MAX_HOSTS, Member, too_many_hosts};
+use super::host_entry::{self, Member};
+use super::hosts::{MAX_HOSTS, MastersKeys, PoolKeys, too_many_hosts};
+use super::keys::Keys;
 use super::layout::{self, splice};
 use super::lists::{self, Form, beyond_editing, group_of};
 use super::model::{Host, Inventory, Role, Taint};
 use super::parse;
 use super::reader::{Table, slip};
 use super::report::{Problem, Report, clip};
-use super::settings::{Reach, Settings};
+use super::root::{self, RootKeys};
+use super::settings::Settings;
 use super::syntax::is_space;
 use crate::error::{Error, Result};
 
@@ -50,7 +53,7 @@ pub fn with_hosts(original: &[u8], file: &str, newcomers: &Newcomers) -> Result<
     let (mut wanted, mut items) = (Vec::new(), Vec::new());
     let mut known = old.hosts.clone();
     for typed in &newcomers.hosts {
-        let members = hosts::members(typed.trim_matches(is_space)).map_err(about("host", typed))?;
+        let members = host_entry::members(typed.trim_matches(is_space)).map_err(about("host", typed))?;
         let mut missing = Vec::new();
         for (index, member) in members.into_iter().enumerate() {
             let host = wish.host(member, &old.hosts[0]);
@@ -110,7 +113,8 @@ impl Wish {
             Group::Pool(typed) => Some(old_pool(typed, inventory).map_err(about("pool", typed))?),
             Group::NewPool(typed) => Some(new_pool(typed, inventory).map_err(about("pool", typed))?),
         };
-        let count = |typed: &String| hosts::members(typed.trim_matches(is_space)).map_or(1, |members| members.len());
+        let count =
+            |typed: &String| host_entry::members(typed.trim_matches(is_space)).map_or(1, |members| members.len());
         match (newcomers.hosts.iter().map(count).sum::<usize>(), newcomers.node_ip) {
             (0, _) => return Err(Error::input("no host was given").help("name one as [NAME=]ADDRESS")),
             (count @ 2.., Some(ip)) => {
@@ -295,12 +299,13 @@ fn new_pool(typed: &str, inventory: &Inventory) -> Checked<String> {
 /// The SSH port of a host in this group that names none. The group may have no host to ask.
 fn inherited_port(text: &str, pool: Option<&str>, inventory: &Inventory) -> Option<u16> {
     let document = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
-    // The file is sound, so all that gets reported is the keys which are not asked for here.
+    // The file has already been checked, so this report stays empty.
     let report = Report::new("", text, text);
-    let root = Table::root(&document, &report, super::KEYS);
-    let port = |table: &Table| Settings::read(table, Reach::Node).port;
+    let root = root::open(&document, &report);
+    let port = |table: &Table| Settings::ssh().read(table)?.values.port;
     let name = pool.or(inventory.hosts[0].pool.as_deref());
-    let table = root.named("pools", forms::name).into_iter().find(|(other, _)| Some(other.as_str()) == name);
-    let of_masters = port(&root.section("masters", &["ssh"])).filter(|_| pool.is_none());
-    table.and_then(|(_, node)| port(&node.table(&["ssh"]))).or(of_masters).or(port(&root))
+    let table =
+        root.named(RootKeys::pools().name, forms::name).into_iter().find(|(other, _)| Some(other.as_str()) == name);
+    let of_masters = port(&MastersKeys::under(&root, RootKeys::masters())).filter(|_| pool.is_none());
+    table.and_then(|(_, node)| port(&PoolKeys::open(&node))).or(of_masters).or(port(&root))
 }

@@ -1,45 +1,104 @@
-//! Reads `[addons]`: a switch for each built-in one, and a source for each of the user's.
+//! `[addons]`: a switch for each built-in add-on, and a source for each of the operator's own.
 
-use super::artifacts::{digest, download, login};
-use super::forms;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::artifacts::{digest, download_url, refuse_login};
 use super::hosts::Listed;
-use super::model::{Addon, AddonSource, Addons, Runtime};
+use super::keys::{Keys, Section, keys, section};
 use super::reader::{Node, Table, slip};
+use super::rollout::optional_duration;
+use super::root::RootKeys;
+use super::rules::{boolean, include, text};
+use super::{Login, Runtime, forms, schema};
+use crate::names::Digest;
 
-pub(super) fn read(root: &Table, hosts: &mut [Listed]) -> Addons {
-    let mut addons = Addons { coredns: true, virtlet: false, own: Vec::new() };
-    for (name, node) in root.named("addons", forms::name) {
-        match name.as_str() {
-            "coredns" => addons.coredns = node.parse(forms::boolean).unwrap_or(true),
-            "virtlet" => {
-                addons.virtlet = node.parse(forms::boolean).unwrap_or(false);
-                if addons.virtlet {
-                    place_virtlet(&node, hosts);
-                }
-            }
-            _ if node.value().is_table() => addons.own.extend(own(name, &node)),
-            _ => node.refuse(
+section! {
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+    pub struct Addons {
+        coredns: bool = boolean("Cluster DNS").or(true),
+        virtlet: bool = boolean("Virtual machines as pods").or(false),
+        /// The operator's own add-ons, in the order written. They come from all the other keys of the table.
+        own: Vec<Addon> = include(&[]).or(Vec::new()),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Addon {
+    pub name: String,
+    pub source: AddonSource,
+    /// How long its pods may take to become available.
+    #[serde(serialize_with = "optional_duration")]
+    pub timeout: Option<Duration>,
+    /// For a `url`.
+    #[serde(flatten)]
+    pub login: Option<Login>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum AddonSource {
+    /// A file or a folder, as written.
+    Path(PathBuf),
+    Url {
+        url: String,
+        sha256: Option<Digest>,
+    },
+}
+
+keys! {
+    struct AddonKeys {
+        path: PathBuf = text("A manifest, or a folder of them", forms::path),
+        url: String = text("One manifest", download_url),
+        sha256: Digest = text("The URL's digest", digest),
+        timeout: Duration = text("How long its pods may take; \"5m\" by default", forms::timeout),
+        login: Login = Login::rule(),
+    }
+}
+
+pub(super) fn addons_schema() -> Value {
+    let own = schema::table::<AddonKeys>("One of path and url");
+    let mut addons = schema::named("Built-in add-ons, and your own by name", own);
+    addons["properties"] = schema::table::<Addons>("")["properties"].take();
+    addons
+}
+
+pub(super) fn read(root: &Table, hosts: &mut [Listed]) -> Option<Addons> {
+    let (key, built_in) = (RootKeys::addons().name, Addons::names());
+    let (mut switches, mut own) = (root.empty_section(key), Vec::new());
+    for (name, node) in root.named(key, forms::name) {
+        match built_in.iter().find(|known| **known == name) {
+            Some(known) => switches.insert(known, node),
+            None if node.value().is_table() => own.extend(read_own(name, &node)),
+            None => node.refuse(
                 "not a built-in add-on",
-                match slip(&name, &["coredns", "virtlet"]) {
+                match slip(&name, &built_in) {
                     Some(meant) => format!("did you mean `{meant}`?"),
                     None => "say where its manifests are: { path = \"...\" } or { url = \"...\" }".to_owned(),
                 },
             ),
         }
     }
-    addons
+    let addons = Addons { own, ..Addons::read(&switches)? };
+    if let Some(node) = Addons::virtlet().node(&switches).filter(|_| addons.virtlet) {
+        place_virtlet(node, hosts);
+    }
+    Some(addons)
 }
 
-fn own(name: String, node: &Node) -> Option<Addon> {
-    let table = node.table(&["path", "url", "sha256", "timeout", "user", "password"]);
-    let login = login(&table);
-    let timeout = table.parse("timeout", forms::timeout);
-    let source = match (table.get("path"), table.get("url"), table.get("sha256")) {
-        (Some(path), None, None) => AddonSource::Path(path.parse(forms::path)?),
-        (None, Some(url), _) => AddonSource::Url {
-            sha256: table.parse("sha256", digest),
-            url: url.parse(|text| download(forms::url(text)?))?,
-        },
+fn read_own(name: String, node: &Node) -> Option<Addon> {
+    let table = AddonKeys::open(node);
+    let (login, timeout) = (AddonKeys::login().read(&table), AddonKeys::timeout().read(&table));
+    let (path, url, sha256) = (AddonKeys::path(), AddonKeys::url(), AddonKeys::sha256());
+    if url.node(&table).is_none() {
+        refuse_login(&table);
+    }
+    let source = match (path.node(&table), url.node(&table), sha256.node(&table)) {
+        (Some(_), None, None) => AddonSource::Path(path.read(&table)?),
+        (None, Some(_), _) => AddonSource::Url { sha256: sha256.read(&table), url: url.read(&table)? },
         (Some(_), None, Some(sha256)) => {
             sha256.refuse("only a `url` is pinned", "remove it");
             return None;
@@ -52,6 +111,7 @@ fn own(name: String, node: &Node) -> Option<Addon> {
     Some(Addon { name, source, timeout, login })
 }
 
+/// Gives each criproxy host the label that schedules virtlet on it, and the backend that reaches virtlet.
 fn place_virtlet(node: &Node, hosts: &mut [Listed]) {
     let hosts = hosts.iter_mut().map(|listed| &mut listed.host);
     let mut hosts = hosts.filter(|host| host.runtime == Runtime::Criproxy).peekable();

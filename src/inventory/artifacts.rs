@@ -1,23 +1,93 @@
-//! Reads `[artifacts]`. Each artifact has exactly one source; whether kpush knows its name is
-//! for the playbooks to say.
+//! `[artifacts]` and the top level's `mirror`: where kpush gets the programs that it installs.
+//!
+//! Each artifact has exactly one source. Any name is accepted here, since the playbooks decide which artifacts exist.
 
 use std::collections::BTreeMap;
+use std::path::PathBuf;
 
 use semver::Version;
+use serde::Serialize;
+use serde_json::Value;
 
 use super::forms::{self, Checked, not_a};
-use super::model::{Artifact, Mirror, Source};
+use super::keys::{Keys, Section, keys, section};
 use super::reader::{Node, Table};
-use super::registries::{self, Login};
 use super::report::Problem;
+use super::root::RootKeys;
+use super::rules::{Rule, boolean, include, text};
+use super::{Login, Source, schema};
 use crate::names::{Arch, Digest};
 
-pub(super) const SOURCE_KEYS: [&str; 4] = ["path", "url", "image", "mirror"];
-pub(super) const LOGIN_KEYS: [&str; 2] = ["user", "password"];
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Artifact {
+    pub version: Option<Version>,
+    pub source: Source,
+    /// Of the file that the source names. One digest in the inventory stands for every architecture.
+    pub sha256: BTreeMap<Arch, Digest>,
+    /// Whether it may pass from host to host. None leaves that to its name and source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub public: Option<bool>,
+    /// For a `url` or a `mirror`, as is the login: a file of PEM certificates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ca: Option<PathBuf>,
+    #[serde(flatten)]
+    pub login: Option<Login>,
+}
+
+keys! {
+    pub(super) struct ArtifactKeys {
+        version: Version = text("An exact release", forms::version),
+        sha256: BTreeMap<Arch, Digest> =
+            Rule::new(schema::typed(["string", "object"], "One digest, or one for each of amd64 and arm64"), digests),
+        public: bool = boolean("Whether hosts may pass it on to each other, unencrypted"),
+        ca: PathBuf = text("A file of PEM certificates, for the url or the mirror", forms::path),
+        source: () = include(SourceKeys::declarations()),
+        login: Login = Login::rule(),
+    }
+}
+
+keys! {
+    pub(super) struct SourceKeys {
+        path: Source = text("A file, a folder or an archive", |text| forms::path(text).map(Source::Path)),
+        url: Source = text("A file or an archive", |text| download_url(text).map(Source::Url)),
+        image: Source = text("An image's reference or archive", |text| image(text).map(Source::Image)),
+        mirror: Source = text("Upstream's layout under another origin", |text| mirror_url(text).map(Source::Mirror)),
+    }
+}
+
+section! {
+    /// A server that replaces upstream for every download. It serves upstream's files, so the same digests apply.
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+    pub struct Mirror {
+        url: String = text("Its URL", mirror_url).required("\"https://mirror.example\""),
+        ca: Option<PathBuf> = text("A file of PEM certificates", forms::path).optional(),
+        #[serde(flatten)]
+        login: Option<Login> = Login::rule().optional(),
+    }
+}
+
+impl Mirror {
+    /// A mirror is written as a table, or as its URL alone.
+    pub(super) fn rule() -> Rule<Self> {
+        let alternatives = [schema::text("Its URL"), schema::table::<Self>("A mirror")];
+        Rule::new(schema::either("Where every download from upstream goes instead", alternatives), |node| {
+            if node.value().is_table() {
+                return Self::read(&Self::open(node));
+            }
+            Some(Self { url: node.parse(mirror_url)?, ca: None, login: None })
+        })
+    }
+}
+
+pub(super) fn artifacts_schema() -> Value {
+    let host = schema::choice("Keep what the hosts have", &["host"]);
+    let artifact = schema::either("An artifact", [host, schema::table::<ArtifactKeys>("At most one source")]);
+    schema::named("Where each artifact comes from, if not from upstream", artifact)
+}
 
 pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<String, Artifact> {
     let mut artifacts = BTreeMap::new();
-    for (name, node) in root.named("artifacts", forms::name) {
+    for (name, node) in root.named(RootKeys::artifacts().name, forms::name) {
         let artifact = if node.value().is_table() {
             from_table(&node, kubernetes.filter(|_| name == "kubernetes"))
         } else {
@@ -26,17 +96,6 @@ pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<Strin
         artifacts.insert(name, artifact);
     }
     artifacts
-}
-
-/// The top level's `mirror`.
-pub(super) fn mirror(root: &Table) -> Option<Mirror> {
-    let (node, origin) = (root.get("mirror")?, |text: &str| download(forms::origin(text)?));
-    if !node.value().is_table() {
-        return Some(Mirror { url: node.parse(origin)?, ca: None, login: None });
-    }
-    let table = node.table(&[&["url", "ca"][..], &LOGIN_KEYS].concat());
-    let (ca, login) = (table.parse("ca", forms::path), registries::login(&table));
-    Some(Mirror { url: table.require("url", "\"https://mirror.example\"")?.parse(origin)?, ca, login })
 }
 
 fn from_text(text: &str) -> Checked<Artifact> {
@@ -55,48 +114,53 @@ fn from_text(text: &str) -> Checked<Artifact> {
 }
 
 fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
-    let table = node.table(&[&["version", "sha256", "public", "ca"][..], &SOURCE_KEYS, &LOGIN_KEYS].concat());
-    let version = table.parse("version", |text| match (forms::version(text)?, required) {
-        (version, Some(required)) if version != *required => Err(Problem::new(
-            format!("{version} differs from cluster.kubernetes, which is {required}"),
-            "remove this version; cluster.kubernetes is enough",
-        )),
-        (version, _) => Ok(version),
-    });
-    let given: Vec<_> = SOURCE_KEYS.into_iter().filter(|key| table.get(key).is_some()).collect();
+    let table = ArtifactKeys::open(node);
+    let version = ArtifactKeys::version().read(&table);
+    if let (Some(node), Some(version), Some(required)) = (ArtifactKeys::version().node(&table), &version, required)
+        && version != required
+    {
+        let cause = format!("{version} differs from cluster.kubernetes, which is {required}");
+        node.refuse(cause, "remove this version; cluster.kubernetes is enough");
+    }
+    let given: Vec<_> = SourceKeys::names().into_iter().filter(|key| table.get(key).is_some()).collect();
     if given.len() > 1 {
         node.refuse(format!("has more than one source: {}", given.join(", ")), "keep one of them");
     }
-    let source = (table.parse("path", forms::path).map(Source::Path))
-        .or(table.parse("url", |text| download(forms::url(text)?)).map(Source::Url))
-        .or(table.parse("image", image).map(Source::Image))
-        .or(table.parse("mirror", |text| download(forms::origin(text)?)).map(Source::Mirror));
-    if let Some(ca) = table.get("ca").filter(|_| table.get("url").or(table.get("mirror")).is_none()) {
-        ca.refuse("this source takes no authority", "remove it; a registry's goes under [images.registries]");
+    let sources = [SourceKeys::path(), SourceKeys::url(), SourceKeys::image(), SourceKeys::mirror()];
+    let source = sources.map(|key| key.read(&table)).into_iter().flatten().next();
+    let is_download = SourceKeys::url().node(&table).or(SourceKeys::mirror().node(&table)).is_some();
+    if !is_download {
+        if let Some(ca) = ArtifactKeys::ca().node(&table) {
+            ca.refuse("this source takes no authority", "remove it; a registry's goes under [images.registries]");
+        }
+        refuse_login(&table);
     }
     Artifact {
         version,
-        ca: table.parse("ca", forms::path),
         source: source.unwrap_or_default(),
-        sha256: table.get("sha256").map(digests).unwrap_or_default(),
-        public: table.parse("public", forms::boolean),
-        login: login(&table),
+        sha256: ArtifactKeys::sha256().read(&table).unwrap_or_default(),
+        public: ArtifactKeys::public().read(&table),
+        ca: ArtifactKeys::ca().read(&table),
+        login: ArtifactKeys::login().read(&table),
     }
 }
 
-pub(super) fn download(url: String) -> Checked<String> {
-    let help = "take the login out of the URL, and write user = \"NAME\" and password = { env = \"NAME\" } beside it";
-    forms::without_login(url, help)
+const LOGIN_IN_URL: &str =
+    "take the login out of the URL, and write user = \"NAME\" and password = { env = \"NAME\" } beside it";
+
+pub(super) fn download_url(text: &str) -> Checked<String> {
+    forms::without_login(forms::url(text)?, LOGIN_IN_URL)
 }
 
-/// The login for the `url` or `mirror` in `table`.
-pub(super) fn login(table: &Table) -> Option<Login> {
-    let login = registries::login(table)?;
-    if table.get("url").or(table.get("mirror")).is_none() {
-        let help = "remove it; a registry's login goes under [images.registries]";
-        table.get("user")?.refuse("this source takes no login", help);
+fn mirror_url(text: &str) -> Checked<String> {
+    forms::without_login(forms::origin(text)?, LOGIN_IN_URL)
+}
+
+/// Refuses the login in a table whose source is not downloaded, since nothing would use it.
+pub(super) fn refuse_login(table: &Table) {
+    if let Some(user) = Login::user().node(table).filter(|_| Login::read(table).is_some()) {
+        user.refuse("this source takes no login", "remove it; a registry's login goes under [images.registries]");
     }
-    Some(login)
 }
 
 /// Looser than an image reference, since it may be the path of an archive.
@@ -112,15 +176,15 @@ pub(super) fn digest(text: &str) -> Checked<Digest> {
     text.parse().map_err(|_| not_a(text, "a SHA-256 digest", help))
 }
 
-fn digests(node: &Node) -> BTreeMap<Arch, Digest> {
+fn digests(node: &Node) -> Option<BTreeMap<Arch, Digest>> {
     if !node.value().is_table() {
         let both = |digest: Digest| [(Arch::Amd64, digest.clone()), (Arch::Arm64, digest)].into();
-        return node.parse(digest).map(both).unwrap_or_default();
+        return node.parse(digest).map(both);
     }
     let arch = |text: &str| match text.parse::<Arch>() {
         Ok(arch) => Ok(arch.to_string()),
         Err(_) => Err(not_a(text, "an architecture", "choose from amd64, arm64")),
     };
     let entries = node.named(arch).into_iter();
-    entries.filter_map(|(arch, node)| Some((arch.parse().ok()?, node.parse(digest)?))).collect()
+    Some(entries.filter_map(|(arch, node)| Some((arch.parse().ok()?, node.parse(digest)?))).collect())
 }

@@ -1,6 +1,7 @@
 //! The forms that single values take. Each function accepts what people type for a value and
 //! returns its one clean spelling, or says what to type instead.
 
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::path::PathBuf;
 use std::time::Duration;
@@ -19,6 +20,13 @@ pub(super) type Checked<T> = Result<T, Problem>;
 /// Says that `text` is not `what`.
 pub(super) fn not_a(text: &str, what: &str, help: impl Into<String>) -> Problem {
     Problem::new(format!("{text:?} is not {what}"), help)
+}
+
+/// Drops repeated items, keeping the first of each.
+pub(super) fn distinct(mut items: Vec<String>) -> Vec<String> {
+    let mut seen = BTreeSet::new();
+    items.retain(|item| seen.insert(item.clone()));
+    items
 }
 
 fn is_dns_name(text: &str) -> bool {

@@ -8,12 +8,16 @@ use std::net::Ipv4Addr;
 
 use serde_json::Value;
 
-use super::address::{self, Pattern, Target};
 use super::forms::{self, Checked};
-use super::model::{Host, Pool, Role, Runtime, Taint};
+use super::host_entry::{self, HostEntry, Member};
+use super::keys::{Keys, Section, keys};
+use super::model::{Host, Pool, Role, Taint};
 use super::reader::{Node, Table};
 use super::report::Problem;
-use super::settings::{Reach, Settings};
+use super::root::RootKeys;
+use super::rules::{boolean, include, parsed_later};
+use super::schema;
+use super::settings::{RuntimeSettings, Settings};
 use crate::names::HostName;
 
 pub(super) const MAX_HOSTS: usize = 5000;
@@ -23,11 +27,47 @@ const MAX_RESOLVED_BYTES: usize = 64 << 20;
 const MAX_RESOLVED_VALUES: usize = 2_000_000;
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
-const LAYER_KEYS: &[&str] = &["ssh", "labels", "taints", "components", "vars", "preflight"];
-const GROUP_KEYS: &[&str] = &["hosts", "runtime", "runtime_handlers", "criproxy_backends"];
 const HOSTS_EXAMPLE: &str = "[\"198.51.100.11\"]";
 
-/// A host, with the item that lists it.
+keys! {
+    /// The keys that `[masters]` and pools have in common.
+    struct GroupKeys {
+        hosts: () =
+            parsed_later(schema::list("One [FIRST:LAST] in an address lists a range", host_entry::entry_schema())),
+        runtime: () = include(RuntimeSettings::declarations()),
+    }
+}
+
+keys! {
+    pub(super) struct MastersKeys {
+        group: () = include(GroupKeys::declarations()),
+        schedulable: bool = boolean("Whether masters run ordinary pods too"),
+        pool: () = parsed_later(schema::text("A pool that the masters also belong to")),
+        settings: () = include(Settings::declarations()),
+    }
+}
+
+keys! {
+    pub(super) struct PoolKeys {
+        group: () = include(GroupKeys::declarations()),
+        max_unavailable: () = parsed_later(
+            schema::typed(["integer", "string"], "How many hosts may be out at once: a count, or \"25%\"")
+        ),
+        settings: () = include(Settings::declarations()),
+    }
+}
+
+pub(super) fn masters_schema() -> Value {
+    let mut masters = schema::table::<MastersKeys>("The control plane's hosts");
+    masters["required"] = [GroupKeys::hosts().name].into();
+    masters
+}
+
+pub(super) fn pools_schema() -> Value {
+    schema::named("Pools of workers, by name", schema::table::<PoolKeys>("A pool of workers"))
+}
+
+/// A host with its entry in the file, so that later checks can report a line.
 pub(super) struct Listed<'a> {
     pub host: Host,
     pub node: Node<'a>,
@@ -38,6 +78,7 @@ struct Group {
     role: Role,
     pool: Option<String>,
     settings: Settings,
+    runtime: RuntimeSettings,
 }
 
 pub(super) fn too_many_hosts() -> Problem {
@@ -48,49 +89,55 @@ pub(super) fn too_many_hosts() -> Problem {
 }
 
 pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, Pool>) {
-    let cluster = Settings::read(root, Reach::ControlPlane);
-    let masters = root.section("masters", &[GROUP_KEYS, &["schedulable", "pool"], LAYER_KEYS].concat());
-    let pool_keys = [GROUP_KEYS, &["max_unavailable"], LAYER_KEYS].concat();
+    let cluster = Settings::read(root).unwrap_or_default();
+    let masters = MastersKeys::under(root, RootKeys::masters());
     let mut written = Vec::new();
-    for (name, node) in root.named("pools", forms::name) {
-        let table = node.table(&pool_keys);
-        let settings = Settings::read(&table, Reach::Node);
-        written.push((name, node, table, settings));
+    for (name, node) in root.named(RootKeys::pools().name, forms::name) {
+        let table = PoolKeys::open(&node);
+        let (settings, runtime) = (Settings::read_for_nodes(&table), RuntimeSettings::read(&table).unwrap_or_default());
+        written.push((name, node, table, settings, runtime));
     }
 
     let names: Vec<&str> = written.iter().map(|(name, ..)| name.as_str()).collect();
-    let masters_pool = masters.parse("pool", |text| pool_among(text, &names));
-    let mut settings = cluster.under(&master_settings(&masters));
-    if let Some((.., table, pool)) = written.iter().find(|(name, ..)| Some(name) == masters_pool.as_ref()) {
-        settings = settings.under(pool);
-        check_runtime(table, settings.runtime);
+    let pool_node = MastersKeys::pool().node(&masters);
+    let masters_pool = pool_node.and_then(|node| node.parse(|text| pool_among(text, &names)));
+    let mut settings = cluster.overridden_by(&master_settings(&masters));
+    let mut runtime = RuntimeSettings::read(&masters).unwrap_or_default();
+    if let Some((_, _, table, pool, pool_runtime)) =
+        written.iter().find(|(name, ..)| Some(name) == masters_pool.as_ref())
+    {
+        settings = settings.overridden_by(pool);
+        runtime = runtime.overridden_by(pool_runtime);
+        runtime.check(table);
     }
-    check_runtime(&masters, settings.runtime);
-    let mut roster = Roster::default();
-    if let Some(list) = masters.require("hosts", HOSTS_EXAMPLE) {
+    runtime.check(&masters);
+    let (mut roster, hosts_key) = (Roster::default(), GroupKeys::hosts().name);
+    if let Some(list) = masters.require(hosts_key, HOSTS_EXAMPLE) {
         if list.items().is_empty() {
             list.refuse("a cluster needs at least one master", format!("list one: {HOSTS_EXAMPLE}"));
         }
         let (role, pool) = (Role::Master, masters_pool.clone());
-        roster.add_all(list, || Group { role, pool, settings });
+        roster.add_all(list, || Group { role, pool, settings, runtime });
     }
 
     let mut pools = BTreeMap::new();
-    for (name, _, table, settings) in &written {
+    for (name, _, table, settings, runtime) in &written {
         let before = roster.hosts.len();
-        // If the masters' pool is misspelled, this one may be empty for a good reason.
-        let holds_masters = masters.get("pool").is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
-        let list = if holds_masters { table.get("hosts") } else { table.require("hosts", HOSTS_EXAMPLE) };
+        // The masters' pool needs no hosts of its own. If `masters.pool` is misspelled, any pool may be that one.
+        let holds_masters = pool_node.is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
+        let list = if holds_masters { table.get(hosts_key) } else { table.require(hosts_key, HOSTS_EXAMPLE) };
         if let Some(list) = list.filter(|list| !list.items().is_empty()) {
-            check_runtime(table, settings.runtime);
+            runtime.check(table);
             roster.add_all(list, || Group {
                 role: Role::Worker,
                 pool: Some(name.clone()),
-                settings: cluster.under(settings),
+                settings: cluster.overridden_by(settings),
+                runtime: runtime.clone(),
             });
         }
         let own = roster.hosts.len() - before;
-        let budget = table.parse("max_unavailable", |text| forms::budget(text, own));
+        let budget =
+            PoolKeys::max_unavailable().node(table).and_then(|node| node.parse(|text| forms::budget(text, own)));
         pools.insert(name.clone(), Pool { max_unavailable: budget.unwrap_or(1) });
     }
 
@@ -119,24 +166,12 @@ fn pool_among(text: &str, names: &[&str]) -> Checked<String> {
 }
 
 fn master_settings(masters: &Table) -> Settings {
-    let mut settings = Settings::read(masters, Reach::ControlPlane);
+    let mut settings = Settings::read(masters).unwrap_or_default();
     settings.labels.entry(CONTROL_PLANE.to_owned()).or_default();
-    if masters.parse("schedulable", forms::boolean) != Some(true) {
+    if MastersKeys::schedulable().read(masters) != Some(true) {
         settings.taint(Taint { key: CONTROL_PLANE.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() });
     }
     settings
-}
-
-/// Refuses settings in `table` that the runtime of its hosts would ignore.
-fn check_runtime(table: &Table, runtime: Option<Runtime>) {
-    for (key, needed, name) in
-        [("runtime_handlers", Runtime::Containerd, "containerd"), ("criproxy_backends", Runtime::Criproxy, "criproxy")]
-    {
-        if let Some(node) = table.get(key).filter(|_| runtime.unwrap_or_default() != needed) {
-            let help = format!("set runtime = \"{name}\" for these hosts, or remove it");
-            node.refuse(format!("only {name} takes this"), help);
-        }
-    }
 }
 
 /// What only one host may have.
@@ -169,14 +204,14 @@ impl<'a> Roster<'a> {
             if self.is_over_limit() {
                 return;
             }
-            let Some(item) = Item::read(&node) else {
+            let Some(entry) = HostEntry::read(&node) else {
                 continue;
             };
-            self.count += item.address.count();
+            self.count += entry.address.count();
             if self.count > MAX_HOSTS {
                 node.check::<()>(Err(too_many_hosts()));
-            } else if let Some(members) = node.check(item.members()) {
-                self.add(&node, &group, &item.settings, members);
+            } else if let Some(members) = node.check(entry.members()) {
+                self.add(&node, &group, &entry.settings, members);
             }
         }
     }
@@ -184,11 +219,13 @@ impl<'a> Roster<'a> {
     fn add(&mut self, node: &Node<'a>, group: &Group, own: &Settings, members: Vec<Member>) {
         let mut clashed = false;
         for Member { name, target, node_ip } in members {
-            let mut settings = group.settings.under(own);
-            settings.user = target.user.or(settings.user);
-            settings.port = target.port.or(settings.port);
+            let mut settings = group.settings.overridden_by(own);
+            let mut ssh = settings.ssh.values;
+            ssh.user = target.user.or(ssh.user);
+            ssh.port = target.port.or(ssh.port);
+            let RuntimeSettings { runtime, runtime_handlers, criproxy_backends } = group.runtime.clone();
             // A RuntimeClass finds the nodes that have its handler by this label.
-            let handlers = settings.runtime_handlers.keys();
+            let handlers = runtime_handlers.keys();
             settings.labels.extend(handlers.map(|name| (format!("runtime.kpush/{name}"), "true".to_owned())));
             let host = Host {
                 name,
@@ -196,12 +233,12 @@ impl<'a> Roster<'a> {
                 node_ip,
                 role: group.role,
                 pool: group.pool.clone(),
-                ssh: settings.ssh(),
-                runtime: settings.runtime.unwrap_or_default(),
+                ssh,
+                runtime: runtime.unwrap_or_default(),
                 labels: settings.labels,
                 taints: settings.taints.into_values().collect(),
-                runtime_handlers: settings.runtime_handlers,
-                criproxy_backends: settings.criproxy_backends,
+                runtime_handlers,
+                criproxy_backends,
                 components: settings.components,
                 vars: settings.vars,
                 preflight: settings.preflight,
@@ -257,82 +294,4 @@ impl<'a> Roster<'a> {
 fn count_values(value: &Value) -> usize {
     let entries = value.as_object().into_iter().flat_map(|table| table.values());
     1 + value.as_array().into_iter().flatten().chain(entries).map(count_values).sum::<usize>()
-}
-
-/// One item of a `hosts` list, which a range makes many hosts.
-struct Item {
-    address: Pattern,
-    name: Option<Pattern>,
-    node_ip: Option<Pattern>,
-    settings: Settings,
-}
-
-pub(super) struct Member {
-    pub name: Option<HostName>,
-    pub target: Target,
-    pub node_ip: Option<Ipv4Addr>,
-}
-
-/// The hosts that `[NAME=]ADDRESS` stands for.
-pub(super) fn members(text: &str) -> Checked<Vec<Member>> {
-    Item::from_text(text)?.members()
-}
-
-impl Item {
-    fn read(node: &Node) -> Option<Self> {
-        if !node.value().is_table() {
-            return node.parse(Self::from_text);
-        }
-        let table = node.table(&[&["name", "address", "node_ip"], LAYER_KEYS].concat());
-        let settings = Settings::read(&table, Reach::Node);
-        let name = table.parse("name", Pattern::parse);
-        let node_ip = table.parse("node_ip", Pattern::parse);
-        let address = table.require("address", "\"198.51.100.11\"")?.parse(Pattern::parse)?;
-        Some(Self { address, name, node_ip, settings })
-    }
-
-    fn from_text(text: &str) -> Checked<Self> {
-        let (name, address) = text.split_once('=').map_or((None, text), |(a, b)| (Some(a), b));
-        Ok(Self {
-            address: Pattern::parse(address)?,
-            name: name.map(Pattern::parse).transpose()?,
-            node_ip: None,
-            settings: Settings::default(),
-        })
-    }
-
-    fn members(&self) -> Checked<Vec<Member>> {
-        let mut names = self.beside_address("name", &self.name, forms::host_name)?.into_iter();
-        let mut node_ips = self.beside_address("node_ip", &self.node_ip, forms::ipv4)?.into_iter();
-        let members = self.address.expand(address::target)?.into_iter().map(|target| {
-            agree("user", &target.user, &self.settings.user)?;
-            agree("port", &target.port, &self.settings.port)?;
-            Ok(Member { name: names.next(), target, node_ip: node_ips.next() })
-        });
-        members.collect()
-    }
-
-    /// One value for each address, or none at all.
-    fn beside_address<T>(&self, key: &str, pattern: &Option<Pattern>, form: fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
-        let Some(pattern) = pattern else {
-            return Ok(Vec::new());
-        };
-        let (addresses, values) = (self.address.count(), pattern.count());
-        if addresses != values {
-            return Err(Problem::new(
-                format!("`address` stands for {addresses} and `{key}` for {values}"),
-                "give both a range of the same length, or list the hosts one by one",
-            ));
-        }
-        pattern.expand(form)
-    }
-}
-
-fn agree<T: PartialEq>(key: &str, in_address: &Option<T>, in_ssh: &Option<T>) -> Checked<()> {
-    match (in_address, in_ssh) {
-        (Some(one), Some(other)) if one != other => {
-            Err(Problem::new(format!("the address and ssh.{key} name different {key}s"), "remove one of the two"))
-        }
-        _ => Ok(()),
-    }
 }

@@ -7,69 +7,73 @@ mod add;
 mod addons;
 mod address;
 mod artifacts;
+mod backup;
+mod calico;
+mod cluster;
+mod components;
 mod edit;
 mod encoding;
 mod forms;
+mod host_entry;
 mod hosts;
+mod images;
+mod keys;
 mod layout;
 mod lists;
+mod login;
 mod model;
 mod network;
 mod preflight;
 mod reader;
-mod registries;
 mod remove;
 mod report;
+mod rollout;
+mod root;
+mod rules;
 mod schema;
 mod secret;
-mod sections;
 mod settings;
 mod size;
+mod ssh;
 mod starter;
 mod syntax;
 #[cfg(test)]
 mod tests;
+mod tokens;
 pub mod url;
+mod version;
 
 pub use add::{Group, Newcomers, with_hosts};
-pub use edit::with_version;
+pub use addons::{Addon, AddonSource, Addons};
+pub use artifacts::{Artifact, Mirror};
+pub use backup::Backup;
+pub use calico::Calico;
+pub use cluster::Cluster;
+pub use components::Component;
 pub use encoding::decode;
 pub use forms::parse_version;
+pub use images::*;
+pub use login::{Access, Credentials, Login};
 pub use model::*;
+pub use network::*;
 pub use preflight::Concern;
-pub use registries::{Access, Credentials, Login, Proxy, Registry};
 pub use remove::without_hosts;
 pub use report::before_any_password;
-pub use schema::schema;
+pub use rollout::Rollout;
+pub use root::inventory_schema as schema;
 pub use secret::SecretSource;
-pub use settings::overlay;
+pub use settings::{RuntimeHandler, overlay};
 pub use size::check_tokens;
+pub use ssh::Ssh;
 pub use starter::starter;
+pub use tokens::Token;
+pub use version::with_version;
 
 use crate::error::{Error, Result};
-use reader::{Node, Table};
 use report::Report;
 
 /// The size of the largest inventory that [`parse`] takes.
 pub const MAX_BYTES: usize = 16 << 20;
-
-const KEYS: &[&str] = &[
-    "cluster",
-    "network",
-    "ssh",
-    "masters",
-    "pools",
-    "artifacts",
-    "mirror",
-    "images",
-    "components",
-    "addons",
-    "rollout",
-    "vars",
-    "preflight",
-    "tokens",
-    "backup",
-];
 
 /// Reads and checks an inventory. `file` is only for messages.
 pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
@@ -84,37 +88,7 @@ pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
     let mended = syntax::mend(&typed);
     let report = Report::new(file, &typed, &mended.text);
     let document = syntax::parse(&mended, &report);
-    let inventory = document.and_then(|document| read(&Table::root(&document, &report, KEYS)));
+    let inventory = document.and_then(|document| root::read(&root::open(&document, &report)));
     report.finish()?;
     inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(file))
-}
-
-/// Reads every section before giving up on any, so that one pass finds all problems.
-fn read(root: &Table) -> Option<Inventory> {
-    let cluster = sections::cluster(root);
-    let (mut hosts, pools) = hosts::read(root);
-    let network = network::read(root, &hosts);
-    let addons = addons::read(root, &mut hosts);
-    let artifacts = artifacts::read(root, cluster.as_ref().map(|cluster| &cluster.kubernetes));
-    let mirror = artifacts::mirror(root);
-    let images = sections::images(root);
-    let rollout = sections::rollout(root);
-    let tokens = sections::tokens(root);
-    let backup = sections::backup(root);
-    Some(Inventory {
-        cluster: cluster?,
-        network: network?,
-        hosts: hosts.into_iter().map(|listed| listed.host).collect(),
-        pools,
-        artifacts,
-        mirror,
-        images,
-        addons,
-        rollout,
-        tokens,
-        backup,
-        vars: root.get("vars").map(Node::object).unwrap_or_default(),
-        pinned: Default::default(),
-        is_bundled: false,
-    })
 }

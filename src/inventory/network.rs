@@ -3,12 +3,15 @@
 use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
+use serde::Serialize;
 
+use super::calico::{self, Calico};
 use super::forms::{self, Checked, not_a};
 use super::hosts::Listed;
-use super::model::{Backend, Calico, Datastore, Encapsulation, Engine, Flannel, Network, Role};
+use super::keys::{Keys, Section, section};
+use super::model::{Backend, Engine};
 use super::reader::Table;
-use super::report::Problem;
+use super::rules::{Rule, boolean, choice, integer, table_or_defaults, text};
 
 const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
@@ -17,69 +20,87 @@ const ENGINES: &[(&str, Engine)] =
     &[("routes", Engine::Routes), ("flannel", Engine::Flannel), ("calico", Engine::Calico), ("none", Engine::None)];
 const BACKENDS: &[(&str, Backend)] =
     &[("vxlan", Backend::Vxlan), ("host-gw", Backend::HostGw), ("wireguard", Backend::Wireguard)];
-const DATASTORES: &[(&str, Datastore)] = &[("kubernetes", Datastore::Kubernetes), ("etcd", Datastore::Etcd)];
-const ENCAPSULATIONS: &[(&str, Encapsulation)] = &[
-    ("vxlan", Encapsulation::Vxlan),
-    ("vxlan-cross-subnet", Encapsulation::VxlanCrossSubnet),
-    ("ipip", Encapsulation::Ipip),
-    ("ipip-cross-subnet", Encapsulation::IpipCrossSubnet),
-    ("none", Encapsulation::None),
-];
 
-pub(super) fn read(root: &Table, hosts: &[Listed]) -> Option<Network> {
-    let keys = ["engine", "pods", "services", "nodes", "mtu", "kube_proxy", "policy", "flannel", "calico"];
-    let table = root.section("network", &keys);
-    let engine =
-        table.require("engine", "\"flannel\"").and_then(|node| node.parse(|text| forms::choice(text, ENGINES)));
-    // A faulty range stays unknown: checking against the default would report overlaps that are not there.
-    let range = |key, default| table.get(key).map_or(default, |node| node.parse(forms::range));
-    let pods = range("pods", Some(PODS));
-    let services = range("services", Some(SERVICES));
-    let nodes = range("nodes", None);
-
-    if let Some(pods) = pods {
-        // Calico hands out smaller blocks, as nodes need them.
-        check_room(&table, pods, if engine == Some(Engine::Calico) { &[] } else { hosts });
+section! {
+    #[derive(Clone, Debug, PartialEq, Serialize)]
+    pub struct Network {
+        engine: Engine = choice("How pods reach each other", ENGINES).required("\"flannel\""),
+        /// The range is at least a /24, which is what each node gets.
+        pods: Ipv4Net = range_or("The pods' range; \"10.244.0.0/16\" by default", PODS),
+        services: Ipv4Net = range_or("The Services' range; \"10.96.0.0/12\" by default", SERVICES),
+        nodes: Option<Ipv4Net> = text("The range that picks each host's node_ip", forms::range).optional(),
+        /// When this is unset, the engine works out the MTU.
+        mtu: Option<u16> = integer("Of pods' interfaces", mtu).optional(),
+        kube_proxy: bool = boolean("False only with the engine none").or(true),
+        /// When this is unset, a new cluster enforces NetworkPolicy and an existing one stays as it is.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        policy: Option<bool> =
+            boolean("With flannel or routes: enforce NetworkPolicy; a new cluster does by default").optional(),
+        /// Present exactly when the engine is flannel.
+        flannel: Option<Flannel> = table_or_defaults("With the engine flannel").optional(),
+        /// Present exactly when the engine is Calico.
+        calico: Option<Calico> = table_or_defaults("With the engine calico").optional(),
     }
-    if let (Some(node), Some(services)) = (table.get("services"), services)
-        && !(12..=28).contains(&services.prefix_len())
-    {
-        let help = format!("use a /12 to a /28, such as \"{SERVICES}\"");
-        node.refuse(format!("{services} is not a size that the API server takes"), help);
-    }
-    let ranges = [("pods", pods), ("services", services), ("nodes", nodes)];
-    let ranges: Vec<_> = ranges.into_iter().filter_map(|(key, range)| Some((key, range?))).collect();
-    check_overlaps(&table, &ranges);
-    check_node_ips(hosts, &ranges);
+}
 
-    let (mtu, kube_proxy) = (table.parse("mtu", mtu), table.parse("kube_proxy", forms::boolean).unwrap_or(true));
-    let backend = table.section("flannel", &["backend"]).parse("backend", |text| forms::choice(text, BACKENDS));
-    let (calico, policy) = (calico(&table, hosts), table.parse("policy", forms::boolean));
-    let engine = engine?;
-    let misfits = [
-        ("flannel", engine != Engine::Flannel),
-        ("calico", engine != Engine::Calico),
-        ("mtu", engine == Engine::None),
-        ("kube_proxy", engine != Engine::None && !kube_proxy),
-        ("policy", engine == Engine::Calico || (engine == Engine::None && policy == Some(true))),
+section! {
+    #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+    pub struct Flannel {
+        backend: Backend = choice("How packets cross between nodes", BACKENDS).or(Backend::Vxlan),
+    }
+}
+
+/// An invalid range does not fall back to `default`, which would lead to errors about overlaps that do not exist.
+fn range_or(description: &str, default: Ipv4Net) -> Rule<Ipv4Net> {
+    text(description, forms::range).or_else(move |table, name| table.get(name).is_none().then_some(default))
+}
+
+pub(super) fn read(table: &Table, hosts: &[Listed]) -> Option<Network> {
+    let network = Network::read(table);
+    check_ranges(table, hosts);
+    calico::check(&Calico::under(table, Network::calico()), hosts);
+    check_engine(table, Network::engine().read(table)?);
+    let mut network = network?;
+    network.flannel.take_if(|_| network.engine != Engine::Flannel);
+    network.calico.take_if(|_| network.engine != Engine::Calico);
+    Some(network)
+}
+
+/// Refuses the keys that `engine` would ignore or cannot work with.
+fn check_engine(table: &Table, engine: Engine) {
+    let has_kube_proxy = Network::kube_proxy().read(table) == Some(true);
+    let has_policy = Network::policy().read(table).flatten() == Some(true);
+    let conflicts = [
+        (Network::flannel().node(table), engine != Engine::Flannel),
+        (Network::calico().node(table), engine != Engine::Calico),
+        (Network::mtu().node(table), engine == Engine::None),
+        (Network::kube_proxy().node(table), engine != Engine::None && !has_kube_proxy),
+        (Network::policy().node(table), engine == Engine::Calico || (engine == Engine::None && has_policy)),
     ];
-    for node in misfits.into_iter().filter(|(_, misfit)| *misfit).filter_map(|(key, _)| table.get(key)) {
+    for node in conflicts.into_iter().filter_map(|(node, conflicts)| node.filter(|_| conflicts)) {
         node.refuse(
             format!("does not go with the engine \"{}\"", engine.name()),
             "remove it, or change network.engine",
         );
     }
-    Some(Network {
-        engine,
-        pods: pods?,
-        services: services?,
-        nodes,
-        mtu,
-        kube_proxy,
-        policy,
-        flannel: (engine == Engine::Flannel).then(|| Flannel { backend: backend.unwrap_or(Backend::Vxlan) }),
-        calico: (engine == Engine::Calico).then_some(calico),
-    })
+}
+
+fn check_ranges(table: &Table, hosts: &[Listed]) {
+    let (pods, services) = (Network::pods().read(table), Network::services().read(table));
+    if let Some(pods) = pods {
+        // Calico needs no /24 for each host, since it hands out smaller blocks as nodes need them.
+        check_room(table, pods, if Network::engine().read(table) == Some(Engine::Calico) { &[] } else { hosts });
+    }
+    if let (Some(node), Some(services)) = (Network::services().node(table), services)
+        && !(12..=28).contains(&services.prefix_len())
+    {
+        let help = format!("use a /12 to a /28, such as \"{SERVICES}\"");
+        node.refuse(format!("{services} is not a size that the API server takes"), help);
+    }
+    let ranges = [("pods", pods), ("services", services), ("nodes", Network::nodes().read(table).flatten())];
+    let ranges: Vec<_> = ranges.into_iter().filter_map(|(key, range)| Some((key, range?))).collect();
+    check_overlaps(table, &ranges);
+    check_node_ips(hosts, &ranges);
 }
 
 fn mtu(text: &str) -> Checked<u16> {
@@ -87,63 +108,10 @@ fn mtu(text: &str) -> Checked<u16> {
     mtu.ok_or_else(|| not_a(text, "an MTU", "use a number from 576 to 65535, such as 1450"))
 }
 
-fn calico(network: &Table, hosts: &[Listed]) -> Calico {
-    let keys = ["datastore", "etcd_endpoints", "etcd_ca", "etcd_cert", "etcd_key", "encapsulation"];
-    let table = network.section("calico", &keys);
-    let implied = if table.get("etcd_endpoints").is_some() { Datastore::Etcd } else { Datastore::Kubernetes };
-    let encapsulation = table.parse("encapsulation", |text| forms::choice(text, ENCAPSULATIONS));
-    let calico = Calico {
-        datastore: table.parse("datastore", |text| forms::choice(text, DATASTORES)).unwrap_or(implied),
-        etcd_endpoints: table.list("etcd_endpoints", |text| endpoint(text, hosts)),
-        etcd_ca: table.parse("etcd_ca", forms::path),
-        etcd_cert: table.parse("etcd_cert", forms::path),
-        etcd_key: table.parse("etcd_key", forms::path),
-        encapsulation: encapsulation.unwrap_or(Encapsulation::Vxlan),
-    };
-    if calico.datastore == Datastore::Kubernetes {
-        for node in keys.iter().filter(|key| key.starts_with("etcd_")).filter_map(|key| table.get(key)) {
-            node.refuse("the Kubernetes datastore uses no etcd", "remove it, or set datastore = \"etcd\"");
-        }
-        return calico;
-    }
-    let example = "[\"https://198.51.100.5:2379\"]";
-    if let Some(node) = table.require("etcd_endpoints", example).filter(|node| node.items().is_empty()) {
-        node.refuse("the list is empty", format!("write {example}"));
-    }
-    for (given, partner) in [("etcd_cert", "etcd_key"), ("etcd_key", "etcd_cert")] {
-        if table.get(given).is_some() {
-            table.require(partner, "\"PATH\"");
-        }
-    }
-    calico
-}
-
-/// The URL of an etcd member, with its port. Every node gets access to it, so it is never the cluster's own.
-fn endpoint(text: &str, hosts: &[Listed]) -> Checked<String> {
-    let url = forms::origin(text)?.to_ascii_lowercase();
-    let place = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once(':'));
-    let Some((host, port)) = place.filter(|(host, _)| forms::dns_name(host).is_ok() || forms::ipv4(host).is_ok())
-    else {
-        return Err(Problem::new("not an etcd endpoint", "write it as \"https://HOST:PORT\""));
-    };
-    let is_master = hosts.iter().map(|listed| &listed.host).filter(|own| own.role == Role::Master).any(|own| {
-        own.address == host
-            || own.name.as_ref().is_some_and(|name| name.as_str() == host)
-            || own.node_ip.is_some_and(|address| address.to_string() == host)
-    });
-    if forms::port(port)? == 2379 && (is_master || host == "localhost" || host == "127.0.0.1") {
-        return Err(Problem::new(
-            format!("{url} is the cluster's own etcd, whose Secrets every node could then read and change"),
-            "give Calico an etcd of its own, or use datastore = \"kubernetes\"",
-        ));
-    }
-    Ok(url)
-}
-
 fn check_room(table: &Table, pods: Ipv4Net, hosts: &[Listed]) {
     let room = 24u8.checked_sub(pods.prefix_len()).map_or(0, |bits| 1usize << bits);
     let needed = hosts.len().max(1);
-    let place = table.get("pods").or(hosts.get(room).map(|listed| &listed.node));
+    let place = Network::pods().node(table).or(hosts.get(room).map(|listed| &listed.node));
     if let Some(node) = place.filter(|_| needed > room) {
         let prefix = 24 - needed.next_power_of_two().ilog2();
         node.refuse(

@@ -1,52 +1,51 @@
-//! `[preflight]`: the findings that an operator may switch off, each by its own key.
+//! `[preflight]`: a key for each of the checks on hosts that an operator may switch off.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 
-use super::forms;
-use super::reader::Table;
+use super::rules::{Rule, boolean};
+use super::schema;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Concern {
-    Clock,
-    Disk,
-    Firewall,
-    Handlers,
-    Kernel,
-    Leftovers,
-    Memory,
-    Ports,
-    Ranges,
-    Selinux,
+macro_rules! concerns {
+    ($($variant:ident = $key:literal,)*) => {
+        /// A preflight check that the inventory can switch off.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+        pub enum Concern {
+            $(#[serde(rename = $key)] $variant,)*
+        }
+
+        impl Concern {
+            const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub fn key(self) -> &'static str {
+                [$($key,)*][self as usize]
+            }
+        }
+    };
 }
 
-impl Concern {
-    pub(super) const ALL: [Self; 10] = [
-        Self::Clock,
-        Self::Disk,
-        Self::Firewall,
-        Self::Handlers,
-        Self::Kernel,
-        Self::Leftovers,
-        Self::Memory,
-        Self::Ports,
-        Self::Ranges,
-        Self::Selinux,
-    ];
-
-    pub fn key(self) -> &'static str {
-        ["clock", "disk", "firewall", "handlers", "kernel", "leftovers", "memory", "ports", "ranges", "selinux"]
-            [self as usize]
-    }
+concerns! {
+    Clock = "clock",
+    Disk = "disk",
+    Firewall = "firewall",
+    Handlers = "handlers",
+    Kernel = "kernel",
+    Leftovers = "leftovers",
+    Memory = "memory",
+    Ports = "ports",
+    Ranges = "ranges",
+    Selinux = "selinux",
 }
 
-/// Whether each concern that this layer mentions is checked.
-pub(super) fn read(layer: &Table) -> BTreeMap<Concern, bool> {
-    let table = layer.section("preflight", &Concern::ALL.map(Concern::key));
-    Concern::ALL
-        .into_iter()
-        .filter_map(|concern| Some((concern, table.parse(concern.key(), forms::boolean)?)))
-        .collect()
+/// Reads whether each check that the table mentions is on.
+pub(super) fn rule() -> Rule<BTreeMap<Concern, bool>> {
+    let switch = boolean("False lets a host in despite this finding");
+    let names: Vec<_> = Concern::ALL.iter().map(|concern| concern.key()).collect();
+    let keys: Vec<_> = names.iter().flat_map(|name| switch.declarations(name)).collect();
+    let rule = Rule::new(schema::table_of("Findings to switch off", &keys), move |node| {
+        let table = node.table(&names);
+        Some(Concern::ALL.iter().filter_map(|concern| Some((*concern, switch.apply(&table, concern.key())?))).collect())
+    });
+    rule.or(BTreeMap::new())
 }

@@ -237,15 +237,6 @@ impl<'a> Table<'a> {
         self.entries.get(key)
     }
 
-    pub fn parse<T>(&self, key: &str, form: impl FnOnce(&str) -> Checked<T>) -> Option<T> {
-        self.get(key)?.parse(form)
-    }
-
-    pub fn list<T>(&self, key: &str, form: impl Fn(&str) -> Checked<T>) -> Vec<T> {
-        let items = self.get(key).map(Node::items).unwrap_or_default();
-        items.iter().filter_map(|item| item.parse(&form)).collect()
-    }
-
     pub fn named(&self, key: &str, form: impl Fn(&str) -> Checked<String>) -> Vec<(String, Node<'a>)> {
         self.get(key).map(|node| node.named(form)).unwrap_or_default()
     }
@@ -255,13 +246,16 @@ impl<'a> Table<'a> {
             return node.table(keys);
         }
         let explained = keys.iter().filter(|_| self.explains(key));
-        Self {
-            report: self.report,
-            path: join(&self.path, key),
-            offset: self.offset,
-            entries: BTreeMap::new(),
-            explained: explained.map(ToString::to_string).collect(),
-        }
+        Self { explained: explained.map(ToString::to_string).collect(), ..self.empty_section(key) }
+    }
+
+    pub fn empty_section(&self, key: &str) -> Self {
+        let path = join(&self.path, key);
+        Self { report: self.report, path, offset: self.offset, entries: BTreeMap::new(), explained: Vec::new() }
+    }
+
+    pub fn insert(&mut self, key: &'a str, node: Node<'a>) {
+        self.entries.insert(key, node);
     }
 
     pub fn require(&self, key: &str, example: &str) -> Option<&Node<'a>> {

@@ -3,7 +3,9 @@
 //! However large or odd the file, the report is short and safe to print on a terminal.
 
 use std::borrow::Cow;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::hash::BuildHasher;
 
 use super::url;
 use crate::error::{Error, Result};
@@ -13,7 +15,7 @@ const MAX_SENTENCE: usize = 300;
 const MAX_EVIDENCE: usize = 160;
 
 /// What is wrong and the way out, before the place is known.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub cause: String,
     pub help: String,
@@ -30,7 +32,8 @@ pub(super) struct Report<'a> {
     typed: &'a str,
     line_starts: Vec<usize>,
     problems: RefCell<Vec<(Option<usize>, Problem)>>,
-    omitted: Cell<usize>,
+    /// A hash of every problem, shown or not, so that one which is found twice counts once.
+    seen: RefCell<HashSet<u64>>,
 }
 
 impl<'a> Report<'a> {
@@ -42,7 +45,7 @@ impl<'a> Report<'a> {
             typed,
             line_starts: std::iter::once(0).chain(breaks).collect(),
             problems: RefCell::default(),
-            omitted: Cell::new(0),
+            seen: RefCell::default(),
         }
     }
 
@@ -52,11 +55,10 @@ impl<'a> Report<'a> {
 
     /// Without an offset the problem is the whole file's, such as a table that it lacks.
     pub fn add(&self, offset: Option<usize>, problem: Problem) {
-        let mut problems = self.problems.borrow_mut();
+        let (mut problems, mut seen) = (self.problems.borrow_mut(), self.seen.borrow_mut());
         let entry = (offset, problem);
-        if problems.len() == MAX_PROBLEMS {
-            self.omitted.set(self.omitted.get() + 1);
-        } else if !problems.contains(&entry) {
+        let hash = seen.hasher().hash_one(&entry);
+        if seen.insert(hash) && problems.len() < MAX_PROBLEMS {
             problems.push(entry);
         }
     }
@@ -75,7 +77,7 @@ impl<'a> Report<'a> {
                 None => error.at(self.file),
             }
         });
-        let omitted = self.omitted.get();
+        let omitted = self.seen.borrow().len() - problems.len();
         let rest = (omitted > 0).then(|| {
             Error::input(format!("{omitted} more not shown"))
                 .at(self.file)

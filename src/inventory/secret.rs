@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::Serialize;
 
 use super::forms::{self, Checked};
+use super::keys::Key;
 use super::reader::{Node, Table};
 use super::report::Problem;
 use crate::names::is_word;
@@ -27,22 +28,24 @@ impl fmt::Display for SecretSource {
     }
 }
 
-/// From the keys `env` and `file` of `table`, which is `node`'s.
-pub(super) fn source(node: &Node, table: &Table, help: &str) -> Option<SecretSource> {
-    match (table.get("env"), table.get("file")) {
-        (Some(name), None) => name.parse(variable).map(SecretSource::Env),
-        (None, Some(path)) => path.parse(forms::path).map(SecretSource::File),
-        _ => {
-            node.refuse("needs exactly one source", help);
-            None
-        }
-    }
+/// Reads whichever of `keys` is set in `table`, and blames the table's `node` unless exactly one is.
+pub(super) fn source(node: &Node, table: &Table, keys: [&Key<SecretSource>; 2], help: &str) -> Option<SecretSource> {
+    let given: Vec<_> = keys.into_iter().filter(|key| key.node(table).is_some()).collect();
+    let [key] = given[..] else {
+        node.refuse("needs exactly one source", help);
+        return None;
+    };
+    key.read(table)
 }
 
-/// The text is not quoted, in case it is the secret itself.
-fn variable(text: &str) -> Checked<String> {
+/// The name of an environment variable. The error leaves out the text, which may be the secret itself.
+pub(super) fn variable(text: &str) -> Checked<SecretSource> {
     if is_word(text, "_") {
-        return Ok(text.to_owned());
+        return Ok(SecretSource::Env(text.to_owned()));
     }
     Err(Problem::new("not the name of a variable", "use letters, digits and `_`, with no `$`"))
+}
+
+pub(super) fn file(text: &str) -> Checked<SecretSource> {
+    forms::path(text).map(SecretSource::File)
 }

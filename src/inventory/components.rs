@@ -1,0 +1,77 @@
+//! `[components.NAME]`: the operator's own flags and configuration for each daemon.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::forms::{self, Checked};
+use super::keys::{Keys, Section, section};
+use super::reader::Node;
+use super::rules::{Rule, object, table};
+use super::schema;
+
+const COMPONENTS: &[&str] = &[
+    "etcd",
+    "kube-apiserver",
+    "kube-controller-manager",
+    "kube-scheduler",
+    "kubelet",
+    "kube-proxy",
+    "containerd",
+    "dockershim",
+    "cri-dockerd",
+    "criproxy",
+];
+const ON_MASTERS_ONLY: &[&str] = &["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"];
+const WITH_CONFIG: &[&str] = &["kubelet", "kube-proxy", "kube-scheduler", "containerd"];
+
+section! {
+    #[derive(Clone, Debug, Default, PartialEq, Serialize)]
+    pub struct Component {
+        /// Names have no leading dashes. Values hold no control characters.
+        flags: BTreeMap<String, String> =
+            Rule::new(schema::typed("object", "Flags, which win over kpush's"), flags).or(BTreeMap::new()),
+        config: Map<String, Value> = object("Merged into its configuration file"),
+    }
+}
+
+pub(super) fn rule() -> Rule<BTreeMap<String, Component>> {
+    let keys: Vec<_> = COMPONENTS.iter().flat_map(|name| table::<Component>(name).declarations(name)).collect();
+    let mut schema = schema::table_of("Each component's flags and configuration", &keys);
+    schema["$comment"] = "The control plane's are only for the top level and [masters]".into();
+    let read = |node: &Node| {
+        let entries = node.named(known_name).into_iter();
+        Some(entries.filter_map(|(name, node)| read(&name, &node).map(|component| (name, component))).collect())
+    };
+    Rule::new(schema, read).or(BTreeMap::new())
+}
+
+/// Refuses control-plane components in the `components` of a pool or a host, since all masters must agree on them.
+pub(super) fn refuse_control_plane(components: &Node) {
+    for (name, node) in components.named(known_name) {
+        if ON_MASTERS_ONLY.contains(&name.as_str()) {
+            let help = format!("move it to [components.{name}]");
+            node.refuse("a pool or a host may set only the components that every node runs", help);
+        }
+    }
+}
+
+fn known_name(text: &str) -> Checked<String> {
+    forms::one_of(text, COMPONENTS)
+}
+
+fn read(name: &str, node: &Node) -> Option<Component> {
+    let table = Component::open(node);
+    if let Some(config) = Component::config().node(&table).filter(|_| !WITH_CONFIG.contains(&name)) {
+        let help = format!("use `flags`; `config` is for {}", WITH_CONFIG.join(", "));
+        config.refuse(format!("{name} has no configuration file"), help);
+    }
+    Component::read(&table)
+}
+
+/// A flag whose value is a list gets its items joined by commas.
+fn flags(node: &Node) -> Option<BTreeMap<String, String>> {
+    let joined = |node: Node| node.items().iter().filter_map(Node::verbatim).collect::<Vec<_>>().join(",");
+    Some(node.named(forms::flag_name).into_iter().map(|(flag, node)| (flag, joined(node))).collect())
+}

@@ -1,0 +1,110 @@
+//! One entry of a `hosts` list. It is text or a table, and a range makes it stand for many hosts.
+
+use std::net::Ipv4Addr;
+
+use serde_json::Value;
+
+use super::address::{self, Pattern, Target};
+use super::forms::{self, Checked};
+use super::keys::{Keys, keys};
+use super::reader::Node;
+use super::report::Problem;
+use super::rules::{include, text};
+use super::schema;
+use super::settings::Settings;
+use crate::names::HostName;
+
+keys! {
+    struct EntryKeys {
+        name: Pattern = text("The Node's name; by default the hostname", Pattern::parse),
+        address: Pattern = text("Where SSH goes: [USER@]ADDRESS[:PORT]", Pattern::parse).required("\"198.51.100.11\""),
+        node_ip: Pattern = text("The address for cluster traffic", Pattern::parse),
+        settings: () = include(Settings::declarations()),
+    }
+}
+
+pub(super) fn entry_schema() -> Value {
+    schema::either("A host", [schema::text("[NAME=][USER@]ADDRESS[:PORT]"), schema::table::<EntryKeys>("A host")])
+}
+
+pub(super) struct HostEntry {
+    pub address: Pattern,
+    name: Option<Pattern>,
+    node_ip: Option<Pattern>,
+    pub settings: Settings,
+}
+
+/// One of the hosts that an entry stands for.
+pub(super) struct Member {
+    pub name: Option<HostName>,
+    pub target: Target,
+    pub node_ip: Option<Ipv4Addr>,
+}
+
+/// The hosts that `[NAME=]ADDRESS` stands for.
+pub(super) fn members(text: &str) -> Checked<Vec<Member>> {
+    HostEntry::from_text(text)?.members()
+}
+
+impl HostEntry {
+    pub fn read(node: &Node) -> Option<Self> {
+        if !node.value().is_table() {
+            return node.parse(Self::from_text);
+        }
+        let table = EntryKeys::open(node);
+        let settings = Settings::read_for_nodes(&table);
+        let (name, node_ip) = (EntryKeys::name().read(&table), EntryKeys::node_ip().read(&table));
+        let address = EntryKeys::address().read(&table)?;
+        Some(Self { address, name, node_ip, settings })
+    }
+
+    fn from_text(text: &str) -> Checked<Self> {
+        let (name, address) = text.split_once('=').map_or((None, text), |(a, b)| (Some(a), b));
+        Ok(Self {
+            address: Pattern::parse(address)?,
+            name: name.map(Pattern::parse).transpose()?,
+            node_ip: None,
+            settings: Settings::default(),
+        })
+    }
+
+    pub fn members(&self) -> Checked<Vec<Member>> {
+        let mut names = self.one_per_address("name", &self.name, forms::host_name)?.into_iter();
+        let mut node_ips = self.one_per_address("node_ip", &self.node_ip, forms::ipv4)?.into_iter();
+        let members = self.address.expand(address::target)?.into_iter().map(|target| {
+            agree("user", &target.user, &self.settings.ssh.values.user)?;
+            agree("port", &target.port, &self.settings.ssh.values.port)?;
+            Ok(Member { name: names.next(), target, node_ip: node_ips.next() })
+        });
+        members.collect()
+    }
+
+    /// Expands `name` or `node_ip`, which must give one value for each address. An unset key gives no values.
+    fn one_per_address<T>(
+        &self,
+        key: &str,
+        pattern: &Option<Pattern>,
+        form: fn(&str) -> Checked<T>,
+    ) -> Checked<Vec<T>> {
+        let Some(pattern) = pattern else {
+            return Ok(Vec::new());
+        };
+        let (addresses, values) = (self.address.count(), pattern.count());
+        if addresses != values {
+            return Err(Problem::new(
+                format!("`address` stands for {addresses} and `{key}` for {values}"),
+                "give both a range of the same length, or list the hosts one by one",
+            ));
+        }
+        pattern.expand(form)
+    }
+}
+
+fn agree<T: PartialEq>(key: &str, in_address: &Option<T>, in_ssh: &Option<T>) -> Checked<()> {
+    match (in_address, in_ssh) {
+        (Some(one), Some(other)) if one != other => {
+            Err(Problem::new(format!("the address and ssh.{key} name different {key}s"), "remove one of the two"))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,73 @@
+//! The top level of the inventory: its keys, and the order in which their tables are read.
+
+use serde_json::Value;
+use toml::de::DeValue;
+
+use super::keys::{Keys, keys};
+use super::reader::Table;
+use super::report::Report;
+use super::rules::{include, parsed_later, table_or_defaults};
+use super::settings::Settings;
+use super::{Backup, Cluster, Images, Inventory, Mirror, Network, Rollout};
+use super::{addons, artifacts, hosts, network, schema, tokens};
+
+keys! {
+    pub(super) struct RootKeys {
+        cluster: Cluster = table_or_defaults("The cluster as a whole").required_in_schema(),
+        network: () = parsed_later(schema::table::<Network>("The pod network")).required_in_schema(),
+        ssh: () = include(&Settings::ssh().declarations()),
+        masters: () = parsed_later(hosts::masters_schema()).required_in_schema(),
+        pools: () = parsed_later(hosts::pools_schema()),
+        artifacts: () = parsed_later(artifacts::artifacts_schema()),
+        mirror: Mirror = Mirror::rule(),
+        images: Images = table_or_defaults("Container images"),
+        components: () = include(&Settings::components().declarations()),
+        addons: () = parsed_later(addons::addons_schema()),
+        rollout: Rollout = table_or_defaults("Time limits"),
+        vars: () = include(&Settings::vars().declarations()),
+        preflight: () = include(&Settings::preflight().declarations()),
+        tokens: () = parsed_later(tokens::tokens_schema()),
+        backup: Backup = table_or_defaults("Backups"),
+    }
+}
+
+/// The inventory's JSON Schema.
+pub fn inventory_schema() -> Value {
+    let mut schema = schema::table::<RootKeys>("A kpush inventory");
+    schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
+    schema
+}
+
+pub(super) fn open<'a>(document: &'a DeValue<'a>, report: &'a Report<'a>) -> Table<'a> {
+    Table::root(document, report, &RootKeys::names())
+}
+
+/// Reads every table before giving up on any, so that one pass finds all problems.
+pub(super) fn read(root: &Table) -> Option<Inventory> {
+    let cluster = RootKeys::cluster().read(root);
+    let (mut hosts, pools) = hosts::read(root);
+    let network = network::read(&Network::under(root, RootKeys::network()), &hosts);
+    let addons = addons::read(root, &mut hosts);
+    let artifacts = artifacts::read(root, cluster.as_ref().map(|cluster| &cluster.kubernetes));
+    let mirror = RootKeys::mirror().read(root);
+    let images = RootKeys::images().read(root);
+    let rollout = RootKeys::rollout().read(root);
+    let tokens = tokens::read(root);
+    let backup = RootKeys::backup().read(root);
+    Some(Inventory {
+        cluster: cluster?,
+        network: network?,
+        hosts: hosts.into_iter().map(|listed| listed.host).collect(),
+        pools,
+        artifacts,
+        mirror,
+        images: images?,
+        addons: addons?,
+        rollout: rollout?,
+        tokens,
+        backup: backup?,
+        vars: Settings::vars().read(root)?,
+        pinned: Default::default(),
+        is_bundled: false,
+    })
+}

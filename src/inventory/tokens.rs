@@ -1,0 +1,59 @@
+//! `[tokens]`: users that the API server knows by a static token.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::Value;
+
+use super::forms::{self, Checked, distinct, not_a};
+use super::keys::{Keys, keys};
+use super::reader::Table;
+use super::root::RootKeys;
+use super::rules::{list, text};
+use super::{SecretSource, schema, secret};
+use crate::names::is_word;
+
+/// An identity with a static token. The inventory has only the place where that is kept.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+pub struct Token {
+    pub user: String,
+    pub groups: Vec<String>,
+    pub source: SecretSource,
+}
+
+keys! {
+    struct TokenKeys {
+        env: SecretSource = text("The variable that holds the token", secret::variable),
+        file: SecretSource = text("The file that holds the token", secret::file),
+        user: String = text("By default the table's name", identity),
+        groups: Vec<String> = list("The user's groups", identity).map(distinct),
+    }
+}
+
+pub(super) fn tokens_schema() -> Value {
+    schema::named("Identities with a static token", schema::table::<TokenKeys>("One of env and file"))
+}
+
+pub(super) fn read(root: &Table) -> BTreeMap<String, Token> {
+    const HELP: &str = "name where the token is, with `env = \"VARIABLE\"` or `file = \"PATH\"`";
+    let mut tokens = BTreeMap::new();
+    for (name, node) in root.named(RootKeys::tokens().name, forms::name) {
+        // The operator may have pasted the token itself here, so the error must not quote the line.
+        let given = node.value().as_table().map(|table| table.keys().map(|key| &**key.get_ref()));
+        if given.is_none_or(|mut keys| keys.any(|key| matches!(key, "token" | "value" | "secret"))) {
+            node.refuse_unquoted("a token never goes into the inventory", HELP);
+            continue;
+        }
+        let table = TokenKeys::open(&node);
+        let user = TokenKeys::user().read(&table).unwrap_or_else(|| name.clone());
+        let groups = TokenKeys::groups().read(&table).unwrap_or_default();
+        let source = secret::source(&node, &table, [TokenKeys::env(), TokenKeys::file()], HELP);
+        tokens.extend(source.map(|source| (name, Token { user, groups, source })));
+    }
+    tokens
+}
+
+fn identity(text: &str) -> Checked<String> {
+    let plain = is_word(text, ":._@/-").then(|| text.to_owned());
+    plain.ok_or_else(|| not_a(text, "a user's or a group's name", "use letters, digits and `:._@/-`"))
+}
