@@ -1,5 +1,5 @@
-//! Lists new hosts in an inventory. Every old host reads as it did before, and adding the same
-//! hosts again changes nothing.
+//! Adds hosts to the text of an inventory. Existing hosts keep their settings, and adding the same hosts again changes
+//! nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -8,15 +8,15 @@ use toml::de::{DeTable, DeValue};
 use toml_edit::{Array, InlineTable, Value};
 
 use super::edit::{clean, reread, save};
-use super::forms::{self, Checked, not_a};
 use super::host_entry::{self, Member};
 use super::hosts::{MAX_HOSTS, MastersKeys, PoolKeys, too_many_hosts};
 use super::keys::Keys;
 use super::layout::{self, splice};
-use super::lists::{self, Form, beyond_editing, group_of};
+use super::lists::{self, Form, cannot_edit, group_of};
 use super::model::{Host, Inventory, Role, Taint};
 use super::parse;
-use super::reader::{Table, slip};
+use super::parsers::{self, Checked, not_a};
+use super::reader::{Table, closest_word};
 use super::report::{Problem, Report, clip};
 use super::root::{self, RootKeys};
 use super::settings::Settings;
@@ -29,14 +29,14 @@ const MAX_QUOTED: usize = 160;
 pub enum Group {
     Masters,
     Pool(String),
-    /// Made unless it is there already.
+    /// A pool that is created unless it already exists.
     NewPool(String),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Newcomers {
     pub group: Group,
-    /// As typed: `[NAME=][user@]ADDRESS[:port]`, ranges too.
+    /// Each is `[NAME=][USER@]ADDRESS[:PORT]` as the operator typed it, and may hold a range.
     pub hosts: Vec<String>,
     pub node_ip: Option<Ipv4Addr>,
     /// Each is `key=value`.
@@ -45,19 +45,19 @@ pub struct Newcomers {
     pub taints: Vec<String>,
 }
 
-/// The file with these hosts listed, and their places in the new Inventory's `hosts`.
+/// Returns the file with the new hosts in it, and their indexes in the edited inventory's `hosts`.
 pub fn with_hosts(original: &[u8], file: &str, newcomers: &Newcomers) -> Result<(Vec<u8>, BTreeSet<usize>)> {
     let old = parse(original, file)?;
     let before = clean(original, file)?;
-    let wish = Wish::read(newcomers, &old, &before)?;
+    let addition = Addition::read(newcomers, &old, &before)?;
     let (mut wanted, mut items) = (Vec::new(), Vec::new());
     let mut known = old.hosts.clone();
     for typed in &newcomers.hosts {
-        let members = host_entry::members(typed.trim_matches(is_space)).map_err(about("host", typed))?;
+        let members = host_entry::members(typed.trim_matches(is_space)).map_err(argument_error("host", typed))?;
         let mut missing = Vec::new();
         for (index, member) in members.into_iter().enumerate() {
-            let host = wish.host(member, &old.hosts[0]);
-            if !wish.is_listed(&host, &known, &old).map_err(about("host", typed))? {
+            let host = addition.host(member, &old.hosts[0]);
+            if !addition.is_listed(&host, &known, &old).map_err(argument_error("host", typed))? {
                 missing.push(index);
                 known.push(host.clone());
             }
@@ -68,22 +68,23 @@ pub fn with_hosts(original: &[u8], file: &str, newcomers: &Newcomers) -> Result<
 
     let mut saved = original.to_vec();
     if !items.is_empty() {
-        saved = save(original, file, &before, &wish.append(&before, &items).map_err(|error| error.at(file))?)?;
+        saved = save(original, file, &before, &addition.append(&before, &items).map_err(|error| error.at(file))?)?;
     }
     let new = reread(&saved, file, &format!("with {:?}", clip(&newcomers.hosts.join(" "), MAX_QUOTED)))?.hosts;
     let place = |host: &Host| {
         let place = new.iter().position(|listed| destination(listed) == destination(host));
-        place.filter(|place| wish.matches(host, &new[*place]).is_ok()).ok_or_else(|| beyond_editing().at(file))
+        place.filter(|place| addition.matches(host, &new[*place]).is_ok()).ok_or_else(|| cannot_edit().at(file))
     };
     let added = known[old.hosts.len()..].iter().map(place).collect::<Result<BTreeSet<_>>>()?;
     if !new.iter().enumerate().filter(|(place, _)| !added.contains(place)).map(|(_, host)| host).eq(&old.hosts) {
-        return Err(beyond_editing().at(file));
+        return Err(cannot_edit().at(file));
     }
     Ok((saved, wanted.iter().map(place).collect::<Result<_>>()?))
 }
 
-/// Blames what was typed, as it is on no line of the file.
-fn about(what: &str, typed: &str) -> impl Fn(Problem) -> Error {
+/// Makes an error that quotes a command-line argument. The problem is in that argument, so there is no line of the file
+/// to point to.
+fn argument_error(what: &str, typed: &str) -> impl Fn(Problem) -> Error {
     move |problem| {
         let place = format!("{what} {:?}", clip(typed, MAX_QUOTED));
         Error::input(clip(&problem.cause, 2 * MAX_QUOTED)).at(place).help(problem.help)
@@ -94,24 +95,24 @@ fn destination(host: &Host) -> (&str, u16) {
     (&host.address, host.ssh.port.unwrap_or(22))
 }
 
-/// What all the newcomers are to have, checked.
-struct Wish {
+/// The validated pool and settings that all the new hosts are to get.
+struct Addition {
     pool: Option<String>,
-    /// Then the labels and taints are the pool's, and hold for the hosts that join it later too.
+    /// Whether the pool is new. If so, the labels and taints are written on the pool, so later hosts get them too.
     makes_pool: bool,
-    /// The group's, for an address without one.
+    /// The SSH port that a host inherits when its address names none.
     port: Option<u16>,
     node_ip: Option<Ipv4Addr>,
     labels: BTreeMap<String, String>,
     taints: Vec<Taint>,
 }
 
-impl Wish {
+impl Addition {
     fn read(newcomers: &Newcomers, inventory: &Inventory, text: &str) -> Result<Self> {
         let pool = match &newcomers.group {
             Group::Masters => None,
-            Group::Pool(typed) => Some(old_pool(typed, inventory).map_err(about("pool", typed))?),
-            Group::NewPool(typed) => Some(new_pool(typed, inventory).map_err(about("pool", typed))?),
+            Group::Pool(typed) => Some(existing_pool(typed, inventory).map_err(argument_error("pool", typed))?),
+            Group::NewPool(typed) => Some(new_pool(typed, inventory).map_err(argument_error("pool", typed))?),
         };
         let count =
             |typed: &String| host_entry::members(typed.trim_matches(is_space)).map_or(1, |members| members.len());
@@ -126,16 +127,16 @@ impl Wish {
         let twice = || Problem::new("it is also given with another value", "remove one of the two");
         let mut labels = BTreeMap::new();
         for typed in &newcomers.labels {
-            let (key, value) = label(typed).map_err(about("label", typed))?;
+            let (key, value) = label(typed).map_err(argument_error("label", typed))?;
             if labels.insert(key, value.clone()).is_some_and(|other| other != value) {
-                return Err(about("label", typed)(twice()));
+                return Err(argument_error("label", typed)(twice()));
             }
         }
         let mut own = Settings::default();
         for typed in &newcomers.taints {
-            let taint = forms::taint(typed).map_err(about("taint", typed))?;
+            let taint = parsers::taint(typed).map_err(argument_error("taint", typed))?;
             if own.taint(taint.clone()).is_some_and(|other| other != taint) {
-                return Err(about("taint", typed)(twice()));
+                return Err(argument_error("taint", typed)(twice()));
             }
         }
         let port = inherited_port(text, pool.as_deref(), inventory);
@@ -150,7 +151,8 @@ impl Wish {
         })
     }
 
-    /// A host with the identity of `member`. Its other settings are those of `blank`, and mean nothing.
+    /// Builds the host that `member` asks for, to compare it with listed hosts. Fields that the request does not set
+    /// are copied from `blank`, and are never compared.
     fn host(&self, member: Member, blank: &Host) -> Host {
         let mut host = Host {
             name: member.name,
@@ -190,7 +192,7 @@ impl Wish {
         if known.len() >= MAX_HOSTS { Err(too_many_hosts()) } else { Ok(false) }
     }
 
-    /// Refuses a `listed` host that lacks anything which was asked for `host`.
+    /// Checks that `listed`, which is already in the file, has everything that was requested for `host`.
     fn matches(&self, host: &Host, listed: &Host) -> Checked<()> {
         let difference = if group_of(listed) != self.pool.as_deref() {
             format!("in [{}]", lists::path(group_of(listed)))
@@ -203,7 +205,7 @@ impl Wish {
         {
             format!("without the label {key}={value}")
         } else if let Some(taint) = self.taints.iter().find(|taint| !listed.taints.contains(taint)) {
-            format!("without the taint {}", spelled(taint))
+            format!("without the taint {}", taint_text(taint))
         } else {
             return Ok(());
         };
@@ -211,7 +213,7 @@ impl Wish {
         Err(Problem::new(format!("{} is already listed {difference}", listed.address), help))
     }
 
-    /// `items` are each `[NAME=]ADDRESS`.
+    /// Appends `items`, each `[NAME=]ADDRESS`, to the group's list, in the style of its last entry.
     fn append(&self, text: &str, items: &[String]) -> Result<String> {
         let pool = self.pool.as_deref();
         let mut text = lists::with_list(text, pool)?;
@@ -255,7 +257,7 @@ impl Wish {
 
     fn settings(&self) -> Vec<(&'static str, Value)> {
         let labels: InlineTable = self.labels.iter().collect();
-        let taints: Array = self.taints.iter().map(spelled).collect();
+        let taints: Array = self.taints.iter().map(taint_text).collect();
         let values = [
             ("labels", (!labels.is_empty()).then(|| labels.into())),
             ("taints", (!taints.is_empty()).then(|| taints.into())),
@@ -264,23 +266,23 @@ impl Wish {
     }
 }
 
-fn spelled(Taint { key, value, effect }: &Taint) -> String {
+fn taint_text(Taint { key, value, effect }: &Taint) -> String {
     if value.is_empty() { format!("{key}:{effect}") } else { format!("{key}={value}:{effect}") }
 }
 
 fn label(text: &str) -> Checked<(String, String)> {
     let help = "write KEY=VALUE, such as \"disk=ssd\"";
     let (key, value) = text.split_once('=').ok_or_else(|| not_a(text, "a label", help))?;
-    Ok((forms::label_key(key.trim())?, forms::label_value(value.trim())?))
+    Ok((parsers::label_key(key.trim())?, parsers::label_value(value.trim())?))
 }
 
-fn old_pool(typed: &str, inventory: &Inventory) -> Checked<String> {
-    let name = forms::name(typed.trim())?;
+fn existing_pool(typed: &str, inventory: &Inventory) -> Checked<String> {
+    let name = parsers::name(typed.trim())?;
     if inventory.pools.contains_key(&name) {
         return Ok(name);
     }
     let names: Vec<&str> = inventory.pools.keys().map(String::as_str).collect();
-    let help = match slip(&name, &names) {
+    let help = match closest_word(&name, &names) {
         Some(meant) => format!("did you mean `{meant}`? To start a new pool, use `--new-pool`"),
         None if names.is_empty() => "to start one, use `--new-pool`".to_owned(),
         None => format!("choose from {}, or start a new pool with `--new-pool`", names.join(", ")),
@@ -289,14 +291,15 @@ fn old_pool(typed: &str, inventory: &Inventory) -> Checked<String> {
 }
 
 fn new_pool(typed: &str, inventory: &Inventory) -> Checked<String> {
-    let name = forms::name(typed.trim())?;
+    let name = parsers::name(typed.trim())?;
     if inventory.hosts.iter().filter_map(|host| host.name.as_ref()).any(|host| host.to_string() == name) {
         return Err(Problem::new(format!("`--limit {name}` would also mean the host"), "give the pool another name"));
     }
     Ok(name)
 }
 
-/// The SSH port of a host in this group that names none. The group may have no host to ask.
+/// The SSH port that a host of this group inherits. It is read from the text, because an empty pool has no host in the
+/// `Inventory` to take it from.
 fn inherited_port(text: &str, pool: Option<&str>, inventory: &Inventory) -> Option<u16> {
     let document = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
     // The file has already been checked, so this report stays empty.
@@ -305,7 +308,7 @@ fn inherited_port(text: &str, pool: Option<&str>, inventory: &Inventory) -> Opti
     let port = |table: &Table| Settings::ssh().read(table)?.values.port;
     let name = pool.or(inventory.hosts[0].pool.as_deref());
     let table =
-        root.named(RootKeys::pools().name, forms::name).into_iter().find(|(other, _)| Some(other.as_str()) == name);
+        root.named(RootKeys::pools().name, parsers::name).into_iter().find(|(other, _)| Some(other.as_str()) == name);
     let of_masters = port(&MastersKeys::under(&root, RootKeys::masters())).filter(|_| pool.is_none());
     table.and_then(|(_, node)| port(&PoolKeys::open(&node))).or(of_masters).or(port(&root))
 }

@@ -7,13 +7,13 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::artifacts::{digest, download_url, refuse_login};
-use super::hosts::Listed;
+use super::hosts::ListedHost;
 use super::keys::{Keys, Section, keys, section};
-use super::reader::{Node, Table, slip};
+use super::reader::{Node, Table, closest_word};
 use super::rollout::optional_duration;
 use super::root::RootKeys;
 use super::rules::{boolean, include, text};
-use super::{Login, Runtime, forms, schema};
+use super::{Login, Runtime, parsers, schema};
 use crate::names::Digest;
 
 section! {
@@ -33,7 +33,7 @@ pub struct Addon {
     /// How long its pods may take to become available.
     #[serde(serialize_with = "optional_duration")]
     pub timeout: Option<Duration>,
-    /// For a `url`.
+    /// The login for downloading a `url` source.
     #[serde(flatten)]
     pub login: Option<Login>,
 }
@@ -41,7 +41,7 @@ pub struct Addon {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum AddonSource {
-    /// A file or a folder, as written.
+    /// A file or a folder. A relative path starts from the inventory's folder.
     Path(PathBuf),
     Url {
         url: String,
@@ -51,10 +51,10 @@ pub enum AddonSource {
 
 keys! {
     struct AddonKeys {
-        path: PathBuf = text("A manifest, or a folder of them", forms::path),
+        path: PathBuf = text("A manifest, or a folder of them", parsers::path),
         url: String = text("One manifest", download_url),
         sha256: Digest = text("The URL's digest", digest),
-        timeout: Duration = text("How long its pods may take; \"5m\" by default", forms::timeout),
+        timeout: Duration = text("How long its pods may take; \"5m\" by default", parsers::timeout),
         login: Login = Login::rule(),
     }
 }
@@ -66,16 +66,16 @@ pub(super) fn addons_schema() -> Value {
     addons
 }
 
-pub(super) fn read(root: &Table, hosts: &mut [Listed]) -> Option<Addons> {
+pub(super) fn read(root: &Table, hosts: &mut [ListedHost]) -> Option<Addons> {
     let (key, built_in) = (RootKeys::addons().name, Addons::names());
     let (mut switches, mut own) = (root.empty_section(key), Vec::new());
-    for (name, node) in root.named(key, forms::name) {
+    for (name, node) in root.named(key, parsers::name) {
         match built_in.iter().find(|known| **known == name) {
             Some(known) => switches.insert(known, node),
             None if node.value().is_table() => own.extend(read_own(name, &node)),
             None => node.refuse(
                 "not a built-in add-on",
-                match slip(&name, &built_in) {
+                match closest_word(&name, &built_in) {
                     Some(meant) => format!("did you mean `{meant}`?"),
                     None => "say where its manifests are: { path = \"...\" } or { url = \"...\" }".to_owned(),
                 },
@@ -112,7 +112,7 @@ fn read_own(name: String, node: &Node) -> Option<Addon> {
 }
 
 /// Gives each criproxy host the label that schedules virtlet on it, and the backend that reaches virtlet.
-fn place_virtlet(node: &Node, hosts: &mut [Listed]) {
+fn place_virtlet(node: &Node, hosts: &mut [ListedHost]) {
     let hosts = hosts.iter_mut().map(|listed| &mut listed.host);
     let mut hosts = hosts.filter(|host| host.runtime == Runtime::Criproxy).peekable();
     if hosts.peek().is_none() {

@@ -5,13 +5,13 @@
 use std::fmt;
 use std::net::Ipv6Addr;
 
-use super::forms::{self, Checked, is_numeric, not_a};
 use super::hosts::{MAX_HOSTS, too_many_hosts};
 use super::model::Endpoint;
+use super::parsers::{self, Checked, is_numeric, not_a};
 use super::report::Problem;
 use crate::names::is_word;
 
-/// Room for a name, a user, a DNS name and a port; it bounds what a range multiplies.
+/// The longest pattern. It fits a name, a user, a DNS name and a port, and limits the memory that a range can take.
 const MAX_PATTERN: usize = 512;
 
 pub(super) struct Target {
@@ -45,11 +45,11 @@ pub(super) fn target(text: &str) -> Checked<Target> {
     Ok(Target {
         user: name.map(|name| user(name.trim())).transpose()?,
         host: host(address.trim())?,
-        port: port.map(|port| forms::port(port.trim())).transpose()?,
+        port: port.map(|port| parsers::port(port.trim())).transpose()?,
     })
 }
 
-/// Directory services have users such as `ops@corp.example`.
+/// An SSH user. It may hold `@`, since directory services have users such as `ops@corp.example`.
 pub(super) fn user(text: &str) -> Checked<String> {
     if is_word(text, "._-@") {
         return Ok(text.to_owned());
@@ -71,7 +71,7 @@ fn host(text: &str) -> Checked<String> {
                     not starting with `-`";
         Err(not_a(text, "an address", help))
     } else if is_numeric(text) {
-        forms::ipv4(text).map(|address| address.to_string())
+        parsers::ipv4(text).map(|address| address.to_string())
     } else {
         Ok(text.to_ascii_lowercase())
     }
@@ -90,8 +90,8 @@ pub(super) fn endpoint(text: &str) -> Checked<Endpoint> {
         None => (&*lower, "6443"),
     };
     let (host, port) = rest.rsplit_once(':').unwrap_or((rest, default_port));
-    let host = forms::dns_name(host).or_else(|_| forms::ipv4(host).map(|ip| ip.to_string()));
-    match (host, forms::port(port)) {
+    let host = parsers::dns_name(host).or_else(|_| parsers::ipv4(host).map(|ip| ip.to_string()));
+    match (host, parsers::port(port)) {
         (Ok(host), Ok(port)) => Ok(Endpoint { host, port }),
         _ => {
             let help = "write a DNS name or an IPv4 address and a port: \"k8s.example:6443\"";
@@ -107,11 +107,12 @@ pub(super) fn registry(text: &str) -> Checked<String> {
     plain.map(|target| target.to_string()).ok_or_else(|| not_a(text, "a registry", help))
 }
 
-/// Text with at most one `[FIRST:LAST]` in it, whose length is known before it is spelled out.
+/// Text with at most one `[FIRST:LAST]` range in it. It can be counted without being expanded, so limits are checked
+/// first.
 pub(super) struct Pattern {
     before: String,
     numbers: Option<std::ops::RangeInclusive<u32>>,
-    /// `[01:10]` keeps its zeros.
+    /// The width to pad numbers to, so that `[01:10]` keeps its leading zeros.
     width: usize,
     after: String,
 }
@@ -152,7 +153,7 @@ impl Pattern {
         self.numbers.clone().map_or(1, Iterator::count)
     }
 
-    /// The pattern for only the texts at `places`, which is no range if that is one text.
+    /// This pattern with its range narrowed to the indexes in `places`. A range of one becomes a plain number.
     pub fn part(&self, places: &std::ops::Range<usize>) -> String {
         let Self { before, numbers, width, after } = self;
         let mut numbers = numbers.clone().into_iter().flatten().skip(places.start).take(places.len());
@@ -163,12 +164,12 @@ impl Pattern {
         }
     }
 
-    /// Each text that the pattern stands for, in the form that `form` checks.
-    pub fn expand<T>(&self, form: impl Fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
+    /// Parses each text that the pattern stands for.
+    pub fn expand<T>(&self, parser: impl Fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
         let Self { before, numbers, width, after } = self;
         match numbers.clone() {
-            Some(numbers) => numbers.map(|n| form(&format!("{before}{n:0width$}{after}"))).collect(),
-            None => Ok(vec![form(before)?]),
+            Some(numbers) => numbers.map(|n| parser(&format!("{before}{n:0width$}{after}"))).collect(),
+            None => Ok(vec![parser(before)?]),
         }
     }
 }

@@ -9,8 +9,8 @@ use semver::Version;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::forms::{self, Checked, not_a};
 use super::keys::{Keys, Section, keys, section};
+use super::parsers::{self, Checked, not_a};
 use super::reader::{Node, Table};
 use super::report::Problem;
 use super::root::RootKeys;
@@ -22,12 +22,13 @@ use crate::names::{Arch, Digest};
 pub struct Artifact {
     pub version: Option<Version>,
     pub source: Source,
-    /// Of the file that the source names. One digest in the inventory stands for every architecture.
+    /// The digest of the file that the source names. A single digest in the inventory applies to every architecture.
     pub sha256: BTreeMap<Arch, Digest>,
-    /// Whether it may pass from host to host. None leaves that to its name and source.
+    /// Whether hosts may copy the artifact to each other. When unset, built-in artifacts that need no login may be
+    /// copied.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub public: Option<bool>,
-    /// For a `url` or a `mirror`, as is the login: a file of PEM certificates.
+    /// A file of PEM certificates to trust. Like the login, it applies only to a `url` or a `mirror`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub ca: Option<PathBuf>,
     #[serde(flatten)]
@@ -36,11 +37,11 @@ pub struct Artifact {
 
 keys! {
     pub(super) struct ArtifactKeys {
-        version: Version = text("An exact release", forms::version),
+        version: Version = text("An exact release", parsers::version),
         sha256: BTreeMap<Arch, Digest> =
             Rule::new(schema::typed(["string", "object"], "One digest, or one for each of amd64 and arm64"), digests),
         public: bool = boolean("Whether hosts may pass it on to each other, unencrypted"),
-        ca: PathBuf = text("A file of PEM certificates, for the url or the mirror", forms::path),
+        ca: PathBuf = text("A file of PEM certificates, for the url or the mirror", parsers::path),
         source: () = include(SourceKeys::declarations()),
         login: Login = Login::rule(),
     }
@@ -48,7 +49,7 @@ keys! {
 
 keys! {
     pub(super) struct SourceKeys {
-        path: Source = text("A file, a folder or an archive", |text| forms::path(text).map(Source::Path)),
+        path: Source = text("A file, a folder or an archive", |text| parsers::path(text).map(Source::Path)),
         url: Source = text("A file or an archive", |text| download_url(text).map(Source::Url)),
         image: Source = text("An image's reference or archive", |text| image(text).map(Source::Image)),
         mirror: Source = text("Upstream's layout under another origin", |text| mirror_url(text).map(Source::Mirror)),
@@ -60,7 +61,7 @@ section! {
     #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
     pub struct Mirror {
         url: String = text("Its URL", mirror_url).required("\"https://mirror.example\""),
-        ca: Option<PathBuf> = text("A file of PEM certificates", forms::path).optional(),
+        ca: Option<PathBuf> = text("A file of PEM certificates", parsers::path).optional(),
         #[serde(flatten)]
         login: Option<Login> = Login::rule().optional(),
     }
@@ -87,7 +88,7 @@ pub(super) fn artifacts_schema() -> Value {
 
 pub(super) fn read(root: &Table, kubernetes: Option<&Version>) -> BTreeMap<String, Artifact> {
     let mut artifacts = BTreeMap::new();
-    for (name, node) in root.named(RootKeys::artifacts().name, forms::name) {
+    for (name, node) in root.named(RootKeys::artifacts().name, parsers::name) {
         let artifact = if node.value().is_table() {
             from_table(&node, kubernetes.filter(|_| name == "kubernetes"))
         } else {
@@ -102,7 +103,7 @@ fn from_text(text: &str) -> Checked<Artifact> {
     if text.eq_ignore_ascii_case("host") {
         return Ok(Artifact { source: Source::Host, ..Artifact::default() });
     }
-    let key = if forms::version(text).is_ok() {
+    let key = if parsers::version(text).is_ok() {
         "version"
     } else if text.contains("://") {
         "url"
@@ -149,11 +150,11 @@ const LOGIN_IN_URL: &str =
     "take the login out of the URL, and write user = \"NAME\" and password = { env = \"NAME\" } beside it";
 
 pub(super) fn download_url(text: &str) -> Checked<String> {
-    forms::without_login(forms::url(text)?, LOGIN_IN_URL)
+    parsers::without_login(parsers::url(text)?, LOGIN_IN_URL)
 }
 
 fn mirror_url(text: &str) -> Checked<String> {
-    forms::without_login(forms::origin(text)?, LOGIN_IN_URL)
+    parsers::without_login(parsers::origin(text)?, LOGIN_IN_URL)
 }
 
 /// Refuses the login in a table whose source is not downloaded, since nothing would use it.
@@ -163,12 +164,12 @@ pub(super) fn refuse_login(table: &Table) {
     }
 }
 
-/// Looser than an image reference, since it may be the path of an archive.
+/// Accepts more than an image reference, since the source may be the path of an image archive.
 fn image(text: &str) -> Checked<String> {
     if text.is_empty() {
         return Err(Problem::new("the image is empty", "name a reference or an image archive"));
     }
-    forms::image_without_login(text).map(|()| text.to_owned())
+    parsers::image_without_login(text).map(|()| text.to_owned())
 }
 
 pub(super) fn digest(text: &str) -> Checked<Digest> {

@@ -2,8 +2,8 @@
 
 use serde::Serialize;
 
-use super::forms::distinct;
 use super::keys::section;
+use super::parsers::distinct;
 use super::reader::Node;
 use super::rules::list;
 

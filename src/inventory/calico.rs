@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::forms::{self, Checked};
-use super::hosts::Listed;
+use super::hosts::ListedHost;
 use super::keys::{Keys, section};
 use super::model::{Datastore, Encapsulation, Role};
+use super::parsers::{self, Checked};
 use super::reader::Table;
 use super::report::Problem;
 use super::rules::{choice, list, text};
@@ -27,16 +27,16 @@ section! {
     pub struct Calico {
         datastore: Datastore = choice("Where Calico keeps its state", DATASTORES).or_else(default_datastore),
         etcd_endpoints: Vec<String> = list("Each as https://HOST:PORT; never the cluster's own etcd", endpoint),
-        etcd_ca: Option<PathBuf> = text("A PEM file", forms::path).optional(),
-        etcd_cert: Option<PathBuf> = text("A PEM file", forms::path).optional(),
-        etcd_key: Option<PathBuf> = text("A PEM file", forms::path).optional(),
+        etcd_ca: Option<PathBuf> = text("A PEM file", parsers::path).optional(),
+        etcd_cert: Option<PathBuf> = text("A PEM file", parsers::path).optional(),
+        etcd_key: Option<PathBuf> = text("A PEM file", parsers::path).optional(),
         encapsulation: Encapsulation =
             choice("How packets cross between nodes", ENCAPSULATIONS).or(Encapsulation::Vxlan),
     }
 }
 
 impl Calico {
-    /// With VXLAN, nodes learn their routes from the datastore.
+    /// Whether nodes exchange routes over BGP. With VXLAN they read routes from the datastore instead.
     pub fn uses_bgp(&self) -> bool {
         !matches!(self.encapsulation, Encapsulation::Vxlan | Encapsulation::VxlanCrossSubnet)
     }
@@ -57,7 +57,7 @@ fn default_datastore(table: &Table, _key: &str) -> Option<Datastore> {
 }
 
 /// Checks that the etcd keys agree with the datastore, with each other and with the cluster's hosts.
-pub(super) fn check(table: &Table, hosts: &[Listed]) {
+pub(super) fn check(table: &Table, hosts: &[ListedHost]) {
     for item in Calico::etcd_endpoints().node(table).into_iter().flat_map(|node| node.items()) {
         item.parse(|text| check_not_own_etcd(&endpoint(text)?, hosts));
     }
@@ -80,21 +80,21 @@ pub(super) fn check(table: &Table, hosts: &[Listed]) {
 
 /// The URL of an etcd member, which must include its port.
 fn endpoint(text: &str) -> Checked<String> {
-    let url = forms::origin(text)?.to_ascii_lowercase();
+    let url = parsers::origin(text)?.to_ascii_lowercase();
     host_and_port(&url)?;
     Ok(url)
 }
 
 fn host_and_port(url: &str) -> Checked<(&str, u16)> {
     let parts = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once(':'));
-    match parts.filter(|(host, _)| forms::dns_name(host).is_ok() || forms::ipv4(host).is_ok()) {
-        Some((host, port)) => Ok((host, forms::port(port)?)),
+    match parts.filter(|(host, _)| parsers::dns_name(host).is_ok() || parsers::ipv4(host).is_ok()) {
+        Some((host, port)) => Ok((host, parsers::port(port)?)),
         None => Err(Problem::new("not an etcd endpoint", "write it as \"https://HOST:PORT\"")),
     }
 }
 
 /// Every node gets full access to Calico's etcd, so that must not be the etcd which holds the cluster's Secrets.
-fn check_not_own_etcd(url: &str, hosts: &[Listed]) -> Checked<()> {
+fn check_not_own_etcd(url: &str, hosts: &[ListedHost]) -> Checked<()> {
     let (host, port) = host_and_port(url)?;
     let is_master = hosts.iter().map(|listed| &listed.host).filter(|own| own.role == Role::Master).any(|own| {
         own.address == host

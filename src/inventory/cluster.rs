@@ -3,22 +3,22 @@
 use semver::Version;
 use serde::Serialize;
 
-use super::forms::{self, distinct};
 use super::keys::section;
+use super::parsers::{self, distinct};
 use super::rules::{list, text};
 use super::{Endpoint, address};
 
 section! {
     #[derive(Clone, Debug, PartialEq, Serialize)]
     pub struct Cluster {
-        name: String = text("The cluster's name", forms::name).required("\"prod\""),
-        kubernetes: Version = text("An exact release, such as \"1.34.3\"", forms::version).required("\"1.34.3\""),
-        domain: String = text("The DNS domain; \"cluster.local\" by default", forms::dns_name).or("cluster.local"),
-        cloud_provider: Option<String> = text("Such as \"external\"", forms::dns_label).optional(),
+        name: String = text("The cluster's name", parsers::name).required("\"prod\""),
+        kubernetes: Version = text("An exact release, such as \"1.34.3\"", parsers::version).required("\"1.34.3\""),
+        domain: String = text("The DNS domain; \"cluster.local\" by default", parsers::dns_name).or("cluster.local"),
+        cloud_provider: Option<String> = text("Such as \"external\"", parsers::dns_label).optional(),
         api_endpoint: Option<Endpoint> = text("Your own load balancer, as HOST[:PORT]", address::endpoint).optional(),
         /// Lower-case DNS names and IP addresses.
         cert_sans: Vec<String> =
-            list("More names and addresses for the API certificate", forms::certificate_name).map(distinct),
-        namespaces: Vec<String> = list("Namespaces to create", forms::dns_label).map(distinct),
+            list("More names and addresses for the API certificate", parsers::certificate_name).map(distinct),
+        namespaces: Vec<String> = list("Namespaces to create", parsers::dns_label).map(distinct),
     }
 }

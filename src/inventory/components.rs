@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::forms::{self, Checked};
 use super::keys::{Keys, Section, section};
+use super::parsers::{self, Checked};
 use super::reader::Node;
 use super::rules::{Rule, object, table};
 use super::schema;
@@ -58,7 +58,7 @@ pub(super) fn refuse_control_plane(components: &Node) {
 }
 
 fn known_name(text: &str) -> Checked<String> {
-    forms::one_of(text, COMPONENTS)
+    parsers::one_of(text, COMPONENTS)
 }
 
 fn read(name: &str, node: &Node) -> Option<Component> {
@@ -73,5 +73,5 @@ fn read(name: &str, node: &Node) -> Option<Component> {
 /// A flag whose value is a list gets its items joined by commas.
 fn flags(node: &Node) -> Option<BTreeMap<String, String>> {
     let joined = |node: Node| node.items().iter().filter_map(Node::verbatim).collect::<Vec<_>>().join(",");
-    Some(node.named(forms::flag_name).into_iter().map(|(flag, node)| (flag, joined(node))).collect())
+    Some(node.named(parsers::flag_name).into_iter().map(|(flag, node)| (flag, joined(node))).collect())
 }

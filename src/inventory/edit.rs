@@ -1,7 +1,7 @@
-//! Edits an inventory on the operator's behalf.
+//! The steps that all edits of an inventory share: get plain TOML text, save the change, and check the result.
 //!
-//! The result is an inventory that parses, in the same encoding. Lines that an edit does not concern
-//! keep their bytes, though dotted keys of one table that stood apart are brought together.
+//! The result is a valid inventory in the same encoding. Lines that an edit does not concern keep their bytes, though
+//! dotted keys of one table that stood apart are brought together.
 
 use similar::{Algorithm, DiffTag, capture_diff_slices};
 use toml_edit::{DocumentMut, InlineTable, Item, Key};
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 
 /// The text that edits work on: plain TOML, line for line with the file, and ending in a newline.
 pub(super) fn clean(original: &[u8], file: &str) -> Result<String> {
-    let text = syntax::mend(&decode(original, file)?).text;
+    let text = syntax::normalize(&decode(original, file)?).text;
     Ok(if text.ends_with('\n') { text } else { text + "\n" })
 }
 
@@ -21,7 +21,7 @@ pub(super) fn editable(text: &str) -> Result<DocumentMut> {
     text.parse().map_err(|error: toml_edit::TomlError| Error::input(error.message()))
 }
 
-/// The file once its [`clean`] text has gone from `before` to `after`.
+/// Applies the change from `before` to `after`, which are both [`clean`] text, to the bytes of the original file.
 pub(super) fn save(original: &[u8], file: &str, before: &str, after: &str) -> Result<Vec<u8>> {
     Ok(encode_like(original, &restore(&decode_keeping_line_ends(original, file)?, before, after)))
 }
@@ -35,8 +35,9 @@ pub(super) fn reread(saved: &[u8], file: &str, change: &str) -> Result<Inventory
     })
 }
 
-/// The space before `}` belongs to the last value, so it strays when that is no longer last.
-/// A table over several lines may hold comments, and is left alone.
+/// Tidies the spaces of an inline table after a key is added or removed. `toml_edit` attaches the space before `}` to
+/// the last value, so it ends up misplaced when another value becomes last. A table over several lines may hold
+/// comments, and is left alone.
 pub(super) fn respace(table: &mut Item) {
     if let Some(inline) = table.as_inline_table_mut()
         && !inline.is_dotted()
@@ -59,19 +60,19 @@ fn restore(typed: &str, before: &str, after: &str) -> String {
     let (before, after): (Vec<_>, Vec<_>) = (before.lines().collect(), after.lines().collect());
 
     let mut text = typed[..typed.len() - body.len()].to_owned();
-    let mut open = false;
+    let mut needs_line_end = false;
     for change in capture_diff_slices(Algorithm::Myers, &before, &after) {
         let (tag, old, new) = change.as_tag_tuple();
         if tag == DiffTag::Equal {
             text.extend(lines[old].iter().copied());
-            open = !text.ends_with(['\r', '\n']);
+            needs_line_end = !text.ends_with(['\r', '\n']);
             continue;
         }
         // Endings may be mixed, so new lines take that of the line they replace or follow.
         let mut nearby = lines.iter().take(old.start + 1).rev();
         let ending = nearby.find_map(|line| Some(&line[line.find(['\r', '\n'])?..])).unwrap_or("\n");
         for line in &after[new] {
-            if std::mem::take(&mut open) {
+            if std::mem::take(&mut needs_line_end) {
                 text.push_str(ending);
             }
             text.extend([line, ending]);

@@ -5,8 +5,8 @@ use std::net::Ipv4Addr;
 use serde_json::Value;
 
 use super::address::{self, Pattern, Target};
-use super::forms::{self, Checked};
 use super::keys::{Keys, keys};
+use super::parsers::{self, Checked};
 use super::reader::Node;
 use super::report::Problem;
 use super::rules::{include, text};
@@ -69,8 +69,8 @@ impl HostEntry {
     }
 
     pub fn members(&self) -> Checked<Vec<Member>> {
-        let mut names = self.one_per_address("name", &self.name, forms::host_name)?.into_iter();
-        let mut node_ips = self.one_per_address("node_ip", &self.node_ip, forms::ipv4)?.into_iter();
+        let mut names = self.one_per_address("name", &self.name, parsers::host_name)?.into_iter();
+        let mut node_ips = self.one_per_address("node_ip", &self.node_ip, parsers::ipv4)?.into_iter();
         let members = self.address.expand(address::target)?.into_iter().map(|target| {
             agree("user", &target.user, &self.settings.ssh.values.user)?;
             agree("port", &target.port, &self.settings.ssh.values.port)?;
@@ -84,7 +84,7 @@ impl HostEntry {
         &self,
         key: &str,
         pattern: &Option<Pattern>,
-        form: fn(&str) -> Checked<T>,
+        parser: fn(&str) -> Checked<T>,
     ) -> Checked<Vec<T>> {
         let Some(pattern) = pattern else {
             return Ok(Vec::new());
@@ -96,7 +96,7 @@ impl HostEntry {
                 "give both a range of the same length, or list the hosts one by one",
             ));
         }
-        pattern.expand(form)
+        pattern.expand(parser)
     }
 }
 

@@ -8,10 +8,10 @@ use std::net::Ipv4Addr;
 
 use serde_json::Value;
 
-use super::forms::{self, Checked};
 use super::host_entry::{self, HostEntry, Member};
 use super::keys::{Keys, Section, keys};
 use super::model::{Host, Pool, Role, Taint};
+use super::parsers::{self, Checked};
 use super::reader::{Node, Table};
 use super::report::Problem;
 use super::root::RootKeys;
@@ -21,9 +21,10 @@ use super::settings::{RuntimeSettings, Settings};
 use crate::names::HostName;
 
 pub(super) const MAX_HOSTS: usize = 5000;
-/// Of all hosts with their settings, as JSON.
+/// The limit on the size of all hosts with their inherited settings, measured as JSON.
 const MAX_RESOLVED_BYTES: usize = 64 << 20;
-/// In all hosts' `vars` and `config`. In memory a value takes many times what it does as JSON.
+/// The limit on the number of values in all hosts' `vars` and `config`. The size limit is not enough, since a value
+/// takes many times more memory than its JSON.
 const MAX_RESOLVED_VALUES: usize = 2_000_000;
 
 const CONTROL_PLANE: &str = "node-role.kubernetes.io/control-plane";
@@ -68,7 +69,7 @@ pub(super) fn pools_schema() -> Value {
 }
 
 /// A host with its entry in the file, so that later checks can report a line.
-pub(super) struct Listed<'a> {
+pub(super) struct ListedHost<'a> {
     pub host: Host,
     pub node: Node<'a>,
 }
@@ -88,11 +89,11 @@ pub(super) fn too_many_hosts() -> Problem {
     )
 }
 
-pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, Pool>) {
+pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<ListedHost<'a>>, BTreeMap<String, Pool>) {
     let cluster = Settings::read(root).unwrap_or_default();
     let masters = MastersKeys::under(root, RootKeys::masters());
     let mut written = Vec::new();
-    for (name, node) in root.named(RootKeys::pools().name, forms::name) {
+    for (name, node) in root.named(RootKeys::pools().name, parsers::name) {
         let table = PoolKeys::open(&node);
         let (settings, runtime) = (Settings::read_for_nodes(&table), RuntimeSettings::read(&table).unwrap_or_default());
         written.push((name, node, table, settings, runtime));
@@ -111,38 +112,38 @@ pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, P
         runtime.check(table);
     }
     runtime.check(&masters);
-    let (mut roster, hosts_key) = (Roster::default(), GroupKeys::hosts().name);
+    let (mut host_list, hosts_key) = (HostList::default(), GroupKeys::hosts().name);
     if let Some(list) = masters.require(hosts_key, HOSTS_EXAMPLE) {
         if list.items().is_empty() {
             list.refuse("a cluster needs at least one master", format!("list one: {HOSTS_EXAMPLE}"));
         }
         let (role, pool) = (Role::Master, masters_pool.clone());
-        roster.add_all(list, || Group { role, pool, settings, runtime });
+        host_list.add_all(list, || Group { role, pool, settings, runtime });
     }
 
     let mut pools = BTreeMap::new();
     for (name, _, table, settings, runtime) in &written {
-        let before = roster.hosts.len();
+        let before = host_list.hosts.len();
         // The masters' pool needs no hosts of its own. If `masters.pool` is misspelled, any pool may be that one.
         let holds_masters = pool_node.is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
         let list = if holds_masters { table.get(hosts_key) } else { table.require(hosts_key, HOSTS_EXAMPLE) };
         if let Some(list) = list.filter(|list| !list.items().is_empty()) {
             runtime.check(table);
-            roster.add_all(list, || Group {
+            host_list.add_all(list, || Group {
                 role: Role::Worker,
                 pool: Some(name.clone()),
                 settings: cluster.overridden_by(settings),
                 runtime: runtime.clone(),
             });
         }
-        let own = roster.hosts.len() - before;
+        let own = host_list.hosts.len() - before;
         let budget =
-            PoolKeys::max_unavailable().node(table).and_then(|node| node.parse(|text| forms::budget(text, own)));
+            PoolKeys::max_unavailable().node(table).and_then(|node| node.parse(|text| parsers::budget(text, own)));
         pools.insert(name.clone(), Pool { max_unavailable: budget.unwrap_or(1) });
     }
 
     for (name, node, ..) in &written {
-        let taken = match roster.lines.get(&Identity::Name(name.clone())) {
+        let taken = match host_list.lines.get(&Identity::Name(name.clone())) {
             Some(line) => format!("the host on line {line}"),
             None if name == "masters" => "the masters".to_owned(),
             None => continue,
@@ -150,15 +151,15 @@ pub(super) fn read<'a>(root: &Table<'a>) -> (Vec<Listed<'a>>, BTreeMap<String, P
         let cause = format!("`--limit {name}` would also mean {taken}");
         node.refuse(cause, "give the pool another name");
     }
-    (roster.hosts, pools)
+    (host_list.hosts, pools)
 }
 
 fn pool_among(text: &str, names: &[&str]) -> Checked<String> {
-    let name = forms::name(text)?;
+    let name = parsers::name(text)?;
     if names.contains(&name.as_str()) {
         return Ok(name);
     }
-    let help = match super::reader::slip(&name, names) {
+    let help = match super::reader::closest_word(&name, names) {
         Some(meant) => format!("did you mean `{meant}`?"),
         None => format!("add [pools.{name}], or remove this key"),
     };
@@ -174,7 +175,7 @@ fn master_settings(masters: &Table) -> Settings {
     settings
 }
 
-/// What only one host may have.
+/// A name or an address that no two hosts may share.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Identity {
     Name(String),
@@ -183,21 +184,22 @@ enum Identity {
 }
 
 #[derive(Default)]
-struct Roster<'a> {
-    hosts: Vec<Listed<'a>>,
+struct HostList<'a> {
+    hosts: Vec<ListedHost<'a>>,
+    /// The line that first used each identity.
     lines: BTreeMap<Identity, usize>,
-    /// Counts faulty hosts too, since they cost as much to spell out.
+    /// The number of hosts so far. It includes invalid ones, since expanding their ranges costs just as much.
     count: usize,
     bytes: usize,
     values: usize,
 }
 
-impl<'a> Roster<'a> {
+impl<'a> HostList<'a> {
     fn is_over_limit(&self) -> bool {
         self.count > MAX_HOSTS || self.bytes > MAX_RESOLVED_BYTES || self.values > MAX_RESOLVED_VALUES
     }
 
-    /// The group is made only if it is needed, since that copies the cluster's settings.
+    /// Adds the hosts of one `hosts` list. The group is built lazily, since building it copies the cluster's settings.
     fn add_all(&mut self, list: &Node<'a>, group: impl FnOnce() -> Group) {
         let group = std::cell::LazyCell::new(group);
         for node in list.items() {
@@ -243,13 +245,13 @@ impl<'a> Roster<'a> {
                 vars: settings.vars,
                 preflight: settings.preflight,
             };
-            // Two ranges that overlap are one mistake, not one for each host.
+            // Only the first clash is reported, since two ranges that overlap are a single mistake.
             let claim = self.claim(&host, node.line());
             clashed = clashed || node.check(claim).is_none();
             self.bytes += serde_json::to_vec(&host).map_or(0, |json| json.len());
             let configs = host.components.values().flat_map(|component| component.config.values());
             self.values += host.vars.values().chain(configs).map(count_values).sum::<usize>();
-            self.hosts.push(Listed { host, node: node.clone() });
+            self.hosts.push(ListedHost { host, node: node.clone() });
             if self.bytes > MAX_RESOLVED_BYTES || self.values > MAX_RESOLVED_VALUES {
                 let limit = match self.bytes > MAX_RESOLVED_BYTES {
                     true => format!("{} MB", MAX_RESOLVED_BYTES >> 20),
@@ -263,6 +265,7 @@ impl<'a> Roster<'a> {
         }
     }
 
+    /// Records the host's name and addresses as taken, and fails if another host has one of them.
     fn claim(&mut self, host: &Host, line: usize) -> Checked<()> {
         let name = host.name.as_ref().map(HostName::to_string);
         if name.as_deref() == Some("masters") {

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::forms::{self, Checked, not_a, without_login};
 use super::keys::section;
+use super::parsers::{self, Checked, not_a, without_login};
 use super::report::Problem;
 use super::rules::{Rule, boolean, list, named, table, text};
 use super::{Login, address};
@@ -26,7 +26,7 @@ section! {
         /// The image of the pods that `kpush check` starts.
         check: Option<String> = reference(),
         /// A relative path starts from the inventory's folder.
-        preload: Vec<PathBuf> = list("Image archives for every node's runtime", forms::path),
+        preload: Vec<PathBuf> = list("Image archives for every node's runtime", parsers::path),
         /// Applies to the `preload` archives and to the images of a bundle.
         #[serde(skip_serializing_if = "std::ops::Not::not")]
         public: bool = boolean("Whether hosts may pass those archives on to each other, unencrypted").or(false),
@@ -40,7 +40,7 @@ section! {
 section! {
     #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
     pub struct Registry {
-        ca: Option<PathBuf> = text("A file of PEM certificates", forms::path).optional(),
+        ca: Option<PathBuf> = text("A file of PEM certificates", parsers::path).optional(),
         #[serde(flatten)]
         login: Option<Login> = Login::rule().optional(),
     }
@@ -58,15 +58,15 @@ section! {
 }
 
 fn reference() -> Rule<Option<String>> {
-    text("An image reference", forms::image).optional()
+    text("An image reference", parsers::image).optional()
 }
 
 fn mirror(text: &str) -> Checked<String> {
-    without_login(forms::origin(text)?, "give the mirror's host a `user` and a `password` under [images.registries]")
+    without_login(parsers::origin(text)?, "give the mirror's host a `user` and a `password` under [images.registries]")
 }
 
 fn proxy_url(text: &str) -> Checked<String> {
-    let url = without_login(forms::origin(text)?, "give `user` and `password` beside `url`")?;
+    let url = without_login(parsers::origin(text)?, "give `user` and `password` beside `url`")?;
     let (scheme, host) = url.split_once("://").unwrap_or_default();
     let help = "write a scheme, a host and a port, such as \"http://proxy.example:3128\"";
     let host = address::registry(host).map_err(|_| Problem::new("not the URL of a proxy", help))?;

@@ -83,7 +83,8 @@ macro_rules! keys {
 
             impl Keys for $name {
                 fn declarations() -> &'static [Declaration] {
-                    static ALL: LazyLock<Vec<Declaration>> = LazyLock::new(|| [$($name::$key().declarations()),*].concat());
+                    static ALL: LazyLock<Vec<Declaration>> =
+                        LazyLock::new(|| [$($name::$key().declarations()),*].concat());
                     &ALL
                 }
             }

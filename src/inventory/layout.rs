@@ -1,6 +1,6 @@
-//! Puts items into the text of a TOML list and takes them out, in the layout that the list has.
+//! Adds and removes items in the text of a TOML list, keeping the list's layout.
 //!
-//! Only the item, its comma and the comment on a line that it has to itself are ever removed.
+//! Removing an item removes only the item, its comma and, if it has a line to itself, the comment on that line.
 
 use std::ops::Range;
 
@@ -14,13 +14,13 @@ pub(super) fn line_start(text: &str, at: usize) -> usize {
     text[..at].rfind('\n').map_or(0, |newline| newline + 1)
 }
 
-/// Where the line after that of `at` starts.
+/// The offset at which the line after the one holding `at` starts.
 pub(super) fn next_line(text: &str, at: usize) -> usize {
     text[at..].find('\n').map_or(text.len(), |newline| at + newline + 1)
 }
 
-/// Where a table ends whose last value ends at `at`. Comments right below it are its own, unless
-/// they run into the next header.
+/// The offset at which a table ends, given that its last value ends at `at`. Comments directly below that value belong
+/// to the table, unless they are directly above the next header.
 pub(super) fn table_end(text: &str, at: usize) -> usize {
     let end = next_line(text, at);
     let comments = text[end..].split_inclusive('\n').take_while(|line| line.trim_start().starts_with('#'));
@@ -52,7 +52,7 @@ fn comma_after(text: &str, mut at: usize) -> Option<usize> {
     }
 }
 
-/// What goes between `item` and a new neighbour.
+/// The comma and white space to put between `item` and a new item beside it.
 pub(super) fn separator(text: &str, item: &Span) -> String {
     if starts_line(text, item.start) { format!(",\n{}", indent(text, item.start)) } else { ", ".to_owned() }
 }

@@ -1,6 +1,6 @@
-//! Finds a group's `hosts` in the text of a sound inventory, however TOML lets it be written.
+//! Finds a group's `hosts` in the text of a valid inventory, in any of the ways that TOML can write it.
 //!
-//! A group is named by its pool, and the masters by `None`.
+//! A group is a pool or the masters. Functions take it as `Some(pool)`, or as `None` for the masters.
 
 use std::ops::Range;
 
@@ -27,7 +27,7 @@ pub(super) struct List {
 /// One item of a list.
 pub(super) struct Entry {
     pub form: Form,
-    /// Whole lines, for a [`Form::Section`].
+    /// Where the entry is in the text. For a [`Form::Section`] this covers whole lines.
     pub span: Span,
     /// The strings that may hold a range, in the order written.
     pub patterns: Vec<(Span, String)>,
@@ -37,7 +37,7 @@ pub(super) struct Entry {
 pub(super) enum Form {
     Text,
     Inline,
-    /// Under `[[pools.NAME.hosts]]`.
+    /// A table under its own `[[pools.NAME.hosts]]` header.
     Section,
 }
 
@@ -49,7 +49,7 @@ impl Entry {
     }
 }
 
-/// The group whose list has `host`. A master is not in that of its pool.
+/// The group whose `hosts` lists `host`. A master is listed under `[masters]`, even if it belongs to a pool.
 pub(super) fn group_of(host: &Host) -> Option<&str> {
     host.pool.as_deref().filter(|_| host.role == Role::Worker)
 }
@@ -63,13 +63,13 @@ pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-/// A sound `[NAME=]ADDRESS`, with each range narrowed to `places`.
+/// Rewrites a valid `[NAME=]ADDRESS` so that its ranges cover only the hosts at the indexes in `places`.
 pub(super) fn narrowed(text: &str, places: &Range<usize>) -> String {
     let part = |text: &str| Pattern::parse(text).map_or(text.to_owned(), |pattern| pattern.part(places));
     text.split('=').map(|text| part(text.trim_matches(is_space))).collect::<Vec<_>>().join("=")
 }
 
-/// Rising `places` as unbroken runs.
+/// Groups ascending indexes into ranges of consecutive ones.
 pub(super) fn runs(places: impl IntoIterator<Item = usize>) -> Vec<Range<usize>> {
     let mut runs: Vec<Range<usize>> = Vec::new();
     for place in places {
@@ -81,8 +81,8 @@ pub(super) fn runs(places: impl IntoIterator<Item = usize>) -> Vec<Range<usize>>
     runs
 }
 
-/// For an edit that would not come out as exactly what was asked for.
-pub(super) fn beyond_editing() -> Error {
+/// The error for an edit whose result would differ from what was asked for.
+pub(super) fn cannot_edit() -> Error {
     Error::input("kpush cannot make this change to the hosts as they are written").help("edit the file by hand")
 }
 
@@ -91,7 +91,7 @@ fn is_named(key: &str, pool: &str) -> bool {
 }
 
 fn spanned(text: &str) -> Result<DeTable<'_>> {
-    DeTable::parse(text).map(Spanned::into_inner).map_err(|_| beyond_editing())
+    DeTable::parse(text).map(Spanned::into_inner).map_err(|_| cannot_edit())
 }
 
 fn group<'a>(root: &'a DeTable<'a>, pool: Option<&str>) -> Option<(String, &'a Written<'a>)> {
@@ -102,7 +102,7 @@ fn group<'a>(root: &'a DeTable<'a>, pool: Option<&str>) -> Option<(String, &'a W
     pools.find(|(key, _)| is_named(key.get_ref(), pool)).map(|(key, table)| (path(Some(key.get_ref())), table))
 }
 
-/// Where `value` ends with all that is under it. A table's own span may be only its header.
+/// The offset at which `value` and everything nested in it ends. A table's own span may cover only its header.
 fn end(value: &Written) -> usize {
     let inner = match value.get_ref() {
         DeValue::Table(table) => table.values().map(end).max(),
@@ -112,12 +112,12 @@ fn end(value: &Written) -> usize {
     value.span().end.max(inner.unwrap_or(0))
 }
 
-/// The group's list, once [`with_list`] has made sure that it is one.
+/// Locates the group's `hosts`, which must be a TOML list. [`with_list`] makes sure of that.
 pub(super) fn find(text: &str, pool: Option<&str>) -> Result<List> {
     let root = spanned(text)?;
-    let (path, table) = group(&root, pool).ok_or_else(beyond_editing)?;
-    let hosts = table.get_ref().get("hosts").ok_or_else(beyond_editing)?;
-    let items = hosts.get_ref().as_array().ok_or_else(beyond_editing)?;
+    let (path, table) = group(&root, pool).ok_or_else(cannot_edit)?;
+    let hosts = table.get_ref().get("hosts").ok_or_else(cannot_edit)?;
+    let items = hosts.get_ref().as_array().ok_or_else(cannot_edit)?;
     Ok(List { path, span: hosts.span(), entries: items.iter().map(|item| entry(text, item)).collect() })
 }
 
@@ -135,15 +135,15 @@ fn entry(text: &str, item: &Written) -> Entry {
     Entry { form, span, patterns }
 }
 
-/// The text with the group's `hosts` as a list. The key may have held one host alone, and it or
-/// the whole pool may have been missing.
+/// Rewrites the text so that the group's `hosts` is a list. It wraps a single host in a list, and creates the key or
+/// the whole pool if either is missing.
 pub(super) fn with_list(text: &str, pool: Option<&str>) -> Result<String> {
     if find(text, pool).is_ok() {
         return Ok(text.to_owned());
     }
     let mut document = editable(text)?;
     let table = match pool {
-        None => document.get_mut("masters").ok_or_else(beyond_editing)?,
+        None => document.get_mut("masters").ok_or_else(cannot_edit)?,
         Some(pool) => {
             let Some(pools) = document.get_mut("pools") else {
                 return with_section(text, pool);
@@ -175,7 +175,7 @@ pub(super) fn with_list(text: &str, pool: Option<&str>) -> Result<String> {
     Ok(document.to_string())
 }
 
-/// `pool` is one that `with_list` has just made.
+/// Writes `settings` into a pool that [`with_list`] has just created.
 pub(super) fn with_settings(text: &str, pool: &str, settings: Vec<(&str, toml_edit::Value)>) -> Result<String> {
     let mut document = editable(text)?;
     let table = &mut document["pools"][pool];
@@ -207,7 +207,7 @@ pub(super) fn empty_section(path: &str) -> String {
     format!("[{path}]\nhosts = []\n")
 }
 
-/// A new pool goes below the others, or else at the end.
+/// Adds an empty pool below the other pools, or at the end of the file if there are none.
 fn with_section(text: &str, pool: &str) -> Result<String> {
     let root = spanned(text)?;
     let at = root.get("pools").map_or(text.len(), |pools| table_end(text, end(pools)));
@@ -215,8 +215,9 @@ fn with_section(text: &str, pool: &str) -> Result<String> {
     Ok(splice(text, at..at, &format!("{gap}{}", empty_section(&path(Some(pool))))))
 }
 
-/// Whether the pool has a header or keys of its own, and so outlasts the sections of its hosts.
-pub(super) fn stands_alone(text: &str, pool: &str) -> Result<bool> {
+/// Whether the pool has a header or keys of its own, so that it still exists once its `[[pools.NAME.hosts]]` tables are
+/// removed.
+pub(super) fn has_own_table(text: &str, pool: &str) -> Result<bool> {
     let document = editable(text)?;
     let mut pools = document.get("pools").and_then(Item::as_table).into_iter().flatten();
     let table = pools.find(|(key, _)| is_named(key, pool)).and_then(|(_, table)| table.as_table());

@@ -7,8 +7,8 @@ use std::collections::BTreeMap;
 use secrecy::SecretString;
 use serde::Serialize;
 
-use super::forms::Checked;
 use super::keys::{Keys, Section, keys, section};
+use super::parsers::Checked;
 use super::reader::Node;
 use super::report::Problem;
 use super::rules::{Rule, include, text};
@@ -43,25 +43,25 @@ impl Login {
     }
 }
 
-/// What those entries lead to on this machine. An error waits for whoever needs the value, so
-/// that a command which uses no registry needs no password.
+/// The passwords and certificates that the inventory points to, as read from the operator's machine. A failure to read
+/// one is stored until the value is needed, so a command that uses no registry needs no password.
 #[derive(Clone, Default)]
 pub struct Access {
-    /// PEM text, by registry.
+    /// The PEM certificates to trust, by registry.
     pub authorities: BTreeMap<String, Result<String>>,
     pub logins: BTreeMap<String, Result<Credentials>>,
     pub proxy: Option<Result<Credentials>>,
-    /// By the name of an artifact or an add-on, and the [server](super::url::server) of its source.
+    /// Logins for downloads, by the name of the artifact or add-on and the [server](super::url::server) of its source.
     /// The top level's mirror has the name [`Self::MIRROR`].
     pub downloads: BTreeMap<(String, String), Result<Credentials>>,
-    /// PEM text, by the same keys.
+    /// The PEM certificates to trust for downloads, keyed as `downloads` is.
     pub download_authorities: BTreeMap<(String, String), Result<String>>,
     /// The URL of the top level's mirror.
     pub mirror: Option<String>,
 }
 
 impl Access {
-    /// No artifact or add-on can have this name.
+    /// The name of the top level's mirror in `downloads`. It holds a space, so no artifact or add-on can have it.
     pub const MIRROR: &str = "the mirror";
 }
 

@@ -1,7 +1,9 @@
 //! The operator's description of the cluster, from the bytes of a file to an [`Inventory`].
 //!
-//! Nothing here does I/O. An inventory comes out only if the whole file is sound; otherwise every
-//! problem is reported at once, each with its line.
+//! Nothing here does I/O. An inventory comes out only if the whole file is valid; otherwise every problem is reported
+//! at once, each with its line.
+//!
+//! Each table has a file that declares its keys, starting from `root.rs`. To add a key, see `keys.rs`.
 
 mod add;
 mod addons;
@@ -13,7 +15,6 @@ mod cluster;
 mod components;
 mod edit;
 mod encoding;
-mod forms;
 mod host_entry;
 mod hosts;
 mod images;
@@ -23,6 +24,7 @@ mod lists;
 mod login;
 mod model;
 mod network;
+mod parsers;
 mod preflight;
 mod reader;
 mod remove;
@@ -51,11 +53,11 @@ pub use calico::Calico;
 pub use cluster::Cluster;
 pub use components::Component;
 pub use encoding::decode;
-pub use forms::parse_version;
 pub use images::*;
 pub use login::{Access, Credentials, Login};
 pub use model::*;
 pub use network::*;
+pub use parsers::parse_version;
 pub use preflight::Concern;
 pub use remove::without_hosts;
 pub use report::before_any_password;
@@ -85,9 +87,9 @@ pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
     }
     let typed = decode(bytes, file)?;
     check_tokens(&typed, file)?;
-    let mended = syntax::mend(&typed);
-    let report = Report::new(file, &typed, &mended.text);
-    let document = syntax::parse(&mended, &report);
+    let normalized = syntax::normalize(&typed);
+    let report = Report::new(file, &typed, &normalized.text);
+    let document = syntax::parse(&normalized, &report);
     let inventory = document.and_then(|document| root::read(&root::open(&document, &report)));
     report.finish()?;
     inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(file))

@@ -20,7 +20,7 @@ pub struct Inventory {
     /// Masters first, then each pool's hosts, in the order written.
     pub hosts: Vec<Host>,
     pub pools: BTreeMap<String, Pool>,
-    /// Only those that the file mentions; the others come from upstream.
+    /// The artifacts that the file mentions. All others come from upstream.
     pub artifacts: BTreeMap<String, Artifact>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mirror: Option<Mirror>,
@@ -29,13 +29,14 @@ pub struct Inventory {
     pub rollout: Rollout,
     pub tokens: BTreeMap<String, Token>,
     pub backup: Backup,
-    /// Those of the top level, for add-ons. Each host has its own.
+    /// The top level's `vars`, which add-ons are rendered with. Each host has its own merged `vars`.
     #[serde(skip)]
     pub vars: Map<String, Value>,
-    /// What `kpush.lock` and the bundle hold, which decides between today's default and an earlier one.
+    /// The images and artifacts that `kpush.lock` and the bundle pin. Where an earlier default is pinned, kpush keeps
+    /// it in place of today's.
     #[serde(skip)]
     pub pinned: BTreeSet<String>,
-    /// The run has a bundle, so hosts get no image but those above.
+    /// Whether the run installs from an offline bundle, in which case hosts get only the images in `pinned`.
     #[serde(skip)]
     pub is_bundled: bool,
 }
@@ -113,7 +114,7 @@ pub enum Encapsulation {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Host {
-    /// Without one, the host is named after its hostname.
+    /// The Node's name. A host without one is named after its hostname.
     pub name: Option<HostName>,
     /// Where SSH goes: an IP address, a DNS name or an alias from the SSH configuration.
     pub address: String,
@@ -127,18 +128,18 @@ pub struct Host {
     /// Sorted. Includes the control-plane taint on a master that is not schedulable.
     pub taints: Vec<Taint>,
     pub runtime_handlers: BTreeMap<String, RuntimeHandler>,
-    /// Behind criproxy, the backends after dockershim: each id with its socket.
+    /// The socket of each backend that criproxy has besides dockershim, by id.
     pub criproxy_backends: BTreeMap<String, String>,
     pub components: BTreeMap<String, Component>,
     /// The user's own values, for the user's own templates.
     pub vars: Map<String, Value>,
-    /// Whether each is checked. One that is not here is.
+    /// Whether each preflight check is on. A check that is not listed is on.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub preflight: BTreeMap<super::Concern, bool>,
 }
 
 impl Host {
-    /// Its name or, while that is unknown, its address.
+    /// The host's name for messages, or its address while the name is unknown.
     pub fn label(&self) -> String {
         self.name.as_ref().map_or_else(|| self.address.clone(), ToString::to_string)
     }
@@ -147,7 +148,8 @@ impl Host {
         self.components.get("kubelet")?.config.get(key)
     }
 
-    /// The pool whose budget it goes by. Masters go one at a time, whatever pool they are in.
+    /// The pool whose `max_unavailable` applies to this host. A master has none, since masters are changed one at a
+    /// time.
     pub fn rolls_with(&self) -> Option<&String> {
         self.pool.as_ref().filter(|_| self.role == Role::Worker)
     }
@@ -204,7 +206,7 @@ pub struct Pool {
     pub max_unavailable: usize,
 }
 
-/// Text here may hold `{version}`, `{arch}` and `{file}`.
+/// Where an artifact comes from. The text of a source may hold `{version}`, `{arch}` and `{file}`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Source {
@@ -213,7 +215,7 @@ pub enum Source {
     /// Upstream's layout and checksum files, under another origin.
     Mirror(#[serde(deserialize_with = "stored_url")] String),
     Url(#[serde(deserialize_with = "stored_url")] String),
-    /// As written: a relative one starts from the inventory's folder.
+    /// A file or a folder. A relative path starts from the inventory's folder.
     Path(PathBuf),
     /// A reference, or the path of an image archive.
     Image(String),
@@ -222,7 +224,7 @@ pub enum Source {
 }
 
 impl Source {
-    /// Where a login for this source goes.
+    /// The server that a login for this source is sent to.
     pub fn server(&self) -> Option<String> {
         match self {
             Self::Mirror(text) | Self::Url(text) => Some(url::server(text)),
@@ -231,7 +233,8 @@ impl Source {
     }
 }
 
-/// A record of format 1 may have a login in a source. It must reach no later record, backup or inventory.
+/// Reads a source's URL from the cluster's record, without its login. Records of format 1 could hold one, and it must
+/// not be copied into a later record, a backup or an inventory.
 fn stored_url<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
     String::deserialize(input).map(|text| url::without_login(&text))
 }

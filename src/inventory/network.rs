@@ -6,10 +6,10 @@ use ipnet::Ipv4Net;
 use serde::Serialize;
 
 use super::calico::{self, Calico};
-use super::forms::{self, Checked, not_a};
-use super::hosts::Listed;
+use super::hosts::ListedHost;
 use super::keys::{Keys, Section, section};
 use super::model::{Backend, Engine};
+use super::parsers::{self, Checked, not_a};
 use super::reader::Table;
 use super::rules::{Rule, boolean, choice, integer, table_or_defaults, text};
 
@@ -28,7 +28,7 @@ section! {
         /// The range is at least a /24, which is what each node gets.
         pods: Ipv4Net = range_or("The pods' range; \"10.244.0.0/16\" by default", PODS),
         services: Ipv4Net = range_or("The Services' range; \"10.96.0.0/12\" by default", SERVICES),
-        nodes: Option<Ipv4Net> = text("The range that picks each host's node_ip", forms::range).optional(),
+        nodes: Option<Ipv4Net> = text("The range that picks each host's node_ip", parsers::range).optional(),
         /// When this is unset, the engine works out the MTU.
         mtu: Option<u16> = integer("Of pods' interfaces", mtu).optional(),
         kube_proxy: bool = boolean("False only with the engine none").or(true),
@@ -52,10 +52,10 @@ section! {
 
 /// An invalid range does not fall back to `default`, which would lead to errors about overlaps that do not exist.
 fn range_or(description: &str, default: Ipv4Net) -> Rule<Ipv4Net> {
-    text(description, forms::range).or_else(move |table, name| table.get(name).is_none().then_some(default))
+    text(description, parsers::range).or_else(move |table, name| table.get(name).is_none().then_some(default))
 }
 
-pub(super) fn read(table: &Table, hosts: &[Listed]) -> Option<Network> {
+pub(super) fn read(table: &Table, hosts: &[ListedHost]) -> Option<Network> {
     let network = Network::read(table);
     check_ranges(table, hosts);
     calico::check(&Calico::under(table, Network::calico()), hosts);
@@ -85,7 +85,7 @@ fn check_engine(table: &Table, engine: Engine) {
     }
 }
 
-fn check_ranges(table: &Table, hosts: &[Listed]) {
+fn check_ranges(table: &Table, hosts: &[ListedHost]) {
     let (pods, services) = (Network::pods().read(table), Network::services().read(table));
     if let Some(pods) = pods {
         // Calico needs no /24 for each host, since it hands out smaller blocks as nodes need them.
@@ -108,7 +108,7 @@ fn mtu(text: &str) -> Checked<u16> {
     mtu.ok_or_else(|| not_a(text, "an MTU", "use a number from 576 to 65535, such as 1450"))
 }
 
-fn check_room(table: &Table, pods: Ipv4Net, hosts: &[Listed]) {
+fn check_room(table: &Table, pods: Ipv4Net, hosts: &[ListedHost]) {
     let room = 24u8.checked_sub(pods.prefix_len()).map_or(0, |bits| 1usize << bits);
     let needed = hosts.len().max(1);
     let place = Network::pods().node(table).or(hosts.get(room).map(|listed| &listed.node));
@@ -135,8 +135,8 @@ fn check_overlaps(table: &Table, ranges: &[(&str, Ipv4Net)]) {
     }
 }
 
-fn check_node_ips(hosts: &[Listed], ranges: &[(&str, Ipv4Net)]) {
-    for Listed { host, node } in hosts {
+fn check_node_ips(hosts: &[ListedHost], ranges: &[(&str, Ipv4Net)]) {
+    for ListedHost { host, node } in hosts {
         let Some(ip) = host.node_ip else { continue };
         if ip.is_loopback() || ip.is_unspecified() || ip.is_multicast() || ip.is_broadcast() {
             let cause = format!("other hosts cannot reach the node_ip {ip}");

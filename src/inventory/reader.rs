@@ -1,13 +1,13 @@
-//! Typed access to a parsed document, with the place of every value.
+//! Typed access to a parsed TOML document, which keeps the position of every value.
 //!
-//! A value that is there but cannot be had has been reported, so callers carry on without it.
+//! A method that cannot give a value that is in the file has already reported why, so callers carry on without it.
 
 use std::collections::BTreeMap;
 
 use serde_json::{Map, Number, Value};
 use toml::de::{DeTable, DeValue};
 
-use super::forms::Checked;
+use super::parsers::Checked;
 use super::report::{Problem, Report, clip};
 use super::syntax::is_space;
 use crate::names::closest;
@@ -28,9 +28,11 @@ const SYNONYMS: &[(&str, &str)] = &[
     ("workers", "pools"),
 ];
 
-/// No key or choice is longer, which keeps paths short and the search for a slip cheap.
+/// The length that keys and choices are cut to. No known one is longer, and cutting keeps messages short and the search
+/// for a similar word cheap.
 const MAX_WORD: usize = 64;
 
+/// A value in the file, with its position for errors.
 #[derive(Clone)]
 pub(super) struct Node<'a> {
     report: &'a Report<'a>,
@@ -58,7 +60,7 @@ impl<'a> Node<'a> {
         checked.map_err(|problem| self.refuse(problem.cause, problem.help)).ok()
     }
 
-    /// The same without the file's line, which may hold a secret.
+    /// Reports a problem without quoting the file's line, which may hold a secret.
     pub fn refuse_unquoted(&self, cause: &str, help: &str) {
         self.report.add(None, Problem::new(format!("{}: {cause}", self.path), help));
     }
@@ -77,7 +79,7 @@ impl<'a> Node<'a> {
     }
 
     fn printable(&self, text: &str) -> Option<String> {
-        // YAML takes the two Unicode separators for line breaks.
+        // U+2028 and U+2029 count as control characters, since YAML takes them for line breaks.
         let control = |next: &char| next.is_control() || matches!(next, '\u{2028}' | '\u{2029}');
         let Some(character) = text.chars().find(control) else {
             return Some(text.to_owned());
@@ -94,7 +96,7 @@ impl<'a> Node<'a> {
         match self.value {
             DeValue::String(text) => self.printable(text),
             DeValue::Integer(_) => self.json().map(|number| number.to_string()),
-            // As written, since 1.30 and 1.3 are the same number.
+            // A float keeps its spelling, since the version 1.30 would otherwise become 1.3.
             DeValue::Float(number) => Some(number.as_str().to_owned()),
             DeValue::Boolean(value) => Some(value.to_string()),
             DeValue::Table(_) => {
@@ -104,13 +106,13 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// The value's text without stray spaces, in the form that `form` checks.
-    pub fn parse<T>(&self, form: impl FnOnce(&str) -> Checked<T>) -> Option<T> {
+    /// Trims the value's text and parses it. A failure is reported at the value's line.
+    pub fn parse<T>(&self, parser: impl FnOnce(&str) -> Checked<T>) -> Option<T> {
         let text = match self.value {
             DeValue::String(text) => self.printable(text.trim_matches(is_space))?,
             _ => self.verbatim()?,
         };
-        self.check(form(&text))
+        self.check(parser(&text))
     }
 
     /// A list's items. One value alone is a list of one.
@@ -147,12 +149,12 @@ impl<'a> Node<'a> {
         entries
     }
 
-    /// The entries of a table whose keys the user chooses, each key in the form that `form` checks.
-    pub fn named(&self, form: impl Fn(&str) -> Checked<String>) -> Vec<(String, Self)> {
+    /// The entries of a table whose keys the operator chooses. Keys that are the same once parsed are refused.
+    pub fn named(&self, parser: impl Fn(&str) -> Checked<String>) -> Vec<(String, Self)> {
         let mut lines = BTreeMap::new();
         let mut named = Vec::new();
         for (key, node) in self.entries() {
-            let Some(name) = node.check(form(key.trim_matches(is_space))) else {
+            let Some(name) = node.check(parser(key.trim_matches(is_space))) else {
                 continue;
             };
             match lines.insert(name.clone(), node.line()) {
@@ -163,7 +165,7 @@ impl<'a> Node<'a> {
         named
     }
 
-    /// A table whose keys must be among `keys`.
+    /// Opens a table, and reports each of its keys that is not among `keys`.
     pub fn table(&self, keys: &[&str]) -> Table<'a> {
         let mut table = Table {
             report: self.report,
@@ -180,7 +182,7 @@ impl<'a> Node<'a> {
                 table.entries.insert(key, node);
                 continue;
             }
-            let meant = synonym(key, keys).or_else(|| slip(key, keys));
+            let meant = synonym(key, keys).or_else(|| closest_word(key, keys));
             table.explained.extend(meant.map(str::to_owned));
             node.refuse(
                 "unknown key",
@@ -217,13 +219,13 @@ impl<'a> Node<'a> {
     }
 }
 
-/// A table with fixed keys. One that the file lacks reads as empty.
+/// A table with a fixed set of keys. A table that the file lacks is read as empty.
 pub(super) struct Table<'a> {
     report: &'a Report<'a>,
     path: String,
     offset: Option<usize>,
     entries: BTreeMap<&'a str, Node<'a>>,
-    /// Keys whose absence an earlier error accounts for, such as a misspelling.
+    /// Keys that are not reported as missing, because an earlier error such as a misspelling already explains that.
     explained: Vec<String>,
 }
 
@@ -237,8 +239,8 @@ impl<'a> Table<'a> {
         self.entries.get(key)
     }
 
-    pub fn named(&self, key: &str, form: impl Fn(&str) -> Checked<String>) -> Vec<(String, Node<'a>)> {
-        self.get(key).map(|node| node.named(form)).unwrap_or_default()
+    pub fn named(&self, key: &str, parser: impl Fn(&str) -> Checked<String>) -> Vec<(String, Node<'a>)> {
+        self.get(key).map(|node| node.named(parser)).unwrap_or_default()
     }
 
     pub fn section(&self, key: &str, keys: &[&str]) -> Self {
@@ -287,7 +289,7 @@ fn synonym(typed: &str, keys: &[&str]) -> Option<&'static str> {
     SYNONYMS.iter().find(fits).map(|(_, ours)| *ours)
 }
 
-/// The word that `typed` is most likely a slip for.
-pub(super) fn slip<'w>(typed: &str, words: &[&'w str]) -> Option<&'w str> {
+/// The word that `typed` is most likely a misspelling of.
+pub(super) fn closest_word<'w>(typed: &str, words: &[&'w str]) -> Option<&'w str> {
     closest(&clip(typed, MAX_WORD), words.iter().copied())
 }

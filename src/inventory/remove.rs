@@ -1,16 +1,16 @@
-//! Takes hosts out of an inventory. Every other host, and every pool, reads as it did before.
+//! Removes hosts from the text of an inventory. Every other host, and every pool, keeps its settings.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use super::edit::{clean, reread, save};
 use super::layout::{self, splice};
-use super::lists::{self, Entry, Form, List, beyond_editing, group_of};
+use super::lists::{self, Entry, Form, List, cannot_edit, group_of};
 use super::model::Role;
 use super::parse;
 use crate::error::{Error, Result};
 
-/// The file without the hosts at these places in the Inventory's `hosts`.
+/// Returns the file without the hosts at these indexes in the inventory's `hosts`.
 pub fn without_hosts(original: &[u8], file: &str, places: &BTreeSet<usize>) -> Result<Vec<u8>> {
     let hosts = parse(original, file)?.hosts;
     if let Some(place) = places.last().filter(|place| **place >= hosts.len()) {
@@ -29,21 +29,21 @@ pub fn without_hosts(original: &[u8], file: &str, places: &BTreeSet<usize>) -> R
     let before = clean(original, file)?;
     let mut text = before.clone();
     for (pool, stays) in groups.iter().filter(|(_, stays)| stays.contains(&false)) {
-        text = thin(&text, *pool, stays).map_err(|error| error.at(file))?;
+        text = remove_from_group(&text, *pool, stays).map_err(|error| error.at(file))?;
     }
     let saved = save(original, file, &before, &text)?;
     let after = reread(&saved, file, "without these hosts")?;
     if !after.hosts.iter().eq(kept()) {
-        return Err(beyond_editing().at(file));
+        return Err(cannot_edit().at(file));
     }
     Ok(saved)
 }
 
-/// `stays` has an answer for each of the group's hosts.
-fn thin(text: &str, pool: Option<&str>, mut stays: &[bool]) -> Result<String> {
+/// Removes hosts from one group's list. `stays` says, for each of the group's hosts in order, whether to keep it.
+fn remove_from_group(text: &str, pool: Option<&str>, mut stays: &[bool]) -> Result<String> {
     let mut text = lists::with_list(text, pool)?;
     let counts: Vec<usize> = lists::find(&text, pool)?.entries.iter().map(Entry::count).collect();
-    // From the end, so that the items still to come keep their index.
+    // Entries are edited from last to first, so that removing one does not shift the indexes of the rest.
     for (index, count) in counts.into_iter().enumerate().rev() {
         let own;
         (stays, own) = stays.split_at(stays.len().saturating_sub(count));
@@ -53,7 +53,7 @@ fn thin(text: &str, pool: Option<&str>, mut stays: &[bool]) -> Result<String> {
         let list = lists::find(&text, pool)?;
         let runs = lists::runs((0..own.len()).filter(|place| own[*place]));
         text = if runs.is_empty() {
-            without(&text, pool, &list, index)?
+            remove_entry(&text, pool, &list, index)?
         } else {
             split(&text, &list.entries[index], &runs)
         };
@@ -61,24 +61,24 @@ fn thin(text: &str, pool: Option<&str>, mut stays: &[bool]) -> Result<String> {
     Ok(text)
 }
 
-fn without(text: &str, pool: Option<&str>, list: &List, index: usize) -> Result<String> {
+fn remove_entry(text: &str, pool: Option<&str>, list: &List, index: usize) -> Result<String> {
     let Entry { form, span, .. } = &list.entries[index];
     if *form != Form::Section {
         let previous = list.entries[..index].last().map(|entry| &entry.span);
         return Ok(layout::remove(text, &list.span, previous, span));
     }
     if let (Some(name), 1) = (pool, list.entries.len())
-        && !lists::stands_alone(text, name)?
+        && !lists::has_own_table(text, name)?
     {
         return Ok(splice(text, span.clone(), &lists::empty_section(&list.path)));
     }
-    // The blank line above goes too, unless it is all that sets the next section apart.
+    // The blank line above the entry is removed too, unless it is the only one before the next section.
     let below = &text[span.end..];
     let gap = text[..span.start].ends_with("\n\n") && (below.is_empty() || below.starts_with('\n'));
     lists::with_list(&splice(text, span.start - usize::from(gap)..span.end, ""), pool)
 }
 
-/// Replaces a range with a copy of its item for each of `runs`.
+/// Replaces an entry that has a range with one copy for each of `runs`, the parts of the range that stay.
 fn split(text: &str, entry: &Entry, runs: &[Range<usize>]) -> String {
     let start = entry.span.start;
     let copy = |run| {

@@ -14,7 +14,7 @@ const MAX_PROBLEMS: usize = 50;
 const MAX_SENTENCE: usize = 300;
 const MAX_EVIDENCE: usize = 160;
 
-/// What is wrong and the way out, before the place is known.
+/// What is wrong and how to fix it. The caller adds the file and the line.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub cause: String,
@@ -37,7 +37,8 @@ pub(super) struct Report<'a> {
 }
 
 impl<'a> Report<'a> {
-    /// Offsets count in `parsed`, and evidence is quoted from `typed`, which has the same lines.
+    /// Offsets refer to `parsed`, the normalized text. Lines are quoted from `typed`, the text as the operator wrote
+    /// it. The two have the same line numbers.
     pub fn new(file: &'a str, typed: &'a str, parsed: &str) -> Self {
         let breaks = parsed.match_indices('\n').map(|(offset, _)| offset + 1);
         Self {
@@ -53,7 +54,7 @@ impl<'a> Report<'a> {
         self.line_starts.partition_point(|start| *start <= offset)
     }
 
-    /// Without an offset the problem is the whole file's, such as a table that it lacks.
+    /// Records a problem. One without an offset concerns the whole file, such as a missing table.
     pub fn add(&self, offset: Option<usize>, problem: Problem) {
         let (mut problems, mut seen) = (self.problems.borrow_mut(), self.seen.borrow_mut());
         let entry = (offset, problem);
@@ -100,8 +101,8 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Errors end up in logs, so a line is quoted only as far as a password key, a login or a URL's query.
-/// The line is at fault, so nothing says where a URL in it ends.
+/// Cuts a line short at a password key, a login or a URL's query, since errors that quote it end up in logs. All the
+/// rest is dropped, because in a malformed line there is no telling where the secret ends.
 pub fn before_any_password(line: &str) -> Cow<'_, str> {
     let lower = line.to_ascii_lowercase();
     let keys = ["password", "passphrase"].map(|key| lower.find(key).map(|at| at + key.len()));

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use serde::{Serialize, Serializer};
 
-use super::forms;
 use super::keys::section;
+use super::parsers;
 use super::rules::text;
 
 section! {
@@ -13,13 +13,13 @@ section! {
     pub struct Rollout {
         #[serde(serialize_with = "optional_duration")]
         gate_timeout: Option<Duration> =
-            text("Replaces the time limit of every built-in gate", forms::timeout).optional(),
+            text("Replaces the time limit of every built-in gate", parsers::timeout).optional(),
         #[serde(serialize_with = "duration")]
-        hold: Duration = text("How long a restarted node must stay healthy; \"10s\" by default", forms::duration)
+        hold: Duration = text("How long a restarted node must stay healthy; \"10s\" by default", parsers::duration)
             .or(Duration::from_secs(10)),
         #[serde(serialize_with = "duration")]
         drain_timeout: Duration =
-            text("How long a drain may take; \"5m\" by default", forms::timeout).or(Duration::from_mins(5)),
+            text("How long a drain may take; \"5m\" by default", parsers::timeout).or(Duration::from_mins(5)),
     }
 }
 

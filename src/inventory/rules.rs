@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use super::forms::{self, Checked};
 use super::keys::{Declaration, Section};
+use super::parsers::{self, Checked};
 use super::reader::{Node, Table};
 use super::schema;
 
@@ -83,12 +83,12 @@ pub(super) fn integer<T: 'static>(description: &str, parser: Parser<T>) -> Rule<
 }
 
 pub(super) fn boolean(description: &str) -> Rule<bool> {
-    Rule::new(schema::typed("boolean", description), |node| node.parse(forms::boolean))
+    Rule::new(schema::typed("boolean", description), |node| node.parse(parsers::boolean))
 }
 
 pub(super) fn choice<T: Copy + Sync>(description: &str, choices: &'static [(&str, T)]) -> Rule<T> {
     let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
-    Rule::new(schema::choice(description, &words), |node| node.parse(|text| forms::choice(text, choices)))
+    Rule::new(schema::choice(description, &words), |node| node.parse(|text| parsers::choice(text, choices)))
 }
 
 /// A list of texts, which is empty by default.

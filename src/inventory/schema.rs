@@ -33,7 +33,13 @@ pub(super) fn table<K: Keys>(description: &str) -> Value {
 pub(super) fn table_of(description: &str, keys: &[Declaration]) -> Value {
     let required: Vec<_> = keys.iter().filter(|key| key.is_required).map(|key| key.name).collect();
     let properties: Value = keys.iter().map(|key| (key.name, key.schema.clone())).collect();
-    json!({ "type": "object", "description": description, "required": required, "properties": properties, "additionalProperties": false })
+    json!({
+        "type": "object",
+        "description": description,
+        "required": required,
+        "properties": properties,
+        "additionalProperties": false,
+    })
 }
 
 /// A table whose keys the operator chooses.

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 
 use serde::Serialize;
 
-use super::forms::{self, Checked};
 use super::keys::Key;
+use super::parsers::{self, Checked};
 use super::reader::{Node, Table};
 use super::report::Problem;
 use crate::names::is_word;
@@ -15,7 +15,7 @@ use crate::names::is_word;
 #[serde(rename_all = "lowercase")]
 pub enum SecretSource {
     Env(String),
-    /// As written. It may start with `~`.
+    /// The path as written in the inventory. It may start with `~`.
     File(PathBuf),
 }
 
@@ -47,5 +47,5 @@ pub(super) fn variable(text: &str) -> Checked<SecretSource> {
 }
 
 pub(super) fn file(text: &str) -> Checked<SecretSource> {
-    forms::path(text).map(SecretSource::File)
+    parsers::path(text).map(SecretSource::File)
 }

@@ -11,7 +11,7 @@ use super::keys::{Section, section};
 use super::reader::{Node, Table};
 use super::rules::{Rule, choice, named, object, table, text};
 use super::ssh::SshLayer;
-use super::{Component, Concern, Runtime, Taint, components, forms, preflight, schema};
+use super::{Component, Concern, Runtime, Taint, components, parsers, preflight, schema};
 
 const RUNTIMES: &[(&str, Runtime)] =
     &[("containerd", Runtime::Containerd), ("docker", Runtime::Docker), ("criproxy", Runtime::Criproxy)];
@@ -24,7 +24,7 @@ section! {
     pub(super) struct Settings {
         ssh: SshLayer = SshLayer::rule(),
         labels: BTreeMap<String, String> =
-            named("The Node's labels", forms::label_key, text("A value", forms::label_value)),
+            named("The Node's labels", parsers::label_key, text("A value", parsers::label_value)),
         taints: Taints = Rule::new(schema::texts("KEY[=VALUE]:EFFECT"), taints).or(Taints::new()),
         components: BTreeMap<String, Component> = components::rule(),
         vars: Map<String, Value> = object("Any values, for your own templates"),
@@ -38,16 +38,16 @@ section! {
     pub(super) struct RuntimeSettings {
         runtime: Option<Runtime> = choice("What runs the containers", RUNTIMES).optional(),
         runtime_handlers: BTreeMap<String, RuntimeHandler> =
-            named("With containerd: each gets a RuntimeClass", forms::dns_label, table("A handler")),
+            named("With containerd: each gets a RuntimeClass", parsers::dns_label, table("A handler")),
         criproxy_backends: BTreeMap<String, String> =
-            named("With criproxy: further backends", forms::dns_name, text("A socket's path", forms::host_path)),
+            named("With criproxy: further backends", parsers::dns_name, text("A socket's path", parsers::host_path)),
     }
 }
 
 section! {
     #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
     pub struct RuntimeHandler {
-        binary: String = text("A program that behaves as runc does", forms::host_path).required("\"/usr/bin/crun\""),
+        binary: String = text("A program that behaves as runc does", parsers::host_path).required("\"/usr/bin/crun\""),
     }
 }
 
@@ -109,14 +109,14 @@ impl RuntimeSettings {
 fn taints(node: &Node) -> Option<Taints> {
     let mut settings = Settings::default();
     for item in node.items() {
-        if let Some(Taint { key, effect, .. }) = item.parse(forms::taint).and_then(|taint| settings.taint(taint)) {
+        if let Some(Taint { key, effect, .. }) = item.parse(parsers::taint).and_then(|taint| settings.taint(taint)) {
             item.refuse(format!("`{key}` has the effect {effect} twice"), "remove one of the two");
         }
     }
     Some(settings.taints)
 }
 
-/// Tables merge at every depth. Anything else, a list included, is replaced.
+/// Merges `narrow` into `wide`. Tables merge at every depth; anything else, a list included, is replaced.
 pub fn overlay(wide: &mut Value, narrow: Value) {
     match (wide, narrow) {
         (Value::Object(wide), Value::Object(narrow)) => merge(wide, narrow),

@@ -6,7 +6,8 @@ use crate::error::{Error, Result};
 
 const MAX_TOKENS: usize = 1_000_000;
 
-/// Refuses text with too many strings and signs. Every other key or value has a sign beside it.
+/// Refuses text with too many tokens. Bare keys and values are not counted, since each has punctuation beside it that
+/// is.
 pub fn check_tokens(text: &str, file: &str) -> Result<()> {
     let (mut rest, mut tokens) = (text, 0);
     while let Some(start) = rest.find(|next: char| !next.is_ascii_alphanumeric() && next != '_' && next != '-') {

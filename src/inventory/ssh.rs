@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use super::keys::{Keys, Section, section};
 use super::rules::{Rule, choice, integer, text};
-use super::{HostKeys, address, forms, schema};
+use super::{HostKeys, address, parsers, schema};
 
 const HOST_KEYS: &[(&str, HostKeys)] =
     &[("ask", HostKeys::Ask), ("accept-new", HostKeys::AcceptNew), ("strict", HostKeys::Strict)];
@@ -16,9 +16,9 @@ section! {
     #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
     pub struct Ssh {
         user: Option<String> = text("Root, or a user with sudo", address::user).optional(),
-        port: Option<u16> = integer("SSH's port", forms::port).optional(),
-        key: Option<PathBuf> = text("A private key's path", forms::path).optional(),
-        known_hosts: Option<PathBuf> = text("A path", forms::path).optional(),
+        port: Option<u16> = integer("SSH's port", parsers::port).optional(),
+        key: Option<PathBuf> = text("A private key's path", parsers::path).optional(),
+        known_hosts: Option<PathBuf> = text("A path", parsers::path).optional(),
         host_keys: HostKeys = choice("For a key that is not yet known", HOST_KEYS).or(HostKeys::Ask),
         jump: Option<String> = text("Bastions, as `ssh -J` takes them", address::jump).optional(),
     }

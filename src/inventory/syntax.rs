@@ -1,6 +1,6 @@
 //! Parses TOML that may have been pasted from a web page or a word processor.
 //!
-//! Mending never adds or removes a line, and never touches the inside of a string or a comment.
+//! Normalizing such text never adds or removes a line, and never touches the inside of a string or a comment.
 
 use toml::de::{DeTable, DeValue};
 
@@ -9,15 +9,15 @@ use super::report::{Problem, Report};
 const CURLY_DOUBLE: [char; 3] = ['“', '”', '„'];
 const CURLY_SINGLE: [char; 2] = ['‘', '’'];
 
-pub(super) struct Mended {
+pub(super) struct Normalized {
     pub text: String,
     /// Where in `text` a string opened with a curly quote.
     curly: Vec<usize>,
 }
 
-/// Makes odd spaces plain. Curly quotes are errors, but are straightened as well, so that the
-/// rest of the file can be checked in the same pass.
-pub(super) fn mend(typed: &str) -> Mended {
+/// Replaces Unicode spaces with plain ones. Curly quotes are errors, but are straightened as well, so that the rest of
+/// the file can be checked in the same pass.
+pub(super) fn normalize(typed: &str) -> Normalized {
     let mut text = String::with_capacity(typed.len());
     let mut curly = Vec::new();
     let mut rest = typed;
@@ -46,7 +46,7 @@ pub(super) fn mend(typed: &str) -> Mended {
         }
         rest = &rest[taken..];
     }
-    Mended { text, curly }
+    Normalized { text, curly }
 }
 
 /// White space, and the invisible characters that come along with pasted text.
@@ -80,24 +80,24 @@ pub(super) fn string_length(text: &str) -> usize {
 }
 
 /// The document, unless its syntax is too broken to tell what was meant.
-pub(super) fn parse<'a>(mended: &'a Mended, report: &Report) -> Option<DeValue<'a>> {
-    let mut curly = mended.curly.clone();
+pub(super) fn parse<'a>(normalized: &'a Normalized, report: &Report) -> Option<DeValue<'a>> {
+    let mut curly = normalized.curly.clone();
     curly.dedup_by_key(|offset| report.line(*offset));
     for offset in curly {
         report.add(Some(offset), curly_quote());
     }
-    let (document, mut errors) = DeTable::parse_recoverable(&mended.text);
+    let (document, mut errors) = DeTable::parse_recoverable(&normalized.text);
     if errors.is_empty() {
         return Some(DeValue::Table(document.into_inner()));
     }
     // An error at the very end would otherwise point at a line that does not exist.
-    let last = mended.text.trim_end().len().saturating_sub(1);
+    let last = normalized.text.trim_end().len().saturating_sub(1);
     let offset = |error: &toml::de::Error| error.span().map(|span| span.start.min(last));
     errors.sort_by_key(offset);
-    // Further errors on a line are echoes of its first.
+    // Only the first error on a line is kept, since the others follow from it.
     errors.dedup_by_key(|error| offset(error).map(|offset| report.line(offset)));
     for error in &errors {
-        let line = offset(error).map_or("", |offset| line_around(&mended.text, offset));
+        let line = offset(error).map_or("", |offset| line_around(&normalized.text, offset));
         report.add(offset(error), explain(error.message(), line));
     }
     None

@@ -5,15 +5,15 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::forms::{self, Checked, distinct, not_a};
 use super::keys::{Keys, keys};
+use super::parsers::{self, Checked, distinct, not_a};
 use super::reader::Table;
 use super::root::RootKeys;
 use super::rules::{list, text};
 use super::{SecretSource, schema, secret};
 use crate::names::is_word;
 
-/// An identity with a static token. The inventory has only the place where that is kept.
+/// A user with a static token. The inventory says only where the token is kept.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Token {
     pub user: String,
@@ -37,7 +37,7 @@ pub(super) fn tokens_schema() -> Value {
 pub(super) fn read(root: &Table) -> BTreeMap<String, Token> {
     const HELP: &str = "name where the token is, with `env = \"VARIABLE\"` or `file = \"PATH\"`";
     let mut tokens = BTreeMap::new();
-    for (name, node) in root.named(RootKeys::tokens().name, forms::name) {
+    for (name, node) in root.named(RootKeys::tokens().name, parsers::name) {
         // The operator may have pasted the token itself here, so the error must not quote the line.
         let given = node.value().as_table().map(|table| table.keys().map(|key| &**key.get_ref()));
         if given.is_none_or(|mut keys| keys.any(|key| matches!(key, "token" | "value" | "secret"))) {

@@ -1,18 +1,18 @@
-//! The parts of a URL that may be secret: its login and its query.
+//! Finds the parts of a URL that may be secret: its login and its query.
 //!
-//! These work on the text, since a source may hold `{version}`, and a malformed URL leaks as much as a sound one.
+//! No URL parser is used, since a source may hold `{version}`, and a malformed URL can leak a secret too.
 
 use std::ops::Range;
 
-const BLANK: &str = "[redacted]";
+const REDACTED: &str = "[redacted]";
 
-/// The length of the `USER:PASSWORD@` that `rest` starts with, which is what follows a URL's `://`.
+/// The length of the `USER:PASSWORD@` at the start of `rest`, the text after a URL's `://`. It is 0 if there is none.
 fn login_length(rest: &str) -> usize {
     let authority = rest.split(['/', '?', '#']).next().unwrap_or_default();
     let host = authority.rsplit(['@', ']']).next().unwrap_or_default();
-    // What cannot be a port is the start of a password that holds a `/`, `?` or `#` of its own.
-    let is_cut = host.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
-    (if is_cut { rest } else { authority }).rfind('@').map_or(0, |at| at + 1)
+    // If the text after `:` is not a port, it is the start of a password that itself holds a `/`, `?` or `#`.
+    let is_inside_password = host.split_once(':').is_some_and(|(_, port)| port.parse::<u16>().is_err());
+    (if is_inside_password { rest } else { authority }).rfind('@').map_or(0, |at| at + 1)
 }
 
 fn login(url: &str) -> Range<usize> {
@@ -38,14 +38,14 @@ pub fn without_login(url: &str) -> String {
     format!("{}{}", &url[..login.start], &url[login.end..])
 }
 
-/// The scheme, host and port, which are all that a login is for.
+/// The URL's scheme, host and port, which identify the server that a login belongs to.
 pub fn server(url: &str) -> String {
     let url = without_login(url).to_ascii_lowercase();
     let start = url.find("://").map_or(0, |at| at + 3);
     url[..url[start..].find(['/', '?', '#']).map_or(url.len(), |length| start + length)].to_owned()
 }
 
-/// Where the login and the query of each URL in `text` are, in order and apart.
+/// The byte ranges of the login and the query of each URL in `text`. They are in order and do not overlap.
 pub fn secret_parts(text: &str) -> Vec<Range<usize>> {
     let (mut parts, mut start) = (Vec::new(), 0);
     for word in text.split_inclusive(|next: char| next.is_whitespace() || "\"<>\\".contains(next)) {
@@ -68,11 +68,11 @@ pub fn secret_parts(text: &str) -> Vec<Range<usize>> {
     parts
 }
 
-/// `text` with a mark in place of each URL's login and query.
+/// `text` with `[redacted]` in place of each URL's login and query.
 pub fn hidden(text: &str) -> String {
     let (mut clean, mut done) = (String::new(), 0);
     for part in secret_parts(text) {
-        clean.extend([&text[done..part.start], BLANK]);
+        clean.extend([&text[done..part.start], REDACTED]);
         done = part.end;
     }
     clean + &text[done..]
@@ -91,7 +91,7 @@ mod tests {
             ("https://a.example?to=a@b&next=https://c?d é", "https://a.example?# é"),
             ("--peers=https://a:b@a.example,https://c:d@[::1]:1", "--peers=https://#@a.example,https://#@[::1]:1"),
         ] {
-            assert_eq!(hidden(text), expected.replace('#', BLANK));
+            assert_eq!(hidden(text), expected.replace('#', REDACTED));
         }
         for text in ["https://a.example:8443/npm/@scope/x@1", "http://[::1]/a@b", "why? me@a.example", "://"] {
             assert_eq!(hidden(text), text);

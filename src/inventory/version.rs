@@ -9,8 +9,8 @@ use super::keys::Keys;
 use super::{Login, Source, parse};
 use crate::error::{Error, Result};
 
-/// The file with `component` at `version`, and from `source` if one is given. A `sha256` goes
-/// with the version and the source that it belongs to, and a login with its server.
+/// Returns the file with `component` at `version`, and from `source` if one is given. The old `sha256` is removed if
+/// the version or the source changes, and the old login and `ca` are removed if the server changes.
 pub fn with_version(
     original: &[u8],
     file: &str,
@@ -49,7 +49,7 @@ pub fn with_version(
     Ok(saved)
 }
 
-/// The component's entry under whatever spelling it has, made if there is none.
+/// Finds the component's entry in `[artifacts]`, ignoring case, and creates it if there is none.
 fn artifact<'a>(document: &'a mut DocumentMut, component: &str) -> &'a mut Item {
     if !document.contains_key("artifacts") {
         // Comments at the end of the file belong to the table above them, not to the new one.
@@ -81,7 +81,7 @@ fn edit_artifact(item: &mut Item, component: &str, version: &Version, source: Op
     if !item.is_table_like() {
         replace(item, InlineTable::new().into());
     }
-    // Kubernetes has its version in [cluster]; a second copy is only kept in step.
+    // The Kubernetes version belongs in [cluster], so a copy under [artifacts] is updated but never added.
     if component != "kubernetes" || item.get("version").is_some() {
         set(item, "version", version.to_string());
     }

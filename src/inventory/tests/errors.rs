@@ -1,4 +1,4 @@
-//! What faulty inventories are told.
+//! The errors that invalid inventories get.
 
 use super::{MINIMAL, minimal_with, refuse};
 use crate::error::Kind;

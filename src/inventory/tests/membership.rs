@@ -11,7 +11,7 @@ use crate::inventory::{Group, Newcomers, with_hosts, without_hosts};
 
 const FILE: &str = "kpush.toml";
 
-/// A file's tail, and the same with `n` added to the pool `web`.
+/// Pairs of the end of an inventory, before and after the host `n` is added to the pool `web`.
 const STYLES: &[(&str, &str)] = &[
     ("pools.web.hosts = ['a'] # c\n", "pools.web.hosts = ['a', \"n\"] # c\n"),
     ("pools.web.hosts = [ 'a', ]\n", "pools.web.hosts = [ 'a', \"n\", ]\n"),
@@ -206,7 +206,7 @@ proptest! {
         let old = load(&text);
         let groups: Vec<_> = old.pools.keys().cloned().map(Group::Pool).chain([Group::Masters]).collect();
         let (added, places) = with_hosts(text.as_bytes(), FILE, &newcomers(group.get(&groups).clone(), &words)).unwrap();
-        // In two goes, so that ranges are split on the way.
+        // The hosts are removed in two steps, so that the first step has to split ranges.
         let some: BTreeSet<_> = places.iter().copied().filter(|place| mask >> (place % 8) & 1 == 1).collect();
         let rest = places.iter().copied().take(places.len() - some.len()).collect();
         let fewer = without_hosts(&added, FILE, &some).unwrap();

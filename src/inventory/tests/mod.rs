@@ -1,4 +1,4 @@
-//! Inventories in, settings or errors out.
+//! Tests of reading and editing inventories, and the helpers that they share.
 
 mod edits;
 mod errors;
@@ -10,7 +10,7 @@ mod schema;
 use super::{Inventory, parse};
 use crate::error::Error;
 
-/// The least that parses, with dotted keys so that a case can add to any table.
+/// The smallest valid inventory. It uses dotted keys so that a case can add to any table.
 const MINIMAL: &str = r#"cluster.name = "prod"
 cluster.kubernetes = "1.34.3"
 network.engine = "routes"

@@ -1,4 +1,4 @@
-//! What sound inventories mean.
+//! The settings that valid inventories are read as.
 
 use serde_json::json;
 

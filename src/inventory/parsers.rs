@@ -1,5 +1,5 @@
-//! The forms that single values take. Each function accepts what people type for a value and
-//! returns its one clean spelling, or says what to type instead.
+//! Parsers for single values. Each accepts the ways that people type a value and returns one standard spelling, or says
+//! what to type instead.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
@@ -10,7 +10,7 @@ use ipnet::Ipv4Net;
 use semver::Version;
 
 use super::model::Taint;
-use super::reader::slip;
+use super::reader::closest_word;
 use super::report::Problem;
 use super::url;
 use crate::names::{HostName, is_dns_label, is_word};
@@ -63,7 +63,7 @@ pub(super) fn choice<T: Copy>(text: &str, choices: &[(&str, T)]) -> Checked<T> {
         return Ok(*value);
     }
     let words: Vec<&str> = choices.iter().map(|(word, _)| *word).collect();
-    let help = match slip(text, &words) {
+    let help = match closest_word(text, &words) {
         Some(meant) => format!("did you mean `{meant}`?"),
         None => format!("choose from {}", words.join(", ")),
     };
@@ -136,7 +136,7 @@ pub(super) fn path(text: &str) -> Checked<PathBuf> {
     Ok(text.into())
 }
 
-/// A path on a host. It is spliced into lists that `,` and `:` separate.
+/// An absolute path on a host. It may not hold `,` or `:`, because it goes into flags that use those as separators.
 pub(super) fn host_path(text: &str) -> Checked<String> {
     if text.starts_with('/') && is_word(text, "/._-+@") {
         return Ok(text.to_owned());
@@ -163,7 +163,7 @@ pub(super) fn origin(text: &str) -> Checked<String> {
     url(text.trim_end_matches('/'))
 }
 
-/// An inventory is shared and committed, so a URL in it names no one.
+/// Refuses a URL with a user or a password in it, since inventories are shared and committed.
 pub(super) fn without_login(url: String, help: &str) -> Checked<String> {
     if url::has_login(&url) {
         return Err(Problem::new("an inventory may not hold a password", help));
@@ -205,7 +205,7 @@ pub(super) fn timeout(text: &str) -> Checked<Duration> {
     Ok(timeout)
 }
 
-/// A count, or a percentage of `hosts` that is rounded down, but never to nothing.
+/// Parses `max_unavailable`: a count, or a percentage of `hosts` that is rounded down to at least 1.
 pub(super) fn budget(text: &str, hosts: usize) -> Checked<usize> {
     let number = |text: &str| text.trim().parse::<usize>().ok().filter(|number| *number > 0);
     let budget = match text.strip_suffix('%') {
