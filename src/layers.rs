@@ -43,7 +43,8 @@ fn no_import_goes_upward() {
 
 #[test]
 fn nothing_from_the_planner_down_does_io_or_reads_a_clock() {
-    let pure = sources().into_iter().filter(|(path, _)| level(path) >= level("plan") && level(path) <= level("inventory"));
+    let pure =
+        sources().into_iter().filter(|(path, _)| level(path) >= level("plan") && level(path) <= level("inventory"));
     let signs = ["std::fs", "std::env", "std::process", "tokio::", "now_utc", "::now()"];
     let found = pure.filter(|(_, code)| signs.iter().any(|sign| code.contains(sign)));
     assert_eq!(Vec::from_iter(found.map(|(path, _)| path)), [""; 0]);

@@ -47,4 +47,7 @@ mod mutex;
 mod names;
 mod text;
 
+#[cfg(test)]
+mod layers;
+
 pub use crate::cli::main;

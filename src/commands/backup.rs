@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Events};
 use crate::execute::lease;
 use crate::host::etcdctl::PIECE;
-use crate::host::{Fleet, HostReader, Transfers, Writer};
+use crate::host::{Fleet, HostReader, Writer};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::pipeline::{Commands, ProbeResults, lock};
 use crate::plan::{DataAction, HostAction, Scope};

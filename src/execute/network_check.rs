@@ -9,7 +9,7 @@ use std::time::{Duration, SystemTime};
 use super::gate::{self, Deadline};
 use crate::error::{Error, Result};
 use crate::host::network_check::{self, CheckAnswer, CheckStep, Goal, Probe, Size};
-use crate::host::{ClusterReader, HostReader, Writer};
+use crate::host::{ClusterReader, Writer};
 use crate::inventory::HostId;
 use crate::names::Digest;
 use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};

@@ -13,7 +13,7 @@ use super::lease::HeldLock;
 use super::{Distribution, network_check, reboot};
 use crate::error::{Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
-use crate::host::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+use crate::host::Fleet;
 use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};

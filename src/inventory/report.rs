@@ -3,7 +3,9 @@
 //! However large or odd the file, the report is short and safe to print on a terminal.
 
 use std::borrow::Cow;
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
+use std::collections::HashSet;
+use std::hash::BuildHasher;
 
 use super::url;
 use crate::error::{Error, Result};
@@ -12,8 +14,8 @@ const MAX_PROBLEMS: usize = 50;
 const MAX_SENTENCE: usize = 300;
 const MAX_EVIDENCE: usize = 160;
 
-/// What is wrong and the way out, before the place is known.
-#[derive(Clone, Debug, PartialEq, Eq)]
+/// What is wrong and how to fix it. The caller adds the file and the line.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub(super) struct Problem {
     pub cause: String,
     pub help: String,
@@ -30,11 +32,13 @@ pub(super) struct Report<'a> {
     typed: &'a str,
     line_starts: Vec<usize>,
     problems: RefCell<Vec<(Option<usize>, Problem)>>,
-    omitted: Cell<usize>,
+    /// A hash of every problem, shown or not, so that one which is found twice counts once.
+    seen: RefCell<HashSet<u64>>,
 }
 
 impl<'a> Report<'a> {
-    /// Offsets count in `parsed`, and evidence is quoted from `typed`, which has the same lines.
+    /// Offsets refer to `parsed`, the normalized text. Lines are quoted from `typed`, the text as the operator wrote
+    /// it. The two have the same line numbers.
     pub fn new(file: &'a str, typed: &'a str, parsed: &str) -> Self {
         let breaks = parsed.match_indices('\n').map(|(offset, _)| offset + 1);
         Self {
@@ -42,7 +46,7 @@ impl<'a> Report<'a> {
             typed,
             line_starts: std::iter::once(0).chain(breaks).collect(),
             problems: RefCell::default(),
-            omitted: Cell::new(0),
+            seen: RefCell::default(),
         }
     }
 
@@ -50,13 +54,12 @@ impl<'a> Report<'a> {
         self.line_starts.partition_point(|start| *start <= offset)
     }
 
-    /// Without an offset the problem is the whole file's, such as a table that it lacks.
+    /// Records a problem. One without an offset concerns the whole file, such as a missing table.
     pub fn add(&self, offset: Option<usize>, problem: Problem) {
-        let mut problems = self.problems.borrow_mut();
+        let (mut problems, mut seen) = (self.problems.borrow_mut(), self.seen.borrow_mut());
         let entry = (offset, problem);
-        if problems.len() == MAX_PROBLEMS {
-            self.omitted.set(self.omitted.get() + 1);
-        } else if !problems.contains(&entry) {
+        let hash = seen.hasher().hash_one(&entry);
+        if seen.insert(hash) && problems.len() < MAX_PROBLEMS {
             problems.push(entry);
         }
     }
@@ -75,7 +78,7 @@ impl<'a> Report<'a> {
                 None => error.at(self.file),
             }
         });
-        let omitted = self.omitted.get();
+        let omitted = self.seen.borrow().len() - problems.len();
         let rest = (omitted > 0).then(|| {
             Error::input(format!("{omitted} more not shown"))
                 .at(self.file)
@@ -98,8 +101,8 @@ impl<'a> Report<'a> {
     }
 }
 
-/// Errors end up in logs, so a line is quoted only as far as a password key, a login or a URL's query.
-/// The line is at fault, so nothing says where a URL in it ends.
+/// Cuts a line short at a password key, a login or a URL's query, since errors that quote it end up in logs. All the
+/// rest is dropped, because in a malformed line there is no telling where the secret ends.
 pub fn before_any_password(line: &str) -> Cow<'_, str> {
     let lower = line.to_ascii_lowercase();
     let keys = ["password", "passphrase"].map(|key| lower.find(key).map(|at| at + key.len()));

@@ -12,7 +12,6 @@ use crate::backup::output::BackupOutput;
 use crate::commands::backup::{self, Taken};
 use crate::error::{Kind, Result};
 use crate::event::Events;
-use crate::host::Writer;
 use crate::host::etcdctl::PIECE;
 use crate::host::simulated::Simulated;
 use crate::names::Digest;

@@ -12,7 +12,6 @@ use crate::commands::render;
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
 use crate::names::Arch;
 use crate::pipeline::{self, Options, artifacts};

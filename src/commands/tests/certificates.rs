@@ -8,7 +8,6 @@ use super::fixture::{Command, Fixture, up, up_with};
 use crate::commands::certs::{self, Listing};
 use crate::commands::status::{self, Status};
 use crate::event::Events;
-use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
 use crate::pipeline::membership::Silence;
 use crate::pki::expiry::ROTATED_PATH;

@@ -11,7 +11,6 @@ use crate::backup::archive::Backup;
 use crate::commands::restore;
 use crate::error::Result;
 use crate::event::Events;
-use crate::host::ClusterReader;
 use crate::host::simulated::{CRASHES, Simulated};
 use crate::pipeline::membership::Silence;
 use crate::plan::operations::backups::INDEX_PATH;

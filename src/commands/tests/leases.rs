@@ -5,7 +5,6 @@ use std::time::Duration;
 use super::fixture::{Fixture, up, up_within};
 use crate::error::{Kind, Result};
 use crate::event::Events;
-use crate::host::Writer;
 use crate::host::simulated::{CRASHES, HANGS, Simulated, World};
 use crate::pipeline::Prepared;
 use crate::probe::Lease;

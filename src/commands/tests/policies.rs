@@ -7,7 +7,6 @@ use serde_json::{Value, json};
 use super::fixture::{Command, Fixture, up, up_within};
 use crate::commands::check;
 use crate::event::Events;
-use crate::host::ClusterReader;
 use crate::host::simulated::Simulated;
 use crate::probe::objects::{Object, ObjectName};
 
