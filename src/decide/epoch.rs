@@ -1,4 +1,5 @@
-//! Each restore begins a new epoch. A master from an earlier one holds a history that has been given up.
+//! Decides the record that a restore starts from. Each restore begins a new epoch, higher than any that the hosts know,
+//! so that a master from an earlier epoch is recognised as holding a history that has been given up.
 
 use std::collections::BTreeSet;
 
@@ -19,17 +20,19 @@ use crate::state::record::{Record, Restoring};
 use crate::state::stored::{StoredState, epoch_of, proven_epoch, record_on};
 use crate::state::{Member, identify};
 
-/// What a master runs for the cluster as a whole, in the order in which it is stopped.
+/// A master's control plane units, in the order in which they are stopped.
 pub const CONTROL_PLANE: [&str; 4] =
     ["kube-controller-manager.service", "kube-scheduler.service", "kube-apiserver.service", "etcd.service"];
 
-/// The record to go on from, if an earlier run got this snapshot as far as a quorum whose members still
-/// have their data. Before that nothing has been written to it, and starting afresh loses nothing.
+/// The record with which to resume an unfinished restore of `snapshot`, if that restore reached a quorum and most
+/// masters still have their data. Otherwise None: before its first quorum the restored etcd has taken no writes, so
+/// starting afresh loses nothing.
 pub fn under_way(stored: &StoredState, states: &ByHost<Option<HostState>>, snapshot: &Digest) -> Option<Record> {
     let mut record = stored.record.clone().filter(|record| record.founded)?;
     let current = || states.values().flatten().filter(|state| !stored.supersedes(state));
     if record.restoring.is_none() {
-        // The run may have stopped with its last revision on only some of the masters.
+        // The earlier run may have written the revision that ends the restore to only some of the masters. Another
+        // master's copy, one revision behind, then still describes the restore.
         let mut copies = current().filter_map(|state| record_on(state).ok()?);
         record.restoring = copies.find(|copy| copy.revision + 1 == record.revision)?.restoring;
         record.revision += 1;
@@ -39,7 +42,8 @@ pub fn under_way(stored: &StoredState, states: &ByHost<Option<HostState>>, snaps
     (same && with_data * 2 > record.masters().count()).then_some(record)
 }
 
-/// The first record of a new epoch, whose masters are the inventory's. `live` is the newest that they hold.
+/// Makes the first record of a new epoch, whose masters are those of the inventory. `live` is the newest record that
+/// the masters hold, and `saved` is the backup's.
 pub fn begin(
     inventory: &Inventory,
     states: &ByHost<Option<HostState>>,
@@ -48,13 +52,14 @@ pub fn begin(
     overrides: &Overrides,
     now: OffsetDateTime,
 ) -> Result<Record> {
-    // Hosts have not gone back in time with the data, so of them the masters' record knows more.
+    // A restore takes etcd's data back in time but not the hosts, so the live record describes the hosts better.
     let mut record = live.unwrap_or(saved).clone();
     take_data_versions(&mut record, saved);
     Error::all([KUBERNETES, ETCD].map(|name| readable(inventory, saved, name).err()).into_iter().flatten())?;
 
     let members = identify(inventory, states, Some(&record))?;
-    // An old disk, or a host on which an earlier backup was rehearsed, has missed what was revoked since.
+    // The live record may come from an old disk, or from a host on which an earlier backup was rehearsed. It then lacks
+    // the revoked secrets and removed hosts that the backup knows of.
     if record.epoch != saved.epoch || record.revision < saved.revision {
         record.history.absorb(&saved.history);
         for name in saved.removed.iter().filter(|name| members.iter().all(|member| member.name != **name)) {
@@ -65,7 +70,7 @@ pub fn begin(
     relist(&mut record, &members);
     hosts::enrol(&mut record, &members, overrides)?;
 
-    // By the clock, so that it also outranks an earlier restore that no host here has heard of.
+    // The epoch is at least the Unix time, so that it also outranks an earlier restore that no host here knows of.
     let proven = states.values().flatten().filter_map(|state| proven_epoch(state, keys));
     let seen =
         proven.chain(record.discarded_epochs.iter().copied()).chain([record.epoch, saved.epoch]).max().unwrap_or(0);
@@ -101,7 +106,8 @@ pub fn kept_before(epoch: u64) -> String {
     format!("before-restore-{epoch}")
 }
 
-/// Drops the masters that are not listed, and takes in what has happened to hosts since the record was written.
+/// Brings the record's hosts in line with the inventory: drops unlisted masters, and takes in the addresses and pod
+/// ranges that hosts have got since the record was written.
 fn relist(record: &mut Record, members: &[Member<'_>]) {
     let listed: BTreeSet<&HostName> = members.iter().map(|member| &member.name).collect();
     record.leaving.clear();
@@ -112,11 +118,11 @@ fn relist(record: &mut Record, members: &[Member<'_>]) {
             .filter(|_| network::of(record.settings.engine).is_routed_by_kpush());
         record.hosts.retain(|name, host| match *name == member.name {
             true => range.is_none_or(|range| range == host.pod_range),
-            // What holds a listed host's address or range has been replaced by it.
+            // An unlisted host that has this member's address or pod range has been replaced by the member.
             false => listed.contains(name) || (host.node_ip != member.node_ip && Some(host.pod_range) != range),
         });
         match record.hosts.get_mut(&member.name) {
-            // etcd's members are made anew, so this once a master may move.
+            // A restore makes etcd's members anew, so this is the one time that a master's address may change.
             Some(host) => host.node_ip = member.node_ip,
             None => ranges.extend(range.map(|range| (member, state, range))),
         }
@@ -129,7 +135,7 @@ fn relist(record: &mut Record, members: &[Member<'_>]) {
     }
 }
 
-/// Refuses to start another minor release on the snapshot than the one that wrote it.
+/// Refuses a restore if the inventory has another minor release of the component `name` than wrote the backup.
 fn readable(inventory: &Inventory, saved: &Record, name: &str) -> Result<()> {
     let (Some(component), Some(wanted)) =
         (saved.components.get(name), versions::artifact(inventory, Some(saved), name).version)
@@ -147,9 +153,10 @@ fn readable(inventory: &Inventory, saved: &Record, name: &str) -> Result<()> {
         .help(format!("put {had} in the inventory, restore, and upgrade afterwards")))
 }
 
-/// The pod range that the host has on its bridge, or that a master routes to it. One worker's routes renumber no other.
+/// The pod range that the host has on its bridge, or that a master routes to it. Other workers' routes are ignored, so
+/// that one worker cannot renumber another.
 fn range_in_use(member: &Member<'_>, members: &[Member<'_>], pods: Ipv4Net) -> Option<Ipv4Net> {
-    // A host with nothing of the cluster's only has the address of one that did.
+    // A host with none of the cluster's state is new, and any route to its address was meant for an earlier host.
     let own = member.state.filter(|state| epoch_of(state).is_some())?.facts.routes.iter();
     let masters = members.iter().filter(|peer| peer.host.role == Role::Master).filter_map(|peer| peer.state);
     let peers = masters.flat_map(|state| &state.facts.routes);
@@ -157,7 +164,8 @@ fn range_in_use(member: &Member<'_>, members: &[Member<'_>], pods: Ipv4Net) -> O
     routes.map(|route| route.to).find(|range| range.prefix_len() == 24 && pods.contains(range))
 }
 
-/// Refuses to build on half a restore of these masters. One that was begun on other hosts is another history.
+/// Refuses to go on if a restore of these masters stopped before etcd had a quorum. A restore that was begun on other
+/// hosts passes here, since it is handled as masters that hold different histories.
 pub fn check(stored: &StoredState, sides: &[Side]) -> Result<()> {
     let Some(record) = stored.record.as_ref().filter(|record| record.restoring.is_some() && !record.founded) else {
         return Ok(());
@@ -172,7 +180,8 @@ pub fn check(stored: &StoredState, sides: &[Side]) -> Result<()> {
     Ok(())
 }
 
-/// Makes `state` what it will be once the host's control plane is stopped and its data set aside.
+/// Changes the probe results in `state` to how the master will look once its control plane is stopped and its etcd data
+/// is set aside. `checks` are the health checks that will then fail.
 pub fn foresee_stop(state: &mut HostState, checks: [Check; 2]) {
     state.files.remove(ETCD_DATA_PATH);
     state.health.failures.extend(checks.map(|check| (check, "it is stopped".to_owned())));

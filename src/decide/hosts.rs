@@ -1,4 +1,4 @@
-//! Which hosts the record has. A pod range is given once, and moves for no one.
+//! Decides which hosts the record lists. A host gets its pod range once, and is never renumbered to suit another.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +11,8 @@ use crate::inventory::Role;
 use crate::state::Member;
 use crate::state::record::{Record, RecordedHost};
 
-/// Records every member that answered. Hosts that have only left the inventory stay, with their ranges.
+/// Records every member that answered, and gives each new one a pod range. A host that has left the inventory without
+/// being removed stays in the record and keeps its range.
 pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides) -> Result<()> {
     let pods = record.settings.pods;
     let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
@@ -56,6 +57,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
     Error::all(errors)
 }
 
+/// The record's entry for a member.
 pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> RecordedHost {
     RecordedHost {
         address: member.host.address.clone(),
@@ -68,6 +70,7 @@ pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> Recorded
     }
 }
 
+/// Refuses a host that was removed, and a recorded master that would become a worker or change its node address.
 fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
     let (name, old) = (&member.name, record.hosts.get(&member.name));
     if record.removed.contains(name) {

@@ -1,5 +1,5 @@
-//! From the old record, the hosts' answers and the time, makes the next record and keys,
-//! keeping whatever is still valid. Nothing is ever founded twice or renumbered.
+//! Decides the next record and keys from the stored state, the probe results and the time. Whatever is still valid is
+//! kept: a cluster is never founded twice, and no host is renumbered.
 
 pub mod epoch;
 pub mod hosts;
@@ -47,11 +47,12 @@ pub enum Check {
     Skip,
 }
 
+/// Whether a component may go back to an older version.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Downgrade {
     #[default]
     Refused,
-    /// To the recorded previous build, and never past a release that may have changed stored data.
+    /// Allowed to the recorded previous build, but never back past a release that may have changed stored data.
     Rollback,
     Allowed,
 }
@@ -62,19 +63,22 @@ impl From<bool> for Downgrade {
     }
 }
 
+/// The keys, record and version changes that a run is planned from.
 pub struct Decided {
     pub keys: Keys,
-    /// As it stands before any host changes: `moves` are not in it yet.
+    /// The record as it stands before any host changes, so without `moves`.
     pub record: Record,
-    /// The same without the hosts that this run removes. Files are made from this.
+    /// `record` without the hosts that this run removes. Hosts' files are rendered from this one.
     pub after_removals: Record,
+    /// The components that this run takes from one build to another.
     pub moves: Vec<Move>,
-    /// The artifacts whose files stay as they are, and get another version in `record`.
+    /// The artifacts whose files stay the same but get another version in `record`.
     pub relabelled: Vec<String>,
-    /// The masters whose history the operator gives up, each with all the names of its side.
+    /// The masters whose history the operator gives up, each with the names of all masters that share that history.
     pub given_up: BTreeMap<HostName, Vec<String>>,
 }
 
+/// Decides the next record and keys, or returns the reasons why the inventory cannot be applied to this cluster.
 pub fn decide(
     inventory: &Inventory,
     library: &Library,
@@ -91,7 +95,7 @@ pub fn decide(
     let settings = Settings::of(inventory);
     let has_data = |member: &Member<'_>| member.state.is_some_and(|state| state.files.contains_key(ETCD_DATA_PATH));
     let begun = members.iter().any(|member| member.host.role == Role::Master && has_data(member));
-    // Until etcd has run, a first attempt binds nobody: the inventory may be corrected freely.
+    // Until etcd has run, the record of an unfinished install is ignored, so the inventory may be corrected freely.
     let old = stored.record.as_ref().filter(|record| record.founded || begun || record.restoring.is_some());
     let release = Release::of(&inventory.cluster.kubernetes);
     let mut record = old.cloned().unwrap_or_else(|| Record {
@@ -154,7 +158,8 @@ pub fn decide(
         let checked = step.check().map_err(|error| with_snapshot(error, &record));
         errors.extend(checked.and_then(|()| forwards(step, overrides)).err());
     }
-    // A cluster that has the pair already must stay manageable.
+    // Check containerd against Kubernetes only on an install or a minor upgrade, because a cluster that already runs an
+    // unsupported pair must stay manageable.
     let pair_is_new =
         !record.founded || moves.iter().any(|step| step.name == versions::KUBERNETES && step.changes_stored_data());
     if pair_is_new && inventory.hosts.iter().any(|host| host.runtime == Runtime::Containerd) {
@@ -176,10 +181,12 @@ pub fn decide(
     Ok(Decided { keys, record, after_removals, moves, relabelled, given_up: given_up.collect() })
 }
 
+/// Adds to `error` how to get back the data from before the latest upgrade.
 fn with_snapshot(error: Error, record: &Record) -> Error {
     record.way_back().iter().fold(error, Error::evidence)
 }
 
+/// Refuses a downgrade that the operator has not allowed.
 fn forwards(step: &Move, overrides: &Overrides) -> Result<()> {
     if !step.is_downgrade() || overrides.downgrade != Downgrade::Refused {
         return Ok(());
@@ -193,7 +200,8 @@ fn forwards(step: &Move, overrides: &Overrides) -> Result<()> {
     .help("if this checkout is stale, update it; to go back on purpose, pass --allow-downgrade"))
 }
 
-/// Refuses to replace a newer minor release that may have started, although it never passed its gate.
+/// Refuses to go back from a newer minor release that reached a host but never passed its gate, since it may have
+/// started and changed the stored data.
 fn abandoned(record: &Record, members: &[Member<'_>], name: &str, wanted: &Build) -> Result<()> {
     let attempt = record.components.get(name).and_then(|component| component.attempt.as_ref());
     let Some(attempt) = attempt
@@ -218,6 +226,7 @@ fn abandoned(record: &Record, members: &[Member<'_>], name: &str, wanted: &Build
     }
 }
 
+/// Records the images that the inventory names. The others keep their recorded values.
 fn images(images: &mut Images, inventory: &Inventory, old: Option<&Record>) {
     let chosen = &inventory.images;
     let slots = [
@@ -234,12 +243,14 @@ fn images(images: &mut Images, inventory: &Inventory, old: Option<&Record>) {
         .extend(network::of(engine).image(inventory, old).map(|image| (engine.name().to_owned(), image.into())));
 }
 
-/// Enforcing can cut traffic that flows today, so a cluster that runs without it must ask for it.
+/// The image that enforces NetworkPolicy, or None if kpush is not to run it. Enforcing can cut traffic that flows
+/// today, so an existing cluster that runs without it gets it only if the inventory asks.
 fn policy_image(inventory: &Inventory, old: Option<&Record>) -> Option<String> {
     let release = Release::of(&inventory.cluster.kubernetes);
     let recorded = old.and_then(|old| old.images.policy.clone());
     let by_default = defaults::image(POLICY, release.minor, &inventory.pinned);
-    // Hosts that get even the pause image elsewhere, or get all from a bundle, may have no way to pull this one.
+    // Hosts that get the pause image from another registry, or all images from a bundle, may be unable to pull the
+    // policy image.
     let pulls_from_upstream = inventory.images.pause.as_ref().is_none_or(|image| image.starts_with("registry.k8s.io/"));
     let is_at_hand = inventory.images.policy.is_some()
         || inventory.pinned.contains(&by_default)
@@ -249,7 +260,8 @@ fn policy_image(inventory: &Inventory, old: Option<&Record>) -> Option<String> {
         .then(|| inventory.images.policy.clone().or(recorded).unwrap_or(by_default))
 }
 
-/// A host that is not a node yet owes the test of its pod network. Without a CNI there is nothing to test.
+/// Notes in the record that each host with no kubelet yet must pass the network check. No host has to if the operator
+/// skips the check, or if kpush installs no CNI.
 fn owe_checks(record: &mut Record, members: &[Member<'_>], overrides: &Overrides) {
     let bare = members.iter().filter(|member| member.state.is_some_and(|state| !state.stamps.contains_key("kubelet")));
     record.unchecked.extend(bare.map(|member| member.name.clone()));
@@ -258,15 +270,15 @@ fn owe_checks(record: &mut Record, members: &[Member<'_>], overrides: &Overrides
 }
 
 impl Decided {
-    /// For a run that leaves the record as it is.
+    /// The decision for a run that leaves the record as it is.
     pub fn unchanged(keys: &Keys, record: &Record) -> Self {
         let (keys, after_removals, record) = (keys.clone(), record.clone(), record.clone());
         Self { keys, record, after_removals, moves: Vec::new(), relabelled: Vec::new(), given_up: BTreeMap::new() }
     }
 
-    /// Adds what is known only once the cluster has been seen and the manifests compiled.
-    /// `old` is the masters' record. The Nodes' ranges are copied only when it is written anyway,
-    /// or the run after an install would never be an empty one.
+    /// Adds to the record what is known only once the cluster has been probed and the manifests rendered: the kinds of
+    /// object, and the pod ranges that Kubernetes gave the Nodes. `old` is the masters' record. The ranges are copied
+    /// only when the record is written anyway, or else the run after an install would never have an empty plan.
     pub fn amend(&mut self, old: Option<&Record>, kinds: impl Iterator<Item = String>, cluster: &ClusterState) {
         let unchanged = old == Some(&self.record);
         self.record.kinds.extend(kinds);
@@ -287,6 +299,7 @@ impl Decided {
     }
 }
 
+/// Records the user's playbooks, and refuses if a recorded one is missing that the operator has not dropped.
 fn playbooks(record: &mut Record, library: &Library, overrides: &Overrides) -> Result<()> {
     record.playbooks.retain(|name| !overrides.dropped_playbooks.contains(name));
     let users = library.playbooks.iter().filter(|playbook| playbook.origin == Origin::User);

@@ -1,4 +1,4 @@
-//! What cannot change once a cluster is founded, and why.
+//! The settings that cannot change once a cluster is founded. An inventory that changes one is refused with the reason.
 
 use serde_json::json;
 
@@ -24,6 +24,7 @@ impl Settings {
         }
     }
 
+    /// Fails for each of these recorded settings that has another value in the inventory.
     pub fn unchanged(&self, inventory: &Inventory) -> Result<()> {
         let rows = [
             ("cluster", "name", "it tells this cluster from others"),
