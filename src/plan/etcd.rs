@@ -1,5 +1,5 @@
-//! etcd's membership and quorum. A member starts empty only while the cluster is being founded;
-//! from then on a master without data joins a live quorum, as a learner, one at a time.
+//! Plans etcd's membership and answers questions about its quorum. A member starts a cluster only while that is being
+//! founded; from then on, masters without data join a live quorum as learners, one at a time.
 
 use std::net::Ipv4Addr;
 use std::time::Duration;
@@ -15,19 +15,21 @@ use crate::probe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH};
 use crate::render::{Content, Desired, Visibility};
 use crate::state::record::Record;
 
-/// Where a master stands with etcd. Those that come first here go first.
+/// A master's relation to the etcd cluster. Masters take their turns in the order of these variants.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum EtcdStatus {
-    /// It has data and a vote, or nothing is known against that. All other playbooks have this too.
+    /// The master has data and a vote, as far as is known. Changes of playbooks other than etcd's have this status too.
     #[default]
     Member,
+    /// The master has no data, and starts a new or restored etcd cluster together with the other masters.
     Founder,
-    /// An earlier run added it and stopped before its promotion.
+    /// An earlier run added the master as a learner and stopped before promoting it.
     Learner,
+    /// The master has no usable data, and must be added to the running etcd cluster.
     Joiner,
 }
 
-/// What goes around the start of a master's etcd, each with its reason.
+/// The actions before and after the start of a master's etcd that make it a member, each with its reason.
 #[derive(Default)]
 pub struct Admission {
     pub before: Vec<(Action, String)>,
@@ -38,14 +40,14 @@ pub fn member_at<'a>(cluster: &ClusterView<'a>, node_ip: Ipv4Addr) -> Option<&'a
     cluster.observed.etcd.iter().flatten().find(|member| member.peer_url == peer_url(node_ip))
 }
 
-/// The members that are left once this run's removals, which come first, are done.
+/// The etcd members that are left after this run's removals, which come before any join.
 pub fn remaining<'a>(cluster: &ClusterView<'a>, removals: &[Removal<'_>]) -> impl Iterator<Item = &'a EtcdMember> {
     let recorded = removals.iter().filter_map(|removal| removal.recorded);
     let leaving: Vec<String> = recorded.map(|host| peer_url(host.node_ip)).collect();
     cluster.observed.etcd.iter().flatten().filter(move |member| !leaving.contains(&member.peer_url))
 }
 
-/// For a site whose etcd is within the scope.
+/// The host's relation to the etcd cluster. A host whose etcd is outside the scope counts as a `Member`.
 pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdStatus {
     let in_scope = target.desired.iter().any(|desired| desired.playbook.ensures(Ensure::EtcdMember));
     let Some(decided) = cluster.decided.filter(|_| in_scope) else {
@@ -55,13 +57,14 @@ pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdSt
     match (has_data, member_at(cluster, target.member.node_ip)) {
         (false, _) if !decided.record.founded => EtcdStatus::Founder,
         (false, _) => EtcdStatus::Joiner,
-        // Its data is that of a member that has been removed.
+        // etcd does not list this master, so its data is that of a member that has been removed.
         (true, None) if decided.record.founded && cluster.observed.etcd.is_some() => EtcdStatus::Joiner,
         (true, Some(member)) if member.learner => EtcdStatus::Learner,
         (true, _) => EtcdStatus::Member,
     }
 }
 
+/// Plans what makes a master with this status a voting member of etcd.
 pub fn admission(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -102,6 +105,8 @@ pub fn admission(
     Ok(admission)
 }
 
+/// The actions that prepare a master to start as a learner. The first master to join also removes the old members of
+/// all masters that have lost their data.
 fn join(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -129,7 +134,7 @@ fn join(
             "bring back a majority of the masters with their data; if that is lost, only `kpush restore FILE` can help",
         ));
     }
-    // etcd takes no new member while one of its own is out of touch.
+    // etcd refuses a new member while an existing one is down, so this run must repair that one first.
     let mended_first = |member: &EtcdMember| {
         target_of(member).is_some_and(|other| {
             !other.desired.is_empty() && run.stage_of(cluster, other) <= run.stage_of(cluster, target)
@@ -160,6 +165,7 @@ fn join(
     Ok(actions)
 }
 
+/// The action that writes the `ETCD_INITIAL_CLUSTER` settings for a member's first start.
 fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (Action, String) {
     peers.sort();
     let list = Vec::from_iter(peers.iter().map(|(name, url)| format!("{name}={url}"))).join(",");
@@ -173,12 +179,13 @@ fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (A
     (action.into(), format!("for its first start, as one of {names}"))
 }
 
-/// A member's health check passes only within a quorum.
+/// Whether etcd has a quorum. One healthy member proves it, since the health check passes only within a quorum.
 pub fn has_quorum(cluster: &ClusterView<'_>) -> bool {
     cluster.masters().any(|target| target.state.health.passes(&Check::Etcd))
 }
 
-/// Counted from etcd's own list wherever that could be read, as it will be once all have joined.
+/// How many voting members etcd will have after this run's removals and joins. If etcd's member list could not be read,
+/// this is the number of masters in the record.
 pub fn voters(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> usize {
     if cluster.observed.etcd.is_none() {
         return cluster.decided.map_or(0, |decided| decided.record.masters().count());

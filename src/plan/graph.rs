@@ -1,4 +1,5 @@
-//! The plan while it is being built: which turns exist, and so what a new one must wait for.
+//! Builds the plan's graph, and tracks the turns that later ones must wait for. A turn waits only for earlier turns, so
+//! the graph has no cycles.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,31 +11,34 @@ use super::{Action, ClusterView, HostAction, Part, Plan, RunOptions, Step, Targe
 use crate::names::{Blob, HostName};
 use crate::playbook::{Ensure, Phase, Playbook};
 
+/// A plan under construction. Turns are identified by their index in `plan.turns`.
 #[derive(Default)]
 pub struct Graph {
     pub plan: Plan,
-    /// None when the playbooks need no cluster.
+    /// Plans the record's revisions, or is None when the run's playbooks need no cluster.
     pub record_writer: Option<RecordWriter>,
     /// The turns that fill each host's store, one after another.
     pub staged: BTreeMap<HostName, Vec<usize>>,
     /// The last turns of the latest rollout. Two rollouts never overlap.
     pub rolled: BTreeSet<usize>,
-    /// What every change waits for: the keys and the record.
+    /// The turns that every change waits for, such as those that write the keys and the record.
     pub prerequisites: BTreeSet<usize>,
-    /// The turns that note etcd's first quorum.
+    /// The turns that note etcd's first quorum in the record.
     pub founding: BTreeSet<usize>,
     /// The turns that a master must wait for before it joins etcd.
     pub members: BTreeSet<usize>,
     /// The turns that apply the network's manifest.
     pub network: BTreeSet<usize>,
+    /// Every turn up to the end of the previous `Stage`.
     pub earlier_stages: BTreeSet<usize>,
-    /// The nodes that an earlier run left cordoned, and that a rollout brings back first.
+    /// The nodes that an earlier run left cordoned, and that a rollout uncordons before it takes another node out.
     pub uncordoned: BTreeSet<HostName>,
-    /// The turns outside any batch that bring a duty back. A guard may be counting on them.
+    /// The turns outside any batch that bring a duty back up. A rollout waits for them, as its guards may count on
+    /// them.
     pub repairs: BTreeSet<usize>,
     /// The hosts that will have passed a gate for each duty, once the turns so far have run.
     gated: BTreeMap<Duty, BTreeSet<HostName>>,
-    /// By host and playbook.
+    /// The latest turn of each host and playbook.
     turns: BTreeMap<(HostName, String), usize>,
 }
 
@@ -45,11 +49,12 @@ impl Graph {
         }
     }
 
+    /// How to get the data from before the latest upgrade, as a clause for an error.
     pub fn way_back(&self) -> Option<String> {
         self.record_writer.as_ref()?.record.way_back()
     }
 
-    /// Revises the record after the groundwork so far, and makes that the groundwork.
+    /// Lets `how` revise the record after the current prerequisites, and adds that revision to the prerequisites.
     pub fn revise(&mut self, how: impl FnOnce(&mut RecordWriter, &mut Plan, BTreeSet<usize>)) {
         if let Some(record_writer) = &mut self.record_writer {
             how(record_writer, &mut self.plan, self.prerequisites.clone());
@@ -57,6 +62,7 @@ impl Graph {
         }
     }
 
+    /// The hosts that will have passed a gate for `duty` once the turns so far have run.
     pub fn mended(&self, duty: Duty) -> impl Iterator<Item = &HostName> {
         self.gated.get(&duty).into_iter().flatten()
     }
@@ -69,7 +75,8 @@ impl Graph {
         self.turns.get(&(host.clone(), playbook.to_owned())).copied()
     }
 
-    /// Puts the artifacts that `changes` install into the host's store, and has them say their versions.
+    /// Adds the turns that put the artifacts of `changes` into the host's store and verify the programs' versions. Does
+    /// nothing if the host has such turns already.
     pub fn stage(&mut self, cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) {
         let (mut seen, mut steps) = (BTreeSet::new(), Vec::new());
         for change in changes {
@@ -85,7 +92,8 @@ impl Graph {
         if steps.is_empty() || self.staged.contains_key(host) {
             return;
         }
-        // A new host starts each service as soon as it has the program. A node changes only once it has them all.
+        // A new host gets a turn per playbook, so that each service can start as soon as its program arrives. A node
+        // gets a single turn, so that nothing on it changes until it has every program.
         let mut ids: Vec<usize> = Vec::new();
         for steps in steps.chunk_by(|a, b| target.is_node() || a.playbook == b.playbook) {
             let (needs, parts) = (ids.last().copied().into_iter().collect(), vec![Part::plain(steps.to_vec())]);
@@ -94,7 +102,7 @@ impl Graph {
         self.staged.insert(host.clone(), ids);
     }
 
-    /// The turn after which the host has the change's artifacts, unless it has them already.
+    /// The turn after which the host has the change's artifacts, or None if no turn brings or verifies them.
     fn staging_for(&self, host: &HostName, change: &Change) -> Option<usize> {
         let brings = |step: &Step| match &step.action {
             Action::Stage { blob: Blob { digest, .. }, .. } | Action::Host(HostAction::Verify { digest, .. }) => {
@@ -105,7 +113,8 @@ impl Graph {
         self.staged.get(host)?.iter().copied().rfind(|id| self.plan.turns[*id].steps().any(brings))
     }
 
-    /// Adds the turn that carries `changes`, after all that their playbooks come after.
+    /// Adds `turn`, which carries `changes`, and returns its index. The turn waits for the prerequisites, for its
+    /// artifacts, and for the playbooks that its own come after.
     pub fn add_changes(
         &mut self,
         cluster: &ClusterView<'_>,
@@ -122,7 +131,7 @@ impl Graph {
             }
             turn.needs.extend(self.staging_for(host, change));
             self.predecessors(cluster, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
-            // What retires may hold a port or a socket that its successor wants.
+            // A retiring playbook goes first, since it may hold a port or a socket that its successor needs.
             let retired = target.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());
             turn.needs.extend(retired.filter_map(|playbook| self.turn_of(host, &playbook.name)));
         }
@@ -131,7 +140,8 @@ impl Graph {
         id
     }
 
-    /// A playbook with no turn passes the wait on to those that it comes after.
+    /// Adds to `needs` the turns of the playbooks that `playbook` comes after. Where one of them has no turn, its own
+    /// predecessors are waited for instead.
     fn predecessors<'a>(
         &self,
         cluster: &ClusterView<'a>,
@@ -159,7 +169,8 @@ impl Graph {
         }
     }
 
-    /// Records the artifacts that these turns move hosts to, once they have passed. Returns the turns that do so.
+    /// Plans to record each artifact's new build as current once the `turns` that install it have succeeded. Returns
+    /// the turns that write those revisions.
     pub fn passed<'a>(
         &mut self,
         cluster: &ClusterView<'_>,

@@ -1,4 +1,4 @@
-//! The planner's inputs, and the questions that it asks of them.
+//! The planner's inputs, and the questions that it asks of them. They are only read, and no answer takes any I/O.
 
 use std::collections::BTreeSet;
 
@@ -16,7 +16,7 @@ use crate::render::Desired;
 use crate::state::Member;
 use crate::state::record::RecordedHost;
 
-/// The cluster as it is, and as the operator's folder wants it.
+/// The cluster as it is, and as the inventory and the playbooks want it.
 pub struct ClusterView<'a> {
     pub inventory: &'a Inventory,
     pub library: &'a Library,
@@ -25,9 +25,9 @@ pub struct ClusterView<'a> {
     pub members: &'a [Member<'a>],
     /// The members that answered, masters first.
     pub targets: &'a [TargetHost<'a>],
-    /// What etcd and the API said.
+    /// What etcd and the API server reported to the probe.
     pub observed: &'a ClusterState,
-    /// The next record and the keys. It is None when only the user's playbooks run, and need neither.
+    /// The next record and the keys, or None when only the user's playbooks run and need neither.
     pub decided: Option<&'a Decided>,
 }
 
@@ -39,9 +39,9 @@ pub struct RunOptions<'a> {
     pub restarts: Restarts,
     /// The hosts that are converged before all others.
     pub newcomers: &'a BTreeSet<HostId>,
-    /// The hosts that this run removes. They are in neither `members` nor `targets`.
+    /// The hosts that this run removes. They are in neither `members` nor `targets` of the `ClusterView`.
     pub removals: &'a [Removal<'a>],
-    /// How the inventory differs from its file, which the plan then saves.
+    /// The command's edit to the inventory, which does not reach the file until the plan saves it.
     pub edit: Option<&'a Edit>,
     /// The backup that this run restores.
     pub restore: Option<&'a RestoreSource>,
@@ -51,20 +51,21 @@ pub struct RunOptions<'a> {
 pub struct TargetHost<'a> {
     pub member: &'a Member<'a>,
     pub state: &'a HostState,
-    /// All that are for this host, whatever the scope.
+    /// All playbooks that apply to this host, whatever the scope.
     pub playbooks: &'a [Playbook],
-    /// Those within the scope.
+    /// The rendered form of the host's playbooks that are within the scope.
     pub desired: &'a [Desired],
-    /// Those within the scope that have a stamp here and are no longer for this host.
+    /// The playbooks within the scope that have a stamp on this host but no longer apply to it.
     pub retiring: Vec<Playbook>,
 }
 
+/// The purpose of a run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Intent {
     #[default]
     Converge,
     Rollback,
-    /// The newcomers must answer, and may be hosts that were removed.
+    /// Adds hosts. The newcomers must answer, and may be hosts that were once removed.
     Add,
     /// Every certificate is issued anew, and nothing else changes.
     Renew,
@@ -75,21 +76,22 @@ pub enum Intent {
 pub enum Restarts {
     #[default]
     Allowed,
-    /// What needs one is reported, and left for another run.
+    /// A change that needs a restart is reported, and left for another run.
     Deferred,
 }
 
+/// A command's edit to the inventory. Its kind decides when the plan saves the file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Edit {
-    /// Of this artifact. It is saved once the canary has passed.
+    /// The named artifact has a new version. Saved once the canary has passed.
     Version(String),
-    /// Saved before the first change, so that a run that stops is finished by any later one.
+    /// Hosts were added. Saved before the first change, so that any later run can finish one that stops.
     HostsAdded,
-    /// Saved after the last change, since finishing a removal takes the host's SSH settings.
+    /// Hosts were removed. Saved after the last change, since finishing a removal needs the host's SSH settings.
     HostsRemoved,
 }
 
-/// The order of a run that has newcomers.
+/// The groups of hosts that a run with newcomers converges, in order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Stage {
     Newcomers,
@@ -97,16 +99,18 @@ pub enum Stage {
     Pools,
 }
 
+/// A host that this run takes out of the cluster.
 pub struct Removal<'a> {
     pub name: &'a HostName,
-    /// None once the record has let it go.
+    /// The host's entry in the record, or None if an earlier run has already dropped it.
     pub recorded: Option<&'a RecordedHost>,
-    /// An earlier run has drained it.
+    /// Whether an earlier run has drained the host and recorded that it is leaving.
     pub begun: bool,
-    /// None for a host that is dead.
+    /// The host to wipe, or None if it is dead.
     pub target: Option<TargetHost<'a>>,
 }
 
+/// Whether a node's pods are evicted before a change that would stop them.
 #[derive(Clone, Copy, Debug)]
 pub enum Drain {
     /// Pods stay where they are.
@@ -125,12 +129,13 @@ impl Default for Drain {
 pub struct Eviction {
     pub unmanaged_pods: bool,
     pub empty_dirs: bool,
-    /// Pods under a budget that can never allow their eviction.
+    /// Whether to delete the pods whose disruption budget can never allow their eviction.
     pub stuck_budgets: bool,
 }
 
 impl RunOptions<'_> {
-    /// Without newcomers, or without a cluster to add them to, all hosts are in one stage.
+    /// The stage in which the host is converged. Without newcomers, or before the cluster is founded, all hosts are in
+    /// the first stage.
     pub fn stage_of(&self, cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Stage {
         let founded = cluster.decided.is_some_and(|decided| decided.record.founded);
         match target.member.host.role {
@@ -144,7 +149,7 @@ impl RunOptions<'_> {
 }
 
 impl<'a> ClusterView<'a> {
-    /// A view that has no record yet.
+    /// Makes a view in which `decided` is not set yet.
     pub fn new(
         inventory: &'a Inventory,
         library: &'a Library,
@@ -164,19 +169,21 @@ impl<'a> ClusterView<'a> {
         self.observed.api.as_ref()?.nodes.get(name.as_str())
     }
 
-    /// Whether the host was seen to count against its pool's budget: its Node is out, or has gone.
+    /// Whether the host was seen to count against its pool's budget, because its Node is out of service or is gone.
     pub fn is_out(&self, name: &HostName) -> bool {
         let was_node = || self.targets.iter().any(|target| target.member.name == *name && target.is_node());
         self.node(name).map_or_else(|| self.observed.api.is_some() && was_node(), Node::is_out)
     }
 
+    /// How many of the pool's hosts may be out of service at once.
     pub fn budget(&self, pool: &str) -> usize {
         self.inventory.pools.get(pool).map_or(1, |pool| pool.max_unavailable)
     }
 
+    /// What a gate asks of this host's Node, and which API server it asks.
     pub fn node_at(&self, target: &TargetHost<'_>) -> NodeAt {
         let name = target.member.name.clone();
-        // Where pods install the CNI, a node cannot be Ready before they have.
+        // Where pods install the CNI, a node cannot be Ready until they have run, so it only has to register.
         let by_pods = network::of(self.inventory.network.engine).comes_with_pods(&self.release);
         let is_ready = self.node(&name).is_some_and(|node| node.ready);
         let wanted = if by_pods && !is_ready { Readiness::Registered } else { Readiness::Ready };
@@ -189,6 +196,7 @@ impl<'a> ClusterView<'a> {
 }
 
 impl TargetHost<'_> {
+    /// Whether the probe found a file or a program at this path.
     pub fn has(&self, path: &str) -> bool {
         self.state.files.contains_key(path) || self.state.programs.contains_key(path)
     }
@@ -208,7 +216,8 @@ impl TargetHost<'_> {
         stamps.flat_map(|stamp| stamp.last_good.iter().chain([&stamp.owns])).any(|owns| owns.units.contains_key(unit))
     }
 
-    /// Whether any playbook wants this path or unit. A program that is now left to the host counts.
+    /// Whether any of the host's playbooks wants this path or unit. A program counts even if the inventory now leaves
+    /// it to the host to provide.
     pub fn claims(&self, thing: &str) -> bool {
         self.playbooks.iter().any(|playbook| {
             playbook.files.iter().any(|file| file.path == thing)

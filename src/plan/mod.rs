@@ -42,6 +42,7 @@ use crate::playbook::{Ensure, NODE_ROLLOUT, Phase, Service};
 use crate::probe::drop_ins::DropIn;
 use crate::probe::health::Check;
 
+/// Plans a run that converges the cluster, with any restore or removals, or refuses a run that would be unsafe.
 pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifests<'_>) -> Result<Plan> {
     let mut graph = Graph::default();
     removal::check(cluster, run.removals)?;
@@ -71,7 +72,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
         backups::hand_over(cluster, run.removals, &mut graph);
         removal::drain(cluster, run, &mut graph);
         graph.revise(|record, plan, needs| record.begin_removal(cluster, run.removals, plan, needs));
-        // A master leaves every balancer before it leaves etcd.
+        // A leaving master is taken out of every balancer before it leaves etcd, so that no client is sent to it.
         add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| {
             change.playbook.gate.check == Some(Service::Balancer) && !change.retires
         })?;
@@ -84,7 +85,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
         })?;
         graph.earlier_stages = (0..graph.plan.turns.len()).collect();
     }
-    // A balancer goes last of all, once nothing on its host reaches the API through it.
+    // A balancer is retired last, once nothing on its host reaches the API through it.
     add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
     manifests::add(cluster, run, &mut graph, manifests, |phase| phase == Phase::Network);
     for target in cluster.targets {
@@ -108,11 +109,11 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     Ok(finish(cluster, run, graph))
 }
 
-/// Leaves out each host's rollouts that would stop something that runs, and says so.
+/// Drops from `changes` each host's rollouts that would stop something running, and lists them in the plan's notes.
 fn defer(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, changes: &mut [Vec<Change>]) {
     let mut deferred: BTreeMap<String, Vec<&str>> = BTreeMap::new();
     for (target, changes) in cluster.targets.iter().zip(changes) {
-        // A kubelet that has no Node in this cluster serves none of its pods.
+        // A newcomer's kubelet that has no Node in this cluster runs none of its pods, so restarting it is harmless.
         let is_no_node = cluster.observed.api.is_some() && cluster.node(&target.member.name).is_none();
         let is_idle = |change: &Change| {
             is_no_node && change.playbook.rollout() == NODE_ROLLOUT && run.newcomers.contains(&target.member.id)
@@ -141,7 +142,7 @@ fn add_rollouts(
 ) -> Result<()> {
     let mut rollouts: Vec<&str> = cluster.library.playbooks.iter().map(|playbook| playbook.rollout()).collect();
     rollouts.dedup();
-    // A dropped playbook is in no library, and goes before anything that may take its place.
+    // A dropped playbook is not in the library. It is retired first, before anything that may replace it.
     let dropped: BTreeSet<&str> = cluster
         .targets
         .iter()
@@ -162,7 +163,8 @@ fn add_rollouts(
     Ok(())
 }
 
-/// Each site's changes: what retires, last to first, and then what it should have.
+/// The changes of each target host, in the order of `cluster.targets`. A host's retiring playbooks come first, in
+/// reverse order, and then the playbooks that it should have.
 fn compare(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Vec<Vec<Change>>> {
     let (mut all, mut errors, mut diffs) = (Vec::new(), Vec::new(), files::Diffs::default());
     for target in cluster.targets {
@@ -182,7 +184,7 @@ fn compare(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Vec<Vec<Ch
     Error::all(errors).map(|()| all)
 }
 
-/// After etcd's rollout, notes its first quorum, which every API server then waits for.
+/// If `rollout` is etcd's and the cluster is new, plans to record etcd's first quorum. Every API server waits for that.
 fn found(cluster: &ClusterView<'_>, graph: &mut Graph, rollout: &str) {
     let Some(playbook) = cluster
         .library
@@ -204,6 +206,8 @@ fn found(cluster: &ClusterView<'_>, graph: &mut Graph, rollout: &str) {
     }
 }
 
+/// Adds the last revisions of the record, saves an inventory edit that is still unsaved, and fills in what the executor
+/// needs to know about the hosts.
 fn finish(cluster: &ClusterView<'_>, run: &RunOptions<'_>, mut graph: Graph) -> Plan {
     if let Some(record_writer) = &mut graph.record_writer {
         record_writer.close(cluster, run, &mut graph.plan);

@@ -1,4 +1,5 @@
-//! The test of the pod network: which nodes take part, and what a failure most likely means.
+//! Plans the check of the pod network: which nodes take part, and what a failure most likely means. A new host stays
+//! unchecked in the record until it has passed, or the operator has waived the check.
 
 use std::collections::BTreeSet;
 use std::net::Ipv4Addr;
@@ -13,53 +14,55 @@ use crate::names::HostName;
 use crate::plan::Scope;
 use crate::playbook::Phase;
 
-/// Up to this many nodes, each asks every other. Past it, each asks the next few.
+/// With up to this many nodes, each test pod contacts every other. With more, each contacts the next `NEIGHBOURS`.
 const EVERY_PAIR: usize = 8;
 const NEIGHBOURS: usize = 3;
 /// A network that has only just started may take this long to carry packets.
 const SETTLING: Duration = Duration::from_secs(60);
 
+/// A check of the pod network, made with test pods that contact each other.
 #[derive(Clone, Debug)]
 pub struct NetworkCheck {
-    /// Each entry gets a pod.
+    /// The node of each test pod. A lone node is listed twice, so that there are two pods.
     pub nodes: Vec<HostName>,
     pub image: String,
-    /// What most likely keeps pods on two nodes apart.
+    /// The likeliest reason why pods on two nodes cannot reach each other, for the error message.
     pub cause: String,
-    /// How long what fails is tried again.
+    /// How long a failing test is retried.
     pub timeout: Duration,
     pub depth: Depth,
 }
 
+/// How much the network check tests.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Depth {
     /// Small and full-size packets between pods.
     Pods,
-    /// Those, the pods' logs, the way from each of these masters to the pods, and a Service.
+    /// Packets between pods, and also the pods' logs, the path from each of `masters` to the pods, and a Service.
     Services {
         masters: Vec<Prober>,
-        /// The network is one that kpush has made masquerade.
+        /// Whether kpush has set the network up to masquerade pods' traffic, which is then tested too.
         masquerades: bool,
         policies: Policies,
-        /// A name, and the address that it must resolve to.
+        /// A DNS name to look up, and the address that it must resolve to.
         dns: Option<(String, Ipv4Addr)>,
     },
 }
 
-/// What the test does about NetworkPolicy.
+/// What the network check does about NetworkPolicy.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Policies {
     Nothing,
-    /// It proves that a deny rule holds.
+    /// The check proves that a deny rule is enforced.
     Prove,
-    /// The operator's policies apply to its pods, so it lets all through to those. Policies add up, so none could deny.
+    /// The operator's policies apply to the test pods, so the check adds one that allows all traffic to them. Policies
+    /// are additive, so no deny rule can then be tested.
     LetThrough,
 }
 
-/// A master that probes are made from.
+/// A master from which the network check contacts the test pods.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Prober {
-    /// Its place in the inventory.
     pub id: HostId,
     pub name: String,
     pub node_ip: Ipv4Addr,
@@ -88,7 +91,7 @@ impl NetworkCheck {
         Self { nodes, image, cause, timeout, depth }
     }
 
-    /// Who asks whom, by their places in `nodes`.
+    /// The pairs of test pods, as indexes into `nodes`: the first of each pair contacts the second.
     pub fn pairs(&self) -> impl Iterator<Item = (usize, usize)> {
         let count = self.nodes.len();
         let reach = if count <= EVERY_PAIR { count.saturating_sub(1) } else { NEIGHBOURS };
@@ -96,8 +99,8 @@ impl NetworkCheck {
     }
 }
 
-/// Ends a run with the test, for the hosts that have not passed it yet and two that have. The record
-/// keeps a host unchecked until then, so a run that stopped or failed here is not taken for a success.
+/// Ends a run with the network check, on the hosts that have not passed it yet and up to two Ready nodes that have. The
+/// record keeps a host unchecked until then, so a run that stopped or failed here is not taken for a success.
 pub fn add(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph) {
     let Some(record_writer) = graph.record_writer.as_mut().filter(|_| scope.is_whole()) else { return };
     let names = cluster.targets.iter().map(|target| target.member.name.clone());

@@ -1,4 +1,5 @@
-//! The record's revisions during a run. Each goes to every master before anything rests on it.
+//! Plans the record's revisions during a run. Each is written to every master that answered before any step that
+//! depends on it.
 
 use std::collections::BTreeSet;
 
@@ -18,11 +19,13 @@ use crate::state::backup_secrets;
 use crate::state::record::{Build, Record};
 use crate::state::stored::record_on;
 
+/// Adds the turns that write each revision of the record, one revision after another.
 pub struct RecordWriter {
+    /// The record as it will be once the turns so far have run.
     pub record: Record,
     /// The turns that write the latest revision.
     pub latest: BTreeSet<usize>,
-    /// Those that have not passed a canary yet.
+    /// The version changes that are not committed yet, because no canary has passed with them.
     moves: Vec<Move>,
 }
 
@@ -78,25 +81,28 @@ impl RecordWriter {
                 }));
             }
         }
-        // An attempt is what a rollback leaves, so a stopped rollback that noted one would turn round.
+        // A rollback notes no attempt. It moves away from the attempted build, so if it noted its own target and then
+        // stopped, the next rollback would go in the opposite direction.
         if run.intent != Intent::Rollback {
             record_writer.attempt(cluster, plan, &decided.moves)?;
         }
         Ok(record_writer)
     }
 
-    /// The build of this component that has reached a host, and has not passed its canary.
+    /// The component's attempted build, if that has reached a host. An attempted build has not passed its canary.
     fn begun(&self, cluster: &ClusterView<'_>, name: &str) -> Option<&Build> {
         let attempt = self.record.components.get(name)?.attempt.as_ref();
         attempt.filter(|attempt| cluster.members.iter().any(|member| member.has_any_of(attempt)))
     }
 
+    /// Records each new move as attempted, after a backup if the move is of Kubernetes or etcd.
     fn attempt(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, moves: &[Move]) -> Result<()> {
-        // Once the new release has run somewhere, a new backup would take the name of the one from before it.
+        // Skip a move that has already reached a host: a second backup would take the name of the one from before it.
         let is_new = |step: &&Move| self.begun(cluster, &step.name).is_none_or(|begun| begun.differs_from(&step.to));
         let new: Vec<&Move> = moves.iter().filter(is_new).collect();
         let stored = Vec::from_iter(new.iter().copied().filter(|step| step.name == KUBERNETES || step.name == ETCD));
-        // A backup whose record has an attempt counts as one that the attempted release may have written to.
+        // Clear an attempt that reached no host before backing up. If the backup's record had the attempt, a restore
+        // would assume that the attempted release may have written to the data.
         for step in &stored {
             if self.begun(cluster, &step.name).is_none()
                 && self.record.components.get_mut(&step.name).and_then(|component| component.attempt.take()).is_some()
@@ -118,7 +124,7 @@ impl RecordWriter {
         Ok(())
     }
 
-    /// Returns the turns in which the masters keep a backup from before this move.
+    /// Adds the turns in which the masters keep a backup from before this move, and returns them.
     fn back_up(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, step: &Move) -> Result<Vec<usize>> {
         let component = &step.name;
         let holders: Vec<&TargetHost<'_>> = cluster.masters().filter(|target| target.has(ETCD_DATA_PATH)).collect();
@@ -136,7 +142,7 @@ impl RecordWriter {
             .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
         }
         let (name, last) = (backups::before_upgrade(component, &step.to.label()), self.record.snapshot.clone());
-        // After a minor release that failed, the way back is still the backup from before that one.
+        // After a failed minor upgrade, the record keeps pointing at the backup from before that upgrade.
         let failed =
             self.begun(cluster, component).is_some_and(|begun| changes_stored_data(component, &step.from, begun));
         if !holders.is_empty() && (!failed || last.is_none()) {
@@ -147,21 +153,24 @@ impl RecordWriter {
         Ok(turns.map(|turn| plan.push(turn)).collect())
     }
 
-    /// How many members etcd has now. Masters that are about to join have nothing to keep.
+    /// How many members etcd has now. Masters that are about to join do not count, as they have no data to back up.
     fn members(&self, cluster: &ClusterView<'_>) -> usize {
         cluster.observed.etcd.as_ref().map_or(self.record.masters().count(), Vec::len)
     }
 
+    /// Records that etcd has had its first quorum, after `needs`.
     pub fn found(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
         self.record.founded = true;
         self.revise(cluster, plan, needs, "etcd has had its first quorum");
     }
 
+    /// Records that `hosts` have passed the network check, which runs in the turn `network_check`.
     pub fn checked(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, network_check: usize, hosts: &[HostName]) {
         self.record.unchecked.retain(|name| !hosts.contains(name));
         self.revise(cluster, plan, BTreeSet::from([network_check]), "the pod network has passed its test");
     }
 
+    /// Records the hosts as leaving, so that a removal that stops halfway is not forgotten.
     pub fn begin_removal(
         &mut self,
         cluster: &ClusterView<'_>,
@@ -177,7 +186,7 @@ impl RecordWriter {
         }
     }
 
-    /// Only now are the hosts' pod ranges free for others.
+    /// Records the leaving hosts as removed. Only then are their pod ranges free for other hosts.
     pub fn end_removal(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
         let gone = std::mem::take(&mut self.record.leaving);
         if !gone.is_empty() {
@@ -194,7 +203,8 @@ impl RecordWriter {
         }
     }
 
-    /// Makes a moving artifact's new build the current one, after `needs`. Returns the turns that do so.
+    /// Records the artifact's new build as current, after `needs`. Returns the turns that write the revision, or none
+    /// if the artifact has no uncommitted move.
     pub fn commit(
         &mut self,
         cluster: &ClusterView<'_>,
@@ -207,7 +217,7 @@ impl RecordWriter {
             return BTreeSet::new();
         };
         let reason = format!("{artifact} {} has passed its first gate", done.to.label());
-        // The inventory goes first: if the run stops in between, it is ahead of the record and not behind it.
+        // Save the inventory first: if the run stops in between, an inventory behind the record would be a downgrade.
         if matches!(run.edit, Some(Edit::Version(edited)) if edited == artifact) {
             needs = BTreeSet::from([save(plan, needs, &reason)]);
         }
@@ -220,7 +230,8 @@ impl RecordWriter {
         self.latest.clone()
     }
 
-    /// Commits what no turn had to prove, because a host has it already.
+    /// Adds the run's last revisions: commits the moves that needed no turn because a host has the new build already,
+    /// and ends any restore.
     pub fn close(&mut self, cluster: &ClusterView<'_>, run: &RunOptions<'_>, plan: &mut Plan) {
         let everything: BTreeSet<usize> = (0..plan.turns.len()).collect();
         let arrived = self.moves.iter().filter(|step| cluster.members.iter().any(|member| step.is_made_on(member)));
@@ -231,7 +242,8 @@ impl RecordWriter {
         self.end_restore(cluster, run, plan);
     }
 
-    /// Once etcd has its data back, any run that leaves nothing out finishes a restore.
+    /// Plans the end of an unfinished restore. Once etcd has its data back, any run without `--limit` or `--only` ends
+    /// it.
     fn end_restore(&mut self, cluster: &ClusterView<'_>, run: &RunOptions<'_>, plan: &mut Plan) {
         let Some(restoring) = self.record.restoring.take_if(|_| run.scope.is_whole()) else { return };
         if run.restore.is_none() {
@@ -240,7 +252,7 @@ impl RecordWriter {
         let is_api_server = |step: &Step| {
             cluster.library.get(&step.playbook).is_some_and(|playbook| playbook.gate.check == Some(Service::ApiServer))
         };
-        // Early, since the pods that the snapshot has on them move only then.
+        // Delete the Nodes of hosts that are gone as soon as the API servers are up, as their pods move only then.
         let needs = plan.turns.iter().enumerate().filter(|(_, turn)| turn.steps().any(is_api_server));
         let needs = needs.map(|(id, _)| id).collect();
         let gone = restoring.departed.into_iter().filter(|name| !self.record.hosts.contains_key(name));
@@ -259,6 +271,7 @@ impl RecordWriter {
         self.revise(cluster, plan, (0..plan.turns.len()).collect(), "the restore has finished");
     }
 
+    /// Adds a turn for each master that writes the next revision, after `needs` and the previous revision.
     fn revise(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, mut needs: BTreeSet<usize>, reason: &str) {
         self.record.revision += 1;
         needs.extend(&self.latest);
@@ -273,10 +286,12 @@ impl RecordWriter {
     }
 }
 
+/// Adds the turn that saves the edited inventory, and returns its index.
 pub fn save(plan: &mut Plan, needs: BTreeSet<usize>, reason: &str) -> usize {
     plan.push(Turn { needs, parts: vec![Part::plain(vec![step(Action::SaveInventory, reason)])], ..Turn::default() })
 }
 
+/// Says how a master's copy of the record differs from `new`, as the reason for writing it.
 fn difference(old: Option<&Record>, new: &Record) -> String {
     let Some(old) = old else {
         return "this master does not have the cluster's record".to_owned();

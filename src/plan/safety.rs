@@ -1,4 +1,4 @@
-//! Reasons to refuse a plan before its first step.
+//! Refuses plans that would break a host or the cluster. Every check here is made before the plan's first step runs.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::names::{Digest, HostName};
 use crate::playbook::{Ensure, Phase};
 use crate::probe::workloads::Workloads;
 
-/// What this run's changes would break on the host. What is wrong with the host itself is preflight's.
+/// An error for each way in which this run's changes would break the host. Preflight checks the host itself.
 pub fn host(target: &TargetHost<'_>, changes: &[Change]) -> Vec<Error> {
     let mut errors = Vec::new();
     let loses_runtime = changes.iter().any(|change| change.retires && change.playbook.phase == Phase::Runtime);
@@ -28,7 +28,8 @@ pub fn host(target: &TargetHost<'_>, changes: &[Change]) -> Vec<Error> {
     errors.into_iter().map(|error| error.at(&target.member.name)).collect()
 }
 
-/// What would break the cluster as a whole.
+/// Refuses changes that would break the cluster as a whole: an upgrade with no canary, founding only a part of etcd, or
+/// too much skew between Kubernetes versions.
 pub fn cluster(cluster: &ClusterView<'_>, edit: Option<&Edit>, changes: &[Vec<Change>]) -> Result<()> {
     if let Some(Edit::Version(name)) = edit {
         let mut programs =
@@ -106,13 +107,15 @@ pub fn cluster(cluster: &ClusterView<'_>, edit: Option<&Edit>, changes: &[Vec<Ch
     Ok(())
 }
 
-/// Two runs that each reach a minority of the masters could both take the lease, and revise the record.
+/// Refuses to change anything unless a majority of the masters answered. Otherwise two runs that each reach a minority
+/// could both take the lease and revise the record.
 pub fn majority(cluster: &ClusterView<'_>, edit: Option<&Edit>, plan: &Plan) -> Result<()> {
     let Some(decided) = cluster.decided.filter(|_| !plan.is_empty()) else {
         return Ok(());
     };
     let (answered, all) = (cluster.masters().count(), decided.after_removals.masters().count());
-    // Masters that the record lacks may have a later one, with a quorum of their own, if these were put back to old disks.
+    // If the masters that answered were put back on old disks, listed masters that their record lacks may have a later
+    // record and a quorum of their own. So the run is also refused if most listed masters are unknown.
     let listed = cluster.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
     let unknown =
         listed.saturating_sub(cluster.members.iter().filter(|member| member.host.role == Role::Master).count());
@@ -126,7 +129,7 @@ pub fn majority(cluster: &ClusterView<'_>, edit: Option<&Edit>, plan: &Plan) -> 
 }
 
 impl Plan {
-    /// The nodes that lose their pods: by a drain or, where none is possible, by a purge.
+    /// The nodes that lose their pods in this plan, by a drain or by a purge of the runtime's containers.
     pub fn drained(&self) -> BTreeSet<&str> {
         let steps = self.turns.iter().flat_map(|turn| turn.steps().map(move |step| (turn, step)));
         let nodes = steps.filter_map(|(turn, step)| match &step.action {
@@ -138,7 +141,8 @@ impl Plan {
     }
 }
 
-/// Names all that would block a drain of `nodes` for good, or be destroyed by it.
+/// Refuses to drain `nodes` if the drain would block for ever or destroy something that `eviction` does not allow. The
+/// error names every such budget and pod.
 pub fn drains(nodes: &BTreeSet<&str>, workloads: &Workloads, eviction: Eviction) -> Result<()> {
     let pods = || workloads.pods.iter().filter(|pod| nodes.contains(pod.node.as_str()));
     let refusal = |allowed: bool, message: &str, lines: Vec<String>, help: &str| {

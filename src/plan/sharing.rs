@@ -1,4 +1,5 @@
-//! Which of a plan's artifacts may pass from host to host. The executor chooses the routes.
+//! Decides which of a plan's artifacts may be copied from host to host; the executor chooses the routes. Only public
+//! artifacts qualify, since they cross the hosts' network in the clear.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -8,14 +9,15 @@ use crate::components::versions::is_public;
 use crate::inventory::Inventory;
 use crate::names::{Digest, HostName};
 
-/// Anything smaller is uploaded in the time that a socket takes to open.
+/// The least size, in bytes, of a shared artifact. A smaller one is uploaded in the time that a socket takes to open.
 const WORTH_SHARING: u64 = 1 << 20;
 
+/// The artifacts that hosts may copy from each other, and the hosts' addresses.
 #[derive(Clone, Debug, Default)]
 pub struct Sharing {
-    /// Each such artifact, with the hosts that have it already.
+    /// Each artifact that may be shared, with the hosts that have it already.
     pub holders: BTreeMap<Digest, Vec<HostName>>,
-    /// The node address of each host that may give or take one.
+    /// The node address of each host that may send or receive an artifact.
     pub addresses: BTreeMap<HostName, Ipv4Addr>,
 }
 
@@ -35,7 +37,7 @@ pub fn of(cluster: &ClusterView<'_>, plan: &Plan) -> Sharing {
     let targets: Vec<&TargetHost<'_>> = cluster.targets.iter().filter(|target| !target.desired.is_empty()).collect();
     let public = public(cluster.inventory, &targets);
     let shared = takers.into_iter().filter(|(digest, _)| public.contains(digest)).filter_map(|(digest, takers)| {
-        // Last to first, so that masters are spared.
+        // Targets list masters first. Reversing them makes workers the preferred senders.
         let holders = targets.iter().rev().filter(|target| target.state.store.contains(digest));
         let holders: Vec<HostName> = holders.map(|target| target.member.name.clone()).collect();
         (takers + holders.len() > 1).then(|| (digest.clone(), holders))
@@ -44,7 +46,7 @@ pub fn of(cluster: &ClusterView<'_>, plan: &Plan) -> Sharing {
     Sharing { holders: shared.collect(), addresses: addresses.collect() }
 }
 
-/// Content that is under two names must be public under both.
+/// The digests of the public artifacts. Content that two artifacts share is public only if both are.
 fn public<'a>(inventory: &Inventory, targets: &[&TargetHost<'a>]) -> BTreeSet<&'a Digest> {
     let (mut public, mut private) = (BTreeSet::new(), BTreeSet::new());
     for desired in targets.iter().flat_map(|target| target.desired) {

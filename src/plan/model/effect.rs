@@ -1,5 +1,5 @@
-//! What each step does to a cluster that is in use, and the one check that nothing is lost unasked.
-//! `--yes` agrees to a disruption. A loss needs a flag, or a command, that names what is lost.
+//! Classifies what each step does to a cluster in use, and checks that the plan loses nothing without consent. `--yes`
+//! agrees to a disruption. A loss needs a flag, or a command, that names what is lost.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,13 +8,14 @@ use serde::Serialize;
 use super::step::{Action, ApiAction, HostAction, Plan, Remains, Step, Turn, Verb};
 use crate::error::{Error, Result};
 
+/// What a step does to a cluster in use, from the least harm to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Effect {
     Harmless,
-    /// It stops or removes something that serves, which the inventory's folder can make again.
+    /// The step stops or removes something that serves, but kpush can make it again from the inventory's folder.
     Disrupting,
-    /// It loses something that the inventory's folder cannot make again.
+    /// The step loses something that kpush cannot make again from the inventory's folder.
     Destroying,
 }
 
@@ -37,7 +38,8 @@ pub enum Flag {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Loss {
     pub flag: Flag,
-    /// The flag may give any one of these, and errors advise the first. With none, the flag takes no value.
+    /// The values of the flag that agree to this loss. Any one will do, and errors suggest the first. Empty if the flag
+    /// takes no value.
     pub names: Vec<String>,
     /// What is lost, as a phrase for the operator. It holds no secret.
     pub what: String,
@@ -56,7 +58,7 @@ impl Loss {
         Self { flag: Flag::Revert, names: Vec::new(), what }
     }
 
-    /// What to add to the command line. None if it is the command that must name the object.
+    /// The flag that agrees to this loss, as typed on the command line, or None if the command must name the object.
     pub fn advice(&self) -> Option<String> {
         let flag = match self.flag {
             Flag::DropAddon => "--drop-addon",
@@ -74,7 +76,7 @@ impl Loss {
 }
 
 impl AllowedLosses {
-    /// For a flag that takes no value, the one name is empty.
+    /// Allows the losses that `flag` names. For a flag that takes no value, pass one empty name.
     pub fn grant<T: ToString>(&mut self, flag: Flag, names: impl IntoIterator<Item = T>) {
         self.0.extend(names.into_iter().map(|name| (flag, name.to_string().trim().to_lowercase())));
     }
@@ -92,7 +94,8 @@ impl AllowedLosses {
 }
 
 impl Action {
-    /// The worst that this action does. Every action is named here, so that a new one cannot pass for harmless.
+    /// The worst effect that this action can have. The matches have no wildcard, so that a new action cannot pass for
+    /// harmless.
     fn worst(&self) -> Effect {
         match self {
             Self::Host(action) => action.worst(),
@@ -164,13 +167,13 @@ impl HostAction {
 }
 
 impl Step {
-    /// Says what this step destroys.
+    /// Adds `losses` to what this step destroys.
     pub fn losing(mut self, losses: impl IntoIterator<Item = Loss>) -> Self {
         self.losses.extend(losses);
         self
     }
 
-    /// An action that could disrupt is harmless in a turn that touches nothing that serves.
+    /// The step's effect within `turn`. An action that could disrupt is harmless if the turn stops nothing that serves.
     pub fn effect(&self, turn: &Turn) -> Effect {
         match self.action.worst() {
             _ if !self.losses.is_empty() => Effect::Destroying,
@@ -181,12 +184,12 @@ impl Step {
 }
 
 impl Plan {
-    /// Whether the operator must be asked first.
+    /// Whether the plan disrupts or destroys anything, in which case the operator must be asked first.
     pub fn disrupts(&self) -> bool {
         self.turns.iter().any(|turn| turn.disrupts || turn.steps().any(|step| step.effect(turn) != Effect::Harmless))
     }
 
-    /// Refuses the plan unless `allowed` allow all that it destroys.
+    /// Refuses the plan unless `allowed` covers everything that it destroys.
     pub fn check_losses(&self, allowed: &AllowedLosses) -> Result<()> {
         let mut without_flag: BTreeMap<Option<String>, BTreeSet<String>> = BTreeMap::new();
         for step in self.steps() {

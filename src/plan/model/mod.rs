@@ -1,4 +1,4 @@
-//! The plan as a value: its steps, what they disrupt or destroy, and how they are printed.
+//! The plan as a value: its steps, what they disrupt or destroy, and how they are printed. Nothing here runs a step.
 
 pub mod effect;
 pub mod scope;

@@ -1,4 +1,4 @@
-//! What `--limit` and `--only` leave of a run. They select, and pull nothing in.
+//! The part of a run that `--limit` and `--only` select. They only narrow a run, and never pull in dependencies.
 
 use std::collections::BTreeSet;
 
@@ -7,12 +7,12 @@ use crate::inventory::{Host, Role};
 use crate::names::HostName;
 use crate::playbook::{Library, Phase, Playbook};
 
-/// An empty set selects everything.
+/// The hosts and playbooks that a run is restricted to. An empty set selects everything.
 #[derive(Clone, Debug, Default)]
 pub struct Scope {
-    /// Hosts by name or address, pools, and `masters`.
+    /// The values of `--limit`: host names or addresses, pools, and `masters`.
     pub limit: BTreeSet<String>,
-    /// Playbooks and phases.
+    /// The values of `--only`: playbooks and phases.
     pub only: BTreeSet<String>,
 }
 
@@ -22,7 +22,7 @@ impl Scope {
         Self { limit: BTreeSet::new(), only: BTreeSet::from([String::new()]) }
     }
 
-    /// Whether it leaves nothing out.
+    /// Whether the scope selects every host and every playbook.
     pub fn is_whole(&self) -> bool {
         self.limit.is_empty() && self.only.is_empty()
     }
@@ -33,7 +33,7 @@ impl Scope {
         Error::all(strays.map(|word| Error::unknown("playbook or phase", word, known()).at("--only")))
     }
 
-    /// `hosts` has each of the inventory's hosts, with its name where that is known.
+    /// Refuses a `--limit` value that selects no host. `hosts` has the inventory's hosts, with their names where known.
     pub fn check_limit(&self, hosts: &[(&Host, Option<&HostName>)]) -> Result<()> {
         let known: BTreeSet<&str> = hosts.iter().flat_map(|(host, name)| words(host, *name)).collect();
         let strays = self.limit.iter().filter(|word| !known.contains(word.as_str()));
@@ -48,12 +48,14 @@ impl Scope {
         self.only.is_empty() || self.only.contains(&playbook.name) || self.only.contains(playbook.phase.name())
     }
 
-    /// The cluster's objects are no host's, so a limit leaves them out unless it takes in all masters.
+    /// Whether the scope selects a playbook of cluster objects. Such objects belong to no host, so a `--limit` leaves
+    /// them out unless it has the word `masters`.
     pub fn has_cluster_playbook(&self, playbook: &Playbook) -> bool {
         self.has_playbook(playbook) && (self.limit.is_empty() || self.limit.contains("masters"))
     }
 }
 
+/// The `--limit` values that select this host.
 fn words<'a>(host: &'a Host, name: Option<&'a HostName>) -> impl Iterator<Item = &'a str> {
     let masters = (host.role == Role::Master).then_some("masters");
     [name.map(HostName::as_str), Some(&host.address), host.pool.as_deref(), masters].into_iter().flatten()

@@ -1,4 +1,4 @@
-//! The plan as a value. What is printed and what is executed are both this.
+//! The types of a plan: turns, steps and actions. The plan that is printed and the plan that is executed are one value.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -23,66 +23,71 @@ use crate::probe::stamp::Stamp;
 use crate::render::Content;
 use crate::text::Text;
 
+/// Everything that a run will do, as a graph of turns.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// A turn waits only for earlier ones.
+    /// The turns, which refer to each other by their index here. A turn waits only for earlier ones.
     pub turns: Vec<Turn>,
     pub notes: Vec<String>,
-    /// The masters that may run kubectl, the likeliest first.
+    /// The masters on which kubectl may be run, those with a healthy API server first.
     pub masters: Vec<HostName>,
-    /// Each host's place in the inventory.
+    /// The `HostId` of each host that the plan names.
     pub host_ids: BTreeMap<HostName, HostId>,
-    /// The hosts that the cluster has and the inventory does not. Only a person can settle that.
+    /// The hosts that the cluster has and the inventory does not. The operator must either list or remove them.
     pub unlisted: Vec<HostName>,
     pub sharing: Sharing,
-    /// It installs a whole new cluster.
+    /// Whether the plan installs a whole new cluster.
     pub is_first: bool,
-    /// The inventory's `gate_timeout`. Whoever lengthens it has an API that may be as slow.
+    /// The inventory's `gate_timeout`. A long one suggests a slow cluster, so the executor allows API calls as long.
     pub gate_timeout: Option<Duration>,
 }
 
 /// Steps that run in order, for one host.
 #[derive(Clone, Debug, Default)]
 pub struct Turn {
-    /// None for a turn of the cluster as a whole.
+    /// The host that the steps are for, or None for a turn of the cluster as a whole.
     pub host: Option<HostName>,
-    /// Turns that must have succeeded.
+    /// The turns that must succeed before this one starts.
     pub needs: BTreeSet<usize>,
-    /// Turns that must have ended, one way or the other.
+    /// The turns that must end before this one starts, whether they succeed or not.
     pub follows: BTreeSet<usize>,
     pub parts: Vec<Part>,
-    /// Its place in a rollout, such as `canary`.
+    /// The label of the turn's batch in a rollout, such as `canary`.
     pub batch: Option<String>,
-    /// It stops something that is serving.
+    /// Whether the turn stops something that is serving.
     pub disrupts: bool,
 }
 
+/// Consecutive steps of a turn that share one response to failure.
 #[derive(Clone, Debug, Default)]
 pub struct Part {
     pub steps: Vec<Step>,
     pub on_failure: Recovery,
 }
 
+/// What happens when a step of a `Part` fails.
 #[derive(Clone, Debug, Default)]
 pub enum Recovery {
-    /// The next run picks up from there.
+    /// Nothing is undone, and the next run picks up from there.
     #[default]
     None,
     Undo(Vec<Step>),
-    /// Going back would not be safe, for this reason.
+    /// Nothing is undone, because going back would be unsafe for the given reason.
     Unsafe(String),
 }
 
+/// One action, with the playbook that it belongs to and the reason that the plan shows for it.
 #[derive(Clone, Debug)]
 pub struct Step {
     pub playbook: String,
     pub phase: Phase,
     pub action: Action,
     pub reason: String,
-    /// What it destroys, which the operator must have agreed to.
+    /// What the step destroys, which the operator must have agreed to.
     pub losses: Vec<Loss>,
 }
 
+/// What a step does.
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Puts an artifact into the host's store.
@@ -114,7 +119,7 @@ pub enum Action {
     SaveInventory,
 }
 
-/// Runs on the turn's host.
+/// An action that runs on the turn's host.
 #[derive(Clone, Debug)]
 pub enum HostAction {
     Packages {
@@ -129,12 +134,13 @@ pub enum HostAction {
     SwapOff,
     /// Saves files that were there before kpush, to be put back when kpush gives them up.
     Preserve(BTreeSet<String>),
-    /// Saves the last good generation's copy of each path. `afresh` forgets any earlier ones.
+    /// Saves a copy of each path as it was when the playbook last passed its gate, for an undo. `afresh` discards the
+    /// copies that earlier runs saved.
     Keep {
         playbook: String,
         paths: BTreeSet<String>,
         afresh: bool,
-        /// The units that are about to become kpush's, whose present state `GiveBack` returns to.
+        /// The units that kpush is about to take over. Their present state is noted, for `GiveBack` to return to.
         units: BTreeSet<String>,
     },
     /// Puts back what `Keep` saved.
@@ -143,12 +149,12 @@ pub enum HostAction {
         /// The shared files, of which only the playbook's block goes back.
         blocks: BTreeSet<String>,
     },
-    /// Writes a playbook's stamp, or with none removes it.
+    /// Writes a playbook's stamp, or removes it if `stamp` is None.
     Stamp {
         playbook: String,
         stamp: Option<Stamp>,
     },
-    /// Writes the record or the keys.
+    /// Writes one of kpush's own state files, such as the record or the keys.
     Record {
         path: &'static str,
         content: Content,
@@ -160,7 +166,7 @@ pub enum HostAction {
         owner: String,
         diff: Option<Text>,
     },
-    /// Writes a playbook's block in a shared file, or with no content removes it.
+    /// Writes a playbook's block in a shared file, or removes the block if `content` is None.
     Block {
         path: String,
         playbook: String,
@@ -176,7 +182,7 @@ pub enum HostAction {
         path: String,
         digest: Digest,
     },
-    /// Fails if the program in the store says that it is another version.
+    /// Fails if the program in the store reports a version other than `version`.
     Verify {
         name: String,
         digest: Digest,
@@ -185,30 +191,30 @@ pub enum HostAction {
     Remove(String),
     Run(String),
     DaemonReload,
-    /// Has systemd read the files of units that are new, which seldom takes a reload.
+    /// Has systemd read the files of new units, which seldom needs a full daemon-reload.
     LoadUnits(BTreeSet<String>),
     LoadImage {
         store: &'static str,
         digest: Digest,
         label: String,
     },
-    /// Stops the kubelet and removes the containers that this daemon holds for it.
+    /// Stops the kubelet and removes its containers from the named runtime.
     Purge(String),
     Unit(Verb, String),
     SetAsideEtcd,
     Data(DataAction),
-    /// Ends a leaving master's API server at once.
+    /// Ends a master's API server at once, so that clients do not wait on a server that is losing its etcd.
     Halt,
     Wipe(Remains),
-    /// Returns a unit to the state that it had before kpush. One that ran then gets this verb.
+    /// Returns a unit to the state that it had before kpush. If the unit was running then, the verb is applied to it.
     GiveBack(Verb, String),
     /// Removes artifacts from the store.
     Discard(BTreeSet<Digest>),
-    /// The order that `Action::Reboot` gives.
+    /// Tells the host to reboot. `Action::Reboot` sends this, and then waits for the host.
     Reboot,
 }
 
-/// What is on a host because of kpush, and is in no stamp.
+/// What a wipe removes beyond the stamps' contents: things that are on a host because of kpush, but that no stamp owns.
 #[derive(Clone, Copy, Debug)]
 pub enum Remains {
     Keys,
@@ -218,17 +224,18 @@ pub enum Remains {
     State,
 }
 
+/// What to do to a systemd unit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     Enable,
     Start,
     Restart,
     Reload,
-    /// Disables it too.
+    /// Stops the unit and disables it.
     Stop,
 }
 
-/// Runs on whichever master's API server is ready.
+/// An action on the Kubernetes API or etcd's membership. It runs on whichever master's API server is ready.
 #[derive(Clone, Debug)]
 pub enum ApiAction {
     Apply {
@@ -246,14 +253,14 @@ pub enum ApiAction {
         wanted: Owned,
     },
     Cordon(HostName),
-    /// `override_budgets` deletes the pods whose disruption budget can never allow an eviction.
+    /// Evicts a node's pods. `override_budgets` deletes those whose disruption budget can never allow an eviction.
     Drain {
         node: HostName,
         flags: Vec<&'static str>,
         override_budgets: bool,
         timeout: Duration,
     },
-    /// Does nothing unless it was kpush that cordoned it.
+    /// Uncordons the node, but only if it was kpush that cordoned it.
     Uncordon(HostName),
     DeleteNode(HostName),
     AddLearner {
@@ -270,13 +277,13 @@ pub enum ApiAction {
     },
 }
 
-/// Passes once everything in it has held, with no restart, for `hold`.
+/// A wait for health. It passes once all its conditions have held for `hold`, with no unit restarting.
 #[derive(Clone, Debug, Default)]
 pub struct Gate {
-    /// Each must be active and, where a digest is given, running that program.
+    /// The units that must be active, each with the digest of the program that it must be running, if that matters.
     pub units: BTreeMap<String, Option<Digest>>,
     pub checks: BTreeSet<Check>,
-    /// Must be Ready, and have been heard from since the units started.
+    /// The Node that must reach the wanted readiness, and must have reported since the units started.
     pub node: Option<NodeAt>,
     pub timeout: Duration,
     pub hold: Duration,
@@ -287,7 +294,8 @@ pub struct Gate {
 pub enum Guard {
     /// At least `need` of the other masters pass `check`.
     Masters { others: Vec<HostName>, check: Check, need: usize },
-    /// Of the pool's members outside the batch, no more than `spare` are out. Every turn shares the lists.
+    /// At most `spare` of the pool's members outside the batch are out of service. The lists are in `Arc`s because many
+    /// turns have the same ones.
     Pool { pool: String, members: Arc<[HostName]>, batch: Arc<BTreeSet<HostName>>, spare: usize },
 }
 
@@ -347,7 +355,7 @@ impl Plan {
     }
 }
 
-/// Whether the error about a pod that does not start has its log. A user's own program may print a secret.
+/// Whether the error about a pod that does not start includes the pod's log. A user's program may log a secret.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Log {
     Shown,

@@ -1,4 +1,5 @@
-//! A plan in words, with nothing secret in them. The plan's digest is the digest of this.
+//! Describes a plan in words for the operator, with no secret in them. The plan's digest covers this description, and
+//! also the content that the words leave out.
 
 use std::collections::BTreeSet;
 
@@ -14,6 +15,7 @@ use crate::probe::objects::ObjectName;
 use crate::render::Visibility;
 use crate::text::Text;
 
+/// A plan as it is printed, as text or as JSON.
 #[derive(Debug, Serialize)]
 pub struct PlanView<'a> {
     pub digest: Digest,
@@ -26,11 +28,11 @@ pub struct PlanView<'a> {
 #[derive(Debug, Serialize)]
 pub struct TurnView<'a> {
     pub host: Option<&'a HostName>,
-    /// The turns that it waits for, by their place in the list.
+    /// The turns that this one waits for, as indexes into `PlanView::turns`.
     pub after: Vec<usize>,
     pub batch: Option<&'a str>,
     pub disrupts: bool,
-    /// A failure is followed by a return to what the host had.
+    /// Whether a failure of the turn puts back what the host had before.
     pub undoable: bool,
 }
 
@@ -51,7 +53,7 @@ pub struct StepView<'a> {
 #[derive(Debug, Serialize)]
 pub struct LossView<'a> {
     pub what: &'a str,
-    /// The flag that agrees to it. None where the command itself does.
+    /// The flag that agrees to the loss, or None where the command itself does.
     pub flag: Option<String>,
 }
 
@@ -94,7 +96,7 @@ impl Action {
         }
     }
 
-    /// kpush's notes to itself, which a plan shows only on request.
+    /// Whether the action is only kpush's own housekeeping, which a printed plan shows only on request.
     pub fn is_bookkeeping(&self) -> bool {
         matches!(
             self,
@@ -115,7 +117,7 @@ impl Action {
         }
     }
 
-    /// What the step would do beyond what its words show.
+    /// What the action does beyond its description, such as the digest of a file's content, for the plan's digest.
     fn unspoken(&self) -> String {
         match self {
             Self::Stage { blob, .. } => blob.digest.to_string(),
