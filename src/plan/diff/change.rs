@@ -1,4 +1,5 @@
-//! All that one playbook needs on one host, in the pieces that a turn is put together from.
+//! Works out what one playbook must change on one host, in the pieces that a turn is assembled from. The playbook's
+//! stamp is marked pending before any file is written, so that a later run can finish or undo the change.
 
 use std::collections::BTreeSet;
 
@@ -15,59 +16,65 @@ use crate::probe::stamp::{Contents, Fingerprints, Stamp};
 use crate::probe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
 use crate::render::Desired;
 
+/// The steps that converge or retire one playbook on one host, and the facts that a rollout needs to schedule them.
 pub struct Change {
     pub playbook: Playbook,
-    /// Notes on the host what is about to happen. In a shared turn, all of these come first.
+    /// The steps that prepare for an undo and mark the stamp pending. When changes share a turn, the `begin` steps of
+    /// all of them come first.
     pub begin: Vec<Step>,
     pub work: Vec<Step>,
     pub gate: Option<Gate>,
-    /// Runs once every gate of the turn has passed.
+    /// The steps that mark the change as finished. They run once every gate of the turn has passed.
     pub seal: Vec<Step>,
     pub impact: Impact,
     /// What the playbook's units do for the cluster.
     pub duties: Duties,
-    /// It stops one of those units while that runs.
+    /// Whether the change stops one of the playbook's units while it is running.
     pub stops: bool,
-    /// It changes a file.
+    /// Whether the change writes or removes a file.
     pub writes: bool,
-    /// What its commands could disturb. They may do anything, so this is all that the host does.
+    /// The duties that the playbook's commands could disturb. A command may do anything, so these are all of the host's
+    /// duties, or none if no command is due.
     pub exposed: Duties,
-    /// The units that no generation which passed has had, and that an undo gives back.
+    /// The units that are new since the playbook last passed its gate. An undo returns them to their state before
+    /// kpush.
     pub adopted: Vec<Handover>,
-    /// The files of which kpush has, or has had, only a block.
+    /// The shared files in which kpush owns, or has owned, only a block.
     pub blocks: BTreeSet<String>,
-    /// The host has no stamp of the playbook.
+    /// Whether the host has no stamp of the playbook yet.
     pub first: bool,
-    /// The generation that an undo goes back to.
+    /// The stamp's contents when the playbook last passed its gate, which an undo goes back to.
     pub good: Option<Contents>,
-    /// The units that it starts, restarts, reloads or stops.
+    /// The units that the change starts, restarts, reloads or stops.
     pub touched: Vec<(Verb, String)>,
-    /// What it needs in the host's store, each with its label.
+    /// The artifacts that the change needs in the host's store, each with its label.
     pub blobs: Vec<(Blob, String)>,
-    /// The artifacts that it moves the host to.
+    /// The names of the artifacts of which the host gets a new build.
     pub swaps: BTreeSet<String>,
-    /// The playbook is no longer for this host.
+    /// Whether the change removes a playbook that no longer applies to this host.
     pub retires: bool,
-    /// An earlier run began this and did not finish.
+    /// Whether an earlier run began to change a playbook that had passed its gate, and did not finish.
     pub resumes: bool,
     pub etcd_status: EtcdStatus,
 }
 
+/// What a change interrupts on its host, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Impact {
     /// Nothing that runs is stopped.
     None,
-    /// It stops something that runs but is not well.
+    /// The change stops something that is running but unhealthy.
     Broken,
+    /// The change stops something that is serving.
     Serving,
 }
 
 /// How a unit goes back to the state that it had before kpush.
 pub struct Handover {
     pub unit: String,
-    /// Its unit file is kpush's, and systemd can stop and disable it only while that is there.
+    /// Whether kpush wrote the unit's file. systemd can stop and disable the unit only while that file exists.
     defined: bool,
-    /// For a unit that ran before kpush: `Restart` if it has read files of kpush's, and else `Start`.
+    /// How to resume a unit that ran before kpush: `Restart` if it may have read files of kpush's, and else `Start`.
     verb: Verb,
 }
 
@@ -78,12 +85,13 @@ impl Handover {
         Self { unit: unit.to_owned(), defined, verb }
     }
 
-    /// Comes before its files go. sshd is never left stopped between two steps, since a run can end there.
+    /// The action that stops a unit of kpush's before its files are removed. None for a unit that kpush did not define,
+    /// and for sshd, since a run that ended with sshd stopped would lock kpush out.
     pub fn stop(&self) -> Option<HostAction> {
         (self.defined && !is_sshd(&self.unit)).then(|| HostAction::Unit(Verb::Stop, self.unit.clone()))
     }
 
-    /// Comes once systemd has read what is left.
+    /// The action that returns the unit to its earlier state. It must come after systemd has reloaded the unit files.
     pub fn give_back(&self) -> HostAction {
         HostAction::GiveBack(self.verb, self.unit.clone())
     }
@@ -93,7 +101,7 @@ pub fn is_sshd(unit: &str) -> bool {
     matches!(unit.split(['.', '@']).next(), Some("ssh" | "sshd"))
 }
 
-/// Makes steps that all belong to one playbook.
+/// Returns a function that turns an action and its reason into a step of `playbook`.
 pub fn stepper<A: Into<Action>>(playbook: &Playbook) -> impl Fn((A, String)) -> Step {
     |(action, reason)| Step::new(&playbook.name, playbook.phase, action, reason)
 }
@@ -107,7 +115,8 @@ fn is_unit_file(path: &str) -> bool {
     path.contains("/systemd/system/")
 }
 
-/// The units whose files are among `changed`, provided that each is the playbook's own and had no file before.
+/// The units whose files are among `changed`, if every one is the playbook's own and had no file before. Otherwise
+/// None, which means that systemd needs a full daemon-reload.
 fn only_new_units(
     target: &TargetHost<'_>,
     playbook: &Playbook,
@@ -121,7 +130,7 @@ fn only_new_units(
 }
 
 impl Change {
-    /// None when the host has all of `desired` and is well.
+    /// The change that gives the host `desired`, or None if the host has all of it and is healthy.
     pub fn converge(
         cluster: &ClusterView<'_>,
         run: &RunOptions<'_>,
@@ -148,7 +157,7 @@ impl Change {
         let images: Vec<&(String, Blob)> =
             desired.images.iter().filter(|(key, _)| !owned.images.contains(*key)).map(|(_, image)| image).collect();
         if images.is_empty() {
-            // What a bundle brought is still there for a run without it.
+            // Keep the loaded images in the stamp: those from a bundle are still there in a run without the bundle.
             new.images.clone_from(&owned.images);
         }
 
@@ -167,10 +176,10 @@ impl Change {
             work.push((action, "a unit file has changed".to_owned()));
         }
         work.extend(leftovers.give_back());
-        // New certificates must not wait for room in a budget that only a command needs.
+        // A renewal skips commands, since they need room in a budget and new certificates must not wait for that.
         let renews = run.intent == Intent::Renew;
         let commands = if renews { Vec::new() } else { units::commands(playbook, state) };
-        // A run that stopped after a command still owes the host's gates.
+        // A pending stamp may mean that an earlier run stopped after a command, so the host's gates are still owed.
         let commanded = !commands.is_empty() || (pending && !renews && !playbook.commands.is_empty());
         work.extend(commands);
         work.extend(images.iter().map(|(label, blob)| {
@@ -188,7 +197,7 @@ impl Change {
             change.expose(duty::of_host(cluster, target), Duty::Node.is_served(cluster, target) || !target.is_node());
         }
         if etcd_status != EtcdStatus::Member {
-            // What has no vote serves nobody, and has nothing to go back to.
+            // An etcd member without a vote serves nobody, and has no good state for an undo to return to.
             (change.impact, change.good, change.resumes) = (Impact::None, None, false);
             (change.stops, change.exposed) = (false, Duties::new());
         }
@@ -207,7 +216,8 @@ impl Change {
             first_start.map(|path| (HostAction::Remove(path.to_owned()), "it was only for the first start".to_owned())),
         );
         let foreign = |path: &&String| new.files.contains(*path) && target.has(path) && !target.stamped(path);
-        // A user's file that happens to be right already is still the host's own, and may be a link.
+        // A user's playbook preserves an existing file even if its content is right already, since the file is the
+        // host's own and may be a link.
         let overlaid = if playbook.origin == Origin::User { &new.files } else { &changed };
         let originals: BTreeSet<String> = overlaid.iter().filter(foreign).cloned().collect();
         let takes_on = !originals.is_empty() || !taken_on.is_empty();
@@ -257,7 +267,7 @@ impl Change {
         Ok(Some(change))
     }
 
-    /// Removes all that a stamp owns.
+    /// The change that removes everything that the playbook's stamp owns.
     pub fn retire(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook, old: &Stamp) -> Self {
         let leftovers = Leftovers::of(&old.owns, target, &Contents::default());
         let mut change = Self::empty(cluster, target, playbook, leftovers.touched());
@@ -291,6 +301,7 @@ impl Change {
         self.duties.iter().copied().filter(|_| self.gate.is_some())
     }
 
+    /// Notes that commands may disturb `duties`, and raises the impact to match. `well` is whether the host is healthy.
     fn expose(&mut self, duties: Duties, well: bool) {
         if !duties.is_empty() {
             self.impact = self.impact.max(if well { Impact::Serving } else { Impact::Broken });
@@ -298,6 +309,7 @@ impl Change {
         self.exposed = duties;
     }
 
+    /// A change with no steps yet, filled in from the host's stamp and the `touched` units.
     fn empty(
         cluster: &ClusterView<'_>,
         target: &TargetHost<'_>,
@@ -331,6 +343,8 @@ impl Change {
         }
     }
 
+    /// Fills in the steps. If there are `begin` steps, a `Keep` of the `changed` paths and new `units` goes before
+    /// them.
     fn with_steps(
         mut self,
         changed: BTreeSet<String>,
@@ -351,7 +365,8 @@ impl Change {
     }
 }
 
-/// Owns the paths and units of both generations, and has no fingerprint where a restart or reload is owed.
+/// The contents of a stamp while its change is under way. They own the files and blocks of both `old` and `new`, and
+/// have no fingerprint for a unit that owes a restart or a reload.
 fn owing(old: &Contents, new: &Contents, owed: &[Owed]) -> Contents {
     let mut both = old.clone();
     both.files.extend(new.files.iter().cloned());
@@ -384,7 +399,7 @@ impl Leftovers {
         }
     }
 
-    /// Only the host knows which of them ran before kpush, so each counts as one that stops.
+    /// The leftover units, all counted as stopped, since only the host knows which ran before kpush and will run on.
     fn touched(&self) -> Vec<(Verb, String)> {
         self.units.iter().map(|handover| (Verb::Stop, handover.unit.clone())).collect()
     }

@@ -11,9 +11,10 @@ use crate::probe::HostState;
 use crate::render::{Desired, DesiredFile, Visibility};
 use crate::text::Text;
 
+/// How a playbook's files and programs must change on one host.
 #[derive(Default)]
 pub struct FileChanges {
-    /// Each with its reason.
+    /// The actions that bring the files up to date, each with its reason.
     pub actions: Vec<(HostAction, String)>,
     /// The paths whose content changes.
     pub changed: BTreeSet<String>,
@@ -51,6 +52,7 @@ pub fn compare(desired: &Desired, state: &HostState, diffs: &mut Diffs) -> FileC
     changes
 }
 
+/// The action, with its reason, that corrects a file that kpush owns entirely, or None if the file is right.
 fn whole(file: &DesiredFile, state: &HostState, diffs: &mut Diffs) -> Option<(HostAction, String)> {
     let (path, mode, owner) = (file.path.clone(), file.mode, file.owner.clone());
     let live = state.files.get(&path);
@@ -64,7 +66,7 @@ fn whole(file: &DesiredFile, state: &HostState, diffs: &mut Diffs) -> Option<(Ho
         };
         return Some((HostAction::Chmod { path, mode, owner }, reason));
     }
-    // What is about to be replaced can be a secret even when what replaces it is not.
+    // Show no diff of a file that is not world-readable: the old content can be a secret even if the new is not.
     let private = live.is_some_and(|live| live.mode & 0o004 == 0);
     let old = state.content(&path).map(String::from_utf8_lossy);
     let diff = diffs.of(file, &old.as_deref().unwrap_or_default().into()).filter(|_| !private);
@@ -78,6 +80,7 @@ fn whole(file: &DesiredFile, state: &HostState, diffs: &mut Diffs) -> Option<(Ho
     Some((HostAction::Write { path, content, mode, owner, diff }, reason.to_owned()))
 }
 
+/// The action, with its reason, that corrects the playbook's block in a shared file, or None if the block is right.
 fn block(file: &DesiredFile, playbook: &str, state: &HostState, diffs: &mut Diffs) -> Option<(HostAction, String)> {
     let old = state.blocks.get(&(file.path.clone(), playbook.to_owned()));
     if old == Some(&file.content.text) {
@@ -93,7 +96,8 @@ fn block(file: &DesiredFile, playbook: &str, state: &HostState, diffs: &mut Diff
     Some((action, reason.to_owned()))
 }
 
-/// The large diffs so far, which many hosts may have alike: by path, and old and new content.
+/// A cache of the diffs of large files, since many hosts have the same ones. The key is the path and the digests of the
+/// old and the new content.
 #[derive(Default)]
 pub struct Diffs(BTreeMap<(String, Digest, Digest), Option<Text>>);
 
@@ -111,6 +115,7 @@ impl Diffs {
     }
 }
 
+/// A unified diff that is safe to print, or None if either text holds a private key.
 fn diff(path: &str, old: &str, new: &str) -> Option<Text> {
     let has_key = |text: &str| text.contains("PRIVATE KEY-----") || text.contains("client-key-data");
     if has_key(old) || has_key(new) {
@@ -118,6 +123,6 @@ fn diff(path: &str, old: &str, new: &str) -> Option<Text> {
     }
     let text = TextDiff::from_lines(old, new).unified_diff().header(path, path).to_string();
     let text = crate::inventory::url::hidden(&text);
-    // A host's file must not be able to drive the operator's terminal.
+    // Replace control characters, so that a host's file cannot drive the operator's terminal.
     Some(text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', "\u{fffd}").into())
 }

@@ -1,4 +1,5 @@
-//! kpush's objects in the cluster: what to apply, await and prune, and in which order.
+//! Plans what to apply, await and prune among kpush's objects in the cluster, and in which order. A step that would
+//! lose data or overwrite someone else's object carries that loss, and so needs a flag.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -19,7 +20,7 @@ use crate::render::Manifest;
 
 const ADDON_TIMEOUT: Duration = Duration::from_mins(5);
 
-/// The manifests within the scope, and the terms on which they may cost the cluster something.
+/// The manifests within the scope, with the losses that applying them may cause and those that the operator allows.
 pub struct Manifests<'a> {
     pub all: &'a [Manifest],
     /// The Secrets that would lose a value, by their names in the manifests.
@@ -31,25 +32,26 @@ pub struct Manifests<'a> {
 /// What becomes of a change to an add-on or a token that needs a flag.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum WithoutFlag {
-    /// It is planned, and the plan is refused without the flag.
+    /// The change is planned, and the plan is refused without the flag.
     #[default]
     Refused,
     /// The command is about something else and takes no such flag, so the change is only reported.
     LeftOut,
 }
 
-/// How an object meets the one that the cluster may have under its name.
+/// How applying an object treats an existing object of the same name.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Applying {
-    /// The manifest's fields win, and others' stay.
+    /// The manifest's fields win, and the fields that others have set stay.
     Merge,
-    /// The same, but the plan could not see the object, so the step looks before it writes.
+    /// Like `Merge`, but the planner could not read the object, so the step first checks that applying loses nothing.
     LookFirst,
-    /// Only the manifest's fields are left.
+    /// The object is replaced, so only the manifest's fields are left.
     Replace,
 }
 
-/// Plans the playbooks that `chosen` accepts. Each waits for the network, and an add-on for all before it.
+/// Adds a turn for each playbook of cluster objects whose phase `chosen` accepts. Each turn waits for the API servers
+/// and the network, and an add-on's turn also waits for the playbooks before it.
 pub fn add(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -62,9 +64,10 @@ pub fn add(
     let mut servers: BTreeSet<usize> = control_plane
         .flat_map(|playbook| cluster.masters().filter_map(|target| graph.turn_of(&target.member.name, &playbook.name)))
         .collect();
-    // The record has every kind before an object of it exists, and a Secret's value before it is replaced.
+    // Wait for the record too. It must list a kind before an object of that kind exists, and have the digest of a
+    // Secret's value before that value is replaced.
     servers.extend(&graph.prerequisites);
-    // Pods should find every node there, so that replicas spread; but a node that failed does not hold them up.
+    // Pods wait until every node's turn has ended, so that replicas spread, but a failed node does not hold them up.
     let nodes: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
     let nothing = Api::default();
     let api = cluster.observed.api.as_ref().unwrap_or(&nothing);
@@ -130,7 +133,7 @@ struct Due<'a> {
     why: Why,
 }
 
-/// A step that applies several objects gives the first of their reasons.
+/// Why an object must be applied. A step that applies several objects shows the reason that comes first here.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Why {
     Foreign,
@@ -162,10 +165,11 @@ impl Why {
     }
 }
 
+/// The object `wanted` with the reason to apply it, or None if the cluster's copy needs no change.
 fn due<'a>(cluster: &ClusterView<'_>, restarts: Restarts, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>> {
     let name = ObjectName::of(wanted);
     let (own, foreign) = (name.find(&api.objects), name.find(&api.around.namesakes));
-    // Only a cluster that this run founds is known to be empty.
+    // If the API could not be read, only a cluster that this run founds is known not to have the object.
     let has_past = cluster.decided.is_some_and(|decided| decided.record.founded || decided.record.restoring.is_some());
     let unread = cluster.observed.api.is_none() || api.around.unread.contains(&name.kind);
     let why = match own {
@@ -180,17 +184,18 @@ fn due<'a>(cluster: &ClusterView<'_>, restarts: Restarts, api: &'a Api, wanted: 
     Some(Due { name, wanted, live: own.or(foreign), why })
 }
 
+/// What applying the object would lose: a Secret's values, someone else's object or edits, or a StatefulSet's claims.
 fn losses(library: &Library, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
     let Due { name, wanted, .. } = due;
     let mut losses = manifests.secrets.get(name).map(|lost| lost.losses(name)).unwrap_or_default();
     let Some(live) = due.live else { return losses };
     let whose = match due.why {
         Why::Foreign => Some("kpush did not make".to_owned()),
-        // Only a new kpush changes the built-in manifest, and whoever edited the Corefile has not asked for that.
+        // The built-in manifest changes only with a new kpush, which must not overwrite an edited Corefile unasked.
         Why::Changed if live.is_edited_corefile() && !library.replacements.iter().any(|it| it.contains("coredns")) => {
             Some("has been edited by hand (to keep the edit, put it in templates/coredns.yaml.j2)".to_owned())
         }
-        // The add-on may have been renamed, or may be a colleague's that this checkout lacks.
+        // The add-on that owns the object may have been renamed, or may be a colleague's that this checkout lacks.
         _ if name.holds_data() && prune::is_gone(library, &live.playbook) => {
             Some(format!("is of the add-on {}", live.playbook))
         }
@@ -207,6 +212,7 @@ fn losses(library: &Library, manifests: &Manifests<'_>, playbook: &Playbook, due
     losses
 }
 
+/// The steps that apply a manifest's due objects, namespaces and CRDs first, and wait for them to be ready.
 fn apply(
     cluster: &ClusterView<'_>,
     restarts: Restarts,
@@ -218,7 +224,8 @@ fn apply(
     let playbook = &manifest.playbook;
     let due: Vec<Due<'_>> = manifest.objects.iter().filter_map(|object| due(cluster, restarts, api, object)).collect();
     let changes = due.iter().any(|due| due.why == Why::Changed || due.why == Why::Foreign);
-    // CoreDNS follows the number of nodes. The others' pods would restart for a change of their own.
+    // CoreDNS is never deferred, since it must follow the number of nodes. A change to an add-on or the network may
+    // restart its pods.
     let restarts_pods = changes && (playbook.origin == Origin::Addon || playbook.phase == Phase::Network);
     if restarts_pods && restarts == Restarts::Deferred {
         graph.note(format!(
@@ -236,7 +243,7 @@ fn apply(
     let log = if playbook.origin == Origin::Addon { Log::Withheld } else { Log::Shown };
     let due_names: BTreeSet<&ObjectName> = due.iter().map(|due| &due.name).collect();
     let awaited = |accepts: &dyn Fn(&ObjectName) -> bool, reason: &str| {
-        // An add-on that was broken before must not fail a run that is about other things.
+        // A run that defers restarts has another purpose, and must not fail on an add-on that was down already.
         let owed = |live: &Object| live.down && restarts == Restarts::Allowed;
         let unproven = |name: &ObjectName| due_names.contains(name) || name.find(&api.objects).is_some_and(owed);
         let names = manifest.objects.iter().map(ObjectName::of);
@@ -264,7 +271,8 @@ fn apply(
 
     let (first, rest) = due.iter().partition(|due| [NAMESPACE, CRD].contains(&due.name.kind.as_str()));
     let pods_can_run = cluster.inventory.network.engine != Engine::None || cluster.has_ready_node();
-    // Applying leaves a key that another manager shares, or that was once applied as `stringData`.
+    // Remove a Secret's dropped keys explicitly: applying leaves a key that another field manager shares, or that was
+    // once applied as `stringData`.
     let drops = due.iter().filter(|due| due.live.is_some()).filter_map(|due| {
         let keys = manifests.secrets.get(&due.name).map(|lost| &lost.dropped).filter(|keys| !keys.is_empty())?;
         Some(step(ApiAction::DropKeys(due.name.clone(), keys.clone()).into(), "the manifest no longer has them"))

@@ -1,4 +1,5 @@
-//! The differences between what hosts and the cluster have and what they should have, as steps.
+//! Compares what the hosts and the cluster have with what they should have, and turns the differences into steps. What
+//! is already right and healthy gets no step.
 
 pub mod change;
 pub mod files;

@@ -1,5 +1,5 @@
-//! What is converged through the API for each Node: its network, labels, taints and cordon.
-//! What others have set is left alone.
+//! Converges each Node through the API: waits for its network, and sets its labels, taints and cordon. What others have
+//! set on a Node is left alone.
 
 use std::collections::BTreeSet;
 
@@ -20,6 +20,7 @@ use crate::probe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned
 use crate::probe::health::NodeAt;
 use crate::render::{Content, Visibility};
 
+/// Whether the two taints have the same key and effect, whatever their values.
 fn same_slot(live: &Value, taint: &Taint) -> bool {
     live["key"] == taint.key && live["effect"] == taint.effect
 }
@@ -32,7 +33,7 @@ pub fn wanted(target: &TargetHost<'_>) -> Owned {
     Owned { labels: target.member.host.labels.clone(), taints: target.member.host.taints.clone() }
 }
 
-/// The merge patch that gives `node` what is wanted, or none if it has it.
+/// The merge patch that gives `node` the wanted labels and taints, or None if it has them.
 pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
     let ours = |live: &Value| {
         live["key"] == JOINING_TAINT
@@ -65,7 +66,8 @@ pub fn node_patch(node: &Node, wanted: &Owned) -> Option<Value> {
     })
 }
 
-/// For a kubelet that is about to register with a running cluster: the flags of its first start.
+/// The action that makes a new kubelet register with a taint that keeps pods off until its peers can reach it. None
+/// unless the playbook is the kubelet's and the host is joining a running cluster.
 pub fn joining(
     cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
@@ -83,7 +85,7 @@ pub fn joining(
     })
 }
 
-/// The steps that give back a node that an earlier run left cordoned, if it did.
+/// The steps that uncordon a node that an earlier run left cordoned. Empty for any other node.
 pub fn uncordon(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
     let name = &target.member.name;
     let cordoned = cluster.node(name).is_some_and(|node| node.cordon == Some(Cordon::Kpush));
@@ -103,7 +105,8 @@ pub fn uncordon(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step>
     actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned()))).into()
 }
 
-/// The turns after which every peer that answered has a route to this node. None if one is left without.
+/// The turns after which every peer that answered has a route to this node's pods, or None if this run leaves a peer
+/// without one.
 fn routes_to(cluster: &ClusterView<'_>, graph: &Graph, target: &TargetHost<'_>) -> Option<BTreeSet<usize>> {
     let range = cluster.decided?.after_removals.hosts.get(&target.member.name)?.pod_range;
     let peers = cluster.targets.iter().filter(|peer| peer.member.id != target.member.id);
@@ -113,7 +116,7 @@ fn routes_to(cluster: &ClusterView<'_>, graph: &Graph, target: &TargetHost<'_>) 
     playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect()
 }
 
-/// Where pods bring the network: the wait for the one on this node, unless it is up.
+/// The gate that waits for the network's pod on this node. None if that pod is up, or the network does not use pods.
 fn await_network(cluster: &ClusterView<'_>, scope: &Scope, target: &TargetHost<'_>) -> Option<Step> {
     let is_network = |playbook: &&Playbook| {
         playbook.phase == Phase::Network
@@ -132,6 +135,7 @@ fn await_network(cluster: &ClusterView<'_>, scope: &Scope, target: &TargetHost<'
     })
 }
 
+/// Adds the turn that waits for the node's network, sets its labels and taints, and uncordons it, as far as needed.
 pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, target: &TargetHost<'_>) {
     let name = &target.member.name;
     let node = cluster.node(name);

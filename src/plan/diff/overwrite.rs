@@ -1,4 +1,5 @@
-//! What applying an object does to the one that the cluster has under its name.
+//! Works out what applying an object would overwrite in the cluster's object of the same name. No diff made here shows
+//! a Secret's values.
 
 use std::collections::BTreeSet;
 
@@ -11,12 +12,12 @@ use crate::probe::objects::{NAMESPACE, Object, ObjectName, without_marks};
 use crate::render::secret::{self, as_stored};
 use crate::render::shown;
 
-/// Whether `live` has anything else than `wanted` in the fields that `wanted` sets, or has data beyond them.
+/// Whether `live` differs from `wanted` in a field that `wanted` sets, or is a Secret or ConfigMap with more data.
 pub fn differs(live: &Object, wanted: &Value) -> bool {
     let name = ObjectName::of(wanted);
     let (mut live, mut wanted) = (as_stored(&live.body), without_marks(as_stored(wanted)));
     for object in [&mut live, &mut wanted] {
-        // Whoever made the object, the API decides these.
+        // The API decides these fields whoever made the object, so they are not compared.
         object["metadata"]["namespace"].take();
         object["apiVersion"].take();
         object["status"].take();
@@ -32,7 +33,7 @@ pub fn has_more_data(live: &Value, wanted: &Value) -> bool {
     ["data", "binaryData"].into_iter().any(|field| !covers(&wanted[field], &live[field]))
 }
 
-/// Every cluster has these, and adding to one overwrites nobody's work.
+/// Whether Kubernetes itself makes this object. Every cluster has it, so adding to it overwrites nobody's work.
 fn is_kubernetes_own(name: &ObjectName) -> bool {
     match name.kind.as_str() {
         NAMESPACE => ["default", "kube-system", "kube-public", "kube-node-lease"].contains(&name.name.as_str()),
@@ -40,7 +41,8 @@ fn is_kubernetes_own(name: &ObjectName) -> bool {
     }
 }
 
-/// The API adds defaults, and leaves out what is empty.
+/// Whether `live` has every value that `wanted` sets. Extra fields and missing empty values are no difference, since
+/// the API adds defaults and leaves out what is empty.
 fn covers(live: &Value, wanted: &Value) -> bool {
     match (live, wanted) {
         (_, Value::Null) => true,
@@ -58,9 +60,9 @@ fn covers(live: &Value, wanted: &Value) -> bool {
 /// The keys of a Secret whose values applying it would lose.
 #[derive(Default, PartialEq)]
 pub struct SecretLoss {
-    /// They go back to an earlier value.
+    /// The keys that would go back to an earlier value.
     pub returning: BTreeSet<String>,
-    /// kpush installed them, and the manifest no longer has them.
+    /// The keys that kpush installed and that the manifest no longer has.
     pub dropped: BTreeSet<String>,
 }
 
@@ -81,12 +83,13 @@ pub fn deletes_claims(live: &Object, wanted: &Value) -> bool {
         && replicas(wanted).is_some_and(|wanted| Some(wanted) < replicas(&live.body))
 }
 
-/// Of the fields that the manifest sets: the API adds many others. Of a Secret's values it says only which differ.
+/// A diff from `live` to `wanted` of only the fields that the manifest sets, since the API adds many others. For a
+/// Secret, it shows which keys change and never their values.
 pub fn diff(live: &Object, wanted: &Value) -> String {
     let name = ObjectName::of(wanted).to_string();
     let (live, mut wanted) = (as_stored(&live.body), as_stored(wanted));
     let mut live = shaped_like(&live, &wanted);
-    // The manifest's object always has annotations, if only kpush's own, which are not shown.
+    // `wanted` always has annotations, if only kpush's hidden ones, so give `live` a map too to avoid a false diff.
     live["metadata"]["annotations"] = json!(live["metadata"]["annotations"].as_object().cloned().unwrap_or_default());
     if secret::is_secret(&wanted) {
         let (old, new) = (secret::values(&live), secret::values(&wanted));
@@ -99,6 +102,7 @@ pub fn diff(live: &Object, wanted: &Value) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }
 
+/// `live` without the fields that `wanted` does not set.
 fn shaped_like(live: &Value, wanted: &Value) -> Value {
     match (live, wanted) {
         (Value::Object(live), Value::Object(wanted)) => {

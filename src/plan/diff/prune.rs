@@ -1,5 +1,5 @@
-//! The objects that no manifest has any more. What holds or owns data goes only when a flag names it, and
-//! takes nothing with it but its pods.
+//! Plans the deletion of kpush's objects that no manifest has any more. An object that holds or owns data is deleted
+//! only when a flag names it, and what it owns stays, except for its pods.
 
 use std::collections::BTreeSet;
 
@@ -20,9 +20,9 @@ use crate::render::secret::LAST_APPLIED;
 /// What becomes of the objects that a deleted one owns.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Dependents {
-    /// Kubernetes collects them.
+    /// Kubernetes' garbage collector deletes the dependents.
     Deleted,
-    /// They stay, except for its pods, which are found by the owner's id.
+    /// The dependents stay, except for the pods, which are found by the uid `owner`.
     Kept { owner: String },
 }
 
@@ -36,6 +36,7 @@ pub fn is_gone(library: &Library, playbook: &str) -> bool {
     library.get(playbook).is_none_or(|known| !known.is_of_cluster())
 }
 
+/// A placeholder playbook for an add-on that has left the inventory.
 fn stand_in(name: &str) -> Playbook {
     Playbook { name: name.to_owned(), origin: Origin::Addon, phase: Phase::Addons, ..Playbook::default() }
 }
@@ -45,7 +46,8 @@ fn wanted(manifests: &[Manifest]) -> BTreeSet<ObjectName> {
     names.flat_map(|name| name.in_cluster()).collect()
 }
 
-/// kpush's objects that a run within `scope` would delete. Those that outlive their manifest count only if named.
+/// kpush's objects that a run within `scope` would delete. Namespaces, CRDs, volumes and claims outlive their manifest,
+/// and are included only if `--delete-data` names them.
 pub fn stale(
     library: &Library,
     scope: &Scope,
@@ -78,7 +80,7 @@ pub fn steps(
 ) -> Vec<Step> {
     let mut own = Vec::from_iter(stale.iter().filter(|(_, object)| object.playbook == playbook.name));
     let Some(api) = cluster.observed.api.as_ref().filter(|_| !own.is_empty()) else { return Vec::new() };
-    // A controller must not go before a custom object that was missed.
+    // Prune nothing if a kind could not be read, or a controller might go before a custom object that was missed.
     if restarts == Restarts::Deferred || !api.around.unread.is_empty() {
         graph.note(format!(
             "{} has objects that the inventory no longer has; they are left for a later `kpush up`",
@@ -86,7 +88,8 @@ pub fn steps(
         ));
         return Vec::new();
     }
-    // Custom resources go while their controller may still act, pods after what calls on them, and a namespace last.
+    // Delete custom resources first, while their controller can still act. Webhooks and API services go before the pods
+    // that serve them, and namespaces go last.
     own.sort_by_key(|(name, _)| {
         let is_hook = name.kind.ends_with("registration.k8s.io");
         (!name.is_custom(), !is_hook, !name.runs_pods(), name.outlives_its_manifest(), name.kind == NAMESPACE)
@@ -116,7 +119,8 @@ pub fn steps(
             graph.note(format!("{name} stays, as the inventory still has {needed}"));
             continue;
         }
-        // Kubernetes would delete these with it, and all that they own.
+        // Kubernetes would delete the contents of a namespace or CRD with it, and all that they own. So each one that
+        // holds data gets its own step first.
         let inside = api.around.dependents.iter().filter(|(inner, _)| contains(inner) && inner.holds_data());
         let others = inside.filter(|(inner, _)| stale.get(inner).is_none_or(|other| other.playbook != playbook.name));
         steps.extend(others.map(|(inner, object)| step(inner, object, &format!("it cannot outlive {name}"))));
@@ -126,7 +130,7 @@ pub fn steps(
     steps
 }
 
-/// Whether `inner` is in this namespace, or of the kind that this CRD defines.
+/// Whether `inner` is in the namespace `name`, or is of the kind that the CRD `name` defines.
 fn contains(name: &ObjectName, body: &Value, inner: &ObjectName) -> bool {
     match (name.kind.as_str(), body["spec"]["names"]["kind"].as_str(), body["spec"]["group"].as_str()) {
         (NAMESPACE, ..) => inner.namespace.as_ref() == Some(&name.name),
@@ -135,6 +139,7 @@ fn contains(name: &ObjectName, body: &Value, inner: &ObjectName) -> bool {
     }
 }
 
+/// The data that deleting the object puts at stake, or None if it neither holds nor owns any.
 fn loss_of(release: &Release, api: &Api, name: &ObjectName, object: &Object) -> Option<Loss> {
     let owned = Vec::from_iter(api.around.data_of(object).into_iter().map(ToString::to_string));
     let what = match owned.as_slice() {
@@ -147,7 +152,8 @@ fn loss_of(release: &Release, api: &Api, name: &ObjectName, object: &Object) -> 
     Some(data_loss(name, what))
 }
 
-/// A legacy release does not say who wrote what, but there the object has a copy of what was last applied.
+/// Whether the object is a ConfigMap to which someone other than kpush has written. Legacy Kubernetes does not track
+/// who wrote a field, so there the object is compared with its last-applied annotation.
 fn has_others_keys(release: &Release, api: &Api, name: &ObjectName, object: &Object) -> bool {
     if name.kind != "ConfigMap" {
         return false;

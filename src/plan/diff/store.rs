@@ -10,7 +10,7 @@ use crate::plan::{ClusterView, HostAction, Step, TargetHost};
 use crate::playbook::Phase;
 use crate::probe::MEMBERSHIP_PATH;
 
-/// Goes before the host's uploads, which then have the room.
+/// Plans to discard the artifacts that the host no longer needs. The step goes before the uploads, to make room.
 pub fn tidy(cluster: &ClusterView<'_>, graph: &mut Graph, target: &TargetHost<'_>, changes: &[Change]) {
     // A run that does not read the record cannot tell what a rollback would need.
     let knows_record = cluster.decided.is_some() || !target.has(MEMBERSHIP_PATH);
@@ -29,6 +29,7 @@ pub fn tidy(cluster: &ClusterView<'_>, graph: &mut Graph, target: &TargetHost<'_
     }
 }
 
+/// Whether the record, a stamp, an installed program or one of `changes` refers to the artifact.
 fn is_needed(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change], digest: &Digest) -> bool {
     let recorded = cluster.decided.is_some_and(|decided| {
         decided.record.components.values().any(|component| component.build_with(digest).is_some())

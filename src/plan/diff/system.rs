@@ -1,4 +1,5 @@
-//! Packages, modules, sysctls and swap: what a playbook needs of the system beneath its files.
+//! Compares the packages, kernel modules, sysctls and swap that a playbook needs with what the host has. No package or
+//! module is ever removed.
 
 use crate::components::kubelet::swap_off;
 use crate::error::{Error, Result};
@@ -7,7 +8,7 @@ use crate::plan::HostAction;
 use crate::playbook::{Ensure, Package, Playbook};
 use crate::probe::{HostState, PackageManager};
 
-/// Each action with its reason, in the order in which they must run.
+/// The actions that give the host what the playbook needs, each with its reason, in the order in which they must run.
 pub fn compare(playbook: &Playbook, host: &Host, state: &HostState) -> Result<Vec<(HostAction, String)>> {
     let mut actions = Vec::from_iter(packages(playbook, state)?);
     for module in playbook.modules.iter().filter(|module| !state.modules.contains(*module)) {
@@ -28,6 +29,8 @@ pub fn compare(playbook: &Playbook, host: &Host, state: &HostState) -> Result<Ve
     Ok(actions)
 }
 
+/// The action that installs the playbook's missing packages, if any. Fails if they are needed on a host with neither
+/// apt nor dnf.
 pub fn packages(playbook: &Playbook, state: &HostState) -> Result<Option<(HostAction, String)>> {
     let has_program =
         |package: &Package| package.program.as_ref().is_some_and(|program| state.commands.contains(program));

@@ -1,4 +1,5 @@
-//! Which units must start, restart or reload, what that disturbs, and how to tell that it worked.
+//! Works out which units must start, restart or reload, what that disturbs, and which gate shows that it worked. A
+//! running unit is never restarted without a reason that the plan can show.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,18 +16,20 @@ use crate::probe::health::Check;
 use crate::render::{Desired, DesiredUnit};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
-/// Long enough to see a unit that dies at once.
+/// How long a gate must hold by default: long enough to notice a unit that dies right after it starts.
 const DEFAULT_HOLD: Duration = Duration::from_secs(2);
 
+/// Something that must be done to a unit, with the reason.
 pub struct Owed {
     pub verb: Verb,
     pub unit: String,
     pub reason: String,
-    /// The unit runs another program than the one that it should.
+    /// Whether the unit's process runs a different program from the desired one.
     pub stale_program: bool,
 }
 
-/// `changed` has the paths that are about to change.
+/// What the playbook's units need in order to be enabled and to run on the desired files. `changed` has the paths that
+/// are about to change.
 pub fn compare(
     cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
@@ -53,7 +56,7 @@ pub fn compare(
     all
 }
 
-/// For units whose present state counts for nothing.
+/// Enables and starts every unit whatever its present state, as a new etcd member needs.
 pub fn afresh(desired: &Desired) -> Vec<Owed> {
     let verbs = [(Verb::Enable, "it must start at boot"), (Verb::Start, "it is a new member")];
     let owed = |unit: &DesiredUnit| {
@@ -67,6 +70,7 @@ pub fn afresh(desired: &Desired) -> Vec<Owed> {
     desired.units.iter().flat_map(owed).collect()
 }
 
+/// The restart or reload that a running unit needs, with its reason, or None if it is up to date.
 fn refresh(
     cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
@@ -78,7 +82,7 @@ fn refresh(
     let playbook = &desired.playbook;
     let stamp = target.state.stamps.get(&playbook.name);
     let started_on = stamp.and_then(|stamp| stamp.owns.units.get(&unit.name));
-    // A running unit that kpush gives no file is taken on as it is.
+    // A unit that was running before kpush, and that depends on none of kpush's files, needs no restart.
     if started_on.is_none() && unit.restarts_for.is_empty() && unit.reloads_for.is_empty() {
         return None;
     }
@@ -108,7 +112,7 @@ fn refresh(
     match (restart, reload) {
         (Some(reason), _) => Some((Verb::Restart, reason)),
         (None, Some(reason)) if target.state.health.unit(&unit.name).is_active() => Some((Verb::Reload, reason)),
-        // systemd refuses to reload a unit that is between two tries.
+        // systemd refuses to reload a unit that is not active, as between two automatic restarts, so restart it.
         (None, reason) => reason.map(|reason| (Verb::Restart, reason)),
     }
 }
@@ -120,15 +124,18 @@ fn missing_route(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Option<S
     Some(format!("the route to {name}'s pods is missing"))
 }
 
+/// The actions that run those of the playbook's commands whose checks failed at the probe.
 pub fn commands(playbook: &Playbook, state: &HostState) -> Vec<(HostAction, String)> {
     let due = playbook.commands.iter().filter(|command| !state.health.passes(&Check::Command(command.check.clone())));
     due.map(|command| (HostAction::Run(command.run.clone()), format!("`{}` fails", command.check))).collect()
 }
 
+/// Whether the checks of the playbook's gate passed at the probe.
 pub fn is_well(release: &Release, target: &TargetHost<'_>, playbook: &Playbook) -> bool {
     Check::of_gate(&playbook.gate, release).iter().all(|check| target.state.health.passes(check))
 }
 
+/// What applying the verbs in `touched` would interrupt on the host.
 pub fn impact(
     cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
@@ -139,7 +146,7 @@ pub fn impact(
     let health = &target.state.health;
     // The units of a playbook that is gone were not probed, and count as running.
     let runs = |unit: &String| health.units.get(unit).is_none_or(|live| live.is_active());
-    // Neither etcd nor the API server can reload, so a unit that says it can is restarting them.
+    // Neither etcd nor the API server can reload, so a reload of their units must really be a restart.
     let of_masters = duties.iter().any(|duty| *duty != Duty::Node);
     let stopping = |verb: &Verb| matches!(verb, Verb::Restart | Verb::Stop) || (*verb == Verb::Reload && of_masters);
     let stops = touched.iter().any(|(verb, unit)| stopping(verb) && runs(unit));
@@ -148,7 +155,7 @@ pub fn impact(
     // A distribution's own containerd or Docker serves no pods before the host is a node.
     let idle =
         playbook.phase == Phase::Runtime && !target.is_node() && !Duty::Node.is_served(cluster, target) && !of_masters;
-    // A `[gate]` of the user's that fails is no proof that the cluster can do without the unit.
+    // A user's `[gate]` that fails does not prove that the cluster can spare the unit, so its duties count too.
     let built_in = playbook.origin == Origin::BuiltIn;
     let serves = |duty: &Duty| (*duty != Duty::Node || !built_in) && duty.is_served(cluster, target);
     match (stops && !idle, is_well(&cluster.release, target, playbook) || duties.iter().any(serves)) {
@@ -159,7 +166,8 @@ pub fn impact(
     }
 }
 
-/// The gate of a change, or of a service that has nothing to change and is not well.
+/// The gate after a change, or for a service that has nothing to change but is unhealthy. None if there is nothing to
+/// wait for.
 pub fn gate(
     cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
@@ -180,14 +188,14 @@ pub fn gate(
     if touched.is_empty() && !pending && active && ready && is_well(&cluster.release, target, playbook) {
         return None;
     }
-    // A built-in service that passes its check on a first start has shown enough.
+    // A built-in service that interrupted nothing, as on a first start, only has to pass its check once.
     if impact != Impact::None || gate.checks.is_empty() || playbook.origin == Origin::User {
         gate.hold = playbook.gate.hold.unwrap_or(DEFAULT_HOLD);
     }
     Some(gate)
 }
 
-/// A playbook's gate, before its units and its hold.
+/// A playbook's gate, without its units and its hold.
 pub fn base_gate(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
     Gate {
         checks: Check::of_gate(&playbook.gate, &cluster.release).into_iter().collect(),
@@ -197,12 +205,14 @@ pub fn base_gate(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &
     }
 }
 
-/// A short `gate_timeout` is for giving up on a bad change early, and must not give up on its undo.
+/// The gate after an undo. A short `gate_timeout` is meant to give up early on a bad change, so it does not shorten the
+/// wait for the undo.
 pub fn undo_gate(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Gate {
     let gate = base_gate(cluster, target, playbook);
     Gate { timeout: gate.timeout.max(playbook.gate.timeout.unwrap_or(DEFAULT_TIMEOUT)), ..gate }
 }
 
+/// How long the playbook's gate may take. The inventory's `gate_timeout` does not apply to the user's playbooks.
 pub fn timeout(inventory: &Inventory, playbook: &Playbook) -> Duration {
     let chosen = inventory.rollout.gate_timeout.filter(|_| playbook.origin != Origin::User);
     chosen.or(playbook.gate.timeout).unwrap_or(DEFAULT_TIMEOUT)

@@ -1,4 +1,4 @@
-//! Has each program say its own version before it is installed, so that the record never holds a version that is not so.
+//! Has each program report its own version before it is installed, so that the record never holds a false version.
 
 use semver::Version;
 
@@ -19,7 +19,8 @@ fn wanted<'a>(cluster: &ClusterView<'a>, artifact: &str) -> Option<&'a Version> 
     }
 }
 
-/// A step for each of the host's programs that can tell its version and that `due` accepts, by artifact and digest.
+/// A step that verifies each of the playbook's programs that can report its version and that `due` accepts. `due` gets
+/// the artifact's name and the program's digest.
 fn steps(cluster: &ClusterView<'_>, desired: &Desired, due: impl Fn(&str, &Digest) -> bool) -> Vec<Step> {
     let programs = desired.programs.iter().filter(|program| due(&program.artifact, &program.blob.digest));
     let step = |program: &Program| {
@@ -36,14 +37,16 @@ fn steps(cluster: &ClusterView<'_>, desired: &Desired, due: impl Fn(&str, &Diges
     programs.filter_map(step).collect()
 }
 
-/// For the programs that a change installs. It goes into the turn that stages them, which every rollout waits for.
+/// The steps that verify the programs that `change` installs. They go into the turn that stages the programs, which
+/// every rollout waits for.
 pub fn installed_by(cluster: &ClusterView<'_>, target: &TargetHost<'_>, change: &Change) -> Vec<Step> {
     let desired = target.desired.iter().filter(|desired| desired.playbook.name == change.playbook.name);
     let installs = |_: &str, digest: &Digest| change.blobs.iter().any(|(blob, _)| blob.digest == *digest);
     desired.flat_map(|desired| steps(cluster, desired, installs)).collect()
 }
 
-/// Where the inventory gives another version to programs that hosts have already, the record follows only if they agree.
+/// Plans to verify the programs that hosts already have but that the inventory now gives another version. The record
+/// takes the new version only after the programs have reported it.
 pub fn relabelled(cluster: &ClusterView<'_>, graph: &mut Graph) -> Result<()> {
     for artifact in cluster.decided.iter().flat_map(|decided| &decided.relabelled) {
         let asked = cluster.targets.iter().find_map(|target| {

@@ -1,5 +1,5 @@
-//! Who goes when in a rollout: the broken first, then one canary, then each pool within its
-//! budget, then the masters one at a time.
+//! Orders the hosts of a rollout into batches. The first host is the canary, and goes alone. Broken hosts go before
+//! healthy ones; within each group, the pools go first, each within its budget, and then the masters one at a time.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,33 +7,35 @@ use std::sync::Arc;
 use crate::error::Result;
 use crate::names::HostName;
 
+/// A host that needs a turn in a rollout.
 #[derive(Clone, Debug)]
 pub struct Candidate {
     pub name: HostName,
-    /// None for a master.
+    /// The pool whose budget the host counts against, or None for a master.
     pub pool: Option<String>,
-    /// It is out already, so its turn costs nothing.
+    /// Whether the host is out of service already, so that its turn takes nothing more away.
     pub broken: bool,
-    /// It goes after its peers, as etcd's leader does.
+    /// Whether the host goes after its peers, as etcd's leader does.
     pub last: bool,
 }
 
-/// One host's place in the order.
+/// One host's position in a rollout.
 pub struct Slot<'a> {
-    /// The position of the host among the candidates.
+    /// The host's index among the candidates.
     pub candidate: usize,
-    /// Every other host waits for this one.
+    /// Whether the host is the canary, which every other host waits for.
     pub is_canary: bool,
-    /// The hosts of its batch, itself included.
+    /// All hosts of the batch, this one included.
     pub batch: &'a Arc<BTreeSet<HostName>>,
-    /// What the plan calls that batch.
+    /// The batch's name in the printed plan.
     pub label: String,
-    /// The turns that must succeed before its own begins.
+    /// The turns that must succeed before the host's turn begins.
     pub needs: BTreeSet<usize>,
 }
 
-/// Calls `add_turns` for each candidate, in order. It adds that host's turns to the plan and returns them, and the next
-/// batch waits for those. The first batch waits for `first`. The result is the turns of the last batches.
+/// Calls `add_turns` for each candidate in rollout order, and returns the turns of the last batches. `add_turns` adds
+/// that host's turns to the plan and returns them, for the next batch to wait for. The first batch waits for `first`.
+/// `room` has each pool's batch size.
 pub fn schedule(
     candidates: &[Candidate],
     room: &BTreeMap<String, usize>,
@@ -66,10 +68,11 @@ pub fn schedule(
     Ok(barrier)
 }
 
-/// Lanes run side by side. A lane is a list of batches, and a batch lists candidates by their place.
+/// Batches that run one after another, each a list of indexes of candidates. The lanes of a stage run side by side.
 type Lane = Vec<Vec<usize>>;
 
-/// The stages, one after another, each with its lanes. `room` has each pool's batch size, at least 1.
+/// Splits the candidates into stages that run one after another, each a list of lanes. `room` has each pool's batch
+/// size, which counts as at least 1.
 fn stages(candidates: &[Candidate], room: &BTreeMap<String, usize>) -> Vec<Vec<Lane>> {
     let mut order: Vec<usize> = (0..candidates.len()).collect();
     order.sort_by_key(|index| {
@@ -99,7 +102,7 @@ fn stages(candidates: &[Candidate], room: &BTreeMap<String, usize>) -> Vec<Vec<L
     stages
 }
 
-/// What a plan calls the batch with this place in a lane of `batches`.
+/// The printed name of the batch at index `place` in a lane of `batches` batches.
 fn label(stage: usize, pool: Option<&String>, place: usize, batches: usize) -> String {
     match (stage, pool) {
         (0, _) => "canary".to_owned(),

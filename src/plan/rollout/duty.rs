@@ -1,5 +1,5 @@
-//! What a unit does for the cluster, and so which guards and gates its disruption needs.
-//! A playbook's own keys can add a duty. None of them can take one from a unit.
+//! Works out what a unit does for the cluster, and so which guards and gates its disruption needs. A playbook's
+//! settings can add a duty, but can never take away one that a unit's name implies.
 
 use std::collections::BTreeSet;
 
@@ -10,6 +10,7 @@ use crate::playbook::release::Release;
 use crate::playbook::{Ensure, NODE_ROLLOUT, Playbook, Service};
 use crate::probe::health::Check;
 
+/// A job that a host does for the cluster, and that a rollout must not take from too many hosts at once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Duty {
     Etcd,
@@ -21,7 +22,7 @@ pub enum Duty {
 pub type Duties = BTreeSet<Duty>;
 
 impl Duty {
-    /// `name` is that of a unit, a program or a playbook: the built-in ones are called alike.
+    /// The duty that the name of a unit, program or playbook implies. A built-in service has one name for all three.
     fn named(name: &str, target: &TargetHost<'_>) -> Option<Self> {
         match name.trim_end_matches(".service").trim_end_matches(".socket") {
             "etcd" => Some(Self::Etcd),
@@ -31,7 +32,8 @@ impl Duty {
         }
     }
 
-    /// Every probe of a master makes these checks, whatever its playbooks and the scope.
+    /// The health check that shows a master doing this duty, or None for `Node`. Every probe of a master makes these
+    /// checks, whatever its playbooks and the scope.
     pub fn check(self, release: &Release) -> Option<Check> {
         match self {
             Self::Etcd => Some(Check::Etcd),
@@ -49,7 +51,7 @@ impl Duty {
         let passes = |duty: Self| duty.check(&cluster.release).is_some_and(|check| target.state.health.passes(&check));
         self.can_be_on(target)
             && match self {
-                // An API server uses only its own host's etcd, so a ready one vouches for it.
+                // An API server uses only its own host's etcd, so a ready API server shows that etcd works.
                 Self::Etcd => passes(Self::Etcd) || passes(Self::ApiServer),
                 Self::ApiServer => passes(Self::ApiServer),
                 Self::Node => {
@@ -74,7 +76,7 @@ pub fn of(playbook: &Playbook, target: &TargetHost<'_>) -> Duties {
     named.chain(declared.into_iter().flatten()).filter(|duty| duty.can_be_on(target)).collect()
 }
 
-/// All that a command could disturb on this host. It is empty for a host that serves nothing yet.
+/// The host's duties, any of which a playbook's command could disturb. Empty for a host that serves nothing yet.
 pub fn of_host(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Duties {
     let all = [Duty::Etcd, Duty::ApiServer, Duty::Node].into_iter();
     all.filter(|duty| duty.can_be_on(target) && (target.is_node() || duty.is_served(cluster, target))).collect()

@@ -1,5 +1,5 @@
-//! Turns one rollout's changes into turns. Hosts that serve go within budgets, which are edges
-//! of the graph: a host that fails is one that the next batch never stops waiting for.
+//! Plans the turns for one rollout's changes. Hosts that serve are changed in batches within their budgets. Each batch
+//! waits for the success of the one before it, so a host that fails stops the batches after it.
 
 pub mod batches;
 pub mod duty;
@@ -32,11 +32,11 @@ pub struct Work<'a> {
     pub changes: Vec<Change>,
 }
 
-/// What a turn needs around it, by the duties that it disturbs.
+/// The duties that a turn disturbs, which decide the guards before it and the gates after it.
 struct Risks {
-    /// Those that the host will be doing when its turn comes. The rest of the cluster must be able to spare them.
+    /// The duties that the turn may interrupt while the host is doing them. The cluster must be able to spare them.
     guarded: Duties,
-    /// Those that it must be doing afterwards.
+    /// The duties that the host must be doing after the turn.
     gated: Duties,
 }
 
@@ -62,37 +62,38 @@ impl Work<'_> {
         self.changes.iter().any(|change| !change.exposed.is_empty())
     }
 
-    /// Whether the turn concerns what pods run on.
+    /// Whether the turn may affect the host's pods.
     fn is_of_node(&self) -> bool {
         self.has(Duty::Node) || self.runs_commands()
     }
 
-    /// Such as `restart etcd`.
+    /// What the turn does, as a phrase for errors, such as `restart etcd`.
     fn aim(&self) -> String {
         let verb = if self.changes.iter().any(|change| change.stops) { "restart" } else { "run the commands of" };
         format!("{verb} {}", self.lead().name)
     }
 
-    /// Whether an earlier run may have run the change's commands here, and did not see the host through its gates.
+    /// Whether an earlier run may have run the change's commands on this host, and stopped before its gates passed.
     fn owes_gates(&self, change: &Change) -> bool {
         !change.exposed.is_empty() && self.target.is_pending(&change.playbook)
     }
 
+    /// Whether the host goes ahead of healthy ones, because it is unwell or an earlier run left its change unfinished.
     fn is_broken(&self, cluster: &ClusterView<'_>, risks: &Risks) -> bool {
         let out = self.is_of_node() && cluster.is_out(&self.target.member.name);
         let unwell = out || self.changes.iter().any(|change| change.impact == Impact::Broken);
-        // Whatever else is wrong with it, a master that serves keeps its place in the order.
+        // A master that still serves etcd or the API is not moved ahead, whatever else is wrong with it.
         (unwell && risks.guarded.iter().all(|duty| *duty == Duty::Node))
             || self.changes.iter().any(|change| change.resumes || self.owes_gates(change))
     }
 
-    /// `graph` has the turns that come before this rollout.
+    /// Works out which duties the turn must guard and gate. `graph` has the turns that come before this rollout.
     fn risks(&self, cluster: &ClusterView<'_>, graph: &Graph) -> Risks {
         let target = self.target;
         let is_up = |duty: &Duty| duty.is_served(cluster, target) || graph.is_mended(*duty, &target.member.name);
         let (mut guarded, mut gated) = (Duties::new(), Duties::new());
         for change in &self.changes {
-            // A kube-proxy that is not well serves nobody, even on a Ready node.
+            // An unhealthy kube-proxy serves nobody even on a Ready node, so stopping it needs no guard.
             let playbook = &change.playbook;
             let is_proxy = playbook.origin == Origin::BuiltIn && playbook.gate.check == Some(Service::KubeProxy);
             if change.stops && !(is_proxy && change.impact == Impact::Broken) {
@@ -101,7 +102,8 @@ impl Work<'_> {
             let stays = |duty: &Duty| *duty == Duty::Node || (change.stops && !change.retires);
             gated.extend(change.duties.iter().copied().filter(stays));
             guarded.extend(change.exposed.iter().copied().filter(is_up));
-            // A command may be what mends the control plane, and until then a master's Node cannot be read.
+            // A master's Node is gated only if the API should be up. The command may be what repairs the control plane,
+            // and until then no Node can be read.
             let is_due = |duty: &Duty| match duty {
                 _ if self.owes_gates(change) => true,
                 Duty::Node => self.pool().is_some() || has_api(cluster, graph),
@@ -110,7 +112,8 @@ impl Work<'_> {
             gated.extend(change.exposed.iter().copied().filter(is_due));
         }
         gated.retain(|duty| *duty != Duty::Node || target.is_node() || duty.is_served(cluster, target));
-        // An API server goes down with its host's etcd. While the cluster has had only this one, nothing can spare it.
+        // An API server goes down with its host's etcd, so it is guarded too. The exception is a cluster in which no
+        // other master is a node yet, as no other API server could stand in.
         let has_peer = cluster.masters().any(|other| other.member.id != target.member.id && other.is_node());
         if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
             guarded.insert(Duty::ApiServer);
@@ -137,19 +140,21 @@ fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Mendin
     mending
 }
 
+/// Adds the turns of one rollout. Work that disturbs nothing gets turns outside any batch. The rest goes in batches,
+/// with guards and gates.
 pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, mut all: Vec<Work<'_>>) -> Result<()> {
     if all.is_empty() {
         return Ok(());
     }
-    // A restore must not be held up by a pool's budget, which commands would have to keep.
+    // Workers' commands would have to fit their pool's budget, which must not hold up a restore.
     if run.restore.is_some() {
         for work in all.extract_if(.., |work| work.runs_commands() && work.pool().is_some() && !work.has(Duty::Node)) {
             graph.note(format!("the commands of {} on workers are left for `kpush up`", work.lead().name));
         }
     }
-    // Members without a quorum can pass their gates only together.
+    // Without a quorum, etcd's members can pass their gates only together, so they cannot go one at a time.
     let no_quorum = !cluster.masters().any(|target| Duty::Etcd.is_served(cluster, target));
-    // A master that a restore has stopped serves nothing until its etcd is back.
+    // A master that a restore has stopped serves nothing until its etcd is back, so its commands need no budget.
     let replaced = |work: &Work<'_>| {
         run.restore.is_some()
             && work.target.member.host.role == Role::Master
@@ -169,7 +174,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     let mut mending = mending(graph, free.iter().chain(&rolling));
     let (api_expected, repairs) = (has_api(cluster, graph), graph.repairs.clone());
 
-    // A host that is down keeps its slot until it has been mended.
+    // A host that is down uses up budget until it is repaired, so the first batch also waits for such repairs.
     let mut barrier = graph.rolled.clone();
     let mut swapped: Vec<(usize, &Change)> = Vec::new();
     for work in &free {
@@ -195,7 +200,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
 
     let nodes = mending.entry(Duty::Node).or_default();
     nodes.extend(graph.uncordoned.iter().cloned());
-    // A node that a stopped run finished with, and left cordoned, comes back before another goes out.
+    // If an earlier run finished with a node but left it cordoned, uncordon it before another node goes out.
     if rolling.iter().any(|work| work.has(Duty::Node)) {
         for target in cluster.targets {
             let (name, steps) = (&target.member.name, nodes::uncordon(cluster, target));
@@ -216,7 +221,8 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     let sound = rolling.iter().zip(&candidates).filter(|(_, candidate)| !candidate.broken).map(|(work, _)| work);
     let room = room(cluster, sound, &nodes.iter().collect())?;
     let (mut members_left, mut pools) = (rolling.iter().filter(|work| work.has(Duty::Etcd)).count(), Pools::default());
-    // Nothing that serves is touched until every host has the artifacts. All others wait for the canary.
+    // Nothing that serves is touched until every host has its artifacts. The canary waits for that, and all other hosts
+    // wait for the canary.
     barrier.extend(graph.staged.values().flatten());
     let last = batches::schedule(&candidates, &room, barrier, |slot| {
         let (work, risks) = (&rolling[slot.candidate], &risks[slot.candidate]);
@@ -248,7 +254,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     Ok(())
 }
 
-/// Each pool's batch size: its budget, less the hosts that are out and that this rollout will not mend.
+/// Each pool's batch size: its budget, less the hosts that are out and that this rollout will not repair.
 fn room<'a>(
     cluster: &ClusterView<'_>,
     sound: impl Iterator<Item = &'a Work<'a>>,
@@ -268,7 +274,8 @@ fn room<'a>(
     pools.into_iter().map(room).collect()
 }
 
-/// A host that did not answer is always out.
+/// How many more of the pool's hosts may go out at once. Fails if none may. A host is out already if it did not answer
+/// or `is_out` says so, unless it is in `mending`.
 pub fn room_in(
     cluster: &ClusterView<'_>,
     pool: &String,
@@ -290,6 +297,7 @@ pub fn room_in(
     Ok(budget - out.len())
 }
 
+/// Refuses work that needs a drain while no API server answers.
 fn check_drain(cluster: &ClusterView<'_>, drain: Drain, work: &Work<'_>) -> Result<()> {
     if matches!(drain, Drain::Evict(_)) && cluster.observed.api.is_none() && turn::needs_drain(&work.changes) {
         return Err(Error::failed(format!(
@@ -301,7 +309,7 @@ fn check_drain(cluster: &ClusterView<'_>, drain: Drain, work: &Work<'_>) -> Resu
     Ok(())
 }
 
-/// A pool's budget is counted from its Nodes, and what cannot be counted is not known to have room.
+/// Refuses to take a worker out if no API server will be up, since a pool's budget is counted from its Nodes.
 fn check_api(work: &Work<'_>, api_expected: bool) -> Result<()> {
     if api_expected {
         return Ok(());
@@ -311,7 +319,8 @@ fn check_api(work: &Work<'_>, api_expected: bool) -> Result<()> {
         .help("mend the control plane first, with `kpush up --only etcd,control-plane`"))
 }
 
-/// Restarting what is not well costs nothing, and a guard would only keep it from being mended.
+/// The guards for a master's etcd and API server, each with its reason. Only the duties in `guarded` get one:
+/// restarting a service that is down costs nothing, and a guard would only block its repair.
 fn masters_guards(
     cluster: &ClusterView<'_>,
     removals: &[Removal<'_>],
@@ -329,19 +338,19 @@ fn masters_guards(
         let mending = mending.get(duty).into_iter().flatten().collect();
         match masters_guard(cluster, removals, graph, &work.target.member.name, *duty, &what, &mending)? {
             Some(guard) => guards.push(guard),
-            // Without a quorum there is no API to keep up either.
+            // With too few masters to keep etcd's quorum, the API goes down anyway and needs no guard.
             None => break,
         }
     }
     Ok(guards)
 }
 
-/// Each pool's members, listed once however many guards there are.
+/// Makes pools' guards, and caches each pool's list of members so that the guards share it.
 #[derive(Default)]
 pub struct Pools(BTreeMap<String, Arc<[HostName]>>);
 
 impl Pools {
-    /// For the hosts of one batch, with its reason.
+    /// The guard for one batch of `pool`, with its reason.
     pub fn guard(
         &mut self,
         cluster: &ClusterView<'_>,
@@ -350,7 +359,7 @@ impl Pools {
     ) -> (Guard, String) {
         let members = self.0.entry(pool.clone()).or_insert_with(|| {
             let members = cluster.members.iter().filter(|member| member.host.pool.as_ref() == Some(pool));
-            // The guard counts a member with no Node as out, which a newcomer is not.
+            // Leave out newcomers, or the guard would count them as out of service for having no Node.
             let counts = |member: &&Member<'_>| {
                 member.state.is_none_or(|state| state.is_node()) || cluster.node(&member.name).is_some()
             };
@@ -362,7 +371,8 @@ impl Pools {
     }
 }
 
-/// For stopping `duty` on a master while `what` restarts. Where an outage cannot be avoided, the plan says so.
+/// The guard, with its reason, for interrupting `duty` on the master `name` while `what` restarts. Fails if too few
+/// other masters are healthy. If the cluster is too small to avoid an outage, notes that in the plan and returns None.
 pub fn masters_guard(
     cluster: &ClusterView<'_>,
     removals: &[Removal<'_>],
@@ -402,13 +412,14 @@ pub fn masters_guard(
     Ok(Some((Guard::Masters { others, check, need }, format!("{need} of them must be healthy"))))
 }
 
-/// Why this host's turn cannot be undone, if it cannot. `members_left` of etcd's members come after it.
+/// Why this host's turn cannot be undone, or None if it can. `members_left` counts etcd's members that go after it.
 fn no_way_back(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
     // etcd's storage version rises only when its last member has the new release.
     let names = [(KUBERNETES, work.has(Duty::ApiServer)), (ETCD, work.has(Duty::Etcd) && members_left == 0)];
     names.into_iter().filter(|(_, stores)| *stores).find_map(|(name, _)| changes_data(cluster, graph, work, name))
 }
 
+/// The reason against an undo, if the work moves the component `name` to a release that may change stored data.
 fn changes_data(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, name: &str) -> Option<String> {
     let decided = cluster.decided.filter(|_| work.changes.iter().any(|change| change.swaps.contains(name)))?;
     let component = decided.record.components.get(name)?;

@@ -1,4 +1,4 @@
-//! A new `NoExecute` taint evicts pods, so it reaches serving nodes as a rollout does.
+//! Plans new `NoExecute` taints. Such a taint evicts pods, so it reaches nodes in batches within their pool's budget.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,6 +17,7 @@ use crate::plan::{
 use crate::playbook::{Ensure, Playbook};
 use crate::probe::cluster::Node;
 
+/// A node that is to get taints that evict pods.
 struct Job<'a> {
     target: &'a TargetHost<'a>,
     kubelet: &'a Playbook,
@@ -47,6 +48,7 @@ fn job<'a>(cluster: &ClusterView<'_>, target: &'a TargetHost<'a>) -> Option<Job<
     (!taints.is_empty()).then_some(Job { target, kubelet, taints })
 }
 
+/// Adds a rollout of the new `NoExecute` taints, or only notes them if this run may not evict pods.
 pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) -> Result<()> {
     let jobs: Vec<Job<'_>> = cluster.targets.iter().filter_map(|target| job(cluster, target)).collect();
     if run.restarts == Restarts::Deferred || run.intent == Intent::Renew {
@@ -77,7 +79,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) -
         broken: false,
         last: false,
     };
-    // Evicted pods need somewhere to go, so all that brings nodes up comes first.
+    // Evicted pods need somewhere to go, so the canary waits for all earlier turns, which may bring nodes up.
     let earlier: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
     let (first, mut pools) = (&graph.rolled | &graph.prerequisites, rollout::Pools::default());
     graph.rolled = batches::schedule(&Vec::from_iter(jobs.iter().map(candidate)), &room, first, |slot| {
@@ -96,6 +98,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) -
     Ok(())
 }
 
+/// The steps that taint the node and wait for it and for the cluster's DNS. A failure puts the old taints back.
 fn taint(cluster: &ClusterView<'_>, Job { target, kubelet, taints }: &Job<'_>) -> Part {
     let (name, timeout) = (&target.member.name, units::timeout(cluster.inventory, kubelet));
     let step = |action: Action, reason: &str| -> Step { stepper(kubelet)((action, reason.to_owned())) };

@@ -1,4 +1,5 @@
-//! Puts one host's changes together as a turn: what comes before them, and how they are undone.
+//! Assembles one host's changes into a turn, with its guards, drain, gates and undo. A stamp is sealed only after every
+//! gate of the turn has passed.
 
 use super::duty::{self, Duties, Duty};
 use crate::components::runtime;
@@ -14,10 +15,10 @@ use crate::probe::cluster::Cordon;
 use crate::probe::health::Check;
 use crate::probe::stamp::Stamp;
 
-/// For a change that needs no budget.
+/// The turn for a change that needs no budget, and so is in no batch.
 pub fn alone(cluster: &ClusterView<'_>, target: &TargetHost<'_>, change: &Change) -> Turn {
     let changes = std::slice::from_ref(change);
-    // A reload stops nothing, but a file that it cannot load must not stay for the next restart to find.
+    // A reload stops nothing, but a failed one is undone so that the next restart does not find the bad file.
     let reloads = change.good.is_some()
         && !change.touched.is_empty()
         && change.touched.iter().all(|(verb, _)| *verb == Verb::Reload);
@@ -30,7 +31,8 @@ pub fn alone(cluster: &ClusterView<'_>, target: &TargetHost<'_>, change: &Change
     }
 }
 
-/// Whether pods must leave first: a runtime or a kubelet is replaced under them, or Docker stops them.
+/// Whether the node must be drained first, because its runtime or kubelet is replaced, or because restarting its
+/// runtime ends the pods, as with Docker.
 pub fn needs_drain(changes: &[Change]) -> bool {
     // A runtime that is new to the host stops nothing itself, but the kubelet moves over to it.
     let is_runtime = |playbook: &Playbook| playbook.phase == Phase::Runtime && !playbook.units.is_empty();
@@ -45,8 +47,8 @@ pub fn needs_drain(changes: &[Change]) -> bool {
     })
 }
 
-/// For all of a serving host's changes in one rollout. The host must end up doing the duties in `gated`.
-/// `no_way_back` says why, if the changes cannot be undone.
+/// The turn for all of a serving host's changes in one rollout. The host must end up doing the duties in `gated`.
+/// `no_way_back` is the reason, if there is one, why the changes cannot be undone.
 pub fn rolled(
     cluster: &ClusterView<'_>,
     drain: Drain,
@@ -64,14 +66,14 @@ pub fn rolled(
 
     let mut before = guards.clone();
     let mut cordoned = node.is_some_and(|node| node.cordon == Some(Cordon::Kpush));
-    // Pods never finish leaving a node that is not Ready.
+    // A node that is not Ready is not drained, since its pods would never finish terminating.
     if let (Drain::Evict(eviction), Some(node)) = (drain, node.filter(|node| node.ready && needs_drain(changes))) {
         if node.cordon.is_none() {
             before.push(api(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
             cordoned = true;
         }
         before.push(api(drain_action(cluster, name, eviction), "what its pods run on is about to be replaced"));
-        // The drain may have taken long, and another master may have failed since.
+        // Repeat the masters' guards: the drain may have taken long, and another master may have failed since.
         before.extend(guards.into_iter().filter(|step| matches!(step.action, Action::Guard(Guard::Masters { .. }))));
     }
     let uncordon = Vec::from_iter(cordoned.then(|| api(ApiAction::Uncordon(name.clone()), "kpush cordoned it")));
@@ -83,7 +85,8 @@ pub fn rolled(
         back.extend(reconnect(cluster, target, changes, lead));
     }
     back.extend(uncordon.clone());
-    // Undoing the repair of a broken host would only break it again, but a new release never stays.
+    // Undo only if there is a working state to return to, since undoing the repair of a broken host would break it
+    // again. A new release that fails is taken back even from a broken host.
     let was_good = changes.iter().any(|change| {
         let users_first = change.first && change.playbook.origin == Origin::User;
         let serving = change.impact == Impact::Serving && (change.stops || change.writes);
@@ -113,7 +116,8 @@ pub fn rolled(
     }
 }
 
-/// The gate of the host's duties themselves, which no playbook's `[gate]` stands in for.
+/// The turn's final gate, which checks the duties in `gated` themselves, since a playbook's `[gate]` need not cover
+/// them. None if there are no such duties, or if the changes' own gates check them already.
 fn last_gate(
     cluster: &ClusterView<'_>,
     target: &TargetHost<'_>,
@@ -135,7 +139,7 @@ fn last_gate(
         return None;
     }
     whole.checks.extend(checks);
-    // A command may have restarted any of the units behind those duties.
+    // A command may have restarted any unit behind the gated duties, so the gate checks all of those units.
     for playbook in
         target.playbooks.iter().filter(|playbook| commanded && !duty::of(playbook, target).is_disjoint(gated))
     {
@@ -151,14 +155,14 @@ fn last_gate(
     Some(stepper(lead)((Action::Gate(whole), reason)))
 }
 
-/// The end of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn
-/// NotReady only after the runtime is back; so it is restarted, and must then stay Ready.
+/// The last steps of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn NotReady only
+/// after the runtime is back; so it is restarted, and must then stay Ready.
 fn reconnect(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change], lead: &Playbook) -> Vec<Step> {
     const KUBELET: &str = "kubelet.service";
     let restarted = changes.iter().flat_map(|change| &change.touched).any(|(_, unit)| unit == KUBELET);
     let runtime = changes.iter().any(|change| change.playbook.phase == Phase::Runtime);
     let restart = (runtime && !restarted).then(|| HostAction::Unit(Verb::Restart, KUBELET.to_owned()).into());
-    // The Node alone may still show what the kubelet before this one reported.
+    // Check the kubelet's own health too, as the Node may still show what the previous kubelet process reported.
     let kubelet = target.playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).unwrap_or(lead);
     let (node, hold) = (Some(cluster.node_at(target)), cluster.inventory.rollout.hold);
     let mut gate = Gate { node, hold, ..units::undo_gate(cluster, target, kubelet) };
@@ -179,6 +183,7 @@ pub fn drain_action(cluster: &ClusterView<'_>, node: &HostName, eviction: Evicti
     }
 }
 
+/// The steps of `changes`: first every change's `begin`, and then each change's work and gate.
 fn work(changes: &[Change]) -> Vec<Step> {
     let mut steps: Vec<Step> = changes.iter().flat_map(|change| change.begin.clone()).collect();
     for change in changes {
@@ -195,8 +200,8 @@ fn work(changes: &[Change]) -> Vec<Step> {
     steps
 }
 
-/// Takes away what is new, puts back what was kept, starts it, and only then restores the stamps,
-/// so that a run that stops in the middle still owes the restart.
+/// The steps that undo `changes`. They remove what is new, put back what was kept, start it, and only then restore the
+/// stamps, so that the next run still sees that a restart is owed if this one stops halfway.
 fn undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Vec<Step> {
     let changes: Vec<&Change> = changes.iter().filter(|change| !change.begin.is_empty() || change.resumes).collect();
     let step = |change: &Change, action: Action| stepper(&change.playbook)((action, "undo".to_owned()));
@@ -214,7 +219,7 @@ fn undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) 
         steps.extend(change.adopted.iter().map(|handover| step(change, handover.give_back().into())));
     }
 
-    // What retired was stopped last to first, and starts first to last.
+    // Retired playbooks were stopped in reverse order, so reverse them again to start them in their normal order.
     let (retired, stayed): (Vec<&Change>, Vec<&Change>) = changes.iter().partition(|change| change.retires);
     for change in retired.into_iter().rev().chain(stayed) {
         let mut gate = units::undo_gate(cluster, target, &change.playbook);
@@ -233,7 +238,7 @@ fn undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) 
         }
     }
     steps.extend(changes.iter().map(|change| {
-        // What a command did stays, so the next run must begin with this host's gates.
+        // A command cannot be undone, so its stamp stays pending and the next run begins with this host's gates.
         let owed = || Some(Stamp::pending(change.good.clone().unwrap_or_default(), change.good.clone()));
         let left = if change.exposed.is_empty() { change.good.clone().map(Stamp::proven) } else { owed() };
         stepper(&change.playbook)(stamp(&change.playbook, left, "undo"))
