@@ -1,5 +1,5 @@
-//! The backups that masters keep unasked: their names, which copy is the best, and when one goes.
-//! Each master saves its own copy, so no copy crosses the network until it is needed.
+//! Plans the backups that masters keep automatically: their names, which copy is the best, and when one is pruned. Each
+//! master saves its own copy, so no copy crosses the network until it is needed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,27 +11,28 @@ use crate::playbook::Phase;
 use crate::probe::HostState;
 use crate::state::backup_secrets::BackupSecrets;
 
-/// Has a folder for each backup, as recovery.sh makes them.
+/// The folder on a master in which `src/host/recovery.sh` makes a subfolder for each backup.
 pub const FOLDER: &str = "/var/lib/kpush/backups";
 pub const INDEX_PATH: &str = "/var/lib/kpush/backups/index";
 pub const SNAPSHOT: &str = "snapshot.db";
-/// What a backup's folder has beside the snapshot. A file that the master lacked is empty.
+/// The files in a backup's folder beside the snapshot. A file that the master lacked is empty.
 pub const COMPANIONS: [&str; 5] = ["about", "keys.json", "record.json", "known_tokens.csv", "encryption.yaml"];
 
-/// Only these kinds are ever pruned, and each by itself, so that upgrades never push out the way back from a restore.
+/// The name prefixes of the kinds of backup that are pruned. Each kind is counted separately, so that upgrades never
+/// push out the backup that undoes a restore.
 const PRUNED: [&str; 3] = ["before-restore-", "before-kubernetes-", "before-etcd-"];
 const KEPT_OF_A_KIND: usize = 3;
-/// Stands between the name and the time of a backup whose name a later one has taken.
+/// Separates the name from the time in a backup that was renamed because a later one took its name.
 const DISPLACED: char = '_';
 
-/// One master's copy of a backup: a line of its index.
+/// One master's copy of a backup, as a line of that master's index describes it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Kept {
     pub name: String,
-    /// In RFC 3339, by the master's clock.
+    /// When the backup was taken, in RFC 3339, by the master's clock.
     pub taken: String,
     pub quorum: bool,
-    /// Unknown for a copy of the database file that the master's etcdctl cannot read.
+    /// etcd's revision in the backup, or None for a copy of the database file that the master's etcdctl cannot read.
     pub revision: Option<u64>,
     /// When the member last wrote to its database, in RFC 3339.
     pub written: String,
@@ -59,7 +60,7 @@ impl Kept {
         })
     }
 
-    /// Of two copies of one backup, the greater has more of the cluster's writes.
+    /// A key for comparing copies of one backup: the copy with the greater key has more of the cluster's writes.
     pub fn rank(&self) -> (u64, Option<u64>, Option<&str>) {
         (self.epoch, self.revision, self.revision.is_none().then_some(&self.written))
     }
@@ -69,6 +70,7 @@ pub fn path(name: &str, file: &str) -> String {
     format!("{FOLDER}/{name}/{file}")
 }
 
+/// The name of the backup that is taken before `component` moves to the build `label`.
 pub fn before_upgrade(component: &str, label: &str) -> String {
     format!("before-{component}-{}", label.replace(':', "-"))
 }
@@ -77,13 +79,14 @@ fn step(action: impl Into<Action>, reason: &str) -> Step {
     Step::new("backup", Phase::Etcd, action, reason)
 }
 
-/// Saves the master's etcd data, keys, record, tokens and encryption keys under `name`, whatever state etcd is in.
-/// It does nothing on a host without etcd data. An earlier backup of that name gets its time added to its name.
+/// The step that saves the master's etcd data, keys, record, tokens and encryption keys under `name`, whatever state
+/// etcd is in. It does nothing on a host without etcd data. An earlier backup of that name gets its time added to its
+/// name.
 pub fn keep(name: &str, reason: &str) -> Step {
     step(HostAction::Data(DataAction::Keep(name.to_owned())), reason)
 }
 
-/// Replaces what this same run has just kept with the member's later state.
+/// The step that replaces a backup from earlier in this run with the member's latest state.
 pub fn refresh(name: &str, reason: &str) -> Step {
     step(HostAction::Data(DataAction::Refresh(name.to_owned())), reason)
 }
@@ -96,18 +99,19 @@ pub fn turn(target: &TargetHost<'_>, name: &str, reason: &str, needed: &[&str], 
     Turn { host: Some(target.member.name.clone()), needs, parts: vec![Part::plain(steps)], ..Turn::default() }
 }
 
+/// The names of the backups to prune once `new` is kept: the oldest of its kind, except those that are `needed`.
 fn outdated(mut kept: Vec<Kept>, new: &str, needed: &[&str]) -> Vec<String> {
     let Some(kind) = PRUNED.into_iter().find(|kind| new.starts_with(kind)) else { return Vec::new() };
     kept.retain(|old| old.name.starts_with(kind) && old.name != new);
     kept.sort_by(|a, b| b.taken.cmp(&a.taken));
-    // Those that resumed runs displaced are counted apart, or retries would push the others out.
+    // Backups that a resumed run renamed are counted separately, or retries would push the others out.
     let (displaced, named): (Vec<String>, Vec<String>) =
         kept.into_iter().map(|old| old.name).partition(|name| name.contains(DISPLACED));
     let old = [named, displaced].into_iter().flat_map(|names| names.into_iter().skip(KEPT_OF_A_KIND - 1));
     old.filter(|name| !needed.contains(&name.as_str())).collect()
 }
 
-/// Gives the masters that stay what only the leaving ones have, before anything is removed.
+/// Plans to copy the leaving masters' backups to the masters that stay, before anything is removed.
 pub fn hand_over(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mut Graph) {
     let mut best: BTreeMap<String, (&TargetHost<'_>, Kept)> = BTreeMap::new();
     for target in removals.iter().filter_map(|removal| removal.target.as_ref()) {

@@ -1,4 +1,5 @@
-//! The steps of everything that is not plain convergence: reboot, reset, restore, removal, and the backups that masters keep.
+//! Plans the operations other than plain convergence: reboot, reset, restore, removal, and the backups that masters
+//! keep. An operation that stops halfway can be run again.
 
 pub mod backups;
 pub mod reboot;

@@ -24,13 +24,15 @@ use crate::probe::reboot::{FORMAT, Mark, PATH, Round, Stage};
 use crate::probe::to_stored;
 use crate::render::{Content, Visibility};
 
-/// A server's firmware alone can take minutes.
+/// How long a host may take to come back from a reboot. A server's firmware alone can take minutes.
 const BOOT_TIMEOUT: Duration = Duration::from_secs(20 * 60);
-/// sshd answers early in a boot, and the services wait for the network and for each other.
+/// How long the services may take to start after a reboot. sshd answers early in a boot, while they still wait for the
+/// network and for each other.
 const START_TIMEOUT: Duration = Duration::from_secs(5 * 60);
-/// A round that was given up must not make the next month's skip hosts.
+/// How long an unfinished round can be resumed. An abandoned round must not make next month's reboot skip hosts.
 const RESUMABLE_FOR: time::Duration = time::Duration::WEEK;
 
+/// What `kpush reboot` was asked to do: which command to run on each host first, if any, and when to reboot.
 #[derive(Clone, Debug)]
 pub struct Request {
     pub command: Option<String>,
@@ -44,10 +46,10 @@ pub enum When {
     Required,
 }
 
-/// A host within the limit.
+/// A host that `--limit` selects for the reboot.
 pub struct RebootHost<'a> {
     pub target: &'a TargetHost<'a>,
-    /// It is known already that it needs no reboot.
+    /// Whether the host is already known to need no reboot.
     pub spared: bool,
 }
 
@@ -90,6 +92,7 @@ fn mark(target: &TargetHost<'_>, round: &Round, stage: Stage, reason: &str) -> S
     step(HostAction::Record { path: PATH, content }, reason)
 }
 
+/// Plans a round of reboots of the `chosen` hosts, or the rest of an unfinished round.
 pub fn plan(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -146,7 +149,8 @@ pub fn plan(
     Ok(crate::plan::finish(cluster, run, graph))
 }
 
-/// The latest round, if this is the same request and that one is unfinished and recent. Otherwise a new one.
+/// The round that this run belongs to: the latest one if it is recent, unfinished and for the same request, and
+/// otherwise a new one.
 fn round(scope: &Scope, request: &Request, marks: &BTreeMap<&HostName, Mark>, now: OffsetDateTime) -> Round {
     let asked = serde_json::json!([request.command, request.when == When::Required, scope.limit]);
     let (request, now) = (Digest::of(asked.to_string()), now.unix_timestamp());
@@ -159,6 +163,7 @@ fn round(scope: &Scope, request: &Request, marks: &BTreeMap<&HostName, Mark>, no
     resumed.cloned().unwrap_or(Round { number, began: now, request })
 }
 
+/// Refuses to reboot a host that has an unfinished change or removal, or that needs a drain while the API is down.
 fn check(cluster: &ClusterView<'_>, drain: Drain, job: &Job<'_>) -> Result<()> {
     if job.progress == Progress::Rebooted {
         return Ok(());
@@ -238,7 +243,7 @@ fn guards(
         None => {
             let mut guard =
                 |duty| rollout::masters_guard(cluster, removals, graph, job.name(), duty, "a master", mending);
-            // Without a quorum there is no API to keep up either.
+            // With too few masters to keep etcd's quorum, the API goes down anyway and needs no guard.
             if let Some(quorum) = guard(Duty::Etcd)? {
                 guards.extend([quorum].into_iter().chain(guard(Duty::ApiServer)?));
             }
@@ -247,6 +252,7 @@ fn guards(
     Ok(guards.into_iter().map(|(guard, reason)| step(Action::Guard(guard), &reason)).collect())
 }
 
+/// The three parts of a host's turn: guards and drain; command, reboot and gates; uncordon and the final mark.
 fn parts(
     cluster: &ClusterView<'_>,
     drain: Drain,
@@ -259,7 +265,7 @@ fn parts(
     let uncordon = step(ApiAction::Uncordon(name.clone()), "if kpush cordoned it");
     let (mut before, mut work) = (guards.to_vec(), Vec::new());
     if job.progress != Progress::Rebooted {
-        // Pods never finish leaving a node that is not Ready.
+        // A node that is not Ready is not drained, since its pods would never finish terminating.
         if let (Drain::Evict(eviction), true) = (drain, cluster.node(name).is_some_and(|node| node.ready)) {
             before.push(step(ApiAction::Cordon(name.clone()), "no new pods during its turn"));
             before.push(step(turn::drain_action(cluster, name, eviction), "its pods would go down with it"));
@@ -270,7 +276,7 @@ fn parts(
             );
             work.push(mark(target, round, Stage::Prepared, "only the reboot is left"));
         }
-        // The drain and the command may have taken long, and another master may have failed since.
+        // Repeat a master's guards: the drain and the command may have taken long, and another master may have failed.
         work.extend(guards.iter().filter(|_| job.pool().is_none()).cloned());
         let reboot =
             Action::Reboot { boot: target.state.health.boot.clone(), when: request.when, timeout: BOOT_TIMEOUT };
@@ -286,7 +292,8 @@ fn parts(
     ]
 }
 
-/// One playbook after another, since a service dies and starts again until those before it are up. Then all together.
+/// The gates after a reboot: one for each playbook in order, since a service keeps restarting until those before it are
+/// up, and then one for all of them together with the Node.
 fn gates(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
     let (node, hold) = (Some(cluster.node_at(target)), cluster.inventory.rollout.hold);
     let mut whole = Gate { node, hold, timeout: START_TIMEOUT, ..Gate::default() };

@@ -32,7 +32,7 @@ fn is_healthy(removal: &Removal<'_>) -> bool {
     removal.target.as_ref().is_some_and(|target| target.state.health.passes(&Check::Etcd))
 }
 
-/// Refuses a removal that would cost the quorum, or that cannot be seen through.
+/// Refuses a removal that would lose etcd's quorum, or that cannot be finished because etcd or the API is down.
 pub fn check(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> Result<()> {
     if removals.iter().all(|removal| removal.recorded.is_none()) {
         return Ok(());
@@ -57,17 +57,17 @@ pub fn check(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> Result<()> 
     Ok(())
 }
 
-/// Moves the pods off. If that fails, the nodes are as they were.
+/// Adds the turn that drains the leaving nodes. If it fails, they are uncordoned again.
 pub fn drain(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
     let Drain::Evict(eviction) = run.drain else { return };
-    // Pods never finish leaving a node that is not Ready; they go with its Node.
+    // A node that is not Ready is not drained, since its pods would never finish terminating. They go with its Node.
     let live = run.removals.iter().filter(|removal| removal.target.is_some() && !removal.begun);
     let nodes: Vec<_> =
         live.map(|removal| removal.name).filter(|name| cluster.node(name).is_some_and(|node| node.ready)).collect();
     if nodes.is_empty() {
         return;
     }
-    // All are cordoned first, so that no pod moves to a node that is about to go too.
+    // Cordon every node first, so that no pod moves to a node that is about to leave too.
     let cordons =
         nodes.iter().map(|name| step(Phase::Node, ApiAction::Cordon((*name).clone()), "it takes no new pods"));
     let drains = nodes
@@ -84,7 +84,8 @@ pub fn drain(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph)
     graph.prerequisites = BTreeSet::from([id]);
 }
 
-/// One host after another, those that are down first, since they add nothing to the quorum.
+/// Adds the turns that take each host out of etcd, delete its Node and wipe it, one host after another. Hosts without a
+/// healthy etcd go first, since they add nothing to the quorum.
 pub fn remove(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mut Graph) {
     let mut ordered = Vec::from_iter(removals);
     ordered.sort_by_key(|removal| is_healthy(removal));
@@ -128,11 +129,11 @@ pub fn remove(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mut G
     }
 }
 
-/// Removes what the host's stamps own, and what their services made. The stamps stay until the last step.
-/// The keys go before all that can fail for long, and the way in goes last, so that a wipe that stops can be finished.
+/// The steps that remove what the host's stamps own, and what their services made. The keys go early, before steps that
+/// may keep failing. What kpush's login depends on and the stamps go last, so that a wipe that stops can be finished.
 pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&Record>) -> Vec<Step> {
     let state = target.state;
-    // Such a host has been wiped already, or reinstalled for another job.
+    // A host with nothing of kpush's has been wiped already, or reinstalled for another job.
     if state.stamps.is_empty() && state.store.is_empty() && !target.has(STAMPS_FOLDER) && !target.has(KEYS_PATH) {
         return Vec::new();
     }
@@ -154,7 +155,8 @@ pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&
         if playbook.origin == Origin::User { &mut users } else { &mut steps }.extend(work);
     }
 
-    // An inventory can have been edited since, or be that of a host that only ever got a playbook of the user's.
+    // Prefer the record's network, as the inventory may have been edited since the install. There may be no record if
+    // the host only ever got a user's playbook.
     let network = &cluster.inventory.network;
     let (engine, pods) =
         record.map_or((network.engine, network.pods), |record| (record.settings.engine, record.settings.pods));

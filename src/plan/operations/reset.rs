@@ -1,11 +1,11 @@
-//! Takes all that kpush put on the hosts off them. It goes by each host's own stamps, and so needs
-//! no cluster that works, and can be stopped and run again.
+//! Plans the removal of everything that kpush put on the hosts. It goes by each host's own stamps, so it needs no
+//! working cluster, and can be stopped and run again.
 
 use super::removal;
 use crate::plan::{ClusterView, Part, Plan, Turn};
 use crate::state::record::Record;
 
-/// Each site has every playbook that it has a stamp of among those that retire.
+/// Plans a wipe of every target host. The caller must list each playbook that a host has a stamp of in its `retiring`.
 pub fn plan(cluster: &ClusterView<'_>, record: Option<&Record>) -> Plan {
     let (mut plan, mut wiped) = (Plan::default(), Vec::new());
     for target in cluster.targets {

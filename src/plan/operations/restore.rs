@@ -1,5 +1,5 @@
-//! The steps of a restore, and of stopping a master from before one. Every master has the snapshot
-//! unpacked beside its data before anything stops; from there it is a founding like the first.
+//! Plans a restore, and the stopping of a master from an earlier epoch. Every master has the snapshot unpacked beside
+//! its data before anything stops; from there on, etcd is founded as in a first install.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -23,27 +23,28 @@ use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::Record;
 use crate::state::stored::{epoch_of, record_on};
 
-/// A backup's snapshot, on its way to a master. A new epoch starts from one.
+/// A backup's snapshot that is to be uploaded to a master, with what a restore from it needs.
 #[derive(Clone, Debug)]
 pub struct RestoreSource {
     pub source: Source,
     pub blob: Blob,
-    /// When it was taken, for people.
+    /// When the backup was taken, for messages.
     pub taken: String,
-    /// How far etcd's revision goes up, to get ahead of any that a client has seen.
+    /// How far to raise etcd's revision, so that it is ahead of any that a client has seen.
     pub bump: u64,
     pub backup_secrets: BackupSecrets,
 }
 
+/// Where a snapshot is read from.
 #[derive(Clone, Debug)]
 pub enum Source {
-    /// A file on this machine.
+    /// A backup file on the operator's machine.
     File(Arc<dyn Stretch>),
-    /// The backup `name`, which `host` keeps. `id` is the host's in the inventory.
+    /// The backup `name` on the master that is called `host` and has the id `id`.
     Master { id: HostId, host: String, name: String },
 }
 
-/// The snapshot within a backup's file, in the clear.
+/// Reads byte ranges of the snapshot within a backup file, decrypted.
 pub trait Stretch: fmt::Debug + Send + Sync {
     fn read(&self, from: u64, length: u64) -> io::Result<Vec<u8>>;
 }
@@ -51,13 +52,13 @@ pub trait Stretch: fmt::Debug + Send + Sync {
 /// What happens to a master's etcd data.
 #[derive(Clone, Debug)]
 pub enum DataAction {
-    /// Saves a snapshot for a backup, even without a quorum. It lasts no longer than the connection.
+    /// Saves a snapshot at this path for a backup, even without a quorum. The file lasts no longer than the connection.
     Save(&'static str),
     /// Removes what `Save` saved.
     Drop(&'static str),
     /// Keeps a backup of this name on the master.
     Keep(String),
-    /// The same, in place of the one that this run has kept.
+    /// Like `Keep`, but overwrites the backup that this run has already kept under the name.
     Refresh(String),
     /// Keeps what was uploaded from another master as a backup of this name.
     Adopt(String),
@@ -65,11 +66,11 @@ pub enum DataAction {
     Prune(String),
     /// Makes a member's data out of the uploaded snapshot, beside the live data.
     Unpack {
-        /// A program in the store, or none for the host's own.
+        /// The digest of the etcdutl or etcdctl in the store, or None to use the host's own.
         tool: Option<Digest>,
         name: HostName,
         peer_url: String,
-        /// As etcd's `--initial-cluster`.
+        /// The members of the restored cluster, in the form of etcd's `--initial-cluster`.
         peers: String,
         token: String,
         bump: u64,
@@ -98,7 +99,8 @@ pub fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
     Step::new("restore", phase, action, reason)
 }
 
-/// For a restore, all that can fail without harm. Everything else waits for it.
+/// Plans the part of a restore that can fail without harm: each master gets the snapshot, unpacks it and backs up its
+/// present data. Everything else waits for these turns.
 pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
     let (Some(restore), Some(decided)) = (run.restore, cluster.decided) else { return };
     let record = &decided.record;
@@ -124,7 +126,7 @@ pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph
             name: name.clone(),
             peer_url: peer_url(target.member.node_ip),
             peers: peers.clone(),
-            // etcd's ids come from this, so no member of another epoch is ever taken for a peer.
+            // etcd derives its ids from the token, so a member of another epoch is never taken for a peer.
             token: format!("{}-{}", record.id, record.epoch),
             bump: restore.bump,
         };
@@ -166,7 +168,8 @@ fn way_back(record: &Record) -> Option<String> {
     Some(format!("`kpush restore --from-master {}`", record.restoring.as_ref()?.kept.as_ref()?))
 }
 
-/// Has every failure name the backup, from the first turn that stops something.
+/// Makes a failure name the command that undoes the restore, in each part that has no recovery of its own, from the
+/// first turn that stops something.
 pub fn name_way_back(record: &Record, plan: &mut Plan) {
     let Some(command) = way_back(record) else { return };
     let parts = plan.turns.iter_mut().skip_while(|turn| !turn.disrupts).flat_map(|turn| &mut turn.parts);
@@ -175,12 +178,13 @@ pub fn name_way_back(record: &Record, plan: &mut Plan) {
     }
 }
 
-/// All masters of a side use one name, so that a restore can take the copy with the most writes.
+/// The name of the backup of a discarded history. All masters in `side` share that history and use this one name, so
+/// that a restore can take the copy with the most writes.
 fn discarded(side: &[String]) -> String {
     format!("discarded-{}", side.first().map_or("", String::as_str))
 }
 
-/// The name under which a master keeps what it has before it is stopped. None if it can have nothing of its own.
+/// The name under which a master backs up its data before it is stopped, or None if it can have no data of its own.
 fn kept_by(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -190,7 +194,8 @@ fn kept_by(
     if let Some(side) = cluster.decided.and_then(|decided| decided.given_up.get(&target.member.name)) {
         return Some(discarded(side));
     }
-    // A restore that never had a quorum has only planted a backup, and the one from before it must keep its name.
+    // After a restore that never reached a quorum, the master's data is only the restored snapshot. Backing that up
+    // would take the name of the backup from before the restore.
     if record_on(target.state).is_ok_and(|own| own.is_some_and(|own| own.restoring.is_some() && !own.founded)) {
         return None;
     }
@@ -200,7 +205,8 @@ fn kept_by(
     Some(kept.filter(|kept| epoch.is_none_or(|epoch| kept_before(epoch) == *kept)).unwrap_or_else(own))
 }
 
-/// Every master has a backup before any stops. The uploads come first, as they may read one of the same name.
+/// Adds the turns in which every master backs up its present data, before any is stopped. They wait for the uploads,
+/// which may be reading a backup of the same name.
 fn keep_present(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -222,14 +228,16 @@ fn keep_present(
     }
 }
 
-/// From 3.6 only etcdutl can restore, and only then does a build have it.
+/// The name and blob of the program that unpacks the snapshot, or None if kpush does not install etcd. From etcd 3.6
+/// only etcdutl can restore, and only those builds include it; older ones use etcdctl.
 fn tool<'a>(inventory: &Inventory, target: &TargetHost<'_>, record: &'a Record) -> Option<(&'a String, &'a Blob)> {
     let component = record.components.get(ETCD).filter(|_| supplied(inventory, ETCD))?;
     let files = component.current.files.get(&target.member.arch)?;
     files.get_key_value("etcdutl").or_else(|| files.get_key_value("etcdctl"))
 }
 
-/// The steps that stop a master of an earlier epoch. They go before it gets the record, which ends the evidence.
+/// The steps that stop a master and set its data aside, if this run restores a backup or the master's history is
+/// superseded. They must run before the master gets the new record, which would hide that its data is old.
 pub fn stop_superseded(
     cluster: &ClusterView<'_>,
     run: &RunOptions<'_>,
@@ -247,13 +255,13 @@ pub fn stop_superseded(
     };
     let stop = |unit: &str| step(Phase::Etcd, HostAction::Unit(Verb::Stop, unit.to_owned()), reason);
     let [clients @ .., etcd] = CONTROL_PLANE;
-    // Once its API server has stopped, the member has every write that this master acknowledged.
+    // Back up after the API server has stopped, when the member has every write that this master acknowledged.
     let backup = kept_by(cluster, run, target, record).map(|name| match run.restore {
         Some(_) => backups::refresh(&name, "with the last writes"),
         None => backups::keep(&name, "its data is about to be set aside"),
     });
     let what = format!("the history that {} holds", target.member.name);
-    // A restore itself names what it replaces.
+    // A restore needs no `--discard`, since the command itself says that the data is replaced.
     let loss = given_up.filter(|_| run.restore.is_none()).map(|names| Loss {
         flag: Flag::Discard,
         names: names.clone(),
@@ -265,13 +273,14 @@ pub fn stop_superseded(
     [halt].into_iter().chain(clients.map(stop)).chain(backup).chain([stop(etcd), aside]).collect()
 }
 
-/// Whether this work is for a service that is of no use until it restarts, so that no budget protects it:
-/// one whose watches are from before a restore, or whose peers refuse its certificate.
+/// Whether the work is for a service that is useless until it restarts, and so needs no budget: one whose watches are
+/// from before a restore, or whose peers refuse its certificate.
 pub fn is_void(cluster: &ClusterView<'_>, intent: Intent, work: &Work<'_>) -> bool {
     let changing: BTreeSet<&String> = work.changes.iter().map(|change| &change.playbook.name).collect();
     let desired = work.target.desired.iter().filter(|desired| changing.contains(&desired.playbook.name));
     let mut reasons = desired.flat_map(|desired| &desired.files).filter_map(|file| file.renewed);
-    // A laptop whose clock is wrong sees every certificate as expired, so `up` keeps its canary.
+    // Expiry counts only in a renewal. If the operator's clock is wrong, every certificate looks expired, and a plain
+    // `up` must still have its canary.
     let renews = intent == Intent::Renew;
     let stale = reasons.any(|why| why == SUPERSEDED || (why == EXPIRED && renews));
     // A stopped run may have written the new certificates, and not yet started the service on them.

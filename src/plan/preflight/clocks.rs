@@ -1,5 +1,5 @@
-//! Clocks that disagree. A host's is read at an unknown moment of its probe, so each offset is a
-//! span, and a slow answer can hide a skew but never make one up.
+//! Finds clocks that disagree. A host's clock is read at an unknown moment of its probe, so each offset is a range, and
+//! a slow answer can hide a skew but never invent one.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -8,12 +8,14 @@ use super::{CheckedHost, Finding, Preflight};
 use crate::error::Error;
 use crate::inventory::Concern;
 
-/// In seconds. A service account's token is refused by a master that is a minute behind its issuer.
+/// The skew allowed between hosts, in seconds. A master refuses a service account's token if its clock is a minute
+/// behind the issuer's.
 const AMONG_HOSTS: i64 = 30;
-/// This machine's clock only dates certificates, and those start a day early.
+/// The skew allowed between the operator's machine and the hosts, in seconds. The operator's clock only dates
+/// certificates, and those are valid from a day earlier.
 const FROM_THE_LAPTOP: i64 = 3600;
 
-/// The seconds by which a clock is ahead of this machine's.
+/// The least and the most seconds by which a clock may be ahead of the operator's.
 type Offset = RangeInclusive<i64>;
 
 /// How far `one` is certain to be from `other`, in words, if that is more than `limit`.
@@ -33,7 +35,7 @@ pub(super) fn findings(preflight: &Preflight<'_>) -> Vec<Finding> {
     let mut clocks: Vec<(&CheckedHost<'_>, Offset)> =
         preflight.checked_hosts.iter().filter_map(|checked| Some((checked, offset(checked)?))).collect();
     clocks.sort_by_key(|(_, offset)| *offset.end());
-    // The median is taken to be right. Between two, this machine has the casting vote.
+    // The median clock is taken to be right. Of two medians, the one closer to the operator's clock wins.
     let middle = [clocks.len().saturating_sub(1) / 2, clocks.len() / 2];
     let Some((witness, right)) =
         middle.iter().filter_map(|place| clocks.get(*place)).min_by_key(|(_, offset)| offset.end().abs())

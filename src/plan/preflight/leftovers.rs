@@ -1,4 +1,5 @@
-//! What is on a used host already, and would decide what kpush's services do.
+//! Finds what earlier use has left on a host that would interfere with kpush's services. It is only reported, never
+//! removed.
 
 use super::{CheckedHost, Finding, Preflight};
 use crate::components::{network, runtime};
@@ -15,7 +16,8 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
     errors.filter_map(|error| checked.concern(Concern::Leftovers, checked.weight(), error)).collect()
 }
 
-/// On a node, the plan and `status` name them.
+/// An error for each foreign drop-in that would change how a unit starts on a joining host. On a node, the plan and
+/// `kpush status` report drop-ins instead.
 fn drop_ins(checked: &CheckedHost<'_>) -> Vec<Error> {
     let playbooks = Vec::from_iter(checked.playbooks.iter().map(|playbook| (*playbook).clone()));
     let foreign = checked.state.foreign_drop_ins(&playbooks).filter(|it| it.changes_start && checked.is_joining());
@@ -26,7 +28,7 @@ fn drop_ins(checked: &CheckedHost<'_>) -> Vec<Error> {
     foreign.map(error).collect()
 }
 
-/// The runtime takes the first file by name.
+/// An error for each foreign CNI configuration that sorts before kpush's, since the runtime uses the first by name.
 fn cni_files(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
     let written = || checked.playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| file.path.as_str());
     let of_pods = network::of(preflight.inventory.network.engine).own_cni_file();
@@ -34,7 +36,7 @@ fn cni_files(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error>
         return Vec::new();
     };
     let is_stamped = |path: &String| checked.state.stamps.values().any(|stamp| stamp.owns.files.contains(path));
-    // On a node, such a file is usually that of a plugin which the operator has put in front, as Multus is.
+    // Nodes are exempt: there, such a file usually belongs to a plugin that the operator put in front, such as Multus.
     let found = checked.state.conditions.cni_files.iter().filter(|_| checked.is_joining());
     let error = |path: &String| {
         Error::failed(format!("{path} sorts before {own}, so pods would get its network"))
@@ -43,7 +45,8 @@ fn cni_files(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error>
     found.filter(|path| path.as_str() < own && !is_stamped(path)).map(error).collect()
 }
 
-/// The plugin does not renumber a bridge. An address within the pods' range is found by its route.
+/// An error if `cni0` has an address outside the pod range, since the bridge plugin does not renumber a bridge. An
+/// address inside the range is caught by the check for overlapping routes.
 fn bridge(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
     let network = &preflight.inventory.network;
     let is_bridged = network::of(network.engine).is_bridged();

@@ -1,4 +1,5 @@
-//! What a host lacks in itself: programs, room, and features of its kernel.
+//! Finds what a host itself lacks: programs, memory, disk space and kernel features. Each host is judged by its own
+//! probe results alone.
 
 use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::error::Error;
@@ -12,13 +13,14 @@ use crate::probe::{PackageManager, TWO_GIGABYTES};
 
 const MIB: u64 = 1 << 20;
 const WORKER_MEMORY: u64 = 400;
-/// A master's programs, and etcd's first logs.
+/// The free space that a host needs, in bytes: enough for a master's programs and etcd's first logs.
 const FREE_DISK: u64 = 1024 * MIB;
-/// A program that kpush would put into one of these may be anywhere on the host's PATH.
+/// The folders of programs that are run by name. If the host provides such a program, it may be anywhere on the PATH.
 const COMMAND_FOLDERS: [&str; 2] = ["/usr/local/bin/", "/usr/local/libexec/kpush/"];
 const CONTROLLERS: [&str; 4] = ["cpu", "cpuset", "memory", "pids"];
 
-/// What a playbook needs and kpush cannot bring. No run could go on without, so this holds for nodes too.
+/// A refusal for each program that a playbook needs and kpush cannot install. No run could succeed without it, so even
+/// a host that is already a node is refused.
 pub(super) fn missing_programs(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let (commands, mut errors) = (&checked.state.commands, Vec::new());
     for playbook in &checked.playbooks {
@@ -45,10 +47,11 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
     found.chain(cgroup_version(preflight, checked)).chain(handlers(checked)).collect()
 }
 
-/// A RuntimeClass would send pods to a node that cannot start them.
+/// A finding for each runtime handler whose program is missing, since a RuntimeClass would send pods to a node that
+/// cannot start them.
 fn handlers(checked: &CheckedHost<'_>) -> Vec<Finding> {
     let (state, playbooks) = (checked.state, || checked.playbooks.iter());
-    // There is no telling which programs the user's packages and commands bring.
+    // The user's packages and commands may install the program, so with any of those the finding is only a warning.
     let may_come = playbooks().any(|it| it.origin == Origin::User && it.packages.len() + it.commands.len() > 0);
     let finding = |(name, RuntimeHandler { binary }): (&String, &RuntimeHandler)| {
         let is_new = !state.text("/etc/containerd/config.toml").is_some_and(|file| file.contains(binary));
@@ -77,7 +80,8 @@ fn memory(checked: &CheckedHost<'_>) -> Option<Finding> {
     checked.concern(Concern::Memory, checked.weight(), error.help("give it more"))
 }
 
-/// Once artifacts have arrived, they may be what took the room.
+/// The weight of a finding about disk space. It is only a warning once the host has artifacts or is a node, since
+/// kpush's own files may be what took the space.
 fn room_weight(checked: &CheckedHost<'_>) -> Weight {
     Weight::refusal_if(checked.state.store.is_empty() && !checked.state.is_node())
 }
@@ -151,7 +155,7 @@ fn cgroup_version(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Optio
     } else {
         return None;
     };
-    // A node whose kubelet works would be broken by this run. Any other is broken already.
+    // Refuse on a node whose kubelet works, since this run would break it. Any other node is broken already.
     let kubelets = checked.playbooks.iter().filter(|playbook| playbook.ensures(Ensure::Node));
     let mut checks = kubelets.flat_map(|playbook| Check::of_gate(&playbook.gate, &release));
     let works = checks.all(|check| checked.state.health.passes(&check));

@@ -1,4 +1,4 @@
-//! What would break a cluster, read from the probe and named before the first write.
+//! Finds in the probe results what would break a cluster, and reports it before the first write.
 //!
 //! A finding refuses a host that is not a node yet. On a node it is a warning, since a cluster that
 //! runs must stay manageable; only what the run could not carry out is refused there too.
@@ -24,25 +24,26 @@ use crate::playbook::{Ensure, Origin, Playbook};
 use crate::probe::HostState;
 use crate::state::Member;
 
+/// What the preflight checks look at.
 pub struct Preflight<'a> {
     pub inventory: &'a Inventory,
     /// Every host that answered and is not leaving, whatever the scope.
     pub checked_hosts: &'a [CheckedHost<'a>],
     pub members: &'a [Member<'a>],
-    /// This machine's time, just before the probe.
+    /// The time on the operator's machine, just before the probe.
     pub now: OffsetDateTime,
 }
 
+/// A host that answered the probe, as preflight sees it.
 pub struct CheckedHost<'a> {
-    /// Its place in the inventory.
     pub id: HostId,
     pub host: &'a Host,
     pub state: &'a HostState,
-    /// None when its name or its node address is itself a finding.
+    /// The host as a member of the cluster, or None if its name or its node address is itself in error.
     pub member: Option<&'a Member<'a>>,
-    /// Those within the scope.
+    /// The host's playbooks that are within the scope.
     pub playbooks: Vec<&'a Playbook>,
-    /// How long after `now` its answer came.
+    /// How long after `Preflight::now` the host's answer came.
     pub answered_after: Duration,
 }
 
@@ -51,7 +52,7 @@ impl CheckedHost<'_> {
         self.member.map_or_else(|| self.host.label(), |member| member.name.to_string())
     }
 
-    /// Whether the run puts any part of Kubernetes here. A user's playbook alone runs on any host.
+    /// Whether the run puts any part of Kubernetes on the host. A host that gets only user playbooks skips most checks.
     fn is_examined(&self) -> bool {
         self.playbooks.iter().any(|playbook| playbook.origin != Origin::User)
     }
@@ -64,6 +65,7 @@ impl CheckedHost<'_> {
         self.playbooks.iter().any(|playbook| playbook.ensures(what))
     }
 
+    /// The usual weight of a finding: a refusal for a host that is not a node yet, and a warning for a node.
     fn weight(&self) -> Weight {
         Weight::refusal_if(!self.state.is_node())
     }
@@ -72,11 +74,12 @@ impl CheckedHost<'_> {
         Finding { place: Some(self.name()), weight, concern: None, error }
     }
 
-    /// None when the inventory has switched the concern off for this host.
+    /// A finding that the inventory can switch off, or None if it has switched `concern` off for this host.
     fn concern(&self, concern: Concern, weight: Weight, error: Error) -> Option<Finding> {
         self.minds(concern).then(|| Finding { concern: Some(concern), ..self.finding(weight, error) })
     }
 
+    /// Whether the inventory leaves the check of `concern` on for this host.
     fn minds(&self, concern: Concern) -> bool {
         self.host.preflight.get(&concern) != Some(&false)
     }
@@ -98,7 +101,8 @@ impl Preflight<'_> {
         findings
     }
 
-    /// Containers on one kernel can share a boot id, but not their addresses as well.
+    /// Finds hosts that are one machine listed twice, or clones with the same machine id. Containers on one kernel can
+    /// share a boot id, so two hosts count as one machine only if their addresses match too.
     fn twins(&self) -> Vec<Finding> {
         let (mut boots, mut machines, mut findings) = (BTreeMap::new(), BTreeMap::new(), Vec::new());
         for checked in self.checked_hosts {

@@ -1,4 +1,5 @@
-//! What a host's routes, resolver and firewall would do to pods.
+//! Finds the routes, resolver settings and firewall rules of a host that would break pods' networking. They are only
+//! reported, never changed.
 
 use std::collections::BTreeSet;
 
@@ -14,7 +15,7 @@ use crate::probe::{Resolver, Route};
 
 pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let network = &preflight.inventory.network;
-    // Once kpush has been here, routes within the pod range are the cluster's own, whatever the engine.
+    // Once kpush has set the host up, routes within the pod range are the cluster's own, whatever the engine.
     let begun = checked.state.stamps.contains_key("host") || checked.state.is_node();
     let routes = checked.state.facts.routes.iter();
     let routes: Vec<&Route> = routes.filter(|route| !begun || !network.pods.contains(&route.to)).collect();
@@ -30,7 +31,8 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
     .collect()
 }
 
-/// A wider route through a gateway is only a way out, as the default one is.
+/// A finding if one of the host's routes overlaps `range`. A wider route through a gateway does not count, since like
+/// the default route it is only a way out.
 fn overlap(checked: &CheckedHost<'_>, routes: &[&Route], key: &str, range: Ipv4Net) -> Option<Finding> {
     let around = |route: &Route| route.to.contains(&range) && route.via.is_none() && route.to.prefix_len() >= 8;
     let route = routes.iter().find(|route| range.contains(&route.to) || around(route))?;
@@ -44,13 +46,14 @@ fn overlap(checked: &CheckedHost<'_>, routes: &[&Route], key: &str, range: Ipv4N
     checked.concern(Concern::Ranges, checked.weight(), error)
 }
 
-/// The network's name, if this run gives the host one that routes pods' packets as they are.
+/// The name of the pod network, if this run gives the host one that routes pods' packets without a tunnel.
 fn without_tunnel(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<&'static str> {
     let (settings, engine) = (&preflight.inventory.network, network::of(preflight.inventory.network.engine));
     let is_installed = checked.gets(if engine.is_routed_by_kpush() { Ensure::PodRoutes } else { Ensure::Node });
     engine.without_tunnel(settings).filter(|_| is_installed)
 }
 
+/// A finding if the host reaches a peer through a router, which a network without a tunnel cannot cross.
 fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route]) -> Option<Finding> {
     let engine = without_tunnel(preflight, checked)?;
     let peers = preflight.members.iter().filter(|peer| peer.id != checked.id);
@@ -86,7 +89,8 @@ fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
     let is_trusted = |range: Ipv4Net| conditions.trusted.iter().any(|trusted| trusted.contains(&range));
     let firewall = conditions.firewall?;
     let mut ranges = BTreeSet::from_iter((!is_trusted(pods)).then_some(pods));
-    // Without a tunnel, a node's own packets to a pod come with the node's address, and firewalld does not forward them.
+    // Without a tunnel, a node's own packets to a pod carry the node's address, and firewalld does not forward them. So
+    // the peers' subnets must be trusted too.
     if firewall == Firewall::Firewalld && without_tunnel(preflight, checked).is_some() {
         let links = checked.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
         let peers = preflight.members.iter().filter(|peer| peer.id != checked.id).map(|peer| peer.node_ip);
@@ -104,7 +108,7 @@ fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
         }
     };
     let mut help = format!("run `{command}` on it");
-    // Nothing answers on a closed UDP port or on an open one, so these cannot be tried.
+    // A UDP port is silent whether it is open or blocked, so it cannot be tested, and the help names it instead.
     let untried = ports::of_engine(preflight.inventory).filter(|port| port.protocol == "udp");
     help.extend(untried.map(|port| format!(", and open {port} to the other nodes")));
     let error = Error::failed(format!("{name} is on, and does not let traffic through to its pods")).help(help);

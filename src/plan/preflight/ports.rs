@@ -1,4 +1,5 @@
-//! The ports that a cluster listens on: who else has them, and whether other hosts get through to them.
+//! Checks the ports that a cluster listens on: whether something else holds them, and whether other hosts can reach
+//! them. This module only chooses the connections to try and judges the results; it opens none itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
@@ -11,7 +12,7 @@ use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};
 use crate::probe::conditions::{Firewall, Port, PreflightRequest};
 
-/// The addresses that a service takes its port on.
+/// The addresses on which a service listens.
 #[derive(Clone, Copy)]
 enum Bind {
     Loopback,
@@ -20,7 +21,7 @@ enum Bind {
     All,
 }
 
-/// Each port with its playbook, and the flag or setting of that component which moves it.
+/// Each built-in port: its playbook, number and addresses, and the flag or setting that moves it, if there is one.
 const PORTS: [(&str, u16, Bind, &str); 12] = [
     ("etcd", 2379, Bind::Both, ""),
     ("etcd", 2380, Bind::Node, ""),
@@ -36,7 +37,7 @@ const PORTS: [(&str, u16, Bind, &str); 12] = [
     ("dockershim", 11250, Bind::Node, "port"),
 ];
 
-/// What the network's own pods listen on, on every node.
+/// The ports that the pod network listens on, on every node.
 pub(super) fn of_engine(inventory: &Inventory) -> impl Iterator<Item = Port> {
     network::of(inventory.network.engine)
         .ports(&inventory.network)
@@ -44,7 +45,8 @@ pub(super) fn of_engine(inventory: &Inventory) -> impl Iterator<Item = Port> {
         .map(|(protocol, number)| Port { number, protocol })
 }
 
-/// The ports that these playbooks open. The engine's count as the first playbook's, as any later one may start it.
+/// The ports that these playbooks open, each with its playbook and addresses. The pod network's ports count as those of
+/// `host`, the first playbook, since any later one may start the network.
 fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeMap<Port, (&'static str, Bind)> {
     let moved = |name: &str, key: &str| {
         host.components.get(name).is_some_and(|own| own.config.contains_key(key) || own.flags.contains_key(key))
@@ -55,7 +57,7 @@ fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeM
     all.filter(|(_, (name, _))| playbooks.iter().any(|playbook| playbook.name == *name)).collect()
 }
 
-/// What the probe must ask for these playbooks. Nothing, if all are the user's.
+/// What the probe must read for preflight to judge these playbooks, or None if they are all the user's.
 pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> Option<PreflightRequest> {
     let mut built_in = playbooks.iter().filter(|playbook| playbook.origin != Origin::User).peekable();
     built_in.peek()?;
@@ -69,6 +71,7 @@ pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[&Playb
     })
 }
 
+/// A finding for each port that something else holds, unless the playbook that needs it is installed already.
 pub(super) fn busy(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let on_node = |address: IpAddr| checked.member.is_some_and(|member| address == member.node_ip);
     let finding = |(port, (playbook, bind)): (Port, (&str, Bind))| {
@@ -92,7 +95,7 @@ pub(super) fn busy(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<
     opened(preflight.inventory, checked.host, &checked.playbooks).into_iter().filter_map(finding).collect()
 }
 
-/// A connection that the cluster will make. Both hosts are places in `Preflight::checked_hosts`.
+/// A connection that the cluster will need. `from` and `to` are indexes into `Preflight::checked_hosts`.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Dial {
     pub from: usize,
@@ -100,7 +103,7 @@ pub struct Dial {
     pub address: SocketAddrV4,
 }
 
-/// Only those with a joining host at one end, so a converged cluster has none.
+/// The connections to try before the run. Each has a joining host at one end, so a converged cluster has none.
 pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
     let checked_hosts = preflight.checked_hosts;
     let placed = || (0..checked_hosts.len()).filter(|place| checked_hosts[*place].member.is_some());
@@ -121,7 +124,7 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
                 add(host, master, 2380);
             }
         }
-        // The masters take turns, so that no one of them dials a whole cluster.
+        // Spread the dials to joining hosts over the masters, so that no one master dials a whole cluster.
         let others: Vec<usize> = masters.iter().copied().filter(|master| *master != host).collect();
         if let Some(place) = host.checked_rem(others.len()).filter(|_| joins(host, Ensure::Node)) {
             let checked = &checked_hosts[host];
@@ -135,7 +138,7 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
     dials
 }
 
-/// One finding for each host that some dials did not reach. Each dial comes with what stopped it.
+/// One finding for each host that some dials did not reach. `failures` has each failed dial with its error.
 pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Finding> {
     let mut by_target: BTreeMap<usize, BTreeMap<(Port, &str), Vec<String>>> = BTreeMap::new();
     for (dial, why) in failures {

@@ -1,10 +1,11 @@
-//! Findings as one report, in which the hosts that have the same one are named together.
+//! Merges findings into one report. Each distinct finding appears once, with the hosts that have it.
 
 use std::collections::BTreeMap;
 
 use crate::error::{Error, Result};
 use crate::inventory::Concern;
 
+/// Whether a finding stops the run or only warns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Weight {
     Refusal,
@@ -17,17 +18,18 @@ impl Weight {
     }
 }
 
+/// One problem that preflight found.
 #[derive(Clone)]
 pub struct Finding {
-    /// The host, unless it is about the operator's machine.
+    /// The name of the host, or None if the finding is about the operator's machine.
     pub(super) place: Option<String>,
     pub(super) weight: Weight,
-    /// The key that switches it off, if there is one.
+    /// The `preflight` key of the inventory that switches this check off, if there is one.
     pub(super) concern: Option<Concern>,
     pub(super) error: Error,
 }
 
-/// The first few, and how many more there are.
+/// Lists the first few names, and says how many more there are.
 pub(super) fn some(names: &[String]) -> String {
     const SHOWN: usize = 8;
     match names.split_at_checked(SHOWN) {
