@@ -1,4 +1,5 @@
-//! Works out which files of which artifacts the hosts need, and has them resolved to digests.
+//! Works out which files of which artifacts the hosts need, and has them resolved to digests. Nothing here touches a
+//! host.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
@@ -22,17 +23,18 @@ use crate::render::{Archives, Documents, Manifest};
 use crate::state::Member;
 use crate::state::record::{Build, Record};
 
-/// What a run installs and applies, by digest or as text.
+/// The programs and image archives that a run installs, by digest, and the manifests that it applies, as text.
 pub struct ResolvedArtifacts {
     pub builds: BTreeMap<String, Build>,
     pub images: Archives,
     pub documents: Documents,
-    /// One for each artifact that is held back.
+    /// A note for each artifact that stays at the cluster's version because this run may restart nothing.
     pub notes: Vec<String>,
 }
 
 impl ResolvedArtifacts {
-    /// All that the selected playbooks need. `record` is the masters'.
+    /// Resolves every artifact, image archive and manifest that the selected playbooks need. `record` is the one that
+    /// the masters hold.
     pub async fn resolve(
         project: &Project,
         resolver: &Resolver,
@@ -46,7 +48,7 @@ impl ResolvedArtifacts {
         let mut artifacts: BTreeSet<&str> =
             chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
         artifacts.retain(|name| options.rollback.as_ref().is_none_or(|(rolled_back, _)| rolled_back != name));
-        // Where nothing may restart, new hosts get what the others run.
+        // A run that may restart nothing cannot upgrade the old hosts, so new hosts get the version that those run.
         let held_back = |name: &str| {
             versions::held_back(inventory, record, name).filter(|_| options.restarts == Restarts::Deferred)
         };
@@ -62,7 +64,7 @@ impl ResolvedArtifacts {
         );
         let (fetched, mut builds, images) = (fetched?, builds?, images?);
         let documents = manifests::documents(project, resolver, &fetched).await?;
-        // An add-on has no version for the record to keep.
+        // Only the playbooks' own artifacts go into the record: an add-on has no version to keep.
         builds.extend(fetched.into_iter().filter(|(name, _)| library.artifacts().any(|known| known == name)));
         builds.extend(options.rollback.clone());
 
@@ -72,7 +74,7 @@ impl ResolvedArtifacts {
         Ok(Self { builds, images, documents, notes: notes.collect() })
     }
 
-    /// The artifacts as the cluster has them, with no look at their sources.
+    /// The artifacts as the record has them, without contacting their sources.
     pub fn recorded(project: &Project, record: &Record) -> Self {
         Self {
             builds: record
@@ -87,13 +89,13 @@ impl ResolvedArtifacts {
     }
 }
 
-/// The only way to a resolver, so that every command heeds --bundle and --locked.
+/// Opens the project's artifact resolver. Every command gets its resolver here, so that all obey --bundle and --locked.
 pub async fn resolver(project: &Project, events: &Events) -> Result<Resolver> {
     Resolver::open(&project.folder, events.clone())?.under(&project.sourcing, &project.access).await
 }
 
-/// `hosts` are by their place in the inventory. An artifact that `wanted` accepts is resolved for
-/// all of them, so that the record gets whole builds however narrow the run.
+/// Resolves each artifact that `wanted` accepts to a build, by name. A build covers the files and architectures of all
+/// `hosts`, so that the record gets a whole one even when the run is limited to a few hosts.
 pub async fn builds(
     project: &Project,
     resolver: &Resolver,
@@ -110,7 +112,7 @@ pub async fn builds(
             files.entry((&program.artifact, arch)).or_default().insert(program.file().to_owned());
         }
     }
-    // From 3.6 a restore needs etcdutl. It is pinned and fetched with the rest, and installed nowhere.
+    // From etcd 3.6 a restore needs etcdutl, so it is pinned and fetched with etcd, though no playbook installs it.
     for ((name, _), files) in &mut files {
         if *name == ETCD && artifact(name).version.as_ref().is_some_and(etcd::restores_with_etcdutl) {
             files.insert("etcdutl".to_owned());
@@ -128,7 +130,7 @@ pub async fn builds(
     Ok(builds)
 }
 
-/// The archives of `[images] preload`, and then the bundle's.
+/// The image archives to load on each architecture: those of `[images] preload`, and then the bundle's.
 pub async fn images(inventory: &Inventory, resolver: &Resolver) -> Result<Archives> {
     let paths = &inventory.images.preload;
     let blobs = Error::gather(join_all(paths.iter().map(|path| resolver.resolve_file(path))).await)?;
@@ -137,7 +139,7 @@ pub async fn images(inventory: &Inventory, resolver: &Resolver) -> Result<Archiv
     Ok([Arch::Amd64, Arch::Arm64].map(|arch| (arch, [preload.clone(), resolver.bundled_images(arch)].concat())).into())
 }
 
-/// The local file of each artifact that `plan` stages, fetched now if it is not at hand.
+/// The local path of each artifact that `plan` copies to a host, by digest. Missing ones are fetched now.
 pub async fn staged(resolver: &Resolver, plan: &Plan) -> Result<BTreeMap<Digest, PathBuf>> {
     let staged = plan.steps().filter_map(|step| match &step.action {
         Action::Stage { blob, .. } => Some(&blob.digest),
@@ -155,7 +157,7 @@ pub fn image_needs<'a>(
     manifests: &[Manifest],
     arches: impl IntoIterator<Item = Arch>,
 ) -> ImageNeeds<'a> {
-    // The record's other images are in use only if a manifest names them.
+    // Of the record's images, only pause and a pod network that runs as a unit are used with no manifest naming them.
     let of_unit = record
         .filter(|record| network::of(record.settings.engine).runs_image_as_unit())
         .and_then(Record::network_image);
@@ -169,7 +171,8 @@ pub fn image_needs<'a>(
     }
 }
 
-/// Wherever they are, so that a kind which kpush has never heard of is covered too.
+/// Every container and init container in the manifests. The search goes to any depth, so that it also covers kinds that
+/// kpush does not know.
 pub fn containers(manifests: &[Manifest]) -> Vec<&Value> {
     let mut open: Vec<&Value> = manifests.iter().flat_map(|manifest| &manifest.objects).collect();
     let mut found = Vec::new();

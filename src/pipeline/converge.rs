@@ -1,4 +1,5 @@
-//! From probes to a plan, as a runbook for each kind of run that settles and compiles. `stages` has the detail.
+//! The order of the stages that lead from the probe to a plan, for `up` and its relatives and for `certs renew`.
+//! Planning changes no host. The stages themselves are in `stages`.
 
 use time::OffsetDateTime;
 
@@ -12,7 +13,7 @@ use crate::host::{ClusterReader, HostReader};
 use crate::pki::leaf::Renewal;
 use crate::project::Project;
 
-/// Makes the hosts match the inventory.
+/// Plans a run that makes the hosts match the inventory.
 pub async fn converge(
     project: &Project,
     fleet: &(impl ClusterReader + HostReader),
@@ -43,7 +44,7 @@ pub async fn converge(
     Ok(run.prepared(plan, resolver))
 }
 
-/// Gives the cluster's hosts new certificates, and leaves all else as they have it.
+/// Plans a run that gives the cluster's hosts new certificates, and leaves everything else on them as it is.
 pub async fn renew(
     project: &Project,
     fleet: &(impl ClusterReader + HostReader),
@@ -55,7 +56,7 @@ pub async fn renew(
     let mut run = Run::select(project, fleet, options, &start, now, events).await?;
 
     events.status("resolving artifacts");
-    // A program that a host has lost comes back from the cache or the bundle.
+    // A renewal resolves nothing, but needs the resolver to replace a program that a host has lost.
     let resolver = artifacts::resolver(project, events).await?;
     let cluster = run.observe(fleet).await?;
     let (_, record) = start.probed.existing()?;

@@ -1,5 +1,5 @@
-//! What kpush does with a host whose own files cannot be believed. A damaged copy of what the masters
-//! hold counts as missing, so that `up` writes it again. A worker that is at odds with the record is left out, so that it stops nothing else.
+//! Handles hosts whose kpush files cannot be believed, so that one bad host does not stop the run. A damaged file
+//! counts as missing, and `up` writes it again. A worker that contradicts the record is left out.
 
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Role};
@@ -10,7 +10,7 @@ use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, is_damage
 use crate::state::record::{self, Membership, Record};
 use crate::state::stored::membership_of;
 
-/// Takes the damaged copies of the record and the keys out of `state`, and returns their paths.
+/// Removes damaged copies of the record, the keys and the reboot mark from `state`, and returns their paths.
 pub fn drop_damaged_copies(state: &mut HostState) -> Vec<&'static str> {
     let damaged = [
         (RECORD_PATH, is_damaged::<Record>(state.content(RECORD_PATH), record::FORMAT)),
@@ -22,7 +22,8 @@ pub fn drop_damaged_copies(state: &mut HostState) -> Vec<&'static str> {
     paths
 }
 
-/// The same for the membership. It is only for a host that the record has: on any other, it may be another cluster's.
+/// Removes a damaged membership file from `state`, and returns its path. Call it only for a host that is in the record:
+/// on any other, the file may be another cluster's.
 pub fn drop_damaged_membership(state: &mut HostState) -> Option<&'static str> {
     is_damaged::<Membership>(state.content(MEMBERSHIP_PATH), record::MEMBERSHIP_FORMAT).then(|| {
         state.files.remove(MEMBERSHIP_PATH);
@@ -52,7 +53,7 @@ pub fn check_worker(record: &Record, listed: &[Host], name: &HostName, state: &H
     }
 }
 
-/// Whether a host that fails like this can be left out of the run.
+/// Whether `host` is a worker that the record knows. Only such a host is left out of a run for a bad answer.
 pub fn is_recorded_worker(record: &Record, host: &Host) -> bool {
     host.role == Role::Worker && record.name_of(host).is_some()
 }

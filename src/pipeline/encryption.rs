@@ -1,4 +1,5 @@
-//! Gives a run the secrets that only masters and backups have: encryption keys, and a restore's tokens.
+//! Gives a run the secrets that only masters and backups have: encryption keys, and a restore's tokens. No run may drop
+//! an encryption key, as etcd may hold data that only that key opens.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +12,8 @@ use crate::state::backup_secrets::BackupSecrets;
 use crate::state::encryption::{self, FILE, PATH};
 use crate::state::stored::StoredState;
 
-/// What the restore that this run begins or finishes brings with it.
+/// The tokens and encryption keys of the backup being restored: from the backup itself if the restore begins with this
+/// run, or else from a master. None when no restore is under way.
 pub fn backup_secrets(
     restore: Option<&RestoreSource>,
     stored: &StoredState,
@@ -26,7 +28,8 @@ pub fn backup_secrets(
     current.find_map(|state| BackupSecrets::on(state).transpose()).transpose()
 }
 
-/// Replaces the `encryption.yaml` that kpush makes wherever that would drop a key.
+/// Amends each master's `encryption.yaml` in `pki_files`, so that writing it drops no key that the masters or the
+/// backup have.
 pub fn keep_keys<'a>(
     hosts: impl Iterator<Item = &'a Member<'a>>,
     stored: &StoredState,
@@ -34,7 +37,7 @@ pub fn keep_keys<'a>(
     pki_files: &mut PkiFiles,
 ) -> Result<()> {
     let masters = hosts.filter(|member| member.host.role == Role::Master);
-    // A master that was left out of a restore has the keys of other data, and its own backup keeps them.
+    // Outside a restore, skip masters that missed the last one: their keys are for old data, and are backed up with it.
     let found: BTreeMap<_, _> = masters
         .filter_map(|member| Some((&member.name, member.state?)))
         .filter(|(_, state)| backup_secrets.is_some() || !stored.supersedes(state))

@@ -1,4 +1,5 @@
-//! Who this run is, on which hosts it needs the lease, and breaking another's.
+//! The cluster's lock, which is a lease on each host: this run's identity, the hosts to lease, and `kpush unlock`.
+//! Every run lists the hosts in the same order, whatever its inventory's.
 
 use std::collections::BTreeSet;
 use std::time::SystemTime;
@@ -17,6 +18,7 @@ use crate::plan::Scope;
 use crate::probe::{HostState, Lease, Request};
 use crate::project::Project;
 
+/// A new lease for this run, which names the user, the machine and the process.
 pub fn this_run() -> Lease {
     let now = SystemTime::now();
     let user = std::env::var("USER").or_else(|_| std::env::var("LOGNAME")).unwrap_or_else(|_| "someone".to_owned());
@@ -30,7 +32,7 @@ pub fn this_run() -> Lease {
     }
 }
 
-/// The hosts that answered and that `wanted` accepts, masters first. Their order does not depend on the inventory's.
+/// The hosts to lease: those that answered and that `wanted` accepts, masters first and then by address.
 pub fn hosts(inventory: &Inventory, probed: &ProbeResults, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
     leased(inventory, &probed.states, wanted)
 }
@@ -50,7 +52,8 @@ fn leased(inventory: &Inventory, states: &ByHost<Option<HostState>>, wanted: imp
     leased.collect()
 }
 
-/// Hosts that another run is changing can look broken, so a refusal is put down to that run if there is one.
+/// Returns `planned`, but blames a failure on another run if one holds the lock now: hosts that are being changed can
+/// look broken.
 pub async fn explain<T>(project: &Project, fleet: &impl HostReader, planned: Result<T>) -> Result<T> {
     let Some(error) = planned.as_ref().err().filter(|error| error.kind == Kind::Failed) else {
         return planned;
@@ -62,7 +65,7 @@ pub async fn explain<T>(project: &Project, fleet: &impl HostReader, planned: Res
     free.map_err(|locked| locked.evidence(format!("meanwhile: {}", error.message))).and(planned)
 }
 
-/// Returns those who held it. They cannot write again.
+/// Breaks the lease on every host that answers, and returns who held it. Their runs cannot write again.
 pub async fn unlock(
     project: &Project,
     fleet: &(impl HostReader + Writer),

@@ -1,4 +1,5 @@
-//! The losses that only the cluster's workloads can show: what a drain or a taint deletes, and what goes with a Node.
+//! Finds the losses that depend on the cluster's workloads: what a drain or a taint deletes, and what is lost with a
+//! Node. It only reads the cluster, and attaches each loss to the step that causes it.
 
 use std::collections::BTreeSet;
 
@@ -11,10 +12,10 @@ use crate::plan::{Action, ApiAction, Drain, Flag, HostAction, Loss, Plan, safety
 use crate::probe::cluster::{Api, ClusterState};
 use crate::probe::workloads::{Pod, Wanted, Workloads};
 
-/// So many nodes' pods are asked for at a time, which keeps each answer small however large the cluster is.
+/// How many nodes' pods one request lists, which keeps each answer small however large the cluster is.
 const NODES_AT_ONCE: usize = 20;
 
-/// Adds those losses to the plan's steps. It refuses a plan whose drains would be stuck, or lack their flags.
+/// Adds the workloads' losses to the plan's steps. Fails if a drain would be stuck, or lacks a flag that it needs.
 pub async fn add(
     fleet: &impl ClusterReader,
     cluster: &ClusterState,
@@ -68,7 +69,8 @@ fn evicting<'a>(api: &Api, action: &'a Action) -> Option<(&'a HostName, Vec<&'a 
     (!taints.is_empty()).then_some((name, taints))
 }
 
-/// Pods come and go, so only the kinds of loss are named: the plan's digest must not follow them.
+/// The losses from evicting the pods on `node` that `goes` accepts. No pod is named, since pods come and go and the
+/// plan's digest must not change with them.
 fn of_eviction(workloads: &Workloads, node: &HostName, goes: impl Fn(&Pod) -> bool) -> Vec<Loss> {
     let pods = || workloads.pods.iter().filter(|pod| pod.node == node.as_str() && goes(pod));
     let kinds = [
@@ -79,7 +81,7 @@ fn of_eviction(workloads: &Workloads, node: &HostName, goes: impl Fn(&Pod) -> bo
     lost.map(|(_, flag, what)| Loss { flag, names: Vec::new(), what: format!("{what}, on {node}") }).collect()
 }
 
-/// A host that does not answer SSH is not dead while its Node is Ready.
+/// The loss from removing a host that does not answer SSH while its Node is Ready, which shows that it is not dead.
 fn of_unreached(api: &Api, node: &HostName) -> Option<Loss> {
     let what = format!(
         "the pods on {node}, which is not dead: its Node is Ready, and they would run on outside the cluster. \

@@ -1,4 +1,5 @@
-//! Gets the manifests that are not inside kpush: add-ons from the folder or from a URL, and a network's own.
+//! Gets the manifests that are not built into kpush: add-ons from the folder or from a URL, and the pod network's. A
+//! fetched manifest is pinned like any other artifact.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +13,10 @@ use crate::project::Project;
 use crate::render::Documents;
 use crate::state::record::Build;
 
-/// A manifest is the same for every host, and is pinned under this one.
+/// The architecture that manifests are pinned under. Pins need one, although a manifest is the same for every host.
 const ARCH: Arch = Arch::Amd64;
 
-/// What each of these playbooks needs fetched. `artifact` gives the inventory's entry for a name.
+/// The manifests that these playbooks need fetched. `artifact` gives the inventory's entry for a name.
 pub fn wants(inventory: &Inventory, playbooks: &[&Playbook], artifact: impl Fn(&str) -> Artifact) -> Vec<Want> {
     let want = |playbook: &&Playbook| {
         let name = playbook.fetched.clone()?;
@@ -32,7 +33,7 @@ pub fn wants(inventory: &Inventory, playbooks: &[&Playbook], artifact: impl Fn(&
     playbooks.iter().filter_map(want).collect()
 }
 
-/// Pins them, and returns each one's build.
+/// Resolves and pins the wanted manifests, and returns each one's build by name.
 pub async fn builds(resolver: &Resolver, wants: &[Want]) -> Result<BTreeMap<String, Build>> {
     let build = |(blobs, want): (_, &Want)| {
         let Artifact { version, source, .. } = want.artifact.clone();

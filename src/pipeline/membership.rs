@@ -1,4 +1,5 @@
-//! Growing and shrinking are ordinary runs, from an inventory whose list of hosts has been edited.
+//! Prepares and checks the addition and removal of hosts. Both are ordinary runs, from an inventory whose list of hosts
+//! has been edited in memory.
 
 use std::collections::BTreeSet;
 
@@ -15,15 +16,16 @@ use crate::state::record::{Record, RecordedHost};
 use crate::state::stored::membership_of;
 use crate::state::{Member, identify};
 
-/// What the operator says of hosts that are to be removed and do not answer.
+/// How to treat a host that is to be removed and does not answer: refuse, or take it for dead as `--dead` asks.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Silence {
     Refuse,
     Dead,
 }
 
-/// The names behind what was typed, and the project that no longer lists them once it is saved.
-/// Until then it also has those that only the record lists, which must pass `check_guests`.
+/// Resolves the names or addresses given to `remove-node`. Returns a project whose `save` drops those hosts, and their
+/// names. A host that only the record still has is added to that project for this run, as a "guest", so that it can be
+/// wiped; guests must pass `check_guests`.
 pub async fn leaving(
     project: &Project,
     fleet: &impl HostReader,
@@ -80,7 +82,7 @@ fn undrainable(host: &str, why: &str, remedy: &str) -> Error {
         .help(format!("{remedy} or, if it is gone for good, pass --dead"))
 }
 
-/// An entry for a host that has been deleted from the inventory. It gets its group's SSH settings.
+/// A temporary inventory entry for a recorded host that is no longer listed. It gets its group's SSH settings.
 fn guest(name: &HostName, host: &RecordedHost) -> Newcomers {
     Newcomers {
         group: host.pool.clone().filter(|_| host.role == Role::Worker).map_or(Group::Masters, Group::NewPool),
@@ -91,7 +93,8 @@ fn guest(name: &HostName, host: &RecordedHost) -> Newcomers {
     }
 }
 
-/// The operator has not listed these addresses, so a machine there is wiped only if it says that it is that host.
+/// Fails unless each host that `leaving` added from the record answers and says that it is that host. The operator has
+/// not listed its address, which may now belong to a machine that must not be wiped.
 pub async fn check_guests(
     listed: &Inventory,
     shrunk: &Project,
@@ -114,7 +117,7 @@ pub async fn check_guests(
     }))
 }
 
-/// `members` are those of the leaving hosts that the inventory still lists.
+/// A removal for each leaving host. `members` are the leaving hosts that the inventory still lists.
 pub fn removals<'a>(
     library: &Library,
     options: &'a Options,
@@ -130,7 +133,8 @@ pub fn removals<'a>(
     options.overrides.leaving.iter().map(removal).collect()
 }
 
-/// A host that is to have no playbook, not even one that the folder has lost. None if it did not answer.
+/// The member as a target host from which every playbook is removed, even those that the folder no longer has. None if
+/// the host did not answer.
 pub fn to_wipe<'a>(library: &Library, member: &'a Member<'a>) -> Option<TargetHost<'a>> {
     let state = member.state?;
     let strangers = state.stamps.keys().filter(|name| library.get(name).is_none());
@@ -139,9 +143,9 @@ pub fn to_wipe<'a>(library: &Library, member: &'a Member<'a>) -> Option<TargetHo
     Some(TargetHost { member, state, playbooks: &[], desired: &[], retiring })
 }
 
-/// A host that is being added must answer, and must have a cluster to be added to.
+/// Fails unless every host that is being added answered, and there is a founded cluster to add it to.
 pub fn check_newcomers(inventory: &Inventory, options: &Options, probed: &ProbeResults) -> Result<()> {
-    // All that kpush would know of the cluster is what a newcomer says, and that may be from a rehearsal.
+    // With the old masters all silent, the only record would be a new host's, which may be from a restore rehearsal.
     let hosts = probed.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
     let masters = hosts.filter(|(id, (host, _))| host.role == Role::Master && !options.newcomers.contains(id));
     let answers = Vec::from_iter(masters.map(|(_, (_, state))| state.is_some()));
@@ -157,7 +161,7 @@ pub fn check_newcomers(inventory: &Inventory, options: &Options, probed: &ProbeR
     Error::all(probed.silent.iter().filter(|(id, _)| options.newcomers.contains(id)).map(|(_, error)| error.clone()))
 }
 
-/// A removed node is kept out by one of the cluster's objects, which the run that readmits it must be able to change.
+/// Fails if the run readmits a removed node without running the `access` playbook, whose objects keep that node out.
 pub fn check_readmission(library: &Library, options: &Options, probed: &ProbeResults) -> Result<()> {
     let mut removed = probed.stored.record.iter().flat_map(|record| &record.removed);
     let reaches = library.get("access").is_none_or(|access| options.scope.has_cluster_playbook(access));

@@ -1,4 +1,5 @@
-//! The one converging path, for every command: probe, observe, settle, resolve, compile, plan, execute.
+//! The one path of every command that changes hosts: probe, observe the cluster, resolve artifacts, decide, render,
+//! plan, execute. `prepare` only reads hosts, and `Prepared::execute` writes to them only while it holds the lock.
 
 pub mod artifacts;
 pub mod converge;
@@ -39,6 +40,7 @@ use crate::plan::{AllowedLosses, Drain, Flag, Intent, Plan, Restarts, RunOptions
 use crate::project::Project;
 use crate::state::record::Build;
 
+/// What a command asks of a run. The default is a plain `kpush up`.
 #[derive(Clone, Default)]
 pub struct Options {
     pub operation: Operation,
@@ -50,16 +52,17 @@ pub struct Options {
     pub commands: Commands,
     pub intent: Intent,
     pub restarts: Restarts,
-    /// The hosts that go first, by their place in the inventory.
+    /// The hosts that go first: those being added, or those that `watch` saw boot.
     pub newcomers: BTreeSet<HostId>,
     /// For a rollback: an artifact and its recorded build, which needs no source and no download.
     pub rollback: Option<(String, Build)>,
-    /// For a restore.
+    /// For a restore: the backup being restored.
     pub backup: Option<Arc<archive::Backup>>,
 }
 
 impl Options {
-    /// The planner's share of these options, for a run that removes no host, edits no file and restores nothing.
+    /// The options that the planner reads. Removals, the inventory's edit and the restore are left for the caller to
+    /// set.
     fn for_planner(&self) -> RunOptions<'_> {
         let Self { scope, drain, intent, restarts, newcomers, .. } = self;
         RunOptions {
@@ -75,17 +78,18 @@ impl Options {
     }
 }
 
+/// A plan, with everything that is needed to execute it.
 pub struct Prepared {
     pub plan: Plan,
     /// The hosts within the scope that did not answer, and so are not in the plan.
     pub silent: Vec<Error>,
-    /// None for an errand that stages nothing.
+    /// The source of the artifacts that the plan stages, or None for an operation that stages none.
     resolver: Option<Resolver>,
     leased: Vec<Leased>,
     allowed: AllowedLosses,
 }
 
-/// Makes the plan. It changes nothing on any host.
+/// Plans the operation that `options` names. It changes nothing on any host.
 pub async fn prepare(
     project: &Project,
     fleet: &(impl ClusterReader + HostReader),
@@ -122,6 +126,7 @@ impl Prepared {
         self.plan.check_losses(&self.allowed)
     }
 
+    /// Checks the plan's losses, takes the lock, runs the plan and releases the lock.
     pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
         self.check_losses()?;
         self.check_lock()?;

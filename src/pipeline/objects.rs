@@ -1,5 +1,5 @@
-//! Asks the API for what a plan of the manifests rests on. A kind that cannot be read is noted as unknown, and
-//! does not stop the run: the run may be the one that mends the webhook or the node that the kind depends on.
+//! Reads the API objects that the planner compares the manifests with. A kind that cannot be read is noted as unknown,
+//! and does not stop the run: the run may be the one that mends the webhook or the node that the kind depends on.
 
 use std::collections::BTreeSet;
 
@@ -11,8 +11,8 @@ use crate::probe::objects::{CRD, NAMESPACE, ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::render::Manifest;
 
-/// Kubernetes' own kinds that hold data, and those through which an object may own some. Pods are not among
-/// them: a claim that a pod owns is meant to end with it.
+/// The built-in kinds to search before pruning: those that hold data, and those through which an object may own some.
+/// Pods are not among them: a claim that a pod owns is meant to end with it.
 const DEPENDENTS: [&str; 11] = [
     "PersistentVolumeClaim",
     "PersistentVolume",
@@ -27,7 +27,7 @@ const DEPENDENTS: [&str; 11] = [
     "Service",
 ];
 
-/// Adds kpush's objects of these kinds.
+/// Adds kpush's objects of these kinds to `api`. If one request for all fails, each kind is tried alone.
 pub async fn list(fleet: &impl ClusterReader, master: HostId, kinds: &BTreeSet<String>, api: &mut Api) {
     if let Ok(objects) = fleet.objects(master, kinds).await {
         return api.objects.extend(objects);
@@ -40,7 +40,7 @@ pub async fn list(fleet: &impl ClusterReader, master: HostId, kinds: &BTreeSet<S
     }
 }
 
-/// Looks for each of the manifests' objects that is not among kpush's.
+/// Looks up by name each manifest object that `api` lacks, to find others' objects that applying would overwrite.
 pub async fn find_namesakes(fleet: &impl ClusterReader, master: HostId, manifests: &[Manifest], api: &mut Api) {
     let names = manifests.iter().flat_map(|manifest| &manifest.objects).map(ObjectName::of);
     let missing: BTreeSet<ObjectName> =
@@ -56,7 +56,7 @@ pub async fn find_namesakes(fleet: &impl ClusterReader, master: HostId, manifest
     }
 }
 
-/// What might go with the `stale` objects. `kinds` are those that add-ons have had.
+/// The objects that might be deleted along with the `stale` ones. `kinds` are those that add-ons have had.
 pub async fn dependents(
     fleet: &impl ClusterReader,
     master: HostId,
@@ -78,7 +78,7 @@ pub async fn dependents(
     Ok(found)
 }
 
-/// What the operator should know of the kinds that could not be read.
+/// A note for the plan that names the kinds that could not be read, if there are any.
 pub fn note(api: &Api) -> Option<String> {
     let unread = Vec::from_iter(api.around.unread.iter().map(String::as_str));
     let first = unread.first()?;

@@ -1,5 +1,5 @@
-//! The runs that make nothing match the inventory: they settle and compile nothing, and are
-//! otherwise planned, approved, locked and executed as any other.
+//! Plans `reboot` and `reset`, which do not make hosts match the inventory and so decide and render nothing. Their
+//! plans are approved, locked and executed like any other.
 
 use futures::future::join_all;
 use time::OffsetDateTime;
@@ -19,6 +19,7 @@ use crate::project::Project;
 use crate::state::stored::membership_of;
 use crate::state::{Member, identify};
 
+/// The kind of run that `prepare` plans.
 #[derive(Clone, Default)]
 pub enum Operation {
     #[default]
@@ -28,6 +29,7 @@ pub enum Operation {
     Reset,
 }
 
+/// Plans a rolling reboot of the hosts within the scope.
 pub async fn reboot(
     project: &Project,
     fleet: &(impl ClusterReader + HostReader),
@@ -51,7 +53,7 @@ pub async fn reboot(
             Ok(health) => Ok(health.passes(&Check::NeedsNoReboot)),
             Err(error) => Err(error.at(&target.member.name)),
         },
-        // What a command calls for is known only after it has run.
+        // With --run, whether a host needs a reboot is known only after the command, so none is spared now.
         _ => Ok(false),
     };
     let spared = Error::gather(join_all(chosen.iter().map(is_spared)).await)?;
@@ -71,6 +73,7 @@ pub async fn reboot(
     Ok(prepared(&project.inventory, &probed, plan, |id| selected.has(id)))
 }
 
+/// Plans the wiping of every listed host that answers.
 pub async fn reset(project: &Project, fleet: &(impl ClusterReader + HostReader), events: &Events) -> Result<Prepared> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     check_owners(&project.inventory, &probed)?;
@@ -85,7 +88,8 @@ pub async fn reset(project: &Project, fleet: &(impl ClusterReader + HostReader),
     Ok(prepared(&project.inventory, &probed, plan, |_| true))
 }
 
-/// One wrong address must not cost another cluster a host. Once the masters are wiped, only the name is left to go by.
+/// Fails if a host belongs to another cluster, so that one wrong address cannot get it wiped. Hosts are matched by the
+/// cluster's name and id, or by its name alone once the masters, which hold the id, have been wiped.
 fn check_owners(inventory: &Inventory, probed: &ProbeResults) -> Result<()> {
     let (name, stored) = (&inventory.cluster.name, &probed.stored);
     let refusal = |whose: String| {

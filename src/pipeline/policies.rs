@@ -1,4 +1,5 @@
-//! The cluster's NetworkPolicies: whether they are enforced, and which ones are in the way of `check` or of CoreDNS.
+//! Reads the cluster's NetworkPolicies, to tell whether they are enforced and whether any would block `kpush check` or
+//! CoreDNS. It never changes a policy.
 
 use std::collections::BTreeSet;
 
@@ -26,13 +27,14 @@ async fn whole(fleet: &impl ClusterReader, master: HostId, wanted: impl Fn(&Obje
     if names.is_empty() { Ok(Objects::new()) } else { fleet.search(master, &Search::Named(names)).await }
 }
 
-/// Whether a policy of the operator's may apply to the pods of `check`, which have no label that it could name.
+/// Whether a policy in kube-system may select the test pods of `kpush check`. One with `matchLabels` cannot, as those
+/// pods have no label that it could name.
 pub async fn cover_the_test(fleet: &impl ClusterReader, master: HostId) -> Result<bool> {
     let policies = whole(fleet, master, |name| name.namespace.as_deref() == Some("kube-system")).await?;
     Ok(policies.values().any(|policy| policy.body["spec"]["podSelector"]["matchLabels"].is_null()))
 }
 
-/// A note for the plan of a new cluster that goes without, although its inventory has not asked for that.
+/// A note for the plan of a new cluster that will not enforce NetworkPolicy, although the inventory has not opted out.
 pub fn left_out(inventory: &Inventory, record: &Record) -> Option<String> {
     let is_current = Release::of(&inventory.cluster.kubernetes).generation == Generation::Current;
     (is_current && !record.founded && inventory.network.wants_policy() && record.images.policy.is_none()).then(|| {
@@ -40,7 +42,7 @@ pub fn left_out(inventory: &Inventory, record: &Record) -> Option<String> {
     })
 }
 
-/// A problem for `status`, unless the cluster enforces its policies or the inventory has said that it should not.
+/// The problem that `status` reports when policies are not enforced, unless the inventory has opted out of them.
 pub async fn ignored(
     inventory: &Inventory,
     record: &Record,
@@ -68,7 +70,7 @@ pub async fn ignored(
     ))
 }
 
-/// The policies that let pods reach DNS on the port that CoreDNS has, and not on the one that the manifests give it.
+/// The policies that would block DNS if the manifests move CoreDNS to another port: they allow only its present one.
 pub async fn against_dns(
     fleet: &impl ClusterReader,
     master: HostId,
@@ -86,6 +88,7 @@ pub async fn against_dns(
     Ok(policies.into_keys().collect())
 }
 
+/// The error for a run that would move CoreDNS to a port that these policies block.
 pub fn refusal(policies: &BTreeSet<ObjectName>) -> Error {
     let error = Error::failed("CoreDNS is to get its queries on another port, which these policies would block")
         .help("allow port 53 in each of them beside 1053, or the ports named dns and dns-tcp");
@@ -101,7 +104,7 @@ fn dns_port(deployment: &Value) -> Option<u64> {
     ports.find(|port| port["name"] == "dns")?["containerPort"].as_u64()
 }
 
-/// Whether one of its rules lets the old port through by number, and not the new one by the same protocol.
+/// Whether a rule of the policy allows the `old` port by number, and not the `new` one for the same protocol.
 fn loses(spec: &Value, old: u64, new: u64) -> bool {
     let has = |entry: &Value, port: u64| {
         entry["port"].as_u64().is_some_and(|first| (first..=entry["endPort"].as_u64().unwrap_or(first)).contains(&port))

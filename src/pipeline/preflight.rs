@@ -1,5 +1,5 @@
-//! Puts all that is wrong with the hosts into one report. Beyond the probe it asks only what a
-//! converged cluster is never asked: whether joining hosts get through, and who has the package lock.
+//! Runs the preflight checks, and puts all that is wrong with the hosts into one report. Beyond the probe it asks only
+//! whether joining hosts can reach their peers and who holds the package lock, so a converged cluster is asked nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,10 +17,11 @@ use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
 use crate::state::{Member, identify_each};
 
-/// Each dial is a process on the host.
+/// How many connections one request has a host try. Each is a process on that host.
 const DIALS_AT_ONCE: usize = 100;
 
-/// The hosts with their names and addresses, unless anything is refused. `claims` is one more verdict for the report.
+/// Returns the hosts with their names and node addresses, or fails with everything that preflight refuses. `claims` is
+/// the result of `StoredState::check_claims`, whose errors join the same report.
 pub async fn members<'a>(
     project: &'a Project,
     fleet: &impl HostReader,
@@ -33,10 +34,10 @@ pub async fn members<'a>(
     let inventory = &project.inventory;
     let (members, unplaced) = identify_each(inventory, &probed.states, probed.stored.record.as_ref());
     let mut errors = probed.refusals();
-    // A master that turned kpush away has not shown what it holds, so nothing follows from its silence.
+    // A master that refused kpush has not shown what it holds, so errors about what the masters lack would mislead.
     if let Some(mut first) = claims.err().filter(|_| !probed.master_refused(&project.inventory)) {
         let others = std::mem::take(&mut first.others);
-        // Both read a host's membership, and a damaged one is one error.
+        // `check_claims` and `identify_each` both read a host's membership file, so report a damaged one only once.
         errors.extend([first].into_iter().chain(others).filter(|error| !unplaced.contains(error)));
     }
     errors.extend(unplaced);
@@ -61,7 +62,8 @@ pub async fn members<'a>(
     Ok(members)
 }
 
-/// The dials that did not get through. A host that cannot be asked shows nothing about its peers.
+/// Has hosts try to connect to their peers, and returns each attempt that failed, with why. A host that cannot be asked
+/// reports no failure.
 async fn dial(fleet: &impl HostReader, preflight: &Preflight<'_>) -> Vec<(Dial, String)> {
     let dials = Vec::from_iter(preflight::dials(preflight));
     let batches = dials.chunk_by(|a, b| a.from == b.from).flat_map(|own| own.chunks(DIALS_AT_ONCE));
@@ -79,7 +81,8 @@ async fn dial(fleet: &impl HostReader, preflight: &Preflight<'_>) -> Vec<(Dial, 
     join_all(batches.map(ask)).await.concat()
 }
 
-/// Says whom the plan's packages will wait for, since a step is silent until it ends.
+/// Warns of each process that holds the package lock where the plan installs packages. The step would otherwise wait
+/// for it in silence.
 pub async fn name_lock_holders(fleet: &impl HostReader, plan: &Plan, events: &Events) {
     let installing = plan
         .turns

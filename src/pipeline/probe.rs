@@ -1,4 +1,5 @@
-//! Asks every host once, and one healthy master about the cluster.
+//! Probes every host once, and asks a healthy master about the cluster. A host that does not answer is unknown, never
+//! empty.
 
 use std::time::Duration;
 
@@ -29,7 +30,7 @@ use crate::state::record::Record;
 use crate::state::stored::{EPOCH_PROOF_PATH, StoredState, TRACES, record_on};
 use crate::state::{backup_secrets, encryption};
 
-/// Whether the probe runs the checks of users' commands.
+/// Whether the probe runs the `check` of each command in the user's playbooks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Commands {
     #[default]
@@ -37,14 +38,15 @@ pub enum Commands {
     Skip,
 }
 
+/// What one probe of all the inventory's hosts found.
 pub struct ProbeResults {
-    /// One for each of the inventory's hosts: none where it did not answer.
+    /// The state of each of the inventory's hosts, or None where it did not answer or is left out.
     pub states: ByHost<Option<HostState>>,
-    /// Those hosts, by their place in the inventory, each with what went wrong.
+    /// The hosts that did not answer or are left out, each with what went wrong.
     pub silent: Vec<(HostId, Error)>,
-    /// The same for those that answered with something else, such as a changed key or no systemd.
+    /// The hosts that answered but could not be probed, as with a changed host key or no systemd. They stop the run.
     refused: Vec<(HostId, Error)>,
-    /// For each host, how long after the start its answer came.
+    /// For each host, how long after the probe began its answer came.
     pub answered_after: ByHost<Duration>,
     pub stored: StoredState,
     /// The masters, grouped by the history that they hold.
@@ -56,7 +58,7 @@ pub struct ProbeResults {
 }
 
 impl ProbeResults {
-    /// A host that answers with anything but its state, such as a changed key, stops the run.
+    /// Probes every host. Fails if none answers, or if one refuses the probe, as with a changed host key.
     pub async fn take(
         project: &Project,
         fleet: &impl HostReader,
@@ -68,7 +70,7 @@ impl ProbeResults {
         Error::all(probed.refusals()).map(|()| probed)
     }
 
-    /// The same, but it leaves `refusals` to the caller, to be reported with all else that is wrong.
+    /// Probes like `take`, but leaves `refusals` for the caller to report together with the preflight findings.
     pub async fn take_for_preflight(
         project: &Project,
         fleet: &impl HostReader,
@@ -107,7 +109,8 @@ impl ProbeResults {
         Ok(probed)
     }
 
-    /// A worker of the cluster can keep kpush from itself, and from no other host.
+    /// Leaves out each recorded worker that refused the probe or contradicts the record, so that a bad worker cannot
+    /// stop the run for other hosts. Also drops the damaged membership files of recorded hosts.
     fn leave_out_distrusted(&mut self, inventory: &Inventory) {
         let hosts = &inventory.hosts;
         let Some(record) = &self.stored.record else { return };
@@ -126,7 +129,8 @@ impl ProbeResults {
         self.silent.extend(left_out);
     }
 
-    /// Fails if the masters disagree about the cluster's history. It is for the commands that cannot settle that.
+    /// Fails if the masters disagree about the cluster's history. It is for commands that have no `--discard` to
+    /// resolve that.
     pub fn check_agreement(&self) -> Result<()> {
         let rivals = history::rivals(&self.sides);
         if rivals.is_empty() { Ok(()) } else { Err(history::disagreement(&rivals)) }
@@ -150,7 +154,7 @@ impl ProbeResults {
         self.refused.iter().chain(&self.silent).map(|(_, error)| error.clone()).collect()
     }
 
-    /// What stops any run, followed by the hosts that did not answer. Empty if nothing does.
+    /// The errors of the hosts that refused the probe, and then of those that did not answer. Empty if none refused.
     pub fn refusals(&self) -> Vec<Error> {
         if self.refused.is_empty() { Vec::new() } else { self.failures() }
     }
@@ -172,12 +176,12 @@ impl ProbeResults {
         })
     }
 
-    /// A refusal makes more sense beside the hosts that did not answer.
+    /// Adds to `error`, as evidence, why up to ten hosts did not answer, since that is often its cause.
     pub fn with_causes(&self, error: Error) -> Error {
         self.silent.iter().take(10).fold(error, |error, (_, cause)| error.evidence(&cause.message))
     }
 
-    /// The masters that pass `check`, by their place in the inventory.
+    /// The masters that pass `check`, except any that missed the last restore.
     fn masters_passing<'a>(&'a self, inventory: &'a Inventory, check: &'a Check) -> impl Iterator<Item = HostId> + 'a {
         let hosts = self.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
         let passing = hosts.filter(|(_, (host, state))| {
@@ -191,7 +195,7 @@ impl ProbeResults {
     fn able_masters(&self, inventory: &Inventory) -> Vec<HostId> {
         let api_server = Check::api_server(&Release::of(&inventory.cluster.kubernetes));
         let mut able = Vec::from_iter(self.masters_passing(inventory, &api_server));
-        // Where masters disagree, the one that a command reads is one that has the record that it goes by.
+        // Where masters disagree, prefer one that holds the record that this run goes by.
         let lags =
             |id: &HostId| self.states[*id].as_ref().and_then(|state| record_on(state).ok()?) != self.stored.record;
         if self.sides.len() > 1 {
@@ -201,11 +205,13 @@ impl ProbeResults {
         [able, others].concat()
     }
 
+    /// The master to ask first: one whose API server is ready, or else one whose etcd is.
     pub fn best_master(&self, inventory: &Inventory) -> Option<HostId> {
         self.able_masters(inventory).first().copied()
     }
 
-    /// Asks one master after another, until both etcd and the API have been read. What none could tell stays unknown.
+    /// Reads the cluster's state from one master after another, until both etcd and the API have answered. What no
+    /// master could tell stays unknown.
     pub async fn cluster(&self, inventory: &Inventory, fleet: &impl ClusterReader) -> ClusterState {
         let mut cluster = ClusterState::default();
         for master in self.able_masters(inventory) {
@@ -226,7 +232,7 @@ impl ProbeResults {
 
 fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
     let release = Release::of(&inventory.cluster.kubernetes);
-    // A host may have had any network, so all of their interfaces count.
+    // A host may have run any pod network before, so the probe must recognise the interfaces of all of them.
     let mut request = Request {
         pod_links: network::all().flat_map(|engine| engine.links()).copied().collect(),
         tunnels: network::all().flat_map(|engine| engine.tunnels()).copied().collect(),
@@ -240,7 +246,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             .map(str::to_owned),
     );
     if host.role == Role::Master {
-        // Whatever the scope, safety rests on what the masters hold and how they are.
+        // The safety checks need the masters' files and health, so those are read whatever the scope.
         request.files.extend([RECORD_PATH, KEYS_PATH, ETCD_BOOTSTRAP_PATH].map(str::to_owned));
         request
             .files
@@ -279,7 +285,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             request.packages.extend(package.apt.iter().chain(&package.dnf).cloned());
         }
         request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
-        // A unit that the host brings along is the host's to change.
+        // Drop-ins are checked only for units that kpush writes. The host's own units are the operator's to change.
         let is_written =
             |unit: &&Unit| playbook.files.iter().any(|file| file.path.ends_with(&format!("/system/{}", unit.name)));
         request.drop_ins.extend(playbook.units.iter().filter(is_written).map(|unit| unit.name.clone()));
@@ -289,7 +295,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         }
     }
     request.conditions = preflight::preflight_request(inventory, host, &in_scope);
-    // Hosts outside a limit are what the clocks and machine ids within it are compared with.
+    // Preflight compares clocks and machine ids across all hosts, so read them outside --limit too.
     if !selected {
         request.conditions.get_or_insert_default();
     }

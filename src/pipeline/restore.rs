@@ -1,4 +1,5 @@
-//! A restore is an ordinary run, planned from the backup's memory and from masters that are about to be stopped.
+//! Chooses the epoch that a run is planned in, and adjusts the probe results to it. A restore is an ordinary run,
+//! planned from the backup's record and keys as if the masters had already been stopped.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,11 +16,13 @@ use crate::probe::health::Check;
 use crate::state::history::{self, Side};
 use crate::state::stored::{StoredState, record_on};
 
-/// Far more than a cluster writes, so that the revision passes those of the lost history and of earlier restores.
+/// The least by which a restore raises etcd's revision; `BUMP_A_SECOND` is added for each second of the backup's age.
+/// It is far more than a cluster writes, so that the revision passes any that clients saw before the restore.
 const BUMP: u64 = 1_000_000_000;
 const BUMP_A_SECOND: u64 = 10_000;
 
-/// Gives `probed` the epoch that the run is for. Returns the snapshot, if that epoch begins with this run.
+/// Gives `probed` the stored state of the epoch that the run is planned in, and marks the masters that the run will
+/// stop as stopped. Returns the snapshot to restore, if a restore begins with this run.
 pub fn enter_epoch(
     inventory: &Inventory,
     probed: &mut ProbeResults,
@@ -53,7 +56,8 @@ fn follow_one_history(inventory: &Inventory, probed: &mut ProbeResults, options:
     let mut stored = StoredState::gather(inventory, &probed.states, kept.epoch)?;
     stored.given_up = masters_of(&given_up);
     stored.discarded_epochs.extend(given_up.iter().map(|side| side.epoch).filter(|epoch| *epoch > kept.epoch));
-    // The newest record may be of a side that is given up. It knows the hosts best, and nothing of the data that stays.
+    // The newest record may come from a discarded side. It knows the hosts best, but the data's versions must come from
+    // the side that is kept, whose history of secrets is merged in too.
     let own = kept.hosts.ids().filter_map(|id| record_on(probed.states[id].as_ref()?).ok()?);
     if let Some((record, own)) = stored.record.as_mut().zip(own.max_by_key(|record| record.revision)) {
         let newest = record.clone();
@@ -65,7 +69,7 @@ fn follow_one_history(inventory: &Inventory, probed: &mut ProbeResults, options:
     Ok(())
 }
 
-/// Each master of these sides, by its place in the inventory, with all the names of its side.
+/// Each master of these sides, with the names of all the masters on its side.
 fn masters_of(sides: &[&Side]) -> BTreeMap<HostId, Vec<String>> {
     let masters = sides.iter().flat_map(|side| side.hosts.ids().map(move |id| (id, side)));
     masters.map(|(id, side)| (id, side.hosts.values().cloned().collect())).collect()
@@ -98,10 +102,10 @@ fn begin(
     let saved = (&backup.keys, &backup.record, &backup.snapshot.digest);
     let mut record = epoch::begin(inventory, &probed.states, live.record.as_ref(), saved, &options.overrides, now)?;
     let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
-    // Clients have also seen what the restores since the backup added, as when this one undoes the last.
+    // Clients have also seen the revisions that restores since the backup added, so the bump must cover those too.
     let bump = BUMP + age * BUMP_A_SECOND + record.raised.saturating_sub(backup.record.raised);
     record.raised = backup.record.raised + bump;
-    // Where the masters disagree, no one backup undoes the restore, so each side keeps its own.
+    // Where the masters disagree, no single backup can undo this restore, so each side keeps a backup of its own.
     let given_up = masters_of(&history::rivals(&probed.sides));
     if let Some(restoring) = record.restoring.as_mut().filter(|_| !given_up.is_empty()) {
         restoring.kept = None;

@@ -1,4 +1,5 @@
-//! Holds the tokens and Secrets that a run would install against the record's history of them.
+//! Compares the tokens and Secrets that a run would install with the record's history of their values, so that a stale
+//! checkout cannot bring back a replaced or revoked value without `--revert`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,10 +16,11 @@ use crate::render::{Manifest, Rendered, secret};
 use crate::state::secret_history::{History, Marker, Named, Values};
 use crate::state::{Member, tokens};
 
+/// The tokens and Secrets that a run would revert, and their history once the run's values are noted.
 pub struct Reverts {
-    /// As it is to be recorded, before anything changes.
+    /// The history with this run's values in it, which is recorded before any of them is installed.
     pub history: History,
-    /// By their names in the manifests.
+    /// The keys that each Secret would revert or drop, by the Secret's name in the manifests.
     pub secrets: BTreeMap<ObjectName, SecretLoss>,
     tokens: Vec<Loss>,
     marker: Marker,
@@ -36,7 +38,7 @@ fn installed(marker: &Marker, members: &[Member<'_>]) -> Vec<Named> {
     serving.map(|state: &HostState| token_marks(marker, state.text(TOKENS_PATH).unwrap_or_default())).collect()
 }
 
-/// The tokens that all of those have. A master that missed a revocation does not keep a token in force.
+/// The tokens that every master with an API server has. So a master that missed a revocation keeps no token in force.
 pub fn tokens_in_force(marker: &Marker, members: &[Member<'_>]) -> Named {
     let common = |mut all: Named, each: Named| {
         all.retain(|mark, _| each.contains_key(mark));
@@ -55,6 +57,7 @@ impl Reverts {
         Self { history, secrets: BTreeMap::new(), tokens: Vec::new(), marker, restarts }
     }
 
+    /// Notes a loss for each token that would go back to an earlier value, and advances the tokens' history.
     pub fn judge_tokens(&mut self, inventory: &Inventory, members: &[Member<'_>], rendered: &Rendered) {
         let mut servers = rendered.hosts.values().flatten().filter(|it| it.playbook.ensures(Ensure::Tokens)).peekable();
         if servers.peek().is_none() {
@@ -67,7 +70,7 @@ impl Reverts {
         let what = |name| format!("the token of {name} goes back to a value that was replaced or revoked");
         self.tokens = returning.into_iter().map(what).map(Loss::revert).collect();
 
-        // A token that is declared, and only cannot be had at the moment, has not been revoked.
+        // A declared token whose value cannot be read at the moment has not been revoked, so it stays current.
         let names: BTreeSet<String> = wanted.values().cloned().collect();
         let absent = |name: &String| inventory.tokens.contains_key(name) && !names.contains(name);
         wanted.extend(old.current.clone().into_iter().filter(|(_, name)| absent(name)));
@@ -75,7 +78,8 @@ impl Reverts {
         self.history.tokens = self.advanced(old, wanted, &live);
     }
 
-    /// A loss that is left out does not change the history.
+    /// Notes the keys that each Secret would revert or drop, and advances its history, unless the run leaves that
+    /// Secret out for want of a flag.
     pub fn judge_secrets(&mut self, manifests: &[Manifest], api: Option<&Api>, without_flag: WithoutFlag) {
         for object in manifests.iter().flat_map(|manifest| &manifest.objects) {
             let name = ObjectName::of(object);
@@ -85,12 +89,14 @@ impl Reverts {
             let (old, wanted) = (self.history.of_secret(&key(&name)), self.secret_marks(&name, object));
             let found = api.and_then(|api| name.find(&api.objects).or_else(|| name.find(&api.around.namesakes)));
             let live = match found {
-                // It will not be applied, so whatever it holds stays.
+                // The live Secret already matches the manifest and will not be applied, so count its values as the
+                // wanted ones.
                 Some(live) if live.is_own() && live.is(object) => wanted.clone(),
                 live => live.map(|live| self.secret_marks(&name, &live.body)).unwrap_or_default(),
             };
             let mut returning = old.returning(&wanted, &live);
-            // In a Secret of kpush's, a value that no run has replaced or installed was set with kubectl, later.
+            // If kpush's own Secret holds a value that the history lacks, someone set it with kubectl, and applying the
+            // manifest's older value would revert that.
             let is_unknown = |mark| !wanted.contains_key(mark) && !old.earlier.contains(mark);
             let by_hand = |key: &String| {
                 found.is_some_and(Object::is_own) && live.iter().any(|(mark, known)| known == key && is_unknown(mark))
@@ -114,7 +120,7 @@ impl Reverts {
         }
     }
 
-    /// Notes the values of the Secrets among the objects that are about to be pruned.
+    /// Records the values of the Secrets among `pruned` as revoked.
     pub fn revoke(&mut self, pruned: &Objects) {
         for (name, Object { body, .. }) in pruned.iter().filter(|(name, _)| name.kind == "Secret") {
             let values =
@@ -123,7 +129,8 @@ impl Reverts {
         }
     }
 
-    /// The same for those that have left both the manifests and the cluster. It takes all of each.
+    /// Records as revoked the values of Secrets that are in neither the manifests nor the cluster. `manifests` and
+    /// `live` must be complete, or a Secret that still exists would be revoked.
     pub fn revoke_vanished(&mut self, manifests: &[Manifest], live: &Objects) {
         let wanted = manifests.iter().flat_map(|manifest| &manifest.objects).map(ObjectName::of);
         let known = wanted.chain(live.keys().cloned()).filter(|name| name.kind == "Secret");
@@ -145,13 +152,14 @@ impl Reverts {
         steps.filter(|step| chosen(step)).for_each(|step| step.losses.extend(self.tokens.iter().cloned()));
     }
 
-    /// An empty value is no secret, and is often a place for a controller to fill.
+    /// The keyed digests of a Secret's values. Empty values are skipped: they are often left for a controller to fill.
     fn secret_marks(&self, name: &ObjectName, object: &Value) -> Named {
         let values = secret::values(object).into_iter().filter(|(_, value)| !value.is_empty());
         values.map(|(field, value)| (self.marker.secret(&key(name), &field, &value), field)).collect()
     }
 
-    /// A run that defers restarts replaces no value, so it notes only new ones.
+    /// The history after going from `live` to `wanted`. A run that defers restarts replaces no value, so it keeps `old`
+    /// if any would be replaced.
     fn advanced(&self, old: &Values, wanted: Named, live: &Named) -> Values {
         let new = old.advanced(wanted, live);
         if self.restarts == Restarts::Deferred && new.earlier != old.earlier { old.clone() } else { new }

@@ -1,4 +1,5 @@
-//! The secrets that the inventory only points to: static tokens, and the TLS files of the pod network.
+//! Reads the secrets that the inventory only points to: static tokens, and the TLS files of the pod network. A declared
+//! token whose value cannot be had keeps the one that the masters have.
 
 use std::collections::BTreeMap;
 use std::io::ErrorKind;
@@ -17,7 +18,7 @@ use crate::state::backup_secrets::BackupSecrets;
 use crate::state::secret_history::{Marker, Named};
 use crate::state::{Member, tokens};
 
-/// Adds the pod network's TLS files to what each host may have, and returns them for its manifest.
+/// Adds the pod network's TLS files to each host's `pki_files`, and returns them for use in the network's manifest.
 pub fn add_network_tls(project: &Project, pki_files: &mut PkiFiles) -> Result<Documents> {
     let paths = network::of(project.inventory.network.engine).tls_files(&project.inventory.network).into_iter();
     let texts: Documents =
@@ -28,7 +29,7 @@ pub fn add_network_tls(project: &Project, pki_files: &mut PkiFiles) -> Result<Do
     Ok(texts)
 }
 
-/// Empty when the variable or the file is absent.
+/// The secret's text, trimmed. Empty when its variable or file is absent.
 fn read(project: &Project, source: &SecretSource) -> Result<String> {
     let text = match source {
         SecretSource::Env(variable) => std::env::var_os(variable).unwrap_or_default().to_string_lossy().into_owned(),
@@ -40,12 +41,12 @@ fn read(project: &Project, source: &SecretSource) -> Result<String> {
     Ok(text.trim().to_owned())
 }
 
-/// Every token that can be read, for blanking. One that a run would refuse is still a secret, as are the others.
+/// Every token that can be read, for `diagnose` to redact. It includes tokens that a run would refuse as malformed.
 pub fn readable(project: &Project) -> impl Iterator<Item = String> {
     project.inventory.tokens.values().filter_map(|token| read(project, &token.source).ok())
 }
 
-/// The tokens that can be had now. One whose variable or file is absent or empty is left out.
+/// The tokens' values by name, without those that are absent or empty. Fails on a malformed or duplicate value.
 fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
     let mut values: BTreeMap<&str, String> = BTreeMap::new();
     for (name, token) in &project.inventory.tokens {
@@ -62,7 +63,8 @@ fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
     Ok(values)
 }
 
-/// Adds the file of tokens to what each master may have. Returns a note for each token that is not used.
+/// Adds the static token file to each master's `pki_files`. Returns a note for each token whose value is absent or held
+/// back.
 pub fn add_tokens(
     project: &Project,
     members: &[Member<'_>],
@@ -73,7 +75,7 @@ pub fn add_tokens(
 ) -> Result<Vec<String>> {
     let (declared, mut available) = (&project.inventory.tokens, available(project)?);
     let marker = Marker::new(&decided.keys);
-    // The masters of a restore may have missed a revocation, all of them.
+    // In a restore every master may have missed a revocation, so their files do not show what is in force.
     let in_force = if backup_secrets.is_some() { Named::new() } else { reverts::tokens_in_force(&marker, members) };
     let is_earlier = |value: &str| {
         let mark = marker.token(value);

@@ -1,4 +1,4 @@
-//! The stages that `pipeline` puts in order. None of them changes a host.
+//! The stages of planning a run, which `converge` calls in order. None of them changes a host.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -30,19 +30,20 @@ use crate::render::{self, Inputs, PkiFiles, Rendered, Resolved, pki_files};
 use crate::state::Member;
 use crate::state::record::Record;
 
+/// What the probe stage found, from which the later stages work.
 pub struct Start {
-    /// As of the epoch that the run is for.
+    /// The probe results, as the hosts will look once a restore begins or discarded masters are stopped.
     pub probed: ProbeResults,
-    /// The snapshot, if that epoch begins with this run.
+    /// The snapshot to restore, if a restore begins with this run.
     restore: Option<RestoreSource>,
 }
 
-/// A run whose hosts have passed preflight, with what its scope leaves of them and of the playbooks.
+/// A run whose hosts have passed preflight, with the hosts and playbooks that its scope selects.
 pub struct Run<'a> {
     project: &'a Project,
     options: &'a Options,
     start: &'a Start,
-    /// The hosts that stay, whatever the scope.
+    /// Every host that is not being removed, within the scope or not.
     pub members: Vec<Member<'a>>,
     leaving: Vec<Member<'a>>,
     selected: Selected<'a>,
@@ -51,6 +52,7 @@ pub struct Run<'a> {
     now: OffsetDateTime,
 }
 
+/// Probes the hosts, chooses the run's epoch, and guards against taking hosts from masters that are not listed.
 pub async fn probe(
     project: &Project,
     fleet: &impl HostReader,
@@ -74,6 +76,7 @@ pub async fn probe(
 }
 
 impl<'a> Run<'a> {
+    /// Runs preflight, names the hosts, and applies `--limit` and `--only`.
     pub async fn select(
         project: &'a Project,
         fleet: &impl HostReader,
@@ -101,9 +104,9 @@ impl<'a> Run<'a> {
         Ok(Self { project, options, start, members, leaving, selected, needs_cluster, now })
     }
 
-    /// The cluster, with kpush's objects of every kind that it has ever applied.
+    /// Reads the cluster's state, with kpush's objects of every kind that it has ever applied.
     pub async fn observe(&self, fleet: &impl ClusterReader) -> Result<ClusterState> {
-        // A user's playbook needs no record, but its turns on nodes still go by the Nodes and etcd's leader.
+        // A user's playbook needs no record, but rolling it out on nodes still needs the Nodes and etcd's leader.
         if !self.needs_cluster && !self.members.iter().filter_map(|member| member.state).any(|state| state.is_node()) {
             return Ok(ClusterState::default());
         }
@@ -116,7 +119,8 @@ impl<'a> Run<'a> {
         Ok(cluster)
     }
 
-    /// Adds what the manifests would overwrite, and what might go with the objects that they no longer have.
+    /// Adds to `cluster` the objects that the manifests would overwrite, and those that pruning might delete with it.
+    /// Fails if a NetworkPolicy would block CoreDNS's new port.
     pub async fn read_neighbours(
         &self,
         fleet: &impl ClusterReader,
@@ -151,7 +155,7 @@ impl<'a> Run<'a> {
         .await
     }
 
-    /// None when the playbooks need no cluster.
+    /// Decides the next record and the keys. None when no selected playbook needs a cluster.
     pub fn decide(&self, resolved: &ResolvedArtifacts) -> Result<Option<Decided>> {
         if !self.needs_cluster {
             return Ok(None);
@@ -166,7 +170,8 @@ impl<'a> Run<'a> {
         decide::decide(&project.inventory, &project.library, members, stored, builds, &overrides, self.now).map(Some)
     }
 
-    /// It comes with a note for each token or password that is not available, and one if policies will not be enforced.
+    /// Renders the hosts' files and the manifests. Also returns a note for each token or password that is not
+    /// available, and one if policies will not be enforced.
     pub fn compile(
         &self,
         decided: Option<&Decided>,
@@ -188,7 +193,7 @@ impl<'a> Run<'a> {
                 self.without_flag(),
                 &mut pki_files,
             )?;
-            // A renewal leaves that file as it is, and must work whatever the masters have in it.
+            // A renewal does not touch `encryption.yaml`, and must work even if the masters' copies differ.
             if renewal == Renewal::Due {
                 encryption::keep_keys(
                     members.iter().chain(&self.leaving),
@@ -227,7 +232,7 @@ impl<'a> Run<'a> {
         ))
     }
 
-    /// `notes` come before the planner's own.
+    /// Plans the steps that take the hosts to what was rendered. `notes` are shown before the planner's own.
     pub fn plan(
         &self,
         mut decided: Option<Decided>,
@@ -285,7 +290,7 @@ impl<'a> Run<'a> {
         }
     }
 
-    /// Only a command that takes the flags can be refused for want of one.
+    /// What to do with a change that needs a flag. A command that takes no such flag leaves it out instead of failing.
     fn without_flag(&self) -> WithoutFlag {
         let Options { restarts, backup, intent, without_flag, .. } = self.options;
         let takes_none = *restarts == Restarts::Deferred || backup.is_some() || *intent == Intent::Renew;
@@ -301,7 +306,7 @@ impl<'a> Run<'a> {
         prune::stale(&self.project.library, scope, allowed, &rendered.manifests, &api.objects)
     }
 
-    /// None for a renewal, which changes no token and no Secret.
+    /// Compares the run's tokens and Secrets with their history. None for a renewal, which changes neither.
     fn reverts(&self, decided: &Decided, rendered: &Rendered, cluster: &ClusterState) -> Option<Reverts> {
         if self.options.intent == Intent::Renew {
             return None;
@@ -327,7 +332,7 @@ impl<'a> Run<'a> {
         self.start.probed.stored.record.as_ref()
     }
 
-    /// The record that files are made from.
+    /// The record that files are rendered from: the decided one without the leaving hosts, or else the stored one.
     fn target<'s>(&'s self, decided: Option<&'s Decided>) -> Option<&'s Record> {
         decided.map(|decided| &decided.after_removals).or(self.old_record())
     }
@@ -373,7 +378,7 @@ fn targets<'a>(
     members.iter().filter_map(target).collect()
 }
 
-/// What the cluster has and the folder does not. It is reported, and never wiped.
+/// A note for each host or playbook that the cluster has and the folder lacks. These are reported, and never wiped.
 fn strays(library: &Library, options: &Options, members: &[Member<'_>], record: Option<&Record>) -> Vec<String> {
     let listed: BTreeSet<_> = members.iter().map(|member| &member.name).collect();
     let hosts = record

@@ -1,4 +1,4 @@
-//! Hosts that are in a cluster and not in its inventory. `restore` and `reset` act on the listed hosts
+//! Looks for live hosts that are in a cluster and not in its inventory. `restore` and `reset` act on the listed hosts
 //! alone, so they are refused while the cluster lives on elsewhere.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -21,7 +21,7 @@ use crate::state::stored::{membership_of, record_on};
 
 const KUBELET_PORT: u16 = 10250;
 
-/// Names by node address.
+/// Hosts' names by their node addresses.
 type Hosts = BTreeMap<Ipv4Addr, String>;
 
 /// The masters that a host follows, by its record or else by its balancer's file.
@@ -40,7 +40,7 @@ fn masters_of(record: &Record) -> Hosts {
     record.masters().map(|(name, host)| (host.node_ip, name.to_string())).collect()
 }
 
-/// Those of `hosts` that pass `check`, as `asker` sees them.
+/// The names of the `hosts` that pass `check` when it runs on the host `asker`.
 async fn passing(
     fleet: &impl HostReader,
     asker: HostId,
@@ -55,13 +55,13 @@ async fn passing(
     Ok(hosts.iter().filter(|(address, _)| health.passes(&check(**address))).map(|(_, name)| name.clone()).collect())
 }
 
-/// Those of `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
+/// The names of the `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
 async fn answering(fleet: &impl HostReader, asker: HostId, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
     passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddrV4::new(address, port)))).await
 }
 
-/// Those of `masters` that are still masters and switched on. An API server that is down may be back in a moment,
-/// so a kubelet counts too, unless its host is listed: that one has become a worker.
+/// The names of the `masters` that are still masters and switched on. An API server that is down may be back in a
+/// moment, so an answering kubelet counts too, unless its host is listed: that one has become a worker.
 async fn living(fleet: &impl HostReader, probed: &ProbeResults, asker: HostId, masters: &Hosts) -> Result<Vec<String>> {
     let mut unlisted = masters.clone();
     unlisted
@@ -71,7 +71,8 @@ async fn living(fleet: &impl HostReader, probed: &ProbeResults, asker: HostId, m
     Ok(BTreeSet::from_iter(servers.into_iter().chain(kubelets)).into_iter().collect())
 }
 
-/// The masters that are not listed and that a listed host of the cluster follows. Fails if one of them still serves.
+/// The unlisted masters that listed hosts of the cluster follow. Fails if one of them still serves. A host whose files
+/// name no masters is taken to follow `saved`.
 async fn check_masters(
     inventory: &Inventory,
     fleet: &impl HostReader,
@@ -86,7 +87,7 @@ async fn check_masters(
     let endpoint =
         inventory.cluster.api_endpoint.as_ref().filter(|_| masters().all(|it| !it.health.passes(&api_check)));
 
-    // A bare host follows nobody, so a rehearsal on one is never held up by the real cluster.
+    // Only hosts that have joined are asked, so that the real cluster never blocks a restore rehearsal on bare hosts.
     let members = answered().filter(|(_, _, state)| membership_of(state).is_ok_and(|joined| joined.is_some()));
     let asked = members.map(async |(id, host, state)| {
         let mut unlisted = Some(followed(state)).filter(|masters| !masters.is_empty()).unwrap_or_else(|| saved.clone());
@@ -123,8 +124,8 @@ pub async fn check_restore(
     })
 }
 
-/// Leaves out each worker from before the masters' last restore whose own masters may live on. Those that answered
-/// may be a rehearsal, and converging the worker would take it out of production.
+/// Leaves out each worker that predates the listed masters' last restore and whose old masters may still be alive. The
+/// listed masters may be a restore rehearsal, and converging the worker would take it out of production.
 pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probed: &mut ProbeResults) {
     let hosts = &inventory.hosts;
     let answered = || probed.states.of(hosts).map(|(host, value)| (host.id(), (host, value)));
@@ -166,7 +167,8 @@ pub async fn check_reset(
     const HELP: &str = "check that every address in the inventory is of the cluster that you mean; to destroy that cluster, \
                         list all of its hosts, or switch the others off and wait a minute";
     let Some(record) = &probed.stored.record else {
-        // A master that is listed and silent may be the one that serves: a later reset gets it.
+        // A listed master that did not answer may be the one that still serves, so skip the check: a later reset wipes
+        // it.
         let all_masters_answered = probed.silent.iter().all(|(id, _)| inventory.host(*id).role != Role::Master);
         let checked = if all_masters_answered {
             check_masters(inventory, fleet, probed, &Hosts::new()).await.map(drop)
@@ -187,7 +189,8 @@ pub async fn check_reset(
     }
     let asker =
         members.iter().find(|member| member.state.is_some_and(|state| record_on(state).is_ok_and(|it| it.is_some())));
-    // A rehearsal's record has production's hosts, and an old master's has those that went on without it.
+    // An unlisted host may follow other masters: a rehearsal's record lists production's hosts, and an old master's
+    // lists hosts that were restored without it. Those do not block the reset.
     let (mut own, mut others) = (Vec::from_iter(unlisted.values().cloned()), Vec::new());
     if let Some(asker) = asker {
         let follows =
