@@ -25,19 +25,22 @@ use crate::project::{Project, folder};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::encryption;
 
-/// On the master, while it is being copied.
+/// Where the snapshot lies on the master while it is being downloaded.
 const SNAPSHOT_PATH: &str = "/var/lib/kpush/backup/snapshot.db";
 
+/// What `take` reports of the backup that it wrote.
 pub struct Taken {
     pub manifest: Manifest,
     pub snapshot_bytes: u64,
     pub master: String,
-    /// False if the member had none, and so may lack the last writes.
+    /// Whether the etcd member had a quorum. Without one, the snapshot may lack the last writes.
     pub quorum: bool,
-    /// Listed masters, at least half, that did not answer and that the record lacks: the member may be an old disk.
+    /// The listed masters that did not answer and that the record lacks, if they are at least half of all. The snapshot
+    /// may then be from a master that booted from an old disk.
     pub unheard: Vec<String>,
 }
 
+/// Writes a backup to `draft`, from an etcd member that has a quorum if there is one.
 pub async fn take(
     project: &Project,
     fleet: &impl Fleet,
@@ -54,7 +57,7 @@ pub async fn take(
     let leased = lock::hosts(&project.inventory, &probed, |id| project.inventory.host(id).role == Role::Master);
     lease::check_free(&leased)?;
 
-    // A member that has lost its quorum still gives its data, and that is when it is needed most.
+    // Fall back on members without a quorum: they can still give their data, and a backup is then needed most.
     let states = leased.iter().filter_map(|host| Some((host.id, probed.states[host.id].as_ref()?)));
     let mut sources: Vec<(HostId, bool)> = states
         .filter(|(_, state)| record.founded && state.files.contains_key(ETCD_DATA_PATH))
@@ -87,7 +90,7 @@ pub async fn take(
             others.insert(entry, text.into());
         }
     }
-    // Until a restore has finished, the masters' own files may lack what its data needs.
+    // During a restore the masters' live files may lack the restored data's tokens and keys, so add the pending ones.
     let pending = masters.iter().filter(|_| record.restoring.is_some()).map(|(_, state)| BackupSecrets::on(state));
     let pending: Vec<BackupSecrets> = Error::gather(pending)?.into_iter().flatten().collect();
     let texts = |path: &'static str| masters.iter().filter_map(move |(_, state)| state.text(path));
@@ -131,7 +134,7 @@ pub async fn take(
     taken.ok_or_else(none)
 }
 
-/// The first of `sources` that gives one.
+/// Has the first of `sources` that can do so save a snapshot, and returns that master and whether it has a quorum.
 async fn snapshot(
     inventory: &Inventory,
     fleet: &impl Writer,
@@ -147,7 +150,7 @@ async fn snapshot(
     Error::all(errors).map(|()| None)
 }
 
-/// A tar header has the size, and comes before the first piece.
+/// The size of the snapshot on the master. It is needed before the download, as the tar header comes first.
 async fn snapshot_size(fleet: &impl HostReader, id: HostId) -> Result<u64> {
     let path = format!("{SNAPSHOT_PATH}.size");
     let state = fleet.probe(id, &Request { files: [path.clone()].into(), ..Request::default() }).await?;
@@ -157,7 +160,7 @@ async fn snapshot_size(fleet: &impl HostReader, id: HostId) -> Result<u64> {
     })
 }
 
-/// What another operator needs of the inventory's folder, by path.
+/// The files of the inventory's folder that another operator would need, by path.
 fn inventory_files(project: &Project) -> Result<BTreeMap<String, Vec<u8>>> {
     let read = |path: &Path| std::fs::read(path).map_err(|error| folder::unreadable(path, &error));
     let mut files = BTreeMap::from([("kpush.toml".to_owned(), read(&project.file)?)]);

@@ -16,7 +16,7 @@ use crate::plan::Scope;
 use crate::project::Project;
 use crate::render::Manifest;
 
-/// Returns the bundle's index and its size.
+/// Writes the bundle to `out`, and returns its index and its size.
 pub async fn bundle(
     project: &Project,
     arches: &BTreeSet<Arch>,
@@ -48,7 +48,7 @@ fn packages(project: &Project) -> Packages {
     }
 }
 
-/// The images that a host would try to pull although it has loaded them.
+/// A warning for each image that a host would try to pull although it has loaded it from the bundle.
 fn warnings(inventory: &Inventory, manifests: &[Manifest], images: &BTreeSet<String>) -> BTreeSet<String> {
     let mut warnings = BTreeSet::new();
     for container in artifacts::containers(manifests) {

@@ -16,6 +16,7 @@ use crate::probe::PKI_FOLDER;
 use crate::project::Project;
 use crate::state::{Member, identify};
 
+/// The result of `kpush certs`.
 #[derive(Serialize)]
 pub struct Listing {
     pub certificates: Vec<Listed>,
@@ -23,17 +24,18 @@ pub struct Listing {
     pub unreachable: Vec<String>,
 }
 
+/// One certificate in the listing.
 #[derive(Serialize)]
 pub struct Listed {
-    /// None for an authority, which is the same everywhere.
+    /// The host that has the certificate, or None for an authority, which is the same everywhere.
     pub host: Option<String>,
     pub path: String,
-    /// This and the rest are none for a file that is missing or is no certificate.
+    /// The certificate's subject. Like `expires` and `days_left`, it is None if the file is missing or no certificate.
     pub subject: Option<String>,
     pub expires: Option<String>,
-    /// Below zero once it has expired.
+    /// Whole days until the certificate expires, and below zero once it has.
     pub days_left: Option<i64>,
-    /// It cannot be read, has expired, or is in its last days.
+    /// Whether the certificate cannot be read, has expired, or is in its last days.
     pub needs_attention: bool,
 }
 
@@ -84,6 +86,7 @@ pub async fn list(project: &Project, fleet: &impl HostReader, now: OffsetDateTim
     Ok(Listing { certificates, warnings: warnings(&probed, &members, now), unreachable })
 }
 
+/// Warnings about the authorities and certificates that expire soon.
 pub fn warnings(probed: &ProbeResults, members: &[Member<'_>], now: OffsetDateTime) -> Vec<String> {
     let hosts = members.iter().filter_map(|member| Some((member.name.as_str(), member.state?)));
     probed.stored.keys.as_ref().map(|keys| expiry::warnings(keys, hosts, now)).unwrap_or_default()

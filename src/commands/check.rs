@@ -1,4 +1,5 @@
-//! Whether the cluster really works: its nodes and services as `status` sees them, then traffic between pods.
+//! Tests whether the cluster really works: its nodes and services as `status` sees them, then traffic between pods.
+//! What is broken becomes a finding in the report, not an error.
 
 use std::time::Duration;
 
@@ -16,11 +17,13 @@ use crate::plan::{Depth, NetworkCheck, Policies, Prober, Scope};
 use crate::playbook::release::Release;
 use crate::project::Project;
 
+/// The result of `kpush check`. Its state is the worst of its findings'.
 #[derive(Serialize)]
 pub struct Report {
     pub cluster: String,
     pub state: State,
-    /// Of `nodes`, `control-plane`, `pods`, `mtu`, `exec`, `logs`, `node-to-pod`, `masquerade`, `service`, `dns` and `policy`.
+    /// The tests that passed, out of `nodes`, `control-plane`, `pods`, `mtu`, `exec`, `logs`, `node-to-pod`,
+    /// `masquerade`, `service`, `dns` and `policy`.
     pub passed: Vec<&'static str>,
     pub findings: Vec<Finding>,
 }
@@ -50,7 +53,7 @@ impl Report {
     }
 }
 
-/// A probe that fails is tried again for `timeout`.
+/// Tests the cluster and reports what it found. Traffic that fails is tried again until `timeout` has passed.
 pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, events: &Events) -> Result<Report> {
     let scope = Scope::default();
     let probed = ProbeResults::take(project, fleet, &scope, Commands::Skip, events).await?;
@@ -108,7 +111,7 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     Ok(report)
 }
 
-/// A Node stays Ready for most of a minute after its kubelet has stopped.
+/// Whether the host can run a pod. Ready alone is not enough: a Node stays so for a while after its kubelet stops.
 fn runs_pods(host: &HostStatus) -> bool {
     let kubelet = |state: &str| host.services.iter().any(|each| each.unit == "kubelet.service" && each.state == state);
     host.ready == Some(true) && kubelet("active")

@@ -19,7 +19,7 @@ const MOST_BYTES_EACH: usize = 1 << 20;
 const MOST_BYTES_IN_ALL: usize = 256 << 20;
 const NAMING: Bounds = Bounds { time: Duration::from_secs(30), bytes: 4096 };
 
-/// Hosts on which a command went the same way.
+/// Hosts on which the command ended the same way, with the same output.
 #[derive(Serialize)]
 pub struct Group {
     pub hosts: Vec<String>,
@@ -40,7 +40,8 @@ pub enum Ending {
     Refused,
 }
 
-/// The hosts that have to be dialled: those within the limit, and any whose name only it knows.
+/// The inventory cut down to the hosts to dial: those within the limit and, if the limit has a name that the inventory
+/// lacks, the unnamed hosts, since one of them may have it.
 pub fn candidates(inventory: &Inventory, scope: &Scope) -> Result<Inventory> {
     let listed = Vec::from_iter(inventory.hosts.iter().map(|host| (host, host.name.as_ref())));
     let unknown = scope.check_limit(&listed).err();
@@ -54,7 +55,7 @@ pub fn candidates(inventory: &Inventory, scope: &Scope) -> Result<Inventory> {
     }
 }
 
-/// The hosts within the limit, each by its place in `inventory` and with what to call it.
+/// The hosts within the limit, each with its name, or its address if it has none.
 pub async fn choose(inventory: &Inventory, fleet: &Remote, scope: &Scope) -> Result<Vec<(HostId, String)>> {
     let names = inventory.hosts.iter().map(async |host| match &host.name {
         Some(name) => Some(name.clone()),
@@ -67,14 +68,14 @@ pub async fn choose(inventory: &Inventory, fleet: &Remote, scope: &Scope) -> Res
     Ok(chosen.map(|(host, name)| (host.id(), name.map_or(&*host.address, HostName::as_str).to_owned())).collect())
 }
 
-/// The name that a host joined under, or else would.
+/// Asks a host for the name that it joined under, or else for its hostname.
 async fn own_name(fleet: &Remote, host: HostId) -> Option<HostName> {
     let said = fleet.run(host, &format!("cat {MEMBERSHIP_PATH} 2>/dev/null || uname -n"), NAMING).await.ok()?.output;
     let joined = read_stored::<Membership>(MEMBERSHIP_PATH, said.as_bytes(), record::MEMBERSHIP_FORMAT);
     joined.map(|membership| membership.host).ok().or_else(|| said.parse().ok())
 }
 
-/// On all of `hosts` at once. The largest group comes first.
+/// Runs `command` on all of `hosts` at once, and groups them by outcome, with the largest group first.
 pub async fn exec(fleet: &Remote, hosts: &[(HostId, String)], command: &str, time: Duration) -> Vec<Group> {
     let bounds = Bounds { time, bytes: MOST_BYTES_EACH.min(MOST_BYTES_IN_ALL / hosts.len().max(1)) };
     let answers = join_all(hosts.iter().map(|(id, _)| fleet.run(*id, command, bounds))).await;

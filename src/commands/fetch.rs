@@ -16,6 +16,7 @@ use crate::pipeline::{artifacts, manifests};
 use crate::project::Project;
 use crate::state::record::Build;
 
+/// One file of an artifact that has been fetched.
 #[derive(Serialize)]
 pub struct Fetched {
     pub artifact: String,
@@ -23,10 +24,11 @@ pub struct Fetched {
     pub arch: Arch,
     pub file: String,
     pub sha256: Digest,
-    /// Where it is on this machine.
+    /// Where the file is on the machine that runs kpush.
     pub path: PathBuf,
 }
 
+/// Fetches and pins every artifact. Those in `repin` lose their old pins first.
 pub async fn fetch(
     project: &Project,
     arches: &BTreeSet<Arch>,
@@ -64,7 +66,7 @@ pub async fn fetch(
     Ok(fetched)
 }
 
-/// As if every host came in each of these architectures.
+/// Resolves every artifact for each of `arches`, since no host is asked which architecture it has.
 pub async fn builds(
     project: &Project,
     resolver: &Resolver,
@@ -75,7 +77,7 @@ pub async fn builds(
         .await
 }
 
-/// The manifests that are neither inside kpush nor the folder's own.
+/// The manifests to fetch: those that are neither built in nor files of the project's folder.
 pub fn manifest_wants(project: &Project) -> Vec<Want> {
     manifests::wants(&project.inventory, &project.manifests(), |name| {
         versions::artifact(&project.inventory, None, name)

@@ -1,4 +1,5 @@
-//! What each command does, apart from its arguments and its output. Those that change hosts make their plan with `pipeline`.
+//! What each command does, apart from its arguments (`cli`) and its output (`ui`). Commands that converge hosts make
+//! their plans with `pipeline`.
 
 pub mod backup;
 pub mod bundle;

@@ -1,4 +1,4 @@
-//! Renders everything with no host at hand, for a new cluster of plain amd64 machines.
+//! Renders everything without contacting a host, as for a new cluster of plain amd64 machines.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -23,6 +23,7 @@ use crate::state::stored::StoredState;
 /// Where stand-in node addresses come from: the range that is set aside for benchmarks.
 const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
 
+/// Renders the project for stand-in hosts, and returns the result with the record that it was rendered from.
 pub fn rendered(
     project: &Project,
     scope: &Scope,
@@ -54,7 +55,7 @@ pub fn rendered(
     Ok((render::compile(&inputs, &selected.playbooks, &selected.manifests)?, decided.record))
 }
 
-/// Each file within the scope, under its host's name. Manifests are under `_cluster`, which is no host's name.
+/// The text of each file within the scope, by `HOST/PATH`. Manifests are under `_cluster`, which no host can be named.
 pub fn files(
     project: &Project,
     scope: &Scope,
@@ -87,7 +88,8 @@ pub async fn documents(project: &Project, events: &Events) -> Result<Documents> 
     manifests::documents(project, &resolver, &manifests::builds(&resolver, &local).await?).await
 }
 
-/// A host with no name is called by its address, and one whose node address only it knows gets a spare one.
+/// A made-up bare state for each host. An unnamed host is named after its address, and one whose node address only a
+/// probe could tell gets a spare one.
 fn stand_ins(inventory: &Inventory) -> ByHost<Option<HostState>> {
     let (hosts, network) = (&inventory.hosts, &inventory.network);
     let fits = |address: &Ipv4Addr| network.nodes.is_none_or(|nodes| nodes.contains(address));

@@ -23,7 +23,7 @@ struct Found {
     kept: Kept,
 }
 
-/// `wanted` is a backup's name, or `NAME@HOST` for one master's copy.
+/// Opens a backup that the masters keep. `wanted` is its name, or `NAME@HOST` for one master's copy.
 pub async fn open(project: &Project, fleet: &impl HostReader, wanted: &str, events: &Events) -> Result<Backup> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let mut all = Vec::new();
@@ -42,7 +42,7 @@ pub async fn open(project: &Project, fleet: &impl HostReader, wanted: &str, even
     for copy in &copies {
         states.push(fleet.probe(copy.id, &request).await.map_err(|error| error.at(&copy.host))?);
     }
-    // The member with the most writes may be one whose other files were damaged.
+    // The copy with the best snapshot may have damaged keys or a damaged record, so take those from any sound copy.
     let texts = |file: &str| Vec::from_iter(states.iter().filter_map(|state| state.text(&path(file))));
     let keys: Keys = first_sound(&path("keys.json"), &texts("keys.json"), keys::FORMAT)?;
     let record: Record = first_sound(&path("record.json"), &texts("record.json"), record::FORMAT)?;
@@ -75,7 +75,7 @@ fn first_sound<T: serde::de::DeserializeOwned>(path: &str, texts: &[&str], forma
     Err(error.help("use another backup, or the kpush that wrote this one"))
 }
 
-/// The copies of one history, the best first. There is at least one.
+/// The copies of the wanted backup that share the best copy's epoch, best first. The list is never empty.
 fn choose<'a>(all: &'a [Found], wanted: &str) -> Result<Vec<&'a Found>> {
     let wanted = wanted.trim();
     let is_wanted = |copy: &&Found| wanted == copy.kept.name || wanted == format!("{}@{}", copy.kept.name, copy.host);
@@ -114,7 +114,7 @@ fn unknown(all: &[Found], wanted: &str) -> Error {
     lines.fold(error, Error::evidence).help(help)
 }
 
-/// The options of `restore`. There is no API to drain through when its plan is made.
+/// The options of `kpush restore`. It skips drains, as there may be no API to drain through.
 pub fn options(backup: Arc<Backup>) -> Options {
     Options { backup: Some(backup), drain: Drain::Skip, ..Options::default() }
 }

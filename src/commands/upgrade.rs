@@ -1,4 +1,4 @@
-//! Upgrades and rollbacks are ordinary runs, from an inventory that has been edited in memory.
+//! Prepares upgrades and rollbacks. Both are ordinary runs, from an inventory that has been edited in memory.
 
 use crate::components::versions;
 use crate::decide::{Downgrade, Overrides};
@@ -9,7 +9,8 @@ use crate::pipeline::{Commands, Options, ProbeResults};
 use crate::plan::{Intent, Scope, WithoutFlag};
 use crate::project::Project;
 
-/// Moving `artifact` runs only its playbooks, and leaves out any change in them that would need a flag of `up`.
+/// The options for changing `artifact`'s version: run only its playbooks, and leave out changes that need a flag of
+/// `up`.
 pub fn options(project: &Project, artifact: &str) -> Result<Options> {
     let only = project.playbooks_with(artifact);
     if !only.is_empty() {
@@ -25,7 +26,8 @@ pub fn options(project: &Project, artifact: &str) -> Result<Options> {
     }
 }
 
-/// The project and the options of a rollback. Asking twice gives the same, so a stopped rollback can be finished.
+/// The edited project and the options for a rollback. A repeated rollback picks the same build, so that it finishes a
+/// stopped one and does not go further back.
 pub async fn rollback(
     project: &Project,
     fleet: &impl HostReader,
@@ -36,7 +38,7 @@ pub async fn rollback(
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let component = probed.existing()?.1.components.get(artifact);
     let build = component.and_then(|component| {
-        // What never passed its canary was never made current.
+        // Stay on the current build after a failed canary, which never became current, or after an earlier rollback.
         if component.attempt.is_some() || component.rolled_back {
             Some(&component.current)
         } else {

@@ -1,4 +1,4 @@
-//! When `watch` should run. It is told what was seen and when, and does no I/O itself.
+//! Decides when `kpush watch` should converge. It is told what was seen and when, and does no I/O itself.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -7,29 +7,31 @@ use crate::names::Digest;
 
 const FIRST_BACKOFF: Duration = Duration::from_secs(10);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(600);
-/// A burst that never ends must not put the run off for ever.
+/// The longest that a run waits for changes to stop coming, so that constant change cannot put it off for ever.
 const LONGEST_BURST: Duration = Duration::from_secs(60);
 
 /// One look at the inventory's folder and its hosts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Look {
     pub folder: Digest,
-    /// Each host that has finished booting, by where SSH goes, with its boot id.
+    /// The boot id of each host that has finished booting, by its SSH address and port.
     pub boots: BTreeMap<String, String>,
 }
 
+/// Remembers earlier looks, to merge a burst of changes into one run and to back off after failures.
 #[derive(Default)]
 pub struct Watcher {
-    /// What the last run that succeeded had before it.
+    /// The look that the last successful run started from.
     converged: Option<Look>,
     previous: Option<Look>,
     due_since: Option<Instant>,
-    /// After a failure: what the run had before it, when it ended, and how long to wait.
+    /// After a failure: the look that the run started from, when it ended, and how long to wait.
     failed: Option<(Look, Instant, Duration)>,
 }
 
 impl Look {
-    /// The hosts that have booted since `earlier`. A host that has gone is no news: it left nothing to converge.
+    /// The hosts that have booted or come back since `earlier`. A host that has gone is ignored: it cannot be
+    /// converged.
     fn booted_since(&self, earlier: Option<&Self>) -> BTreeSet<String> {
         let is_new =
             |(host, boot): &(&String, &String)| earlier.is_none_or(|earlier| earlier.boots.get(*host) != Some(boot));
@@ -42,11 +44,11 @@ impl Look {
 }
 
 impl Watcher {
-    /// If a run is due now, the hosts that should go first in it.
+    /// Takes in a new look. If a run is due now, returns the hosts that should go first in it.
     pub fn see(&mut self, look: &Look, now: Instant) -> Option<BTreeSet<String>> {
         let quiet = !look.has_news_since(self.previous.as_ref());
         self.previous = Some(look.clone());
-        // What was missed while a host was away must be caught up when it returns, with or without a reboot.
+        // Forget hosts that are away, so that each counts as new when it returns, even without a reboot.
         if let Some(converged) = &mut self.converged {
             converged.boots.retain(|host, _| look.boots.contains_key(host));
         }
@@ -65,7 +67,7 @@ impl Watcher {
         (self.converged, self.due_since, self.failed) = (Some(look), None, None);
     }
 
-    /// Returns how long it will wait, unless something changes.
+    /// Notes a failed run, and returns how long to wait before the next unless something changes.
     pub fn failed(&mut self, look: Look, now: Instant) -> Duration {
         let backoff = self.failed.as_ref().map_or(FIRST_BACKOFF, |(_, _, last)| (*last * 2).min(LONGEST_BACKOFF));
         (self.due_since, self.failed) = (None, Some((look, now, backoff)));

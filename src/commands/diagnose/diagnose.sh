@@ -2,7 +2,7 @@
 # Functions that describe a host for someone who cannot log in to it; read.sh comes first. None
 # prints a command line, an environment, a pod's specification or a file that not all may read.
 
-# show COMMAND...: under its own name. One that hangs costs only itself.
+# show COMMAND...: prints the command as a heading and runs it, with a time limit so that a hang loses nothing else.
 show() {
   printf '\n$ %s\n' "$*"
   timeout 10 "$@"
@@ -32,7 +32,7 @@ describe_units() {
   systemctl show -p Id,LoadState,ActiveState,SubState,Result,UnitFileState,NRestarts,ExecMainStatus,ActiveEnterTimestamp,DropInPaths -- "$@"
 }
 
-# describe_journal BYTES MATCH...: the end of it. The line that the cut goes through is dropped.
+# describe_journal BYTES MATCH...: prints the last BYTES of the matching journal, without the partial first line.
 describe_journal() {
   bytes=$1
   shift

@@ -30,7 +30,7 @@ use crate::project::Project;
 const FORMAT: u32 = 1;
 const DIAGNOSE_SH: &str = include_str!("diagnose.sh");
 const BOUNDS: Bounds = Bounds { time: Duration::from_secs(60), bytes: 2 << 20 };
-/// Each holds its files in memory until it is done.
+/// How many hosts are visited at a time. Each visit holds its files in memory until it is done.
 const HOSTS_AT_ONCE: usize = 16;
 const OBJECTS: [&str; 5] = ["nodes", "pods", "daemonsets,deployments", "poddisruptionbudgets", "events"];
 
@@ -50,7 +50,7 @@ struct Archive<W: Write> {
     now: OffsetDateTime,
 }
 
-/// Writes a tar archive.
+/// Collects diagnostics from the hosts within `scope`, and writes them to `writer` as a tar archive.
 pub async fn diagnose(
     project: &Project,
     fleet: &Remote,
@@ -102,14 +102,14 @@ pub async fn diagnose(
     Ok(collected)
 }
 
-/// They are what a user's secret files are made of.
+/// The inventory with the values of `vars` blanked, since users fill their secret files from them.
 fn without_vars(inventory: &Inventory) -> Inventory {
     let mut inventory = inventory.clone();
     inventory.hosts.iter_mut().flat_map(|host| host.vars.values_mut()).for_each(|value| *value = json!(null));
     inventory
 }
 
-/// `with_vars` are the templates whose files are left out for the same reason.
+/// What to collect from a host. Files from the templates `with_vars` are left out, as `vars` may hold secrets.
 fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<Item> {
     let item = |path: &str, call: &[&str]| (path.to_owned(), call.iter().map(|word| (*word).to_owned()).collect());
     let bytes = &BOUNDS.bytes.to_string();
@@ -128,7 +128,7 @@ fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<
     let files = files.filter(|file| file.template.as_deref().is_none_or(|name| !with_vars.contains(name)));
     let public =
         files.filter(|file| !file.secret && file.pki.is_none() && file.mode.is_none_or(|mode| mode & 0o004 != 0));
-    // Of a file with a block in it, the rest is not kpush's to pass on.
+    // Skip files in which kpush owns only a block: the rest of such a file is not kpush's to pass on.
     let paths: BTreeSet<&str> = public.filter(|file| !file.block).map(|file| file.path.as_str()).collect();
     items.extend(paths.iter().map(|path| item(&format!("files{path}"), &["describe_file", path])));
 
@@ -142,7 +142,7 @@ fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<
     items
 }
 
-/// What the host gave, and the error that cut the visit short.
+/// Collects `items` from a host. Returns the files that it got, and the error if one cut the visit short.
 async fn visit(fleet: &Remote, host: HostId, items: Vec<Item>) -> (Vec<(String, String)>, Option<Error>) {
     let mut files = Vec::new();
     for (path, call) in items {
@@ -157,7 +157,7 @@ async fn visit(fleet: &Remote, host: HostId, items: Vec<Item>) -> (Vec<(String, 
 
 fn text(Ran { status, mut output, omitted }: Ran) -> String {
     if omitted > 0 || status.is_none() {
-        // Half a secret would not be recognised.
+        // Drop the unfinished last line, since the redactor would not recognise half a secret.
         output.truncate(output.rfind('\n').map_or(0, |end| end + 1));
         output += if status.is_none() { "[kpush: stopped at the time limit]\n" } else { "[kpush: cut short]\n" };
     }

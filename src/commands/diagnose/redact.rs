@@ -11,9 +11,9 @@ const BLANK: &str = "[redacted]";
 /// A setting whose name ends in one of these has its value blanked.
 const NAMES: [&str; 9] =
     ["password", "passwd", "passphrase", "secret", "token", "key-data", "auth", "authorization", "apikey"];
-/// As long as 30 random bytes are in base64.
+/// The shortest run of characters that is taken for a key: 30 random bytes in base64.
 const SHORTEST_KEY: usize = 40;
-/// More than any key in PEM, with a journal's prefix on each line.
+/// How far to look for the end of a PEM block: more than any key takes, even with a journal's prefix on each line.
 const LONGEST_PEM: usize = 32 << 10;
 
 pub struct Redactor {
@@ -44,7 +44,7 @@ impl Redactor {
     }
 }
 
-/// From `start` up to the first character that `ends` it.
+/// The range of `text` from `start` up to the first character that `ends` accepts.
 fn span(text: &str, start: usize, ends: impl FnMut(char) -> bool) -> Range<usize> {
     start..text[start..].find(ends).map_or(text.len(), |length| start + length)
 }
@@ -57,7 +57,8 @@ fn pem_keys(text: &str) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// Base64 of random bytes is two fifths capitals. Digests have none, and paths and names have few.
+/// The ranges that look like base64 of random bytes, which is two fifths capitals. Digests have no capitals, and paths
+/// and names have few.
 fn random_runs(text: &str) -> impl Iterator<Item = Range<usize>> {
     let mut start = 0;
     text.as_bytes().split(|byte| !byte.is_ascii_alphanumeric() && !b"+/_-".contains(byte)).filter_map(move |run| {
@@ -72,7 +73,7 @@ fn random_runs(text: &str) -> impl Iterator<Item = Range<usize>> {
     })
 }
 
-/// The value in `token=x`, `"password": "x y"` and `Authorization: Bearer x`.
+/// The ranges of secret settings' values, as in `token=x`, `"password": "x y"` and `Authorization: Bearer x`.
 fn settings(text: &str) -> Vec<Range<usize>> {
     let lower = text.to_ascii_lowercase();
     let value = |end: usize| {

@@ -16,7 +16,8 @@ use crate::pki::leaf;
 const AUTHORITY: &str = "certificate-authority-data";
 const CERTIFICATE: &str = "client-certificate-data";
 
-/// Where kubectl would put a new entry, given a list such as `$KUBECONFIG`: the first file that exists, or else the last.
+/// The file where kubectl would put a new entry, given a list such as `$KUBECONFIG`: the first that exists, or else the
+/// last.
 pub fn file_among(list: &Path) -> PathBuf {
     let mut files = Vec::from_iter(std::env::split_paths(list).filter(|file| !file.as_os_str().is_empty()));
     let last = files.last().cloned().unwrap_or_else(|| list.to_owned());
@@ -24,12 +25,13 @@ pub fn file_among(list: &Path) -> PathBuf {
     files.into_iter().find(|file| file.exists()).unwrap_or(last)
 }
 
-/// `new` has one cluster, one user and one context. The file need not exist.
+/// Merges `new`, which has one cluster, one user and one context, into the kubeconfig at `path`, creating it if need
+/// be.
 pub fn into_file(path: &Path, new: &str) -> Result<()> {
     let failed = |error: io::Error| Error::failed(format!("cannot update {}: {error}", path.display()));
     fs::create_dir_all(Path::new(".").join(path.parent().unwrap_or(path))).map_err(failed)?;
     let _lock = Lock::take(path)?;
-    // Through a link, so that the link stays one.
+    // Write to a symlink's target, so that the link is not replaced by a file.
     let (target, old) = match path.symlink_metadata() {
         Err(error) if error.kind() == ErrorKind::NotFound => (path.to_owned(), String::new()),
         _ if !path.is_file() => return Err(Error::input(format!("{} is not a regular file", path.display()))),
@@ -47,7 +49,7 @@ pub fn into_file(path: &Path, new: &str) -> Result<()> {
     write().map_err(failed)
 }
 
-/// The file by which kubectl keeps other writers out.
+/// The lock file that kubectl also uses to keep other writers out. Dropping this removes it.
 struct Lock(PathBuf);
 
 impl Lock {
@@ -70,7 +72,7 @@ impl Drop for Lock {
     }
 }
 
-/// The parser's own message may quote a key.
+/// Parses YAML. The parser's error is discarded, as it may quote a private key.
 fn parse(text: &str) -> Option<Value> {
     serde_saphyr::from_str(text).ok()
 }
@@ -81,7 +83,7 @@ fn yaml(value: &Value) -> Result<String> {
 
 struct Document {
     value: Value,
-    /// None once an edit could not be made in place.
+    /// The file's text with the edits so far, or None once an edit could not be made in place.
     text: Option<String>,
 }
 
@@ -135,7 +137,7 @@ fn merged(old: &str, new_text: &str) -> Result<String> {
 }
 
 impl Document {
-    /// Takes the first of the candidates that means what `value` does.
+    /// Replaces the text with the first candidate that parses to `self.value`, or with None if none does.
     fn edit(&mut self, candidates: impl FnOnce(&str) -> Vec<String>) {
         let candidates = self.text.as_deref().map(candidates).unwrap_or_default();
         self.text = candidates.into_iter().find(|text| parse(text).as_ref() == Some(&self.value));

@@ -1,4 +1,4 @@
-//! A kubeconfig, signed on the spot with the authority that the masters hold.
+//! Issues a kubeconfig, signed locally with the authority that the masters hold. It changes no host.
 
 pub mod merge;
 
@@ -14,7 +14,7 @@ use crate::plan::Scope;
 use crate::project::Project;
 use crate::state::identify;
 
-/// Has no `Debug`, as it holds a key.
+/// A new kubeconfig and the name of its context. Has no `Debug`, as it holds a private key.
 pub struct Issued {
     pub kubeconfig: String,
     pub context: String,

@@ -1,4 +1,5 @@
-//! What is wrong with the cluster as a whole, beyond any one listed host. What could not be read is never taken for well.
+//! Finds what is wrong with the cluster as a whole, beyond any one listed host. What could not be read never counts as
+//! healthy.
 
 use std::collections::BTreeSet;
 

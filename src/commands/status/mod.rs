@@ -1,4 +1,4 @@
-//! What runs where: read from the hosts' own processes, not from what the record intends.
+//! Reports what runs where. It is read from the hosts' own processes, not from what the record intends.
 
 pub mod cluster;
 
@@ -29,6 +29,7 @@ use crate::project::Project;
 use crate::state::identify;
 use crate::state::record::{Build, Record};
 
+/// The result of `kpush status`.
 #[derive(Serialize)]
 pub struct Status {
     pub cluster: String,
@@ -37,7 +38,7 @@ pub struct Status {
     pub etcd_leader: Option<String>,
     /// Each artifact's recorded version.
     pub versions: BTreeMap<String, String>,
-    /// The artifacts that hosts run in a version other than the recorded one.
+    /// For each artifact that some host runs in a version other than the recorded one, the hosts by version.
     pub rollouts: BTreeMap<String, BTreeMap<String, Vec<String>>>,
     pub hosts: Vec<HostStatus>,
     /// What is wrong with the cluster as a whole.
@@ -56,7 +57,7 @@ pub struct HostStatus {
     pub role: Role,
     pub pool: Option<String>,
     pub reachable: bool,
-    /// None when the API could not be read.
+    /// Whether the host's Node is Ready, or None when the API could not be read.
     pub ready: Option<bool>,
     pub cordoned: bool,
     pub services: Vec<Service>,
@@ -66,10 +67,10 @@ pub struct HostStatus {
 #[derive(Serialize)]
 pub struct Service {
     pub unit: String,
-    /// systemd's word for it, such as `active`.
+    /// The unit's state as systemd names it, such as `active`.
     pub state: String,
     pub artifact: Option<String>,
-    /// Of the running process: `host` for a program that kpush does not supply.
+    /// The version of the running process, or `host` for a program that kpush does not install.
     pub version: Option<String>,
 }
 
@@ -84,6 +85,7 @@ pub async fn status(
     of(project, fleet, &probed, &probed.cluster(&project.inventory, fleet).await, scope, now).await
 }
 
+/// The status from probe results and a cluster state that the caller already has.
 pub async fn of(
     project: &Project,
     fleet: &(impl ClusterReader + HostReader),
@@ -149,7 +151,8 @@ pub async fn of(
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
             }
             status.problems.extend(expiry::problem(state, now));
-            // A cluster from an earlier release is healthy without the conveniences that its next `up` brings.
+            // Skip optional playbooks that the host has never had: a cluster from an earlier kpush is healthy without
+            // them.
             for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {
                 status.add(&project.inventory, record, playbook, state);
             }
@@ -198,7 +201,8 @@ pub fn spread(hosts: &[HostStatus], artifact: &str) -> BTreeMap<String, Vec<Stri
 }
 
 impl HostStatus {
-    /// Asks each running program that can tell for its version, which outranks the record's word for it.
+    /// Asks the host's running programs for their versions, where they can tell. An answer that differs from the record
+    /// replaces the recorded version, and is a problem.
     async fn with_own_versions(mut self, fleet: &impl HostReader) -> Self {
         let check = |service: &Service| {
             let tells = versions::tells_version(service.artifact.as_deref()?, service.unit.strip_suffix(".service")?);
@@ -262,7 +266,7 @@ impl HostStatus {
         if state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.pending) {
             self.problems.push(format!("a change to {} has not passed its gate", playbook.name));
         }
-        // No service shows the version of a program such as a CNI plugin.
+        // A program that no unit runs, such as a CNI plugin, has no process to check, so compare its file's digest.
         for program in playbook
             .artifacts
             .iter()
@@ -283,7 +287,7 @@ impl HostStatus {
                 ));
             }
         }
-        // A playbook that only this folder has is a change to be made, and no fault of the cluster's.
+        // A playbook that the record lacks has never been applied: that is a pending change, and not a fault.
         let is_due = record.playbooks.contains(&playbook.name);
         let leaves_a_stamp = !playbook.files.is_empty() || !playbook.units.is_empty();
         if is_due && leaves_a_stamp && self.problems.len() == known && !state.stamps.contains_key(&playbook.name) {

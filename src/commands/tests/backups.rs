@@ -42,7 +42,7 @@ async fn a_backup_is_one_private_archive_and_leaves_nothing_behind() {
     let mut fixture = Fixture::new(1, 0).installed().await;
     fixture.write("playbooks/motd.toml", "files = [{ path = \"/etc/motd\", template = \"deep/motd.j2\" }]");
     fixture.write("templates/deep/motd.j2", "hello");
-    // Exactly two pieces with etcd's digest on a third.
+    // Size the snapshot so that its data fills exactly two pieces, and etcd's digest falls into a third.
     fixture.world.etcd.padding = 2 * PIECE as usize - 1;
     let before = fixture.world.host("m1").files.clone();
     let taken = take(&mut fixture, "b.tar").await.unwrap();
@@ -100,7 +100,7 @@ async fn a_backup_that_is_killed_leaves_no_file() {
     let mut fixture = Fixture::new(1, 0).installed().await;
     let (before, mut draft) = (files(&fixture), BackupOutput::create(&fixture.path("b")).unwrap());
     std::io::Write::write_all(&mut draft, b"the first piece").unwrap();
-    // A kill runs no destructor.
+    // Forgetting the draft imitates a kill, which runs no destructor.
     std::mem::forget(draft);
     assert_eq!(files(&fixture), before);
     take(&mut fixture, "b").await.unwrap();
@@ -120,7 +120,7 @@ fn no_cut_and_no_changed_byte_goes_unnoticed() {
         assert!(open(&changed).is_some() && open(&good[..at]).is_some(), "at byte {at}");
     }
 
-    // These have a true digest, so only their content is wrong.
+    // Edits the backup and gives it a correct digest, so that only its content is wrong.
     let resealed = |old: &str, new: &str, skip: usize| {
         let mut bytes = good[..good.len() - 65].to_vec();
         let mut places = bytes.windows(old.len()).enumerate().filter(|(_, window)| *window == old.as_bytes());

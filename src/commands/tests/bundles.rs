@@ -18,7 +18,7 @@ use crate::pipeline::{self, Options, artifacts};
 use crate::plan::Scope;
 use crate::project::Project;
 
-/// A stand-in archive that names every image, so that nothing is pulled.
+/// Makes a bundle for the fixture, with a stand-in archive that names every image so that nothing is pulled.
 async fn bundled(fixture: Fixture) -> Fixture {
     let project = fixture.project();
     let documents = render::documents(&project, &Events::discard()).await.unwrap();
@@ -45,7 +45,7 @@ fn from_bundle(fixture: &Fixture) -> Project {
     project
 }
 
-/// Whether there was anything to do.
+/// Runs `up` on `project`, and returns whether there was anything to do.
 async fn up(fixture: &mut Fixture, project: Project) -> Result<bool> {
     let fleet = Simulated::connect(&mut fixture.world, &project.inventory);
     let prepared = pipeline::prepare(&project, &fleet, &Options::default(), fixture.today, &Events::discard()).await?;
@@ -62,7 +62,7 @@ async fn a_cluster_comes_up_with_its_sources_gone() {
     }
     assert_eq!(fixture.did("load").len(), 2);
 
-    // What has been loaded stays loaded, so a run that does not know of it has nothing to do.
+    // Loaded images stay loaded, so dropping the archive from the inventory leaves nothing to do.
     fixture.replace("preload = [\"dist/images.tar\"]", "");
     assert!(fixture.plan(&super::fixture::up()).await.is_empty());
 }
@@ -94,7 +94,7 @@ async fn what_a_bundle_lacks_stops_the_run_before_any_change() {
         assert!(error.contains(expected), "{error}");
     }
 
-    // An edited project, as `upgrade` and `add-node` make, is bound as the first one is.
+    // An edited project, as `upgrade` and `add-node` make, still obeys --bundle and --locked.
     fixture.write("kpush.toml", inventory);
     let upgraded = from_bundle(&fixture).with_version("etcd", &"3.5.33".parse().unwrap(), None).unwrap();
     assert!(up(&mut fixture, upgraded).await.unwrap_err().message.contains("--locked forbids"));

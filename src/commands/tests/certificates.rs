@@ -31,7 +31,7 @@ fn renew(fixture: &Fixture) -> Command {
     Command::Up(Box::new(certs::renewal(&fixture.project().library)))
 }
 
-/// Each is either good for a year from today, or ends with the authority.
+/// Asserts that each certificate is either good for a year from today, or ends with the authority.
 async fn assert_renewed(fixture: &mut Fixture) {
     let (listing, _) = look(fixture).await;
     for listed in &listing.certificates {
@@ -77,7 +77,7 @@ fn rotate(fixture: &mut Fixture, host: &str, user: &str, life: (i64, i64)) {
 async fn after_years_of_rotation_only_admin_conf_is_due() {
     let mut fixture = Fixture::new(1, 1).installed().await;
     fixture.today += Duration::days(2000);
-    // The first is as late as a kubelet renews, and the second has an operator's short signing duration.
+    // m1's is as old as a kubelet lets one get before renewing, and w1's has a short signing duration.
     rotate(&mut fixture, "m1", "m1", (-328, 37));
     rotate(&mut fixture, "w1", "w1", (-6, 1));
     let (listing, _) = look(&mut fixture).await;
@@ -218,7 +218,7 @@ async fn a_renewal_rolls_and_changes_nothing_else() {
     let mut fixture = Fixture::new(3, 2).installed().await;
     fixture.today += Duration::days(10);
     let (renew, inventory) = (renew(&fixture), fixture.inventory());
-    // None of this is its business.
+    // A renewal must ignore all of these: a new flag, a new version, a new host and missing artifact sources.
     fixture.append("[components]\nkube-apiserver.flags = { event-ttl = \"2h\" }");
     fixture.replace("1.34.3", "1.34.9");
     fixture.replace("\"w2=", "\"w3=198.51.100.23\", \"w2=");
@@ -238,7 +238,7 @@ async fn a_renewal_rolls_and_changes_nothing_else() {
 #[tokio::test(start_paused = true)]
 async fn only_a_renewal_restarts_expired_services_together_and_it_needs_no_api() {
     let mut fixture = Fixture::new(3, 2).installed().await;
-    // Services' certificates can still be ones of a year.
+    // A cluster from an earlier kpush may still have one-year service certificates, which have expired by now.
     fixture.today += Duration::days(400);
     for stem in ["kube-proxy", "scheduler", "controller-manager", "apiserver", "etcd/peer"] {
         ["m1", "m2", "m3"].into_iter().for_each(|host| shorten(&mut fixture, host, stem, (-400, -35)));

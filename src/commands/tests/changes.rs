@@ -28,7 +28,7 @@ async fn certificates_are_renewed_in_their_last_ninety_days_with_the_same_keys()
     let written = fixture.did("write");
     assert!(written.contains(&"w2: write /etc/kubernetes/pki/kubelet-client.crt"));
     assert!(written.iter().all(|line| !line.ends_with(".key") && !line.ends_with("ca.crt")), "{written:?}");
-    // The simulated kubelets do not renew their own, and no other service's certificate is due.
+    // Only the five kubelets restart: simulated ones do not renew their own certificates, and no other is due.
     assert_eq!(fixture.did("restart").len(), 5);
     assert_eq!(fixture.did("drain"), [""; 0]);
 }

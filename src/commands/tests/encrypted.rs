@@ -16,7 +16,7 @@ use crate::commands::restore;
 use crate::error::Result;
 use crate::ssh::Prompter;
 
-/// An operator who types these, and then nothing.
+/// A prompter that types these passphrases in turn, and then gives no answer.
 struct Typist(Mutex<std::vec::IntoIter<&'static str>>);
 
 impl Prompter for Typist {

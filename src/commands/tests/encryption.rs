@@ -12,7 +12,7 @@ use crate::state::encryption::{PATH, merge};
 
 const SECRET: &str = "c2Vjb25kLWtleS1zZWNvbmQta2V5LXNlY29uZC1rZXk=";
 
-/// The master's file with a second key in front, as a rotation begins.
+/// The master's `encryption.yaml` with a second key in front, as at the start of a key rotation.
 fn with_second_key(fixture: &mut Fixture, master: &str) -> String {
     let key = format!("\"keys\": [{{ \"name\": \"key2\", \"secret\": \"{SECRET}\" }},");
     fixture.world.host(master).files[PATH].text.replacen("\"keys\": [", &key, 1)

@@ -1,4 +1,5 @@
-//! A scratch folder with an inventory and stand-in artifacts, and the world that it describes.
+//! The tests' fixture: a scratch folder with an inventory and stand-in artifacts, and the simulated hosts that it
+//! lists.
 
 use std::fs;
 use std::path::PathBuf;
@@ -33,13 +34,14 @@ const ARTIFACTS: [(&str, &str, &str); 10] = [
     ("calicoctl", "3.32.1", "calicoctl"),
 ];
 
-/// What the operator types.
+/// A kpush command, as the operator would give it.
 #[derive(Clone)]
 pub enum Command {
     Up(Box<Options>),
     Upgrade(&'static str, &'static str),
     Rollback(&'static str),
-    /// Each as `NAME=ADDRESS`: masters if the first name starts with `m`, and else in the pool `web`.
+    /// `add-node`, with each host as `NAME=ADDRESS`: masters if the first name starts with `m`, or else in the pool
+    /// `web`.
     Add(Vec<String>),
     Remove(Vec<String>, Silence),
     /// Another command, with a flag that agrees to a loss.
@@ -62,7 +64,7 @@ pub fn up_with(change: impl FnOnce(&mut Options)) -> Command {
     Command::Up(Box::new(options))
 }
 
-/// `--limit` and `--only`, each with words between commas.
+/// `up` with `--limit` and `--only`, each given as a comma-separated list.
 pub fn up_within(limit: &str, only: &str) -> Command {
     let words = |text: &str| text.split_terminator(',').map(str::to_owned).collect();
     up_with(|options| options.scope = Scope { limit: words(limit), only: words(only) })
@@ -76,12 +78,12 @@ pub struct Fixture {
 }
 
 impl Fixture {
-    /// Bare masters `m1`... and, in the pool `web`, workers `w1`...
+    /// A fixture with bare masters `m1`... and, in the pool `web`, bare workers `w1`...
     pub fn new(masters: usize, workers: usize) -> Self {
         Self::of("1.34.3", "containerd", masters, workers)
     }
 
-    /// The same, with workers behind criproxy 0.13.0.
+    /// A fixture like `new`'s, but on legacy Kubernetes and with workers behind criproxy 0.13.0.
     pub fn legacy(masters: usize, workers: usize) -> Self {
         Self::of("1.16.4", "criproxy", masters, workers)
     }
@@ -109,7 +111,7 @@ impl Fixture {
         fixture
     }
 
-    /// After a first `up`, with an empty log.
+    /// This fixture after a first `up`, with its log cleared.
     pub async fn installed(mut self) -> Self {
         self.converge().await;
         self.world.log.clear();
@@ -125,7 +127,7 @@ impl Fixture {
         }
     }
 
-    /// Kubernetes 1.36 needs it.
+    /// Moves the inventory to containerd 2, which Kubernetes 1.36 needs.
     pub fn take_containerd_2(&self) {
         self.publish("containerd", "2.1.4", "");
         self.replace("1.7.29", "2.1.4");
@@ -204,7 +206,7 @@ impl Fixture {
         Ok((project, prepared))
     }
 
-    /// None if the run was killed after `actions`.
+    /// Executes a prepared run and kills it after `actions` actions. Returns its result, or None if it was killed.
     pub async fn execute(&mut self, (project, prepared): &(Project, Prepared), actions: usize) -> Option<Result<()>> {
         let fleet = Simulated::connect(&mut self.world, &project.inventory);
         fleet.kill_after(actions, prepared.execute(project, &fleet, &Events::discard())).await

@@ -15,7 +15,7 @@ use crate::probe::read_stored;
 use crate::probe::stamp::{self, Stamp};
 use crate::state::record::{self, Membership, Record};
 
-/// Later formats may add keys.
+/// Whether `whole` has every key and value of `part`. It may have more, as later formats add keys.
 fn includes(whole: &Value, part: &Value) -> bool {
     match part.as_object() {
         Some(keys) => keys.iter().all(|(key, value)| includes(&whole[key], value)),

@@ -14,7 +14,7 @@ const ETCD_FLAG: &str = "[components.etcd]\nflags = { log-level = \"warn\" }";
 const API_FLAG: &str = "[components.kube-apiserver]\nflags = { audit-log-maxage = 17 }";
 const KUBELET_FLAG: &str = "[components.kubelet]\nflags = { v = 3 }";
 
-/// Writes a copy of a built-in playbook, with `top` before it and `gate` for its own.
+/// Overrides a built-in playbook with a copy that has `top` in front and `gate` in place of its own gate.
 fn replace_playbook(fixture: &Fixture, name: &str, top: &str, gate: &str) {
     let text = std::fs::read_to_string(format!("{}/playbooks/{name}.toml", env!("CARGO_MANIFEST_DIR"))).unwrap();
     let body = text.split("[gate]").next().unwrap().replace("rollout = \"node\"\n", "");

@@ -15,7 +15,7 @@ use crate::probe::{ETCD_DATA_PATH, MEMBERSHIP_PATH};
 
 const SPARE: &str = "m9=198.51.100.19";
 
-/// Production, and a spare host on which a restore of it was once rehearsed.
+/// A production cluster, and a spare host on which a restore of it was once rehearsed.
 async fn after_a_rehearsal(masters: usize, workers: usize) -> Fixture {
     let mut fixture = Fixture::new(masters, workers).installed().await;
     let (restore, real, inventory) = (back_up(&mut fixture).await, fixture.world.clone(), fixture.inventory());

@@ -10,7 +10,7 @@ use crate::probe::stamp::Stamp;
 use crate::probe::{RECORD_PATH, STAMPS_FOLDER};
 use crate::state::record::Record;
 
-/// One line for each thing that a run leaves behind, without what comes from randomness or counts runs.
+/// One line for each thing that a run leaves behind, without random values and counters, which differ between runs.
 fn state(fixture: &Fixture) -> BTreeSet<String> {
     let mut lines = BTreeSet::from([fixture.inventory()]);
     for machine in fixture.world.machines.values() {
@@ -61,9 +61,9 @@ pub async fn kill_everywhere(mut fixture: Fixture, first: &Command, next: &Comma
         fixture.write("kpush.toml", &inventory);
         assert!(fixture.execute(&prepared, count).await.is_none());
         let place = format!("killed after action {count}, `{}`", fixture.world.log.last().unwrap());
-        // Shown if the world panics.
+        // This output is shown if the simulation panics.
         println!("{place}");
-        // The next run may find units that are still starting, or that have long settled.
+        // The next run may find units that are still starting, or that have long been running.
         tokio::time::sleep(Duration::from_secs(if count % 2 == 0 { 0 } else { 60 })).await;
         let outcome = fixture.attempt(next).await;
         assert_eq!(outcome.is_ok(), succeeds, "{place}: {outcome:#?}");

@@ -85,7 +85,7 @@ fn a_merge_keeps_every_line() {
     let mut lines = text.lines();
     assert!(THEIRS.lines().all(|line| lines.any(|kept| kept == line)), "{text}");
 
-    // Again, for a master that has moved, after the user has added to kpush's own entries.
+    // Merge again, with a new server address, after the user has added to kpush's own entries.
     let text = text.replace("    cluster: prod\n", "    cluster: prod\n      namespace: mine # too\n");
     let second = issue(Some("ann"), "https://new.example:6443");
     let again = merged(&text, &second).unwrap();

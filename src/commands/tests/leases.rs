@@ -38,7 +38,7 @@ async fn execute(
     }
 }
 
-/// A plan whose rollout starts on m1, and then `away` refuse SSH.
+/// Plans a rollout that starts on m1, and then makes the hosts in `away` refuse SSH.
 async fn planned(flag: &str, away: &[&str]) -> (Fixture, (Project, Prepared)) {
     let mut fixture = Fixture::new(3, 1).installed().await;
     fixture.append(flag);
@@ -121,7 +121,7 @@ async fn a_run_that_has_ended_is_not_said_to_hold_the_lock() {
     let (mut fixture, plan) = planned(FLAG, &[]).await;
     fixture.world.machines.values_mut().for_each(|machine| machine.lease = theirs(false));
     let stale = fixture.execute(&plan, usize::MAX).await.unwrap().unwrap_err();
-    // Its release did not get through to w1.
+    // The other run has ended, but its release of the lease did not reach w1.
     fixture.world.host("w1").lease = theirs(true);
     let lingering = fixture.attempt(&up()).await.unwrap_err();
     for error in [stale, lingering] {

@@ -166,7 +166,7 @@ async fn removing_a_master_survives_a_kill_anywhere() {
     survives_a_kill_anywhere(Fixture::new(3, 0).installed().await, remove(&["m1"]), &["m2", "m3"]).await;
 }
 
-/// One thing that an operator or fate does to the host with this number.
+/// Applies one random event, such as an addition, a removal or a power cut, to the host with this number.
 async fn happen(fixture: &mut Fixture, (what, number, kill_after): (u8, usize, usize)) -> Option<bool> {
     let name = if number < 5 { format!("m{}", number + 1) } else { format!("w{}", number - 4) };
     let exists = fixture.world.machines.values().any(|machine| machine.facts.hostname == name);

@@ -1,4 +1,4 @@
-//! The engines other than `routes`, and the test that new nodes end with.
+//! The pod networks other than `routes`, and the network check that new nodes must pass.
 
 use insta::assert_snapshot;
 

@@ -16,7 +16,7 @@ async fn room_is_reserved_on_a_new_clusters_hosts_that_have_some_to_spare() {
     fixture.converge().await;
     assert_eq!(["m1", "w1", "w2", "w3"].map(|host| reserves(&mut fixture, host)), [true, true, false, false]);
 
-    // A record that the last release made has no such key.
+    // A record from an earlier kpush has no `reserves` key.
     let record = &mut fixture.world.host("m1").files.get_mut(RECORD_PATH).unwrap().text;
     *record = record.replace("\"reserves\": true,", "");
     fixture.converge().await;

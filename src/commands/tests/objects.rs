@@ -16,7 +16,7 @@ use crate::ui::{self, Detail};
 const SHOP: &str = "[addons]\nshop.path = 'shop'\n";
 const TOKEN: &str = "[tokens]\nci.file = 'ci.token'\n";
 
-/// `kind` is written as kubectl takes it: `Deployment.apps`.
+/// A bare object in the namespace `shop`. `kind` is written as kubectl takes it: `Deployment.apps`.
 fn object(kind: &str, name: &str) -> Value {
     let (kind, version) = kind.split_once('.').map_or((kind, "v1".to_owned()), |(kind, it)| (kind, format!("{it}/v1")));
     json!({ "apiVersion": version, "kind": kind, "metadata": { "name": name, "namespace": "shop" } })
@@ -66,7 +66,7 @@ fn revert() -> Command {
     permitted(&[(Flag::Revert, "")])
 }
 
-/// As `watch` runs, with and without `--converge-all`.
+/// The runs that `watch` makes, without and with `--converge-all`.
 fn bystanders() -> [Command; 2] {
     [Restarts::Deferred, Restarts::Allowed]
         .map(|restarts| up_with(|options| (options.restarts, options.without_flag) = (restarts, WithoutFlag::LeftOut)))
@@ -278,7 +278,7 @@ async fn a_secret_goes_back_to_an_earlier_value_only_by_revert() {
     let record = &fixture.world.host("m1").files[RECORD_PATH].text;
     assert!(record.contains("shop/safe") && !record.contains("marker") && !record.contains("bWFya2Vy"));
 
-    // Neither another spelling nor another key hides the old value.
+    // The old value is recognised even in base64 under `data`, and beside a new key.
     stock(&fixture, &[with(object("Secret", "safe"), "data", json!({ "code": "bWFya2Vy", "more": "eA==" }))]);
     let refusal = fixture.refusal(&up()).await;
     assert!(refusal.contains("Secret shop/safe goes back to an earlier value of code\n"), "{refusal}");
@@ -410,7 +410,7 @@ async fn a_rotation_that_is_killed_or_undone_needs_no_flag_to_go_on() {
     }
     assert!(actions > 4);
 
-    // Only the record has changed. The operator stays with the old values for a while, and then tries again.
+    // Kill the run when only the record has changed. The operator then keeps the old values, and later tries again.
     fixture.world = before;
     assert!(fixture.execute(&prepared, 1).await.is_none());
     for value in ["old", "new"] {
@@ -453,7 +453,7 @@ async fn coredns_that_is_scaled_to_nothing_is_mended_by_any_run() {
 
 #[tokio::test(start_paused = true)]
 async fn a_new_built_in_corefile_does_not_replace_one_that_was_edited_by_hand() {
-    // A template of the operator's stands in for an earlier kpush's.
+    // A user's template stands in for the built-in one of an earlier kpush.
     let built_in = include_str!("../../../templates/coredns.yaml.j2");
     for is_edited in [false, true] {
         let fixture = Fixture::new(1, 0);

@@ -6,7 +6,7 @@ use super::fixture::{Command, Fixture, up};
 use crate::plan::Plan;
 use crate::ui::{self, Detail};
 
-/// Without the digest, which any change of a template changes.
+/// The plan's notes and text, with the digest masked because any edit to a template changes it.
 fn text(plan: &Plan) -> String {
     let text = ui::plan::text(plan, Detail::Normal).replace(plan.view().digest.as_str(), "[digest]");
     let notes: String = plan.notes.iter().map(|note| format!("note: {note}\n")).collect();

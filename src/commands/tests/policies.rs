@@ -74,7 +74,7 @@ async fn a_cluster_that_runs_without_must_ask_and_is_degraded_by_a_policy_until_
 
 #[tokio::test(start_paused = true)]
 async fn dns_moves_to_port_53_only_when_no_policy_would_block_it() {
-    // A template of the operator's stands in for the first release's.
+    // A user's template stands in for that of kpush's first release, which had CoreDNS on port 1053.
     let fixture = Fixture::new(1, 1);
     let built_in = include_str!("../../../templates/coredns.yaml.j2");
     fixture.write("templates/coredns.yaml.j2", built_in.replace("set port = 53", "set port = 1053"));

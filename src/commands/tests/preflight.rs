@@ -1,4 +1,4 @@
-//! Each finding, its words, and whom it stops. `Fixture::refusal` proves that no host was touched.
+//! Each preflight finding, its message, and which runs it stops. `Fixture::refusal` proves that no host was touched.
 
 use std::sync::{Arc, Mutex};
 
@@ -16,7 +16,7 @@ use crate::probe::{Resolver, Route};
 
 const GIB: u64 = 1 << 30;
 
-/// The key that switches it off, if it has one, and what makes it so.
+/// A fault: the inventory key that switches its check off, if there is one, and a function that gives a host the fault.
 type Fault = (&'static str, fn(&mut Machine));
 
 const FAULTS: [Fault; 26] = [
@@ -76,7 +76,7 @@ fn fixture(masters: usize, workers: usize) -> Fixture {
     fixture
 }
 
-/// Of an `up` that must not be refused.
+/// The warnings of an `up` that must not be refused.
 async fn warnings(fixture: &mut Fixture) -> Vec<String> {
     let heard = Arc::<Mutex<Vec<String>>>::default();
     let events = Events::new({
@@ -205,9 +205,9 @@ async fn a_running_cluster_is_warned_and_stays_manageable_but_a_newcomer_is_refu
     for (key, plant) in FAULTS {
         plant(fixture.world.host("w1"));
         let host = fixture.world.host("w1");
-        // A node's ports are its own, and nobody dials it.
+        // A running node gets no warning about ports: its own services hold them, and no peer is asked to dial it.
         let is_of_ports = !host.dropped_ports.is_empty() || !host.conditions.listeners.is_empty();
-        // Its drop-ins and CNI files are the operator's.
+        // Nor is it warned about drop-ins and CNI files, which are the operator's business once it has joined.
         let expected = usize::from(!is_of_ports && host.drop_ins.is_empty() && host.conditions.cni_files.is_empty());
         assert_eq!(warnings(&mut fixture).await.len(), expected, "{key}");
         fixture.world = healthy.clone();

@@ -78,7 +78,7 @@ async fn killed_anywhere_it_is_finished_with_no_host_rebooted_twice() {
     fixture.execute(&prepared, usize::MAX).await.unwrap().unwrap();
     let actions = fixture.world.log.len();
     assert!(actions > 25);
-    // After its last action a round is over, and the same command begins the next.
+    // Stop short of the last action: after it the round is over, and the same command would begin another.
     for count in 1..actions {
         fixture.world = world.clone();
         assert!(fixture.execute(&prepared, count).await.is_none());

@@ -128,7 +128,7 @@ fn unrecorded<T>() -> T {
 
 impl HostReader for Recorded<'_> {
     async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
-        // A real fleet makes the script too.
+        // Build the script as a real fleet would, so that benchmarks include its cost.
         std::hint::black_box(request.script());
         request.parse(&self.answer(&format!("{host:?}"), |inventory, plan| probe(inventory.host(host), request, plan)))
     }

@@ -5,10 +5,10 @@ use insta::assert_snapshot;
 use super::fixture::{Command, Fixture, up, up_within};
 use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Route};
 
-/// A title, and what makes it so.
+/// A case's title, and the function that sets it up.
 type Case = (&'static str, fn(&mut Fixture));
 
-/// Each case starts from the rig as it is now.
+/// The refusal of `command` in each case, under the case's title. Each starts from the fixture as it is now.
 async fn refusals(fixture: &mut Fixture, command: &Command, cases: &[Case]) -> String {
     let (world, inventory, mut text) = (fixture.world.clone(), fixture.inventory(), String::new());
     let id = fixture.world.host("m1").files.contains_key(RECORD_PATH).then(|| fixture.record().id);

@@ -12,7 +12,7 @@ registries."corp.example".ca = "ca.pem"
 registries."docker.io" = { user = "hub", password = { file = "password" } }
 proxy = { url = "http://proxy.example:3128", no_proxy = [".corp.example"], user = "a@b", password.file = "password" }"#;
 
-/// `m1` runs containerd, and `w1` Docker.
+/// A fixture in which `m1` runs containerd and `w1` Docker, and the PEM of the registry's authority.
 fn fixture() -> (Fixture, String) {
     let fixture = Fixture::of("1.34.3", "docker", 1, 1);
     let authority = rcgen::generate_simple_self_signed(Vec::new()).unwrap().cert.pem();
@@ -45,7 +45,7 @@ async fn each_runtime_gets_its_own_files_and_no_plan_shows_a_password() {
     for plan in plans {
         let text = ui::plan::text(&plan, Detail::Verbose) + &serde_json::to_string(&plan.view()).unwrap();
         assert!(text.contains("kpush-proxy.env"), "{text}");
-        // The second is how "robot:marker" starts in base64.
+        // The second string is how "robot:marker" starts in base64.
         assert!(!text.contains("marker") && !text.contains("cm9ib3Q6bWFya2Vy"), "{text}");
     }
     fixture.converge().await;
@@ -71,7 +71,7 @@ async fn a_missing_password_stops_only_the_runs_that_need_it() {
     let kept = plan.notes.iter().filter(|note| note.ends_with("so the password stays as the masters have it"));
     assert!(plan.is_empty() && kept.count() == 3, "{:?}", plan.notes);
 
-    // What the masters have is another user's.
+    // With other user names, the passwords that the masters have can no longer stand in.
     fixture.replace("\"robot\"", "\"other\"");
     fixture.replace("\"hub\"", "\"other\"");
     fixture.replace("{ file = \"password\" } }", "{ env = \"KPUSH_TEST_NEVER_SET\" } }");

@@ -1,4 +1,4 @@
-//! `kpush reset` leaves hosts as they were before kpush, however far either of them got.
+//! `kpush reset` leaves hosts as they were before kpush, however far an earlier `up` or `reset` got.
 
 use std::collections::BTreeSet;
 
@@ -27,7 +27,7 @@ fn belongings(fixture: &Fixture) -> BTreeSet<String> {
     lines
 }
 
-/// Hosts with things of their own, some of which kpush replaces.
+/// A fixture whose hosts have files of their own, some of which kpush replaces.
 fn lived_in(masters: usize, workers: usize) -> Fixture {
     let mut fixture = Fixture::new(masters, workers);
     for machine in fixture.world.machines.values_mut() {

@@ -20,7 +20,7 @@ pub fn object(name: &str) -> (ObjectName, Object) {
     (ObjectName::of(&json), Object::from_json(&json))
 }
 
-/// Backs up with the Namespace `before`, makes `after`, and returns the restore.
+/// Takes a backup that has the Namespace `before`, then creates `after`. Returns the command that restores it.
 pub async fn back_up(fixture: &mut Fixture) -> Command {
     fixture.world.api.objects.extend([object("before")]);
     backups::take(fixture, "backup").await.unwrap();
@@ -30,7 +30,7 @@ pub async fn back_up(fixture: &mut Fixture) -> Command {
     Command::Up(Box::new(restore::options(Arc::new(backups::open(&fixture.path("backup")).unwrap()))))
 }
 
-/// Switches the masters off, and lists these in their place.
+/// Switches the masters off and lists new ones instead, each given as a name and the last byte of its address.
 pub fn replace_masters(fixture: &mut Fixture, masters: &[(&str, u8)]) {
     let old = fixture.inventory();
     let (start, rest) = old.split_once("[masters]\nhosts = [").unwrap();
@@ -46,7 +46,7 @@ pub fn record(fixture: &mut Fixture) -> Record {
     serde_json::from_str(&master.files[RECORD_PATH].text).unwrap()
 }
 
-/// The cluster has the backup's data and the inventory's hosts, and nothing runs on files from before.
+/// Asserts that the cluster has the backup's data and the inventory's hosts, and that nothing runs on older files.
 async fn assert_restored(fixture: &mut Fixture) {
     fixture.assert_converged().await;
     let objects = &fixture.world.api.objects;
@@ -134,7 +134,7 @@ async fn workers_that_came_and_went_since_the_backup_keep_their_ranges() {
     assert_restored(&mut fixture).await;
     assert_eq!(fixture.record().hosts, hosts);
 
-    // Now only the hosts themselves know, each by the route to the bridge that its pods are on.
+    // With the old master gone, only the hosts know their pod ranges, from the routes to their bridges.
     fixture.world = world;
     for (name, host) in &hosts {
         fixture.world.host(name.as_str()).facts.routes.push(Route { to: host.pod_range, via: None, mtu: None });
@@ -176,7 +176,7 @@ async fn an_old_master_that_comes_back_is_stopped_and_joins_with_nothing() {
         fixture.problems().await.iter().any(|problem| problem.starts_with("w1: this host has been through a restore"))
     );
 
-    // First in the list, where it would be asked first.
+    // List the old master first, where it would be the first to be asked about the cluster.
     fixture.write("kpush.toml", current.replace("\"m7=", "\"m1=198.51.100.11\", \"m7="));
     fixture.world.log.clear();
     assert!(fixture.plan(&up()).await.disrupts());
@@ -273,7 +273,7 @@ async fn kill_everywhere(mut fixture: Fixture, restore: Command, stride: usize) 
     for count in (1..actions).step_by(stride) {
         fixture.world = world.clone();
         assert!(fixture.execute(&prepared, count).await.is_none());
-        // Shown on a failure.
+        // This output is shown if the test fails.
         println!("killed after action {count}, `{}`", fixture.world.log.last().unwrap());
         tokio::time::sleep(Duration::from_secs(if count % 2 == 0 { 0 } else { 60 })).await;
         let served = fixture.world.log.iter().any(|line| line.ends_with(": start kube-apiserver.service"));

@@ -14,7 +14,7 @@ use crate::plan::Plan;
 use crate::project::Project;
 use crate::ui::{self, Detail};
 
-/// Each case with its inventory and its probes.
+/// Each benchmark case: its name, its inventory file and its folder of recorded probes.
 const CASES: [(&str, &str, &str); 3] = [
     ("install", "kpush.toml", "bare"),
     ("converged", "kpush.toml", "installed"),
@@ -27,7 +27,8 @@ async fn plan(project: &Project, fleet: &Recorded<'_>) -> Plan {
     prepared.unwrap_or_else(|error| panic!("{error}")).plan
 }
 
-/// Three masters and one pool, on flannel. The programs stay in the rig, and are known by their pins.
+/// Records the probes of three masters and one pool, on flannel. The programs are not copied out of the fixture: a
+/// replay knows them by their pins.
 async fn record_into(folder: &Path, hosts: u32) {
     let fixture = Fixture::new(3, 1);
     let first = Ipv4Addr::new(198, 18, 0, 10).to_bits();

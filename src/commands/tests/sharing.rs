@@ -7,7 +7,7 @@ use crate::host::simulated::Machine;
 
 const SIZE: usize = 1 << 20;
 
-/// Of all that its hosts need, only runc is large.
+/// A fixture in which runc is the only large artifact.
 fn fixture(workers: usize) -> Fixture {
     let fixture = Fixture::new(1, workers);
     fixture.publish("runc", "1.5.1", &"x".repeat(SIZE));
@@ -72,7 +72,7 @@ async fn hosts_that_cannot_fetch_or_be_reached_get_uploads() {
     let handicaps: [fn(&mut Machine); 2] =
         [|machine| machine.commands.retain(|name| name != "curl"), |machine| machine.dropped_ports.extend([11260])];
     for handicap in handicaps {
-        // Whether it costs an upload depends on which host happens to get the first.
+        // Whether a handicapped host costs a second upload depends on which host happens to get the first.
         let mut counts = BTreeSet::new();
         for name in ["m1", "w1", "w2", "w3"] {
             let mut fixture = fixture(3);

@@ -18,7 +18,7 @@ async fn a_restore_takes_no_worker_from_masters_that_still_serve() {
     fixture.write("kpush.toml", saved.replace("m1=198.51.100.11", "m9=198.51.100.19"));
     assert_snapshot!(fixture.refusal(&restore).await);
 
-    // The backup knows nothing of these two.
+    // m2 and m3 still block the restore, although the backup does not know them.
     fixture.world.host("m1").on = false;
     assert!(fixture.refusal(&restore).await.contains("still serving: m2, m3"));
     fixture.world.host("m2").on = false;
@@ -50,7 +50,7 @@ async fn a_reset_from_a_copy_with_one_of_productions_addresses_is_refused() {
     }
     assert_snapshot!(said.join("\n\n"));
 
-    // With the same names, and with no API to ask.
+    // The reset is still refused when the copy uses the same host names and no API server answers.
     fixture.world.machines.retain(|address, _| address.starts_with("198."));
     ["m1", "m2", "m3"].into_iter().for_each(|master| fixture.world.host(master).stop("kube-apiserver.service"));
     fixture.write("kpush.toml", staging("11"));

@@ -1,4 +1,4 @@
-//! What a plan says of itself before its steps.
+//! The summary that is printed before a plan's steps.
 
 use insta::assert_snapshot;
 

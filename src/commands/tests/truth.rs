@@ -1,4 +1,4 @@
-//! What kpush reports was observed, and what it could not observe or does not know is not lost.
+//! kpush reports only what it has observed, and does not lose what it could not read or does not understand.
 
 use serde_json::{Value, json};
 
