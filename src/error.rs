@@ -9,6 +9,7 @@ use crate::names::closest;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The class of an error, which decides the exit status and whether a run waits or goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
@@ -54,7 +55,7 @@ impl Error {
         Self::new(Kind::Failed, message)
     }
 
-    /// About a name that is not among `known`, with the likely spelling.
+    /// An error for a name that is not among `known`, which suggests the likely spelling.
     pub fn unknown<'a>(what: &str, name: &str, known: impl IntoIterator<Item = &'a str>) -> Self {
         let known: BTreeSet<&str> = known.into_iter().collect();
         let error = Self::input(format!("there is no {what} named `{name}`"));
@@ -65,7 +66,7 @@ impl Error {
         }
     }
 
-    /// Adds each line of `text` that is not blank, cut short if need be: a host can print one of any length.
+    /// Adds each non-blank line of `text` as evidence. Long lines are cut short, as a host can print any length.
     pub fn evidence(mut self, text: impl AsRef<str>) -> Self {
         let lines = text.as_ref().lines().filter(|line| !line.trim().is_empty());
         self.evidence.extend(lines.map(|line| match line.char_indices().nth(2000) {
@@ -109,7 +110,8 @@ impl Error {
         }
     }
 
-    /// Every value, or else every distinct error: several things that have one source fail in one way.
+    /// Returns every value, or else fails with every distinct error. Duplicates are dropped, as one cause can fail
+    /// several results alike.
     pub fn gather<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<Vec<T>> {
         let (mut values, mut errors) = (Vec::new(), Vec::new());
         for result in results {

@@ -1,4 +1,4 @@
-//! What work reports while it runs. Work never prints; a display in `ui` listens.
+//! The events that a run reports as it works. The working code never prints; a display in `ui` listens.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -30,12 +30,12 @@ pub enum Event {
         action: &'static str,
         target: String,
         state: Progress,
-        /// It is part of going back after a failure.
+        /// Whether the step is part of an undo after a failure.
         undo: bool,
         #[serde(skip)]
         bookkeeping: bool,
     },
-    /// Bytes on the move. `what` tells transfers apart; the last report has `done == total`.
+    /// The progress of an upload or download. `what` tells transfers apart; the last report has `done == total`.
     Transfer {
         /// The receiver, or none for a download to this machine.
         host: Option<HostName>,
@@ -53,7 +53,7 @@ pub enum Progress {
     Failed,
 }
 
-/// Where events go, and the one thing that comes back. Cheap to clone.
+/// A handle that sends events to the display, and carries the operator's interrupt back to the work. Cheap to clone.
 #[derive(Clone)]
 pub struct Events {
     listener: Arc<dyn Fn(Event) + Send + Sync>,

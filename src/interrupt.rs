@@ -1,9 +1,9 @@
-//! The operator's request that a run stop. Work that writes heeds it, and ends where that is safe.
+//! The operator's request to stop a run. Work that writes to hosts checks for it, and stops only where that is safe.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
-/// Clones share one request. A new one has had none.
+/// A flag that is set when the operator asks to stop. Clones share it.
 #[derive(Clone, Default)]
 pub struct Interrupt(Arc<State>);
 
@@ -13,7 +13,7 @@ struct State {
     heeders: AtomicUsize,
 }
 
-/// While this lives, a request is left to the work. At any other time there is nothing to finish.
+/// Marks work that will stop by itself when asked. While none exists, a signal ends the process at once.
 pub struct Heeding<'a>(&'a State);
 
 impl Interrupt {

@@ -1,5 +1,5 @@
-//! Takes a mutex whatever became of its last holder. Every critical section in kpush leaves its
-//! value whole, so poison means nothing.
+//! Locks a mutex even if its last holder panicked. Every critical section in kpush leaves its value consistent, so
+//! poisoning can be ignored.
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

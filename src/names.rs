@@ -97,7 +97,7 @@ impl FromStr for Digest {
     }
 }
 
-/// A file known by its content, wherever it is.
+/// A file identified by its digest and size, wherever it is stored.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Blob {
     pub digest: Digest,
@@ -115,7 +115,7 @@ pub enum Arch {
 impl FromStr for Arch {
     type Err = String;
 
-    /// Takes `uname -m`'s spellings too.
+    /// Parses an architecture, in Kubernetes' spelling or in that of `uname -m`.
     fn from_str(text: &str) -> Result<Self, String> {
         match text.trim().to_ascii_lowercase().as_str() {
             "amd64" | "x86_64" => Ok(Self::Amd64),
@@ -134,7 +134,7 @@ impl fmt::Display for Arch {
     }
 }
 
-/// The candidate that `typed` is most likely a slip for.
+/// The candidate that `typed` is most likely a typo of, if any is close enough.
 pub fn closest<'a>(typed: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let typed = typed.to_lowercase();
     candidates
@@ -166,7 +166,7 @@ pub fn command_line(words: impl IntoIterator<Item = impl AsRef<str>>) -> String 
     Vec::from_iter(words.into_iter().map(|word| quote(word.as_ref()))).join(" ")
 }
 
-/// For property tests, which try the same cases on every run.
+/// A proptest configuration with fixed randomness, so that every run tries the same cases.
 #[cfg(test)]
 pub fn seeded(cases: u32) -> proptest::test_runner::Config {
     let rng_seed = proptest::test_runner::RngSeed::Fixed(1);

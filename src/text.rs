@@ -1,5 +1,5 @@
-//! Text that many hosts may have alike, such as the list of them all. It is held and hashed once,
-//! or a plan would grow with the square of the number of hosts.
+//! Shared text, for content that many hosts have alike, such as the list of all hosts. It is held and hashed once, or a
+//! plan would grow with the square of the number of hosts.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -11,12 +11,13 @@ use serde::{Serialize, Serializer};
 use crate::mutex::lock;
 use crate::names::Digest;
 
-/// From this size on, equal texts that were made apart become one.
+/// The size from which equal texts share one allocation, even if they were made separately.
 const LARGE: usize = 2 << 10;
 
-/// The latest large text of each length.
+/// The latest large text of each length, which a new text is compared with in order to share it.
 static LATEST: Mutex<BTreeMap<usize, Weak<Inner>>> = Mutex::new(BTreeMap::new());
 
+/// An immutable string that is cheap to clone and caches its digest.
 #[derive(Clone, Default)]
 pub struct Text(Arc<Inner>);
 

@@ -1,5 +1,5 @@
-//! The backup's file: a tar archive, followed by a line with the digest of all that comes before it, and
-//! as a rule encrypted. The snapshot passes through in pieces, and is never in memory whole.
+//! Writes and reads a backup file: a tar archive, then a line with the archive's digest, usually all encrypted. The
+//! snapshot passes through in pieces, and is never in memory whole.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -20,7 +20,7 @@ use crate::probe::{TEXT_LIMIT, read_stored, to_stored};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::{self, Record};
 
-/// Format 2 adds the tokens and the encryption keys, which a kpush that knows format 1 would pass over.
+/// The format that this kpush writes. Format 2 added the tokens and encryption keys, which an older kpush would ignore.
 pub const FORMAT: u32 = 2;
 
 const MANIFEST: &str = "backup.json";
@@ -30,17 +30,17 @@ const TOKENS: &str = "known_tokens.csv";
 const ENCRYPTION: &str = "encryption.yaml";
 const BLOCK: u64 = 512;
 const SNAPSHOT: &str = "snapshot.db";
-/// 64 hexadecimal digits and a newline.
+/// The length of the digest line that ends the file: 64 hexadecimal digits and a newline.
 const SEAL: u64 = 65;
 
-/// The first entry in every format, so that a newer one can be told from a damaged one.
+/// A backup's description. It is the first entry in every format, so that a newer format can be told from damage.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Manifest {
     pub format: u32,
     pub cluster: String,
-    /// In RFC 3339.
+    /// When the backup was taken, in RFC 3339.
     pub taken: String,
-    /// The version that wrote it.
+    /// The version of kpush that wrote the backup.
     pub kpush: String,
 }
 
@@ -61,11 +61,11 @@ pub struct Contents<'a> {
     pub keys: &'a Keys,
     pub record: &'a Record,
     pub backup_secrets: BackupSecrets,
-    /// Files for people, by their paths in the archive.
+    /// Files that a restore does not read, such as the inventory, by their paths in the archive.
     pub others: BTreeMap<String, Vec<u8>>,
 }
 
-/// The snapshot within a file that stays open, so that its key is asked for only once.
+/// The snapshot's position in a backup file. The file stays open, so that its passphrase is asked for only once.
 struct Opened {
     file: Mutex<Box<dyn Clear>>,
     offset: u64,
@@ -85,7 +85,7 @@ impl Stretch for Opened {
     }
 }
 
-/// Of an entry that only root may read.
+/// A tar header for an entry that only root may read.
 pub fn header(size: u64, mtime: u64) -> tar::Header {
     let mut header = tar::Header::new_gnu();
     header.set_size(size);
@@ -97,7 +97,7 @@ pub fn header(size: u64, mtime: u64) -> tar::Header {
 }
 
 impl Contents<'_> {
-    /// The archive up to the first byte of a snapshot of this size.
+    /// The archive's bytes up to where the snapshot's data begins, for a snapshot of `size` bytes.
     fn head(&self, size: u64) -> io::Result<Vec<u8>> {
         let mtime = taken_at(self.manifest).unwrap_or_default();
         let own = [
@@ -116,7 +116,8 @@ impl Contents<'_> {
         Ok(std::mem::take(archive.get_mut()))
     }
 
-    /// `next` gives the snapshot's pieces, `size` bytes in all. A backup whose snapshot is unsound never gets its end.
+    /// Writes and publishes the backup. `next` gives the snapshot's pieces, `size` bytes in all. If the snapshot fails
+    /// etcd's own digest, the final digest line is never written, so the output cannot pass for a backup.
     pub async fn write(
         &self,
         (draft, encryptor): (BackupOutput, Option<age::Encryptor>),
@@ -144,14 +145,14 @@ impl Contents<'_> {
         if !is_snapshot_size(size) || database.finalize()[..] != digest[..] {
             return Err(unsound());
         }
-        // tar fills an entry's last block up, and ends with two empty ones.
+        // tar pads an entry to a whole block, and ends the archive with two empty blocks.
         put(&vec![0; (size.next_multiple_of(BLOCK) - size + 2 * BLOCK) as usize])?;
         writeln!(out.writer(), "{}", Digest::from_hasher(whole)).map_err(unwritable)?;
         out.finish().and_then(BackupOutput::publish).map_err(unwritable)
     }
 }
 
-/// In seconds since 1970.
+/// When the backup was taken, in seconds since 1970.
 pub fn taken_at(manifest: &Manifest) -> Option<u64> {
     Some(humantime::parse_rfc3339(&manifest.taken).ok()?.duration_since(std::time::UNIX_EPOCH).ok()?.as_secs())
 }
@@ -167,7 +168,7 @@ pub fn hash(mut hasher: Sha256, mut input: impl Read) -> io::Result<Sha256> {
 }
 
 impl Backup {
-    /// Reads every byte, and refuses the file if any is not as it was written.
+    /// Opens a backup file. It reads every byte, and refuses the file if any is not as it was written.
     pub fn open(file: &Path, keyring: &Keyring) -> Result<Self> {
         read(file, keyring).map_err(|error| error.at(file.display()))
     }
@@ -193,7 +194,7 @@ fn parse<T: serde::de::DeserializeOwned>(name: &str, bytes: Option<&Vec<u8>>, fo
 
 fn read(path: &Path, keyring: &Keyring) -> Result<Backup> {
     let unreadable = |error: io::Error| Error::input(format!("cannot read it: {error}"));
-    // It is read once here and again for each master, and opening a pipe would wait for its writer.
+    // The file is read here and again for each master, which a pipe does not allow. Opening one could also hang.
     if !path.metadata().map_err(unreadable)?.is_file() {
         return Err(Error::input("this is not a regular file"));
     }
@@ -203,7 +204,7 @@ fn read(path: &Path, keyring: &Keyring) -> Result<Backup> {
         io::ErrorKind::InvalidData | io::ErrorKind::UnexpectedEof => cut(),
         _ => unreadable(error),
     };
-    // Whatever fails to decrypt is a damaged backup, and must not pass for something else than a backup.
+    // Decrypt the first chunk before parsing, so that a failure is reported as damage and not as "not a backup".
     let mut start = Vec::new();
     file.by_ref().take(1 << 16).read_to_end(&mut start).map_err(unsound)?;
     let first = first_entry(&start)
@@ -253,7 +254,7 @@ fn is_sealed(file: &mut Box<dyn Clear>) -> io::Result<bool> {
     Ok(small(file)? == format!("{digest}\n").as_bytes())
 }
 
-/// etcd ends a snapshot with the SHA-256 of its database, whose size is a whole number of sectors.
+/// Whether a snapshot can have this size: a database of whole 512-byte sectors, and then its 32-byte SHA-256.
 fn is_snapshot_size(size: u64) -> bool {
     size % 512 == 32 && size != 32
 }

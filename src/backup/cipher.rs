@@ -1,6 +1,7 @@
-//! Who can open a backup, and opening one. An encrypted backup is an ordinary age file.
+//! Encrypts and decrypts backups. An encrypted backup is an ordinary age file, which `age` itself can open.
 
-// age prefers its post-quantum keys, but operators have X25519 and SSH keys, and Debian's age knows no others.
+// age deprecates other keys in favour of post-quantum ones, but operators have X25519 and SSH keys, and Debian's age
+// knows no others.
 #![expect(deprecated)]
 
 use std::fs::{self, File};
@@ -31,15 +32,16 @@ pub enum Cipher {
     Unencrypted,
 }
 
+/// A public key that a backup is encrypted to.
 pub struct Recipient {
     /// The public key, without a comment.
     pub text: String,
     key: Box<dyn age::Recipient>,
-    /// Where its private key is, if the operator named `NAME.pub` and keeps the pair together.
+    /// Where the private key probably is: the file `NAME`, if this key was read from `NAME.pub`.
     beside: Option<PathBuf>,
 }
 
-/// Where passphrases come from.
+/// Where passphrases come from: the environment first, and then the terminal.
 #[derive(Default)]
 pub struct Passphrases {
     pub given: Option<SecretString>,
@@ -53,7 +55,8 @@ impl Passphrases {
         Ok(Self { given: given.map(SecretString::from), prompter })
     }
 
-    /// For a new backup. One that is typed is typed twice, since a slip would lock the backup for good.
+    /// The passphrase for a new backup. On a terminal it is asked for twice, since a typo would lock the backup for
+    /// good.
     pub fn choose(self) -> Result<SecretString> {
         if let Some(given) = self.given {
             return Ok(given);
@@ -89,7 +92,7 @@ impl Passphrases {
 }
 
 impl Recipient {
-    /// `given` is a public key, or a file with one on each line. A file's path counts from `base`.
+    /// Reads recipients from `given`: a public key, or a file with one on each line. A relative path starts at `base`.
     pub fn read(given: &str, base: &Path) -> Result<Vec<Self>> {
         let given = given.trim();
         let path = folder::locate(base, Path::new(given));
@@ -107,7 +110,7 @@ impl Recipient {
         .map_err(|error| error.at(path.display()))
     }
 
-    /// No error quotes the text, which may be a private key that was given by mistake.
+    /// Parses one public key. No error quotes the text, which may be a private key that was given by mistake.
     fn parse(text: &str, beside: Option<PathBuf>) -> Result<Self> {
         let text = Vec::from_iter(text.split_whitespace().take(2)).join(" ");
         let key: Box<dyn age::Recipient> = if let Ok(key) = text.parse::<age::x25519::Recipient>() {
@@ -129,7 +132,8 @@ impl Recipient {
         Ok(Self { text, key, beside })
     }
 
-    /// Whether an agent holds the key, and none of `files` has it in a form that age reads.
+    /// Whether the private key is in an SSH agent, which cannot decrypt, and in none of `files` in a form that age
+    /// reads.
     pub fn is_only_in_agent(&self, in_agents: &[String], files: &[PathBuf]) -> bool {
         let public = |path: &PathBuf| {
             let file = File::open(Some(path).filter(|path| path.is_file())?).ok()?;
@@ -141,14 +145,15 @@ impl Recipient {
     }
 }
 
-/// What encrypts, if anything does, on the way to `W`.
+/// A writer that passes bytes on to `W`, encrypted or in the clear.
 pub enum Sealing<W> {
     Encrypted(StreamWriter<W>),
     Clear(W),
 }
 
 impl Cipher {
-    /// Refuses recipients of which none could open the backup. Returns a warning for each that only others make up for.
+    /// Fails if every recipient's private key is only in an SSH agent, as nobody could then open the backup. If only
+    /// some are, returns a warning for each of those.
     pub fn check_openable(&self, in_agents: &[String], files: &[PathBuf]) -> Result<Vec<String>> {
         let Self::Recipients(recipients) = self else { return Ok(Vec::new()) };
         let locked = recipients.iter().filter(|recipient| recipient.is_only_in_agent(in_agents, files));
@@ -163,7 +168,8 @@ impl Cipher {
         ))
     }
 
-    /// Does all that can fail or take long before any byte is written.
+    /// The encryptor, or None for an unencrypted backup. Making it can fail or be slow, so do so before writing
+    /// anything.
     pub fn encryptor(&self) -> Result<Option<Encryptor>> {
         let encryptor = match self {
             Self::Unencrypted => return Ok(None),
@@ -219,7 +225,7 @@ fn with_passphrase<R: Read>(input: R, passphrase: SecretString) -> Result<Option
     decrypt(input, &identity)
 }
 
-/// None if the file is not for this identity.
+/// A reader of the decrypted bytes, or None if the file is not encrypted to this identity.
 fn decrypt<R: Read>(input: R, identity: &dyn Identity) -> Result<Option<age::stream::StreamReader<R>>> {
     match Decryptor::new(input).and_then(|decryptor| decryptor.decrypt([identity].into_iter())) {
         Ok(stream) => Ok(Some(stream)),
@@ -233,6 +239,7 @@ fn bad_header(error: &DecryptError) -> Error {
 }
 
 impl Keyring {
+    /// Opens a backup file for reading, and decrypts it if it is an age file.
     pub fn open(&self, path: &Path) -> Result<Box<dyn Clear>> {
         let unreadable = |error: io::Error| Error::input(format!("cannot read it: {error}"));
         let input = || File::open(path).map(BufReader::new).map_err(unreadable);

@@ -12,6 +12,7 @@ use sha2::{Digest as _, Sha256};
 use super::archive::hash;
 use crate::error::{Error, Result};
 
+/// A backup's destination: a file that is still unnamed, or a stream such as standard output.
 pub enum BackupOutput {
     File { file: File, out: PathBuf, written: Sha256 },
     Stream(Box<dyn Write>),
@@ -41,7 +42,7 @@ impl BackupOutput {
         }
     }
 
-    /// Reads a file back, and gives it its name.
+    /// Finishes the output. A file is synced, read back to verify it, and only then given its name.
     pub fn publish(mut self) -> io::Result<()> {
         self.flush()?;
         let Self::File { mut file, out, written } = self else { return Ok(()) };
@@ -50,7 +51,7 @@ impl BackupOutput {
         if hash(Sha256::new(), &file)?.finalize() != written.finalize() {
             return Err(io::Error::other("it does not read back as it was written"));
         }
-        // Only Linux can give a name to a file that has none, and not on every filesystem.
+        // Only Linux can link an unnamed file, and not on every filesystem. Elsewhere, copy it.
         if linkat(CWD, format!("/proc/self/fd/{}", file.as_raw_fd()), CWD, &out, AtFlags::SYMLINK_FOLLOW).is_err() {
             let mut named = File::options().write(true).create_new(true).mode(0o600).open(&out)?;
             let copied = file.rewind().and_then(|()| io::copy(&mut file, &mut named)).and_then(|_| named.sync_all());

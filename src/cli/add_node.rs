@@ -1,4 +1,4 @@
-//! `kpush add-node`
+//! `kpush add-node`: adds hosts to the inventory, and converges with them going first.
 
 use std::net::Ipv4Addr;
 

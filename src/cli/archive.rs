@@ -1,4 +1,5 @@
-//! An archive may be made again in place, but a slip in `--out` must not cost another file.
+//! Guards the `--out` of `bundle` and `diagnose`: it may replace an earlier archive of the same kind, but no other
+//! file.
 
 use std::fs::File;
 use std::io::Read;

@@ -1,4 +1,4 @@
-//! `kpush backup`
+//! `kpush backup`: chooses the encryption and the destination, and takes a backup.
 
 use std::io::{self, IsTerminal as _};
 use std::path::{Path, PathBuf};
@@ -38,7 +38,7 @@ impl Backup {
             return Err(Error::input("`--out -` needs standard output for the backup alone")
                 .help("send it to a pipe or a file, and leave out --json"));
         }
-        // Nobody should type a passphrase for a file that cannot be written.
+        // Try the output first, so that nobody types a passphrase for a file that cannot be written.
         self.draft()?;
         let cipher = self.cipher(project, ui)?;
         let (fleet, mut lock_wait) = (connect(project, ui).await, LockWait::new(global.lock_timeout));
@@ -110,7 +110,8 @@ impl Backup {
     }
 }
 
-/// Asks the agents that the hosts were dialled with, and looks for private keys where SSH keeps them.
+/// Fails if no recipient could decrypt the backup because their SSH keys are only in agents. It asks the agents that
+/// the hosts were dialled with, and looks for key files where SSH keeps them.
 async fn check_openable(cipher: &Cipher, fleet: &Remote, ui: &Ui) -> Result<()> {
     if !matches!(cipher, Cipher::Recipients(all) if all.iter().any(|key| key.text.starts_with("ssh-"))) {
         return Ok(());

@@ -1,4 +1,4 @@
-//! `kpush bundle`
+//! `kpush bundle`: packs every artifact and image into one file, without touching a host.
 
 use std::path::PathBuf;
 
@@ -35,7 +35,7 @@ struct Packed {
 impl Bundle {
     pub async fn run(self, mut project: Project, ui: &Ui) -> Result<Outcome> {
         archive::check_replaceable(&self.out, "a bundle", "bundle.json", |file| file)?;
-        // With KPUSH_BUNDLE set for the other commands, this is still how that file is made.
+        // Ignore KPUSH_BUNDLE, which may be set for other commands: a bundle is made from the sources, not from itself.
         project.sourcing.bundle = None;
         let arches = self.arch.iter().copied().collect();
         let (index, size) = bundle(&project, &arches, &self.out, OffsetDateTime::now_utc(), &ui.events).await?;

@@ -1,4 +1,4 @@
-//! `kpush certs`
+//! `kpush certs`: lists the cluster's certificates, or renews them.
 
 use clap::{Args, Subcommand};
 use time::OffsetDateTime;

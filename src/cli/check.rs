@@ -1,4 +1,4 @@
-//! `kpush check`
+//! `kpush check`: tests the cluster, and turns the verdict into an exit status.
 
 use std::time::Duration;
 

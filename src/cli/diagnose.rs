@@ -1,4 +1,4 @@
-//! `kpush diagnose`
+//! `kpush diagnose`: writes a compressed archive of diagnostics that only its owner may read.
 
 use std::path::PathBuf;
 

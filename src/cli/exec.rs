@@ -1,4 +1,4 @@
-//! `kpush exec`
+//! `kpush exec`: runs a command on many hosts, dialling only those that may be within the limit.
 
 use std::time::Duration;
 

@@ -1,4 +1,4 @@
-//! `kpush fetch`
+//! `kpush fetch`: downloads and pins the artifacts, and copies them to `--out` if that is given.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -35,7 +35,7 @@ impl Fetch {
             let Some(out) = &self.out else { break };
             let folder = out.join(file.arch.to_string()).join(&file.artifact);
             let copy = folder.join(&file.file);
-            // By way of another name: the source may be the very file that is written.
+            // Write under a temporary name first, as the source may be the very file that is being replaced.
             let write = || {
                 fs::create_dir_all(&folder)?;
                 let mut new = crate::atomic::create(&copy, 0o600)?;

@@ -1,4 +1,4 @@
-//! `kpush init`
+//! `kpush init`: writes a first inventory, never over an existing file, and keeps secrets out of git.
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read as _, Write as _};
@@ -14,7 +14,7 @@ use crate::inventory::{self, Access, Source, starter};
 use crate::playbook::release::{self, Release};
 use crate::ui::Ui;
 
-/// What kpush's commands write that holds secrets, under the names that the docs give it.
+/// The `.gitignore` patterns for the backups and kubeconfigs that kpush writes, under the names that the docs use.
 const IGNORED: [&str; 4] = ["*.backup", "*.backup.age", "kubeconfig", "*.kubeconfig"];
 
 #[derive(Args)]
@@ -43,7 +43,8 @@ impl Init {
             let mirror = self.mirror.iter().map(|url| format!("mirror = {}\n\n", toml_edit::Value::from(url.trim())));
             String::from_iter(mirror.chain([text]))
         };
-        // All else is checked before anything is asked of the network.
+        // Validate the arguments with a stand-in version first, so that a mistake is reported before any network
+        // request.
         let suggested = release::suggested();
         let mirror = inventory::parse(starter(&suggested).as_bytes(), "the new inventory")?.mirror;
         let access = Access { mirror: mirror.map(|mirror| mirror.url), ..Access::default() };
@@ -69,7 +70,7 @@ impl Init {
     }
 }
 
-/// Only appends, and leaves out each pattern that the file has already, or has turned off.
+/// Appends the `IGNORED` patterns to a `.gitignore`, except those that it already has or negates with `!`.
 fn ignore_secrets(path: &Path) -> io::Result<()> {
     let (mut file, mut bytes) = (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
     file.read_to_end(&mut bytes)?;

@@ -1,4 +1,4 @@
-//! `kpush kubeconfig`
+//! `kpush kubeconfig`: issues a kubeconfig, and prints it or merges it into a file.
 
 use std::fs::{File, Permissions};
 use std::io;
@@ -44,7 +44,7 @@ fn name(text: &str) -> Result<String, String> {
     Ok(text.to_owned())
 }
 
-/// A certificate cannot be revoked, so none is issued for longer than the hosts' own.
+/// Parses `--ttl`. A certificate cannot be revoked, so none is issued for more than a year.
 fn life(text: &str) -> Result<Duration, String> {
     let life = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     let allowed = Duration::try_from(life).ok().filter(|life| (Duration::MINUTE..=Duration::days(366)).contains(life));
@@ -58,7 +58,7 @@ fn https(text: &str) -> Result<String, String> {
     }
 }
 
-/// The shell makes the file of `>FILE` with the umask's mode, which usually lets everyone read it.
+/// Sets mode 0600 on standard output if it is a file. The shell's `>FILE` usually makes one that everyone can read.
 fn keep_output_private() -> io::Result<()> {
     let output = File::from(io::stdout().as_fd().try_clone_to_owned()?);
     let metadata = output.metadata()?;

@@ -1,4 +1,4 @@
-//! Waiting for another run's lock.
+//! Waits for another run to release the lock, for no longer than `--lock-timeout`.
 
 use std::time::{Duration, Instant};
 
@@ -7,6 +7,7 @@ use crate::event::Events;
 
 const PAUSE: Duration = Duration::from_secs(2);
 
+/// One command's wait for the lock, across all of its attempts.
 pub struct LockWait {
     began: Instant,
     limit: Duration,
@@ -18,7 +19,7 @@ impl LockWait {
         Self { began: Instant::now(), limit, told: false }
     }
 
-    /// Whether to try again after `error`, and if so only after a pause.
+    /// Whether to try again: true, after a pause, if `error` says that the lock is held and there is time left.
     pub async fn waits_out(&mut self, error: &Error, events: &Events) -> bool {
         if error.kind != Kind::Locked || self.began.elapsed() >= self.limit {
             return false;

@@ -1,4 +1,5 @@
-//! The command line: a file for each command, and wiring only.
+//! The command line, with a file for each command. It only parses arguments, calls `commands` or `pipeline`, and hands
+//! the result to `ui`.
 
 mod add_node;
 mod archive;
@@ -146,7 +147,7 @@ enum Command {
     Manual { folder: PathBuf },
 }
 
-/// The statuses of a command that has a result.
+/// The exit status of a command that ended with a result and not with an error.
 #[derive(Clone, Copy)]
 enum Outcome {
     Done = 0,

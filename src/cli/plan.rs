@@ -1,4 +1,4 @@
-//! `kpush plan`
+//! `kpush plan`: shows what `up` would do, without taking the lock or changing a host.
 
 use clap::Args;
 use time::OffsetDateTime;

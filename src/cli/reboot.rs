@@ -1,4 +1,4 @@
-//! `kpush reboot`
+//! `kpush reboot`: runs a rolling reboot as an ordinary plan.
 
 use clap::Args;
 use clap::builder::NonEmptyStringValueParser;

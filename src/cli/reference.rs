@@ -1,4 +1,4 @@
-//! `kpush completions`, `kpush schema` and the manual pages: what kpush can say of itself.
+//! `kpush completions`, `kpush schema` and the manual pages. None of them needs an inventory.
 
 use std::fs;
 use std::path::Path;

@@ -1,4 +1,4 @@
-//! `kpush remove-node`
+//! `kpush remove-node`: works out which hosts are meant, and converges with them leaving.
 
 use clap::Args;
 

@@ -1,4 +1,4 @@
-//! `kpush render`
+//! `kpush render`: writes each host's files into a local folder, without touching a host.
 
 use std::fs;
 use std::path::PathBuf;

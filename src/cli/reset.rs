@@ -1,4 +1,4 @@
-//! `kpush reset`
+//! `kpush reset`: wipes the cluster's hosts, as an ordinary plan.
 
 use super::{Global, Outcome, connect, up};
 use crate::error::Result;

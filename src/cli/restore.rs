@@ -1,4 +1,4 @@
-//! `kpush restore`
+//! `kpush restore`: opens a backup, from a file or from the masters, and converges from it.
 
 use std::path::PathBuf;
 use std::sync::Arc;

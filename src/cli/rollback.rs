@@ -1,4 +1,4 @@
-//! `kpush rollback`
+//! `kpush rollback`: rolls a component back to the build that the record has for it.
 
 use clap::Args;
 

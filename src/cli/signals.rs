@@ -1,4 +1,5 @@
-//! Ctrl-C and SIGTERM. The first asks a run that is writing to stop; any other ends the process.
+//! Handles Ctrl-C and SIGTERM. While a run is writing, the first signal asks it to stop safely. A second signal, or one
+//! at any other time, ends the process.
 
 use std::time::Duration;
 
@@ -7,17 +8,17 @@ use tokio::signal::unix::{SignalKind, signal};
 use crate::error::{Error, Result};
 use crate::event::Events;
 
-/// `timeout` signals its command and then the command's group, which is one request and not two.
+/// Signals this close together count as one, because `timeout` signals its command and then the command's group.
 const ECHO: Duration = Duration::from_millis(100);
 
-/// What it means for a command to be stopped while it writes nothing.
+/// Whether a signal while nothing is being written is a failure, or the command's normal end, as it is for `watch`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stopping {
     CutsItShort,
     IsHowItEnds,
 }
 
-/// The listener is a task of its own, as the command's thread may be waiting at a prompt.
+/// Starts handling signals, in a task of its own because the command's thread may be blocked at a prompt.
 pub fn listen(events: &Events, stopping: Stopping) -> Result<()> {
     let kinds = [SignalKind::interrupt(), SignalKind::terminate()];
     let open = |kind| signal(kind).map_err(|error| Error::failed(format!("cannot listen for signals: {error}")));
@@ -37,7 +38,7 @@ pub fn listen(events: &Events, stopping: Stopping) -> Result<()> {
                     events.warn("stopping once the steps in flight have ended; interrupt again to leave at once");
                 }
                 None if stopping == Stopping::IsHowItEnds => std::process::exit(0),
-                // What a shell reports of a process that the signal has killed.
+                // 128 plus the signal's number is the status that a shell reports for a killed process.
                 _ => std::process::exit(128 + kind.as_raw_value()),
             }
         }

@@ -1,4 +1,4 @@
-//! `kpush status`
+//! `kpush status`: shows what runs where, and exits as degraded unless the cluster is healthy.
 
 use clap::Args;
 use time::OffsetDateTime;

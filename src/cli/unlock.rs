@@ -1,4 +1,4 @@
-//! `kpush unlock`
+//! `kpush unlock`: breaks another run's lock, and says whose it was.
 
 use serde_json::json;
 

@@ -1,4 +1,5 @@
-//! `kpush up`, and the way in which every command that changes hosts runs its plan.
+//! `kpush up`, and the sequence that every command that changes hosts shares: plan, check, ask, execute. A plan that
+//! disrupts never runs without approval.
 
 use std::io::{self, IsTerminal as _};
 use std::time::{Duration, Instant};
@@ -30,22 +31,24 @@ impl Up {
     }
 }
 
-/// On what terms a plan is carried out.
+/// The conditions for executing a plan, from `--yes`, `--dry-run`, `--expect` and `--lock-timeout`.
 pub struct Terms {
     pub approval: Approval,
     pub expect: Option<Digest>,
     pub lock_timeout: Duration,
 }
 
+/// Whether the operator has agreed to the plan in advance.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Approval {
-    /// A plan that disrupts is asked about.
+    /// Ask on the terminal if the plan disrupts anything.
     Ask,
     Given,
     /// The plan is only shown.
     Withheld,
 }
 
+/// A run's error, with whether it came before execution began or midway, when hosts may have changed.
 pub enum Stopped {
     Unstarted(Error),
     Midway(Error),
@@ -64,7 +67,7 @@ impl From<Stopped> for Error {
     }
 }
 
-/// Plans and runs. While another run has the lock it plans anew each time, as that run changes the hosts.
+/// Plans and executes a run. While another run holds the lock it waits and plans again, as that run changes the hosts.
 pub async fn converge(
     project: &Project,
     fleet: &Remote,
@@ -113,7 +116,7 @@ async fn attempt(
     }
 }
 
-/// Prints a plan that `runner` would carry out.
+/// Prints a plan without executing it. `runner` names what would execute it, for the warning that it would be refused.
 pub fn show(prepared: &Prepared, runner: &str, ui: &Ui) -> Result<Outcome> {
     let (plan, outcome) = (&prepared.plan, warn(prepared, ui));
     if let Err(refusal) = prepared.check_losses() {
@@ -126,7 +129,7 @@ pub fn show(prepared: &Prepared, runner: &str, ui: &Ui) -> Result<Outcome> {
     Ok(outcome)
 }
 
-/// Shows the plan's notes and the hosts that it leaves out, which make the outcome a degraded one.
+/// Warns of the plan's notes and of the hosts that it leaves out. Returns `Degraded` if it leaves any out.
 fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
     prepared.plan.notes.iter().for_each(|note| ui.events.warn(note));
     for error in &prepared.silent {

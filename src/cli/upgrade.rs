@@ -1,4 +1,4 @@
-//! `kpush upgrade`
+//! `kpush upgrade`: edits a component's version in the inventory, and rolls it out.
 
 use std::path::{self, Path};
 
@@ -37,7 +37,8 @@ pub struct Upgrade {
     draining: Draining,
 }
 
-/// A path is typed from the working folder, and saved from the inventory's.
+/// Parses `--from`. A path is typed relative to the working folder, and is saved relative to the inventory's `folder`
+/// if it lies inside that.
 fn source(text: &str, folder: &Path) -> Result<Source> {
     if url::image_has_login(text.strip_prefix("image:").unwrap_or(text)) {
         Err(Error::input("--from: the source is saved in the inventory, so it may not hold a login")

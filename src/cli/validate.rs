@@ -1,4 +1,4 @@
-//! `kpush validate`
+//! `kpush validate`: loads and renders the project, to find mistakes without touching a host.
 
 use serde_json::{Value, json};
 use time::OffsetDateTime;
@@ -28,7 +28,7 @@ pub fn run(project: &Project, ui: &Ui) -> Result<Outcome> {
     Ok(Outcome::Done)
 }
 
-/// In every text, since a flag or one of `vars` can be a URL as well as a source can.
+/// Hides the secret parts of URLs in every string, since a flag or one of `vars` can hold a URL just as a source can.
 fn hide_urls(value: &mut Value) {
     match value {
         Value::String(text) => *text = url::hidden(text),

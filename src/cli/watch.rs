@@ -1,4 +1,4 @@
-//! `kpush watch`
+//! `kpush watch`: polls the folder and the hosts, and converges when `commands::watch` says so. It destroys nothing.
 
 use std::time::{Duration, Instant};
 
@@ -35,7 +35,7 @@ fn destination(host: &Host) -> String {
 }
 
 impl Watch {
-    /// Ends only when it is stopped. It fails only if that cuts a run short.
+    /// Watches until a signal stops it. A failed run is retried, and is an error only if the signal cut it short.
     pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         if let Drain::Evict(Eviction { unmanaged_pods: true, .. } | Eviction { empty_dirs: true, .. }) =
             self.bystanders.options().drain
@@ -59,7 +59,8 @@ impl Watch {
                         return Ok(Outcome::Done);
                     }
                 }
-                // An editor may be halfway through saving. Nothing runs from the last good copy: it is out of date.
+                // An editor may be halfway through saving, so report once and keep polling. The last good copy is out
+                // of date, so nothing runs from it.
                 Err(error) if complaint.as_ref() != Some(&error) => ui.error(complaint.insert(error)),
                 Err(_) => {}
             }
@@ -78,7 +79,7 @@ impl Watch {
         let mut options = self.bystanders.options();
         options.newcomers = hosts.iter().filter(|host| booted.contains(&destination(host))).map(Host::id).collect();
         ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
-        // Nobody is there to ask. A plan that would destroy something is refused all the same.
+        // Nobody is there to ask, so disruption is approved. A plan that would destroy something is still refused.
         let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };
         match up::converge(project, fleet, &options, &terms, ui).await {
             Ok(_) => watcher.succeeded(look),

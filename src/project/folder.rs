@@ -1,4 +1,4 @@
-//! Reads the text files beside an inventory.
+//! Reads the text files beside an inventory, none of which may be larger than `MAX_BYTES`.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -12,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::inventory::{self, AddonSource, Inventory, MAX_BYTES};
 use crate::playbook::{AddonFiles, outside_name};
 
+/// The error for a file that cannot be read. It does not quote a "path" that is really a pasted private key.
 pub fn unreadable(path: &Path, error: &io::Error) -> Error {
     if ["AGE-SECRET-KEY", "PRIVATE KEY"].iter().any(|words| path.to_string_lossy().contains(words)) {
         return Error::input("a private key was given in place of a file's name")
@@ -24,13 +25,13 @@ pub fn unreadable(path: &Path, error: &io::Error) -> Error {
     }
 }
 
-/// Where a path that the inventory names is. It may start with `~`.
+/// Resolves a path from the inventory: against the home folder if it starts with `~`, and otherwise against `folder`.
 pub fn locate(folder: &Path, path: &Path) -> PathBuf {
     let in_home = path.strip_prefix("~").ok().zip(std::env::var_os("HOME"));
     in_home.map_or_else(|| folder.join(path), |(rest, home)| PathBuf::from(home).join(rest))
 }
 
-/// One byte past the limit is enough to refuse it.
+/// Reads a file up to one byte past the size limit, which is enough for the caller to refuse a larger one.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     fs::File::open(path)?.take(MAX_BYTES as u64 + 1).read_to_end(&mut bytes)?;
@@ -63,7 +64,7 @@ pub fn texts(folder: &Path, wanted: &impl Fn(&str) -> bool) -> Result<BTreeMap<S
             Ok(entry) => {
                 found.insert(entry.relative_path().to_string_lossy().into_owned(), text(entry.path())?);
             }
-            // Errors bypass the filter, and an editor's lock file is a hidden link that leads nowhere.
+            // An editor's lock file is a hidden, broken link. Its error bypasses `filter_entry`, so skip it here.
             Err(error) if error.path().is_some_and(skipped) => {}
             // Any other broken link may have stood for a whole folder, so it is an error whatever its name.
             Err(error) => {
@@ -75,6 +76,7 @@ pub fn texts(folder: &Path, wanted: &impl Fn(&str) -> bool) -> Result<BTreeMap<S
     Ok(found)
 }
 
+/// The manifest files of each add-on that has a local path.
 pub fn addon_files(inventory: &Inventory, folder: &Path) -> Result<AddonFiles> {
     let is_manifest = |name: &str| [".yaml", ".yml", ".json", ".j2"].iter().any(|ending| name.ends_with(ending));
     let mut addons = AddonFiles::new();

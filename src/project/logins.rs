@@ -1,4 +1,4 @@
-//! Reads the authorities and passwords that an inventory points to. No message quotes either.
+//! Reads the certificate authorities and passwords that an inventory points to. No message quotes either.
 
 use std::path::{Path, PathBuf};
 
@@ -10,6 +10,7 @@ use crate::inventory::{Access, AddonSource, Credentials, Inventory, Login, Mirro
 use crate::render::login_on;
 use crate::state::Member;
 
+/// Reads every authority and login. One that cannot be read is kept as an error, to fail only a run that needs it.
 pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     let (images, mut access) = (&inventory.images, Access::default());
     let artifacts = (inventory.artifacts.iter())
@@ -46,8 +47,8 @@ pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     Access { proxy: login.map(|login| credentials(login, folder, "images.proxy")), ..access }
 }
 
-/// Where a registry's or the proxy's password is not at hand, takes the one that a master has for the same user.
-/// A note comes with each. No worker is asked, as it could then choose every other host's login.
+/// The project's logins, where a registry or proxy password that cannot be read is replaced by the one that a master
+/// has for the same user, with a note for each. No worker is asked, as it could then choose every other host's login.
 pub fn with_masters_logins(project: &Project, members: &[Member<'_>]) -> (Access, Vec<String>) {
     let (images, mut access, mut notes) = (&project.inventory.images, project.access.clone(), Vec::new());
     let masters = members.iter().filter(|member| member.host.role == Role::Master).filter_map(|member| member.state);

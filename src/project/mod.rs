@@ -1,4 +1,5 @@
-//! The inventory's folder, read and checked: the inventory, and the playbooks and templates beside it.
+//! The inventory's folder, read and checked: the inventory, and the playbooks and templates beside it. An edit stays in
+//! memory until `save`, which refuses a file that has changed since it was read.
 
 pub mod folder;
 pub mod logins;
@@ -23,9 +24,10 @@ use crate::playbook::{Library, Playbook, gets_crictl};
 use crate::render::{Documents, Templates, check_config_keys};
 use crate::state::Member;
 
+/// An inventory with everything that was loaded from its folder.
 pub struct Project {
     pub file: PathBuf,
-    /// Where relative paths start.
+    /// The inventory's folder, where relative paths start.
     pub folder: PathBuf,
     pub inventory: Inventory,
     pub access: Access,
@@ -34,22 +36,23 @@ pub struct Project {
     pub templates: Templates,
     /// The add-ons' files that are not templates.
     pub documents: Documents,
-    /// What each host should have, in the inventory's order.
+    /// The playbooks that each host should have.
     pub playbooks: ByHost<Vec<Playbook>>,
-    /// Of the inventory, playbooks and templates as they were read.
+    /// A digest of the inventory, playbooks, templates and add-ons as they were read, by which `watch` notices edits.
     pub digest: Digest,
-    /// About settings that may do nothing.
+    /// Warnings about settings that may have no effect.
     warnings: Vec<String>,
-    /// The file as it was read.
+    /// The inventory file as it was read.
     original: Vec<u8>,
-    /// A change that has not been saved yet, and the file that has it.
+    /// An edit that has not been saved yet, with the inventory file's new content.
     edit: Option<(Edit, Vec<u8>)>,
 }
 
+/// The playbooks that `--limit` and `--only` select.
 pub struct Selected<'a> {
-    /// For each host within the scope, by its place in the inventory.
+    /// The selected playbooks of each host within the scope.
     pub playbooks: ByHost<Vec<Playbook>>,
-    /// The playbooks of the cluster as a whole.
+    /// The selected playbooks that apply manifests to the cluster as a whole.
     pub manifests: Vec<&'a Playbook>,
 }
 
@@ -113,7 +116,7 @@ impl Project {
         Ok((grown, ids))
     }
 
-    /// This project as it is, since the run needs the hosts that leave, with a `save` that takes them out.
+    /// This project with a `save` that removes these hosts. They stay in `inventory`, as the run must still reach them.
     pub fn without_hosts(&self, ids: &BTreeSet<HostId>) -> Result<Self> {
         let hosts = self.inventory.hosts.iter().enumerate();
         let places = &hosts.filter(|(_, host)| ids.contains(&host.id())).map(|(place, _)| place).collect();
@@ -122,7 +125,7 @@ impl Project {
         Ok(Self { edit, ..self.unedited()? })
     }
 
-    /// This project with hosts that only this run lists. What `save` writes stays as it is.
+    /// This project with extra hosts for this run only. They are not in what `save` writes.
     pub fn with_guests(&self, guests: &[Newcomers]) -> Result<Self> {
         let label = self.file.display().to_string();
         let listed = |file: Vec<u8>, guest| inventory::with_hosts(&file, &label, guest).map(|(file, _)| file);
@@ -130,7 +133,7 @@ impl Project {
         Ok(Self { edit: self.edit.clone(), ..self.edited(Edit::HostsAdded, file)? })
     }
 
-    /// Another project like the one that was loaded.
+    /// A copy of the project as it was loaded, without any edit.
     pub fn unedited(&self) -> Result<Self> {
         Self::new(&self.file, self.original.clone(), None, self.sourcing.clone())
     }
@@ -144,7 +147,7 @@ impl Project {
         )
     }
 
-    /// A text file that the inventory names.
+    /// Reads a text file that the inventory names.
     pub fn text(&self, path: &Path) -> Result<String> {
         folder::text(&folder::locate(&self.folder, path))
     }
@@ -153,6 +156,7 @@ impl Project {
         self.edit.as_ref().map(|(edit, _)| edit)
     }
 
+    /// Writes the edited inventory, if there is an edit. Fails if the file has changed since it was read.
     pub fn save(&self) -> Result<()> {
         let Some((_, edited)) = &self.edit else {
             return Ok(());
@@ -164,7 +168,7 @@ impl Project {
             )));
         }
         let write = || {
-            // Through a link, so that the link stays one.
+            // Write to a symlink's target, so that the link is not replaced by a file.
             let target = fs::canonicalize(&self.file)?;
             let mut new = crate::atomic::create(&target, 0o600)?;
             new.write_all(edited)?;
@@ -184,7 +188,7 @@ impl Project {
         using.map(|playbook| playbook.name.clone()).collect()
     }
 
-    /// What `scope` leaves, now that `members` have their names.
+    /// The hosts and playbooks within `scope`. `members` give the names of the hosts that the inventory leaves unnamed.
     pub fn select(&self, scope: &Scope, members: &[Member<'_>]) -> Result<Selected<'_>> {
         let inventory = &self.inventory;
         let names = ByHost::from_iter(members.iter().map(|member| (member.id, &member.name)));
@@ -210,7 +214,7 @@ impl Project {
         self.library.playbooks.iter().filter(switched_on).collect()
     }
 
-    /// What the operator should know of the folder itself.
+    /// Notes for the operator about the folder itself, such as replaced built-in files and unsupported releases.
     pub fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> =
             self.library.replacements.iter().map(|path| format!("{path} replaces the built-in one")).collect();

@@ -1,4 +1,4 @@
-//! What a bundle holds, and what hosts need besides.
+//! Formats what a bundle holds, and the packages that hosts need besides.
 
 use std::collections::BTreeSet;
 

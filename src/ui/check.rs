@@ -1,4 +1,4 @@
-//! The outcome of `check`, for a person to read.
+//! Formats the result of `kpush check` for a person to read.
 
 use super::printable;
 use crate::commands::check::{Report, State};

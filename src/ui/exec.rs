@@ -1,4 +1,4 @@
-//! What a command said on many hosts.
+//! Formats the result of `kpush exec`: each group of hosts, with its output beneath.
 
 use super::printable;
 use crate::commands::exec::{Ending, Group};

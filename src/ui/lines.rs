@@ -1,4 +1,4 @@
-//! Progress as one line an event, for logs and scripts.
+//! Shows progress as plain lines, at most one for each event, for logs and scripts.
 
 use std::time::Instant;
 
@@ -12,7 +12,7 @@ pub struct Lines {
     began: Instant,
 }
 
-/// The line for an event that is worth one.
+/// The line that describes an event, or None if it is not shown at this level of detail.
 pub fn describe(event: &Event, detail: Detail) -> Option<String> {
     match event {
         Event::Status { message } => (detail == Detail::Verbose).then(|| message.clone()),

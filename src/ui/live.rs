@@ -25,7 +25,7 @@ pub struct Live {
 #[derive(Default)]
 struct Bars {
     status: Option<ProgressBar>,
-    /// None stands for the cluster as a whole.
+    /// Each host's bar. The key None stands for the cluster as a whole.
     hosts: BTreeMap<Option<HostName>, ProgressBar>,
     transfers: BTreeMap<(Option<HostName>, String), ProgressBar>,
 }
@@ -99,7 +99,7 @@ impl Live {
         let status = self.status(bars);
         status.set_length((hosts.values().sum::<usize>() + cluster) as u64);
         status.set_style(styled(ProgressBar::hidden(), "{spinner:.cyan} {elapsed:>4} {percent}% of the plan").style());
-        // Each host may take two rows. Those that do not fit are counted in the line above.
+        // A host may take two rows, with its transfer. Hosts that do not fit count only towards the overall percentage.
         let room = usize::from(Term::stderr().size().0).saturating_sub(4) / 2;
         let width = hosts.keys().map(|host| host.as_str().len()).max().unwrap_or(0).max("cluster".len());
         let rows = hosts

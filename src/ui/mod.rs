@@ -32,14 +32,16 @@ pub enum Format {
     Json,
 }
 
+/// How much of a plan or of progress is shown.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Detail {
-    /// Without what goes into new files.
+    /// Like `Normal`, but a plan leaves out diffs that only add lines, such as the content of new files.
     Brief,
     Normal,
     Verbose,
 }
 
+/// The output of one command: its progress display, its result and its error.
 pub struct Ui {
     pub format: Format,
     pub detail: Detail,
@@ -61,7 +63,7 @@ impl Ui {
         Self { format, detail, events, live }
     }
 
-    /// None where nobody can answer.
+    /// A way to ask the operator questions, or None without a terminal.
     pub fn prompter(&self) -> Option<Arc<dyn Prompter>> {
         let attended = io::stdin().is_terminal() && io::stderr().is_terminal();
         attended.then(|| Arc::new(prompt::Terminal(self.live.clone())) as Arc<dyn Prompter>)
@@ -90,7 +92,7 @@ impl Ui {
             }
         };
         match io::stdout().write_all(output.as_bytes()) {
-            // A reader such as `head` may leave early.
+            // A broken pipe is no error: a reader such as `head` may exit early.
             Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                 Err(Error::failed(format!("cannot write the result: {error}")))
             }
@@ -124,7 +126,7 @@ impl Ui {
     }
 }
 
-/// An error may quote a host's journal or a command line, and ends up in logs.
+/// The error with the secret parts of URLs hidden. It may quote a journal or a command line, and ends up in logs.
 fn without_url_secrets(error: &Error) -> Error {
     let mut error = error.clone();
     for text in error.evidence.iter_mut().chain(&mut error.help).chain([&mut error.message]) {
@@ -134,16 +136,17 @@ fn without_url_secrets(error: &Error) -> Error {
     error
 }
 
-/// A closed standard error must not stop a run halfway.
+/// Prints a line on standard error. Failures are ignored, as a closed standard error must not stop a run halfway.
 fn say(line: &str) {
     let _ = writeln!(io::stderr(), "{line}");
 }
 
-/// What a host said must not be able to drive the operator's terminal.
+/// Replaces control characters with spaces, so that a host's output cannot drive the operator's terminal.
 fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', " ")
 }
 
+/// A number with its noun, such as `1 host` or `3 hosts`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

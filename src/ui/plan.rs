@@ -1,4 +1,4 @@
-//! A plan, for a person to read.
+//! Formats a plan step by step, for a person to read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -38,7 +38,7 @@ pub fn text(plan: &Plan, detail: Detail) -> String {
         }
         let takes_away = |diff: &Text| diff.lines().any(|line| line.starts_with('-') && !line.starts_with("--- "));
         let Some(diff) = step.diff.filter(|diff| detail != Detail::Brief || takes_away(diff)) else { continue };
-        // The list of a large cluster's hosts would otherwise be printed for each of them.
+        // Print a large diff only once, or the list of a large cluster's hosts would be printed for each of them.
         if let Some(host) = step.host.filter(|_| diff.is_large()) {
             let first = *shown_for.entry(diff.digest()).or_insert(host);
             if first != host {
@@ -64,7 +64,7 @@ pub fn text(plan: &Plan, detail: Detail) -> String {
     text + &format!("\n{}.\nPlan digest: {}\n", size(plan), view.digest)
 }
 
-/// Such as `12 steps on 2 hosts`.
+/// The plan's size in words, such as `12 steps on 2 hosts`.
 pub fn size(plan: &Plan) -> String {
     let hosts: BTreeSet<&HostName> = plan.turns.iter().filter_map(|turn| turn.host.as_ref()).collect();
     let shown = plan.steps().filter(|step| !step.action.is_bookkeeping()).count();

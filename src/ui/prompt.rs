@@ -1,4 +1,4 @@
-//! Questions to the operator, on the terminal.
+//! Asks the operator questions on the terminal, after clearing the progress display.
 
 use std::io;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! The cluster's status as a table, with what is wrong beneath it; and its certificates as another.
+//! Formats the cluster's status as a table with its problems beneath, and its certificates as another table.
 
 use std::collections::{BTreeMap, BTreeSet};
 

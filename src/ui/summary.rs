@@ -1,4 +1,4 @@
-//! A plan in a screenful: what each group of like hosts gets.
+//! Sums up a plan in a screenful, grouping the hosts that get the same work.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,10 +10,10 @@ use crate::plan::{Plan, StepView};
 const KINDS: [&str; 9] = ["packages", "install", "start", "drain", "restart", "reload", "stop", "reboot", "wipe"];
 const MOST_NAMES: usize = 6;
 
-/// By their place in `KINDS`.
+/// What one host gets: the targets of each kind of action, by the kind's index in `KINDS`.
 type Work<'a> = BTreeMap<usize, BTreeSet<&'a str>>;
 
-/// Empty for a plan that does none of these things.
+/// The summary that is printed before a plan's steps. Empty if the plan has none of the actions in `KINDS`.
 pub fn text(plan: &Plan) -> String {
     let view = plan.view();
     let mut hosts: BTreeMap<&str, Work<'_>> = BTreeMap::new();
