@@ -1,5 +1,5 @@
-//! The route of each artifact into a host's store. A public one leaves this machine once, and hosts
-//! pass it on; whatever goes wrong between hosts ends in a direct upload, and fails no run.
+//! Chooses how each artifact reaches a host's store. A public artifact is uploaded from this machine once, and hosts
+//! pass it on. A failed transfer between hosts never fails the run: it falls back to a direct upload.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,38 +16,44 @@ use crate::host::fleet::{Offer, Pulled};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::Plan;
 
+/// The TCP port on which a host shares its store with the run's other hosts.
 const PORT: u16 = 11260;
-/// Enough to fill an uplink. Each holds some megabytes of memory.
+/// How many uploads run at once: enough to fill an uplink, and no more, as each holds some megabytes of buffers.
 const UPLOADS: usize = 8;
-/// How many hosts one serves at once. Few, since each of them soon serves others.
+/// How many peers one host serves at once. A few are enough, since each of them soon serves others.
 const SLOTS: usize = 2;
-/// After this many sources have failed a host, it is taken to be the one at fault. The same goes for the network.
+/// After this many sources have failed a receiver, it gets direct uploads. So does every host once this many sources
+/// have failed and none has delivered, since the network is then the likely fault.
 const STRIKES: usize = 2;
 
 enum Route<'a> {
-    /// No peer will have it, so this host waits for none and none waits for it.
+    /// An upload outside the sharing: this host waits for no peer, and no peer waits for it.
     Direct,
-    /// An upload that the others wait for.
+    /// The upload of the first copy, which other hosts wait for and then pull from this one.
     Seed,
     From(&'a HostName),
 }
 
 #[derive(Default)]
 struct State<'a> {
+    /// For each artifact, the hosts that have it, in the order in which they got it.
     holders: BTreeMap<&'a Digest, Vec<&'a HostName>>,
+    /// The artifacts whose first copy is being uploaded now.
     seeding: BTreeSet<&'a Digest>,
-    /// How many hosts each is serving.
+    /// How many peers each source is serving now.
     load: BTreeMap<&'a HostName, usize>,
-    /// The sources that have delivered, and those that have only ever failed.
+    /// The sources that have delivered at least once.
     proven: BTreeSet<&'a HostName>,
+    /// The sources that have only ever failed, and so are not asked again.
     shunned: BTreeSet<&'a HostName>,
     /// For each receiver, the sources that have failed it.
     failed: BTreeMap<&'a HostName, Vec<&'a HostName>>,
+    /// The hosts that cannot pull at all, such as those without curl.
     unable: BTreeSet<&'a HostName>,
 }
 
 impl<'a> State<'a> {
-    /// None while the host should wait.
+    /// The route by which `host` should get the artifact, or None while it must wait for a source to be free.
     fn choose(&mut self, host: &HostName, digest: &'a Digest) -> Option<Route<'a>> {
         let failed = self.failed.get(host).map_or(&[][..], Vec::as_slice);
         let hopeless = self.proven.is_empty() && self.shunned.len() >= STRIKES;
@@ -59,13 +65,14 @@ impl<'a> State<'a> {
         if usable.peek().is_none() {
             return self.seeding.insert(digest).then_some(Route::Seed);
         }
-        // The earliest, so that few hosts need open a socket.
+        // Take the earliest holder that has a free slot, so that few hosts need to open a socket.
         let source = usable.find(|holder| self.load.get(holder).is_none_or(|load| *load < SLOTS))?;
         *self.load.entry(source).or_default() += 1;
         Some(Route::From(source))
     }
 }
 
+/// The artifact transfers of one run: which hosts have what, and which are serving their peers.
 pub struct Distribution<'a, F> {
     fleet: &'a F,
     plan: &'a Plan,
@@ -76,8 +83,9 @@ pub struct Distribution<'a, F> {
     changed: Notify,
     finished: Notify,
     uploads: Semaphore,
-    /// For each artifact, the hosts that wait for it, so that a change wakes only the first.
+    /// For each artifact, the queue of hosts that wait for a route to it, so that a change wakes only the first.
     queues: BTreeMap<&'a Digest, Mutex<()>>,
+    /// For each host, the outcome of opening its socket, once that has been tried.
     shares: BTreeMap<&'a HostName, OnceCell<Result<()>>>,
 }
 
@@ -100,7 +108,8 @@ impl<'a, F: Transfers> Distribution<'a, F> {
         }
     }
 
-    /// `progress` hears how many of the artifact's bytes the host has.
+    /// Puts an artifact into the host's store, from a peer or by uploading `file`. `progress` is told how many of the
+    /// artifact's bytes the host has.
     pub async fn stage(
         &self,
         host: &HostName,
@@ -121,7 +130,7 @@ impl<'a, F: Transfers> Distribution<'a, F> {
             match self.route(host, digest, queue).await? {
                 Route::Direct => break upload().await,
                 Route::Seed => {
-                    // Now, since a host takes one request at a time, and its next may be a long upload.
+                    // Open the socket first: a host takes one request at a time, and its next may be a long upload.
                     let _ = self.open(host).await;
                     let outcome = upload().await;
                     self.update(|state| state.seeding.remove(digest));
@@ -142,7 +151,8 @@ impl<'a, F: Transfers> Distribution<'a, F> {
         self.finished.notify_one();
     }
 
-    /// A share that cannot be closed ends with the lease.
+    /// Waits for `finish`, and then closes every socket that was opened. A failure is ignored, since a host closes its
+    /// own socket when the run's lease ends.
     pub async fn close_when_finished(&self) {
         self.finished.notified().await;
         let open = self.shares.iter().filter(|(_, share)| matches!(share.get(), Some(Ok(()))));
@@ -180,7 +190,7 @@ impl<'a, F: Transfers> Distribution<'a, F> {
         self.shares[host].get_or_init(open).await.clone()
     }
 
-    /// Whether the host has the artifact now.
+    /// Has `host` pull the artifact from `source`, and notes how that went. Returns whether the host has it now.
     async fn pull(&self, host: &'a HostName, source: &'a HostName, blob: &Blob) -> bool {
         let pulled = match self.open(source).await {
             Ok(()) => {
@@ -205,7 +215,7 @@ impl<'a, F: Transfers> Distribution<'a, F> {
                         ));
                     }
                 }
-                // Whatever is wrong with the host itself, its upload will say.
+                // The fault is the receiver's own. It gets a direct upload next, which reports any real error.
                 Ok(Pulled::Unable) | Err(_) => drop(state.unable.insert(host)),
             }
         });

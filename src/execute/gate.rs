@@ -1,4 +1,5 @@
-//! Waiting for a condition. A gate remembers its last failure, and gives up early on a unit that keeps dying.
+//! Waits until a host passes a gate. A gate that fails reports the last fault that it saw, and gives up early on a unit
+//! that keeps dying.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -14,10 +15,10 @@ use crate::probe::cluster::Readiness;
 use crate::probe::health::{Health, HealthRequest};
 use crate::probe::objects::ObjectName;
 
-/// systemd restarts after which a unit counts as crash-looping.
+/// After systemd has restarted a unit this many times during a gate, the unit counts as crash-looping.
 const CRASHES: u32 = 3;
 
-/// Spaces out the tries at something until a time limit.
+/// A time limit for retrying something, which also spaces out the tries.
 pub struct Deadline {
     began: Instant,
     limit: Duration,
@@ -29,12 +30,12 @@ impl Deadline {
         Self { began: Instant::now(), limit, interrupt: Interrupt::default() }
     }
 
-    /// The time is also up once this has been requested.
+    /// Makes the deadline also end as soon as `interrupt` is requested.
     pub fn until(self, interrupt: &Interrupt) -> Self {
         Self { interrupt: interrupt.clone(), ..self }
     }
 
-    /// Waits a moment, longer as time goes by. False once the time is up.
+    /// Pauses before the next try, for longer as time goes by. Returns false, without pausing, once the time is up.
     pub async fn again(&self) -> bool {
         let waited = self.began.elapsed();
         if waited >= self.limit || self.interrupt.is_requested() {
@@ -49,6 +50,7 @@ impl Deadline {
     }
 }
 
+/// A reason why a gate does not pass yet.
 struct Fault {
     what: String,
     /// The unit whose journal is likeliest to say why.
@@ -57,6 +59,7 @@ struct Fault {
     fatal: bool,
 }
 
+/// Polls the host until the gate's conditions have held for `gate.hold`. Fails at the timeout, or on a fatal fault.
 pub async fn pass(fleet: &impl HostReader, host: HostId, gate: &Gate, interrupt: &Interrupt) -> Result<()> {
     let question = HealthRequest {
         units: gate.units.keys().cloned().collect(),
@@ -65,7 +68,7 @@ pub async fn pass(fleet: &impl HostReader, host: HostId, gate: &Gate, interrupt:
     };
     let deadline = Deadline::new(gate.timeout + gate.hold).until(interrupt);
     let mut first_restarts = BTreeMap::new();
-    // Since when all has been well, and with which start of each unit.
+    // Since when the gate has been met, and each unit's invocation id then. A restart begins the hold again.
     let mut well: Option<(Instant, Vec<String>)> = None;
     let mut last: Option<Fault> = None;
     loop {
@@ -105,12 +108,14 @@ pub async fn pass(fleet: &impl HostReader, host: HostId, gate: &Gate, interrupt:
     Err(error)
 }
 
+/// Adds the unit's last log lines to `error`, if they can be read.
 pub async fn with_journal(fleet: &impl HostReader, host: HostId, unit: &str, error: Error) -> Error {
     let journal = fleet.journal(host, unit).await.unwrap_or_default();
     with_lines(error, "journal: ", &journal)
 }
 
-/// Asks each of `masters` in turn, until one answers.
+/// Adds the object's warning events, and its pod's log if `log` allows, to `error`. Asks each of `masters` in turn
+/// until one answers.
 pub async fn with_events(
     fleet: &impl ClusterReader,
     masters: &[HostId],
@@ -131,6 +136,8 @@ fn with_lines(error: Error, label: &str, text: &str) -> Error {
     lines.fold(error, |error, line| error.evidence(format!("{label}{}", String::from_iter(line.chars().take(300)))))
 }
 
+/// The worst fault in one health report, or None if the gate is met. `first_restarts` keeps each unit's restart count
+/// from the first report, so that older restarts do not count as crashes.
 fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32>) -> Option<Fault> {
     let mut faults = Vec::new();
     for (name, program) in &gate.units {
@@ -150,7 +157,7 @@ fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32
         let unit = Some(name.clone());
         faults.push(Fault { what, unit, fatal });
     }
-    // Of equals, the last is chosen.
+    // `max_by_key` picks the last of equals, so reversing gives the first fatal fault, or else the first fault.
     if let Some(fault) = faults.into_iter().rev().max_by_key(|fault| fault.fatal) {
         return Some(fault);
     }

@@ -1,6 +1,6 @@
-//! One writer at a time. A run takes the lease on each of its hosts, and every write checks it on
-//! the host itself, so a run that has lost it cannot write again however long it has slept.
-//! Only a lease that was taken counts, and a run goes on while it has a majority of the masters'.
+//! The cluster's lock, which allows one writer at a time. A run takes a lease on each of its hosts, and every write
+//! checks that lease on the host itself, so a run that has lost it cannot write again however long it has slept. A run
+//! goes on only while it holds the leases of a majority of the masters.
 
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -17,17 +17,18 @@ use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::probe::Lease;
 
-/// A quarter of the time after which `show_lease` in the shell lets a silent holder go.
+/// How often leases are renewed: a quarter of the minute after which `show_lease` in probe/read.sh calls one ended.
 const HEARTBEAT: Duration = Duration::from_secs(15);
 /// How long a run waits for masters that have stopped answering.
 const SILENCE: Duration = Duration::from_secs(60);
 
-/// A host of the run, by its place in the inventory, with its name and the lease that its probe saw.
+/// A host on which the run needs a lease.
 pub struct Leased {
     pub id: HostId,
     pub name: String,
+    /// The lease that the probe found on the host, if any. Taking the lease fails if it has changed since.
     pub seen: Option<Lease>,
-    /// For a master, how many masters are a majority.
+    /// How many masters make a majority if this host is a master, or None for a worker.
     pub majority: Option<usize>,
 }
 
@@ -47,23 +48,23 @@ pub fn check_free(hosts: &[Leased]) -> Result<()> {
     ))
 }
 
+/// The state of this run's lease on one host.
 #[derive(Clone)]
 enum Hold {
-    /// The host has not answered since the probe.
+    /// The lease has not been taken yet, as when the host has not answered since the probe.
     Untaken,
     Held,
-    /// It was taken, and did not answer the last heartbeat.
+    /// The lease was taken, but the host did not answer the last heartbeat.
     Silent,
-    /// Another run has had it, so the plan for this host is stale for good.
+    /// Another run has taken the lease, so this run's plan for the host is stale for good.
     Lost(Error),
 }
 
-/// One run's leases.
+/// The lock as one run holds it: the state of its lease on each host.
 pub struct HeldLock<'a, F> {
     fleet: &'a F,
     hosts: &'a [Leased],
     run: Lease,
-    /// By the host's place in the inventory.
     holds: RefCell<BTreeMap<HostId, Hold>>,
     /// Why the run must stop, once it must.
     end: RefCell<Option<Error>>,
@@ -76,11 +77,12 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         Self { fleet, hosts, run, holds, end: RefCell::default(), a_loss: Notify::new() }
     }
 
-    /// Takes the leases, keeps them while `work` runs, and releases them. It is for `work` to heed `ended`.
+    /// Takes the leases, renews them while `work` runs, and releases them. `work` is not cancelled when the lock is
+    /// lost: it must check `ended` itself.
     pub async fn during(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
         let beat = async |host: &Leased| loop {
             tokio::time::sleep(HEARTBEAT).await;
-            // `claim` has noted what a failure means.
+            // The error can be dropped, since `claim` has already noted it in `holds`.
             self.claim(host).await.ok();
         };
         let outcome = match self.take().await {
@@ -116,10 +118,11 @@ impl<'a, F: Writer> HeldLock<'a, F> {
     }
 
     fn hold(&self, id: HostId) -> Hold {
-        // A host that is not the run's has no lease of the run's to lose.
+        // A host outside this run's list needs no lease, so it counts as held.
         self.holds.borrow().get(&id).cloned().unwrap_or(Hold::Held)
     }
 
+    /// Takes or renews the lease on one host, and notes the outcome in `holds`.
     async fn claim(&self, host: &Leased) -> Result<()> {
         let claim = match self.hold(host.id) {
             Hold::Untaken => Claim::Take { run: &self.run, seen: host.seen.as_ref().map(|lease| lease.id.as_str()) },
@@ -138,7 +141,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         outcome
     }
 
-    /// Notes that the host has answered with another run's lease.
+    /// Notes that another run has this host's lease, and ends this run if that costs it the majority of the masters.
     pub fn lose(&self, id: HostId, error: &Error) {
         self.holds.borrow_mut().insert(id, Hold::Lost(error.clone()));
         if let Err(error) = self.check_majority(|hold| !matches!(hold, Hold::Lost(_))) {
@@ -147,7 +150,8 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         self.a_loss.notify_waiters();
     }
 
-    /// A run that the planner let start with fewer masters than a majority, such as a reset, needs just those.
+    /// Fails unless the leases of a majority of the masters satisfy `counts`. A run that was planned with fewer masters
+    /// than a majority, such as a reset, needs all of the masters that it has.
     fn check_majority(&self, counts: impl Fn(&Hold) -> bool) -> Result<()> {
         let masters: Vec<&Leased> = self.hosts.iter().take_while(|host| host.majority.is_some()).collect();
         let need = masters.first().and_then(|master| master.majority).unwrap_or_default().min(masters.len());
@@ -156,7 +160,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         if has >= need {
             return Ok(());
         }
-        // Not `Locked`: that is waited out, and whoever took the lease meant this run to stop.
+        // The error is not `Locked`, which callers wait out: whoever took the lease meant this run to stop.
         let error = Error::failed(format!("this run needs the lock on {need} of the masters, and has it on {has}"));
         Err(missing.iter().fold(error, |error, master| match self.hold(master.id) {
             Hold::Lost(why) => error.evidence(format!("{}: {}", master.name, why.message)),
@@ -164,12 +168,12 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         }))
     }
 
-    /// Why the run must start nothing more, if it must not.
+    /// The reason why the run must start nothing more, or None while it may go on.
     pub fn ended(&self) -> Option<Error> {
         self.end.borrow().clone()
     }
 
-    /// Returns once a majority of the masters is held, or the run has ended for want of one.
+    /// Waits until the run holds a majority of the masters' leases. Ends the run if that takes longer than `SILENCE`.
     pub async fn await_majority(&self, interrupt: &Interrupt) {
         let deadline = Deadline::new(SILENCE).until(interrupt);
         while let (None, Err(error)) = (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held))) {
@@ -179,7 +183,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         }
     }
 
-    /// Fails unless the run may write to this host. One that was away at the start is taken now.
+    /// Fails unless the run may write to this host. If the host was unreachable at the start, its lease is taken now.
     pub async fn secure(&self, id: HostId) -> Result<()> {
         match self.hold(id) {
             Hold::Held | Hold::Silent => Ok(()),
@@ -195,7 +199,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         matches!(self.hold(id), Hold::Lost(_))
     }
 
-    /// Returns only once the host is another run's.
+    /// Waits until another run has taken this host's lease, and returns the error that says so.
     pub async fn loss_of(&self, id: HostId) -> Error {
         self.after_a_loss(|| if let Hold::Lost(error) = self.hold(id) { Some(error) } else { None }).await
     }
@@ -210,7 +214,8 @@ impl<'a, F: Writer> HeldLock<'a, F> {
     }
 }
 
-/// Runs `work` under the lease, and abandons it if that is lost. It is for work that leaves nothing half changed.
+/// Runs `work` under the lock, and cancels it if the lock is lost. Use it only for work that leaves nothing half
+/// changed when it is cancelled.
 pub async fn hold(
     fleet: &impl Writer,
     hosts: &[Leased],

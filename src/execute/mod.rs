@@ -27,7 +27,8 @@ use crate::plan::{Action, HostAction, Step, Turn};
 const LISTED: usize = 20;
 
 impl<F: Fleet> Executor<'_, F> {
-    /// A failure stops only what waits for it. All failures are reported together.
+    /// Runs the whole plan. A failed turn stops the turns that need it and, if it is part of a rollout, every batch
+    /// that has not started. All failures are reported together.
     pub async fn execute(&self) -> Result<()> {
         let turns = async {
             let outcome = self.turns().await;
@@ -107,11 +108,13 @@ impl<F: Fleet> Executor<'_, F> {
         Error::all(errors)
     }
 
-    /// Names every such host, however many there are, with the command that finishes them.
+    /// A line for the final error that names every host left changed with a gate still to pass, and the command that
+    /// finishes them.
     fn what_is_ungated(&self, turns: &[&Turn]) -> String {
         let hosts: BTreeSet<&str> = turns.iter().filter_map(|turn| turn.host.as_ref()).map(HostName::as_str).collect();
         let steps = || turns.iter().flat_map(|turn| turn.steps());
-        // `up` knows nothing of a reboot, a restore or an edit that has not been saved, and a removal may need its flag.
+        // A narrowed `kpush up` cannot be suggested for a reboot, a restore or an unsaved edit of the inventory, which
+        // `up` knows nothing of, nor for a removal, which may need its flag.
         let needs_more = |step: &Step| {
             matches!(step.action, Action::Reboot { .. } | Action::Upload(_) | Action::SaveInventory)
                 || matches!(step.action, Action::Host(HostAction::Stamp { stamp: None, .. }))
@@ -126,6 +129,8 @@ impl<F: Fleet> Executor<'_, F> {
         format!("left changed, with a gate still to pass: {}; {command} finishes that", hosts.join(", "))
     }
 
+    /// The error for a run that was interrupted or lost the lock, which lists the steps left on each host. `unfinished`
+    /// has the number of steps done in each turn that did not finish.
     fn what_is_left(&self, unfinished: &BTreeMap<usize, usize>) -> Option<Error> {
         let mut left: BTreeMap<&str, Vec<&Step>> = BTreeMap::new();
         for (turn, done) in unfinished.iter().map(|(id, done)| (&self.plan.turns[*id], *done)) {

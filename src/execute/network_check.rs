@@ -1,5 +1,5 @@
-//! Runs the test of the pod network. Its pods are removed however it ends: at once, or by a timer
-//! on the master if this process is killed.
+//! Runs the network check, which tests the pod network with a pod on each chosen node. The pods are removed however the
+//! check ends: at once, or by a timer on the master if this process is killed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -15,14 +15,16 @@ use crate::names::Digest;
 use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};
 use crate::probe::objects::ObjectName;
 
-/// Each node may first have to pull the image.
+/// How long the check's pods may take to start, given that each node may first have to pull the image.
 const START: Duration = Duration::from_mins(3);
 /// How long the API may take to accept a request: a new cluster has no service account at first.
 const API: Duration = Duration::from_secs(60);
+/// Words in a pod's status which show that waiting longer will not make it start.
 const HOPELESS: [&str; 4] = ["ImagePullBackOff", "InvalidImageName", "CrashLoopBackOff", "OutOf"];
 const MOST_LINES: usize = 20;
 
-/// What has passed, and what has not. A stage is not run once one that it rests on has failed.
+/// The stages of the check that passed, and the errors of those that failed. A stage is skipped once one that it
+/// depends on has failed.
 #[derive(Default)]
 pub struct Verdict {
     pub passed: Vec<&'static str>,
@@ -31,7 +33,7 @@ pub struct Verdict {
 
 struct Run<'a, F> {
     fleet: &'a F,
-    /// By their places in the inventory, the likeliest first.
+    /// The masters to send requests through, with the one likeliest to answer first.
     masters: &'a [HostId],
     network_check: &'a NetworkCheck,
     id: String,
@@ -74,7 +76,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         else {
             return Ok(());
         };
-        // The probes so far have run in every pod.
+        // The stages so far ran a command in every pod, which has already shown that exec works.
         judge("exec", Ok(()));
         judge("logs", self.logs().await);
         if let Some(master) = masters.first() {
@@ -115,7 +117,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         .await
     }
 
-    /// An API server takes this way to webhooks and to aggregated APIs.
+    /// Checks that each master reaches the pods, as its API server must for webhooks and aggregated APIs.
     async fn node_to_pod(&self, masters: &[Prober], addresses: &[Ipv4Addr]) -> Result<()> {
         let help =
             "the likely cause is a firewall that forwards only the pods' own packets: trust the masters' addresses too";
@@ -132,7 +134,8 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         Ok(())
     }
 
-    /// The master stands for the world outside, so that the test passes in an air gap too.
+    /// Checks that pods' traffic leaves with their node's address. The master stands in for the outside world, so that
+    /// the check passes in an air gap too.
     async fn masquerade(&self, master: &Prober, addresses: &[Ipv4Addr]) -> Result<()> {
         let others = self.network_check.nodes.iter().enumerate().filter(|(_, node)| node.as_str() != master.name);
         let probe = |(place, node): (usize, _)| {
@@ -143,7 +146,8 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         self.on(master).require(others.map(probe).collect(), message, help).await
     }
 
-    /// It comes last, as it closes every pod of the test. The same pods have reached each other before.
+    /// Checks that a deny-all NetworkPolicy is enforced. This stage comes last, because the policy cuts off every pod
+    /// of the check. The same pods reached each other earlier, so only the policy can be what blocks them.
     async fn policy(&self, addresses: &[Ipv4Addr]) -> Result<()> {
         self.ask(CheckStep::Start(&[network_check::deny_all(&self.id)]))
             .await
@@ -156,7 +160,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         self.require(probes, "a NetworkPolicy that denies all is not enforced", help).await
     }
 
-    /// The same test, asked of one master.
+    /// A copy of this run that sends every request through one master.
     fn on<'b>(&'b self, master: &'b Prober) -> Run<'b, F> {
         Run { masters: slice::from_ref(&master.id), id: self.id.clone(), ..*self }
     }
@@ -184,7 +188,8 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         Err(last)
     }
 
-    /// The address of each pod, and of the Service if there is one.
+    /// Creates the check's objects and waits for the pods to run. Returns each pod's address, and the Service's if
+    /// there is one.
     async fn start(&self) -> Result<(Vec<Ipv4Addr>, Option<Ipv4Addr>)> {
         let NetworkCheck { nodes, image, depth, .. } = self.network_check;
         let pod = |place: usize| network_check::pod(&self.id, &self.pod(place), nodes[place].as_str(), image);
@@ -217,7 +222,8 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         }
     }
 
-    /// Tries each probe until it has passed once. Each comes with the words that name it in the error.
+    /// Retries the probes until each has passed once, or fails with `message` at the timeout. Each probe is paired with
+    /// the words that name it in the error.
     async fn require(&self, mut probes: Vec<(Probe, String)>, message: &str, help: &str) -> Result<()> {
         let deadline = Deadline::new(self.network_check.timeout);
         loop {
@@ -236,6 +242,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         }
     }
 
+    /// The error for pods in which the API server could not run a command, or None if there were none.
     fn unentered(&self, silent: &BTreeMap<String, String>) -> Option<Error> {
         let nodes = self.network_check.nodes.iter().enumerate();
         let lines = nodes.filter_map(|(place, node)| Some(format!("on {node}: {}", silent.get(&self.pod(place))?)));

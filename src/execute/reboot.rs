@@ -1,4 +1,5 @@
-//! Reboots a host and waits for its next boot. A host that has had that boot is not rebooted again.
+//! Reboots a host and waits for it to come back. A host whose boot id is no longer the one in the plan has rebooted
+//! already, and is not rebooted again.
 
 use std::time::Duration;
 

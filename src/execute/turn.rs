@@ -1,5 +1,5 @@
-//! Runs the steps of one turn, and its planned undo if they fail. An interrupt, or the loss of the lock,
-//! ends a turn before its next step, unless it has begun to change something that serves: that is seen through.
+//! Runs the steps of one turn, and its planned undo if they fail. An interrupt, or the loss of the lock, ends a turn
+//! before its next step. But a turn that has begun to change something in service runs to its end or its undo.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
@@ -25,6 +25,7 @@ use crate::probe::objects::ObjectName;
 /// How long the API, or a guard's condition, may take to come back.
 const GRACE: Duration = Duration::from_secs(90);
 
+/// Everything that is needed to run one plan.
 pub struct Executor<'a, F> {
     pub fleet: &'a F,
     pub plan: &'a Plan,
@@ -44,7 +45,7 @@ enum Direction {
 
 /// Why a turn did not reach its end.
 pub enum Stop {
-    /// With this many of its steps done.
+    /// An interrupt or the loss of the lock stopped the turn, with this many of its steps done.
     Interrupted(usize),
     Failed(Error),
 }
@@ -53,14 +54,15 @@ pub enum Stop {
 struct Course {
     direction: Direction,
     done: usize,
-    /// What would end it early. Once it must be seen through, this is one that nobody can request.
+    /// The interrupt that can end the turn early. Once the turn must finish, this is one that nobody can request.
     interrupt: Interrupt,
-    /// Its changes stop something that serves, or have an undo that must still get its chance.
+    /// The turn disrupts a service or has an undo, so it must not stop halfway once it has begun to change the host.
     delicate: bool,
-    /// It goes on to its end, or its undo's, even after the run has lost its majority.
+    /// The turn now goes on to its end, or its undo's, even if the run loses its majority of the masters.
     seen_through: bool,
     /// The host may have been changed, and has not been put back.
     changed: bool,
+    /// A playbook's own command may have run, which no undo can take back.
     commanded: bool,
 }
 
@@ -74,7 +76,7 @@ impl Course {
 /// How a turn ended.
 pub struct Ending {
     pub outcome: Result<(), Stop>,
-    /// It left its host changed, with a gate that has not passed.
+    /// The turn left its host changed, with a gate that has not passed.
     pub ungated: bool,
 }
 
@@ -100,7 +102,8 @@ impl<F: Fleet> Executor<'_, F> {
         course.interrupt.is_requested() || (!course.seen_through && self.held_lock.ended().is_some())
     }
 
-    /// A turn begins only under the lock: on a majority of the masters, and on the host that it writes to.
+    /// Waits until the turn may begin: the run must hold the leases of a majority of the masters, and that of the
+    /// turn's host if the turn writes to it.
     async fn begin(&self, turn: &Turn, course: &Course) -> Result<(), Stop> {
         self.held_lock.await_majority(&course.interrupt).await;
         if self.must_stop(course) {
@@ -123,7 +126,7 @@ impl<F: Fleet> Executor<'_, F> {
             let before = course.done;
             course.delicate |= matches!(part.on_failure, Recovery::Undo(_));
             let mut outcome = self.steps(turn, &part.steps, course).await;
-            // A node that has only just been drained is given back too.
+            // A stop between two parts undoes the part that just ended, so that a drained node is uncordoned.
             if outcome.is_ok() && self.must_stop(course) && course.done < turn.steps().count() {
                 outcome = Err(Stop::Interrupted(course.done));
             }
@@ -191,7 +194,8 @@ impl<F: Fleet> Executor<'_, F> {
             let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
             run[..done].iter().for_each(|step| report(step, Progress::Done));
             course.done += done;
-            // A request that broke off may have got anywhere, and one that the lease refused got nowhere.
+            // Which steps may have had an effect? Any, if the connection broke; otherwise those up to the one that
+            // failed, or only those before it if the lease refused the request.
             let begun = match &outcome {
                 Err((_, error)) if error.kind == Kind::Unreachable => run,
                 Err((_, error)) if error.kind == Kind::Locked => &run[..done],
@@ -218,7 +222,8 @@ impl<F: Fleet> Executor<'_, F> {
         Ok(())
     }
 
-    /// `run` is one step, or several that are all for the host's shell.
+    /// Performs `run`, which is one step, or several host steps that go in one request. An error comes with the index
+    /// in `run` of the step that failed.
     async fn run(&self, host: Option<&HostName>, run: &[Step], interrupt: &Interrupt) -> Result<(), (usize, Error)> {
         let first = |error: Error| (0, error);
         let name = || host.ok_or_else(|| first(Error::failed("the step has no host")));
@@ -235,7 +240,7 @@ impl<F: Fleet> Executor<'_, F> {
                 tokio::select! {
                     biased;
                     outcome = gate::pass(self.fleet, place, gate, interrupt) => outcome,
-                    // Whatever the gate saw from here on could be the other run's doing.
+                    // Stop if another run takes the host: whatever the gate saw next could be that run's doing.
                     error = self.held_lock.loss_of(place) => Err(error),
                 }
             }
@@ -289,11 +294,12 @@ impl<F: Fleet> Executor<'_, F> {
         self.distribution.stage(host, blob, file, &progress).await
     }
 
+    /// Performs an API action through the masters in turn, and retries passing failures until the deadline.
     async fn call(&self, action: &ApiAction, interrupt: &Interrupt) -> Result<()> {
         let grace = GRACE.max(self.plan.gate_timeout.unwrap_or_default());
         let deadline = Deadline::new(match action {
             ApiAction::Drain { timeout, .. } => *timeout,
-            // A learner first copies the whole database.
+            // Allow longer, since a learner must copy the whole database before it can be promoted.
             ApiAction::Promote { .. } => grace.max(GRACE * 6),
             _ => grace,
         })
@@ -306,7 +312,7 @@ impl<F: Fleet> Executor<'_, F> {
                 super::unseen::call(self.fleet, place, action).await
             };
             match outcome.await {
-                // Any master that is still this run's will do.
+                // Another run has this master's lease. Go on with the others, unless all are lost.
                 Err(error) if error.kind == Kind::Locked => {
                     self.held_lock.lose(place, &error);
                     last = error.at(master);
@@ -365,7 +371,8 @@ impl<F: Fleet> Executor<'_, F> {
         })
     }
 
-    /// Notes in `stalled` the last of them that it has looked at.
+    /// Fails with the reason why the first of `objects` that is not ready is not. Sets `stalled` to the last existing
+    /// object that it looked at, so that the caller can fetch that one's events.
     async fn unready<'a>(
         &self,
         objects: &'a [ObjectName],
@@ -385,6 +392,7 @@ impl<F: Fleet> Executor<'_, F> {
         Err("no API server answers".to_owned())
     }
 
+    /// Checks a guard once. Fails, naming the hosts that are out, while there are more of them than it can spare.
     async fn objection(&self, host: Option<&HostName>, guard: &Guard) -> Result<(), String> {
         let (out, spare): (Vec<&str>, usize) = match guard {
             Guard::Masters { others, check, need } => {

@@ -1,5 +1,5 @@
-//! Applies objects that the plan could not see, as in a restore or while the API was down. It looks first, and
-//! overwrites nothing that the plan would have needed a flag for.
+//! Applies objects whose live state the plan could not read, as in a restore or while the API was down. It reads them
+//! first, and overwrites nothing that the plan would have needed a flag for.
 
 use serde_json::Value;
 
@@ -11,7 +11,8 @@ use crate::plan::{ApiAction, Applying, deletes_claims, differs};
 use crate::probe::objects::{Object, ObjectName};
 use crate::probe::search::Search;
 
-/// Like `Fleet::call`, to which it passes any other action.
+/// Performs an API action. An `Apply` marked `LookFirst` is checked against the live objects first, and any other
+/// action goes straight to `Writer::call`.
 pub async fn call(fleet: &(impl ClusterReader + Writer), master: HostId, action: &ApiAction) -> Result<()> {
     let ApiAction::Apply { objects, server_side, how: Applying::LookFirst, .. } = action else {
         return fleet.call(master, action).await;

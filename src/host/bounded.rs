@@ -1,5 +1,5 @@
-//! A command that is no step of a plan. The host itself bounds its time and its output, so both
-//! hold even if this machine goes away.
+//! Runs a command outside any plan, with limits on its time and its output. The host itself enforces the limits, so
+//! both hold even if this machine goes away.
 
 use std::time::Duration;
 
@@ -10,24 +10,26 @@ use crate::ssh::Output;
 
 const BOUNDED_SH: &str = include_str!("bounded.sh");
 
+/// How long a command may run, and how much of its output is kept.
 #[derive(Clone, Copy)]
 pub struct Bounds {
     pub time: Duration,
     pub bytes: usize,
 }
 
+/// The result of a bounded command.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ran {
-    /// None if it was stopped for running too long.
+    /// The exit status, or None if the command was stopped for running too long.
     pub status: Option<i32>,
-    /// Standard output and standard error, as they came.
+    /// Standard output and standard error, interleaved as they were written.
     pub output: String,
-    /// How many more bytes there were.
+    /// How many bytes of output were dropped for being over the limit.
     pub omitted: u64,
 }
 
 impl Bounds {
-    /// To `timeout`, zero would mean for ever.
+    /// The time limit in whole seconds. It is at least 1, because `timeout` takes 0 to mean no limit.
     fn seconds(self) -> u64 {
         self.time.as_secs().max(1)
     }
@@ -41,7 +43,7 @@ impl Bounds {
         let numbers = || Some((field("status ")?.parse().ok()?, field("omitted ")?.parse().ok()?));
         let (status, omitted) =
             numbers().ok_or_else(|| Error::failed("cannot run the command").evidence(last_lines(&output.stderr)))?;
-        // These are `timeout`'s statuses, but a quick command may have them too.
+        // `timeout` exits with 124 or 137, but so may the command itself, so the time taken must agree.
         let stopped = matches!(status, 124 | 137) && took.as_secs() >= self.seconds();
         let output = String::from_utf8_lossy(&output.stdout).into_owned();
         Ok(Ran { status: (!stopped).then_some(status), output, omitted })

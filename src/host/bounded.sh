@@ -1,6 +1,6 @@
 # shellcheck shell=sh
-# bounded SECONDS BYTES COMMAND: prints the start of all that the command says. Standard error gets
-# only its status, and the number of bytes that were left out.
+# bounded SECONDS BYTES COMMAND: runs COMMAND for at most SECONDS, and prints the first BYTES of its output. Standard
+# error gets only its exit status, and the number of bytes that were left out.
 bounded() {
   {
     (umask 022 && exec timeout -k 2 "$1" sh -c "$3") </dev/null 2>&1 3>&-

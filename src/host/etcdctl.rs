@@ -1,5 +1,5 @@
-//! etcd's data and membership, through a master's own etcdctl. A change of members looks first, so that it can
-//! be repeated, and each failure is worth another try: etcd refuses for some seconds after any change.
+//! Changes etcd's data and membership through a master's own etcdctl. A change of membership reads the member list
+//! first, so it is safe to repeat. Its failures are all retried, as etcd refuses for some seconds after any change.
 
 use super::Transfers;
 use super::request::{Master, WRITE_TIMEOUT, again, succeeded};
@@ -12,7 +12,7 @@ use crate::probe::cluster::EtcdMember;
 
 pub const RECOVERY_SH: &str = include_str!("recovery.sh");
 
-/// How much of a snapshot one request carries.
+/// How many bytes of a snapshot one request carries.
 pub const PIECE: u64 = 4 << 20;
 
 async fn member(master: &Master<'_>, arguments: &str) -> Result<Vec<u8>> {
@@ -47,7 +47,7 @@ pub async fn remove(master: &Master<'_>, id: u64) -> Result<()> {
     Ok(())
 }
 
-/// The call of recovery.sh that does this.
+/// The words of the call to a function in recovery.sh that performs `action`.
 pub fn data_command(action: &DataAction) -> Vec<String> {
     let words = |words: &[&str]| words.iter().map(|word| (*word).to_owned()).collect();
     match action {

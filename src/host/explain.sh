@@ -1,5 +1,6 @@
 # shellcheck shell=sh
-# Why a pod does not start; read.sh comes first. Each function takes a namespace, and the name of a pod or of its workload.
+# Functions that show why a pod does not start; read.sh comes first. Each takes a namespace, and the name of a pod or of
+# its workload.
 
 show_warnings() {
   kube --request-timeout 10s get events --namespace "$1" --field-selector type=Warning --sort-by lastTimestamp \

@@ -1,5 +1,5 @@
-//! The only way to hosts. It has two implementations: SSH, and a cluster in memory for tests.
-//! Each call is one attempt, and never waits for a condition.
+//! The traits through which a run reaches hosts. `Remote` implements them over SSH, and `Simulated` for tests. Each
+//! call is one attempt, and never waits for a condition.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -36,15 +36,17 @@ pub trait HostReader {
 pub trait ClusterReader {
     async fn observe(&self, master: HostId) -> Result<ClusterState>;
 
-    /// kpush's objects of these kinds. A kind that the API does not serve has none; one that it cannot list is an error.
+    /// Lists kpush's objects of these kinds. A kind that the API does not serve has no objects, while one that it fails
+    /// to list is an error.
     async fn objects(&self, master: HostId, kinds: &BTreeSet<String>) -> Result<Objects>;
 
-    /// Like `objects`, whoever made them.
+    /// Finds the objects that `search` asks for, whether or not kpush made them.
     async fn search(&self, master: HostId, search: &Search) -> Result<Objects>;
 
     async fn workloads(&self, master: HostId, wanted: Wanted<'_>) -> Result<Workloads>;
 
-    /// The last warnings about a pod, or about a workload and its pods, and what one that is not ready has logged.
+    /// The last warning events about a pod, or about a workload and its pods. If `log` allows, the last log lines of a
+    /// pod that is not ready follow.
     async fn explain(&self, master: HostId, name: &ObjectName, log: Log) -> Result<String>;
 }
 
@@ -57,34 +59,40 @@ pub trait Transfers {
     /// Opens the socket on which other hosts read this one's store or, with no offer, closes it.
     async fn share(&self, host: HostId, offer: Option<&Offer<'_>>) -> Result<()>;
 
-    /// Like `stage`, from a peer's socket. The peer sees the host by its `own` address.
+    /// Has the host fetch an artifact into its store from a peer's socket. The host connects from its `own` address,
+    /// which is the one that the peer admits.
     async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled>;
 
     /// Puts a backup's snapshot beside a master's etcd data, provided that it arrives whole.
     async fn upload(&self, master: HostId, restore: &RestoreSource) -> Result<()>;
 
-    /// One `PIECE` of a file, by its number. The last is shorter.
+    /// Reads piece number `piece` of a file. Each piece has `etcdctl::PIECE` bytes, except that the last may have
+    /// fewer.
     async fn download(&self, host: HostId, path: &str, piece: u64) -> Result<Vec<u8>>;
 }
 
 /// Changes hosts and the cluster.
 pub trait Writer {
-    /// The error is `Locked` when the lease is another run's. Once it is taken, every write checks it.
+    /// Takes, renews, releases or breaks the host's lease. The error is `Locked` when the lease is another run's. Once
+    /// the lease is taken, every write checks it.
     async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()>;
 
-    /// Runs the actions in order, up to the first that fails, whose place comes with the error.
+    /// Runs the actions on the host in order, and stops at the first that fails. The error comes with that one's index.
     async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)>;
 
-    /// The error is `Unreachable` whenever another try, or another master, may succeed.
+    /// Changes the API or etcd's membership through a master. The error is `Unreachable` whenever another try, or
+    /// another master, may succeed.
     async fn call(&self, master: HostId, action: &ApiAction) -> Result<()>;
 
-    /// One step of the network test with this id. It needs no lease: each test has pods of its own.
+    /// Runs one step of the network check with this id. No lease is needed, since each check has pods of its own.
     async fn network_check(&self, master: HostId, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer>;
 }
 
+/// What to do with a host's lease.
 #[derive(Clone, Copy, Debug)]
 pub enum Claim<'a> {
-    /// Fails unless the host's lease is still the one that the probe saw: otherwise the plan is stale.
+    /// Takes the lease for `run`. Fails unless the host still has the lease id `seen` by the probe, since otherwise the
+    /// plan is stale.
     Take {
         run: &'a Lease,
         seen: Option<&'a str>,
@@ -102,6 +110,7 @@ pub struct Offer<'a> {
     pub digests: &'a BTreeSet<Digest>,
 }
 
+/// How a pull from a peer ended.
 pub enum Pulled {
     Whole,
     /// The host has no program to fetch with.
@@ -109,7 +118,7 @@ pub enum Pulled {
     Failed(String),
 }
 
-/// Why a host that has the lease `found`, and not the one that its probe saw, cannot be taken.
+/// The error for a lease that cannot be taken because the host now has `found`, and not the one that the probe saw.
 pub fn overtaken(found: Option<&Lease>) -> Error {
     let what = match found {
         Some(lease) if lease.live => return held_by(&lease.holder),

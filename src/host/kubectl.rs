@@ -1,4 +1,5 @@
-//! Changes through the API, made by a master's own kubectl so that it matches the cluster's version.
+//! Changes through the API, made by a master's own kubectl so that it matches the cluster's version. An error about a
+//! Secret never quotes its values.
 
 use serde_json::{Value, json};
 
@@ -57,6 +58,7 @@ async fn kube(master: &Master<'_>, arguments: &[&str], input: &[u8]) -> Result<V
     run(master, &format!("kube {}", command_line(arguments)), input).await
 }
 
+/// Runs kubectl commands on the master. A failure is marked for another try if the master's API server is unwell.
 async fn run(master: &Master<'_>, commands: &str, input: &[u8]) -> Result<Vec<u8>> {
     // The exit status for "ask another master", which kubectl itself never gives.
     const NOT_READY: i32 = 75;
@@ -65,7 +67,7 @@ async fn run(master: &Master<'_>, commands: &str, input: &[u8]) -> Result<Vec<u8
     succeeded(output).map_err(|error| if not_ready { again(error) } else { error })
 }
 
-/// What the API says while a webhook, a kind or a namespace from the same run is on its way.
+/// Phrases in the API's errors which mean that a webhook, a kind or a namespace is not ready yet, so a retry may work.
 const EARLY: [&str; 4] =
     ["failed calling webhook", "no matches for kind", "is being terminated", "is currently unable"];
 
@@ -90,15 +92,15 @@ async fn apply(master: &Master<'_>, objects: &[Value], server_side: bool, how: A
     if secrets.is_empty() {
         return Err(error);
     }
-    // What kubectl says of the other objects alone can be shown whole.
+    // Send the other objects again without the Secrets. If one of them is at fault, its error can be shown whole.
     if !others.is_empty() {
         send(&others).await?;
     }
     Err(without_values(error, secrets.into_iter().map(ObjectName::of)))
 }
 
-/// kubectl, the API and webhooks quote a Secret's old and new values in more spellings than could be blanked, so
-/// only phrases that are known here are passed on.
+/// Replaces an error's evidence with the Secrets' names and any known harmless phrases. kubectl, the API and webhooks
+/// quote a Secret's old and new values in more spellings than could be blanked out.
 fn without_values(mut error: Error, secrets: impl IntoIterator<Item = ObjectName>) -> Error {
     const KNOWN: [&str; 12] = [
         "field is immutable",
@@ -154,7 +156,8 @@ async fn delete(master: &Master<'_>, kind: &str, namespace: &str, name: &str) ->
         .map(drop)
 }
 
-/// The mark and the cordon go together, so that no stop can leave one without the other.
+/// The patch that sets a Node's `unschedulable` and kpush's cordon annotation together, so that a run that stops cannot
+/// leave one without the other.
 fn cordon(node: &Node, unschedulable: Value, mark: Value) -> Value {
     json!({
         "metadata": { "resourceVersion": node.resource_version, "annotations": { CORDONED_ANNOTATION: mark } },
@@ -162,7 +165,8 @@ fn cordon(node: &Node, unschedulable: Value, mark: Value) -> Value {
     })
 }
 
-/// A Node that has not registered yet, or that another writer changed first, is worth another try.
+/// Reads a Node and applies the patch that `patch_for` makes for it, if any. Failures are marked for another try, since
+/// the Node may not have registered yet, or another writer may have changed it first.
 async fn patch(master: &Master<'_>, name: &HostName, patch_for: impl Fn(&Node) -> Option<Value>) -> Result<()> {
     let answer = kube(master, &["get", "--raw", &format!("/api/v1/nodes/{name}")], &[]).await.map_err(again)?;
     let node =
@@ -178,6 +182,7 @@ async fn patch(master: &Master<'_>, name: &HostName, patch_for: impl Fn(&Node) -
     }
 }
 
+/// Deletes the node's pods that are covered by a disruption budget which can never allow an eviction.
 async fn delete_stuck_pods(master: &Master<'_>, node: &HostName) -> Result<()> {
     let output = master.run(&Workloads::script(Wanted::PodsOn(&[node.as_str()])), &[]).await?;
     let workloads = Workloads::parse(&succeeded(output).map_err(again)?)?;

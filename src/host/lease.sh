@@ -1,7 +1,7 @@
 # shellcheck shell=sh disable=SC2154
 # Functions that write the lease; read.sh comes first. $$ is the run's long-lived shell on this host.
 
-# The exit status that says that the lease is another's.
+# The exit status which means that another run has the lease.
 LOCKED=73
 
 lock_lease() {
@@ -15,7 +15,8 @@ write_lease() {
   read -r now _ </proc/uptime && printf '%s %s %s %s\n' "$1" "$2" "${now%.*}" "$3" >"$LEASE.new" && mv -f "$LEASE.new" "$LEASE"
 }
 
-# take_lease ID HOLDER SEEN-ID: the run's own id is there if the answer to an earlier try was lost.
+# take_lease ID HOLDER SEEN-ID: takes the lease if it is still the one that the probe saw. Finding the run's own ID is
+# fine too: the answer to an earlier try was lost.
 take_lease() {
   lock_lease
   if [ "$lease_id" != "$3" ] && [ "$lease_id" != "$1" ]; then
@@ -25,7 +26,7 @@ take_lease() {
   write_lease "$1" $$ "$2"
 }
 
-# check_lease ID: a host that has rebooted has no lease, which is nobody else's either.
+# check_lease ID: exits if another run has the lease. A host that has rebooted has no lease at all, and passes.
 check_lease() {
   read_lease
   [ -z "$lease_id" ] || [ "$lease_id" = "$1" ] || {
@@ -37,7 +38,7 @@ check_lease() {
 
 renew_lease() { lock_lease && check_lease "$1" && write_lease "$1" $$ "$2"; }
 
-# The id stays, so that a plan from before this run is seen to be stale.
+# release_lease ID HOLDER: ends the lease but leaves its id, so that a plan from before this run is seen to be stale.
 release_lease() { lock_lease && check_lease "$1" && write_lease "$1" 0 "$2"; }
 
 break_lease() { lock_lease && { [ -z "$lease_id" ] || write_lease "broken-$lease_id" 0 "kpush unlock"; }; }

@@ -1,4 +1,5 @@
-//! How a step or a question becomes shell on a host. `simulated` is the stand-in that tests use in its place.
+//! Turns a plan's steps, and requests to read a host, into shell that runs there. The executor reaches hosts only
+//! through the traits in `fleet`, so tests can put `simulated` in the place of SSH.
 
 pub mod bounded;
 pub mod etcdctl;

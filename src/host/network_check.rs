@@ -1,4 +1,5 @@
-//! The four things that a network test asks of a master, as scripts and their answers.
+//! The requests that a network check sends to a master, as scripts, and the parsers of their answers. Every object of a
+//! check carries the check's id as a label, by which it is found and removed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -9,9 +10,10 @@ use crate::names::quote;
 use crate::probe::READ_SH;
 
 const CHECK_SH: &str = include_str!("network_check.sh");
-/// How many pods are entered at once. Each takes a kubectl on the master.
+/// How many probe commands run at once. The number is limited because most start a kubectl on the master.
 const AT_ONCE: usize = 16;
 
+/// One request of a network check: create its objects, read their state, run probes, or delete the objects.
 #[derive(Clone, Copy)]
 pub enum CheckStep<'a> {
     Start(&'a [Value]),
@@ -20,12 +22,14 @@ pub enum CheckStep<'a> {
     Clear,
 }
 
+/// One thing to test from, or about, one of the check's pods.
 #[derive(Clone, Debug)]
 pub struct Probe {
     pub pod: String,
     pub goal: Goal,
 }
 
+/// What must be so for a probe to pass.
 #[derive(Clone, Debug)]
 pub enum Goal {
     Fetch {
@@ -36,17 +40,17 @@ pub enum Goal {
         name: String,
         address: Ipv4Addr,
     },
-    /// The pod cannot fetch from this one.
+    /// The pod cannot fetch from this address.
     Denied {
         address: Ipv4Addr,
     },
-    /// The API gives what the pod has printed.
+    /// The pod's log can be read through the API.
     Logs,
     /// The master itself fetches from the pod.
     Reach {
         address: Ipv4Addr,
     },
-    /// The pod connects to the master, which does not see the pod's address.
+    /// The pod at `from` connects to the master at `to`, and is masqueraded: the master does not see `from`.
     Leave {
         from: Ipv4Addr,
         to: Ipv4Addr,
@@ -65,9 +69,9 @@ pub struct CheckAnswer {
     /// Each running pod's address, or why it is not running.
     pub pods: BTreeMap<String, Result<Ipv4Addr, String>>,
     pub service: Option<Ipv4Addr>,
-    /// By their places among the probes.
+    /// The probes that passed, by their indexes in the request.
     pub passed: BTreeSet<usize>,
-    /// The pods that could not be entered, each with the reason.
+    /// The pods in which `kubectl exec` failed, each with the reason.
     pub silent: BTreeMap<String, String>,
 }
 
@@ -75,7 +79,7 @@ fn metadata(id: &str, name: &str) -> Value {
     json!({ "name": name, "namespace": "kube-system", "labels": { "kpush/check": id } })
 }
 
-/// A web server that any node takes, whatever its taints or cordon, and that has no rights.
+/// The check's pod for one node: an unprivileged web server that runs there whatever the node's taints or cordon.
 pub fn pod(id: &str, name: &str, node: &str, image: &str) -> Value {
     let serve = "echo ok >/tmp/small; head -c 65536 /dev/zero >/tmp/full; echo serving; exec httpd -f -p 8080 -h /tmp";
     json!({
@@ -114,7 +118,7 @@ fn policy(id: &str, mut spec: Value) -> Value {
     json!({ "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata(id, id), "spec": spec })
 }
 
-/// Lets nothing reach the test's pods.
+/// A NetworkPolicy that lets nothing reach the check's pods.
 pub fn deny_all(id: &str) -> Value {
     policy(id, json!({ "policyTypes": ["Ingress"] }))
 }
@@ -178,6 +182,7 @@ fn probe_commands(probes: &[Probe]) -> String {
     lines.chunks(AT_ONCE).map(|batch| batch.concat() + "wait\n").collect()
 }
 
+/// A pod's address if its container is running, or else the reason why it is not.
 fn running(status: &Value) -> Result<Ipv4Addr, String> {
     let state = &status["containerStatuses"][0]["state"];
     let address = status["podIP"].as_str().and_then(|text| text.parse().ok());

@@ -1,9 +1,9 @@
 # shellcheck shell=sh disable=SC2154
-# The short-lived pods of a network test, from a master; read.sh comes first.
+# Functions that create, probe and remove the pods of a network check, on a master; read.sh comes first.
 
 CHECK_OBJECTS='--namespace kube-system pods,services,networkpolicies.networking.k8s.io'
 
-# start_check ID: the timer removes the objects of a run that was killed before it could.
+# start_check ID: applies the objects on standard input. A timer removes them if the run is killed before it can.
 start_check() {
   # shellcheck disable=SC2086
   systemctl -q is-active "$1.timer" ||
@@ -21,7 +21,8 @@ clear_check() {
   systemctl stop "$1.timer" 2>/dev/null || true
 }
 
-# Runs in the pod. Its arguments come in threes: a number, then a URL and whether it is `denied`, or a name and its address.
+# The script that runs in a pod. Its arguments come in threes: a probe's number, and then either a URL and whether it
+# should be `denied`, or a DNS name and its expected address.
 # shellcheck disable=SC2016
 PROBES='
 while [ $# -gt 0 ]; do
@@ -34,7 +35,7 @@ while [ $# -gt 0 ]; do
 done
 wait'
 
-# probe_from POD ARGUMENT...: in the background. A pod that cannot be entered is reported with the reason.
+# probe_from POD ARGUMENT...: runs $PROBES in the pod, in the background. If exec fails, it prints the reason.
 probe_from() {
   (
     pod=$1
@@ -47,15 +48,16 @@ probe_from() {
   ) &
 }
 
-# probe NUMBER COMMAND...: in the background, on the master itself.
+# probe NUMBER COMMAND...: runs COMMAND on the master itself, in the background, and reports if it passed.
 probe() { (number=$1 && shift && "$@" </dev/null >/dev/null 2>&1 && echo "passed $number") & }
 
 has_logs() { kube --request-timeout 10s logs --namespace kube-system "$1" | grep -qx serving; }
 
 is_reached() { direct_curl --fail --max-time 3 "http://$1:8080/small"; }
 
-# is_masqueraded POD POD-ADDRESS OWN-ADDRESS: the API server answers plain HTTP with 400, which shows that the pod
-# got through. The kernel remembers such a connection for a while, so that of an earlier try is forgotten first.
+# is_masqueraded POD POD-ADDRESS OWN-ADDRESS: passes if the pod reaches this master, and conntrack has no connection
+# from the pod's own address. The API server's 400 for plain HTTP shows that the pod got through. conntrack keeps
+# entries for a while, so those of an earlier try are deleted first.
 is_masqueraded() {
   conntrack -D -p tcp -s "$2" -d "$3" --dport 6443
   kube --request-timeout 30s exec --namespace kube-system "$1" -- timeout 3 wget -q -O /dev/null "http://$3:6443/" 2>&1 |

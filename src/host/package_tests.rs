@@ -8,7 +8,7 @@ use tempfile::TempDir;
 use super::script::WRITE_SH;
 use crate::probe::READ_SH;
 
-/// What `install_with_dnf` says. Each second of waiting runs `meanwhile` instead.
+/// Runs `install_with_dnf` and returns its output. Each one-second sleep is replaced by the shell text `meanwhile`.
 fn install(folder: &TempDir, meanwhile: &str) -> String {
     let script = format!(
         "{READ_SH}{WRITE_SH}PACKAGE_LOCKS='none lock' PACKAGE_PID_FILES='none pid' PACKAGE_PATIENCE=2

@@ -3,7 +3,8 @@
 
 PACKAGE_PATIENCE=600
 
-# apt waits for only one of its locks, dnf 4 waits for ever and dnf 5 not at all.
+# Waits until nothing holds the package manager's locks. The managers cannot be left to do this: apt waits for only one
+# of its locks, dnf 4 waits for ever, and dnf 5 does not wait at all.
 await_package_lock() {
   waited=0
   until holder=$(check_package_lock); do
@@ -16,7 +17,7 @@ await_package_lock() {
   done
 }
 
-# needrestart would restart etcd and the kubelet behind kpush's back.
+# needrestart is suspended, because it would restart etcd and the kubelet behind kpush's back.
 install_with_apt() {
   export DEBIAN_FRONTEND=noninteractive NEEDRESTART_SUSPEND=1
   (

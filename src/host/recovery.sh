@@ -1,6 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Functions for backup and restore; read.sh and write.sh come first. The snapshot and what is made of it stay
-# in etcd's own folder: they hold secrets, and a rename does not leave its filesystem.
+# Functions for backup and restore; read.sh and write.sh come first. An uploaded snapshot and the data unpacked from it
+# stay in etcd's own folder, because they hold secrets and must be renamed into place on one filesystem.
 
 ETCD_DATA=/var/lib/etcd
 KUBERNETES=/etc/kubernetes
@@ -22,7 +22,8 @@ end_upload() {
   fail "the snapshot did not arrive whole"
 }
 
-# unpack_snapshot TOOL-DIGEST NAME PEER-URL PEERS TOKEN BUMP: with no digest, the host's own tool does it.
+# unpack_snapshot TOOL-DIGEST NAME PEER-URL PEERS TOKEN BUMP: makes a member's data folder from the uploaded snapshot.
+# It uses the stored tool with that digest or, if the digest is empty, the host's own etcdutl or etcdctl.
 unpack_snapshot() {
   if [ -n "$1" ]; then
     verified "$1" && tool=$stored
@@ -41,20 +42,22 @@ unpack_snapshot() {
     rm -f "$ETCD_DATA/restore/snapshot.db"
 }
 
-# Even a member with no log may have the only copy of something.
+# Moves the member's data aside. It is never deleted: even a member with no log may have the only copy of something.
 supersede_etcd() {
   [ -e "$ETCD_DATA/member" ] || return 0
   aside=$(mktemp -d "$ETCD_DATA/superseded-$(date -u +%Y%m%dT%H%M%SZ)-XXXX") && mv -T "$ETCD_DATA/member" "$aside/member"
 }
 
+# Makes the unpacked snapshot the member's data.
 plant_etcd() {
   supersede_etcd && mv -T "$ETCD_DATA/restore/data/member" "$ETCD_DATA/member" && rm -rf "$ETCD_DATA/restore" && sync -d -- "$ETCD_DATA"
 }
 
-# etcdctl waits for ever for a snapshot of a member that is down, or that started without a quorum.
+# Prints the member's status. Call it before `snapshot save`, which waits for ever on a member that is down or that
+# started without a quorum.
 member_status() { etcd_client --command-timeout 10s endpoint status -w json </dev/null; }
 
-# save_snapshot PATH: a process stays behind to remove it when $$, the run's shell on this host, has ended.
+# save_snapshot PATH: saves a snapshot at PATH. A background process removes it once $$, the run's shell, has ended.
 save_snapshot() {
   member_status >/dev/null && drop_snapshot "$1" && mkdir -p "${1%/*}" && ticket=$(mktemp "$1.XXXXXX") || return
   # shellcheck disable=SC2016 # The inner shell expands them.
@@ -79,7 +82,7 @@ copy_database() {
 
 begin_backup() { draft=$STATE/backups/.draft && rm -rf "$draft" && (umask 077 && mkdir -p "$draft"); }
 
-# keep_backup NAME [replace]
+# keep_backup NAME [replace]: saves this master's etcd data, keys and record as the backup NAME, if it has any data.
 keep_backup() {
   [ -e "$ETCD_DATA/member" ] || return 0
   begin_backup && (umask 077 && fill_backup) && { [ ! -e "$draft/about" ] || publish_backup "$@"; }
@@ -88,7 +91,8 @@ keep_backup() {
   return $outcome
 }
 
-# Leaves no file `about` if the member has no database. That file is the backup's line in the index, without its name.
+# Writes a backup's files into $draft. The last, `about`, is the backup's line in the index without its name. It is not
+# written if the member has no database.
 fill_backup() {
   database=$ETCD_DATA/member/snap/db snapshot=$draft/snapshot.db quorum=alone
   if status=$(member_status) && etcd_client snapshot save "$snapshot" </dev/null; then
@@ -96,7 +100,7 @@ fill_backup() {
   else
     [ -s "$database" ] || return 0
     rm -f "$snapshot.part" && copy_database "$snapshot" || return
-    # From 3.6 only etcdutl can tell, and no tool can for a database that is damaged.
+    # Read the revision from the file. From 3.6 only etcdutl can, and no tool can if the database is damaged.
     status=$(ETCDCTL_API=3 "$(command -v etcdutl || echo etcdctl)" snapshot status "$snapshot" -w json 2>/dev/null </dev/null)
   fi
   for file in "$STATE/keys.json" "$STATE/record.json" "$KUBERNETES/known_tokens.csv" "$KUBERNETES/encryption.yaml"; do
@@ -109,10 +113,11 @@ fill_backup() {
   echo "$(date -u +%Y-%m-%dT%H:%M:%SZ) $quorum ${revision:--} ${written:--} ${epoch:--} $((size)) ${seen%% *}" >"$draft/about"
 }
 
-# contents_of FOLDER: what tells one backup from another, whenever each was taken.
+# contents_of FOLDER: prints the digests of a backup's files, for comparing backups regardless of when they were taken.
 contents_of() { (cd "$1" && sha256sum keys.json record.json known_tokens.csv encryption.yaml snapshot.db); }
 
-# publish_backup NAME [replace]: an earlier one of that name that differs gets its time added to its name.
+# publish_backup NAME [replace]: renames $draft to NAME. Without `replace`, an earlier backup of that name with other
+# contents is kept, with its time added to its name.
 publish_backup() {
   named=$STATE/backups/$1
   for file in "$draft"/*; do dd if=/dev/null of="$file" conv=notrunc,fsync status=none || return; done
@@ -127,7 +132,7 @@ publish_backup() {
   index_backups
 }
 
-# The probe reads files by name, so one file lists the backups.
+# Rewrites the file that lists the backups. The probe needs it, since it reads files only by name.
 index_backups() {
   for about in "$STATE"/backups/*/about; do
     folder=${about%/*}
@@ -135,7 +140,7 @@ index_backups() {
   done | dd of="$STATE/backups/.index" conv=fsync status=none && mv -f "$STATE/backups/.index" "$STATE/backups/index"
 }
 
-# adopt_backup NAME: of what was uploaded from another master.
+# adopt_backup NAME: keeps the backup that was uploaded from another master as this master's backup NAME.
 adopt_backup() {
   begin_backup && mv "$ETCD_DATA"/restore/* "$draft" && rmdir "$ETCD_DATA/restore" && publish_backup "$1"
 }

@@ -10,7 +10,7 @@ use super::script::WRITE_SH;
 use crate::names::Digest;
 use crate::probe::READ_SH;
 
-/// Standard output, and then standard error if it failed.
+/// Runs `script`, and returns its standard output followed by its standard error.
 fn sh(script: &str) -> String {
     let folder = TempDir::new().unwrap();
     fs::create_dir_all(folder.path().join("state/store")).unwrap();

@@ -1,4 +1,4 @@
-//! The fleet of real hosts, each behind one SSH session.
+//! The `Fleet` of real hosts. Each host has one SSH session, through which all of its requests go.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{Ipv4Addr, SocketAddrV4};
@@ -36,7 +36,7 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// A host that cannot be reached keeps its error, and gives it to whoever asks for that host.
+    /// Connects to every host. This never fails: a host's connection error is kept, and returned by each request to it.
     pub async fn connect(
         inventory: &Inventory,
         folder: PathBuf,
@@ -116,7 +116,7 @@ impl Remote {
     }
 }
 
-/// From the output of `show_lease`.
+/// Parses the lease from the output of `show_lease`.
 fn shown_lease(output: &[u8]) -> Option<Lease> {
     let text = String::from_utf8_lossy(output);
     let [id, live, holder] = text.lines().last()?.splitn(3, ' ').collect::<Vec<_>>()[..] else {
@@ -128,7 +128,7 @@ fn shown_lease(output: &[u8]) -> Option<Lease> {
 impl HostReader for Remote {
     async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         let dialled = self.session(host)?.hostname();
-        // Behind a bastion the name may mean nothing here. It is only a hint for the node address.
+        // The name's addresses are only a hint for the node address, so the lookup may fail, as behind a bastion.
         let lookup = tokio::time::timeout(Duration::from_secs(3), tokio::net::lookup_host((dialled, 0)));
         let script = request.script();
         let (output, addresses) = tokio::join!(self.read(host, &script), lookup);
@@ -236,7 +236,7 @@ impl Writer for Remote {
         if output.status == 0 {
             return Ok(());
         }
-        // Once a step has begun, the status is that step's own.
+        // `LOCKED` means a lost lease only before the first step. After that, it is a step's own exit status.
         if output.status == LOCKED && !output.stderr.contains("@@step ") {
             return Err((0, Error::locked(output.stderr.trim())));
         }

@@ -6,10 +6,10 @@ use crate::error::{Error, Kind, Result};
 use crate::ssh::{Output, Session};
 
 pub const READ_TIMEOUT: Duration = Duration::from_secs(120);
-/// Long enough for apt to wait for its lock and then download. A dead host is noticed sooner, by keepalives.
+/// The time limit of a write, which lets apt wait for its lock and then download. Keepalives notice a dead host sooner.
 pub const WRITE_TIMEOUT: Duration = Duration::from_secs(30 * 60);
 
-/// As lease.sh has it.
+/// The exit status with which lease.sh says that another run has the lease.
 pub const LOCKED: i32 = 73;
 
 /// The end of what a command said, which is where its error is.
@@ -18,6 +18,7 @@ pub fn last_lines(text: &str) -> String {
     lines[lines.len().saturating_sub(8)..].join("\n")
 }
 
+/// The command's standard output, or an error with the end of its standard error if it failed.
 pub fn succeeded(output: Output) -> Result<Vec<u8>> {
     match output.status {
         0 => Ok(output.stdout),
@@ -25,7 +26,7 @@ pub fn succeeded(output: Output) -> Result<Vec<u8>> {
     }
 }
 
-/// Marks an error as one that another try may not have.
+/// Marks an error as worth another try, by making its kind `Unreachable`. A `Locked` error stays as it is.
 pub fn again(error: Error) -> Error {
     if error.kind == Kind::Locked { error } else { Error { kind: Kind::Unreachable, ..error } }
 }

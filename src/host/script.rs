@@ -1,4 +1,5 @@
-//! Turns a run of actions into one request, so that a turn costs one round trip and not one a file.
+//! Turns consecutive host actions into one script, so that they cost one round trip and not one for each file. The
+//! script checks the lease before its first action, and stops at the first that fails.
 
 use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::components::versions::core_of;
@@ -14,12 +15,12 @@ pub const WIPE_SH: &str = include_str!("wipe.sh");
 
 pub const LEASE_SH: &str = include_str!("lease.sh");
 
-/// The start of a script that may go on only under this lease.
+/// The start of a script, which exits if another lease than this one is on the host.
 pub fn under(lease: &str) -> String {
     format!("{READ_SH}{LEASE_SH}check_lease {}\n", quote(lease))
 }
 
-/// The script, and its standard input.
+/// The script that performs `actions` under the lease, and the file contents that go to its standard input.
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let wipes = actions.iter().filter_map(|action| match action {
         HostAction::Wipe(remains) => Some(wipe_functions(*remains)),
@@ -49,12 +50,13 @@ fn wipe_functions(remains: Remains) -> &'static str {
     }
 }
 
-/// The step that a failed script was in, and what that step said.
+/// From a failed script's standard error: the index of the action that failed, and what that action printed.
 pub fn failure(stderr: &str) -> (usize, &str) {
     let last = stderr.rsplit_once("\n@@step ").and_then(|(_, rest)| rest.split_once('\n'));
     last.and_then(|(number, said)| Some((number.parse().ok()?, said))).unwrap_or((0, stderr))
 }
 
+/// The shell commands for one action, each as its words. Any file content is appended to `input`.
 fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
     fn call<'a>(fixed: &[&str], more: impl IntoIterator<Item = &'a String>) -> Vec<String> {
         fixed.iter().map(|word| (*word).to_owned()).chain(more.into_iter().cloned()).collect()
@@ -86,7 +88,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
                 Some(stamp) => plain(&["put_file", &path, "600", "root:root", &send(&to_stored(stamp))]),
                 None => plain(&["rm", "-f", &path]),
             };
-            // Kept files can be keys, and are of no use once a generation has passed.
+            // Drop the files kept for an undo once the stamp is no longer pending: they are useless, and can be keys.
             let forget = stamp.as_ref().is_none_or(|stamp| !stamp.pending).then(|| plain(&["forget", playbook]));
             return [write].into_iter().chain(forget).collect();
         }

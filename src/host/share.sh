@@ -5,7 +5,8 @@
 SHARE=/run/kpush/share
 SHARE_UNITS=/run/systemd/system/kpush-share
 
-# open_share LEASE ADDRESS PEERS DIGESTS: the input is this script. systemd reads new units without a reload.
+# open_share LEASE ADDRESS PEERS DIGESTS: opens the socket. Standard input is the script that its units run, which is
+# read.sh and this file. No reload is needed, since systemd reads new units without one.
 open_share() {
   close_share
   mkdir -p "$SHARE" && cat >"$SHARE/script" && printf '%s\n' "$1" "$3" "$4" >"$SHARE/terms" || return
@@ -70,7 +71,8 @@ is_among() {
   return 1
 }
 
-# Answers `GET /DIGEST/OFFSET`. Not a byte is read from a stranger, which `IPAddressAllow=` would promise only under cgroup v2.
+# Answers `GET /DIGEST/OFFSET`. It checks the client's address itself before reading a byte, because systemd's
+# `IPAddressAllow=` works only under cgroup v2.
 serve_artifact() {
   { read -r _ && read -r peers && read -r digests; } <"$SHARE/terms" || return
   is_among "${REMOTE_ADDR:-}" "$peers" || return 0

@@ -50,7 +50,8 @@ impl Scratch {
         names
     }
 
-    /// Standard output or, on failure, standard error. `$D` is the folder etc, and `$ME` an owner.
+    /// Runs `script`. Returns its standard output or, if it fails, its standard error. In the script, `$D` is the
+    /// scratch folder `etc`, and `$ME` is the current user and group.
     pub fn sh(&self, script: &str, input: &str) -> Result<String, String> {
         self.write("input", input, 0o600);
         let script = format!(
@@ -72,7 +73,8 @@ impl Scratch {
     pub fn with_stand_ins(&self, names: &[&str], body: &str, script: &str) -> Result<String, String> {
         for name in names {
             let text = format!("#!/bin/sh\necho \"{name} $*\" >>\"$ROOT/calls\"\n{body}\n");
-            // Written by a shell: a descriptor that another test's fork inherits would keep it from being run.
+            // A shell writes the file. If this process did, another test's fork could inherit the open descriptor, and
+            // the file could not be run.
             self.sh(&format!("mkdir -p bin && cat >bin/{name} && chmod 755 bin/{name}"), &text).unwrap();
         }
         self.sh(&format!("PATH=$ROOT/bin\n{script}"), "meant for a later step")
@@ -299,7 +301,7 @@ fn a_full_disk_leaves_every_live_file_as_it_was() {
         assert_eq!((scratch.read("etc/a").as_str(), scratch.list("etc")), (old, vec!["a".to_owned()]), "{write}");
     }
     assert!(scratch.list("state/store").is_empty());
-    // As between two filesystems.
+    // With `ln` failing, as it does between two filesystems, the file must be copied.
     scratch.sh(&format!("{FULL}; ln() {{ false; }}; link_or_copy $ROOT/new $D/copy"), "").unwrap_err();
     assert_eq!(scratch.list("etc"), ["a"]);
 }
@@ -377,7 +379,7 @@ fn an_undo_puts_back_only_the_block_and_leaves_a_link_a_link() {
         let scratch = Scratch::new();
         before.inspect(|text| scratch.write("etc/real", text, 0o640));
         symlink("real", scratch.path("etc/link")).unwrap();
-        // The first release kept no links.
+        // kpush's first release did not keep links, so remove them to get the state that it left.
         scratch.sh(&format!("keep p $D/{path} && rm -rf $STATE/kept/p/links"), "").unwrap();
         scratch.put_block(path, "bad\n");
         scratch.sh(&format!("cat >>$D/real && restore p BEGIN END $D/{path}"), added).unwrap();

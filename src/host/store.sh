@@ -1,13 +1,14 @@
 # shellcheck shell=sh disable=SC2154
-# Functions that fill and tidy the store; read.sh and write.sh come first. Nothing gets a digest's
-# name but the very bytes that were hashed.
+# Functions that fill and tidy the artifact store; read.sh and write.sh come first. A file is named after a digest only
+# once its bytes have been hashed and match.
 
-# OpenSSL uses the processor's instructions for SHA-256, and many builds of coreutils do not.
+# Prints the SHA-256 of standard input. OpenSSL is preferred because it uses the processor's SHA instructions, which
+# many builds of coreutils do not.
 hash_input() {
   if printf '' | openssl dgst -sha256 -r >/dev/null 2>&1; then openssl dgst -sha256 -r; else sha256sum; fi
 }
 
-# find_earlier DIGEST: sets $earlier to what a broken transfer has left of it, or else to a file with nothing in it.
+# find_earlier DIGEST: sets $earlier to the partial file that a broken transfer of it left, or else to /dev/null.
 find_earlier() {
   for earlier in "$STATE/store/.upload.$1".*; do
     if [ -f "$earlier" ]; then return 0; fi
@@ -15,11 +16,12 @@ find_earlier() {
   earlier=/dev/null
 }
 
-# arrived DIGEST: how many bytes that is.
+# arrived DIGEST: prints how many bytes of the artifact an earlier transfer left.
 arrived() { find_earlier "$1" && { stat -c %s "$earlier" || echo 0; }; }
 
-# stage DIGEST SIZE OFFSET: the input goes on from OFFSET, after what has arrived. What is only short
-# is kept. A broken transfer's writer may still be alive, so each one has a file of its own.
+# stage DIGEST SIZE OFFSET: stores an artifact, from the first OFFSET bytes of an earlier transfer and then standard
+# input. A file that ends early is kept for the next try. Each try writes a new file, because the writer of a broken
+# transfer may still be alive.
 stage() {
   (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
   [ "$3" = 0 ] || [ "$(arrived "$1")" -ge "$3" ] || fail "the first part of the upload has gone" || return
@@ -39,10 +41,12 @@ stage() {
   fail "what arrived does not have the digest $1"
 }
 
-# Some releases of uutils' tee take a short first read for the end, so it gets full blocks.
+# Copies standard input to $new and prints its digest. dd gives tee full blocks, because some releases of uutils' tee
+# take a short first read for the end.
 record_and_hash() { { dd bs=64K iflag=fullblock status=none | { tee "$new" || echo unwritten >&6; } | hash_input; } 6>&1; }
 
-# pull DIGEST SIZE OWN-ADDRESS PEER: from another host's share. A peer that is slower than most uplinks is given up.
+# pull DIGEST SIZE OWN-ADDRESS PEER: stores an artifact from another host's share. It gives up on a peer that is slower
+# than most uplinks.
 pull() {
   command -v curl >/dev/null || exit 127
   offset=$(arrived "$1")
@@ -51,7 +55,7 @@ pull() {
     stage "$1" "$2" "$offset"
 }
 
-# discard DIGEST...: a live program that is a link to one stays.
+# discard DIGEST...: removes artifacts from the store. An installed program that is a hard link to one stays.
 discard() {
   for digest; do rm -f "$STATE/store/$digest" || return; done
   for note in "$STATE"/digests/*; do

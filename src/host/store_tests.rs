@@ -14,7 +14,7 @@ fn a_transfer_goes_on_from_what_has_arrived() {
     assert!(stage(4, "ram").unwrap_err().contains("has gone"));
     assert!(stage(3, "gr").unwrap_err().contains("broke off"));
     assert_eq!(arrived(), "5\n");
-    // As when more arrived after kpush had asked.
+    // Resume from before the end, as when more bytes arrived after kpush had asked.
     stage(4, "ram").unwrap();
     assert_eq!(scratch.list("state/store"), [digest.to_string()]);
     assert_eq!(scratch.read(&format!("state/store/{digest}")), "program");

@@ -1,4 +1,4 @@
-//! The requests that put an artifact into a real host's store.
+//! The requests that put an artifact into a real host's store, and share the store with peers. Each checks the lease.
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
@@ -13,12 +13,12 @@ use crate::ssh::Session;
 
 pub const SHARE_SH: &str = include_str!("share.sh");
 
-/// Sending less than this again takes no longer than asking how much has arrived.
+/// The size from which a transfer is resumed. Sending a smaller artifact again is as quick as asking what has arrived.
 const WORTH_RESUMING: u64 = 1 << 20;
-/// As `pull` in store.sh has it.
+/// The exit status with which `pull` in store.sh says that the host has no curl.
 const NO_PROGRAM: i32 = 127;
 
-/// One host, under the lease.
+/// One host's artifact store, with the id of the lease under which it is written.
 pub struct Store<'a> {
     pub session: &'a Session,
     pub lease: String,
@@ -38,7 +38,7 @@ impl Store<'_> {
         Ok(count.ok().filter(|count| *count <= blob.size).unwrap_or(0))
     }
 
-    /// Goes on from what an earlier transfer left, and reconnects for as long as each try gets further.
+    /// Uploads `file`, resuming from what an earlier transfer left. It reconnects for as long as each try gets further.
     pub async fn upload(&self, file: &Path, blob: &Blob, progress: &(dyn Fn(u64) + Send + Sync)) -> Result<()> {
         let mut offset = self.arrived(blob).await?;
         let mut furthest = offset;
@@ -51,7 +51,7 @@ impl Store<'_> {
                     Ok(further) if further > furthest => further,
                     _ => return Err(error),
                 },
-                // What was there may be what is wrong, as after a power cut.
+                // The part that was resumed from may be corrupt, as after a power cut, so start again from zero.
                 Err(_) if offset > 0 => 0,
                 Err(error) => return Err(error),
             };

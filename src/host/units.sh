@@ -1,7 +1,8 @@
 # shellcheck shell=sh disable=SC2154
-# Functions that change units, and that return them to the state that they had before kpush; read.sh comes first.
+# Functions that change units, and return them to the state that they had before kpush; read.sh comes first.
 
-# note_units UNIT...: writes a line "UNIT ENABLEMENT ACTIVITY" for each, and then one for each socket or timer that triggers it.
+# note_units UNIT...: saves each unit's state in a note for give_back. A note has a line "UNIT ENABLEMENT ACTIVITY", and
+# then one such line for each socket or timer that triggers the unit.
 note_units() {
   [ -d "$STATE/units" ] || mkdir -p "$STATE/units" || return
   for unit; do
@@ -27,13 +28,13 @@ EOF
 "
 }
 
-# Until a reload, systemd goes on calling a unit disabled if it had it loaded as that.
+# Enables a unit, and reloads systemd only if it still reports the unit as disabled, as it does for one already loaded.
 enable_unit() {
   systemctl -q --no-reload enable -- "$1" || return
   [ "$(systemctl show -p UnitFileState --value -- "$1")" != disabled ] || systemctl daemon-reload
 }
 
-# A start is a restart too: installing a package may have started the unit on other files.
+# Starts a unit by restarting it, since installing a package may already have started it with other files.
 start_unit() {
   systemctl reset-failed -- "$1" 2>/dev/null
   timeout 300 systemctl restart -- "$1"
@@ -41,20 +42,22 @@ start_unit() {
 
 is_loaded() { [ "$(systemctl show -p LoadState --value -- "$1")" = loaded ]; }
 
-# A socket or timer that triggers the unit would only start it again.
+# Stops and disables a unit, and first any socket or timer that triggers it, which would only start it again.
 stop_unit() {
   for trigger in $(systemctl show -p TriggeredBy --value -- "$1"); do systemctl -q disable --now -- "$trigger"; done
   [ "$(systemctl show -p LoadState --value -- "$1")" = not-found ] || systemctl -q disable --now -- "$1" || return
   systemctl reset-failed -- "$1" 2>/dev/null || true
 }
 
-# give_back UNIT VERB: VERB is for a unit that ran before kpush. The note stays, so that a second try does the same.
+# give_back UNIT VERB: returns a unit to the state in its note. VERB is the systemctl verb to use if the unit ran before
+# kpush. The note stays, so that a second try does the same.
 give_back() {
   is_loaded "$1" || return 0
   if [ -e "$STATE/units/$1" ]; then
     note=$(cat "$STATE/units/$1") || return
   elif [ -e "$STATE/enabled/$1" ]; then
-    # The first release noted only that it had enabled a unit, and did so in an undo too. That is too little to stop sshd on.
+    # kpush's first release noted only that it had enabled a unit, and did so even in an undo. That is too little
+    # evidence to stop sshd on.
     case $1 in ssh.* | sshd.*) note="$1 enabled active" ;; *) note="$1 disabled inactive" ;; esac
   else
     note="$1 enabled active"
@@ -64,7 +67,7 @@ give_back() {
     stop_unit "$1"
     return
   fi
-  # Enabling or disabling a unit does the same to those that it names under Also=, so its triggers come after it.
+  # The unit goes before its triggers, since enabling or disabling it does the same to those it names under Also=.
   printf '%s\n' "$note" | while read -r unit enablement activity; do
     if [ "$unit" = "$1" ]; then verb=$2; else verb=start; fi
     put_unit "$unit" "$enablement" "$activity" "$verb" </dev/null || return
@@ -72,7 +75,8 @@ give_back() {
   case $note in "$1 disabled inactive"*) stop_idle_triggers "$1" "$note" ;; esac
 }
 
-# stop_idle_triggers UNIT NOTE: systemd names only the triggers that it has loaded, so a note lacks one that the unit starts.
+# stop_idle_triggers UNIT NOTE: stops the unit's triggers that are neither enabled nor in NOTE. A note can lack a
+# trigger that the unit itself starts, because systemd lists only the triggers that it has loaded.
 stop_idle_triggers() {
   for trigger in $(systemctl show -p TriggeredBy --value -- "$1"); do
     case $2 in *"$trigger "*) continue ;; esac

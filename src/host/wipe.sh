@@ -4,7 +4,8 @@
 
 mounts_under() { cut -d' ' -f2 /proc/mounts | while read -r path; do case $path in "$1"/*) printf '%b\n' "$path" ;; esac done; }
 
-# empty FOLDER...: a volume that is still mounted in one holds somebody's data, so that stops the wipe.
+# empty FOLDER...: unmounts all that is under each folder, and deletes the folder. It fails if a volume stays mounted,
+# since that holds somebody's data.
 empty() {
   for folder; do
     [ -d "$folder" ] || continue
@@ -34,7 +35,8 @@ rule_removals() {
   done
 }
 
-# drop_rules PREFIX COMMENT: the host's own rules are never written again, and so cannot be lost.
+# drop_rules PREFIX COMMENT: deletes the chains and rules that rule_removals selects. The host's other rules are never
+# rewritten, and so cannot be lost.
 drop_rules() {
   for family in iptables ip6tables; do
     rules=$("$family-save" 2>/dev/null) || continue
@@ -48,11 +50,11 @@ drop_links() {
   done
 }
 
-# forget_network NAME: what the CNI library and host-local keep of it.
+# forget_network NAME: removes what the CNI library and host-local have stored about that network.
 forget_network() { rm -rf "/var/lib/cni/networks/$1" "/var/lib/cni/results/$1-"* "/var/lib/cni/cache/results/$1-"*; }
 
-# wipe_network POD-NETWORK: the network's own script defines wipe_engine. A CNI that the operator brought has no
-# script, and is theirs to remove.
+# wipe_network POD-NETWORK: removes what the pod network left, through the wipe_engine that its script in
+# components/network defines. A CNI that the operator brought has no such script, and is theirs to remove.
 wipe_network() {
   command -v wipe_engine >/dev/null || return 0
   wipe_engine "$1" || return
@@ -61,7 +63,8 @@ wipe_network() {
   remove_if_empty /etc/cni/net.d /etc/cni /opt/cni/bin /opt/cni
 }
 
-# Only what the rest of a wipe goes by stays. Snapshots and the files kept for an undo hold keys too.
+# Removes the keys, and all else in $STATE that the rest of the wipe does not need, since backups and the files kept for
+# an undo hold keys too.
 wipe_keys() {
   for entry in "$STATE"/*; do
     case ${entry##*/} in
@@ -69,11 +72,12 @@ wipe_keys() {
       *) if [ -d "$entry" ]; then empty "$entry"; else rm -f -- "$entry"; fi || return ;;
     esac
   done
-  # A rerun comes here only while this file is left.
+  # keys.json goes last, because a rerun repeats this step only while that file exists.
   rm -f "$STATE/keys.json"
 }
 
-# The stamps go first: with them and without the originals, a rerun would delete the files that were put back.
+# Removes kpush's own folders. The stamps go first: a rerun that found stamps but no originals would delete the files
+# that were put back.
 wipe_state() {
   remove_if_empty "$PKI/etcd" "$PKI" /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush /usr/local/libexec
   remove_if_empty /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \

@@ -2,7 +2,7 @@
 # Functions that change a host; read.sh comes first. A live file is only ever replaced by a
 # rename, and content comes from standard input, so that no secret is on a command line.
 
-# A command outlives its connection, so a run that was killed may still be writing.
+# Waits for the host's write lock. A command outlives its connection, so a run that was killed may still be writing.
 take_turn() {
   if command -v flock >/dev/null; then
     exec 9>"$TURN" && flock -w 600 9 || exit
@@ -10,7 +10,7 @@ take_turn() {
   [ -d "$STATE/store" ] || mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store" || exit
 }
 
-# step NUMBER COMMAND...: all that a step says goes to standard error, after its number.
+# step NUMBER COMMAND...: runs one step, and exits if it fails. Its output goes to standard error, after its number.
 step() {
   printf '\n@@step %s\n' "$1" >&2
   shift
@@ -22,7 +22,7 @@ fail() {
   return 1
 }
 
-# Sets $new to a free name beside PATH.
+# beside PATH: sets $new to a free temporary name in the same folder as PATH.
 beside() {
   new=${1%/*}/.${1##*/}.kpush-new
   [ -d "${1%/*}/" ] || (umask 022 && mkdir -p -- "${1%/*}") || return
@@ -35,7 +35,7 @@ abandon() {
   return 1
 }
 
-# Renames $new to PATH.
+# publish PATH: renames $new to PATH.
 publish() {
   mv -fT -- "$new" "$1" || abandon || return
   relabel "$1"
@@ -43,13 +43,13 @@ publish() {
 
 has_selinux() { [ -e /sys/fs/selinux/enforce ]; }
 
-# A file keeps the SELinux label of the place where it was made.
+# relabel PATH: gives a file its SELinux label, since a renamed file keeps that of the name it was made under.
 relabel() {
   if has_selinux && command -v restorecon >/dev/null; then restorecon -- "$1"; fi
 }
 
-# receive SIZE: into $new, and onto the disk. The input ends early when the connection breaks.
-# One program copies, counts and syncs, since starting programs is what a small file costs.
+# receive SIZE: writes SIZE bytes of standard input to $new, and fails if a broken connection ends the input early. One
+# dd copies, counts and syncs, since starting programs is most of what a small file costs.
 receive() {
   report=$(dd of="$new" bs=64K count="$1" iflag=count_bytes,fullblock conv=fsync 2>&1) || fail "$report" || return
   case ${report##*records out?} in "$1 byte"*) ;; *) fail "the content did not arrive whole" ;; esac
@@ -73,7 +73,7 @@ put_block() {
   splice_block "$@"
 }
 
-# splice_block PATH BEGIN END: the same, with $block.
+# splice_block PATH BEGIN END: replaces the lines from BEGIN to END with $block, or appends it.
 splice_block() {
   [ -e "$1" ] || [ -n "$block" ] || return 0
   [ -e "$1" ] || { beside "$1" && (umask 022 && : >"$1"); } || return
@@ -100,7 +100,8 @@ splice_block() {
   relabel "$target"
 }
 
-# overwrite PATH: with $new, in place. Blank lines take the room first, so that a full disk cannot cut it short.
+# overwrite PATH: copies $new over PATH in place. The file is first padded to its new size with blank lines, so that a
+# full disk cannot cut it short.
 overwrite() {
   had=$(wc -c <"$1") && needs=$(wc -c <"$new") || return
   if [ "$needs" -gt "$had" ] && ! yes '' | head -c $((needs - had)) >>"$1"; then
@@ -110,19 +111,22 @@ overwrite() {
   cat -- "$new" 1<>"$1" && truncate -s "$needs" -- "$1"
 }
 
-# remember PATH DIGEST: spares later probes the hashing. Linking a file changes its identity.
+# remember PATH DIGEST: caches a file's digest, so that later probes need not hash it. Call it after making any link to
+# the file, since that changes the ctime by which the cache is checked.
 remember() {
   identity=$(identity_of "$1") && echo "$2 $identity" >"$STATE/digests/${identity%% *}"
 }
 
-# Links share one SELinux label, so relabelling /var would keep a live program from starting.
-# Half a copy would later be put back as if it were the file.
+# link_or_copy FROM TO: makes a hard link, or else a copy. Under SELinux it always copies: links share one label, so
+# relabelling /var would keep a live program from starting. A failed copy is removed, or it could later be put back as
+# if it were whole.
 link_or_copy() {
   if ! has_selinux && ln -L -- "$1" "$2" 2>/dev/null; then return 0; fi
   cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }
 }
 
-# verified DIGEST: sets $stored.
+# verified DIGEST: sets $stored to the artifact's path in the store. If the file is damaged, it is removed and this
+# fails.
 verified() {
   stored=$STATE/store/$1
   [ "$(digest_of "$stored" "$(identity_of "$stored")")" = "$1" ] && return
@@ -152,11 +156,13 @@ save_entry() { mkdir -p -- "$1${2%/*}" && rm -f -- "$1$2" && copy_entry "$2" "$1
 # put_entry COPY PATH
 put_entry() { beside "$2" && copy_entry "$1" "$new" && publish "$2"; }
 
+# preserve PATH...: saves the files that were there before kpush, for `remove` to put back.
 preserve() {
   for path; do save_entry "$STATE/originals" "$path" || return; done
 }
 
-# The original stays where it is, so that removing twice does no harm.
+# remove PATH: puts back the file that was there before kpush, or deletes PATH if there was none. The saved original is
+# kept, so that removing twice does no harm.
 remove() {
   if [ -e "$STATE/originals$1" ] || [ -L "$STATE/originals$1" ]; then
     put_entry "$STATE/originals$1" "$1"
@@ -165,9 +171,11 @@ remove() {
   fi
 }
 
+# forget PLAYBOOK: deletes the files that were kept for the playbook's undo.
 forget() { [ ! -e "$STATE/kept/$1" ] || rm -rf "$STATE/kept/$1"; }
 
-# keep PLAYBOOK PATH...: what is kept already is from an older, and better, generation.
+# keep PLAYBOOK PATH...: copies files for an undo. A path that is kept already is skipped, since the older copy is the
+# one from before the unfinished change.
 keep() {
   kept=$STATE/kept/$1
   shift
@@ -198,13 +206,14 @@ read_block() {
   done <"$1"
 }
 
-# restore_block PATH BEGIN END: the rest of the file is others', who may have changed it since it was kept.
+# restore_block PATH BEGIN END: puts back only kpush's block, since others may have changed the rest of the file.
 restore_block() {
   read_block "$kept/files$1" "$2" "$3" && splice_block "$@" || return
   if [ ! -e "$kept/files$1" ] && [ -e "$1" ] && [ ! -s "$1" ]; then rm -f -- "$(readlink -f -- "$1")"; fi
 }
 
-# restore PLAYBOOK BEGIN END SHARED-PATH...: a path that was listed without a copy did not exist.
+# restore PLAYBOOK BEGIN END SHARED-PATH...: puts back what `keep` saved, and of each SHARED-PATH only the block. A path
+# that was listed without a copy did not exist, and is deleted.
 restore() {
   kept=$STATE/kept/$1 begin=$2 end=$3
   shift 3
@@ -234,8 +243,8 @@ set_sysctl() { printf '%s\n' "$2" >"/proc/sys/$1"; }
 
 run_command() { (umask 022 && sh -c "$1") </dev/null; }
 
-# load_units UNIT...: a reload reruns every generator, and costs more than all else in a small playbook.
-# It is needed only if systemd has a unit from another file, or has given up looking for it.
+# load_units UNIT...: reloads systemd, but only if it has a unit from another or an outdated file, or has given up
+# looking for it. A reload reruns every generator, and costs more than all else in a small playbook.
 load_units() {
   listing=$(systemctl show -p LoadState,FragmentPath,NeedDaemonReload -- "$@") || listing=''
   for unit; do
@@ -256,7 +265,8 @@ load_image() {
   esac </dev/null
 }
 
-# import_pinned ARCHIVE: the kubelet collects no image that has this label, and a host may have no way to pull one again.
+# import_pinned ARCHIVE: imports images into containerd and labels them as pinned, so that the kubelet never collects
+# them. A host may have no way to pull one again.
 import_pinned() {
   # Without --local, containerd 2 does not print the images' names. 1.6 has no such flag.
   if ctr images import --help </dev/null | grep -q -e --local; then set -- --local "$1"; fi
@@ -266,15 +276,17 @@ import_pinned() {
   done
 }
 
-# purge DAEMON: only the kubelet's containers, and the addresses and namespaces that they held.
+# purge DAEMON: removes the kubelet's containers, and the addresses and namespaces that they held. Other containers
+# stay.
 purge() {
   systemctl stop kubelet.service
-  # Containers outlive their daemon, and only it can end them. One that cannot start is gone already, or never ran any.
+  # Containers outlive their daemon, and only it can end them. A daemon that cannot start is gone, or never ran any.
   systemctl start "$1.service" || return 0
   if [ "$1" = docker ]; then
     for id in $(docker ps --all --quiet --filter label=io.kubernetes.pod.name); do docker rm --force "$id"; done
   else
-    # The kill in `delete --force` can miss a sandbox, and then waits for ever. containerd may be deleting a task too, hence two tries.
+    # Kill tasks first: the kill in `delete --force` can miss a sandbox, and then waits for ever. Deletion is tried
+    # twice, since containerd may be deleting a task too.
     for id in $(ctr --namespace k8s.io tasks list --quiet); do ctr --namespace k8s.io tasks kill --signal KILL "$id"; done
     for _ in 1 2; do
       for id in $(ctr --namespace k8s.io containers list --quiet); do
@@ -292,7 +304,7 @@ purge() {
   rm -rf /var/lib/cni/networks/kpush
 }
 
-# Data that is no live member's any more is moved, never deleted.
+# Moves aside the data of a former etcd member. The folder is deleted only if it has neither a log nor a database.
 set_aside_etcd() {
   if [ -e /var/lib/etcd/member/wal ] || [ -e /var/lib/etcd/member/snap/db ]; then
     mv -T /var/lib/etcd/member "/var/lib/etcd/removed-$(date -u +%Y%m%dT%H%M%SZ)"
@@ -301,12 +313,12 @@ set_aside_etcd() {
   fi
 }
 
-# An API server that has lost its etcd takes a minute to stop by itself, and holds its clients that long.
+# Kills the API server. One that has lost its etcd takes a minute to stop by itself, and holds its clients that long.
 halt_api_server() {
   systemctl stop --no-block kube-apiserver.service 2>/dev/null
   systemctl kill --signal KILL kube-apiserver.service 2>/dev/null
   return 0
 }
 
-# The shutdown must not end the command before it has answered.
+# Reboots the host. Signals are ignored, so that the shutdown cannot end the command before it has answered.
 reboot_host() { (trap '' HUP TERM && systemctl --no-block reboot) </dev/null; }

@@ -1,4 +1,4 @@
-//! What each action does to the world. It follows write.sh and kubectl.rs, refusals included.
+//! What each action does to the simulated world. It must behave as write.sh and kubectl.rs do, refusals included.
 
 use super::process::version_of;
 use super::{File, Machine, World};

@@ -1,5 +1,5 @@
-//! etcd's membership, with the refusals of its strict reconfiguration check; and its snapshots.
-//! A member's data is the token of its cluster, and a snapshot is the number of a copy of the API's state.
+//! Simulates etcd's membership, with the refusals of its strict reconfiguration check, and its snapshots. A member's
+//! data file holds just its cluster's token, and a snapshot holds just an index into `Etcd::snapshots`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +23,7 @@ const UNPACKED: &str = "/var/lib/etcd/restore/data";
 
 #[derive(Clone, Default)]
 pub struct Etcd {
-    /// Those that vote, by hostname.
+    /// The voting members, by hostname.
     pub members: BTreeSet<String>,
     pub learners: BTreeSet<String>,
     pub leader: Option<String>,
@@ -32,18 +32,18 @@ pub struct Etcd {
     /// Each member's id and peer URL.
     peers: BTreeMap<String, (u64, String)>,
     last_id: u64,
-    /// Empty until a restore.
+    /// The cluster's token, which is empty until a restore.
     pub token: String,
-    /// The operator has accepted one, so quorum and budgets are not checked.
+    /// The operator has accepted an outage, so quorum and budgets are not checked.
     pub outage: bool,
-    /// How many spaces fill a snapshot up.
+    /// How many spaces are appended to a snapshot, for tests that need a large one.
     pub padding: usize,
     snapshots: Vec<Api>,
     /// What the cluster of each earlier token had stored when a restore replaced it.
     past: BTreeMap<String, Api>,
 }
 
-/// The bytes are laid out as etcd's are: whole sectors, and then their digest.
+/// A snapshot with this text, laid out as etcd's are: whole 512-byte sectors, and then their digest.
 fn snapshot_bytes(text: &str) -> Vec<u8> {
     let mut bytes = text.as_bytes().to_vec();
     bytes.resize(bytes.len().next_multiple_of(512), b' ');
@@ -63,7 +63,7 @@ impl Machine {
         files.map(|(path, file)| (path[start.len()..].to_owned(), file.text)).collect()
     }
 
-    /// Puts a backup in its folder, and lists all again. With no files, it only removes the one of that name.
+    /// Puts a backup in its folder, and rewrites the index. With no files, it only removes the backup of that name.
     fn put_backup(&mut self, name: &str, files: Vec<(String, String)>) {
         self.take_folder(&format!("{FOLDER}/{name}"));
         files.into_iter().for_each(|(file, text)| self.write(&backups::path(name, &file), text));
@@ -103,7 +103,7 @@ impl Etcd {
         self.peers.insert(name.to_owned(), (self.last_id, peer_url.to_owned()));
     }
 
-    /// The first start of a member with no data. False if it finds no cluster that expects it.
+    /// Simulates the first start of a member that has no data. Returns false if no cluster expects that member.
     pub(super) fn bootstrap(&mut self, name: &str, flags: &str) -> bool {
         let list = flags.lines().find_map(|line| line.strip_prefix("ETCD_INITIAL_CLUSTER=")).unwrap();
         let peers: BTreeMap<&str, &str> = list.split(',').map(|peer| peer.split_once('=').unwrap()).collect();
@@ -139,7 +139,8 @@ impl World {
         Ok(())
     }
 
-    /// The files of a backup of this machine. Later ones have higher revisions, and a stopped member tells none.
+    /// The files of a backup of this machine, or None if it has no etcd data. Each backup has a higher revision than
+    /// the one before, except that a stopped member reports no revision.
     fn back_up(&mut self, address: &str) -> Option<Vec<(String, String)>> {
         let machine = &self.machines[address];
         let api = self.etcd.past.get(&machine.files.get(ETCD_DATA_PATH)?.text).unwrap_or(&self.api).clone();

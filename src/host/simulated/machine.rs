@@ -1,4 +1,4 @@
-//! One host: its files, its kernel and its systemd. Programs and stamps are files like any other.
+//! One simulated host: its files, its kernel and its systemd. Programs and stamps are files like any other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -41,20 +41,20 @@ pub struct Unit {
 #[derive(Clone)]
 pub struct Machine {
     pub on: bool,
-    /// It runs on, but kpush cannot log in.
+    /// The machine keeps running, but kpush cannot log in.
     pub sshd_down: bool,
     pub facts: Facts,
     pub conditions: Conditions,
-    /// What its probe fails with, although it is on.
+    /// An error that the probe fails with, although the machine is on.
     pub refusal: Option<Error>,
     /// The TCP ports on which it drops what other hosts send.
     pub dropped_ports: BTreeSet<u16>,
     pub package_lock_held: bool,
     pub files: BTreeMap<String, File>,
     pub store: BTreeMap<Digest, String>,
-    /// While its socket is open: who may ask, and for what.
+    /// While the machine shares its store: the peers that may ask, and the artifacts that they may ask for.
     pub share: Option<(BTreeSet<Ipv4Addr>, BTreeSet<Digest>)>,
-    /// By playbook and path. None for a path that did not exist.
+    /// The files kept for an undo, by playbook and path. None stands for a path that did not exist.
     pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
     pub originals: BTreeMap<String, File>,
     pub units: BTreeMap<String, Unit>,
@@ -66,13 +66,13 @@ pub struct Machine {
     pub modules: BTreeSet<String>,
     pub sysctls: BTreeMap<String, String>,
     pub swap_on: bool,
-    /// It is live from its taking until it is released or its command is killed. It does not expire by itself.
+    /// The machine's lease. It is live until it is released or its command is killed, and never expires by itself.
     pub lease: Option<Lease>,
     /// Its kubelet has passed a gate, so budgets apply to it.
     pub has_served: bool,
     /// How often it has rebooted.
     pub boots: u32,
-    /// When the reboot that it is in ends. A test that takes this away has a host that never comes back.
+    /// When the current reboot ends. A test can clear this to get a host that never comes back.
     pub back_at: Option<Instant>,
 }
 

@@ -1,5 +1,5 @@
-//! The fleet in memory: a stand-in for hosts, systemd, etcd and the API, for tests on tokio's paused clock.
-//! It answers only what it is asked, and panics at the action that breaks a promise.
+//! A simulated `Fleet`: a stand-in for hosts, systemd, etcd and the API, for tests on tokio's paused clock. It answers
+//! only what it is asked, and panics at any action that costs the quorum or the API, or exceeds a budget.
 
 mod actions;
 mod etcd;
@@ -34,7 +34,7 @@ use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::probe::{HostState, Lease, Request};
 
-/// What one action takes, so that the turns of a run interleave.
+/// How long each action takes. It is not zero, so that the turns of a run interleave.
 const MOMENT: Duration = Duration::from_millis(10);
 
 /// One command's connections to a world.
@@ -48,11 +48,11 @@ pub struct Simulated<'a> {
     lease: RefCell<String>,
 }
 
-/// What must not get worse by an action.
+/// The cluster's availability, which is compared before and after each action.
 struct Margins {
     quorum: bool,
     api: bool,
-    /// By pool, or none for the masters.
+    /// The hosts that are out of service, by pool. The masters are under None.
     out: BTreeMap<Option<String>, Vec<String>>,
 }
 
@@ -68,14 +68,14 @@ impl<'a> Simulated<'a> {
         act(&mut self.world.borrow_mut())
     }
 
-    /// Hosts see a killed command's connections close.
+    /// Ends this command's leases, as real hosts do when a killed command's connections close.
     fn hang_up(&self) {
         let mut world = self.world.borrow_mut();
         let leases = world.machines.values_mut().filter_map(|machine| machine.lease.as_mut());
         leases.filter(|lease| lease.id == *self.lease.borrow()).for_each(|lease| lease.live = false);
     }
 
-    /// Drops `run` once it has done this many actions, as a kill would. None if it came to that.
+    /// Drops `run` once it has done this many actions, as a kill would. Returns its result, or None if it was killed.
     pub async fn kill_after<T>(&self, actions: usize, run: impl Future<Output = T>) -> Option<T> {
         self.left.set(actions);
         tokio::select! {

@@ -1,4 +1,4 @@
-//! The API's objects, with a stand-in for the garbage collector.
+//! The simulated API's objects. Deleting one can delete those that it owns, as the garbage collector does.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +11,7 @@ use crate::probe::objects::{Object, ObjectName, Objects};
 use crate::probe::search::{Search, is_owned_by, uid};
 
 impl World {
-    /// Makes or replaces an object. Its id is its name as a person reads it, such as `Secret shop/safe`.
+    /// Makes or replaces an object. Its uid is its name as a person reads it, such as `Secret shop/safe`.
     pub fn put_object(&mut self, object: &Value) {
         let (name, mut object) = (ObjectName::of(object), object.clone());
         object["metadata"]["uid"] = json!(name.to_string());

@@ -1,16 +1,16 @@
-//! The pods of a network test. A pod's address is its machine's.
+//! Simulates the pods of a network check. A pod's address is its machine's.
 
 use super::World;
 use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Size};
 
-/// What is wrong with the pod network and the masters, by hostname.
+/// The faults that a test has put into the pod network and the masters. Hosts are given by hostname.
 #[derive(Clone, Default)]
 pub struct Faults {
     pub cut_off: Option<String>,
     pub drops_large_packets: Option<String>,
     pub lacks_the_image: Option<String>,
     pub ignores_policies: bool,
-    /// These masters' API servers are well, and their kubectl fails.
+    /// The masters whose API server is healthy, but whose kubectl fails.
     pub unobservant: Vec<String>,
     pub etcd_alarms: Vec<String>,
     /// A kind of object that the API fails to list.

@@ -1,4 +1,4 @@
-//! A unit's main process. It runs what it was started on, whatever has happened to the files since.
+//! A simulated unit's main process. It keeps the files that it read at its start, whatever happens to them later.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +8,8 @@ use tokio::time::Instant;
 use super::File;
 use crate::names::Digest;
 
-/// A process with one of these words in its program or files exits at once, never answers, or lives a few seconds.
+/// Marker words. A process with one in its program or files, in this order: exits at once, never answers, or dies after
+/// a few seconds.
 pub const CRASHES: &str = "stand-in-crashes";
 pub const HANGS: &str = "stand-in-hangs";
 pub const DIES_LATER: &str = "stand-in-dies-later";

@@ -1,4 +1,4 @@
-//! The machines together: etcd's quorum, the API, and which checks pass.
+//! The simulated cluster as a whole. etcd's quorum and the checks' results are worked out from the machines' state.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,16 +15,16 @@ use crate::probe::health::{Check, Health, HealthRequest, UnitState};
 use crate::probe::workloads::Workloads;
 use crate::probe::{ETCD_BOOTSTRAP_PATH, ETCD_DATA_PATH, Facts, MEMBERSHIP_PATH};
 
-/// Outlives the commands that connect to it. A clone is a checkpoint.
+/// A simulated cluster. It outlives the commands that connect to it, and a clone serves as a checkpoint.
 #[derive(Clone)]
 pub struct World {
-    /// By address.
+    /// The machines, by their addresses.
     pub machines: BTreeMap<String, Machine>,
     pub etcd: Etcd,
     pub api: Api,
     pub workloads: Workloads,
     pub faults: Faults,
-    /// The pods of a network test, each with its node.
+    /// The pods of a network check, each with its node.
     pub check_pods: BTreeMap<String, String>,
     /// Each action that succeeded, as `m1: restart etcd.service` or `api: cordon w1`.
     pub log: Vec<String>,
@@ -105,7 +105,8 @@ impl World {
         })
     }
 
-    /// Real Nodes turn NotReady some seconds late. These do so at once, which is the stricter test.
+    /// Updates each Node from its kubelet's state. Real Nodes turn NotReady some seconds late; these do so at once,
+    /// which is the stricter test.
     fn report_nodes(&mut self) {
         let states: Vec<_> =
             self.machines.values().map(|machine| (self.kubelet_reports(machine), self.runs_pods(machine))).collect();
