@@ -1,4 +1,4 @@
-//! kpush's blocks in a file that it shares with others.
+//! Finds a playbook's marked block in a file that kpush shares with others, by the same rule as host/write.sh.
 
 use memchr::memmem;
 
@@ -9,7 +9,8 @@ pub fn markers(playbook: &str) -> [String; 2] {
     ["BEGIN", "END"].map(|edge| format!("# {edge} kpush {playbook}"))
 }
 
-/// From the last opening line before the first closing one, as `put_block` in the shell has it.
+/// The text of the playbook's block in `file`, or None if it has none. The block starts at the last opening line before
+/// the first closing one, as it does for `put_block` in host/write.sh.
 pub fn block_in(file: &[u8], playbook: &str) -> Option<Text> {
     let [begin, end] = markers(playbook);
     let starts = |line: &str| {
@@ -22,7 +23,7 @@ pub fn block_in(file: &[u8], playbook: &str) -> Option<Text> {
     let openings = starts(&begin);
     let closing = starts(&end).into_iter().find(|at| openings.first().is_some_and(|first| first < at))?;
     let inside = &file[openings.iter().rfind(|at| **at < closing)? + begin.len() + 1..closing];
-    // The strict check is many times the faster.
+    // Try strict UTF-8 first, since that check is many times faster than the lossy conversion.
     Some(str::from_utf8(inside).map_or_else(|_| String::from_utf8_lossy(inside).into_owned().into(), Text::from))
 }
 

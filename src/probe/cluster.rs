@@ -12,22 +12,22 @@ use super::search::Surroundings;
 use super::sections::Sections;
 use crate::inventory::{HostId, Taint};
 
-/// On a Node: the labels and taints that kpush set, and so may take away.
+/// The annotation that lists the labels and taints that kpush set on a Node, and so may take away.
 pub const OWNED_ANNOTATION: &str = "kpush/owned";
-/// On a Node that kpush cordoned, and so will uncordon.
+/// The annotation that marks a Node that kpush cordoned, and so will uncordon.
 pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
 
 /// The taint that keeps pods off a new node until its peers have their routes to it.
 pub const JOINING_TAINT: &str = "kpush/joining";
 
-/// A part that is none is unknown, which is never the same as empty.
+/// The cluster as one master reports it. A part that is None could not be read, and must never be taken for empty.
 #[derive(Clone, Debug, Default)]
 pub struct ClusterState {
     pub etcd: Option<Vec<EtcdMember>>,
     pub api: Option<Api>,
     /// What etcd has raised an alarm for, such as `NOSPACE`.
     pub alarms: Vec<String>,
-    /// The master whose API server answered, by its place in the inventory.
+    /// The master whose API server answered.
     pub master: Option<HostId>,
 }
 
@@ -35,12 +35,13 @@ pub struct ClusterState {
 pub struct EtcdMember {
     pub id: u64,
     pub peer_url: String,
-    /// Empty for a member that has never started.
+    /// The member's name, which is empty if it has never started.
     pub name: String,
     pub learner: bool,
     pub leader: bool,
 }
 
+/// What was read from the Kubernetes API.
 #[derive(Clone, Debug, Default)]
 pub struct Api {
     pub nodes: BTreeMap<String, Node>,
@@ -55,16 +56,17 @@ pub struct Node {
     /// The Ready condition's message and time.
     pub message: String,
     pub heartbeat: String,
-    /// The pod network has said that it runs there.
+    /// The pod network has reported that it runs on the node, by setting NetworkUnavailable to False.
     pub networked: bool,
     pub pod_range: Option<Ipv4Net>,
     pub cordon: Option<Cordon>,
     pub labels: BTreeMap<String, String>,
-    /// As the API has them, so that writing the list back loses nothing.
+    /// The taints exactly as the API has them, so that writing the list back loses nothing.
     pub taints: Vec<Value>,
     pub owned: Owned,
 }
 
+/// How ready a Node must be for a gate to pass.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Readiness {
     /// Ready, or kept from it only by having no CNI yet.
@@ -74,12 +76,14 @@ pub enum Readiness {
     Networked,
 }
 
+/// Who cordoned a Node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Cordon {
     Kpush,
     Operator,
 }
 
+/// The labels and taints that kpush set on a Node, as stored in `OWNED_ANNOTATION`.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Owned {
@@ -96,7 +100,7 @@ pub fn items(value: &Value) -> &[Value] {
 }
 
 impl EtcdMember {
-    /// From `etcdctl member list -w json`.
+    /// Parses the output of `etcdctl member list -w json`. Returns None if it is not such a list.
     pub fn list(json: &str, leader: Option<u64>) -> Option<Vec<Self>> {
         let list: Value = serde_json::from_str(json).ok()?;
         let member = |member: &Value| {
@@ -117,14 +121,15 @@ impl EtcdMember {
 }
 
 impl Node {
-    /// Not Ready, or in the middle of a turn. A node that the operator cordoned may still serve.
+    /// Whether the node is out of service: not Ready, or cordoned by kpush for a turn. A node that the operator
+    /// cordoned may still be serving, and does not count.
     pub fn is_out(&self) -> bool {
         !self.ready || self.cordon == Some(Cordon::Kpush)
     }
 
-    /// What it lacks to count as `wanted`, if anything.
+    /// Why the node is not yet as ready as `wanted`, or None if it is.
     pub fn lack(&self, wanted: Readiness) -> Option<String> {
-        // Several complaints come as a list in brackets.
+        // The kubelet puts several complaints in brackets, so a message without them has only the one.
         let only_the_network = self.message.contains("NetworkPluginNotReady") && !self.message.starts_with('[');
         match wanted {
             Readiness::Registered if only_the_network => None,

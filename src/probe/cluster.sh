@@ -5,10 +5,11 @@ show_members() { section members && etcd_client member list -w json; }
 
 show_leader() { section leader && etcd_client endpoint status -w json; }
 
-# kubectl would take longer to start, and to indent the list, than the API server takes to send it.
+# Lists Nodes with curl: kubectl would take longer to start, and to indent the list, than the API takes to send it.
 show_nodes() { section nodes && ask_api_server /api/v1/nodes --fail --max-time 60; }
 
-# show_objects KINDS LABEL: kubectl prints an empty list even when it fails.
+# show_objects KINDS LABEL: lists kpush's objects. The section `complete` marks success, since kubectl prints an empty
+# list even when it fails.
 show_objects() {
   section objects && kube --request-timeout 20s get "$1" -A -l "$2" -o json && section complete && echo yes
 }

@@ -1,4 +1,5 @@
-//! What only preflight looks at. These change by themselves, so no file is ever made from them.
+//! Reads the conditions that only preflight checks, such as the clock, free space and ports in use. They change by
+//! themselves, so no file is ever rendered from them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -23,30 +24,31 @@ impl Port {
     }
 }
 
-/// As both firewalls' commands take it.
+/// Formats the port as `6443/tcp`, which both firewall-cmd and ufw take.
 impl fmt::Display for Port {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.number, self.protocol)
     }
 }
 
+/// The kernel modules, folders and ports that preflight asks a host about.
 #[derive(Clone, Debug, Default)]
 pub struct PreflightRequest {
     pub modules: BTreeSet<String>,
-    /// Those that files go into.
+    /// The folders that kpush will write files into.
     pub folders: BTreeSet<String>,
-    /// Each with the playbook that will listen on it.
+    /// The ports that must be free, each with the playbook that will listen on it.
     pub ports: BTreeMap<Port, &'static str>,
 }
 
-/// What is none or empty here could not be read, and is no finding.
+/// A host's answers for preflight. A field that could not be read is None or empty, and is not held against the host.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Conditions {
-    /// In seconds since 1970.
+    /// The host's time, in seconds since 1970.
     pub clock: Option<i64>,
     pub boot_id: Option<String>,
     pub machine_id: Option<String>,
-    /// Of /var/lib, where the store is, and then of the images' folder and the kubelet's.
+    /// The space under /var/lib, where the store is, then under the images' folder, and then under the kubelet's.
     pub disks: Vec<Disk>,
     pub cgroup_controllers: BTreeSet<String>,
     pub selinux: SeLinux,
@@ -62,9 +64,10 @@ pub struct Conditions {
     pub bridge: Option<Ipv4Net>,
     /// Of the folders asked for, or the nearest ones above them that exist, those that root cannot write in.
     pub read_only: BTreeSet<String>,
-    /// Before the host is a node: the `root` and the `state` that containerd's file sets.
+    /// The `root` and `state` folders that an existing containerd's file sets. Read only before the host is a node.
     pub containerd_folders: BTreeMap<String, String>,
-    /// The same for the namespaces in which containerd runs something, such as Docker's `moby`.
+    /// The namespaces in which an existing containerd runs something, such as Docker's `moby`. Read only before the
+    /// host is a node.
     pub containerd_users: BTreeSet<String>,
 }
 
@@ -94,12 +97,12 @@ pub enum Firewall {
 pub struct Listener {
     pub port: Port,
     pub address: IpAddr,
-    /// Such as `nginx (pid 812)`. None where the host has no `ss`, or the socket is the kernel's.
+    /// The listening process, such as `nginx (pid 812)`, or None if the host has no `ss` or the socket is the kernel's.
     pub holder: Option<String>,
 }
 
 impl PreflightRequest {
-    /// Needs `READ_SH` before it.
+    /// The shell that reads the conditions. `READ_SH` must come before it.
     pub fn script(&self) -> String {
         let ports = self.ports.iter().map(|(port, playbook)| format!("{playbook}:{}:{}", port.protocol, port.number));
         let (modules, ports) =
@@ -148,7 +151,8 @@ fn disk(line: &str) -> Option<Disk> {
     Some(Disk { folder: words.next()?.to_owned(), free: free.checked_mul(block)?, size: size.checked_mul(block)? })
 }
 
-/// The address is as /proc/net has it: little-endian words of 32 bits. The rest is a line from `ss`.
+/// Parses a line `PROTOCOL PORT ADDRESS HOLDER` from `show_listeners`. The address is as /proc/net has it, in
+/// little-endian words of 32 bits, and the holder is a line from `ss`.
 fn listener(line: &str) -> Option<Listener> {
     let mut words = line.splitn(4, ' ');
     let protocol = if words.next()? == "udp" { "udp" } else { "tcp" };

@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2153,SC2154
-# What preflight reads; read.sh comes first. A converged host pays for two small programs.
+# Functions that read what preflight checks; read.sh comes first. They run in routine probes too, so they start as few
+# programs as they can.
 
 show_conditions() {
   section conditions
@@ -31,7 +32,7 @@ show_conditions() {
   show_firewall /etc
 }
 
-# show_containerd CONFIG STATE: where a containerd that is there already keeps its data, and who has containers in it.
+# show_containerd CONFIG STATE: prints where an existing containerd keeps its data, and which namespaces use it.
 show_containerd() {
   [ ! -f "$1" ] || sed -nE -e '/^\s*\[/q' -e "s/^\s*(root|state)\s*=\s*[\"']([^\"']+).*/containerd-folder \1 \2/p" "$1"
   for name in "$2"/io.containerd.runtime.v2.task/*/*; do
@@ -39,7 +40,8 @@ show_containerd() {
   done
 }
 
-# show_firewall ETC: from the files, since both firewalls' own commands are slow to start.
+# show_firewall ETC: prints the active firewall and the sources that it trusts. It reads the firewalls' files, since
+# their own commands are slow to start.
 show_firewall() {
   if [ -d "$1/firewalld" ] && systemctl -q is-active firewalld.service; then
     echo firewall firewalld
@@ -60,7 +62,7 @@ show_read_only() {
   done
 }
 
-# Without modprobe nothing is known yet: its package is about to be installed.
+# Prints the modules that can't be loaded. Without modprobe it prints none, as that package is about to be installed.
 show_unloadable() {
   section unloadable
   command -v modprobe >/dev/null || return 0
@@ -69,7 +71,8 @@ show_unloadable() {
   done
 }
 
-# show_listeners PLAYBOOK:PROTOCOL:PORT...: once a playbook has a stamp, its ports are its own.
+# show_listeners PLAYBOOK:PROTOCOL:PORT...: prints what listens on these ports. A playbook that has a stamp is skipped,
+# since the listener is then its own service.
 show_listeners() {
   section listeners
   wanted=''
@@ -77,7 +80,7 @@ show_listeners() {
     [ -e "$STATE/stamps/${port%%:*}.json" ] || wanted="$wanted ${port#*:}"
   done
   tables='tcp tcp6 udp udp6'
-  # An engine's tunnel that is left from an earlier cluster holds the port, and the engine takes it over.
+  # Skip UDP if a pod network's tunnel exists: it may hold the port, but the network will take that tunnel over.
   for name in ${TUNNELS:-}; do
     if [ -e "/sys/class/net/$name" ]; then tables='tcp tcp6'; fi
   done

@@ -1,10 +1,11 @@
-//! systemd's drop-ins, by which anyone can change a unit without touching the file that kpush wrote.
+//! Finds systemd's drop-ins, by which anyone can change a unit without touching the file that kpush wrote. Only the
+//! names of their settings leave the host, never the values.
 
 use super::sections::Sections;
 
 pub const DROP_INS_SH: &str = include_str!("drop_ins.sh");
 
-/// The settings that decide which program a unit runs, and with what. Each stands for all that start with it.
+/// The prefixes of the settings that decide which program a unit runs, and with what.
 const STARTING: [&str; 8] =
     ["Exec", "Environment", "User", "Group", "Root", "WorkingDirectory", "Bind", "TemporaryFileSystem"];
 
@@ -12,7 +13,7 @@ const STARTING: [&str; 8] =
 pub struct DropIn {
     pub unit: String,
     pub path: String,
-    /// It changes how the program starts, and not only its limits or its order.
+    /// Whether the drop-in changes how the program starts, and not only its limits or its order.
     pub changes_start: bool,
 }
 

@@ -1,4 +1,4 @@
-//! What one master's own etcd shows of the cluster's history. Masters are compared by this.
+//! Reads what one master's own etcd shows of the cluster's history, which `state::history` compares between masters.
 
 use serde_json::Value;
 
@@ -7,7 +7,7 @@ use super::sections::Sections;
 
 pub const ETCD_SH: &str = include_str!("etcd.sh");
 
-/// A part that is none could not be read.
+/// One master's etcd, as seen on that master. A field that is None could not be read.
 #[derive(Clone, Debug, Default)]
 pub struct EtcdView {
     pub cluster_id: Option<u64>,
@@ -15,7 +15,8 @@ pub struct EtcdView {
     pub revision: Option<u64>,
     /// When its log was last written, in seconds since 1970 by the host's clock.
     pub written: Option<u64>,
-    /// etcd has stopped because its peers remember entries that its log no longer has, as after an old disk was put back.
+    /// Whether etcd has stopped because its peers remember entries that its log no longer has, as after an old disk was
+    /// put back.
     pub rewound: bool,
 }
 

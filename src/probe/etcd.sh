@@ -9,14 +9,14 @@ show_etcd() {
   data=/var/lib/etcd/member
   [ -e $data/wal ] || return 0
   section etcd-written && stat -c %Y $data/wal/*.wal
-  # curl's 7 is a refused connection, for which etcdctl would wait.
+  # Use curl to see whether etcd is up (7 is a refused connection), since etcdctl would wait for one that is down.
   fetch --output /dev/null http://127.0.0.1:2381/
   if [ $? != 7 ]; then
     side_by_side show_own_status show_own_members
   else
     section etcd-status && timeout 5 etcdctl snapshot status $data/snap/db -w json
   fi
-  # A panic from before this data was made is about other data.
+  # Look for raft's panic only since this data was made, as an earlier panic was about other data.
   if [ "$(systemctl show -p NRestarts --value etcd.service)" != 0 ]; then
     section etcd-rewound
     journalctl --quiet --no-pager --output cat --unit etcd.service --lines 60 --since "@$(stat -c %Y $data)" |

@@ -1,4 +1,4 @@
-//! What a host is, as opposed to what kpush has done to it.
+//! Reads the facts of a host, such as its architecture and addresses: what it is, not what kpush has done to it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
@@ -9,21 +9,21 @@ use super::sections::Sections;
 use crate::error::{Error, Result};
 use crate::names::Arch;
 
-/// A machine sold with that much memory reports a little more than this many MiB.
+/// A threshold in MiB. A machine that is sold with 2 GB of RAM reports a little more than this.
 pub const TWO_GIGABYTES: u64 = 1700;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Facts {
     pub hostname: String,
     pub arch: Arch,
-    /// In MiB. It differs a little from one kernel to the next.
+    /// The host's RAM in MiB, which differs a little from one kernel to the next.
     pub memory: Option<u64>,
     pub package_manager: Option<PackageManager>,
-    /// Its version.
+    /// The version of systemd.
     pub systemd: u32,
     pub cgroup_v2: bool,
     pub resolver: Resolver,
-    /// Without loopback and link-local ones.
+    /// The host's IPv4 addresses, without loopback and link-local ones.
     pub addresses: BTreeSet<Ipv4Addr>,
     pub routes: Vec<Route>,
     /// What SSH dialled once aliases were resolved, and the addresses of that name.
@@ -37,7 +37,7 @@ pub enum PackageManager {
     Dnf,
 }
 
-/// The host's own, and then where local caches keep the servers that they forward to.
+/// The candidates for pods' resolv.conf: the host's own, then those in which local DNS caches list upstream servers.
 pub const RESOLV_CONFS: [&str; 4] = [
     "/etc/resolv.conf",
     "/run/systemd/resolve/resolv.conf",
@@ -49,9 +49,9 @@ pub const RESOLV_CONFS: [&str; 4] = [
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resolver {
     Usable(&'static str),
-    /// It names none, for now.
+    /// The file names no servers at the moment.
     Empty(&'static str),
-    /// There is none: each names a server on loopback.
+    /// No file will do, since each names a server on loopback, which pods cannot reach.
     Loopback,
 }
 
@@ -63,7 +63,8 @@ impl Resolver {
         }
     }
 
-    /// An empty file is chosen as a full one is, so that a lapse of DHCP restarts no kubelet.
+    /// Picks the first of `RESOLV_CONFS` that names no local server. A file with no servers at all is picked too, so
+    /// that a lapse of DHCP does not change the choice and restart the kubelet.
     fn choose(sections: &Sections<'_>) -> Self {
         let local = |server: &str| {
             let address = server.split('%').next().and_then(|address| address.parse::<IpAddr>().ok());
@@ -148,7 +149,7 @@ impl Facts {
     }
 }
 
-/// /proc/net/fib_trie is read because a bare host may have no `ip`.
+/// The host's own addresses, from /proc/net/fib_trie. That file is used because a bare host may have no `ip`.
 fn local_addresses(trie: &str) -> BTreeSet<Ipv4Addr> {
     let mut found = BTreeSet::new();
     let mut leaf: Option<Ipv4Addr> = None;
@@ -162,7 +163,7 @@ fn local_addresses(trie: &str) -> BTreeSet<Ipv4Addr> {
     found
 }
 
-/// One line of /proc/net/route, whose numbers are little-endian on both architectures.
+/// Parses one line of /proc/net/route, whose numbers are little-endian on both supported architectures.
 fn route(line: &str, facts: &BTreeMap<&str, &str>) -> Option<Route> {
     let fields: Vec<&str> = line.split_whitespace().collect();
     let address = |index: usize| Some(Ipv4Addr::from(u32::from_str_radix(fields.get(index)?, 16).ok()?.to_le_bytes()));

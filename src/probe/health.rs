@@ -1,4 +1,5 @@
-//! Whether a host's services are well. The probe asks once, and a gate asks until they are.
+//! Reads whether a host's services are healthy. The probe and gates use the same checks: the probe asks once, and a
+//! gate asks until they pass.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -12,6 +13,7 @@ use crate::names::{Digest, HostName, quote};
 use crate::playbook::release::Release;
 use crate::playbook::{Gate, Service};
 
+/// A test that runs on a host, and passes or fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
     Etcd,
@@ -34,12 +36,12 @@ pub enum Check {
     PackageLock,
     /// A host of this cluster answers at this URL, and does not say that it is unwell.
     Serves(String),
-    /// The same for the kubelet at this address, whose certificate is also of this epoch.
+    /// The kubelet at this address answers with a certificate that this cluster's authority issued in this epoch.
     Follows {
         kubelet: SocketAddrV4,
         epoch: u64,
     },
-    /// The unit's program says that it is this release, or cannot tell. A failure is the version that it says.
+    /// The unit's running program reports this version, or none. On failure, the message is the version it reports.
     Runs {
         unit: String,
         version: String,
@@ -103,6 +105,7 @@ impl fmt::Display for Check {
     }
 }
 
+/// The units, checks and Node that one health request asks about.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct HealthRequest {
     pub units: BTreeSet<String>,
@@ -121,12 +124,13 @@ pub struct NodeAt {
 #[derive(Clone, Debug, Default)]
 pub struct Health {
     pub units: BTreeMap<String, UnitState>,
-    /// The checks that failed, each with its last words.
+    /// The checks that failed, each with the last line that it printed.
     pub failures: BTreeMap<Check, String>,
-    /// When the question had a Node: it, or why it could not be read.
+    /// The Node, or why it could not be read. None if the request named no Node.
     pub node: Option<Result<Node, String>>,
+    /// When the kubelet last renewed its Node's Lease object, which has nothing to do with kpush's own lease.
     pub lease_renewed: Option<String>,
-    /// New with each boot.
+    /// The host's boot id, which is new with each boot.
     pub boot: String,
 }
 
@@ -137,10 +141,11 @@ pub struct UnitState {
     pub sub: String,
     pub disabled: bool,
     pub masked: bool,
-    /// Differs for each start.
+    /// systemd's InvocationID, which is new with each start of the unit.
     pub invocation: String,
     pub restarts: u32,
-    /// As `2026-01-31T12:00:00`, in UTC by the host's clock, so that it sorts among the API's times.
+    /// When the main process started, as `2026-01-31T12:00:00` in UTC, so that it compares with the API's times as
+    /// text.
     pub started: String,
     /// The digest of the main process's program, if kpush installed it.
     pub running: Option<Digest>,
@@ -151,7 +156,7 @@ impl UnitState {
         self.active == "active" || self.active == "reloading"
     }
 
-    /// Nothing is running, and systemd is not about to start anything.
+    /// Whether nothing is running, and systemd is not about to start anything.
     pub fn is_down(&self) -> bool {
         matches!(self.active.as_str(), "" | "inactive" | "failed")
     }
@@ -168,7 +173,7 @@ impl Health {
 }
 
 impl HealthRequest {
-    /// Needs `READ_SH` before it.
+    /// The shell that answers this request. `READ_SH` must come before it.
     pub fn script(&self) -> String {
         let mut script = call_with_any("show_units", &self.units) + "show_boot\nsection checks\n";
         for (number, check) in self.checks.iter().enumerate() {
@@ -187,7 +192,7 @@ impl HealthRequest {
 
     pub fn read(&self, sections: &Sections<'_>) -> Result<Health> {
         let running: BTreeMap<&str, &str> = sections.lines("running").filter_map(|line| line.split_once(' ')).collect();
-        // systemd answers in the order asked, under a unit's main name, which may be another.
+        // Match answers to units by order, since systemd reports an alias under the unit's main name.
         let blocks: Vec<&str> = sections.text("units").split("\n\n").filter(|block| block.contains("Id=")).collect();
         if blocks.len() != self.units.len() {
             return Err(Error::failed("systemd did not report on its units"));

@@ -17,21 +17,22 @@ use crate::names::{Digest, command_line, quote};
 use crate::playbook::Playbook;
 use crate::text::Text;
 
+/// What one probe should read from a host.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
-    /// Read whole.
+    /// The paths of the files to read whole.
     pub files: BTreeSet<String>,
-    /// Each path with a playbook: of these files, only that playbook's block is kept.
+    /// The shared files to read, each with the playbook whose block is wanted. The rest of such a file is dropped.
     pub blocks: BTreeSet<(String, String)>,
-    /// Known by their digests.
+    /// The paths of the programs whose digests are wanted.
     pub programs: BTreeSet<String>,
-    /// Looked for on the PATH.
+    /// The commands to look for on the PATH.
     pub commands: BTreeSet<String>,
     pub packages: BTreeSet<String>,
     pub modules: BTreeSet<String>,
     pub sysctls: BTreeSet<String>,
     pub health: HealthRequest,
-    /// None where preflight has nothing to check.
+    /// What to read for preflight, or None if it has nothing to check.
     pub conditions: Option<PreflightRequest>,
     /// The units whose drop-ins are listed.
     pub drop_ins: BTreeSet<String>,
@@ -43,15 +44,15 @@ pub struct Request {
     pub tunnels: Vec<&'static str>,
 }
 
-/// What was asked for and is not in here is absent from the host.
+/// What the probe found on one host. Anything that was asked for and is missing here is absent from the host.
 #[derive(Clone, Debug)]
 pub struct HostState {
     pub facts: Facts,
     pub conditions: Conditions,
     pub files: BTreeMap<String, FileState>,
-    /// By path and playbook.
+    /// The text of each block, by path and playbook.
     pub blocks: BTreeMap<(String, String), Text>,
-    /// Each with its mode.
+    /// Each program's digest and mode, by path.
     pub programs: BTreeMap<String, (Digest, u32)>,
     pub commands: BTreeSet<String>,
     pub packages: BTreeSet<String>,
@@ -67,11 +68,13 @@ pub struct HostState {
     pub lease: Option<Lease>,
 }
 
+/// One run's claim to be the only writer on a host.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Lease {
     pub id: String,
-    /// Who, and since when.
+    /// Who took the lease and when, as text for messages.
     pub holder: String,
+    /// Whether the holder is still running and has been heard from lately.
     pub live: bool,
 }
 
@@ -79,7 +82,7 @@ pub struct Lease {
 pub struct FileState {
     pub mode: u32,
     pub owner: String,
-    /// None for a folder, a file past `TEXT_LIMIT`, or one of which only blocks were asked for.
+    /// The file's bytes, or None for a folder, a file over `TEXT_LIMIT`, or one of which only blocks were asked for.
     pub content: Option<Vec<u8>>,
 }
 
@@ -142,7 +145,7 @@ impl Request {
         [
             READ_SH.to_owned(),
             format!("POD_LINKS={} TUNNELS={}\n", quote(&self.pod_links.join(" ")), quote(&self.tunnels.join(" "))),
-            // The lease comes first: if it has ended by then, nothing that follows is being written.
+            // Read the lease first: if it has ended by then, no run is writing what the rest of the probe reads.
             "show_lease\nshow_facts\n".to_owned(),
             call_with_any("show_resolvers", RESOLV_CONFS),
             self.conditions.as_ref().map(PreflightRequest::script).unwrap_or_default(),
@@ -157,7 +160,7 @@ impl Request {
                 format!("{DROP_INS_SH}show_drop_ins '' {}\n", command_line(&self.drop_ins))
             },
             if self.etcd { format!("{ETCD_SH}show_etcd\n") } else { String::new() },
-            // A plan rests on this one answer, so a busy moment must not pass for a broken service.
+            // Try each check three times: a plan rests on this answer, so a busy service must not look broken.
             "TRIES='1 2 3'\n".to_owned(),
             self.health.script(),
             format!("show_files {TEXT_LIMIT} {}\n", command_line(paths)),
@@ -212,6 +215,7 @@ impl Request {
         })
     }
 
+    /// Extracts the requested blocks, and drops the content of each file that was read only for its blocks.
     pub fn take_blocks(&self, files: &mut BTreeMap<String, FileState>) -> BTreeMap<(String, String), Text> {
         let found = self.blocks.iter().filter_map(|key @ (path, playbook)| {
             Some((key.clone(), block_in(files.get(path)?.content.as_deref()?, playbook)?))

@@ -1,5 +1,5 @@
-//! What hosts and the cluster are seen to be: the scripts that ask, and the parsers that
-//! read the answers. No script here changes a host.
+//! Reads the state of hosts and of the cluster: the scripts that ask, and the parsers of their answers. No script here
+//! changes a host.
 
 mod blocks;
 pub mod cluster;
@@ -28,16 +28,17 @@ pub use host::{HostState, Lease, Request};
 /// Shell functions that every script may call.
 pub const READ_SH: &str = include_str!("read.sh");
 
-/// The paths that the shell functions also know.
+/// Paths on a host. The shell scripts spell these out too, so the two must change together.
 pub const RECORD_PATH: &str = "/var/lib/kpush/record.json";
 pub const KEYS_PATH: &str = "/var/lib/kpush/keys.json";
 pub const MEMBERSHIP_PATH: &str = "/var/lib/kpush/cluster.json";
 pub const STAMPS_FOLDER: &str = "/var/lib/kpush/stamps";
-/// The folder above it proves nothing: etcd makes that even when it then refuses to start.
+/// The path whose presence shows that a host has etcd data. Its parent folder would prove nothing, since etcd makes
+/// that even when it then refuses to start.
 pub const ETCD_DATA_PATH: &str = "/var/lib/etcd/member/wal";
 pub const ETCD_BOOTSTRAP_PATH: &str = "/etc/kubernetes/etcd-bootstrap.env";
 pub const KUBELET_JOINING_PATH: &str = "/etc/kubernetes/kubelet-joining.env";
-/// The second is where e6d2fc7 left it.
+/// Where the balancer's configuration may be: its current path, and the one that an earlier kpush used.
 pub const BALANCER_PATHS: [&str; 2] = ["/etc/haproxy/kpush.cfg", "/etc/kubernetes/haproxy.cfg"];
 pub const PKI_FOLDER: &str = "/etc/kubernetes/pki";
 

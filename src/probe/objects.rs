@@ -1,4 +1,5 @@
-//! The Kubernetes objects that kpush has applied: how they are marked, found and judged.
+//! Marks and finds the Kubernetes objects that kpush has applied, and judges whether they are ready. An object is
+//! kpush's only if its marks name that very object.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -13,13 +14,13 @@ use crate::names::{Digest, command_line, quote};
 
 const OBJECTS_SH: &str = include_str!("objects.sh");
 
-/// On each object that kpush applies: the playbook, the digest of what was applied, and the name
-/// that it had then. Labels and annotations get copied; an object under another name is not kpush's.
+/// The marks on each object that kpush applies: its playbook, the digest of what was applied, and its own name. The
+/// name is there because labels and annotations get copied, and a copy under another name is not kpush's.
 pub const PLAYBOOK_LABEL: &str = "kpush/playbook";
 const DIGEST_ANNOTATION: &str = "kpush/digest";
 const NAME_ANNOTATION: &str = "kpush/object";
 
-/// The kinds that are always listed. The record has any others that a manifest has had.
+/// The kinds that are always searched for kpush's objects. The record lists any others that a manifest has had.
 pub const KINDS: [&str; 12] = [
     "Namespace",
     "ServiceAccount",
@@ -63,18 +64,19 @@ pub type Objects = BTreeMap<ObjectName, Object>;
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct ObjectName {
-    /// With its group, as kubectl takes it: `Deployment.apps`.
+    /// The kind with its group, as kubectl takes it: `Deployment.apps`.
     pub kind: String,
     pub namespace: Option<String>,
     pub name: String,
 }
 
+/// A live object, with kpush's judgement of its readiness.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Object {
     pub playbook: String,
-    /// How far it is from being usable, if it is not yet.
+    /// Why the object is not usable yet, or None if it is.
     pub unready: Option<String>,
-    /// It should have pods and none is available, or its last change has not replaced the old ones.
+    /// Whether the object is out of service: nothing of it is available, or its last change has not replaced old pods.
     pub down: bool,
     pub body: Value,
 }
@@ -82,7 +84,7 @@ pub struct Object {
 impl ObjectName {
     pub fn of(object: &Value) -> Self {
         let (kind, version) = (text(&object["kind"]), text(&object["apiVersion"]));
-        // Legacy releases serve these under two groups.
+        // Legacy releases also serve these kinds under `extensions`. Use the newer group, so that each has one name.
         let group = match (version.split_once('/').map(|(group, _)| group), kind.as_str()) {
             (Some("extensions"), "Ingress" | "NetworkPolicy") => Some("networking.k8s.io"),
             (Some("extensions"), "PodSecurityPolicy") => Some("policy"),
@@ -116,23 +118,25 @@ impl ObjectName {
         self.runs_pods() || self.kind == API_SERVICE
     }
 
-    /// CRDs may be under Kubernetes' own domain too, as those of volume snapshots are.
+    /// Whether the kind comes from a CRD or an extension API. A group under `k8s.io` can be custom too, as that of
+    /// volume snapshots is.
     pub fn is_custom(&self) -> bool {
         let group = self.kind.split_once('.').map_or("", |(_, group)| group);
         group.contains('.') && !group.strip_suffix(".k8s.io").is_some_and(|group| OWN_GROUPS.contains(&group))
     }
 
-    /// Deleting it may lose what no manifest has.
+    /// Whether deleting the object may lose data that no manifest can bring back.
     pub fn holds_data(&self) -> bool {
         self.outlives_its_manifest() || self.is_custom() || ["StatefulSet.apps", "Secret"].contains(&self.kind.as_str())
     }
 
-    /// It is there for others to use, and does no harm unused, so it stays in silence until a flag names it.
+    /// Whether the object stays, without a warning, after it leaves its manifest, until a flag names it. Such objects
+    /// are there for others to use, and do no harm unused.
     pub fn outlives_its_manifest(&self) -> bool {
         [NAMESPACE, CRD, "PersistentVolumeClaim", "PersistentVolume"].contains(&self.kind.as_str())
     }
 
-    /// The ways in which a flag can name it, the shortest first.
+    /// The ways in which a command-line flag can name the object, the shortest first.
     pub fn spellings(&self) -> Vec<String> {
         let (short, name) = (self.kind.split('.').next().unwrap_or_default(), &self.name);
         let namespace = self.namespace.as_deref().unwrap_or("default");
@@ -198,7 +202,7 @@ impl Object {
         is_own(&self.body)
     }
 
-    /// Whether it is CoreDNS's Deployment, scaled to nothing against its manifest.
+    /// Whether this is CoreDNS's Deployment, scaled to zero although its manifest `wanted` asks for replicas.
     pub fn is_stopped_dns(&self, wanted: &Value) -> bool {
         self.is_dns() && self.body["spec"]["replicas"] == 0 && wanted["spec"]["replicas"] != 0
     }
@@ -224,13 +228,14 @@ impl Object {
         self.playbook == "coredns" && self.body["kind"] == "Deployment"
     }
 
-    /// Whether it was applied from exactly this.
+    /// Whether the object was last applied from exactly `wanted`, going by the digest annotation.
     pub fn is(&self, wanted: &Value) -> bool {
         let digest = |object: &Value| text(&object["metadata"]["annotations"][DIGEST_ANNOTATION]);
         digest(&self.body) == digest(wanted)
     }
 }
 
+/// The values of `Object::unready` and `Object::down` for a Deployment, DaemonSet or StatefulSet.
 fn rollout(object: &Value) -> (Option<String>, bool) {
     let count = |part: &str, field: &str| object[part][field].as_u64().unwrap_or_default();
     let status = |field: &str| count("status", field);
@@ -253,7 +258,7 @@ fn rollout(object: &Value) -> (Option<String>, bool) {
     (unready, stalled || (wanted > 0 && available == 0))
 }
 
-/// Labels and annotations get copied, so the name that it was applied under must be its own.
+/// Whether kpush applied this object. Marks get copied to other objects, so the name in them must be its own.
 fn is_own(object: &Value) -> bool {
     let (name, applied_as) = (ObjectName::of(object), text(&object["metadata"]["annotations"][NAME_ANNOTATION]));
     let place = applied_as.split_once(' ').and_then(|(_, place)| place.split_once('/'));
@@ -263,22 +268,24 @@ fn is_own(object: &Value) -> bool {
         && written.in_cluster().contains(&name)
 }
 
+/// The objects that are not being deleted.
 pub fn staying(objects: &[Value]) -> impl Iterator<Item = &Value> {
     objects.iter().filter(|object| object["metadata"]["deletionTimestamp"].is_null())
 }
 
-/// Those in kubectl's list that kpush itself applied, and that are not being deleted.
+/// The objects in kubectl's list that kpush itself applied, and that are not being deleted.
 pub fn own(list: &Value) -> impl Iterator<Item = (ObjectName, Object)> {
     let own = staying(items(&list["items"])).filter(|object| is_own(object));
     own.map(|object| (ObjectName::of(object), Object::from_json(object)))
 }
 
-/// Lists kpush's objects of these kinds.
+/// The script that lists kpush's objects of these kinds.
 pub fn script(kinds: &BTreeSet<String>) -> String {
     kinds_script(kinds, &["-A", "-l", PLAYBOOK_LABEL, "-o", "json"])
 }
 
-/// A kind that the API does not serve fails a whole list, so then each is asked for alone.
+/// The script that lists objects of these kinds. It tries them in one call, and then one by one, since a kind that the
+/// API does not serve fails the whole call.
 pub fn kinds_script(kinds: &BTreeSet<String>, options: &[&str]) -> String {
     let all = Vec::from_iter(kinds.iter().map(String::as_str)).join(",");
     let together =
@@ -289,7 +296,8 @@ pub fn kinds_script(kinds: &BTreeSet<String>, options: &[&str]) -> String {
     )
 }
 
-/// Each request is a kind, followed by kubectl's other arguments. The script fails if any cannot be answered.
+/// The script that runs `kubectl get` for each request, which is a kind followed by other arguments. The script fails
+/// if any request cannot be answered.
 pub fn lists_script<'a>(requests: impl Iterator<Item = Vec<&'a str>>) -> String {
     format!("{READ_SH}{OBJECTS_SH}{}", each(requests))
 }
@@ -307,7 +315,7 @@ pub fn lists(output: &[u8]) -> Vec<String> {
     (0..count).map(|number| sections.text(&format!("list-{number}")).to_owned()).collect()
 }
 
-/// The objects in answers that are JSON. For one name kubectl prints the object alone, or nothing.
+/// All objects in a list script's JSON output. Asked for one name, kubectl prints that object alone, or nothing.
 pub fn listed(output: &[u8]) -> Result<Vec<Value>> {
     let mut objects = Vec::new();
     for list in lists(output).iter().filter(|list| !list.trim().is_empty()) {

@@ -1,8 +1,9 @@
 # shellcheck shell=sh
 # Lists objects on a master; read.sh comes first.
 
-# list_kind NUMBER KIND ARGUMENT...: a kind that the API does not serve has no objects. Any other failure is one,
-# although kubectl prints an empty list then too. It also calls a kind unknown when it could not ask for the kinds.
+# list_kind NUMBER KIND ARGUMENT...: lists objects of one kind. A kind that the API does not serve counts as empty, and
+# any other error fails, although kubectl prints an empty list then too. kubectl also calls a kind unknown when
+# discovery failed, so that case is ruled out first.
 list_kind() {
   section "list-$1"
   shift

@@ -6,7 +6,7 @@ PKI=/etc/kubernetes/pki
 LEASE=/run/kpush/lease
 TURN=/run/kpush.lock
 
-# kpush's own credential lasts as long as the authority. A master that has not been given it yet has the administrator's.
+# Use kpush's own client certificate, which lasts as long as the authority, or the admin's on a master that lacks it.
 CLIENT=$PKI/kpush
 [ -e $CLIENT.crt ] || CLIENT=$PKI/admin
 KUBECTL_LOGIN="--kubeconfig /dev/null --server https://127.0.0.1:6443 --certificate-authority $PKI/ca.crt
@@ -51,8 +51,8 @@ show_facts() {
   section store && ls -i "$STATE/store" 2>/dev/null
 }
 
-# $POD_LINKS has the patterns that the names of pod networks' interfaces start with. Those have a route to every
-# other node, and no plan depends on such routes.
+# Prints the host's routes and addresses. $POD_LINKS has patterns for how the names of pod networks' interfaces start.
+# Their routes are left out, since there is one to every other node and no plan depends on them.
 show_network() {
   set -- -e '^$'
   for prefix in ${POD_LINKS:-}; do set -- "$@" -e "^$prefix"; done
@@ -65,7 +65,7 @@ show_network() {
   fi
 }
 
-# show_resolvers FILE...: each that exists, with its name servers.
+# show_resolvers FILE...: prints each file that exists, with its name servers.
 show_resolvers() {
   section resolvers
   for path; do
@@ -83,7 +83,8 @@ read_lease() {
   { read -r lease_id lease_process lease_renewed lease_holder <"$LEASE"; } 2>/dev/null || true
 }
 
-# A heartbeat queues behind its run's own command or upload, which is then the sign of life.
+# Succeeds if a run is writing or uploading now. Its heartbeat queues behind that work, so the work itself must count as
+# a sign of life.
 is_writing() {
   [ ! -e "$TURN" ] || flock -n -E 75 "$TURN" true 2>/dev/null
   [ $? != 75 ] || return 0
@@ -93,7 +94,8 @@ is_writing() {
   return 1
 }
 
-# A lease is live while its holder's shell is, and its holder has been heard from within a minute.
+# Prints "ID live|ended HOLDER". A lease is live while its holder's shell runs, and the holder has renewed it within a
+# minute or is writing.
 show_lease() {
   section lease-of-kpush
   read_lease
@@ -121,7 +123,7 @@ show_packages() {
   fi 2>/dev/null
 }
 
-# A module that is built into the kernel may have no folder in /sys/module.
+# has_module NAME: succeeds if the kernel has the module. One that is built in may have no folder in /sys/module.
 has_module() {
   [ -d "/sys/module/$(echo "$1" | tr - _)" ] && return
   case $1 in
@@ -139,7 +141,8 @@ show_modules() {
   done
 }
 
-# The shell's own `read` takes one byte at a time, and the kernel gives a sysctl only once.
+# Prints sysctls with head, since the shell's `read` takes one byte at a time and the kernel answers only the first
+# read.
 show_sysctls() {
   section sysctls
   (cd /proc/sys && head -v -n 1 -- "$@" 2>/dev/null)
@@ -152,7 +155,8 @@ show_programs() {
   done
 }
 
-# show_files LIMIT PATH...: one stat and one cat, whatever the number of files. It comes last.
+# show_files LIMIT PATH...: lists these files and the stamps, and prints each of at most LIMIT bytes, with one stat and
+# one cat in all. It must come last in a script, since its output is raw bytes.
 show_files() {
   limit=$1
   shift
@@ -169,7 +173,8 @@ show_files() {
   }
 }
 
-# is_stored "INODE SIZE CTIME": a disk that was copied file by file has other inodes, so then the size must do.
+# is_stored "INODE SIZE CTIME": succeeds if the file may be a program from the store. A disk that was copied file by
+# file has other inodes, so a matching size counts too.
 is_stored() {
   [ ! -e "$STATE/digests/${1%% *}" ] || return 0
   size=${1#* }
@@ -183,13 +188,14 @@ show_units() {
   section running
   printf '%s\n' "$listing" | while IFS='=' read -r key pid; do
     if [ "$key" = MainPID ] && [ "$pid" != 0 ] && identity=$(identity_of "/proc/$pid/exe" 2>/dev/null); then
-      # Only programs that kpush installed: hashing every other one would be wasted time.
+      # Hash only programs that kpush installed, since nothing needs the digests of others.
       if is_stored "$identity"; then echo "$pid $(digest_of "/proc/$pid/exe" "$identity")"; fi
     fi
   done
 }
 
-# run_check NUMBER COMMAND...: in the background, once for each word of $TRIES until it passes, reporting on one line.
+# run_check NUMBER COMMAND...: runs a check in the background, once for each word of $TRIES until it passes, and prints
+# "NUMBER STATUS LAST-LINE".
 run_check() {
   (
     number=$1
@@ -197,14 +203,14 @@ run_check() {
     for _ in ${TRIES:-once}; do
       said=$("$@" 2>&1 </dev/null)
       status=$?
-      # curl's 7 is a refused connection, and 127 is no curl: neither passes by itself.
+      # Do not retry a refused connection (curl's 7), a missing curl (127) or a user's command.
       case $1:$status in *:0 | *:7 | *:127 | check_command:*) break ;; esac
     done
     printf '%s %s %s\n' "$number" "$status" "$(printf '%s' "$said" | tail -n 1 | head -c 300)"
   ) &
 }
 
-# AppArmor's profile for curl is meant for people's downloads, and denies it the cluster's certificates and sockets.
+# Runs curl with no proxy and outside AppArmor, whose profile for curl denies it the cluster's certificates and sockets.
 direct_curl() {
   set -- curl -q --silent --noproxy '*' "$@"
   if [ -e /etc/apparmor.d/curl ] && aa-enabled --quiet 2>/dev/null; then set -- aa-exec --profile unconfined -- "$@"; fi
@@ -213,10 +219,10 @@ direct_curl() {
 
 fetch() { direct_curl --show-error --max-time 4 "$@"; }
 
-# Kubernetes hangs up on an anonymous client of HTTP/2, and curl may take that for a broken answer.
+# Uses HTTP/1.1: Kubernetes hangs up on an anonymous client of HTTP/2, and curl may take that for a broken answer.
 check_http() { fetch --http1.1 --fail --insecure --output /dev/null "$1"; }
 
-# A full database is no lost quorum, and restarting on a larger quota is how it is mended.
+# Ignores the NOSPACE alarm: a full database still has its quorum, and mending it takes a restart with a larger quota.
 check_etcd() {
   answer=$(fetch 'http://127.0.0.1:2381/health?exclude=NOSPACE') || return
   echo "$answer"
@@ -240,24 +246,25 @@ check_api_server() {
   return 1
 }
 
-# Any answer will do: whether the servers are well is for their own gates to say.
+# Passes on any answer through the balancer, since the API servers' health is for their own gates to judge.
 check_balancer() { fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
 
-# check_serves URL: something with a certificate from this cluster's authority answers there, and not that it is unwell.
+# check_serves URL: passes if a server with a certificate from this cluster's authority answers with a status under 500.
 check_serves() {
   answer=$(fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null --write-out '%{http_code}' "$1/healthz") || return
   [ "$answer" -lt 500 ]
 }
 
-# check_follows ADDRESS:PORT EPOCH: the kubelet there has a certificate of this epoch. One of the first names none.
+# check_follows ADDRESS:PORT EPOCH: passes if the kubelet there has a certificate of this epoch. A certificate that
+# names no epoch is of epoch 1.
 check_follows() {
   said=$(fetch --http1.1 --verbose --cacert $PKI/ca.crt --output /dev/null "https://$1/healthz" 2>&1) || return
   said=$(printf %s "$said" | grep -oE 'kpush-epoch-[0-9]+' | head -n 1)
   [ "${said:-kpush-epoch-1}" = "kpush-epoch-$2" ]
 }
 
-# check_version PROGRAM VERSION: fails, printing the program's own version, if that is another. One that cannot
-# tell passes: it may be a build with no version in it, or one that is broken, which is for its gate to find.
+# check_version PROGRAM VERSION: fails, printing the program's own version, if that differs. A program that reports no
+# version passes: it may be built without one, or be broken, which is for its gate to find.
 check_version() {
   said=$(timeout 20 "$1" --version 2>/dev/null </dev/null | head -n 1 | grep -oE '[0-9]+\.[0-9]+\.[0-9]+' | head -n 1)
   case $said in '' | 0.0.0 | "$2") return 0 ;; esac
@@ -265,10 +272,11 @@ check_version() {
   return 1
 }
 
-# check_runs UNIT VERSION: the same for the program that a unit's process runs.
+# check_runs UNIT VERSION: runs check_version on the program of the unit's main process.
 check_runs() { check_version "/proc/$(systemctl show -p MainPID --value -- "$1")/exe" "$2"; }
 
-# With no address, curl would take the path for a host's name, and wait for the resolver.
+# Asks kube-proxy at the address in its configuration. It fails at once if there is none, since curl would take the path
+# for a host name and wait for the resolver.
 check_kube_proxy() {
   address=''
   while read -r key value; do
@@ -277,13 +285,13 @@ check_kube_proxy() {
   [ -n "$address" ] && check_http "http://${address%\"}/healthz"
 }
 
-# Asking a stopped Docker through its socket would start it.
+# Checks that Docker is active before pinging it, since a request to a stopped Docker's socket would start it.
 check_docker() {
   systemctl is-active docker.service && fetch --fail --unix-socket /var/run/docker.sock http://localhost/_ping
 }
 
-# check_cri SOCKET VERSION: the gRPC call Status, with an empty request. Unlike a list call, it
-# reaches the real backend behind a proxy. The hexadecimal is "RuntimeReady" followed by true.
+# check_cri SOCKET VERSION: makes the gRPC call Status, with an empty request. Unlike a list call, Status reaches the
+# real backend behind a proxy. The hexadecimal is "RuntimeReady" followed by true.
 check_cri() {
   [ -S "$1" ] || { echo "the CRI call Status got no answer on $1" && return 7; }
   answer=$(printf '\000\000\000\000\000' | fetch --http2-prior-knowledge --unix-socket "$1" \
@@ -297,8 +305,8 @@ check_cri() {
   return 1
 }
 
-# check_reach ADDRESS PORT: nothing need listen yet, since a refusal shows that packets get there and back.
-# Whatever else goes wrong, such as having no bash, shows nothing.
+# check_reach ADDRESS PORT: fails if packets do not get to that port and back. Nothing need listen yet, since a refusal
+# proves the path. Any other error, such as having no bash, proves nothing and so passes.
 check_reach() {
   for _ in first second; do
     # shellcheck disable=SC2016 # The inner shell expands them.
@@ -344,7 +352,8 @@ check_package_lock() {
   done
 }
 
-# Debian writes its flag only if unattended-upgrades is installed, so a kernel that came after the boot counts too.
+# Fails if an update waits for a reboot. Debian writes /run/reboot-required only if unattended-upgrades is installed, so
+# a kernel that was installed after the boot counts too.
 check_needs_no_reboot() {
   [ ! -e /run/reboot-required ] && read -r uptime _ </proc/uptime || return
   for installed in $(stat -c %Z /boot/vmlinuz-* 2>/dev/null); do
@@ -355,7 +364,7 @@ check_needs_no_reboot() {
 
 check_command() { (umask 022 && timeout 60 sh -c "$1"); }
 
-# show_node SERVER NAME: asks as the node's own kubelet would, by the same way.
+# show_node SERVER NAME: prints the Node and its Lease, fetched with the kubelet's own credentials and API address.
 show_node() {
   while read -r key value; do
     case $key in client-certificate:) node_certificate=$value ;; client-key:) node_key=$value ;; esac
@@ -367,7 +376,8 @@ show_node() {
   done
 }
 
-# Without a cache, a legacy kubectl lists the whole API again for each kind. /run is in memory.
+# Runs kubectl as kpush. HOME gives it a cache under /run, which is not on disk. Without a cache, a legacy kubectl lists
+# the whole API again for each kind.
 kube() {
   # shellcheck disable=SC2086 # They are several words.
   HOME=/run/kpush-kubectl NO_PROXY='*' kubectl $KUBECTL_LOGIN "$@"
@@ -378,5 +388,5 @@ etcd_client() {
     --cert $PKI/etcd/healthcheck-client.crt --key $PKI/etcd/healthcheck-client.key "$@"
 }
 
-# whose_fault STATUS: after kubectl has failed, exits with STATUS if that was for want of an API server.
+# whose_fault STATUS: call it after kubectl has failed. Exits with STATUS if the API server is unwell, or else with 1.
 whose_fault() { if check_api_server /healthz >&2; then exit 1; else exit "$1"; fi; }

@@ -1,4 +1,4 @@
-//! What a host remembers of the last `kpush reboot` that reached it, so that a rerun goes on from there.
+//! The file in which a host notes the last `kpush reboot` that reached it, so that a rerun goes on from there.
 
 use serde::{Deserialize, Serialize};
 
@@ -9,6 +9,7 @@ use crate::names::Digest;
 pub const PATH: &str = "/var/lib/kpush/reboot.json";
 pub const FORMAT: u32 = 1;
 
+/// How far one host has got in a round of reboots.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Mark {
     pub format: u32,
@@ -21,21 +22,21 @@ pub struct Mark {
 /// One `kpush reboot`, with the reruns that finish it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Round {
-    /// Higher than that of any round before it.
+    /// The round's number, which is higher than that of any round before it.
     pub number: u64,
-    /// In seconds since the epoch.
+    /// When the round began, in seconds since 1970.
     pub began: i64,
-    /// Of the command, the limit and the condition.
+    /// A digest of what was asked for: the command, the limit and the condition.
     pub request: Digest,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Stage {
-    /// It is drained, and any command has run.
+    /// The host is drained, and the operator's command, if any, has run.
     Prepared,
     Done,
-    /// So is every other host. One host's word for this is enough.
+    /// Every host of the round is done. Finding this on one host is enough to know that.
     Closed,
 }
 

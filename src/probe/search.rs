@@ -1,4 +1,4 @@
-//! The objects around kpush's own, whoever made them. They are asked for only when a plan is about to
+//! Searches for the objects around kpush's own, whoever made them. They are asked for only when a plan is about to
 //! create or delete something, so a run with nothing to do pays nothing for them.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -24,6 +24,7 @@ pub enum Search {
     Owners(BTreeSet<String>),
 }
 
+/// The other objects in the cluster that applying or pruning kpush's own could affect.
 #[derive(Clone, Debug, Default)]
 pub struct Surroundings {
     /// The kinds that could not be read. An object of one that was not found may still exist.
@@ -52,7 +53,7 @@ impl Search {
         }
     }
 
-    /// An object that is being deleted is left out.
+    /// Parses the output of `script`, leaving out objects that are being deleted.
     pub fn parse(&self, output: &[u8]) -> Result<Objects> {
         let found = match self {
             Self::Named(_) => objects::listed(output)?,
@@ -94,7 +95,7 @@ impl Surroundings {
         writers.unwrap_or_default().iter().any(|writer| writer["manager"] != FIELD_MANAGER)
     }
 
-    /// What holds data and would be collected as garbage once `owner` has gone.
+    /// The objects that hold data and would be garbage-collected once `owner` has gone.
     pub fn data_of(&self, owner: &Object) -> BTreeSet<&ObjectName> {
         let (mut owned, mut owners) = (BTreeSet::new(), vec![uid(&owner.body)]);
         while let Some(owner) = owners.pop() {

@@ -1,4 +1,5 @@
-//! Scripts answer in sections, each opened by a line `@@name`. `contents` is last and is raw bytes.
+//! Splits a script's output into sections, each opened by a line `@@name`. The section `contents` comes last and is raw
+//! bytes, so nothing in a file can pass for a section.
 
 use std::collections::BTreeMap;
 
@@ -24,7 +25,7 @@ impl<'a> Sections<'a> {
         Self { texts, contents }
     }
 
-    /// Empty when the section is missing.
+    /// The text of a section, which is empty if the section is missing.
     pub fn text(&self, name: &str) -> &str {
         self.texts.get(name).map_or("", String::as_str)
     }

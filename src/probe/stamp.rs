@@ -1,5 +1,5 @@
-//! What a host remembers of one playbook: what it owns, and what its units were last started on.
-//! A stamp is written before the first change, so a run that stops leaves a note of what it owes.
+//! A stamp is a host's note of what one playbook owns there, and of the inputs that its units last started with. It is
+//! written before the first change, so a run that stops leaves a note of the restarts that it owes.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,15 +14,16 @@ pub const FORMAT: u32 = 1;
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Stamp {
     pub format: u32,
-    /// The generation has not passed its gate yet.
+    /// Whether a change has begun and has not passed its gate yet.
     pub pending: bool,
-    /// While pending, this has the paths of both the old generation and the new.
+    /// What the playbook owns. While pending, this has the paths of both the old contents and the new.
     pub owns: Contents,
-    /// While pending, the last generation that passed. Its changed files are kept on the host.
+    /// While pending, the last contents that passed a gate. The files changed since are kept on the host for an undo.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub last_good: Option<Contents>,
 }
 
+/// What one playbook has put on a host.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Contents {
@@ -36,7 +37,8 @@ pub struct Contents {
     pub images: BTreeSet<String>,
 }
 
-/// Of the inputs that need a restart, and of those that need a reload. None means that one is owed.
+/// Digests of a unit's inputs: of those whose change needs a restart, and of those that need a reload. None means that
+/// the restart or reload is still owed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fingerprints {
     pub restart: Option<Digest>,
@@ -44,7 +46,7 @@ pub struct Fingerprints {
 }
 
 impl Stamp {
-    /// A damaged stamp counts as one that has passed its gate and knows nothing, so that `up` restarts its
+    /// Parses a stamp. A damaged one counts as having passed its gate with empty contents, so that `up` restarts its
     /// units with all the care that a serving host gets, and writes it again.
     pub fn read(path: &str, bytes: &[u8]) -> Result<Self> {
         if is_damaged::<Self>(Some(bytes), FORMAT) {
@@ -62,7 +64,7 @@ impl Stamp {
         Self { format: FORMAT, pending: true, owns, last_good }
     }
 
-    /// The generation to go back to, if any ever passed its gate.
+    /// The last contents that passed a gate, which an undo goes back to, or None if none ever did.
     pub fn good(&self) -> Option<&Contents> {
         if self.pending { self.last_good.as_ref() } else { Some(&self.owns) }
     }

@@ -30,7 +30,7 @@ fn parse(sections: &str) -> HostState {
     Request::default().parse(format!("{FACTS}{sections}\n@@contents\n").as_bytes()).unwrap()
 }
 
-/// Runs in an empty scratch folder, and only reads.
+/// Runs `script` in an empty scratch folder, and returns its standard output.
 fn sh(script: &str) -> String {
     let (folder, script) = (TempDir::new().unwrap(), format!("{READ_SH}{CONDITIONS_SH}STATE=.\n{script}"));
     let output = Command::new("sh").args(["-c", &script]).current_dir(&folder).output().unwrap();
@@ -90,7 +90,7 @@ fn a_containerd_that_is_there_already_is_read_for_its_folders_and_its_users() {
     assert_eq!(Vec::from_iter(seen.containerd_users), ["moby"]);
 }
 
-/// The files are in each firewall's format. Its programs are stand-ins.
+/// The test writes files in each firewall's real format, and replaces the firewalls' programs with stand-ins.
 #[test]
 fn firewalls_are_read_from_their_files() {
     let firewalld = r#"mkdir -p firewalld/zones; systemctl() { :; }

@@ -1,13 +1,14 @@
-//! The keys of a stored file that this kpush does not know. A newer one may have added them, so they are written back.
+//! Keeps the keys of a stored file that this kpush does not know. A newer kpush may have added them, so they are
+//! written back unchanged.
 
 use serde_json::Value;
 
-/// Each key with the path of the object that it is in.
+/// A file's unknown keys, each as the path of the JSON object that it is in, its name and its value.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Unknown(Vec<(Vec<String>, String, Value)>);
 
 impl Unknown {
-    /// What `stored` has and `known`, which is the same file as this kpush would write it, does not.
+    /// The keys that `stored` has and `known` lacks, where `known` is the same file as this kpush would write it.
     pub fn between(stored: &Value, known: &Value) -> Self {
         let mut found = Vec::new();
         let mut open = vec![(Vec::new(), stored, known)];
@@ -22,7 +23,7 @@ impl Unknown {
         Self(found)
     }
 
-    /// A key goes with the object that it was in, such as a host that has been removed.
+    /// Adds the unknown keys to `file`. A key is dropped if its object has gone, as that of a removed host has.
     pub fn put_back(&self, file: &mut Value) {
         for (path, key, value) in &self.0 {
             let parent = path.iter().try_fold(&mut *file, |parent, key| parent.get_mut(key));

@@ -1,4 +1,5 @@
-//! What a drain or the removal of a node would run into. It is asked for only when a plan has one.
+//! Reads the pods, disruption budgets and volumes that a drain or the removal of a node would run into. They are asked
+//! for only when a plan has such a step.
 
 use std::collections::BTreeMap;
 
@@ -12,7 +13,7 @@ use crate::names::quote;
 
 #[derive(Clone, Debug, Default)]
 pub struct Workloads {
-    /// Only those that a drain evicts: not a DaemonSet's, not static, not finished.
+    /// The pods that a drain would evict, which leaves out DaemonSets' pods, static pods and finished ones.
     pub pods: Vec<Pod>,
     pub budgets: Vec<Budget>,
     pub volumes: Vec<Volume>,
@@ -29,7 +30,7 @@ pub enum Wanted<'a> {
 #[derive(Clone, Debug)]
 pub struct Volume {
     pub name: String,
-    /// As `namespace/name`.
+    /// The claim that the volume is bound to, as `namespace/name`.
     pub claim: String,
     /// Its node affinity: a node must match one of these terms.
     pub terms: Vec<Value>,
@@ -49,7 +50,7 @@ pub struct Pod {
     /// As `namespace/name`.
     pub name: String,
     pub node: String,
-    /// A controller will make it again elsewhere.
+    /// Whether a controller will recreate the pod elsewhere.
     pub managed: bool,
     pub empty_dir: bool,
     /// The disruption budgets that cover it.
@@ -58,7 +59,7 @@ pub struct Pod {
 }
 
 impl Pod {
-    /// Whether it stays for good on a node that gets this taint.
+    /// Whether the pod tolerates this taint with no time limit, and so is never evicted for it.
     pub fn outlasts(&self, taint: &Taint) -> bool {
         let tolerates = |toleration: &&Value| {
             let [key, value, effect] = ["key", "value", "effect"].map(|field| text(&toleration[field]));
@@ -80,14 +81,14 @@ pub struct Budget {
 }
 
 impl Budget {
-    /// It would allow no eviction even with every pod healthy.
+    /// Whether the budget would allow no eviction even with every pod healthy.
     pub fn is_stuck(&self) -> bool {
         self.required >= self.expected
     }
 }
 
 impl Workloads {
-    /// kubectl reads each list in pages, and prints it as one document.
+    /// The script that lists what is `wanted`. kubectl reads each list in pages, and prints it as one document.
     pub fn script(wanted: Wanted<'_>) -> String {
         let list = |what: &str| format!("kube --request-timeout 60s get {what} --chunk-size 500 -o json || exit\n");
         let pods = |node: &&str| {

@@ -1,8 +1,8 @@
-//! Checks the keys in the kubelet's and kube-proxy's `config`, since both programs pass over one that they do not know.
+//! Checks the keys in the kubelet's and kube-proxy's `config`, since both programs ignore a key that they do not know.
 //!
 //! The lists in `config_keys/` have the JSON names of `KubeletConfiguration` (k8s.io/kubelet, v1beta1) and
-//! `KubeProxyConfiguration` (k8s.io/kube-proxy, v1alpha1), from each release's branch. After a key may come the
-//! first of kpush's supported minor releases that has it, and then the last.
+//! `KubeProxyConfiguration` (k8s.io/kube-proxy, v1alpha1), from each release's branch. A key may be followed by the
+//! first of kpush's supported minor releases that has it, and then by the last.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
@@ -15,7 +15,7 @@ use crate::inventory::Inventory;
 const LISTS: [(&str, &str); 2] =
     [("kubelet", include_str!("config_keys/kubelet.txt")), ("kube-proxy", include_str!("config_keys/kube-proxy.txt"))];
 
-/// By the dotted path of a table, its keys, each with the minor releases that have it.
+/// The known keys of each table, by the table's dotted path. Each key has the minor releases that accept it.
 type Known = BTreeMap<&'static str, BTreeMap<&'static str, RangeInclusive<u64>>>;
 
 fn known(list: &'static str) -> Known {
@@ -30,8 +30,8 @@ fn known(list: &'static str) -> Known {
     known
 }
 
-/// Refuses each near miss of a known key. Any other that would do nothing gets a warning, since a
-/// newer Kubernetes may know more than these lists.
+/// Refuses each key that looks like a misspelling of a known one. Returns warnings for other keys that may do nothing:
+/// those are not errors, since a newer Kubernetes may know more than these lists.
 pub fn check_config_keys(inventory: &Inventory) -> Result<Vec<String>> {
     let version = &inventory.cluster.kubernetes;
     let (mut errors, mut warnings) = (Vec::new(), Vec::new());
@@ -61,7 +61,8 @@ fn joined(table: &str, key: &str) -> String {
     if table.is_empty() { key.to_owned() } else { format!("{table}.{key}") }
 }
 
-/// Adds `key` and those under it. A table that lists no keys, such as `featureGates`, takes any.
+/// Adds `key`, and the keys nested under it, to `written`. It does not descend into a table that lists no keys, such as
+/// `featureGates`, since that takes any.
 fn collect<'a>(
     known: &Known,
     table: &'static str,
@@ -79,8 +80,8 @@ fn collect<'a>(
     }
 }
 
-/// The key that differs from `typed` in case, dashes and at most two letters. Any looser, and a key
-/// that a later release adds could be taken for a slip.
+/// The known key that differs from `typed` only in case, dashes and at most two letters, if there is one. A looser
+/// match could take a key that a later release adds for a typo.
 fn near_miss<'k>(typed: &str, keys: impl Iterator<Item = &'k str>) -> Option<&'k str> {
     let plain = |key: &str| key.replace(['-', '_'], "").to_lowercase();
     let typed = plain(typed);

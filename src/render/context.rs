@@ -20,21 +20,21 @@ use crate::probe::Facts;
 use crate::state::Member;
 use crate::text::Text;
 
-/// The names that only a run with the cluster's record can fill.
+/// The template variables that have a value only when the cluster's record is at hand.
 pub const CLUSTER_VALUES: [&str; 2] = ["pod_ranges", "images"];
 
 type Values = BTreeMap<&'static str, Value>;
 
-/// The cluster's values, under a host's own.
+/// The variables for a template: those of the whole cluster, and one host's own, which take precedence.
 #[derive(Clone, Debug, Default)]
 pub struct Context {
     shared: Arc<Values>,
     own: Arc<Values>,
-    /// What templates gave without a look at any host's own values, and so give for every host.
+    /// The output of each template that read none of a host's own values, and so is the same for every host.
     alike: Arc<Mutex<BTreeMap<String, Text>>>,
 }
 
-/// A context during one rendering.
+/// A context during one rendering, which notes whether the template reads any of the host's own values.
 #[derive(Debug)]
 struct Watched {
     context: Context,
@@ -55,9 +55,9 @@ impl Object for Watched {
 }
 
 impl Context {
-    /// Runs `render` on the values, unless another host has had what this one would get from that template.
+    /// Runs `render` on the values, or reuses another host's result if the template read nothing specific to a host.
     pub fn once(&self, template: &str, render: impl FnOnce(Value) -> Result<String>) -> Result<Text> {
-        // The cluster's own context lacks the names that would tell hosts apart.
+        // The cluster's own context skips the cache: it has no host's values, so a read of one would go unnoticed.
         let alike = || (!self.own.is_empty()).then(|| lock(&self.alike));
         if let Some(text) = alike().and_then(|alike| alike.get(template).cloned()) {
             return Ok(text);
@@ -75,6 +75,7 @@ fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Valu
     pairs.into_iter().map(|(name, value)| (name, Value::from(Serde(&value)))).collect()
 }
 
+/// The context with the values that are the same for every host.
 pub fn shared(inputs: &Inputs<'_>) -> Context {
     let Inventory { cluster, network, .. } = inputs.inventory;
     // A host that has left the inventory is still a node, so the record's list is the true one.
@@ -117,7 +118,8 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
     if let Some(record) = inputs.record {
         let ranges: BTreeMap<_, _> = record.hosts.iter().map(|(name, host)| (name, host.pod_range)).collect();
         context.extend(values([("pod_ranges", json!(ranges)), ("images", json!(record.images))]));
-        // The policy against removed nodes stays once it has been made: `add-node` can empty it, but prunes nothing.
+        // Keep `removed` defined, even if empty, once any host has been removed. The policy against removed nodes must
+        // then still render, because `add-node` can empty it but prunes nothing.
         if !record.removed.is_empty() || record.has_readmitted {
             context.extend(values([("removed", json!(record.removed))]));
         }
@@ -125,6 +127,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
     Context { shared: Arc::new(context), ..Context::default() }
 }
 
+/// The `shared` context with one host's own values on top.
 pub fn for_host(
     shared: &Context,
     inputs: &Inputs<'_>,
@@ -134,7 +137,7 @@ pub fn for_host(
 ) -> Context {
     let host = member.host;
     let programs: BTreeMap<&str, &str> = (playbooks.iter().flat_map(|playbook| &playbook.artifacts))
-        // systemd looks a bare name up in the usual folders.
+        // A program that is left to the host gets its bare name, which systemd looks up in the usual folders.
         .map(|program| {
             (program.file(), if supplied(inputs.inventory, &program.artifact) { &program.path } else { program.file() })
         })

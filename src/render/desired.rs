@@ -1,4 +1,5 @@
-//! One playbook on one host, with every file rendered and every unit's inputs fingerprinted.
+//! Renders one playbook for one host: every file's content, and a fingerprint of every unit's inputs. A file that holds
+//! a secret is never left open to the host's other users.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -16,13 +17,14 @@ use crate::probe::stamp::{Contents, Fingerprints};
 use crate::state::Member;
 use crate::text::Text;
 
+/// What one playbook should put on one host.
 #[derive(Clone, Debug)]
 pub struct Desired {
     pub playbook: Playbook,
     pub files: Vec<DesiredFile>,
     pub programs: Vec<Program>,
     pub units: Vec<DesiredUnit>,
-    /// The archives to load, by the key that the stamp notes each under.
+    /// The image archives to load, each with its name, by the key under which the stamp notes it.
     pub images: BTreeMap<String, (String, Blob)>,
 }
 
@@ -33,7 +35,7 @@ pub struct DesiredFile {
     pub mode: u32,
     pub owner: String,
     pub block: bool,
-    /// Why a certificate is a new one.
+    /// Why the certificate in this file was newly issued, or None if it was not.
     pub renewed: Option<&'static str>,
 }
 
@@ -43,6 +45,7 @@ pub struct Content {
     pub visibility: Visibility,
 }
 
+/// Whether a plan may show a file's content, and whether the content counts towards the plan's digest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visibility {
     Shown,
@@ -62,7 +65,7 @@ impl fmt::Debug for Content {
 pub struct Program {
     pub path: String,
     pub artifact: String,
-    /// Such as `kubelet 1.34.3`.
+    /// The program's name and version for messages, such as `kubelet 1.34.3`.
     pub label: String,
     pub blob: Blob,
 }
@@ -70,7 +73,7 @@ pub struct Program {
 #[derive(Clone, Debug)]
 pub struct DesiredUnit {
     pub name: String,
-    /// What its main process must be running.
+    /// The digest of the program that the unit's main process must be running.
     pub program: Option<Digest>,
     pub restarts_for: BTreeSet<String>,
     pub reloads_for: BTreeSet<String>,
@@ -113,7 +116,7 @@ impl Desired {
                 });
             }
             if playbook.ensures(Ensure::Images) {
-                // What e6d2fc7 noted under plain `containerd` is not pinned, and so is loaded once more.
+                // An earlier kpush noted unpinned images under plain `containerd`. The new key has them loaded again.
                 let store = member.host.runtime.image_store().replace("containerd", "containerd-pinned");
                 desired.images = (resolved.images.get(&member.arch).into_iter().flatten())
                     .map(|image| (format!("{store}:{}", image.1.digest), image.clone()))
@@ -124,6 +127,7 @@ impl Desired {
         Ok(desired)
     }
 
+    /// Fingerprints a unit's inputs: the files that it reads, and the playbook's programs.
     pub fn unit(&self, unit: &Unit) -> DesiredUnit {
         let inputs = |change: OnChange| {
             let files = self.playbook.files.iter().zip(&self.files);
@@ -147,7 +151,8 @@ impl Desired {
         }
     }
 
-    /// Unless it says otherwise a file is for all of its playbook's units, or for the one that it defines.
+    /// Whether `file` is an input of `unit`. A file without a `units` list is an input of all of its playbook's units,
+    /// except that a unit file or drop-in is an input only of the unit that it defines.
     fn reads(&self, unit: &Unit, file: &File) -> bool {
         if let Some(units) = &file.units {
             return units.contains(&unit.name);
@@ -178,7 +183,8 @@ fn is_private(file: &File) -> bool {
     file.secret || file.pki.as_deref().is_some_and(pki_files::is_private)
 }
 
-/// Here and not with the playbook's other checks, since a registry's login can make a file a secret.
+/// Refuses a secret file that the host's other users could read. This is not among the checks in playbook/check.rs,
+/// since a registry's login can make a file secret after those have run.
 fn check_private(file: &File) -> Result<()> {
     let (why, help) = match file.mode {
         _ if !is_private(file) => return Ok(()),
@@ -199,7 +205,7 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
     let mode = file.mode.unwrap_or(if is_private(file) { 0o600 } else { 0o644 });
     let visibility = match &file.pki {
         Some(_) => Visibility::Generated,
-        // What the host's other users may not read, neither may the readers of a plan.
+        // A file that the host's other users may not read is not shown in a plan either.
         None if file.secret || mode & 0o004 == 0 => Visibility::Secret,
         None => Visibility::Shown,
     };
@@ -246,6 +252,7 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, context: &Conte
     })
 }
 
+/// Merges the operator's `config` into a rendered file, which is TOML if `path` ends in `.toml` and otherwise YAML.
 pub fn configure(path: &str, text: &str, config: Map<String, Value>) -> Result<String, String> {
     if path.ends_with(".toml") {
         let mut document: Value = toml::from_str(text).map_err(|error| error.to_string())?;

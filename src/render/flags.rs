@@ -1,9 +1,9 @@
-//! A component's command line: kpush's flags, then the operator's, which replace any of the same name.
-//! It is a list of words first, and only then a line of a systemd unit.
+//! Builds a component's command line: kpush's flags, then the operator's, which replace any of the same name. It stays
+//! a list of words until it is quoted for a systemd unit, so no value can become two words.
 
 use std::collections::BTreeMap;
 
-/// `defaults` has one `--name=value` a line, as the templates `NAME.flags.j2` give them.
+/// Merges the operator's flags into `defaults`, which has one `--name=value` a line, as `NAME.flags.j2` gives them.
 pub fn command_line(defaults: &str, users: &BTreeMap<String, String>) -> Vec<String> {
     let overridden =
         |flag: &str| users.contains_key(flag.trim_start_matches('-').split('=').next().unwrap_or_default());
@@ -33,12 +33,12 @@ pub fn unit_word(text: &str) -> String {
     format!("\"{}\"", String::from_iter(literal.chars().map(escape)))
 }
 
-/// The code points that Unicode keeps from ever being characters.
+/// Whether `c` is one of the code points that Unicode reserves never to be characters.
 pub fn is_noncharacter(c: char) -> bool {
     matches!(c, '\u{fdd0}'..='\u{fdef}') || u32::from(c) & 0xfffe == 0xfffe
 }
 
-/// Those, controls, Unicode's own line breaks and the byte-order mark.
+/// Whether `c` is a control, a noncharacter, one of Unicode's own line breaks or the byte-order mark.
 pub fn is_unprintable(c: char) -> bool {
     c.is_control() || is_noncharacter(c) || matches!(c, '\u{2028}' | '\u{2029}' | '\u{feff}')
 }

@@ -16,18 +16,19 @@ use minijinja::{ErrorKind, State, Value, functions};
 use crate::error::{Error, Result};
 use crate::playbook::shown_name;
 
-/// In one `{{ }}`, and in all of a template's `{% %}` together, since those can build on each other.
+/// The most tokens allowed in one `{{ }}`, and in all of a template's `{% %}` together, as those build on each other.
 const MAX_TOKENS: usize = 10_000;
-/// Of a value in a namespace.
+/// How deeply a value that is stored in a namespace may nest.
 const MAX_DEPTH: usize = 64;
-/// Only the pages that are used take memory.
+/// The stack size for templates. It can be large, since only the pages that are used take up RAM.
 const STACK_BYTES: usize = 256 << 20;
+/// Walking this many items of a value costs one unit of the template's fuel, which is MiniJinja's work budget.
 const ITEMS_PER_FUEL: usize = 16;
 
 /// The name of [`storable`] as a filter.
 pub const STORABLE: &str = "_storable";
 
-/// Runs `work`, which may parse and render templates.
+/// Runs `work`, which may parse and render templates, on a thread whose stack is large enough for that.
 pub fn with_room<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     thread::scope(|scope| {
         let started = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
@@ -37,8 +38,9 @@ pub fn with_room<T: Send>(work: impl FnOnce() -> T + Send) -> Result<T> {
     })
 }
 
-/// `source` with [`storable`] around the value of each `{% set NAMESPACE.KEY ... %}`, as MiniJinja has
-/// no hook there. Every line keeps its number. A mistake in the syntax is left for the parser to name.
+/// Returns `source` with [`storable`] around the value of each `{% set NAMESPACE.KEY ... %}`, as MiniJinja has no hook
+/// there, and refuses code over `MAX_TOKENS`. Every line keeps its number. A syntax error is left for the parser to
+/// report.
 pub fn guarded(name: &str, source: &str, syntax: &SyntaxConfig) -> Result<String> {
     let (mut text, mut copied) = (String::new(), 0);
     let (mut tag, mut in_statements, mut is_statement) = (Vec::new(), 0, false);
@@ -70,7 +72,7 @@ pub fn guarded(name: &str, source: &str, syntax: &SyntaxConfig) -> Result<String
     Ok(text + &source[copied..])
 }
 
-/// What to insert into one statement, and where.
+/// The texts to insert into one statement to pass its value through [`storable`], each with its offset in the source.
 fn additions(tag: &[(Token<'_>, Span)]) -> Vec<(usize, String)> {
     let end_of = |(_, span): &(Token<'_>, Span)| span.end_offset as usize;
     let target = tag.iter().position(|(token, _)| matches!(token, Token::Assign | Token::Pipe)).unwrap_or(0);
@@ -84,7 +86,7 @@ fn additions(tag: &[(Token<'_>, Span)]) -> Vec<(usize, String)> {
     }
 }
 
-/// `value` as a namespace may hold it.
+/// A template filter that returns `value` fit to be stored in a namespace, or fails if it is nested too deeply.
 pub fn storable(state: &State<'_, '_>, value: Value) -> Result<Value, minijinja::Error> {
     let namespace = functions::namespace(None)?.as_object().map(DynObject::type_name);
     Walk { state, namespace, items: 0 }.measure(value, MAX_DEPTH).map(|(value, _)| value)
@@ -98,7 +100,7 @@ struct Walk<'a> {
 }
 
 impl Walk<'_> {
-    /// The value and its depth, which must fit in `room`.
+    /// Returns the value, with plain lists and maps copied, and its depth. Fails if the depth is more than `room`.
     fn measure(&mut self, value: Value, room: usize) -> Result<(Value, usize), minijinja::Error> {
         let refuse = |why: String| Err(minijinja::Error::new(ErrorKind::InvalidOperation, why));
         self.items += 1;
@@ -131,7 +133,7 @@ impl Walk<'_> {
             }
             ObjectRepr::Seq | ObjectRepr::Iterable => {
                 let items = value.try_iter()?.map(inner).collect::<Result<Vec<_>, _>>()?;
-                // A tuple, such as a group of `groupby`, is more than its items.
+                // A tuple, such as a group of `groupby`, has more than its items, so a copy would lose something.
                 if object.repr() == ObjectRepr::Seq && object.downcast_ref::<Vec<Value>>().is_none() {
                     return Ok((value, depth));
                 }

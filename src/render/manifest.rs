@@ -1,4 +1,5 @@
-//! A playbook's Kubernetes objects, each marked as kpush's so that it can be found and pruned.
+//! Renders a playbook's Kubernetes objects, each marked as kpush's so that it can be found and pruned. No object
+//! belongs to two playbooks.
 
 use std::collections::BTreeMap;
 
@@ -15,11 +16,11 @@ use crate::probe::objects::{self, NAMESPACE, ObjectName};
 #[derive(Clone, Debug)]
 pub struct Manifest {
     pub playbook: Playbook,
-    /// In the order written.
+    /// The objects, in the order in which they were written.
     pub objects: Vec<Value>,
 }
 
-/// A playbook whose text has not been fetched, as in a run with no network, is left out.
+/// Renders each playbook's manifests. A playbook whose manifest has not been fetched, as when offline, is left out.
 pub fn compile(inputs: &Inputs<'_>, playbooks: &[&Playbook], context: &Context) -> Result<Vec<Manifest>> {
     let at_hand = |playbook: &&&Playbook| playbook.fetched.iter().all(|name| inputs.documents.contains_key(name));
     let (mut manifests, mut errors) = (Vec::new(), Vec::new());
@@ -104,7 +105,8 @@ fn parse(text: &str) -> Result<Vec<Value>> {
     Ok(objects)
 }
 
-/// Several manifests may have one namespace: it goes to the first, with all of their labels.
+/// Returns an error for each object that appears twice. A Namespace may: it goes to the first manifest that has it,
+/// with the labels of all.
 fn give_each_one_owner(manifests: &mut [Manifest]) -> Vec<Error> {
     let mut first: BTreeMap<ObjectName, (usize, usize)> = BTreeMap::new();
     let mut errors = Vec::new();

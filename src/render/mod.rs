@@ -1,5 +1,5 @@
-//! Turns playbooks into what each host should have, down to the byte. It sees only the inventory,
-//! settled values and facts that kpush never changes, so a second run compiles the same.
+//! Turns playbooks into what each host should have, down to the byte. It sees only the inventory, the values that
+//! `decide` chose and facts that kpush never changes, so a second run renders the same.
 
 pub mod config_keys;
 pub mod context;
@@ -36,26 +36,28 @@ use crate::state::record::{Build, Record};
 /// The keys and certificates of each host, by file name.
 pub type PkiFiles = BTreeMap<HostName, BTreeMap<String, PkiFile>>;
 
-/// Text that is used as it is, by name: plain manifests, and the TLS files that go into a network's.
+/// Texts that are used without templating, by name: plain manifests, and the TLS files for a pod network's manifest.
 pub type Documents = BTreeMap<String, String>;
 
 /// The image archives that hosts load, each with its name.
 pub type Archives = BTreeMap<Arch, Vec<(String, Blob)>>;
 
+/// Everything that rendering may read.
 pub struct Inputs<'a> {
     pub inventory: &'a Inventory,
     pub access: &'a Access,
     pub templates: &'a Templates,
     pub documents: &'a Documents,
     pub members: &'a [Member<'a>],
-    /// None for playbooks that need no cluster.
+    /// The cluster's record, or None when rendering only playbooks that need no cluster.
     pub record: Option<&'a Record>,
-    /// None to render without hosts: keys become placeholders, and programs are left out.
+    /// The keys, programs and images, or None to render without hosts: keys then become placeholders, and programs are
+    /// left out.
     pub resolved: Option<Resolved<'a>>,
 }
 
 impl Inputs<'_> {
-    /// Of the programs that this run installs. None where the artifact's source names no version.
+    /// The version of the artifact that this run installs, or None if its source names no version.
     fn version_of(&self, artifact: &str) -> Option<Version> {
         match self.resolved.and_then(|resolved| resolved.builds.get(artifact)) {
             Some(build) => build.version.clone(),
@@ -64,6 +66,7 @@ impl Inputs<'_> {
     }
 }
 
+/// The inputs that exist only once hosts have been probed and artifacts fetched.
 #[derive(Clone, Copy)]
 pub struct Resolved<'a> {
     pub pki_files: &'a PkiFiles,
@@ -71,13 +74,14 @@ pub struct Resolved<'a> {
     pub images: &'a Archives,
 }
 
+/// The result of rendering: each host's playbooks, and the cluster's manifests.
 #[derive(Default)]
 pub struct Rendered {
     pub hosts: BTreeMap<HostName, Vec<Desired>>,
     pub manifests: Vec<Manifest>,
 }
 
-/// `playbooks` has those that each host should get, by its place in the inventory.
+/// Renders each host's `playbooks`, and the cluster's `manifests`. A host that did not answer is left out.
 pub fn compile(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
     limits::with_room(|| render_all(inputs, playbooks, manifests))?
 }

@@ -17,11 +17,11 @@ use crate::pki::leaf::Renewal;
 use crate::probe::{HostState, PKI_FOLDER, to_stored};
 use crate::state::record::{self, Membership, Record};
 
-/// A file that kpush makes. Has no `Debug`, so that it cannot end up in a message.
+/// The content of one key or certificate file. It has no `Debug`, so that it cannot end up in a message.
 #[derive(Clone)]
 pub struct PkiFile {
     pub text: String,
-    /// Why it is not what the host had.
+    /// Why the certificate was newly issued, or None if it was kept or the file is not a leaf certificate.
     pub renewed: Option<&'static str>,
 }
 
@@ -30,7 +30,7 @@ pub fn is_private(name: &str) -> bool {
     !name.ends_with(".crt") && !name.ends_with(".pub") && name != "membership"
 }
 
-/// Every such file that `name` may have, keeping what is good of those in `state`.
+/// Every key and certificate file that the host `name` may have. Those in `state` that are still good are kept.
 pub fn pki_files(
     keys: &Keys,
     record: &Record,

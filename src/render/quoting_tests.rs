@@ -1,5 +1,5 @@
-//! Text stays text through each filter, by the word of a real shell and of real parsers.
-//! systemd and Kubernetes' own YAML parser have their say in the lab.
+//! Tests, with a real shell and real parsers, that any text comes through each quoting filter unchanged. systemd and
+//! Kubernetes' own YAML parser are tested in the lab.
 
 use std::io::Write as _;
 use std::process::{Command, Stdio};
@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::names::{quote, seeded};
 use crate::playbook::Library;
 
-/// Any character but NUL, with many of those that mean something. No piece spells a command.
+/// A pattern for texts of any characters but NUL, rich in special ones. No piece of it spells a command.
 const TEXT: &str = "([ \t\r\n'\"\\\\$%`;&#*?!~=:,(){}\\[\\]-]|[\u{1}-\u{1f}\u{7f}-\u{a0}\u{2028}\u{feff}\u{fffe}]|[^\0-~]|[0-9]|\\$HOME|%n){0,12}";
 
 fn render(template: &str, texts: &[String]) -> Result<String> {

@@ -1,4 +1,5 @@
-//! The content of a runtime's files that holds authorities, passwords or the cluster's ranges.
+//! Renders the runtime's files that hold registries' authorities, passwords or proxy settings, and reads logins back
+//! from them. Templates never see the passwords.
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -14,13 +15,13 @@ use crate::playbook::RegistryFile;
 use crate::probe::HostState;
 use crate::state::Member;
 
-/// Each reader has its own name for Docker Hub.
+/// The names under which containerd and the kubelet each look up the login for Docker Hub.
 const CONTAINERDS_HUB: &str = "registry-1.docker.io";
 const KUBELETS_HUB: &str = "https://index.docker.io/v1/";
-/// All but the characters that mean nothing in a URL.
+/// The characters to percent-encode: all but those that mean nothing special in a URL.
 const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'_').remove(b'~');
 
-/// `text` is what the file has without this.
+/// The content of a registry file. `text` is its content so far, into which containerd's logins are merged.
 pub fn render(file: &RegistryFile, text: &str, inputs: &Inputs<'_>, member: &Member<'_>) -> Result<String> {
     let access = inputs.access;
     let logins = |hub: &str, entry: fn(String) -> Value| {
@@ -88,7 +89,7 @@ fn percent_encoded(text: &str) -> String {
     utf8_percent_encode(text, ENCODED).to_string()
 }
 
-/// No value can hold a space, a quote or a backslash, so none needs quoting.
+/// The proxy's environment file. No value can hold a space, a quote or a backslash, so none needs quoting.
 fn environment(proxy: &Proxy, login: Option<&Credentials>, inventory: &Inventory, member: &Member<'_>) -> String {
     let url = login.map_or_else(
         || proxy.url.clone(),
@@ -100,7 +101,8 @@ fn environment(proxy: &Proxy, login: Option<&Credentials>, inventory: &Inventory
     format!("HTTP_PROXY={url}\nHTTPS_PROXY={url}\nNO_PROXY={}\n", no_proxy(proxy, inventory, member).join(","))
 }
 
-/// Ranges and never other hosts, since a list that grew with the cluster would restart every runtime for each new node.
+/// The entries of NO_PROXY. Other hosts appear only as ranges, since a list that grew with the cluster would restart
+/// every runtime for each new node.
 fn no_proxy(proxy: &Proxy, inventory: &Inventory, member: &Member<'_>) -> Vec<String> {
     let Inventory { cluster, network, .. } = inventory;
     let route = member.state.and_then(|state| state.facts.route_to(member.node_ip));

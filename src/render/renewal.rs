@@ -1,4 +1,4 @@
-//! What a renewal of certificates wants of a host: the new certificates, and all else as it is.
+//! Narrows the rendered state for a renewal of certificates, so that no other file or program on a host changes.
 
 use super::Rendered;
 use crate::playbook::File;
@@ -9,7 +9,8 @@ fn is_credential(file: &File) -> bool {
 }
 
 impl Rendered {
-    /// The inventory's other changes are left for `up`, whose restarts have a way back.
+    /// Replaces every rendered file and program, except credentials and blocks, with the one that the host has now. The
+    /// inventory's other changes are left for `up`, whose restarts can be undone.
     pub fn keep_all_but_certificates(&mut self, members: &[Member<'_>]) {
         for member in members {
             let Some((all, state)) = self.hosts.get_mut(&member.name).zip(member.state) else { continue };

@@ -1,4 +1,4 @@
-//! A Secret in a manifest: its values, and how to speak of it without them.
+//! Reads the values of a Secret in a manifest, and masks them wherever the object is shown.
 
 use std::collections::BTreeMap;
 
@@ -13,7 +13,7 @@ use crate::probe::objects::ObjectName;
 const PLACEHOLDER: &str = "cGxhY2Vob2xkZXI=";
 pub const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// A kind in the wrong case is refused by the API, but its values are no less secret.
+/// Whether the object is a Secret, in any letter case: the API refuses `secret`, but its values are no less secret.
 pub fn is_secret(object: &Value) -> bool {
     object["kind"].as_str().is_some_and(|kind| kind.eq_ignore_ascii_case("Secret"))
 }
@@ -33,7 +33,8 @@ pub fn values(secret: &Value) -> BTreeMap<String, String> {
     encoded.chain(field("stringData").map(|(key, value)| (key, STANDARD.encode(value)))).collect()
 }
 
-/// `object` with any `stringData` moved into `data`. Only a key that was applied there goes when it leaves the manifest.
+/// `object` with any `stringData` moved into `data`. The API removes a key that has left the manifest only if it was
+/// applied under `data`.
 pub fn as_stored(object: &Value) -> Value {
     let mut object = object.clone();
     if is_secret(&object) {
@@ -43,7 +44,7 @@ pub fn as_stored(object: &Value) -> Value {
     object
 }
 
-/// Refuses values that are no text, which the API would refuse too, and quote.
+/// Refuses a Secret whose values are not strings. The API would refuse it too, but would quote them in its error.
 pub fn check(object: &Value) -> Result<()> {
     if ObjectName::of(object).kind != "Secret" {
         return Ok(());

@@ -18,14 +18,14 @@ use crate::playbook::{Library, Origin, Playbook, shown_name};
 use crate::probe::TEXT_LIMIT;
 use crate::text::Text;
 
-/// Instructions for one file: some hundred for each of 5,000 hosts.
+/// MiniJinja's budget of instructions for one file, which allows a few hundred for each of 5,000 hosts.
 const FUEL: u64 = 2_000_000;
 
 type Sources = BTreeMap<String, String>;
 
 pub struct Templates {
     environment: Environment<'static>,
-    /// As they were written.
+    /// The templates' sources as they were written, before `limits::guarded` adds to them.
     sources: Arc<Sources>,
 }
 
@@ -110,7 +110,7 @@ impl Templates {
                             uses.push((name.as_str(), other));
                             false
                         }
-                        // A name that is worked out could be any template's.
+                        // A template name that is computed could be any template's, so assume that it reads `vars`.
                         _ => true,
                     },
                     _ => false,
@@ -134,7 +134,8 @@ fn command_line(defaults: String, users: UsersFlags) -> Result<Vec<String>, mini
     Ok(flags::command_line(&defaults, &users))
 }
 
-/// Takes no more than a file may hold. A list that has another twice, many levels down, is small only in memory.
+/// A buffer that refuses to grow past `TEXT_LIMIT`. A list that holds another twice, many levels down, is small as a
+/// value but huge as JSON.
 struct Capped(Vec<u8>);
 
 impl io::Write for Capped {
@@ -157,8 +158,8 @@ fn json(value: &Value) -> Result<String, minijinja::Error> {
     Ok(also_yaml(&String::from_utf8_lossy(&json.0)))
 }
 
-/// No program can be given a NUL, and a shell would drop it without a word. systemd runs a unit that
-/// has a noncharacter, but can then no longer report on it.
+/// Refuses text that cannot be a command's argument. No program can be given a NUL, and a shell would silently drop it.
+/// systemd runs a unit that has a noncharacter, but can then no longer report on it.
 fn argument(text: &str) -> Result<&str, minijinja::Error> {
     match text.chars().find(|c| *c == '\0' || flags::is_noncharacter(*c)) {
         Some(c) => Err(minijinja::Error::new(
@@ -169,7 +170,7 @@ fn argument(text: &str) -> Result<&str, minijinja::Error> {
     }
 }
 
-/// JSON may hold characters that YAML and TOML refuse or fold. All three read them when they are escaped.
+/// Escapes the characters that JSON allows but YAML and TOML refuse or fold, so that all three read the same text.
 fn also_yaml(json: &str) -> String {
     let escape = |c: char| match c {
         ..='\u{ffff}' if flags::is_unprintable(c) => format!("\\u{:04x}", u32::from(c)),
@@ -178,6 +179,7 @@ fn also_yaml(json: &str) -> String {
     json.chars().map(escape).collect()
 }
 
+/// Turns MiniJinja's error into one that names the template and line. The line is quoted unless it may be a Secret's.
 fn explain(error: &minijinja::Error, sources: &Sources) -> Error {
     let cause = std::error::Error::source(error);
     if let Some(refusal) = cause.and_then(|cause| cause.downcast_ref::<Error>()) {
