@@ -12,7 +12,8 @@ use crate::state::record::{Record, RecordedHost};
 
 pub const API_PORT: u16 = 6443;
 
-/// The flags and configuration keys, each with its component, that gates, certificates or membership depend on.
+/// The flags and configuration keys that an inventory may not set, each with its component. Gates, certificates or
+/// membership depend on them.
 pub const PROTECTED: &[(&str, &str)] = &[
     ("kube-apiserver", "secure-port"),
     ("kube-apiserver", "etcd-servers"),
@@ -28,7 +29,7 @@ pub fn endpoint(inventory: &Inventory) -> Endpoint {
     inventory.cluster.api_endpoint.clone().unwrap_or_else(|| Endpoint { host: "127.0.0.1".to_owned(), port: 6444 })
 }
 
-/// The same place as a URL.
+/// The URL at which a host's services reach the API.
 pub fn url(inventory: &Inventory) -> String {
     let Endpoint { host, port } = endpoint(inventory);
     format!("https://{host}:{port}")
@@ -62,7 +63,8 @@ fn service_names(record: &Record, cluster: &Cluster) -> Vec<String> {
     names
 }
 
-/// Those, and the names of each master.
+/// The names under which clients reach the API, including each master's addresses. A worker's certificate must not pass
+/// for one of them.
 pub fn reserved_names(record: &Record, cluster: &Cluster) -> BTreeSet<String> {
     let masters =
         record.masters().flat_map(|(_, master)| [&master.address, &master.dialled].map(|name| name.to_lowercase()));

@@ -33,6 +33,7 @@ impl<'a> Subject<'a> {
         all
     }
 
+    /// A client certificate for `user`, which lasts as long as its authority.
     pub fn client(&self, authority: &'a Pair, user: &str, group: Option<&'static str>) -> Leaf<'a> {
         let epoch = self.record.restored_epoch();
         Leaf {
@@ -46,6 +47,7 @@ impl<'a> Subject<'a> {
         }
     }
 
+    /// A serving certificate for `names`, which lasts as long as its authority.
     pub fn server(&self, authority: &'a Pair, user: &str, names: BTreeSet<String>) -> Leaf<'a> {
         Leaf { names, client: false, ..self.client(authority, user, None) }
     }

@@ -6,8 +6,9 @@ use semver::Version;
 
 use super::network;
 
-/// A part, the Kubernetes minor from which the row holds, and the part's versions. The first of those is today's default.
-/// The others were the default of an earlier kpush, and stay so for a folder whose lock file or bundle has them.
+/// One row of defaults: an artifact or image, the Kubernetes minor from which the row holds, and its versions. The
+/// first version is today's default. The others were an earlier kpush's, and stay the default for a project folder
+/// whose lock file or bundle has them.
 pub type Row = (&'static str, u64, &'static [&'static str]);
 
 const DEFAULTS: &[Row] = &[
@@ -21,7 +22,7 @@ const DEFAULTS: &[Row] = &[
     ("runc", 0, &["1.5.1"]),
     ("cni-plugins", 0, &["1.9.1"]),
     ("cri-dockerd", 0, &["0.4.3"]),
-    // The last that speaks CRI v1alpha2.
+    // 1.25 is the last crictl that speaks CRI v1alpha2.
     ("crictl", 0, &["1.25.0"]),
     ("crictl", 30, &["1.36.0"]),
     ("criproxy", 0, &["0.14.0"]),
@@ -33,7 +34,7 @@ const DEFAULTS: &[Row] = &[
     (COREDNS, 30, &["registry.k8s.io/coredns/coredns:v1.14.6", "registry.k8s.io/coredns/coredns:v1.12.1"]),
 ];
 
-/// The table's images have names that no artifact can have.
+/// The names of the images in the table. They have spaces, so that no artifact can have the same name.
 pub const POLICY: &str = "kube-router's image";
 pub const PAUSE: &str = "the pause image";
 pub const COREDNS: &str = "CoreDNS's image";

@@ -1,4 +1,5 @@
-//! Where upstream releases each built-in artifact, and how it publishes the checksums. A pod network's own are in its module.
+//! Where upstream releases each built-in artifact, and how it publishes the checksums. A pod network's downloads are in
+//! its own module.
 
 use semver::Version;
 
@@ -7,6 +8,7 @@ use crate::names::Arch;
 
 pub const KUBERNETES_ORIGIN: &str = "https://dl.k8s.io";
 
+/// Where to download an artifact from. `path` may have the placeholders `{version}`, `{arch}` and `{file}`.
 pub struct Download {
     pub origin: &'static str,
     pub path: &'static str,
@@ -15,6 +17,7 @@ pub struct Download {
     pub only: Option<Arch>,
 }
 
+/// Where upstream publishes a download's checksum.
 #[derive(Clone, Copy)]
 pub enum Sums {
     /// The checksum file has the download's name with this suffix.
@@ -33,7 +36,7 @@ pub fn github(path: &'static str, sums: Option<Sums>) -> Download {
     Download { origin: "https://github.com", path, sums, only: None }
 }
 
-/// None for an artifact that upstream does not release as a download.
+/// Upstream's download of an artifact, or None if upstream does not release it as one.
 pub fn of(name: &str, version: Option<&Version>) -> Option<Download> {
     use Algorithm::{Sha256, Sha512};
     use Sums::{Beside, Suffix};

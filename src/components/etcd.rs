@@ -11,7 +11,7 @@ use crate::pki::leaf::Leaf;
 
 pub const WIPE_SH: &str = include_str!("etcd.sh");
 
-/// The flags and configuration keys, each with its component, that gates, certificates or membership depend on.
+/// The flags that an inventory may not set, each with its component. Gates, certificates or membership depend on them.
 pub const PROTECTED: &[(&str, &str)] = &[
     ("etcd", "name"),
     ("etcd", "data-dir"),
@@ -40,7 +40,7 @@ pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
     ]
 }
 
-/// From 3.6 on, etcdctl can no longer restore a snapshot.
+/// Whether restoring a snapshot takes etcdutl. From 3.6 on, etcdctl can no longer do it.
 pub fn restores_with_etcdutl(version: &Version) -> bool {
     (version.major, version.minor) >= (3, 6)
 }

@@ -1,4 +1,5 @@
-//! The kubelet, with kube-proxy beside it: their certificates, the flags that kpush depends on, and how a Node registers.
+//! The kubelet, with kube-proxy beside it: their certificates, the flags that kpush depends on, and how a Node
+//! registers.
 
 use std::net::Ipv4Addr;
 
@@ -13,7 +14,8 @@ use crate::probe::{Facts, TWO_GIGABYTES};
 
 pub const WIPE_SH: &str = include_str!("kubelet.sh");
 
-/// The flags and configuration keys, each with its component, that gates, certificates or membership depend on.
+/// The flags and configuration keys that an inventory may not set, each with its component. Gates, certificates or
+/// membership depend on them.
 pub const PROTECTED: &[(&str, &str)] = &[
     ("kubelet", "cert-dir"),
     ("kubelet", "config"),
@@ -45,18 +47,20 @@ pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
     ]
 }
 
-/// The authority's statement that a restore has taken over the host at this address, which check-epoch.sh
-/// asks for. No host can have a name with an underscore, and a kubelet's signing request can have no names.
+/// A DNS name for the kubelet's certificate, by which the authority attests that the restore of this epoch has taken
+/// over the host at this address. A master's check-epoch.sh looks for it. It cannot be forged: no host can have a name
+/// with an underscore, and a kubelet's signing request can have no names.
 fn restored_name(epoch: u64, node_ip: Ipv4Addr) -> String {
     format!("{epoch}.{node_ip}._restored.invalid")
 }
 
-/// An operator who lets the kubelet run with swap means to keep it.
+/// Whether kpush turns swap off on the host. It does unless the operator has set `failSwapOn` to false.
 pub fn swap_off(host: &Host) -> bool {
     host.kubelet_setting("failSwapOn") != Some(&json!(false))
 }
 
-/// What pods must leave to the services that run outside them. An operator who reserves anything decides all of it.
+/// The CPU and RAM that the kubelet reserves for services outside pods. None on a small host, or if the operator has
+/// set any reservation, and so decides all of it.
 pub fn reserved(host: &Host, facts: &Facts) -> Option<serde_json::Value> {
     const SETTINGS: [&str; 4] = ["kubeReserved", "systemReserved", "reservedMemory", "reservedSystemCPUs"];
     const FLAGS: [&str; 4] = ["kube-reserved", "system-reserved", "reserved-memory", "reserved-cpus"];
@@ -71,7 +75,7 @@ pub fn reserved(host: &Host, facts: &Facts) -> Option<serde_json::Value> {
 
 /// The flags that give a Node its labels and taints from its first moment.
 pub fn registration(host: &Host, more_taints: &[Taint]) -> Vec<String> {
-    // NodeRestriction keeps Kubernetes' own prefixes from a kubelet: those are set through the API.
+    // NodeRestriction forbids a kubelet to set labels with Kubernetes' own prefixes, so those go through the API.
     let reserved = |key: &str| {
         key.split_once('/').is_some_and(|(prefix, _)| prefix.ends_with("kubernetes.io") || prefix.ends_with("k8s.io"))
     };

@@ -1,5 +1,6 @@
 //! What kpush knows about each part of a cluster: its certificates, its version rules, the flags that must not be
-//! overridden, and how it is wiped. What is on a host is not here but in the playbooks and templates, which users can replace.
+//! overridden, and how it is wiped. The files and units on a host are not defined here but in the playbooks and
+//! templates, which users can replace.
 
 pub mod apiserver;
 pub mod certificates;

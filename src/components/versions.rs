@@ -14,7 +14,7 @@ use crate::state::record::{Build, Component, Record};
 pub const KUBERNETES: &str = "kubernetes";
 pub const ETCD: &str = "etcd";
 
-/// The inventory's entry with its version filled in: a recorded one outranks this kpush's default.
+/// The inventory's entry for an artifact, with its version filled in. A recorded version outranks this kpush's default.
 pub fn artifact(inventory: &Inventory, record: Option<&Record>, name: &str) -> Artifact {
     let mut artifact = inventory.artifacts.get(name).cloned().unwrap_or_default();
     let release = Release::of(&inventory.cluster.kubernetes);
@@ -75,13 +75,13 @@ pub fn tells_version(artifact: &str, program: &str) -> bool {
     }
 }
 
-/// The three numbers alone, which is as much as programs agree on.
+/// A version's three numbers without any suffix, since programs differ in the suffixes that they report.
 pub fn core_of(version: &Version) -> String {
     format!("{}.{}.{}", version.major, version.minor, version.patch)
 }
 
-/// Adds what is new in `builds` to `components`. Returns what would have to change, and the artifacts
-/// whose files are the same as before and have been given another version.
+/// Adds what is new in `builds` to the recorded `components`. Returns the moves that are needed to reach `builds`, and
+/// the names of the artifacts whose files are unchanged but have been given another version.
 pub fn absorb(
     components: &mut BTreeMap<String, Component>,
     builds: &BTreeMap<String, Build>,
@@ -127,7 +127,7 @@ impl Move {
         self.to.version.is_some() && self.to.version < self.from.version
     }
 
-    /// Refuses what no flag can make safe.
+    /// Refuses a move of Kubernetes or etcd that no flag can make safe, such as to an older minor or past the next one.
     pub fn check(&self) -> Result<()> {
         let name = &self.name;
         let (Some(from), Some(to)) = (&self.from.version, &self.to.version) else {
@@ -148,8 +148,8 @@ impl Move {
     }
 }
 
-/// Whether `artifact` may cross the hosts' network in the clear. Unless the inventory says, that is so
-/// for kpush's own, which are all open source, from a source that cannot have taken a login.
+/// Whether `artifact` may pass between hosts unencrypted. Unless the inventory says, only built-in artifacts may, as
+/// they are all open source, and only from a source that cannot have needed a login.
 pub fn is_public(inventory: &Inventory, artifact: &str) -> bool {
     let named = inventory.artifacts.get(artifact);
     named.and_then(|named| named.public).unwrap_or_else(|| {

@@ -1,4 +1,4 @@
-//! When the certificates on hosts end, and what to say about those that end soon.
+//! Reads when the certificates on hosts expire, and words the warnings about those that expire soon.
 
 use std::collections::BTreeSet;
 
@@ -9,12 +9,12 @@ use super::keys::Keys;
 use super::leaf::RENEW_WITHIN;
 use crate::probe::{HostState, PKI_FOLDER};
 
-/// An authority's successor is a new cluster, which takes planning.
+/// How early to warn that an authority expires. It cannot be renewed, and moving to a new cluster takes planning.
 const AUTHORITY_NOTICE: Duration = Duration::days(365);
 /// With less than this left, a certificate makes the cluster degraded.
 const LAST_DAYS: Duration = Duration::days(30);
 
-/// The kubelet's client certificate and key: first a copy of what kpush issued, and then each one that it gets by itself.
+/// The kubelet's client certificate and key: first a copy of what kpush issued, then each that the kubelet rotates to.
 pub const ROTATED_PATH: &str = "/var/lib/kubelet/pki/kubelet-client-current.pem";
 const ISSUED_PATH: &str = "/etc/kubernetes/pki/kubelet-client.crt";
 const KUBELET_CONF_PATH: &str = "/etc/kubernetes/kubelet.conf";
@@ -39,7 +39,8 @@ impl Certificate {
         })
     }
 
-    /// With less than this left, a kubelet has failed to renew it: it does so with a tenth of the life to go, or sooner.
+    /// The time left below which a kubelet has evidently failed to renew this certificate. A working kubelet renews it
+    /// with a tenth of its life to go, or sooner.
     pub fn rotation_margin(&self) -> Duration {
         LAST_DAYS.min((self.expires - self.begins) / 12)
     }
@@ -50,7 +51,7 @@ impl Certificate {
     }
 }
 
-/// What the kubelet has in place of the certificate that kpush issued.
+/// The client certificate that the kubelet rotates by itself, or None if its kubeconfig does not use that file.
 pub fn rotated(state: &HostState) -> Option<&[u8]> {
     state
         .content(ROTATED_PATH)
@@ -62,7 +63,7 @@ pub fn in_use<'a>(state: &HostState, path: &'a str) -> &'a str {
     if path == ISSUED_PATH && rotated(state).is_some() { ROTATED_PATH } else { path }
 }
 
-/// Each by its path under the PKI folder.
+/// The certificates of the cluster's three authorities, each with its path under the PKI folder.
 pub fn authorities(keys: &Keys) -> impl Iterator<Item = (&'static str, Option<Certificate>)> {
     let pairs = [("ca.crt", &keys.kubernetes), ("etcd/ca.crt", &keys.etcd), ("front-proxy-ca.crt", &keys.front_proxy)];
     pairs.into_iter().map(|(name, pair)| (name, Certificate::read(pair.certificate.as_bytes())))
@@ -76,14 +77,14 @@ fn leaves(state: &HostState) -> impl Iterator<Item = (&str, Certificate)> {
     read.filter(|(_, certificate)| !certificate.is_authority)
 }
 
-/// What makes the host degraded, if any of its certificates does.
+/// A message about the host's certificate that expires first, if one is near enough its end to make the host degraded.
 pub fn problem(state: &HostState, now: OffsetDateTime) -> Option<String> {
     let ending = leaves(state).filter(|(path, certificate)| certificate.is_ending(path, now));
     let (end, path) = ending.map(|(path, certificate)| (certificate.expires, path)).min()?;
     Some(format!("the certificate {path} {} on {}", if end < now { "expired" } else { "expires" }, end.date()))
 }
 
-/// `hosts` are by name.
+/// Warnings about certificates and authorities that have expired or soon will. `hosts` pairs each name with its state.
 pub fn warnings<'a>(
     keys: &Keys,
     hosts: impl Iterator<Item = (&'a str, &'a HostState)>,
@@ -91,7 +92,7 @@ pub fn warnings<'a>(
 ) -> Vec<String> {
     let limit = authorities(keys).filter_map(|(_, certificate)| Some(certificate?.expires)).min();
     let is_due = |(path, certificate): &(&str, Certificate)| match *path {
-        // What ends with its authority cannot be renewed, and has the authority's own warning.
+        // A certificate that ends with its authority cannot be extended, and the authority has its own warning.
         _ if limit.is_some_and(|limit| certificate.expires >= limit) => false,
         ROTATED_PATH => certificate.is_ending(path, now),
         _ => certificate.expires < now + RENEW_WITHIN,

@@ -1,5 +1,5 @@
-//! The cluster's authorities and shared keys. They are made once, stored on the masters
-//! as one file, and otherwise live only in memory.
+//! The cluster's authorities and shared keys. They are made once, and stored on the masters as one file. On the
+//! operator's machine they are written to disk only in a backup.
 
 use aws_lc_rs::rand;
 use base64::Engine as _;
@@ -16,7 +16,7 @@ const AUTHORITY_LIFE: Duration = Duration::days(3650);
 /// Certificates start this much early, for hosts whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::hours(24);
 
-/// Has no `Debug`, so that it cannot end up in a message.
+/// The cluster's authorities and shared keys. The type has no `Debug`, so that it cannot end up in a message.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(remote = "Self")]
 pub struct Keys {
@@ -69,7 +69,7 @@ fn random<const N: usize>() -> Result<[u8; N]> {
     Ok(bytes)
 }
 
-/// What every certificate starts from.
+/// The parameters that every certificate starts from: its names, a random serial number and its validity.
 pub fn parameters(
     names: Vec<String>,
     common_name: &str,

@@ -14,7 +14,7 @@ use crate::error::{Error, Result};
 /// Whom a kubeconfig is for.
 #[derive(Default)]
 pub struct Holder {
-    /// None for an administrator, whose rights come from a binding and so can be taken away.
+    /// The user's name, or None for an administrator, whose rights come from a binding and so can be taken away.
     pub user: Option<String>,
     pub group: Option<String>,
     pub life: Option<Duration>,
@@ -49,7 +49,7 @@ impl Holder {
     }
 }
 
-/// `named` is what the user and the context are called, unless they are the administrator's.
+/// The text of a kubeconfig. `named` is the name of both its user and its context, or None for the administrator's.
 pub fn kubeconfig(keys: &Keys, cluster: &str, named: Option<&str>, server: &str, credential: &Pair) -> Result<String> {
     let (context, user) = (named.unwrap_or(cluster), named.map_or_else(|| format!("{cluster}-admin"), str::to_owned));
     let config = json!({

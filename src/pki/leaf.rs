@@ -1,4 +1,4 @@
-//! One certificate under an authority: keeping it while it is good, and issuing it when not.
+//! One certificate under an authority. A host's certificate is kept while it is good, and issued anew when it is not.
 
 use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, Ipv6Addr};
@@ -15,37 +15,38 @@ use crate::error::{Error, Result};
 pub const YEAR: Duration = Duration::days(365);
 pub const RENEW_WITHIN: Duration = Duration::days(90);
 
-/// The reasons for a new certificate that also mean that its service is of no use as it runs.
+/// The two reasons for a new certificate which also mean that the service that runs with the old one is of no use.
 pub const EXPIRED: &str = "it has expired";
 pub const SUPERSEDED: &str = "it is from before the last restore";
 
-/// Which certificates that are still good are issued anew.
+/// Which certificates to issue anew: only those that need it, or all of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Renewal {
     Due,
     All,
 }
 
-/// How long a certificate lasts. None outlasts its authority.
+/// How long a certificate lasts. No certificate that a host keeps outlasts its authority.
 #[derive(Clone, Copy)]
 pub enum Life<'a> {
     /// As long as the authority, so that nobody has to renew it.
     Authority,
     Year,
-    /// A year, within which the kubelet replaces it by itself. With the file that the kubelet uses now, if it has one.
+    /// A year, within which the kubelet replaces it by itself. The value is the file that the kubelet uses now, if any.
     Rotated(Option<&'a [u8]>),
 }
 
+/// The description of a certificate that an authority should sign.
 pub struct Leaf<'a> {
     pub authority: &'a Pair,
     pub user: String,
     pub group: Option<&'a str>,
-    /// The names that it serves under. With none, it is only a client's.
+    /// The DNS names and addresses that the certificate serves under. A client's certificate has none.
     pub names: BTreeSet<String>,
     /// Whether it may authenticate as `user`.
     pub client: bool,
-    /// The restore that it dates from, so that a new one restarts every service. It is written as the OU,
-    /// which a kubelet can choose in a signing request, and so it proves nothing to anybody else.
+    /// The epoch of the last restore, so that a restore changes every certificate and restarts every service. It is
+    /// written as the OU, which a kubelet can choose in a signing request, and so by itself proves nothing.
     pub epoch: Option<u64>,
     pub life: Life<'a>,
 }
@@ -78,7 +79,7 @@ impl Leaf<'_> {
         Ok((Pair { certificate, key: key.serialize_pem() }, why))
     }
 
-    /// A pair that no host keeps.
+    /// Issues a new key and certificate for use outside the hosts, as in a person's kubeconfig.
     pub fn issue(&self, now: OffsetDateTime, life: Duration) -> Result<Pair> {
         let key = KeyPair::generate()?;
         Ok(Pair { certificate: self.sign(&key, now, life)?, key: key.serialize_pem() })
@@ -88,7 +89,8 @@ impl Leaf<'_> {
         self.epoch.map(|epoch| format!("kpush-epoch-{epoch}"))
     }
 
-    /// The certificate without any text around it, or what is wrong with it. `limit` is the authority's end.
+    /// Checks a host's certificate. Returns it without any text around it, or the reason to replace it. `limit` is when
+    /// the authority expires.
     fn judge(
         &self,
         text: &str,
@@ -130,7 +132,8 @@ impl Leaf<'_> {
         }
     }
 
-    /// Once a kubelet has replaced the certificate that kpush gave it, only the replacement's end matters.
+    /// Fails with the reason if a certificate that expires at `end` is due for renewal. Once a kubelet has rotated the
+    /// certificate that kpush gave it, only the replacement's expiry matters.
     fn judge_end(&self, end: OffsetDateTime, limit: OffsetDateTime, now: OffsetDateTime) -> Result<(), &'static str> {
         let (end, due, why) = match self.life {
             Life::Authority => (end, true, "it ends before its authority does"),
@@ -144,7 +147,8 @@ impl Leaf<'_> {
                 (in_use.expires, in_use.expires < now + in_use.rotation_margin(), "the kubelet has not renewed it")
             }
         };
-        // A new one would end no later, and so would be issued again by every run.
+        // Keep a certificate that lasts as long as its authority. A new one would end no later, so every run would
+        // renew it.
         if end >= limit {
             Ok(())
         } else if end < now {
@@ -178,7 +182,7 @@ impl Leaf<'_> {
     }
 }
 
-/// Both are in PEM.
+/// Whether `authority` signed `certificate`. Both are in PEM.
 pub fn is_signed_by(certificate: &[u8], authority: &[u8]) -> bool {
     let verify = || {
         let ((_, certificate), (_, authority)) =

@@ -1,4 +1,4 @@
-//! The user's add-ons as playbooks, each after the one that the inventory lists before it.
+//! Turns the user's add-ons into playbooks. Each runs after the one that the inventory lists before it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,7 +10,7 @@ use crate::inventory::{AddonSource, Inventory};
 /// For each add-on with a path, the text of each file under its `outside_name`.
 pub type AddonFiles = BTreeMap<String, BTreeMap<String, String>>;
 
-/// Names start from `templates/`, so this is what a file elsewhere in the folder is called.
+/// The template name of a file elsewhere in the project folder. Names are relative to `templates/`, hence the `../`.
 pub fn outside_name(path: &Path) -> String {
     format!("../{}", path.display())
 }

@@ -1,4 +1,5 @@
-//! What a playbook must satisfy beyond its shape. Names that pass are safe in scripts and units.
+//! Checks what parsing a playbook cannot: its names and paths, its references, and that each file has one owner. Names
+//! that pass are safe in scripts and units.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -23,7 +24,7 @@ fn shape(playbook: &Playbook) -> Vec<String> {
     };
     let users = playbook.origin == Origin::User;
     require(
-        // A built-in playbook with a dot in its name cannot take the name of one that a user has already.
+        // Only built-in playbooks may have a dot in their names, so a new one can avoid every user's name.
         matches!(playbook.origin, Origin::BuiltIn | Origin::Replacement)
             || is_dns_label(&playbook.name.replace('_', "-")),
         "a playbook's name is lower-case letters, digits, `-` and `_`".into(),
@@ -93,7 +94,7 @@ fn shape(playbook: &Playbook) -> Vec<String> {
     faults
 }
 
-/// Names that the playbook takes from the library and the inventory.
+/// An error for each playbook, template, unit, pool or host that the playbook names and that does not exist.
 fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> Vec<Error> {
     let mut errors = Vec::new();
     for name in playbook.after.iter().chain(&playbook.after_masters) {
@@ -128,7 +129,7 @@ fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> 
     errors
 }
 
-/// One owner for each file and unit, on every host.
+/// A message for each file or unit that has more than one owner on some host.
 fn ownership(library: &Library, inventory: &Inventory) -> BTreeSet<String> {
     let mut clashes = BTreeSet::new();
     for host in &inventory.hosts {

@@ -18,6 +18,7 @@ pub use selector::{Selector, TOKENS_FILE, TOKENS_PATH, gets_crictl, supplied};
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory, before_any_password, check_tokens, url};
 
+/// All of a project's playbooks, in running order, and its templates.
 #[derive(Clone, Debug)]
 pub struct Library {
     pub playbooks: Vec<Playbook>,
@@ -27,11 +28,12 @@ pub struct Library {
     pub add_ensured: AddEnsured,
 }
 
-/// Adds to one host's playbook the files that its `ensure` stands for. Only the components know those.
+/// A function that adds to one host's playbook the files that its `ensure` stands for. It is passed in because only
+/// `components` knows those files, and this module may not import it.
 pub type AddEnsured = fn(&mut Playbook, &Inventory, &Host);
 
 impl Library {
-    /// `playbooks` and `templates` are the user's, as text by name.
+    /// Builds and checks the library. `playbooks` and `templates` are the user's, as text by name.
     pub fn new(
         inventory: &Inventory,
         playbooks: &BTreeMap<String, String>,

@@ -27,9 +27,10 @@ pub struct Playbook {
     /// Playbooks that come first on every master.
     #[serde(default)]
     pub after_masters: Vec<String>,
-    /// Playbooks that share this name take one turn on a serving host, and are undone together.
+    /// The name of the playbook's rollout. Playbooks that share one take a single turn on a serving host, and are
+    /// undone together.
     pub rollout: Option<String>,
-    /// It leaves out each path and artifact that one of the user's playbooks has.
+    /// Whether this playbook leaves out each path that another playbook has, and each artifact that the user's have.
     #[serde(default)]
     pub gives_way: bool,
     #[serde(default)]
@@ -57,7 +58,7 @@ pub struct Playbook {
     pub gate: Gate,
 }
 
-/// The rollout of everything that pods depend on.
+/// The name of the rollout that has everything that pods depend on.
 pub const NODE_ROLLOUT: &str = "node";
 
 impl Playbook {
@@ -90,11 +91,12 @@ impl Playbook {
     }
 }
 
+/// Where a playbook comes from.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Origin {
     #[default]
     BuiltIn,
-    /// The user's, under a built-in one's name.
+    /// The user's playbook, which replaces the built-in one of the same name.
     Replacement,
     User,
     /// Made from an entry of the inventory's `[addons]`.
@@ -119,7 +121,7 @@ pub enum Phase {
 }
 
 impl Phase {
-    /// In the order of the variants.
+    /// The phases' names, in the order of the variants.
     pub const NAMES: [&str; 11] =
         ["host", "pki", "binaries", "cni", "runtime", "etcd", "control-plane", "node", "network", "addons", "custom"];
 
@@ -134,7 +136,8 @@ impl fmt::Display for Phase {
     }
 }
 
-/// State that needs a live answer or can lose data, and so is Rust's to converge.
+/// Something that a built-in playbook asks kpush's own code to bring about, because it needs a live answer or can lose
+/// data, and so cannot be written as files and units.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Ensure {
@@ -154,7 +157,7 @@ pub enum Ensure {
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Package {
-    /// When set, a host that has this program needs no package.
+    /// A program whose presence on the host makes the package unnecessary.
     pub program: Option<String>,
     pub apt: Option<String>,
     pub dnf: Option<String>,
@@ -162,6 +165,7 @@ pub struct Package {
     pub on: Selector,
 }
 
+/// A program to install from an artifact.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Program {
@@ -186,7 +190,7 @@ pub struct File {
     pub path: String,
     pub template: Option<String>,
     pub content: Option<String>,
-    /// A key, certificate or other file that kpush makes.
+    /// The name of a key, certificate or other file that kpush generates, to use as the content.
     pub pki: Option<String>,
     /// The component whose `config` is merged into the rendered YAML or TOML.
     pub config: Option<String>,
@@ -194,7 +198,7 @@ pub struct File {
     pub registry: Option<RegistryFile>,
     #[serde(default, deserialize_with = "mode")]
     pub mode: Option<u32>,
-    /// `user:group`.
+    /// The file's owner, as `user:group`.
     pub owner: Option<String>,
     /// kpush owns only a marked block in this file.
     #[serde(default)]
@@ -210,14 +214,14 @@ pub struct File {
     pub on: Selector,
 }
 
-/// What `render` puts into a file.
+/// The content that `render::registries` puts into a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum RegistryFile {
     /// The certificates of this registry's authority.
     Authority(String),
-    /// Added to containerd's configuration.
+    /// The registries' logins, added to containerd's configuration.
     ContainerdLogins,
-    /// For the kubelet, which passes them to Docker with each pull.
+    /// The registries' logins for the kubelet, which passes them to Docker with each pull.
     KubeletLogins,
     Proxy,
 }
@@ -250,6 +254,7 @@ pub struct Command {
     pub run: String,
 }
 
+/// What must hold on a host after a playbook's change, before the run goes on.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gate {

@@ -37,6 +37,7 @@ pub fn suggested() -> Version {
     newest_known(Some(SUGGESTED)).expect("the table has every minor up to its newest")
 }
 
+/// Whether a Kubernetes release is one of the `LEGACY` minors or a current one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Generation {
@@ -44,7 +45,7 @@ pub enum Generation {
     Current,
 }
 
-/// Templates see this as `release`.
+/// What kpush must do differently for one Kubernetes minor. Templates see this as `release`.
 #[derive(Clone, Debug, Serialize)]
 pub struct Release {
     pub minor: u64,
@@ -108,7 +109,7 @@ impl Release {
             .then(|| format!("Kubernetes 1.{minor} is newer than this kpush, which treats it as 1.{NEWEST}"))
     }
 
-    /// A warning for a minor that upstream no longer mends.
+    /// A warning for a minor that upstream no longer supports.
     pub fn end_of_support(&self, today: Date) -> Option<String> {
         let month = (today.year(), u8::from(today.month()));
         let has_ended = CURRENT.iter().any(|(minor, _, year, last)| *minor == self.minor && (*year, *last) < month);

@@ -1,4 +1,5 @@
-//! Which hosts a playbook or one of its entries is for, and what is left of it on one host.
+//! Decides which hosts a playbook or one of its entries is for, and narrows a playbook to one host. The inventory alone
+//! decides this, never the state of a host.
 
 use serde::Deserialize;
 
@@ -7,11 +8,11 @@ use super::{File, OnChange, Playbook};
 use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Source};
 use crate::names::HostName;
 
-/// The API servers' static tokens: the name among the files that kpush makes, and the place on a master.
+/// The API servers' file of static tokens: its name among the files that kpush generates, and its path on a master.
 pub const TOKENS_FILE: &str = "known_tokens.csv";
 pub const TOKENS_PATH: &str = "/etc/kubernetes/known_tokens.csv";
 
-/// Every key that is set must hold. All of them are answered by the inventory alone.
+/// The `on` table of a playbook or an entry. A host matches if every key that is set holds for it.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Selector {
@@ -52,13 +53,14 @@ pub fn supplied(inventory: &Inventory, artifact: &str) -> bool {
     named.is_none_or(|artifact| artifact.source != Source::Host)
 }
 
-/// No cluster needs crictl, so it must not cost a folder a download that it may have no way to make.
+/// Whether hosts get crictl. No cluster needs it, so unless the inventory names it, it is installed only where it is
+/// pinned already or the download is likely to work.
 pub fn gets_crictl(inventory: &Inventory) -> bool {
     if inventory.artifacts.contains_key("crictl") {
         return supplied(inventory, "crictl");
     }
     let is_pinned = |artifact: &str| inventory.pinned.iter().any(|pin| pin.split(' ').next() == Some(artifact));
-    // Upstream releases the two on the same site.
+    // crictl and etcd both come from GitHub, so if etcd is downloaded from upstream, crictl can be too.
     let is_at_hand = inventory.artifacts.get("etcd").is_none_or(|etcd| etcd.source == Source::Upstream);
     is_pinned("crictl") || (is_at_hand && !inventory.is_bundled && !is_pinned("kubernetes"))
 }

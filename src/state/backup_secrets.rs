@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::Result;
 use crate::probe::{HostState, read_stored, to_stored};
 
-/// On each master while a restore lasts, so that whichever run finishes it has them.
+/// Where each master keeps the backup's secrets during a restore, so that whichever run finishes it has them.
 pub const PATH: &str = "/var/lib/kpush/restoring.json";
 const FORMAT: u32 = 1;
 
@@ -15,7 +15,7 @@ const FORMAT: u32 = 1;
 pub struct BackupSecrets {
     /// The API servers' file of static tokens.
     pub tokens: String,
-    /// Their `encryption.yaml`. A backup of format 1 has none.
+    /// The API servers' `encryption.yaml`, or None for a backup of format 1, which lacks it.
     pub encryption: Option<String>,
 }
 
@@ -35,7 +35,7 @@ impl BackupSecrets {
         to_stored(&serde_json::json!({ "format": FORMAT, "tokens": self.tokens, "encryption": self.encryption }))
     }
 
-    /// From each master's files. Where masters differ on an identity's token, the first one's counts.
+    /// Merges the masters' token files and encryption files. If they differ on an identity's token, the first wins.
     pub fn gather<'a>(tokens: impl Iterator<Item = &'a str>, encryption: impl Iterator<Item = &'a str>) -> Self {
         let mut backup_secrets = Self { tokens: String::new(), encryption: super::encryption::merge(encryption) };
         for row in tokens.flat_map(str::lines) {

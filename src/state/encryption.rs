@@ -1,4 +1,4 @@
-//! The API servers' `encryption.yaml`. kpush cannot tell which keys the stored data needs, so it drops none.
+//! Decides the API servers' `encryption.yaml`. kpush cannot tell which keys the stored data needs, so it drops none.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::names::HostName;
 use crate::probe::to_stored;
 
-/// Its name among the files that kpush makes, and its place on a master.
+/// The file's name among those that kpush generates, and its path on a master.
 pub const FILE: &str = "encryption.yaml";
 pub const PATH: &str = "/etc/kubernetes/encryption.yaml";
 
@@ -29,13 +29,13 @@ struct Entry {
     providers: Vec<Map<String, Value>>,
 }
 
-/// One way to read one kind of object. It has no `Debug`, as it holds the key.
+/// One key that can decrypt one kind of resource. It has no `Debug`, so that it cannot end up in a message.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct Key {
     resource: String,
     provider: String,
     name: String,
-    /// Empty for a KMS, which holds its own.
+    /// The key itself, which is empty for a KMS provider, since that holds its own.
     secret: String,
 }
 
@@ -66,7 +66,7 @@ impl Entry {
 }
 
 impl Config {
-    /// The parser's own message is dropped, since it may quote a key.
+    /// Parses the file, or returns None. The parser's own message is dropped, since it may quote a key.
     fn parse(text: &str) -> Option<Self> {
         serde_json::from_value(serde_saphyr::from_str(text).ok()?).ok()
     }
@@ -76,7 +76,7 @@ impl Config {
         entries.flat_map(|entry| entry.resources.iter().flat_map(|resource| entry.keys_for(resource))).collect()
     }
 
-    /// Adds the providers of `other` after its own, so that what writes stays the same.
+    /// Adds the providers of `other` that this file lacks. They go last, so the provider that encrypts stays the same.
     fn learn(&mut self, other: &Self) {
         for theirs in &other.resources {
             for resource in &theirs.resources {
@@ -93,7 +93,7 @@ impl Config {
         }
     }
 
-    /// What was stored before its kind was encrypted is in the clear.
+    /// Adds the `identity` provider where it is missing, so that objects stored before encryption stay readable.
     fn read_clear_text(&mut self) {
         for entry in &mut self.resources {
             if entry.providers.iter().all(|provider| !provider.contains_key("identity")) {
@@ -103,7 +103,8 @@ impl Config {
     }
 }
 
-/// A file that reads all that any of these reads, and writes as the first does. It is the first, if that will do.
+/// Merges files into one that decrypts all that any of them does, and encrypts as the first does. Returns the first
+/// text unchanged if it needs nothing added, or None if no text can be parsed.
 pub fn merge<'a>(texts: impl Iterator<Item = &'a str>) -> Option<String> {
     let mut configs = texts.filter_map(|text| Some((text, Config::parse(text)?)));
     let (text, first) = configs.next()?;
@@ -126,7 +127,9 @@ fn may_hold_a_key(text: &str, known: &BTreeSet<Key>) -> bool {
     unknown.any(|word| word == "kms" || STANDARD.decode(word).is_ok_and(|key| [16, 24, 32].contains(&key.len())))
 }
 
-/// The file that `master` should have. `own` is the one that kpush makes, and `found` has the masters' present ones.
+/// The file that `master` should have. `own` is the one that kpush generates, and `found` has the masters' present
+/// ones. A file to which the operator has added keys is kept. Outside a restore, masters whose keys differ are an
+/// error.
 pub fn decide(
     master: &HostName,
     own: &str,

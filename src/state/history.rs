@@ -13,7 +13,6 @@ use crate::probe::{ETCD_DATA_PATH, HostState};
 
 /// What one master that answered holds.
 struct Master<'a> {
-    /// Its place among the inventory's hosts.
     id: HostId,
     name: String,
     epoch: u64,
@@ -24,14 +23,14 @@ struct Master<'a> {
 /// Masters that agree with each other.
 #[derive(Clone, Debug)]
 pub struct Side {
-    /// Their names, by their places among the inventory's hosts.
+    /// The names of the side's masters.
     pub hosts: ByHost<String>,
     pub epoch: u64,
-    /// Its etcd takes writes now.
+    /// Whether the side's etcd takes writes now.
     serves: bool,
-    /// It serves, or could once it is started, and so may have writes that no other side has.
+    /// Whether the side serves, or could once it is started, and so may have writes that no other side has.
     has_quorum: bool,
-    /// The masters that it has removed on purpose.
+    /// The hosts that the side's records list as removed or leaving.
     removed: BTreeSet<String>,
     summary: String,
 }
@@ -52,7 +51,7 @@ impl Master<'_> {
 
     /// Whether `other` has etcd's data, and is no member of the cluster as this master knows it.
     fn excludes(&self, other: &Self) -> bool {
-        // Every master has a record that lists a new one before that one's etcd starts.
+        // A new master is in every master's record before its etcd starts, so one with data that is not is an outsider.
         let recorded = self.recorded_masters();
         let unrecorded = !recorded.is_empty() && !recorded.contains(other.name.as_str());
         let mut members = self.state.etcd.members.iter().flatten().peekable();
@@ -86,7 +85,8 @@ pub fn sides(inventory: &Inventory, states: &ByHost<Option<HostState>>) -> Vec<S
         Some(Master { id, name, epoch: epoch_of(state)?, record, state })
     });
     let mut masters = Vec::from_iter(masters);
-    // An empty master has no history to lose. But its record of a later epoch would outrank those that have one.
+    // Leave out masters without etcd data, which have no history to lose. Keep one that has a later epoch, though,
+    // since its record would outrank those of the masters that have data.
     let oldest = masters.iter().filter(|master| master.has_data()).map(|master| master.epoch).min();
     masters.retain(|master| master.has_data() || oldest.is_some_and(|oldest| master.epoch > oldest));
 
@@ -102,7 +102,7 @@ pub fn sides(inventory: &Inventory, states: &ByHost<Option<HostState>>) -> Vec<S
 }
 
 impl Side {
-    /// The `silent` masters did not answer, and so may be on any side.
+    /// The side that `group` makes up. `silent` counts the masters that did not answer, and so may be on any side.
     fn of(group: &[Master<'_>], silent: usize) -> Self {
         let hosts: ByHost<String> = group.iter().map(|master| (master.id, master.name.clone())).collect();
         let views = || group.iter().map(|master| &master.state.etcd);
@@ -141,7 +141,8 @@ impl Side {
         Self { hosts, epoch, serves, has_quorum, removed: removed.collect(), summary }
     }
 
-    /// Whether `other` has gone on without this side on purpose, by a restore or a removal, so that there is nothing to pick.
+    /// Whether `other` has gone on without this side on purpose, by a restore or a removal, so that the operator has
+    /// nothing to choose.
     fn was_left_behind_by(&self, other: &Self) -> bool {
         let removed = self.epoch == other.epoch && self.hosts.values().all(|name| other.removed.contains(name));
         !self.has_quorum && other.serves && (self.epoch < other.epoch || removed)
@@ -157,7 +158,7 @@ fn etcd_status(sides: &[Side]) -> Vec<&Side> {
     sides.iter().filter(|side| !sides.iter().any(|other| side.was_left_behind_by(other))).collect()
 }
 
-/// The sides between which somebody must pick. There are none, or at least two.
+/// The sides between which the operator must choose. There are none, or at least two.
 pub fn rivals(sides: &[Side]) -> Vec<&Side> {
     Some(etcd_status(sides)).filter(|etcd_status| etcd_status.len() > 1).unwrap_or_default()
 }

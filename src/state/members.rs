@@ -1,4 +1,5 @@
-//! Gives each of the inventory's hosts its name and node address.
+//! Gives each of the inventory's hosts its name and node address. No two hosts may share either, and a host that has
+//! joined keeps its name.
 
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
@@ -13,13 +14,12 @@ use crate::probe::{Facts, HostState};
 /// A host of the inventory that has answered, now or when the record was written.
 #[derive(Clone, Debug)]
 pub struct Member<'a> {
-    /// Its place among the inventory's hosts.
     pub id: HostId,
     pub name: HostName,
     pub node_ip: Ipv4Addr,
     pub arch: Arch,
     pub host: &'a Host,
-    /// None when it did not answer: unknown, not empty.
+    /// The host's probe results, or None if it did not answer: its state is then unknown, not empty.
     pub state: Option<&'a HostState>,
 }
 
@@ -30,7 +30,7 @@ impl Member<'_> {
     }
 }
 
-/// In the inventory's order. A host that has never answered is left out.
+/// The inventory's hosts as members, in its order. A host that has never answered is left out.
 pub fn identify<'a>(
     inventory: &'a Inventory,
     states: &'a ByHost<Option<HostState>>,
@@ -40,7 +40,7 @@ pub fn identify<'a>(
     Error::all(errors).map(|()| members)
 }
 
-/// The same, as far as it goes: the hosts that have a name and an address, and all that is wrong.
+/// Like [`identify`], but returns the hosts that could be identified together with the errors, instead of failing.
 pub fn identify_each<'a>(
     inventory: &'a Inventory,
     states: &'a ByHost<Option<HostState>>,
@@ -97,11 +97,12 @@ fn answered<'a>(
     network: &Network,
     record: Option<&Record>,
 ) -> Result<Member<'a>> {
-    // A host that is being wiped has lost its membership, and is known by its address.
+    // A host that is being wiped has lost its membership file, so the record's name for it is used.
     let leaving = remembered(host, record)
         .map(|(name, _)| name)
         .filter(|name| record.is_some_and(|record| record.leaving.contains(*name)));
-    // So is one whose node address the record has, or else a worker could take any name by changing its hostname.
+    // The record's name also holds for a host that has the recorded node address. Otherwise a worker could take any
+    // name by changing its hostname.
     let known = record.and_then(|record| {
         record.name_of(host).filter(|name| state.facts.addresses.contains(&record.hosts[*name].node_ip))
     });
@@ -130,6 +131,8 @@ fn answered<'a>(
     })
 }
 
+/// Chooses the address for cluster traffic among those that the inventory allows: the recorded one, or else the one
+/// that SSH dialled, or else the only one.
 fn node_ip(host: &Host, facts: &Facts, network: &Network, recorded: Option<Ipv4Addr>) -> Result<Ipv4Addr> {
     let own = || {
         facts

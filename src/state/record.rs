@@ -1,4 +1,5 @@
-//! The record: what the masters remember of the cluster, so that no laptop has to.
+//! The record: what the masters store about the cluster, so that no operator's machine has to. Keys that this kpush
+//! does not know survive a rewrite.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -13,7 +14,7 @@ use crate::inventory::{Engine, Host, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 use crate::probe::unknown::{Unknown, keeps_unknown_keys};
 
-/// Format 2 only adds keys. It was raised because a kpush that knows format 1 would drop them.
+/// The record's format. Format 2 only adds keys, but a kpush that knows only format 1 would drop them.
 pub const FORMAT: u32 = 2;
 pub const MEMBERSHIP_FORMAT: u32 = 1;
 pub const FIRST_EPOCH: u64 = 1;
@@ -23,26 +24,27 @@ pub const FIRST_EPOCH: u64 = 1;
 pub struct Record {
     pub format: u32,
     pub id: String,
-    /// Of two copies, the one with the higher epoch and then revision is the newer.
+    /// The epoch, which a restore raises. Of two copies, the one with the higher epoch and then revision is the newer.
     pub epoch: u64,
     pub revision: u64,
     pub settings: Settings,
     /// etcd has had its first quorum, so no member may ever start empty again.
     pub founded: bool,
     pub hosts: BTreeMap<HostName, RecordedHost>,
-    /// Those of `hosts` whose removal has begun.
+    /// The hosts among `hosts` whose removal has begun.
     #[serde(default)]
     pub leaving: BTreeSet<HostName>,
-    /// An inventory that lists one of these is stale.
+    /// The hosts that have been removed. An inventory that still lists one is stale.
     #[serde(default)]
     pub removed: BTreeSet<HostName>,
-    /// A host has been taken out of `removed` again.
+    /// Whether any host has ever been added again after its removal.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub has_readmitted: bool,
-    /// Kubelets keep room for the system. A cluster that began without must ask for it, as it can turn pods off a full node.
+    /// Whether kubelets reserve CPU and RAM for the system. A cluster that began without this must opt in, as it can
+    /// push pods off a full node.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub reserves: bool,
-    /// The hosts whose pod network has not passed its test yet.
+    /// The hosts that have not passed the network check yet.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unchecked: BTreeSet<HostName>,
     /// The kinds of object, beyond the usual ones, among which kpush may have something to prune.
@@ -52,13 +54,14 @@ pub struct Record {
     pub history: History,
     pub components: BTreeMap<String, Component>,
     pub images: Images,
-    /// The user's own playbooks.
+    /// The names of the user's own playbooks.
     pub playbooks: BTreeSet<String>,
     /// The name of the masters' backup from before the latest upgrade. Format 1 had a bare snapshot's `host:path`.
     pub snapshot: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restoring: Option<Restoring>,
-    /// The later epochs that `--discard` gave up. A worker that still has one is brought back, and not believed.
+    /// The later epochs that `--discard` gave up. A worker that still has one is brought back to the record's epoch,
+    /// and is not taken as evidence of a newer restore.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub discarded_epochs: BTreeSet<u64>,
     #[serde(skip)]
@@ -73,6 +76,7 @@ keeps_unknown_keys!(Record);
 /// A restore that has not finished.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Restoring {
+    /// The digest of the snapshot that is being restored.
     pub snapshot: Digest,
     /// The Nodes that the snapshot has and the cluster does not.
     pub departed: BTreeSet<HostName>,
@@ -89,7 +93,7 @@ pub struct Settings {
     pub engine: Engine,
     pub pods: Ipv4Net,
     pub services: Ipv4Net,
-    /// The engine's own settings, by their keys.
+    /// The pod network's own fixed settings, by their keys.
     #[serde(flatten)]
     pub network: Map<String, Value>,
 }
@@ -97,30 +101,32 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RecordedHost {
     pub address: String,
-    /// What `address` meant to the SSH configuration of whoever added the host.
+    /// The name or address that `address` resolved to in the SSH configuration of whoever added the host.
     pub dialled: String,
     pub node_ip: Ipv4Addr,
     pub arch: Arch,
     pub role: Role,
     pub pool: Option<String>,
-    /// Under `routes` kpush allocates it. Otherwise it is the Node's, or while that is unknown the whole pod network.
+    /// The range of the host's pods. Under `routes` kpush allocates it. Otherwise it is the Node's, or the whole pod
+    /// network while that is unknown.
     pub pod_range: Ipv4Net,
 }
 
+/// The builds of one artifact that the cluster runs, ran before, and is trying.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Component {
     pub current: Build,
     pub previous: Option<Build>,
     /// A build whose rollout began and has not passed its canary.
     pub attempt: Option<Build>,
-    /// `previous` is what a rollback left behind, and so nothing to go back to.
+    /// Whether `previous` is the build that a rollback abandoned, and so is nothing to go back to.
     pub rolled_back: bool,
 }
 
 /// One version of an artifact, with its files for each architecture.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Build {
-    /// Unknown for a path or URL that the inventory gives no version.
+    /// The version, or None for a path or URL to which the inventory gives none.
     pub version: Option<Version>,
     pub source: Source,
     pub files: BTreeMap<Arch, BTreeMap<String, Blob>>,
@@ -134,19 +140,19 @@ pub struct Images {
     /// The engine's image, under the engine's name, if it needs one.
     #[serde(flatten)]
     pub network: Map<String, Value>,
-    /// Only while kpush enforces NetworkPolicy.
+    /// The policy controller's image, or None unless kpush enforces NetworkPolicy.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
 }
 
-/// On every host: which cluster it belongs to, and under what name.
+/// The file on every host that says which cluster it belongs to, and under what name.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Membership {
     pub format: u32,
     pub id: String,
     pub cluster: String,
     pub host: HostName,
-    /// None before the first restore.
+    /// The epoch of the last restore that reached the host, or None before the first.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub epoch: Option<u64>,
 }
@@ -156,6 +162,7 @@ impl Record {
         self.images.network.get(self.settings.engine.name())?.as_str()
     }
 
+    /// The epoch, or None if the cluster has never been restored.
     pub fn restored_epoch(&self) -> Option<u64> {
         Some(self.epoch).filter(|epoch| *epoch > FIRST_EPOCH)
     }
@@ -168,11 +175,13 @@ impl Record {
         })
     }
 
+    /// The `host:path` of a snapshot that format 1 recorded, if it is on this host.
     pub fn snapshot_on(&self, host: &HostName) -> Option<&str> {
         self.snapshot.as_deref().filter(|id| id.split_once(':').is_some_and(|(name, _)| name == host.as_str()))
     }
 
-    /// The name under which the record has this host, if exactly one entry has its role, its address and any name that it is given.
+    /// The name under which the record has this host, if exactly one entry matches its role, its address, and its name
+    /// if the inventory gives one.
     pub fn name_of(&self, host: &Host) -> Option<&HostName> {
         let is_it = |entry: &RecordedHost| entry.address == host.address && entry.role == host.role;
         let found = match &host.name {
@@ -193,7 +202,7 @@ impl Build {
         self.files.values().flat_map(BTreeMap::values).any(|blob| blob.digest == *digest)
     }
 
-    /// Whether the two differ in anything that both of them know.
+    /// Whether the builds differ in version or in a file. What only one of them knows is not compared.
     pub fn differs_from(&self, other: &Self) -> bool {
         let clash = self.files.iter().any(|(arch, files)| {
             let theirs = other.files.get(arch);

@@ -1,7 +1,7 @@
-//! The values that static tokens and Secrets have had, so that a stale checkout cannot bring one back.
+//! Remembers the values that static tokens and Secrets have had, so that a stale checkout cannot bring one back.
 //!
-//! A value is noted as earlier before it is replaced, and counts as returning only if the cluster no longer has
-//! it. So neither the retry of a run that stopped, nor staying with what that run left, is taken for a return.
+//! A value is noted as earlier before it is replaced, and counts as returning only if the cluster no longer has it. So
+//! after a run that stopped halfway, neither retrying it nor keeping the old value counts as a return.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -19,27 +19,29 @@ const DELETED: usize = 256;
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Mark(String);
 
-/// Values, each with the name of its token or its key in a Secret.
+/// The marks of a set of values, each with the name of its token or its key in a Secret.
 pub type Named = BTreeMap<Mark, String>;
 
+/// The past values of the cluster's tokens and Secrets, as the record keeps them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct History {
-    /// They share one history, as a token is no less revoked under another name.
+    /// The values of all tokens. They share one history, as a token is no less revoked under another name.
     pub tokens: Values,
-    /// By `NAMESPACE/NAME`, with the one that changed last at the end.
+    /// Each Secret's values, by `NAMESPACE/NAME`, with the Secret that changed last at the end.
     secrets: Vec<(String, Values)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Values {
-    /// What the last run set out to install.
+    /// The values that the last run set out to install.
     pub current: Named,
-    /// The oldest first.
+    /// The values that have been replaced, the oldest first.
     pub earlier: Vec<Mark>,
 }
 
+/// Makes the marks of values, with an HMAC key taken from the cluster's keys.
 pub struct Marker(hmac::Key);
 
 impl Marker {
@@ -69,7 +71,8 @@ impl Values {
 
     /// The history once the cluster has gone from `live`, as far as that is known, to `wanted`.
     pub fn advanced(&self, wanted: Named, live: &Named) -> Self {
-        // Where the cluster stays as it is, the last run's value never arrived, and may be tried again.
+        // If a name keeps its live value, the last run's value never arrived. It is not retired, and may be tried
+        // again.
         let stays = |name: &String| wanted.iter().any(|(mark, known)| known == name && live.contains_key(mark));
         let planned = self.current.iter().filter(|(_, name)| !stays(name)).map(|(mark, _)| mark);
         let mut earlier = self.earlier.clone();
@@ -83,7 +86,7 @@ impl Values {
         Self { current: wanted, earlier }
     }
 
-    /// Takes in what `other` has given up.
+    /// Adds the values that `other` has retired to this one's earlier values.
     fn absorb(&mut self, other: &Self) {
         let unknown = Vec::from_iter(other.earlier.iter().filter(|mark| !self.earlier.contains(mark)).cloned());
         self.current.retain(|mark, _| !unknown.contains(mark));
@@ -97,7 +100,7 @@ impl History {
         *self == Self::default()
     }
 
-    /// For two records of which neither need be the later: a value that either has given up stays so.
+    /// Merges in another record's history, where either may be the newer. A value that either has retired stays so.
     pub fn absorb(&mut self, other: &Self) {
         self.tokens.absorb(&other.tokens);
         for (name, theirs) in &other.secrets {

@@ -23,27 +23,28 @@ pub const TRACES: [&str; 7] = [
     "/var/snap/microk8s/current",
 ];
 
-/// What the masters that answered remember. Both are none for a cluster that does not exist yet.
+/// The record and keys found on the masters that answered. Both are None for a cluster that does not exist yet.
 #[derive(Clone, Default)]
 pub struct StoredState {
     pub record: Option<Record>,
     pub keys: Option<Keys>,
-    /// The masters that `--discard` or a restore gives up where they disagree, by their places in the inventory, each with all the names of its side.
+    /// The masters whose history `--discard` or a restore gives up, each with the names of all masters on its side.
     pub given_up: BTreeMap<HostId, Vec<String>>,
-    /// Their epochs, where those are later than the record's.
+    /// The epochs of the masters in `given_up`, where those are later than the record's.
     pub discarded_epochs: BTreeSet<u64>,
 }
 
-/// The certificate that a kubelet serves with. kpush alone issues it, so its epoch is the authority's word.
+/// The certificate that a kubelet serves with. Only kpush issues it, so the epoch in it can be trusted.
 pub const EPOCH_PROOF_PATH: &str = "/etc/kubernetes/pki/kubelet.crt";
 
-/// The epoch that a host can prove. What else it says of one may be a worker's own invention.
+/// The epoch in the host's kubelet certificate, if the cluster's authority signed that and it names one. A worker could
+/// have made up an epoch in any other file.
 pub fn proven_epoch(state: &HostState, keys: &Keys) -> Option<u64> {
     let text =
         state.content(EPOCH_PROOF_PATH).filter(|text| is_signed_by(text, keys.kubernetes.certificate.as_bytes()))?;
     let (_, pem) = parse_x509_pem(text).ok()?;
     let certificate = pem.parse_x509().ok()?;
-    // All that a kubelet can have signed for itself is in the group system:nodes, with any OU that it likes.
+    // Reject a certificate with a group: a kubelet can get one signed in system:nodes, with any OU that it likes.
     let subject = Some(certificate.subject()).filter(|subject| subject.iter_organization().next().is_none())?;
     subject.iter_organizational_unit().next()?.as_str().ok()?.strip_prefix("kpush-epoch-")?.parse().ok()
 }
@@ -75,8 +76,8 @@ impl StoredState {
         self.record.as_ref().zip(epoch_of(state)).is_some_and(|(record, epoch)| epoch < record.epoch)
     }
 
-    /// `states` has one entry for each of the inventory's hosts: none where it did not answer. Records of an epoch
-    /// after `latest` are passed over.
+    /// Picks the newest record, and the keys, among the masters' copies. `states` has None for a host that did not
+    /// answer. Records of an epoch after `latest` are ignored.
     pub fn gather(inventory: &Inventory, states: &ByHost<Option<HostState>>, latest: u64) -> Result<Self> {
         let mut stored = Self::default();
         let mut ids = BTreeSet::new();
@@ -107,7 +108,7 @@ impl StoredState {
         Ok(stored)
     }
 
-    /// Refuses hosts that belong to something else, and a new authority where there may be an old one.
+    /// Refuses hosts that belong to another cluster, and refuses to make a new authority where an old one may exist.
     pub fn check_claims(&self, inventory: &Inventory, states: &ByHost<Option<HostState>>) -> Result<()> {
         if self.keys.is_none() && self.record.is_some() {
             return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}")).help(
@@ -162,7 +163,7 @@ impl StoredState {
                 Some(_) => "check the inventory's addresses, or reinstall the host",
                 None => "check the inventory's addresses; if that cluster's masters are lost, `kpush restore FILE` rebuilds them",
             })),
-            // A master's keys say as much as its membership, and a stamp says that kpush put the files there.
+            // A host without a membership file is still kpush's if it has the keys or a kubelet stamp.
             None if state.files.contains_key(KEYS_PATH) || state.stamps.contains_key("kubelet") => Ok(()),
             None => match TRACES.iter().find(|path| state.files.contains_key(**path)) {
                 Some(path) => Err(Error::failed("this host is part of a cluster that kpush did not install")

@@ -21,7 +21,7 @@ pub fn installed<'a>(state: &'a HostState, name: &str) -> Option<&'a str> {
     rows(state.text(TOKENS_PATH)?).find(|(known, _)| *known == name).map(|(_, value)| value)
 }
 
-/// An identity for which `value` has nothing gets no row.
+/// The text of the token file. `value` gives each identity's token, and an identity without one gets no row.
 pub fn file(tokens: &BTreeMap<String, Token>, value: impl Fn(&str) -> Option<String>) -> String {
     let row = |(name, token): (&String, &Token)| {
         let groups = if token.groups.is_empty() { String::new() } else { format!(",\"{}\"", token.groups.join(",")) };

@@ -7,7 +7,8 @@ wipe_engine() {
     empty /run/flannel /var/lib/cni/flannel && drop_old_flannel_rules "$1"
 }
 
-# drop_old_flannel_rules POD-NETWORK: flannel 0.14 has neither chains nor comments, so its six rules are known by their text.
+# drop_old_flannel_rules POD-NETWORK: deletes the six rules of flannel 0.14. They have neither chains nor comments, so
+# they are matched by their text.
 drop_old_flannel_rules() {
   rules=$(iptables-save 2>/dev/null) || return 0
   printf '%s\n' "$rules" | while IFS= read -r line; do

@@ -47,7 +47,8 @@ pub struct FixedSetting {
 
 pub const WOULD_SPLIT: &str = "pods on nodes that have changed could not reach those on nodes that have not";
 
-/// What kpush must know of a network, beyond the files and manifests in its playbooks. Each default suits a network that needs nothing.
+/// What kpush must know of a pod network, beyond the files and manifests in its playbooks. Each method's default suits
+/// a network that needs nothing.
 pub trait PodNetwork {
     /// Its rows for the table of default versions.
     fn defaults(&self) -> &'static [Row] {
@@ -64,7 +65,7 @@ pub trait PodNetwork {
         None
     }
 
-    /// See [`leader_of`].
+    /// The artifact whose version this one must have, if this one is the network's and has no version of its own.
     fn leader_of(&self, _artifact: &str) -> Option<&'static str> {
         None
     }
@@ -74,7 +75,7 @@ pub trait PodNetwork {
         None
     }
 
-    /// Whether a systemd unit runs that image, so that no manifest names it.
+    /// Whether a systemd unit runs the network's image, so that no manifest names it.
     fn runs_image_as_unit(&self) -> bool {
         false
     }
@@ -98,17 +99,18 @@ pub trait PodNetwork {
         None
     }
 
-    /// If pods' packets travel with no tunnel, and so all hosts must share one segment: what an error calls the network.
+    /// What errors call the network if its packets travel with no tunnel, so that all hosts must share one segment.
+    /// None for any other network.
     fn without_tunnel(&self, _network: &Network) -> Option<&'static str> {
         None
     }
 
-    /// Whether kpush gives each node its pod range and its routes. Otherwise the controller manager allocates the ranges.
+    /// Whether kpush gives each node its pod range and its routes. If not, the controller manager allocates the ranges.
     fn is_routed_by_kpush(&self) -> bool {
         false
     }
 
-    /// Whether pods hang on the bridge cni0, and their traffic leaves with the node's address.
+    /// Whether pods are attached to the bridge cni0, and their traffic leaves with the node's address.
     fn is_bridged(&self) -> bool {
         false
     }
@@ -123,7 +125,7 @@ pub trait PodNetwork {
         false
     }
 
-    /// A CNI configuration that the network's pods write by themselves.
+    /// The path of a CNI configuration file that the network's pods write by themselves.
     fn own_cni_file(&self) -> Option<&'static str> {
         None
     }
@@ -148,7 +150,8 @@ pub trait PodNetwork {
         format!("{artifact}.yaml")
     }
 
-    /// Puts the inventory's values into a playbook's objects, if they are upstream's own. `files` has the text of each TLS file.
+    /// Puts the inventory's values into a playbook's objects, if they come from upstream's manifest. `files` has the
+    /// text of each TLS file.
     fn patch(
         &self,
         _playbook: &str,
@@ -159,7 +162,7 @@ pub trait PodNetwork {
         Ok(())
     }
 
-    /// A further name, and its value, for the network's templates.
+    /// An extra template variable for the network's templates, as its name and value.
     fn template_value(&self, _network: &Network) -> Option<(&'static str, Value)> {
         None
     }

@@ -18,7 +18,7 @@ impl ContainerRuntime for Docker {
         }
     }
 
-    /// On a containerd host, Docker is only another of the operator's services.
+    /// cri-dockerd always serves pods. Docker does only where it is the runtime, and not on a containerd host.
     fn serves_pods(&self, service: &str, host: &Host) -> bool {
         service == "cri-dockerd" || (service == NAME && host.runtime.image_store() == NAME)
     }

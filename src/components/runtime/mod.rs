@@ -34,7 +34,7 @@ pub fn holds_containers(playbook: &Playbook) -> bool {
 pub struct Endpoint {
     /// The unit that must be up before the kubelet.
     pub unit: &'static str,
-    /// None where the kubelet talks to the runtime through its own dockershim.
+    /// The CRI socket, or None where the kubelet talks to Docker through its own dockershim.
     pub socket: Option<&'static str>,
 }
 
@@ -42,7 +42,7 @@ pub struct Endpoint {
 pub trait ContainerRuntime {
     fn endpoint(&self, release: &Release) -> Endpoint;
 
-    /// Whether pods on this host depend on a service of this name. Restarting it then counts against the pool's budget.
+    /// Whether pods on this host depend on the named service, so that restarting it counts against the pool's budget.
     fn serves_pods(&self, service: &str, host: &Host) -> bool;
 
     /// The cgroup driver that the runtime uses, and that the kubelet must agree with.

@@ -1,6 +1,7 @@
 //! The files through which a runtime learns of mirrors, authorities, logins and the proxy.
 //!
-//! Only their paths and plain content are settled here. `render` fills in what must be read or kept secret.
+//! Only their paths and plain content are decided here. `render::registries` fills in what is read from the operator's
+//! files or is secret.
 
 use crate::inventory::{Host, Images, Runtime};
 use crate::playbook::{File, OnChange, Playbook, RegistryFile};
@@ -10,7 +11,7 @@ pub fn add_files(playbook: &mut Playbook, images: &Images, host: &Host) {
     let authority = |registry: &str| {
         images.registries.get(registry)?.ca.as_ref().map(|_| format!("/etc/{daemon}/certs.d/{registry}/ca.crt"))
     };
-    // These are read at each pull.
+    // The runtime reads these files at each pull, so a change to one needs no restart.
     let live = |path: String| File { path, change: OnChange::None, ..File::default() };
     let files = &mut playbook.files;
 
@@ -33,7 +34,7 @@ pub fn add_files(playbook: &mut Playbook, images: &Images, host: &Host) {
         files.push(File { secret: true, registry, ..live("/var/lib/kubelet/config.json".to_owned()) });
     }
     if let Some(proxy) = &images.proxy {
-        // Not `Environment=`, which systemd tells every user.
+        // The proxy goes in a file, since its URL may hold a password and systemd shows `Environment=` to every user.
         let path = format!("/etc/{daemon}/kpush-proxy.env");
         files.push(File {
             path: format!("/etc/systemd/system/{daemon}.service.d/kpush-proxy.conf"),
@@ -49,7 +50,8 @@ pub fn add_files(playbook: &mut Playbook, images: &Images, host: &Host) {
     }
 }
 
-/// Where there is such a file, containerd no longer finds the `ca.crt` beside it by itself.
+/// containerd's hosts.toml for a mirrored registry. It names the authorities' files, because containerd no longer finds
+/// `ca.crt` by itself in a folder that has a hosts.toml.
 fn hosts_toml(registry: &str, mirror: &str, authority: impl Fn(&str) -> Option<String>) -> String {
     let ca = |registry: &str| authority(registry).map(|path| format!("ca = {}\n", toml::Value::from(path)));
     let mut parts = mirror.splitn(4, '/').skip(2);

@@ -11,7 +11,7 @@ use super::{tls_files, uses_bgp};
 use crate::error::{Error, Result};
 use crate::inventory::{Calico, Datastore, Encapsulation, Inventory, Network};
 
-/// What calico-node makes its first pool from, and how it spreads routes.
+/// The variables that tell calico-node how to make its first IP pool, and how to spread routes.
 pub fn environment(network: &Network, calico: &Calico) -> BTreeMap<&'static str, String> {
     let (vxlan, ipip) = match calico.encapsulation {
         Encapsulation::Vxlan => ("Always", "Never"),
@@ -55,7 +55,7 @@ pub fn patch(
     // The Node's address is the inventory's node_ip.
     environment.insert("IP_AUTODETECTION_METHOD", "kubernetes-internal-ip".to_owned());
 
-    // Zero has Calico work the MTU out.
+    // An MTU of zero tells Calico to work it out.
     let mut settings = vec![("veth_mtu".to_owned(), network.mtu.unwrap_or(0).to_string())];
     settings.extend(environment.remove(BACKEND).map(|backend| ("calico_backend".to_owned(), backend)));
     if calico.datastore == Datastore::Etcd {
@@ -73,7 +73,7 @@ pub fn patch(
         *config.pointer_mut(&format!("/data/{key}")).ok_or_else(|| missing(&format!("{key} in calico-config")))? =
             json!(value);
     }
-    // Pods read the ConfigMap and the Secret only as they start.
+    // Pods read the ConfigMap and the Secret only as they start, so their digest goes into each pod template.
     let inputs_digest = objects.iter().filter(|object| object["kind"] == "ConfigMap" || object["kind"] == "Secret");
     let inputs_digest = crate::names::Digest::of(json!(Vec::from_iter(inputs_digest)).to_string());
 
@@ -89,7 +89,7 @@ pub fn patch(
     Ok(())
 }
 
-/// The plugins that the playbook cni installs, and of which Calico has copies.
+/// The CNI plugins that the playbook `cni` installs, which Calico must not overwrite with its own copies.
 const OWN_PLUGINS: &str = "bridge,host-local,loopback,portmap";
 
 fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Calico) -> Result<()> {
@@ -116,7 +116,8 @@ fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Ca
     Ok(())
 }
 
-/// An image's name can hold only a mirror that is an HTTPS host. The runtime is told of every mirror anyway.
+/// Renames an image to its registry's mirror, if that is a plain HTTPS host: an image's name can hold no other kind.
+/// The runtime is told of every mirror anyway.
 fn mirror(image: &mut Value, mirrors: &BTreeMap<String, String>) {
     let renamed = image.as_str().and_then(|name| {
         let (registry, rest) = name.split_once('/')?;

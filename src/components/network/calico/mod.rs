@@ -22,7 +22,7 @@ const NAME: &str = "calico";
 
 pub struct Calico;
 
-/// With VXLAN, nodes learn their routes from the datastore. Every other encapsulation needs BGP for that.
+/// Whether Calico needs BGP to spread routes. Only with VXLAN do nodes learn them from the datastore instead.
 fn uses_bgp(settings: &inventory::Calico) -> bool {
     !matches!(settings.encapsulation, Encapsulation::Vxlan | Encapsulation::VxlanCrossSubnet)
 }
@@ -38,7 +38,7 @@ fn tls_files(settings: &inventory::Calico) -> impl Iterator<Item = (&'static str
 
 impl PodNetwork for Calico {
     fn defaults(&self) -> &'static [Row] {
-        // Kubernetes 1.30 refuses one of the CRDs of 3.32.
+        // Kubernetes 1.30 stays on Calico 3.31, because it refuses one of the CRDs of 3.32.
         &[(NAME, 0, &["3.14.2"]), (NAME, 30, &["3.31.7"]), (NAME, 31, &["3.32.1"])]
     }
 
@@ -66,12 +66,12 @@ impl PodNetwork for Calico {
         }
     }
 
-    /// calicoctl refuses a cluster that runs another version of Calico.
+    /// calicoctl follows Calico's version, because it refuses a cluster that runs another.
     fn leader_of(&self, artifact: &str) -> Option<&'static str> {
         (artifact == "calicoctl").then_some(NAME)
     }
 
-    /// Only the legacy unit needs one, as upstream's manifest names its own images.
+    /// The image of calico-node for the legacy unit. None on current Kubernetes, where the manifest names its images.
     fn image(&self, inventory: &Inventory, old: Option<&Record>) -> Option<String> {
         let release = Release::of(&inventory.cluster.kubernetes);
         let version = versions::artifact(inventory, old, NAME)

@@ -1,6 +1,7 @@
-//! containerd's file, which the template and operators write in version 2, in the newest version that a release reads.
+//! Converts containerd's configuration from version 2, in which the template and operators write it, to the newest
+//! version that the installed release reads.
 //!
-//! containerd 2 would convert it by itself, but then refuses or misreads a drop-in of its own version.
+//! containerd 2 would convert the file by itself, but then refuses or misreads a drop-in of its own version.
 
 use semver::Version;
 use serde_json::{Map, Value, json};
@@ -11,7 +12,7 @@ const CRI: &str = "io.containerd.grpc.v1.cri";
 const IMAGES: &str = "io.containerd.cri.v1.images";
 const RUNTIME: &str = "io.containerd.cri.v1.runtime";
 
-/// The keys of [`CRI`] that version 3 leaves there. What no other list names goes to [`RUNTIME`].
+/// The keys that stay under [`CRI`] in version 3. A key that is neither here nor in `IMAGE_KEYS` moves to [`RUNTIME`].
 const SERVER_KEYS: [&str; 6] = [
     "disable_tcp_service",
     "enable_tls_streaming",
@@ -21,7 +22,7 @@ const SERVER_KEYS: [&str; 6] = [
     "x509_key_pair_streaming",
 ];
 
-/// Paths under [`CRI`], each with its place under [`IMAGES`].
+/// The keys that move from [`CRI`] to [`IMAGES`], each as its old path and its new one.
 const IMAGE_KEYS: [(&str, &str); 10] = [
     ("containerd/disable_snapshot_annotations", "disable_snapshot_annotations"),
     ("containerd/discard_unpacked_layers", "discard_unpacked_layers"),
@@ -35,10 +36,10 @@ const IMAGE_KEYS: [(&str, &str); 10] = [
     ("stats_collect_period", "stats_collect_period"),
 ];
 
-/// Version 4 has moved these tables, so a file that has one stays at version 3.
+/// The tables that version 4 has moved. They are not converted, so a file that has one stays at version 3.
 const SERVER_TABLES: [&str; 4] = ["debug", "grpc", "metrics", "ttrpc"];
 
-/// A file for containerd 1, or one that is not in version 2, comes back as it is.
+/// `text` converted for this release of containerd. It is unchanged for containerd 1, or if it is not in version 2.
 pub fn in_version_of(release: &Version, text: &str) -> Result<String, String> {
     let mut file: Value = toml::from_str(text).map_err(|error| error.to_string())?;
     if release.major < 2 || file["version"] != 2 {
@@ -70,7 +71,7 @@ pub fn in_version_of(release: &Version, text: &str) -> Result<String, String> {
     }
     put(&format!("plugins/{RUNTIME}"), Some(cri));
 
-    // What an operator has written under a new name already outranks what was moved there.
+    // The rest of the file goes on top, so that what an operator wrote under a new name outranks what was moved there.
     take(&mut file, "version");
     overlay(&mut new, file);
     toml::to_string(&new).map_err(|error| error.to_string())

@@ -39,7 +39,7 @@ impl ContainerRuntime for Containerd {
         service == NAME
     }
 
-    /// kpush writes containerd's configuration, and chooses systemd there.
+    /// Always systemd, which kpush chooses in the configuration that it writes for containerd.
     fn cgroup_driver(&self, _: bool) -> &'static str {
         "systemd"
     }
@@ -56,7 +56,8 @@ impl ContainerRuntime for Containerd {
         Ok(())
     }
 
-    /// kpush replaces containerd's file and restarts it, which must not cost anyone else their containers.
+    /// Finds what others would lose when kpush replaces an existing containerd's configuration and restarts it: data in
+    /// other folders, or containers in other namespaces.
     fn conflicts(&self, playbook: &str, inventory: &Inventory, host: &Host, state: &HostState) -> Vec<Error> {
         if playbook != NAME {
             return Vec::new();
