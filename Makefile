@@ -62,7 +62,7 @@ dist:
 	$(CARGO) build --locked --release
 	set -eu; kpush="$(TARGET)/release/kpush"; name=$$("$$kpush" --version | tr ' ' -)-$$(rustc --print host-tuple); \
 	out="$(TARGET)/dist/$$name"; rm -rf "$$out"; mkdir -p "$$out/completions"; \
-	cp -R "$$kpush" README.md LICENSE docs inventory playbooks templates "$$out"; \
+	cp -R "$$kpush" README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs inventory playbooks templates "$$out"; \
 	"$$kpush" manual "$$out/man"; \
 	"$$kpush" schema >"$$out/kpush.schema.json"; \
 	"$$kpush" completions bash >"$$out/completions/kpush.bash"; \

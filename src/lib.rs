@@ -43,9 +43,10 @@ mod atomic;
 mod error;
 mod event;
 mod interrupt;
+mod text;
+
 mod mutex;
 mod names;
-mod text;
 
 #[cfg(test)]
 mod layers;

@@ -3,10 +3,16 @@
 admin=/etc/kubernetes/admin.conf
 
 names_no_cluster() {
-  # `kubectl config` would write into kpush's file.
   [ -z "$KUBECONFIG" ] && [ ! -e "$HOME/.kube/config" ] && [ "$1" != config ] || return
+  saw_config=''
   for word; do
-    case $word in --) break ;; -s | -s=* | --server | --server=*) return 1 ;; esac
+    case $word in
+      --) break ;;
+      -s | -s=* | --server | --server=*) return 1 ;;
+      # `kubectl config` would write into kpush's file. Flags may come before it, and an object may have its name.
+      config) saw_config=yes ;;
+      set | set-* | unset | use | use-context | delete-* | rename-context) [ -z "$saw_config" ] || return ;;
+    esac
   done
 }
 

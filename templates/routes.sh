@@ -12,6 +12,8 @@ if command -v flock >/dev/null; then flock 9; fi
 forward() {
   set -- "$1" "$pods" -m comment --comment kpush -j ACCEPT
   rules=$(iptables -w -S FORWARD)
+  # A rule's comment does not change what it does.
+  rules=$(printf '%s\n' "$rules" | sed -E '/--comment kpush /!s/ -m comment --comment ("([^"\\]|\\.)*"|[^ ]+)//')
   place=0
   while read -r line; do
     case $line in

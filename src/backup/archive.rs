@@ -15,7 +15,7 @@ use super::output::BackupOutput;
 use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
 use crate::pki::keys::{self, Keys};
-use crate::plan::{Source, Stretch};
+use crate::plan::{SnapshotReader, Source};
 use crate::probe::{TEXT_LIMIT, read_stored, to_stored};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::{self, Record};
@@ -77,7 +77,7 @@ impl fmt::Debug for Opened {
     }
 }
 
-impl Stretch for Opened {
+impl SnapshotReader for Opened {
     fn read(&self, from: u64, length: u64) -> io::Result<Vec<u8>> {
         let (mut file, mut bytes) = (crate::mutex::lock(&self.file), vec![0; length as usize]);
         file.seek(SeekFrom::Start(self.offset + from))?;

@@ -4,7 +4,7 @@ use std::net::Ipv4Addr;
 
 use clap::{ArgGroup, Args};
 
-use super::flags::Bystanders;
+use super::flags::ConvergeFlags;
 use super::{Global, Outcome, connect, up};
 use crate::error::Result;
 use crate::inventory::{Group, Newcomers};
@@ -41,7 +41,7 @@ pub struct AddNode {
     #[arg(long, value_delimiter = ',', value_name = "HOST")]
     discard: Vec<HostName>,
     #[command(flatten)]
-    bystanders: Bystanders,
+    converge_flags: ConvergeFlags,
 }
 
 impl AddNode {
@@ -53,10 +53,10 @@ impl AddNode {
         };
         let newcomers =
             Newcomers { group, hosts: self.hosts, node_ip: self.node_ip, labels: self.label, taints: self.taint };
-        let mut options = self.bystanders.options();
+        let mut options = self.converge_flags.options();
         options.allowed.grant(Flag::Discard, &self.discard);
-        let (grown, places) = project.with_hosts(&newcomers)?;
-        (options.newcomers, options.intent) = (places, Intent::Add);
+        let (grown, ids) = project.with_hosts(&newcomers)?;
+        (options.newcomers, options.intent) = (ids, Intent::Add);
         Ok(up::converge(&grown, &connect(&grown, ui).await, &options, &global.terms(), ui).await?)
     }
 }

@@ -112,7 +112,7 @@ pub struct Converging {
 
 /// For the commands that converge every host on the way to something else.
 #[derive(Args)]
-pub struct Bystanders {
+pub struct ConvergeFlags {
     /// Also apply the changes that restart running services
     #[arg(long)]
     converge_all: bool,
@@ -122,7 +122,7 @@ pub struct Bystanders {
     draining: Draining,
 }
 
-impl Bystanders {
+impl ConvergeFlags {
     pub fn options(&self) -> Options {
         let restarts = if self.converge_all { Restarts::Allowed } else { Restarts::Deferred };
         let overrides = Overrides { check: self.checking.check(), ..Overrides::default() };

@@ -2,11 +2,11 @@
 
 use clap::Args;
 
-use super::flags::Bystanders;
+use super::flags::ConvergeFlags;
 use super::{Global, Outcome, connect, up};
 use crate::error::Result;
 use crate::names::HostName;
-use crate::pipeline::membership::{self, Silence};
+use crate::pipeline::membership::{self, IfUnreachable};
 use crate::plan::Flag;
 use crate::project::Project;
 use crate::ui::Ui;
@@ -26,17 +26,17 @@ pub struct RemoveNode {
     #[arg(long, value_delimiter = ',', value_name = "KIND/NAME")]
     delete_data: Vec<String>,
     #[command(flatten)]
-    bystanders: Bystanders,
+    converge_flags: ConvergeFlags,
 }
 
 impl RemoveNode {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let mut fleet = connect(project, ui).await;
-        let silence = if self.dead || !self.untrusted.is_empty() { Silence::Dead } else { Silence::Refuse };
+        let silence = if self.dead || !self.untrusted.is_empty() { IfUnreachable::Dead } else { IfUnreachable::Refuse };
         let (shrunk, names) = membership::leaving(project, &fleet, &self.hosts, silence, &ui.events).await?;
         fleet.redial(&shrunk.inventory).await;
-        membership::check_guests(&project.inventory, &shrunk, &fleet, &ui.events).await?;
-        let mut options = self.bystanders.options();
+        membership::check_unlisted(&project.inventory, &shrunk, &fleet, &ui.events).await?;
+        let mut options = self.converge_flags.options();
         options.allowed.grant(Flag::DeleteData, &self.delete_data);
         options.allowed.grant(Flag::Untrusted, &self.untrusted);
         options.overrides.leaving = names;

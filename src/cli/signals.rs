@@ -9,13 +9,13 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 
 /// Signals this close together count as one, because `timeout` signals its command and then the command's group.
-const ECHO: Duration = Duration::from_millis(100);
+const DEBOUNCE: Duration = Duration::from_millis(100);
 
 /// Whether a signal while nothing is being written is a failure, or the command's normal end, as it is for `watch`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Stopping {
-    CutsItShort,
-    IsHowItEnds,
+    Aborts,
+    IsNormalExit,
 }
 
 /// Starts handling signals, in a task of its own because the command's thread may be blocked at a prompt.
@@ -32,12 +32,12 @@ pub fn listen(events: &Events, stopping: Stopping) -> Result<()> {
             };
             events.interrupt.request();
             match first {
-                Some(first) if first.elapsed() < ECHO => {}
+                Some(first) if first.elapsed() < DEBOUNCE => {}
                 None if events.interrupt.is_heeded() => {
                     first = Some(std::time::Instant::now());
                     events.warn("stopping once the steps in flight have ended; interrupt again to leave at once");
                 }
-                None if stopping == Stopping::IsHowItEnds => std::process::exit(0),
+                None if stopping == Stopping::IsNormalExit => std::process::exit(0),
                 // 128 plus the signal's number is the status that a shell reports for a killed process.
                 _ => std::process::exit(128 + kind.as_raw_value()),
             }

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use clap::Args;
 use time::OffsetDateTime;
 
-use super::flags::Bystanders;
+use super::flags::ConvergeFlags;
 use super::up::{self, Approval, Terms};
 use super::{Global, Outcome, connect};
-use crate::commands::watch::{Look, Watcher};
+use crate::commands::watch::{Observation, Watcher};
 use crate::error::{Error, Result};
 use crate::host::Remote;
 use crate::inventory::Host;
@@ -22,7 +22,7 @@ pub struct Watch {
     #[arg(long, default_value = "5s", value_parser = interval, value_name = "DURATION")]
     interval: Duration,
     #[command(flatten)]
-    bystanders: Bystanders,
+    converge_flags: ConvergeFlags,
 }
 
 fn interval(text: &str) -> Result<Duration, String> {
@@ -38,7 +38,7 @@ impl Watch {
     /// Watches until a signal stops it. A failed run is retried, and is an error only if the signal cut it short.
     pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         if let Drain::Evict(Eviction { unmanaged_pods: true, .. } | Eviction { empty_dirs: true, .. }) =
-            self.bystanders.options().drain
+            self.converge_flags.options().drain
         {
             return Err(Error::input(
                 "`watch` destroys nothing, so it takes neither --delete-unmanaged-pods nor --delete-emptydir-data",
@@ -72,11 +72,11 @@ impl Watch {
         let hosts = &project.inventory.hosts;
         let boot_ids = fleet.boot_ids().await;
         let boots = boot_ids.of(hosts).map(|(host, boot)| (destination(host), boot.clone()));
-        let look = Look { folder: project.digest.clone(), boots: boots.collect() };
+        let look = Observation { folder: project.digest.clone(), boots: boots.collect() };
         let Some(booted) = watcher.see(&look, Instant::now()) else {
             return Ok(());
         };
-        let mut options = self.bystanders.options();
+        let mut options = self.converge_flags.options();
         options.newcomers = hosts.iter().filter(|host| booted.contains(&destination(host))).map(Host::id).collect();
         ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
         // Nobody is there to ask, so disruption is approved. A plan that would destroy something is still refused.

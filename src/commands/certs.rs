@@ -14,7 +14,7 @@ use crate::plan::{Drain, Intent, Scope};
 use crate::playbook::{File, Library, Playbook};
 use crate::probe::PKI_FOLDER;
 use crate::project::Project;
-use crate::state::{Member, identify};
+use crate::state::identify;
 
 /// The result of `kpush certs`.
 #[derive(Serialize)]
@@ -83,13 +83,7 @@ pub async fn list(project: &Project, fleet: &impl HostReader, now: OffsetDateTim
         }));
     }
     let unreachable = probed.silent.iter().map(|(_, error)| error.message.clone()).collect();
-    Ok(Listing { certificates, warnings: warnings(&probed, &members, now), unreachable })
-}
-
-/// Warnings about the authorities and certificates that expire soon.
-pub fn warnings(probed: &ProbeResults, members: &[Member<'_>], now: OffsetDateTime) -> Vec<String> {
-    let hosts = members.iter().filter_map(|member| Some((member.name.as_str(), member.state?)));
-    probed.stored.keys.as_ref().map(|keys| expiry::warnings(keys, hosts, now)).unwrap_or_default()
+    Ok(Listing { certificates, warnings: probed.expiry_warnings(&members, now), unreachable })
 }
 
 /// The options of `certs renew`.

@@ -96,7 +96,7 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     let masquerades = engine.is_bridged();
     let enforces = probed.existing()?.1.images.policy.is_some()
         || engine.enforces_policy(&Release::of(&inventory.cluster.kubernetes));
-    let policies = match (policies::cover_the_test(fleet, master).await?, enforces) {
+    let policies = match (policies::may_select_check_pods(fleet, master).await?, enforces) {
         (true, _) => Policies::LetThrough,
         (false, true) => Policies::Prove,
         (false, false) => Policies::Nothing,
@@ -104,8 +104,9 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     if enforces && policies == Policies::LetThrough {
         events.warn("a NetworkPolicy applies to all of kube-system, so no deny rule can be tried there");
     }
-    let depth = Depth::Services { masters: masters.collect(), masquerades, policies, dns };
-    let verdict = network_check::run(fleet, &[master], &NetworkCheck::new(inventory, nodes, timeout, depth)).await;
+    let depth = Depth::Services { masters: masters.collect(), masquerades, dns };
+    let test = NetworkCheck { policies, ..NetworkCheck::new(inventory, nodes, timeout, depth) };
+    let verdict = network_check::run(fleet, &[master], &test).await;
     report.passed.extend(verdict.passed);
     verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));
     Ok(report)

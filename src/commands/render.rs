@@ -52,7 +52,7 @@ pub fn rendered(
         resolved: None,
     };
     let selected = project.select(scope, &members)?;
-    Ok((render::compile(&inputs, &selected.playbooks, &selected.manifests)?, decided.record))
+    Ok((render::render(&inputs, &selected.playbooks, &selected.manifests)?, decided.record))
 }
 
 /// The text of each file within the scope, by `HOST/PATH`. Manifests are under `_cluster`, which no host can be named.

@@ -12,7 +12,7 @@ const LONGEST_BURST: Duration = Duration::from_secs(60);
 
 /// One look at the inventory's folder and its hosts.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Look {
+pub struct Observation {
     pub folder: Digest,
     /// The boot id of each host that has finished booting, by its SSH address and port.
     pub boots: BTreeMap<String, String>,
@@ -22,14 +22,14 @@ pub struct Look {
 #[derive(Default)]
 pub struct Watcher {
     /// The look that the last successful run started from.
-    converged: Option<Look>,
-    previous: Option<Look>,
+    converged: Option<Observation>,
+    previous: Option<Observation>,
     due_since: Option<Instant>,
     /// After a failure: the look that the run started from, when it ended, and how long to wait.
-    failed: Option<(Look, Instant, Duration)>,
+    failed: Option<(Observation, Instant, Duration)>,
 }
 
-impl Look {
+impl Observation {
     /// The hosts that have booted or come back since `earlier`. A host that has gone is ignored: it cannot be
     /// converged.
     fn booted_since(&self, earlier: Option<&Self>) -> BTreeSet<String> {
@@ -45,7 +45,7 @@ impl Look {
 
 impl Watcher {
     /// Takes in a new look. If a run is due now, returns the hosts that should go first in it.
-    pub fn see(&mut self, look: &Look, now: Instant) -> Option<BTreeSet<String>> {
+    pub fn see(&mut self, look: &Observation, now: Instant) -> Option<BTreeSet<String>> {
         let quiet = !look.has_news_since(self.previous.as_ref());
         self.previous = Some(look.clone());
         // Forget hosts that are away, so that each counts as new when it returns, even without a reboot.
@@ -63,12 +63,12 @@ impl Watcher {
         (quiet || now >= since + LONGEST_BURST).then(|| look.booted_since(self.converged.as_ref()))
     }
 
-    pub fn succeeded(&mut self, look: Look) {
+    pub fn succeeded(&mut self, look: Observation) {
         (self.converged, self.due_since, self.failed) = (Some(look), None, None);
     }
 
     /// Notes a failed run, and returns how long to wait before the next unless something changes.
-    pub fn failed(&mut self, look: Look, now: Instant) -> Duration {
+    pub fn failed(&mut self, look: Observation, now: Instant) -> Duration {
         let backoff = self.failed.as_ref().map_or(FIRST_BACKOFF, |(_, _, last)| (*last * 2).min(LONGEST_BACKOFF));
         (self.due_since, self.failed) = (None, Some((look, now, backoff)));
         backoff
@@ -79,16 +79,16 @@ impl Watcher {
 mod tests {
     use super::*;
 
-    fn look(folder: &str, boots: &[(&str, &str)]) -> Look {
+    fn look(folder: &str, boots: &[(&str, &str)]) -> Observation {
         let boots = boots.iter().map(|(host, boot)| (host.to_string(), boot.to_string())).collect();
-        Look { folder: Digest::of(folder), boots }
+        Observation { folder: Digest::of(folder), boots }
     }
 
     fn hosts(names: &[&str]) -> Option<BTreeSet<String>> {
         Some(names.iter().map(|name| name.to_string()).collect())
     }
 
-    fn at_rest(start: &Look, now: Instant) -> Watcher {
+    fn at_rest(start: &Observation, now: Instant) -> Watcher {
         let mut watcher = Watcher::default();
         assert_eq!(watcher.see(start, now), None);
         assert!(watcher.see(start, now).is_some());

@@ -183,7 +183,7 @@ pub fn decide(
 
 /// Adds to `error` how to get back the data from before the latest upgrade.
 fn with_snapshot(error: Error, record: &Record) -> Error {
-    record.way_back().iter().fold(error, Error::evidence)
+    record.recovery_hint().iter().fold(error, Error::evidence)
 }
 
 /// Refuses a downgrade that the operator has not allowed.

@@ -24,7 +24,7 @@ const UPLOADS: usize = 8;
 const SLOTS: usize = 2;
 /// After this many sources have failed a receiver, it gets direct uploads. So does every host once this many sources
 /// have failed and none has delivered, since the network is then the likely fault.
-const STRIKES: usize = 2;
+const MAX_FAILURES: usize = 2;
 
 enum Route<'a> {
     /// An upload outside the sharing: this host waits for no peer, and no peer waits for it.
@@ -45,7 +45,7 @@ struct State<'a> {
     /// The sources that have delivered at least once.
     proven: BTreeSet<&'a HostName>,
     /// The sources that have only ever failed, and so are not asked again.
-    shunned: BTreeSet<&'a HostName>,
+    failed_sources: BTreeSet<&'a HostName>,
     /// For each receiver, the sources that have failed it.
     failed: BTreeMap<&'a HostName, Vec<&'a HostName>>,
     /// The hosts that cannot pull at all, such as those without curl.
@@ -56,12 +56,13 @@ impl<'a> State<'a> {
     /// The route by which `host` should get the artifact, or None while it must wait for a source to be free.
     fn choose(&mut self, host: &HostName, digest: &'a Digest) -> Option<Route<'a>> {
         let failed = self.failed.get(host).map_or(&[][..], Vec::as_slice);
-        let hopeless = self.proven.is_empty() && self.shunned.len() >= STRIKES;
-        if hopeless || failed.len() >= STRIKES || self.unable.contains(host) {
+        let hopeless = self.proven.is_empty() && self.failed_sources.len() >= MAX_FAILURES;
+        if hopeless || failed.len() >= MAX_FAILURES || self.unable.contains(host) {
             return Some(Route::Direct);
         }
         let holders = self.holders.get(digest).into_iter().flatten().copied();
-        let mut usable = holders.filter(|holder| !self.shunned.contains(holder) && !failed.contains(holder)).peekable();
+        let mut usable =
+            holders.filter(|holder| !self.failed_sources.contains(holder) && !failed.contains(holder)).peekable();
         if usable.peek().is_none() {
             return self.seeding.insert(digest).then_some(Route::Seed);
         }
@@ -204,11 +205,11 @@ impl<'a, F: Transfers> Distribution<'a, F> {
             match &pulled {
                 Ok(Pulled::Whole) => {
                     state.proven.insert(source);
-                    state.shunned.remove(source);
+                    state.failed_sources.remove(source);
                 }
                 Ok(Pulled::Failed(why)) => {
                     state.failed.entry(host).or_default().push(source);
-                    if !state.proven.contains(source) && state.shunned.insert(source) {
+                    if !state.proven.contains(source) && state.failed_sources.insert(source) {
                         let socket = self.socket(source);
                         self.events.warn(format!(
                             "{host} got no artifact from {source} at {socket}, so more is uploaded: {why}"

@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::host::network_check::{self, CheckAnswer, CheckStep, Goal, Probe, Size};
 use crate::host::{ClusterReader, Writer};
 use crate::inventory::HostId;
-use crate::names::Digest;
+use crate::names::{Digest, HostName};
 use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};
 use crate::probe::objects::ObjectName;
 
@@ -52,6 +52,9 @@ pub async fn run(fleet: &(impl ClusterReader + Writer), masters: &[HostId], netw
 impl<F: ClusterReader + Writer> Run<'_, F> {
     async fn stages(&self, verdict: &mut Verdict) -> Result<()> {
         let (addresses, service) = self.start().await?;
+        if self.network_check.needs_policy_pod {
+            self.await_policy_pods().await?;
+        }
         let between = |size: Size| {
             let probe = |(from, to): (usize, usize)| {
                 let route = format!("from {} to {}", self.network_check.nodes[from], self.network_check.nodes[to]);
@@ -71,8 +74,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         let message = "small packets pass between pods, and full-size ones do not";
         judge("mtu", self.require(between(Size::Full), message, help).await);
 
-        let (Some(address), Depth::Services { masters, masquerades, policies, dns }) =
-            (service, &self.network_check.depth)
+        let (Some(address), Depth::Services { masters, masquerades, dns }) = (service, &self.network_check.depth)
         else {
             return Ok(());
         };
@@ -100,7 +102,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
             let help = "the likely cause is CoreDNS: see `kubectl -n kube-system get pods -l k8s-app=kube-dns`";
             judge("dns", self.require(from_each(Goal::Resolve { name, address }), &message, help).await);
         }
-        if *policies == Policies::Prove {
+        if self.network_check.policies == Policies::Prove {
             judge("policy", self.policy(&addresses).await);
         }
         Ok(())
@@ -191,11 +193,10 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
     /// Creates the check's objects and waits for the pods to run. Returns each pod's address, and the Service's if
     /// there is one.
     async fn start(&self) -> Result<(Vec<Ipv4Addr>, Option<Ipv4Addr>)> {
-        let NetworkCheck { nodes, image, depth, .. } = self.network_check;
+        let NetworkCheck { nodes, image, depth, policies, .. } = self.network_check;
         let pod = |place: usize| network_check::pod(&self.id, &self.pod(place), nodes[place].as_str(), image);
         let service = (*depth != Depth::Pods).then(|| network_check::service(&self.id));
-        let is_covered = matches!(depth, Depth::Services { policies: Policies::LetThrough, .. });
-        let policy = is_covered.then(|| network_check::allow_all(&self.id));
+        let policy = (*policies == Policies::LetThrough).then(|| network_check::allow_all(&self.id));
         let objects: Vec<_> = service.into_iter().chain(policy).chain((0..nodes.len()).map(pod)).collect();
         self.ask(CheckStep::Start(&objects)).await.map_err(|error| error.at("making the test's pods"))?;
 
@@ -218,6 +219,27 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
                 let first = ObjectName::of(&pod(states.iter().position(Result::is_err).unwrap_or_default()));
                 let error = fault(&format!("a pod of {image} does not start"), waiting, help);
                 return Err(gate::with_events(self.fleet, self.masters, &first, Log::Shown, error).await);
+            }
+        }
+    }
+
+    /// A node without its pod of the policy controller is Ready all the same, and ignores every NetworkPolicy.
+    async fn await_policy_pods(&self) -> Result<()> {
+        let deadline = Deadline::new(START);
+        loop {
+            let pods = self.ask(CheckStep::LookAtPolicyPods).await?.policy_pods;
+            let lack = |node: &HostName| match pods.get(node.as_str()) {
+                Some(state) => state.as_ref().err().map(|why| format!("on {node}: {why}")),
+                None => Some(format!("on {node}: it has no such pod")),
+            };
+            let waiting = Vec::from_iter(self.network_check.nodes.iter().filter_map(lack));
+            if waiting.is_empty() {
+                return Ok(());
+            }
+            if waiting.iter().any(|why| why.contains("ImagePullBackOff")) || !deadline.again().await {
+                let help =
+                    "see `kubectl -n kube-system describe pods -l k8s-app=kpush-policy`, and then run `kpush up`";
+                return Err(fault("kpush-policy is not running, so NetworkPolicy is not enforced", waiting, help));
             }
         }
     }

@@ -51,7 +51,7 @@ pub enum Stop {
 }
 
 /// How far a turn has got.
-struct Course {
+struct TurnProgress {
     direction: Direction,
     done: usize,
     /// The interrupt that can end the turn early. Once the turn must finish, this is one that nobody can request.
@@ -66,7 +66,7 @@ struct Course {
     commanded: bool,
 }
 
-impl Course {
+impl TurnProgress {
     fn new(direction: Direction, interrupt: Interrupt, delicate: bool) -> Self {
         let seen_through = direction == Direction::Undo;
         Self { direction, done: 0, interrupt, delicate, seen_through, changed: false, commanded: false }
@@ -92,19 +92,19 @@ fn only_prepares(action: &Action) -> bool {
 
 impl<F: Fleet> Executor<'_, F> {
     pub async fn turn(&self, turn: &Turn) -> Ending {
-        let mut course = Course::new(Direction::Forward, self.events.interrupt.clone(), turn.disrupts);
+        let mut course = TurnProgress::new(Direction::Forward, self.events.interrupt.clone(), turn.disrupts);
         let outcome = self.parts(turn, &mut course).await;
         let gates_left = turn.steps().skip(course.done).any(|step| matches!(step.action, Action::Gate(_)));
         Ending { ungated: outcome.is_err() && course.changed && gates_left, outcome }
     }
 
-    fn must_stop(&self, course: &Course) -> bool {
+    fn must_stop(&self, course: &TurnProgress) -> bool {
         course.interrupt.is_requested() || (!course.seen_through && self.held_lock.ended().is_some())
     }
 
     /// Waits until the turn may begin: the run must hold the leases of a majority of the masters, and that of the
     /// turn's host if the turn writes to it.
-    async fn begin(&self, turn: &Turn, course: &Course) -> Result<(), Stop> {
+    async fn begin(&self, turn: &Turn, course: &TurnProgress) -> Result<(), Stop> {
         self.held_lock.await_majority(&course.interrupt).await;
         if self.must_stop(course) {
             return Err(Stop::Interrupted(0));
@@ -119,7 +119,7 @@ impl<F: Fleet> Executor<'_, F> {
         secured.map_err(|error| Stop::Failed(Error { kind: Kind::Failed, ..error.at(host) }))
     }
 
-    async fn parts(&self, turn: &Turn, course: &mut Course) -> Result<(), Stop> {
+    async fn parts(&self, turn: &Turn, course: &mut TurnProgress) -> Result<(), Stop> {
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
         self.begin(turn, course).await?;
         for part in &turn.parts {
@@ -160,14 +160,14 @@ impl<F: Fleet> Executor<'_, F> {
     }
 
     async fn undo(&self, turn: &Turn, steps: &[Step]) -> Result<()> {
-        let mut course = Course::new(Direction::Undo, Interrupt::default(), true);
+        let mut course = TurnProgress::new(Direction::Undo, Interrupt::default(), true);
         match self.steps(turn, steps, &mut course).await {
             Err(Stop::Failed(error)) => Err(Error { kind: Kind::Failed, ..error }),
             Ok(()) | Err(Stop::Interrupted(_)) => Ok(()),
         }
     }
 
-    async fn steps(&self, turn: &Turn, steps: &[Step], course: &mut Course) -> Result<(), Stop> {
+    async fn steps(&self, turn: &Turn, steps: &[Step], course: &mut TurnProgress) -> Result<(), Stop> {
         let direction = course.direction;
         let report = |step: &Step, state: Progress| {
             let (action, target) = step.action.describe();

@@ -62,7 +62,7 @@ pub fn data_command(action: &DataAction) -> Vec<String> {
             words(&["unpack_snapshot", tool, name.as_str(), peer_url, peers, token, &bump.to_string()])
         }
         DataAction::Supersede => words(&["supersede_etcd"]),
-        DataAction::Plant => words(&["plant_etcd"]),
+        DataAction::InstallData => words(&["plant_etcd"]),
     }
 }
 

@@ -62,7 +62,7 @@ async fn kube(master: &Master<'_>, arguments: &[&str], input: &[u8]) -> Result<V
 async fn run(master: &Master<'_>, commands: &str, input: &[u8]) -> Result<Vec<u8>> {
     // The exit status for "ask another master", which kubectl itself never gives.
     const NOT_READY: i32 = 75;
-    let output = master.run(&format!("{commands} || whose_fault {NOT_READY}\n"), input).await?;
+    let output = master.run(&format!("{commands} || exit_if_api_down {NOT_READY}\n"), input).await?;
     let not_ready = output.status == NOT_READY;
     succeeded(output).map_err(|error| if not_ready { again(error) } else { error })
 }

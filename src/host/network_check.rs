@@ -18,6 +18,7 @@ const AT_ONCE: usize = 16;
 pub enum CheckStep<'a> {
     Start(&'a [Value]),
     Look,
+    LookAtPolicyPods,
     Probe(&'a [Probe]),
     Clear,
 }
@@ -69,6 +70,8 @@ pub struct CheckAnswer {
     /// Each running pod's address, or why it is not running.
     pub pods: BTreeMap<String, Result<Ipv4Addr, String>>,
     pub service: Option<Ipv4Addr>,
+    /// The same for the pods of the policy controller, by node.
+    pub policy_pods: BTreeMap<String, Result<Ipv4Addr, String>>,
     /// The probes that passed, by their indexes in the request.
     pub passed: BTreeSet<usize>,
     /// The pods in which `kubectl exec` failed, each with the reason.
@@ -136,6 +139,7 @@ impl CheckStep<'_> {
                 json!({ "apiVersion": "v1", "kind": "List", "items": objects }).to_string(),
             ),
             Self::Look => (format!("show_check {id}"), String::new()),
+            Self::LookAtPolicyPods => ("show_policy_pods".to_owned(), String::new()),
             Self::Probe(probes) => (probe_commands(probes), String::new()),
             Self::Clear => (format!("clear_check {id}"), String::new()),
         };
@@ -144,10 +148,14 @@ impl CheckStep<'_> {
 
     pub fn parse(self, output: &[u8]) -> CheckAnswer {
         let mut answer = CheckAnswer::default();
-        if let Self::Look = self {
+        if let Self::Look | Self::LookAtPolicyPods = self {
             let list: Value = serde_json::from_slice(output).unwrap_or_default();
             for item in list["items"].as_array().into_iter().flatten() {
                 match (item["kind"].as_str(), item["metadata"]["name"].as_str()) {
+                    (Some("Pod"), _) if item["metadata"]["labels"]["k8s-app"] == "kpush-policy" => {
+                        let node = item["spec"]["nodeName"].as_str().unwrap_or_default();
+                        answer.policy_pods.insert(node.to_owned(), running(&item["status"]));
+                    }
                     (Some("Pod"), Some(name)) => drop(answer.pods.insert(name.to_owned(), running(&item["status"]))),
                     _ => answer.service = item["spec"]["clusterIP"].as_str().and_then(|text| text.parse().ok()),
                 }

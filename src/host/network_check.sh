@@ -15,6 +15,8 @@ start_check() {
 
 show_check() { kube --request-timeout 20s get --namespace kube-system pods,services --selector "kpush/check=$1" -o json; }
 
+show_policy_pods() { kube --request-timeout 20s get --namespace kube-system pods --selector k8s-app=kpush-policy -o json; }
+
 clear_check() {
   # shellcheck disable=SC2086
   kube delete $CHECK_OBJECTS --selector "kpush/check=$1" --grace-period=0 --force --wait=false >&2 || return

@@ -11,7 +11,7 @@ use crate::probe::READ_SH;
 /// Runs `install_with_dnf` and returns its output. Each one-second sleep is replaced by the shell text `meanwhile`.
 fn install(folder: &TempDir, meanwhile: &str) -> String {
     let script = format!(
-        "{READ_SH}{WRITE_SH}PACKAGE_LOCKS='none lock' PACKAGE_PID_FILES='none pid' PACKAGE_PATIENCE=2
+        "{READ_SH}{WRITE_SH}PACKAGE_LOCKS='none lock' PACKAGE_PID_FILES='none pid' PACKAGE_LOCK_TIMEOUT=2
         sleep() {{ echo waiting; {meanwhile}; }}; dnf() {{ echo installed; }}; install_with_dnf curl 2>&1"
     );
     String::from_utf8(Command::new("sh").args(["-c", &script]).current_dir(folder).output().unwrap().stdout).unwrap()

@@ -1,14 +1,14 @@
 # shellcheck shell=sh
 # Installs the distribution's packages; read.sh comes first.
 
-PACKAGE_PATIENCE=600
+PACKAGE_LOCK_TIMEOUT=600
 
 # Waits until nothing holds the package manager's locks. The managers cannot be left to do this: apt waits for only one
 # of its locks, dnf 4 waits for ever, and dnf 5 does not wait at all.
 await_package_lock() {
   waited=0
   until holder=$(check_package_lock); do
-    if [ $waited -ge $PACKAGE_PATIENCE ]; then
+    if [ $waited -ge $PACKAGE_LOCK_TIMEOUT ]; then
       echo "after $waited s, $holder; let it finish, then run kpush again" >&2
       return 1
     fi

@@ -6,7 +6,7 @@ use crate::components::versions::core_of;
 use crate::components::{etcd, kubelet, network};
 use crate::names::{Digest, command_line, quote};
 use crate::plan::{HostAction, Remains, Verb};
-use crate::probe::{PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
+use crate::probe::{ETCD_BOOTSTRAP_PATH, PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
 
 pub const WRITE_SH: &str =
     concat!(include_str!("write.sh"), include_str!("units.sh"), include_str!("store.sh"), include_str!("packages.sh"));
@@ -30,7 +30,7 @@ pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
         .fold(None, |script: Option<String>, own| Some(script.unwrap_or(WIPE_SH.to_owned()) + own))
         .unwrap_or_default();
     let mut script =
-        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}take_turn\ncheck_lease {}\n", quote(lease));
+        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}lock_writes\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {
@@ -122,7 +122,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
         HostAction::Wipe(Remains::Network { pods, .. }) => plain(&["wipe_network", &pods.to_string()]),
-        HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd"]),
+        HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd", "/var/lib/etcd", ETCD_BOOTSTRAP_PATH]),
         HostAction::Wipe(Remains::State) => plain(&["wipe_state"]),
         HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),
         HostAction::Discard(digests) => call(&["discard"], &Vec::from_iter(digests.iter().map(Digest::to_string))),

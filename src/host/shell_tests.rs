@@ -55,7 +55,7 @@ impl Scratch {
     pub fn sh(&self, script: &str, input: &str) -> Result<String, String> {
         self.write("input", input, 0o600);
         let script = format!(
-            "{READ_SH}{LEASE_SH}{WRITE_SH}{WIPE_SH}{PODS_SH}{ETCD_SH}umask 077\nSTATE=$ROOT/state LEASE=$ROOT/run/lease TURN=$ROOT/turn D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}"
+            "{READ_SH}{LEASE_SH}{WRITE_SH}{WIPE_SH}{PODS_SH}{ETCD_SH}umask 077\nSTATE=$ROOT/state LEASE=$ROOT/run/lease WRITE_LOCK=$ROOT/turn D=$ROOT/etc ME=$(id -u):$(id -g)\n{script}"
         );
         let mut command = Command::new("sh");
         command.args(["-c", &script]).current_dir(self.0.path()).env("ROOT", self.0.path()).env("LC_ALL", "C");
@@ -335,9 +335,9 @@ fn a_lease_whose_heartbeat_is_late_lives_only_while_its_run_writes() {
         scratch.sh(&format!("{late} && {meanwhile} && show_lease"), "").unwrap().ends_with("1 live ops\n")
     };
     assert!(!is_live("true") && is_live("renew_lease 1 ops"));
-    assert!(is_live("take_turn") && !is_live("true"));
+    assert!(is_live("lock_writes") && !is_live("true"));
     assert!(is_live("touch $STATE/store/.upload.1") && !is_live("touch -t 200101010000 $STATE/store/.upload.1"));
-    assert!(!is_live("take_turn && release_lease 1 ops"));
+    assert!(!is_live("lock_writes && release_lease 1 ops"));
 }
 
 #[test]
@@ -432,6 +432,18 @@ fn wiping_the_keys_leaves_what_the_rest_of_a_wipe_needs() {
     }
     scratch.sh("wipe_keys && wipe_keys", "").unwrap();
     assert_eq!(scratch.list("state"), ["digests", "originals", "record.json", "stamps", "units"]);
+}
+
+#[test]
+fn wiping_etcd_leaves_another_etcds_data() {
+    let scratch = Scratch::new();
+    for name in
+        ["member/wal/0", "restore/upload", "removed-1/wal/0", "superseded-1/member/wal/0", "default/member/wal/0"]
+    {
+        scratch.write(&format!("etc/{name}"), "x", 0o600);
+    }
+    scratch.sh("wipe_etcd $D env && wipe_etcd $D env", "").unwrap();
+    assert_eq!(scratch.list("etc"), ["default"]);
 }
 
 #[test]

@@ -3,9 +3,9 @@
 # rename, and content comes from standard input, so that no secret is on a command line.
 
 # Waits for the host's write lock. A command outlives its connection, so a run that was killed may still be writing.
-take_turn() {
+lock_writes() {
   if command -v flock >/dev/null; then
-    exec 9>"$TURN" && flock -w 600 9 || exit
+    exec 9>"$WRITE_LOCK" && flock -w 600 9 || exit
   fi
   [ -d "$STATE/store" ] || mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store" || exit
 }

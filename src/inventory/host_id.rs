@@ -96,7 +96,7 @@ mod tests {
     fn an_id_outlasts_changes_to_the_list() {
         let ids = |hosts: &str| {
             let text = format!(
-                "cluster = {{ name = 'a', kubernetes = '1.34.3' }}\nmasters = {{ schedulable = true, hosts = [{hosts}] }}"
+                "cluster = {{ name = 'a', kubernetes = '1.34.3' }}\nnetwork.engine = 'none'\nmasters = {{ schedulable = true, hosts = [{hosts}] }}"
             );
             Vec::from_iter(parse(text.as_bytes(), "").unwrap().hosts.iter().map(|host| host.id()))
         };

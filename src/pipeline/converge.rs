@@ -6,7 +6,6 @@ use time::OffsetDateTime;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::stages::{self, Run};
 use super::{Options, Prepared, losses, preflight};
-use crate::commands::certs;
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
@@ -31,11 +30,11 @@ pub async fn converge(
 
     events.status("planning");
     let decided = run.decide(&resolved)?;
-    let (rendered, notes) = run.compile(decided.as_ref(), &resolved, Renewal::Due)?;
+    let (rendered, notes) = run.render(decided.as_ref(), &resolved, Renewal::Due)?;
     run.check_bundled(&resolver, decided.as_ref(), &rendered)?;
     run.read_neighbours(fleet, &rendered, &mut cluster).await?;
     let mut plan = run.plan(decided, &rendered, &cluster, notes)?;
-    plan.notes.extend(certs::warnings(&start.probed, &run.members, now));
+    plan.notes.extend(start.probed.expiry_warnings(&run.members, now));
     plan.notes.extend(resolved.notes);
 
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
@@ -65,7 +64,7 @@ pub async fn renew(
 
     events.status("planning");
     let decided = run.decide(&resolved)?;
-    let (mut rendered, notes) = run.compile(decided.as_ref(), &resolved, Renewal::All)?;
+    let (mut rendered, notes) = run.render(decided.as_ref(), &resolved, Renewal::All)?;
     rendered.keep_all_but_certificates(&run.members);
     run.check_bundled(&resolver, decided.as_ref(), &rendered)?;
     let plan = run.plan(decided, &rendered, &cluster, notes)?;

@@ -18,26 +18,26 @@ use crate::state::{Member, identify};
 
 /// How to treat a host that is to be removed and does not answer: refuse, or take it for dead as `--dead` asks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Silence {
+pub enum IfUnreachable {
     Refuse,
     Dead,
 }
 
 /// Resolves the names or addresses given to `remove-node`. Returns a project whose `save` drops those hosts, and their
-/// names. A host that only the record still has is added to that project for this run, as a "guest", so that it can be
-/// wiped; guests must pass `check_guests`.
+/// names. A host that only the record still has is added to that project for this run, so that it can be
+/// wiped; such hosts must pass `check_unlisted`.
 pub async fn leaving(
     project: &Project,
     fleet: &impl HostReader,
     typed: &[String],
-    silence: Silence,
+    silence: IfUnreachable,
     events: &Events,
 ) -> Result<(Project, BTreeSet<HostName>)> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (_, record) = probed.existing()?;
     let members = identify(&project.inventory, &probed.states, Some(record))?;
     let (mut names, mut ids, mut errors) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
-    let mut guests = Vec::new();
+    let mut unlisted = Vec::new();
     for word in typed.iter().map(|word| word.trim().to_lowercase()) {
         let by_name = members.iter().find(|member| member.name.as_str() == word).map(|member| member.id);
         let is_meant =
@@ -57,7 +57,8 @@ pub async fn leaving(
         let name = (member.map(|member| &member.name))
             .or_else(|| known().find(|name| name.as_str() == word))
             .or_else(|| at_address().map(|(name, _)| name));
-        let recorded = name.and_then(|name| record.hosts.get_key_value(name)).filter(|_| silence == Silence::Refuse);
+        let recorded =
+            name.and_then(|name| record.hosts.get_key_value(name)).filter(|_| silence == IfUnreachable::Refuse);
         if id.is_none() && name.is_none() {
             errors.push(Error::unknown(
                 "host",
@@ -65,7 +66,7 @@ pub async fn leaving(
                 known().chain(members.iter().map(|member| &member.name)).map(HostName::as_str),
             ));
         } else if let (Some((name, host)), None) = (recorded, id) {
-            guests.push(guest(name, host));
+            unlisted.push(unlisted_entry(name, host));
         } else if recorded.is_some() && member.is_none_or(|member| member.state.is_none()) {
             errors.push(probed.with_causes(undrainable(&word, "does not answer", "bring it back")));
         }
@@ -74,7 +75,7 @@ pub async fn leaving(
     }
     Error::all(errors)?;
     let help = "list it in the inventory again or, if it is gone for good, pass --dead";
-    Ok((project.without_hosts(&ids)?.with_guests(&guests).map_err(|error| error.help(help))?, names))
+    Ok((project.without_hosts(&ids)?.with_unlisted(&unlisted).map_err(|error| error.help(help))?, names))
 }
 
 fn undrainable(host: &str, why: &str, remedy: &str) -> Error {
@@ -83,7 +84,7 @@ fn undrainable(host: &str, why: &str, remedy: &str) -> Error {
 }
 
 /// A temporary inventory entry for a recorded host that is no longer listed. It gets its group's SSH settings.
-fn guest(name: &HostName, host: &RecordedHost) -> Newcomers {
+fn unlisted_entry(name: &HostName, host: &RecordedHost) -> Newcomers {
     Newcomers {
         group: host.pool.clone().filter(|_| host.role == Role::Worker).map_or(Group::Masters, Group::NewPool),
         hosts: vec![format!("{name}={}", host.address)],
@@ -95,21 +96,21 @@ fn guest(name: &HostName, host: &RecordedHost) -> Newcomers {
 
 /// Fails unless each host that `leaving` added from the record answers and says that it is that host. The operator has
 /// not listed its address, which may now belong to a machine that must not be wiped.
-pub async fn check_guests(
+pub async fn check_unlisted(
     listed: &Inventory,
     shrunk: &Project,
     fleet: &impl HostReader,
     events: &Events,
 ) -> Result<()> {
-    let is_guest = |host: &Host| listed.hosts.iter().all(|own| own.name != host.name || own.name.is_none());
-    let hosts = shrunk.inventory.hosts.iter().filter(|host| is_guest(host));
-    let guests = Vec::from_iter(hosts.filter_map(|host| Some((host.id(), host.name.as_ref()?))));
-    if guests.is_empty() {
+    let is_unlisted = |host: &Host| listed.hosts.iter().all(|own| own.name != host.name || own.name.is_none());
+    let hosts = shrunk.inventory.hosts.iter().filter(|host| is_unlisted(host));
+    let unlisted = Vec::from_iter(hosts.filter_map(|host| Some((host.id(), host.name.as_ref()?))));
+    if unlisted.is_empty() {
         return Ok(());
     }
     let probed = ProbeResults::take(shrunk, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (_, record) = probed.existing()?;
-    Error::all(guests.into_iter().filter_map(|(id, name)| {
+    Error::all(unlisted.into_iter().filter_map(|(id, name)| {
         let says = probed.states[id].as_ref().and_then(|state| membership_of(state).ok()?);
         let why = "is not in the inventory, and was not found at the address that it had";
         let error = undrainable(name.as_str(), why, "list it again, with its SSH settings,");

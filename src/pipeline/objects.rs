@@ -52,7 +52,7 @@ pub async fn find_namesakes(fleet: &impl ClusterReader, master: HostId, manifest
         return api.around.unread.extend(missing.into_iter().map(|name| name.kind));
     };
     for (name, object) in found {
-        if object.is_own() { &mut api.objects } else { &mut api.around.namesakes }.insert(name, object);
+        if object.is_own() { &mut api.objects } else { &mut api.around.same_named }.insert(name, object);
     }
 }
 

@@ -29,7 +29,7 @@ async fn whole(fleet: &impl ClusterReader, master: HostId, wanted: impl Fn(&Obje
 
 /// Whether a policy in kube-system may select the test pods of `kpush check`. One with `matchLabels` cannot, as those
 /// pods have no label that it could name.
-pub async fn cover_the_test(fleet: &impl ClusterReader, master: HostId) -> Result<bool> {
+pub async fn may_select_check_pods(fleet: &impl ClusterReader, master: HostId) -> Result<bool> {
     let policies = whole(fleet, master, |name| name.namespace.as_deref() == Some("kube-system")).await?;
     Ok(policies.values().any(|policy| policy.body["spec"]["podSelector"]["matchLabels"].is_null()))
 }
@@ -57,7 +57,15 @@ pub async fn ignored(
         let controller = api.objects.get(&ObjectName { kind, namespace, name: "kpush-policy".to_owned() });
         let problem =
             "no pod of kpush-policy is there to enforce NetworkPolicy; see `kpush plan`, and its pods in kube-system";
-        return controller.is_none_or(|controller| controller.down).then(|| problem.to_owned());
+        let Some(controller) = controller.filter(|controller| !controller.down) else {
+            return Some(problem.to_owned());
+        };
+        // A node that is not Ready is reported by itself.
+        let nodes = api.nodes.values().filter(|node| node.ready).count() as u64;
+        let pods = controller.body["status"]["numberReady"].as_u64().filter(|pods| *pods < nodes)?;
+        return Some(format!(
+            "only {pods} of {nodes} nodes enforce NetworkPolicy; see `kubectl -n kube-system get pods -o wide -l k8s-app=kpush-policy`"
+        ));
     }
     let policies = match list(fleet, master).await {
         Ok(policies) => policies,

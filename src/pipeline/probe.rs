@@ -4,6 +4,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
+use time::OffsetDateTime;
 use tokio::time::Instant;
 
 use super::distrust;
@@ -12,12 +13,12 @@ use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{ByHost, Host, HostId, Inventory, Role};
-use crate::pki::expiry::ROTATED_PATH;
+use crate::pki::expiry::{self, ROTATED_PATH};
 use crate::pki::keys::Keys;
 use crate::plan::operations::backups;
 use crate::plan::{Scope, preflight};
 use crate::playbook::release::Release;
-use crate::playbook::{Ensure, Playbook, TOKENS_PATH, Unit, supplied};
+use crate::playbook::{Ensure, Playbook, TOKENS_PATH, supplied};
 use crate::probe::cluster::ClusterState;
 use crate::probe::health::Check;
 use crate::probe::{
@@ -28,7 +29,7 @@ use crate::project::Project;
 use crate::state::history::{self, Side};
 use crate::state::record::Record;
 use crate::state::stored::{EPOCH_PROOF_PATH, StoredState, TRACES, record_on};
-use crate::state::{backup_secrets, encryption};
+use crate::state::{Member, backup_secrets, encryption};
 
 /// Whether the probe runs the `check` of each command in the user's playbooks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -176,6 +177,12 @@ impl ProbeResults {
         })
     }
 
+    /// Warnings about the authorities and certificates that expire soon.
+    pub fn expiry_warnings(&self, members: &[Member<'_>], now: OffsetDateTime) -> Vec<String> {
+        let hosts = members.iter().filter_map(|member| Some((member.name.as_str(), member.state?)));
+        self.stored.keys.as_ref().map(|keys| expiry::warnings(keys, hosts, now)).unwrap_or_default()
+    }
+
     /// Adds to `error`, as evidence, why up to ten hosts did not answer, since that is often its cause.
     pub fn with_causes(&self, error: Error) -> Error {
         self.silent.iter().take(10).fold(error, |error, (_, cause)| error.evidence(&cause.message))
@@ -286,10 +293,9 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         }
         request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
         // Drop-ins are checked only for units that kpush writes. The host's own units are the operator's to change.
-        let is_written =
-            |unit: &&Unit| playbook.files.iter().any(|file| file.path.ends_with(&format!("/system/{}", unit.name)));
-        request.drop_ins.extend(playbook.units.iter().filter(is_written).map(|unit| unit.name.clone()));
+        request.drop_ins.extend(playbook.defined_units().map(|unit| unit.name.clone()));
         request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
+        request.health.checks.extend(playbook.ensures(Ensure::PodRoutes).then_some(Check::Masquerades));
         if commands == Commands::Check {
             request.health.checks.extend(playbook.commands.iter().map(|command| Check::Command(command.check.clone())));
         }

@@ -172,7 +172,7 @@ impl<'a> Run<'a> {
 
     /// Renders the hosts' files and the manifests. Also returns a note for each token or password that is not
     /// available, and one if policies will not be enforced.
-    pub fn compile(
+    pub fn render(
         &self,
         decided: Option<&Decided>,
         resolved: &ResolvedArtifacts,
@@ -218,7 +218,7 @@ impl<'a> Run<'a> {
             record: self.target(decided),
             resolved: Some(Resolved { pki_files: &pki_files, builds: &resolved.builds, images: &resolved.images }),
         };
-        Ok((render::compile(&inputs, &selected.playbooks, &selected.manifests)?, notes))
+        Ok((render::render(&inputs, &selected.playbooks, &selected.manifests)?, notes))
     }
 
     /// Refuses a bundle that would leave a host to pull an image.

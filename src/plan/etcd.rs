@@ -81,7 +81,7 @@ pub fn admission(
         EtcdStatus::Member => return Ok(admission),
         EtcdStatus::Founder if run.restore.is_some() => {
             let reason = "every master has been stopped and has the new epoch".to_owned();
-            admission.before.push((HostAction::Data(DataAction::Plant).into(), reason));
+            admission.before.push((HostAction::Data(DataAction::InstallData).into(), reason));
             return Ok(admission);
         }
         EtcdStatus::Founder => {
@@ -173,8 +173,10 @@ fn bootstrap(record: &Record, state: &str, mut peers: Vec<(&str, String)>) -> (A
         "ETCD_INITIAL_CLUSTER={list}\nETCD_INITIAL_CLUSTER_STATE={state}\nETCD_INITIAL_CLUSTER_TOKEN={}\n",
         record.id
     );
-    let action =
-        HostAction::write_unseen(ETCD_BOOTSTRAP_PATH, Content { text: text.into(), visibility: Visibility::Generated });
+    let action = HostAction::write_without_diff(
+        ETCD_BOOTSTRAP_PATH,
+        Content { text: text.into(), visibility: Visibility::Generated },
+    );
     let names = Vec::from_iter(peers.iter().map(|(name, _)| *name)).join(", ");
     (action.into(), format!("for its first start, as one of {names}"))
 }

@@ -50,8 +50,8 @@ impl Graph {
     }
 
     /// How to get the data from before the latest upgrade, as a clause for an error.
-    pub fn way_back(&self) -> Option<String> {
-        self.record_writer.as_ref()?.record.way_back()
+    pub fn recovery_hint(&self) -> Option<String> {
+        self.record_writer.as_ref()?.record.recovery_hint()
     }
 
     /// Lets `how` revise the record after the current prerequisites, and adds that revision to the prerequisites.

@@ -25,12 +25,14 @@ use diff::{files, manifests, nodes, store, verify};
 use graph::Graph;
 use inputs::Stage;
 pub use inputs::{ClusterView, Drain, Edit, Eviction, Intent, Removal, Restarts, RunOptions, TargetHost};
-pub use model::effect::{AllowedLosses, Effect, Flag, Loss};
+#[cfg(test)]
+pub use model::effect::Effect;
+pub use model::effect::{AllowedLosses, Flag, Loss};
 pub use model::scope::Scope;
 pub use model::step::*;
 pub use model::view::{PlanView, StepView};
 pub use network_check::{Depth, NetworkCheck, Policies, Prober};
-pub use operations::restore::{DataAction, RestoreSource, Source, Stretch};
+pub use operations::restore::{DataAction, RestoreSource, SnapshotReader, Source};
 use operations::{backups, removal, restore};
 use record::RecordWriter;
 use rollout::{Work, taints};

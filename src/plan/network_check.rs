@@ -18,7 +18,7 @@ use crate::playbook::Phase;
 const EVERY_PAIR: usize = 8;
 const NEIGHBOURS: usize = 3;
 /// A network that has only just started may take this long to carry packets.
-const SETTLING: Duration = Duration::from_secs(60);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A check of the pod network, made with test pods that contact each other.
 #[derive(Clone, Debug)]
@@ -31,6 +31,9 @@ pub struct NetworkCheck {
     /// How long a failing test is retried.
     pub timeout: Duration,
     pub depth: Depth,
+    pub policies: Policies,
+    /// Whether each node must also have a ready pod of the policy controller that kpush installs.
+    pub needs_policy_pod: bool,
 }
 
 /// How much the network check tests.
@@ -43,7 +46,6 @@ pub enum Depth {
         masters: Vec<Prober>,
         /// Whether kpush has set the network up to masquerade pods' traffic, which is then tested too.
         masquerades: bool,
-        policies: Policies,
         /// A DNS name to look up, and the address that it must resolve to.
         dns: Option<(String, Ipv4Addr)>,
     },
@@ -88,7 +90,7 @@ impl NetworkCheck {
             _ => format!("a firewall that blocks {} between the nodes", ports.join(" or ")),
         };
         let image = inventory.images.check.clone().unwrap_or_else(|| DEFAULT_CHECK.to_owned());
-        Self { nodes, image, cause, timeout, depth }
+        Self { nodes, image, cause, timeout, depth, policies: Policies::Nothing, needs_policy_pod: false }
     }
 
     /// The pairs of test pods, as indexes into `nodes`: the first of each pair contacts the second.
@@ -113,7 +115,12 @@ pub fn add(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph) {
         old.into_iter().filter(|name| cluster.node(name).is_some_and(|node| node.ready)).collect();
     let witnesses: BTreeSet<&HostName> = ready.first().into_iter().chain(ready.last()).collect();
     let nodes = new.iter().chain(witnesses).cloned().collect();
-    let test = Action::NetworkCheck(NetworkCheck::new(cluster.inventory, nodes, SETTLING, Depth::Pods));
+    let needs_policy_pod = record_writer.record.images.policy.is_some();
+    // A cluster that is already running may have policies that deny everything in kube-system.
+    let may_enforce = needs_policy_pod || !cluster.inventory.network.wants_policy();
+    let policies = if may_enforce && cluster.observed.api.is_some() { Policies::LetThrough } else { Policies::Nothing };
+    let basic = NetworkCheck::new(cluster.inventory, nodes, RETRY_TIMEOUT, Depth::Pods);
+    let test = Action::NetworkCheck(NetworkCheck { policies, needs_policy_pod, ..basic });
     let step = Step::new("network", Phase::Network, test, "Ready nodes can still have a dead network");
     let needs = (0..graph.plan.turns.len()).collect();
     let id = graph.plan.push(Turn { needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });

@@ -62,6 +62,13 @@ pub struct Playbook {
 pub const NODE_ROLLOUT: &str = "node";
 
 impl Playbook {
+    /// The units whose unit files the playbook writes, as opposed to those that come with the host.
+    pub fn defined_units(&self) -> impl Iterator<Item = &Unit> {
+        self.units
+            .iter()
+            .filter(|unit| self.files.iter().any(|file| file.path.ends_with(&format!("/system/{}", unit.name))))
+    }
+
     pub fn rollout(&self) -> &str {
         self.rollout.as_deref().unwrap_or(&self.name)
     }

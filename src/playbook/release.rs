@@ -103,7 +103,7 @@ impl Release {
     }
 
     /// A warning for a minor that came out after this kpush.
-    pub fn novelty(&self) -> Option<String> {
+    pub fn too_new_warning(&self) -> Option<String> {
         let minor = self.minor;
         (minor > NEWEST)
             .then(|| format!("Kubernetes 1.{minor} is newer than this kpush, which treats it as 1.{NEWEST}"))
@@ -132,7 +132,7 @@ mod tests {
 
     #[test]
     fn a_minor_is_named_when_it_is_too_new_or_out_of_support() {
-        assert_eq!([NEWEST, NEWEST + 1].map(|minor| release(minor).novelty().is_some()), [false, true]);
+        assert_eq!([NEWEST, NEWEST + 1].map(|minor| release(minor).too_new_warning().is_some()), [false, true]);
         let has_ended = |minor, month| release(minor).end_of_support(Date::from_calendar_date(2026, month, 1).unwrap());
         assert!(has_ended(34, Month::October).or(has_ended(NEWEST + 1, Month::December)).is_none());
         assert!(has_ended(34, Month::November).and(has_ended(16, Month::January)).is_some());

@@ -8,7 +8,7 @@ use serde_json::Value;
 
 use super::READ_SH;
 use super::objects::{self, KINDS, Objects, PLAYBOOK_LABEL};
-use super::search::Surroundings;
+use super::search::RelatedObjects;
 use super::sections::Sections;
 use crate::inventory::{HostId, Taint};
 
@@ -46,7 +46,7 @@ pub struct EtcdMember {
 pub struct Api {
     pub nodes: BTreeMap<String, Node>,
     pub objects: Objects,
-    pub around: Surroundings,
+    pub around: RelatedObjects,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -177,7 +177,7 @@ impl ClusterState {
                 .map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)))
                 .collect(),
             objects: objects::own(&objects).collect(),
-            around: Surroundings::default(),
+            around: RelatedObjects::default(),
         });
         let errors = items(&status[0]["Status"]["errors"]).iter().filter_map(Value::as_str);
         let alarms = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned())).collect();

@@ -69,6 +69,10 @@ pub struct Conditions {
     /// The namespaces in which an existing containerd runs something, such as Docker's `moby`. Read only before the
     /// host is a node.
     pub containerd_users: BTreeSet<String>,
+    /// Before the host is a node: the drop-ins that turn off containerd's CRI plugin.
+    pub containerd_without_cri: BTreeSet<String>,
+    /// Before kpush has installed etcd: what some other etcd has left in /var/lib/etcd.
+    pub foreign_etcd_data: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -139,6 +143,8 @@ impl Conditions {
                 .map(|(key, folder)| (key.to_owned(), folder.to_owned()))
                 .collect(),
             containerd_users: all("containerd-user").map(str::to_owned).collect(),
+            containerd_without_cri: all("containerd-without-cri").map(str::to_owned).collect(),
+            foreign_etcd_data: all("etcd-data").map(str::to_owned).collect(),
             read_only: sections.lines("read-only").map(str::to_owned).collect(),
         }
     }

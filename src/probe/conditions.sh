@@ -16,7 +16,8 @@ show_conditions() {
   if [ -e /sys/class/net/cni0 ] && [ ! -e "$STATE/stamps/kubelet.json" ]; then
     echo "bridge $(ip -o -4 address show dev cni0 2>/dev/null)"
   fi
-  [ -e "$STATE/stamps/kubelet.json" ] || show_containerd /etc/containerd/config.toml /run/containerd
+  [ -e "$STATE/stamps/kubelet.json" ] || show_containerd /etc/containerd /run/containerd
+  [ -e "$STATE/stamps/etcd.json" ] || show_foreign_etcd_data /var/lib/etcd
   if [ -e /sys/fs/cgroup/cgroup.controllers ]; then
     read -r value </sys/fs/cgroup/cgroup.controllers && echo "controllers $value"
   else
@@ -32,9 +33,24 @@ show_conditions() {
   show_firewall /etc
 }
 
-# show_containerd CONFIG STATE: prints where an existing containerd keeps its data, and which namespaces use it.
+# show_foreign_etcd_data FOLDER: the entries that no etcd of kpush's has made, such as the `default` of Debian's etcd.
+show_foreign_etcd_data() {
+  for name in "$1"/*; do
+    case ${name##*/} in '*' | lost+found | member | restore | removed-* | superseded-*) continue ;; esac
+    printf 'etcd-data %s\n' "$name"
+  done
+}
+
+# show_containerd ETC STATE: for a containerd that is already installed, where it keeps its data, which of its
+# drop-ins turn off the plugin that the kubelet talks to, and who has containers in it.
 show_containerd() {
-  [ ! -f "$1" ] || sed -nE -e '/^\s*\[/q' -e "s/^\s*(root|state)\s*=\s*[\"']([^\"']+).*/containerd-folder \1 \2/p" "$1"
+  [ ! -f "$1/config.toml" ] ||
+    sed -nE -e '/^\s*\[/q' -e "s/^\s*(root|state)\s*=\s*[\"']([^\"']+).*/containerd-folder \1 \2/p" "$1/config.toml"
+  for name in "$1"/conf.d/*.toml; do
+    if [ -f "$name" ] && sed 's/#.*//' "$name" | tr -d '\n' | grep -qE "disabled_plugins\s*=\s*\[[^]]*[\"'.]cri[\"'.]"; then
+      printf 'containerd-without-cri %s\n' "$name"
+    fi
+  done
   for name in "$2"/io.containerd.runtime.v2.task/*/*; do
     [ ! -d "$name" ] || { name=${name%/*} && printf 'containerd-user %s\n' "${name##*/}"; }
   done

@@ -6,8 +6,41 @@ use super::sections::Sections;
 pub const DROP_INS_SH: &str = include_str!("drop_ins.sh");
 
 /// The prefixes of the settings that decide which program a unit runs, and with what.
-const STARTING: [&str; 8] =
-    ["Exec", "Environment", "User", "Group", "Root", "WorkingDirectory", "Bind", "TemporaryFileSystem"];
+const STARTING: &[&str] = &[
+    "Assert",
+    "Bind",
+    "Capability",
+    "Condition",
+    "Delegate",
+    "Environment",
+    "Exec",
+    "Group",
+    "KillMode",
+    "Root",
+    "TemporaryFileSystem",
+    "Type",
+    "User",
+    "WorkingDirectory",
+];
+
+/// The settings that put a program in a sandbox, where a kubelet or a runtime starts and then cannot run pods.
+/// They count only when turned on: in a container, every service gets a drop-in that turns them off.
+const CONFINING: &[&str] = &[
+    "Device",
+    "DynamicUser",
+    "IPAddress",
+    "Inaccessible",
+    "Mount",
+    "NetworkNamespace",
+    "NoExec",
+    "NoNewPrivileges",
+    "Private",
+    "ProcSubset",
+    "Protect",
+    "ReadOnly",
+    "Restrict",
+    "SystemCall",
+];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DropIn {
@@ -22,8 +55,9 @@ pub fn parse(sections: &Sections<'_>) -> Vec<DropIn> {
     for line in sections.lines("drop-ins") {
         if let Some((unit, path)) = line.strip_prefix("file ").and_then(|rest| rest.split_once(' ')) {
             found.push(DropIn { unit: unit.to_owned(), path: path.to_owned(), changes_start: false });
-        } else if let (Some(key), Some(last)) = (line.strip_prefix("sets "), found.last_mut()) {
-            last.changes_start |= STARTING.iter().any(|start| key.trim().starts_with(start));
+        } else if let (Some((how, key)), Some(last)) = (line.split_once(' '), found.last_mut()) {
+            let is_among = |starts: &[&str]| starts.iter().any(|start| key.trim().starts_with(start));
+            last.changes_start |= is_among(STARTING) || (how == "sets" && is_among(CONFINING));
         }
     }
     found
@@ -43,6 +77,8 @@ mod tests {
         for (path, text) in [
             ("etc/systemd/system/kube-proxy.service.d/a b.conf", "[Service]\n  ExecStart = /bin/other --token=secret"),
             ("run/systemd/system/kube-.service.d/limits.conf", "[Service]\n# ExecStart=\nLimitNOFILE=9\n"),
+            ("run/systemd/system/service.d/open.conf", "[Service]\nProtectHome = no\r\nProcSubset=all\nReadOnlyPaths="),
+            ("run/systemd/system/service.d/sandbox.conf", "[Service]\nProtectSystem=strict\n"),
             ("usr/lib/systemd/system/service.d/all.conf", "[Service]\nEnvironment=A=secret\n"),
             ("etc/systemd/system/kube-proxy.service.d/ignored.conf.bak", "[Service]\nUser=x\n"),
             ("etc/systemd/system/kubelet.service.d/other.conf", "[Service]\nUser=x\n"),
@@ -56,6 +92,15 @@ mod tests {
         assert!(!String::from_utf8_lossy(&output).contains("secret"));
         let found = parse(&Sections::new(&output));
         let names = Vec::from_iter(found.iter().map(|it| (it.path.rsplit('/').next().unwrap(), it.changes_start)));
-        assert_eq!(names, [("a b.conf", true), ("limits.conf", false), ("all.conf", true)]);
+        assert_eq!(
+            names,
+            [
+                ("a b.conf", true),
+                ("open.conf", false),
+                ("sandbox.conf", true),
+                ("limits.conf", false),
+                ("all.conf", true)
+            ]
+        );
     }
 }

@@ -15,8 +15,10 @@ show_drop_ins() {
         for path in "$root/$folder/$name.d/"*.conf; do
           [ -f "$path" ] || continue
           printf 'file %s %s\n' "$unit" "$path"
-          while IFS='=' read -r key _ || [ -n "$key" ]; do
-            case $key in *[![:alpha:][:blank:]]*) ;; *) printf 'sets %s\n' "$key" ;; esac
+          while IFS='=' read -r key value || [ -n "$key" ]; do
+            value=${value#"${value%%[![:space:]]*}"}
+            case ${value%%[[:space:]]*} in '' | no | false | off | 0 | default | all) how=clears ;; *) how=sets ;; esac
+            case $key in *[![:alpha:][:blank:]]*) ;; *) printf '%s %s\n' $how "$key" ;; esac
             key=''
           done <"$path"
         done

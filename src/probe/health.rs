@@ -23,6 +23,8 @@ pub enum Check {
     Balancer,
     KubeProxy,
     Docker,
+    /// The firewall has the rule that gives pods' outgoing traffic the node's address.
+    Masquerades,
     /// No update is waiting for a reboot.
     NeedsNoReboot,
     Http(String),
@@ -72,6 +74,7 @@ impl Check {
             Self::Balancer => "check_balancer".to_owned(),
             Self::KubeProxy => "check_kube_proxy".to_owned(),
             Self::Docker => "check_docker".to_owned(),
+            Self::Masquerades => "check_masquerades".to_owned(),
             Self::NeedsNoReboot => "check_needs_no_reboot".to_owned(),
             Self::Http(url) => format!("check_http {}", quote(url)),
             Self::Cri { socket, version } => format!("check_cri {} {version}", quote(socket)),
@@ -93,6 +96,7 @@ impl fmt::Display for Check {
             Self::Balancer => f.write_str("the API through this host's balancer"),
             Self::KubeProxy => f.write_str("kube-proxy's health"),
             Self::Docker => f.write_str("Docker's health"),
+            Self::Masquerades => f.write_str("the rule that masquerades pods' traffic"),
             Self::NeedsNoReboot => f.write_str("the host's updates"),
             Self::Http(url) | Self::Serves(url) => f.write_str(&url::hidden(url)),
             Self::Follows { kubelet, .. } => write!(f, "the epoch of the kubelet at {kubelet}"),

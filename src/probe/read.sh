@@ -4,7 +4,7 @@
 STATE=/var/lib/kpush
 PKI=/etc/kubernetes/pki
 LEASE=/run/kpush/lease
-TURN=/run/kpush.lock
+WRITE_LOCK=/run/kpush.lock
 
 # Use kpush's own client certificate, which lasts as long as the authority, or the admin's on a master that lacks it.
 CLIENT=$PKI/kpush
@@ -86,7 +86,7 @@ read_lease() {
 # Succeeds if a run is writing or uploading now. Its heartbeat queues behind that work, so the work itself must count as
 # a sign of life.
 is_writing() {
-  [ ! -e "$TURN" ] || flock -n -E 75 "$TURN" true 2>/dev/null
+  [ ! -e "$WRITE_LOCK" ] || flock -n -E 75 "$WRITE_LOCK" true 2>/dev/null
   [ $? != 75 ] || return 0
   for written in $(stat -c %Y "$STATE"/store/.upload.* 2>/dev/null); do
     [ $(($(date +%s) - written)) -ge 60 ] || return 0
@@ -362,6 +362,11 @@ check_needs_no_reboot() {
   if command -v dnf >/dev/null; then timeout 100 dnf needs-restarting -r; fi
 }
 
+# An operator may have replaced the script with one that does not masquerade, and then no rule is expected.
+check_masquerades() {
+  ! grep -qs MASQUERADE /usr/local/libexec/kpush/routes.sh || iptables -w 5 -t nat -S POSTROUTING | grep -q 'kpush.* MASQUERADE'
+}
+
 check_command() { (umask 022 && timeout 60 sh -c "$1"); }
 
 # show_node SERVER NAME: prints the Node and its Lease, fetched with the kubelet's own credentials and API address.
@@ -388,5 +393,5 @@ etcd_client() {
     --cert $PKI/etcd/healthcheck-client.crt --key $PKI/etcd/healthcheck-client.key "$@"
 }
 
-# whose_fault STATUS: call it after kubectl has failed. Exits with STATUS if the API server is unwell, or else with 1.
-whose_fault() { if check_api_server /healthz >&2; then exit 1; else exit "$1"; fi; }
+# exit_if_api_down STATUS: call it after kubectl has failed. Exits with STATUS if the API server is unwell, or else with 1.
+exit_if_api_down() { if check_api_server /healthz >&2; then exit 1; else exit "$1"; fi; }

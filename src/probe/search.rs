@@ -26,11 +26,11 @@ pub enum Search {
 
 /// The other objects in the cluster that applying or pruning kpush's own could affect.
 #[derive(Clone, Debug, Default)]
-pub struct Surroundings {
+pub struct RelatedObjects {
     /// The kinds that could not be read. An object of one that was not found may still exist.
     pub unread: BTreeSet<String>,
     /// The objects that have the name of one in a manifest, and are not kpush's.
-    pub namesakes: Objects,
+    pub same_named: Objects,
     /// The objects that hold data, and those through which another may own them.
     pub dependents: Objects,
     /// The NetworkPolicies that would block DNS once CoreDNS has its manifest's port.
@@ -88,7 +88,7 @@ pub fn is_owned_by(object: &Value, owner: &str) -> bool {
     items(&object["metadata"]["ownerReferences"]).iter().any(|reference| reference["uid"] == owner)
 }
 
-impl Surroundings {
+impl RelatedObjects {
     /// Whether the API names anybody but kpush as a writer of this object's data.
     pub fn others_wrote_to(&self, name: &ObjectName) -> bool {
         let writers = self.dependents.get(name).map(|object| items(&object.body["metadata"]["managedFields"]));
@@ -124,7 +124,7 @@ mod tests {
             \n@@list-1\n\t\t\t\t\t\t\t \n";
         let dependents = Search::Owners(BTreeSet::new()).parse(output.as_bytes()).unwrap();
         assert_eq!(dependents.len(), 3);
-        let around = Surroundings { dependents, ..Surroundings::default() };
+        let around = RelatedObjects { dependents, ..RelatedObjects::default() };
         let owned = around.data_of(&Object::from_json(&json!({ "metadata": { "uid": "cron" } })));
         assert_eq!(Vec::from_iter(owned.iter().map(ToString::to_string)), ["PersistentVolumeClaim shop/dump"]);
     }
@@ -136,7 +136,7 @@ mod tests {
             v1\tConfigMap\tshop\tshared\t2\t\t\tkpush kubectl-edit \n\
             v1\tConfigMap\tshop\tempty\t3\t\t\t \n";
         let dependents = Search::Owners(BTreeSet::new()).parse(output.as_bytes()).unwrap();
-        let around = Surroundings { dependents, ..Surroundings::default() };
+        let around = RelatedObjects { dependents, ..RelatedObjects::default() };
         let found = around.dependents.keys().map(|name| (name.name.as_str(), around.others_wrote_to(name)));
         assert_eq!(Vec::from_iter(found), [("empty", false), ("ours", false), ("shared", true)]);
     }

@@ -83,11 +83,28 @@ fn real_listeners_are_found_until_their_playbook_has_a_stamp() {
 
 #[test]
 fn a_containerd_that_is_there_already_is_read_for_its_folders_and_its_users() {
-    let config = r#"printf '%s\n' '#state = "/x"' ' root="/srv/my data" # moved' '[plugins.a]' 'state = "/y"' >config"#;
+    let config =
+        r#"printf '%s\n' '#state = "/x"' ' root="/srv/my data" # moved' '[plugins.a]' 'state = "/y"' >config.toml"#;
     let tasks = "mkdir -p io.containerd.runtime.v2.task/moby/one io.containerd.runtime.v2.task/idle";
-    let seen = conditions(&sh(&format!("{config}\n{tasks}\nsection conditions; show_containerd config .")));
+    let seen = conditions(&sh(&format!("{config}\n{tasks}\nsection conditions; show_containerd . .")));
     assert_eq!(Vec::from_iter(seen.containerd_folders), [("root".to_owned(), "/srv/my data".to_owned())]);
     assert_eq!(Vec::from_iter(seen.containerd_users), ["moby"]);
+}
+
+#[test]
+fn drop_ins_that_turn_off_containerds_cri_plugin_are_found() {
+    let seen = conditions(&sh(r#"mkdir conf.d
+        echo 'disabled_plugins = ["cri"]' >conf.d/a.toml
+        printf '%s\n' 'disabled_plugins = [' ' "zfs",' " 'io.containerd.grpc.v1.cri'," ']' >conf.d/b.toml
+        printf '%s\n' '# disabled_plugins = ["cri"]' 'disabled_plugins = []' '[plugins."io.containerd.cri.v1"]' >conf.d/c.toml
+        section conditions; show_containerd . ."#));
+    assert_eq!(Vec::from_iter(seen.containerd_without_cri), ["./conf.d/a.toml", "./conf.d/b.toml"]);
+}
+
+#[test]
+fn another_etcds_data_is_told_from_kpushs_own() {
+    let seen = conditions(&sh("mkdir default lost+found removed-1; section conditions; show_foreign_etcd_data ."));
+    assert_eq!(Vec::from_iter(seen.foreign_etcd_data), ["./default"]);
 }
 
 /// The test writes files in each firewall's real format, and replaces the firewalls' programs with stand-ins.

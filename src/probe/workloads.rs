@@ -160,7 +160,11 @@ fn covers(budget: &Value, pod: &Value) -> bool {
 fn all_hold(expressions: &Value, labels: &Value) -> bool {
     items(expressions).iter().all(|expression| {
         let label = &labels[text(&expression["key"])];
+        let number = |value: &Value| value.as_str()?.parse::<i64>().ok();
+        let numbers = number(label).zip(number(&expression["values"][0]));
         match expression["operator"].as_str() {
+            Some("Gt") => numbers.is_some_and(|(label, limit)| label > limit),
+            Some("Lt") => numbers.is_some_and(|(label, limit)| label < limit),
             Some("In") => items(&expression["values"]).contains(label),
             Some("NotIn") => !items(&expression["values"]).contains(label),
             Some("DoesNotExist") => label.is_null(),
@@ -174,6 +178,15 @@ mod tests {
     use std::process::Command;
 
     use super::*;
+
+    #[test]
+    fn a_volumes_affinity_can_compare_numbers() {
+        let holds = |operator: &str, rack: &str| {
+            all_hold(&json!([{ "key": "rack", "operator": operator, "values": ["9"] }]), &json!({ "rack": rack }))
+        };
+        assert!(holds("Gt", "10") && holds("Lt", "8"));
+        assert!(!holds("Gt", "9") && !holds("Lt", "10") && !holds("Lt", "none"));
+    }
 
     #[test]
     fn only_the_named_nodes_pods_are_listed_and_in_pages() {

@@ -126,10 +126,11 @@ impl Project {
     }
 
     /// This project with extra hosts for this run only. They are not in what `save` writes.
-    pub fn with_guests(&self, guests: &[Newcomers]) -> Result<Self> {
+    pub fn with_unlisted(&self, unlisted: &[Newcomers]) -> Result<Self> {
         let label = self.file.display().to_string();
-        let listed = |file: Vec<u8>, guest| inventory::with_hosts(&file, &label, guest).map(|(file, _)| file);
-        let file = guests.iter().try_fold(self.original.clone(), listed)?;
+        let listed =
+            |file: Vec<u8>, unlisted_entry| inventory::with_hosts(&file, &label, unlisted_entry).map(|(file, _)| file);
+        let file = unlisted.iter().try_fold(self.original.clone(), listed)?;
         Ok(Self { edit: self.edit.clone(), ..self.edited(Edit::HostsAdded, file)? })
     }
 
@@ -223,7 +224,7 @@ impl Project {
         if Release::of(version).generation == Generation::Legacy {
             notes.push(format!("Kubernetes {version} is long out of support and gets no security fixes"));
         }
-        notes.extend(Release::of(version).novelty());
+        notes.extend(Release::of(version).too_new_warning());
         if !gets_crictl(&self.inventory) && !self.inventory.artifacts.contains_key("crictl") {
             notes.push(
                 "crictl is left out, as this folder has no source for it; under [artifacts], `crictl = {}` downloads \

@@ -21,7 +21,7 @@ use crate::state::Member;
 use crate::text::Text;
 
 /// The template variables that have a value only when the cluster's record is at hand.
-pub const CLUSTER_VALUES: [&str; 2] = ["pod_ranges", "images"];
+pub const CLUSTER_VALUES: [&str; 3] = ["pod_ranges", "images", "removed"];
 
 type Values = BTreeMap<&'static str, Value>;
 

@@ -21,7 +21,7 @@ pub struct Manifest {
 }
 
 /// Renders each playbook's manifests. A playbook whose manifest has not been fetched, as when offline, is left out.
-pub fn compile(inputs: &Inputs<'_>, playbooks: &[&Playbook], context: &Context) -> Result<Vec<Manifest>> {
+pub fn render(inputs: &Inputs<'_>, playbooks: &[&Playbook], context: &Context) -> Result<Vec<Manifest>> {
     let at_hand = |playbook: &&&Playbook| playbook.fetched.iter().all(|name| inputs.documents.contains_key(name));
     let (mut manifests, mut errors) = (Vec::new(), Vec::new());
     for playbook in playbooks.iter().filter(at_hand) {

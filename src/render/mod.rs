@@ -82,7 +82,7 @@ pub struct Rendered {
 }
 
 /// Renders each host's `playbooks`, and the cluster's `manifests`. A host that did not answer is left out.
-pub fn compile(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
+pub fn render(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
     limits::with_room(|| render_all(inputs, playbooks, manifests))?
 }
 
@@ -108,7 +108,7 @@ fn render_all(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests:
         }
         rendered.hosts.insert(member.name.clone(), all);
     }
-    match manifest::compile(inputs, manifests, &shared) {
+    match manifest::render(inputs, manifests, &shared) {
         Ok(manifests) => rendered.manifests = manifests,
         Err(error) => errors.push(error),
     }

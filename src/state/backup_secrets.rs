@@ -22,7 +22,7 @@ pub struct BackupSecrets {
 /// Leaves out the content, which is all secret.
 impl fmt::Debug for BackupSecrets {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("Carried")
+        f.write_str("BackupSecrets")
     }
 }
 

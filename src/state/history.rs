@@ -154,13 +154,13 @@ impl Side {
 }
 
 /// The sides that no other has left behind.
-fn etcd_status(sides: &[Side]) -> Vec<&Side> {
+fn contending(sides: &[Side]) -> Vec<&Side> {
     sides.iter().filter(|side| !sides.iter().any(|other| side.was_left_behind_by(other))).collect()
 }
 
 /// The sides between which the operator must choose. There are none, or at least two.
 pub fn rivals(sides: &[Side]) -> Vec<&Side> {
-    Some(etcd_status(sides)).filter(|etcd_status| etcd_status.len() > 1).unwrap_or_default()
+    Some(contending(sides)).filter(|contending| contending.len() > 1).unwrap_or_default()
 }
 
 pub fn disagreement(rivals: &[&Side]) -> Error {
@@ -178,7 +178,7 @@ pub fn choose<'a>(
     is_discarded: impl Fn(&str) -> bool,
     newcomers: &BTreeSet<HostId>,
 ) -> Result<Option<(&'a Side, Vec<&'a Side>)>> {
-    let rivals = etcd_status(sides);
+    let rivals = contending(sides);
     let is_new = |side: &Side| side.hosts.ids().all(|id| newcomers.contains(&id));
     let (given_up, kept): (Vec<&Side>, Vec<&Side>) =
         rivals.iter().partition(|side| rivals.len() > 1 && side.hosts.values().any(|name| is_discarded(name)));

@@ -168,7 +168,7 @@ impl Record {
     }
 
     /// How to get the data from before the latest upgrade, as a clause for an error.
-    pub fn way_back(&self) -> Option<String> {
+    pub fn recovery_hint(&self) -> Option<String> {
         self.snapshot.as_ref().map(|name| match name.contains(':') {
             true => format!("etcd's snapshot from before the upgrade is {name}"),
             false => format!("with the old version in the inventory, `kpush restore --from-master {name}` goes back"),

@@ -70,7 +70,7 @@ impl Ui {
     }
 
     /// Takes the progress display down, before anything else is printed.
-    fn decide(&self) {
+    fn clear_progress(&self) {
         self.live.iter().for_each(|live| live.clear());
     }
 
@@ -82,7 +82,7 @@ impl Ui {
             #[serde(flatten)]
             value: &'a T,
         }
-        self.decide();
+        self.clear_progress();
         let output = match self.format {
             Format::Text => text(),
             Format::Json => {
@@ -102,14 +102,14 @@ impl Ui {
 
     /// Says something to a person, on standard error.
     pub fn tell(&self, text: &str) {
-        self.decide();
+        self.clear_progress();
         if self.format == Format::Text {
             say(text.trim_end());
         }
     }
 
     pub fn error(&self, error: &Error) {
-        self.decide();
+        self.clear_progress();
         let error = &without_url_secrets(error);
         if self.format == Format::Json {
             let _ = self.result(&serde_json::json!({ "error": error }), String::new);

@@ -10,7 +10,7 @@ use semver::Version;
 use serde::Serialize;
 use time::OffsetDateTime;
 
-use super::certs;
+use crate::components::network::routes;
 use crate::components::versions;
 use crate::error::Result;
 use crate::event::Events;
@@ -20,7 +20,7 @@ use crate::pipeline::{Commands, ProbeResults, policies};
 use crate::pki::expiry;
 use crate::plan::Scope;
 use crate::playbook::release::Release;
-use crate::playbook::{Playbook, supplied};
+use crate::playbook::{Origin, Playbook, supplied};
 use crate::probe::HostState;
 use crate::probe::cluster::{ClusterState, JOINING_TAINT};
 use crate::probe::drop_ins::DropIn;
@@ -97,7 +97,7 @@ pub async fn of(
     let (_, record) = probed.existing()?;
     let members = identify(&project.inventory, &probed.states, Some(record))?;
     let selected = project.select(scope, &members)?;
-    let mut warnings = certs::warnings(probed, &members, now);
+    let mut warnings = probed.expiry_warnings(&members, now);
     if record.restoring.is_some() {
         warnings.push("a restore has not finished; run `kpush restore FILE` again".to_owned());
     }
@@ -155,6 +155,10 @@ pub async fn of(
             // them.
             for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {
                 status.add(&project.inventory, record, playbook, state);
+                if let Some(member) = members.get(&id).filter(|_| state.stamps.contains_key(&playbook.name)) {
+                    status.problems.extend(routes::missing(playbook, record, &member.name, state));
+                    status.problems.extend(lost_sysctls(playbook, state));
+                }
             }
             let foreign = state.foreign_drop_ins(&project.playbooks[id]).filter(|drop_in| drop_in.changes_start);
             status.problems.extend(foreign.map(|DropIn { unit, path, .. }| {
@@ -198,6 +202,16 @@ pub fn spread(hosts: &[HostStatus], artifact: &str) -> BTreeMap<String, Vec<Stri
         versions.into_iter().for_each(|version| spread.entry(version.clone()).or_default().push(host.name.clone()));
     }
     spread
+}
+
+/// The built-in playbooks set only the kernel settings that pods cannot do without, so losing one is a fault.
+fn lost_sysctls(playbook: &Playbook, state: &HostState) -> Vec<String> {
+    let wanted = playbook.sysctls.iter().filter(|_| playbook.origin == Origin::BuiltIn);
+    let problem = |(key, value): (&String, &String)| {
+        let live = state.sysctls.get(key).filter(|live| *live != value)?;
+        Some(format!("{key} is {live}, and pods need {value}"))
+    };
+    wanted.filter_map(problem).collect()
 }
 
 impl HostStatus {

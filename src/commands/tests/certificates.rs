@@ -9,7 +9,7 @@ use crate::commands::certs::{self, Listing};
 use crate::commands::status::{self, Status};
 use crate::event::Events;
 use crate::host::simulated::Simulated;
-use crate::pipeline::membership::Silence;
+use crate::pipeline::membership::IfUnreachable;
 use crate::pki::expiry::ROTATED_PATH;
 use crate::plan::Scope;
 use crate::ui;
@@ -161,7 +161,7 @@ async fn a_removed_node_is_refused_by_name_until_it_is_taken_back() {
     let mut fixture = Fixture::new(1, 2).installed().await;
     let refused =
         |fixture: &Fixture| object(fixture, "ValidatingAdmissionPolicy", "kpush-removed-nodes").contains("w2");
-    let (remove, inventory) = (Command::Remove(vec!["w2".to_owned()], Silence::Refuse), fixture.inventory());
+    let (remove, inventory) = (Command::Remove(vec!["w2".to_owned()], IfUnreachable::Refuse), fixture.inventory());
     let readmit = up_with(|options| options.overrides.readmitted = ["w2".parse().unwrap()].into());
     for back in [Command::Add(vec!["w2=198.51.100.22".to_owned()]), readmit] {
         fixture.run(&remove).await;
@@ -187,7 +187,7 @@ async fn on_a_legacy_release_a_removed_node_loses_its_right_to_renew() {
         ["system:node:w1", "system:node:w2", "system:nodes"].map(|subject| binding.contains(subject))
     };
     assert_eq!(may_renew(&fixture), [true, true, false]);
-    fixture.run(&Command::Remove(vec!["w2".to_owned()], Silence::Refuse)).await;
+    fixture.run(&Command::Remove(vec!["w2".to_owned()], IfUnreachable::Refuse)).await;
     assert_eq!(may_renew(&fixture), [true, false, false]);
 }
 

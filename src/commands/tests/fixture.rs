@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::event::Events;
 use crate::host::simulated::{Simulated, World};
 use crate::inventory::{Group, Newcomers};
-use crate::pipeline::membership::{self, Silence};
+use crate::pipeline::membership::{self, IfUnreachable};
 use crate::pipeline::{self, Options, Prepared};
 use crate::plan::{Flag, Intent, Plan, Restarts, Scope};
 use crate::probe::RECORD_PATH;
@@ -43,7 +43,7 @@ pub enum Command {
     /// `add-node`, with each host as `NAME=ADDRESS`: masters if the first name starts with `m`, or else in the pool
     /// `web`.
     Add(Vec<String>),
-    Remove(Vec<String>, Silence),
+    Remove(Vec<String>, IfUnreachable),
     /// Another command, with a flag that agrees to a loss.
     With(Box<Command>, Flag, &'static str),
 }
@@ -200,7 +200,7 @@ impl Fixture {
         granted.into_iter().for_each(|(flag, name)| options.allowed.grant(flag, [name]));
         let fleet = Simulated::connect(&mut self.world, &project.inventory);
         if let Command::Remove(..) = command {
-            membership::check_guests(&inventory, &project, &fleet, &events).await?;
+            membership::check_unlisted(&inventory, &project, &fleet, &events).await?;
         }
         let prepared = pipeline::prepare(&project, &fleet, &options, self.today, &events).await?;
         Ok((project, prepared))

@@ -216,7 +216,7 @@ async fn a_worker_that_lies_stops_no_run_and_steers_none() {
 async fn a_master_that_was_removed_as_dead_comes_back_with_no_flag() {
     let mut fixture = Fixture::new(3, 1).installed().await;
     fixture.world.host("m3").on = false;
-    fixture.run(&Command::Remove(vec!["m3".into()], crate::pipeline::membership::Silence::Dead)).await;
+    fixture.run(&Command::Remove(vec!["m3".into()], crate::pipeline::membership::IfUnreachable::Dead)).await;
     fixture.world.host("m3").on = true;
     fixture.world.departing.clear();
     fixture.run(&Command::Add(vec!["m3=198.51.100.13".into()])).await;

@@ -12,7 +12,7 @@ use crate::commands::restore;
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::simulated::{CRASHES, Simulated};
-use crate::pipeline::membership::Silence;
+use crate::pipeline::membership::IfUnreachable;
 use crate::plan::operations::backups::INDEX_PATH;
 use crate::plan::{Action, Flag, Source};
 
@@ -152,7 +152,7 @@ async fn a_backup_outlives_every_master_that_took_it() {
     let first = back_up(&mut fixture).await;
     fixture.run(&first).await;
     fixture.run(&Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
-    fixture.run(&Remove(vec!["m1".into()], Silence::Refuse)).await;
+    fixture.run(&Remove(vec!["m1".into()], IfUnreachable::Refuse)).await;
     assert_eq!(["m1", "m2", "m3"].map(|master| names_on(&mut fixture, master).len()), [0, 1, 1]);
     restore(&mut fixture, "before-restore-1").await;
     assert!(has(&fixture, "after"));

@@ -9,7 +9,7 @@ use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use super::fixture::{Command, Fixture, up, up_with, up_within};
 use super::kills::kill_everywhere;
 use crate::host::simulated::Machine;
-use crate::pipeline::membership::Silence;
+use crate::pipeline::membership::IfUnreachable;
 use crate::probe::Lease;
 use crate::probe::workloads::Pod;
 use crate::ui::{self, Detail};
@@ -23,7 +23,7 @@ fn add(names: &[&str]) -> Command {
 }
 
 fn remove(names: &[&str]) -> Command {
-    Command::Remove(names.iter().map(|name| name.to_string()).collect(), Silence::Refuse)
+    Command::Remove(names.iter().map(|name| name.to_string()).collect(), IfUnreachable::Refuse)
 }
 
 fn reinstall(fixture: &mut Fixture, name: &str) {
@@ -172,7 +172,7 @@ async fn happen(fixture: &mut Fixture, (what, number, kill_after): (u8, usize, u
     let exists = fixture.world.machines.values().any(|machine| machine.facts.hostname == name);
     let command = match what {
         0..=2 => add(&[&name]),
-        3 | 4 => Command::Remove(vec![name.clone()], Silence::Dead),
+        3 | 4 => Command::Remove(vec![name.clone()], IfUnreachable::Dead),
         5 if exists => {
             // A host that was removed while dead must never return with its disk.
             let listed = fixture.inventory().contains(&name);
@@ -245,7 +245,7 @@ async fn removing_a_dead_master_lets_a_reinstalled_one_join() {
     fixture.world.host("m3").on = false;
     reinstall(&mut fixture, "m1");
     assert!(fixture.refusal(&up()).await.starts_with("error: m1: it cannot join etcd while the member m3 is down"));
-    fixture.run(&Command::Remove(vec!["m3".into()], Silence::Dead)).await;
+    fixture.run(&Command::Remove(vec!["m3".into()], IfUnreachable::Dead)).await;
     assert_eq!(voters(&fixture), ["m1", "m2", "m4", "m5"]);
     fixture.assert_converged().await;
 }
@@ -273,7 +273,7 @@ async fn a_host_that_was_deleted_from_the_inventory_is_drained_if_it_is_still_th
     let mut fixture = Fixture::new(1, 3).installed().await;
     fixture.replace("  \"w2=198.51.100.22\",\n  \"w3=198.51.100.23\",\n", "");
     let (inventory, remove) =
-        (fixture.inventory(), |name: &str| Command::Remove(vec![name.to_owned()], Silence::Refuse));
+        (fixture.inventory(), |name: &str| Command::Remove(vec![name.to_owned()], IfUnreachable::Refuse));
     fixture.run(&remove("198.51.100.22")).await;
     assert!(fixture.did("drain").len() == 1 && fixture.record().removed.iter().any(|name| name.as_str() == "w2"));
     assert!(fixture.world.host("w2").process("kubelet.service").is_none());

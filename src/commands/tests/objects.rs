@@ -67,13 +67,13 @@ fn revert() -> Command {
 }
 
 /// The runs that `watch` makes, without and with `--converge-all`.
-fn bystanders() -> [Command; 2] {
+fn converge_flags() -> [Command; 2] {
     [Restarts::Deferred, Restarts::Allowed]
         .map(|restarts| up_with(|options| (options.restarts, options.without_flag) = (restarts, WithoutFlag::LeftOut)))
 }
 
 async fn assert_only_reported(fixture: &mut Fixture) {
-    for command in bystanders() {
+    for command in converge_flags() {
         let plan = fixture.plan(&command).await;
         assert!(plan.notes.iter().any(|note| note.starts_with("shop ")), "{:?}", plan.notes);
         assert!(plan.steps().all(|step| step.playbook == "record"));
@@ -441,7 +441,7 @@ async fn no_mistake_in_a_secret_shows_its_value() {
 #[tokio::test(start_paused = true)]
 async fn coredns_that_is_scaled_to_nothing_is_mended_by_any_run() {
     let mut fixture = Fixture::new(1, 0).installed().await;
-    for command in bystanders().into_iter().chain([up()]) {
+    for command in converge_flags().into_iter().chain([up()]) {
         let deployment = fixture.world.api.objects.iter_mut().find(|(name, _)| name.kind == "Deployment.apps");
         deployment.unwrap().1.body["spec"]["replicas"] = json!(0);
         fixture.world.log.clear();

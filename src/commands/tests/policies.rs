@@ -73,6 +73,22 @@ async fn a_cluster_that_runs_without_must_ask_and_is_degraded_by_a_policy_until_
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_node_without_its_policy_pod_fails_the_join_and_shows_in_status() {
+    let mut fixture = Fixture::new(1, 1).installed().await;
+    fixture.world.faults.lacks_the_policy_image = Some("w2".to_owned());
+    let outcome = fixture.attempt(&Command::Add(vec!["w2=198.51.100.22".to_owned()])).await;
+    assert!(format!("{outcome:?}").contains("on w2: ImagePullBackOff"), "{outcome:?}");
+    assert!(fixture.problems().await[0].contains("has not passed its test"));
+    fixture.world.faults.lacks_the_policy_image = None;
+    fixture.converge().await;
+
+    let controller =
+        fixture.world.api.objects.iter_mut().find(|(name, _)| name.runs_pods() && name.name == "kpush-policy");
+    controller.unwrap().1.body["status"] = json!({ "numberReady": 2 });
+    assert!(fixture.problems().await[0].contains("only 2 of 3 nodes enforce"));
+}
+
+#[tokio::test(start_paused = true)]
 async fn dns_moves_to_port_53_only_when_no_policy_would_block_it() {
     // A user's template stands in for that of kpush's first release, which had CoreDNS on port 1053.
     let fixture = Fixture::new(1, 1);

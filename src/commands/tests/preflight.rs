@@ -8,7 +8,7 @@ use super::fixture::{Command, Fixture, up, up_within};
 use crate::error::Error;
 use crate::event::{Event, Events};
 use crate::host::simulated::{Machine, Simulated};
-use crate::pipeline::membership::Silence;
+use crate::pipeline::membership::IfUnreachable;
 use crate::pipeline::{self, Options};
 use crate::probe::conditions::{Disk, Firewall, Listener, Port, SeLinux};
 use crate::probe::drop_ins::DropIn;
@@ -19,7 +19,7 @@ const GIB: u64 = 1 << 30;
 /// A fault: the inventory key that switches its check off, if there is one, and a function that gives a host the fault.
 type Fault = (&'static str, fn(&mut Machine));
 
-const FAULTS: [Fault; 26] = [
+const FAULTS: [Fault; 27] = [
     ("clock", |host| host.conditions.clock = host.conditions.clock.map(|time| time - 95)),
     ("memory", |host| host.facts.memory = Some(256)),
     ("disk", |host| host.conditions.disks = vec![disk(GIB / 2, 4 * GIB)]),
@@ -37,6 +37,7 @@ const FAULTS: [Fault; 26] = [
         host.conditions.containerd_folders = [("root".to_owned(), "/srv/containerd".to_owned())].into()
     }),
     ("leftovers", |host| host.conditions.containerd_users = ["k8s.io", "moby"].map(str::to_owned).into()),
+    ("leftovers", |host| host.conditions.containerd_without_cri = ["/etc/containerd/conf.d/a.toml".to_owned()].into()),
     ("kernel", |host| host.conditions.unloadable = ["br_netfilter".to_owned()].into()),
     ("kernel", |host| host.conditions.cgroup_controllers = ["cpu", "cpuset", "pids"].map(str::to_owned).into()),
     ("selinux", |host| host.conditions.selinux = SeLinux::ConfinesHaproxy),
@@ -217,7 +218,7 @@ async fn a_running_cluster_is_warned_and_stays_manageable_but_a_newcomer_is_refu
     FAULTS.iter().for_each(|(_, plant)| plant(fixture.world.host("w1")));
     fixture.append("[components.kubelet]\nflags = { v = 2 }");
     fixture.converge().await;
-    fixture.run(&Command::Remove(vec!["w1".to_owned()], Silence::Refuse)).await;
+    fixture.run(&Command::Remove(vec!["w1".to_owned()], IfUnreachable::Refuse)).await;
 
     let (inventory, add) = (fixture.inventory(), Command::Add(vec!["w1=198.51.100.21".to_owned()]));
     assert!(fixture.refusal(&add).await.contains("w1: it has 256 MiB of memory"));
@@ -283,4 +284,18 @@ async fn carriage_returns_in_a_users_files_never_reach_a_unit() {
     for name in ["a", "b"] {
         assert_eq!(fixture.world.host("m1").unit_file(&format!("{name}.service")).unwrap(), "[Service]\nUser=app\n");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_master_with_an_etcd_of_its_own_is_refused() {
+    let mut fixture = fixture(1, 0);
+    let host = fixture.world.host("m1");
+    host.write("/usr/lib/systemd/system/etcd.service", "[Service]\nExecStart=/usr/bin/etcd\n");
+    host.start("etcd.service", tokio::time::Instant::now()).unwrap();
+    host.conditions.foreign_etcd_data = ["/var/lib/etcd/default".to_owned()].into();
+    let refusal = fixture.refusal(&up()).await;
+    assert!(
+        refusal.contains("etcd.service is running") && refusal.contains("/var/lib/etcd/default is in"),
+        "{refusal}"
+    );
 }

@@ -26,7 +26,7 @@ fn on_masters(fixture: &mut Fixture, remove: &str) {
 }
 
 /// Gives a host's files the id of another cluster, which sorts after any real one.
-fn estrange(fixture: &mut Fixture, host: &str) {
+fn give_foreign_id(fixture: &mut Fixture, host: &str) {
     let id = fixture.record().id;
     fixture.world.host(host).files.values_mut().for_each(|file| file.text = file.text.replace(&id, "zzzz"));
 }
@@ -100,7 +100,7 @@ async fn of_an_inventory_that_does_not_fit_the_cluster() {
         ("a master with a new address", |fixture| {
             fixture.world.host("m3").facts.addresses = ["198.51.100.14".parse().unwrap()].into();
         }),
-        ("a master of another cluster", |fixture| estrange(fixture, "m3")),
+        ("a master of another cluster", |fixture| give_foreign_id(fixture, "m3")),
         ("a worker of another cluster", |fixture| {
             fixture.world.host("w1").write(MEMBERSHIP_PATH, r#"{"format":1,"id":"zzzz","cluster":"test","host":"w7"}"#);
             fixture.replace("w1=", "w7=");

@@ -125,7 +125,7 @@ async fn onto_other_names_other_addresses_and_another_number_of_masters() {
 async fn workers_that_came_and_went_since_the_backup_keep_their_ranges() {
     let mut fixture = Fixture::new(1, 3).installed().await;
     let restore = back_up(&mut fixture).await;
-    fixture.run(&Command::Remove(vec!["w2".into()], crate::pipeline::membership::Silence::Refuse)).await;
+    fixture.run(&Command::Remove(vec!["w2".into()], crate::pipeline::membership::IfUnreachable::Refuse)).await;
     for host in ["w9=198.51.100.29", "w8=198.51.100.28", "w7=198.51.100.27"] {
         fixture.run(&Command::Add(vec![host.into()])).await;
     }

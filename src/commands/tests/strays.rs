@@ -6,7 +6,7 @@ use serde_json::json;
 use super::fixture::{Command, Fixture, up_with};
 use super::restores::back_up;
 use crate::pipeline::Operation;
-use crate::pipeline::membership::Silence;
+use crate::pipeline::membership::IfUnreachable;
 use crate::plan::Flag;
 use crate::probe::workloads::Volume;
 
@@ -64,7 +64,7 @@ async fn a_reset_from_a_copy_with_one_of_productions_addresses_is_refused() {
 async fn a_host_whose_node_is_ready_is_not_dead() {
     let mut fixture = Fixture::new(1, 2).installed().await;
     fixture.world.host("w2").refusal = Some(crate::error::Error::unreachable("connection refused"));
-    let remove = Command::Remove(vec!["w2".into()], Silence::Dead);
+    let remove = Command::Remove(vec!["w2".into()], IfUnreachable::Dead);
     assert_snapshot!(fixture.refusal(&remove).await);
     fixture.refusal(&remove.clone().with(Flag::Untrusted, "w1")).await;
     fixture.run(&remove.with(Flag::Untrusted, "w2")).await;
@@ -78,7 +78,7 @@ async fn a_volume_that_only_the_leaving_node_can_use_needs_its_flag() {
         let terms = vec![json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": nodes }] })];
         fixture.world.workloads.volumes.push(Volume { name: name.into(), claim: "shop/db".into(), terms });
     }
-    let remove = Command::Remove(vec!["w2".into()], Silence::Refuse);
+    let remove = Command::Remove(vec!["w2".into()], IfUnreachable::Refuse);
     assert_snapshot!(fixture.refusal(&remove).await);
     fixture.run(&remove.with(Flag::DeleteData, "PersistentVolume/local")).await;
     assert!(!fixture.world.api.nodes.contains_key("w2"));
@@ -88,7 +88,7 @@ async fn a_volume_that_only_the_leaving_node_can_use_needs_its_flag() {
 async fn a_readmission_that_could_not_lift_the_apis_refusal_is_refused() {
     let mut fixture = Fixture::new(1, 2).installed().await;
     let inventory = fixture.inventory();
-    fixture.run(&Command::Remove(vec!["w2".into()], Silence::Refuse)).await;
+    fixture.run(&Command::Remove(vec!["w2".into()], IfUnreachable::Refuse)).await;
     fixture.write("kpush.toml", inventory);
     let readmit = |limit: &[&str]| {
         up_with(|options| {

@@ -147,3 +147,20 @@ async fn a_part_done_upgrade_of_programs_that_no_unit_runs_is_not_healthy() {
     fixture.converge().await;
     assert_eq!(fixture.problems().await, [""; 0]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn lost_routes_masquerading_and_forwarding_show_in_status_until_up_mends_them() {
+    type Fault = fn(&mut crate::host::simulated::Machine);
+    let faults: [(&str, Fault); 3] = [
+        ("the route to m1's pods is missing", |host| host.facts.routes.clear()),
+        ("the rule that masquerades pods' traffic is missing", |host| host.masquerades = false),
+        ("ip_forward is 0", |host| drop(host.sysctls.insert("net.ipv4.ip_forward".to_owned(), "0".to_owned()))),
+    ];
+    let mut fixture = Fixture::new(1, 1).installed().await;
+    for (problem, plant) in faults {
+        plant(fixture.world.host("w1"));
+        assert!(fixture.problems().await[0].contains(problem));
+        fixture.converge().await;
+        assert!(fixture.problems().await.is_empty());
+    }
+}

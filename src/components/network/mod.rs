@@ -2,7 +2,7 @@
 
 mod calico;
 mod flannel;
-mod routes;
+pub mod routes;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;

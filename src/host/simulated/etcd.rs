@@ -200,7 +200,7 @@ impl World {
                 let data = machine.files.remove(ETCD_DATA_PATH);
                 machine.files.extend(data.map(|data| (aside, data)));
             }
-            DataAction::Plant => {
+            DataAction::InstallData => {
                 assert!(stopped && !machine.files.contains_key(ETCD_DATA_PATH), "{address} still has its old data");
                 let unpacked = machine.files.remove(UNPACKED).unwrap().text;
                 let [token, number, peers] = Vec::from_iter(unpacked.split(' '))[..] else { panic!("{unpacked}") };

@@ -50,6 +50,7 @@ pub struct Machine {
     /// The TCP ports on which it drops what other hosts send.
     pub dropped_ports: BTreeSet<u16>,
     pub package_lock_held: bool,
+    pub masquerades: bool,
     pub files: BTreeMap<String, File>,
     pub store: BTreeMap<Digest, String>,
     /// While the machine shares its store: the peers that may ask, and the artifacts that they may ask for.
@@ -92,6 +93,7 @@ impl Machine {
             refusal: None,
             dropped_ports: BTreeSet::new(),
             package_lock_held: false,
+            masquerades: false,
             files: BTreeMap::from([
                 ("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644)),
                 ("/etc/sysctl.conf".to_owned(), File::new("", 0o644)),
@@ -199,7 +201,7 @@ impl Machine {
 
     pub fn wipe(&mut self, remains: Remains) {
         let made: &[&str] = match remains {
-            Remains::Keys => &[KEYS_PATH, "/var/lib/kpush/snapshots/"],
+            Remains::Keys => &[KEYS_PATH, "/var/lib/kpush/snapshots/", "/var/lib/kpush/backups/"],
             Remains::Pods => &["/var/lib/kubelet/", KUBELET_JOINING_PATH],
             Remains::Network { .. } => return self.facts.routes.clear(),
             Remains::Etcd => &["/var/lib/etcd/", ETCD_BOOTSTRAP_PATH],
@@ -227,6 +229,7 @@ impl Machine {
 
     fn read_routes(&mut self, process: &Process) {
         let Some(table) = process.inputs.get("/etc/kubernetes/routes") else { return };
+        self.masquerades = true;
         self.facts.routes.retain(|route| route.to.prefix_len() != 24);
         self.facts.routes.extend(table.lines().map(|line| {
             let words: Vec<&str> = line.split(' ').collect();

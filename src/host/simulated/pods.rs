@@ -10,6 +10,7 @@ pub struct Faults {
     pub drops_large_packets: Option<String>,
     pub lacks_the_image: Option<String>,
     pub ignores_policies: bool,
+    pub lacks_the_policy_image: Option<String>,
     /// The masters whose API server is healthy, but whose kubectl fails.
     pub unobservant: Vec<String>,
     pub etcd_alarms: Vec<String>,
@@ -36,6 +37,13 @@ impl World {
                         false => Err("ContainerCreating".to_owned()),
                     };
                     answer.pods.insert(pod.clone(), state);
+                }
+            }
+            CheckStep::LookAtPolicyPods => {
+                for node in self.check_pods.values() {
+                    let lacks = self.faults.lacks_the_policy_image.as_ref() == Some(node);
+                    let state = if lacks { Err("ImagePullBackOff".to_owned()) } else { Ok(address(node)) };
+                    answer.policy_pods.insert(node.clone(), state);
                 }
             }
             CheckStep::Probe(probes) => {

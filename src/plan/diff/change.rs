@@ -245,7 +245,7 @@ impl Change {
             }
         }
         if acts || pending || owned != new {
-            seal.push(stamp(playbook, Some(Stamp::proven(new)), "the host has this generation"));
+            seal.push(stamp(playbook, Some(Stamp::proven(new)), "the host is up to date"));
         }
         if work.is_empty() && seal.is_empty() && change.gate.is_none() && etcd_status == EtcdStatus::Member {
             return Ok(None);

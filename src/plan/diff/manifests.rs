@@ -168,7 +168,7 @@ impl Why {
 /// The object `wanted` with the reason to apply it, or None if the cluster's copy needs no change.
 fn due<'a>(cluster: &ClusterView<'_>, restarts: Restarts, api: &'a Api, wanted: &'a Value) -> Option<Due<'a>> {
     let name = ObjectName::of(wanted);
-    let (own, foreign) = (name.find(&api.objects), name.find(&api.around.namesakes));
+    let (own, foreign) = (name.find(&api.objects), name.find(&api.around.same_named));
     // If the API could not be read, only a cluster that this run founds is known not to have the object.
     let has_past = cluster.decided.is_some_and(|decided| decided.record.founded || decided.record.restoring.is_some());
     let unread = cluster.observed.api.is_none() || api.around.unread.contains(&name.kind);

@@ -77,7 +77,7 @@ pub fn joining(
     (running && playbook.ensures(Ensure::Node) && !target.is_node()).then(|| {
         let taint = Taint { key: JOINING_TAINT.to_owned(), value: String::new(), effect: "NoSchedule".to_owned() };
         let text = format!("KPUSH_REGISTRATION={}\n", registration(target.member.host, &[taint]).join(" "));
-        let action = HostAction::write_unseen(
+        let action = HostAction::write_without_diff(
             KUBELET_JOINING_PATH,
             Content { text: text.into(), visibility: Visibility::Shown },
         );

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::change::Impact;
+use crate::components::network::routes;
 use crate::components::runtime::holds_containers;
 use crate::inventory::Inventory;
 use crate::plan::rollout::duty::{Duties, Duty};
@@ -96,32 +97,29 @@ fn refresh(
         && cluster.observed.api.is_some()
         && cluster.node(&target.member.name).is_none();
     let purged = playbook.ensures(Ensure::Node) && target.retiring.iter().any(holds_containers);
+    let never_worked = playbook.phase == Phase::Runtime
+        && stamp.is_some_and(|stamp| stamp.good().is_none())
+        && !is_well(&cluster.release, target, playbook);
     let restart = because(&unit.restarts_for)
         .or_else(|| stale_program.then(|| "it is running another program".to_owned()))
         .or_else(|| {
             (started_on.restart != unit.fingerprints.restart)
                 .then(|| "it was not started on its present files".to_owned())
         })
+        .or_else(|| never_worked.then(|| "it has not worked yet, and a drop-in may have been mended since".to_owned()))
         .or_else(|| purged.then(|| "it is stopped while the old runtime is emptied".to_owned()))
         .or_else(|| unregistered.then(|| "its Node is gone, and it registers only when it starts".to_owned()));
     let reload = because(&unit.reloads_for)
         .or_else(|| {
             (started_on.reload != unit.fingerprints.reload).then(|| "it has not read its present files".to_owned())
         })
-        .or_else(|| playbook.ensures(Ensure::PodRoutes).then(|| missing_route(cluster, target)).flatten());
+        .or_else(|| routes::missing(playbook, &cluster.decided?.after_removals, &target.member.name, target.state));
     match (restart, reload) {
         (Some(reason), _) => Some((Verb::Restart, reason)),
         (None, Some(reason)) if target.state.health.unit(&unit.name).is_active() => Some((Verb::Reload, reason)),
         // systemd refuses to reload a unit that is not active, as between two automatic restarts, so restart it.
         (None, reason) => reason.map(|reason| (Verb::Restart, reason)),
     }
-}
-
-fn missing_route(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Option<String> {
-    let live: BTreeSet<_> = target.state.facts.routes.iter().map(|route| (route.to, route.via)).collect();
-    let mut peers = cluster.decided?.after_removals.hosts.iter().filter(|(name, _)| **name != target.member.name);
-    let (name, _) = peers.find(|(_, peer)| !live.contains(&(peer.pod_range, Some(peer.node_ip))))?;
-    Some(format!("the route to {name}'s pods is missing"))
 }
 
 /// The actions that run those of the playbook's commands whose checks failed at the probe.

@@ -313,7 +313,7 @@ impl From<ApiAction> for Action {
 
 impl HostAction {
     /// Writes a file that is there only for a service's first start, and so has no diff.
-    pub fn write_unseen(path: &str, content: Content) -> Self {
+    pub fn write_without_diff(path: &str, content: Content) -> Self {
         Self::Write { path: path.to_owned(), content, mode: 0o644, owner: "root:root".to_owned(), diff: None }
     }
 }

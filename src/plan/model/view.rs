@@ -118,7 +118,7 @@ impl Action {
     }
 
     /// What the action does beyond its description, such as the digest of a file's content, for the plan's digest.
-    fn unspoken(&self) -> String {
+    fn digest_input(&self) -> String {
         match self {
             Self::Stage { blob, .. } => blob.digest.to_string(),
             Self::Host(HostAction::Install { digest, .. } | HostAction::LoadImage { digest, .. }) => digest.to_string(),
@@ -220,10 +220,20 @@ impl Plan {
         let mut hasher = Sha256::new_with_prefix(serde_json::json!(turns).to_string());
         for (view, step) in steps.iter().zip(self.steps()) {
             let StepView { turn, host, playbook, phase, action, target, reason, diff, effect, losses } = view;
-            let (diff, unspoken) = (diff.map(Text::digest), step.action.unspoken());
+            let (diff, digest_input) = (diff.map(Text::digest), step.action.digest_input());
             hasher.update(
                 serde_json::json!([
-                    turn, host, playbook, phase, action, target, reason, diff, unspoken, effect, losses
+                    turn,
+                    host,
+                    playbook,
+                    phase,
+                    action,
+                    target,
+                    reason,
+                    diff,
+                    digest_input,
+                    effect,
+                    losses
                 ])
                 .to_string(),
             );

@@ -148,10 +148,10 @@ pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&
     if stamped.iter().any(|(playbook, _)| duty::of(playbook, target).contains(&Duty::ApiServer)) {
         steps.push(step(Phase::Host, HostAction::Halt, "its clients must not wait for a server that has no etcd"));
     }
-    let (mut users, mut way_in) = (Vec::new(), Vec::new());
+    let (mut users, mut login_access) = (Vec::new(), Vec::new());
     for (playbook, stamp) in &stamped {
         let mut work = Change::retire(cluster, target, playbook, stamp).work;
-        way_in.extend(work.extract_if(.., |step| is_way_in(step)));
+        login_access.extend(work.extract_if(.., |step| is_way_in(step)));
         if playbook.origin == Origin::User { &mut users } else { &mut steps }.extend(work);
     }
 
@@ -162,7 +162,7 @@ pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&
         record.map_or((network.engine, network.pods), |record| (record.settings.engine, record.settings.pods));
     let node = had(|playbook| playbook.ensures(Ensure::Node));
     let remains = [
-        target.has(KEYS_PATH).then_some((Remains::Keys, "they must not outlast the way in")),
+        target.has(KEYS_PATH).then_some((Remains::Keys, "they must go while kpush can still log in")),
         node.then_some((Remains::Pods, "kpush's kubelet and kube-proxy made them")),
         (node || had(|playbook| playbook.phase == Phase::Network && playbook.origin != Origin::User))
             .then_some((Remains::Network { engine, pods }, "its interfaces, routes and rules, if kpush installed it")),
@@ -174,7 +174,7 @@ pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&
     steps.extend(remains.into_iter().flatten().map(wipe));
     steps.extend(users);
     let (units, files): (Vec<Step>, Vec<Step>) =
-        way_in.into_iter().partition(|step| matches!(step.action, Action::Host(HostAction::GiveBack(..))));
+        login_access.into_iter().partition(|step| matches!(step.action, Action::Host(HostAction::GiveBack(..))));
     steps.extend(files);
     steps.extend(units.first().map(|_| step(Phase::Host, HostAction::DaemonReload, "sshd's unit may have changed")));
     steps.extend(units);

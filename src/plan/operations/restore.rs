@@ -39,13 +39,13 @@ pub struct RestoreSource {
 #[derive(Clone, Debug)]
 pub enum Source {
     /// A backup file on the operator's machine.
-    File(Arc<dyn Stretch>),
+    File(Arc<dyn SnapshotReader>),
     /// The backup `name` on the master that is called `host` and has the id `id`.
     Master { id: HostId, host: String, name: String },
 }
 
 /// Reads byte ranges of the snapshot within a backup file, decrypted.
-pub trait Stretch: fmt::Debug + Send + Sync {
+pub trait SnapshotReader: fmt::Debug + Send + Sync {
     fn read(&self, from: u64, length: u64) -> io::Result<Vec<u8>>;
 }
 
@@ -78,7 +78,7 @@ pub enum DataAction {
     /// Moves the live data aside, whatever state it is in.
     Supersede,
     /// Makes what was unpacked the live data.
-    Plant,
+    InstallData,
 }
 
 impl DataAction {
@@ -90,7 +90,7 @@ impl DataAction {
             Self::Prune(name) => ("prune-backup", name),
             Self::Unpack { .. } => ("unpack", "etcd's snapshot"),
             Self::Supersede => ("set-aside", "any old etcd data"),
-            Self::Plant => ("plant", "the restored etcd data"),
+            Self::InstallData => ("plant", "the restored etcd data"),
         }
     }
 }
@@ -144,7 +144,7 @@ pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph
     keep_present(cluster, run, graph, restore, record);
     let sides = BTreeSet::from_iter(decided.given_up.values().map(|side| discarded(side)));
     let kept = record.restoring.as_ref().and_then(|restoring| restoring.kept.as_ref());
-    graph.note(match way_back(record) {
+    graph.note(match recovery_hint(record) {
         _ if matches!(&restore.source, Source::Master { name, .. } if Some(name) == kept) => {
             format!("the cluster goes back to {}, which undoes the restore that did not finish", restore.taken)
         }
@@ -164,14 +164,14 @@ pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph
 }
 
 /// The command that undoes the restore that is under way, if the masters had anything to keep.
-fn way_back(record: &Record) -> Option<String> {
+fn recovery_hint(record: &Record) -> Option<String> {
     Some(format!("`kpush restore --from-master {}`", record.restoring.as_ref()?.kept.as_ref()?))
 }
 
 /// Makes a failure name the command that undoes the restore, in each part that has no recovery of its own, from the
 /// first turn that stops something.
 pub fn name_way_back(record: &Record, plan: &mut Plan) {
-    let Some(command) = way_back(record) else { return };
+    let Some(command) = recovery_hint(record) else { return };
     let parts = plan.turns.iter_mut().skip_while(|turn| !turn.disrupts).flat_map(|turn| &mut turn.parts);
     for part in parts.filter(|part| matches!(part.on_failure, Recovery::None)) {
         part.on_failure = Recovery::Unsafe(format!("the restore has begun, and {command} undoes it"));
@@ -275,7 +275,7 @@ pub fn stop_superseded(
 
 /// Whether the work is for a service that is useless until it restarts, and so needs no budget: one whose watches are
 /// from before a restore, or whose peers refuse its certificate.
-pub fn is_void(cluster: &ClusterView<'_>, intent: Intent, work: &Work<'_>) -> bool {
+pub fn needs_no_budget(cluster: &ClusterView<'_>, intent: Intent, work: &Work<'_>) -> bool {
     let changing: BTreeSet<&String> = work.changes.iter().map(|change| &change.playbook.name).collect();
     let desired = work.target.desired.iter().filter(|desired| changing.contains(&desired.playbook.name));
     let mut reasons = desired.flat_map(|desired| &desired.files).filter_map(|file| file.renewed);

@@ -13,7 +13,7 @@ use crate::inventory::Concern;
 const AMONG_HOSTS: i64 = 30;
 /// The skew allowed between the operator's machine and the hosts, in seconds. The operator's clock only dates
 /// certificates, and those are valid from a day earlier.
-const FROM_THE_LAPTOP: i64 = 3600;
+const MAX_OPERATOR_SKEW: i64 = 3600;
 
 /// The least and the most seconds by which a clock may be ahead of the operator's.
 type Offset = RangeInclusive<i64>;
@@ -43,14 +43,14 @@ pub(super) fn findings(preflight: &Preflight<'_>) -> Vec<Finding> {
         return Vec::new();
     };
 
-    let examined = || clocks.iter().filter(|(checked, _)| checked.is_examined() && checked.minds(Concern::Clock));
+    let examined = || clocks.iter().filter(|(checked, _)| checked.is_examined() && checked.is_enabled(Concern::Clock));
     let hosts = examined().filter_map(|(checked, offset)| {
         let error = Error::failed(format!("its clock is {} {}'s", skew(offset, right, AMONG_HOSTS)?, witness.name()))
             .help("keep it in time with chrony or systemd-timesyncd");
         checked.concern(Concern::Clock, checked.weight(), error)
     });
     let weight = examined().map(|(checked, _)| checked.weight()).min();
-    let laptop = skew(&(0..=0), right, FROM_THE_LAPTOP).zip(weight).map(|(skew, weight)| Finding {
+    let laptop = skew(&(0..=0), right, MAX_OPERATOR_SKEW).zip(weight).map(|(skew, weight)| Finding {
         place: None,
         weight,
         concern: Some(Concern::Clock),

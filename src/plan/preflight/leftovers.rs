@@ -5,14 +5,16 @@ use super::{CheckedHost, Finding, Preflight};
 use crate::components::{network, runtime};
 use crate::error::Error;
 use crate::inventory::Concern;
-use crate::names::{command_line, quote};
+use crate::names::quote;
+use crate::playbook::{Ensure, Origin, Phase};
 use crate::probe::drop_ins::DropIn;
 
 const CNI_FOLDER: &str = "/etc/cni/net.d/";
 
 pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let errors = [drop_ins(checked), cni_files(preflight, checked), bridge(preflight, checked), masked(checked)];
-    let errors = errors.into_iter().flatten().chain(read_only(checked)).chain(runtimes(preflight, checked));
+    let errors = errors.into_iter().flatten().chain(running_services(checked)).chain(etcd_data(checked));
+    let errors = errors.chain(read_only(checked)).chain(runtimes(preflight, checked));
     errors.filter_map(|error| checked.concern(Concern::Leftovers, checked.weight(), error)).collect()
 }
 
@@ -60,8 +62,10 @@ fn bridge(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> {
 fn masked(checked: &CheckedHost<'_>) -> Vec<Error> {
     let names = checked.playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| &unit.name);
     let error = |name: &String| {
-        Error::failed(format!("{name} is masked"))
-            .help(format!("run `{}` on it", command_line(["systemctl", "unmask", name])))
+        Error::failed(format!("{name} is masked")).help(format!(
+            "run `{}` on it",
+            format_args!("systemctl unmask {0}; systemctl unmask --runtime {0}", quote(name))
+        ))
     };
     names.filter(|name| checked.state.health.units.get(*name).is_some_and(|unit| unit.masked)).map(error).collect()
 }
@@ -76,4 +80,28 @@ fn runtimes(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Error> 
     let of_playbook =
         |name| runtime::all().flat_map(move |it| it.conflicts(name, preflight.inventory, checked.host, checked.state));
     checked.playbooks.iter().flat_map(|playbook| of_playbook(&playbook.name)).collect()
+}
+
+/// Finds services that run under a name which kpush is about to give to its own, such as a distribution's etcd.
+/// A container runtime is meant to be taken over, and `runtimes` checks that doing so is safe.
+fn running_services(checked: &CheckedHost<'_>) -> Vec<Error> {
+    let new = checked.playbooks.iter().filter(|playbook| {
+        playbook.origin != Origin::User
+            && playbook.phase != Phase::Runtime
+            && !checked.state.stamps.contains_key(&playbook.name)
+    });
+    let names = new.flat_map(|playbook| playbook.defined_units()).map(|unit| &unit.name);
+    let error = |name: &String| {
+        Error::failed(format!("{name} is running, and kpush would replace it with its own"))
+            .help(format!("if nothing needs it, run `systemctl disable --now {}` on it", quote(name)))
+    };
+    names.filter(|name| checked.is_joining() && checked.state.health.unit(name).is_active()).map(error).collect()
+}
+
+fn etcd_data(checked: &CheckedHost<'_>) -> Vec<Error> {
+    let error = |path: &String| {
+        Error::failed(format!("{path} is in the folder that kpush's etcd will use"))
+            .help(format!("stop whatever uses it, and run `mv {} /root` on it", quote(path)))
+    };
+    checked.state.conditions.foreign_etcd_data.iter().filter(|_| checked.gets(Ensure::EtcdMember)).map(error).collect()
 }

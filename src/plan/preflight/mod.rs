@@ -76,11 +76,11 @@ impl CheckedHost<'_> {
 
     /// A finding that the inventory can switch off, or None if it has switched `concern` off for this host.
     fn concern(&self, concern: Concern, weight: Weight, error: Error) -> Option<Finding> {
-        self.minds(concern).then(|| Finding { concern: Some(concern), ..self.finding(weight, error) })
+        self.is_enabled(concern).then(|| Finding { concern: Some(concern), ..self.finding(weight, error) })
     }
 
     /// Whether the inventory leaves the check of `concern` on for this host.
-    fn minds(&self, concern: Concern) -> bool {
+    fn is_enabled(&self, concern: Concern) -> bool {
         self.host.preflight.get(&concern) != Some(&false)
     }
 }

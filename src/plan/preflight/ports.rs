@@ -111,7 +111,7 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
     let joins = |place: usize, what: Ensure| checked_hosts[place].is_joining() && checked_hosts[place].gets(what);
     let mut dials = BTreeSet::new();
     let mut add = |from: usize, to: usize, port: u16| {
-        let heeded = from != to && [from, to].iter().all(|end| checked_hosts[*end].minds(Concern::Firewall));
+        let heeded = from != to && [from, to].iter().all(|end| checked_hosts[*end].is_enabled(Concern::Firewall));
         let member = checked_hosts[to].member.filter(|_| heeded);
         dials.extend(member.map(|member| Dial { from, to, address: SocketAddrV4::new(member.node_ip, port) }));
     };

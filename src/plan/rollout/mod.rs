@@ -41,7 +41,7 @@ struct Risks {
 }
 
 /// By duty, the hosts that this rollout or an earlier one brings up.
-type Mending = BTreeMap<Duty, BTreeSet<HostName>>;
+type Repairs = BTreeMap<Duty, BTreeSet<HostName>>;
 
 impl Work<'_> {
     /// The playbook that a guard or a refusal names.
@@ -128,9 +128,9 @@ fn has_api(cluster: &ClusterView<'_>, graph: &Graph) -> bool {
         || graph.mended(Duty::ApiServer).next().is_some()
 }
 
-fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Mending {
+fn mending<'a>(graph: &Graph, all: impl Iterator<Item = &'a Work<'a>>) -> Repairs {
     let earlier = |duty: Duty| (duty, graph.mended(duty).cloned().collect());
-    let mut mending = Mending::from([Duty::Etcd, Duty::ApiServer, Duty::Node].map(earlier));
+    let mut mending = Repairs::from([Duty::Etcd, Duty::ApiServer, Duty::Node].map(earlier));
     for work in all {
         let of_units = work.changes.iter().flat_map(|change| change.duties.iter().copied());
         for duty in of_units.chain(work.runs_commands().then_some(Duty::Node)) {
@@ -162,8 +162,9 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
             && graph.mended(Duty::Etcd).next().is_none()
     };
     let serving = |work: &Work<'_>| {
-        let needs_no_budget =
-            (no_quorum && work.has(Duty::Etcd)) || replaced(work) || restore::is_void(cluster, run.intent, work);
+        let needs_no_budget = (no_quorum && work.has(Duty::Etcd))
+            || replaced(work)
+            || restore::needs_no_budget(cluster, run.intent, work);
         let disturbs = |change: &Change| change.impact != Impact::None || (change.resumes && change.gate.is_some());
         !needs_no_budget && work.changes.iter().any(disturbs)
     };
@@ -235,8 +236,8 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
         }
         let step = |(guard, reason)| stepper(work.lead())((Action::Guard(guard), reason));
         let guards: Vec<Step> = guards.into_iter().map(step).collect();
-        let no_way_back = no_way_back(cluster, graph, work, members_left);
-        let mut turn = turn::rolled(cluster, run.drain, work.target, &work.changes, guards, &risks.gated, no_way_back);
+        let why_no_undo = why_no_undo(cluster, graph, work, members_left);
+        let mut turn = turn::rolled(cluster, run.drain, work.target, &work.changes, guards, &risks.gated, why_no_undo);
         // Only the canary has to wait for the repairs, as every other host waits for the canary.
         if slot.is_canary && !(risks.guarded.is_empty() && risks.gated.is_empty()) {
             turn.follows.clone_from(&repairs);
@@ -327,7 +328,7 @@ fn masters_guards(
     graph: &mut Graph,
     work: &Work<'_>,
     guarded: &Duties,
-    mending: &Mending,
+    mending: &Repairs,
 ) -> Result<Vec<(Guard, String)>> {
     let what = match work.changes.iter().any(|change| change.stops) {
         true => work.lead().name.clone(),
@@ -413,7 +414,7 @@ pub fn masters_guard(
 }
 
 /// Why this host's turn cannot be undone, or None if it can. `members_left` counts etcd's members that go after it.
-fn no_way_back(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
+fn why_no_undo(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, members_left: usize) -> Option<String> {
     // etcd's storage version rises only when its last member has the new release.
     let names = [(KUBERNETES, work.has(Duty::ApiServer)), (ETCD, work.has(Duty::Etcd) && members_left == 0)];
     names.into_iter().filter(|(_, stores)| *stores).find_map(|(name, _)| changes_data(cluster, graph, work, name))
@@ -429,7 +430,7 @@ fn changes_data(cluster: &ClusterView<'_>, graph: &Graph, work: &Work<'_>, name:
     };
     let leaving = work.target.member.has_any_of(from) || work.changes.iter().any(|change| change.resumes);
     (leaving && changes_stored_data(name, from, to)).then(|| {
-        let snapshot = graph.way_back().map(|way| format!("; {way}")).unwrap_or_default();
+        let snapshot = graph.recovery_hint().map(|way| format!("; {way}")).unwrap_or_default();
         format!("{name} {} may already have changed the stored data{snapshot}", to.label())
     })
 }

@@ -48,7 +48,7 @@ pub fn needs_drain(changes: &[Change]) -> bool {
 }
 
 /// The turn for all of a serving host's changes in one rollout. The host must end up doing the duties in `gated`.
-/// `no_way_back` is the reason, if there is one, why the changes cannot be undone.
+/// `why_no_undo` is the reason, if there is one, why the changes cannot be undone.
 pub fn rolled(
     cluster: &ClusterView<'_>,
     drain: Drain,
@@ -56,7 +56,7 @@ pub fn rolled(
     changes: &[Change],
     guards: Vec<Step>,
     gated: &Duties,
-    no_way_back: Option<String>,
+    why_no_undo: Option<String>,
 ) -> Turn {
     let name = &target.member.name;
     let lead = &changes.iter().max_by_key(|change| (change.impact, !change.retires)).unwrap_or(&changes[0]).playbook;
@@ -92,7 +92,7 @@ pub fn rolled(
         let serving = change.impact == Impact::Serving && (change.stops || change.writes);
         (users_first && serving) || (change.good.is_some() && (serving || change.resumes || !change.swaps.is_empty()))
     });
-    let on_failure = match no_way_back {
+    let on_failure = match why_no_undo {
         Some(why) => Recovery::Unsafe(why),
         None if was_good => Recovery::Undo(back),
         None => Recovery::None,

@@ -21,15 +21,17 @@ fn enable(host: &Host, unit: &str, settings: &str) {
 /// networkd, iptables and Perl are real. cloud-init is a stand-in, and so is swap, which is a file in /run.
 pub fn a_hosts_habits_undo_nothing(site: &Site) {
     let [w1, w2] = ["w1", "w2"].map(|name| site.lab.host(name));
-    w1.sh("iptables -A FORWARD -s 192.0.2.1 -j DROP; iptables -A FORWARD -j REJECT");
+    w1.sh(
+        "iptables -A FORWARD -s 192.0.2.1 -j DROP; iptables -A FORWARD -m comment --comment 'the \"rest\"' -j REJECT",
+    );
     site.kpush("up --only host,routes").exits(0);
 
     let forward = "iptables -S FORWARD | awk 'NR > 1 { print $3, $NF }'";
-    let ahead_of_the_last = "-s DROP\n-s ACCEPT\n-d ACCEPT\n-j icmp-port-unreachable";
+    let ahead_of_the_last = "-s DROP\n-s ACCEPT\n-d ACCEPT\n-m icmp-port-unreachable";
     assert_eq!(w1.sh(forward), ahead_of_the_last);
     assert_eq!(w1.sh(&format!("systemctl reload kpush-routes; {forward}")), ahead_of_the_last);
     let overtaken = format!("iptables -I FORWARD -j DROP; systemctl reload kpush-routes; {forward}");
-    assert_eq!(w1.sh(&overtaken), "-s ACCEPT\n-d ACCEPT\n-j DROP\n-s DROP\n-j icmp-port-unreachable");
+    assert_eq!(w1.sh(&overtaken), "-s ACCEPT\n-d ACCEPT\n-j DROP\n-s DROP\n-m icmp-port-unreachable");
 
     // networkd manages no link here, so its log must tell whether it takes charge of the routes, as on w2 it does.
     w2.sh("rm /etc/systemd/networkd.conf.d/kpush.conf");
@@ -142,6 +144,12 @@ pub fn routes_heal_and_a_default_proxy_gets_no_traffic(site: &Site) {
         sysctl -q net.ipv4.ip_forward=0");
     assert!(sound.contains("via") && sound.contains("MASQUERADE"), "{sound}");
     wait::until_equal("the host has mended itself", &sound, || Ok(w1.sh(state)));
+
+    let state = "iptables -t nat -S OUTPUT | grep KUBE-SERVICES || true; cat /proc/sys/net/ipv4/conf/eth0/forwarding";
+    let sound = w1.sh(state);
+    w1.sh("iptables -t nat -F OUTPUT; echo 0 >/proc/sys/net/ipv4/conf/eth0/forwarding");
+    assert!(sound.contains("KUBE-SERVICES"), "{sound}");
+    wait::until_equal("Services and forwarding are back", &sound, || Ok(w1.sh(state)));
 
     m1.sh("systemctl set-environment HTTPS_PROXY=http://127.0.0.1:9");
     m1.restart_api_server();

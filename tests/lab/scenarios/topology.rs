@@ -72,7 +72,7 @@ pub fn root_needs_no_flags_and_the_node_keeps_its_images_and_some_room(site: &Si
         assert!(host.attempt(command).exits(1).stderr.contains("localhost:8080"), "{command}");
     }
     host.sh(
-        "kubectl config set-cluster other --server https://other.example; grep other ~/.kube/config; rm -r ~/.kube",
+        "kubectl -v 1 config set-cluster other --server https://other.example; grep other ~/.kube/config; rm -r ~/.kube",
     );
 
     let labels = host.sh("ctr --namespace k8s.io images list | grep ^kpush.test/");

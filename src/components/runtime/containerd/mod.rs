@@ -9,6 +9,7 @@ use semver::Version;
 use super::{ContainerRuntime, Endpoint};
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory};
+use crate::names::quote;
 use crate::playbook::release::{Generation, Release};
 use crate::playbook::supplied;
 use crate::probe::HostState;
@@ -64,19 +65,25 @@ impl ContainerRuntime for Containerd {
         }
         let (conditions, own) = (&state.conditions, host.components.get(NAME));
         let moved = FOLDERS.into_iter().filter_map(|(key, usual)| {
-        let wanted = own.and_then(|own| own.config.get(key)?.as_str()).unwrap_or(usual);
-        let folder = conditions.containerd_folders.get(key).filter(|folder| Path::new(folder) != Path::new(wanted))?;
-        let error = Error::failed(format!("its containerd has its {key} in {folder}, and would lose what is there"));
-        Some(error.help(format!("set `{key} = {folder:?}` under [components.containerd.config], or take it out of /etc/containerd/config.toml")))
-    });
+            let wanted = own.and_then(|own| own.config.get(key)?.as_str()).unwrap_or(usual);
+            let folder = conditions.containerd_folders.get(key).filter(|it| Path::new(it) != Path::new(wanted))?;
+            let message = format!("its containerd has its {key} in {folder}, and would lose what is there");
+            Some(Error::failed(message).help(format!(
+                "set `{key} = {folder:?}` under [components.containerd.config], or take it out of /etc/containerd/config.toml"
+            )))
+        });
+        let without_cri = conditions.containerd_without_cri.iter().map(|path| {
+            Error::failed(format!("{path} turns off the plugin of containerd that the kubelet talks to"))
+                .help(format!("take `cri` out of its `disabled_plugins`, or run `mv {} /root` on it", quote(path)))
+        });
         let is_replaced = supplied(inventory, NAME);
         let others = conditions.containerd_users.iter().filter(|name| is_replaced && *name != "k8s.io").map(|name| {
             let who = if name == "moby" { "Docker".to_owned() } else { format!("the namespace {name}") };
             Error::failed(format!(
                 "{who} has containers in its containerd, which kpush would replace with another release"
             ))
-            .help("stop them, or keep that containerd with `containerd = \"host\"` under [artifacts]")
+            .help("stop and remove them, or keep that containerd with `containerd = \"host\"` under [artifacts]")
         });
-        moved.chain(others).collect()
+        moved.chain(without_cri).chain(others).collect()
     }
 }
