@@ -290,7 +290,7 @@ async fn carriage_returns_in_a_users_files_never_reach_a_unit() {
 async fn a_master_with_an_etcd_of_its_own_is_refused() {
     let mut fixture = fixture(1, 0);
     let host = fixture.world.host("m1");
-    host.write("/usr/lib/systemd/system/etcd.service", "[Service]\nExecStart=/usr/bin/etcd\n");
+    host.write("/lib/systemd/system/etcd.service", "[Service]\nExecStart=/usr/bin/etcd\n");
     host.start("etcd.service", tokio::time::Instant::now()).unwrap();
     host.conditions.foreign_etcd_data = ["/var/lib/etcd/default".to_owned()].into();
     let refusal = fixture.refusal(&up()).await;
