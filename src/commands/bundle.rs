@@ -59,7 +59,7 @@ fn warnings(inventory: &Inventory, manifests: &[Manifest], images: &BTreeSet<Str
             warnings.insert(format!("{image} has the pull policy Always, so its pods will still ask the registry"));
         }
     }
-    if inventory.hosts.iter().any(|host| host.runtime != Runtime::Containerd) {
+    if inventory.hosts.iter().any(|host| host.runtime.image_store() == Runtime::Docker.image_store()) {
         let by_digest = images.iter().filter(|image| image.contains('@'));
         warnings.extend(by_digest.map(|image| format!("Docker does not find a loaded image by digest: {image}")));
     }

@@ -30,7 +30,8 @@ pub struct Playbook {
     /// The name of the playbook's rollout. Playbooks that share one take a single turn on a serving host, and are
     /// undone together.
     pub rollout: Option<String>,
-    /// Whether this playbook leaves out each path that another playbook has, and each artifact that the user's have.
+    /// Whether this built-in playbook yields to those that a user wrote before it existed. It then skips any path that
+    /// another playbook writes, and any artifact that one of the user's playbooks installs.
     #[serde(default)]
     pub gives_way: bool,
     #[serde(default)]

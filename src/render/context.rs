@@ -108,6 +108,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
             }),
         ),
         ("network", json!(network)),
+        ("allocates_node_cidrs", json!(network::of(network.engine).uses_node_cidrs())),
         ("vars", json!(inputs.inventory.vars)),
         ("release", json!(Release::of(&cluster.kubernetes))),
         ("etcd_minor", json!(inputs.version_of(ETCD).map_or(0, |version| version.minor))),

@@ -9,6 +9,7 @@ use serde_json::{Map, Value, json};
 
 use super::Inputs;
 use super::desired::configure;
+use crate::components::runtime;
 use crate::error::{Error, Result};
 use crate::inventory::{Credentials, Inventory, Proxy};
 use crate::playbook::RegistryFile;
@@ -52,7 +53,7 @@ pub fn render(file: &RegistryFile, text: &str, inputs: &Inputs<'_>, member: &Mem
 /// The login that `render` has written on a host: for this registry or, with none, for the proxy.
 pub fn login_on(state: &HostState, registry: Option<&str>) -> Option<Credentials> {
     let Some(registry) = registry else {
-        let file = ["containerd", "docker"].iter().find_map(|it| state.text(&format!("/etc/{it}/kpush-proxy.env")))?;
+        let file = runtime::image_stores().find_map(|it| state.text(&format!("/etc/{it}/kpush-proxy.env")))?;
         let (user, password) = file.split_once("://")?.1.lines().next()?.split_once('@')?.0.split_once(':')?;
         let plain = |text: &str| percent_decode_str(text).decode_utf8_lossy().into_owned();
         return Some(Credentials { user: plain(user), password: plain(password).into() });

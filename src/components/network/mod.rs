@@ -105,9 +105,14 @@ pub trait PodNetwork {
         None
     }
 
-    /// Whether kpush gives each node its pod range and its routes. If not, the controller manager allocates the ranges.
+    /// Whether kpush gives each node its pod range and its routes.
     fn is_routed_by_kpush(&self) -> bool {
         false
+    }
+
+    /// Whether the controller manager must allocate each Node's pod range.
+    fn uses_node_cidrs(&self) -> bool {
+        !self.is_routed_by_kpush()
     }
 
     /// Whether pods are attached to the bridge cni0, and their traffic leaves with the node's address.

@@ -25,9 +25,14 @@ pub fn all() -> impl Iterator<Item = &'static dyn ContainerRuntime> {
     RUNTIMES.into_iter().map(|(_, runtime)| runtime)
 }
 
+/// The daemons that hold images, each of which has a playbook and a folder in /etc of its name.
+pub fn image_stores() -> impl Iterator<Item = &'static str> {
+    RUNTIMES.into_iter().map(|(runtime, _)| runtime.image_store())
+}
+
 /// Whether this is the playbook of a daemon that holds containers, which must be removed before the daemon is.
 pub fn holds_containers(playbook: &Playbook) -> bool {
-    RUNTIMES.iter().any(|(runtime, _)| runtime.image_store() == playbook.name)
+    image_stores().any(|name| name == playbook.name)
 }
 
 /// Where the kubelet finds its runtime.

@@ -37,6 +37,11 @@ fn tls_files(settings: &inventory::Calico) -> impl Iterator<Item = (&'static str
 }
 
 impl PodNetwork for Calico {
+    /// Calico hands out pods' addresses from its own blocks.
+    fn uses_node_cidrs(&self) -> bool {
+        false
+    }
+
     fn defaults(&self) -> &'static [Row] {
         // Kubernetes 1.30 stays on Calico 3.31, because it refuses one of the CRDs of 3.32.
         &[(NAME, 0, &["3.14.2"]), (NAME, 30, &["3.31.7"]), (NAME, 31, &["3.32.1"])]
