@@ -27,8 +27,9 @@ use crate::probe::{
 };
 use crate::project::Project;
 use crate::state::history::{self, Side};
+use crate::state::other_installers::TRACES;
 use crate::state::record::Record;
-use crate::state::stored::{EPOCH_PROOF_PATH, StoredState, TRACES, record_on};
+use crate::state::stored::{EPOCH_PROOF_PATH, StoredState, record_on};
 use crate::state::{Member, backup_secrets, encryption};
 
 /// Whether the probe runs the `check` of each command in the user's playbooks.

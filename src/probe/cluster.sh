@@ -1,7 +1,8 @@
 # shellcheck shell=sh disable=SC2154
 # What a master says of the cluster; read.sh comes first.
 
-show_members() { section members && etcd_client member list -w json; }
+# etcdctl gives up on connecting after two seconds, which a busy master can take, so it gets a second try.
+show_members() { section members && { etcd_client member list -w json || etcd_client member list -w json; }; }
 
 show_leader() { section leader && etcd_client endpoint status -w json; }
 

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 
 use rcgen::KeyPair;
-use serde_json::json;
 use time::OffsetDateTime;
 
 use crate::components::apiserver::API_PORT;
@@ -15,6 +14,7 @@ use crate::pki::keys::Keys;
 use crate::pki::kubeconfig::kubeconfig;
 use crate::pki::leaf::Renewal;
 use crate::probe::{HostState, PKI_FOLDER, to_stored};
+use crate::state::encryption;
 use crate::state::record::{self, Membership, Record};
 
 /// The content of one key or certificate file. It has no `Debug`, so that it cannot end up in a message.
@@ -73,15 +73,7 @@ pub fn pki_files(
         }
         put("sa.pub".into(), KeyPair::from_pem(&keys.service_accounts)?.public_key_pem(), None);
         put("sa.key".into(), keys.service_accounts.clone(), None);
-        let encryption = json!({
-            "apiVersion": "apiserver.config.k8s.io/v1",
-            "kind": "EncryptionConfiguration",
-            "resources": [{
-                "resources": ["secrets"],
-                "providers": [{ "secretbox": { "keys": [{ "name": "key1", "secret": keys.encryption }] } }, { "identity": {} }],
-            }],
-        });
-        put("encryption.yaml".into(), to_stored(&encryption), None);
+        put(encryption::FILE.into(), encryption::first_file(&keys.encryption), None);
     }
     Ok(files)
 }

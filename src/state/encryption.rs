@@ -16,6 +16,18 @@ use crate::probe::to_stored;
 pub const FILE: &str = "encryption.yaml";
 pub const PATH: &str = "/etc/kubernetes/encryption.yaml";
 
+/// The file of a new cluster, which encrypts Secrets with `key`.
+pub fn first_file(key: &str) -> String {
+    to_stored(&json!({
+        "apiVersion": "apiserver.config.k8s.io/v1",
+        "kind": "EncryptionConfiguration",
+        "resources": [{
+            "resources": ["secrets"],
+            "providers": [{ "secretbox": { "keys": [{ "name": "key1", "secret": key }] } }, { "identity": {} }],
+        }],
+    }))
+}
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Config {
     #[serde(flatten)]

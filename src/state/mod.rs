@@ -4,6 +4,7 @@ pub mod backup_secrets;
 pub mod encryption;
 pub mod history;
 pub mod members;
+pub mod other_installers;
 pub mod record;
 pub mod secret_history;
 pub mod stored;

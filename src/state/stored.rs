@@ -5,23 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use x509_parser::pem::parse_x509_pem;
 
+use super::other_installers;
 use super::record::{self, Membership, Record};
 use crate::error::{Error, Result};
 use crate::inventory::{ByHost, HostId, Inventory, Role};
 use crate::pki::keys::{self, Keys};
 use crate::pki::leaf::is_signed_by;
-use crate::probe::{ETCD_DATA_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, read_stored};
-
-/// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
-pub const TRACES: [&str; 7] = [
-    "/etc/kubernetes/kubelet.conf",
-    "/etc/kubernetes/pki/ca.key",
-    ETCD_DATA_PATH,
-    "/var/lib/rancher/k3s/agent/etc",
-    "/var/lib/rancher/rke2/agent/etc",
-    "/var/lib/k0s/kubelet",
-    "/var/snap/microk8s/current",
-];
+use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, read_stored};
 
 /// The record and keys found on the masters that answered. Both are None for a cluster that does not exist yet.
 #[derive(Clone, Default)]
@@ -165,12 +155,7 @@ impl StoredState {
             })),
             // A host without a membership file is still kpush's if it has the keys or a kubelet stamp.
             None if state.files.contains_key(KEYS_PATH) || state.stamps.contains_key("kubelet") => Ok(()),
-            None => match TRACES.iter().find(|path| state.files.contains_key(**path)) {
-                Some(path) => Err(Error::failed("this host is part of a cluster that kpush did not install")
-                    .evidence(format!("found {path}"))
-                    .help("kpush does not adopt clusters: remove the other one, or reinstall the host")),
-                None => Ok(()),
-            },
+            None => other_installers::check(state),
         }
     }
 }

@@ -1,0 +1,23 @@
+//! Recognises a host of a cluster that another installer made, such as kubeadm or k3s, so that kpush leaves it alone.
+
+use crate::error::{Error, Result};
+use crate::probe::{ETCD_DATA_PATH, HostState};
+
+/// Files that only a cluster's member has. On a host that kpush does not know, they are another installer's.
+pub const TRACES: [&str; 7] = [
+    "/etc/kubernetes/kubelet.conf",
+    "/etc/kubernetes/pki/ca.key",
+    ETCD_DATA_PATH,
+    "/var/lib/rancher/k3s/agent/etc",
+    "/var/lib/rancher/rke2/agent/etc",
+    "/var/lib/k0s/kubelet",
+    "/var/snap/microk8s/current",
+];
+
+/// Refuses a host that has any of the traces. It must be one that kpush has never written to.
+pub fn check(state: &HostState) -> Result<()> {
+    let Some(path) = TRACES.iter().find(|path| state.files.contains_key(**path)) else { return Ok(()) };
+    Err(Error::failed("this host is part of a cluster that kpush did not install")
+        .evidence(format!("found {path}"))
+        .help("kpush does not adopt clusters: remove the other one, or reinstall the host"))
+}
