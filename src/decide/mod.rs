@@ -304,10 +304,11 @@ fn playbooks(record: &mut Record, library: &Library, overrides: &Overrides) -> R
     record.playbooks.retain(|name| !overrides.dropped_playbooks.contains(name));
     let users = library.playbooks.iter().filter(|playbook| playbook.origin == Origin::User);
     record.playbooks.extend(users.map(|playbook| playbook.name.clone()));
-    let missing = record.playbooks.iter().filter(|name| library.get(name).is_none());
+    // A removal leaves such a playbook as it is. It must go on, since `up` cannot drop one while a removal is unfinished.
+    let missing = record.playbooks.iter().filter(|name| library.get(name).is_none() && overrides.leaving.is_empty());
     Error::all(missing.map(|name| {
         Error::failed(format!("the cluster has the playbook {name}, which is not in playbooks/")).help(format!(
-            "if this checkout is stale, update it; to remove what the playbook installed, pass --drop-playbook {name}"
+            "if this checkout is stale, update it; to remove what the playbook installed, run `kpush up --drop-playbook {name}`"
         ))
     }))
 }

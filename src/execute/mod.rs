@@ -105,6 +105,10 @@ impl<F: Fleet> Executor<'_, F> {
         if let Some(last) = errors.last_mut().filter(|_| !ungated.is_empty()) {
             last.evidence.push(self.what_is_ungated(&ungated));
         }
+        let cordoned = Vec::from_iter(self.cordoned.take().iter().map(HostName::to_string));
+        if let Some(last) = errors.last_mut().filter(|_| !cordoned.is_empty()) {
+            last.evidence.push(format!("left cordoned: {}", cordoned.join(", ")));
+        }
         Error::all(errors)
     }
 

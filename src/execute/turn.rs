@@ -1,8 +1,8 @@
 //! Runs the steps of one turn, and its planned undo if they fail. An interrupt, or the loss of the lock, ends a turn
 //! before its next step. But a turn that has begun to change something in service runs to its end or its undo.
 
-use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -35,6 +35,8 @@ pub struct Executor<'a, F> {
     pub save_inventory: &'a dyn Fn() -> Result<()>,
     pub held_lock: &'a HeldLock<'a, F>,
     pub events: &'a Events,
+    /// The nodes that this run may have cordoned, and has not uncordoned or deleted since.
+    pub cordoned: RefCell<BTreeSet<HostName>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -244,7 +246,16 @@ impl<F: Fleet> Executor<'_, F> {
                     error = self.held_lock.loss_of(place) => Err(error),
                 }
             }
-            Action::Api(action) => self.call(action, interrupt).await,
+            Action::Api(action) => {
+                if let ApiAction::Cordon(node) = action {
+                    self.cordoned.borrow_mut().insert(node.clone());
+                }
+                let outcome = self.call(action, interrupt).await;
+                if let (ApiAction::Uncordon(node) | ApiAction::DeleteNode(node), Ok(())) = (action, &outcome) {
+                    self.cordoned.borrow_mut().remove(node);
+                }
+                outcome
+            }
             Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(host, guard).await).await,
             Action::Await { objects, timeout, log } => self.await_objects(objects, *timeout, *log, interrupt).await,
             Action::Reboot { boot, when, timeout } => {

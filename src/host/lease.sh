@@ -15,6 +15,14 @@ write_lease() {
   read -r now _ </proc/uptime && printf '%s %s %s %s\n' "$1" "$2" "${now%.*}" "$3" >"$LEASE.new" && mv -f "$LEASE.new" "$LEASE"
 }
 
+# remember_lease ID HOLDER: notes the lease on the disk, so that a reboot does not let an overtaken run write again.
+# A host that kpush has never written to gets no folder for it, and a full disk must not stop a run.
+remember_lease() {
+  [ -d "$STATE" ] || return 0
+  { read -r remembered _ <"$STATE/lease"; } 2>/dev/null && [ "$remembered" = "$1" ] && return
+  { printf '%s 0 0 %s\n' "$1" "$2" >"$STATE/lease"; } 2>/dev/null || rm -f "$STATE/lease" 2>/dev/null || true
+}
+
 # take_lease ID HOLDER SEEN-ID: takes the lease if it is still the one that the probe saw. Finding the run's own ID is
 # fine too: the answer to an earlier try was lost.
 take_lease() {
@@ -23,10 +31,10 @@ take_lease() {
     show_lease
     exit $LOCKED
   fi
-  write_lease "$1" $$ "$2"
+  write_lease "$1" $$ "$2" && remember_lease "$1" "$2"
 }
 
-# check_lease ID: exits if another run has the lease. A host that has rebooted has no lease at all, and passes.
+# check_lease ID: exits if another run has the lease.
 check_lease() {
   read_lease
   [ -z "$lease_id" ] || [ "$lease_id" = "$1" ] || {
@@ -41,4 +49,10 @@ renew_lease() { lock_lease && check_lease "$1" && write_lease "$1" $$ "$2"; }
 # release_lease ID HOLDER: ends the lease but leaves its id, so that a plan from before this run is seen to be stale.
 release_lease() { lock_lease && check_lease "$1" && write_lease "$1" 0 "$2"; }
 
-break_lease() { lock_lease && { [ -z "$lease_id" ] || write_lease "broken-$lease_id" 0 "kpush unlock"; }; }
+break_lease() {
+  lock_lease
+  [ -z "$lease_id" ] || { write_lease "broken-$lease_id" 0 "kpush unlock" && remember_lease "broken-$lease_id" "kpush unlock"; }
+}
+
+# before_writes ID: comes after lock_writes, which makes kpush's folder on a bare host.
+before_writes() { check_lease "$1" && { [ -z "$lease_id" ] || remember_lease "$1" "$lease_holder"; }; }

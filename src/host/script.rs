@@ -30,7 +30,7 @@ pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
         .fold(None, |script: Option<String>, own| Some(script.unwrap_or(WIPE_SH.to_owned()) + own))
         .unwrap_or_default();
     let mut script =
-        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}lock_writes\ncheck_lease {}\n", quote(lease));
+        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}lock_writes\nbefore_writes {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {

@@ -328,6 +328,21 @@ fn abandoned_uploads_and_discarded_artifacts_go_and_live_programs_stay() {
 
 #[cfg(target_os = "linux")]
 #[test]
+fn a_reboot_does_not_give_a_host_back_to_a_run_that_was_overtaken() {
+    let scratch = Scratch::new();
+    scratch.sh("take_lease 1 first '' && take_lease 2 second 1 && rm -r run", "").unwrap();
+    for stale in ["check_lease 1", "renew_lease 1 first"] {
+        assert!(scratch.sh(stale, "").unwrap_err().contains("lost the lock to second"));
+    }
+    assert!(scratch.sh("check_lease 2 && show_lease", "").unwrap().ends_with("2 ended second\n"));
+
+    // On a bare host, the first write notes the lease.
+    scratch.sh("rm -r state && take_lease 3 third '' && [ ! -e state ]", "").unwrap();
+    scratch.sh("lock_writes && before_writes 3 && rm -r run", "").unwrap();
+    assert!(scratch.sh("check_lease 2", "").is_err());
+}
+
+#[test]
 fn a_lease_whose_heartbeat_is_late_lives_only_while_its_run_writes() {
     let scratch = Scratch::new();
     let is_live = |meanwhile: &str| {

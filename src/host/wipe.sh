@@ -68,7 +68,7 @@ wipe_network() {
 wipe_keys() {
   for entry in "$STATE"/*; do
     case ${entry##*/} in
-      stamps | originals | units | enabled | store | digests | cluster.json | record.json | keys.json) ;;
+      stamps | originals | units | enabled | store | digests | lease | cluster.json | record.json | keys.json) ;;
       *) if [ -d "$entry" ]; then empty "$entry"; else rm -f -- "$entry"; fi || return ;;
     esac
   done

@@ -137,7 +137,16 @@ impl Prepared {
         };
         let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
         let (held_lock, save_inventory) = (&HeldLock::new(fleet, &self.leased, lock::this_run()), &|| project.save());
-        let executor = Executor { fleet, plan, files: &files, distribution, save_inventory, held_lock, events };
+        let executor = Executor {
+            fleet,
+            plan,
+            files: &files,
+            distribution,
+            save_inventory,
+            held_lock,
+            events,
+            cordoned: Default::default(),
+        };
         let _until_released = events.interrupt.heed();
         held_lock.during(executor.execute()).await
     }

@@ -68,7 +68,7 @@ pub async fn reboot(
         ..ClusterView::new(&project.inventory, &project.library, &members, &targets, &cluster)
     };
     let mut plan = reboot::plan(&view, &options.for_planner(), &chosen, request, now)
-        .map_err(|error| probed.with_causes(error))?;
+        .map_err(|error| probed.explain_refusal(&project.inventory, &options.overrides.leaving, error))?;
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
     Ok(prepared(&project.inventory, &probed, plan, |id| selected.has(id)))
 }

@@ -1,6 +1,7 @@
 //! Probes every host once, and asks a healthy master about the cluster. A host that does not answer is unknown, never
 //! empty.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -13,6 +14,7 @@ use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{ByHost, Host, HostId, Inventory, Role};
+use crate::names::HostName;
 use crate::pki::expiry::{self, ROTATED_PATH};
 use crate::pki::keys::Keys;
 use crate::plan::operations::backups;
@@ -182,6 +184,20 @@ impl ProbeResults {
     pub fn expiry_warnings(&self, members: &[Member<'_>], now: OffsetDateTime) -> Vec<String> {
         let hosts = members.iter().filter_map(|member| Some((member.name.as_str(), member.state?)));
         self.stored.keys.as_ref().map(|keys| expiry::warnings(keys, hosts, now)).unwrap_or_default()
+    }
+
+    /// Explains a planner's refusal. The planner counts a master that the inventory lacks as down, so its own advice,
+    /// to bring that master back, would lead nowhere.
+    pub fn explain_refusal(&self, inventory: &Inventory, leaving: &BTreeSet<HostName>, error: Error) -> Error {
+        let error = self.with_causes(error);
+        let Some(record) = &self.stored.record else { return error };
+        let listed = BTreeSet::from_iter(inventory.hosts.iter().filter_map(|host| record.name_of(host)));
+        let mut masters = record.masters().map(|(name, _)| name);
+        let Some(name) = masters.find(|name| !listed.contains(name) && !leaving.contains(*name)) else { return error };
+        let otherwise = error.help.as_ref().map(|help| format!("; if this remains, {help}")).unwrap_or_default();
+        error.evidence(format!("the master {name} is not in the inventory, so kpush cannot count on it")).help(format!(
+            "{name} must be accounted for: list it again, update a stale checkout, or run `kpush remove-node {name}`{otherwise}"
+        ))
     }
 
     /// Adds to `error`, as evidence, why up to ten hosts did not answer, since that is often its cause.

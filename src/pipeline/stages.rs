@@ -270,7 +270,8 @@ impl<'a> Run<'a> {
             allowed: &options.allowed,
             without_flag: self.without_flag(),
         };
-        let mut plan = plan::plan(&view, &run, &manifests).map_err(|error| start.probed.with_causes(error))?;
+        let mut plan = plan::plan(&view, &run, &manifests)
+            .map_err(|error| start.probed.explain_refusal(&project.inventory, &options.overrides.leaving, error))?;
         reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
         notes.extend(cluster.api.as_ref().and_then(objects::note));
         plan.notes =

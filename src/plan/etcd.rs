@@ -59,6 +59,8 @@ pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdSt
         (false, _) => EtcdStatus::Joiner,
         // etcd does not list this master, so its data is that of a member that has been removed.
         (true, None) if decided.record.founded && cluster.observed.etcd.is_some() => EtcdStatus::Joiner,
+        // etcd lists this master as a later member than the one whose data it has, as when an old disk was put back.
+        (true, Some(_)) if target.state.etcd.removed && !target.state.health.passes(&Check::Etcd) => EtcdStatus::Joiner,
         (true, Some(member)) if member.learner => EtcdStatus::Learner,
         (true, _) => EtcdStatus::Member,
     }

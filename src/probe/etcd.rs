@@ -18,6 +18,8 @@ pub struct EtcdView {
     /// Whether etcd has stopped because its peers remember entries that its log no longer has, as after an old disk was
     /// put back.
     pub rewound: bool,
+    /// Whether etcd has stopped because its data is that of a member which has since been removed or replaced.
+    pub removed: bool,
 }
 
 impl EtcdView {
@@ -30,6 +32,7 @@ impl EtcdView {
             members: EtcdMember::list(sections.text("etcd-members"), None),
             revision: header["revision"].as_u64().or(status["revision"].as_u64()),
             written: sections.lines("etcd-written").filter_map(|line| line.parse().ok()).max(),
+            removed: sections.lines("etcd-removed").next().is_some(),
             rewound: sections.lines("etcd-rewound").next().is_some(),
         }
     }

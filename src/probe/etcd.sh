@@ -16,10 +16,10 @@ show_etcd() {
   else
     section etcd-status && timeout 5 etcdctl snapshot status $data/snap/db -w json
   fi
-  # Look for raft's panic only since this data was made, as an earlier panic was about other data.
+  # Look for why etcd stops only since this data was made, as an earlier reason was about other data.
   if [ "$(systemctl show -p NRestarts --value etcd.service)" != 0 ]; then
-    section etcd-rewound
-    journalctl --quiet --no-pager --output cat --unit etcd.service --lines 60 --since "@$(stat -c %Y $data)" |
-      grep -e 'Was the raft log corrupted' -e 'conflict with committed entry'
+    said=$(journalctl --quiet --no-pager --output cat --unit etcd.service --lines 300 --since "@$(stat -c %Y $data)")
+    case $said in *'Was the raft log corrupted'* | *'conflict with committed entry'*) section etcd-rewound && echo yes ;; esac
+    case $said in *'has been permanently removed from the cluster'*) section etcd-removed && echo yes ;; esac
   fi
 } 2>/dev/null </dev/null

@@ -78,9 +78,11 @@ show_resolvers() {
   done
 }
 
+# A reboot empties /run. The copy on the disk then says whose lease was the last, and reads as one that has ended.
 read_lease() {
   lease_id='' lease_holder=''
-  { read -r lease_id lease_process lease_renewed lease_holder <"$LEASE"; } 2>/dev/null || true
+  { read -r lease_id lease_process lease_renewed lease_holder <"$LEASE" ||
+    read -r lease_id lease_process lease_renewed lease_holder <"$STATE/lease"; } 2>/dev/null || true
 }
 
 # Succeeds if a run is writing or uploading now. Its heartbeat queues behind that work, so the work itself must count as

@@ -29,7 +29,12 @@ pub fn problems(
     problems.extend(recorded.difference(&listed).map(|name| {
         format!("{name} is in the cluster and not in the inventory; list it again, or see `kpush remove-node`")
     }));
-    problems.extend(record.leaving.iter().map(|name| format!("the removal of {name} has not finished")));
+    problems.extend(
+        record
+            .leaving
+            .iter()
+            .map(|name| format!("the removal of {name} has not finished; run `kpush remove-node {name}` again")),
+    );
     let removed = record.removed.iter().filter(|name| listed.contains(name.as_str()));
     problems.extend(removed.map(|name| format!("{name} was removed from the cluster, and the inventory lists it")));
     problems.extend(of_etcd(members, cluster));

@@ -50,6 +50,7 @@ async fn up(fixture: &mut Fixture, project: Project) -> Result<bool> {
     let fleet = Simulated::connect(&mut fixture.world, &project.inventory);
     let prepared = pipeline::prepare(&project, &fleet, &Options::default(), fixture.today, &Events::discard()).await?;
     let changes = !prepared.plan.is_empty();
+    drop(fleet);
     fixture.execute(&(project, prepared), usize::MAX).await.unwrap().map(|()| changes)
 }
 

@@ -45,12 +45,60 @@ pub enum Command {
     Add(Vec<String>),
     Remove(Vec<String>, IfUnreachable),
     /// Another command, with a flag that agrees to a loss.
-    With(Box<Command>, Flag, &'static str),
+    With(Box<Command>, Flag, String),
 }
 
 impl Command {
-    pub fn with(self, flag: Flag, name: &'static str) -> Self {
-        Self::With(Box::new(self), flag, name)
+    pub fn with(self, flag: Flag, name: &str) -> Self {
+        Self::With(Box::new(self), flag, name.to_owned())
+    }
+
+    /// Plans this command as its file in `cli` would.
+    pub async fn prepare(
+        &self,
+        mut listed: Project,
+        hosts: &Simulated<'_>,
+        today: OffsetDateTime,
+    ) -> Result<(Project, Prepared)> {
+        let events = Events::discard();
+        let (mut command, mut granted) = (self, Vec::new());
+        while let Command::With(inner, flag, name) = command {
+            granted.push((*flag, name));
+            command = inner;
+        }
+        let mut options = Options { restarts: Restarts::Deferred, ..Options::default() };
+        if let Command::Add(entries) = command {
+            let group = if entries[0].starts_with('m') { Group::Masters } else { Group::Pool("web".to_owned()) };
+            let newcomers = Newcomers { group, hosts: entries.clone(), node_ip: None, labels: vec![], taints: vec![] };
+            (listed, options.newcomers) = listed.with_hosts(&newcomers)?;
+        }
+        if let Command::Remove(names, _) = command {
+            hosts.meanwhile(|world| world.departing.extend(names.iter().cloned()));
+        }
+        let inventory = listed.inventory.clone();
+        let fleet = hosts.reconnect(&inventory);
+        let (project, mut options) = match command {
+            Command::With(..) => unreachable!("its flags have been taken off"),
+            Command::Up(options) => (listed, Options::clone(options)),
+            Command::Upgrade(artifact, version) => {
+                (listed.with_version(artifact, &version.parse().unwrap(), None)?, upgrade::options(&listed, artifact)?)
+            }
+            Command::Add(_) => (listed, Options { intent: Intent::Add, ..options }),
+            Command::Remove(names, silence) => {
+                let project;
+                (project, options.overrides.leaving) =
+                    membership::leaving(&listed, &fleet, names, *silence, &events).await?;
+                (project, options)
+            }
+            Command::Rollback(artifact) => upgrade::rollback(&listed, &fleet, artifact, &events).await?,
+        };
+        granted.into_iter().for_each(|(flag, name)| options.allowed.grant(flag, [name]));
+        let fleet = hosts.reconnect(&project.inventory);
+        if let Command::Remove(..) = command {
+            membership::check_unlisted(&inventory, &project, &fleet, &events).await?;
+        }
+        let prepared = pipeline::prepare(&project, &fleet, &options, today, &events).await?;
+        Ok((project, prepared))
     }
 }
 
@@ -165,45 +213,9 @@ impl Fixture {
     }
 
     pub async fn prepare(&mut self, command: &Command) -> Result<(Project, Prepared)> {
-        let (mut listed, events) = (Project::load(&self.path("kpush.toml"), Default::default())?, Events::discard());
-        let (mut command, mut granted) = (command, Vec::new());
-        while let Command::With(inner, flag, name) = command {
-            granted.push((*flag, *name));
-            command = inner;
-        }
-        let mut options = Options { restarts: Restarts::Deferred, ..Options::default() };
-        if let Command::Add(hosts) = command {
-            let group = if hosts[0].starts_with('m') { Group::Masters } else { Group::Pool("web".to_owned()) };
-            let newcomers = Newcomers { group, hosts: hosts.clone(), node_ip: None, labels: vec![], taints: vec![] };
-            (listed, options.newcomers) = listed.with_hosts(&newcomers)?;
-        }
-        if let Command::Remove(names, _) = command {
-            self.world.departing.extend(names.iter().cloned());
-        }
-        let inventory = listed.inventory.clone();
-        let fleet = Simulated::connect(&mut self.world, &inventory);
-        let (project, mut options) = match command {
-            Command::With(..) => unreachable!("its flags have been taken off"),
-            Command::Up(options) => (listed, Options::clone(options)),
-            Command::Upgrade(artifact, version) => {
-                (listed.with_version(artifact, &version.parse().unwrap(), None)?, upgrade::options(&listed, artifact)?)
-            }
-            Command::Add(_) => (listed, Options { intent: Intent::Add, ..options }),
-            Command::Remove(names, silence) => {
-                let project;
-                (project, options.overrides.leaving) =
-                    membership::leaving(&listed, &fleet, names, *silence, &events).await?;
-                (project, options)
-            }
-            Command::Rollback(artifact) => upgrade::rollback(&listed, &fleet, artifact, &events).await?,
-        };
-        granted.into_iter().for_each(|(flag, name)| options.allowed.grant(flag, [name]));
-        let fleet = Simulated::connect(&mut self.world, &project.inventory);
-        if let Command::Remove(..) = command {
-            membership::check_unlisted(&inventory, &project, &fleet, &events).await?;
-        }
-        let prepared = pipeline::prepare(&project, &fleet, &options, self.today, &events).await?;
-        Ok((project, prepared))
+        let project = Project::load(&self.path("kpush.toml"), Default::default())?;
+        let hosts = Simulated::connect(&mut self.world, &project.inventory);
+        command.prepare(project, &hosts, self.today).await
     }
 
     /// Executes a prepared run and kills it after `actions` actions. Returns its result, or None if it was killed.

@@ -105,6 +105,7 @@ async fn a_drain_is_given_up_and_its_node_given_back() {
     });
     assert_eq!(outcome.unwrap_err().message, "interrupted, with these steps left");
     assert!(began.elapsed().as_secs() < 33);
+    drop(fleet);
     assert_eq!((fixture.did("restart install"), cordoned(&fixture)), (vec![], vec![]));
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::fixture::Command::{self, Rollback, Upgrade};
 use super::fixture::{Fixture, up, up_within};
+use crate::error::Result;
 use crate::host::simulated::CRASHES;
 use crate::probe::stamp::Stamp;
 use crate::probe::{RECORD_PATH, STAMPS_FOLDER};
@@ -47,12 +48,37 @@ fn state(fixture: &Fixture) -> BTreeSet<String> {
 }
 
 /// Kills `first` after each action in turn, and then runs `next`. The world checks quorum and budgets throughout.
-pub async fn kill_everywhere(mut fixture: Fixture, first: &Command, next: &Command) -> Fixture {
+pub async fn kill_everywhere(fixture: Fixture, first: &Command, next: &Command) -> Fixture {
+    kill_everywhere_expecting(fixture, (first, Ends::Done), (next, Ends::Done)).await
+}
+
+/// How a run must end when it is not killed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Ends {
+    Done,
+    /// It fails at a gate, and the host is put back.
+    Undone,
+}
+
+#[track_caller]
+fn ending(outcome: Result<()>) -> Ends {
+    match outcome {
+        Ok(()) => Ends::Done,
+        Err(error) if error.to_string().contains("is back on what it had before") => Ends::Undone,
+        Err(error) => panic!("{error}"),
+    }
+}
+
+async fn kill_everywhere_expecting(
+    mut fixture: Fixture,
+    (first, first_ends): (&Command, Ends),
+    (next, next_ends): (&Command, Ends),
+) -> Fixture {
     let prepared = fixture.prepare(first).await.unwrap();
     let (world, inventory) = (fixture.world.clone(), fixture.inventory());
-    fixture.execute(&prepared, usize::MAX).await.unwrap().ok();
+    assert_eq!(ending(fixture.execute(&prepared, usize::MAX).await.unwrap()), first_ends);
     let actions = fixture.world.log.len();
-    let succeeds = fixture.attempt(next).await.is_ok();
+    assert_eq!(ending(fixture.attempt(next).await), next_ends);
     let clean = state(&fixture);
     assert!(actions > 10 && fixture.world.api.nodes.values().all(|node| node.ready && node.cordon.is_none()));
 
@@ -65,8 +91,7 @@ pub async fn kill_everywhere(mut fixture: Fixture, first: &Command, next: &Comma
         println!("{place}");
         // The next run may find units that are still starting, or that have long been running.
         tokio::time::sleep(Duration::from_secs(if count % 2 == 0 { 0 } else { 60 })).await;
-        let outcome = fixture.attempt(next).await;
-        assert_eq!(outcome.is_ok(), succeeds, "{place}: {outcome:#?}");
+        assert_eq!(ending(fixture.attempt(next).await), next_ends, "{place}");
         let reached = state(&fixture);
         assert!(reached == clean, "{place}: has {:#?}, and lacks {:#?}", &reached - &clean, &clean - &reached);
     }
@@ -101,19 +126,20 @@ async fn a_change_of_flags() {
 #[tokio::test(start_paused = true)]
 async fn a_failed_upgrade_that_is_tried_again() {
     let (fixture, upgrade) = before_criproxy_upgrade(CRASHES).await;
-    kill_everywhere(fixture, &upgrade, &upgrade).await;
+    kill_everywhere_expecting(fixture, (&upgrade, Ends::Undone), (&upgrade, Ends::Undone)).await;
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_failed_upgrade_that_is_given_up() {
     let (fixture, upgrade) = before_criproxy_upgrade(CRASHES).await;
-    kill_everywhere(fixture, &upgrade, &up()).await;
+    let fixture = kill_everywhere_expecting(fixture, (&upgrade, Ends::Undone), (&up(), Ends::Done)).await;
+    assert_eq!(fixture.running("criproxy"), ["0.13.0"; 2]);
 }
 
 #[tokio::test(start_paused = true)]
 async fn an_upgrade() {
     let (fixture, upgrade) = before_criproxy_upgrade("").await;
-    kill_everywhere(fixture, &upgrade, &upgrade).await;
+    assert_eq!(kill_everywhere(fixture, &upgrade, &upgrade).await.running("criproxy"), ["0.14.0"; 2]);
 }
 
 #[tokio::test(start_paused = true)]

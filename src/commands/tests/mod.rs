@@ -19,6 +19,7 @@ mod kubeconfigs;
 mod leases;
 mod logins;
 mod membership;
+mod model;
 mod networks;
 mod nodes;
 mod objects;

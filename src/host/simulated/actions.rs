@@ -6,6 +6,7 @@ use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::plan::{ApiAction, HostAction, Verb, node_patch};
 use crate::probe::cluster::{Cordon, Node};
+use crate::probe::health::Check;
 use crate::probe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, markers, to_stored};
 
 fn require(condition: bool, otherwise: &str) -> Result<()> {
@@ -130,7 +131,20 @@ impl World {
     }
 
     pub(super) fn call(&mut self, address: &str, action: &ApiAction) -> Result<()> {
-        self.need_api(address)?;
+        let changes_members =
+            matches!(action, ApiAction::AddLearner { .. } | ApiAction::Promote { .. } | ApiAction::RemoveMember { .. });
+        if !changes_members {
+            self.need_api(address)?;
+        } else if !self.passes(&self.machines[address], &Check::Etcd) {
+            return Err(Error::unreachable("context deadline exceeded"));
+        }
+        if changes_members && self.is_fork(&self.machines[address]) {
+            self.adopt_fork(address);
+        }
+        self.through(address, |world| world.change_api(action))
+    }
+
+    fn change_api(&mut self, action: &ApiAction) -> Result<()> {
         match action {
             ApiAction::Apply { objects, .. } => objects.iter().for_each(|object| self.put_object(object)),
             ApiAction::DropKeys(name, keys) => {

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use sha2::{Digest as _, Sha256};
 
+use super::replica::{History, Replica};
 use super::{Machine, World};
 use crate::error::{Error, Result};
 use crate::host::etcdctl::PIECE;
@@ -30,7 +31,10 @@ pub struct Etcd {
     /// The members that have run, and so may have voted.
     pub started: BTreeSet<String>,
     /// Each member's id and peer URL.
-    peers: BTreeMap<String, (u64, String)>,
+    pub(super) peers: BTreeMap<String, (u64, String)>,
+    pub history: History,
+    /// The revision that the present leader knows each member to have reached.
+    pub(super) matched: BTreeMap<String, u64>,
     last_id: u64,
     /// The cluster's token, which is empty until a restore.
     pub token: String,
@@ -49,6 +53,11 @@ fn snapshot_bytes(text: &str) -> Vec<u8> {
     bytes.resize(bytes.len().next_multiple_of(512), b' ');
     bytes.extend(Sha256::digest(&bytes));
     bytes
+}
+
+/// etcd derives a cluster's id from what it was founded with.
+fn cluster_id(founded_with: &str) -> u64 {
+    u64::from_str_radix(&Digest::of(founded_with).as_str()[..12], 16).unwrap()
 }
 
 pub(super) fn piece_of_snapshot(text: &str, piece: u64) -> Vec<u8> {
@@ -82,11 +91,6 @@ impl Machine {
 }
 
 impl Etcd {
-    /// Whether the members take this machine's data for their own cluster's.
-    pub(super) fn takes(&self, machine: &Machine) -> bool {
-        machine.files.get(ETCD_DATA_PATH).is_none_or(|data| data.text == self.token)
-    }
-
     pub fn list(&self) -> Vec<EtcdMember> {
         let member = |(name, (id, peer_url)): (&String, &(u64, String))| EtcdMember {
             id: *id,
@@ -111,8 +115,9 @@ impl Etcd {
         if founds && self.peers.is_empty() {
             peers.iter().for_each(|(name, url)| self.enter(name, url));
             self.members = self.peers.keys().cloned().collect();
+            self.history.cluster_id = cluster_id(flags);
         }
-        let expected = peers.keys().eq(self.peers.keys());
+        let expected = peers.keys().eq(self.peers.keys()) && peers.contains_key(name);
         assert!(expected || !founds, "{name} founded a second etcd");
         assert!(!expected || self.started.insert(name.to_owned()), "{name} has been a member, and started empty");
         expected
@@ -143,7 +148,7 @@ impl World {
     /// the one before, except that a stopped member reports no revision.
     fn back_up(&mut self, address: &str) -> Option<Vec<(String, String)>> {
         let machine = &self.machines[address];
-        let api = self.etcd.past.get(&machine.files.get(ETCD_DATA_PATH)?.text).unwrap_or(&self.api).clone();
+        let api = self.etcd.past.get(&machine.files.get(ETCD_DATA_PATH)?.text).unwrap_or(self.api_of(machine)).clone();
         let text = |path: &str| machine.files.get(path).map(|file| file.text.clone()).unwrap_or_default();
         let number = self.etcd.snapshots.len().to_string();
         let taken =
@@ -212,6 +217,7 @@ impl World {
                         (std::mem::take(&mut etcd.past), &snapshots[number.parse::<usize>().unwrap()]);
                     past.insert(etcd.token.clone(), std::mem::replace(&mut self.api, restored.clone()));
                     *etcd = Etcd { token: token.to_owned(), outage: etcd.outage, snapshots, past, ..Etcd::default() };
+                    etcd.history.cluster_id = cluster_id(token);
                     peers
                         .split(',')
                         .filter_map(|peer| peer.split_once('='))
@@ -223,13 +229,15 @@ impl World {
                     etcd.started.insert(name.clone()),
                     "{name} has been a member, and started from the snapshot again"
                 );
+                let history = History { cluster_id: etcd.history.cluster_id, ..History::default() };
+                machine.replica = Replica::new(&history, etcd.peers[name].0);
             }
         }
         Ok(())
     }
 
     pub(super) fn reconfigure(&mut self, action: &ApiAction) -> Result<()> {
-        let up: BTreeSet<String> = self.voters().cloned().collect();
+        let up: BTreeSet<String> = self.quorum().iter().map(|voter| voter.facts.hostname.clone()).collect();
         let refuse = |why: &str| Err(Error::unreachable(format!("etcdserver: {why}")));
         match action {
             ApiAction::AddLearner { name, .. } if self.etcd.peers.contains_key(name.as_str()) => {}
@@ -241,13 +249,21 @@ impl World {
             }
             ApiAction::Promote { name, .. } => {
                 let machine = self.host(name.as_str()).clone();
-                if !self.etcd.started.contains(name.as_str()) || !self.answers(&machine, "etcd.service") {
+                if !(self.is_member(&machine)
+                    && self.answers(&machine, "etcd.service")
+                    && self.reaches_quorum(&machine))
+                {
                     return refuse("can only promote a learner member which is in sync with leader");
                 }
                 self.etcd.learners.remove(name.as_str());
                 self.etcd.members.insert(name.to_string());
             }
             ApiAction::RemoveMember { id, .. } => {
+                let name = self.etcd.peers.iter().find(|(_, (known, _))| known == id).map(|(name, _)| name);
+                let left = |names: &BTreeSet<String>| names.iter().filter(|other| Some(*other) != name).count();
+                if left(&up) <= left(&self.etcd.members) / 2 {
+                    return refuse("unhealthy cluster");
+                }
                 for (name, _) in Vec::from_iter(self.etcd.peers.extract_if(.., |_, (known, _)| known == id)) {
                     for set in [&mut self.etcd.members, &mut self.etcd.learners, &mut self.etcd.started] {
                         set.remove(&name);
@@ -256,6 +272,7 @@ impl World {
             }
             other => panic!("{other:?} is not etcd's"),
         }
+        self.etcd.history.revision += 1;
         assert!(self.has_quorum(), "{action:?} cost etcd its quorum");
         Ok(())
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::process::Process;
+use super::replica::Replica;
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::plan::{Remains, Verb};
@@ -67,8 +68,13 @@ pub struct Machine {
     pub modules: BTreeSet<String>,
     pub sysctls: BTreeMap<String, String>,
     pub swap_on: bool,
-    /// The machine's lease. It is live until it is released or its command is killed, and never expires by itself.
+    /// The last run's lease. It is live until it is released or expires, or its command is killed.
     pub lease: Option<Lease>,
+    /// The id of the lease that was last taken or renewed, and when that one expires.
+    pub(super) lease_expires: Option<(String, Instant)>,
+    pub replica: Replica,
+    /// When `sshd_down` ends by itself.
+    pub sshd_back_at: Option<Instant>,
     /// Its kubelet has passed a gate, so budgets apply to it.
     pub has_served: bool,
     /// How often it has rebooted.
@@ -111,6 +117,9 @@ impl Machine {
             sysctls: BTreeMap::from([("net.ipv4.ip_forward".to_owned(), "0".to_owned())]),
             swap_on: false,
             lease: None,
+            lease_expires: None,
+            replica: Replica::default(),
+            sshd_back_at: None,
             has_served: false,
             boots: 0,
             back_at: None,
@@ -214,16 +223,28 @@ impl Machine {
     }
 
     pub fn shut_down(&mut self, now: Instant) {
-        (self.on, self.lease, self.back_at) = (false, None, Some(now + BOOT));
+        (self.on, self.back_at) = (false, Some(now + BOOT));
+        // A host that has kpush's folder remembers the last lease there.
+        let remembers = self.files.keys().any(|path| path.starts_with("/var/lib/kpush/"));
+        self.lease = self.lease.take().filter(|_| remembers).map(|lease| Lease { live: false, ..lease });
         self.units.values_mut().for_each(|unit| (unit.loaded, unit.process) = (None, None));
         self.files.retain(|path, _| !path.starts_with("/run/"));
+    }
+
+    /// Ends what only lasts for a time: a lease that has not been renewed, and a refusal of SSH.
+    pub(super) fn expire(&mut self, now: Instant) {
+        if let Some((id, _)) = self.lease_expires.take_if(|(_, at)| *at <= now) {
+            self.lease.iter_mut().filter(|lease| lease.id == id).for_each(|lease| lease.live = false);
+        }
+        self.sshd_down &= self.sshd_back_at.take_if(|at| *at <= now).is_none();
     }
 
     pub fn boot_if_due(&mut self, now: Instant) {
         let Some(at) = self.back_at.take_if(|at| *at <= now) else { return };
         (self.on, self.boots) = (true, self.boots + 1);
         for name in Vec::from_iter(self.units.iter().filter(|(_, unit)| unit.enabled).map(|(name, _)| name.clone())) {
-            self.start(&name, at).unwrap();
+            // A unit whose file has gone stays down.
+            self.start(&name, at).ok();
         }
     }
 

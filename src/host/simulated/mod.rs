@@ -4,27 +4,33 @@
 mod actions;
 mod etcd;
 mod machine;
+mod margins;
 mod objects;
 mod pods;
 mod process;
+mod replica;
 mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
+use std::rc::Rc;
 use std::time::Duration;
 
 pub use machine::{File, Machine};
+pub use margins::Breach;
+use margins::Margins;
 pub use process::{CRASHES, DIES_LATER, HANGS};
 use tokio::sync::Notify;
+use tokio::time::Instant;
 pub use world::World;
 
 use super::fleet::{Claim, Offer, Pulled, overtaken};
 use super::network_check::{CheckAnswer, CheckStep};
 use super::{ClusterReader, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
-use crate::inventory::{HostId, Inventory, Role};
+use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest};
 use crate::plan::{Action, ApiAction, HostAction, Log, RestoreSource};
 use crate::probe::cluster::ClusterState;
@@ -37,10 +43,25 @@ use crate::probe::{HostState, Lease, Request};
 /// How long each action takes. It is not zero, so that the turns of a run interleave.
 const MOMENT: Duration = Duration::from_millis(10);
 
+/// How long a lease lasts without being renewed, as in probe/read.sh.
+const LEASE_LIFE: Duration = Duration::from_secs(60);
+
+/// An action that has just been done.
+pub struct Done {
+    pub hostname: String,
+    /// Its line in the world's log.
+    pub line: String,
+    pub breaches: Vec<Breach>,
+}
+
+type Witness<'a> = Rc<dyn Fn(&mut World, Done) + 'a>;
+
 /// One command's connections to a world.
 pub struct Simulated<'a> {
-    world: RefCell<&'a mut World>,
-    inventory: &'a Inventory,
+    world: Rc<RefCell<&'a mut World>>,
+    inventory: Inventory,
+    /// Told of each action. With none, an action that breaks a promise panics.
+    witness: Option<Witness<'a>>,
     /// How many more actions run before the kill.
     left: Cell<usize>,
     killed: Notify,
@@ -48,19 +69,24 @@ pub struct Simulated<'a> {
     lease: RefCell<String>,
 }
 
-/// The cluster's availability, which is compared before and after each action.
-struct Margins {
-    quorum: bool,
-    api: bool,
-    /// The hosts that are out of service, by pool. The masters are under None.
-    out: BTreeMap<Option<String>, Vec<String>>,
-}
-
 impl<'a> Simulated<'a> {
-    pub fn connect(world: &'a mut World, inventory: &'a Inventory) -> Self {
-        world.provide(inventory);
+    pub fn connect(world: &'a mut World, inventory: &Inventory) -> Self {
+        Self::new(Rc::new(RefCell::new(world)), inventory, None)
+    }
+
+    /// New connections to the same world, with the same witness.
+    pub fn reconnect(&self, inventory: &Inventory) -> Self {
+        Self::new(Rc::clone(&self.world), inventory, self.witness.clone())
+    }
+
+    pub fn with_witness(self, witness: impl Fn(&mut World, Done) + 'a) -> Self {
+        Self { witness: Some(Rc::new(witness)), ..self }
+    }
+
+    fn new(world: Rc<RefCell<&'a mut World>>, inventory: &Inventory, witness: Option<Witness<'a>>) -> Self {
+        world.borrow_mut().provide(inventory);
         let (left, killed, lease) = (Cell::new(usize::MAX), Notify::new(), RefCell::default());
-        Self { world: RefCell::new(world), inventory, left, killed, lease }
+        Self { world, inventory: inventory.clone(), witness, left, killed, lease }
     }
 
     /// For a test that looks at the world, or changes it, while a command runs.
@@ -88,7 +114,7 @@ impl<'a> Simulated<'a> {
         }
     }
 
-    fn reach(&self, host: HostId) -> Result<(RefMut<'_, &'a mut World>, &'a str)> {
+    fn reach(&self, host: HostId) -> Result<(RefMut<'_, &'a mut World>, &str)> {
         let (mut world, address) = (self.world.borrow_mut(), &self.inventory.host(host).address);
         world.catch_up();
         match &world.machines[address] {
@@ -129,42 +155,22 @@ impl<'a> Simulated<'a> {
     fn act_now(&self, host: HostId, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
         let (mut world, address) = self.reach(host)?;
         world.machines[address].check_lease(&self.lease.borrow())?;
-        let before = self.margins(&world);
+        let (before, hostname) =
+            (Margins::of(&world, &self.inventory, address), world.at(address).facts.hostname.clone());
         apply(&mut world, address)?;
         let (verb, target) = action.describe();
-        let place = if matches!(action, Action::Api(_)) { "api" } else { &world.machines[address].facts.hostname };
-        let line = format!("{place}: {verb} {target}");
-
-        if world.etcd.outage {
-            world.log.push(line);
+        let line = format!("{}: {verb} {target}", if matches!(action, Action::Api(_)) { "api" } else { &hostname });
+        let breaches = before.breaches(&mut world, &self.inventory, address);
+        world.log.push(line.clone());
+        let Some(witness) = &self.witness else {
+            assert!(breaches.is_empty(), "after `{line}`: {breaches:?}");
             return Ok(());
-        }
-        let after = self.margins(&world);
-        // A cluster that is being destroyed is owed no quorum.
-        let masters = if world.etcd.members.is_subset(&world.departing) { 0 } else { world.etcd.members.len() };
-        assert!(masters < 3 || after.quorum || !before.quorum, "`{line}` cost etcd its quorum");
-        assert!(masters < 3 || after.api || !before.api, "`{line}` stopped the last API server");
-        for (pool, out) in &after.out {
-            let budget = pool.as_ref().map_or(1, |pool| self.inventory.pools[pool].max_unavailable);
-            let was = before.out.get(pool).map_or(0, Vec::len);
-            assert!(out.len() <= budget.max(was), "after `{line}`, {out:?} are out, and the budget is {budget}");
-            world.most_out = world.most_out.max(out.len());
-        }
-        world.log.push(line);
-        Ok(())
-    }
-
-    fn margins(&self, world: &World) -> Margins {
-        let mut out: BTreeMap<Option<String>, Vec<String>> = BTreeMap::new();
-        for host in &self.inventory.hosts {
-            let machine = &world.machines[&host.address];
-            if world.is_out(machine) {
-                let pool = host.pool.clone().filter(|_| host.role == Role::Worker);
-                out.entry(pool).or_default().push(machine.facts.hostname.clone());
-            }
-        }
-        let api = world.machines.values().any(|machine| machine.has_served && world.serves_api(machine));
-        Margins { quorum: world.has_quorum(), api, out }
+        };
+        // If the witness takes the host away, the action has been done and its answer is lost.
+        let answered = |world: &World| world.machines[address].on && !world.machines[address].sshd_down;
+        let had_answer = answered(&world);
+        witness(&mut world, Done { hostname, line, breaches });
+        if had_answer && !answered(&world) { Err(Error::unreachable("the connection broke")) } else { Ok(()) }
     }
 }
 
@@ -172,7 +178,8 @@ impl HostReader for Simulated<'_> {
     async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         let (world, address) = self.reach(host)?;
         let machine = &world.machines[address];
-        machine.probe(request, world.health(machine, &request.health))
+        let state = machine.probe(request, world.health(machine, &request.health))?;
+        Ok(HostState { etcd: if request.etcd { world.etcd_view(address) } else { Default::default() }, ..state })
     }
 
     async fn health(&self, host: HostId, question: &HealthRequest) -> Result<Health> {
@@ -190,10 +197,10 @@ impl ClusterReader for Simulated<'_> {
     async fn observe(&self, master: HostId) -> Result<ClusterState> {
         let (world, address) = self.reach(master)?;
         let machine = &world.machines[address];
-        let mut api = world.api.clone();
+        let mut api = world.api_of(machine).clone();
         api.objects.retain(|name, object| KINDS.contains(&name.kind.as_str()) && object.is_own());
         Ok(ClusterState {
-            etcd: world.passes(machine, &Check::Etcd).then(|| world.etcd.list()),
+            etcd: world.passes(machine, &Check::Etcd).then(|| world.members_seen_from(address)),
             api: (world.serves_api(machine) && !world.faults.unobservant.contains(&machine.facts.hostname))
                 .then_some(api),
             alarms: world.faults.etcd_alarms.clone(),
@@ -202,21 +209,22 @@ impl ClusterReader for Simulated<'_> {
     }
 
     async fn objects(&self, master: HostId, kinds: &BTreeSet<String>) -> Result<Objects> {
-        let (world, address) = self.reach(master)?;
-        world.need_api(address)?;
-        world.own_objects(kinds)
+        let (mut world, address) = self.reach(master)?;
+        world.need_kubectl(address)?;
+        world.through(address, |world| world.own_objects(kinds))
     }
 
     async fn search(&self, master: HostId, search: &Search) -> Result<Objects> {
-        let (world, address) = self.reach(master)?;
-        world.need_api(address).and_then(|()| world.search(search))
+        let (mut world, address) = self.reach(master)?;
+        world.need_kubectl(address)?;
+        world.through(address, |world| world.search(search))
     }
 
     async fn workloads(&self, master: HostId, wanted: Wanted<'_>) -> Result<Workloads> {
         let (world, address) = self.reach(master)?;
         let mut workloads = world.workloads.clone();
         workloads.pods.retain(|pod| matches!(wanted, Wanted::PodsOn(nodes) if nodes.contains(&pod.node.as_str())));
-        world.need_api(address).map(|()| workloads)
+        world.need_kubectl(address).map(|()| workloads)
     }
 
     async fn explain(&self, master: HostId, name: &ObjectName, log: Log) -> Result<String> {
@@ -290,6 +298,9 @@ impl Writer for Simulated<'_> {
                 found.map(|id| Lease { id: format!("broken-{id}"), holder: "kpush unlock".to_owned(), live: false })
             }
         };
+        if let Claim::Take { run, .. } | Claim::Renew(run) = claim {
+            machine.lease_expires = Some((run.id.clone(), Instant::now() + LEASE_LIFE));
+        }
         Ok(())
     }
 
@@ -307,6 +318,6 @@ impl Writer for Simulated<'_> {
 
     async fn network_check(&self, master: HostId, _: &str, ask: CheckStep<'_>) -> Result<CheckAnswer> {
         let (mut world, address) = self.reach(master)?;
-        world.need_api(address).map(|()| world.network_check(ask))
+        world.need_kubectl(address).map(|()| world.network_check(ask))
     }
 }

@@ -1,5 +1,8 @@
 //! Simulates the pods of a network check. A pod's address is its machine's.
 
+use std::collections::BTreeSet;
+use std::net::Ipv4Addr;
+
 use super::World;
 use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Size};
 
@@ -13,6 +16,8 @@ pub struct Faults {
     pub lacks_the_policy_image: Option<String>,
     /// The masters whose API server is healthy, but whose kubectl fails.
     pub unobservant: Vec<String>,
+    /// These hosts' etcd members reach each other and no others. SSH reaches them as before.
+    pub isolated: BTreeSet<String>,
     pub etcd_alarms: Vec<String>,
     /// A kind of object that the API fails to list.
     pub unreadable_kind: Option<String>,
@@ -22,7 +27,8 @@ impl World {
     pub(super) fn network_check(&mut self, ask: CheckStep<'_>) -> CheckAnswer {
         let mut answer = CheckAnswer::default();
         let address = |node: &String| {
-            self.machines.iter().find(|(_, machine)| machine.facts.hostname == *node).unwrap().0.parse().unwrap()
+            let found = self.machines.iter().find(|(_, machine)| machine.facts.hostname == *node);
+            found.map_or(Ipv4Addr::UNSPECIFIED, |(address, _)| address.parse().unwrap())
         };
         match ask {
             CheckStep::Start(objects) => self.check_pods.extend(objects.iter().filter_map(|object| {
@@ -31,7 +37,7 @@ impl World {
             CheckStep::Look => {
                 answer.service = "10.96.0.99".parse().ok();
                 for (pod, node) in &self.check_pods {
-                    let state = match self.api.nodes[node].ready {
+                    let state = match self.api.nodes.get(node).is_some_and(|node| node.ready) {
                         _ if self.faults.lacks_the_image.as_ref() == Some(node) => Err("ImagePullBackOff".to_owned()),
                         true => Ok(address(node)),
                         false => Err("ContainerCreating".to_owned()),

@@ -8,6 +8,7 @@ use super::Machine;
 use super::etcd::Etcd;
 use super::pods::Faults;
 use super::process::version_of;
+use super::replica::{History, Replica};
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
 use crate::probe::cluster::{Api, Cordon};
@@ -34,6 +35,11 @@ pub struct World {
     pub most_out: usize,
     /// The hosts that the operator is removing, to which no budget applies.
     pub departing: BTreeSet<String>,
+    /// The removed hosts, whose kubelets the API refuses.
+    pub barred: BTreeSet<String>,
+    /// The numbers of the client's writes that etcd has acknowledged, and that nobody has agreed to lose.
+    pub acknowledged: BTreeSet<u32>,
+    pub(super) last_write: u32,
     pub(super) now: Instant,
     began: Instant,
 }
@@ -51,6 +57,9 @@ impl Default for World {
             uploaded: 0,
             most_out: 0,
             departing: BTreeSet::new(),
+            barred: BTreeSet::new(),
+            acknowledged: BTreeSet::new(),
+            last_write: 0,
             now: Instant::now(),
             began: Instant::now(),
         }
@@ -82,6 +91,7 @@ impl World {
         self.now = Instant::now();
         for address in Vec::from_iter(self.machines.keys().cloned()) {
             self.machines.get_mut(&address).unwrap().boot_if_due(self.now);
+            self.machines.get_mut(&address).unwrap().expire(self.now);
             while let Some((unit, at, restarts)) = self.next_restart(&address) {
                 match self.start(&address, &unit, at) {
                     Ok(()) => self.at(&address).load(&unit).unwrap().process.as_mut().unwrap().restarts = restarts + 1,
@@ -89,11 +99,8 @@ impl World {
                 }
             }
         }
-        let voters: Vec<String> = self.voters().cloned().collect();
-        if self.etcd.leader.as_ref().is_none_or(|leader| !voters.contains(leader)) {
-            self.etcd.leader = voters.into_iter().next().filter(|_| self.has_quorum());
-        }
-        if self.machines.values().any(|machine| self.serves_api(machine)) {
+        self.replicate();
+        if self.has_api() {
             self.report_nodes();
         }
     }
@@ -108,8 +115,11 @@ impl World {
     /// Updates each Node from its kubelet's state. Real Nodes turn NotReady some seconds late; these do so at once,
     /// which is the stricter test.
     fn report_nodes(&mut self) {
-        let states: Vec<_> =
-            self.machines.values().map(|machine| (self.kubelet_reports(machine), self.runs_pods(machine))).collect();
+        let states: Vec<_> = self
+            .machines
+            .values()
+            .map(|machine| (self.reports_here(machine), self.reports_here(machine) && self.runs_pods(machine)))
+            .collect();
         let heartbeat = self.time(self.now);
         let runs = |name: &str| self.api.objects.keys().any(|object| object.runs_pods() && object.name == name);
         let (flannel, calico) = (runs("flannel"), runs("calico-node"));
@@ -150,35 +160,47 @@ impl World {
             return Ok(());
         }
         machine.write(ETCD_DATA_PATH, &self.etcd.token);
+        let empty = History { cluster_id: self.etcd.history.cluster_id, ..History::default() };
+        machine.replica = Replica::new(&empty, self.etcd.peers[&name].0);
+        self.etcd.matched.remove(&name);
         Ok(())
     }
 
-    pub(super) fn answers(&self, machine: &Machine, unit: &str) -> bool {
+    pub fn answers(&self, machine: &Machine, unit: &str) -> bool {
         machine.process(unit).is_some_and(|process| process.answers(self.now))
-    }
-
-    pub(super) fn voters(&self) -> impl Iterator<Item = &String> {
-        let running = self.machines.values().filter(|machine| self.answers(machine, "etcd.service"));
-        let running = running.filter(|machine| self.etcd.takes(machine));
-        running.filter_map(|machine| self.etcd.members.get(&machine.facts.hostname))
-    }
-
-    pub fn has_quorum(&self) -> bool {
-        self.voters().count() > self.etcd.members.len() / 2
     }
 
     pub(super) fn serves_api(&self, machine: &Machine) -> bool {
         self.answers(machine, "kube-apiserver.service") && self.passes(machine, &Check::Etcd)
     }
 
+    /// Whether any master serves the API of the history that the cluster follows.
+    pub fn has_api(&self) -> bool {
+        self.quorum().iter().any(|master| self.answers(master, "kube-apiserver.service"))
+    }
+
     pub(super) fn need_api(&self, address: &str) -> Result<()> {
         if self.serves_api(&self.machines[address]) { Ok(()) } else { Err(Error::unreachable("connection refused")) }
+    }
+
+    /// Fails unless the API can be read from this master.
+    pub(super) fn need_kubectl(&self, address: &str) -> Result<()> {
+        self.need_api(address)?;
+        match self.faults.unobservant.contains(&self.machines[address].facts.hostname) {
+            true => Err(Error::failed("exit status 1").evidence("kubectl could not read its credentials")),
+            false => Ok(()),
+        }
     }
 
     fn kubelet_reports(&self, machine: &Machine) -> bool {
         machine.process("kubelet.service").is_some_and(|kubelet| {
             kubelet.answers(self.now) && (!kubelet.balanced || self.answers(machine, "kpush-haproxy.service"))
         })
+    }
+
+    /// Whether the machine's kubelet reports to the history that the cluster follows, and is let in.
+    fn reports_here(&self, machine: &Machine) -> bool {
+        self.kubelet_reports(machine) && !self.is_fork(machine) && !self.barred.contains(&machine.facts.hostname)
     }
 
     fn runs_pods(&self, machine: &Machine) -> bool {
@@ -207,11 +229,9 @@ impl World {
     pub(super) fn passes(&self, machine: &Machine, check: &Check) -> bool {
         let answers = |unit: &str| self.answers(machine, unit);
         match check {
-            Check::Etcd => self.voters().any(|name| *name == machine.facts.hostname) && self.has_quorum(),
+            Check::Etcd => self.is_in_quorum(machine) || self.serves_alone(machine),
             Check::ApiServer { .. } => self.serves_api(machine),
-            Check::Balancer => {
-                answers("kpush-haproxy.service") && self.machines.values().any(|master| self.serves_api(master))
-            }
+            Check::Balancer => answers("kpush-haproxy.service") && (self.has_api() || self.serves_api(machine)),
             Check::KubeProxy => answers("kube-proxy.service"),
             Check::Docker => answers("docker.service"),
             Check::NeedsNoReboot => !machine.files.contains_key("/run/reboot-required"),
@@ -256,7 +276,7 @@ impl World {
         let node = question.node.as_ref().map(|at| {
             let reached = match at.server.contains("127.0.0.1:6444") {
                 true => self.passes(machine, &Check::Balancer),
-                false => self.machines.values().any(|master| self.serves_api(master)),
+                false => self.has_api(),
             };
             let node = self.api.nodes.get(at.name.as_str()).ok_or("not found");
             if reached { node.cloned() } else { Err("connection refused") }.map_err(str::to_owned)

@@ -113,8 +113,10 @@ impl Work<'_> {
         }
         gated.retain(|duty| *duty != Duty::Node || target.is_node() || duty.is_served(cluster, target));
         // An API server goes down with its host's etcd, so it is guarded too. The exception is a cluster in which no
-        // other master is a node yet, as no other API server could stand in.
-        let has_peer = cluster.masters().any(|other| other.member.id != target.member.id && other.is_node());
+        // other master is a node yet, or all others are given up, as no other API server could stand in.
+        let is_given_up = |name: &HostName| cluster.decided.is_some_and(|decided| decided.given_up.contains_key(name));
+        let mut peers = cluster.masters().filter(|other| other.member.id != target.member.id);
+        let has_peer = peers.any(|other| other.is_node() && !is_given_up(&other.member.name));
         if guarded.contains(&Duty::Etcd) && is_up(&Duty::ApiServer) && has_peer {
             guarded.insert(Duty::ApiServer);
         }

@@ -65,6 +65,21 @@ pub fn wiped_hosts_are_healed(site: &Site) {
     site.assert_converged("");
 }
 
+pub fn a_replaced_members_old_data_is_set_aside(site: &Site) {
+    replace_the_founder(site);
+    let m3 = site.lab.host("m3");
+    m3.sh("systemctl stop etcd && mv /var/lib/etcd/member /root/old-member");
+    site.kpush("up --yes").exits(0);
+    m3.sh("systemctl stop etcd && rm -r /var/lib/etcd/member && mv /root/old-member /var/lib/etcd/member");
+    m3.sh("systemctl start --no-block etcd");
+    wait::until("etcd has given up", || m3.attempt("test $(systemctl show -p NRestarts --value etcd) -gt 0").result());
+
+    site.kpush("up --yes").exits(0);
+    assert_eq!(voters(site, "m3"), set(["m2", "m3", "m4"]));
+    m3.sh("test -s /var/lib/etcd/removed-*/snap/db");
+    site.assert_converged("");
+}
+
 pub fn only_the_dead_master_can_go(site: &Site) {
     replace_the_founder(site);
     site.lab.call("off", &["m4"]);

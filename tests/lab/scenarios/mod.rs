@@ -12,6 +12,7 @@ mod deployment;
 mod dns;
 mod drains;
 mod everyday;
+mod flaky_ssh;
 mod growth;
 mod habits;
 mod hardened;
@@ -118,10 +119,12 @@ pub const LONG: &[&str] = &[
     "minors::",
     "pair::",
     "recover::",
-    "upgrade::",
+    "upgrade::a_handler_",
+    "upgrade::containerd_",
+    "upgrade::refused_ssh_",
     "grow::watch_",
-    "grow::masters_change_",
     "grow::wiped_hosts_",
+    "grow::a_replaced_members_",
     "grow::only_the_dead_",
     "grow::no_empty_etcd_",
     "legacy::a_killed_rollout_",
@@ -242,9 +245,10 @@ pub fn all() -> Vec<Scenario> {
         Cluster(&GROW) => [
             growth::a_pool_grows_by_one_then_by_three,
             growth::a_removal_is_complete_even_when_interrupted,
-            growth::watch_converges_a_host_that_boots,
             masters::masters_change_and_no_write_is_lost,
+            growth::watch_converges_a_host_that_boots,
             masters::wiped_hosts_are_healed,
+            masters::a_replaced_members_old_data_is_set_aside,
             masters::only_the_dead_master_can_go,
             masters::no_empty_etcd_is_ever_started,
         ],
@@ -265,6 +269,7 @@ pub fn all() -> Vec<Scenario> {
             upgrades::etcd_and_kubernetes_move_up_a_minor_and_lose_no_write,
             runtimes::a_handler_gets_its_runtime_class,
             runtimes::containerd_is_upgraded,
+            flaky_ssh::refused_ssh_loses_no_write_and_hides_no_changed_host,
         ],
         Cluster(&RECOVER) => [
             recovery::a_named_user_gets_a_short_credential,

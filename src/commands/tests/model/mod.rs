@@ -1,0 +1,247 @@
+//! The model test. A seed draws a script of commands, faults and people's mistakes, which runs on simulated hosts.
+//! After each step, what is in `promises` must hold. At the end the faults go, and an operator who only follows the
+//! errors' advice must reach an empty plan and a healthy cluster.
+//!
+//! `KPUSH_MODEL_SEEDS=1000..5000` runs other seeds than the few in CI. A failure is shrunk and printed as a script.
+//! `KPUSH_MODEL_SCRIPT=FILE` runs one script and shows all that happens. Put it in cases/ once its fault is mended.
+
+mod advice;
+mod faults;
+mod folder;
+mod promises;
+mod runs;
+mod script;
+mod seeds;
+mod starts;
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use advice::Remedy;
+use faults::Shelf;
+use folder::Folder;
+use promises::Kept;
+use runs::{Flags, Report};
+use script::{Act, Fault, Run, Script, Step};
+use starts::Cluster;
+use tokio::time::sleep;
+
+use crate::backup::archive::Backup;
+use crate::commands::status;
+use crate::event::Events;
+use crate::host::simulated::{Simulated, World};
+use crate::inventory::Inventory;
+use crate::plan::{Flag, Scope};
+use crate::probe::RECORD_PATH;
+use crate::state::record::Record;
+
+/// Longer than a host takes to boot and its services to start.
+const PAUSE: Duration = Duration::from_secs(15);
+/// How many commands the operator gives, at most, to get the cluster well again.
+const PATIENCE: usize = 20;
+
+/// The actions that a transcript shows have one of these in their lines.
+const NOTABLE: [&str; 8] = ["api: ", ": start ", ": restart ", "stop etcd", "etcd data", "wipe ", "reboot", ": run "];
+
+/// One script as it runs.
+struct Trial {
+    world: World,
+    /// The inventory that the cluster began with.
+    inventory: Inventory,
+    today: time::OffsetDateTime,
+    folder: Folder,
+    colleagues: Folder,
+    shelf: RefCell<Shelf>,
+    backup: RefCell<Option<Arc<Backup>>>,
+    /// The operator's last command, with its flags, and its error if it had one.
+    last: (Act, Flags, Option<String>),
+    /// A restore has begun, and no `up` has found every host converged since. Until then, hosts restart outside their budgets.
+    is_restoring: bool,
+    /// Each command and what it said, for the report of a failure.
+    transcript: String,
+}
+
+impl Trial {
+    fn new(cluster: &Cluster) -> Self {
+        let Cluster { fixture, backup, images, stranger } = cluster;
+        let shelf = Shelf { images: images.clone(), stranger: stranger.clone(), displaced: None, last_fault: None };
+        Self {
+            world: fixture.world.clone(),
+            inventory: fixture.project().inventory,
+            today: fixture.today,
+            folder: Folder::copy_of(&fixture.path("")),
+            colleagues: Folder::copy_of(&fixture.path("")),
+            shelf: RefCell::new(shelf),
+            backup: RefCell::new(backup.clone()),
+            last: Default::default(),
+            is_restoring: false,
+            transcript: String::new(),
+        }
+    }
+
+    async fn play(&mut self, script: &Script) -> Kept {
+        for step in &script.steps {
+            match step {
+                Step::Run(run) => {
+                    run.edit.into_iter().for_each(|edit| self.folder.edit(edit));
+                    self.run(run, Flags::default()).await?;
+                }
+                Step::Edit(edit) => self.folder.edit(*edit),
+                Step::Fault(fault) => self.shelf.get_mut().apply(&mut self.world, *fault),
+                Step::Advice => {
+                    let said = self.last.2.clone().unwrap_or_default();
+                    if let Some(remedy) = advice::remedies(&said, &self.last.1).into_iter().next() {
+                        self.follow(remedy).await?;
+                    }
+                }
+                Step::Pull => self.colleagues = Folder::copy_of(&self.folder.path("")),
+            }
+            sleep(PAUSE).await;
+            self.world.client_writes();
+            if !matches!(step, Step::Edit(_) | Step::Pull) {
+                self.status().await?;
+            }
+        }
+        self.recover().await
+    }
+
+    /// Gives a command, and checks the promises that are about commands. Returns whether its plan was empty.
+    async fn run(&mut self, run: &Run, flags: Flags) -> Result<bool, String> {
+        let (objects, half_done) = (promises::objects_with_data(&self.world), promises::half_done(&self.world));
+        let reports = self.give(run, &flags).await;
+        self.note(&reports);
+        for report in &reports {
+            promises::margins_held(report, &self.world.departing, self.is_restoring)?;
+        }
+        promises::objects_stayed(&objects, &self.world, &reports)?;
+        promises::stranger_was_left_alone(&reports)?;
+        promises::one_run_wrote(&reports)?;
+        promises::changed_hosts_were_named(&half_done, &self.world, &reports)?;
+
+        if reports.iter().any(|report| report.gives_up_history() && !report.actions.is_empty()) {
+            self.world.acknowledged.clear();
+        }
+        self.is_restoring &= !(run.act == Act::Up && reports[0].was_empty);
+        self.is_restoring |= run.act == Act::Restore && !reports[0].actions.is_empty();
+        self.follow_the_record();
+        if !run.stale {
+            self.last = (run.act, flags, reports[0].error());
+        }
+        Ok(reports[0].was_empty)
+    }
+
+    fn note(&mut self, reports: &[Report]) {
+        for report in reports {
+            self.transcript +=
+                &format!("$ {:?} {:?}\n", report.act, Some(&report.flags).filter(|it| **it != Flags::default()));
+            let lines = report.actions.iter().map(|(_, done)| &done.line);
+            let is_notable = |line: &&String| {
+                !line.contains(" /") && !line.contains(": stamp ") && NOTABLE.iter().any(|words| line.contains(words))
+            };
+            lines.filter(is_notable).for_each(|line| self.transcript += &format!("    {line}\n"));
+            self.transcript +=
+                &report.outcome.as_ref().map_or("killed".to_owned(), |_| report.error().unwrap_or("done".to_owned()));
+            self.transcript += "\n";
+        }
+    }
+
+    /// The simulated API has no admission policies, so the hosts that it refuses are taken from the newest record.
+    fn follow_the_record(&mut self) {
+        let members = self.world.machines.values().filter(|machine| self.world.is_member(machine));
+        let records =
+            members.filter_map(|machine| serde_json::from_str::<Record>(&machine.files.get(RECORD_PATH)?.text).ok());
+        let newest = records.max_by_key(|record| (record.epoch, record.revision));
+        let names = |hosts: fn(&Record) -> &BTreeSet<_>| {
+            BTreeSet::from_iter(newest.iter().flat_map(hosts).map(crate::names::HostName::to_string))
+        };
+        self.world.barred = names(|record| &record.removed);
+        self.world.departing = &self.world.barred | &names(|record| &record.leaving);
+    }
+
+    /// Runs `status`, which may call the cluster healthy only if it is. Returns what it says if it does not.
+    async fn status(&mut self) -> Result<Option<String>, String> {
+        let Ok(project) = self.folder.project() else { return Ok(Some("the inventory does not load".to_owned())) };
+        let fleet = Simulated::connect(&mut self.world, &project.inventory);
+        let status = status::status(&project, &fleet, &Scope::default(), self.today, &Events::discard()).await;
+        drop(fleet);
+        match (status, promises::illness(&self.world, &project.inventory)) {
+            (Ok(status), Some(illness)) if status.healthy => {
+                Err(format!("a false status: it is healthy, but {illness}"))
+            }
+            (Ok(status), _) if status.healthy => Ok(None),
+            (Ok(status), _) => {
+                let of_hosts =
+                    status.hosts.iter().flat_map(|host| host.problems.iter().map(|it| format!("{}: {it}", host.name)));
+                let problems = status.problems.iter().chain(&status.warnings).cloned().chain(of_hosts);
+                Ok(Some(problems.map(|problem| format!("error: {problem}\n")).collect()))
+            }
+            (Err(error), _) => Ok(Some(error.to_string())),
+        }
+    }
+
+    async fn follow(&mut self, remedy: Remedy) -> Kept {
+        let (mut act, mut flags, _) = self.last.clone();
+        self.transcript += &format!("# {remedy:?}\n");
+        match remedy {
+            Remedy::Flags(more) => {
+                // `add-node` takes --discard and `remove-node` takes --untrusted. The others are flags of `up`.
+                let is_own = |(flag, _): &(Flag, String)| {
+                    matches!(
+                        (act, flag),
+                        (Act::Add(_), Flag::Discard) | (Act::Remove(_) | Act::RemoveDead(_), Flag::Untrusted)
+                    )
+                };
+                let only_own = more
+                    == Flags {
+                        losses: more.losses.iter().filter(|it| is_own(it)).cloned().collect(),
+                        ..Flags::default()
+                    };
+                (act, flags) = (if only_own { act } else { Act::Up }, more);
+            }
+            Remedy::Give(other) => (act, flags) = (other, Flags::default()),
+            Remedy::Again => sleep(Duration::from_secs(70)).await,
+            Remedy::List(host) => self.folder.list(host),
+            Remedy::SetVersion(artifact, version) => self.folder.set_version(&artifact, &version),
+            Remedy::Reinstall(host) => {
+                self.shelf.get_mut().apply(&mut self.world, Fault::Reinstall(host));
+                sleep(PAUSE).await;
+            }
+        }
+        self.run(&Run { act, ..Run::default() }, flags).await.map(drop)
+    }
+
+    /// Ends all faults, and follows advice until `up` has nothing to do and `status` is healthy.
+    async fn recover(&mut self) -> Kept {
+        self.shelf.get_mut().heal(&mut self.world);
+        self.folder.correct_mistakes();
+        self.transcript += "# The faults are gone.\n";
+        self.last.2 = None;
+        // The operator tries each piece of advice once for each error and command. When the last error has none left,
+        // they go back to what an earlier one advised.
+        let (mut tried, mut untried) = (Vec::new(), Vec::new());
+        let mut headline = String::new();
+        for _ in 0..PATIENCE {
+            sleep(PAUSE * 5).await;
+            if self.last.2.is_none() && self.run(&Run::default(), Flags::default()).await? {
+                self.last.2 = self.status().await?;
+                let Some(said) = &self.last.2 else { return Ok(()) };
+                self.transcript += &format!(
+                    "$ Status
+{said}"
+                );
+            }
+            let (act, flags, Some(said)) = self.last.clone() else { continue };
+            headline = said.lines().next().unwrap_or_default().to_owned();
+            let remedies = advice::remedies(&said, &flags).into_iter().rev();
+            untried.extend(remedies.map(|remedy| (headline.clone(), act, flags.clone(), remedy)));
+            untried.retain(|advice| !tried.contains(advice));
+            let Some(advice) = untried.pop() else { break };
+            tried.push(advice.clone());
+            self.last = (advice.1, advice.2, None);
+            self.follow(advice.3).await?;
+        }
+        Err(format!("a dead end: {headline}"))
+    }
+}

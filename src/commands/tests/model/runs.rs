@@ -1,0 +1,204 @@
+//! Gives a script's commands, with their faults, kills and rivals, and notes all that each one did.
+
+use std::cell::RefCell;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, timeout};
+
+use super::faults::Shelf;
+use super::folder::Folder;
+use super::script::{Act, Fault, Run};
+use super::{Trial, promises};
+use crate::backup::archive::Backup;
+use crate::backup::cipher::Cipher;
+use crate::backup::output::BackupOutput;
+use crate::commands::tests::backups;
+use crate::commands::tests::fixture::{Command, up_with, up_within};
+use crate::commands::{backup, certs, restore};
+use crate::error::{Error, Result};
+use crate::event::{Event, Events, Progress};
+use crate::host::simulated::{Done, Simulated, World};
+use crate::pipeline::membership::IfUnreachable;
+use crate::pipeline::{Operation, Options, lock};
+use crate::plan::operations::reboot::{Request, When};
+use crate::plan::{Flag, Restarts, WithoutFlag};
+use crate::project::Project;
+
+const NAP: Duration = Duration::from_secs(100);
+
+/// The flags that the operator has added on an error's advice.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Flags {
+    pub losses: Vec<(Flag, String)>,
+    pub dropped_playbooks: Vec<String>,
+    pub readmitted: Vec<String>,
+    pub allow_downgrade: bool,
+}
+
+/// All that is known of one command once it has ended.
+#[derive(Default)]
+pub struct Report {
+    pub act: Act,
+    pub flags: Flags,
+    /// None if it was killed.
+    pub outcome: Option<Result<()>>,
+    /// Whether it made a plan with nothing to do, for every host.
+    pub was_empty: bool,
+    /// Whether no earlier run had left anything half done.
+    pub found_all_well: bool,
+    /// Its actions, each with its time.
+    pub actions: Vec<(Instant, Done)>,
+    /// For each action, when the last fault before it came.
+    pub faults: Vec<Option<Instant>>,
+    /// The guards that passed, each with its host.
+    pub guards: Vec<(Instant, String)>,
+}
+
+/// One command, and who gives it.
+struct Operator<'a> {
+    run: &'a Run,
+    folder: &'a Folder,
+    report: &'a RefCell<Report>,
+    shelf: &'a RefCell<Shelf>,
+    backup: &'a RefCell<Option<Arc<Backup>>>,
+    today: time::OffsetDateTime,
+}
+
+impl Flags {
+    pub fn has(&self, flag: Flag) -> bool {
+        self.losses.iter().any(|(given, _)| *given == flag)
+    }
+}
+
+impl Trial {
+    /// Returns the report of the command, and then that of its rival.
+    pub async fn give(&mut self, run: &Run, flags: &Flags) -> Vec<Report> {
+        let rival = run.rival.map(|(delay, act)| (Duration::from_secs(delay.into()), Run { act, ..Run::default() }));
+        let own_report = RefCell::new(Report { act: run.act, flags: flags.clone(), ..Report::default() });
+        let rivals_report = RefCell::new(Report { act: run.rival.unwrap_or_default().1, ..Report::default() });
+        let (own_folder, rivals_folder) =
+            if run.stale { (&self.colleagues, &self.folder) } else { (&self.folder, &self.colleagues) };
+        let (shelf, backup, today) = (&self.shelf, &self.backup, self.today);
+        let own = Operator { run, folder: own_folder, report: &own_report, shelf, backup, today };
+        let other = rival
+            .as_ref()
+            .map(|(delay, run)| (*delay, Operator { run, folder: rivals_folder, report: &rivals_report, ..own }));
+        {
+            let hosts = Simulated::connect(&mut self.world, &self.inventory);
+            let rivalling = async {
+                if let Some((delay, operator)) = &other {
+                    sleep(*delay).await;
+                    operator.give(&hosts).await;
+                }
+            };
+            tokio::join!(biased; own.give(&hosts), rivalling);
+        }
+        [Some(own_report.take()), rival.is_some().then(|| rivals_report.take())].into_iter().flatten().collect()
+    }
+}
+
+impl<'a> Operator<'a> {
+    async fn give(&'a self, hosts: &Simulated<'a>) {
+        let guards = Arc::new(Mutex::new(Vec::new()));
+        let noted = Arc::clone(&guards);
+        let events = Events::new(move |event| {
+            if let Event::Step { host: Some(host), action: "guard", state: Progress::Done, .. } = event {
+                noted.lock().unwrap().push((Instant::now(), host.to_string()));
+            }
+        });
+        let mut command = pin!(self.command(hosts, &events));
+        let awake_for = self.run.nap.map_or(Duration::MAX, |tenths| Duration::from_millis(100 * u64::from(tenths) + 5));
+        let outcome = match timeout(awake_for, &mut command).await {
+            Ok(outcome) => outcome,
+            Err(_) => {
+                sleep(NAP).await;
+                command.await
+            }
+        };
+        let mut report = self.report.borrow_mut();
+        (report.outcome, report.guards) = (outcome.transpose(), guards.lock().unwrap().clone());
+    }
+
+    /// Returns None if the command was killed.
+    async fn command(&'a self, hosts: &Simulated<'a>, events: &Events) -> Result<Option<()>> {
+        let project = self.folder.project()?;
+        let Some(command) = self.plan_for(&project)? else {
+            return self.without_a_plan(&project, &hosts.reconnect(&project.inventory), events).await.map(Some);
+        };
+        let command = self.report.borrow().flags.losses.iter().fold(command, |it, (flag, name)| it.with(*flag, name));
+        let (project, prepared) = command.prepare(project, hosts, self.today).await?;
+        self.report.borrow_mut().was_empty = prepared.plan.is_empty() && prepared.silent.is_empty();
+        if prepared.plan.is_empty() {
+            return Ok(Some(()));
+        }
+        let fleet = hosts.reconnect(&project.inventory).with_witness(|world, done| self.witness(world, done));
+        fleet.meanwhile(|world| {
+            if let Act::Add(host) = self.run.act {
+                world.barred.remove(&host.name());
+            }
+            world.barred.retain(|name| !self.report.borrow().flags.readmitted.contains(name));
+            self.report.borrow_mut().found_all_well = promises::half_done(world).is_empty();
+            self.strike(world, 0);
+        });
+        let kill = self.run.kill.map_or(usize::MAX, |actions| usize::from(actions) + 1);
+        fleet.kill_after(kill, prepared.execute(&project, &fleet, events)).await.transpose()
+    }
+
+    fn witness(&self, world: &mut World, done: Done) {
+        let mut report = self.report.borrow_mut();
+        report.faults.push(self.shelf.borrow().last_fault);
+        report.actions.push((Instant::now(), done));
+        if report.actions.len() % 8 == 0 {
+            world.client_writes();
+        }
+        self.strike(world, report.actions.len());
+    }
+
+    fn strike(&self, world: &mut World, actions: usize) {
+        let due = self.run.faults.iter().filter(|(moment, _)| usize::from(*moment) == actions);
+        due.for_each(|(_, fault): &(u8, Fault)| self.shelf.borrow_mut().apply(world, *fault));
+    }
+
+    /// The command as the fixture takes it, or None for one that makes no plan.
+    fn plan_for(&self, project: &Project) -> Result<Option<Command>> {
+        let with = |options: Options| Command::Up(Box::new(options));
+        let flags = self.report.borrow().flags.clone();
+        Ok(Some(match self.run.act {
+            Act::Up => up_with(|options| {
+                options.overrides.dropped_playbooks.extend(flags.dropped_playbooks);
+                options.overrides.readmitted = flags.readmitted.iter().map(|name| name.parse().unwrap()).collect();
+                options.overrides.downgrade = flags.allow_downgrade.into();
+            }),
+            Act::Limit(host) => up_within(&host.name(), ""),
+            Act::Watch => {
+                with(Options { restarts: Restarts::Deferred, without_flag: WithoutFlag::LeftOut, ..Options::default() })
+            }
+            Act::Add(host) => Command::Add(vec![host.entry()]),
+            Act::Remove(host) => Command::Remove(vec![host.name()], IfUnreachable::Refuse),
+            Act::RemoveDead(host) => Command::Remove(vec![host.name()], IfUnreachable::Dead),
+            Act::Upgrade(release) => Command::Upgrade(release.details().0, release.details().1),
+            Act::Rollback => Command::Rollback("containerd"),
+            Act::Reboot => {
+                up_with(|it| it.operation = Operation::Reboot(Request { command: None, when: When::Always }))
+            }
+            Act::Renew => with(certs::renewal(&project.library)),
+            Act::Restore => {
+                with(restore::options(self.backup.borrow().clone().ok_or_else(|| Error::input("no backup"))?))
+            }
+            Act::Backup | Act::Unlock => return Ok(None),
+        }))
+    }
+
+    async fn without_a_plan(&self, project: &Project, fleet: &Simulated<'_>, events: &Events) -> Result<()> {
+        if self.run.act == Act::Unlock {
+            return lock::unlock(project, fleet, events).await.map(drop);
+        }
+        let file = tempfile::tempdir().unwrap();
+        let path = file.path().join("backup");
+        backup::take(project, fleet, (BackupOutput::create(&path)?, &Cipher::Unencrypted), self.today, events).await?;
+        self.backup.replace(Some(Arc::new(backups::open(&path).expect("a backup that was taken opens"))));
+        Ok(())
+    }
+}

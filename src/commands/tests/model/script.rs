@@ -1,0 +1,338 @@
+//! What one try of the model test does, as data, and how a seed draws it. A script is printed and read as one line of
+//! JSON for its start and one for each step.
+
+use proptest::collection::vec;
+use proptest::option::weighted;
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug)]
+pub struct Script {
+    pub start: Start,
+    pub steps: Vec<Step>,
+}
+
+/// The cluster that a script begins with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Start {
+    /// m1, w1 and w2.
+    OneMaster,
+    /// m1 to m3, which also run pods.
+    ThreeMasters,
+    /// m1 to m3, w1 and w2. m1 was once the only master, and there is a copy of its disk from then.
+    Grown,
+    /// m1 and w1, on which kpush has not run yet.
+    Bare,
+}
+
+/// The hosts that a script can name. Those that are not in the cluster are bare, except for `M9`, on which a restore
+/// of the cluster was once rehearsed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Host {
+    M1,
+    M2,
+    M3,
+    M4,
+    M9,
+    W1,
+    W2,
+    W3,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub enum Step {
+    Run(Run),
+    Edit(Edit),
+    Fault(Fault),
+    /// The operator does what the last error advised.
+    Advice,
+    /// The colleague's folder becomes a copy of the operator's.
+    Pull,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Run {
+    pub act: Act,
+    /// An edit of the operator's folder just before the command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub edit: Option<Edit>,
+    /// The command is given from the colleague's folder, which may be stale.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub stale: bool,
+    /// Each comes after this many actions, so 0 is at the prompt.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub faults: Vec<(u8, Fault)>,
+    /// It is killed after this many actions.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub kill: Option<u8>,
+    /// After this many tenths of a second, the laptop sleeps for 100 seconds, which is longer than a lease lasts.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub nap: Option<u8>,
+    /// After this many seconds, the colleague gives a command too.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rival: Option<(u8, Act)>,
+}
+
+/// A kpush command.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Act {
+    #[default]
+    Up,
+    Limit(Host),
+    /// One round of `kpush watch`.
+    Watch,
+    Add(Host),
+    Remove(Host),
+    RemoveDead(Host),
+    Upgrade(Release),
+    Rollback,
+    Reboot,
+    Renew,
+    Backup,
+    /// Of the last backup that was taken.
+    Restore,
+    Unlock,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Release {
+    Containerd,
+    BadContainerd,
+    Etcd,
+    BadEtcd,
+    KubernetesPatch,
+    KubernetesMinor,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Edit {
+    Flag(Service, Quality),
+    /// A flag for etcd or the API server, with a playbook of the user's that joins that rollout.
+    SharedRollout(Service),
+    /// A playbook whose file is an input of this service.
+    Input(Service, Quality),
+    /// A playbook with a service of its own.
+    Daemon(Quality),
+    /// A playbook with a command.
+    Command,
+    DeletePlaybooks,
+    /// An add-on with a StatefulSet and a Secret that has this value.
+    Addon(u8),
+    /// The add-on without its Secret, as in half of a checkout.
+    HalfAddon,
+    DeleteAddon,
+    Budget(u8),
+    /// Takes a host out of the inventory by hand.
+    Unlist(Host),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Service {
+    Etcd,
+    ApiServer,
+    Kubelet,
+}
+
+/// What a change does to the service that reads it.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Quality {
+    Good(u8),
+    Crashes,
+    Hangs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Fault {
+    /// SSH is refused for this many seconds.
+    Refuse(Host, u8),
+    Off(Host),
+    /// The host is switched off and on.
+    PowerCut(Host),
+    Stop(Host, Service),
+    /// kubectl fails on this master, although its API server is well.
+    Blind(Host),
+    /// A partition cuts this host's etcd off from the others.
+    Isolate(Host),
+    /// Every fault above ends.
+    Calm,
+    /// A copy of the host's disk is taken.
+    Image(Host),
+    /// The last copy of the host's disk is put back.
+    OldDisk(Host),
+    Reinstall(Host),
+    SwapAddresses(Host, Host),
+    /// The master of another cluster gets this host's address.
+    Stranger(Host),
+}
+
+impl Host {
+    pub const ALL: [Self; 8] = [Self::M1, Self::M2, Self::M3, Self::W1, Self::W2, Self::W3, Self::M4, Self::M9];
+
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub fn named(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|host| host.name() == name)
+    }
+
+    pub fn address(self) -> String {
+        let name = self.name();
+        format!("198.51.100.{}{}", if name.starts_with('m') { 1 } else { 2 }, &name[1..])
+    }
+
+    /// The host as the inventory lists it.
+    pub fn entry(self) -> String {
+        format!("{}={}", self.name(), self.address())
+    }
+}
+
+impl Service {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Etcd => "etcd",
+            Self::ApiServer => "kube-apiserver",
+            Self::Kubelet => "kubelet",
+        }
+    }
+}
+
+impl Script {
+    pub fn text(&self) -> String {
+        let steps = self.steps.iter().map(|step| serde_json::to_string(step).unwrap() + "\n");
+        format!("\"{:?}\"\n{}", self.start, String::from_iter(steps))
+    }
+
+    /// This script without each of its steps in turn, and then without each part of a command.
+    pub fn each_without_a_part(&self) -> Vec<Self> {
+        let replace = |place: usize, step: Option<Step>| {
+            let mut script = self.clone();
+            script.steps.splice(place..=place, step);
+            script
+        };
+        let mut scripts = Vec::from_iter((0..self.steps.len()).rev().map(|place| replace(place, None)));
+        for (place, step) in self.steps.iter().enumerate() {
+            let Step::Run(run) = step else { continue };
+            let mut runs = vec![
+                Run { rival: None, ..run.clone() },
+                Run { nap: None, ..run.clone() },
+                Run { kill: None, ..run.clone() },
+                Run { edit: None, ..run.clone() },
+                Run { stale: false, ..run.clone() },
+                Run { act: Act::Up, ..run.clone() },
+            ];
+            for fault in 0..run.faults.len() {
+                runs.push(run.clone());
+                runs.last_mut().unwrap().faults.remove(fault);
+            }
+            scripts.extend(runs.into_iter().filter(|it| it != run).map(|run| replace(place, Some(Step::Run(run)))));
+        }
+        scripts
+    }
+
+    /// Lines that start with `#` are comments.
+    pub fn read(text: &str) -> Self {
+        let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let start = serde_json::from_str(lines.next().unwrap()).unwrap();
+        Self { start, steps: lines.map(|line| serde_json::from_str(line).unwrap()).collect() }
+    }
+}
+
+/// Mostly the hosts that the clusters begin with.
+fn host() -> impl Strategy<Value = Host> + Clone {
+    prop_oneof![6 => select(&Host::ALL[..5]), 1 => select(&Host::ALL[..])]
+}
+
+fn master() -> impl Strategy<Value = Host> {
+    select(&Host::ALL[..3])
+}
+
+fn service() -> impl Strategy<Value = Service> {
+    select(&[Service::Etcd, Service::ApiServer, Service::Kubelet][..])
+}
+
+fn quality() -> impl Strategy<Value = Quality> {
+    prop_oneof![4 => (1..4u8).prop_map(Quality::Good), 1 => Just(Quality::Crashes), 1 => Just(Quality::Hangs)]
+}
+
+fn edit() -> impl Strategy<Value = Edit> {
+    prop_oneof![
+        8 => (service(), quality()).prop_map(|(service, quality)| Edit::Flag(service, quality)),
+        2 => service().prop_map(Edit::SharedRollout),
+        1 => (service(), quality()).prop_map(|(service, quality)| Edit::Input(service, quality)),
+        1 => quality().prop_map(Edit::Daemon),
+        1 => Just(Edit::Command),
+        1 => Just(Edit::DeletePlaybooks),
+        1 => (1..4u8).prop_map(Edit::Addon),
+        1 => select(&[Edit::HalfAddon, Edit::DeleteAddon][..]),
+        1 => (1..3u8).prop_map(Edit::Budget),
+        1 => host().prop_map(Edit::Unlist),
+    ]
+}
+
+fn fault() -> impl Strategy<Value = Fault> {
+    prop_oneof![
+        4 => (host(), select(&[2, 20, 200][..])).prop_map(|(host, seconds)| Fault::Refuse(host, seconds)),
+        3 => host().prop_map(Fault::Off),
+        2 => host().prop_map(Fault::PowerCut),
+        3 => (host(), service()).prop_map(|(host, service)| Fault::Stop(host, service)),
+        2 => master().prop_map(Fault::Blind),
+        2 => master().prop_map(Fault::Isolate),
+        1 => Just(Fault::Calm),
+    ]
+}
+
+/// People's mistakes take longer than a run does, so they come only between runs.
+fn mistake() -> impl Strategy<Value = Fault> {
+    prop_oneof![
+        1 => host().prop_map(Fault::Image),
+        3 => prop_oneof![Just(Host::M1), host()].prop_map(Fault::OldDisk),
+        2 => host().prop_map(Fault::Reinstall),
+        1 => (host(), host()).prop_map(|(one, other)| Fault::SwapAddresses(one, other)),
+        1 => host().prop_map(Fault::Stranger),
+    ]
+}
+
+fn act() -> impl Strategy<Value = Act> {
+    use Release::*;
+    prop_oneof![
+        8 => Just(Act::Up),
+        3 => host().prop_map(Act::Limit),
+        1 => Just(Act::Watch),
+        4 => select(&Host::ALL[..]).prop_map(Act::Add),
+        2 => host().prop_map(Act::Remove),
+        2 => host().prop_map(Act::RemoveDead),
+        3 => select(&[Containerd, BadContainerd, Etcd, BadEtcd, KubernetesPatch, KubernetesMinor][..]).prop_map(Act::Upgrade),
+        4 => select(&[Act::Rollback, Act::Reboot, Act::Renew, Act::Backup, Act::Restore, Act::Unlock][..]),
+    ]
+}
+
+fn run() -> impl Strategy<Value = Run> {
+    let moment = || prop_oneof![2 => Just(0u8), 5 => 0..24u8, 2 => any::<u8>()];
+    let rival =
+        (prop_oneof![0..4u8, 60..100u8], act().prop_filter("one restore at a time", |act| *act != Act::Restore));
+    let troubles =
+        (vec((moment(), fault()), 0..3), weighted(0.2, moment()), weighted(0.1, 0..60u8), weighted(0.15, rival));
+    (act(), weighted(0.6, edit()), proptest::bool::weighted(0.1), troubles)
+        .prop_map(|(act, edit, stale, (faults, kill, nap, rival))| Run { act, edit, stale, faults, kill, nap, rival })
+}
+
+pub fn scripts() -> impl Strategy<Value = Script> {
+    let start = prop_oneof![
+        3 => Just(Start::OneMaster),
+        4 => Just(Start::ThreeMasters),
+        4 => Just(Start::Grown),
+        1 => Just(Start::Bare),
+    ];
+    let step = prop_oneof![
+        9 => run().prop_map(Step::Run),
+        1 => edit().prop_map(Step::Edit),
+        4 => fault().prop_map(Step::Fault),
+        3 => mistake().prop_map(Step::Fault),
+        2 => Just(Step::Advice),
+        1 => Just(Step::Pull),
+    ];
+    (start, vec(step, 1..9)).prop_map(|(start, steps)| Script { start, steps })
+}
