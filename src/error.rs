@@ -9,6 +9,9 @@ use crate::names::closest;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
+/// The most characters that are kept of one line of a message or of evidence, as a host can print any length.
+const LONGEST_LINE: usize = 2000;
+
 /// The class of an error, which decides the exit status and whether a run waits or goes on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -36,7 +39,8 @@ pub struct Error {
 
 impl Error {
     fn new(kind: Kind, message: impl Into<String>) -> Self {
-        Self { kind, message: message.into(), evidence: Vec::new(), help: None, others: Vec::new() }
+        let message = Vec::from_iter(message.into().split('\n').map(without_middle)).join("\n");
+        Self { kind, message, evidence: Vec::new(), help: None, others: Vec::new() }
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -69,7 +73,7 @@ impl Error {
     /// Adds each non-blank line of `text` as evidence. Long lines are cut short, as a host can print any length.
     pub fn evidence(mut self, text: impl AsRef<str>) -> Self {
         let lines = text.as_ref().lines().filter(|line| !line.trim().is_empty());
-        self.evidence.extend(lines.map(|line| match line.char_indices().nth(2000) {
+        self.evidence.extend(lines.map(|line| match line.char_indices().nth(LONGEST_LINE) {
             Some((end, _)) => format!("{}…", &line[..end]),
             None => line.to_owned(),
         }));
@@ -125,6 +129,15 @@ impl Error {
     }
 }
 
+/// Shortens a long line of a message. Both ends stay, since kpush's own words come before and after what it quotes.
+fn without_middle(line: &str) -> String {
+    let starts = || line.char_indices().map(|(at, _)| at);
+    match (starts().nth(LONGEST_LINE / 2), starts().nth_back(LONGEST_LINE / 2 - 1)) {
+        (Some(head), Some(tail)) if head < tail => format!("{}…{}", &line[..head], &line[tail..]),
+        _ => line.to_owned(),
+    }
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "error: {}", self.message)?;
@@ -142,3 +155,17 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_message_that_quotes_a_long_line_keeps_only_its_ends() {
+        let longest = "é".repeat(LONGEST_LINE);
+        assert_eq!(Error::locked(format!("{longest}\n{longest}")).message, format!("{longest}\n{longest}"));
+        let message = Error::failed(format!("its processor {longest} is unknown")).message;
+        assert!(message.starts_with("its processor é") && message.ends_with("é is unknown"));
+        assert_eq!(message.chars().filter(|c| *c != '…').count(), LONGEST_LINE);
+    }
+}

@@ -49,6 +49,8 @@ mod mutex;
 mod names;
 
 #[cfg(test)]
+mod fuzz_tests;
+#[cfg(test)]
 mod layers;
 
 pub use crate::cli::main;

@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::names::{Blob, Digest};
 use crate::pki::keys::{self, Keys};
 use crate::plan::{SnapshotReader, Source};
-use crate::probe::{TEXT_LIMIT, read_stored, to_stored};
+use crate::probe::{TEXT_LIMIT, newer_format, read_stored, to_stored};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::{self, Record};
 
@@ -178,16 +178,16 @@ pub fn damaged(what: &str) -> Error {
     Error::failed(format!("this backup is damaged: {what}")).help("use another copy, or an earlier backup")
 }
 
+/// Reads an entry whole. One over `TEXT_LIMIT` is an error, since its first part could pass for all of it.
 fn small(entry: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    entry.take(TEXT_LIMIT as u64).read_to_end(&mut bytes).map(|_| bytes)
+    entry.take(TEXT_LIMIT as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > TEXT_LIMIT { Err(io::ErrorKind::InvalidData.into()) } else { Ok(bytes) }
 }
 
 fn parse<T: serde::de::DeserializeOwned>(name: &str, bytes: Option<&Vec<u8>>, format: u32) -> Result<T> {
     let bytes = bytes.ok_or_else(|| damaged(&format!("it has no {name}")))?;
-    let is_newer = || {
-        serde_json::from_slice(bytes).is_ok_and(|json: serde_json::Value| json["format"].as_u64() > Some(format.into()))
-    };
+    let is_newer = || newer_format(bytes, format).is_some();
     read_stored(name, bytes, format)
         .map_err(|error| if is_newer() { error } else { damaged(&format!("{name} cannot be read")) })
 }
@@ -217,7 +217,9 @@ fn read(path: &Path, keyring: &Keyring) -> Result<Backup> {
     let (mut texts, mut snapshot) = (BTreeMap::new(), None);
     let mut walk = || {
         file.rewind()?;
-        for entry in tar::Archive::new(&mut file).entries()? {
+        // Raw entries are only the bytes that are in the file. Otherwise the tar reader would hold a long name of any
+        // size in memory, and fill a sparse entry with any number of zeros. The names that matter here are all short.
+        for entry in tar::Archive::new(&mut file).entries()?.raw(true) {
             let entry = entry?;
             match &*String::from_utf8_lossy(&entry.path_bytes()).into_owned() {
                 SNAPSHOT => snapshot = Some((entry.raw_file_position(), check_snapshot(entry.size(), entry)?)),

@@ -2,4 +2,8 @@
 
 pub mod archive;
 pub mod cipher;
+#[cfg(test)]
+mod fuzz_tests;
 pub mod output;
+#[cfg(test)]
+mod tests;

@@ -45,7 +45,10 @@ impl Bounds {
             numbers().ok_or_else(|| Error::failed("cannot run the command").evidence(last_lines(&output.stderr)))?;
         // `timeout` exits with 124 or 137, but so may the command itself, so the time taken must agree.
         let stopped = matches!(status, 124 | 137) && took.as_secs() >= self.seconds();
-        let output = String::from_utf8_lossy(&output.stdout).into_owned();
+        // The host has cut the output already, unless its `head` is at fault.
+        let (kept, excess) = output.stdout.split_at(output.stdout.len().min(self.bytes));
+        let (output, omitted) =
+            (String::from_utf8_lossy(kept).into_owned(), u64::saturating_add(omitted, excess.len() as u64));
         Ok(Ran { status: (!stopped).then_some(status), output, omitted })
     }
 }
@@ -82,5 +85,12 @@ mod tests {
         for command in ["echo begun; sleep 600", "trap '' TERM; echo begun; sleep 600"] {
             assert_eq!(run(command, 3, 100), (None, "begun\n".to_owned(), 0), "{command}");
         }
+    }
+
+    #[test]
+    fn output_that_the_host_failed_to_cut_is_cut_here() {
+        let output = Output { status: 0, stdout: b"abcdef".to_vec(), stderr: "status 0\nomitted 1\n".to_owned() };
+        let ran = Bounds { time: Duration::ZERO, bytes: 4 }.parse(output, Duration::ZERO).unwrap();
+        assert_eq!((&*ran.output, ran.omitted), ("abcd", 3));
     }
 }

@@ -83,22 +83,37 @@ pub async fn upload(fleet: &impl Transfers, master: &Master<'_>, restore: &Resto
         }
     }
     for offset in (0..restore.blob.size).step_by(PIECE as usize) {
-        let piece = match &restore.source {
-            Source::File(file) => (file.read(offset, PIECE.min(restore.blob.size - offset)))
-                .map_err(|error| Error::failed(format!("cannot read the backup: {error}")))?,
-            Source::Master { id, host, name } => {
-                let path = backups::path(name, backups::SNAPSHOT);
-                fleet.download(*id, &path, offset / PIECE).await.map_err(|error| error.at(host))?
-            }
-        };
-        send("upload", offset, &piece).await?;
+        send("upload", offset, &piece_at(fleet, restore, offset).await?).await?;
     }
-    run(&format!("end_upload {}", restore.blob.digest), &[]).await.map_err(|error| match &restore.source {
+    run(&format!("end_upload {}", restore.blob.digest), &[]).await.map_err(|error| suspect(&restore.source, error))
+}
+
+/// The piece of the snapshot that starts at `offset`.
+pub async fn piece_at(fleet: &impl Transfers, restore: &RestoreSource, offset: u64) -> Result<Vec<u8>> {
+    match &restore.source {
+        Source::File(file) => (file.read(offset, PIECE.min(restore.blob.size - offset)))
+            .map_err(|error| Error::failed(format!("cannot read the backup: {error}"))),
+        Source::Master { id, host, name } => {
+            let path = backups::path(name, backups::SNAPSHOT);
+            let piece = fleet.download(*id, &path, offset / PIECE).await.map_err(|error| error.at(host))?;
+            // The size comes from the master's index. If that is damaged, asking for every piece might never end.
+            if piece.is_empty() {
+                let error = Error::failed(format!("the snapshot of {name} is shorter than the index of backups says"));
+                return Err(suspect(&restore.source, error));
+            }
+            Ok(piece)
+        }
+    }
+}
+
+/// Adds to `error` that a master's copy may be at fault, if the snapshot comes from one.
+fn suspect(source: &Source, error: Error) -> Error {
+    match source {
         Source::Master { host, name, .. } => {
             error.evidence(format!("the copy on {host} may be damaged; `{name}@HOST` names another master's"))
         }
         Source::File(_) => error,
-    })
+    }
 }
 
 pub fn download_script(path: &str, piece: u64) -> String {

@@ -4,6 +4,8 @@
 pub mod bounded;
 pub mod etcdctl;
 pub mod fleet;
+#[cfg(test)]
+mod fuzz_tests;
 pub mod kubectl;
 pub mod network_check;
 #[cfg(test)]

@@ -117,7 +117,7 @@ impl Remote {
 }
 
 /// Parses the lease from the output of `show_lease`.
-fn shown_lease(output: &[u8]) -> Option<Lease> {
+pub(super) fn shown_lease(output: &[u8]) -> Option<Lease> {
     let text = String::from_utf8_lossy(output);
     let [id, live, holder] = text.lines().last()?.splitn(3, ' ').collect::<Vec<_>>()[..] else {
         return None;

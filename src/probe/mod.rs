@@ -7,6 +7,8 @@ pub mod conditions;
 pub mod drop_ins;
 pub mod etcd;
 mod facts;
+#[cfg(test)]
+mod fuzz_tests;
 pub mod health;
 mod host;
 pub mod objects;
@@ -60,20 +62,26 @@ pub fn read_stored<T: DeserializeOwned>(path: &str, bytes: &[u8], known_format: 
         Error::failed(format!("{path} is damaged at line {}", error.line()))
             .help("move the file aside; `kpush up` writes it again from the other hosts' copies or from the inventory")
     };
-    let Versioned { format } = serde_json::from_slice(bytes).map_err(damaged)?;
-    if format > known_format {
-        return Err(Error::failed(format!("{path} has format {format}, and this kpush reads up to {known_format}"))
-            .help("use the newer kpush that wrote it"));
-    }
-    serde_json::from_slice(bytes).map_err(damaged)
+    let read = serde_json::from_slice(bytes).and_then(|Versioned { format }| match format <= known_format {
+        true => serde_json::from_slice(bytes),
+        false => Err(serde::de::Error::custom("the format is unknown")),
+    });
+    read.map_err(|error| match newer_format(bytes, known_format) {
+        Some(format) => Error::failed(format!("{path} has format {format}, and this kpush reads up to {known_format}"))
+            .help("use the newer kpush that wrote it"),
+        None => damaged(error),
+    })
+}
+
+/// The format of a stored file, if a newer kpush wrote it.
+pub fn newer_format(bytes: &[u8], known_format: u32) -> Option<u64> {
+    let file: serde_json::Value = serde_json::from_slice(bytes).ok()?;
+    file["format"].as_u64().filter(|format| *format > known_format.into())
 }
 
 /// Whether a stored file is there and cannot be read, for any reason but that a newer kpush wrote it.
 pub fn is_damaged<T: DeserializeOwned>(bytes: Option<&[u8]>, known_format: u32) -> bool {
-    let is_newer = |bytes| {
-        serde_json::from_slice(bytes)
-            .is_ok_and(|file: serde_json::Value| file["format"].as_u64() > Some(known_format.into()))
-    };
+    let is_newer = |bytes| newer_format(bytes, known_format).is_some();
     bytes.is_some_and(|bytes| read_stored::<T>("", bytes, known_format).is_err() && !is_newer(bytes))
 }
 

@@ -13,8 +13,9 @@ use super::cluster::ClusterState;
 use super::conditions::{CONDITIONS_SH, Conditions, Firewall, SeLinux};
 use super::health::{Check, HealthRequest};
 use super::sections::Sections;
+use super::stamp::Stamp;
 use super::workloads::Workloads;
-use super::{HostState, READ_SH, Request, Resolver};
+use super::{HostState, READ_SH, Request, Resolver, is_damaged, read_stored};
 use crate::names::seeded;
 
 const FACTS: &str = "\n@@facts\nhostname m1\narch x86_64\nsystemd 252 (252.38-1)\nmtu:eth0 1450\n";
@@ -138,6 +139,16 @@ fn selinux_is_read_with_its_boolean_for_haproxy() {
         [read(0, 0), read(1, 0), read(1, 1)],
         [SeLinux::NotEnforcing, SeLinux::ConfinesHaproxy, SeLinux::Enforcing]
     );
+}
+
+#[test]
+fn a_stored_file_is_either_newer_or_damaged() {
+    for (text, newer) in [(r#"{"format":2}"#, true), (r#"{"format":4294967296}"#, true), ("[2]", false), ("{}", false)]
+    {
+        let error = read_stored::<Stamp>("stamp", text.as_bytes(), 1).unwrap_err();
+        assert_eq!(error.message.contains("has format"), newer, "{error}");
+        assert_eq!(is_damaged::<Stamp>(Some(text.as_bytes()), 1), !newer, "{text}");
+    }
 }
 
 proptest! {

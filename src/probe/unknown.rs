@@ -3,33 +3,37 @@
 
 use serde_json::Value;
 
-/// A file's unknown keys, each as the path of the JSON object that it is in, its name and its value.
+/// The unknown keys of a JSON object and of the objects inside it. It is a tree, because a path for each key would take
+/// memory that grows with the square of the file's size.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Unknown(Vec<(Vec<String>, String, Value)>);
+pub struct Unknown {
+    own: Vec<(String, Value)>,
+    /// The known keys under which there are unknown ones.
+    inside: Vec<(String, Unknown)>,
+}
 
 impl Unknown {
     /// The keys that `stored` has and `known` lacks, where `known` is the same file as this kpush would write it.
     pub fn between(stored: &Value, known: &Value) -> Self {
-        let mut found = Vec::new();
-        let mut open = vec![(Vec::new(), stored, known)];
-        while let Some((path, stored, known)) = open.pop() {
-            for (key, value) in stored.as_object().into_iter().flatten().filter(|_| known.is_object()) {
-                match known.get(key) {
-                    Some(known) => open.push(([&path[..], std::slice::from_ref(key)].concat(), value, known)),
-                    None => found.push((path.clone(), key.clone(), value.clone())),
-                }
+        let mut found = Self::default();
+        for (key, value) in stored.as_object().into_iter().flatten().filter(|_| known.is_object()) {
+            match known.get(key).map(|known| Self::between(value, known)) {
+                Some(inside) if inside == Self::default() => {}
+                Some(inside) => found.inside.push((key.clone(), inside)),
+                None => found.own.push((key.clone(), value.clone())),
             }
         }
-        Self(found)
+        found
     }
 
     /// Adds the unknown keys to `file`. A key is dropped if its object has gone, as that of a removed host has.
     pub fn put_back(&self, file: &mut Value) {
-        for (path, key, value) in &self.0 {
-            let parent = path.iter().try_fold(&mut *file, |parent, key| parent.get_mut(key));
-            if let Some(object) = parent.and_then(Value::as_object_mut) {
-                object.entry(key).or_insert_with(|| value.clone());
-            }
+        let Some(object) = file.as_object_mut() else { return };
+        for (key, value) in &self.own {
+            object.entry(key).or_insert_with(|| value.clone());
+        }
+        for (key, inside) in &self.inside {
+            object.get_mut(key).into_iter().for_each(|child| inside.put_back(child));
         }
     }
 }
@@ -62,3 +66,21 @@ macro_rules! keeps_unknown_keys {
 }
 
 pub(crate) use keeps_unknown_keys;
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_long_name_is_held_once_for_all_the_unknown_keys_under_it() {
+        let name = "n".repeat(10_000);
+        let keys = Value::from_iter((0..1000).map(|number| (number.to_string(), json!(number))));
+        let (stored, mut known) = (json!({ "components": { &name: keys } }), json!({ "components": { &name: {} } }));
+        let unknown = Unknown::between(&stored, &known);
+        assert_eq!(format!("{unknown:?}").matches(&name).count(), 1);
+        unknown.put_back(&mut known);
+        assert_eq!(known, stored);
+    }
+}

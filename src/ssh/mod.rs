@@ -10,6 +10,8 @@ mod config;
 mod connection;
 mod dialer;
 mod endpoint;
+#[cfg(test)]
+mod fuzz_tests;
 mod identity;
 mod key_rules;
 mod known_hosts;

@@ -36,7 +36,7 @@ const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Shell {
     writer: ChannelWriteHalf<Msg>,
-    reader: Reader,
+    reader: Reader<ChannelReadHalf>,
     connection: Connection,
 }
 
@@ -58,11 +58,7 @@ impl Shell {
         let (channel, writer) = channel.split();
         // sshd hands this command to the user's login shell. A bare path works in all of them, csh included.
         writer.exec(true, "/bin/sh").await.map_err(|_| broken())?;
-        let mut shell = Self {
-            writer,
-            reader: Reader { channel, stdout: Buffer::default(), stderr: Buffer::default() },
-            connection,
-        };
+        let mut shell = Self { writer, reader: Reader::new(channel, MAX_OUTPUT), connection };
         shell.become_root(endpoint, prompts, sudo_password).await?;
         shell.send(SERVE.into()).await?;
         // Output before the "ready" markers comes from a login banner or a start-up file, and is discarded.
@@ -224,19 +220,37 @@ enum End {
     Overflow,
 }
 
-struct Reader {
-    channel: ChannelReadHalf,
+/// Where a shell's output comes from. Tests put a list of messages in the place of the SSH channel.
+trait Messages {
+    async fn next_message(&mut self) -> Option<ChannelMsg>;
+}
+
+impl Messages for ChannelReadHalf {
+    async fn next_message(&mut self) -> Option<ChannelMsg> {
+        self.wait().await
+    }
+}
+
+struct Reader<C> {
+    channel: C,
+    /// The most bytes that one script may print, on both pipes together.
+    limit: usize,
     stdout: Buffer,
     stderr: Buffer,
 }
 
-impl Reader {
-    async fn receive(&mut self) -> Result<(), End> {
+impl<C: Messages> Reader<C> {
+    fn new(channel: C, limit: usize) -> Self {
+        Self { channel, limit, stdout: Buffer::default(), stderr: Buffer::default() }
+    }
+
+    /// Takes one more message, unless the buffers already hold more than `room` bytes.
+    async fn receive(&mut self, room: usize) -> Result<(), End> {
         // The extra 256 bytes leave room for the markers, which do not count as the script's output.
-        if self.stdout.bytes.len() + self.stderr.bytes.len() > MAX_OUTPUT + 256 {
+        if self.stdout.bytes.len() + self.stderr.bytes.len() > room + 256 {
             return Err(End::Overflow);
         }
-        match self.channel.wait().await {
+        match self.channel.next_message().await {
             Some(ChannelMsg::Data { data }) => self.stdout.bytes.extend_from_slice(&data),
             Some(ChannelMsg::ExtendedData { data, .. }) => {
                 self.stderr.bytes.extend_from_slice(&data);
@@ -249,6 +263,10 @@ impl Reader {
     }
 
     async fn until(&mut self, pipe: Pipe, marker: &[u8]) -> Result<Vec<u8>, End> {
+        self.until_within(self.limit, pipe, marker).await
+    }
+
+    async fn until_within(&mut self, room: usize, pipe: Pipe, marker: &[u8]) -> Result<Vec<u8>, End> {
         loop {
             let buffer = match pipe {
                 Pipe::Stdout => &mut self.stdout,
@@ -257,7 +275,7 @@ impl Reader {
             if let Some(before) = buffer.take_until(marker) {
                 return Ok(before);
             }
-            self.receive().await?;
+            self.receive(room).await?;
         }
     }
 
@@ -271,20 +289,21 @@ impl Reader {
             if self.stderr.take_until(SUDO_PROMPT).is_some() {
                 return Ok(Login::Prompt);
             }
-            self.receive().await?;
+            self.receive(self.limit).await?;
         }
     }
 
     async fn answer(&mut self, marker: &[u8]) -> Result<Output, End> {
         let stdout = self.until(Pipe::Stdout, marker).await?;
-        let status = self.until(Pipe::Stdout, b"\n").await?;
-        let stderr = self.until(Pipe::Stderr, marker).await?;
-        let status = String::from_utf8_lossy(&status).parse();
-        Ok(Output {
-            status: status.map_err(|_| End::Broken)?,
-            stdout,
-            stderr: String::from_utf8_lossy(&stderr).into_owned(),
-        })
+        // The standard output has left its buffer, but it still counts against the limit.
+        let room = self.limit.checked_sub(stdout.len()).ok_or(End::Overflow)?;
+        let status = self.until_within(room, Pipe::Stdout, b"\n").await?;
+        let status = String::from_utf8_lossy(&status).parse().map_err(|_| End::Broken)?;
+        let stderr = self.until_within(room, Pipe::Stderr, marker).await?;
+        if stderr.len() > room {
+            return Err(End::Overflow);
+        }
+        Ok(Output { status, stdout, stderr: String::from_utf8_lossy(&stderr).into_owned() })
     }
 
     fn said(&self, text: &str) -> bool {
@@ -383,8 +402,32 @@ fn no_password(reason: NoPassword, user: &str) -> Error {
 }
 
 #[cfg(test)]
+mod fuzz_tests;
+
+#[cfg(test)]
 mod tests {
+    use futures::executor::block_on;
+
     use super::*;
+
+    impl<I: Iterator<Item = ChannelMsg>> Messages for std::iter::Fuse<I> {
+        async fn next_message(&mut self) -> Option<ChannelMsg> {
+            self.next()
+        }
+    }
+
+    #[test]
+    fn the_limit_covers_both_pipes_even_when_one_has_ended() {
+        let overflows = |out: usize, errors: usize| {
+            let messages = [
+                ChannelMsg::Data { data: format!("{}\x1eEND 0\n", "o".repeat(out)).into() },
+                ChannelMsg::ExtendedData { data: format!("{}\x1eEND ", "e".repeat(errors)).into(), ext: 1 },
+            ];
+            matches!(block_on(Reader::new(messages.into_iter().fuse(), 1000).answer(b"\x1eEND ")), Err(End::Overflow))
+        };
+        assert!(!overflows(1000, 0) && !overflows(500, 500) && !overflows(0, 1000));
+        assert!(overflows(1001, 0) && overflows(500, 501) && overflows(1000, 1000));
+    }
 
     #[test]
     fn a_marker_is_found_however_the_bytes_are_split() {

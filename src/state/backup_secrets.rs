@@ -1,5 +1,6 @@
 //! The secrets in a backup that kpush cannot make again from the cluster's keys.
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -38,8 +39,9 @@ impl BackupSecrets {
     /// Merges the masters' token files and encryption files. If they differ on an identity's token, the first wins.
     pub fn gather<'a>(tokens: impl Iterator<Item = &'a str>, encryption: impl Iterator<Item = &'a str>) -> Self {
         let mut backup_secrets = Self { tokens: String::new(), encryption: super::encryption::merge(encryption) };
+        let mut names = BTreeSet::new();
         for row in tokens.flat_map(str::lines) {
-            if row.split(',').nth(2).is_some_and(|name| backup_secrets.token(name).is_none()) {
+            if row.split(',').nth(2).is_some_and(|name| names.insert(name)) {
                 backup_secrets.tokens += &format!("{row}\n");
             }
         }
@@ -48,5 +50,18 @@ impl BackupSecrets {
 
     pub fn token(&self, name: &str) -> Option<&str> {
         self.tokens.lines().find(|row| row.split(',').nth(2) == Some(name))?.split(',').next()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Searching the merged rows for each new one would take hours here.
+    #[test]
+    fn the_largest_token_files_are_merged_promptly() {
+        let file = |token: &str| String::from_iter((0..250_000).map(|number| format!("{token},u,{number}\n")));
+        let (first, second) = (file("first"), file("other"));
+        assert!(BackupSecrets::gather([&*first, &second].into_iter(), std::iter::empty()).tokens == first);
     }
 }

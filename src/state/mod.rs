@@ -2,6 +2,8 @@
 
 pub mod backup_secrets;
 pub mod encryption;
+#[cfg(test)]
+mod fuzz_tests;
 pub mod history;
 pub mod members;
 pub mod record;

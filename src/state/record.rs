@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 
 use ipnet::Ipv4Net;
 use semver::Version;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
 use super::secret_history::History;
@@ -18,6 +18,9 @@ use crate::probe::unknown::{Unknown, keeps_unknown_keys};
 pub const FORMAT: u32 = 2;
 pub const MEMBERSHIP_FORMAT: u32 = 1;
 pub const FIRST_EPOCH: u64 = 1;
+/// The highest value that a counter in a sound record has. No cluster gets near it, and adding to it cannot overflow
+/// either kpush's numbers or etcd's signed ones.
+pub const HIGHEST_COUNT: u64 = 1_000_000_000_000_000_000;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(remote = "Self")]
@@ -26,6 +29,7 @@ pub struct Record {
     pub id: String,
     /// The epoch, which a restore raises. Of two copies, the one with the higher epoch and then revision is the newer.
     pub epoch: u64,
+    #[serde(deserialize_with = "counter")]
     pub revision: u64,
     pub settings: Settings,
     /// etcd has had its first quorum, so no member may ever start empty again.
@@ -67,11 +71,17 @@ pub struct Record {
     #[serde(skip)]
     pub unknown: Unknown,
     /// How far restores have raised etcd's revision, in all.
-    #[serde(default)]
+    #[serde(default, deserialize_with = "counter")]
     pub raised: u64,
 }
 
 keeps_unknown_keys!(Record);
+
+/// Reads a number that later runs add to. A copy with one that is too high is damaged, and must not outrank the others.
+fn counter<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
+    let count = Some(u64::deserialize(input)?).filter(|count| *count <= HIGHEST_COUNT);
+    count.ok_or_else(|| serde::de::Error::custom("a counter is too high"))
+}
 
 /// A restore that has not finished.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -225,5 +235,24 @@ impl Build {
 impl Component {
     pub fn build_with(&self, digest: &Digest) -> Option<&Build> {
         std::iter::once(&self.current).chain(&self.attempt).chain(&self.previous).find(|build| build.has(digest))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::is_damaged;
+
+    #[test]
+    fn a_record_with_a_counter_that_could_overflow_is_damaged() {
+        for key in ["revision", "raised"] {
+            let is_damaged_at = |count: u64| {
+                let mut record: Value =
+                    serde_json::from_str(include_str!("../commands/tests/format-1/record.json")).unwrap();
+                record[key] = count.into();
+                is_damaged::<Record>(Some(record.to_string().as_bytes()), FORMAT)
+            };
+            assert_eq!([HIGHEST_COUNT, HIGHEST_COUNT + 1, u64::MAX].map(is_damaged_at), [false, true, true], "{key}");
+        }
     }
 }

@@ -3,6 +3,7 @@
 mod archives;
 mod bundles;
 mod downloads;
+mod fuzz;
 mod images;
 mod local;
 mod pins;

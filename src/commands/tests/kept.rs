@@ -11,10 +11,11 @@ use crate::backup::archive::Backup;
 use crate::commands::restore;
 use crate::error::Result;
 use crate::event::Events;
+use crate::host::etcdctl::{PIECE, piece_at};
 use crate::host::simulated::{CRASHES, Simulated};
 use crate::pipeline::membership::IfUnreachable;
 use crate::plan::operations::backups::INDEX_PATH;
-use crate::plan::{Action, Flag, Source};
+use crate::plan::{Action, Flag, RestoreSource, Source};
 
 async fn open(fixture: &mut Fixture, name: &str) -> Result<Backup> {
     let project = fixture.project();
@@ -170,4 +171,20 @@ async fn a_master_that_was_left_out_of_a_restore_keeps_its_data_as_a_backup() {
     assert!(!has(&fixture, "after") && record(&mut fixture).masters().count() == 2);
     restore(&mut fixture, "discarded-m1").await;
     assert!(has(&fixture, "after"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upload_stops_where_the_snapshot_ends_whatever_size_the_index_gives() {
+    let mut fixture = Fixture::new(1, 1).installed().await;
+    let first = back_up(&mut fixture).await;
+    fixture.run(&first).await;
+    let Backup { source, snapshot: mut blob, backup_secrets, .. } =
+        open(&mut fixture, "before-restore-1").await.unwrap();
+    blob.size = u64::MAX;
+    let restore = RestoreSource { source, blob, taken: String::new(), bump: 0, backup_secrets };
+    let project = fixture.project();
+    let fleet = Simulated::connect(&mut fixture.world, &project.inventory);
+    assert!(piece_at(&fleet, &restore, 0).await.is_ok());
+    let error = piece_at(&fleet, &restore, 100 * PIECE).await.unwrap_err().to_string();
+    assert!(error.contains("shorter than the index") && error.contains("the copy on m1 may be damaged"), "{error}");
 }

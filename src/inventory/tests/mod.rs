@@ -2,6 +2,7 @@
 
 mod edits;
 mod errors;
+mod fuzz;
 mod membership;
 mod properties;
 mod reading;

@@ -42,7 +42,9 @@ pub struct Kept {
 
 impl Kept {
     pub fn all_on(state: &HostState) -> Vec<Self> {
-        state.text(INDEX_PATH).unwrap_or_default().lines().filter_map(Self::parse).collect()
+        // Each line is decoded alone, so that one damaged byte does not hide every backup.
+        let lines = state.content(INDEX_PATH).unwrap_or_default().split(|byte| *byte == b'\n');
+        lines.filter_map(|line| Self::parse(str::from_utf8(line).ok()?)).collect()
     }
 
     fn parse(line: &str) -> Option<Self> {
@@ -153,6 +155,7 @@ pub fn hand_over(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mu
 mod tests {
     use super::*;
     use crate::names::Digest;
+    use crate::probe::{Facts, FileState};
 
     #[test]
     fn only_old_backups_of_the_same_kind_that_nothing_needs_are_pruned() {
@@ -162,5 +165,14 @@ mod tests {
         let kept: Vec<Kept> = names.split(' ').enumerate().map(|entry| Kept::parse(&line(entry)).unwrap()).collect();
         assert_eq!(outdated(kept.clone(), "before-etcd-5", &["before-etcd-1"]), ["before-etcd-2", "before-etcd-5_a"]);
         assert_eq!(outdated(kept, "discarded-m2", &[]), [""; 0]);
+    }
+
+    #[test]
+    fn a_line_of_the_index_that_is_not_text_hides_no_other() {
+        let line = format!("before-etcd-1 2027-01-10T00:00:00Z quorum 7 - 1 544 {}\n", Digest::of(""));
+        let content = Some([b"\xff", line.as_bytes(), line.as_bytes()].concat());
+        let mut state = HostState::bare(Facts::placeholder("m1", [198, 51, 100, 11].into()));
+        state.files.insert(INDEX_PATH.to_owned(), FileState { mode: 0o600, owner: String::new(), content });
+        assert_eq!(Kept::all_on(&state).len(), 1);
     }
 }
