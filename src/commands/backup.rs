@@ -83,20 +83,24 @@ pub async fn take(
     let masters = leased.iter().filter_map(|host| Some((&host.name, probed.states[host.id].as_ref()?)));
     let masters: Vec<(&String, &HostState)> = masters.filter(|(_, state)| !probed.stored.supersedes(state)).collect();
     for (master, state) in &masters {
-        if let Some(text) = state.text(encryption::PATH).filter(|text| !encryption::is_readable(text)) {
+        if state.lossy_text(encryption::PATH).is_some_and(|text| !encryption::is_readable(&text)) {
             let entry = format!("unreadable/{master}/{}", encryption::FILE);
             let path = encryption::PATH;
             events.warn(format!("{master}: {path} cannot be read, so a restore will not use it; it is in {entry}"));
-            others.insert(entry, text.into());
+            others.insert(entry, state.content(path).unwrap_or_default().to_vec());
         }
     }
     // During a restore the masters' live files may lack the restored data's tokens and keys, so add the pending ones.
     let pending = masters.iter().filter(|_| record.restoring.is_some()).map(|(_, state)| BackupSecrets::on(state));
     let pending: Vec<BackupSecrets> = Error::gather(pending)?.into_iter().flatten().collect();
-    let texts = |path: &'static str| masters.iter().filter_map(move |(_, state)| state.text(path));
+    let rows = masters.iter().flat_map(|(_, state)| state.lines(TOKENS_PATH));
+    let files = Vec::from_iter(masters.iter().filter_map(|(_, state)| state.lossy_text(encryption::PATH)));
     let backup_secrets = BackupSecrets::gather(
-        texts(TOKENS_PATH).chain(pending.iter().map(|backup_secrets| backup_secrets.tokens.as_str())),
-        texts(encryption::PATH).chain(pending.iter().filter_map(|backup_secrets| backup_secrets.encryption.as_deref())),
+        rows.chain(pending.iter().map(|backup_secrets| backup_secrets.tokens.as_str())),
+        files
+            .iter()
+            .map(|text| &**text)
+            .chain(pending.iter().filter_map(|backup_secrets| backup_secrets.encryption.as_deref())),
     );
     let contents = Contents { manifest: &manifest, keys, record, backup_secrets, others };
 

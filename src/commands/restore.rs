@@ -46,6 +46,8 @@ pub async fn open(project: &Project, fleet: &impl HostReader, wanted: &str, even
     let texts = |file: &str| Vec::from_iter(states.iter().filter_map(|state| state.text(&path(file))));
     let keys: Keys = first_sound(&path("keys.json"), &texts("keys.json"), keys::FORMAT)?;
     let record: Record = first_sound(&path("record.json"), &texts("record.json"), record::FORMAT)?;
+    let rows = states.iter().flat_map(|state| state.lines(&path("known_tokens.csv")));
+    let files = Vec::from_iter(states.iter().filter_map(|state| state.lossy_text(&path("encryption.yaml"))));
     Ok(Backup {
         manifest: Manifest {
             format: archive::FORMAT,
@@ -53,10 +55,7 @@ pub async fn open(project: &Project, fleet: &impl HostReader, wanted: &str, even
             taken: kept.taken.clone(),
             kpush: String::new(),
         },
-        backup_secrets: BackupSecrets::gather(
-            texts("known_tokens.csv").into_iter(),
-            texts("encryption.yaml").into_iter(),
-        ),
+        backup_secrets: BackupSecrets::gather(rows, files.iter().map(|text| &**text)),
         keys,
         record,
         snapshot: kept.blob.clone(),

@@ -41,12 +41,43 @@ pub fn keep_keys<'a>(
     let found: BTreeMap<_, _> = masters
         .filter_map(|member| Some((&member.name, member.state?)))
         .filter(|(_, state)| backup_secrets.is_some() || !stored.supersedes(state))
-        .filter_map(|(name, state)| Some((name, state.text(PATH)?)))
+        .filter_map(|(name, state)| Some((name, state.lossy_text(PATH)?)))
         .collect();
+    let found = found.iter().map(|(name, text)| (*name, &**text)).collect();
     for (name, files) in pki_files {
         if let Some(file) = files.get_mut(FILE) {
             file.text = encryption::decide(name, &file.text, &found, backup_secrets)?;
         }
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::names::Arch;
+    use crate::probe::{Facts, FileState, HostState};
+    use crate::render::pki_files::PkiFile;
+
+    #[test]
+    fn a_file_with_a_byte_that_is_not_text_keeps_its_keys() {
+        let file = |secret: &str| {
+            format!(
+                "resources: [{{ resources: [secrets], providers: [{{ aescbc: {{ keys: [{{ name: a, secret: {secret} }}] }} }}] }}]\n"
+            )
+        };
+        let inventory =
+            "cluster = { name = 'a', kubernetes = '1.34.3' }\nnetwork.engine = 'none'\nmasters.hosts = ['m1=a']";
+        let host = &crate::inventory::parse(inventory.as_bytes(), "").unwrap().hosts[0];
+        let (name, node_ip) = (host.name.clone().unwrap(), [198, 51, 100, 11].into());
+        let mut state = HostState::bare(Facts::placeholder("m1", node_ip));
+        let content = Some([b"# Ren\xe9's key\n", file("added").as_bytes()].concat());
+        state.files.insert(PATH.to_owned(), FileState { mode: 0o600, owner: String::new(), content });
+        let member =
+            Member { id: host.id(), name: name.clone(), node_ip, arch: Arch::Amd64, host, state: Some(&state) };
+        let own = PkiFile { text: file("generated"), renewed: None };
+        let mut files = PkiFiles::from([(name.clone(), [(FILE.to_owned(), own)].into())]);
+        keep_keys([&member].into_iter(), &StoredState::default(), None, &mut files).unwrap();
+        assert!(files[&name][FILE].text.ends_with(&file("added")));
+    }
 }

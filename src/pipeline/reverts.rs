@@ -35,7 +35,9 @@ fn token_marks(marker: &Marker, file: &str) -> Named {
 fn installed(marker: &Marker, members: &[Member<'_>]) -> Vec<Named> {
     let masters = members.iter().filter(|member| member.host.role == Role::Master).filter_map(|member| member.state);
     let serving = masters.filter(|state| state.stamps.contains_key("kube-apiserver"));
-    serving.map(|state: &HostState| token_marks(marker, state.text(TOKENS_PATH).unwrap_or_default())).collect()
+    serving
+        .map(|state: &HostState| state.lines(TOKENS_PATH).flat_map(|row| token_marks(marker, row)).collect())
+        .collect()
 }
 
 /// The tokens that every master with an API server has. So a master that missed a revocation keeps no token in force.

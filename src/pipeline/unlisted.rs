@@ -33,7 +33,8 @@ fn followed(state: &HostState) -> Hosts {
         let (name, address) = line.trim().strip_prefix("server ")?.split_once(' ')?;
         Some((*address.parse::<SocketAddrV4>().ok()?.ip(), name.parse::<HostName>().ok()?.to_string()))
     };
-    BALANCER_PATHS.iter().find_map(|path| state.text(path)).unwrap_or_default().lines().filter_map(backend).collect()
+    let path = BALANCER_PATHS.into_iter().find(|path| state.content(path).is_some());
+    path.into_iter().flat_map(|path| state.lines(path)).filter_map(backend).collect()
 }
 
 fn masters_of(record: &Record) -> Hosts {

@@ -1,5 +1,6 @@
 //! The probe: one script that returns all that a plan needs to know of a host.
 
+use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -136,6 +137,17 @@ impl HostState {
 
     pub fn text(&self, path: &str) -> Option<&str> {
         std::str::from_utf8(self.content(path)?).ok()
+    }
+
+    /// The text of a file that must not count as missing merely because some of its bytes are not UTF-8.
+    pub fn lossy_text(&self, path: &str) -> Option<Cow<'_, str>> {
+        self.content(path).map(String::from_utf8_lossy)
+    }
+
+    /// The lines of a file that has an entry on each. A line that is not UTF-8 is left out, and hides no other.
+    pub fn lines<'a>(&'a self, path: &str) -> impl Iterator<Item = &'a str> + use<'a> {
+        let lines = self.content(path).unwrap_or_default().split_inclusive(|byte| *byte == b'\n');
+        lines.filter_map(|line| str::from_utf8(line).ok()?.lines().next())
     }
 }
 

@@ -18,7 +18,7 @@ pub fn rows(file: &str) -> impl Iterator<Item = (&str, &str)> {
 
 /// The token that a master has for an identity.
 pub fn installed<'a>(state: &'a HostState, name: &str) -> Option<&'a str> {
-    rows(state.text(TOKENS_PATH)?).find(|(known, _)| *known == name).map(|(_, value)| value)
+    state.lines(TOKENS_PATH).flat_map(rows).find(|(known, _)| *known == name).map(|(_, value)| value)
 }
 
 /// The text of the token file. `value` gives each identity's token, and an identity without one gets no row.
@@ -28,4 +28,18 @@ pub fn file(tokens: &BTreeMap<String, Token>, value: impl Fn(&str) -> Option<Str
         Some(format!("{},{},{name}{groups}\n", value(name)?, token.user))
     };
     tokens.iter().filter_map(row).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::{Facts, FileState};
+
+    #[test]
+    fn a_row_that_is_not_text_hides_no_other() {
+        let mut state = HostState::bare(Facts::placeholder("m1", [198, 51, 100, 11].into()));
+        let content = Some(b"01\xff3,old,old\n4567,ci,ci\n".to_vec());
+        state.files.insert(TOKENS_PATH.to_owned(), FileState { mode: 0o600, owner: String::new(), content });
+        assert_eq!([installed(&state, "old"), installed(&state, "ci")], [None, Some("4567")]);
+    }
 }

@@ -42,9 +42,7 @@ pub struct Kept {
 
 impl Kept {
     pub fn all_on(state: &HostState) -> Vec<Self> {
-        // Each line is decoded alone, so that one damaged byte does not hide every backup.
-        let lines = state.content(INDEX_PATH).unwrap_or_default().split(|byte| *byte == b'\n');
-        lines.filter_map(|line| Self::parse(str::from_utf8(line).ok()?)).collect()
+        state.lines(INDEX_PATH).filter_map(Self::parse).collect()
     }
 
     fn parse(line: &str) -> Option<Self> {
