@@ -19,7 +19,7 @@ const ENTRIES: [&str; 7] = [
 ];
 
 fn texts(pattern: &Pattern) -> Vec<String> {
-    pattern.expand(|text| Ok(text.to_owned())).ok().unwrap()
+    pattern.expand(|text| Ok(text.to_owned())).unwrap()
 }
 
 /// A range stays within the limits, and its parts together stand for the same texts as the whole.
@@ -52,7 +52,7 @@ fn fuzz_host_ranges() {
             for member in members.iter().take(20).chain(members.last()) {
                 let (user, host) = (&member.target.user, &member.target.host);
                 assert!(host.len() <= 253 && is_word(host, "._-:") && user.iter().all(|user| is_word(user, "._-@")));
-                let again = target(&member.target.to_string()).ok().expect("an address that kpush wrote is refused");
+                let again = target(&member.target.to_string()).expect("an address that kpush wrote is refused");
                 assert_eq!((&again.user, &again.host, again.port), (user, host, member.target.port));
             }
             Verdict::Accepted
@@ -71,7 +71,7 @@ fn fuzz_host_ranges_in_an_inventory() {
             let parsed = parse(file.as_bytes(), "kpush.toml");
             if let Ok(inventory) = &parsed {
                 assert!(inventory.hosts.len() <= MAX_HOSTS);
-                assert_eq!(inventory.hosts.len(), 3 + members(entry.as_str().unwrap()).ok().unwrap().len());
+                assert_eq!(inventory.hosts.len(), 3 + members(entry.as_str().unwrap()).unwrap().len());
             }
             // Taking a host out of the range leaves exactly the others. The largest inventories are too slow for this.
             if let Some(inventory) =
