@@ -67,7 +67,14 @@ impl From<Stopped> for Error {
     }
 }
 
-/// Plans and executes a run. While another run holds the lock it waits and plans again, as that run changes the hosts.
+/// How a run ended that did not fail.
+pub struct Finished {
+    pub outcome: Outcome,
+    /// Whether it left out a host that answered, so that trying again later may get further.
+    pub has_unfit: bool,
+}
+
+/// Plans and executes a run, as `finish` does, for a command that needs only its exit status.
 pub async fn converge(
     project: &Project,
     fleet: &Remote,
@@ -75,6 +82,17 @@ pub async fn converge(
     terms: &Terms,
     ui: &Ui,
 ) -> Result<Outcome, Stopped> {
+    Ok(finish(project, fleet, options, terms, ui).await?.outcome)
+}
+
+/// Plans and executes a run. While another run holds the lock it waits and plans again, as that run changes the hosts.
+pub async fn finish(
+    project: &Project,
+    fleet: &Remote,
+    options: &Options,
+    terms: &Terms,
+    ui: &Ui,
+) -> Result<Finished, Stopped> {
     let mut lock_wait = LockWait::new(terms.lock_timeout);
     loop {
         match attempt(project, fleet, options, terms, ui).await {
@@ -90,11 +108,12 @@ async fn attempt(
     options: &Options,
     terms: &Terms,
     ui: &Ui,
-) -> Result<Outcome, Stopped> {
+) -> Result<Finished, Stopped> {
     let prepared = pipeline::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
     let prepared = pipeline::lock::explain(project, fleet, prepared).await?;
+    let has_unfit = prepared.has_unfit;
     if terms.approval == Approval::Withheld {
-        return Ok(show(&prepared, "the run", ui)?);
+        return Ok(Finished { outcome: show(&prepared, "the run", ui)?, has_unfit });
     }
     prepared.check_lock()?;
     prepared.check_losses()?;
@@ -110,7 +129,7 @@ async fn attempt(
     }
     let outcome = approve(&prepared, terms.approval, ui)?;
     match carry_out(&prepared, project, fleet, ui).await {
-        Ok(()) => Ok(outcome),
+        Ok(()) => Ok(Finished { outcome, has_unfit }),
         Err(error) if error.kind == Kind::Locked => Err(Stopped::Unstarted(error)),
         Err(error) => Err(Stopped::Midway(error)),
     }

@@ -6,7 +6,7 @@ use clap::Args;
 use time::OffsetDateTime;
 
 use super::flags::ConvergeFlags;
-use super::up::{self, Approval, Terms};
+use super::up::{self, Approval, Finished, Terms};
 use super::{Global, Outcome, connect};
 use crate::commands::watch::{Observation, Watcher};
 use crate::error::{Error, Result};
@@ -81,18 +81,18 @@ impl Watch {
         ui.tell(&format!("Converging at {}.", humantime::format_rfc3339_seconds(OffsetDateTime::now_utc().into())));
         // Nobody is there to ask, so disruption is approved. A plan that would destroy something is still refused.
         let terms = Terms { approval: Approval::Given, expect: None, lock_timeout: Duration::ZERO };
-        match up::converge(project, fleet, &options, &terms, ui).await {
-            Ok(_) => watcher.succeeded(look),
-            Err(stopped) if ui.events.interrupt.is_requested() => return Err(stopped.into()),
-            Err(stopped) => {
-                ui.error(&stopped.into());
-                let backoff = watcher.failed(look, Instant::now());
-                ui.tell(&format!(
-                    "Trying again in {}, or when something changes.",
-                    humantime::format_duration(backoff)
-                ));
+        match up::finish(project, fleet, &options, &terms, ui).await {
+            Ok(Finished { has_unfit: false, .. }) => {
+                watcher.succeeded(look);
+                return Ok(());
             }
+            // No poll would notice that such a host has been mended, so the run is repeated as if it had failed.
+            Ok(Finished { has_unfit: true, .. }) => {}
+            Err(stopped) if ui.events.interrupt.is_requested() => return Err(stopped.into()),
+            Err(stopped) => ui.error(&stopped.into()),
         }
+        let backoff = watcher.failed(look, Instant::now());
+        ui.tell(&format!("Trying again in {}, or when something changes.", humantime::format_duration(backoff)));
         Ok(())
     }
 }

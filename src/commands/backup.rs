@@ -1,5 +1,6 @@
 //! Takes a backup. It holds the masters' lease meanwhile, so that the record and the snapshot belong together.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::path::Component::{CurDir, Normal};
 use std::path::Path;
@@ -66,6 +67,8 @@ pub async fn take(
         .collect();
     if sources.iter().any(|(_, quorum)| *quorum) {
         sources.retain(|(_, quorum)| *quorum);
+    } else {
+        sources.sort_by_key(|(id, _)| Reverse(probed.states[*id].as_ref().and_then(|state| state.etcd.revision)));
     }
     let none = || {
         let error = Error::failed("no master that answered has etcd's data to back up");
@@ -135,14 +138,17 @@ pub async fn take(
 }
 
 /// Has the first of `sources` that can do so save a snapshot, and returns that master and whether it has a quorum.
+/// If there is no quorum and no member answers, a member's database file serves as the snapshot.
 async fn snapshot(
     inventory: &Inventory,
     fleet: &impl Writer,
     sources: &[(HostId, bool)],
 ) -> Result<Option<(HostId, bool)>> {
     let mut errors = Vec::new();
-    for (id, quorum) in sources {
-        match fleet.change(*id, &[&HostAction::Data(DataAction::Save(SNAPSHOT_PATH))]).await {
+    let saves = sources.iter().map(|source| (source, DataAction::Save(SNAPSHOT_PATH)));
+    let copies = sources.iter().filter(|(_, quorum)| !quorum).map(|source| (source, DataAction::Copy(SNAPSHOT_PATH)));
+    for ((id, quorum), action) in saves.chain(copies) {
+        match fleet.change(*id, &[&HostAction::Data(action)]).await {
             Ok(()) => return Ok(Some((*id, *quorum))),
             Err((_, error)) => errors.push(error.at("etcd gave no snapshot").at(inventory.host(*id).label())),
         }

@@ -68,6 +68,8 @@ pub fn begin(
         }
     }
     relist(&mut record, &members);
+    // A restored etcd knows each master by the address that it has now.
+    record.readdressed.retain(|name| record.hosts.get(name).is_some_and(|host| host.role == Role::Worker));
     hosts::enrol(&mut record, &members, overrides)?;
 
     // The epoch is at least the Unix time, so that it also outranks an earlier restore that no host here knows of.

@@ -34,11 +34,20 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
         });
         let same_address = old.filter(|old| old.address == member.host.address);
         let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled);
+        let has_moved = old.is_some_and(|old| old.node_ip != member.node_ip);
         match range {
-            Ok(pod_range) => drop(record.hosts.insert(member.name.clone(), entry(member, dialled, pod_range))),
+            Ok(pod_range) => {
+                record.hosts.insert(member.name.clone(), entry(member, dialled, pod_range));
+                record.readdressed.extend(has_moved.then(|| member.name.clone()));
+            }
             Err(error) => errors.push(error),
         }
     }
+    let moving = record.masters().find(|(name, _)| record.readdressed.contains(*name));
+    errors.extend(moving.filter(|_| record.masters().count() > 1).map(|(name, _)| {
+        Error::failed(format!("no master can join while {name} is moving to a new address"))
+            .help(format!("run `kpush up` with {name} as the only master, and add the others afterwards"))
+    }));
 
     let mut owners = BTreeMap::new();
     for (name, host) in &record.hosts {
@@ -70,7 +79,8 @@ pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> Recorded
     }
 }
 
-/// Refuses a host that was removed, and a recorded master that would become a worker or change its node address.
+/// Refuses a host that was removed, a master that would become a worker, and one of several masters that would change
+/// its node address. The only master may change it, since its etcd has no peer that must find it.
 fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
     let (name, old) = (&member.name, record.hosts.get(&member.name));
     if record.removed.contains(name) {
@@ -85,11 +95,14 @@ fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
             Err(Error::failed(format!("{name} is a master, and the inventory lists it as a worker"))
                 .help(format!("list it as a master again, run `kpush remove-node {name}`, then add it to its pool")))
         }
-        Some(old) if old.node_ip != member.node_ip => Err(Error::failed(format!(
+        Some(old) if old.node_ip != member.node_ip && record.masters().count() > 1 => Err(Error::failed(format!(
             "{name} would move from {} to {}, but etcd knows it by its old address",
             old.node_ip, member.node_ip
         ))
-        .help("give the master its old node address, or remove it and add it again")),
+        .help(format!(
+            "give it its old node address; or, if the other masters have a quorum, run `kpush remove-node {name}` and \
+             add it again; if they have none, take a `kpush backup`, and `kpush restore` it onto the new addresses"
+        ))),
         _ => Ok(()),
     }
 }

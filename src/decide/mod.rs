@@ -111,6 +111,7 @@ pub fn decide(
         has_readmitted: false,
         reserves: true,
         unchecked: BTreeSet::new(),
+        readdressed: BTreeSet::new(),
         kinds: BTreeSet::new(),
         history: secret_history::History::default(),
         components: BTreeMap::new(),

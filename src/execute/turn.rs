@@ -305,6 +305,8 @@ impl<F: Fleet> Executor<'_, F> {
         })
         .until(interrupt);
         let mut last = Error::failed("no master answered");
+        // The first failure often has the cause, and later ones only its consequences, so the error shows both.
+        let mut first: Option<(&HostName, Error)> = None;
         for master in self.plan.masters.iter().cycle() {
             let place = self.plan.id_of(master)?;
             let outcome = async {
@@ -326,10 +328,12 @@ impl<F: Fleet> Executor<'_, F> {
                     }
                 }
                 Err(error) if error.kind == Kind::Unreachable => {
-                    last = deadline
-                        .exhausted()
-                        .evidence(format!("last try, on {master}: {}", error.message))
-                        .evidence(error.evidence.join("\n"))
+                    let (asked, earliest) = first.get_or_insert_with(|| (master, error.clone()));
+                    last = Error { help: error.help.clone(), ..deadline.exhausted() };
+                    if *earliest != error {
+                        last = with_try(last, &format!("first try, on {asked}"), earliest);
+                    }
+                    last = with_try(last, &format!("last try, on {master}"), &error);
                 }
                 outcome => return outcome,
             }
@@ -424,6 +428,11 @@ impl<F: Fleet> Executor<'_, F> {
             Err(format!("it is not safe to go on while these are out: {}", out.join(", ")))
         }
     }
+}
+
+/// Adds to `error` what one try of an API action failed with.
+fn with_try(error: Error, label: &str, tried: &Error) -> Error {
+    error.evidence(format!("{label}: {}", tried.message)).evidence(tried.evidence.join("\n"))
 }
 
 async fn until(limit: Duration, interrupt: &Interrupt, condition: impl AsyncFn() -> Result<(), String>) -> Result<()> {

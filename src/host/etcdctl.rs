@@ -20,9 +20,23 @@ async fn member(master: &Master<'_>, arguments: &str) -> Result<Vec<u8>> {
     succeeded(master.run(&script, &[]).await?).map_err(again)
 }
 
-async fn find(master: &Master<'_>, wanted: impl Fn(&EtcdMember) -> bool) -> Result<Option<EtcdMember>> {
+async fn members(master: &Master<'_>) -> Result<Vec<EtcdMember>> {
     let members = EtcdMember::list(&String::from_utf8_lossy(&member(master, "list -w json").await?), None);
-    Ok(members.ok_or_else(|| Error::unreachable("cannot read etcd's members"))?.into_iter().find(wanted))
+    members.ok_or_else(|| Error::unreachable("cannot read etcd's members"))
+}
+
+async fn find(master: &Master<'_>, wanted: impl Fn(&EtcdMember) -> bool) -> Result<Option<EtcdMember>> {
+    Ok(members(master).await?.into_iter().find(wanted))
+}
+
+/// Gives etcd's only member this peer URL.
+pub async fn readdress(master: &Master<'_>, peer_url: &str) -> Result<()> {
+    match &members(master).await?[..] {
+        [only] if only.peer_url == peer_url => Ok(()),
+        [only] => member(master, &format!("update {:x} --peer-urls {}", only.id, quote(peer_url))).await.map(drop),
+        several => Err(Error::failed(format!("etcd has {} members, and the cluster has one master", several.len()))
+            .help("take out the others with `etcdctl member remove` on the master, and run `kpush up` again")),
+    }
 }
 
 pub async fn add_learner(master: &Master<'_>, name: &HostName, peer_url: &str) -> Result<()> {
@@ -52,6 +66,7 @@ pub fn data_command(action: &DataAction) -> Vec<String> {
     let words = |words: &[&str]| words.iter().map(|word| (*word).to_owned()).collect();
     match action {
         DataAction::Save(path) => words(&["save_snapshot", path]),
+        DataAction::Copy(path) => words(&["copy_snapshot", path]),
         DataAction::Drop(path) => words(&["drop_snapshot", path]),
         DataAction::Keep(name) => words(&["keep_backup", name]),
         DataAction::Refresh(name) => words(&["keep_backup", name, "replace"]),

@@ -13,6 +13,7 @@ use crate::probe::objects::ObjectName;
 use crate::probe::search;
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::render::secret;
+use crate::ssh::Output;
 
 pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
     match action {
@@ -33,6 +34,14 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
         ApiAction::AddLearner { name, peer_url } => etcdctl::add_learner(master, name, peer_url).await,
         ApiAction::Promote { peer_url, .. } => etcdctl::promote(master, peer_url).await,
         ApiAction::RemoveMember { id, .. } => etcdctl::remove(master, *id).await,
+        ApiAction::ReaddressMember { peer_url, .. } => etcdctl::readdress(master, peer_url).await,
+        ApiAction::RestartPod { node, daemon_set } => {
+            let (label, place) =
+                (format!("--selector=k8s-app={daemon_set}"), format!("--field-selector=spec.nodeName={node}"));
+            // This waits until the old pod is gone, so that the gate after it can only see the new one.
+            let delete = ["delete", "pods", "--namespace=kube-system", &label, &place, "--timeout=60s"];
+            kube(master, &delete, &[]).await.map(drop).map_err(again)
+        }
         ApiAction::Node { name, wanted } => patch(master, name, |node| node_patch(node, wanted)).await,
         ApiAction::Cordon(name) => {
             patch(master, name, |node| node.cordon.is_none().then(|| cordon(node, json!(true), json!("true")))).await
@@ -58,13 +67,34 @@ async fn kube(master: &Master<'_>, arguments: &[&str], input: &[u8]) -> Result<V
     run(master, &format!("kube {}", command_line(arguments)), input).await
 }
 
-/// Runs kubectl commands on the master. A failure is marked for another try if the master's API server is unwell.
+/// Phrases in kubectl's errors which mean that the API server or etcd was too busy, and not that it refused.
+const OVERLOADED: [&str; 11] = [
+    "etcdserver: request timed out",
+    "etcdserver: leader changed",
+    "too many requests",
+    "context deadline exceeded",
+    "TLS handshake timeout",
+    "i/o timeout",
+    "unable to return a response in the time allotted",
+    "request did not complete within",
+    "client connection lost",
+    "connection reset by peer",
+    "was refused - did you specify",
+];
+
+/// Runs kubectl commands on the master.
 async fn run(master: &Master<'_>, commands: &str, input: &[u8]) -> Result<Vec<u8>> {
-    // The exit status for "ask another master", which kubectl itself never gives.
-    const NOT_READY: i32 = 75;
-    let output = master.run(&format!("{commands} || exit_if_api_down {NOT_READY}\n"), input).await?;
-    let not_ready = output.status == NOT_READY;
-    succeeded(output).map_err(|error| if not_ready { again(error) } else { error })
+    outcome(master.run(&format!("{commands} || exit_if_api_down {NOT_READY}\n"), input).await?)
+}
+
+/// The exit status for "ask another master", which kubectl itself never gives.
+const NOT_READY: i32 = 75;
+
+/// What kubectl printed, or its error. That is marked for another try if the API server is unwell or was overloaded: a
+/// server that has just timed out on a write can pass its health check a moment later.
+fn outcome(output: Output) -> Result<Vec<u8>> {
+    let may_pass = output.status == NOT_READY || OVERLOADED.iter().any(|words| output.stderr.contains(words));
+    succeeded(output).map_err(|error| if may_pass { again(error) } else { error })
 }
 
 /// Phrases in the API's errors which mean that a webhook, a kind or a namespace is not ready yet, so a retry may work.
@@ -117,7 +147,8 @@ fn without_values(mut error: Error, secrets: impl IntoIterator<Item = ObjectName
         "refused",
     ];
     let said = std::mem::take(&mut error.evidence).join("\n");
-    let phrases = Vec::from_iter(KNOWN.into_iter().chain(EARLY).filter(|phrase| said.contains(phrase)));
+    let phrases =
+        Vec::from_iter(KNOWN.into_iter().chain(EARLY).chain(OVERLOADED).filter(|phrase| said.contains(phrase)));
     let mut names = Vec::from_iter(secrets);
     if names.iter().any(|name| said.contains(&name.name)) {
         names.retain(|name| said.contains(&name.name));
@@ -197,6 +228,19 @@ async fn delete_stuck_pods(master: &Master<'_>, node: &HostName) -> Result<()> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::Kind;
+
+    #[test]
+    fn an_overloaded_api_is_tried_again_and_a_refusal_is_not() {
+        let kind = |said: &str| {
+            let error = outcome(Output { status: 1, stdout: Vec::new(), stderr: said.to_owned() }).unwrap_err();
+            assert_eq!(error.evidence, [said]);
+            error.kind
+        };
+        assert_eq!(kind("Error from server: etcdserver: request timed out"), Kind::Unreachable);
+        assert_eq!(kind("Unable to connect to the server: net/http: TLS handshake timeout"), Kind::Unreachable);
+        assert_eq!(kind(r#"The ClusterRoleBinding "a" is invalid: roleRef: cannot change roleRef"#), Kind::Failed);
+    }
 
     #[test]
     fn an_error_about_a_secret_has_its_name_and_cause_and_no_value() {

@@ -57,13 +57,23 @@ plant_etcd() {
 # started without a quorum.
 member_status() { etcd_client --command-timeout 10s endpoint status -w json </dev/null; }
 
-# save_snapshot PATH: saves a snapshot at PATH. A background process removes it once $$, the run's shell, has ended.
-save_snapshot() {
-  member_status >/dev/null && drop_snapshot "$1" && mkdir -p "${1%/*}" && ticket=$(mktemp "$1.XXXXXX") || return
+# begin_snapshot PATH: makes the folder for a snapshot. A background process removes it once $$, the run's shell, has
+# ended.
+begin_snapshot() {
+  drop_snapshot "$1" && mkdir -p "${1%/*}" && ticket=$(mktemp "$1.XXXXXX") || return
   # shellcheck disable=SC2016 # The inner shell expands them.
   nohup sh -c 'while [ -e "$1" ] && kill -0 "$2"; do sleep 1; done; [ ! -e "$1" ] || rm -rf "${1%/*}"' sh "$ticket" $$ \
     </dev/null >/dev/null 2>&1 3>&- 4>&- 5>&- 6>&- 7>&- 8>&- 9>&- &
-  etcd_client snapshot save "$1" </dev/null && wc -c <"$1" >"$1.size"
+}
+
+save_snapshot() {
+  member_status >/dev/null && begin_snapshot "$1" && etcd_client snapshot save "$1" </dev/null && wc -c <"$1" >"$1.size"
+}
+
+# copy_snapshot PATH: does what save_snapshot does, for a member that is down.
+copy_snapshot() {
+  database=$ETCD_DATA/member/snap/db
+  begin_snapshot "$1" && copy_database "$1" && wc -c <"$1" >"$1.size"
 }
 
 drop_snapshot() { rm -rf "${1%/*}"; }

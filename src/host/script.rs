@@ -24,6 +24,7 @@ pub fn under(lease: &str) -> String {
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let wipes = actions.iter().filter_map(|action| match action {
         HostAction::Wipe(remains) => Some(wipe_functions(*remains)),
+        HostAction::DropServiceRules => Some(kubelet::WIPE_SH),
         _ => None,
     });
     let more = wipes
@@ -112,6 +113,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::LoadUnits(units) => call(&["load_units"], units),
         HostAction::LoadImage { store, digest, .. } => plain(&["load_image", store, digest.as_str()]),
         HostAction::Purge(daemon) => plain(&["purge", daemon]),
+        HostAction::DropServiceRules => plain(&["drop_service_rules"]),
         HostAction::Unit(Verb::Enable, unit) => plain(&["enable_unit", unit]),
         HostAction::Unit(Verb::Start | Verb::Restart, unit) => plain(&["start_unit", unit]),
         HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),

@@ -10,6 +10,7 @@ use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::pki::leaf::Renewal;
+use crate::plan::Action;
 use crate::project::Project;
 
 /// Plans a run that makes the hosts match the inventory.
@@ -40,7 +41,7 @@ pub async fn converge(
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;
-    Ok(run.prepared(plan, resolver))
+    Ok(run.prepared(plan, Some(resolver)))
 }
 
 /// Plans a run that gives the cluster's hosts new certificates, and leaves everything else on them as it is.
@@ -54,9 +55,6 @@ pub async fn renew(
     let start = stages::probe(project, fleet, options, now, events).await?;
     let mut run = Run::select(project, fleet, options, &start, now, events).await?;
 
-    events.status("resolving artifacts");
-    // A renewal resolves nothing, but needs the resolver to replace a program that a host has lost.
-    let resolver = artifacts::resolver(project, events).await?;
     let cluster = run.observe(fleet).await?;
     let (_, record) = start.probed.existing()?;
     let resolved = ResolvedArtifacts::recorded(project, record);
@@ -66,8 +64,10 @@ pub async fn renew(
     let decided = run.decide(&resolved)?;
     let (mut rendered, notes) = run.render(decided.as_ref(), &resolved, Renewal::All)?;
     rendered.keep_all_but_certificates(&run.members);
-    run.check_bundled(&resolver, decided.as_ref(), &rendered)?;
     let plan = run.plan(decided, &rendered, &cluster, notes)?;
+    // A stale or missing bundle must not hold up a renewal, so it is opened only for a program that a host has lost.
+    let stages = plan.steps().any(|step| matches!(step.action, Action::Stage { .. }));
+    let resolver = if stages { Some(artifacts::resolver(project, events).await?) } else { None };
 
     preflight::name_lock_holders(fleet, &plan, events).await;
     Ok(run.prepared(plan, resolver))

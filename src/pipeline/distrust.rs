@@ -1,14 +1,15 @@
 //! Handles hosts whose kpush files cannot be believed, so that one bad host does not stop the run. A damaged file
-//! counts as missing, and `up` writes it again. A worker that contradicts the record is left out.
+//! counts as missing, and `up` writes it again. A worker that contradicts the record, or cannot join, is left out.
 
 use crate::error::{Error, Result};
-use crate::inventory::{Host, Role};
+use crate::inventory::{Host, Inventory, Role};
 use crate::names::HostName;
 use crate::pki::keys::{self, Keys};
 use crate::probe::reboot::{self, Mark};
 use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, is_damaged};
+use crate::state::members;
 use crate::state::record::{self, Membership, Record};
-use crate::state::stored::membership_of;
+use crate::state::stored::{StoredState, membership_of};
 
 /// Removes damaged copies of the record, the keys and the reboot mark from `state`, and returns their paths.
 pub fn drop_damaged_copies(state: &mut HostState) -> Vec<&'static str> {
@@ -53,7 +54,16 @@ pub fn check_worker(record: &Record, listed: &[Host], name: &HostName, state: &H
     }
 }
 
-/// Whether `host` is a worker that the record knows. Only such a host is left out of a run for a bad answer.
-pub fn is_recorded_worker(record: &Record, host: &Host) -> bool {
-    host.role == Role::Worker && record.name_of(host).is_some()
+/// Fails if a host that has never joined is another installer's, or can be given no name or no node address.
+pub fn check_newcomer(stored: &StoredState, inventory: &Inventory, host: &Host, state: &HostState) -> Result<()> {
+    if state.files.contains_key(MEMBERSHIP_PATH) || state.is_node() {
+        return Ok(());
+    }
+    stored.claim_on(state)?;
+    members::answered(host.id(), host, state, &inventory.network, stored.record.as_ref()).map(drop)
+}
+
+/// Whether a run goes on without `host` if it refuses the probe. That holds for any worker once there is a cluster.
+pub fn may_be_left_out(record: &Record, host: &Host) -> bool {
+    host.role == Role::Worker && (record.founded || record.name_of(host).is_some())
 }

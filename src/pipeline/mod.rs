@@ -81,8 +81,10 @@ impl Options {
 /// A plan, with everything that is needed to execute it.
 pub struct Prepared {
     pub plan: Plan,
-    /// The hosts within the scope that did not answer, and so are not in the plan.
+    /// The hosts within the scope that did not answer or were left out, and so are not in the plan.
     pub silent: Vec<Error>,
+    /// Whether a host was left out for a fault that can be mended without a reboot or an edit of the inventory.
+    pub has_unfit: bool,
     /// The source of the artifacts that the plan stages, or None for an operation that stages none.
     resolver: Option<Resolver>,
     leased: Vec<Leased>,

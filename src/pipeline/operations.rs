@@ -123,6 +123,7 @@ fn prepared(inventory: &Inventory, probed: &ProbeResults, plan: Plan, in_scope: 
     Prepared {
         plan,
         silent: probed.silent.iter().filter(|(id, _)| in_scope(*id)).map(|(_, error)| error.clone()).collect(),
+        has_unfit: false,
         resolver: None,
         leased: lock::hosts(inventory, probed, |_| true),
         allowed: AllowedLosses::default(),

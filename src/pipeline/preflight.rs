@@ -7,18 +7,26 @@ use futures::future::join_all;
 use time::OffsetDateTime;
 
 use super::{Options, ProbeResults};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::HostReader;
 use crate::inventory::{Host, HostId};
 use crate::plan::preflight::{self, CheckedHost, Dial, Preflight};
-use crate::plan::{Action, HostAction, Plan};
+use crate::plan::{Action, HostAction, Intent, Plan};
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
 use crate::state::{Member, identify_each};
 
 /// How many connections one request has a host try. Each is a process on that host.
 const DIALS_AT_ONCE: usize = 100;
+
+/// The hosts as preflight has judged them.
+pub struct Judged<'a> {
+    /// Every host that could be given a name and a node address, even if it is unfit.
+    pub members: Vec<Member<'a>>,
+    /// The hosts that cannot join and that the run goes on without, once for each reason.
+    pub unfit: Vec<(HostId, Error)>,
+}
 
 /// Returns the hosts with their names and node addresses, or fails with everything that preflight refuses. `claims` is
 /// the result of `StoredState::check_claims`, whose errors join the same report.
@@ -30,7 +38,7 @@ pub async fn members<'a>(
     claims: Result<()>,
     now: OffsetDateTime,
     events: &Events,
-) -> Result<Vec<Member<'a>>> {
+) -> Result<Judged<'a>> {
     let inventory = &project.inventory;
     let (members, unplaced) = identify_each(inventory, &probed.states, probed.stored.record.as_ref());
     let mut errors = probed.refusals();
@@ -58,8 +66,12 @@ pub async fn members<'a>(
 
     let mut findings = preflight.findings();
     findings.extend(preflight::blocked(&preflight, &dial(fleet, &preflight).await));
+    // A restore needs all of its hosts, and a run that fails anyway should report everything.
+    let record = probed.stored.record.as_ref().filter(|_| errors.is_empty() && options.backup.is_none());
+    let required = if options.intent == Intent::Add { options.newcomers.clone() } else { BTreeSet::new() };
+    let unfit = record.map(|record| preflight::leave_out(&preflight, record, &required, &mut findings));
     preflight::report(errors, findings, |warning| events.warn(warning))?;
-    Ok(members)
+    Ok(Judged { members, unfit: unfit.unwrap_or_default() })
 }
 
 /// Has hosts try to connect to their peers, and returns each attempt that failed, with why. A host that cannot be asked
@@ -67,18 +79,26 @@ pub async fn members<'a>(
 async fn dial(fleet: &impl HostReader, preflight: &Preflight<'_>) -> Vec<(Dial, String)> {
     let dials = Vec::from_iter(preflight::dials(preflight));
     let batches = dials.chunk_by(|a, b| a.from == b.from).flat_map(|own| own.chunks(DIALS_AT_ONCE));
-    let ask = async |batch: &[Dial]| {
-        let question = HealthRequest {
-            checks: batch.iter().map(|dial| Check::Reach(dial.address)).collect(),
-            ..HealthRequest::default()
-        };
-        let failures =
-            fleet.health(preflight.checked_hosts[batch[0].from].id, &question).await.unwrap_or_default().failures;
-        Vec::from_iter(
-            batch.iter().filter_map(|dial| Some((*dial, failures.get(&Check::Reach(dial.address))?.clone()))),
-        )
+    let ask = async |host: usize, checks: BTreeSet<Check>| {
+        let question = HealthRequest { checks, ..HealthRequest::default() };
+        fleet.health(preflight.checked_hosts[host].id, &question).await.ok().map(|health| health.failures)
     };
-    join_all(batches.map(ask)).await.concat()
+    let try_batch = async |batch: &[Dial]| {
+        let Some(failures) = ask(batch[0].from, batch.iter().map(Dial::call).collect()).await else {
+            return Vec::new();
+        };
+        let outcomes = batch.iter().map(async |dial| {
+            let why = match (dial.receipt(), failures.get(&dial.call())) {
+                (None, why) => why?.clone(),
+                // The caller could not send, which says nothing about the port.
+                (Some(_), Some(_)) => return None,
+                (Some(receipt), None) => ask(dial.to, [receipt.clone()].into()).await?.remove(&receipt)?,
+            };
+            Some((*dial, why))
+        });
+        join_all(outcomes).await.into_iter().flatten().collect()
+    };
+    join_all(batches.map(try_batch)).await.concat()
 }
 
 /// Warns of each process that holds the package lock where the plan installs packages. The step would otherwise wait

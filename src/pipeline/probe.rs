@@ -110,12 +110,12 @@ impl ProbeResults {
         Ok(probed)
     }
 
-    /// Leaves out each recorded worker that refused the probe or contradicts the record, so that a bad worker cannot
-    /// stop the run for other hosts. Also drops the damaged membership files of recorded hosts.
+    /// Leaves out each worker that refused the probe, contradicts the record or cannot join, so that a bad worker
+    /// cannot stop the run for other hosts. Also drops the damaged membership files of recorded hosts.
     fn leave_out_distrusted(&mut self, inventory: &Inventory) {
         let hosts = &inventory.hosts;
         let Some(record) = &self.stored.record else { return };
-        let is_worker = |id: HostId| distrust::is_recorded_worker(record, inventory.host(id));
+        let is_worker = |id: HostId| distrust::may_be_left_out(record, inventory.host(id));
         let mut left_out = Vec::from_iter(self.refused.extract_if(.., |(id, _)| is_worker(*id)));
         for host in hosts {
             let (id, slot) = (host.id(), &mut self.states[host.id()]);
@@ -123,6 +123,15 @@ impl ProbeResults {
             self.damaged.extend(distrust::drop_damaged_membership(state).map(|path| (id, path)));
             if let (Role::Worker, Err(error)) = (host.role, distrust::check_worker(record, hosts, name, state)) {
                 left_out.push((id, error.at(host.label())));
+                *slot = None;
+            }
+        }
+        for host in hosts.iter().filter(|host| record.founded && host.role == Role::Worker) {
+            let slot = &mut self.states[host.id()];
+            let fault =
+                slot.as_ref().and_then(|state| distrust::check_newcomer(&self.stored, inventory, host, state).err());
+            if let Some(error) = fault {
+                left_out.push((host.id(), error.at(host.label())));
                 *slot = None;
             }
         }

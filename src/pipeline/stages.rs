@@ -12,10 +12,10 @@ use super::{
 };
 use crate::artifact::Resolver;
 use crate::decide::{self, Decided};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
-use crate::inventory::HostId;
+use crate::inventory::{HostId, Role};
 use crate::pki::leaf::Renewal;
 use crate::plan::diff::prune;
 use crate::plan::{
@@ -46,6 +46,8 @@ pub struct Run<'a> {
     /// Every host that is not being removed, within the scope or not.
     pub members: Vec<Member<'a>>,
     leaving: Vec<Member<'a>>,
+    /// The hosts that preflight has left out, once for each reason. They count as hosts that did not answer.
+    unfit: Vec<(HostId, Error)>,
     selected: Selected<'a>,
     /// Whether any playbook within the scope needs the cluster's record or keys.
     needs_cluster: bool,
@@ -70,6 +72,7 @@ pub async fn probe(
     }
     let restore = restore::enter_epoch(&project.inventory, &mut probed, options, now)?;
     if options.backup.is_none() {
+        unlisted::check_move(&project.inventory, fleet, &probed).await?;
         unlisted::spare_workers(&project.inventory, fleet, &mut probed).await;
     }
     Ok(Start { probed, restore })
@@ -91,9 +94,17 @@ impl<'a> Run<'a> {
             library.playbooks.iter().any(|playbook| scope.has_playbook(playbook) && templates.needs_cluster(playbook));
         let claims = if needs_cluster { probed.stored.check_claims(inventory, &probed.states) } else { Ok(()) };
         let claims = claims.map_err(|error| probed.with_causes(error));
-        let mut members = preflight::members(project, fleet, options, probed, claims, now, events).await?;
+        let preflight::Judged { mut members, unfit } =
+            preflight::members(project, fleet, options, probed, claims, now, events).await?;
 
         let mut selected = project.select(scope, &members)?;
+        members.retain_mut(|member| {
+            if unfit.iter().all(|(id, _)| *id != member.id) {
+                return true;
+            }
+            let recorded = probed.stored.record.as_ref().and_then(|record| record.hosts.get(&member.name));
+            recorded.map(|old| (member.state, member.node_ip, member.arch) = (None, old.node_ip, old.arch)).is_some()
+        });
         let leaving: Vec<Member<'_>> =
             members.extract_if(.., |member| options.overrides.leaving.contains(&member.name)).collect();
         leaving.iter().for_each(|member| selected.playbooks.remove(member.id));
@@ -101,7 +112,7 @@ impl<'a> Run<'a> {
             membership::check_newcomers(&project.inventory, options, probed)?;
         }
         membership::check_readmission(&project.library, options, probed)?;
-        Ok(Self { project, options, start, members, leaving, selected, needs_cluster, now })
+        Ok(Self { project, options, start, members, leaving, unfit, selected, needs_cluster, now })
     }
 
     /// Reads the cluster's state, with kpush's objects of every kind that it has ever applied.
@@ -271,6 +282,9 @@ impl<'a> Run<'a> {
             without_flag: self.without_flag(),
         };
         let mut plan = plan::plan(&view, &run, &manifests).map_err(|error| start.probed.with_causes(error))?;
+        if let Some(record) = old_record.filter(|_| decided.is_none() && start.probed.sides.len() <= 1) {
+            plan::record::note_playbooks(&view, record, &mut plan);
+        }
         reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
         notes.extend(cluster.api.as_ref().and_then(objects::note));
         plan.notes =
@@ -278,14 +292,21 @@ impl<'a> Run<'a> {
         Ok(plan)
     }
 
-    pub fn prepared(&self, plan: Plan, resolver: Resolver) -> Prepared {
-        let probed = &self.start.probed;
-        let silent = probed.silent.iter().filter(|(id, _)| self.in_scope(*id));
+    pub fn prepared(&self, plan: Plan, resolver: Option<Resolver>) -> Prepared {
+        let (inventory, probed) = (&self.project.inventory, &self.start.probed);
+        let silent = probed.silent.iter().chain(&self.unfit).filter(|(id, _)| self.in_scope(*id));
+        let writes_record = plan.steps().any(|step| step.playbook == "record");
+        // An unfit master is leased all the same, since the lock needs a majority of the listed masters.
+        let is_leased = |id: HostId| match inventory.host(id).role {
+            Role::Master => self.needs_cluster || self.in_scope(id) || writes_record,
+            Role::Worker => (self.needs_cluster || self.in_scope(id)) && self.unfit.iter().all(|(it, _)| *it != id),
+        };
         Prepared {
             plan,
             silent: silent.map(|(_, error)| error.clone()).collect(),
-            resolver: Some(resolver),
-            leased: lock::hosts(&self.project.inventory, probed, |id| self.needs_cluster || self.in_scope(id)),
+            has_unfit: !self.unfit.is_empty() || !probed.distrusted.is_empty(),
+            resolver,
+            leased: lock::hosts(inventory, probed, is_leased),
             allowed: AllowedLosses::default(),
         }
     }

@@ -124,6 +124,23 @@ pub async fn check_restore(
     })
 }
 
+/// Refuses to move the only master to a new address while it still serves at the old one. The listed host is then a
+/// copy, and taking the workers to it would lose all that has been written since the copy was made.
+pub async fn check_move(inventory: &Inventory, fleet: &impl HostReader, probed: &ProbeResults) -> Result<()> {
+    let masters = probed.stored.record.as_ref().map(masters_of).unwrap_or_default();
+    let Some((address, name)) = masters.first_key_value().filter(|_| masters.len() == 1) else { return Ok(()) };
+    let has_moved = |state: &HostState| {
+        let joined = membership_of(state).ok().flatten();
+        joined.is_some_and(|joined| joined.host.as_str() == name) && !state.facts.addresses.contains(address)
+    };
+    if !probed.states.values().flatten().any(has_moved) {
+        return Ok(());
+    }
+    check_masters(inventory, fleet, probed, &masters).await.map(drop).map_err(|error| {
+        error.help(format!("the listed {name} may be a copy: list the one at {address}, or switch that one off"))
+    })
+}
+
 /// Leaves out each worker that predates the listed masters' last restore and whose old masters may still be alive. The
 /// listed masters may be a restore rehearsal, and converging the worker would take it out of production.
 pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probed: &mut ProbeResults) {

@@ -57,6 +57,8 @@ pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdSt
     match (has_data, member_at(cluster, target.member.node_ip)) {
         (false, _) if !decided.record.founded => EtcdStatus::Founder,
         (false, _) => EtcdStatus::Joiner,
+        // The only master has a new address, and etcd still lists it under the old one.
+        (true, None) if decided.record.readdressed.contains(&target.member.name) => EtcdStatus::Member,
         // etcd does not list this master, so its data is that of a member that has been removed.
         (true, None) if decided.record.founded && cluster.observed.etcd.is_some() => EtcdStatus::Joiner,
         (true, Some(member)) if member.learner => EtcdStatus::Learner,

@@ -7,8 +7,10 @@ pub mod graph;
 pub mod inputs;
 pub mod model;
 pub mod network_check;
+pub mod network_pods;
 pub mod operations;
 pub mod preflight;
+pub mod readdress;
 pub mod record;
 pub mod rollout;
 pub mod safety;
@@ -90,6 +92,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     // A balancer is retired last, once nothing on its host reaches the API through it.
     add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
     manifests::add(cluster, run, &mut graph, manifests, |phase| phase == Phase::Network);
+    readdress::add(cluster, run, &mut graph);
     for target in cluster.targets {
         nodes::add_node(cluster, run.scope, &mut graph, target);
     }

@@ -10,13 +10,14 @@ use super::{
 use crate::components::versions::{ETCD, KUBERNETES, Move, changes_stored_data};
 use crate::decide::Decided;
 use crate::error::{Error, Result};
+use crate::inventory::Role;
 use crate::names::HostName;
 use crate::plan::Removal;
 use crate::playbook::{Phase, Service};
 use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, to_stored};
 use crate::render::{Content, Visibility};
 use crate::state::backup_secrets;
-use crate::state::record::{Build, Record};
+use crate::state::record::{Build, FORMAT, Record};
 use crate::state::stored::record_on;
 
 /// Adds the turns that write each revision of the record, one revision after another.
@@ -170,6 +171,12 @@ impl RecordWriter {
         self.revise(cluster, plan, BTreeSet::from([network_check]), "the pod network has passed its test");
     }
 
+    /// Records that the move of a host to its new node address has finished, after `needs`.
+    pub fn readdressed(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>, name: &HostName) {
+        self.record.readdressed.remove(name);
+        self.revise(cluster, plan, needs, &format!("{name} has moved to its new address"));
+    }
+
     /// Records the hosts as leaving, so that a removal that stops halfway is not forgotten.
     pub fn begin_removal(
         &mut self,
@@ -195,6 +202,7 @@ impl RecordWriter {
                 Vec::from_iter(gone.iter().map(|name| name.as_str())).join(", ")
             );
             self.record.hosts.retain(|name, _| !gone.contains(name));
+            self.record.readdressed.retain(|name| !gone.contains(name));
             if gone.iter().any(|name| self.record.snapshot_on(name).is_some()) {
                 self.record.snapshot = None;
             }
@@ -283,6 +291,29 @@ impl RecordWriter {
             ..Turn::default()
         });
         self.latest = turns.map(|turn| plan.push(turn)).collect();
+    }
+}
+
+/// Adds the turns that note the user's playbooks in the record, for a run that needs no cluster and so decides no
+/// record. Such a run must work while the masters are down, so without a majority it only leaves a note.
+pub fn note_playbooks(cluster: &ClusterView<'_>, stored: &Record, plan: &mut Plan) {
+    let desired = cluster.targets.iter().flat_map(|target| target.desired).map(|desired| &desired.playbook.name);
+    let new: BTreeSet<&String> = desired.filter(|name| !stored.playbooks.contains(*name)).collect();
+    if new.is_empty() || !stored.founded || stored.restoring.is_some() {
+        return;
+    }
+    let names = Vec::from_iter(new.iter().map(|name| name.as_str())).join(", ");
+    let holders = Vec::from_iter(cluster.masters().filter(|target| target.has(RECORD_PATH)));
+    let listed = cluster.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
+    if holders.len() * 2 <= listed.max(stored.masters().count()) {
+        return plan.notes.push(format!("too few masters answered to note {names} in the record; a later run does"));
+    }
+    let mut record = Record { format: FORMAT, revision: stored.revision + 1, ..stored.clone() };
+    record.playbooks.extend(new.into_iter().cloned());
+    let step = write(RECORD_PATH, to_stored(&record), &difference(Some(stored), &record));
+    for target in holders {
+        let parts = vec![Part::plain(vec![step.clone()])];
+        plan.push(Turn { host: Some(target.member.name.clone()), parts, ..Turn::default() });
     }
 }
 

@@ -73,6 +73,8 @@ pub struct Conditions {
     pub containerd_without_cri: BTreeSet<String>,
     /// Before kpush has installed etcd: what some other etcd has left in /var/lib/etcd.
     pub foreign_etcd_data: BTreeSet<String>,
+    /// Before the host is a node: how many datagrams it has received for UDP ports on which nothing listens.
+    pub unheard_datagrams: Option<u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -145,6 +147,7 @@ impl Conditions {
             containerd_users: all("containerd-user").map(str::to_owned).collect(),
             containerd_without_cri: all("containerd-without-cri").map(str::to_owned).collect(),
             foreign_etcd_data: all("etcd-data").map(str::to_owned).collect(),
+            unheard_datagrams: one("unheard").and_then(|count| count.parse().ok()),
             read_only: sections.lines("read-only").map(str::to_owned).collect(),
         }
     }

@@ -30,6 +30,7 @@ show_conditions() {
     [ -r /sys/fs/selinux/$name ] || continue
     value=$(cat /sys/fs/selinux/$name) && echo "selinux:${name#*/} ${value%% *}"
   done
+  [ -e "$STATE/stamps/kubelet.json" ] || echo "unheard $(unheard_datagrams 2>/dev/null)"
   show_firewall /etc
 }
 

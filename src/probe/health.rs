@@ -13,6 +13,9 @@ use crate::names::{Digest, HostName, quote};
 use crate::playbook::release::Release;
 use crate::playbook::{Gate, Service};
 
+/// How many datagrams test a UDP port. Half must arrive, so that neither a lost one nor a stranger's decides the test.
+const DATAGRAMS: u64 = 32;
+
 /// A test that runs on a host, and passes or fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
@@ -35,6 +38,18 @@ pub enum Check {
     Command(String),
     /// Packets get to this TCP port and back, whether or not anything listens.
     Reach(SocketAddrV4),
+    /// The host has sent `DATAGRAMS` datagrams to this UDP port.
+    Sends(SocketAddrV4),
+    /// Most of those datagrams have arrived since the kernel's count of datagrams for closed ports was `before`.
+    Received {
+        port: u16,
+        before: u64,
+    },
+    /// The named pod of the network works on this host, which the shell `test` shows.
+    NetworkPod {
+        name: &'static str,
+        test: &'static str,
+    },
     PackageLock,
     /// A host of this cluster answers at this URL, and does not say that it is unwell.
     Serves(String),
@@ -80,6 +95,11 @@ impl Check {
             Self::Cri { socket, version } => format!("check_cri {} {version}", quote(socket)),
             Self::Command(command) => format!("check_command {}", quote(command)),
             Self::Reach(peer) => format!("check_reach {} {}", peer.ip(), peer.port()),
+            Self::Sends(peer) => format!("check_sends {} {} {DATAGRAMS}", peer.ip(), peer.port()),
+            Self::Received { port, before } => {
+                format!("check_received {port} {}", before.saturating_add(DATAGRAMS / 2))
+            }
+            Self::NetworkPod { test, .. } => format!("eval {}", quote(test)),
             Self::PackageLock => "check_package_lock".to_owned(),
             Self::Serves(url) => format!("check_serves {}", quote(url)),
             Self::Follows { kubelet, epoch } => format!("check_follows {kubelet} {epoch}"),
@@ -103,7 +123,9 @@ impl fmt::Display for Check {
             Self::Runs { unit, .. } => write!(f, "the version of {unit}"),
             Self::Cri { socket, .. } => write!(f, "CRI on {socket}"),
             Self::Command(command) => write!(f, "`{command}`"),
-            Self::Reach(peer) => write!(f, "the way to {peer}"),
+            Self::Reach(peer) | Self::Sends(peer) => write!(f, "the way to {peer}"),
+            Self::Received { port, .. } => write!(f, "the way in to UDP {port}"),
+            Self::NetworkPod { name, .. } => write!(f, "{name}'s pod"),
             Self::PackageLock => f.write_str("the package manager's lock"),
         }
     }

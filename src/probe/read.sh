@@ -322,6 +322,35 @@ check_reach() {
   return 1
 }
 
+# check_sends ADDRESS PORT COUNT: sends that many datagrams, each from a new socket, since a refusal ends the old one.
+# It fails only if this host has no means to send them.
+check_sends() {
+  # shellcheck disable=SC2016 # The inner shell expands them.
+  said=$(bash -c 'for ((n = 0; n < $2; n++)); do echo >"/dev/udp/$0/$1"; done; exit 0' "$@" 2>&1) || return
+  case $said in *'No such file'*) return 1 ;; esac
+}
+
+# Prints how many datagrams have got through the firewall to a port on which nothing listens.
+unheard_datagrams() {
+  while read -r protocol _ count _; do
+    case $protocol$count in Udp:[0-9]*) echo "$count" ;; esac
+  done </proc/net/snmp
+}
+
+# check_received PORT COUNT: waits for unheard_datagrams to reach COUNT. A port that is in use adds nothing to that
+# number, so it cannot be tested and passes.
+check_received() {
+  ! grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") " /proc/net/udp /proc/net/udp6 || return 0
+  for pause in 0 1 2; do
+    sleep $pause
+    [ "$(unheard_datagrams)" -lt "$2" ] || return 0
+  done
+  echo 'datagrams do not arrive'
+  return 1
+}
+
+has_process() { grep -qsx "$1" /proc/[0-9]*/comm || { echo "$1 is not running" && false; }; }
+
 PACKAGE_LOCKS='/var/lib/dpkg/lock-frontend /var/lib/dpkg/lock /var/lib/apt/lists/lock /var/cache/apt/archives/lock
   /var/lib/rpm/.rpm.lock /run/dnf/rpmtransaction.lock'
 # dnf 4 writes its process id into these.

@@ -90,7 +90,8 @@ fn remembered<'a>(host: &Host, record: Option<&'a Record>) -> Option<(&'a HostNa
     }
 }
 
-fn answered<'a>(
+/// The member for a host that answered. Fails if its name or its node address cannot be told.
+pub fn answered<'a>(
     id: HostId,
     host: &'a Host,
     state: &'a HostState,

@@ -47,6 +47,9 @@ pub struct Record {
     /// The hosts that have not passed the network check yet.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub unchecked: BTreeSet<HostName>,
+    /// The hosts whose node address has changed, and that the cluster does not know by the new one everywhere yet.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    pub readdressed: BTreeSet<HostName>,
     /// The kinds of object, beyond the usual ones, among which kpush may have something to prune.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     pub kinds: BTreeSet<String>,

@@ -26,8 +26,8 @@ use crate::probe::cluster::{ClusterState, JOINING_TAINT};
 use crate::probe::drop_ins::DropIn;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
-use crate::state::identify;
 use crate::state::record::{Build, Record};
+use crate::state::{Member, identify};
 
 /// The result of `kpush status`.
 #[derive(Serialize)]
@@ -142,6 +142,15 @@ pub async fn of(
         });
         if record.unchecked.iter().any(|name| name.as_str() == status.name) {
             status.problems.push("its pod network has not passed its test; `kpush up` runs that".to_owned());
+        }
+        let has_moved = |member: &&&Member<'_>| {
+            record.readdressed.contains(&member.name)
+                || record.hosts.get(&member.name).is_some_and(|old| old.node_ip != member.node_ip)
+        };
+        if members.get(&id).filter(has_moved).is_some() {
+            status
+                .problems
+                .push("the cluster has not followed it to its new node address; see `kpush plan`".to_owned());
         }
         let damaged = probed.damaged.iter().filter(|(host, _)| *host == id);
         status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
@@ -291,12 +300,15 @@ impl HostStatus {
             else {
                 continue;
             };
-            if let Some(build) = component.build_with(digest).filter(|_| !component.current.has(digest)) {
+            if !component.current.has(digest) {
+                // The record remembers one earlier build, so a host that has missed two upgrades has an unknown one.
+                let label =
+                    component.build_with(digest).map_or_else(|| format!("sha256:{}", digest.short()), Build::label);
                 self.problems.push(format!(
                     "{} is of {} {}, and the cluster's is {}",
                     program.path,
                     program.artifact,
-                    build.label(),
+                    label,
                     component.current.label()
                 ));
             }

@@ -71,6 +71,9 @@ async fn a_backup_comes_from_a_quorum_if_there_is_one_and_else_from_what_is_left
     fixture.world.host("m2").on = false;
     let taken = take(&mut fixture, "b").await.unwrap();
     assert_eq!((&*taken.master, taken.quorum), ("m3", false));
+    fixture.world.host("m3").stop("etcd.service");
+    assert!(!take(&mut fixture, "c").await.unwrap().quorum);
+    assert!(open(&fixture.path("c")).unwrap().record == fixture.record());
 }
 
 #[tokio::test(start_paused = true)]
@@ -88,8 +91,6 @@ async fn a_backup_that_fails_writes_no_file_and_replaces_none() {
     said.push(refusal(&mut fixture, "kpush.toml").await.1);
     assert_eq!(fixture.inventory(), inventory);
     said.push(refusal(&mut fixture, "no/such/b").await.1);
-    fixture.world.host("m1").stop("etcd.service");
-    said.push(refusal(&mut fixture, "b").await.1);
     fixture.world.host("m1").lease = Some(Lease { id: "1".into(), holder: "ann".into(), live: true });
     assert_eq!(refusal(&mut fixture, "b").await.0, Kind::Locked);
     assert_snapshot!(said.join("\n\n"));

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::fixture::Fixture;
 use crate::artifact::{Locking, Sourcing};
 use crate::commands::bundle::bundle;
-use crate::commands::render;
+use crate::commands::{certs, render};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::error::Result;
 use crate::event::Events;
@@ -124,4 +124,25 @@ async fn a_fetched_manifest_is_packed_and_images_are_found_in_any_kind() {
     let project = from_bundle(&fixture);
     assert_eq!(up(&mut fixture, project).await, Ok(true));
     assert!(fixture.world.api.objects.keys().any(|object| object.name == "calico-node"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stale_or_missing_bundle_does_not_hold_up_a_renewal() {
+    let mut fixture = bundled(Fixture::new(1, 0)).await;
+    let project = from_bundle(&fixture);
+    up(&mut fixture, project).await.unwrap();
+    fixture.replace("[images]", "[images]\npause = \"registry.example/pause:4\"");
+    for is_missing in [false, true] {
+        if is_missing {
+            fs::remove_file(fixture.path("a.bundle")).unwrap();
+        }
+        fixture.world.log.clear();
+        fixture.today += time::Duration::DAY;
+        let project = from_bundle(&fixture);
+        let (fleet, options) =
+            (Simulated::connect(&mut fixture.world, &project.inventory), certs::renewal(&project.library));
+        let prepared = pipeline::prepare(&project, &fleet, &options, fixture.today, &Events::discard()).await.unwrap();
+        fixture.execute(&(project, prepared), usize::MAX).await.unwrap().unwrap();
+        assert!(fixture.did("write").contains(&"m1: write /etc/kubernetes/pki/apiserver.crt"));
+    }
 }

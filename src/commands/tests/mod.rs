@@ -1,6 +1,7 @@
 //! Whole runs, through `prepare` and `execute`, against the simulated fleet.
 
 mod addons;
+mod addresses;
 mod backups;
 mod bundles;
 mod certificates;
@@ -20,6 +21,7 @@ mod leases;
 mod logins;
 mod membership;
 mod networks;
+mod newcomers;
 mod nodes;
 mod objects;
 mod plans;

@@ -153,3 +153,34 @@ async fn a_newcomer_is_tested_against_two_nodes_however_many_there_are() {
     let trials = plan.steps().filter(|step| matches!(step.action, Action::NetworkCheck(_)));
     assert_eq!(Vec::from_iter(trials.map(|step| step.action.describe().1)), ["pods on m1, w10, w9"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_kube_proxy_that_is_switched_off_removes_its_rules_before_it_goes() {
+    let mut fixture = with_engine(Fixture::new(1, 0), "none", "").installed().await;
+    fixture.set("network", "kube_proxy = false");
+    fixture.converge().await;
+    let done = fixture.did("stop clean remove");
+    assert_eq!(done[..2], ["m1: stop kube-proxy.service", "m1: clean kube-proxy's rules"]);
+    assert!(done[2..].contains(&"m1: remove /usr/local/bin/kube-proxy"), "{done:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_of_runtime_waits_for_the_networks_pods_before_the_next_node() {
+    let mut fixture = with_engine(Fixture::new(1, 2), "flannel", "").installed().await;
+    fixture.world.faults.lacks_network_pods = Some("w1".to_owned());
+    fixture.replace("runtime = \"containerd\"", "runtime = \"docker\"");
+    assert!(fixture.failure(&up()).await.contains("w1: network: gate flannel's pod"));
+    assert_eq!(fixture.did("cordon uncordon"), ["api: cordon w1"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_balancer_checks_masters_only_if_there_is_another_to_turn_to() {
+    let mut fixture = Fixture::new(1, 0).installed().await;
+    let config = |fixture: &mut Fixture| fixture.world.host("m1").files["/etc/haproxy/kpush.cfg"].text.clone();
+    assert!(config(&mut fixture).ends_with("bind 127.0.0.1:6444\n  server m1 198.51.100.11:6443\n"));
+    fixture.run(&Command::Add(vec!["m2=198.51.100.12".to_owned()])).await;
+    let config = config(&mut fixture);
+    let (checked, last_resort) = config.split_once("\nbackend unchecked\n").unwrap();
+    assert!(checked.contains("default-server check") && checked.contains("use_backend unchecked if"), "{config}");
+    assert!(!last_resort.contains("check") && last_resort.matches("server m").count() == 2, "{config}");
+}

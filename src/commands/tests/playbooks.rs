@@ -147,3 +147,20 @@ async fn a_components_command_line_is_a_list_to_any_template() {
     let words: Vec<String> = serde_json::from_str(&fixture.world.host("m1").files["/etc/words"].text).unwrap();
     assert_eq!([&words[0], &words[words.len() - 1]], ["--config=/etc/kubernetes/kubelet.yaml", "--v=4"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_playbook_that_only_ever_ran_alone_is_in_the_record() {
+    let mut fixture = Fixture::new(1, 2).installed().await;
+    fixture.write("playbooks/agent.toml", "files = [{ path = '/etc/agent.conf', content = 'level=1' }]");
+    fixture.write("playbooks/draft.toml", "files = [{ path = '/etc/draft', content = 'not yet' }]");
+    fixture.world.host("m1").sshd_down = true;
+    let notes = fixture.plan(&up_within("w1", "agent")).await.notes;
+    assert!(notes.iter().any(|note| note.starts_with("too few masters answered to note agent")), "{notes:?}");
+
+    fixture.world.host("m1").sshd_down = false;
+    fixture.run(&up_within("w1", "agent")).await;
+    assert_eq!(Vec::from_iter(fixture.record().playbooks), ["agent"]);
+    assert!(fixture.plan(&up_within("w1", "agent")).await.is_empty());
+    std::fs::remove_file(fixture.path("playbooks/agent.toml")).unwrap();
+    assert!(fixture.refusal(&up()).await.contains("the cluster has the playbook agent"));
+}

@@ -299,3 +299,18 @@ async fn a_master_with_an_etcd_of_its_own_is_refused() {
         "{refusal}"
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_blocked_udp_port_of_the_pod_network_is_found_on_a_worker_and_on_the_only_master() {
+    let mut fixture = fixture(1, 1);
+    fixture.replace("\"routes\"", "\"flannel\"");
+    fixture.world.machines.values_mut().for_each(|host| host.conditions.unheard_datagrams = Some(7));
+    for (host, caller) in [("w1", "m1"), ("m1", "w1")] {
+        fixture.world.host(host).dropped_ports = [8472].into();
+        let refusal = fixture.refusal(&up()).await;
+        let finding = format!("error: {host}: other hosts cannot reach it on 8472/udp\n  8472/udp from {caller}: ");
+        assert!(refusal.starts_with(&finding), "{refusal}");
+        fixture.world.host(host).dropped_ports.clear();
+    }
+    assert_eq!(warnings(&mut fixture).await, [""; 0]);
+}

@@ -173,3 +173,20 @@ fn a_mark_of_format_1_is_read() {
     let mark: Mark = read_stored(PATH, include_bytes!("format-1/reboot.json"), FORMAT).unwrap();
     assert_eq!((mark.round.number, mark.stage), (3, Stage::Prepared));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_ready_node_whose_network_pods_are_down_stays_cordoned_and_stops_the_rest() {
+    let fixture = Fixture::new(1, 2);
+    fixture.replace("\"routes\"", "\"flannel\"");
+    let mut fixture = fixture.installed().await;
+    fixture.world.faults.lacks_network_pods = Some("w1".to_owned());
+    for command in [reboot("", None), up()] {
+        let failure = fixture.failure(&command).await;
+        assert!(failure.contains("w1: network: gate flannel's pod, kpush-policy's pod: not within 5m"), "{failure}");
+        let node = &fixture.world.api.nodes["w1"];
+        assert_eq!((boots(&fixture), node.ready, node.cordon), (vec![0, 1, 0], true, Some(Cordon::Kpush)));
+    }
+    fixture.world.faults.lacks_network_pods = None;
+    fixture.run(&reboot("", None)).await;
+    assert!(boots(&fixture) == [1; 3] && all_serve(&fixture));
+}

@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 
 use super::backups;
 use super::fixture::{Command, Fixture, up, up_within};
+use crate::error::Error;
 use crate::probe::cluster::Node;
 use crate::probe::{KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, to_stored};
 
@@ -163,4 +164,27 @@ async fn lost_routes_masquerading_and_forwarding_show_in_status_until_up_mends_t
         fixture.converge().await;
         assert!(fixture.problems().await.is_empty());
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_host_that_has_missed_two_upgrades_of_programs_that_no_unit_runs_is_not_healthy() {
+    let mut fixture = Fixture::new(1, 1).installed().await;
+    for (old, new) in [("1.9.1", "1.9.2"), ("1.9.2", "1.9.3")] {
+        fixture.publish("cni-plugins", new, "");
+        let entry = |version: &str| format!("cni-plugins = {{ version = \"{version}\"");
+        fixture.replace(&entry(old), &entry(new));
+        fixture.run(&up_within("m1", "")).await;
+    }
+    let problem = &fixture.problems().await[0];
+    assert!(problem.starts_with("w1: /opt/cni/bin/") && problem.ends_with("the cluster's is 1.9.3"), "{problem}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_apply_that_keeps_failing_shows_its_first_error_as_well_as_its_last() {
+    let mut fixture = Fixture::new(1, 0).installed().await;
+    fixture.world.api.objects.retain(|name, _| !name.kind.starts_with("ClusterRoleBinding"));
+    let said = ["etcdserver: request timed out", "connection refused"];
+    fixture.world.faults.failed_applies = said.map(|words| Error::unreachable("exit status 1").evidence(words)).into();
+    let failure = fixture.failure(&up_within("", "access")).await;
+    assert!(failure.contains("ClusterRoleBinding") && said.iter().all(|words| failure.contains(words)), "{failure}");
 }

@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use super::{FixedSetting, PodNetwork, WOULD_SPLIT};
+use super::{FixedSetting, NetworkPod, PodNetwork, WOULD_SPLIT};
 use crate::components::defaults::{self, Row};
 use crate::error::{Error, Result};
 use crate::inventory::{Backend, Inventory, Network};
@@ -63,6 +63,11 @@ impl PodNetwork for Flannel {
 
     fn is_bridged(&self) -> bool {
         true
+    }
+
+    /// flanneld writes this file once its tunnel is up, and a reboot removes it. No pod can start without it.
+    fn pod(&self, _: &Release) -> Option<NetworkPod> {
+        Some(NetworkPod { daemon_set: "flannel", test: "has_process flanneld && ls /run/flannel/subnet.env" })
     }
 
     fn links(&self) -> &'static [&'static str] {

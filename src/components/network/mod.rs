@@ -45,6 +45,18 @@ pub struct FixedSetting {
     pub why: &'static str,
 }
 
+/// A pod of the network that runs on every node.
+#[derive(Clone, Copy)]
+pub struct NetworkPod {
+    /// The name of its DaemonSet in kube-system, which is also the value of its label `k8s-app`.
+    pub daemon_set: &'static str,
+    /// Shell that succeeds on a node once the pod works there. It may call the functions of read.sh.
+    pub test: &'static str,
+}
+
+/// The controller that enforces NetworkPolicy for the networks that have none of their own.
+pub const POLICY_POD: NetworkPod = NetworkPod { daemon_set: "kpush-policy", test: "has_process kube-router" };
+
 pub const WOULD_SPLIT: &str = "pods on nodes that have changed could not reach those on nodes that have not";
 
 /// What kpush must know of a pod network, beyond the files and manifests in its playbooks. Each method's default suits
@@ -118,6 +130,11 @@ pub trait PodNetwork {
     /// Whether the CNI is installed by pods, so that a node cannot be Ready until those have run.
     fn comes_with_pods(&self, _release: &Release) -> bool {
         false
+    }
+
+    /// The pod that it runs on every node, if kpush installs one.
+    fn pod(&self, _release: &Release) -> Option<NetworkPod> {
+        None
     }
 
     /// Whether the network enforces NetworkPolicy without help.

@@ -114,6 +114,9 @@ impl World {
                 require(machine.process(&format!("{store}.service")).is_some(), "cannot connect to the daemon")?;
             }
             HostAction::Purge(_) => machine.stop("kubelet.service"),
+            HostAction::DropServiceRules => {
+                require(machine.process("kube-proxy.service").is_none(), "kube-proxy has written them again")?
+            }
             HostAction::Unit(Verb::Enable, unit) => machine.enable(unit)?,
             HostAction::Unit(Verb::Start | Verb::Restart, unit) => self.start(address, unit, now)?,
             HostAction::Unit(Verb::Reload, unit) => machine.reload(unit, now)?,
@@ -132,15 +135,18 @@ impl World {
     pub(super) fn call(&mut self, address: &str, action: &ApiAction) -> Result<()> {
         self.need_api(address)?;
         match action {
+            ApiAction::Apply { .. } if !self.faults.failed_applies.is_empty() => return self.faults.fail_apply(),
             ApiAction::Apply { objects, .. } => objects.iter().for_each(|object| self.put_object(object)),
             ApiAction::DropKeys(name, keys) => {
                 let data = self.api.objects.get_mut(name).unwrap().body["data"].as_object_mut();
                 data.into_iter().for_each(|data| data.retain(|key, _| !keys.contains(key)));
             }
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
-            ApiAction::AddLearner { .. } | ApiAction::Promote { .. } | ApiAction::RemoveMember { .. } => {
-                self.reconfigure(action)?
-            }
+            ApiAction::RestartPod { node, .. } => drop(self.node(node)?),
+            ApiAction::AddLearner { .. }
+            | ApiAction::Promote { .. }
+            | ApiAction::ReaddressMember { .. }
+            | ApiAction::RemoveMember { .. } => self.reconfigure(action)?,
             ApiAction::Prune(name, dependents) => self.delete_object(name, dependents),
             ApiAction::Node { name, wanted } => {
                 let node = self.node(name)?;

@@ -171,7 +171,7 @@ impl World {
             DataAction::Save(_) if machine.process("etcd.service").is_none() => {
                 return Err(Error::failed("exit status 1").evidence("context deadline exceeded"));
             }
-            DataAction::Save(path) => {
+            DataAction::Save(path) | DataAction::Copy(path) => {
                 let text = etcd.snapshots.len().to_string() + &" ".repeat(etcd.padding);
                 machine.write(&format!("{path}.size"), snapshot_bytes(&text).len().to_string());
                 machine.write(path, text);
@@ -246,6 +246,9 @@ impl World {
                 }
                 self.etcd.learners.remove(name.as_str());
                 self.etcd.members.insert(name.to_string());
+            }
+            ApiAction::ReaddressMember { name, peer_url } => {
+                self.etcd.peers.get_mut(name.as_str()).unwrap().1.clone_from(peer_url)
             }
             ApiAction::RemoveMember { id, .. } => {
                 for (name, _) in Vec::from_iter(self.etcd.peers.extract_if(.., |_, (known, _)| known == id)) {

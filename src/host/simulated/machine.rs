@@ -47,7 +47,7 @@ pub struct Machine {
     pub conditions: Conditions,
     /// An error that the probe fails with, although the machine is on.
     pub refusal: Option<Error>,
-    /// The TCP ports on which it drops what other hosts send.
+    /// The ports on which it drops what other hosts send.
     pub dropped_ports: BTreeSet<u16>,
     pub package_lock_held: bool,
     pub masquerades: bool,

@@ -1,6 +1,7 @@
 //! Simulates the pods of a network check. A pod's address is its machine's.
 
 use super::World;
+use crate::error::{Error, Result};
 use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Size};
 
 /// The faults that a test has put into the pod network and the masters. Hosts are given by hostname.
@@ -16,6 +17,16 @@ pub struct Faults {
     pub etcd_alarms: Vec<String>,
     /// A kind of object that the API fails to list.
     pub unreadable_kind: Option<String>,
+    /// The host on which the pods of the network never come up.
+    pub lacks_network_pods: Option<String>,
+    /// What the next tries to apply objects fail with. The last one is repeated for ever.
+    pub failed_applies: Vec<Error>,
+}
+
+impl Faults {
+    pub(super) fn fail_apply(&mut self) -> Result<()> {
+        Err(if self.failed_applies.len() > 1 { self.failed_applies.remove(0) } else { self.failed_applies[0].clone() })
+    }
 }
 
 impl World {

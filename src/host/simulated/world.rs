@@ -236,6 +236,9 @@ impl World {
                 self.answers(other, "kubelet.service") && said.unwrap_or(1) == *epoch
             }),
             Check::Runs { unit, version } => running_version(machine, unit).is_none_or(|said| said == version),
+            Check::NetworkPod { .. } => self.faults.lacks_network_pods.as_ref() != Some(&machine.facts.hostname),
+            Check::Sends(_) => true,
+            Check::Received { port, .. } => !machine.dropped_ports.contains(port),
             Check::Masquerades => machine.masquerades,
             Check::PackageLock => !machine.package_lock_held,
             Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),

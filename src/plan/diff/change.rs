@@ -284,6 +284,14 @@ impl Change {
             ));
         }
         work.extend(leftovers.actions(playbook, "this host no longer has the playbook"));
+        // kube-proxy removes its own rules, so that goes between its stop and the removal of its program. A host that
+        // is being wiped has no playbooks, and loses the rules with its pods.
+        let is_proxy = playbook.origin != Origin::User && playbook.gate.check == Some(Service::KubeProxy);
+        if is_proxy && !target.playbooks.is_empty() {
+            let stops = work.iter().take_while(|(action, _)| matches!(action, HostAction::Unit(..))).count();
+            let reason = "they would send Services' traffic to pods that are long gone".to_owned();
+            work.insert(stops, (HostAction::DropServiceRules, reason));
+        }
         if leftovers.files.iter().any(|path| is_unit_file(path)) {
             work.push((HostAction::DaemonReload, "a unit file has gone".to_owned()));
         }

@@ -13,7 +13,9 @@ use crate::inventory::Taint;
 use crate::plan::graph::Graph;
 use crate::plan::rollout::duty::{self, Duty};
 use crate::plan::rollout::taints;
-use crate::plan::{Action, ApiAction, ClusterView, Gate, HostAction, Part, Scope, Step, TargetHost, Turn};
+use crate::plan::{
+    Action, ApiAction, ClusterView, Gate, HostAction, Part, Scope, Step, TargetHost, Turn, network_pods,
+};
 use crate::playbook::{Ensure, Phase, Playbook};
 use crate::probe::KUBELET_JOINING_PATH;
 use crate::probe::cluster::{Cordon, JOINING_TAINT, Node, OWNED_ANNOTATION, Owned, Readiness};
@@ -102,7 +104,8 @@ pub fn uncordon(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step>
         (Action::Gate(gate), "the node is Ready"),
         (ApiAction::Uncordon(name.clone()).into(), "an earlier run left it cordoned"),
     ];
-    actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned()))).into()
+    let steps = actions.map(|(action, reason)| stepper(playbook)((action, reason.to_owned())));
+    network_pods::gate(cluster).into_iter().chain(steps).collect()
 }
 
 /// The turns after which every peer that answered has a route to this node's pods, or None if this run leaves a peer
@@ -174,7 +177,9 @@ pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, tar
     }
 
     if !rolls && !graph.uncordoned.contains(name) {
-        steps.extend(uncordon(cluster, target));
+        let uncordon = uncordon(cluster, target);
+        needs.extend(graph.network.iter().filter(|_| !uncordon.is_empty()));
+        steps.extend(uncordon);
     }
     if !steps.is_empty() {
         graph.plan.push(Turn {

@@ -122,8 +122,11 @@ impl ApiAction {
             | Self::Cordon(_)
             | Self::Drain { .. }
             | Self::DeleteNode(_)
+            | Self::RestartPod { .. }
             | Self::RemoveMember { .. } => Effect::Disrupting,
-            Self::Uncordon(_) | Self::AddLearner { .. } | Self::Promote { .. } => Effect::Harmless,
+            Self::Uncordon(_) | Self::AddLearner { .. } | Self::Promote { .. } | Self::ReaddressMember { .. } => {
+                Effect::Harmless
+            }
         }
     }
 }
@@ -136,6 +139,7 @@ impl HostAction {
             | Self::Unit(Verb::Restart | Verb::Stop, _)
             | Self::GiveBack(..)
             | Self::Purge(_)
+            | Self::DropServiceRules
             | Self::Run(_)
             | Self::Halt
             | Self::Reboot

@@ -200,6 +200,8 @@ pub enum HostAction {
     },
     /// Stops the kubelet and removes its containers from the named runtime.
     Purge(String),
+    /// Removes the firewall rules that a stopped kube-proxy has left for Services.
+    DropServiceRules,
     Unit(Verb, String),
     SetAsideEtcd,
     Data(DataAction),
@@ -270,6 +272,16 @@ pub enum ApiAction {
     Promote {
         name: HostName,
         peer_url: String,
+    },
+    /// Changes the address at which future peers find etcd's only member.
+    ReaddressMember {
+        name: HostName,
+        peer_url: String,
+    },
+    /// Deletes the node's pod of this DaemonSet in kube-system, which then makes a new one.
+    RestartPod {
+        node: HostName,
+        daemon_set: &'static str,
     },
     RemoveMember {
         name: String,

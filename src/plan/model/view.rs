@@ -79,6 +79,10 @@ impl Action {
             Self::Api(ApiAction::AddLearner { name, .. }) => ("join", format!("etcd member {name}")),
             Self::Api(ApiAction::Promote { name, .. }) => ("promote", format!("etcd member {name}")),
             Self::Api(ApiAction::RemoveMember { name, .. }) => ("expel", format!("etcd member {name}")),
+            Self::Api(ApiAction::ReaddressMember { name, .. }) => ("readdress", format!("etcd member {name}")),
+            Self::Api(ApiAction::RestartPod { node, daemon_set }) => {
+                ("restart", format!("{daemon_set}'s pod on {node}"))
+            }
             Self::Gate(gate) if gate.units.is_empty() => match &gate.node {
                 Some(node) => ("gate", format!("Node {}", node.name)),
                 None => ("gate", list(&gate.checks)),
@@ -155,6 +159,7 @@ impl HostAction {
             Self::DaemonReload | Self::LoadUnits(_) => ("daemon-reload", "systemd"),
             Self::LoadImage { label, .. } => ("load", label),
             Self::Purge(daemon) => ("purge", daemon),
+            Self::DropServiceRules => ("clean", "kube-proxy's rules"),
             Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
             Self::Data(action) => action.describe(),
             Self::Halt => ("halt", "any API server"),

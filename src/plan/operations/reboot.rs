@@ -16,7 +16,7 @@ use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{self, turn};
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Gate, Guard, HostAction, Part, Plan, Recovery, Removal, RunOptions, Scope,
-    Step, TargetHost, Turn, etcd, safety,
+    Step, TargetHost, Turn, etcd, network_pods, safety,
 };
 use crate::playbook::Phase;
 use crate::probe::health::Check;
@@ -293,7 +293,7 @@ fn parts(
 }
 
 /// The gates after a reboot: one for each playbook in order, since a service keeps restarting until those before it are
-/// up, and then one for all of them together with the Node.
+/// up, then one for the network's pods, and then one for all of them together with the Node.
 fn gates(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
     let (node, hold) = (Some(cluster.node_at(target)), cluster.inventory.rollout.hold);
     let mut whole = Gate { node, hold, timeout: START_TIMEOUT, ..Gate::default() };
@@ -312,6 +312,7 @@ fn gates(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
             steps.push(stepper(playbook)((Action::Gate(gate), "it must come up healthy".to_owned())));
         }
     }
+    steps.extend(network_pods::gate(cluster));
     let reason = format!("the node is Ready and stays so for {}", humantime::format_duration(hold));
     steps.push(Step { phase: Phase::Node, ..step(Action::Gate(whole), &reason) });
     steps

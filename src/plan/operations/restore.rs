@@ -54,7 +54,9 @@ pub trait SnapshotReader: fmt::Debug + Send + Sync {
 pub enum DataAction {
     /// Saves a snapshot at this path for a backup, even without a quorum. The file lasts no longer than the connection.
     Save(&'static str),
-    /// Removes what `Save` saved.
+    /// Like `Save`, but copies the database of a member that does not answer.
+    Copy(&'static str),
+    /// Removes what `Save` or `Copy` saved.
     Drop(&'static str),
     /// Keeps a backup of this name on the master.
     Keep(String),
@@ -84,7 +86,7 @@ pub enum DataAction {
 impl DataAction {
     pub fn describe(&self) -> (&'static str, &str) {
         match self {
-            Self::Save(path) => ("snapshot", path),
+            Self::Save(path) | Self::Copy(path) => ("snapshot", path),
             Self::Drop(path) => ("remove", path),
             Self::Keep(name) | Self::Refresh(name) | Self::Adopt(name) => ("back-up", name),
             Self::Prune(name) => ("prune-backup", name),

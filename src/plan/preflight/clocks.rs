@@ -54,6 +54,7 @@ pub(super) fn findings(preflight: &Preflight<'_>) -> Vec<Finding> {
         place: None,
         weight,
         concern: Some(Concern::Clock),
+        newcomers: examined().filter_map(|(checked, _)| checked.as_newcomer()).collect(),
         error: Error::failed(format!("this machine's clock, which dates the certificates, is {skew} the hosts'"))
             .help("set whichever is wrong"),
     });

@@ -9,6 +9,7 @@ mod machine;
 mod network;
 mod ports;
 mod report;
+mod unfit;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -17,6 +18,7 @@ pub use ports::{Dial, blocked, dials, preflight_request};
 use report::Weight;
 pub use report::{Finding, report};
 use time::OffsetDateTime;
+pub use unfit::leave_out;
 
 use crate::error::Error;
 use crate::inventory::{Concern, Host, HostId, Inventory};
@@ -71,7 +73,13 @@ impl CheckedHost<'_> {
     }
 
     fn finding(&self, weight: Weight, error: Error) -> Finding {
-        Finding { place: Some(self.name()), weight, concern: None, error }
+        let newcomers = self.as_newcomer().into_iter().collect();
+        Finding { place: Some(self.name()), weight, concern: None, newcomers, error }
+    }
+
+    /// The host's id, unless it is a node already.
+    fn as_newcomer(&self) -> Option<HostId> {
+        (!self.state.is_node()).then_some(self.id)
     }
 
     /// A finding that the inventory can switch off, or None if it has switched `concern` off for this host.

@@ -67,7 +67,8 @@ fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route
         "it reaches {} at {} through a router, and {engine} needs one layer-2 segment",
         peer.name, peer.node_ip
     ));
-    Some(checked.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share")))
+    let finding = checked.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share"));
+    Some(if checked.state.is_node() { Finding { newcomers: BTreeSet::from([peer.id]), ..finding } } else { finding })
 }
 
 fn resolver(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Finding> {
@@ -108,7 +109,7 @@ fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
         }
     };
     let mut help = format!("run `{command}` on it");
-    // A UDP port is silent whether it is open or blocked, so it cannot be tested, and the help names it instead.
+    // A UDP port is tested only while the host joins and has a peer, so the help names it in any case.
     let untried = ports::of_engine(preflight.inventory).filter(|port| port.protocol == "udp");
     help.extend(untried.map(|port| format!(", and open {port} to the other nodes")));
     let error = Error::failed(format!("{name} is on, and does not let traffic through to its pods")).help(help);

@@ -11,6 +11,7 @@ use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};
 use crate::probe::conditions::{Firewall, Port, PreflightRequest};
+use crate::probe::health::Check;
 
 /// The addresses on which a service listens.
 #[derive(Clone, Copy)]
@@ -99,8 +100,27 @@ pub(super) fn busy(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Dial {
     pub from: usize,
-    to: usize,
-    pub address: SocketAddrV4,
+    pub to: usize,
+    address: SocketAddrV4,
+    /// For a UDP port, the target's count of datagrams for closed ports at the probe. None for a TCP port.
+    unheard: Option<u64>,
+}
+
+impl Dial {
+    /// The check that the calling host runs.
+    pub fn call(&self) -> Check {
+        if self.unheard.is_some() { Check::Sends(self.address) } else { Check::Reach(self.address) }
+    }
+
+    /// The check that the target runs afterwards, if the caller cannot tell. Nothing answers a datagram, and many
+    /// networks drop the kernel's refusal, so only the target knows whether it arrived.
+    pub fn receipt(&self) -> Option<Check> {
+        self.unheard.map(|before| Check::Received { port: self.address.port(), before })
+    }
+
+    fn port(&self) -> Port {
+        Port { number: self.address.port(), protocol: if self.unheard.is_some() { "udp" } else { "tcp" } }
+    }
 }
 
 /// The connections to try before the run. Each has a joining host at one end, so a converged cluster has none.
@@ -110,18 +130,20 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
     let masters: Vec<usize> = placed().filter(|place| checked_hosts[*place].host.role == Role::Master).collect();
     let joins = |place: usize, what: Ensure| checked_hosts[place].is_joining() && checked_hosts[place].gets(what);
     let mut dials = BTreeSet::new();
-    let mut add = |from: usize, to: usize, port: u16| {
+    let mut add = |from: usize, to: usize, port: Port| {
         let heeded = from != to && [from, to].iter().all(|end| checked_hosts[*end].is_enabled(Concern::Firewall));
         let member = checked_hosts[to].member.filter(|_| heeded);
-        dials.extend(member.map(|member| Dial { from, to, address: SocketAddrV4::new(member.node_ip, port) }));
+        let unheard = checked_hosts[to].state.conditions.unheard_datagrams.filter(|_| port.protocol == "udp");
+        let address = member.map(|member| SocketAddrV4::new(member.node_ip, port.number));
+        dials.extend(address.map(|address| Dial { from, to, address, unheard }).filter(|dial| dial.port() == port));
     };
     for host in placed() {
         for &master in &masters {
             if joins(host, Ensure::Node) || joins(master, Ensure::Node) {
-                add(host, master, 6443);
+                add(host, master, Port::tcp(6443));
             }
             if masters.contains(&host) && (joins(host, Ensure::EtcdMember) || joins(master, Ensure::EtcdMember)) {
-                add(host, master, 2380);
+                add(host, master, Port::tcp(2380));
             }
         }
         // Spread the dials to joining hosts over the masters, so that no one master dials a whole cluster.
@@ -129,10 +151,13 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
         if let Some(place) = host.checked_rem(others.len()).filter(|_| joins(host, Ensure::Node)) {
             let checked = &checked_hosts[host];
             for (port, (playbook, bind)) in opened(preflight.inventory, checked.host, &checked.playbooks) {
-                if matches!(playbook, "kubelet" | "host") && port.protocol == "tcp" && !matches!(bind, Bind::Loopback) {
-                    add(others[place], host, port.number);
+                if matches!(playbook, "kubelet" | "host") && !matches!(bind, Bind::Loopback) {
+                    add(others[place], host, port);
                 }
             }
+        } else if let Some(worker) = placed().find(|other| *other != host).filter(|_| joins(host, Ensure::Node)) {
+            // The only master has no other master to dial it, but the pod network reaches it from the workers.
+            of_engine(preflight.inventory).for_each(|port| add(worker, host, port));
         }
     }
     dials
@@ -142,9 +167,13 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
 pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Finding> {
     let mut by_target: BTreeMap<usize, BTreeMap<(Port, &str), Vec<String>>> = BTreeMap::new();
     for (dial, why) in failures {
-        let callers = by_target.entry(dial.to).or_default().entry((Port::tcp(dial.address.port()), why)).or_default();
+        let callers = by_target.entry(dial.to).or_default().entry((dial.port(), why)).or_default();
         callers.push(preflight.checked_hosts[dial.from].name());
     }
+    let joining_callers = |target: usize| {
+        let callers = failures.iter().filter(|(dial, _)| dial.to == target);
+        callers.filter_map(|(dial, _)| preflight.checked_hosts[dial.from].as_newcomer()).collect()
+    };
     let finding = |(target, failures): (usize, BTreeMap<(Port, &str), Vec<String>>)| {
         let checked = &preflight.checked_hosts[target];
         let ports: BTreeSet<Port> = failures.keys().map(|(port, _)| *port).collect();
@@ -161,7 +190,8 @@ pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Fi
         let error = Error::failed(format!("other hosts cannot reach it on {}", each(Port::to_string, ", ")))
             .evidence(Vec::from_iter(lines).join("\n"))
             .help(help);
-        checked.concern(Concern::Firewall, Weight::Refusal, error)
+        let finding = checked.concern(Concern::Firewall, Weight::Refusal, error)?;
+        Some(if checked.state.is_node() { Finding { newcomers: joining_callers(target), ..finding } } else { finding })
     };
     by_target.into_iter().filter_map(finding).collect()
 }

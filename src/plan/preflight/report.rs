@@ -1,9 +1,9 @@
 //! Merges findings into one report. Each distinct finding appears once, with the hosts that have it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::{Error, Result};
-use crate::inventory::Concern;
+use crate::inventory::{Concern, HostId};
 
 /// Whether a finding stops the run or only warns.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,7 +26,20 @@ pub struct Finding {
     pub(super) weight: Weight,
     /// The `preflight` key of the inventory that switches this check off, if there is one.
     pub(super) concern: Option<Concern>,
+    /// The hosts that are not nodes yet, and without which this finding would not stop the run.
+    pub(super) newcomers: BTreeSet<HostId>,
     pub(super) error: Error,
+}
+
+impl Finding {
+    /// The error, with the key that switches its check off added to its help.
+    pub(super) fn explained(&self) -> Error {
+        let mut error = self.error.clone();
+        if let (Some(concern), Some(help)) = (self.concern, &mut error.help) {
+            *help += &format!("; or, to go without this check, set `preflight.{} = false`", concern.key());
+        }
+        error
+    }
 }
 
 /// Lists the first few names, and says how many more there are.
@@ -49,14 +62,12 @@ pub fn report(errors: Vec<Error>, findings: Vec<Finding>, mut warn: impl FnMut(S
         groups[place].1.extend(finding.place);
     }
     let mut refusals = errors;
-    for (Finding { weight, concern, mut error, .. }, hosts) in groups {
-        if let (Some(concern), Some(help)) = (concern, &mut error.help) {
-            *help += &format!("; or, to go without this check, set `preflight.{} = false`", concern.key());
-        }
+    for (finding, hosts) in groups {
+        let mut error = finding.explained();
         if !hosts.is_empty() {
             error = error.at(some(&hosts));
         }
-        match weight {
+        match finding.weight {
             Weight::Refusal => refusals.push(error),
             Weight::Warning => warn(format!("{}; {}", error.message, error.help.unwrap_or_default())),
         }

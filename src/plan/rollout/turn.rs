@@ -8,7 +8,7 @@ use crate::plan::diff::change::{Change, Handover, Impact, stamp, stepper};
 use crate::plan::diff::units;
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Eviction, Gate, Guard, HostAction, Part, Recovery, Step, TargetHost, Turn,
-    Verb,
+    Verb, network_pods,
 };
 use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::probe::cluster::Cordon;
@@ -44,6 +44,14 @@ pub fn needs_drain(changes: &[Change]) -> bool {
             || !change.swaps.is_empty()
             || runtime::all().any(|it| it.restart_ends_pods(&change.playbook.name));
         change.duties.contains(&Duty::Node) && change.stops && replaced
+    })
+}
+
+/// Whether the changes end even the pods that a drain leaves, such as the network's.
+fn ends_pods(changes: &[Change]) -> bool {
+    changes.iter().any(|change| match change.retires {
+        true => runtime::holds_containers(&change.playbook),
+        false => change.stops && runtime::all().any(|it| it.restart_ends_pods(&change.playbook.name)),
     })
 }
 
@@ -103,7 +111,8 @@ pub fn rolled(
     } else {
         Recovery::Undo(uncordon.clone())
     };
-    let after = changes.iter().flat_map(|change| change.seal.clone()).chain(uncordon);
+    let networked = network_pods::gate(cluster).filter(|_| node.is_some() && ends_pods(changes));
+    let after = changes.iter().flat_map(|change| change.seal.clone()).chain(networked).chain(uncordon);
     Turn {
         host: Some(name.clone()),
         parts: vec![

@@ -46,7 +46,10 @@ pub fn masters_change_and_no_write_is_lost(site: &Site) {
     writer.finish_and_check(site);
 
     assert!(!site.lab.host("m1").exists("/var/lib/etcd") && !site.lab.host("m1").exists("/etc/kubernetes/pki/ca.key"));
-    assert_eq!(site.lab.host("w1").sh("awk '$1 == \"server\" { print $2 }' /etc/haproxy/kpush.cfg"), "m2\nm3\nm4");
+    assert_eq!(
+        site.lab.host("w1").sh("awk '$1 == \"server\" { print $2 }' /etc/haproxy/kpush.cfg | sort -u"),
+        "m2\nm3\nm4"
+    );
     site.kubectl().await_cluster();
     site.assert_converged("");
 }

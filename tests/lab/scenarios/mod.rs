@@ -1,5 +1,6 @@
 //! Every scenario, in the order in which they run, and the hosts that they run on.
 
+mod addresses;
 mod airgap;
 mod availability;
 mod certificates;
@@ -119,6 +120,8 @@ pub const LONG: &[&str] = &[
     "pair::",
     "recover::",
     "upgrade::",
+    "solo::the_only_master_",
+    "nocni::kube_proxy_",
     "grow::watch_",
     "grow::masters_change_",
     "grow::wiped_hosts_",
@@ -149,6 +152,7 @@ pub fn all() -> Vec<Scenario> {
         Bare(&BARE) => [
             convergence::plan_leaves_bare_hosts_alone,
             preflight::every_finding_is_in_one_report_and_no_host_changes,
+            preflight::a_blocked_udp_port_is_told_from_a_silent_one,
             habits::a_hosts_habits_undo_nothing,
             habits::text_stays_text_in_units_shells_and_yaml,
             playbooks::only_runs_a_users_playbook,
@@ -188,13 +192,17 @@ pub fn all() -> Vec<Scenario> {
             networks::the_api_accepts_flannel,
             networks::the_api_accepts_calico_as_patched,
             content::a_token_authenticates_until_it_is_removed,
+            addresses::the_only_master_is_backed_up_and_followed_to_a_new_address,
         ],
         Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
         Bare(&DEFAULTS) => [defaults::what_init_writes_comes_up],
         Bare(&HARDENED) => [hardened::preflights_own_advice_leads_to_a_cluster],
         Cluster(&MINORS) => [minors::a_cluster_goes_through_each_minor_and_on_to_containerd_2],
         Bare(&MINORS) => [minors::each_minor_between_comes_up_on_a_bare_host],
-        Bare(&NO_CNI) => [networks::up_succeeds_without_a_cni_and_says_so],
+        Bare(&NO_CNI) => [
+            networks::up_succeeds_without_a_cni_and_says_so,
+            networks::kube_proxy_takes_its_rules_with_it,
+        ],
         ClusterUnless(&FLANNEL, networks::lacks_flannel) => [networks::flannel_carries_pods_over_vxlan],
         Cluster(&SPLIT) => [
             convergence::a_dry_run_changes_nothing_and_gives_the_digest_to_expect,

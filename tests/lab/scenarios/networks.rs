@@ -2,7 +2,7 @@
 //! server makes of the manifests for flannel and Calico.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
@@ -13,10 +13,12 @@ use crate::harness::kubectl::{is_ready, text};
 use crate::harness::lab::script;
 use crate::harness::release::real;
 use crate::harness::site::Site;
+use crate::harness::wait;
 
 const FLANNELD: &str = "KPUSH_TEST_FLANNELD";
 const FLANNEL_CNI: &str = "KPUSH_TEST_FLANNEL_CNI";
 const KUBE_ROUTER: &str = "KPUSH_TEST_KUBE_ROUTER";
+const CALICO: &str = "KPUSH_TEST_CALICO";
 pub const KUBE_ROUTER_IMAGE: &str = "kpush.test/kube-router:lab";
 pub const FLANNEL_IMAGE: &str = "kpush.test/flannel:lab";
 const FIXTURE: &str = include_str!("../../../src/commands/tests/calico-fixture.yaml");
@@ -89,6 +91,21 @@ pub fn up_succeeds_without_a_cni_and_says_so(site: &Site) {
     site.kpush("up --yes").exits(1).says(&["network.pods is 10.245.0.0/16 in the inventory", "keep the addresses"]);
 }
 
+pub fn kube_proxy_takes_its_rules_with_it(site: &Site) {
+    let rules = || site.lab.host("m1").sh("iptables-save | grep -E 'KUBE-(SERVICES|SVC|SEP|NODEPORTS)' || true");
+    site.inventory.unset("cluster.cloud_provider");
+    site.inventory.unset("network.kube_proxy");
+    site.kpush("up").exits(0);
+    wait::until(
+        "kube-proxy has written its rules",
+        || if rules().contains("KUBE-SEP") { Ok(()) } else { Err(rules()) },
+    );
+    site.inventory.set("network.kube_proxy", "false");
+    site.kpush("up --yes").exits(0);
+    assert_eq!(rules(), "");
+    site.assert_converged("");
+}
+
 /// Renders `playbook` for this cluster with other settings, and returns what the API would store of it.
 fn dry_run(site: &Site, playbook: &str, settings: &[(&str, &str)]) -> Vec<Value> {
     let folder = tempfile::tempdir_in(&site.lab.folder).expect("a new folder");
@@ -130,8 +147,7 @@ pub fn the_api_accepts_calico_as_patched(site: &Site) {
     fs::create_dir_all(&fixture).expect("a new folder");
     fs::write(fixture.join("calico.yaml"), FIXTURE).expect("a written file");
     fs::write(fixture.join("calico-etcd.yaml"), FIXTURE.replace("#etcd: ", "")).expect("a written file");
-    let upstream = Path::new(env!("CARGO_MANIFEST_DIR")).join("../shared/upstream");
-    let upstream = upstream.join("calico.yaml").exists().then_some(upstream);
+    let upstream = real(CALICO);
     print!("({}) ", if upstream.is_some() { "a fixture and upstream's manifests" } else { "only a fixture" });
 
     let etcd = "{ etcd_endpoints = ['https://a.example:1', 'https://b.example:2'], encapsulation = 'ipip', \

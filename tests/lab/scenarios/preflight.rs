@@ -68,3 +68,13 @@ pub fn every_finding_is_in_one_report_and_no_host_changes(site: &Site) {
     assert!(!outcome.stderr.contains("podman") && !outcome.stderr.contains("README"), "{outcome}");
     before.assert_unchanged(&site.lab);
 }
+
+/// w2 lets datagrams in and sends no refusal, so from outside it looks just like w1, which drops them.
+pub fn a_blocked_udp_port_is_told_from_a_silent_one(site: &Site) {
+    site.inventory.set("network.engine", r#""flannel""#);
+    site.lab.host("w1").sh("iptables -A INPUT -p udp --dport 8472 -j DROP");
+    site.lab.host("w2").sh("iptables -A OUTPUT -p icmp -j DROP");
+    let finding = "w1: other hosts cannot reach it on 8472/udp\n  8472/udp from m1: datagrams do not arrive";
+    let outcome = site.kpush("plan").exits(1).says(&[finding]);
+    assert_eq!(outcome.stderr.matches("error: ").count(), 1, "{outcome}");
+}

@@ -31,7 +31,7 @@ guest_disk() {
 copy_lab() {
   local folder=$1 root=$2 seed=$2/lab/seed built=$2/lab/cache/built inventory entry host
   mkdir -p "$seed" "$built"
-  cp -a "$folder"/{hosts,templates,known_hosts,id_ed25519{,.pub}} "$seed"
+  cp -a "$folder"/{hosts,known_hosts,id_ed25519{,.pub}} "$seed"
   inventory=$(<"$folder/kpush.toml")
   inventory=${inventory//"$folder"//lab/cache/labs/qemu}
   echo "${inventory//"$CACHE/built"//lab/cache/built}" >"$seed/kpush.toml"

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::{FixedSetting, PodNetwork};
+use super::{FixedSetting, NetworkPod, PodNetwork};
 use crate::components::defaults::{self, Row};
 use crate::components::downloads::{Download, Sums, github};
 use crate::components::versions;
@@ -123,6 +123,12 @@ impl PodNetwork for Calico {
 
     fn comes_with_pods(&self, release: &Release) -> bool {
         release.generation == Generation::Current
+    }
+
+    /// The pod's own readiness probe asks Felix at this URL.
+    fn pod(&self, release: &Release) -> Option<NetworkPod> {
+        let pod = NetworkPod { daemon_set: "calico-node", test: "check_http http://localhost:9099/readiness" };
+        self.comes_with_pods(release).then_some(pod)
     }
 
     fn enforces_policy(&self, release: &Release) -> bool {
