@@ -150,14 +150,14 @@ async fn a_components_command_line_is_a_list_to_any_template() {
 
 #[tokio::test(start_paused = true)]
 async fn a_playbook_that_only_ever_ran_alone_is_in_the_record() {
-    let mut fixture = Fixture::new(1, 2).installed().await;
+    let mut fixture = Fixture::new(2, 1).installed().await;
     fixture.write("playbooks/agent.toml", "files = [{ path = '/etc/agent.conf', content = 'level=1' }]");
     fixture.write("playbooks/draft.toml", "files = [{ path = '/etc/draft', content = 'not yet' }]");
-    fixture.world.host("m1").sshd_down = true;
+    fixture.world.host("m2").sshd_down = true;
     let notes = fixture.plan(&up_within("w1", "agent")).await.notes;
     assert!(notes.iter().any(|note| note.starts_with("too few masters answered to note agent")), "{notes:?}");
 
-    fixture.world.host("m1").sshd_down = false;
+    fixture.world.host("m2").sshd_down = false;
     fixture.run(&up_within("w1", "agent")).await;
     assert_eq!(Vec::from_iter(fixture.record().playbooks), ["agent"]);
     assert!(fixture.plan(&up_within("w1", "agent")).await.is_empty());
