@@ -1,6 +1,7 @@
 //! Whole runs, through `prepare` and `execute`, against the simulated fleet.
 
 mod addons;
+mod addresses;
 mod backups;
 mod bundles;
 mod certificates;
@@ -21,6 +22,7 @@ mod logins;
 mod membership;
 mod model;
 mod networks;
+mod newcomers;
 mod nodes;
 mod objects;
 mod plans;
