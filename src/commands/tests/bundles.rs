@@ -143,6 +143,7 @@ async fn a_stale_or_missing_bundle_does_not_hold_up_a_renewal() {
         let (fleet, options) =
             (Simulated::connect(&mut fixture.world, &project.inventory), certs::renewal(&project.library));
         let prepared = pipeline::prepare(&project, &fleet, &options, fixture.today, &Events::discard()).await.unwrap();
+        drop(fleet);
         fixture.execute(&(project, prepared), usize::MAX).await.unwrap().unwrap();
         assert!(fixture.did("write").contains(&"m1: write /etc/kubernetes/pki/apiserver.crt"));
     }

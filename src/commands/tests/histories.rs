@@ -1,5 +1,4 @@
-//! Masters that disagree about the cluster's history. The simulator has one etcd, so here they disagree by
-//! their records and their data; two that serve at once are in the lab's scenarios.
+//! Masters that disagree about the cluster's history: a spare on which a restore was rehearsed, and an old disk.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +21,7 @@ async fn after_a_rehearsal(masters: usize, workers: usize) -> Fixture {
     replace_masters(&mut fixture, &[("m9", 19)]);
     fixture.world.machines.values_mut().for_each(|machine| machine.on = machine.facts.hostname == "m9");
     fixture.run(&restore).await;
-    let spare = fixture.world.host("m9").clone();
+    let spare = fixture.world.image_of("m9");
     fixture.world = real;
     fixture.world.machines.insert("198.51.100.19".to_owned(), spare);
     fixture.world.etcd.outage = false;
@@ -33,7 +32,7 @@ async fn after_a_rehearsal(masters: usize, workers: usize) -> Fixture {
 /// Three masters, of which m1 has the disk that it had when it was the only one.
 async fn with_an_old_disk() -> Fixture {
     let mut fixture = Fixture::new(1, 1).installed().await;
-    let old = fixture.world.host("m1").clone();
+    let old = fixture.world.image_of("m1");
     fixture.run(&Command::Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
     *fixture.world.host("m1") = old;
     fixture.world.log.clear();
@@ -111,7 +110,7 @@ async fn a_rehearsal_is_reset_although_productions_kubelets_answer_it() {
 #[tokio::test(start_paused = true)]
 async fn a_restore_over_masters_that_disagree_keeps_each_side_under_its_own_name() {
     let mut fixture = Fixture::new(1, 1).installed().await;
-    let (restore, old) = (back_up(&mut fixture).await, fixture.world.host("m1").clone());
+    let (restore, old) = (back_up(&mut fixture).await, fixture.world.image_of("m1"));
     fixture.run(&Command::Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
     *fixture.world.host("m1") = old;
     assert!(fixture.plan(&restore).await.notes.iter().any(|note| note.ends_with("discarded-m1, discarded-m2")));
@@ -129,7 +128,7 @@ async fn the_side_that_stays_says_which_release_wrote_its_data() {
     let fixture = Fixture::new(1, 0);
     fixture.take_containerd_2();
     let mut fixture = fixture.installed().await;
-    let old = fixture.world.host("m1").clone();
+    let old = fixture.world.image_of("m1");
     fixture.run(&Command::Add(vec!["m2=198.51.100.12".into(), "m3=198.51.100.13".into()])).await;
     for version in ["1.35.0", "1.36.0"] {
         fixture.publish("kubernetes", version, "");
