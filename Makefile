@@ -26,8 +26,10 @@ quick:
 	$(CARGO) test --locked
 
 # Built as you and run as root. `make lab ONLY=ha::` picks scenarios by name, long ones too.
+# The contract suite is a test of the library, and `ONLY=contract` picks it.
 lab:
 	@tests/lab/setup build lab
+	$(if $(filter-out contract%,$(ONLY)),,$(CARGO) test --locked --lib --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root']" -- --ignored --nocapture contract_tests::)
 	$(if $(ONLY),KPUSH_LAB_ALL=1) $(CARGO) test --locked --test lab --config "target.'cfg(unix)'.runner = ['$(CURDIR)/tests/lab/as-root', '$(CURDIR)/tests/lab/lanes']" -- $(ONLY)
 
 # The lab and `kpush up` in a guest with Debian's kernel and cgroup v2. Optimised, as it may be emulated.

@@ -2,6 +2,8 @@
 //! through the traits in `fleet`, so tests can put `simulated` in the place of SSH.
 
 pub mod bounded;
+#[cfg(test)]
+mod contract_tests;
 pub mod etcdctl;
 pub mod fleet;
 pub mod kubectl;
