@@ -48,8 +48,10 @@ supersede_etcd() {
   aside=$(mktemp -d "$ETCD_DATA/superseded-$(date -u +%Y%m%dT%H%M%SZ)-XXXX") && mv -T "$ETCD_DATA/member" "$aside/member"
 }
 
-# Makes the unpacked snapshot the member's data.
+# Makes the unpacked snapshot the member's data. Without one it moves nothing, or a second try would set aside what the
+# first had planted.
 plant_etcd() {
+  [ -d "$ETCD_DATA/restore/data/member" ] || fail "no snapshot has been unpacked" || return
   supersede_etcd && mv -T "$ETCD_DATA/restore/data/member" "$ETCD_DATA/member" && rm -rf "$ETCD_DATA/restore" && sync -d -- "$ETCD_DATA"
 }
 

@@ -1,5 +1,6 @@
 # shellcheck shell=sh disable=SC2154
-# Functions that change units, and return them to the state that they had before kpush; read.sh comes first.
+# Functions that change units, and return them to the state that they had before kpush; read.sh and write.sh come
+# first.
 
 # note_units UNIT...: saves each unit's state in a note for give_back. A note has a line "UNIT ENABLEMENT ACTIVITY", and
 # then one such line for each socket or timer that triggers the unit.
@@ -42,10 +43,21 @@ start_unit() {
 
 is_loaded() { [ "$(systemctl show -p LoadState --value -- "$1")" = loaded ]; }
 
+# switch_off UNIT: stops and disables a unit. One that has lost its file runs on, and systemctl refuses to disable it,
+# so its links are removed here. The status 5 means that systemd has no such unit.
+switch_off() {
+  if [ -e "$(systemctl show -p FragmentPath --value -- "$1")" ]; then
+    systemctl -q disable --now -- "$1"
+  else
+    rm -f -- /etc/systemd/system/*.wants/"$1" /etc/systemd/system/*.requires/"$1" || return
+    said=$(systemctl stop -- "$1" 2>&1) || [ $? = 5 ] || fail "$said"
+  fi
+}
+
 # Stops and disables a unit, and first any socket or timer that triggers it, which would only start it again.
 stop_unit() {
-  for trigger in $(systemctl show -p TriggeredBy --value -- "$1"); do systemctl -q disable --now -- "$trigger"; done
-  [ "$(systemctl show -p LoadState --value -- "$1")" = not-found ] || systemctl -q disable --now -- "$1" || return
+  for trigger in $(systemctl show -p TriggeredBy --value -- "$1"); do switch_off "$trigger"; done
+  switch_off "$1" || return
   systemctl reset-failed -- "$1" 2>/dev/null || true
 }
 

@@ -117,12 +117,14 @@ remember() {
   identity=$(identity_of "$1") && echo "$2 $identity" >"$STATE/digests/${identity%% *}"
 }
 
+# copy_file FROM TO: a failed copy is removed, or it could later be put back as if it were whole.
+copy_file() { cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }; }
+
 # link_or_copy FROM TO: makes a hard link, or else a copy. Under SELinux it always copies: links share one label, so
-# relabelling /var would keep a live program from starting. A failed copy is removed, or it could later be put back as
-# if it were whole.
+# relabelling /var would keep a live program from starting.
 link_or_copy() {
   if ! has_selinux && ln -L -- "$1" "$2" 2>/dev/null; then return 0; fi
-  cp -p -- "$1" "$2" || { rm -f -- "$2" && false; }
+  copy_file "$1" "$2"
 }
 
 # verified DIGEST: sets $stored to the artifact's path in the store. If the file is damaged, it is removed and this
@@ -137,15 +139,23 @@ verified() {
 # install_program PATH DIGEST
 install_program() {
   verified "$2" || return
+  # The stored copy shares its owner and its mode with the programs that were linked to it, and those may have changed.
+  # shellcheck disable=SC3067 # Both dash and bash have -O and -G.
+  { [ -O "$stored" ] && [ -G "$stored" ]; } || chown root:root "$stored" || return
+  chmod 755 "$stored" || return
   # shellcheck disable=SC3013 # Both dash and bash have -ef.
   if [ ! "$stored" -ef "$1" ]; then
-    beside "$1" && link_or_copy "$stored" "$new" && chmod 755 "$new" && sync -d -- "$new" && publish "$1" || return
+    beside "$1" && link_or_copy "$stored" "$new" && sync -d -- "$new" && publish "$1" || return
   fi
   remember "$stored" "$2" && remember "$1" "$2"
 }
 
-# copy_under FOLDER PATH
-copy_under() { mkdir -p -- "$1${2%/*}" && rm -f -- "$1$2" && link_or_copy "$2" "$1$2"; }
+# copy_under FOLDER PATH: only a program from the store is linked, since it is large. A link to any other file would
+# follow each change of its mode, and each edit in place.
+copy_under() {
+  mkdir -p -- "$1${2%/*}" && rm -f -- "$1$2" || return
+  if [ -x "$2" ] && is_stored "$(identity_of "$2")"; then link_or_copy "$2" "$1$2"; else copy_file "$2" "$1$2"; fi
+}
 
 # copy_entry FROM TO: a link is copied as a link.
 copy_entry() { cp -Pp -- "$1" "$2" || { rm -f -- "$2" && false; }; }
