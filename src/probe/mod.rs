@@ -19,6 +19,8 @@ mod tests;
 pub mod unknown;
 pub mod workloads;
 
+#[cfg(test)]
+pub use blocks::block_in;
 pub use blocks::markers;
 pub use facts::{Facts, PackageManager, Resolver, Route, TWO_GIGABYTES};
 #[cfg(test)]

@@ -1,22 +1,23 @@
 //! What each action does to the simulated world. It must behave as write.sh and kubectl.rs do, refusals included.
+//! `contract_tests` compares the actions on hosts with a real host.
+
+use tokio::time::Instant;
 
 use super::process::version_of;
 use super::{File, Machine, World};
+use crate::components::versions::core_of;
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
-use crate::plan::{ApiAction, HostAction, Verb, node_patch};
+use crate::plan::{ApiAction, DataAction, HostAction, Verb, node_patch};
 use crate::probe::cluster::{Cordon, Node};
-use crate::probe::{ETCD_DATA_PATH, PackageManager, STAMPS_FOLDER, markers, to_stored};
+use crate::probe::{PackageManager, Route, STAMPS_FOLDER, to_stored};
 
-fn require(condition: bool, otherwise: &str) -> Result<()> {
+const MEMBER: &str = "/var/lib/etcd/member/";
+/// The folders of /proc/sys. The simulator takes any key in them to exist.
+const SYSCTL_FOLDERS: [&str; 8] = ["abi", "debug", "dev", "fs", "kernel", "net", "user", "vm"];
+
+pub(super) fn require(condition: bool, otherwise: &str) -> Result<()> {
     if condition { Ok(()) } else { Err(Error::failed("exit status 1").evidence(otherwise)) }
-}
-
-/// What comes before the playbook's block, what is in it, and what comes after it.
-fn around_block<'a>(text: &'a str, playbook: &str) -> Option<[&'a str; 3]> {
-    let [begin, end] = markers(playbook).map(|line| line + "\n");
-    let (before, rest) = text.split_once(&begin)?;
-    rest.split_once(&end).map(|(inside, after)| [before, inside, after])
 }
 
 impl World {
@@ -37,38 +38,34 @@ impl World {
                 }
             }
             HostAction::Module(name) => drop(machine.modules.insert(name.clone())),
-            HostAction::Sysctl { key, value } => {
-                require(!key.starts_with("net.bridge.") || machine.modules.contains("br_netfilter"), "no such key")?;
-                machine.sysctls.insert(key.clone(), value.clone());
-            }
+            HostAction::Sysctl { key, value } => machine.set_sysctl(key, value)?,
             HostAction::SwapOff => machine.swap_on = false,
             HostAction::Preserve(paths) => {
-                machine.originals.extend(paths.iter().map(|path| (path.clone(), machine.files[path].clone())));
+                for path in paths {
+                    machine.originals.remove(path);
+                    machine.originals.insert(path.clone(), machine.existing(path)?);
+                }
             }
             HostAction::Keep { playbook, paths, afresh, units } => {
-                units.iter().for_each(|unit| machine.note(unit));
-                let kept = machine.kept.entry(playbook.clone()).or_default();
-                kept.retain(|_, _| !afresh);
+                units.iter().for_each(|unit| machine.note(unit, now));
+                machine.kept.entry(playbook.clone()).or_default().retain(|_, _| !afresh);
                 for path in paths {
-                    kept.entry(path.clone()).or_insert_with(|| machine.files.get(path).cloned());
+                    let file = machine.get(path)?;
+                    machine.kept.entry(playbook.clone()).or_default().entry(path.clone()).or_insert(file);
                 }
             }
             HostAction::Restore { playbook, blocks } => {
-                for (path, file) in machine.kept.remove(playbook).into_iter().flatten() {
-                    if !blocks.contains(&path) {
-                        machine.put(&path, file);
-                        continue;
-                    }
-                    let block = file.as_ref().and_then(|file| around_block(&file.text, playbook));
-                    machine.put_block(&path, playbook, block.map(|[_, inside, _]| inside));
-                    if file.is_none() && machine.files[&path].text.is_empty() {
-                        machine.put(&path, None);
+                for (path, file) in machine.kept.get(playbook).cloned().into_iter().flatten() {
+                    match blocks.contains(&path) {
+                        true => machine.restore_block(&path, playbook, file.as_ref())?,
+                        false => machine.put(&path, file)?,
                     }
                 }
+                machine.kept.remove(playbook);
             }
             HostAction::Stamp { playbook, stamp } => {
                 let file = stamp.as_ref().map(|stamp| File::new(to_stored(stamp), 0o600));
-                machine.put(&format!("{STAMPS_FOLDER}/{playbook}.json"), file);
+                machine.put(&format!("{STAMPS_FOLDER}/{playbook}.json"), file)?;
                 if stamp.as_ref().is_none_or(|stamp| !stamp.pending) {
                     machine.kept.remove(playbook);
                     if playbook == "kubelet" {
@@ -76,52 +73,53 @@ impl World {
                     }
                 }
             }
-            HostAction::Record { path, content } => machine.put(path, Some(File::new(&*content.text, 0o600))),
+            HostAction::Record { path, content } => machine.put(path, Some(File::new(&*content.text, 0o600)))?,
             HostAction::Write { path, content, mode, owner, .. } => {
-                machine.put(path, Some(File { text: content.text.to_string(), mode: *mode, owner: owner.clone() }));
+                machine.put(path, Some(File { text: content.text.to_string(), mode: *mode, owner: owner.clone() }))?;
             }
             HostAction::Block { path, playbook, content, .. } => {
-                machine.put_block(path, playbook, content.as_ref().map(|content| &*content.text));
+                machine.put_block(path, playbook, content.as_ref().map(|content| &*content.text))?;
             }
             HostAction::Chmod { path, mode, owner } => {
-                let file = machine.files.get_mut(path).unwrap();
-                (file.mode, file.owner) = (*mode, owner.clone());
+                machine.put(path, Some(File { mode: *mode, owner: owner.clone(), ..machine.existing(path)? }))?;
             }
-            HostAction::Install { path, digest } => machine.put(path, Some(File::new(machine.stored(digest)?, 0o755))),
+            HostAction::Install { path, digest } => {
+                machine.put(path, Some(File::new(machine.stored(digest)?, 0o755)))?
+            }
             HostAction::Verify { digest, version, .. } => {
-                let said = version_of(&machine.stored(digest)?).to_owned();
-                require(said == version.to_string(), &format!("it says that it is {said}"))?;
-            }
-            HostAction::Remove(path) => {
-                let original = machine.originals.get(path).cloned();
-                machine.put(path, original);
-            }
-            HostAction::Run(commands) => {
-                for command in commands.split(" && ") {
-                    match command.split(' ').collect::<Vec<_>>()[..] {
-                        ["touch", path] => machine.write(path, ""),
-                        ["systemctl", "stop", unit] => machine.stop(unit),
-                        _ => require(false, "command not found")?,
-                    }
+                // A program that reports no version passes.
+                let said = version_of(&machine.stored(digest)?).parse().map(|said| core_of(&said));
+                if let Some(said) = said.ok().filter(|said| said != "0.0.0") {
+                    require(said == core_of(version), &format!("it says that it is {said}"))?;
                 }
             }
-            HostAction::DaemonReload | HostAction::LoadUnits(_) => {
-                let texts: Vec<_> = machine.units.keys().map(|name| machine.unit_file(name)).collect();
-                machine.units.values_mut().zip(texts).for_each(|(unit, text)| unit.loaded = text);
-            }
+            HostAction::Remove(path) => machine.give_up(path)?,
+            HostAction::Run(commands) => commands.split(" && ").try_for_each(|command| machine.run(command))?,
+            HostAction::DaemonReload => machine.daemon_reload(),
+            HostAction::LoadUnits(units) => machine.load_units(units),
             HostAction::LoadImage { store, digest, .. } => {
                 machine.stored(digest)?;
                 require(machine.process(&format!("{store}.service")).is_some(), "cannot connect to the daemon")?;
             }
-            HostAction::Purge(_) => machine.stop("kubelet.service"),
+            HostAction::Purge(daemon) => machine.purge(daemon, now),
             HostAction::Unit(Verb::Enable, unit) => machine.enable(unit)?,
-            HostAction::Unit(Verb::Start | Verb::Restart, unit) => self.start(address, unit, now)?,
+            HostAction::Unit(Verb::Start | Verb::Restart, unit) => {
+                self.start(address, unit, now)?;
+                let failed = self.at(address).process(unit).is_some_and(|process| process.fails_to_start());
+                require(!failed, &format!("Job for {unit} failed."))?;
+            }
             HostAction::Unit(Verb::Reload, unit) => machine.reload(unit, now)?,
-            HostAction::Unit(Verb::Stop, unit) => drop(machine.units.remove(unit)),
-            HostAction::SetAsideEtcd => machine.put(ETCD_DATA_PATH, None),
-            HostAction::Data(action) => self.change_data(address, action)?,
-            HostAction::Halt => machine.stop("kube-apiserver.service"),
-            HostAction::Wipe(remains) => machine.wipe(*remains),
+            HostAction::Unit(Verb::Stop, unit) => machine.retire(unit),
+            HostAction::SetAsideEtcd => machine.remove_all(&[MEMBER]),
+            HostAction::Data(action) => {
+                machine.check_data(action)?;
+                self.change_data(address, action)?;
+                if matches!(action, DataAction::Supersede) {
+                    self.at(address).remove_all(&[MEMBER]);
+                }
+            }
+            HostAction::Halt => machine.halt("kube-apiserver.service"),
+            HostAction::Wipe(remains) => machine.wipe(*remains)?,
             HostAction::GiveBack(verb, unit) => machine.give_back(*verb, unit, now)?,
             HostAction::Discard(digests) => machine.store.retain(|digest, _| !digests.contains(digest)),
             HostAction::Reboot => machine.shut_down(now),
@@ -176,19 +174,52 @@ impl World {
 }
 
 impl Machine {
-    fn put(&mut self, path: &str, file: Option<File>) {
-        match file {
-            Some(file) => self.files.insert(path.to_owned(), file),
-            None => self.files.remove(path),
-        };
+    fn existing(&self, path: &str) -> Result<File> {
+        self.get(path)?.ok_or_else(|| Error::failed("exit status 1").evidence("No such file or directory"))
     }
 
-    fn put_block(&mut self, path: &str, playbook: &str, content: Option<&str>) {
-        let [begin, end] = markers(playbook).map(|line| line + "\n");
-        let old = self.files.get(path).map(|file| file.text.clone()).unwrap_or_default();
-        let [before, _, after] = around_block(&old, playbook).unwrap_or([&old, "", ""]);
-        let block = content.map(|text| format!("{begin}{text}{end}")).unwrap_or_default();
-        self.write(path, format!("{before}{block}{after}"));
+    fn set_sysctl(&mut self, key: &str, value: &str) -> Result<()> {
+        require(key.split_once('.').is_some_and(|(folder, _)| SYSCTL_FOLDERS.contains(&folder)), "no such key")?;
+        require(!key.starts_with("net.bridge.") || self.modules.contains("br_netfilter"), "no such key")?;
+        let is_number = |text: &str| text.parse::<i128>().is_ok();
+        require(is_number(value) || self.sysctls.get(key).is_none_or(|old| !is_number(old)), "Invalid argument")?;
+        self.sysctls.insert(key.to_owned(), value.to_owned());
+        Ok(())
+    }
+
+    /// Runs one of the few commands that tests use. Any other is not found.
+    fn run(&mut self, command: &str) -> Result<()> {
+        match command.split(' ').collect::<Vec<_>>()[..] {
+            ["touch", path] => self.put(path, self.get(path)?.or(Some(File::new("", 0o644))))?,
+            ["systemctl", "stop", unit] => {
+                require(self.process(unit).is_some() || self.unit_file(unit).is_some(), "Unit not loaded.")?;
+                self.stop(unit);
+            }
+            ["systemctl", "mask", unit] => self.units.entry(unit.to_owned()).or_default().masked = true,
+            ["ip", "route", "add", to, "via", via] => {
+                self.facts.routes.push(Route { to: to.parse().unwrap(), via: via.parse().ok(), mtu: None });
+            }
+            _ => require(false, "command not found")?,
+        }
+        Ok(())
+    }
+
+    /// Only the runtime's daemon can remove its containers, so a purge starts it. If that fails, there are none.
+    fn purge(&mut self, daemon: &str, now: Instant) {
+        self.stop("kubelet.service");
+        if self.ensure_started(&format!("{daemon}.service"), now).is_ok() {
+            self.remove_all(&["/var/lib/cni/networks/kpush/"]);
+        }
+    }
+
+    /// Fails as a host does if the action lacks what an earlier step should have left.
+    fn check_data(&self, action: &DataAction) -> Result<()> {
+        let needed = match action {
+            DataAction::Adopt(_) | DataAction::Unpack { .. } => "/var/lib/etcd/restore/",
+            DataAction::InstallData => "/var/lib/etcd/restore/data",
+            _ => return Ok(()),
+        };
+        require(self.has_any(needed), &format!("{needed}: No such file or directory"))
     }
 
     fn stored(&self, digest: &Digest) -> Result<String> {

@@ -1,4 +1,4 @@
-//! One simulated host: its files, its kernel and its systemd. Programs and stamps are files like any other.
+//! One simulated host: all that it holds, its power, and its probe. Programs and stamps are files like any other.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -7,16 +7,13 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::process::Process;
+use super::systemd::Unit;
 use crate::error::{Error, Result};
 use crate::names::Digest;
-use crate::plan::{Remains, Verb};
 use crate::probe::conditions::Conditions;
 use crate::probe::drop_ins::DropIn;
 use crate::probe::health::Health;
-use crate::probe::{
-    ETCD_BOOTSTRAP_PATH, Facts, FileState, HostState, KEYS_PATH, KUBELET_JOINING_PATH, Lease, Request, Route,
-    STAMPS_FOLDER, stamp,
-};
+use crate::probe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp};
 
 const BOOT: Duration = Duration::from_secs(10);
 
@@ -27,15 +24,6 @@ pub struct File {
     pub text: String,
     pub mode: u32,
     pub owner: String,
-}
-
-#[derive(Clone, Default)]
-pub struct Unit {
-    pub enabled: bool,
-    pub masked: bool,
-    /// The unit file as systemd last read it.
-    pub loaded: Option<String>,
-    pub process: Option<Process>,
 }
 
 #[derive(Clone)]
@@ -60,8 +48,10 @@ pub struct Machine {
     pub originals: BTreeMap<String, File>,
     pub units: BTreeMap<String, Unit>,
     /// Whether each unit was enabled, and whether it ran, when kpush took it on.
-    noted: BTreeMap<String, (bool, bool)>,
+    pub(super) noted: BTreeMap<String, (bool, bool)>,
     pub drop_ins: Vec<DropIn>,
+    /// The names of its users and groups.
+    pub accounts: BTreeSet<String>,
     pub commands: BTreeSet<String>,
     pub packages: BTreeSet<String>,
     pub modules: BTreeSet<String>,
@@ -105,6 +95,7 @@ impl Machine {
             units: BTreeMap::new(),
             noted: BTreeMap::new(),
             drop_ins: Vec::new(),
+            accounts: BTreeSet::from(["root", "daemon", "nobody", "nogroup"].map(str::to_owned)),
             commands: BTreeSet::from(["curl", "ip", "modprobe"].map(str::to_owned)),
             packages: BTreeSet::new(),
             modules: BTreeSet::new(),
@@ -118,78 +109,12 @@ impl Machine {
     }
 
     pub fn write(&mut self, path: &str, text: impl Into<String>) {
-        let mode = self.files.get(path).map_or(0o644, |file| file.mode);
-        self.files.insert(path.to_owned(), File::new(text, mode));
+        self.files.entry(path.to_owned()).or_insert_with(|| File::new("", 0o644)).text = text.into();
     }
 
     pub fn serve(&self, to: Ipv4Addr, port: u16, digest: &Digest) -> Option<String> {
         let (peers, digests) = self.share.as_ref().filter(|_| self.on && !self.dropped_ports.contains(&port))?;
         self.store.get(digest).filter(|_| peers.contains(&to) && digests.contains(digest)).cloned()
-    }
-
-    pub fn process(&self, unit: &str) -> Option<&Process> {
-        self.units.get(unit)?.process.as_ref().filter(|_| self.on)
-    }
-
-    pub fn unit_file(&self, unit: &str) -> Option<String> {
-        UNIT_FOLDERS.iter().find_map(|folder| Some(self.files.get(&format!("{folder}/{unit}"))?.text.clone()))
-    }
-
-    /// The unit, read from its file unless systemd has it already.
-    pub fn load(&mut self, name: &str) -> Result<&mut Unit> {
-        let text = self.units.get(name).and_then(|unit| unit.loaded.clone()).or_else(|| self.unit_file(name));
-        let text = text.ok_or_else(|| Error::failed(format!("Unit {name} not found.")))?;
-        let unit = self.units.entry(name.to_owned()).or_default();
-        unit.loaded = Some(text);
-        Ok(unit)
-    }
-
-    pub fn start(&mut self, name: &str, now: Instant) -> Result<&mut Process> {
-        let text = self.load(name)?.loaded.clone().unwrap();
-        let process = Process::start(&text, &self.files, now);
-        self.read_routes(&process);
-        Ok(self.load(name)?.process.insert(process))
-    }
-
-    pub fn reload(&mut self, name: &str, now: Instant) -> Result<()> {
-        let old = self.process(name).filter(|process| process.is_alive(now));
-        let old = old.ok_or_else(|| Error::failed(format!("{name} is not active, cannot reload.")))?;
-        let new = Process::start(&old.unit_text, &self.files, old.since);
-        if new.next_start().is_some() {
-            return Err(Error::failed(format!("Job for {name} failed.")));
-        }
-        self.read_routes(&new);
-        self.load(name)?.process.as_mut().unwrap().inputs = new.inputs;
-        Ok(())
-    }
-
-    pub fn stop(&mut self, name: &str) {
-        self.units.entry(name.to_owned()).or_default().process = None;
-    }
-
-    pub fn enable(&mut self, name: &str) -> Result<()> {
-        self.load(name)?.enabled = true;
-        Ok(())
-    }
-
-    pub fn note(&mut self, name: &str) {
-        let enabled = self.units.get(name).is_some_and(|unit| unit.enabled);
-        self.noted.insert(name.to_owned(), (enabled, self.process(name).is_some()));
-    }
-
-    pub fn give_back(&mut self, verb: Verb, name: &str, now: Instant) -> Result<()> {
-        let (enabled, ran) = self.noted.get(name).copied().unwrap_or((true, true));
-        if self.unit_file(name).is_none() || !(enabled || ran) {
-            self.units.remove(name);
-            return Ok(());
-        }
-        self.load(name)?.enabled = enabled;
-        if !ran {
-            self.stop(name);
-        } else if verb == Verb::Restart || self.process(name).is_none() {
-            self.start(name, now)?;
-        }
-        Ok(())
     }
 
     pub fn check_lease(&self, id: &str) -> Result<()> {
@@ -199,23 +124,9 @@ impl Machine {
         }
     }
 
-    pub fn wipe(&mut self, remains: Remains) {
-        let made: &[&str] = match remains {
-            Remains::Keys => &[KEYS_PATH, "/var/lib/kpush/snapshots/", "/var/lib/kpush/backups/"],
-            Remains::Pods => &["/var/lib/kubelet/", KUBELET_JOINING_PATH],
-            Remains::Network { .. } => return self.facts.routes.clear(),
-            Remains::Etcd => &["/var/lib/etcd/", ETCD_BOOTSTRAP_PATH],
-            Remains::State => {
-                (self.store, self.kept, self.originals, self.noted, self.has_served) = Default::default();
-                &["/var/lib/kpush/"]
-            }
-        };
-        self.files.retain(|path, _| !made.iter().any(|start| path.starts_with(start)));
-    }
-
     pub fn shut_down(&mut self, now: Instant) {
         (self.on, self.lease, self.back_at) = (false, None, Some(now + BOOT));
-        self.units.values_mut().for_each(|unit| (unit.loaded, unit.process) = (None, None));
+        self.end_units();
         self.files.retain(|path, _| !path.starts_with("/run/"));
     }
 
@@ -227,7 +138,7 @@ impl Machine {
         }
     }
 
-    fn read_routes(&mut self, process: &Process) {
+    pub(super) fn read_routes(&mut self, process: &Process) {
         let Some(table) = process.inputs.get("/etc/kubernetes/routes") else { return };
         self.masquerades = true;
         self.facts.routes.retain(|route| route.to.prefix_len() != 24);
@@ -251,7 +162,8 @@ impl Machine {
             if let Some(playbook) = playbook {
                 state.stamps.insert(playbook.to_owned(), stamp::Stamp::read(path, file.text.as_bytes())?);
             }
-            if request.files.contains(path) || request.blocks.iter().any(|(shared, _)| shared == path) {
+            let is_shared = request.blocks.iter().any(|(shared, _)| shared == path);
+            if playbook.is_some() || request.files.contains(path) || is_shared {
                 let content = Some(file.text.clone().into_bytes());
                 state.files.insert(path.clone(), FileState { mode: file.mode, owner: file.owner.clone(), content });
             }

@@ -3,10 +3,12 @@
 
 mod actions;
 mod etcd;
+mod files;
 mod machine;
 mod objects;
 mod pods;
 mod process;
+mod systemd;
 mod world;
 
 use std::cell::{Cell, RefCell, RefMut};

@@ -18,6 +18,19 @@ const WARM_UP: Duration = Duration::from_secs(1);
 const SHORT_LIFE: Duration = Duration::from_secs(6);
 const RESTART_DELAY: Duration = Duration::from_secs(2);
 
+/// The folders of the distribution's programs, which a simulated host is taken to have without holding their files.
+const PACKAGED: [&str; 4] = ["/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/"];
+
+/// Whether a unit's text lacks `[Service]`. Tests write such a text for a daemon whose program exists, and that can be
+/// enabled, reloads, and always restarts. Any other unit does only what its text says.
+pub fn is_shorthand(unit_text: &str) -> bool {
+    !unit_text.contains("[Service]")
+}
+
+fn setting<'a>(unit_text: &'a str, key: &str) -> Option<&'a str> {
+    unit_text.lines().find_map(|line| line.strip_prefix(key)?.strip_prefix('='))
+}
+
 #[derive(Clone)]
 pub struct Process {
     /// The files that the unit names, and those that they name, as they were read.
@@ -27,13 +40,14 @@ pub struct Process {
     pub since: Instant,
     pub restarts: u32,
     pub journal: String,
-    pub oneshot: bool,
     /// For a kubelet: its runtime's socket, whether it uses the host's balancer, and whether it has made its Node.
     pub socket: Option<String>,
     pub balanced: bool,
     pub registered: bool,
     life: Option<Duration>,
     hangs: bool,
+    /// Whether systemd starts it again when it dies.
+    is_revived: bool,
 }
 
 impl Process {
@@ -54,16 +68,18 @@ impl Process {
         let has = |word: &str| {
             unit_text.contains(word) || inputs.iter().any(|(path, text)| !path.contains("/pki/") && text.contains(word))
         };
-        let command = unit_text.lines().find_map(|line| line.strip_prefix("ExecStart="));
-        let program = command.and_then(|command| files.get(command.split(' ').next()?));
+        let path = setting(unit_text, "ExecStart").and_then(|command| command.split(' ').next()).unwrap_or_default();
+        let program = files.get(path);
+        let is_assumed =
+            is_shorthand(unit_text) || !path.starts_with('/') || PACKAGED.iter().any(|folder| path.starts_with(folder));
         let fault = [CRASHES, DIES_LATER, HANGS].into_iter().find(|marker| has(marker));
-        Self {
+        let mut process = Self {
             unit_text: unit_text.to_owned(),
-            program: program.map(|file| Digest::of(&file.text)),
+            // The program of a script's process is its shell, which kpush did not install.
+            program: program.filter(|file| !file.text.starts_with("#!/bin/sh")).map(|file| Digest::of(&file.text)),
             since,
             restarts: 0,
             journal: fault.map(|marker| format!("starting\nfatal: found {marker}\n")).unwrap_or_default(),
-            oneshot: has("Type=oneshot"),
             socket,
             balanced: has("127.0.0.1:6444"),
             registered: false,
@@ -73,8 +89,13 @@ impl Process {
                 _ => None,
             },
             hangs: fault == Some(HANGS),
+            is_revived: is_shorthand(unit_text) || setting(unit_text, "Restart").is_some_and(|policy| policy != "no"),
             inputs,
+        };
+        if !program.map_or(is_assumed, |file| file.mode & 0o111 != 0) {
+            process.exit_at_once(&format!("Failed to execute {path}"));
         }
+        process
     }
 
     pub fn exit_at_once(&mut self, why: &str) {
@@ -83,7 +104,29 @@ impl Process {
 
     /// When systemd starts it again, if it dies.
     pub fn next_start(&self) -> Option<Instant> {
-        self.life.map(|life| self.since + life + RESTART_DELAY)
+        self.life.filter(|_| self.is_revived).map(|life| self.since + life + RESTART_DELAY)
+    }
+
+    pub fn dies(&self) -> bool {
+        self.life.is_some()
+    }
+
+    /// Whether `systemctl start` reports a failure. It waits only for a unit whose type tells it what to wait for.
+    pub fn fails_to_start(&self) -> bool {
+        matches!(setting(&self.unit_text, "Type"), Some("notify" | "oneshot"))
+            && (self.hangs || !self.is_alive(self.since))
+    }
+
+    /// Its unit's ActiveState and SubState.
+    pub fn activity(&self, now: Instant) -> (&'static str, &'static str) {
+        let is = |key: &str, value: &str| setting(&self.unit_text, key) == Some(value);
+        match self.is_alive(now) {
+            false if self.is_revived => ("activating", "auto-restart"),
+            false => ("failed", "failed"),
+            true if !is("Type", "oneshot") => ("active", "running"),
+            true if is("RemainAfterExit", "yes") => ("active", "exited"),
+            true => ("inactive", "dead"),
+        }
     }
 
     pub fn is_alive(&self, now: Instant) -> bool {

@@ -272,17 +272,12 @@ impl World {
 
     fn unit_state(&self, machine: &Machine, name: &str) -> UnitState {
         let process = machine.process(name);
-        let (active, sub) = match process {
-            None => ("inactive", "dead"),
-            Some(process) if !process.is_alive(self.now) => ("activating", "auto-restart"),
-            Some(process) if process.oneshot => ("active", "exited"),
-            Some(_) => ("active", "running"),
-        };
+        let (active, sub) = machine.activity(name, self.now);
         let started = process.map(|process| self.time(process.since)).unwrap_or_default();
         UnitState {
             active: active.to_owned(),
             sub: sub.to_owned(),
-            disabled: machine.units.get(name).is_none_or(|unit| !unit.enabled),
+            disabled: machine.is_disabled(name),
             masked: machine.units.get(name).is_some_and(|unit| unit.masked),
             invocation: started.clone(),
             restarts: process.map_or(0, |process| process.restarts),
