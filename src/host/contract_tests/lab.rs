@@ -2,7 +2,7 @@
 //! link to this machine's. Only that second process connects to anything, and it accepts only the lab host's own key.
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -55,9 +55,8 @@ pub fn run_in_new_lab(test: &str) {
     let mut second = Command::new(SCRIPT);
     second.args(["run", &lab.0, "env", "-i", "PATH=/usr/sbin:/usr/bin:/sbin:/bin", &format!("HOME={folder}/home")]);
     second.args([format!("{FOLDER_VARIABLE}={folder}"), format!("{ADDRESS_VARIABLE}={address}")]);
-    let output = second.arg(env::current_exe().unwrap()).args(["--ignored", "--exact", "--nocapture", test]).output();
-    let output = output.unwrap();
-    eprint!("{}", String::from_utf8_lossy(&output.stderr));
+    second.arg(env::current_exe().unwrap()).args(["--ignored", "--exact", "--nocapture", test]);
+    let output = second.stderr(Stdio::inherit()).output().unwrap();
     // A name that matches no test would succeed too, so the count is checked.
     let summary = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && summary.contains(" 1 passed"), "in the lab: {summary}");

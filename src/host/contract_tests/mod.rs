@@ -9,6 +9,7 @@ mod play;
 mod stand_ins;
 
 use std::panic::{self, AssertUnwindSafe};
+use std::time::Instant;
 
 use case::Case;
 use lab::{LabHost, Seat};
@@ -88,10 +89,12 @@ fn the_simulator_and_a_lab_host_agree() {
     let runtime = runtime().build().unwrap();
     let host = runtime.block_on(LabHost::connect(&seat));
     assert_of_each_case(|case| {
+        let began = Instant::now();
         let real = runtime.block_on(async {
             host.clean().await;
             play(&host.remote, host.id, case, async || host.settle().await).await
         });
+        eprintln!("{:5.1}s {}", began.elapsed().as_secs_f32(), case.name);
         compare(case, &simulate(case)?, &real)
     });
 }

@@ -11,7 +11,7 @@ use crate::host::{Fleet, HostReader};
 use crate::inventory::HostId;
 use crate::names::{Blob, Digest};
 use crate::plan::operations::backups;
-use crate::plan::{DataAction, HostAction};
+use crate::plan::{DataAction, HostAction, Verb};
 use crate::probe::health::HealthRequest;
 use crate::probe::{HostState, Lease, Request};
 
@@ -42,21 +42,28 @@ impl Observation {
 /// Plays every step, whatever the earlier ones gave. `settle` waits until the host's units have finished starting.
 pub async fn play(fleet: &impl Fleet, host: HostId, case: &Case, settle: impl AsyncFn()) -> Vec<Observation> {
     let (mut request, mut starts, mut observations) = (Request::default(), Starts::default(), Vec::new());
-    for (step, _) in &case.steps {
+    for (number, (step, _)) in case.steps.iter().enumerate() {
         watch(&mut request, step);
         let result = perform(fleet, host, step).await;
-        if !request.health.units.is_empty() && !step.actions().is_empty() {
+        if step.actions().iter().any(returns_early) {
             settle().await;
         }
-        let state = fleet.probe(host, &request).await.unwrap();
+        // The first step only takes the lease, which the next probe shows as well.
+        let state = if number == 0 { None } else { Some(fleet.probe(host, &request).await.unwrap()) };
         let said = result.as_ref().err().map(|(_, error)| format!("{} {:?}", error.message, error.evidence));
         observations.push(Observation {
             outcome: result.map_err(|(index, error)| (index, error.kind)),
             said: said.unwrap_or_default(),
-            host: describe(&state, &mut starts),
+            host: state.map(|state| describe(&state, &mut starts)).unwrap_or_default(),
         });
     }
     observations
+}
+
+/// Whether a unit may still be starting or stopping when the action has returned.
+fn returns_early(action: &HostAction) -> bool {
+    use HostAction::{GiveBack, Halt, Reboot, Unit};
+    matches!(action, Unit(Verb::Start | Verb::Restart, _) | GiveBack(..) | Halt | Reboot)
 }
 
 async fn perform(fleet: &impl Fleet, host: HostId, step: &Step) -> Result<(), (usize, Error)> {
