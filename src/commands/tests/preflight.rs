@@ -217,6 +217,9 @@ async fn a_running_cluster_is_warned_and_stays_manageable_but_a_newcomer_is_refu
     fixture.today += time::Duration::days(2);
     FAULTS.iter().for_each(|(_, plant)| plant(fixture.world.host("w1")));
     fixture.append("[components.kubelet]\nflags = { v = 2 }");
+    // Preflight lets a masked unit pass too, but systemd refuses to enable it.
+    assert!(fixture.failure(&up()).await.contains("containerd.service is masked"));
+    fixture.world.host("w1").units.get_mut("containerd.service").unwrap().masked = false;
     fixture.converge().await;
     fixture.run(&Command::Remove(vec!["w1".to_owned()], IfUnreachable::Refuse)).await;
 
