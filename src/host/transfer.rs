@@ -4,12 +4,12 @@ use std::net::{Ipv4Addr, SocketAddrV4};
 use std::path::Path;
 
 use super::fleet::{Offer, Pulled};
-use super::request::{READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
+use super::request::{LOCKED, READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
 use super::script::{self, WRITE_SH};
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::names::{Blob, quote};
 use crate::probe::READ_SH;
-use crate::ssh::Session;
+use crate::ssh::{Output, Session};
 
 pub const SHARE_SH: &str = include_str!("share.sh");
 
@@ -24,6 +24,11 @@ pub struct Store<'a> {
     pub lease: String,
 }
 
+/// Like `succeeded`, for a script that begins by checking the lease.
+fn succeeded_under_lease(output: Output) -> Result<Vec<u8>> {
+    if output.status == LOCKED { Err(Error::locked(output.stderr.trim())) } else { succeeded(output) }
+}
+
 impl Store<'_> {
     fn script(&self, command: &str) -> String {
         format!("{}{WRITE_SH}{command}\n", script::under(&self.lease))
@@ -34,7 +39,7 @@ impl Store<'_> {
             return Ok(0);
         }
         let output = self.session.run(&self.script(&format!("arrived {}", blob.digest)), &[], READ_TIMEOUT).await?;
-        let count = String::from_utf8_lossy(&succeeded(output)?).trim().parse();
+        let count = String::from_utf8_lossy(&succeeded_under_lease(output)?).trim().parse();
         Ok(count.ok().filter(|count| *count <= blob.size).unwrap_or(0))
     }
 
@@ -45,14 +50,14 @@ impl Store<'_> {
         loop {
             let script = self.script(&format!("stage {} {} {offset}", blob.digest, blob.size));
             let sent = self.session.run_with_file(&script, file, offset, progress).await;
-            offset = match sent.and_then(succeeded) {
+            offset = match sent.and_then(succeeded_under_lease) {
                 Ok(_) => return Ok(()),
                 Err(error) if error.kind == Kind::Unreachable => match self.arrived(blob).await {
                     Ok(further) if further > furthest => further,
                     _ => return Err(error),
                 },
                 // The part that was resumed from may be corrupt, as after a power cut, so start again from zero.
-                Err(_) if offset > 0 => 0,
+                Err(error) if offset > 0 && error.kind != Kind::Locked => 0,
                 Err(error) => return Err(error),
             };
             furthest = furthest.max(offset);
@@ -65,6 +70,7 @@ impl Store<'_> {
         Ok(match output.status {
             0 => Pulled::Whole,
             NO_PROGRAM => Pulled::Unable,
+            LOCKED => return Err(Error::locked(output.stderr.trim())),
             _ => Pulled::Failed(output.stderr.lines().next().unwrap_or_default().to_owned()),
         })
     }
@@ -81,6 +87,6 @@ impl Store<'_> {
             None => ("close_share".to_owned(), String::new()),
         };
         let script = format!("{}{SHARE_SH}{command}\n", script::under(&self.lease));
-        succeeded(self.session.run(&script, input.as_bytes(), READ_TIMEOUT).await?).map(drop)
+        succeeded_under_lease(self.session.run(&script, input.as_bytes(), READ_TIMEOUT).await?).map(drop)
     }
 }

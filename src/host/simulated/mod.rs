@@ -3,12 +3,14 @@
 
 mod actions;
 mod etcd;
+mod files;
 mod machine;
 mod margins;
 mod objects;
 mod pods;
 mod process;
 mod replica;
+mod systemd;
 mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
@@ -250,6 +252,7 @@ impl Transfers for Simulated<'_> {
 
     async fn share(&self, host: HostId, offer: Option<&Offer<'_>>) -> Result<()> {
         let (mut world, address) = self.reach(host)?;
+        world.machines[address].check_lease(&self.lease.borrow())?;
         world.at(address).share = offer.map(|offer| (offer.peers.clone(), offer.digests.clone()));
         Ok(())
     }
