@@ -8,6 +8,7 @@ mod bundle;
 mod certs;
 mod check;
 mod diagnose;
+mod etcd;
 mod exec;
 mod fetch;
 mod flags;
@@ -132,6 +133,8 @@ enum Command {
     Restore(restore::Restore),
     /// List every certificate with its expiry, or renew them
     Certs(certs::Certs),
+    /// Look after etcd
+    Etcd(etcd::Etcd),
     /// Drain, patch and reboot hosts in turn, within budgets
     Reboot(reboot::Reboot),
     /// Destroy the cluster: remove all that kpush put on the hosts
@@ -198,17 +201,26 @@ impl Global {
 
 impl Command {
     fn runs_one_plan(&self) -> bool {
-        use Command::{AddNode, Certs, Reboot, RemoveNode, Reset, Restore, Rollback, Up, Upgrade};
+        use Command::{AddNode, Certs, Etcd, Reboot, RemoveNode, Reset, Restore, Rollback, Up, Upgrade};
         matches!(
             self,
-            Up(_) | AddNode(_) | RemoveNode(_) | Upgrade(_) | Rollback(_) | Restore(_) | Certs(_) | Reboot(_) | Reset
+            Up(_)
+                | AddNode(_)
+                | RemoveNode(_)
+                | Upgrade(_)
+                | Rollback(_)
+                | Restore(_)
+                | Certs(_)
+                | Etcd(_)
+                | Reboot(_)
+                | Reset
         )
     }
 
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
         if (global.dry_run || global.expect.is_some()) && !self.runs_one_plan() {
             return Err(Error::input("this command takes neither --dry-run nor --expect, so nothing was done").help(
-                "they are for up, add-node, remove-node, upgrade, rollback, restore, reboot, reset and certs renew",
+                "they are for up, add-node, remove-node, upgrade, rollback, restore, reboot, reset, certs renew and etcd defrag",
             ));
         }
         let endless = matches!(self, Self::Watch(_));
@@ -236,6 +248,7 @@ impl Command {
             Self::Backup(command) => command.run(&project()?, global, ui).await,
             Self::Restore(command) => command.run(&project()?, global, ui).await,
             Self::Certs(command) => command.run(&project()?, global, ui).await,
+            Self::Etcd(command) => command.run(&project()?, global, ui).await,
             Self::Reboot(command) => command.run(&project()?, global, ui).await,
             Self::Reset => reset::run(&project()?, global, ui).await,
             Self::Unlock => unlock::run(&project()?, ui).await,

@@ -23,7 +23,7 @@ pub struct Restore {
     /// KPUSH_BACKUP_PASSPHRASE or the terminal
     #[arg(long, value_name = "FILE")]
     identity: Vec<PathBuf>,
-    /// Restore the backup of this name, which the masters kept before a restore or an upgrade
+    /// Restore the backup of this name, which a master took on its schedule, or before a restore or an upgrade
     #[arg(long, value_name = "NAME", conflicts_with_all = ["backup", "identity"])]
     from_master: Option<String>,
     /// Remove from the hosts a playbook that is no longer in playbooks/

@@ -106,7 +106,7 @@ fn unknown(all: &[Found], wanted: &str) -> Error {
     }
     let error = Error::failed(format!("no master that answered keeps a backup named {wanted:?}"));
     let help = if names.is_empty() {
-        "masters keep one before each restore, and each upgrade of Kubernetes or etcd; these have none"
+        "masters keep one on `backup.schedule`, and before each restore or upgrade; these have none"
     } else {
         "give --from-master one of these names"
     };

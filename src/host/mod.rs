@@ -12,11 +12,15 @@ mod package_tests;
 mod recovery_tests;
 pub mod remote;
 pub mod request;
+#[cfg(test)]
+mod scheduled_backup_tests;
 pub mod script;
 #[cfg(test)]
 mod shell_tests;
 #[cfg(test)]
 pub mod simulated;
+#[cfg(test)]
+mod space_tests;
 #[cfg(test)]
 mod store_tests;
 pub mod transfer;

@@ -5,13 +5,15 @@ use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::components::versions::core_of;
 use crate::components::{etcd, kubelet, network};
 use crate::names::{Digest, command_line, quote};
-use crate::plan::{HostAction, Remains, Verb};
+use crate::plan::{HostAction, Remains, SpaceAction, Verb};
 use crate::probe::{ETCD_BOOTSTRAP_PATH, PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
 
 pub const WRITE_SH: &str =
     concat!(include_str!("write.sh"), include_str!("units.sh"), include_str!("store.sh"), include_str!("packages.sh"));
 
 pub const WIPE_SH: &str = include_str!("wipe.sh");
+
+pub const SPACE_SH: &str = include_str!("space.sh");
 
 pub const LEASE_SH: &str = include_str!("lease.sh");
 
@@ -29,8 +31,9 @@ pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let more = wipes
         .fold(None, |script: Option<String>, own| Some(script.unwrap_or(WIPE_SH.to_owned()) + own))
         .unwrap_or_default();
+    let space = if actions.iter().any(|action| matches!(action, HostAction::Space(_))) { SPACE_SH } else { "" };
     let mut script =
-        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{more}lock_writes\ncheck_lease {}\n", quote(lease));
+        format!("{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{space}{more}lock_writes\ncheck_lease {}\n", quote(lease));
     let mut input = Vec::new();
     for (number, action) in actions.iter().enumerate() {
         for command in commands(action, &mut input) {
@@ -118,6 +121,10 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Unit(Verb::Stop, unit) => plain(&["stop_unit", unit]),
         HostAction::SetAsideEtcd => plain(&["set_aside_etcd"]),
         HostAction::Data(action) => data_command(action),
+        HostAction::Space(SpaceAction::Compact) => plain(&["compact_etcd"]),
+        HostAction::Space(SpaceAction::Defragment) => plain(&["defragment_etcd"]),
+        HostAction::Space(SpaceAction::Verify) => plain(&["verify_under_quota"]),
+        HostAction::Space(SpaceAction::Disarm) => plain(&["clear_space_alarm"]),
         HostAction::Halt => plain(&["halt_api_server"]),
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),

@@ -101,6 +101,7 @@ pub async fn prepare(
         Operation::Converge => converge::converge(project, fleet, options, now, events).await,
         Operation::Renew => converge::renew(project, fleet, options, now, events).await,
         Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
+        Operation::Defrag => operations::defrag(project, fleet, options, events).await,
         Operation::Reset => operations::reset(project, fleet, events).await,
     }?;
     prepared.allowed = options.allowed.clone();

@@ -1,5 +1,5 @@
-//! Plans `reboot` and `reset`, which do not make hosts match the inventory and so decide and render nothing. Their
-//! plans are approved, locked and executed like any other.
+//! Plans `reboot`, `etcd defrag` and `reset`, which do not make hosts match the inventory and so decide and render
+//! nothing. Their plans are approved, locked and executed like any other.
 
 use futures::future::join_all;
 use time::OffsetDateTime;
@@ -9,9 +9,9 @@ use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
-use crate::inventory::{HostId, Inventory};
+use crate::inventory::{HostId, Inventory, Role};
 use crate::plan::operations::reboot::{self, Request, When};
-use crate::plan::operations::reset;
+use crate::plan::operations::{defrag, reset};
 use crate::plan::{AllowedLosses, ClusterView, Plan, Scope, TargetHost};
 use crate::probe::cluster::ClusterState;
 use crate::probe::health::{Check, HealthRequest};
@@ -26,6 +26,7 @@ pub enum Operation {
     Converge,
     Renew,
     Reboot(Request),
+    Defrag,
     Reset,
 }
 
@@ -71,6 +72,39 @@ pub async fn reboot(
         .map_err(|error| probed.with_causes(error))?;
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
     Ok(prepared(&project.inventory, &probed, plan, |id| selected.has(id)))
+}
+
+/// Plans the compaction of etcd and the defragmentation of its members.
+pub async fn defrag(
+    project: &Project,
+    fleet: &(impl ClusterReader + HostReader),
+    options: &Options,
+    events: &Events,
+) -> Result<Prepared> {
+    let inventory = &project.inventory;
+    let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
+    let (keys, record) = probed.existing()?;
+    probed.check_agreement()?;
+    probed.stored.check_claims(inventory, &probed.states)?;
+    let members = identify(inventory, &probed.states, Some(record))?;
+    let targets: Vec<TargetHost<'_>> = members.iter().filter_map(|member| target(project, member)).collect();
+
+    events.status("planning");
+    let decided = Decided::unchanged(keys, record);
+    let cluster = probed.cluster(inventory, fleet).await;
+    let view = ClusterView {
+        decided: Some(&decided),
+        ..ClusterView::new(inventory, &project.library, &members, &targets, &cluster)
+    };
+    let plan = defrag::plan(&view, &options.for_planner()).map_err(|error| probed.with_causes(error))?;
+    let mut prepared = prepared(inventory, &probed, plan, |id| inventory.host(id).role == Role::Master);
+    // A master that did not answer has been reported already.
+    let is_silent = |name: &String| members.iter().any(|it| it.name.as_str() == name && it.state.is_none());
+    let unwell = defrag::left_out(&view).into_iter().filter(|name| !is_silent(name));
+    prepared
+        .silent
+        .extend(unwell.map(|name| Error::failed("its etcd is no healthy voter on a listed master").at(name)));
+    Ok(prepared)
 }
 
 /// Plans the wiping of every listed host that answers.

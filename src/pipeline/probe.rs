@@ -260,6 +260,8 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             .extend([backups::INDEX_PATH, backup_secrets::PATH, encryption::PATH, TOKENS_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.insert("kube-apiserver.service".to_owned());
+        request.files.insert(backups::FAILURES_PATH.to_owned());
+        request.health.units.insert(backups::TIMER_SERVICE.to_owned());
         request.etcd = true;
     }
     request.commands.extend(host.runtime_handlers.values().map(|handler| handler.binary.clone()));

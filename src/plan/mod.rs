@@ -32,6 +32,7 @@ pub use model::scope::Scope;
 pub use model::step::*;
 pub use model::view::{PlanView, StepView};
 pub use network_check::{Depth, NetworkCheck, Policies, Prober};
+pub use operations::defrag::SpaceAction;
 pub use operations::restore::{DataAction, RestoreSource, SnapshotReader, Source};
 use operations::{backups, removal, restore};
 use record::RecordWriter;

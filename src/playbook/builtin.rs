@@ -5,6 +5,17 @@ use include_dir::{Dir, include_dir};
 static PLAYBOOKS: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/playbooks");
 static TEMPLATES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/templates");
 
+/// The script that a master's backup timer runs. It is made of the shell that a run sends to hosts, so that both write
+/// backups with the same functions.
+const SCHEDULED_BACKUP: &str = concat!(
+    "#!/bin/sh\n{% raw %}\n",
+    include_str!("../probe/read.sh"),
+    include_str!("../host/write.sh"),
+    include_str!("../host/recovery.sh"),
+    include_str!("../host/scheduled_backup.sh"),
+    "{% endraw %}\nscheduled_backup \"$@\"\n",
+);
+
 type Named = (&'static str, &'static str);
 
 pub fn playbooks() -> impl Iterator<Item = Named> {
@@ -12,7 +23,7 @@ pub fn playbooks() -> impl Iterator<Item = Named> {
 }
 
 pub fn templates() -> impl Iterator<Item = Named> {
-    texts(&TEMPLATES)
+    texts(&TEMPLATES).chain([("kpush-scheduled-backup.sh", SCHEDULED_BACKUP)])
 }
 
 fn texts(folder: &'static Dir<'_>) -> impl Iterator<Item = Named> {

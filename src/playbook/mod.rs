@@ -94,6 +94,7 @@ impl Library {
         for playbook in modest {
             let is_taken = |path: &str| others.iter().any(|other| other.has(path));
             playbook.files.retain(|file| !is_taken(&file.path));
+            playbook.units.retain(|unit| others.iter().all(|other| !other.runs(&unit.name)));
             playbook.artifacts.retain(|program| !is_taken(&program.path) && !self.is_users(&program.artifact));
         }
         all

@@ -30,7 +30,7 @@ pub struct Playbook {
     /// The name of the playbook's rollout. Playbooks that share one take a single turn on a serving host, and are
     /// undone together.
     pub rollout: Option<String>,
-    /// Whether this playbook leaves out each path that another playbook has, and each artifact that the user's have.
+    /// Whether this playbook leaves out each path and unit that another has, and each artifact that the user's have.
     #[serde(default)]
     pub gives_way: bool,
     #[serde(default)]

@@ -5,7 +5,7 @@ use serde::Deserialize;
 
 use super::release::{Generation, Release};
 use super::{File, OnChange, Playbook};
-use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Source};
+use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Schedule, Source};
 use crate::names::HostName;
 
 /// The API servers' file of static tokens: its name among the files that kpush generates, and its path on a master.
@@ -40,6 +40,7 @@ pub enum Balancer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Addon {
+    Backup,
     Coredns,
     Crictl,
     KubeProxy,
@@ -81,6 +82,7 @@ impl Selector {
             && self.balancer.is_none_or(|wanted| wanted == balancer)
             && self.generation.is_none_or(|wanted| wanted == generation)
             && self.addon.is_none_or(|addon| match addon {
+                Addon::Backup => inventory.backup.schedule != Schedule::Off,
                 Addon::Coredns => inventory.addons.coredns,
                 Addon::Crictl => gets_crictl(inventory),
                 Addon::KubeProxy => inventory.network.kube_proxy,

@@ -20,6 +20,9 @@ pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
 /// The taint that keeps pods off a new node until its peers have their routes to it.
 pub const JOINING_TAINT: &str = "kpush/joining";
 
+/// The alarm that etcd raises at its quota. It takes no writes until the alarm is cleared.
+pub const SPACE_ALARM: &str = "NOSPACE";
+
 /// The cluster as one master reports it. A part that is None could not be read, and must never be taken for empty.
 #[derive(Clone, Debug, Default)]
 pub struct ClusterState {

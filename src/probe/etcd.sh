@@ -1,9 +1,11 @@
 # shellcheck shell=sh disable=SC2154
-# What a master's own etcd shows of the cluster's history; read.sh comes first.
+# What a master's own etcd shows of the cluster's history and of its own size; read.sh comes first.
 
 show_own_status() { section etcd-status && etcd_client --command-timeout 3s endpoint status -w json; }
 
 show_own_members() { section etcd-members && etcd_client --command-timeout 3s member list -w json; }
+
+show_own_space() { section etcd-space && etcd_space_metrics; }
 
 show_etcd() {
   data=/var/lib/etcd/member
@@ -12,7 +14,7 @@ show_etcd() {
   # Use curl to see whether etcd is up (7 is a refused connection), since etcdctl would wait for one that is down.
   fetch --output /dev/null http://127.0.0.1:2381/
   if [ $? != 7 ]; then
-    side_by_side show_own_status show_own_members
+    side_by_side show_own_status 'side_by_side show_own_members show_own_space'
   else
     section etcd-status && timeout 5 etcdctl snapshot status $data/snap/db -w json
   fi

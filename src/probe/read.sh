@@ -222,11 +222,25 @@ fetch() { direct_curl --show-error --max-time 4 "$@"; }
 # Uses HTTP/1.1: Kubernetes hangs up on an anonymous client of HTTP/2, and curl may take that for a broken answer.
 check_http() { fetch --http1.1 --fail --insecure --output /dev/null "$1"; }
 
-# Ignores the NOSPACE alarm: a full database still has its quorum, and mending it takes a restart with a larger quota.
+# Ignores the NOSPACE alarm: a full database still has its quorum, and mending it takes a run of kpush.
 check_etcd() {
   answer=$(fetch 'http://127.0.0.1:2381/health?exclude=NOSPACE') || return
   echo "$answer"
-  case $answer in *'"health":"true"'*) ;; *) return 1 ;; esac
+  case $answer in *'"health":"true"'*) ;; *) is_only_full >/dev/null 2>&1 ;; esac
+}
+
+# Succeeds if the member has a quorum, and only NOSPACE alarms. Early patch releases of 3.4 and 3.5 leave just one such
+# alarm out of their health, though each member may raise its own. curl goes first, as etcdctl waits for a leader.
+is_only_full() {
+  fetch http://127.0.0.1:2381/metrics | grep -qx 'etcd_server_has_leader 1' &&
+    alarms=$(etcd_client --command-timeout 2s alarm list </dev/null) &&
+    [ -n "$alarms" ] && ! printf '%s\n' "$alarms" | grep -qv NOSPACE
+}
+
+# Prints the member's size, the part of it that is in use, and its quota. Before 3.6, etcdctl cannot tell the quota.
+etcd_space_metrics() {
+  fetch http://127.0.0.1:2381/metrics |
+    grep -E '^etcd_(mvcc_db_total_size_in_(use_in_)?bytes|server_quota_backend_bytes) '
 }
 
 # ask_api_server PATH CURL-OPTION...

@@ -77,7 +77,7 @@ fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Valu
 
 /// The context with the values that are the same for every host.
 pub fn shared(inputs: &Inputs<'_>) -> Context {
-    let Inventory { cluster, network, .. } = inputs.inventory;
+    let Inventory { cluster, network, backup, .. } = inputs.inventory;
     // A host that has left the inventory is still a node, so the record's list is the true one.
     let mut peers: Vec<serde_json::Value> = match inputs.record {
         Some(record) => (record.hosts.iter())
@@ -108,6 +108,15 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
             }),
         ),
         ("network", json!(network)),
+        (
+            "backup",
+            json!({
+                "schedule": backup.schedule,
+                "is_at_most_hourly": backup.schedule.is_at_most_hourly(),
+                "keep": backup.keep,
+                "max_size": backup.max_size,
+            }),
+        ),
         ("vars", json!(inputs.inventory.vars)),
         ("release", json!(Release::of(&cluster.kubernetes))),
         ("etcd_minor", json!(inputs.version_of(ETCD).map_or(0, |version| version.minor))),

@@ -1,4 +1,4 @@
-//! Formats the cluster's status as a table with its problems beneath, and its certificates as another table.
+//! Formats the cluster's status as tables with its problems beneath, and its certificates as another table.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,6 +7,7 @@ use crate::commands::certs::Listing;
 use crate::commands::status::{HostStatus, Status};
 use crate::inventory::Role;
 use crate::probe::PKI_FOLDER;
+use crate::probe::etcd::megabytes;
 
 pub fn text(status: &Status) -> String {
     let services = || status.hosts.iter().flat_map(|host| &host.services);
@@ -20,7 +21,7 @@ pub fn text(status: &Status) -> String {
     ];
     rows.extend(status.hosts.iter().map(|host| row(host, &artifacts)));
 
-    let mut text = table(&rows) + "\n";
+    let mut text = table(&rows) + "\n" + &etcd(status);
     for host in &status.hosts {
         text.extend(host.problems.iter().map(|problem| format!("{}: {}\n", host.name, printable(problem))));
     }
@@ -29,12 +30,34 @@ pub fn text(status: &Status) -> String {
         text += &format!("The rollout of {artifact} is part done:\n");
         text.extend(spread(artifact, hosts).iter().map(|line| format!("  {line}\n")));
     }
-    text.extend(status.warnings.iter().map(|warning| format!("Warning: {warning}.\n")));
+    text.extend(status.warnings.iter().map(|warning| format!("Warning: {}.\n", printable(warning))));
     if !status.api_answers {
         text += "No API server answers.\n";
     }
     let leader = status.etcd_leader.as_ref().map(|name| format!(" etcd's leader is {name}.")).unwrap_or_default();
     text + &format!("Cluster {} is {}.{leader}\n", status.cluster, if status.healthy { "healthy" } else { "degraded" })
+}
+
+/// A table of each master's etcd and newest scheduled backup, or nothing if no master has either to show.
+fn etcd(status: &Status) -> String {
+    let mut rows =
+        vec![["ETCD", "SIZE", "IN USE", "QUOTA", "FULL", "LAST SCHEDULED BACKUP"].map(str::to_owned).to_vec()];
+    for host in &status.hosts {
+        let space = status.etcd_members.iter().find(|member| member.host == host.name).map(|member| member.space);
+        let backup = status.backups.iter().rfind(|backup| backup.scheduled && backup.host == host.name);
+        let cells = [
+            Some(host.name.clone()),
+            space.map(|space| megabytes(space.size_bytes)),
+            space.map(|space| megabytes(space.in_use_bytes)),
+            space.and_then(|space| space.quota_bytes).map(megabytes),
+            space.and_then(|space| space.percent_of_quota(space.size_bytes)).map(|percent| format!("{percent}%")),
+            backup.map(|backup| backup.name.clone()),
+        ];
+        if space.is_some() || backup.is_some() {
+            rows.push(cells.map(|cell| cell.unwrap_or_else(|| "-".to_owned())).to_vec());
+        }
+    }
+    if rows.len() == 1 { String::new() } else { table(&rows) + "\n" }
 }
 
 pub fn certificates(listing: &Listing) -> String {

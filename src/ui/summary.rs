@@ -7,7 +7,8 @@ use console::style;
 use crate::plan::{Plan, StepView};
 
 /// The actions that an operator looks for first.
-const KINDS: [&str; 9] = ["packages", "install", "start", "drain", "restart", "reload", "stop", "reboot", "wipe"];
+const KINDS: [&str; 10] =
+    ["packages", "install", "start", "drain", "restart", "reload", "stop", "reboot", "defragment", "wipe"];
 const MOST_NAMES: usize = 6;
 
 /// What one host gets: the targets of each kind of action, by the kind's index in `KINDS`.

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use crate::inventory::{Inventory, Role};
 use crate::pipeline::ProbeResults;
-use crate::probe::cluster::{Api, ClusterState};
+use crate::probe::cluster::{Api, ClusterState, SPACE_ALARM};
 use crate::probe::objects::ObjectName;
 use crate::state::record::Record;
 use crate::state::{Member, history};
@@ -56,7 +56,7 @@ fn of_etcd(members: &[Member<'_>], cluster: &ClusterState) -> Vec<String> {
         (true, false) => None,
     });
     let alarms = BTreeSet::from_iter(&cluster.alarms).into_iter().map(|alarm| match alarm.as_str() {
-        "NOSPACE" => "etcd is full, and takes no writes; raise its quota-backend-bytes or defragment it, then run `etcdctl alarm disarm`".to_owned(),
+        SPACE_ALARM => "etcd is full, and takes no writes; run `kpush etcd defrag`".to_owned(),
         other => format!("etcd has raised the alarm {other}"),
     });
     odd.chain(alarms).collect()

@@ -1,6 +1,8 @@
 //! Reports what runs where. It is read from the hosts' own processes, not from what the record intends.
 
+pub mod backups;
 pub mod cluster;
+pub mod space;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
@@ -36,6 +38,10 @@ pub struct Status {
     pub healthy: bool,
     pub api_answers: bool,
     pub etcd_leader: Option<String>,
+    /// The size of each member of etcd that reported one.
+    pub etcd_members: Vec<space::MemberSpace>,
+    /// The backups that the masters keep, oldest first.
+    pub backups: Vec<backups::KeptBackup>,
     /// Each artifact's recorded version.
     pub versions: BTreeMap<String, String>,
     /// For each artifact that some host runs in a version other than the recorded one, the hosts by version.
@@ -107,6 +113,9 @@ pub async fn of(
     if let Some(answering) = cluster.master.zip(cluster.api.as_ref()) {
         problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
     }
+    let (etcd_members, backups) = (space::of(&members), backups::kept(&members));
+    warnings.extend(etcd_members.iter().filter_map(space::MemberSpace::warning));
+    backups::add_failures(&members, &mut problems, &mut warnings);
     let members: BTreeMap<HostId, _> = members.iter().map(|member| (member.id, member)).collect();
 
     let mut hosts = Vec::new();
@@ -184,6 +193,8 @@ pub async fn of(
             && hosts.iter().all(|host| host.problems.is_empty()),
         api_answers: cluster.api.is_some(),
         etcd_leader: cluster.etcd.iter().flatten().find(|member| member.leader).map(|member| member.name.clone()),
+        etcd_members,
+        backups,
         versions,
         rollouts,
         hosts,

@@ -250,11 +250,15 @@ impl Fixture {
         assert!(plan.is_empty(), "there is more to do:\n{}", ui::plan::text(&plan, Detail::Verbose));
     }
 
-    /// All that `status` finds wrong, of the cluster and then of each host.
-    pub async fn problems(&mut self) -> Vec<String> {
+    pub async fn status(&mut self) -> status::Status {
         let project = self.project();
         let fleet = Simulated::connect(&mut self.world, &project.inventory);
-        let status = status::status(&project, &fleet, &Scope::default(), self.today, &Events::discard()).await.unwrap();
+        status::status(&project, &fleet, &Scope::default(), self.today, &Events::discard()).await.unwrap()
+    }
+
+    /// All that `status` finds wrong, of the cluster and then of each host.
+    pub async fn problems(&mut self) -> Vec<String> {
+        let status = self.status().await;
         let of_hosts =
             status.hosts.iter().flat_map(|host| host.problems.iter().map(|it| format!("{}: {it}", host.name)));
         let problems: Vec<String> = status.problems.iter().cloned().chain(of_hosts).collect();

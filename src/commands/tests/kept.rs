@@ -38,7 +38,7 @@ fn has(fixture: &Fixture, name: &str) -> bool {
     fixture.world.api.objects.contains_key(&object(name).0)
 }
 
-fn names_on(fixture: &mut Fixture, master: &str) -> Vec<String> {
+pub fn names_on(fixture: &mut Fixture, master: &str) -> Vec<String> {
     let index = fixture.world.host(master).files.get(INDEX_PATH).map(|file| file.text.clone()).unwrap_or_default();
     index.lines().map(|line| line.split(' ').next().unwrap().to_owned()).collect()
 }

@@ -120,6 +120,7 @@ impl World {
             HostAction::Unit(Verb::Stop, unit) => drop(machine.units.remove(unit)),
             HostAction::SetAsideEtcd => machine.put(ETCD_DATA_PATH, None),
             HostAction::Data(action) => self.change_data(address, action)?,
+            HostAction::Space(action) => self.change_space(address, *action)?,
             HostAction::Halt => machine.stop("kube-apiserver.service"),
             HostAction::Wipe(remains) => machine.wipe(*remains),
             HostAction::GiveBack(verb, unit) => machine.give_back(*verb, unit, now)?,

@@ -7,6 +7,7 @@ mod machine;
 mod objects;
 mod pods;
 mod process;
+mod space;
 mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
@@ -172,7 +173,9 @@ impl HostReader for Simulated<'_> {
     async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         let (world, address) = self.reach(host)?;
         let machine = &world.machines[address];
-        machine.probe(request, world.health(machine, &request.health))
+        let mut state = machine.probe(request, world.health(machine, &request.health))?;
+        state.etcd.space = world.space_on(machine).filter(|_| request.etcd);
+        Ok(state)
     }
 
     async fn health(&self, host: HostId, question: &HealthRequest) -> Result<Health> {

@@ -8,6 +8,7 @@ use super::Machine;
 use super::etcd::Etcd;
 use super::pods::Faults;
 use super::process::version_of;
+use super::space::Databases;
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
 use crate::probe::cluster::{Api, Cordon};
@@ -21,6 +22,7 @@ pub struct World {
     /// The machines, by their addresses.
     pub machines: BTreeMap<String, Machine>,
     pub etcd: Etcd,
+    pub databases: Databases,
     pub api: Api,
     pub workloads: Workloads,
     pub faults: Faults,
@@ -43,6 +45,7 @@ impl Default for World {
         Self {
             machines: BTreeMap::new(),
             etcd: Etcd::default(),
+            databases: Databases::default(),
             api: Api::default(),
             workloads: Workloads::default(),
             faults: Faults::default(),

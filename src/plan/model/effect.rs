@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::step::{Action, ApiAction, HostAction, Plan, Remains, Step, Turn, Verb};
 use crate::error::{Error, Result};
+use crate::plan::SpaceAction;
 
 /// What a step does to a cluster in use, from the least harm to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -140,6 +141,7 @@ impl HostAction {
             | Self::Halt
             | Self::Reboot
             | Self::SetAsideEtcd
+            | Self::Space(SpaceAction::Compact | SpaceAction::Defragment)
             | Self::Data(_) => Effect::Disrupting,
             // A file that was there before kpush is preserved first, and comes back when kpush's is removed.
             Self::Write { .. }
@@ -150,6 +152,7 @@ impl HostAction {
             | Self::Restore { .. }
             | Self::Unit(Verb::Enable | Verb::Start | Verb::Reload, _)
             | Self::Verify { .. }
+            | Self::Space(SpaceAction::Verify | SpaceAction::Disarm)
             | Self::Packages { .. }
             | Self::Module(_)
             | Self::Sysctl { .. }

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::inventory::{Engine, HostId};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::operations::reboot::When;
-use crate::plan::{Applying, DataAction, Dependents, NetworkCheck, RestoreSource, Sharing};
+use crate::plan::{Applying, DataAction, Dependents, NetworkCheck, RestoreSource, Sharing, SpaceAction};
 use crate::playbook::Phase;
 use crate::probe::PackageManager;
 use crate::probe::cluster::Owned;
@@ -203,6 +203,7 @@ pub enum HostAction {
     Unit(Verb, String),
     SetAsideEtcd,
     Data(DataAction),
+    Space(SpaceAction),
     /// Ends a master's API server at once, so that clients do not wait on a server that is losing its etcd.
     Halt,
     Wipe(Remains),

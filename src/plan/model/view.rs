@@ -157,6 +157,7 @@ impl HostAction {
             Self::Purge(daemon) => ("purge", daemon),
             Self::SetAsideEtcd => ("set-aside", "any old etcd data"),
             Self::Data(action) => action.describe(),
+            Self::Space(action) => action.describe(),
             Self::Halt => ("halt", "any API server"),
             Self::Wipe(Remains::Keys) => ("wipe", "the cluster's keys"),
             Self::Wipe(Remains::Pods) => ("wipe", "the pods' folders and firewall rules"),

@@ -18,6 +18,14 @@ pub const SNAPSHOT: &str = "snapshot.db";
 /// The files in a backup's folder beside the snapshot. A file that the master lacked is empty.
 pub const COMPANIONS: [&str; 5] = ["about", "keys.json", "record.json", "known_tokens.csv", "encryption.yaml"];
 
+/// The playbook that installs the backup timer, and the service that the timer starts.
+pub const TIMER_PLAYBOOK: &str = "etcd.backup";
+pub const TIMER_SERVICE: &str = "kpush-etcd-backup.service";
+/// The file in which `src/host/scheduled_backup.sh` notes how many backups in a row have failed, and why.
+pub const FAILURES_PATH: &str = "/var/lib/kpush/backups/failures";
+/// The name prefix of the timer's backups. The timer prunes those itself, and no others.
+const SCHEDULED: &str = "scheduled-";
+
 /// The name prefixes of the kinds of backup that are pruned. Each kind is counted separately, so that upgrades never
 /// push out the backup that undoes a restore.
 const PRUNED: [&str; 3] = ["before-restore-", "before-kubernetes-", "before-etcd-"];
@@ -58,6 +66,10 @@ impl Kept {
             epoch: epoch.parse().unwrap_or(0),
             blob: Blob { digest: digest.parse().ok()?, size: size.parse().ok()? },
         })
+    }
+
+    pub fn is_scheduled(&self) -> bool {
+        self.name.starts_with(SCHEDULED)
     }
 
     /// A key for comparing copies of one backup: the copy with the greater key has more of the cluster's writes.
@@ -123,6 +135,11 @@ pub fn hand_over(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mu
     }
     let staying: Vec<(&TargetHost<'_>, Vec<Kept>)> =
         cluster.masters().map(|target| (target, Kept::all_on(target.state))).collect();
+    // The masters that stay have timers and bounds of their own. So of the scheduled backups only the newest is handed
+    // over, and only if none of those masters has one yet.
+    let is_covered = staying.iter().flat_map(|(_, all)| all).any(Kept::is_scheduled);
+    let newest = best.keys().rfind(|name| name.starts_with(SCHEDULED)).filter(|_| !is_covered).cloned();
+    best.retain(|name, (_, kept)| !kept.is_scheduled() || Some(name) == newest.as_ref());
     let copy_in = |all: &'_ [Kept], name: &str| all.iter().find(|own| own.name == name).cloned();
     let mut turns = Vec::new();
     for (target, own) in &staying {

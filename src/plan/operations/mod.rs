@@ -1,7 +1,8 @@
-//! Plans the operations other than plain convergence: reboot, reset, restore, removal, and the backups that masters
-//! keep. An operation that stops halfway can be run again.
+//! Plans the operations other than plain convergence: reboot, reset, restore, removal, defragmenting, and the backups
+//! that masters keep. An operation that stops halfway can be run again.
 
 pub mod backups;
+pub mod defrag;
 pub mod reboot;
 pub mod removal;
 pub mod reset;

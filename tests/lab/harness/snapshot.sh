@@ -2,9 +2,11 @@
 # Runs on a host. Prints `KIND NAME<tab>STATE` for all that an installer might change, and
 # leaves out what running services change by themselves.
 
-# A ctime cannot be set back, so even a file rewritten with the same bytes shows.
+# A ctime cannot be set back, so even a file rewritten with the same bytes shows. The backup timer may fire in any test.
 find / -xdev -ignore_readdir_race \
   \( -path /var/log -o -path /var/lib/\* ! -path /var/lib/kpush\* ! -path /var/lib/dpkg\* \) -prune \
+  -o -path /var/lib/kpush/backups \
+  -o -regex '/var/lib/kpush/backups/\(scheduled-.*\|\.draft\|index\|failures\)' -prune \
   -o -type d -printf 'file %p\t%m %U:%G\n' \
   -o -printf 'file %p\t%m %U:%G %s %C@\n'
 

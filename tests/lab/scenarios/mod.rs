@@ -11,6 +11,7 @@ mod defaults;
 mod deployment;
 mod dns;
 mod drains;
+mod etcd;
 mod everyday;
 mod growth;
 mod habits;
@@ -119,6 +120,7 @@ pub const LONG: &[&str] = &[
     "pair::",
     "recover::",
     "upgrade::",
+    "ha::a_full_etcd_",
     "grow::watch_",
     "grow::masters_change_",
     "grow::wiped_hosts_",
@@ -188,6 +190,8 @@ pub fn all() -> Vec<Scenario> {
             networks::the_api_accepts_flannel,
             networks::the_api_accepts_calico_as_patched,
             content::a_token_authenticates_until_it_is_removed,
+            etcd::a_full_etcd_is_reported_and_mended,
+            etcd::the_timers_backup_restores_the_cluster,
         ],
         Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
         Bare(&DEFAULTS) => [defaults::what_init_writes_comes_up],
@@ -234,6 +238,7 @@ pub fn all() -> Vec<Scenario> {
             availability::any_one_master_can_be_off,
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
+            etcd::a_full_etcd_is_reported_and_mended,
         ],
         Cluster(&HISTORY) => [
             histories::a_rehearsal_takes_nothing_from_production,

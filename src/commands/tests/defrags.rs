@@ -1,0 +1,130 @@
+//! `kpush etcd defrag`, and what `status` says of etcd's size. The world checks the quorum at each defragmentation.
+
+use insta::assert_snapshot;
+
+use super::fixture::{Command, Fixture, up_with};
+use crate::pipeline::Operation;
+use crate::ui::{self, Detail};
+
+const MEGABYTE: u64 = 1_000_000;
+
+fn defrag() -> Command {
+    up_with(|options| options.operation = Operation::Defrag)
+}
+
+/// A cluster whose etcd has reached its quota, mostly with history.
+async fn full(masters: usize) -> Fixture {
+    let mut fixture = Fixture::new(masters, 0).installed().await;
+    (fixture.world.databases.data, fixture.world.databases.history) = (200 * MEGABYTE, 1950 * MEGABYTE);
+    fixture.world.faults.etcd_alarms.push("NOSPACE".into());
+    fixture
+}
+
+async fn sizes(fixture: &mut Fixture) -> Vec<u64> {
+    fixture.status().await.etcd_members.iter().map(|member| member.space.size_bytes / MEGABYTE).collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_full_etcd_is_compacted_and_defragmented_with_the_leader_last() {
+    let mut fixture = full(3).await;
+    fixture.world.etcd.leader = Some("m2".into());
+    assert_eq!(fixture.problems().await, ["etcd is full, and takes no writes; run `kpush etcd defrag`"]);
+    let plan = fixture.plan(&defrag()).await;
+    assert!(plan.disrupts());
+    assert_snapshot!(ui::plan::text(&plan, Detail::Normal));
+    fixture.world.databases.history += MEGABYTE;
+    assert_eq!(fixture.plan(&defrag()).await.view().digest, plan.view().digest);
+
+    fixture.run(&defrag()).await;
+    let done =
+        Vec::from_iter(fixture.did("compact defragment disarm").iter().filter_map(|it| it.split(" etcd").next()));
+    assert_eq!(
+        done,
+        ["m1: compact", "m1: defragment", "m3: defragment", "m2: defragment", "m1: disarm any space alarm"]
+    );
+    assert_eq!(sizes(&mut fixture).await, [200; 3]);
+    assert_eq!(fixture.problems().await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn status_warns_long_before_the_quota() {
+    let mut fixture = Fixture::new(3, 0).installed().await;
+    fixture.world.databases.data = 300 * MEGABYTE;
+    fixture.world.databases.free.extend([("m1".into(), 1200 * MEGABYTE), ("m2".into(), 1210 * MEGABYTE)]);
+    let mut status = fixture.status().await;
+    status.warnings.retain(|warning| warning.contains("etcd"));
+    assert_snapshot!(ui::status::text(&status));
+
+    fixture.world.databases.data = 1600 * MEGABYTE;
+    let warnings = fixture.status().await.warnings;
+    assert_eq!(warnings.iter().filter(|warning| warning.ends_with("raise quota-backend-bytes")).count(), 3);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_alarm_stays_until_the_quota_is_raised_above_the_data() {
+    let mut fixture = full(3).await;
+    fixture.world.databases.data = 2200 * MEGABYTE;
+    assert!(fixture.failure(&defrag()).await.contains("quota-backend-bytes"));
+    assert_eq!(sizes(&mut fixture).await, [2200; 3]);
+    assert_eq!(fixture.world.faults.etcd_alarms, ["NOSPACE"]);
+
+    fixture.append("[components.etcd]\nflags = { quota-backend-bytes = 4294967296 }");
+    fixture.converge().await;
+    fixture.run(&defrag()).await;
+    assert_eq!(fixture.problems().await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_member_pauses_unless_the_others_have_a_quorum() {
+    let mut fixture = full(3).await;
+    let (prepared, world) = (fixture.prepare(&defrag()).await.unwrap(), fixture.world.clone());
+    fixture.world.host("m3").stop("etcd.service");
+    let mut errors = vec![fixture.refusal(&defrag()).await];
+    errors.push(fixture.execute(&prepared, usize::MAX).await.unwrap().unwrap_err().to_string());
+    assert_eq!(fixture.did("defragment disarm"), [""; 0]);
+
+    fixture.world.host("m2").stop("etcd.service");
+    errors.push(fixture.refusal(&defrag()).await);
+    fixture.world = world;
+    fixture.world.faults.etcd_alarms.push("CORRUPT".into());
+    errors.push(fixture.refusal(&defrag()).await);
+    assert_snapshot!(errors.join("\n\n"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_or_two_masters_pause_the_api_and_say_so() {
+    for masters in [1, 2] {
+        let mut fixture = full(masters).await;
+        assert!(fixture.plan(&defrag()).await.notes.iter().any(|note| note.contains("the API pauses")));
+        fixture.run(&defrag()).await;
+        assert_eq!(sizes(&mut fixture).await, vec![200; masters]);
+        assert_eq!(fixture.problems().await, [""; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn five_masters_can_spare_one_but_the_alarm_waits_for_it() {
+    let mut fixture = full(5).await;
+    fixture.world.host("m4").stop("etcd.service");
+    let (_, prepared) = fixture.prepare(&defrag()).await.unwrap();
+    assert!(matches!(&prepared.silent[..], [error] if error.message.starts_with("m4: ")));
+    assert!(prepared.plan.notes.iter().any(|note| note.contains("alarm stays until m4")));
+    fixture.run(&defrag()).await;
+    assert_eq!(sizes(&mut fixture).await, [200; 4]);
+    assert_eq!(fixture.world.faults.etcd_alarms, ["NOSPACE"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_is_killed_anywhere_is_finished_by_the_next() {
+    let mut fixture = full(3).await;
+    let (prepared, world) = (fixture.prepare(&defrag()).await.unwrap(), fixture.world.clone());
+    // One compaction, three defragmentations and three verifications come before the alarm is cleared.
+    for count in 1..=7 {
+        fixture.world = world.clone();
+        assert!(fixture.execute(&prepared, count).await.is_none());
+        assert_eq!(fixture.world.faults.etcd_alarms, ["NOSPACE"], "killed after action {count}");
+        fixture.run(&defrag()).await;
+        assert_eq!(sizes(&mut fixture).await, [200; 3]);
+        assert_eq!(fixture.world.faults.etcd_alarms, [""; 0]);
+    }
+}
