@@ -6,7 +6,9 @@ use super::cases;
 use crate::plan::HostAction;
 
 /// The actions that never succeed in a case, each with the reason why it cannot on one bare lab host.
-const LEFT_OUT: [(&str, &str); 4] = [
+const LEFT_OUT: [(&str, &str); 6] = [
+    ("Space", "it needs a running etcd"),
+    ("Data(Copy)", "it needs etcd's tools and a real database"),
     ("Module", "lab hosts share the machine's kernel, and may not load modules"),
     ("Data(Save)", "it needs a running etcd, so only its failure is compared"),
     ("Data(Unpack)", "it needs etcd's tools and a real snapshot, so only its failure is compared"),

@@ -124,6 +124,7 @@ impl World {
             }
             HostAction::Halt => machine.halt("kube-apiserver.service"),
             HostAction::Wipe(remains) => machine.wipe(*remains)?,
+            HostAction::Space(action) => self.change_space(address, *action)?,
             HostAction::GiveBack(verb, unit) => machine.give_back(*verb, unit, now)?,
             HostAction::Discard(digests) => machine.store.retain(|digest, _| !digests.contains(digest)),
             HostAction::Reboot => machine.shut_down(now),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::World;
 use super::replica::History;
 use crate::inventory::{Inventory, Role};
+use crate::plan::{Action, HostAction, SpaceAction};
 
 /// A promise that an action has broken.
 #[derive(Clone, Debug)]
@@ -44,7 +45,7 @@ impl Margins {
     }
 
     /// What an action on the host at `address` has broken, given that these were the margins before it.
-    pub fn breaches(&self, world: &mut World, inventory: &Inventory, address: &str) -> Vec<Breach> {
+    pub fn breaches(&self, world: &mut World, inventory: &Inventory, address: &str, action: &Action) -> Vec<Breach> {
         let after = Self::of(world, inventory, address);
         let lost = self.data.as_ref().filter(|_| after.data.is_none()).map(|data| world.writes_lost_with(data));
         let mut breaches = Vec::from_iter(lost.filter(|lost| *lost > 0).map(Breach::Loss));
@@ -53,6 +54,10 @@ impl Margins {
         }
         // A cluster that is being destroyed is owed no quorum, and one with fewer than three masters cannot keep it.
         if world.etcd.members.len() >= 3 && !world.etcd.members.is_subset(&world.departing) {
+            // A member answers nothing while it is being defragmented.
+            let stalls = matches!(action, Action::Host(HostAction::Space(SpaceAction::Defragment)))
+                && world.quorum().len() <= world.etcd.members.len() / 2 + 1;
+            breaches.extend(stalls.then(|| Breach::Outage("etcd's quorum has stalled".into())));
             breaches.extend((self.quorum && !after.quorum).then(|| Breach::Outage("etcd has lost its quorum".into())));
             breaches.extend((self.api && !after.api).then(|| Breach::Outage("the last API server has stopped".into())));
         }

@@ -10,6 +10,7 @@ mod objects;
 mod pods;
 mod process;
 mod replica;
+mod space;
 mod systemd;
 mod world;
 
@@ -162,7 +163,7 @@ impl<'a> Simulated<'a> {
         apply(&mut world, address)?;
         let (verb, target) = action.describe();
         let line = format!("{}: {verb} {target}", if matches!(action, Action::Api(_)) { "api" } else { &hostname });
-        let breaches = before.breaches(&mut world, &self.inventory, address);
+        let breaches = before.breaches(&mut world, &self.inventory, address, action);
         world.log.push(line.clone());
         let Some(witness) = &self.witness else {
             assert!(breaches.is_empty(), "after `{line}`: {breaches:?}");
@@ -180,8 +181,11 @@ impl HostReader for Simulated<'_> {
     async fn probe(&self, host: HostId, request: &Request) -> Result<HostState> {
         let (world, address) = self.reach(host)?;
         let machine = &world.machines[address];
-        let state = machine.probe(request, world.health(machine, &request.health))?;
-        Ok(HostState { etcd: if request.etcd { world.etcd_view(address) } else { Default::default() }, ..state })
+        let mut state = machine.probe(request, world.health(machine, &request.health))?;
+        if request.etcd {
+            state.etcd = world.etcd_view(address);
+        }
+        Ok(state)
     }
 
     async fn health(&self, host: HostId, question: &HealthRequest) -> Result<Health> {

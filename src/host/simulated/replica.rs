@@ -242,6 +242,7 @@ impl World {
             revision: Some(data.history.revision),
             rewound: data.rewound,
             removed: data.removed,
+            space: self.space_on(machine),
             ..EtcdView::default()
         }
     }

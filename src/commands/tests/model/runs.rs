@@ -183,6 +183,7 @@ impl<'a> Operator<'a> {
             Act::Reboot => {
                 up_with(|it| it.operation = Operation::Reboot(Request { command: None, when: When::Always }))
             }
+            Act::Defrag => up_with(|options| options.operation = Operation::Defrag),
             Act::Renew => with(certs::renewal(&project.library)),
             Act::Restore => {
                 with(restore::options(self.backup.borrow().clone().ok_or_else(|| Error::input("no backup"))?))

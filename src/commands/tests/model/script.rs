@@ -90,6 +90,7 @@ pub enum Act {
     Rollback,
     Reboot,
     Renew,
+    Defrag,
     Backup,
     /// Of the last backup that was taken.
     Restore,
@@ -305,7 +306,7 @@ fn act() -> impl Strategy<Value = Act> {
         2 => host().prop_map(Act::Remove),
         2 => host().prop_map(Act::RemoveDead),
         3 => select(&[Containerd, BadContainerd, Etcd, BadEtcd, KubernetesPatch, KubernetesMinor][..]).prop_map(Act::Upgrade),
-        4 => select(&[Act::Rollback, Act::Reboot, Act::Renew, Act::Backup, Act::Restore, Act::Unlock][..]),
+        4 => select(&[Act::Rollback, Act::Reboot, Act::Renew, Act::Defrag, Act::Backup, Act::Restore, Act::Unlock][..]),
     ]
 }
 

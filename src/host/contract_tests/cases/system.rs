@@ -60,6 +60,7 @@ pub fn all() -> Vec<Case> {
             .fails(load_image("containerd", "missing")),
         with_containerd("a purge stops the kubelet, and starts the runtime to empty it")
             .does([write("/var/lib/cni/networks/kpush/10.244.0.2", "a pod"), unit(Start, KUBELET)])
+            .twice([HostAction::DropServiceRules])
             .does([Purge("no-such-runtime".to_owned())])
             .twice([Purge("containerd".to_owned())])
             .does([unit(Stop, CONTAINERD)]),
