@@ -6,8 +6,8 @@ use super::runtime::{self, docker};
 use super::{apiserver, etcd, kubelet, network};
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
-use crate::playbook::Library;
 use crate::playbook::release::{Generation, Release};
+use crate::playbook::{Library, builtin};
 
 pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
     let (version, release) = (&inventory.cluster.kubernetes, Release::of(&inventory.cluster.kubernetes));
@@ -27,15 +27,21 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
         errors.push(Error::input(format!("network.policy needs a current Kubernetes, not {version}")));
     }
     errors.extend(network::of(inventory.network.engine).check(inventory, &release).err());
+    errors.extend(protected_flags().into_iter().filter_map(|(name, flag)| changed_in_template(library, name, flag)));
     Error::all(errors)
+}
+
+/// The flags and settings that kpush itself depends on, each with its component.
+fn protected_flags() -> Vec<&'static (&'static str, &'static str)> {
+    let protected = [etcd::PROTECTED, apiserver::PROTECTED, kubelet::PROTECTED]
+        .into_iter()
+        .chain(runtime::all().map(|it| it.protected_flags()));
+    protected.flatten().collect()
 }
 
 /// Refuses flags and settings that kpush itself depends on.
 pub fn check_protected_flags(inventory: &Inventory) -> Result<()> {
-    let protected = [etcd::PROTECTED, apiserver::PROTECTED, kubelet::PROTECTED]
-        .into_iter()
-        .chain(runtime::all().map(|it| it.protected_flags()));
-    let protected = Vec::from_iter(protected.flatten());
+    let protected = protected_flags();
     let mut taken = BTreeSet::new();
     for (name, component) in inventory.hosts.iter().flat_map(|host| &host.components) {
         let keys = component.flags.keys().chain(component.config.keys());
@@ -45,4 +51,18 @@ pub fn check_protected_flags(inventory: &Inventory) -> Result<()> {
         Error::input(format!("[components.{name}] sets `{key}`, which kpush depends on to run the cluster"))
             .help("remove it")
     }))
+}
+
+/// An error if the user's copy of a component's flags differs from the built-in one in this flag.
+fn changed_in_template(library: &Library, component: &str, flag: &str) -> Option<Error> {
+    let name = format!("{component}.flags.j2");
+    let (_, built_in) = builtin::templates().find(|(known, _)| *known == name)?;
+    let sets_it = |line: &&str| {
+        line.strip_prefix('-').and_then(|rest| rest.trim_start_matches('-').split('=').next()) == Some(flag)
+    };
+    let lines = |text: &'_ str| Vec::from_iter(text.lines().map(str::trim).filter(sets_it).map(str::to_owned));
+    (lines(library.templates.get(&name)?) != lines(built_in)).then(|| {
+        Error::input(format!("templates/{name} changes `{flag}`, which kpush depends on to run the cluster"))
+            .help("leave that flag as the built-in template has it")
+    })
 }

@@ -25,7 +25,7 @@ use crate::probe::health::{Health, HealthRequest};
 use crate::probe::objects::{self, ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
-use crate::probe::{HostState, Lease, READ_SH, Request};
+use crate::probe::{HostState, Lease, READ_SH, Request, TORN_READ};
 use crate::ssh::{Dialer, Output, Prompter, Session, Target};
 
 pub struct Remote {
@@ -131,9 +131,18 @@ impl HostReader for Remote {
         // The name's addresses are only a hint for the node address, so the lookup may fail, as behind a bastion.
         let lookup = tokio::time::timeout(Duration::from_secs(3), tokio::net::lookup_host((dialled, 0)));
         let script = request.script();
-        let (output, addresses) = tokio::join!(self.read(host, &script), lookup);
-        let output = output?;
-        let mut state = request.parse(&output.stdout).map_err(|error| error.evidence(last_lines(&output.stderr)))?;
+        let read = async || {
+            let output = self.read(host, &script).await?;
+            request.parse(&output.stdout).map_err(|error| error.evidence(last_lines(&output.stderr)))
+        };
+        let (mut state, addresses) = tokio::join!(read(), lookup);
+        // The backup timer, or a kubelet that renews its certificate, may write at any time.
+        for _ in 0..3 {
+            if state.as_ref().is_err_and(|error| error.message == TORN_READ) {
+                state = read().await;
+            }
+        }
+        let mut state = state?;
         state.facts.dialled = dialled.to_owned();
         let addresses = addresses.into_iter().flatten().flatten();
         state.facts.dialled_addresses = addresses

@@ -106,7 +106,10 @@ fn references(playbook: &Playbook, library: &Library, inventory: &Inventory) -> 
         errors.push(Error::unknown("template", name, library.templates.keys().map(String::as_str)));
     }
     for (path, units) in playbook.files.iter().filter_map(|file| Some((&file.path, file.units.as_ref()?))) {
-        if library.playbooks.iter().all(|owner| !units.iter().all(|unit| owner.runs(unit))) {
+        let known = || library.playbooks.iter().flat_map(|owner| &owner.units).map(|unit| unit.name.as_str());
+        if let Some(unit) = units.iter().find(|unit| known().all(|name| name != *unit)) {
+            errors.push(Error::unknown("unit", unit, known()).at(path));
+        } else if library.playbooks.iter().all(|owner| !units.iter().all(|unit| owner.runs(unit))) {
             let error = Error::input(format!("{path}: no one playbook has all of {}", units.join(", ")));
             errors.push(error.help("name units of this playbook, or of one other, each as in \"app.service\""));
         }

@@ -2,7 +2,7 @@
 //! A `Library` has been checked against its inventory and is in running order.
 
 mod addons;
-mod builtin;
+pub mod builtin;
 mod check;
 mod model;
 mod order;

@@ -18,6 +18,9 @@ use crate::names::{Digest, command_line, quote};
 use crate::playbook::Playbook;
 use crate::text::Text;
 
+/// The error of a probe during which one of the files that it reads was written.
+pub const TORN_READ: &str = "a file changed while it was being read";
+
 /// What one probe should read from a host.
 #[derive(Clone, Debug, Default)]
 pub struct Request {
@@ -241,7 +244,7 @@ impl Request {
 }
 
 fn files(sections: &Sections<'_>) -> Result<BTreeMap<String, FileState>> {
-    let torn = || Error::failed("a file changed while it was being read").help("run the command again");
+    let torn = || Error::failed(TORN_READ).help("run the command again");
     let mut rest = sections.contents.ok_or_else(|| Error::failed("the probe's answer was cut short"))?;
     let mut files = BTreeMap::new();
     for line in sections.lines("files") {

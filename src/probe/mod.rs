@@ -27,7 +27,7 @@ pub use blocks::markers;
 pub use facts::{Facts, PackageManager, Resolver, Route, TWO_GIGABYTES};
 #[cfg(test)]
 pub use host::FileState;
-pub use host::{HostState, Lease, Request};
+pub use host::{HostState, Lease, Request, TORN_READ};
 
 /// Shell functions that every script may call.
 pub const READ_SH: &str = include_str!("read.sh");

@@ -219,6 +219,16 @@ impl Project {
     pub fn notes(&self) -> Vec<String> {
         let mut notes: Vec<String> =
             self.library.replacements.iter().map(|path| format!("{path} replaces the built-in one")).collect();
+        let templates = &self.library.templates;
+        let is_unused = |name: &&String| {
+            name.ends_with(".flags.j2")
+                && templates
+                    .values()
+                    .all(|text| !text.contains(&format!("\"{name}")) && !text.contains(&format!("'{name}")))
+                && self.library.playbooks.iter().flat_map(Playbook::templates).all(|used| used != *name)
+        };
+        let unused = templates.keys().filter(is_unused);
+        notes.extend(unused.map(|name| format!("templates/{name} is not used; name it as its component is named")));
         notes.extend(self.warnings.iter().cloned());
         let version = &self.inventory.cluster.kubernetes;
         if Release::of(version).generation == Generation::Legacy {

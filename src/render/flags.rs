@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 pub fn command_line(defaults: &str, users: &BTreeMap<String, String>) -> Vec<String> {
     let overridden =
         |flag: &str| users.contains_key(flag.trim_start_matches('-').split('=').next().unwrap_or_default());
-    let kept = defaults.lines().map(str::trim).filter(|flag| !flag.is_empty() && !overridden(flag));
+    let kept =
+        defaults.lines().map(str::trim).filter(|flag| !flag.is_empty() && !flag.starts_with('#') && !overridden(flag));
     kept.map(str::to_owned).chain(users.iter().map(|(name, value)| format!("--{name}={value}"))).collect()
 }
 

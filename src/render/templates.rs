@@ -131,7 +131,17 @@ type UsersFlags = Option<Serde<BTreeMap<String, String>>>;
 fn command_line(defaults: String, users: UsersFlags) -> Result<Vec<String>, minijinja::Error> {
     let users = users.map(|users| users.0).unwrap_or_default();
     users.values().try_for_each(|value| argument(value).map(drop))?;
-    Ok(flags::command_line(&defaults, &users))
+    let words = flags::command_line(&defaults, &users);
+    match words
+        .iter()
+        .filter_map(|word| word.split('=').next()?.split_once(' '))
+        .find(|(name, _)| name.starts_with('-'))
+    {
+        Some((name, _)) => {
+            Err(minijinja::Error::new(ErrorKind::InvalidOperation, format!("write {name} as --name=value")))
+        }
+        None => Ok(words),
+    }
 }
 
 /// A buffer that refuses to grow past `TEXT_LIMIT`. A list that holds another twice, many levels down, is small as a

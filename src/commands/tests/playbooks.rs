@@ -132,8 +132,31 @@ async fn a_file_can_be_an_input_of_another_playbooks_unit() {
         "{restarts:?}"
     );
 
-    fixture.write("playbooks/audit.toml", playbook("two").replace("kube-apiserver", "other"));
-    assert!(fixture.refusal(&up()).await.contains("no one playbook has all of other.service"));
+    fixture.write("playbooks/audit.toml", playbook("two").replace("kube-apiserver", "kube-apisever"));
+    assert!(fixture.refusal(&up()).await.contains("kube-apiserver.service"));
+    fixture.write("playbooks/audit.toml", playbook("three"));
+    assert!(fixture.refusal(&up_within("", "audit")).await.ends_with("add kube-apiserver to --only"));
+    assert!(!fixture.plan(&up_within("", "audit,kube-apiserver")).await.is_empty());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_template_of_flags_takes_comments_and_keeps_what_kpush_depends_on() {
+    let mut fixture = Fixture::new(1, 0).installed().await;
+    let built_in = include_str!("../../../templates/etcd.flags.j2");
+    fixture.write("templates/etcd.flags.j2", format!("# Our own.\n{built_in}"));
+    fixture.assert_converged().await;
+    for (text, said) in [
+        (built_in.replace("/var/lib/etcd", "/srv/etcd"), "changes `data-dir`"),
+        (format!("{built_in}--force-new-cluster\n"), "changes `force-new-cluster`"),
+        (format!("{built_in}--log-level warn\n"), "--name=value"),
+    ] {
+        fixture.write("templates/etcd.flags.j2", text);
+        let refusal = fixture.refusal(&up()).await;
+        assert!(refusal.contains(said), "{refusal}");
+    }
+    fixture.write("templates/etcd.flags.j2", built_in);
+    fixture.write("templates/apiserver.flags.j2", "--v=2");
+    assert!(fixture.plan(&up()).await.notes.iter().any(|note| note.contains("apiserver.flags.j2 is not used")));
 }
 
 #[tokio::test(start_paused = true)]

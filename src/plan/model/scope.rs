@@ -30,7 +30,28 @@ impl Scope {
     pub fn check_only(&self, library: &Library) -> Result<()> {
         let known = || library.names().chain(Phase::NAMES);
         let strays = self.only.iter().filter(|word| known().all(|name| name != *word));
-        Error::all(strays.map(|word| Error::unknown("playbook or phase", word, known()).at("--only")))
+        let unknown = strays.map(|word| Error::unknown("playbook or phase", word, known()).at("--only"));
+        Error::all(unknown.chain(self.inputs_left_out(library)))
+    }
+
+    /// An input of another playbook's unit is written with that playbook. Without it, the run would say that there is
+    /// nothing to change.
+    fn inputs_left_out(&self, library: &Library) -> Vec<Error> {
+        let mut errors = Vec::new();
+        for playbook in library.playbooks.iter().filter(|playbook| self.has_playbook(playbook)) {
+            for file in &playbook.files {
+                let Some(unit) = file.units.iter().flatten().next() else { continue };
+                let owners = Vec::from_iter(library.playbooks.iter().filter(|owner| owner.runs(unit)));
+                if let Some(owner) = owners.first().filter(|_| !owners.iter().any(|owner| self.has_playbook(owner))) {
+                    let error = Error::input(format!(
+                        "{} is written with the playbook {}, whose unit reads it",
+                        file.path, owner.name
+                    ));
+                    errors.push(error.at(&playbook.name).help(format!("add {} to --only", owner.name)));
+                }
+            }
+        }
+        errors
     }
 
     /// Refuses a `--limit` value that selects no host. `hosts` has the inventory's hosts, with their names where known.

@@ -189,7 +189,8 @@ async fn a_reconnection_verifies_the_key_again() {
     let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
     new_key(&host.path("new"), &[]);
     host.configure(&format!("HostKey {}", text(&host.path("new"))));
-    assert!(session.run("kill $$", b"", LONG).await.is_ok());
+    // The shell's end and its last answer race each other, and either way the next request needs a new connection.
+    session.run("kill $$", b"", LONG).await.ok();
     fails(session.run("true", b"", LONG).await, Kind::Failed, &["has changed"]);
 }
 

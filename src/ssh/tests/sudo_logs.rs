@@ -131,7 +131,7 @@ async fn logging_that_is_switched_on_meanwhile_is_refused_at_the_next_connection
     let host = host_with(&operator, "");
     let session = connect(&dialer(&operator), host.target("free")).await.unwrap();
     add_to_sudoers(&host, "Defaults log_input");
-    assert!(session.run("kill $$", b"", LONG).await.is_ok());
+    session.run("kill $$", b"", LONG).await.ok();
     fails(session.run("cat", SECRET.as_bytes(), LONG).await, Kind::Failed, &["sudo logs"]);
     assert!(!all_text(&host.path("io")).contains(SECRET));
 }

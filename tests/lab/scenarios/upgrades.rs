@@ -21,7 +21,8 @@ pub fn prepare(site: &Site) {
     inventory.set("artifacts.kubernetes", &format!("{{ path = {:?} }}", program("kubernetes", "1.33.4")));
     inventory.set("artifacts.etcd", &format!(r#"{{ version = "3.4.16", path = {:?} }}"#, program("etcd", "3.4.16")));
     // A busy machine must not cause an election between naming the leader and restarting it.
-    inventory.set("components.etcd.flags", "{ heartbeat-interval = 250, election-timeout = 5000 }");
+    inventory.set("components.etcd.flags.heartbeat-interval", "250");
+    inventory.set("components.etcd.flags.election-timeout", "5000");
     runtimes::containerd(site).list(site);
     inventory.hasten_rollouts();
 }

@@ -6,6 +6,7 @@
 //! `KPUSH_MODEL_SCRIPT=FILE` runs one script and shows all that happens. Put it in cases/ once its fault is mended.
 
 mod advice;
+mod draw;
 mod faults;
 mod folder;
 mod promises;

@@ -1,10 +1,6 @@
-//! What one try of the model test does, as data, and how a seed draws it. A script is printed and read as one line of
-//! JSON for its start and one for each step.
+//! What one try of the model test does, as data. A script is printed and read as one line of JSON for its start and
+//! one for each step.
 
-use proptest::collection::vec;
-use proptest::option::weighted;
-use proptest::prelude::*;
-use proptest::sample::select;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug)]
@@ -190,6 +186,17 @@ impl Host {
     }
 }
 
+impl Release {
+    pub const ALL: [Self; 6] = [
+        Self::Containerd,
+        Self::BadContainerd,
+        Self::Etcd,
+        Self::BadEtcd,
+        Self::KubernetesPatch,
+        Self::KubernetesMinor,
+    ];
+}
+
 impl Service {
     pub fn name(self) -> &'static str {
         match self {
@@ -239,101 +246,4 @@ impl Script {
         let start = serde_json::from_str(lines.next().unwrap()).unwrap();
         Self { start, steps: lines.map(|line| serde_json::from_str(line).unwrap()).collect() }
     }
-}
-
-/// Mostly the hosts that the clusters begin with.
-fn host() -> impl Strategy<Value = Host> + Clone {
-    prop_oneof![6 => select(&Host::ALL[..5]), 1 => select(&Host::ALL[..])]
-}
-
-fn master() -> impl Strategy<Value = Host> {
-    select(&Host::ALL[..3])
-}
-
-fn service() -> impl Strategy<Value = Service> {
-    select(&[Service::Etcd, Service::ApiServer, Service::Kubelet][..])
-}
-
-fn quality() -> impl Strategy<Value = Quality> {
-    prop_oneof![4 => (1..4u8).prop_map(Quality::Good), 1 => Just(Quality::Crashes), 1 => Just(Quality::Hangs)]
-}
-
-fn edit() -> impl Strategy<Value = Edit> {
-    prop_oneof![
-        8 => (service(), quality()).prop_map(|(service, quality)| Edit::Flag(service, quality)),
-        2 => service().prop_map(Edit::SharedRollout),
-        1 => (service(), quality()).prop_map(|(service, quality)| Edit::Input(service, quality)),
-        1 => quality().prop_map(Edit::Daemon),
-        1 => Just(Edit::Command),
-        1 => Just(Edit::DeletePlaybooks),
-        1 => (1..4u8).prop_map(Edit::Addon),
-        1 => select(&[Edit::HalfAddon, Edit::DeleteAddon][..]),
-        1 => (1..3u8).prop_map(Edit::Budget),
-        1 => host().prop_map(Edit::Unlist),
-    ]
-}
-
-fn fault() -> impl Strategy<Value = Fault> {
-    prop_oneof![
-        4 => (host(), select(&[2, 20, 200][..])).prop_map(|(host, seconds)| Fault::Refuse(host, seconds)),
-        3 => host().prop_map(Fault::Off),
-        2 => host().prop_map(Fault::PowerCut),
-        3 => (host(), service()).prop_map(|(host, service)| Fault::Stop(host, service)),
-        2 => master().prop_map(Fault::Blind),
-        2 => master().prop_map(Fault::Isolate),
-        1 => Just(Fault::Calm),
-    ]
-}
-
-/// People's mistakes take longer than a run does, so they come only between runs.
-fn mistake() -> impl Strategy<Value = Fault> {
-    prop_oneof![
-        1 => host().prop_map(Fault::Image),
-        3 => prop_oneof![Just(Host::M1), host()].prop_map(Fault::OldDisk),
-        2 => host().prop_map(Fault::Reinstall),
-        1 => (host(), host()).prop_map(|(one, other)| Fault::SwapAddresses(one, other)),
-        1 => host().prop_map(Fault::Stranger),
-    ]
-}
-
-fn act() -> impl Strategy<Value = Act> {
-    use Release::*;
-    prop_oneof![
-        8 => Just(Act::Up),
-        3 => host().prop_map(Act::Limit),
-        1 => Just(Act::Watch),
-        4 => select(&Host::ALL[..]).prop_map(Act::Add),
-        2 => host().prop_map(Act::Remove),
-        2 => host().prop_map(Act::RemoveDead),
-        3 => select(&[Containerd, BadContainerd, Etcd, BadEtcd, KubernetesPatch, KubernetesMinor][..]).prop_map(Act::Upgrade),
-        4 => select(&[Act::Rollback, Act::Reboot, Act::Renew, Act::Defrag, Act::Backup, Act::Restore, Act::Unlock][..]),
-    ]
-}
-
-fn run() -> impl Strategy<Value = Run> {
-    let moment = || prop_oneof![2 => Just(0u8), 5 => 0..24u8, 2 => any::<u8>()];
-    let rival =
-        (prop_oneof![0..4u8, 60..100u8], act().prop_filter("one restore at a time", |act| *act != Act::Restore));
-    let troubles =
-        (vec((moment(), fault()), 0..3), weighted(0.2, moment()), weighted(0.1, 0..60u8), weighted(0.15, rival));
-    (act(), weighted(0.6, edit()), proptest::bool::weighted(0.1), troubles)
-        .prop_map(|(act, edit, stale, (faults, kill, nap, rival))| Run { act, edit, stale, faults, kill, nap, rival })
-}
-
-pub fn scripts() -> impl Strategy<Value = Script> {
-    let start = prop_oneof![
-        3 => Just(Start::OneMaster),
-        4 => Just(Start::ThreeMasters),
-        4 => Just(Start::Grown),
-        1 => Just(Start::Bare),
-    ];
-    let step = prop_oneof![
-        9 => run().prop_map(Step::Run),
-        1 => edit().prop_map(Step::Edit),
-        4 => fault().prop_map(Step::Fault),
-        3 => mistake().prop_map(Step::Fault),
-        2 => Just(Step::Advice),
-        1 => Just(Step::Pull),
-    ];
-    (start, vec(step, 1..9)).prop_map(|(start, steps)| Script { start, steps })
 }

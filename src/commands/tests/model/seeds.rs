@@ -3,13 +3,11 @@
 use std::collections::BTreeMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use proptest::strategy::{Strategy as _, ValueTree as _};
-use proptest::test_runner::{Config, RngAlgorithm, TestRng, TestRunner};
 use tokio::runtime::{Builder, Runtime};
 
-use super::Trial;
-use super::script::{Script, Start, scripts};
+use super::script::{Script, Start};
 use super::starts::{self, Cluster};
+use super::{Trial, draw};
 
 const SEEDS_IN_CI: &str = "0..60";
 
@@ -66,11 +64,6 @@ impl Bench {
     }
 }
 
-fn draw(seed: u64) -> Script {
-    let random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
-    scripts().new_tree(&mut TestRunner::new_with_rng(Config::default(), random)).unwrap().current()
-}
-
 #[test]
 fn every_promise_holds_for_every_seed() {
     let seeds = std::env::var("KPUSH_MODEL_SEEDS").unwrap_or_else(|_| SEEDS_IN_CI.to_owned());
@@ -78,7 +71,7 @@ fn every_promise_holds_for_every_seed() {
     let (mut bench, mut failed) = (Bench::new(), BTreeMap::<String, Vec<u64>>::new());
     let (mut changes, mut undos) = (0, 0);
     for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let script = draw(seed);
+        let script = draw::script(seed);
         let failure = match bench.play(&script) {
             Ok(transcript) => {
                 changes += transcript.matches("service\ndone\n").count();

@@ -49,10 +49,7 @@ pub async fn install(start: Start) -> Cluster {
     if start == Start::ThreeMasters {
         fixture.append("[pools.web]\nhosts = []");
     }
-    use Release::*;
-    for (artifact, version, marker) in
-        [Containerd, BadContainerd, Etcd, BadEtcd, KubernetesPatch, KubernetesMinor].map(Release::details)
-    {
+    for (artifact, version, marker) in Release::ALL.map(Release::details) {
         fixture.publish(artifact, version, marker);
     }
     for host in Host::ALL {
