@@ -8,7 +8,7 @@ use super::{File, Machine, World};
 use crate::components::versions::core_of;
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
-use crate::plan::{ApiAction, DataAction, HostAction, Verb, node_patch};
+use crate::plan::{ApiAction, DataAction, HostAction, Remains, Verb, node_patch};
 use crate::probe::cluster::{Cordon, Node};
 use crate::probe::health::Check;
 use crate::probe::{PackageManager, Route, STAMPS_FOLDER, to_stored};
@@ -25,6 +25,7 @@ impl World {
     pub(super) fn change(&mut self, address: &str, action: &HostAction) -> Result<()> {
         let now = self.now;
         let machine = self.at(address);
+        machine.has_state_folder = !matches!(action, HostAction::Wipe(Remains::State));
         match action {
             HostAction::Packages { manager, names } => {
                 require(machine.facts.package_manager == Some(*manager), "command not found")?;

@@ -62,6 +62,8 @@ pub struct Machine {
     pub lease: Option<Lease>,
     /// The id of the lease that was last taken or renewed, and when that one expires.
     pub(super) lease_expires: Option<(String, Instant)>,
+    /// Whether kpush has written here. It then has a folder in which the last lease outlasts a reboot.
+    pub(super) has_state_folder: bool,
     pub replica: Replica,
     /// When `sshd_down` ends by itself.
     pub sshd_back_at: Option<Instant>,
@@ -109,6 +111,7 @@ impl Machine {
             swap_on: false,
             lease: None,
             lease_expires: None,
+            has_state_folder: false,
             replica: Replica::default(),
             sshd_back_at: None,
             has_served: false,
@@ -135,9 +138,7 @@ impl Machine {
 
     pub fn shut_down(&mut self, now: Instant) {
         (self.on, self.back_at) = (false, Some(now + BOOT));
-        // A host that has kpush's folder remembers the last lease there.
-        let remembers = self.files.keys().any(|path| path.starts_with("/var/lib/kpush/"));
-        self.lease = self.lease.take().filter(|_| remembers).map(|lease| Lease { live: false, ..lease });
+        self.lease = self.lease.take().filter(|_| self.has_state_folder).map(|lease| Lease { live: false, ..lease });
         self.end_units();
         self.files.retain(|path, _| !path.starts_with("/run/"));
     }

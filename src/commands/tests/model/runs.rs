@@ -150,7 +150,7 @@ impl<'a> Operator<'a> {
         let mut report = self.report.borrow_mut();
         report.faults.push(self.shelf.borrow().last_fault);
         report.actions.push((Instant::now(), done));
-        if report.actions.len() % 8 == 0 {
+        if report.actions.len().is_multiple_of(8) {
             world.client_writes();
         }
         self.strike(world, report.actions.len());
