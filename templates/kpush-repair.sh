@@ -3,8 +3,10 @@
 
 /lib/systemd/systemd-sysctl /etc/sysctl.d/zz-kpush-host.conf
 
-# Forwarding can also be turned off for one interface, as networkd does when it configures a link again.
-for link in cni0 $(ip -o -4 address show to "$1" | cut -d' ' -f2); do
+# Forwarding can also be turned off for one interface, as networkd does when it configures a link again. Packets for
+# pods arrive on the node's interface, and answers from outside the cluster on that of the default route.
+outward=$(ip -4 route show default | grep -o ' dev [^ ]*' | cut -d' ' -f3)
+for link in cni0 $(ip -o -4 address show to "$1" | cut -d' ' -f2) $outward; do
   setting=/proc/sys/net/ipv4/conf/$link/forwarding
   if grep -qsx 0 "$setting"; then echo 1 >"$setting"; fi
 done
