@@ -305,8 +305,11 @@ fn playbooks(record: &mut Record, library: &Library, overrides: &Overrides) -> R
     record.playbooks.retain(|name| !overrides.dropped_playbooks.contains(name));
     let users = library.playbooks.iter().filter(|playbook| playbook.origin == Origin::User);
     record.playbooks.extend(users.map(|playbook| playbook.name.clone()));
-    // A removal leaves such a playbook as it is. It must go on, since `up` cannot drop one while a removal is unfinished.
-    let missing = record.playbooks.iter().filter(|name| library.get(name).is_none() && overrides.leaving.is_empty());
+    // A removal or a restore leaves such a playbook as it is. It must go on, since `up` cannot drop one until it has ended.
+    if !overrides.leaving.is_empty() || record.restoring.is_some() {
+        return Ok(());
+    }
+    let missing = record.playbooks.iter().filter(|name| library.get(name).is_none());
     Error::all(missing.map(|name| {
         Error::failed(format!("the cluster has the playbook {name}, which is not in playbooks/")).help(format!(
             "if this checkout is stale, update it; to remove what the playbook installed, run `kpush up --drop-playbook {name}`"

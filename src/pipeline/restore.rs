@@ -14,6 +14,7 @@ use crate::plan::{Flag, Intent, RestoreSource};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
 use crate::state::history::{self, Side};
+use crate::state::record::FIRST_EPOCH;
 use crate::state::stored::{StoredState, record_on};
 
 /// The least by which a restore raises etcd's revision; `BUMP_A_SECOND` is added for each second of the backup's age.
@@ -35,7 +36,10 @@ pub fn enter_epoch(
             Some(record) => probed.stored.record = Some(record),
             None => restore = Some(begin(inventory, probed, options, backup, now)?),
         },
-        None => follow_one_history(inventory, probed, options)?,
+        None => {
+            follow_one_history(inventory, probed, options)?;
+            check_silent_masters(inventory, probed)?;
+        }
     }
     let checks = [Check::Etcd, Check::api_server(&Release::of(&inventory.cluster.kubernetes))];
     for id in inventory.hosts.iter().filter(|host| host.role == Role::Master).map(Host::id) {
@@ -67,6 +71,21 @@ fn follow_one_history(inventory: &Inventory, probed: &mut ProbeResults, options:
     }
     probed.stored = stored;
     Ok(())
+}
+
+/// Refuses to go by restored masters while a listed master that they do not know is silent. They may be a rehearsal, and
+/// the silent one production. Any host that joined them would then stop it when it came back.
+fn check_silent_masters(inventory: &Inventory, probed: &ProbeResults) -> Result<()> {
+    let Some(record) = probed.stored.record.as_ref().filter(|record| record.epoch > FIRST_EPOCH) else { return Ok(()) };
+    let mut silent = probed.unrecorded_masters(inventory);
+    silent.retain(|label| record.removed.iter().all(|name| name.as_str() != label));
+    if silent.is_empty() {
+        return Ok(());
+    }
+    let (silent, restored) = (silent.join(", "), Vec::from_iter(record.masters().map(|(name, _)| name.as_str())));
+    let error = Error::failed(format!("{silent} did not answer, and may hold another history than the other masters"))
+        .evidence(format!("a restore has left the cluster with the masters {}", restored.join(", ")));
+    Err(probed.with_causes(error).help(format!("bring back {silent}, or take that out of the inventory")))
 }
 
 /// Each master of these sides, with the names of all the masters on its side.

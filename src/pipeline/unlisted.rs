@@ -150,7 +150,7 @@ pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probe
     let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
     let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
     let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
-    let (known, silent) = (&*probed, probed.unrecorded_masters(inventory));
+    let known = &*probed;
 
     let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && probed.stored.supersedes(state));
     let asked = behind.map(async |(id, host, state)| {
@@ -161,10 +161,6 @@ pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probe
             Ok(serving) if !serving.is_empty() => {
                 Error::failed(format!("it is from before a restore, and still follows {}", serving.join(", ")))
                     .help("if the listed masters are a rehearsal, take this host out of their inventory; if not, switch off the old ones")
-            }
-            Ok(_) if !silent.is_empty() => {
-                Error::failed(format!("it is from before a restore, and {} may hold its history", silent.join(", ")))
-                    .help("bring back the masters that did not answer, or take them out of the inventory")
             }
             Ok(_) => return None,
         };

@@ -86,10 +86,15 @@ pub fn parameters(
     Ok(parameters)
 }
 
+/// A key for a certificate. The unit tests check so many signatures that they take a faster curve.
+pub fn new_key() -> Result<KeyPair> {
+    Ok(KeyPair::generate_for(if cfg!(test) { &rcgen::PKCS_ECDSA_P256_SHA256 } else { &rcgen::PKCS_ECDSA_P384_SHA384 })?)
+}
+
 fn authority(name: &str, now: OffsetDateTime) -> Result<Pair> {
     let mut parameters = parameters(Vec::new(), name, now, AUTHORITY_LIFE)?;
     parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     Ok(Pair { certificate: parameters.self_signed(&key)?.pem(), key: key.serialize_pem() })
 }

@@ -9,7 +9,7 @@ use x509_parser::extensions::GeneralName;
 use x509_parser::pem::parse_x509_pem;
 
 use super::expiry::Certificate;
-use super::keys::{Pair, parameters};
+use super::keys::{Pair, new_key, parameters};
 use crate::error::{Error, Result};
 
 pub const YEAR: Duration = Duration::days(365);
@@ -62,7 +62,7 @@ impl Leaf<'_> {
     ) -> Result<(Pair, Option<&'static str>)> {
         let key = match key.map(KeyPair::from_pem) {
             Some(Ok(key)) => key,
-            _ => KeyPair::generate()?,
+            _ => new_key()?,
         };
         let authority = Certificate::read(self.authority.certificate.as_bytes());
         let limit =
@@ -81,7 +81,7 @@ impl Leaf<'_> {
 
     /// Issues a new key and certificate for use outside the hosts, as in a person's kubeconfig.
     pub fn issue(&self, now: OffsetDateTime, life: Duration) -> Result<Pair> {
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         Ok(Pair { certificate: self.sign(&key, now, life)?, key: key.serialize_pem() })
     }
 

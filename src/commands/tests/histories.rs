@@ -79,17 +79,15 @@ async fn a_rehearsal_takes_no_worker_while_productions_only_master_is_silent_or_
     let mut fixture = after_a_rehearsal(1, 1).await;
     let (production, worker) = (fixture.inventory(), fixture.world.host("w1").files.clone());
     fixture.world.host("m1").on = false;
-    assert!(
-        fixture.refusal(&Command::Add(vec![SPARE.into()])).await.contains("none of the cluster's masters answered")
-    );
+    let doubt = "m1 did not answer, and may hold another history";
+    assert!(fixture.refusal(&Command::Add(vec![SPARE.into()])).await.contains(doubt));
 
     fixture.replace("\"m1=", &format!("\"{SPARE}\", \"m1="));
-    let mut left_out = fixture.prepare(&up()).await.unwrap();
-    assert!(left_out.1.silent[1].message.ends_with("it is from before a restore, and m1 may hold its history"));
+    assert!(fixture.refusal(&up()).await.contains(doubt));
 
     fixture.world.host("m1").on = true;
     fixture.write("kpush.toml", production.replace("m1=198.51.100.11", SPARE));
-    left_out = fixture.prepare(&up()).await.unwrap();
+    let left_out = fixture.prepare(&up()).await.unwrap();
     assert!(left_out.1.silent[0].message.ends_with("it is from before a restore, and still follows m1"));
     assert!(left_out.1.plan.turns.iter().all(|turn| turn.host.as_ref().is_none_or(|host| host.as_str() != "w1")));
     assert_eq!(fixture.world.host("w1").files, worker);

@@ -234,7 +234,10 @@ impl World {
         match check {
             Check::Etcd => self.is_in_quorum(machine) || self.serves_alone(machine),
             Check::ApiServer { .. } => self.serves_api(machine),
-            Check::Balancer => answers("kpush-haproxy.service") && (self.has_api() || self.serves_api(machine)),
+            Check::Balancer => {
+                let has_fork = || self.machines.values().any(|other| self.is_fork(other) && self.serves_api(other));
+                answers("kpush-haproxy.service") && (self.has_api() || has_fork())
+            }
             Check::KubeProxy => answers("kube-proxy.service"),
             Check::Docker => answers("docker.service"),
             Check::NeedsNoReboot => !machine.files.contains_key("/run/reboot-required"),

@@ -405,13 +405,18 @@ pub fn masters_guard(
         .iter()
         .filter(|target| target.state.health.passes(&check) || mending.contains(&target.member.name))
         .count();
+    let others: Vec<HostName> = others.iter().map(|target| target.member.name.clone()).collect();
     if able < need {
-        return Err(Error::failed(format!(
-            "{name}: restarting {what} needs {need} other healthy masters, and there are {able}"
-        ))
-        .help("bring the other masters back first; `kpush status` shows what is wrong with them"));
+        let help = match Vec::from_iter(others.iter().map(HostName::as_str)).join(",") {
+            // etcd is rolled before API servers are started, so a whole `up` cannot start the others' first.
+            names if duty == Duty::ApiServer && !names.is_empty() => {
+                format!("start another master's API server first, with `kpush up --limit {names}`")
+            }
+            _ => "bring the other masters back first; `kpush status` shows what is wrong with them".to_owned(),
+        };
+        let problem = format!("{name}: restarting {what} needs {need} other healthy masters, and there are {able}");
+        return Err(Error::failed(problem).help(help));
     }
-    let others = others.iter().map(|target| target.member.name.clone()).collect();
     Ok(Some((Guard::Masters { others, check, need }, format!("{need} of them must be healthy"))))
 }
 

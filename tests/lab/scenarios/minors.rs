@@ -22,6 +22,8 @@ pub fn start_with_the_oldest(site: &Site) {
     let containerd = program("containerd", "trixie");
     let version = version_of(&containerd.join("containerd"));
     site.inventory.set("artifacts.containerd", &format!("{{ version = {version:?}, path = {containerd:?} }}"));
+    // With the systemd driver, the lab's cgroup v1 can cost a pod its sandbox when containerd restarts: see docs/runtimes.md.
+    site.inventory.set("components.kubelet.config.cgroupDriver", "\"cgroupfs\"");
     site.inventory.hasten_rollouts();
 }
 

@@ -85,6 +85,7 @@ pub fn remedies(said: &str, flags: &Flags) -> Vec<Remedy> {
                 (has("run the command again") || has("--lock-timeout") || has("run this again"))
                     .then_some(Remedy::Again),
                 has("`kpush up`").then_some(Remedy::Give(Act::Up)),
+                has("`kpush up --only etcd,control-plane`").then_some(Remedy::Give(Act::ControlPlane)),
                 has("`kpush reboot`").then_some(Remedy::Give(Act::Reboot)),
                 clusters_version(error).filter(|_| has("update it")),
                 has("kpush restore").then_some(Remedy::Give(Act::Restore)),
@@ -97,6 +98,9 @@ pub fn remedies(said: &str, flags: &Flags) -> Vec<Remedy> {
             .into_iter()
             .flatten(),
         );
+        for names in after(help, "--limit") {
+            remedies.extend(names.split(',').filter_map(Host::named).map(|host| Remedy::Give(Act::Limit(host))));
+        }
     }
     remedies
 }

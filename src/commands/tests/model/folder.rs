@@ -11,6 +11,7 @@ use walkdir::WalkDir;
 use super::script::{Edit, Host, Quality, Service};
 use crate::error::Result;
 use crate::host::simulated::{CRASHES, HANGS};
+use crate::inventory::{self, Inventory};
 use crate::project::Project;
 
 const SHOP: &str = "apiVersion: apps/v1\nkind: StatefulSet\nmetadata: { name: shop, namespace: default }\n";
@@ -51,6 +52,10 @@ impl Folder {
 
     pub fn project(&self) -> Result<Project> {
         Project::load(&self.path("kpush.toml"), Default::default())
+    }
+
+    pub fn inventory(&self) -> Result<Inventory> {
+        inventory::parse(&fs::read(self.path("kpush.toml")).unwrap(), "kpush.toml")
     }
 
     fn write(&self, name: impl AsRef<Path>, content: impl AsRef<[u8]>) {

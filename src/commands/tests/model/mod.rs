@@ -32,8 +32,8 @@ use tokio::time::sleep;
 use crate::backup::archive::Backup;
 use crate::commands::status;
 use crate::event::Events;
-use crate::host::simulated::{Simulated, World};
-use crate::inventory::Inventory;
+use crate::host::simulated::{Machine, Simulated, World};
+use crate::inventory::{Inventory, Role};
 use crate::plan::{Flag, Scope};
 use crate::probe::RECORD_PATH;
 use crate::state::record::Record;
@@ -110,6 +110,14 @@ impl Trial {
 
     /// Gives a command, and checks the promises that are about commands. Returns whether its plan was empty.
     async fn run(&mut self, run: &Run, flags: Flags) -> Result<bool, String> {
+        self.world.catch_up();
+        let (own, other) = if run.stale { (&self.colleagues, &self.folder) } else { (&self.folder, &self.colleagues) };
+        if run.act != Act::Restore && self.is_forgotten(own, |machine, _| machine.on && !machine.sshd_down) {
+            return Ok(false);
+        }
+        // The workers may have gone silent by the time that the rival probes them.
+        let rival = run.rival.filter(|_| !self.is_forgotten(other, |_, role| role == Role::Master));
+        let run = &Run { rival, ..run.clone() };
         let (objects, half_done) = (promises::objects_with_data(&self.world), promises::half_done(&self.world));
         let reports = self.give(run, &flags).await;
         self.note(&reports);
@@ -131,6 +139,10 @@ impl Trial {
             self.last = (run.act, flags, reports[0].error());
         }
         Ok(reports[0].was_empty)
+    }
+
+    fn is_forgotten(&self, folder: &Folder, counts: impl Fn(&Machine, Role) -> bool) -> bool {
+        folder.inventory().is_ok_and(|inventory| promises::is_forgotten(&self.world, &inventory, counts))
     }
 
     fn note(&mut self, reports: &[Report]) {
@@ -225,6 +237,11 @@ impl Trial {
         let mut headline = String::new();
         for _ in 0..PATIENCE {
             sleep(PAUSE * 5).await;
+            // No advice can help once mistakes have wiped every trace of the cluster, or its quorum with no backup taken.
+            let has_no_backup = self.last.2.as_deref() == Some("error: no backup") && !self.world.has_quorum();
+            if has_no_backup || self.is_forgotten(&self.folder, |_, _| true) {
+                return Ok(());
+            }
             if self.last.2.is_none() && self.run(&Run::default(), Flags::default()).await? {
                 self.last.2 = self.status().await?;
                 let Some(said) = &self.last.2 else { return Ok(()) };

@@ -7,9 +7,9 @@ use super::script::Act;
 use crate::host::simulated::{Breach, Machine, World};
 use crate::inventory::{Inventory, Role};
 use crate::plan::Flag;
-use crate::probe::STAMPS_FOLDER;
 use crate::probe::cluster::Cordon;
 use crate::probe::stamp::Stamp;
+use crate::probe::{KEYS_PATH, MEMBERSHIP_PATH, STAMPS_FOLDER};
 
 pub type Kept = Result<(), String>;
 
@@ -47,6 +47,20 @@ pub fn margins_held(report: &Report, departing: &BTreeSet<String>, is_restoring:
         }
     }
     Ok(())
+}
+
+/// The members of etcd that are not in its quorum.
+pub fn masters_down(world: &World) -> impl Iterator<Item = String> {
+    let down = world.machines.values().filter(|machine| world.is_member(machine) && !world.is_in_quorum(machine));
+    down.map(|machine| machine.facts.hostname.clone())
+}
+
+/// Whether the cluster is unknown to every host that the inventory lists and that `counts`. To kpush these are bare hosts,
+/// and it is right to found a new cluster on them. The simulator has room for only one, so the script cannot go on.
+pub fn is_forgotten(world: &World, inventory: &Inventory, counts: impl Fn(&Machine, Role) -> bool) -> bool {
+    let remembers = |machine: &Machine| [KEYS_PATH, MEMBERSHIP_PATH].iter().any(|it| machine.files.contains_key(*it));
+    let mut listed = inventory.hosts.iter().map(|host| (&world.machines[&host.address], host.role));
+    !world.etcd.members.is_empty() && !listed.any(|(machine, role)| counts(machine, role) && remembers(machine))
 }
 
 /// The add-on's objects that hold data.

@@ -52,7 +52,7 @@ pub struct Report {
     pub actions: Vec<(Instant, Done)>,
     /// For each action, when the last fault before it came.
     pub faults: Vec<Option<Instant>>,
-    /// The guards that passed, each with its host.
+    /// The guards that passed, each with its host. A host that is down needs none, so for it the plan counts as one.
     pub guards: Vec<(Instant, String)>,
 }
 
@@ -118,7 +118,8 @@ impl<'a> Operator<'a> {
             }
         };
         let mut report = self.report.borrow_mut();
-        (report.outcome, report.guards) = (outcome.transpose(), guards.lock().unwrap().clone());
+        report.outcome = outcome.transpose();
+        report.guards.append(&mut guards.lock().unwrap());
     }
 
     /// Returns None if the command was killed.
@@ -140,6 +141,7 @@ impl<'a> Operator<'a> {
             }
             world.barred.retain(|name| !self.report.borrow().flags.readmitted.contains(name));
             self.report.borrow_mut().found_all_well = promises::half_done(world).is_empty();
+            self.report.borrow_mut().guards.extend(promises::masters_down(world).map(|name| (Instant::now(), name)));
             self.strike(world, 0);
         });
         let kill = self.run.kill.map_or(usize::MAX, |actions| usize::from(actions) + 1);
@@ -172,6 +174,7 @@ impl<'a> Operator<'a> {
                 options.overrides.downgrade = flags.allow_downgrade.into();
             }),
             Act::Limit(host) => up_within(&host.name(), ""),
+            Act::ControlPlane => up_within("", "etcd,control-plane"),
             Act::Watch => {
                 with(Options { restarts: Restarts::Deferred, without_flag: WithoutFlag::LeftOut, ..Options::default() })
             }

@@ -77,6 +77,8 @@ pub enum Act {
     #[default]
     Up,
     Limit(Host),
+    /// `up --only etcd,control-plane`.
+    ControlPlane,
     /// One round of `kpush watch`.
     Watch,
     Add(Host),
