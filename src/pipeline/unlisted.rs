@@ -142,29 +142,29 @@ pub async fn check_move(inventory: &Inventory, fleet: &impl HostReader, probed: 
     })
 }
 
-/// Leaves out each worker that predates the listed masters' last restore and whose old masters may still be alive. The
-/// listed masters may be a restore rehearsal, and converging the worker would take it out of production.
+/// Leaves out each worker that follows living masters of another history than the listed ones. Those may be a restore
+/// rehearsal or on old disks, and converging the worker would take it out of production.
 pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probed: &mut ProbeResults) {
-    let hosts = &inventory.hosts;
-    let answered = || probed.states.of(hosts).map(|(host, value)| (host.id(), (host, value)));
-    let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
-    let masters = answered().filter(|(_, host, _)| host.role == Role::Master);
-    let listed: BTreeSet<&Ipv4Addr> = masters.flat_map(|(_, _, state)| &state.facts.addresses).collect();
-    let known = &*probed;
+    let Some(record) = &probed.stored.record else { return };
+    let answered = |role: Role| {
+        let hosts = probed.states.of(&inventory.hosts).filter(move |(host, _)| host.role == role);
+        hosts.filter_map(|(host, state)| Some((host, state.as_ref()?)))
+    };
+    let listed: BTreeSet<&Ipv4Addr> = answered(Role::Master).flat_map(|(_, state)| &state.facts.addresses).collect();
+    let known: BTreeSet<&str> = record.hosts.keys().chain(&record.removed).map(HostName::as_str).collect();
 
-    let behind = answered().filter(|(_, host, state)| host.role == Role::Worker && probed.stored.supersedes(state));
-    let asked = behind.map(async |(id, host, state)| {
-        let mut others = followed(state);
-        others.retain(|address, _| !listed.contains(address));
-        let doubt = match living(fleet, known, id, &others).await {
+    let asked = answered(Role::Worker).map(async |(host, state)| {
+        let (is_behind, mut others) = (probed.stored.supersedes(state), followed(state));
+        others.retain(|address, name| !listed.contains(address) && (is_behind || !known.contains(name.as_str())));
+        let doubt = match living(fleet, probed, host.id(), &others).await.map(|names| names.join(", ")) {
             Err(error) => error,
-            Ok(serving) if !serving.is_empty() => {
-                Error::failed(format!("it is from before a restore, and still follows {}", serving.join(", ")))
-                    .help("if the listed masters are a rehearsal, take this host out of their inventory; if not, switch off the old ones")
-            }
-            Ok(_) => return None,
+            Ok(names) if names.is_empty() => return None,
+            Ok(names) if is_behind => Error::failed(format!("it is from before a restore, and still follows {names}"))
+                .help("if the listed masters are a rehearsal, take this host out of their inventory; if not, switch off the old ones"),
+            Ok(names) => Error::failed(format!("it follows {names}, which the listed masters do not know"))
+                .help(format!("they may be on old disks: list {names} under [masters] to compare the two histories")),
         };
-        Some((id, doubt.at(host.label())))
+        Some((host.id(), doubt.at(host.label())))
     });
     for (id, error) in join_all(asked).await.into_iter().flatten() {
         probed.leave_out(id, error);

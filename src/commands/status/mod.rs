@@ -18,7 +18,7 @@ use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
-use crate::pipeline::{Commands, ProbeResults, policies};
+use crate::pipeline::{Commands, ProbeResults, policies, unlisted};
 use crate::pki::expiry;
 use crate::plan::Scope;
 use crate::playbook::release::Release;
@@ -87,7 +87,8 @@ pub async fn status(
     now: OffsetDateTime,
     events: &Events,
 ) -> Result<Status> {
-    let probed = ProbeResults::take(project, fleet, scope, Commands::Skip, events).await?;
+    let mut probed = ProbeResults::take(project, fleet, scope, Commands::Skip, events).await?;
+    unlisted::spare_workers(&project.inventory, fleet, &mut probed).await;
     of(project, fleet, &probed, &probed.cluster(&project.inventory, fleet).await, scope, now).await
 }
 

@@ -98,6 +98,7 @@ pub fn remedies(said: &str, flags: &Flags) -> Vec<Remedy> {
             .into_iter()
             .flatten(),
         );
+        remedies.extend(after(help, "list").filter_map(|name| Host::named(&name)).map(Remedy::List));
         for names in after(help, "--limit") {
             remedies.extend(names.split(',').filter_map(Host::named).map(|host| Remedy::Give(Act::Limit(host))));
         }

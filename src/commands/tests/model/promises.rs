@@ -142,6 +142,10 @@ pub fn changed_hosts_were_named(before: &BTreeSet<(String, String)>, world: &Wor
 
 /// Why the cluster is not healthy, judged from the world itself and not from anything that kpush reads.
 pub fn illness(world: &World, inventory: &Inventory) -> Option<String> {
+    // A master on an old disk that is listed with no other host is a whole cluster, which the world does not model.
+    if inventory.hosts.iter().all(|host| world.is_fork(&world.machines[&host.address])) {
+        return None;
+    }
     let mut masters = BTreeSet::new();
     for host in &inventory.hosts {
         let (machine, name) = (&world.machines[&host.address], host.label());

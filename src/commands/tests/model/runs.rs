@@ -131,8 +131,10 @@ impl<'a> Operator<'a> {
         let command = self.report.borrow().flags.losses.iter().fold(command, |it, (flag, name)| it.with(*flag, name));
         let (project, prepared) = command.prepare(project, hosts, self.today).await?;
         self.report.borrow_mut().was_empty = prepared.plan.is_empty() && prepared.silent.is_empty();
+        // Like the command line, it ends with the errors of the hosts that were left out.
+        let left_out = || Error::all(prepared.silent.clone());
         if prepared.plan.is_empty() {
-            return Ok(Some(()));
+            return left_out().map(Some);
         }
         let fleet = hosts.reconnect(&project.inventory).with_witness(|world, done| self.witness(world, done));
         fleet.meanwhile(|world| {
@@ -145,7 +147,8 @@ impl<'a> Operator<'a> {
             self.strike(world, 0);
         });
         let kill = self.run.kill.map_or(usize::MAX, |actions| usize::from(actions) + 1);
-        fleet.kill_after(kill, prepared.execute(&project, &fleet, events)).await.transpose()
+        let outcome = fleet.kill_after(kill, prepared.execute(&project, &fleet, events)).await;
+        outcome.map(|outcome| outcome.and_then(|()| left_out())).transpose()
     }
 
     fn witness(&self, world: &mut World, done: Done) {
