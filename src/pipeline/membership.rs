@@ -11,6 +11,7 @@ use crate::inventory::{Group, Host, Inventory, Newcomers, Role};
 use crate::names::HostName;
 use crate::plan::{Removal, Scope, TargetHost};
 use crate::playbook::{Library, Origin, Playbook};
+use crate::probe::{ETCD_DATA_PATH, HostState};
 use crate::project::Project;
 use crate::state::record::{Record, RecordedHost};
 use crate::state::stored::membership_of;
@@ -146,12 +147,14 @@ pub fn to_wipe<'a>(library: &Library, member: &'a Member<'a>) -> Option<TargetHo
 
 /// Fails unless every host that is being added answered, and there is a founded cluster to add it to.
 pub fn check_newcomers(inventory: &Inventory, options: &Options, probed: &ProbeResults) -> Result<()> {
-    // With the old masters all silent, the only record would be a new host's, which may be from a restore rehearsal.
+    // With the old masters all silent or wiped, the only record would be a new host's, which may be from a restore rehearsal.
     let hosts = probed.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
     let masters = hosts.filter(|(id, (host, _))| host.role == Role::Master && !options.newcomers.contains(id));
-    let answers = Vec::from_iter(masters.map(|(_, (_, state))| state.is_some()));
-    if !answers.is_empty() && !answers.contains(&true) {
-        let error = Error::failed("none of the cluster's masters answered, so no host can be added");
+    let has_data = |state: &HostState| state.files.contains_key(ETCD_DATA_PATH);
+    let states = Vec::from_iter(masters.map(|(_, (_, state))| state.as_ref()));
+    let is_founded = probed.stored.record.as_ref().is_some_and(|record| record.founded);
+    if !states.is_empty() && !states.iter().flatten().any(|state| !is_founded || has_data(state)) {
+        let error = Error::failed("none of the cluster's masters answered and has its data, so no host can be added");
         return Err(probed.with_causes(error.help("bring one back; if they are lost, `kpush restore` rebuilds them")));
     }
     if !probed.existing()?.1.founded {

@@ -130,13 +130,16 @@ fn join(
     let is_healthy =
         |member: &&EtcdMember| target_of(member).is_some_and(|target| target.state.health.passes(&Check::Etcd));
     if !staying.iter().any(is_healthy) {
-        return Err(Error::failed(
-            "this master has no etcd data and there is no quorum to join, so kpush starts no etcd on it",
-        )
-        .evidence(format!("an empty member would found a second cluster; {ETCD_DATA_PATH} is missing"))
-        .help(
-            "bring back a majority of the masters with their data; if that is lost, only `kpush restore FILE` can help",
-        ));
+        let with_data = cluster.masters().filter(|other| etcd_status(cluster, other) == EtcdStatus::Member);
+        let names = Vec::from_iter(with_data.map(|other| other.member.name.as_str()));
+        let first = match names.len() * 2 > record.masters().count() {
+            true => format!("start those that have their data first, with `kpush up --limit {}`", names.join(",")),
+            false => "bring back a majority of the masters with their data".to_owned(),
+        };
+        let problem = "this master has no etcd data and there is no quorum to join, so kpush starts no etcd on it";
+        return Err(Error::failed(problem)
+            .evidence(format!("an empty member would found a second cluster; {ETCD_DATA_PATH} is missing"))
+            .help(format!("{first}; if that is lost, only `kpush restore FILE` can help")));
     }
     // etcd refuses a new member while an existing one is down, so this run must repair that one first.
     let mended_first = |member: &EtcdMember| {
@@ -145,7 +148,12 @@ fn join(
         })
     };
     if let Some(absent) = staying.iter().find(|member| !is_healthy(member) && !mended_first(member)) {
-        return Err(Error::failed(format!("it cannot join etcd while the member {} is down", absent.label()))
+        let name = absent.label();
+        if cluster.members.iter().all(|member| peer_url(member.node_ip) != absent.peer_url) {
+            return Err(Error::failed(format!("it cannot join etcd, whose member {name} is not in the inventory"))
+                .help(format!("list {name} under [masters], or take it out with `kpush remove-node {name}`")));
+        }
+        return Err(Error::failed(format!("it cannot join etcd while the member {name} is down"))
             .help("mend that master with `kpush up`, or take it out with `kpush remove-node`"));
     }
 

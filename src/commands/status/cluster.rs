@@ -41,7 +41,9 @@ pub fn problems(
     if let Some(api) = &cluster.api {
         let strays =
             api.nodes.keys().filter(|name| !listed.contains(name.as_str()) && !recorded.contains(name.as_str()));
-        problems.extend(strays.map(|name| format!("the Node {name} is not in the inventory")));
+        problems.extend(strays.map(|name| {
+            format!("the Node {name} is not in the inventory; list it, or run `kpush remove-node {name}`")
+        }));
         problems.extend(of_dns(api).filter(|_| inventory.addons.coredns));
     }
     problems

@@ -59,7 +59,11 @@ impl Margins {
                 && world.quorum().len() <= world.etcd.members.len() / 2 + 1;
             breaches.extend(stalls.then(|| Breach::Outage("etcd's quorum has stalled".into())));
             breaches.extend((self.quorum && !after.quorum).then(|| Breach::Outage("etcd has lost its quorum".into())));
-            breaches.extend((self.api && !after.api).then(|| Breach::Outage("the last API server has stopped".into())));
+            // Until a second master has become a node, the workers' balancers know only one.
+            let has_spare = world.machines.values().filter(|it| it.has_served && world.is_member(it)).count() > 1;
+            breaches.extend(
+                (has_spare && self.api && !after.api).then(|| Breach::Outage("the last API server has stopped".into())),
+            );
         }
         for (pool, out) in &after.out {
             let budget = pool.as_ref().map_or(1, |pool| inventory.pools[pool].max_unavailable);

@@ -172,6 +172,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     };
     let (rolling, mut free): (Vec<Work<'_>>, Vec<Work<'_>>) = all.into_iter().partition(serving);
     free.sort_by_key(|work| work.changes.iter().map(|change| change.etcd_status).max());
+    check_join(cluster, &free, &rolling)?;
 
     let risks: Vec<Risks> = rolling.iter().map(|work| work.risks(cluster, graph)).collect();
     let mut mending = mending(graph, free.iter().chain(&rolling));
@@ -298,6 +299,17 @@ pub fn room_in(
             .help(format!("bring them back, or raise max_unavailable under [pools.{pool}]")));
     }
     Ok(budget - out.len())
+}
+
+/// Refuses to join a master while a member of etcd is down and has to be restarted. etcd takes no new member then, and
+/// the `free` work that joins comes before the `rolling` work that restarts.
+fn check_join(cluster: &ClusterView<'_>, free: &[Work<'_>], rolling: &[Work<'_>]) -> Result<()> {
+    let joiner = free.iter().find(|work| work.changes.iter().any(|change| change.etcd_status == EtcdStatus::Joiner));
+    let down = rolling.iter().find(|work| work.has(Duty::Etcd) && !Duty::Etcd.is_served(cluster, work.target));
+    let Some((joiner, down)) = joiner.zip(down) else { return Ok(()) };
+    let (joiner, down) = (&joiner.target.member.name, &down.target.member.name);
+    Err(Error::failed(format!("{joiner}: it cannot join etcd while the member {down} is down"))
+        .help(format!("mend that master first, with `kpush up --limit {down}`")))
 }
 
 /// Refuses work that needs a drain while no API server answers.

@@ -78,7 +78,10 @@ pub fn check_names_a_stopped_kubelet_a_stray_and_dead_dns(site: &Site) {
     let [kubelet, stray] = [0, 1].map(|place| &report["findings"][place]);
     assert_eq!(kubelet["message"], "w1 is not well", "{report}");
     assert!(kubelet["evidence"].to_string().contains("kubelet.service is inactive"), "{report}");
-    assert_eq!(stray["message"], "the Node w is not in the inventory", "{report}");
+    assert_eq!(
+        stray["message"], "the Node w is not in the inventory; list it, or run `kpush remove-node w`",
+        "{report}"
+    );
     let stages = ["control-plane", "pods", "mtu", "exec", "logs", "node-to-pod", "masquerade", "service", "dns"];
     assert_eq!(report["passed"], json!(stages), "{report}");
     wait::until("w1 is well again", || site.kpush("status").result());

@@ -12,6 +12,7 @@ pub enum Remedy {
     /// The same command again, a little later.
     Again,
     List(Host),
+    Unlist(Host),
     Reinstall(Host),
     SetVersion(String, String),
 }
@@ -76,9 +77,13 @@ pub fn remedies(said: &str, flags: &Flags) -> Vec<Remedy> {
         let (host, has) = (first_host(error), |words: &str| help.contains(words));
         let more = more_flags(error, help, flags);
         let removal = after(help, "remove-node").find_map(|name| Host::named(&name)).or(host);
+        for names in after(help, "--limit") {
+            remedies.extend(names.split(',').filter_map(Host::named).map(|host| Remedy::Give(Act::Limit(host))));
+        }
         remedies.extend(
             [
                 removal.filter(|_| has("` again") && has("remove-node")).map(|host| Remedy::Give(Act::Remove(host))),
+                host.filter(|_| has("take it out of the inventory")).map(Remedy::Unlist),
                 (more != *flags).then_some(Remedy::Flags(more)),
                 removal.filter(|_| has("list it") || has("list them")).map(Remedy::List),
                 removal.filter(|_| has("remove-node")).map(|host| Remedy::Give(Act::Remove(host))),
@@ -99,9 +104,6 @@ pub fn remedies(said: &str, flags: &Flags) -> Vec<Remedy> {
             .flatten(),
         );
         remedies.extend(after(help, "list").filter_map(|name| Host::named(&name)).map(Remedy::List));
-        for names in after(help, "--limit") {
-            remedies.extend(names.split(',').filter_map(Host::named).map(|host| Remedy::Give(Act::Limit(host))));
-        }
     }
     remedies
 }

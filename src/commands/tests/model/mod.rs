@@ -25,7 +25,7 @@ use faults::Shelf;
 use folder::Folder;
 use promises::Kept;
 use runs::{Flags, Report};
-use script::{Act, Fault, Run, Script, Step};
+use script::{Act, Edit, Fault, Run, Script, Step};
 use starts::Cluster;
 use tokio::time::sleep;
 
@@ -101,7 +101,9 @@ impl Trial {
             }
             sleep(PAUSE).await;
             self.world.client_writes();
-            if !matches!(step, Step::Edit(_) | Step::Pull) {
+            // Only a cluster that is ill can be called healthy wrongly.
+            let is_ill = |inventory| promises::illness(&self.world, &inventory).is_some();
+            if !matches!(step, Step::Edit(_) | Step::Pull) && self.folder.inventory().is_ok_and(is_ill) {
                 self.status().await?;
             }
         }
@@ -111,6 +113,8 @@ impl Trial {
     /// Gives a command, and checks the promises that are about commands. Returns whether its plan was empty.
     async fn run(&mut self, run: &Run, flags: Flags) -> Result<bool, String> {
         self.world.catch_up();
+        // A restore's epoch comes from the date, so no two commands may have the same.
+        self.today += Duration::from_secs(1);
         let (own, other) = if run.stale { (&self.colleagues, &self.folder) } else { (&self.folder, &self.colleagues) };
         if run.act != Act::Restore && self.is_forgotten(own, |machine, _| machine.on && !machine.sshd_down) {
             return Ok(false);
@@ -211,11 +215,15 @@ impl Trial {
                         losses: more.losses.iter().filter(|it| is_own(it)).cloned().collect(),
                         ..Flags::default()
                     };
-                (act, flags) = (if only_own { act } else { Act::Up }, more);
+                let only_readmits = more == Flags { readmitted: more.readmitted.clone(), ..Flags::default() };
+                let takes_them =
+                    matches!(act, Act::Limit(_) | Act::ControlPlane) || (act == Act::Restore && only_readmits);
+                (act, flags) = (if only_own || takes_them { act } else { Act::Up }, more);
             }
             Remedy::Give(other) => (act, flags) = (other, Flags::default()),
             Remedy::Again => sleep(Duration::from_secs(70)).await,
             Remedy::List(host) => self.folder.list(host),
+            Remedy::Unlist(host) => self.folder.edit(Edit::Unlist(host)),
             Remedy::SetVersion(artifact, version) => self.folder.set_version(&artifact, &version),
             Remedy::Reinstall(host) => {
                 self.shelf.get_mut().apply(&mut self.world, Fault::Reinstall(host));
@@ -259,6 +267,10 @@ impl Trial {
             tried.push(advice.clone());
             self.last = (advice.1, advice.2, None);
             self.follow(advice.3).await?;
+            // What failed before a restore may work after it.
+            if self.last.0 == Act::Restore && self.last.2.is_none() {
+                tried.retain(|advice| advice.3 == Remedy::Give(Act::Restore));
+            }
         }
         Err(format!("a dead end: {headline}"))
     }

@@ -15,7 +15,7 @@ use crate::backup::archive::Backup;
 use crate::backup::cipher::Cipher;
 use crate::backup::output::BackupOutput;
 use crate::commands::tests::backups;
-use crate::commands::tests::fixture::{Command, up_with, up_within};
+use crate::commands::tests::fixture::{Command, up_with};
 use crate::commands::{backup, certs, restore};
 use crate::error::{Error, Result};
 use crate::event::{Event, Events, Progress};
@@ -23,7 +23,7 @@ use crate::host::simulated::{Done, Simulated, World};
 use crate::pipeline::membership::IfUnreachable;
 use crate::pipeline::{Operation, Options, lock};
 use crate::plan::operations::reboot::{Request, When};
-use crate::plan::{Flag, Restarts, WithoutFlag};
+use crate::plan::{Flag, Restarts, Scope, WithoutFlag};
 use crate::project::Project;
 
 const NAP: Duration = Duration::from_secs(100);
@@ -131,10 +131,10 @@ impl<'a> Operator<'a> {
         let command = self.report.borrow().flags.losses.iter().fold(command, |it, (flag, name)| it.with(*flag, name));
         let (project, prepared) = command.prepare(project, hosts, self.today).await?;
         self.report.borrow_mut().was_empty = prepared.plan.is_empty() && prepared.silent.is_empty();
-        // Like the command line, it ends with the errors of the hosts that were left out.
-        let left_out = || Error::all(prepared.silent.clone());
+        // Like the command line, it also says why hosts were left out.
+        let with_left_out = |outcome: Result<()>| Error::all(outcome.err().into_iter().chain(prepared.silent.clone()));
         if prepared.plan.is_empty() {
-            return left_out().map(Some);
+            return with_left_out(Ok(())).map(Some);
         }
         let fleet = hosts.reconnect(&project.inventory).with_witness(|world, done| self.witness(world, done));
         fleet.meanwhile(|world| {
@@ -148,7 +148,7 @@ impl<'a> Operator<'a> {
         });
         let kill = self.run.kill.map_or(usize::MAX, |actions| usize::from(actions) + 1);
         let outcome = fleet.kill_after(kill, prepared.execute(&project, &fleet, events)).await;
-        outcome.map(|outcome| outcome.and_then(|()| left_out())).transpose()
+        outcome.map(with_left_out).transpose()
     }
 
     fn witness(&self, world: &mut World, done: Done) {
@@ -170,14 +170,21 @@ impl<'a> Operator<'a> {
     fn plan_for(&self, project: &Project) -> Result<Option<Command>> {
         let with = |options: Options| Command::Up(Box::new(options));
         let flags = self.report.borrow().flags.clone();
-        Ok(Some(match self.run.act {
-            Act::Up => up_with(|options| {
+        let readmitted = || flags.readmitted.iter().map(|name| name.parse().unwrap()).collect();
+        let up = |scope: Scope| {
+            up_with(|options| {
+                options.scope = scope;
                 options.overrides.dropped_playbooks.extend(flags.dropped_playbooks);
-                options.overrides.readmitted = flags.readmitted.iter().map(|name| name.parse().unwrap()).collect();
+                options.overrides.readmitted = readmitted();
                 options.overrides.downgrade = flags.allow_downgrade.into();
-            }),
-            Act::Limit(host) => up_within(&host.name(), ""),
-            Act::ControlPlane => up_within("", "etcd,control-plane"),
+            })
+        };
+        Ok(Some(match self.run.act {
+            Act::Up => up(Scope::default()),
+            Act::Limit(host) => up(Scope { limit: [host.name()].into(), ..Scope::default() }),
+            Act::ControlPlane => {
+                up(Scope { only: ["etcd", "control-plane"].map(String::from).into(), ..Scope::default() })
+            }
             Act::Watch => {
                 with(Options { restarts: Restarts::Deferred, without_flag: WithoutFlag::LeftOut, ..Options::default() })
             }
@@ -192,7 +199,10 @@ impl<'a> Operator<'a> {
             Act::Defrag => up_with(|options| options.operation = Operation::Defrag),
             Act::Renew => with(certs::renewal(&project.library)),
             Act::Restore => {
-                with(restore::options(self.backup.borrow().clone().ok_or_else(|| Error::input("no backup"))?))
+                let mut options =
+                    restore::options(self.backup.borrow().clone().ok_or_else(|| Error::input("no backup"))?);
+                options.overrides.readmitted = readmitted();
+                with(options)
             }
             Act::Backup | Act::Unlock => return Ok(None),
         }))
