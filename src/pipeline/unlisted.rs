@@ -17,7 +17,7 @@ use crate::probe::health::{Check, HealthRequest};
 use crate::probe::{BALANCER_PATHS, HostState};
 use crate::state::Member;
 use crate::state::record::Record;
-use crate::state::stored::{membership_of, record_on};
+use crate::state::stored::{epoch_of, membership_of, record_on};
 
 const KUBELET_PORT: u16 = 10250;
 
@@ -155,7 +155,10 @@ pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probe
 
     let asked = answered(Role::Worker).map(async |(host, state)| {
         let (is_behind, mut others) = (probed.stored.supersedes(state), followed(state));
-        others.retain(|address, name| !listed.contains(address) && (is_behind || !known.contains(name.as_str())));
+        // A worker from a later restore is not left out, since its claim must stop the whole run.
+        let is_of_this_epoch = record.founded && epoch_of(state) == Some(record.epoch);
+        let is_doubtful = |name: &str| is_behind || (is_of_this_epoch && !known.contains(name));
+        others.retain(|address, name| !listed.contains(address) && is_doubtful(name));
         let doubt = match living(fleet, probed, host.id(), &others).await.map(|names| names.join(", ")) {
             Err(error) => error,
             Ok(names) if names.is_empty() => return None,
