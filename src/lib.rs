@@ -18,6 +18,8 @@ mod backup;
 
 mod project;
 
+mod provider;
+
 mod artifact;
 mod ssh;
 

@@ -1,4 +1,4 @@
-//! `[cluster]`: the cluster's name, its Kubernetes version and the names of its API.
+//! `[cluster]`: the cluster's name and id, its Kubernetes version and the names of its API.
 
 use semver::Version;
 use serde::Serialize;
@@ -6,12 +6,14 @@ use serde::Serialize;
 use super::keys::section;
 use super::parsers::{self, distinct};
 use super::rules::{list, text};
-use super::{Endpoint, address};
+use super::{Endpoint, address, machines};
 
 section! {
     #[derive(Clone, Debug, PartialEq, Serialize)]
     pub struct Cluster {
         name: String = text("The cluster's name", parsers::name).required("\"prod\""),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        id: Option<String> = text("Tells this cluster's machines from any other's", machines::cluster_id).optional(),
         kubernetes: Version = text("An exact release, such as \"1.34.3\"", parsers::version).required("\"1.34.3\""),
         domain: String = text("The DNS domain; \"cluster.local\" by default", parsers::dns_name).or("cluster.local"),
         cloud_provider: Option<String> = text("Such as \"external\"", parsers::dns_label).optional(),

@@ -6,7 +6,6 @@
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 
-use semver::Version;
 use serde_json::Value;
 
 use super::host_entry::{self, HostEntry, Member};
@@ -18,7 +17,7 @@ use super::report::Problem;
 use super::root::RootKeys;
 use super::rules::{boolean, include, parsed_later};
 use super::settings::{RuntimeSettings, Settings};
-use super::{HostSource, held, schema, source};
+use super::{Cluster, HostSource, MASTERS, MachineGroup, Machines, held, machines, schema, source};
 use crate::names::HostName;
 
 pub(super) const MAX_HOSTS: usize = 5000;
@@ -37,6 +36,7 @@ keys! {
         hosts: () =
             parsed_later(schema::list("One [FIRST:LAST] in an address lists a range", host_entry::entry_schema())),
         source: HostSource = source::rule(),
+        machines: Machines = machines::rule(),
         runtime: () = include(RuntimeSettings::declarations()),
     }
 }
@@ -80,16 +80,17 @@ pub(super) struct Groups<'a> {
     pub hosts: Vec<ListedHost<'a>>,
     pub pools: BTreeMap<String, Pool>,
     pub sources: BTreeMap<String, HostSource>,
+    pub machines: BTreeMap<String, MachineGroup>,
 }
 
-/// A group's hosts: those that are typed, and those of its source, if that has been read.
+/// A group's hosts: those that are typed, and those of its source and its provider, if they have been asked.
 struct Lists<'a> {
     typed: Option<Node<'a>>,
-    sourced: Option<(String, Node<'a>)>,
+    sourced: Vec<(String, Node<'a>)>,
 }
 
 impl<'a> Lists<'a> {
-    /// Reads a group's table, and adds its source to `sources`. Unless it `may_be_empty`, it needs one of the two keys.
+    /// Reads a group's table, and adds its source to `sources`. Unless it `may_be_empty`, it needs one of the three keys.
     fn read(
         table: &Table<'a>,
         (pool, may_be_empty): (Option<&str>, bool),
@@ -98,9 +99,12 @@ impl<'a> Lists<'a> {
     ) -> Self {
         let (key, hosts) = (source::key(pool), GroupKeys::hosts().name);
         sources.extend(GroupKeys::source().read(table).map(|source| (key.clone(), source)));
-        let is_optional = may_be_empty || GroupKeys::source().node(table).is_some();
+        let is_optional =
+            may_be_empty || GroupKeys::source().node(table).or(GroupKeys::machines().node(table)).is_some();
         let typed = if is_optional { table.get(hosts) } else { table.require(hosts, HOSTS_EXAMPLE) };
-        Self { typed: typed.cloned(), sourced: sourced.get(&key).map(|list| (key, list.clone())) }
+        let keys = [key, machines::key(pool.unwrap_or(MASTERS))].into_iter();
+        let sourced = keys.filter_map(|key| sourced.get(&key).map(|list| (key, list.clone()))).collect();
+        Self { typed: typed.cloned(), sourced }
     }
 
     /// Each entry, with the key of its source.
@@ -110,6 +114,22 @@ impl<'a> Lists<'a> {
             self.sourced.iter().flat_map(|(key, list)| list.items().into_iter().map(move |it| (it, Some(key))));
         typed.chain(sourced).collect()
     }
+}
+
+/// Reads a group's `machines` into `all`.
+fn add_machines(
+    all: &mut BTreeMap<String, MachineGroup>,
+    (group, table): (&str, &Table),
+    cluster: Option<&Cluster>,
+    inherited: impl FnOnce() -> Settings,
+) {
+    let Some((node, machines)) = GroupKeys::machines().node(table).zip(GroupKeys::machines().read(table)) else {
+        return;
+    };
+    if let Some(cluster) = cluster {
+        machines::check_names(node, cluster, group, all.keys());
+    }
+    all.insert(group.to_owned(), MachineGroup { machines, ssh: inherited().ssh.values });
 }
 
 /// What the hosts of one list have in common.
@@ -130,8 +150,9 @@ pub(super) fn too_many_hosts() -> Problem {
 pub(super) fn read<'a>(
     root: &Table<'a>,
     sourced: &BTreeMap<String, Node<'a>>,
-    release: Option<&Version>,
+    identity: Option<&Cluster>,
 ) -> Groups<'a> {
+    let release = identity.map(|cluster| &cluster.kubernetes);
     let cluster = Settings::read(root).unwrap_or_default();
     let masters = MastersKeys::under(root, RootKeys::masters());
     let mut written = Vec::new();
@@ -156,9 +177,16 @@ pub(super) fn read<'a>(
     runtime.check(&masters);
     let (mut host_list, mut sources) = (HostList::default(), BTreeMap::new());
     let lists = Lists::read(&masters, (None, false), sourced, &mut sources);
-    // Whether there is a master cannot be told before the source has been read.
-    let last = lists.sourced.as_ref().map(|(_, list)| list).or(lists.typed.as_ref().filter(|_| sources.is_empty()));
-    if let Some(list) = last.filter(|_| lists.entries().is_empty()) {
+    let mut machines = BTreeMap::new();
+    add_machines(&mut machines, (MASTERS, &masters), identity, || settings.clone());
+    // Whether there is a master cannot be told before the source has been read, and machines may be yet to be made.
+    let last = match sources.first_key_value() {
+        Some((key, _)) => sourced.get(key),
+        None => lists.typed.as_ref().or(GroupKeys::machines().node(&masters)),
+    };
+    let has_machines = GroupKeys::machines().node(&masters).is_some()
+        && machines.get(MASTERS).is_none_or(|group| group.machines.count > 0);
+    if let Some(list) = last.filter(|_| lists.entries().is_empty() && !has_machines) {
         list.refuse("a cluster needs at least one master", format!("list one: {HOSTS_EXAMPLE}"));
     }
     host_list.add_all(&lists, || Group { role: Role::Master, pool: masters_pool.clone(), settings, runtime });
@@ -169,6 +197,7 @@ pub(super) fn read<'a>(
         // The masters' pool needs no hosts of its own. If `masters.pool` is misspelled, any pool may be that one.
         let holds_masters = pool_node.is_some() && masters_pool.as_ref().is_none_or(|pool| pool == name);
         let lists = Lists::read(table, (Some(name), holds_masters), sourced, &mut sources);
+        add_machines(&mut machines, (name, table), identity, || cluster.overridden_by(settings));
         if !lists.entries().is_empty() {
             runtime.check(table);
             host_list.add_all(&lists, || Group {
@@ -189,13 +218,13 @@ pub(super) fn read<'a>(
     for (name, node, ..) in &written {
         let taken = match host_list.places.get(&Identity::Name(name.clone())) {
             Some(place) => format!("the host {place}"),
-            None if name == "masters" => "the masters".to_owned(),
+            None if name == MASTERS => "the masters".to_owned(),
             None => continue,
         };
         let cause = format!("`--limit {name}` would also mean {taken}");
         node.refuse(cause, "give the pool another name");
     }
-    Groups { hosts: host_list.hosts, pools, sources }
+    Groups { hosts: host_list.hosts, pools, sources, machines }
 }
 
 fn pool_among(text: &str, names: &[&str]) -> Checked<String> {

@@ -25,6 +25,9 @@ pub struct Inventory {
     /// Where more hosts come from, by the key that says so, such as `pools.web.source`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub sources: BTreeMap<String, super::HostSource>,
+    /// The machines that kpush makes, by their pool or `masters`.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub machines: BTreeMap<String, super::MachineGroup>,
     /// The artifacts that the file mentions. All others come from upstream.
     pub artifacts: BTreeMap<String, Artifact>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -104,7 +107,7 @@ pub struct Host {
     /// Whether each preflight check is on. A check that is not listed is on.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub preflight: BTreeMap<super::Concern, bool>,
-    /// The key of the source that lists the host, or None if it is typed in the file.
+    /// The key of the source or the `machines` that lists the host, or None if it is typed in the file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
 }

@@ -50,8 +50,7 @@ pub(super) fn open<'a>(document: &'a DeValue<'a>, report: &'a Report<'a>) -> Tab
 /// Reads every table before giving up on any, so that one pass finds all problems.
 pub(super) fn read<'a>(root: &Table<'a>, sourced: &BTreeMap<String, Node<'a>>) -> Option<Inventory> {
     let cluster = RootKeys::cluster().read(root);
-    let Groups { mut hosts, pools, sources } =
-        hosts::read(root, sourced, cluster.as_ref().map(|cluster| &cluster.kubernetes));
+    let Groups { mut hosts, pools, sources, machines } = hosts::read(root, sourced, cluster.as_ref());
     let network = network::read(&Network::under(root, RootKeys::network()), &hosts);
     let addons = addons::read(root, &mut hosts, network.as_ref().map(|network| network.engine));
     let dns = dns::read(&Dns::under(root, RootKeys::dns()), cluster.as_ref(), network.as_ref(), addons.as_ref());
@@ -69,6 +68,7 @@ pub(super) fn read<'a>(root: &Table<'a>, sourced: &BTreeMap<String, Node<'a>>) -
         hosts: hosts.into_iter().map(|listed| listed.host).collect(),
         pools,
         sources,
+        machines,
         artifacts,
         mirror,
         images: images?,
