@@ -35,6 +35,8 @@ pub enum Code {
     Locked,
     /// The plan is not the one that `--expect` names.
     UnexpectedPlan,
+    /// A host's key is unknown, changed or revoked.
+    HostKey,
     NeedsApproval,
     /// The plan destroys something that no flag names.
     NeedsFlag,

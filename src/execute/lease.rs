@@ -30,6 +30,8 @@ pub struct Leased {
     pub seen: Option<Lease>,
     /// How many masters make a majority if this host is a master, or None for a worker.
     pub majority: Option<usize>,
+    /// Whether the run holds the lease from an earlier plan, and keeps it after this one.
+    pub is_kept: bool,
 }
 
 /// Refuses a plan that was made while another run was writing.
@@ -58,6 +60,8 @@ enum Hold {
     Silent,
     /// Another run has taken the lease, so this run's plan for the host is stale for good.
     Lost(Error),
+    /// The host's machine is being deleted, so its lease can be neither renewed nor taken by another run.
+    GivenUp,
 }
 
 /// The lock as one run holds it: the state of its lease on each host.
@@ -82,6 +86,20 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         &self.run.id
     }
 
+    pub fn lease(&self) -> &Lease {
+        &self.run
+    }
+
+    /// Whether the run has taken this host's lease, and has not lost it.
+    pub fn has(&self, id: HostId) -> bool {
+        matches!(self.holds.borrow().get(&id), Some(Hold::Held | Hold::Silent))
+    }
+
+    /// Stops renewing the lease of a host whose machine is about to be deleted.
+    pub fn give_up(&self, id: HostId) {
+        self.holds.borrow_mut().entry(id).and_modify(|hold| *hold = Hold::GivenUp);
+    }
+
     /// Takes the leases, renews them while `work` runs, and releases them. `work` is not cancelled when the lock is
     /// lost: it must check `ended` itself.
     pub async fn during(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
@@ -99,7 +117,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
             Err(error) => Err(error),
         };
         // A lease that cannot be released ends with the connection.
-        let taken = self.hosts.iter().filter(|host| matches!(self.hold(host.id), Hold::Held | Hold::Silent));
+        let taken = self.hosts.iter().filter(|host| self.has(host.id) && !host.is_kept);
         join_all(taken.map(|host| self.fleet.lease(host.id, Claim::Release(&self.run)))).await;
         outcome
     }
@@ -133,10 +151,11 @@ impl<'a, F: Writer> HeldLock<'a, F> {
             Hold::Untaken => Claim::Take { run: &self.run, seen: host.seen.as_ref().map(|lease| lease.id.as_str()) },
             Hold::Held | Hold::Silent => Claim::Renew(&self.run),
             Hold::Lost(error) => return Err(error),
+            Hold::GivenUp => return Ok(()),
         };
         let outcome = self.fleet.lease(host.id, claim).await;
         match (&outcome, self.hold(host.id)) {
-            (_, Hold::Lost(_)) => {}
+            (_, Hold::Lost(_) | Hold::GivenUp) => {}
             (Ok(()), _) => drop(self.holds.borrow_mut().insert(host.id, Hold::Held)),
             (Err(error), _) if error.kind == Kind::Locked => self.lose(host.id, error),
             // A host that is rebooting fails in many ways, and none of them gives the lease to another run.
@@ -181,7 +200,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
     /// Waits until the run holds a majority of the masters' leases. Ends the run if that takes longer than `SILENCE`.
     pub async fn await_majority(&self, interrupt: &Interrupt) {
         let deadline = Deadline::new(SILENCE).until(interrupt);
-        while let (None, Err(error)) = (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held))) {
+        while let (None, Err(error)) = (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held | Hold::GivenUp))) {
             if !deadline.again().await {
                 self.end.borrow_mut().get_or_insert(error);
             }
@@ -191,7 +210,7 @@ impl<'a, F: Writer> HeldLock<'a, F> {
     /// Fails unless the run may write to this host. If the host was unreachable at the start, its lease is taken now.
     pub async fn secure(&self, id: HostId) -> Result<()> {
         match self.hold(id) {
-            Hold::Held | Hold::Silent => Ok(()),
+            Hold::Held | Hold::Silent | Hold::GivenUp => Ok(()),
             Hold::Lost(error) => Err(error),
             Hold::Untaken => match self.hosts.iter().find(|host| host.id == id) {
                 Some(host) => self.claim(host).await,

@@ -9,6 +9,7 @@ mod drain;
 pub mod gate;
 mod helm;
 pub mod lease;
+mod machines;
 pub mod network_check;
 pub mod reboot;
 pub mod survey;

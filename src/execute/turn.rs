@@ -18,6 +18,7 @@ use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
 use crate::probe::health::HealthRequest;
+use crate::project::Project;
 
 /// Everything that is needed to run one plan.
 pub struct Executor<'a, F> {
@@ -26,7 +27,7 @@ pub struct Executor<'a, F> {
     /// The local file of each artifact that the plan stages.
     pub files: &'a BTreeMap<Digest, PathBuf>,
     pub distribution: Distribution<'a, F>,
-    pub save_inventory: &'a dyn Fn() -> Result<()>,
+    pub project: &'a Project,
     pub held_lock: &'a HeldLock<'a, F>,
     pub events: &'a Events,
     /// The nodes that this run may have cordoned, and has not uncordoned or deleted since.
@@ -211,6 +212,7 @@ impl<F: Fleet> Executor<'_, F> {
                         | Action::AwaitGone { .. }
                         | Action::DnsGate(_)
                         | Action::Api(_)
+                        | Action::Machine(_)
                         | Action::Stage { .. }
                 );
                 if waits && course.interrupt.is_requested() {
@@ -267,6 +269,7 @@ impl<F: Fleet> Executor<'_, F> {
             Action::AwaitGone { objects, timeout } => self.await_gone(objects, *timeout, interrupt).await,
             Action::DnsGate(gate) => dns_gate::pass(self.fleet, &self.masters(), gate, interrupt).await,
             Action::Helm(action) => self.helm(action, interrupt).await,
+            Action::Machine(action) => self.machine(action, interrupt).await,
             Action::Reboot { boot, when, timeout } => {
                 reboot::reboot(self.fleet, here()?, boot.clone(), *when, *timeout).await.map(|outcome| {
                     if let (reboot::Outcome::NotRequired, Some(host)) = (outcome, host) {
@@ -274,7 +277,7 @@ impl<F: Fleet> Executor<'_, F> {
                     }
                 })
             }
-            Action::SaveInventory => (self.save_inventory)(),
+            Action::SaveInventory => self.project.save(),
         }
         .map_err(first)
     }

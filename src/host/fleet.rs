@@ -11,7 +11,7 @@ use super::helm::{HelmJob, HelmState};
 use super::network_check::{CheckAnswer, CheckStep};
 use super::proof::ProofStep;
 use crate::error::{Error, Result};
-use crate::inventory::HostId;
+use crate::inventory::{HostId, Inventory, MachineGroup};
 use crate::names::{Blob, Digest};
 use crate::plan::{ApiAction, Applying, HostAction, Log, RestoreSource};
 use crate::probe::cluster::{ClusterState, Question};
@@ -20,12 +20,13 @@ use crate::probe::objects::{ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::probe::{HostState, Lease, Request};
+use crate::provider::Listed;
 use crate::render::chart::Chart;
 
 /// All that a run can do to hosts. A function asks for only the parts that it uses.
-pub trait Fleet: HostReader + ClusterReader + Transfers + Writer {}
+pub trait Fleet: HostReader + ClusterReader + Transfers + Writer + Provision {}
 
-impl<F: HostReader + ClusterReader + Transfers + Writer> Fleet for F {}
+impl<F: HostReader + ClusterReader + Transfers + Writer + Provision> Fleet for F {}
 
 /// Reads one host.
 pub trait HostReader {
@@ -114,6 +115,31 @@ pub trait Writer {
     async fn network_check(&self, master: HostId, id: &str, ask: CheckStep<'_>) -> Result<CheckAnswer>;
 }
 
+/// Makes and deletes machines, and reaches those that are new.
+pub trait Provision: Sized {
+    async fn list(&self, group: &MachineGroup, prefix: &str) -> Result<Vec<Listed>>;
+
+    /// Makes the machine, or finishes the one that has this name and mark.
+    async fn create(&self, group: &MachineGroup, name: &str, mark: &str) -> Result<()>;
+
+    async fn delete(&self, group: &MachineGroup, name: &str, mark: &str) -> Result<()>;
+
+    /// A fleet of the inventory's hosts that shares this one's connections. The hosts in `again` are dialled even if
+    /// they have refused before.
+    async fn dial(&self, inventory: &Inventory, again: &BTreeSet<HostId>) -> Self;
+
+    async fn first_boot(&self, host: HostId) -> Result<FirstBoot>;
+}
+
+/// How far cloud-init has got on a host that answers.
+pub enum FirstBoot {
+    Running,
+    /// It has finished, or the host has none.
+    Done,
+    /// It has failed, with this report.
+    Failed(String),
+}
+
 /// What to do with a host's lease.
 #[derive(Clone, Copy, Debug)]
 pub enum Claim<'a> {
@@ -157,4 +183,8 @@ pub fn overtaken(found: Option<&Lease>) -> Error {
 pub fn held_by(holder: &str) -> Error {
     Error::locked(format!("the lock is held by {holder}"))
         .help("wait for it with --lock-timeout; it frees itself within a minute of its holder's end, and `kpush unlock` breaks it")
+}
+
+pub fn no_address() -> Error {
+    Error::unreachable("its provider gives it no address, so it is off or has not started")
 }

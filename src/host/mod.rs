@@ -32,5 +32,5 @@ mod space_tests;
 mod store_tests;
 pub mod transfer;
 
-pub use fleet::{ClusterReader, Fleet, HostReader, Transfers, Writer};
+pub use fleet::{ClusterReader, Fleet, HostReader, Provision, Transfers, Writer};
 pub use remote::Remote;

@@ -12,17 +12,17 @@ use futures::future::join_all;
 use serde_json::Value;
 
 use super::bounded::{Bounds, Ran};
-use super::fleet::{self, Claim, Offer, Pulled};
+use super::fleet::{self, Claim, FirstBoot, Offer, Pulled, no_address};
 use super::helm::{self, HelmJob, HelmState};
 use super::network_check::{CheckAnswer, CheckStep};
 use super::proof::ProofStep;
 use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
 use super::script::{self, LEASE_SH};
 use super::transfer::Store;
-use super::{ClusterReader, HostReader, Transfers, Writer, apply, etcdctl, kubectl};
+use super::{ClusterReader, HostReader, Provision, Transfers, Writer, apply, etcdctl, kubectl};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
-use crate::inventory::{ByHost, HostId, Inventory};
+use crate::inventory::{ByHost, HostId, Inventory, MachineGroup};
 use crate::names::{Blob, command_line, quote};
 use crate::plan::{ApiAction, Applying, HostAction, Log, RestoreSource};
 use crate::probe::cluster::{ClusterState, Question};
@@ -31,14 +31,80 @@ use crate::probe::objects::{self, ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::probe::{HostState, Lease, READ_SH, Request, TORN_READ};
+use crate::provider::{self, Listed};
 use crate::render::chart::Chart;
-use crate::ssh::{Dialer, MAX_OUTPUT, Output, Prompter, Session, Target};
+use crate::ssh::{Dialer, MAX_OUTPUT, Output, Prompter, Session, Target, output_tail};
+
+/// How long a machine that refused the login is left alone. Its first boot may not have made the user yet.
+const MACHINE_RETRY: Duration = Duration::from_secs(60);
+
+const FIRST_BOOT_SH: &str = "command -v cloud-init >/dev/null || exit 0
+case $(cloud-init status) in
+  *done* | *disabled*) ;;
+  *error*) cloud-init status --long; exit 1 ;;
+  *) exit 75 ;;
+esac";
 
 pub struct Remote {
     dialer: Dialer,
+    /// The inventory's folder, where providers run.
+    folder: PathBuf,
     /// The id of the lease that this run took last.
     lease: Mutex<String>,
-    sessions: BTreeMap<HostId, (Target, Result<Session>)>,
+    sessions: BTreeMap<HostId, Arc<Dialled>>,
+}
+
+struct Dialled {
+    target: Target,
+    at: Instant,
+    session: Result<Session>,
+}
+
+impl Provision for Remote {
+    async fn list(&self, group: &MachineGroup, prefix: &str) -> Result<Vec<Listed>> {
+        provider::list(group, &self.folder, prefix).await
+    }
+
+    async fn create(&self, group: &MachineGroup, name: &str, mark: &str) -> Result<()> {
+        provider::create(group, &self.folder, name, mark).await
+    }
+
+    async fn delete(&self, group: &MachineGroup, name: &str, mark: &str) -> Result<()> {
+        provider::delete(group, &self.folder, name, mark).await
+    }
+
+    /// A host that refused us is not asked again until its entry changes: repeated failures get an address banned.
+    async fn dial(&self, inventory: &Inventory, again: &BTreeSet<HostId>) -> Self {
+        let (mut sessions, mut ids, mut targets) = (BTreeMap::new(), Vec::new(), Vec::new());
+        for host in &inventory.hosts {
+            let target = Target { address: host.address.clone(), ssh: host.ssh.clone(), machine: host.machine.clone() };
+            let is_usable = |known: &&Arc<Dialled>| {
+                let is_due = again.contains(&host.id()) || (host.machine.is_some() && known.at.elapsed() > MACHINE_RETRY);
+                known.target == target && !matches!(&known.session, Err(it) if is_due || it.kind == Kind::Unreachable)
+            };
+            if let Some(known) = self.sessions.get(&host.id()).filter(is_usable) {
+                sessions.insert(host.id(), Arc::clone(known));
+            } else if host.machine.as_ref().is_some_and(|machine| !machine.has_address) {
+                sessions.insert(host.id(), Arc::new(Dialled { target, at: Instant::now(), session: Err(no_address()) }));
+            } else {
+                ids.push(host.id());
+                targets.push(target);
+            }
+        }
+        let opened = self.dialer.connect_all(&targets).await;
+        let dialled = targets.into_iter().zip(opened).map(|(target, session)| Dialled { target, at: Instant::now(), session });
+        sessions.extend(ids.into_iter().zip(dialled.map(Arc::new)));
+        Self { dialer: self.dialer.clone(), folder: self.folder.clone(), lease: Mutex::default(), sessions }
+    }
+
+    async fn first_boot(&self, host: HostId) -> Result<FirstBoot> {
+        let output = self.session(host)?.run(FIRST_BOOT_SH, &[], READ_TIMEOUT).await?;
+        Ok(match output.status {
+            0 => FirstBoot::Done,
+            75 => FirstBoot::Running,
+            _ => FirstBoot::Failed(output_tail(&output.stdout)),
+        })
+    }
 }
 
 impl Remote {
@@ -50,34 +116,15 @@ impl Remote {
         events: &Events,
     ) -> Self {
         events.status("connecting");
-        let mut remote = Self {
-            dialer: Dialer::new(prompter, folder, events.clone()),
-            lease: Mutex::default(),
-            sessions: BTreeMap::new(),
-        };
+        let dialer = Dialer::new(prompter, folder.clone(), events.clone());
+        let mut remote = Self { dialer, folder, lease: Mutex::default(), sessions: BTreeMap::new() };
         remote.redial(inventory).await;
         remote
     }
 
-    /// Keeps the sessions that the inventory still has a host for, and dials the rest. A host that
-    /// refused us is not asked again until its entry changes: repeated failures get an address banned.
+    /// Keeps the sessions that the inventory still has a host for, and dials the rest.
     pub async fn redial(&mut self, inventory: &Inventory) {
-        let mut old = std::mem::take(&mut self.sessions);
-        let (mut ids, mut targets) = (Vec::new(), Vec::new());
-        for host in &inventory.hosts {
-            let is_usable = |(target, session): &(Target, Result<Session>)| {
-                target.ssh == host.ssh && !matches!(session, Err(error) if error.kind == Kind::Unreachable)
-            };
-            match old.remove(&host.id()).filter(is_usable) {
-                Some(known) => drop(self.sessions.insert(host.id(), known)),
-                None => {
-                    ids.push(host.id());
-                    targets.push(Target { address: host.address.clone(), ssh: host.ssh.clone() });
-                }
-            }
-        }
-        let dialled = self.dialer.connect_all(&targets).await;
-        self.sessions.extend(ids.into_iter().zip(targets.into_iter().zip(dialled)));
+        *self = self.dial(inventory, &BTreeSet::new()).await;
     }
 
     /// For each host that answers and has finished booting, an id that is new with each boot.
@@ -101,12 +148,12 @@ impl Remote {
 
     /// The agents' sockets and the key files that the hosts were dialled with.
     pub fn key_places(&self) -> (BTreeSet<PathBuf>, BTreeSet<PathBuf>) {
-        let places = || self.sessions.values().filter_map(|(_, session)| Some(session.as_ref().ok()?.key_places()));
+        let places = || self.sessions.values().filter_map(|dialled| Some(dialled.session.as_ref().ok()?.key_places()));
         (places().filter_map(|(agent, _)| agent).collect(), places().flat_map(|(_, files)| files).collect())
     }
 
     fn session(&self, host: HostId) -> Result<&Session> {
-        self.sessions[&host].1.as_ref().map_err(Clone::clone)
+        self.sessions[&host].session.as_ref().map_err(Clone::clone)
     }
 
     fn leased(&self, master: HostId) -> Result<Master<'_>> {

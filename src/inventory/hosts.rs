@@ -324,6 +324,7 @@ impl<'a> HostList<'a> {
                 vars: settings.vars,
                 preflight: settings.preflight,
                 source: source.cloned(),
+                machine: None,
             };
             // Only the first clash is reported, since two ranges that overlap are a single mistake.
             let claim = self.claim(&host, &node.place());

@@ -105,6 +105,11 @@ impl Cluster {
     pub fn machine_name(&self, group: &str, index: u32) -> String {
         format!("{}{}-{index}", self.machine_prefix(), group.replace(['_', '.'], "-"))
     }
+
+    /// The index of the group's machine that has this name, if one could.
+    pub fn machine_index(&self, group: &str, name: &str) -> Option<u32> {
+        name.rsplit('-').next()?.parse().ok().filter(|index| self.machine_name(group, *index) == name)
+    }
 }
 
 /// Reports what keeps the group from having machines: a missing id, or a name that a cloud or Kubernetes would refuse.

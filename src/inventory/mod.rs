@@ -27,6 +27,7 @@ mod layout;
 mod lists;
 mod login;
 pub mod machines;
+mod mark;
 mod model;
 mod network;
 mod parsers;
@@ -68,6 +69,7 @@ pub use host_id::{ByHost, HostId};
 pub use images::*;
 pub use login::{Access, Credentials, Login};
 pub use machines::{MASTERS, MachineGroup, Machines, Provider};
+pub use mark::{Machine, Mark};
 pub use model::*;
 pub use network::*;
 pub use parsers::parse_version;
@@ -117,11 +119,12 @@ pub fn parse_with(bytes: &[u8], file: &str, sourced: &Sourced) -> Result<Invento
     let report = Report::new(file, &typed, &normalized.text);
     let document = syntax::parse(&normalized, &report);
     let mut lists = Vec::new();
-    for (key, text) in &sourced.0 {
+    for (key, text) in &sourced.lists {
         check_tokens(text, key)?;
         let list = DeTable::parse(text).map_err(|error| Error::input(error.message()).at(key))?;
         lists.push((key, DeValue::Table(list.into_inner()), Report::of_source(key, text)));
     }
+    let made = &sourced.machines;
     let sourced = BTreeMap::from_iter(lists.iter().filter_map(|(key, list, report)| {
         Some(((*key).clone(), Table::root(list, report, &["hosts"]).get("hosts")?.clone()))
     }));
@@ -129,5 +132,10 @@ pub fn parse_with(bytes: &[u8], file: &str, sourced: &Sourced) -> Result<Invento
     drop(sourced);
     report.finish()?;
     lists.into_iter().try_for_each(|(_, _, report)| report.finish())?;
-    inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(file))
+    let mut inventory = inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(file))?;
+    for host in inventory.hosts.iter_mut().filter(|host| host.source.is_some()) {
+        host.machine = host.name.as_ref().and_then(|name| made.get(name)).cloned();
+    }
+    inventory.made = made.clone();
+    Ok(inventory)
 }

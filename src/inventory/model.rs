@@ -28,6 +28,9 @@ pub struct Inventory {
     /// The machines that kpush makes, by their pool or `masters`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub machines: BTreeMap<String, super::MachineGroup>,
+    /// The machines that the providers list with this cluster's mark.
+    #[serde(skip)]
+    pub made: BTreeMap<HostName, super::Machine>,
     /// The artifacts that the file mentions. All others come from upstream.
     pub artifacts: BTreeMap<String, Artifact>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -110,6 +113,8 @@ pub struct Host {
     /// The key of the source or the `machines` that lists the host, or None if it is typed in the file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,
+    #[serde(skip)]
+    pub machine: Option<super::Machine>,
 }
 
 impl Host {

@@ -69,6 +69,7 @@ pub(super) fn read<'a>(root: &Table<'a>, sourced: &BTreeMap<String, Node<'a>>) -
         pools,
         sources,
         machines,
+        made: BTreeMap::new(),
         artifacts,
         mirror,
         images: images?,

@@ -10,9 +10,9 @@ use super::keys::{Keys, keys};
 use super::parsers::{self, Checked, not_a};
 use super::reader::Node;
 use super::rules::{Rule, text};
-use super::{lists, schema, secrets};
+use super::{Machine, lists, schema, secrets};
 use crate::error::{Error, Result};
-use crate::names::is_word;
+use crate::names::{HostName, is_word};
 
 const FORMS: &str = "write { command = [\"PROGRAM\", \"ARGUMENT\"] }, { file = \"PATH\" }, \
                      { tofu = \"FOLDER\", output = \"NAME\" } or { ansible = \"FILE\", group = \"NAME\" }";
@@ -73,10 +73,14 @@ pub(super) fn key(pool: Option<&str>) -> String {
     format!("{}.source", lists::path(pool))
 }
 
-/// What the sources have listed, by their keys. Each list is kept as TOML with one host on a line, so that it is checked as
+/// What the sources and providers have listed, by their keys. Each list is kept as TOML with one host on a line, so that it is checked as
 /// typed hosts are, and a line number in an error counts hosts.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Sourced(pub(super) BTreeMap<String, String>);
+pub struct Sourced {
+    pub(super) lists: BTreeMap<String, String>,
+    /// The machines with this cluster's mark. Those whose pools have `machines` are among the lists too.
+    pub machines: BTreeMap<HostName, Machine>,
+}
 
 impl Sourced {
     pub fn add(&mut self, key: &str, hosts: Value) -> Result<()> {
@@ -92,7 +96,7 @@ impl Sourced {
             Ok(host?.to_string())
         };
         let lines = hosts.into_iter().enumerate().map(line).collect::<Result<Vec<_>>>()?;
-        self.0.insert(key.to_owned(), format!("hosts = [{}]", lines.join(",\n")));
+        self.lists.insert(key.to_owned(), format!("hosts = [{}]", lines.join(",\n")));
         Ok(())
     }
 }

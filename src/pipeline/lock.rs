@@ -48,6 +48,7 @@ fn leased(inventory: &Inventory, states: &ByHost<Option<HostState>>, wanted: imp
         name: host.label(),
         seen: state.lease.clone(),
         majority: (host.role == Role::Master).then_some(majority),
+        is_kept: false,
     });
     leased.collect()
 }

@@ -37,6 +37,7 @@ pub use model::step::*;
 pub use model::view::{PlanView, StepView};
 pub use network_check::{Depth, NetworkCheck, Policies, Prober};
 pub use operations::defrag::SpaceAction;
+pub use operations::machines::MachineAction;
 pub use operations::restore::{DataAction, RestoreSource, SnapshotReader, Source};
 use operations::{backups, maintenance, removal, restore};
 use record::RecordWriter;

@@ -5,6 +5,7 @@ mod charts;
 mod command;
 pub mod folder;
 pub mod logins;
+mod machines;
 pub mod secrets;
 mod sources;
 
@@ -49,6 +50,8 @@ pub struct Project {
     pub playbooks: ByHost<Vec<Playbook>>,
     /// A digest of the inventory, its sources' hosts, playbooks, templates and add-ons as they were read, by which `watch` notices edits.
     pub digest: Digest,
+    /// The same without what sources and providers list.
+    pub files_digest: Digest,
     /// Warnings about settings that may have no effect.
     warnings: Vec<String>,
     /// The inventory file as it was read.
@@ -72,7 +75,8 @@ fn folder_of(file: &Path) -> PathBuf {
 }
 
 impl Project {
-    /// Reads the inventory, asks its sources for their hosts, and reads the rest of its folder.
+    /// Reads the inventory, asks its sources for their hosts, and reads the rest of its folder. Its machines are stand-ins
+    /// until `with_machines` has asked the providers.
     pub async fn open(file: &Path, sourcing: Sourcing) -> Result<Self> {
         let bytes = read(file).map_err(|error| match error.kind() {
             ErrorKind::NotFound => {
@@ -81,10 +85,11 @@ impl Project {
             _ => unreadable(file, &error),
         })?;
         let typed = inventory::parse(&bytes, &file.display().to_string())?;
-        if typed.sources.is_empty() {
+        if typed.sources.is_empty() && typed.machines.is_empty() {
             return Self::around(typed, file, (bytes, Sourced::default()), None, sourcing);
         }
-        let sourced = sources::read(&typed, &folder_of(file)).await?;
+        let mut sourced = sources::read(&typed, &folder_of(file)).await?;
+        machines::add_stand_ins(&typed, &mut sourced)?;
         Self::new(file, (bytes, sourced), None, sourcing)
     }
 
@@ -139,7 +144,8 @@ impl Project {
         let texts = serde_json::json!([Digest::of(&original), own, templates, addons, packed]);
         let mut library = Library::new(&inventory, &own, templates, &addons, components::add_ensured_files)?;
         let sources = folder::read_sources(&mut library, &folder)?;
-        let digest = Digest::of(format!("{texts}{sources:?}{sourced:?}"));
+        let files_digest = Digest::of(format!("{texts}{sources:?}"));
+        let digest = Digest::of(format!("{files_digest}{sourced:?}"));
         check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
         Ok(Self {
             file: file.to_owned(),
@@ -153,6 +159,7 @@ impl Project {
             inventory,
             library,
             digest,
+            files_digest,
             warnings,
             original,
             sourced,
@@ -210,6 +217,16 @@ impl Project {
     /// A copy of the project as it was loaded, without any edit.
     pub fn unedited(&self) -> Result<Self> {
         Self::new(&self.file, (self.original.clone(), self.sourced.clone()), None, self.sourcing.clone())
+    }
+
+    /// The project as it is on the disk once `save` has been called.
+    pub fn saved(&self) -> Result<Self> {
+        let file = self.edit.as_ref().map_or(&self.original, |(_, edited)| edited);
+        Self::new(&self.file, (file.clone(), self.sourced.clone()), None, self.sourcing.clone())
+    }
+
+    fn with_sourced(&self, sourced: Sourced) -> Result<Self> {
+        Self::new(&self.file, (self.original.clone(), sourced), self.edit.clone(), self.sourcing.clone())
     }
 
     fn edited(&self, edit: Edit, file: Vec<u8>) -> Result<Self> {
@@ -323,7 +340,7 @@ impl Project {
         let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse_with(file, "", &self.sourced).ok());
         let hosts = &saved.as_ref().unwrap_or(&self.inventory).hosts;
         let masters = hosts.iter().filter(|host| host.role == Role::Master).count();
-        if masters % 2 == 0 {
+        if masters > 0 && masters % 2 == 0 {
             notes.push(format!("{masters} masters survive no more failures than {} would", masters - 1));
         }
         notes

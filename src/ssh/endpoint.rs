@@ -33,6 +33,8 @@ pub struct Endpoint {
     pub agent: Option<PathBuf>,
     /// The host's name in known_hosts.
     pub known_as: String,
+    /// The host keys that a machine's provider gives, each as `TYPE BASE64`. They take the place of those in known_hosts.
+    pub provided_keys: Vec<String>,
     /// The name that the host's certificate must list.
     pub principal: String,
     /// The user's known_hosts files. A newly accepted key is written to the first of them.
@@ -56,7 +58,12 @@ impl Endpoint {
         let ssh = &target.ssh;
         let destination = Destination { host: target.address.clone(), user: ssh.user.clone(), port: ssh.port };
         let resolver = Resolver { laptop, config, ssh };
-        resolver.route(destination, ssh.jump.clone(), 0).await
+        let mut endpoint = resolver.route(destination, ssh.jump.clone(), 0).await?;
+        if let Some(machine) = &target.machine {
+            endpoint.known_as.clone_from(&machine.known_as);
+            endpoint.provided_keys.clone_from(&machine.host_keys);
+        }
+        Ok(endpoint)
     }
 
     /// `host:port`, for messages.
@@ -148,6 +155,7 @@ impl Resolver<'_> {
                 (None, port) => format!("[{principal}]:{port}"),
             },
             principal,
+            provided_keys: Vec::new(),
             known_hosts: match (&ssh.known_hosts, options.get("userknownhostsfile")) {
                 (Some(file), _) => vec![laptop.path(file)],
                 (None, Some(files)) => self.paths(files, options),

@@ -37,7 +37,7 @@ pub use self::agents::keys_in_agent;
 pub use self::dialer::Dialer;
 pub use self::session::Session;
 pub use self::shell::MAX_OUTPUT;
-use crate::inventory::Ssh;
+use crate::inventory::{Machine, Ssh};
 use crate::mutex::lock;
 
 /// Puts questions to the operator. A call may block, and kpush never makes two at once.
@@ -46,10 +46,12 @@ pub trait Prompter: Send + Sync {
     fn secret(&self, prompt: &str) -> Option<SecretString>;
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Target {
     pub address: String,
     pub ssh: Ssh,
+    /// If kpush has made the host: what its provider says of its host key.
+    pub machine: Option<Machine>,
 }
 
 /// The exit status and output of a script. It has no `Debug` outside tests, because output may hold secrets.

@@ -12,10 +12,13 @@ use super::key_rules::KeyRules;
 use super::known_hosts::{Entry, KnownHosts, Marker, wildcard};
 use super::known_hosts_command::{self, KnownHostsCommand};
 use super::{lock, revoked};
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::event::Events;
 use crate::inventory::HostKeys;
 use crate::names::quote;
+
+/// What stands for the file of a key that a provider gave.
+const PROVIDER: &str = "its provider";
 
 /// A host key that is not trusted yet, but is neither revoked nor in conflict with a known key.
 #[derive(Clone, Debug, PartialEq)]
@@ -32,7 +35,7 @@ impl UnknownKey {
     }
 
     pub fn refusal(&self, help: &str) -> Error {
-        Error::failed(format!("the host key of {} is not known", self.name)).evidence(self.describe()).help(help)
+        Error::failed(format!("the host key of {} is not known", self.name)).code(Code::HostKey).evidence(self.describe()).help(help)
     }
 }
 
@@ -74,6 +77,14 @@ impl Trust {
             };
             entries.extend(known.find(&endpoint.known_as).cloned());
             portless.extend(known.find(&endpoint.principal).cloned());
+        }
+        if endpoint.known_as != endpoint.principal && !endpoint.known_as.starts_with('[') {
+            // An earlier machine may have had this one's address, so only authorities and revocations count for that.
+            entries.extend(portless.drain(..).filter(|entry| entry.marker != Marker::Plain));
+        }
+        if !endpoint.provided_keys.is_empty() {
+            entries.retain(|entry| entry.marker == Marker::Revoked);
+            entries.extend(provided(&endpoint.provided_keys)?);
         }
         Ok(Expected {
             name: endpoint.known_as.clone(),
@@ -191,6 +202,7 @@ impl Expected {
 
     fn revocation(&self, evidence: String) -> Error {
         Error::failed(format!("the host key of {} is revoked", self.name))
+            .code(Code::HostKey)
             .evidence(evidence)
             .help("give the host a new key; kpush never uses a revoked one")
     }
@@ -240,13 +252,28 @@ impl Expected {
     }
 }
 
+/// A provider's keys as entries. Those of a type that kpush does not know are skipped.
+fn provided(keys: &[String]) -> Result<Vec<Entry>> {
+    let entry = |(line, text): (usize, &String)| {
+        Some(Entry { marker: Marker::Plain, key: text.trim().parse().ok()?, file: PROVIDER.into(), line })
+    };
+    Some(Vec::from_iter((1..).zip(keys).filter_map(entry))).filter(|entries| !entries.is_empty()).ok_or_else(|| {
+        Error::failed("none of the host keys that its provider gives can be read")
+            .code(Code::HostKey)
+            .help("have the provider give each as `TYPE BASE64`")
+    })
+}
+
 fn changed(name: &str, key: &PublicKey, entry: &Entry) -> Error {
     let remedy = if entry.file == Path::new(known_hosts_command::KEYWORD) {
         "correct the source of that command's keys".to_owned()
+    } else if entry.file == Path::new(PROVIDER) {
+        "have its provider list the new key".to_owned()
     } else {
         format!("run `ssh-keygen -R {} -f {}`", quote(name), quote(&entry.file.to_string_lossy()))
     };
     Error::failed(format!("the host key of {name} has changed"))
+        .code(Code::HostKey)
         .evidence(format!("offered:  {}", describe(key)))
         .evidence(format!("expected: {} at {}", describe(&entry.key), place(entry)))
         .help(format!("someone may be intercepting the connection; if the host was reinstalled, {remedy}"))

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::step::{Action, ApiAction, HostAction, Plan, Remains, Step, Turn, Verb};
 use crate::error::{Code, Error, Result};
-use crate::plan::SpaceAction;
+use crate::plan::{MachineAction, SpaceAction};
 
 /// What a step does to a cluster in use, from the least harm to the most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -101,7 +101,9 @@ impl Action {
         match self {
             Self::Host(action) => action.worst(),
             Self::Api(action) => action.worst(),
+            Self::Machine(MachineAction::Delete(_)) => Effect::Destroying,
             Self::Reboot { .. } | Self::Helm(_) => Effect::Disrupting,
+            Self::Machine(MachineAction::Create { .. } | MachineAction::Await { .. }) => Effect::Harmless,
             Self::Stage { .. }
             | Self::Upload(_)
             | Self::Gate(_)

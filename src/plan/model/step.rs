@@ -14,7 +14,7 @@ use crate::inventory::{Engine, HostId};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::operations::reboot::When;
 use crate::plan::{
-    Applying, DataAction, Dependents, DnsGate, HelmAction, NetworkCheck, RestoreSource, Sharing, SpaceAction,
+    Applying, DataAction, Dependents, DnsGate, HelmAction, MachineAction, NetworkCheck, RestoreSource, Sharing, SpaceAction,
 };
 use crate::playbook::Phase;
 use crate::probe::PackageManager;
@@ -122,6 +122,7 @@ pub enum Action {
     /// Waits until a pod resolves a name, with pods that it removes again.
     DnsGate(DnsGate),
     Helm(HelmAction),
+    Machine(MachineAction),
     /// Tests the pod network, with pods that it removes again.
     NetworkCheck(NetworkCheck),
     /// Reboots the host unless its boot id is no longer `boot`, and waits until it has changed. With no `boot`, it always

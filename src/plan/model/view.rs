@@ -98,6 +98,7 @@ impl Action {
                 Resolver::Service(address) => ("gate", format!("a lookup at {address}")),
             },
             Self::Helm(action) => action.describe(),
+            Self::Machine(action) => action.describe(),
             Self::NetworkCheck(network_check) => {
                 ("check", format!("pods on {}", list(BTreeSet::from_iter(&network_check.nodes))))
             }
@@ -143,6 +144,7 @@ impl Action {
             Self::Host(action @ (HostAction::User { .. } | HostAction::Directory(..))) => format!("{action:?}"),
             Self::Api(action) => format!("{action:?}"),
             Self::Helm(HelmAction::Install(install)) => install.chart.digest(),
+            Self::Machine(action) => action.digest_input(),
             _ => String::new(),
         }
     }

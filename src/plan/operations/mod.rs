@@ -3,6 +3,7 @@
 
 pub mod backups;
 pub mod defrag;
+pub mod machines;
 pub mod maintenance;
 pub mod reboot;
 pub mod removal;

@@ -201,6 +201,7 @@ impl Host {
 
     pub fn target(&self, user: &str) -> Target {
         Target {
+            machine: None,
             address: "127.0.0.1".into(),
             ssh: Ssh {
                 user: Some(user.into()),

@@ -13,7 +13,7 @@ use crate::ssh::Target;
 const CONFIG: &str = ".ssh/config";
 
 fn alias(name: &str) -> Target {
-    Target { address: name.into(), ssh: Ssh::default() }
+    Target { address: name.into(), ssh: Ssh::default(), machine: None }
 }
 
 fn behind(jump: &[&Host], host: &Host) -> Target {
