@@ -90,11 +90,11 @@ fn is_named(key: &str, pool: &str) -> bool {
     key.trim_matches(is_space).eq_ignore_ascii_case(pool)
 }
 
-fn spanned(text: &str) -> Result<DeTable<'_>> {
+pub(super) fn spanned(text: &str) -> Result<DeTable<'_>> {
     DeTable::parse(text).map(Spanned::into_inner).map_err(|_| cannot_edit())
 }
 
-fn group<'a>(root: &'a DeTable<'a>, pool: Option<&str>) -> Option<(String, &'a Written<'a>)> {
+pub(super) fn group<'a>(root: &'a DeTable<'a>, pool: Option<&str>) -> Option<(String, &'a Written<'a>)> {
     let Some(pool) = pool else {
         return Some((path(None), root.get("masters")?));
     };

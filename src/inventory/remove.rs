@@ -7,18 +7,19 @@ use super::edit::{clean, reread, save};
 use super::layout::{self, splice};
 use super::lists::{self, Entry, Form, List, cannot_edit, group_of};
 use super::model::Role;
-use super::{Inventory, parse, source};
+use super::{Inventory, MASTERS, parse, source};
 use crate::error::{Error, Result};
 
 /// Returns the file without the hosts at these indexes among the hosts that are typed in it.
 pub fn without_hosts(original: &[u8], file: &str, places: &BTreeSet<usize>) -> Result<Vec<u8>> {
-    let Inventory { hosts, sources, .. } = parse(original, file)?;
+    let Inventory { hosts, sources, machines, .. } = parse(original, file)?;
     if let Some(place) = places.last().filter(|place| **place >= hosts.len()) {
         let cause = format!("there is no host at place {place}, as the inventory lists {}", hosts.len());
         return Err(Error::input(cause).at(file).help("if the file has just changed, run the command again"));
     }
     let kept = || hosts.iter().enumerate().filter(|(place, _)| !places.contains(place)).map(|(_, host)| host);
-    if !sources.contains_key(&source::key(None)) && !kept().any(|host| host.role == Role::Master) {
+    let has_other_masters = sources.contains_key(&source::key(None)) || machines.contains_key(MASTERS);
+    if !has_other_masters && !kept().any(|host| host.role == Role::Master) {
         return Err(Error::input("the last master cannot be removed").at(file).help("add another master first"));
     }
 

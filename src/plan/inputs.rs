@@ -95,6 +95,8 @@ pub enum Edit {
     HostsAdded,
     /// Hosts were removed. Saved after the last change, since finishing a removal needs the host's SSH settings.
     HostsRemoved,
+    /// A group has a new count of machines. Saved after the last change.
+    Count,
 }
 
 /// The groups of hosts that a run with newcomers converges, in order.

@@ -127,7 +127,7 @@ pub fn majority(cluster: &ClusterView<'_>, edit: Option<&Edit>, plan: &Plan) -> 
     let listed = cluster.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
     let unknown =
         listed.saturating_sub(cluster.members.iter().filter(|member| member.host.role == Role::Master).count());
-    let outnumbered = unknown * 2 > listed && edit != Some(&Edit::HostsRemoved);
+    let outnumbered = unknown * 2 > listed && !matches!(edit, Some(Edit::HostsRemoved | Edit::Count));
     if answered * 2 > all && !outnumbered {
         return Ok(());
     }

@@ -193,6 +193,19 @@ impl Project {
         Ok(Self { edit, ..self.unedited()? })
     }
 
+    /// This project with `machines.count` set for each of these groups. An earlier edit stays, and keeps its kind.
+    pub fn with_counts(&self, counts: &BTreeMap<String, usize>) -> Result<Self> {
+        let (kind, file) = self.edit.clone().unwrap_or_else(|| (Edit::Count, self.original.clone()));
+        let file = inventory::with_counts(&file, &self.file.display().to_string(), counts)?;
+        // The inventory is not read again from the edit, which lacks the hosts that are leaving or unlisted.
+        let mut inventory = self.inventory.clone();
+        for (name, group) in &mut inventory.machines {
+            group.machines.count = counts.get(name).copied().unwrap_or(group.machines.count);
+        }
+        let edit = (file != self.original).then_some((kind, file));
+        Self::around(inventory, &self.file, (self.original.clone(), self.sourced.clone()), edit, self.sourcing.clone())
+    }
+
     /// The hosts that are typed in the file, each with the index by which an edit of the file knows it.
     fn typed_hosts(&self) -> impl Iterator<Item = (usize, &Host)> {
         self.inventory.hosts.iter().filter(|host| host.source.is_none()).enumerate()

@@ -1,5 +1,6 @@
 //! Tests of reading and editing inventories, and the helpers that they share.
 
+mod counts;
 mod dns;
 mod edits;
 mod errors;
