@@ -1,7 +1,7 @@
 CARGO ?= cargo
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 KPUSH = $(TARGET)/debug/kpush
-SCRIPTS = .ci/run $(addprefix tests/lab/,lab demo setup as-root lanes qemu in-guest) $(shell find src templates tests -name '*.sh')
+SCRIPTS = .ci/run $(addprefix tests/lab/,lab provider demo setup as-root lanes qemu in-guest) $(shell find src templates tests -name '*.sh')
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin

@@ -20,6 +20,8 @@ mod project;
 
 mod provider;
 
+mod program;
+
 mod artifact;
 mod ssh;
 

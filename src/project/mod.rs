@@ -2,7 +2,6 @@
 //! memory until `save`, which refuses a file that has changed since it was read.
 
 mod charts;
-mod command;
 pub mod folder;
 pub mod logins;
 pub mod secrets;

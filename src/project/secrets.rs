@@ -3,9 +3,10 @@
 use std::path::Path;
 use std::process::Output;
 
-use super::{command, folder};
+use super::folder;
 use crate::error::{Error, Result};
 use crate::inventory::{self, Secret, SecretSource};
+use crate::program;
 
 pub fn stored(source: &SecretSource, folder: &Path) -> Result<String> {
     let text = match source {
@@ -30,7 +31,7 @@ pub async fn read(secret: &Secret, folder: &Path) -> Result<String> {
 
 async fn printed_by(words: &[String], folder: &Path) -> Result<String> {
     // What it writes to standard error is dropped, since a script that traces itself would print the secret there.
-    let Output { status, stdout: printed, .. } = command::run(words, &[], folder).await?;
+    let Output { status, stdout: printed, .. } = program::run(words, &[], folder).await?;
     if !status.success() || printed.trim_ascii().is_empty() {
         let how = if status.success() { "printed nothing".to_owned() } else { format!("ended with {status}") };
         return Err(Error::input(format!("it {how}")).help("run it by hand to see why; its words are not shown here"));

@@ -7,10 +7,11 @@ use std::path::Path;
 use futures::future::join_all;
 use serde_json::{Value, json};
 
-use super::{command, folder};
+use super::folder;
 use crate::error::{Error, Result};
 use crate::inventory::{self, HostSource, Inventory, Sourced};
 use crate::probe::cluster::items;
+use crate::program;
 use crate::ssh::output_tail;
 
 pub async fn read(inventory: &Inventory, folder: &Path) -> Result<Sourced> {
@@ -56,7 +57,7 @@ async fn hosts(source: &HostSource, folder: &Path) -> Result<Value> {
 
 async fn printed_by(words: &[impl AsRef<OsStr>], variables: &[(&str, &str)], folder: &Path) -> Result<Value> {
     let read = async {
-        let output = command::run(words, variables, folder).await?;
+        let output = program::run(words, variables, folder).await?;
         if !output.status.success() {
             return Err(Error::input(format!("it ended with {}", output.status)).evidence(output_tail(&output.stderr)));
         }

@@ -10,6 +10,8 @@ host_supervise() {
   local status
   cd /
   process_record $$ >"$HOST/supervisor.pid"
+  # The provider's lock on this host was held until now, so that no second supervisor could start.
+  exec 7>&-
   cgroup_prepare
   while true; do
     status=0

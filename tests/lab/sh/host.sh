@@ -21,22 +21,58 @@ each_host() {
   return "$status"
 }
 
+# Whoever changes the set of hosts holds this, and `provider` shares it while it lists them.
+lock_hosts() {
+  exec 6>"$LAB/hosts.lock"
+  flock 6
+}
+
+# Prints the lowest number that no host has.
+free_number() {
+  local file number taken=()
+  for file in "$LAB"/hosts/*/number; do taken[$(<"$file")]=1; done
+  for number in {11..250}; do
+    if [[ ! ${taken[number]:-} ]]; then echo "$number" && return; fi
+  done
+  die "${LAB##*/} has no address left"
+}
+
+# A host is put together aside and then moved, so it appears whole, with its mark, or not at all.
 hosts_add() {
-  local two_networks=false name root existing
-  if [[ $1 == --private ]]; then two_networks=true && shift; fi
+  local two_networks=false mark='' name root known
+  case $1 in
+    --private) two_networks=true && shift ;;
+    --mark) mark=$2 && shift 2 ;;
+  esac
   root=$(rootfs)
+  lock_hosts
   for name; do
     check_name "$name"
-    existing=("$LAB"/hosts/*)
-    ((${#existing[@]} < 240)) || die "${LAB##*/} has no address left"
-    HOST=$LAB/hosts/$name
+    [[ ! -e $LAB/hosts/$name ]] || die "${LAB##*/} already has a host called $name"
+    HOST=$LAB/new-host
+    rm -rf "$HOST"
     mkdir "$HOST"
-    echo $((11 + ${#existing[@]})) >"$HOST/number"
+    free_number >"$HOST/number"
+    cat /proc/sys/kernel/random/uuid >"$HOST/id"
     ln -s "$root" "$HOST/rootfs"
     if $two_networks; then touch "$HOST/private"; fi
     ssh-keygen -q -t ed25519 -N '' -C '' -f "$HOST/ssh_host_ed25519_key"
-    echo "$(public_address) $(<"$HOST/ssh_host_ed25519_key.pub")" >>"$LAB/known_hosts"
+    known=$LAB/known_hosts
+    if [[ $mark ]]; then echo "$mark" >"$HOST/mark" && known=$HOST/known_hosts; fi
+    echo "$(public_address) $(<"$HOST/ssh_host_ed25519_key.pub")" >>"$known"
+    mv -T "$HOST" "$LAB/hosts/$name"
   done
+}
+
+host_delete() {
+  local bin
+  host_wipe
+  bin=$(mktemp -d "$LAB/deleted.XXXXXX")
+  lock_hosts
+  # What kpush has learnt of a provider's machine is left for kpush to forget.
+  if [[ ! -e $HOST/mark ]]; then sed -i "/^$(public_address) /d" "$LAB/known_hosts"; fi
+  mv "$HOST" "$bin"
+  rm -rf --one-file-system "$bin"
 }
 
 public_address() { echo "$PUBLIC.$(<"$HOST/number")"; }
@@ -53,8 +89,8 @@ host_address() {
 
 host_ssh() {
   operator_exec ssh -F none -i "$LAB/id_ed25519" -o IdentitiesOnly=yes -o IdentityAgent=none -o BatchMode=yes \
-    -o UserKnownHostsFile="$LAB/known_hosts" -o StrictHostKeyChecking=yes -o ConnectTimeout=3 \
-    "root@$(public_address)" "$@"
+    -o UserKnownHostsFile="$LAB/known_hosts" -o GlobalKnownHostsFile="$HOST/known_hosts" \
+    -o StrictHostKeyChecking=yes -o ConnectTimeout=3 "root@$(public_address)" "$@"
 }
 
 host_exec() {
@@ -82,7 +118,7 @@ host_await() {
   fi
 }
 
-host_on() {
+host_start() {
   local scope=()
   if ! process_alive "$HOST/supervisor.pid"; then
     host_off
@@ -91,6 +127,10 @@ host_on() {
       </dev/null &>"$HOST/boot.log"
     await 20 test -s "$HOST/supervisor.pid" || true
   fi
+}
+
+host_on() {
+  host_start
   host_await none
 }
 
