@@ -7,11 +7,11 @@ use clap::Args;
 use serde_json::json;
 use time::OffsetDateTime;
 
-use super::lock_wait::LockWait;
 use super::{Global, Outcome, connect};
 use crate::backup::cipher::{Cipher, Passphrases, Recipient};
 use crate::backup::output::BackupOutput;
 use crate::commands::backup::{self, Taken};
+use crate::commands::lock_wait::LockWait;
 use crate::error::{Error, Result};
 use crate::host::Remote;
 use crate::project::Project;

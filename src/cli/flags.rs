@@ -75,6 +75,25 @@ impl Losses {
     }
 }
 
+/// What a removal may need, besides its drain's flags.
+#[derive(Args)]
+pub struct Removing {
+    /// Remove this host although it does not answer, while its Node is Ready and its pods run on
+    #[arg(long, value_delimiter = ',', value_name = "NAME")]
+    pub untrusted: Vec<HostName>,
+    /// Give up this volume, which no node that stays can use
+    #[arg(long, value_delimiter = ',', value_name = "KIND/NAME")]
+    delete_data: Vec<String>,
+}
+
+impl Removing {
+    pub fn add_to(&self, mut options: Options) -> Options {
+        options.allowed.grant(Flag::DeleteData, &self.delete_data);
+        options.allowed.grant(Flag::Untrusted, &self.untrusted);
+        options
+    }
+}
+
 #[derive(Args)]
 struct Checking {
     /// Do not test the pod network of new nodes

@@ -14,7 +14,7 @@ mod fetch;
 mod flags;
 mod init;
 mod kubeconfig;
-mod lock_wait;
+mod machines;
 mod maintenance;
 mod plan;
 mod reboot;
@@ -122,6 +122,10 @@ enum Command {
     AddNode(add_node::AddNode),
     /// Drain hosts, wipe them, and take them out of the cluster and the inventory
     RemoveNode(remove_node::RemoveNode),
+    /// Give a pool more or fewer machines
+    Scale(machines::Scale),
+    /// Replace machines one by one, adding each new one before the old one is drained
+    Replace(machines::Replace),
     /// Converge whenever a host starts or the inventory changes, until stopped
     Watch(watch::Watch),
     /// Roll a new version of a component out, behind a canary
@@ -142,6 +146,8 @@ enum Command {
     Maintenance(maintenance::Maintenance),
     /// Destroy the cluster: remove all that kpush put on the hosts
     Reset,
+    /// Destroy the cluster, and delete the machines that kpush made for it
+    Destroy(machines::Destroy),
     /// Break the lock; its holder cannot write again
     Unlock,
     /// Print the inventory's JSON Schema, for editors
@@ -187,7 +193,19 @@ pub fn main() -> ExitCode {
 }
 
 impl Global {
+    /// The project with the machines that exist, for a command that needs the cluster's masters.
     async fn project(&self) -> Result<Project> {
+        let project = self.with_machines().await?;
+        project.check_masters().map(|()| project)
+    }
+
+    /// The project with the machines that exist, which may be none.
+    async fn with_machines(&self) -> Result<Project> {
+        self.offline().await?.with_machines().await
+    }
+
+    /// The project with stand-ins for its machines.
+    async fn offline(&self) -> Result<Project> {
         let locking = if self.locked { Locking::Refuse } else { Locking::Update };
         Project::open(&self.inventory, Sourcing { bundle: self.bundle.clone(), locking }).await
     }
@@ -204,27 +222,29 @@ impl Global {
 
 impl Command {
     fn runs_one_plan(&self) -> bool {
-        use Command::{AddNode, Certs, Etcd, Maintenance, Reboot, RemoveNode, Reset, Restore, Rollback, Up, Upgrade};
         matches!(
             self,
-            Up(_)
-                | AddNode(_)
-                | RemoveNode(_)
-                | Upgrade(_)
-                | Rollback(_)
-                | Restore(_)
-                | Certs(_)
-                | Etcd(_)
-                | Reboot(_)
-                | Maintenance(_)
-                | Reset
+            Self::Up(_)
+                | Self::AddNode(_)
+                | Self::RemoveNode(_)
+                | Self::Scale(_)
+                | Self::Replace(_)
+                | Self::Upgrade(_)
+                | Self::Rollback(_)
+                | Self::Restore(_)
+                | Self::Certs(_)
+                | Self::Etcd(_)
+                | Self::Reboot(_)
+                | Self::Maintenance(_)
+                | Self::Reset
+                | Self::Destroy(_)
         )
     }
 
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
         if (global.dry_run || global.expect.is_some()) && !self.runs_one_plan() {
             return Err(Error::input("this command takes neither --dry-run nor --expect, so nothing was done").help(
-                "they are for up, add-node, remove-node, upgrade, rollback, restore, reboot, maintenance, reset, certs renew and etcd defrag",
+                "they are for up, add-node, remove-node, scale, replace, upgrade, rollback, restore, reboot, maintenance, reset, destroy, certs renew and etcd defrag",
             ));
         }
         let endless = matches!(self, Self::Watch(_));
@@ -235,19 +255,22 @@ impl Command {
             Self::Schema => reference::schema(ui),
             Self::Completions { shell } => reference::completions(shell, ui),
             Self::Manual { folder } => reference::manual(&folder),
-            Self::Validate => validate::run(&project().await?, ui),
-            Self::Render(command) => command.run(&project().await?, ui).await,
-            Self::Fetch(command) => command.run(&project().await?, ui).await,
-            Self::Bundle(command) => command.run(project().await?, ui).await,
+            Self::Validate => validate::run(&global.offline().await?, ui),
+            Self::Render(command) => command.run(&global.offline().await?, ui).await,
+            Self::Fetch(command) => command.run(&global.offline().await?, ui).await,
+            Self::Bundle(command) => command.run(global.offline().await?, ui).await,
             Self::Exec(command) => command.run(&project().await?, ui).await,
             Self::Diagnose(command) => command.run(&project().await?, ui).await,
-            Self::Plan(command) => command.run(&project().await?, ui).await,
-            Self::Up(command) => command.run(&project().await?, global, ui).await,
+            Self::Plan(command) => command.run(global.with_machines().await?, ui).await,
+            Self::Up(command) => command.run(global.with_machines().await?, global, ui).await,
             Self::Kubeconfig(command) => command.run(&project().await?, ui).await,
             Self::Status(command) => command.run(&project().await?, ui).await,
             Self::Check(command) => command.run(&project().await?, ui).await,
             Self::AddNode(command) => command.run(&project().await?, global, ui).await,
             Self::RemoveNode(command) => command.run(&project().await?, global, ui).await,
+            Self::Scale(command) => command.run(project().await?, global, ui).await,
+            Self::Replace(command) => command.run(global.with_machines().await?, global, ui).await,
+            Self::Destroy(command) => command.run(global.with_machines().await?, global, ui).await,
             Self::Watch(command) => command.run(project().await?, global, ui).await,
             Self::Backup(command) => command.run(&project().await?, global, ui).await,
             Self::Restore(command) => command.run(&project().await?, global, ui).await,

@@ -4,7 +4,7 @@ use clap::Args;
 use time::OffsetDateTime;
 
 use super::flags::Converging;
-use super::{Outcome, connect, up};
+use super::{Outcome, connect, machines, up};
 use crate::error::Result;
 use crate::pipeline::{self, Blocked, Commands, Options};
 use crate::project::Project;
@@ -26,13 +26,16 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+    pub async fn run(self, project: Project, ui: &Ui) -> Result<Outcome> {
         let mut options = Options { blocked: Blocked::Shown, ..self.converging.options() };
         if self.no_checks {
             options.commands = Commands::Skip;
         }
-        let fleet = connect(project, ui).await;
-        let prepared = pipeline::prepare(project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?;
+        let fleet = connect(&project, ui).await;
+        let prepared = match project.inventory.machines.is_empty() {
+            true => pipeline::prepare(&project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?,
+            false => machines::first_plan(project, fleet, options, ui).await?,
+        };
         let outcome = up::show(&prepared, "`kpush up`", self.format, ui)?;
         let pending = !prepared.plan.is_empty() || !prepared.plan.unlisted.is_empty();
         Ok(if self.exit_code && pending && !matches!(outcome, Outcome::Broken) { Outcome::Pending } else { outcome })

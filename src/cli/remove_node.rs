@@ -2,12 +2,10 @@
 
 use clap::Args;
 
-use super::flags::ConvergeFlags;
+use super::flags::{ConvergeFlags, Removing};
 use super::{Global, Outcome, connect, up};
 use crate::error::Result;
-use crate::names::HostName;
 use crate::pipeline::membership::{self, IfUnreachable};
-use crate::plan::Flag;
 use crate::project::Project;
 use crate::ui::Ui;
 
@@ -19,12 +17,8 @@ pub struct RemoveNode {
     /// Remove them even if they do not answer, and so cannot be drained or wiped
     #[arg(long)]
     dead: bool,
-    /// Remove this host as with --dead, although its Node is Ready and its pods run on
-    #[arg(long, value_delimiter = ',', value_name = "NAME")]
-    untrusted: Vec<HostName>,
-    /// Give up this volume, which no node that stays can use
-    #[arg(long, value_delimiter = ',', value_name = "KIND/NAME")]
-    delete_data: Vec<String>,
+    #[command(flatten)]
+    removing: Removing,
     #[command(flatten)]
     converge_flags: ConvergeFlags,
 }
@@ -32,13 +26,12 @@ pub struct RemoveNode {
 impl RemoveNode {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let mut fleet = connect(project, ui).await;
-        let silence = if self.dead || !self.untrusted.is_empty() { IfUnreachable::Dead } else { IfUnreachable::Refuse };
+        let silence =
+            if self.dead || !self.removing.untrusted.is_empty() { IfUnreachable::Dead } else { IfUnreachable::Refuse };
         let (shrunk, names) = membership::leaving(project, &fleet, &self.hosts, silence, &ui.events).await?;
         fleet.redial(&shrunk.inventory).await;
         membership::check_unlisted(&project.inventory, &shrunk, &fleet, &ui.events).await?;
-        let mut options = self.converge_flags.options();
-        options.allowed.grant(Flag::DeleteData, &self.delete_data);
-        options.allowed.grant(Flag::Untrusted, &self.untrusted);
+        let mut options = self.removing.add_to(self.converge_flags.options());
         options.overrides.leaving = names;
         Ok(up::converge(&shrunk, &fleet, &options, &global.terms(), ui).await?)
     }

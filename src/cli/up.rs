@@ -9,13 +9,13 @@ use serde::Serialize;
 use time::OffsetDateTime;
 
 use super::flags::Converging;
-use super::lock_wait::LockWait;
-use super::{Global, Outcome, connect};
+use super::{Global, Outcome, connect, machines};
+use crate::commands::lock_wait::LockWait;
 use crate::error::{Code, Error, Kind, Result};
 use crate::host::Remote;
 use crate::names::Digest;
 use crate::pipeline::{self, Blocked, Options, Prepared};
-use crate::plan::{PlanView, StepView};
+use crate::plan::{Plan, PlanView, StepView};
 use crate::project::Project;
 use crate::ui::{self, Detail, Fit, Ui};
 
@@ -26,8 +26,12 @@ pub struct Up {
 }
 
 impl Up {
-    pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        Ok(converge(project, &connect(project, ui).await, &self.converging.options(), &global.terms(), ui).await?)
+    pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let (fleet, options, terms) = (connect(&project, ui).await, self.converging.options(), global.terms());
+        if project.inventory.machines.is_empty() {
+            return Ok(converge(&project, &fleet, &options, &terms, ui).await?);
+        }
+        Ok(machines::run((project, fleet), options, &terms, ui, async |run| run.up().await).await?.outcome)
     }
 }
 
@@ -171,7 +175,7 @@ pub fn show(prepared: &Prepared, runner: &str, layout: Layout, ui: &Ui) -> Resul
 }
 
 /// Warns of the plan's notes and of the hosts that it leaves out. Returns `Degraded` if it leaves any out.
-fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
+pub fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
     prepared.plan.notes.iter().for_each(|note| ui.events.warn(note));
     for error in &prepared.silent {
         let help = error.help.as_ref().map(|help| format!(" ({help})")).unwrap_or_default();
@@ -180,7 +184,7 @@ fn warn(prepared: &Prepared, ui: &Ui) -> Outcome {
     if prepared.silent.is_empty() { Outcome::Done } else { Outcome::Degraded }
 }
 
-fn approve(prepared: &Prepared, approval: Approval, ui: &Ui) -> Result<Outcome> {
+pub fn approve(prepared: &Prepared, approval: Approval, ui: &Ui) -> Result<Outcome> {
     let plan = &prepared.plan;
     if !plan.disrupts() || approval == Approval::Given {
         return Ok(warn(prepared, ui));
@@ -214,9 +218,14 @@ async fn carry_out(prepared: &Prepared, project: &Project, fleet: &Remote, ui: &
     if !plan.is_empty() {
         prepared.execute(project, fleet, &ui.events).await?;
     }
-    let unreachable: Vec<&String> = prepared.silent.iter().map(|error| &error.message).collect();
+    summarise(plan, None, &prepared.silent, began, ui)
+}
+
+/// Prints the result of a run. Where `plan` stands for several, `first` is the digest of the one that was approved.
+pub fn summarise(plan: &Plan, first: Option<Digest>, silent: &[Error], began: Instant, ui: &Ui) -> Result<()> {
+    let unreachable: Vec<&String> = silent.iter().map(|error| &error.message).collect();
     let PlanView { digest, notes, steps, .. } = plan.view();
-    let summary = Summary { changed: !plan.is_empty(), digest, notes, steps, unreachable };
+    let summary = Summary { changed: !plan.is_empty(), digest: first.unwrap_or(digest), notes, steps, unreachable };
     let next = if plan.is_first { "Next, for kubectl: kpush kubeconfig --merge ~/.kube/config\n" } else { "" };
     ui.result(&summary, || match plan.is_empty() {
         true => "Nothing to change.\n".to_owned(),

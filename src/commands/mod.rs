@@ -9,6 +9,8 @@ pub mod diagnose;
 pub mod exec;
 pub mod fetch;
 pub mod kubeconfig;
+pub mod lock_wait;
+pub mod machines;
 mod proofs;
 pub mod render;
 pub mod restore;

@@ -200,7 +200,9 @@ impl<'a, F: Writer> HeldLock<'a, F> {
     /// Waits until the run holds a majority of the masters' leases. Ends the run if that takes longer than `SILENCE`.
     pub async fn await_majority(&self, interrupt: &Interrupt) {
         let deadline = Deadline::new(SILENCE).until(interrupt);
-        while let (None, Err(error)) = (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held | Hold::GivenUp))) {
+        while let (None, Err(error)) =
+            (self.ended(), self.check_majority(|hold| matches!(hold, Hold::Held | Hold::GivenUp)))
+        {
             if !deadline.again().await {
                 self.end.borrow_mut().get_or_insert(error);
             }

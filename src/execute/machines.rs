@@ -12,7 +12,7 @@ use crate::error::{Code, Error, Kind, Result};
 use crate::host::Fleet;
 use crate::host::fleet::FirstBoot;
 use crate::interrupt::Interrupt;
-use crate::inventory::{Host, Inventory};
+use crate::inventory::{Host, Inventory, Mark};
 use crate::names::HostName;
 use crate::plan::MachineAction;
 
@@ -27,9 +27,7 @@ impl<F: Fleet> Executor<'_, F> {
     pub(super) async fn machine(&self, action: &MachineAction, interrupt: &Interrupt) -> Result<()> {
         let inventory = &self.project.inventory;
         match action {
-            MachineAction::Create { name, mark, .. } => {
-                self.fleet.create(&inventory.machines[&mark.group], name.as_str(), &mark.to_string()).await
-            }
+            MachineAction::Create { name, mark, .. } => self.create(name, mark).await,
             MachineAction::Await { names, timeout } => self.await_start(names.clone(), *timeout, interrupt).await,
             MachineAction::Delete(machine) => {
                 let hosts = inventory.hosts.iter().filter(|host| host.name.as_ref() == Some(&machine.name));
@@ -40,7 +38,23 @@ impl<F: Fleet> Executor<'_, F> {
         }
     }
 
-    async fn await_start(&self, mut waiting: BTreeSet<HostName>, timeout: Duration, interrupt: &Interrupt) -> Result<()> {
+    async fn create(&self, name: &HostName, mark: &Mark) -> Result<()> {
+        let group = &self.project.inventory.machines[&mark.group];
+        let Err(error) = self.fleet.create(group, name.as_str(), &mark.to_string()).await else { return Ok(()) };
+        // Another run, or what a killed one left running, may have just made it, with a mark from its own plan.
+        let listed = self.project.relisted(async |group, prefix| self.fleet.list(group, prefix).await).await;
+        match listed.ok().and_then(|mut listed| listed.inventory.made.remove(name)) {
+            Some(made) if made.mark != *mark => self.fleet.create(group, name.as_str(), &made.mark.to_string()).await,
+            _ => Err(error),
+        }
+    }
+
+    async fn await_start(
+        &self,
+        mut waiting: BTreeSet<HostName>,
+        timeout: Duration,
+        interrupt: &Interrupt,
+    ) -> Result<()> {
         let deadline = Deadline::new(timeout).until(interrupt);
         let (mut refusing, mut failed_listings) = (BTreeMap::new(), 0);
         loop {
@@ -75,7 +89,8 @@ impl<F: Fleet> Executor<'_, F> {
             }
             let Some(first) = waiting.first() else { return Ok(()) };
             if !deadline.again().await {
-                let help = format!("run the command again to wait longer, or make it anew with `kpush replace {first}`");
+                let help =
+                    format!("run the command again to wait longer, or make it anew with `kpush replace {first}`");
                 return Err(deadline.exhausted().evidence(last_seen.join("\n")).help(help));
             }
             tokio::time::sleep(pause).await;

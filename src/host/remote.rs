@@ -79,20 +79,23 @@ impl Provision for Remote {
         for host in &inventory.hosts {
             let target = Target { address: host.address.clone(), ssh: host.ssh.clone(), machine: host.machine.clone() };
             let is_usable = |known: &&Arc<Dialled>| {
-                let is_due = again.contains(&host.id()) || (host.machine.is_some() && known.at.elapsed() > MACHINE_RETRY);
+                let is_due =
+                    again.contains(&host.id()) || (host.machine.is_some() && known.at.elapsed() > MACHINE_RETRY);
                 known.target == target && !matches!(&known.session, Err(it) if is_due || it.kind == Kind::Unreachable)
             };
             if let Some(known) = self.sessions.get(&host.id()).filter(is_usable) {
                 sessions.insert(host.id(), Arc::clone(known));
             } else if host.machine.as_ref().is_some_and(|machine| !machine.has_address) {
-                sessions.insert(host.id(), Arc::new(Dialled { target, at: Instant::now(), session: Err(no_address()) }));
+                sessions
+                    .insert(host.id(), Arc::new(Dialled { target, at: Instant::now(), session: Err(no_address()) }));
             } else {
                 ids.push(host.id());
                 targets.push(target);
             }
         }
         let opened = self.dialer.connect_all(&targets).await;
-        let dialled = targets.into_iter().zip(opened).map(|(target, session)| Dialled { target, at: Instant::now(), session });
+        let dialled =
+            targets.into_iter().zip(opened).map(|(target, session)| Dialled { target, at: Instant::now(), session });
         sessions.extend(ids.into_iter().zip(dialled.map(Arc::new)));
         Self { dialer: self.dialer.clone(), folder: self.folder.clone(), lease: Mutex::default(), sessions }
     }

@@ -11,7 +11,8 @@ use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::pki::leaf::Renewal;
 use crate::plan::operations::backups;
-use crate::plan::{Action, Surveys};
+use crate::plan::operations::machines::{self, Census};
+use crate::plan::{Action, Intent, Surveys};
 use crate::project::Project;
 
 /// Plans a run that makes the hosts match the inventory.
@@ -41,6 +42,14 @@ pub async fn converge(
     plan.notes.extend(start.probed.expiry_warnings(&run.members, now));
     plan.notes.extend(backups::over_bound(&project.inventory.backup, &run.members));
     plan.notes.extend(resolved.notes);
+
+    let (inventory, record) = (&project.inventory, start.probed.stored.record.as_ref());
+    // A run that adds or removes hosts may be the very one that these notes would ask for.
+    if options.intent == Intent::Converge && options.overrides.leaving.is_empty() {
+        plan.notes.extend(Census { inventory, record }.notes());
+    }
+    let leaving = options.overrides.leaving.iter().filter_map(|name| inventory.made.get(name));
+    machines::add_deletions(&mut plan, leaving, "it has left the cluster");
 
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
     preflight::name_lock_holders(fleet, &plan, events).await;

@@ -23,6 +23,7 @@ use crate::state::approval::{Approval, FORMAT, PATH};
 const LISTED: usize = 10;
 
 /// The notes that the probe found, and the one that this run goes by.
+#[derive(Default)]
 pub struct Approvals {
     /// Each note, or the error for one that a newer kpush wrote. A damaged note counts as missing.
     found: Vec<(HostId, Result<Approval>)>,
@@ -37,10 +38,7 @@ impl Prepared {
     /// Fails unless the plan is the `expected` one, or what is left of it.
     pub fn expect(&mut self, expected: &Digest, project: &Project, options: &Options, events: &Events) -> Result<()> {
         let planned = self.plan.view().digest;
-        let refusal = Error::failed("the plan is not the expected one")
-            .code(Code::UnexpectedPlan)
-            .evidence(format!("expected: {expected}\nplanned:  {planned}"))
-            .help("the inventory, the flags or the hosts have changed: look at the plan again, with --dry-run");
+        let refusal = unexpected(expected, &planned);
         let refusal = self.silent.iter().take(LISTED).fold(refusal, |error, silent| error.evidence(&silent.message));
         if !is_up(project, options) {
             return if planned == *expected { Ok(()) } else { Err(refusal) };
@@ -71,6 +69,13 @@ impl Prepared {
         self.approvals.own = Some(note);
         Ok(())
     }
+}
+
+pub fn unexpected(expected: &Digest, planned: &Digest) -> Error {
+    Error::failed("the plan is not the expected one")
+        .code(Code::UnexpectedPlan)
+        .evidence(format!("expected: {expected}\nplanned:  {planned}"))
+        .help("the inventory, the flags or the hosts have changed: look at the plan again, with --dry-run")
 }
 
 /// Whether the run only converges the hosts. Other commands edit the inventory, wipe the notes, or repeat their work

@@ -1,16 +1,16 @@
 //! Finds the losses that depend on the cluster's workloads: what a drain or a taint deletes, and what is lost with a
 //! Node. It only reads the cluster, and attaches each loss to the step that causes it.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::error::Result;
 use crate::host::ClusterReader;
 use crate::inventory::Taint;
 use crate::names::HostName;
 use crate::plan::rollout::taints;
-use crate::plan::{Action, ApiAction, Drain, Flag, HostAction, Loss, Plan, safety};
+use crate::plan::{Action, ApiAction, Drain, Flag, HostAction, Loss, MachineAction, Plan, safety};
 use crate::probe::cluster::{Api, ClusterState};
-use crate::probe::workloads::{Pod, Wanted, Workloads};
+use crate::probe::workloads::{Pod, Volume, Wanted, Workloads};
 
 /// How many nodes' pods one request lists, which keeps each answer small however large the cluster is.
 const NODES_AT_ONCE: usize = 20;
@@ -38,7 +38,8 @@ pub async fn add(
         plan.blockers.extend(refusal);
     }
     let is_drained = matches!(drain, Drain::Evict(_));
-    if leaving.iter().any(|name| api.nodes.contains_key(name.as_str())) {
+    let deletes = plan.machine_actions().any(|action| matches!(action, MachineAction::Delete(_)));
+    if deletes || leaving.iter().any(|name| api.nodes.contains_key(name.as_str())) {
         let listed = fleet.workloads(master, Wanted::Volumes).await.map_err(|error| error.at("listing volumes"))?;
         workloads.volumes = listed.volumes;
     }
@@ -53,6 +54,7 @@ pub async fn add(
                         host.is_none().then(|| of_unreached(api, node, !cluster.alarms.is_empty())).flatten();
                     unreached.into_iter().chain(of_volumes(api, &workloads, node, leaving)).collect()
                 }
+                (Action::Machine(MachineAction::Delete(machine)), _) => of_disk(api, &workloads, &machine.name),
                 (action, _) => evicting(api, action).map_or_else(Vec::new, |(node, taints)| {
                     of_eviction(&workloads, node, |pod| !taints.iter().all(|taint| pod.outlasts(taint)))
                 }),
@@ -84,7 +86,7 @@ fn of_eviction(workloads: &Workloads, node: &HostName, goes: impl Fn(&Pod) -> bo
 }
 
 /// The loss from removing a host that does not answer SSH while its Node is Ready, which shows that it is not dead.
-fn of_unreached(api: &Api, node: &HostName, has_alarm: bool) -> Option<Loss> {
+pub fn of_unreached(api: &Api, node: &HostName, has_alarm: bool) -> Option<Loss> {
     let doubt = match has_alarm {
         true => "etcd takes no writes, so that may be out of date: try `kpush etcd defrag` first",
         false => "If it has only just been switched off, wait a minute",
@@ -101,10 +103,24 @@ fn of_volumes(api: &Api, workloads: &Workloads, node: &HostName, leaving: &BTree
         nodes.clone().any(|(name, _)| name == node.as_str())
             && nodes.all(|(name, _)| leaving.iter().any(|leaving| leaving.as_str() == name))
     });
-    let loss = |name: &String, claim: &String| Loss {
+    stranded.map(of_volume).collect()
+}
+
+/// The bound volumes that only this machine can use, whether or not it still has a Node.
+fn of_disk(api: &Api, workloads: &Workloads, machine: &HostName) -> Vec<Loss> {
+    let bare = BTreeMap::from([("kubernetes.io/hostname".to_owned(), machine.to_string())]);
+    let labels = api.nodes.get(machine.as_str()).map_or(&bare, |node| &node.labels);
+    let local = workloads.volumes.iter().filter(|volume| {
+        let mut others = api.nodes.iter().filter(|(name, _)| *name != machine.as_str());
+        volume.is_usable_on(machine.as_str(), labels) && !others.any(|(name, it)| volume.is_usable_on(name, &it.labels))
+    });
+    local.map(of_volume).collect()
+}
+
+fn of_volume(Volume { name, claim, .. }: &Volume) -> Loss {
+    Loss {
         flag: Flag::DeleteData,
         names: vec![format!("PersistentVolume/{name}"), format!("pv/{name}")],
         what: format!("the PersistentVolume {name} of the claim {claim}, which no node that stays can use"),
-    };
-    stranded.map(|volume| loss(&volume.name, &volume.claim)).collect()
+    }
 }

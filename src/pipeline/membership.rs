@@ -57,7 +57,9 @@ pub async fn leaving(
         let at_address = || record.hosts.iter().find(|(_, host)| host.address == word && id.is_none());
         let name = (member.map(|member| &member.name))
             .or_else(|| known().find(|name| name.as_str() == word))
-            .or_else(|| at_address().map(|(name, _)| name));
+            .or_else(|| at_address().map(|(name, _)| name))
+            .or_else(|| id.and_then(|id| Some(&project.inventory.host(id).machine.as_ref()?.name)))
+            .or_else(|| project.inventory.made.keys().find(|name| name.as_str() == word));
         let recorded =
             name.and_then(|name| record.hosts.get_key_value(name)).filter(|_| silence == IfUnreachable::Refuse);
         if id.is_none() && name.is_none() {
@@ -71,7 +73,8 @@ pub async fn leaving(
         } else if recorded.is_some() && member.is_none_or(|member| member.state.is_none()) {
             errors.push(probed.with_causes(undrainable(&word, "does not answer", "bring it back")));
         }
-        if let Some(key) = id.and_then(|id| project.inventory.host(id).source.as_ref()) {
+        let host = id.map(|id| project.inventory.host(id)).filter(|host| host.machine.is_none());
+        if let Some(key) = host.and_then(|host| host.source.as_ref()) {
             events.warn(format!(
                 "{key} lists {word}; take it out there afterwards, since `kpush up` is refused until then"
             ));
@@ -81,7 +84,8 @@ pub async fn leaving(
     }
     Error::all(errors)?;
     let help = "list it in the inventory again or, if it is gone for good, pass --dead";
-    Ok((project.without_hosts(&ids)?.with_unlisted(&unlisted).map_err(|error| error.help(help))?, names))
+    let shrunk = project.without_hosts(&ids)?.with_unlisted(&unlisted).map_err(|error| error.help(help))?;
+    Ok((if project.inventory.machines.is_empty() { shrunk } else { shrunk.with_fewer(&names)? }, names))
 }
 
 fn undrainable(host: &str, why: &str, remedy: &str) -> Error {

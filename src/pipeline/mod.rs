@@ -11,6 +11,7 @@ pub mod held;
 pub mod local;
 pub mod lock;
 pub mod losses;
+pub mod machines;
 mod maintenance;
 pub mod manifests;
 pub mod membership;
@@ -30,6 +31,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use expect::Approvals;
+pub use expect::unexpected;
 pub use operations::Operation;
 pub use probe::{Commands, ProbeResults};
 use time::OffsetDateTime;
@@ -45,6 +47,7 @@ use crate::host::{ClusterReader, Fleet, HostReader};
 use crate::inventory::HostId;
 use crate::names::HostName;
 use crate::plan::{AllowedLosses, Drain, Flag, Intent, Plan, Restarts, RunOptions, Scope, WithoutFlag};
+use crate::probe::Lease;
 use crate::project::Project;
 use crate::render::placeholder::Secrets;
 use crate::state::record::Build;
@@ -80,6 +83,17 @@ pub enum Blocked {
 }
 
 impl Options {
+    /// The losses that the flags agree to, and those of the hosts that the command removes.
+    fn allowed_losses(&self) -> AllowedLosses {
+        let mut allowed = self.allowed.clone();
+        allowed.grant(Flag::Command, &self.overrides.leaving);
+        if let Drain::Evict(eviction) = self.drain {
+            allowed.grant(Flag::UnmanagedPods, eviction.unmanaged_pods.then_some(""));
+            allowed.grant(Flag::EmptyDirData, eviction.empty_dirs.then_some(""));
+        }
+        allowed
+    }
+
     /// The options that the planner reads. Removals, the inventory's edit and the restore are left for the caller to
     /// set.
     fn for_planner(&self) -> RunOptions<'_> {
@@ -101,6 +115,7 @@ impl Options {
 }
 
 /// A plan, with everything that is needed to execute it.
+#[derive(Default)]
 pub struct Prepared {
     pub plan: Plan,
     /// The hosts within the scope that did not answer or were left out, and so are not in the plan.
@@ -111,6 +126,8 @@ pub struct Prepared {
     /// The source of the artifacts that the plan stages, or None for an operation that stages none.
     resolver: Option<Resolver>,
     leased: Vec<Leased>,
+    /// The lease that the run holds from an earlier plan.
+    held: Option<Lease>,
     allowed: AllowedLosses,
     approvals: Approvals,
     /// The secrets in hosts' files, which no error may quote.
@@ -136,12 +153,7 @@ pub async fn prepare(
     if options.blocked == Blocked::Refused {
         prepared.check_blockers()?;
     }
-    prepared.allowed = options.allowed.clone();
-    prepared.allowed.grant(Flag::Command, &options.overrides.leaving);
-    if let Drain::Evict(eviction) = options.drain {
-        prepared.allowed.grant(Flag::UnmanagedPods, eviction.unmanaged_pods.then_some(""));
-        prepared.allowed.grant(Flag::EmptyDirData, eviction.empty_dirs.then_some(""));
-    }
+    prepared.allowed = options.allowed_losses();
     if matches!(options.operation, Operation::Reset) {
         prepared.allowed.grant(Flag::Command, prepared.plan.host_ids.keys());
     }
@@ -162,7 +174,7 @@ impl Prepared {
     }
 
     /// Fails with the first of the plan's blockers. Later ones may only follow from it.
-    fn check_blockers(&self) -> Result<()> {
+    pub fn check_blockers(&self) -> Result<()> {
         self.plan.blockers.first().cloned().map_or(Ok(()), Err)
     }
 
@@ -173,6 +185,17 @@ impl Prepared {
 
     /// Checks the plan's losses, takes the lock, runs the plan and releases the lock.
     pub async fn execute(&self, project: &Project, fleet: &impl Fleet, events: &Events) -> Result<()> {
+        self.execute_then(project, fleet, events, async |_| Ok(())).await
+    }
+
+    /// Like `execute`, but does `next` before it releases the lock.
+    pub async fn execute_then<F: Fleet>(
+        &self,
+        project: &Project,
+        fleet: &F,
+        events: &Events,
+        next: impl AsyncFnOnce(&HeldLock<'_, F>) -> Result<()>,
+    ) -> Result<()> {
         self.check_blockers()?;
         self.check_losses()?;
         self.check_lock()?;
@@ -182,19 +205,34 @@ impl Prepared {
             None => BTreeMap::new(),
         };
         let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
-        let (held_lock, save_inventory) = (&HeldLock::new(fleet, &self.leased, lock::this_run()), &|| project.save());
+        let held_lock = &HeldLock::new(fleet, &self.leased, self.held.clone().unwrap_or_else(lock::this_run));
         let executor = Executor {
             fleet,
             plan,
             files: &files,
             distribution,
-            save_inventory,
+            project,
             held_lock,
             events,
             cordoned: Default::default(),
         };
-        let _until_released = events.interrupt.heed();
-        let work = self.approvals.around(fleet, &self.leased, project, events, executor.execute());
+        let mut until_released = Some(events.interrupt.heed());
+        let work = async {
+            self.approvals.around(fleet, &self.leased, project, events, executor.execute()).await?;
+            // What comes next heeds a signal itself while it writes, and may ask a question before that.
+            until_released = None;
+            let outcome = next(held_lock).await;
+            until_released = Some(events.interrupt.heed());
+            outcome
+        };
         held_lock.during(work).await.map_err(|error| playbooks::without_secrets(error, &self.secrets))
+    }
+
+    /// Makes this a plan that runs under a lock which the run holds already, and which it keeps afterwards.
+    pub fn within(&mut self, held_lock: &HeldLock<'_, impl Fleet>) {
+        for host in self.leased.iter_mut().filter(|host| held_lock.has(host.id)) {
+            (host.seen, host.is_kept) = (Some(Lease { live: false, ..held_lock.lease().clone() }), true);
+        }
+        self.held = Some(held_lock.lease().clone());
     }
 }

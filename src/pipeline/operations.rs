@@ -12,7 +12,7 @@ use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::plan::operations::reboot::{self, Request, When};
 use crate::plan::operations::{defrag, maintenance, reset};
-use crate::plan::{AllowedLosses, ClusterView, Plan, Scope, TargetHost};
+use crate::plan::{ClusterView, Plan, Scope, TargetHost};
 use crate::probe::cluster::ClusterState;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
@@ -194,12 +194,9 @@ fn prepared(
     Prepared {
         plan,
         silent: probed.missed().filter(|(id, _)| in_scope(*id)).map(|(_, error)| error.clone()).collect(),
-        has_unfit: false,
         has_maintenance: !probed.in_maintenance.is_empty(),
-        resolver: None,
         leased: lock::hosts(inventory, probed, |_| true),
-        allowed: AllowedLosses::default(),
         approvals: super::Approvals::found(inventory, probed),
-        secrets: Default::default(),
+        ..Prepared::default()
     }
 }

@@ -370,6 +370,7 @@ impl<'a> Run<'a> {
             has_maintenance: !probed.in_maintenance.is_empty(),
             resolver,
             leased: lock::hosts(inventory, probed, is_leased),
+            held: None,
             allowed: AllowedLosses::default(),
             approvals: super::Approvals::found(inventory, probed),
             secrets: rendered.revealed.clone(),

@@ -10,7 +10,7 @@ use crate::names::HostName;
 use crate::playbook::release::Release;
 use crate::playbook::{Library, Playbook};
 use crate::probe::HostState;
-use crate::probe::cluster::{ClusterState, JOINING_TAINT, Node, Readiness};
+use crate::probe::cluster::{ClusterState, Node, Readiness};
 use crate::probe::health::NodeAt;
 use crate::render::Desired;
 use crate::state::Member;
@@ -200,7 +200,7 @@ impl<'a> ClusterView<'a> {
 
     /// Whether the host's Node still has the taint that keeps pods off a newcomer.
     pub fn is_joining(&self, name: &HostName) -> bool {
-        self.node(name).is_some_and(|node| node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT))
+        self.node(name).is_some_and(Node::is_joining)
     }
 
     pub fn has_ready_node(&self) -> bool {

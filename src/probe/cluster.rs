@@ -160,6 +160,11 @@ impl Node {
         !self.ready || self.cordon == Some(Cordon::Kpush)
     }
 
+    /// Whether it still has the taint that keeps pods off a newcomer.
+    pub fn is_joining(&self) -> bool {
+        self.taints.iter().any(|taint| taint["key"] == JOINING_TAINT)
+    }
+
     /// Why the node is not yet as ready as `wanted`, or None if it is.
     pub fn lack(&self, wanted: Readiness) -> Option<String> {
         // The kubelet puts several complaints in brackets, so a message without them has only the one.

@@ -1,13 +1,13 @@
 //! Turns what the providers list into the inventory's hosts. Only a machine with this cluster's mark becomes one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use serde_json::{Value, json};
 
 use super::Project;
 use crate::error::{Error, Result};
-use crate::inventory::{Inventory, Machine, MachineGroup, Mark, Sourced, machines};
+use crate::inventory::{Inventory, Machine, MachineGroup, Mark, Role, Sourced, machines};
 use crate::names::{Digest, HostName};
 use crate::provider::{self, Listed};
 
@@ -24,8 +24,11 @@ impl Project {
     pub async fn relisted(&self, list: impl AsyncFn(&MachineGroup, &str) -> Result<Vec<Listed>>) -> Result<Self> {
         let inventory = &self.inventory;
         // Groups that ask the same provider in the same way get one answer.
-        let way = |MachineGroup { machines, .. }: &MachineGroup| json!([machines.provider, machines.command, machines.env]).to_string();
-        let ways = BTreeMap::from_iter(inventory.machines.iter().rev().map(|(name, group)| (way(group), (name, group))));
+        let way = |MachineGroup { machines, .. }: &MachineGroup| {
+            json!([machines.provider, machines.command, machines.env]).to_string()
+        };
+        let ways =
+            BTreeMap::from_iter(inventory.machines.iter().rev().map(|(name, group)| (way(group), (name, group))));
         let prefix = inventory.cluster.machine_prefix();
         let asked = ways.iter().map(async |(way, (name, group))| {
             let found = async { own(inventory, name, list(group, &prefix).await?) };
@@ -34,7 +37,7 @@ impl Project {
         let answers = BTreeMap::from_iter(Error::gather(join_all(asked).await)?);
 
         let mut found = BTreeMap::from_iter(answers.values().flatten().map(|(name, found)| (name, found.clone())));
-        let mut sourced = Sourced { machines: BTreeMap::new(), ..self.sourced.clone() };
+        let mut sourced = self.sourced.clone();
         for (name, group) in &inventory.machines {
             // What the group's own provider says of a machine counts for more than what another group's does.
             for (host, (machine, listed)) in answers[&way(group)].iter().filter(|(_, (it, _))| it.mark.group == *name) {
@@ -54,6 +57,32 @@ impl Project {
             return Ok(self);
         }
         self.relisted(async |group, prefix| provider::list(group, &self.folder, prefix).await).await
+    }
+
+    /// Fails if there is no master, which only an inventory whose machines are yet to be made can lack.
+    pub fn check_masters(&self) -> Result<()> {
+        if self.inventory.hosts.iter().any(|host| host.role == Role::Master) {
+            return Ok(());
+        }
+        let prefix = self.inventory.cluster.machine_prefix();
+        Err(Error::failed(format!(
+            "masters.machines: the provider has no machine named {prefix}masters-N with this cluster's mark"
+        ))
+        .help(
+            "`kpush up` makes them; if they exist, check `name` and `id` under [cluster], and the provider's variables",
+        ))
+    }
+
+    /// This project with each count lowered by the machines that are `leaving`. Doing it again lowers nothing more.
+    pub fn with_fewer(&self, leaving: &BTreeSet<HostName>) -> Result<Self> {
+        let Inventory { cluster, machines, made, .. } = &self.inventory;
+        let lowered = |(group, settings): (&String, &MachineGroup)| {
+            let gone = leaving.iter().filter(|name| cluster.machine_index(group, name.as_str()).is_some()).count();
+            let staying = made.values().filter(|it| it.mark.group == *group && !leaving.contains(&it.name)).count();
+            let count = settings.machines.count;
+            (group.clone(), count.saturating_sub(gone).max(count.min(staying)))
+        };
+        self.with_counts(&machines.iter().map(lowered).collect())
     }
 }
 
@@ -92,6 +121,6 @@ fn own(inventory: &Inventory, listed_by: &str, listed: Vec<Listed>) -> Result<BT
 /// A machine as an entry of `hosts`. One with no address is never dialled, and its name only keeps it apart from others.
 fn host(group: &MachineGroup, listed: &Listed) -> Value {
     let Listed { name, address, node_ip, key, .. } = listed;
-    let _ = group;
-    json!({ "name": name, "address": address.as_ref().unwrap_or(name), "node_ip": node_ip, "ssh": { "key": key } })
+    let ssh = json!({ "user": group.ssh.user.as_deref().unwrap_or(provider::DEFAULT_USER), "key": key });
+    json!({ "name": name, "address": address.as_ref().unwrap_or(name), "node_ip": node_ip, "ssh": ssh })
 }

@@ -33,8 +33,8 @@ pub struct Endpoint {
     pub agent: Option<PathBuf>,
     /// The host's name in known_hosts.
     pub known_as: String,
-    /// The host keys that a machine's provider gives, each as `TYPE BASE64`. They take the place of those in known_hosts.
-    pub provided_keys: Vec<String>,
+    /// For a machine that kpush made: the host keys that its provider gives. Any take the place of those in known_hosts.
+    pub provided_keys: Option<Vec<String>>,
     /// The name that the host's certificate must list.
     pub principal: String,
     /// The user's known_hosts files. A newly accepted key is written to the first of them.
@@ -61,7 +61,7 @@ impl Endpoint {
         let mut endpoint = resolver.route(destination, ssh.jump.clone(), 0).await?;
         if let Some(machine) = &target.machine {
             endpoint.known_as.clone_from(&machine.known_as);
-            endpoint.provided_keys.clone_from(&machine.host_keys);
+            endpoint.provided_keys = Some(machine.host_keys.clone());
         }
         Ok(endpoint)
     }
@@ -155,7 +155,7 @@ impl Resolver<'_> {
                 (None, port) => format!("[{principal}]:{port}"),
             },
             principal,
-            provided_keys: Vec::new(),
+            provided_keys: None,
             known_hosts: match (&ssh.known_hosts, options.get("userknownhostsfile")) {
                 (Some(file), _) => vec![laptop.path(file)],
                 (None, Some(files)) => self.paths(files, options),

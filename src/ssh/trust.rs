@@ -35,7 +35,10 @@ impl UnknownKey {
     }
 
     pub fn refusal(&self, help: &str) -> Error {
-        Error::failed(format!("the host key of {} is not known", self.name)).code(Code::HostKey).evidence(self.describe()).help(help)
+        Error::failed(format!("the host key of {} is not known", self.name))
+            .code(Code::HostKey)
+            .evidence(self.describe())
+            .help(help)
     }
 }
 
@@ -78,13 +81,13 @@ impl Trust {
             entries.extend(known.find(&endpoint.known_as).cloned());
             portless.extend(known.find(&endpoint.principal).cloned());
         }
-        if endpoint.known_as != endpoint.principal && !endpoint.known_as.starts_with('[') {
+        if let Some(keys) = &endpoint.provided_keys {
             // An earlier machine may have had this one's address, so only authorities and revocations count for that.
             entries.extend(portless.drain(..).filter(|entry| entry.marker != Marker::Plain));
-        }
-        if !endpoint.provided_keys.is_empty() {
-            entries.retain(|entry| entry.marker == Marker::Revoked);
-            entries.extend(provided(&endpoint.provided_keys)?);
+            if !keys.is_empty() {
+                entries.retain(|entry| entry.marker == Marker::Revoked);
+                entries.extend(provided(keys)?);
+            }
         }
         Ok(Expected {
             name: endpoint.known_as.clone(),

@@ -25,7 +25,9 @@ pub fn describe(event: &Event, detail: Detail) -> Option<String> {
         Event::Begin { .. } | Event::Transfer { .. } => None,
         Event::Step { host, phase, action, target, state, undo, bookkeeping, .. } => {
             let outcome = match (state, *action) {
-                (Progress::Started, "gate" | "guard" | "drain" | "packages" | "reboot") => " ...",
+                (Progress::Started, "gate" | "guard" | "drain" | "packages" | "reboot" | "create" | "destroy") => {
+                    " ..."
+                }
                 (Progress::Started, _) => return None,
                 (Progress::Done, _) if *bookkeeping && detail == Detail::Normal => return None,
                 (Progress::Done, "gate" | "guard") => ": passed",

@@ -76,6 +76,11 @@ impl Ui {
         attended.then(|| self.terminal.clone() as Arc<dyn Prompter>)
     }
 
+    /// The operator's answer to a question, or None without a terminal.
+    pub fn ask(&self, question: &str) -> Option<String> {
+        self.prompter().map(|_| self.terminal.line(&(Fit::Screen.lines(&format!("{question}:")) + " ")))
+    }
+
     /// A function that leaves the terminal clean, for a process that is about to exit from another task.
     pub fn eraser(&self) -> impl Fn() + Send + 'static {
         let (live, terminal) = (self.live.clone(), self.terminal.clone());

@@ -40,6 +40,11 @@ impl Terminal {
         answer
     }
 
+    /// Asks for a line of text.
+    pub fn line(&self, text: &str) -> String {
+        self.ask(text, |_| io::stdin().lines().next().unwrap_or(Ok(String::new()))).unwrap_or_default()
+    }
+
     /// Ends the line of a question that will get no answer, and turns on the echo that a secret has turned off.
     pub fn abandon(&self) {
         if let Some(modes) = mutex::lock(&self.waiting).take() {
@@ -52,8 +57,7 @@ impl Terminal {
 
 impl Prompter for Terminal {
     fn confirm(&self, text: &str) -> bool {
-        let answer = self.ask(&question(text), |_| io::stdin().lines().next().unwrap_or(Ok(String::new())));
-        answer.is_ok_and(|answer| matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+        matches!(self.line(&question(text)).trim().to_lowercase().as_str(), "y" | "yes")
     }
 
     fn secret(&self, prompt: &str) -> Option<SecretString> {

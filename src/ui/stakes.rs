@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::summary::some_of;
-use crate::plan::{Action, ApiAction, HostAction, Plan, Remains, Step, Turn, Verb};
+use crate::plan::{Action, ApiAction, Flag, HostAction, MachineAction, Plan, Remains, Step, Turn, Verb};
 
 /// The worst comes first: what is lost, whether the API goes away, and which hosts lose their pods.
 pub fn sentence(plan: &Plan) -> String {
@@ -14,7 +14,11 @@ pub fn sentence(plan: &Plan) -> String {
     };
     let wiped = hosts(|action| matches!(action, Action::Host(HostAction::Wipe(Remains::State))));
     let losses = steps().filter(|(_, step)| !matches!(step.action, Action::Host(HostAction::Wipe(_))));
-    let losses = BTreeSet::from_iter(losses.flat_map(|(_, step)| &step.losses).map(|loss| loss.what.as_str()));
+    let losses = losses.flat_map(|(_, step)| {
+        step.losses.iter().filter(|loss| loss.flag != Flag::Command || !matches!(step.action, Action::Machine(_)))
+    });
+    let losses = BTreeSet::from_iter(losses.map(|loss| loss.what.as_str()));
+    let deleted = hosts(|action| matches!(action, Action::Machine(MachineAction::Delete(_))));
     let expelled = BTreeSet::from_iter(steps().filter_map(|(_, step)| match &step.action {
         Action::Api(ApiAction::RemoveMember { name, .. }) => Some(name.as_str()),
         _ => None,
@@ -35,7 +39,8 @@ pub fn sentence(plan: &Plan) -> String {
 
     let named = |words: &str, names: BTreeSet<&str>| (!names.is_empty()).then(|| format!("{words} {}", some_of(names)));
     let stakes = [
-        named("wipes", wiped.clone()),
+        named("deletes, with their disks, the machines", deleted.clone()),
+        named("wipes", &wiped - &deleted),
         losses.first().map(|first| match losses.len() {
             1 => format!("destroys {first}"),
             count => format!("destroys {first} and {} more", count - 1),

@@ -26,6 +26,7 @@ mod kills;
 mod kubeconfigs;
 mod leases;
 mod logins;
+mod machines;
 mod maintenance;
 mod membership;
 mod model;

@@ -32,7 +32,7 @@ impl Margins {
     pub fn of(world: &World, inventory: &Inventory, address: &str) -> Self {
         let mut out: BTreeMap<Option<String>, Vec<String>> = BTreeMap::new();
         for host in &inventory.hosts {
-            let machine = &world.machines[&host.address];
+            let Some(machine) = world.machines.get(&host.address) else { continue };
             if world.is_out(machine) {
                 let pool = host.pool.clone().filter(|_| host.role == Role::Worker);
                 out.entry(pool).or_default().push(machine.facts.hostname.clone());

@@ -3,6 +3,7 @@
 
 mod accounts;
 mod actions;
+mod cloud;
 mod dns;
 mod etcd;
 mod files;
@@ -24,6 +25,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
+pub use cloud::Instance;
 pub use machine::{File, Machine};
 pub use margins::Breach;
 use margins::Margins;
@@ -33,7 +35,7 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 pub use world::World;
 
-use super::fleet::{Claim, Offer, Pulled, overtaken};
+use super::fleet::{Claim, Offer, Pulled, no_address, overtaken};
 use super::helm::{HelmJob, HelmState};
 use super::network_check::{CheckAnswer, CheckStep};
 use super::proof::ProofStep;
@@ -72,6 +74,11 @@ pub struct Simulated<'a> {
     inventory: Inventory,
     /// Told of each action. With none, an action that breaks a promise panics.
     witness: Option<Witness<'a>>,
+    command: Rc<Command>,
+}
+
+/// What all the connections of one command share.
+struct Command {
     /// How many more actions run before the kill.
     left: Cell<usize>,
     killed: Notify,
@@ -96,7 +103,7 @@ impl<'a> Simulated<'a> {
     fn new(world: Rc<RefCell<&'a mut World>>, inventory: &Inventory, witness: Option<Witness<'a>>) -> Self {
         world.borrow_mut().provide(inventory);
         let (left, killed, lease) = (Cell::new(usize::MAX), Notify::new(), RefCell::default());
-        Self { world, inventory: inventory.clone(), witness, left, killed, lease }
+        Self { world, inventory: inventory.clone(), witness, command: Rc::new(Command { left, killed, lease }) }
     }
 
     /// For a test that looks at the world, or changes it, while a command runs.
@@ -108,15 +115,15 @@ impl<'a> Simulated<'a> {
     fn hang_up(&self) {
         let mut world = self.world.borrow_mut();
         let leases = world.machines.values_mut().filter_map(|machine| machine.lease.as_mut());
-        leases.filter(|lease| lease.id == *self.lease.borrow()).for_each(|lease| lease.live = false);
+        leases.filter(|lease| lease.id == *self.command.lease.borrow()).for_each(|lease| lease.live = false);
     }
 
     /// Drops `run` once it has done this many actions, as a kill would. Returns its result, or None if it was killed.
     pub async fn kill_after<T>(&self, actions: usize, run: impl Future<Output = T>) -> Option<T> {
-        self.left.set(actions);
+        self.command.left.set(actions);
         tokio::select! {
             biased;
-            () = self.killed.notified() => {
+            () = self.command.killed.notified() => {
                 self.hang_up();
                 None
             }
@@ -127,7 +134,8 @@ impl<'a> Simulated<'a> {
     fn reach(&self, host: HostId) -> Result<(RefMut<'_, &'a mut World>, &str)> {
         let (mut world, address) = (self.world.borrow_mut(), &self.inventory.host(host).address);
         world.catch_up();
-        match &world.machines[address] {
+        match world.machines.get(address).ok_or_else(no_address)? {
+            _ if world.is_starting(address) => Err(Error::unreachable("connection refused")),
             Machine { on: false, .. } => Err(Error::unreachable("no route to host")),
             Machine { sshd_down: true, .. } => Err(Error::unreachable("connection refused")),
             _ => Ok((world, address)),
@@ -140,14 +148,19 @@ impl<'a> Simulated<'a> {
         action: Action,
         apply: impl FnOnce(&mut World, &str) -> Result<()>,
     ) -> Result<()> {
+        self.count(|| self.act_now(host, &action, apply)).await
+    }
+
+    /// Does something that counts towards the kill.
+    async fn count(&self, act: impl FnOnce() -> Result<()>) -> Result<()> {
         tokio::time::sleep(MOMENT).await;
-        if self.left.get() == 0 {
+        if self.command.left.get() == 0 {
             return std::future::pending().await;
         }
-        let outcome = self.act_now(host, &action, apply);
-        self.left.set(self.left.get() - 1);
-        if self.left.get() == 0 {
-            self.killed.notify_one();
+        let outcome = act();
+        self.command.left.set(self.command.left.get() - 1);
+        if self.command.left.get() == 0 {
+            self.command.killed.notify_one();
             return std::future::pending().await;
         }
         outcome
@@ -164,7 +177,7 @@ impl<'a> Simulated<'a> {
 
     fn act_now(&self, host: HostId, action: &Action, apply: impl FnOnce(&mut World, &str) -> Result<()>) -> Result<()> {
         let (mut world, address) = self.reach(host)?;
-        world.machines[address].check_lease(&self.lease.borrow())?;
+        world.machines[address].check_lease(&self.command.lease.borrow())?;
         let (before, hostname) =
             (Margins::of(&world, &self.inventory, address), world.at(address).facts.hostname.clone());
         apply(&mut world, address)?;
@@ -302,7 +315,7 @@ impl Transfers for Simulated<'_> {
 
     async fn share(&self, host: HostId, offer: Option<&Offer<'_>>) -> Result<()> {
         let (mut world, address) = self.reach(host)?;
-        world.machines[address].check_lease(&self.lease.borrow())?;
+        world.machines[address].check_lease(&self.command.lease.borrow())?;
         world.at(address).share = offer.map(|offer| (offer.peers.clone(), offer.digests.clone()));
         Ok(())
     }
@@ -335,7 +348,7 @@ impl Transfers for Simulated<'_> {
 impl Writer for Simulated<'_> {
     async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()> {
         if let Claim::Take { run, .. } = claim {
-            self.lease.replace(run.id.clone());
+            self.command.lease.replace(run.id.clone());
         }
         let (mut world, address) = self.reach(host)?;
         let machine = world.at(address);

@@ -23,6 +23,8 @@ pub struct World {
     pub helm: super::helm::Helm,
     /// The machines, by their addresses.
     pub machines: BTreeMap<String, Machine>,
+    /// The machines that the provider has, by their names.
+    pub cloud: BTreeMap<String, super::Instance>,
     pub etcd: Etcd,
     pub databases: Databases,
     pub api: Api,
@@ -54,6 +56,7 @@ impl Default for World {
         Self {
             helm: Default::default(),
             machines: BTreeMap::new(),
+            cloud: BTreeMap::new(),
             etcd: Etcd::default(),
             databases: Databases::default(),
             api: Api::default(),
@@ -77,7 +80,7 @@ impl Default for World {
 impl World {
     /// Boots a bare machine at each new address, with the inventory's name as its hostname.
     pub fn provide(&mut self, inventory: &Inventory) {
-        for host in &inventory.hosts {
+        for host in inventory.hosts.iter().filter(|host| host.machine.is_none()) {
             self.machines.entry(host.address.clone()).or_insert_with(|| {
                 let hostname = host.name.as_ref().map_or_else(|| host.address.replace('.', "-"), ToString::to_string);
                 let cgroup_v2 = inventory.cluster.kubernetes.minor >= 30;

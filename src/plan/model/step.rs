@@ -14,7 +14,8 @@ use crate::inventory::{Engine, HostId};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::operations::reboot::When;
 use crate::plan::{
-    Applying, DataAction, Dependents, DnsGate, HelmAction, MachineAction, NetworkCheck, RestoreSource, Sharing, SpaceAction,
+    Applying, DataAction, Dependents, DnsGate, HelmAction, MachineAction, NetworkCheck, RestoreSource, Sharing,
+    SpaceAction,
 };
 use crate::playbook::Phase;
 use crate::probe::PackageManager;

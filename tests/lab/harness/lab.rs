@@ -86,6 +86,12 @@ impl Lab {
         found.unwrap_or_else(|| panic!("{} has no host {name}", self.name))
     }
 
+    /// A host that kpush has made through the lab's provider.
+    pub fn machine(&self, name: &str) -> Host {
+        let address = self.call("address", &[name]);
+        Host { lab: self.name.clone(), name: name.to_owned(), node_ip: address.clone(), address }
+    }
+
     pub fn masters(&self) -> impl Iterator<Item = &Host> {
         self.hosts.iter().filter(|host| host.is_master())
     }

@@ -38,9 +38,11 @@ pub struct Site {
 impl Site {
     pub fn boot(shape: &Shape) -> Self {
         let mut lab = Lab::create(shape.name);
-        lab.add(shape.networks, shape.hosts);
+        if !shape.hosts.is_empty() {
+            lab.add(shape.networks, shape.hosts);
+            lab.call("on", shape.hosts);
+        }
         let inventory = Inventory::create(lab.folder.join("inventory"), &lab.call("inventory", &[]));
-        lab.call("on", shape.hosts);
         for host in &lab.hosts {
             host.sh("systemctl is-system-running --wait");
         }

@@ -25,6 +25,7 @@ mod hosts;
 mod interruption;
 mod legacy;
 mod lock;
+mod machines;
 mod masters;
 mod minors;
 mod networks;
@@ -57,6 +58,8 @@ use crate::harness::site::Shape;
 const LAB: Shape = Shape { name: "lab", hosts: &["m1", "w1"], networks: Networks::PublicAndPrivate, prepare: |_| {} };
 
 const BARE: Shape = Shape { name: "bare", hosts: &["m1", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
+
+const MACHINES: Shape = Shape { name: "machines", hosts: &[], networks: Networks::One, prepare: |_| {} };
 
 const SOLO: Shape =
     Shape { name: "solo", hosts: &["m1"], networks: Networks::One, prepare: topology::bring_own_runtime_and_use_sudo };
@@ -140,6 +143,8 @@ const AIRGAP: Shape =
 /// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last.
 pub const LONG: &[&str] = &[
     "apps::work_by_hand",
+    "machines::five_kills_",
+    "machines::watch_",
     "minors::",
     "pair::",
     "whole::",
@@ -245,6 +250,11 @@ pub fn all() -> Vec<Scenario> {
             built_ins::a_claim_is_bound_and_keeps_its_data_across_a_reboot,
         ],
         Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
+        Bare(&MACHINES) => [
+            machines::a_cluster_is_made_scaled_and_destroyed,
+            machines::five_kills_leave_just_the_machines_asked_for,
+            machines::watch_replaces_a_worker_that_dies,
+        ],
         Bare(&DEFAULTS) => [defaults::what_init_writes_comes_up],
         Bare(&HARDENED) => [hardened::preflights_own_advice_leads_to_a_cluster],
         Cluster(&MINORS) => [minors::a_cluster_goes_through_each_minor_and_on_to_containerd_2],

@@ -15,8 +15,12 @@ pub struct Writer(Background);
 impl Writer {
     /// Returns once the first write has been acknowledged.
     pub fn start(site: &Site, host: &Host) -> Self {
+        Self::start_with(site, host, site.lab.masters().find(|master| site.inventory.lists(master)).expect("a master"))
+    }
+
+    /// The same, with this master's credential.
+    pub fn start_with(site: &Site, host: &Host, master: &Host) -> Self {
         site.kubectl().apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "writes" } }));
-        let master = site.lab.masters().find(|master| site.inventory.lists(master)).expect("a master");
         host.write("/run/writer.pem", &master.sh("cd /etc/kubernetes/pki; cat admin.crt admin.key"));
         let writer = Self(Background::start(&mut host.command(3600, include_str!("writer.sh"))));
         writer.await_next();
@@ -36,9 +40,18 @@ impl Writer {
 
     /// The same, but for the writes that are `saved` elsewhere.
     pub fn finish_and_check_besides(self, site: &Site, saved: &BTreeSet<String>) {
+        self.finish_and_check_on(site, site.lab.masters().filter(|master| site.inventory.lists(master)), saved);
+    }
+
+    pub fn finish_and_check_on<'a>(
+        self,
+        site: &Site,
+        masters: impl Iterator<Item = &'a Host>,
+        saved: &BTreeSet<String>,
+    ) {
         self.await_next();
         let acknowledged = self.0.finish();
-        for master in site.lab.masters().filter(|master| site.inventory.lists(master)) {
+        for master in masters {
             let stored = site.kubectl().through(master).list("configmaps -n writes").expect("the writes");
             let stored: BTreeSet<_> = stored.iter().map(|object| text(object, "/metadata/name")).collect();
             let lost: Vec<_> =

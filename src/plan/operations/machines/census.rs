@@ -103,7 +103,8 @@ impl<'a> Census<'a> {
     /// The seats to give up so that the group has no more than its count: first those that do least for the cluster, and
     /// then the newest. Those whose removal has begun are always among them.
     pub fn surplus(self, group: &'a str, api: Option<&Api>) -> Vec<Seat<'a>> {
-        let (mut going, mut others): (Vec<Seat<'_>>, Vec<_>) = self.seats(group).into_iter().partition(|it| it.is_going);
+        let (mut going, mut others): (Vec<Seat<'_>>, Vec<_>) =
+            self.seats(group).into_iter().partition(|it| it.is_going);
         others.sort_by_key(|seat| {
             let is_resting = self.record.is_some_and(|record| record.maintenance.contains(seat.name));
             let is_ready = api.and_then(|api| api.nodes.get(seat.name.as_str())).is_some_and(|node| node.ready);
@@ -148,15 +149,22 @@ impl<'a> Census<'a> {
             }
             for Seat { name, machine, successor, .. } in seats.into_iter().filter(|seat| !seat.is_going) {
                 notes.extend(match (machine, successor) {
-                    (_, Some(new)) => Some(format!("{} was made to replace {name}; `kpush replace {name}` finishes that", new.name)),
-                    (None, _) => Some(format!("{key} no longer lists {name}; if it is gone for good, run `kpush replace {name}`")),
+                    (_, Some(new)) => {
+                        Some(format!("{} was made to replace {name}; `kpush replace {name}` finishes that", new.name))
+                    }
+                    (None, _) => Some(format!(
+                        "{key} no longer lists {name}; if it is gone for good, run `kpush replace {name}`"
+                    )),
                     _ => None,
                 });
             }
         }
         let orphans = self.inventory.made.values().filter(|it| !self.inventory.machines.contains_key(&it.mark.group));
         notes.extend(orphans.map(|Machine { name, mark, .. }| {
-            format!("{name} was made for {}, which has no `machines` now; `kpush remove-node {name}` deletes it", mark.group)
+            format!(
+                "{name} was made for {}, which has no `machines` now; `kpush remove-node {name}` deletes it",
+                mark.group
+            )
         }));
         notes
     }

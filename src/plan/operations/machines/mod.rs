@@ -25,7 +25,10 @@ pub enum MachineAction {
         from: String,
     },
     /// Waits until these machines answer SSH, and cloud-init has finished on them.
-    Await { names: BTreeSet<HostName>, timeout: Duration },
+    Await {
+        names: BTreeSet<HostName>,
+        timeout: Duration,
+    },
     Delete(Machine),
 }
 
@@ -87,7 +90,9 @@ pub fn add_creations(
         let reason = match mark.replaces {
             _ if inventory.made.contains_key(&name) => "it has no address, and may be half made".to_owned(),
             0 => size(settings(mark)),
-            old => format!("{}, in place of {}", size(settings(mark)), inventory.cluster.machine_name(&mark.group, old)),
+            old => {
+                format!("{}, in place of {}", size(settings(mark)), inventory.cluster.machine_name(&mark.group, old))
+            }
         };
         let create = MachineAction::Create { name: name.clone(), mark: mark.clone(), from: from.to_owned() };
         let parts = vec![Part::plain(vec![step(create, reason)])];
@@ -95,7 +100,8 @@ pub fn add_creations(
     }
     let all = || new.iter().chain(starting.iter().map(|machine| &machine.mark));
     if let Some(timeout) = all().map(|mark| settings(mark).timeout).max() {
-        let wait = MachineAction::Await { names: all().map(|mark| name_of(&inventory.cluster, mark)).collect(), timeout };
+        let wait =
+            MachineAction::Await { names: all().map(|mark| name_of(&inventory.cluster, mark)).collect(), timeout };
         let parts = vec![Part::plain(vec![step(wait, "SSH must answer, and cloud-init must have finished")])];
         plan.push(Turn { needs: created, parts, ..Turn::default() });
     }
@@ -137,9 +143,14 @@ impl Plan {
 
     /// Adds the turns of a plan that ran after this one, for a report of both.
     pub fn append(&mut self, later: Self) {
-        let (offset, moved) = (self.turns.len(), |ids: &BTreeSet<usize>, by: usize| ids.iter().map(|id| id + by).collect());
+        let (offset, moved) =
+            (self.turns.len(), |ids: &BTreeSet<usize>, by: usize| ids.iter().map(|id| id + by).collect());
         let turns = later.turns.into_iter();
-        self.turns.extend(turns.map(|it| Turn { needs: moved(&it.needs, offset), follows: moved(&it.follows, offset), ..it }));
+        self.turns.extend(turns.map(|it| Turn {
+            needs: moved(&it.needs, offset),
+            follows: moved(&it.follows, offset),
+            ..it
+        }));
         self.is_first |= later.is_first;
     }
 }

@@ -1,0 +1,188 @@
+//! Plans what is done to machines. A machine that does not exist cannot be probed, so making it is a plan of its own,
+//! which holds the masters' lock as any other does.
+
+pub mod approval;
+mod destroy;
+pub mod replacement;
+
+use std::collections::BTreeSet;
+
+pub use destroy::destroy;
+use futures::future::join_all;
+
+use super::{Commands, Options, Prepared, ProbeResults, lock, losses};
+use crate::error::{Code, Error, Result};
+use crate::event::Events;
+use crate::host::Fleet;
+use crate::host::fleet::FirstBoot;
+use crate::inventory::{Host, HostId, MASTERS, Machine, Mark, Role, machines::key};
+use crate::names::HostName;
+use crate::plan::operations::machines::{self, Census, Seat};
+use crate::plan::{Flag, Plan, Scope, record};
+use crate::probe::HostState;
+use crate::probe::cluster::ClusterState;
+use crate::project::Project;
+use crate::provider;
+use crate::state::record::Record;
+
+/// What the hosts say about the cluster that the machines are for.
+pub struct Survey<'a> {
+    project: &'a Project,
+    /// An error if no host could be read, or None if there are no hosts.
+    probed: Option<Result<ProbeResults>>,
+}
+
+impl<'a> Survey<'a> {
+    pub async fn take(project: &'a Project, fleet: &impl Fleet, events: &Events) -> Self {
+        let (scope, has_hosts) = (Scope::none(), !project.inventory.hosts.is_empty());
+        let probed = ProbeResults::take_for_preflight(project, fleet, &scope, Commands::Skip, events);
+        Self { project, probed: if has_hosts { Some(probed.await) } else { None } }
+    }
+
+    fn probed(&self) -> Option<&ProbeResults> {
+        self.probed.as_ref()?.as_ref().ok()
+    }
+
+    pub fn record(&self) -> Option<&Record> {
+        self.probed()?.stored.record.as_ref()
+    }
+
+    pub fn census(&self) -> Census<'_> {
+        Census { inventory: &self.project.inventory, record: self.record() }
+    }
+
+    fn host(&self, name: &HostName) -> Option<&Host> {
+        self.project.inventory.hosts.iter().find(|host| host.name.as_ref() == Some(name))
+    }
+
+    fn state(&self, host: &Host) -> Option<&HostState> {
+        self.probed()?.states[host.id()].as_ref()
+    }
+
+    fn masters(&self) -> impl Iterator<Item = &Host> {
+        self.project.inventory.hosts.iter().filter(|host| host.role == Role::Master)
+    }
+
+    pub async fn cluster(&self, fleet: &impl Fleet) -> ClusterState {
+        match self.probed() {
+            Some(probed) => probed.cluster(&self.project.inventory, fleet).await,
+            None => ClusterState::default(),
+        }
+    }
+
+    /// Fails unless it is known which names the cluster has: a majority of the masters answered with its record, or all
+    /// answered and have none.
+    pub fn check_known(&self) -> Result<()> {
+        let Some(probed) = self.probed.as_ref().filter(|_| self.masters().next().is_some()) else { return Ok(()) };
+        let probed = probed.as_ref().map_err(Clone::clone)?;
+        // A new machine is no master until it has joined.
+        let counts = |host: &&Host| host.machine.is_none() || self.record().is_none_or(|it| it.name_of(host).is_some());
+        let recorded =
+            self.record().map_or(0, |it| it.masters().filter(|(name, _)| !it.leaving.contains(*name)).count());
+        let all = self.masters().filter(counts).count().max(recorded);
+        let answered = self.masters().filter(counts).filter_map(|host| self.state(host)).count();
+        if answered < all && (self.record().is_none() || answered * 2 <= all) {
+            Error::all(probed.refusals())?;
+            let error = Error::failed(format!(
+                "machines are changed only under the masters' lock, and {answered} of {all} answered"
+            ));
+            return Err(probed.with_causes(error.code(Code::NoMajority).help(
+                "bring the others back; one that is gone for good is taken out with `kpush remove-node --dead`",
+            )));
+        }
+        probed.check_agreement()?;
+        probed.stored.check_claims(&self.project.inventory, &probed.states)
+    }
+
+    /// The machines that are not in the cluster yet, and that `wanted` accepts, if they have not finished starting.
+    async fn starting(&self, fleet: &impl Fleet, wanted: impl Fn(&Mark) -> bool) -> Vec<&Machine> {
+        let seats = self.census().all_seats().into_iter().filter(|seat| !seat.has_joined);
+        let asked = seats.filter_map(|seat| seat.machine).filter(|it| wanted(&it.mark)).map(async |machine| {
+            let answer = fleet.first_boot(self.host(&machine.name)?.id()).await;
+            (!matches!(answer, Ok(FirstBoot::Done))).then_some(machine)
+        });
+        join_all(asked).await.into_iter().flatten().collect()
+    }
+
+    /// The plan that waits for the masters' machines, if they may only be silent because a run that made them was killed.
+    /// What else there is to make can be told once they answer.
+    pub async fn first_start(&self, fleet: &impl Fleet) -> Option<Prepared> {
+        let hosts = &self.project.inventory.hosts;
+        if self.record().is_some() || hosts.iter().filter_map(|host| self.state(host)).any(HostState::is_node) {
+            return None;
+        }
+        let starting = self.starting(fleet, |mark| mark.group == MASTERS).await;
+        let mut plan = Plan::default();
+        machines::add_creations(&mut plan, (&self.project.inventory, ""), (&[], &starting), &BTreeSet::new());
+        let silent = match self.probed.as_ref()? {
+            Ok(probed) => probed.silent.iter().map(|(_, error)| error.clone()).collect(),
+            Err(error) => [error].into_iter().chain(&error.others).cloned().collect(),
+        };
+        (!plan.is_empty()).then(|| Prepared { plan, silent, ..Prepared::default() })
+    }
+
+    /// Plans to make the machines with the `new` marks, and to wait for those that `awaits` accepts and that an earlier
+    /// run has made. The plan is empty if there is neither.
+    pub async fn growth(&self, fleet: &impl Fleet, new: &[Mark], awaits: impl Fn(&Mark) -> bool) -> Result<Prepared> {
+        let Project { inventory, folder, files_digest, .. } = self.project;
+        // Without the record, a node that is switched off would pass for a machine that has never started.
+        let starting = if self.check_known().is_ok() { self.starting(fleet, awaits).await } else { Vec::new() };
+        if new.is_empty() && starting.is_empty() {
+            return Ok(Prepared::default());
+        }
+        self.check_known()?;
+        for group in BTreeSet::from_iter(new.iter().map(|mark| &mark.group)) {
+            provider::check(&inventory.machines[group], folder).map_err(|error| error.at(key(group)))?;
+        }
+        let mut plan = Plan::default();
+        let saved = self.project.edit().map(|_| record::save(&mut plan, BTreeSet::new(), "it has the new count"));
+        machines::add_creations(
+            &mut plan,
+            (inventory, files_digest.as_str()),
+            (new, &starting),
+            &saved.into_iter().collect(),
+        );
+        self.prepared(fleet, plan, &Options::default()).await
+    }
+
+    /// Plans to delete machines that the cluster has never had.
+    pub async fn discard(&self, fleet: &impl Fleet, seats: &[Seat<'_>], options: &Options) -> Result<Prepared> {
+        self.check_known()?;
+        Error::all(seats.iter().filter_map(|seat| {
+            self.state(self.host(seat.name)?).filter(|state| state.is_node())?;
+            let error = Error::failed("it is a node of a cluster that no master knows, so its data cannot be checked");
+            Some(
+                error.at(seat.name).help("`kpush restore` brings the cluster back, and `kpush destroy` deletes it all"),
+            )
+        }))?;
+        let mut plan = Plan::default();
+        self.project.edit().map(|_| record::save(&mut plan, BTreeSet::new(), "it has the new count"));
+        machines::add_deletions(&mut plan, seats.iter().filter_map(|seat| seat.machine), "it has never joined");
+        losses::add(fleet, &self.cluster(fleet).await, &mut plan, options.drain, &BTreeSet::new()).await?;
+        let mut prepared = self.prepared(fleet, plan, options).await?;
+        prepared.allowed.grant(Flag::Command, seats.iter().map(|seat| seat.name));
+        Ok(prepared)
+    }
+
+    /// The plan, to be run under the masters' lock.
+    async fn prepared(&self, fleet: &impl Fleet, plan: Plan, options: &Options) -> Result<Prepared> {
+        let inventory = &self.project.inventory;
+        // The machines were listed before the probe read the leases, so a run that ended in between shows only here.
+        if self.record().is_some() {
+            let again = self.project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
+            if !again.inventory.made.keys().eq(inventory.made.keys()) {
+                return Err(
+                    Error::locked("machines came or went while the plan was made").help("run the command again")
+                );
+            }
+        }
+        let masters = BTreeSet::<HostId>::from_iter(self.masters().map(Host::id));
+        let leased = self.probed().map(|probed| lock::hosts(inventory, probed, |id| masters.contains(&id)));
+        Ok(Prepared {
+            plan,
+            leased: leased.unwrap_or_default(),
+            allowed: options.allowed_losses(),
+            ..Prepared::default()
+        })
+    }
+}
