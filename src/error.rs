@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::Arc;
 
 use serde::Serialize;
 
@@ -57,6 +58,10 @@ pub struct Error {
     pub help: Option<String>,
     /// Further errors that were found in the same pass.
     pub others: Vec<Error>,
+    /// The last of the dotted keys of the inventory's value that is at fault, by which its file is found. It is
+    /// behind a thin pointer, since every `Result` is as large as this struct.
+    #[serde(skip)]
+    pub key: Option<Arc<String>>,
 }
 
 impl Error {
@@ -68,7 +73,7 @@ impl Error {
             Kind::Locked => Code::Locked,
             Kind::Failed => Code::Failed,
         };
-        Self { kind, code, message, evidence: Vec::new(), help: None, others: Vec::new() }
+        Self { kind, code, message, evidence: Vec::new(), help: None, others: Vec::new(), key: None }
     }
 
     pub fn input(message: impl Into<String>) -> Self {
@@ -115,6 +120,11 @@ impl Error {
     pub fn help(mut self, help: impl Into<String>) -> Self {
         self.help = Some(help.into());
         self
+    }
+
+    /// Names the key of the inventory that is at fault, such as `network.policy`.
+    pub fn about(self, key: impl Into<String>) -> Self {
+        Self { key: Some(Arc::new(key.into())), ..self }
     }
 
     /// Puts the place in front of the message.

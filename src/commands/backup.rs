@@ -190,5 +190,12 @@ fn inventory_files(project: &Project) -> Result<BTreeMap<String, Vec<u8>>> {
     let listed = project.library.playbooks.iter().flat_map(|playbook| &playbook.files);
     let named = named.chain(listed.filter_map(|file| Some((file.source.clone()?, file.bytes.to_vec()))));
     files.extend(named.filter(|(path, _)| is_inside(path)));
+    for (index, path) in project.included().enumerate() {
+        let name = path.strip_prefix(project.file.parent().unwrap_or(&project.folder)).unwrap_or(path);
+        let name = name.strip_prefix(".").unwrap_or(name).display().to_string();
+        // The inventory is incomplete without an include, so one that cannot keep its path gets another.
+        let other = format!("included/{}-{}", index + 1, path.file_name().unwrap_or_default().display());
+        files.insert(if is_inside(&name) && name != "kpush.toml" { name } else { other }, read(path)?);
+    }
     Ok(files)
 }

@@ -1,6 +1,6 @@
 //! Refuses what an inventory asks for and its playbooks, its components or its release of Kubernetes cannot give.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use super::runtime::{self, docker};
 use super::{apiserver, etcd, kubelet, network};
@@ -14,17 +14,22 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
     // No playbook installs Docker as an artifact, but an inventory may say that Docker is left to the host.
     let is_unknown = |name: &&String| *name != docker::NAME && library.artifacts().all(|known| known != *name);
     let unknown = inventory.artifacts.keys().filter(is_unknown);
-    let mut errors = Vec::from_iter(unknown.map(|name| Error::unknown("artifact", name, library.artifacts())));
+    let mut errors = Vec::from_iter(
+        unknown.map(|name| Error::unknown("artifact", name, library.artifacts()).about(format!("artifacts.{name}"))),
+    );
     errors.extend(runtime::all().filter_map(|runtime| runtime.check(inventory, &release).err()));
     let provider = inventory.cluster.cloud_provider.as_deref().filter(|provider| *provider != "external");
     if let Some(provider) = provider.filter(|_| release.generation == Generation::Current) {
         errors.push(
             Error::input(format!("Kubernetes {version} has no built-in cloud provider {provider:?}"))
+                .about("cluster.cloud_provider")
                 .help("write `cloud_provider = \"external\"`, and deploy the cloud's own controller manager"),
         );
     }
     if release.generation == Generation::Legacy && inventory.network.policy == Some(true) {
-        errors.push(Error::input(format!("network.policy needs a current Kubernetes, not {version}")));
+        errors.push(
+            Error::input(format!("network.policy needs a current Kubernetes, not {version}")).about("network.policy"),
+        );
     }
     let has_charts = inventory.addons.charts().next().is_some();
     if release.generation == Generation::Legacy {
@@ -32,14 +37,15 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
         let used = [("a chart", has_charts), ("`reconcile`", addons.any_reconciles())];
         let used = used.into_iter().filter_map(|(what, is_used)| is_used.then_some(what));
         let names = used.chain(addons.built_in.keys().map(String::as_str));
-        errors.extend(
-            names.map(|what| Error::input(format!("addons: {what} needs a current Kubernetes, not {version}"))),
-        );
+        errors.extend(names.map(|what| {
+            Error::input(format!("addons: {what} needs a current Kubernetes, not {version}"))
+                .about("cluster.kubernetes")
+        }));
     }
     if let Some(helm) = inventory.artifacts.get("helm").filter(|_| has_charts)
         && (helm.source == Source::Host || helm.version.as_ref().is_some_and(|version| version.major < 4))
     {
-        let error = Error::input("artifacts.helm: charts need a Helm 4 that kpush installs");
+        let error = Error::input("artifacts.helm: charts need a Helm 4 that kpush installs").about("artifacts.helm");
         errors.push(error.help("remove the entry; if a playbook of yours uses it, give that artifact another name"));
     }
     errors.extend(etcd::check_quota_flag(inventory).err());
@@ -59,13 +65,16 @@ fn protected_flags() -> Vec<&'static (&'static str, &'static str)> {
 /// Refuses flags and settings that kpush itself depends on.
 pub fn check_protected_flags(inventory: &Inventory) -> Result<()> {
     let protected = protected_flags();
-    let mut taken = BTreeSet::new();
+    let mut taken = BTreeMap::new();
     for (name, component) in inventory.hosts.iter().flat_map(|host| &host.components) {
-        let keys = component.flags.keys().chain(component.config.keys());
-        taken.extend(keys.map(|key| (name.as_str(), key.as_str())).filter(|pair| protected.contains(&pair)));
+        let keys =
+            component.flags.keys().map(|key| (key, "flags")).chain(component.config.keys().map(|key| (key, "config")));
+        let keys = keys.map(|(key, table)| ((name.as_str(), key.as_str()), table));
+        taken.extend(keys.filter(|(pair, _)| protected.contains(&pair)));
     }
-    Error::all(taken.into_iter().map(|(name, key)| {
+    Error::all(taken.into_iter().map(|((name, key), table)| {
         Error::input(format!("[components.{name}] sets `{key}`, which kpush depends on to run the cluster"))
+            .about(format!("components.{name}.{table}.{key}"))
             .help("remove it")
     }))
 }

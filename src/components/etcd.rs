@@ -34,6 +34,7 @@ pub fn check_quota_flag(inventory: &Inventory) -> Result<()> {
     match quotas.find(|quota| quota.parse::<i64>().is_err()) {
         Some(quota) => {
             Err(Error::input(format!("[components.etcd] sets `{QUOTA_FLAG}` to {quota:?}, which is no number"))
+                .about(format!("components.etcd.flags.{QUOTA_FLAG}"))
                 .help("write it in bytes: 8589934592 is 8 GiB"))
         }
         None => Ok(()),

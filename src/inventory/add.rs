@@ -4,20 +4,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::Ipv4Addr;
 
-use toml::de::{DeTable, DeValue};
 use toml_edit::{Array, InlineTable, Value};
 
-use super::edit::{clean, reread, save};
+use super::Files;
+use super::edit::{edit, reread};
 use super::host_entry::{self, Member};
 use super::hosts::{MAX_HOSTS, MastersKeys, PoolKeys, too_many_hosts};
 use super::keys::Keys;
 use super::layout::{self, splice};
 use super::lists::{self, Form, cannot_edit, group_of};
 use super::model::{Host, Inventory, Role, Taint};
-use super::parse;
 use super::parsers::{self, Checked, not_a};
 use super::reader::{Table, closest_word};
-use super::report::{Problem, Report, clip};
+use super::report::{Problem, clip};
 use super::root::{self, RootKeys};
 use super::settings::Settings;
 use super::syntax::is_space;
@@ -45,11 +44,12 @@ pub struct Newcomers {
     pub taints: Vec<String>,
 }
 
-/// Returns the file with the new hosts in it, and their indexes in the edited inventory's `hosts`.
-pub fn with_hosts(original: &[u8], file: &str, newcomers: &Newcomers) -> Result<(Vec<u8>, BTreeSet<usize>)> {
-    let old = parse(original, file)?;
-    let before = clean(original, file)?;
-    let addition = Addition::read(newcomers, &old, &before)?;
+/// Returns the files with the new hosts in the one that has their list, and their indexes in the edited inventory's `hosts`.
+pub fn with_hosts(original: &Files, newcomers: &Newcomers) -> Result<(Files, BTreeSet<usize>)> {
+    let old = super::typed(original)?;
+    let addition = Addition::read(newcomers, &old, original)?;
+    let rank = original.holder_of_hosts(addition.pool.as_deref())?;
+    let file = &original.ranked(rank).name();
     let (mut wanted, mut items) = (Vec::new(), Vec::new());
     let mut known = old.hosts.clone();
     for typed in &newcomers.hosts {
@@ -66,11 +66,11 @@ pub fn with_hosts(original: &[u8], file: &str, newcomers: &Newcomers) -> Result<
         items.extend(lists::runs(missing).iter().map(|run| lists::narrowed(typed, run)));
     }
 
-    let mut saved = original.to_vec();
+    let mut saved = original.clone();
     if !items.is_empty() {
-        saved = save(original, file, &before, &addition.append(&before, &items).map_err(|error| error.at(file))?)?;
+        edit(&mut saved, rank, |text| addition.append(text, &items))?;
     }
-    let new = reread(&saved, file, &format!("with {:?}", clip(&newcomers.hosts.join(" "), MAX_QUOTED)))?.hosts;
+    let new = reread(&saved, &format!("with {:?}", clip(&newcomers.hosts.join(" "), MAX_QUOTED)))?.hosts;
     let place = |host: &Host| {
         let place = new.iter().position(|listed| destination(listed) == destination(host));
         place.filter(|place| addition.matches(host, &new[*place]).is_ok()).ok_or_else(|| cannot_edit().at(file))
@@ -108,7 +108,7 @@ struct Addition {
 }
 
 impl Addition {
-    fn read(newcomers: &Newcomers, inventory: &Inventory, text: &str) -> Result<Self> {
+    fn read(newcomers: &Newcomers, inventory: &Inventory, files: &Files) -> Result<Self> {
         let pool = match &newcomers.group {
             Group::Masters => None,
             Group::Pool(typed) => Some(existing_pool(typed, inventory).map_err(argument_error("pool", typed))?),
@@ -139,7 +139,7 @@ impl Addition {
                 return Err(argument_error("taint", typed)(twice()));
             }
         }
-        let port = inherited_port(text, pool.as_deref(), inventory);
+        let port = files.read(|document| Some(inherited_port(&root::open(document), pool.as_deref(), inventory)))?;
         let makes_pool = pool.as_ref().is_some_and(|pool| !inventory.pools.contains_key(pool));
         Ok(Self {
             pool,
@@ -300,15 +300,11 @@ fn new_pool(typed: &str, inventory: &Inventory) -> Checked<String> {
 
 /// The SSH port that a host of this group inherits. It is read from the text, because an empty pool has no host in the
 /// `Inventory` to take it from.
-fn inherited_port(text: &str, pool: Option<&str>, inventory: &Inventory) -> Option<u16> {
-    let document = DeValue::Table(DeTable::parse(text).ok()?.into_inner());
-    // The file has already been checked, so this report stays empty.
-    let report = Report::new("", text, text);
-    let root = root::open(&document, &report);
+fn inherited_port(root: &Table, pool: Option<&str>, inventory: &Inventory) -> Option<u16> {
     let port = |table: &Table| Settings::ssh().read(table)?.values.port;
     let name = pool.or_else(|| inventory.hosts.iter().find(|host| host.role == Role::Master)?.pool.as_deref());
     let table =
         root.named(RootKeys::pools().name, parsers::name).into_iter().find(|(other, _)| Some(other.as_str()) == name);
-    let of_masters = port(&MastersKeys::under(&root, RootKeys::masters())).filter(|_| pool.is_none());
-    table.and_then(|(_, node)| port(&PoolKeys::open(&node))).or(of_masters).or(port(&root))
+    let of_masters = port(&MastersKeys::under(root, RootKeys::masters())).filter(|_| pool.is_none());
+    table.and_then(|(_, node)| port(&PoolKeys::open(&node))).or(of_masters).or(port(root))
 }

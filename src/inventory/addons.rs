@@ -227,7 +227,7 @@ fn addresses(text: &str) -> Checked<String> {
 }
 
 fn read_own(name: String, node: &Node, engine: Option<Engine>) -> Option<Addon> {
-    let table = AddonKeys::open(node);
+    let table = AddonKeys::open(node).choosing(&[&["path"], &["url"], &["kustomize"], &ChartKeys::names()]);
     let (login, timeout) = (AddonKeys::login().read(&table), AddonKeys::timeout().read(&table));
     let (namespace, ca) = (AddonKeys::namespace().read(&table), AddonKeys::ca().read(&table));
     let (reconcile, network) = (AddonKeys::reconcile().read(&table)?, AddonKeys::network().read(&table)?);

@@ -15,7 +15,7 @@ use super::reader::{Node, Table};
 use super::report::Problem;
 use super::root::RootKeys;
 use super::rules::{Rule, boolean, include, text};
-use super::{Login, Source, schema};
+use super::{Login, Source, schema, url};
 use crate::names::{Arch, Digest};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -114,8 +114,31 @@ fn from_text(text: &str) -> Checked<Artifact> {
     Err(Problem::new("expected \"host\" or a table", help))
 }
 
+/// Opens an artifact's table, without what included files say of a build or a server that a later file replaces.
+fn open<'a>(node: &Node<'a>) -> Table<'a> {
+    let mut table = ArtifactKeys::open(node).choosing(&[&["path"], &["url"], &["image"], &["mirror"]]);
+    let (mut version, mut source) = (None, None);
+    for layer in node.layers() {
+        let text = |key: &str| Some(layer.value().get(key)?.get_ref().as_str()?.trim());
+        if let Some(new) = text("version").map(|text| parsers::version(text).ok())
+            && version.replace(new.clone()) != Some(new)
+        {
+            table.forget_below(layer.rank(), &["sha256"]);
+        }
+        if let Some(new) = SourceKeys::names().into_iter().find_map(text)
+            && let Some(old) = source.replace(new).filter(|old| *old != new)
+        {
+            table.forget_below(layer.rank(), &["sha256"]);
+            if url::server(old) != url::server(new) {
+                table.forget_below(layer.rank(), &["user", "password", "ca"]);
+            }
+        }
+    }
+    table
+}
+
 fn from_table(node: &Node, required: Option<&Version>) -> Artifact {
-    let table = ArtifactKeys::open(node);
+    let table = open(node);
     let version = ArtifactKeys::version().read(&table);
     if let (Some(node), Some(version), Some(required)) = (ArtifactKeys::version().node(&table), &version, required)
         && version != required

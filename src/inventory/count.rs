@@ -1,31 +1,48 @@
-//! Sets how many machines a group has in the text of an inventory. Nothing but the numbers changes.
+//! Sets how many machines a group has in the text of an inventory. The count is always written in the inventory's own
+//! file, since an included one may be another cluster's too.
 
 use std::collections::BTreeMap;
 
-use super::edit::{clean, reread, save};
+use toml_edit::InlineTable;
+
+use super::edit::{edit, editable, reread, set, table_of_group};
+use super::include::OWN;
 use super::layout::splice;
-use super::{MASTERS, lists, machines, parse};
+use super::{Files, MASTERS, lists, machines, typed};
 use crate::error::{Error, Result};
 
-/// Returns the file with `machines.count` set for each group, which is a pool's name or [`MASTERS`].
-pub fn with_counts(original: &[u8], file: &str, counts: &BTreeMap<String, usize>) -> Result<Vec<u8>> {
-    let groups = parse(original, file)?.machines;
-    let before = clean(original, file)?;
-    let mut text = before.clone();
+/// Returns the files with `machines.count` set for each group, which is a pool's name or [`MASTERS`].
+pub fn with_counts(original: &Files, counts: &BTreeMap<String, usize>) -> Result<Files> {
+    let groups = typed(original)?.machines;
+    let mut saved = original.clone();
     for (group, count) in counts {
-        let missing = || {
+        let Some(old) = groups.get(group) else {
             let help = "give the group a `machines` table, or use `kpush add-node` and `kpush remove-node`";
-            Error::input(format!("there is no {}", machines::key(group))).at(file).help(help)
+            return Err(Error::input(format!("there is no {}", machines::key(group)))
+                .at(original.own.name())
+                .help(help));
         };
-        if groups.get(group).ok_or_else(missing)?.machines.count == *count {
-            continue;
+        if old.machines.count != *count {
+            let pool = Some(group.as_str()).filter(|group| *group != MASTERS);
+            edit(&mut saved, OWN, |text| with_count(text, pool, *count))?;
         }
-        let root = lists::spanned(&text)?;
-        let table = lists::group(&root, Some(group.as_str()).filter(|group| *group != MASTERS));
-        let written = table.and_then(|(_, table)| table.get_ref().get("machines")?.get_ref().get("count"));
-        text = splice(&text, written.ok_or_else(missing)?.span(), &count.to_string());
     }
-    let saved = save(original, file, &before, &text)?;
-    reread(&saved, file, "with this count")?;
+    reread(&saved, "with this count")?;
     Ok(saved)
+}
+
+fn with_count(text: &str, pool: Option<&str>, count: usize) -> Result<String> {
+    let root = lists::spanned(text)?;
+    let written =
+        lists::group(&root, pool).and_then(|(_, table)| table.get_ref().get("machines")?.get_ref().get("count"));
+    if let Some(written) = written {
+        return Ok(splice(text, written.span(), &count.to_string()));
+    }
+    let mut document = editable(text)?;
+    let (group, count) = (table_of_group(&mut document, pool), i64::try_from(count).unwrap_or(i64::MAX));
+    match group.get("machines") {
+        Some(_) => set(&mut group["machines"], "count", count),
+        None => set(group, "machines", InlineTable::from_iter([("count", count)])),
+    }
+    Ok(document.to_string())
 }

@@ -4,15 +4,25 @@
 //! dotted keys of one table that stood apart are brought together.
 
 use similar::{Algorithm, DiffTag, capture_diff_slices};
-use toml_edit::{DocumentMut, InlineTable, Item, Key};
+use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
 use super::encoding::{BOM, decode, decode_keeping_line_ends, encode_like};
 use super::model::Inventory;
-use super::{parse, syntax};
+use super::{Files, syntax, typed};
 use crate::error::{Error, Result};
 
+/// Changes the file of this rank. `change` gets and returns [`clean`] text.
+pub(super) fn edit(files: &mut Files, rank: usize, change: impl FnOnce(&str) -> Result<String>) -> Result<()> {
+    let file = files.ranked_mut(rank);
+    let name = file.name();
+    let before = clean(&file.bytes, &name)?;
+    let after = change(&before).map_err(|error| error.at(&name))?;
+    file.bytes = encode_like(&file.bytes, &restore(&decode_keeping_line_ends(&file.bytes, &name)?, &before, &after));
+    Ok(())
+}
+
 /// The text that edits work on: plain TOML, line for line with the file, and ending in a newline.
-pub(super) fn clean(original: &[u8], file: &str) -> Result<String> {
+fn clean(original: &[u8], file: &str) -> Result<String> {
     let text = syntax::normalize(&decode(original, file)?).text;
     Ok(if text.ends_with('\n') { text } else { text + "\n" })
 }
@@ -21,18 +31,75 @@ pub(super) fn editable(text: &str) -> Result<DocumentMut> {
     text.parse().map_err(|error: toml_edit::TomlError| Error::input(error.message()))
 }
 
-/// Applies the change from `before` to `after`, which are both [`clean`] text, to the bytes of the original file.
-pub(super) fn save(original: &[u8], file: &str, before: &str, after: &str) -> Result<Vec<u8>> {
-    Ok(encode_like(original, &restore(&decode_keeping_line_ends(original, file)?, before, after)))
+/// Parses edited files. The user never saw their lines, so errors name the `change` instead.
+pub(super) fn reread(saved: &Files, change: &str) -> Result<Inventory> {
+    typed(saved).map_err(|error| {
+        let message = saved.iter().find_map(|file| error.message.strip_prefix(&file.name())).unwrap_or(&error.message);
+        let cause = message.split_once(": ").map_or(message, |(_line, cause)| cause);
+        Error { help: error.help.clone(), ..Error::input(cause).at(format!("{} {change}", saved.own.name())) }
+    })
 }
 
-/// Parses an edited file. The user never saw its lines, so errors name the `change` instead.
-pub(super) fn reread(saved: &[u8], file: &str, change: &str) -> Result<Inventory> {
-    parse(saved, file).map_err(|error| {
-        let message = error.message.strip_prefix(file).unwrap_or(&error.message);
-        let cause = message.split_once(": ").map_or(message, |(_line, cause)| cause);
-        Error { help: error.help.clone(), ..Error::input(cause).at(format!("{file} {change}")) }
-    })
+/// A table of the top level, which gets a header at the end of the file if it is new.
+pub(super) fn section<'a>(document: &'a mut DocumentMut, key: &str) -> &'a mut Item {
+    if !document.contains_key(key) {
+        let table = last_table(document);
+        document.insert(key, table);
+    }
+    &mut document[key]
+}
+
+/// A new table whose header comes after all others.
+fn last_table(document: &mut DocumentMut) -> Item {
+    // Comments at the end of the file belong to the table above them, not to the new one.
+    let trailing = document.trailing().as_str().unwrap_or_default().trim_end().to_owned();
+    let gap = if trailing.is_empty() { "\n" } else { "\n\n" };
+    let mut table = Table::new();
+    table.decor_mut().set_prefix(trailing + gap);
+    // The length is above the position of every table so far, those that were added here included.
+    table.set_position(document.to_string().len().try_into().ok());
+    document.set_trailing("");
+    Item::Table(table)
+}
+
+/// The key by which `table` knows this name, which may be written in any case.
+pub(super) fn written_key(table: Option<&Item>, name: &str) -> Option<String> {
+    let mut keys = table.and_then(Item::as_table_like).into_iter().flat_map(TableLike::iter).map(|(key, _)| key);
+    keys.find(|key| key.trim_matches(syntax::is_space).eq_ignore_ascii_case(name)).map(str::to_owned)
+}
+
+/// The table of a pool or of the masters. It is made if only an included file has it.
+pub(super) fn table_of_group<'a>(document: &'a mut DocumentMut, pool: Option<&str>) -> &'a mut Item {
+    let Some(pool) = pool else {
+        return section(document, "masters");
+    };
+    if let Some(key) = written_key(document.get("pools"), pool) {
+        return &mut document["pools"][&key];
+    }
+    if document.get("pools").is_some_and(Item::is_value) {
+        set(&mut document["pools"], pool, InlineTable::new());
+    } else {
+        let (table, mut pools) = (last_table(document), Table::new());
+        pools.set_implicit(true);
+        document.entry("pools").or_insert(Item::Table(pools))[pool] = table;
+    }
+    &mut document["pools"][pool]
+}
+
+/// Replaces a value, keeping the spaces and the comment around it.
+pub(super) fn replace(item: &mut Item, mut value: Value) {
+    if let Some(old) = item.as_value() {
+        *value.decor_mut() = old.decor().clone();
+    }
+    *item = Item::Value(value);
+}
+
+pub(super) fn set(table: &mut Item, key: &str, value: impl Into<Value>) {
+    let is_new = table.get(key).is_none();
+    replace(&mut table[key], value.into());
+    if is_new {
+        respace(table);
+    }
 }
 
 /// Tidies the spaces of an inline table after a key is added or removed. `toml_edit` attaches the space before `}` to

@@ -104,7 +104,7 @@ impl<'a> Lists<'a> {
         let typed = if is_optional { table.get(hosts) } else { table.require(hosts, HOSTS_EXAMPLE) };
         let keys = [key, machines::key(pool.unwrap_or(MASTERS))].into_iter();
         let sourced = keys.filter_map(|key| sourced.get(&key).map(|list| (key, list.clone()))).collect();
-        Self { typed: typed.cloned(), sourced }
+        Self { typed: typed.map(Node::alone), sourced }
     }
 
     /// Each entry, with the key of its source.

@@ -9,7 +9,7 @@ use toml::de::{DeTable, DeValue};
 use toml_edit::{Array, ArrayOfTables, InlineTable, Item, Key, Table, Value};
 
 use super::address::Pattern;
-use super::edit::{editable, respace};
+use super::edit::{editable, respace, section};
 use super::layout::{Span, line_start, next_line, splice, table_end};
 use super::model::{Host, Role};
 use super::syntax::is_space;
@@ -143,7 +143,7 @@ pub(super) fn with_list(text: &str, pool: Option<&str>) -> Result<String> {
     }
     let mut document = editable(text)?;
     let table = match pool {
-        None => document.get_mut("masters").ok_or_else(cannot_edit)?,
+        None => section(&mut document, "masters"),
         Some(pool) => {
             let Some(pools) = document.get_mut("pools") else {
                 return with_section(text, pool);

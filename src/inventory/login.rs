@@ -77,7 +77,7 @@ fn password(node: &Node) -> Option<SecretSource> {
         node.refuse("an inventory may not hold a password", help);
         return None;
     }
-    secret::source(node, &PasswordKeys::open(node), [PasswordKeys::env(), PasswordKeys::file()], &help)
+    secret::source(node, &PasswordKeys::open(&node.alone()), [PasswordKeys::env(), PasswordKeys::file()], &help)
 }
 
 fn user(text: &str) -> Checked<String> {

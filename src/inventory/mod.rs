@@ -1,4 +1,4 @@
-//! The operator's description of the cluster, from the bytes of a file to an [`Inventory`].
+//! The operator's description of the cluster, from the bytes of its files to an [`Inventory`].
 //!
 //! Nothing here does I/O. An inventory comes out only if the whole file is valid; otherwise every problem is reported
 //! at once, each with its line.
@@ -18,11 +18,13 @@ mod count;
 mod dns;
 mod edit;
 mod encoding;
+mod files;
 mod held;
 mod host_entry;
 mod host_id;
 mod hosts;
 mod images;
+mod include;
 mod keys;
 mod layout;
 mod lists;
@@ -31,6 +33,7 @@ pub mod machines;
 mod model;
 mod network;
 mod parsers;
+mod paths;
 mod preflight;
 mod reader;
 mod remove;
@@ -65,6 +68,7 @@ pub use components::Component;
 pub use count::with_counts;
 pub use dns::Dns;
 pub use encoding::decode;
+pub use files::{File, Files};
 pub use held::oldest_kubelet;
 pub use host_id::{ByHost, HostId};
 pub use images::*;
@@ -73,6 +77,7 @@ pub use machines::{MASTERS, MachineGroup, Machines, Provider};
 pub use model::*;
 pub use network::*;
 pub use parsers::parse_version;
+pub use paths::IncludedPath;
 pub use preflight::Concern;
 pub use remove::without_hosts;
 pub use report::before_any_password;
@@ -90,46 +95,47 @@ pub use tokens::Token;
 pub use version::{Holds, with_version};
 
 use std::collections::BTreeMap;
+use std::path::Path;
 
-use reader::Table;
+use reader::Node;
 use report::Report;
 use toml::de::{DeTable, DeValue};
 
 use crate::error::{Error, Result};
 
-/// The size of the largest inventory that [`parse`] takes.
+/// The size of the largest inventory, with all that it includes.
 pub const MAX_BYTES: usize = 16 << 20;
 
-/// Reads and checks an inventory, with only the hosts that are typed in it. `file` is only for messages.
+/// Reads and checks an inventory that includes nothing, with only the hosts that are typed in it. `file` is only for
+/// messages.
 pub fn parse(bytes: &[u8], file: &str) -> Result<Inventory> {
-    parse_with(bytes, file, &Sourced::default())
+    typed(&Files::alone(bytes, file))
+}
+
+/// Reads and checks an inventory, with only the hosts that are typed in it. `fetch` gives each file that it includes.
+pub fn load(own: File, fetch: impl FnMut(&Path) -> Result<File>) -> Result<(Files, Inventory)> {
+    let (inventory, included) = include::read(&own, fetch, |it| root::read(&root::open(it), &BTreeMap::new()))?;
+    Ok((Files { own, included }, inventory))
+}
+
+fn typed(files: &Files) -> Result<Inventory> {
+    parse_with(files, &Sourced::default())
 }
 
 /// Reads and checks an inventory, with the hosts that its sources have listed.
-pub fn parse_with(bytes: &[u8], file: &str, sourced: &Sourced) -> Result<Inventory> {
-    if bytes.len() > MAX_BYTES {
-        let cause = format!("the inventory is over the limit of {} MB", MAX_BYTES >> 20);
-        return Err(Error::input(cause)
-            .at(file)
-            .help("check that this is the right file, and move bulky `vars` into templates"));
-    }
-    let typed = decode(bytes, file)?;
-    check_tokens(&typed, file)?;
-    let normalized = syntax::normalize(&typed);
-    let report = Report::new(file, &typed, &normalized.text);
-    let document = syntax::parse(&normalized, &report);
+pub fn parse_with(files: &Files, sourced: &Sourced) -> Result<Inventory> {
     let mut lists = Vec::new();
     for (key, text) in &sourced.0 {
         check_tokens(text, key)?;
         let list = DeTable::parse(text).map_err(|error| Error::input(error.message()).at(key))?;
         lists.push((key, DeValue::Table(list.into_inner()), Report::of_source(key, text)));
     }
-    let sourced = BTreeMap::from_iter(lists.iter().filter_map(|(key, list, report)| {
-        Some(((*key).clone(), Table::root(list, report, &["hosts"]).get("hosts")?.clone()))
-    }));
-    let inventory = document.as_ref().and_then(|document| root::read(&root::open(document, &report), &sourced));
-    drop(sourced);
-    report.finish()?;
-    lists.into_iter().try_for_each(|(_, _, report)| report.finish())?;
-    inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(file))
+    let inventory = files.read(|document| {
+        let sourced = lists
+            .iter()
+            .filter_map(|(key, list, report)| Some(((*key).clone(), Node::root(list, report).get("hosts")?)));
+        Some(root::read(&root::open(document), &sourced.collect()))
+    })?;
+    lists.iter().try_for_each(|(_, _, report)| report.finish())?;
+    inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(files.own.name()))
 }

@@ -1,6 +1,7 @@
 //! Typed access to a parsed TOML document, which keeps the position of every value.
 //!
 //! A method that cannot give a value that is in the file has already reported why, so callers carry on without it.
+//! Where several files set a value, tables merge by key as they are read, and anything else is the winning file's.
 
 use std::collections::BTreeMap;
 
@@ -40,9 +41,76 @@ pub(super) struct Node<'a> {
     offset: usize,
     /// The dotted keys that lead here.
     path: String,
+    /// The same key in the files that this one wins over, the weakest first. Under a table there are only tables.
+    beneath: Vec<Node<'a>>,
 }
 
 impl<'a> Node<'a> {
+    pub fn root(value: &'a DeValue<'a>, report: &'a Report<'a>) -> Self {
+        Self { report, value, offset: 0, path: String::new(), beneath: Vec::new() }
+    }
+
+    /// This value with that of a file which wins over it on top.
+    pub fn under(mut self, mut winner: Self) -> Self {
+        if self.value.is_table() == winner.value.is_table() {
+            winner.beneath = std::mem::take(&mut self.beneath);
+            winner.beneath.push(self);
+        }
+        winner
+    }
+
+    /// The value in the winning file, with nothing merged into it.
+    pub fn alone(&self) -> Self {
+        Self { path: self.path.clone(), beneath: Vec::new(), ..*self }
+    }
+
+    /// The value in each file that sets it, the weakest first.
+    pub fn layers(&self) -> impl Iterator<Item = Self> {
+        self.beneath.iter().cloned().chain([self.alone()])
+    }
+
+    pub fn rank(&self) -> usize {
+        self.report.rank
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
+    }
+
+    /// The last of the keys that lead here.
+    pub fn key(&self) -> &str {
+        self.path.rsplit('.').next().unwrap_or_default()
+    }
+
+    pub fn file_and_line(&self) -> String {
+        self.report.file_and_line(self.offset)
+    }
+
+    /// The value of a key, if this is a table that has it. Nothing is reported.
+    pub fn get(&self, key: &str) -> Option<Self> {
+        self.find(|written| written == key)
+    }
+
+    /// Like `get`, for a name that may be written in any case.
+    pub fn get_named(&self, name: &str) -> Option<Self> {
+        self.find(|written| written.trim_matches(is_space).eq_ignore_ascii_case(name))
+    }
+
+    fn find(&self, is_wanted: impl Fn(&str) -> bool) -> Option<Self> {
+        let layers = self.layers().filter(|layer| layer.value.is_table());
+        let entries = layers.flat_map(|layer| layer.own_entries()).filter(|(key, _)| is_wanted(key));
+        entries.map(|(_, node)| node).reduce(Self::under)
+    }
+
+    /// A table's values or a list's items. Nothing is reported.
+    pub fn children(&self) -> Vec<Self> {
+        match self.value {
+            DeValue::Table(_) => self.entries().into_iter().map(|(_, node)| node).collect(),
+            DeValue::Array(_) => self.items(),
+            _ => Vec::new(),
+        }
+    }
+
     pub fn line(&self) -> usize {
         self.report.line(self.offset)
     }
@@ -127,7 +195,7 @@ impl<'a> Node<'a> {
         let item = |item: &'a toml::Spanned<DeValue<'a>>| Self {
             value: item.get_ref(),
             offset: item.span().start,
-            ..self.clone()
+            ..self.alone()
         };
         items.iter().map(item).collect()
     }
@@ -137,8 +205,31 @@ impl<'a> Node<'a> {
         self.value.as_table().or_else(|| self.expected("a table", help()))
     }
 
+    /// Merges what `entries` gives for each file's table. A key has the position at which it first appears.
+    fn merged<K: Ord + Clone>(&self, entries: impl Fn(&Self) -> Vec<(K, Self)>) -> Vec<(K, Self)> {
+        if self.beneath.is_empty() || !self.value.is_table() {
+            return entries(self);
+        }
+        let (mut keys, mut nodes) = (Vec::new(), BTreeMap::<K, Self>::new());
+        for (key, node) in self.layers().flat_map(|layer| entries(&layer)) {
+            let node = match nodes.remove(&key) {
+                Some(weaker) => weaker.under(node),
+                None => {
+                    keys.push(key.clone());
+                    node
+                }
+            };
+            nodes.insert(key, node);
+        }
+        keys.iter().filter_map(|key| nodes.remove_entry(key)).collect()
+    }
+
     /// A table's keys and values, in the order written.
     pub fn entries(&self) -> Vec<(&'a str, Self)> {
+        self.merged(Self::own_entries)
+    }
+
+    fn own_entries(&self) -> Vec<(&'a str, Self)> {
         let mut entries = Vec::new();
         for (key, value) in self.as_table().into_iter().flatten() {
             let node = Self {
@@ -146,6 +237,7 @@ impl<'a> Node<'a> {
                 value: value.get_ref(),
                 offset: key.span().start,
                 path: join(&self.path, key.get_ref()),
+                beneath: Vec::new(),
             };
             entries.push((&**key.get_ref(), node));
         }
@@ -155,9 +247,13 @@ impl<'a> Node<'a> {
 
     /// The entries of a table whose keys the operator chooses. Keys that are the same once parsed are refused.
     pub fn named(&self, parser: impl Fn(&str) -> Checked<String>) -> Vec<(String, Self)> {
+        self.merged(|layer| layer.own_named(&parser))
+    }
+
+    fn own_named(&self, parser: impl Fn(&str) -> Checked<String>) -> Vec<(String, Self)> {
         let mut lines = BTreeMap::new();
         let mut named = Vec::new();
-        for (key, node) in self.entries() {
+        for (key, node) in self.own_entries() {
             let Some(name) = node.check(parser(key.trim_matches(is_space))) else {
                 continue;
             };
@@ -234,9 +330,24 @@ pub(super) struct Table<'a> {
 }
 
 impl<'a> Table<'a> {
-    pub fn root(value: &'a DeValue<'a>, report: &'a Report<'a>, keys: &[&str]) -> Self {
-        let node = Node { report, value, offset: 0, path: String::new() };
-        node.table(keys)
+    /// Forgets what the files below `rank` say for these keys.
+    pub fn forget_below(&mut self, rank: usize, keys: &[&str]) {
+        self.entries.retain(|key, node| {
+            node.beneath.retain(|weaker| weaker.rank() >= rank || !keys.contains(key));
+            node.rank() >= rank || !keys.contains(key)
+        });
+    }
+
+    /// For a table that takes one of several `forms`, each with its own keys: a file that chooses a form replaces the other
+    /// forms of the files that it wins over.
+    pub fn choosing(mut self, forms: &[&[&str]]) -> Self {
+        let rank = |form: &[&str]| form.iter().filter_map(|key| self.get(key)).map(Node::rank).max();
+        let ranks = Vec::from_iter(forms.iter().map(|form| rank(form)));
+        let winner = ranks.iter().flatten().copied().max().unwrap_or_default();
+        for (form, _) in forms.iter().zip(ranks).filter(|(_, rank)| *rank != Some(winner)) {
+            self.forget_below(winner, form);
+        }
+        self
     }
 
     pub fn get(&self, key: &str) -> Option<&Node<'a>> {

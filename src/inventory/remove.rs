@@ -3,16 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
-use super::edit::{clean, reread, save};
+use super::edit::{edit, reread};
 use super::layout::{self, splice};
 use super::lists::{self, Entry, Form, List, cannot_edit, group_of};
 use super::model::Role;
-use super::{Inventory, MASTERS, parse, source};
+use super::{Files, Inventory, MASTERS, source, typed};
 use crate::error::{Error, Result};
 
-/// Returns the file without the hosts at these indexes among the hosts that are typed in it.
-pub fn without_hosts(original: &[u8], file: &str, places: &BTreeSet<usize>) -> Result<Vec<u8>> {
-    let Inventory { hosts, sources, machines, .. } = parse(original, file)?;
+/// Returns the files without the hosts at these indexes among the hosts that are typed in them.
+pub fn without_hosts(original: &Files, places: &BTreeSet<usize>) -> Result<Files> {
+    let file = &original.own.name();
+    let Inventory { hosts, sources, machines, .. } = typed(original)?;
     if let Some(place) = places.last().filter(|place| **place >= hosts.len()) {
         let cause = format!("there is no host at place {place}, as the inventory lists {}", hosts.len());
         return Err(Error::input(cause).at(file).help("if the file has just changed, run the command again"));
@@ -27,13 +28,11 @@ pub fn without_hosts(original: &[u8], file: &str, places: &BTreeSet<usize>) -> R
     for (place, host) in hosts.iter().enumerate() {
         groups.entry(group_of(host)).or_default().push(!places.contains(&place));
     }
-    let before = clean(original, file)?;
-    let mut text = before.clone();
+    let mut saved = original.clone();
     for (pool, stays) in groups.iter().filter(|(_, stays)| stays.contains(&false)) {
-        text = remove_from_group(&text, *pool, stays).map_err(|error| error.at(file))?;
+        edit(&mut saved, original.holder_of_hosts(*pool)?, |text| remove_from_group(text, *pool, stays))?;
     }
-    let saved = save(original, file, &before, &text)?;
-    let after = reread(&saved, file, "without these hosts")?;
+    let after = reread(&saved, "without these hosts")?;
     if !after.hosts.iter().eq(kept()) {
         return Err(cannot_edit().at(file));
     }

@@ -3,7 +3,7 @@
 //! However large or odd the file, the report is short and safe to print on a terminal.
 
 use std::borrow::Cow;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::HashSet;
 use std::hash::BuildHasher;
 
@@ -30,7 +30,10 @@ impl Problem {
 pub(super) struct Report<'a> {
     file: &'a str,
     typed: &'a str,
-    is_source: bool,
+    /// Of two files that set a key, the one with the higher rank wins.
+    pub rank: usize,
+    /// Whether a line's number is not enough to tell where something is.
+    is_one_of_several: Cell<bool>,
     line_starts: Vec<usize>,
     problems: RefCell<Vec<(Option<usize>, Problem)>>,
     /// A hash of every problem, shown or not, so that one which is found twice counts once.
@@ -45,7 +48,8 @@ impl<'a> Report<'a> {
         Self {
             file,
             typed,
-            is_source: false,
+            rank: 0,
+            is_one_of_several: Cell::new(false),
             line_starts: std::iter::once(0).chain(breaks).collect(),
             problems: RefCell::default(),
             seen: RefCell::default(),
@@ -54,13 +58,25 @@ impl<'a> Report<'a> {
 
     /// The report on the hosts that the source with this key has listed.
     pub fn of_source(key: &'a str, text: &'a str) -> Self {
-        Self { is_source: true, ..Self::new(key, text, text) }
+        Self { is_one_of_several: Cell::new(true), ..Self::new(key, text, text) }
+    }
+
+    pub fn ranked(self, rank: usize) -> Self {
+        Self { rank, ..self }
+    }
+
+    pub fn be_one_of_several(&self) {
+        self.is_one_of_several.set(true);
+    }
+
+    pub fn file_and_line(&self, offset: usize) -> String {
+        format!("{}:{}", self.file, self.line(offset))
     }
 
     /// Where `offset` is, in words for a message about another place.
     pub fn place(&self, offset: usize) -> String {
-        match self.is_source {
-            true => format!("at {}:{}", self.file, self.line(offset)),
+        match self.is_one_of_several.get() {
+            true => format!("at {}", self.file_and_line(offset)),
             false => format!("on line {}", self.line(offset)),
         }
     }
@@ -80,16 +96,14 @@ impl<'a> Report<'a> {
     }
 
     /// Fails with every problem, in the order of the file.
-    pub fn finish(self) -> Result<()> {
+    pub fn finish(&self) -> Result<()> {
         let mut problems = self.problems.take();
         problems.sort_by_key(|(offset, _)| offset.unwrap_or(usize::MAX));
         let errors = problems.iter().map(|(offset, problem)| {
             let sentence = |text: &str| clip(&url::hidden(text), MAX_SENTENCE);
             let error = Error::input(sentence(&problem.cause)).help(sentence(&problem.help));
             match offset {
-                Some(offset) => {
-                    error.at(format!("{}:{}", self.file, self.line(*offset))).evidence(self.excerpt(*offset))
-                }
+                Some(offset) => error.at(self.file_and_line(*offset)).evidence(self.excerpt(*offset)),
                 None => error.at(self.file),
             }
         });

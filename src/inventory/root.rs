@@ -2,13 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
-use toml::de::DeValue;
+use serde_json::{Value, json};
 
 use super::hosts::Groups;
 use super::keys::{Keys, keys};
 use super::reader::{Node, Table};
-use super::report::Report;
 use super::rules::{include, parsed_later, table_or_defaults};
 use super::settings::Settings;
 use super::{Backup, Cluster, Dns, Images, Inventory, Mirror, Network, Rollout, Secret};
@@ -16,6 +14,7 @@ use super::{addons, artifacts, dns, hosts, network, schema, tokens};
 
 keys! {
     pub(super) struct RootKeys {
+        include: () = parsed_later(schema::texts("Files whose lines this inventory shares; its own lines win")),
         cluster: Cluster = table_or_defaults("The cluster as a whole").required_in_schema(),
         network: () = parsed_later(schema::table::<Network>("The pod network")).required_in_schema(),
         dns: () = parsed_later(schema::table::<Dns>("The cluster's DNS")),
@@ -39,12 +38,15 @@ keys! {
 /// The inventory's JSON Schema.
 pub fn inventory_schema() -> Value {
     let mut schema = schema::table::<RootKeys>("A kpush inventory");
+    // Any required key may be in another file, which an editor does not see.
+    schema["else"] = schema::take_required(&mut schema).unwrap_or_default();
+    schema["if"] = json!({ "required": [RootKeys::include().name] });
     schema["$schema"] = "http://json-schema.org/draft-07/schema#".into();
     schema
 }
 
-pub(super) fn open<'a>(document: &'a DeValue<'a>, report: &'a Report<'a>) -> Table<'a> {
-    Table::root(document, report, &RootKeys::names())
+pub(super) fn open<'a>(document: &Node<'a>) -> Table<'a> {
+    RootKeys::open(document)
 }
 
 /// Reads every table before giving up on any, so that one pass finds all problems.

@@ -2,7 +2,7 @@
 //!
 //! The schema describes the usual spelling of each value. The reader accepts more, and checks what a schema cannot.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::keys::{Declaration, Keys};
 
@@ -49,4 +49,25 @@ pub(super) fn named(description: &str, each: Value) -> Value {
 
 pub(super) fn either(description: &str, alternatives: [Value; 2]) -> Value {
     json!({ "description": description, "anyOf": alternatives })
+}
+
+/// Takes the required keys out of `schema` and its tables, and returns a schema of only those, if there are any. A list's
+/// items keep theirs.
+pub(super) fn take_required(schema: &mut Value) -> Option<Value> {
+    let schema = schema.as_object_mut()?;
+    let mut taken = Map::new();
+    let required = schema.remove("required").filter(|keys| *keys != json!([]));
+    taken.extend(required.map(|keys| ("required".to_owned(), keys)));
+    let others = schema.get_mut("additionalProperties").and_then(take_required);
+    // A key that is left out of `properties` would count among the others.
+    let named = schema.get_mut("properties").and_then(Value::as_object_mut).into_iter().flatten();
+    let named = Map::from_iter(named.filter_map(|(key, inner)| {
+        Some((key.clone(), take_required(inner).or(others.as_ref().map(|_| Value::Bool(true)))?))
+    }));
+    let forms = schema.get_mut("anyOf").and_then(Value::as_array_mut).into_iter().flatten();
+    let forms = Vec::from_iter(forms.filter_map(take_required));
+    taken.extend((!named.is_empty()).then(|| ("properties".to_owned(), named.into())));
+    taken.extend(others.map(|others| ("additionalProperties".to_owned(), others)));
+    taken.extend((!forms.is_empty()).then(|| ("anyOf".to_owned(), forms.into())));
+    (!taken.is_empty()).then(|| taken.into())
 }

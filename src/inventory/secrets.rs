@@ -49,6 +49,8 @@ fn read(node: &Node) -> Option<Secret> {
         node.refuse_unquoted("an inventory may not hold a secret", SOURCES);
         return None;
     }
+    // Its one key is the source, so the winning file's table replaces any other.
+    let node = &node.alone();
     let table = SecretKeys::open(node);
     match SecretKeys::command().node(&table) {
         None => secret::source(node, &table, [SecretKeys::env(), SecretKeys::file()], SOURCES).map(Secret::Stored),

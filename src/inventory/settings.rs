@@ -107,13 +107,18 @@ impl RuntimeSettings {
 }
 
 fn taints(node: &Node) -> Option<Taints> {
-    let mut settings = Settings::default();
-    for item in node.items() {
-        if let Some(Taint { key, effect, .. }) = item.parse(parsers::taint).and_then(|taint| settings.taint(taint)) {
-            item.refuse(format!("`{key}` has the effect {effect} twice"), "remove one of the two");
+    let mut taints = Taints::new();
+    for layer in node.layers() {
+        let mut settings = Settings::default();
+        for item in layer.items() {
+            if let Some(Taint { key, effect, .. }) = item.parse(parsers::taint).and_then(|taint| settings.taint(taint))
+            {
+                item.refuse(format!("`{key}` has the effect {effect} twice"), "remove one of the two");
+            }
         }
+        taints.extend(settings.taints);
     }
-    Some(settings.taints)
+    Some(taints)
 }
 
 /// Merges `narrow` into `wide`. Tables merge at every depth; anything else, a list included, is replaced.

@@ -9,7 +9,12 @@ const MAX_TOKENS: usize = 1_000_000;
 /// Refuses text with too many tokens. Bare keys and values are not counted, since each has punctuation beside it that
 /// is.
 pub fn check_tokens(text: &str, file: &str) -> Result<()> {
-    let (mut rest, mut tokens) = (text, 0);
+    count_tokens(text, file, 0).map(drop)
+}
+
+/// Like [`check_tokens`], for a file that adds to the `tokens` of others. Returns the new sum.
+pub(super) fn count_tokens(text: &str, file: &str, mut tokens: usize) -> Result<usize> {
+    let mut rest = text;
     while let Some(start) = rest.find(|next: char| !next.is_ascii_alphanumeric() && next != '_' && next != '-') {
         rest = &rest[start..];
         let length = match rest.chars().next() {
@@ -26,5 +31,5 @@ pub fn check_tokens(text: &str, file: &str) -> Result<()> {
         }
         rest = &rest[length..];
     }
-    Ok(())
+    Ok(tokens)
 }

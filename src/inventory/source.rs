@@ -50,7 +50,8 @@ pub(super) fn rule() -> Rule<HostSource> {
 }
 
 fn read(node: &Node) -> Option<HostSource> {
-    let table = &SourceKeys::open(node);
+    let table =
+        &SourceKeys::open(node).choosing(&[&["command"], &["file"], &["tofu", "output"], &["ansible", "group"]]);
     let given = Vec::from_iter(SourceKeys::names().into_iter().filter(|key| table.get(key).is_some()));
     Some(match given[..] {
         ["command"] => HostSource::Command { command: SourceKeys::command().read(table)? },

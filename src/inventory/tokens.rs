@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use super::keys::{Keys, keys};
 use super::parsers::{self, Checked, distinct, not_a};
-use super::reader::Table;
+use super::reader::{Node, Table};
 use super::root::RootKeys;
 use super::rules::{list, text};
 use super::{SecretSource, schema, secret};
@@ -39,12 +39,12 @@ pub(super) fn read(root: &Table) -> BTreeMap<String, Token> {
     let mut tokens = BTreeMap::new();
     for (name, node) in root.named(RootKeys::tokens().name, parsers::name) {
         // The operator may have pasted the token itself here, so the error must not quote the line.
-        let given = node.value().as_table().map(|table| table.keys().map(|key| &**key.get_ref()));
-        if given.is_none_or(|mut keys| keys.any(|key| matches!(key, "token" | "value" | "secret"))) {
-            node.refuse_unquoted("a token never goes into the inventory", HELP);
+        let has_token = |layer: &Node| ["token", "value", "secret"].iter().any(|key| layer.get(key).is_some());
+        if let Some(layer) = node.layers().find(|layer| !layer.value().is_table() || has_token(layer)) {
+            layer.refuse_unquoted("a token never goes into the inventory", HELP);
             continue;
         }
-        let table = TokenKeys::open(&node);
+        let table = TokenKeys::open(&node).choosing(&[&["env"], &["file"]]);
         let user = TokenKeys::user().read(&table).unwrap_or_else(|| name.clone());
         let groups = TokenKeys::groups().read(&table).unwrap_or_default();
         let source = secret::source(&node, &table, [TokenKeys::env(), TokenKeys::file()], HELP);

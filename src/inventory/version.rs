@@ -1,88 +1,111 @@
-//! Sets a component's version and source in the text of an inventory, for `kpush upgrade`.
+//! Sets a component's version and source in the text of an inventory, for `kpush upgrade`. Only the inventory's own file is
+//! edited, since an included one may be another cluster's too.
 
 use std::collections::BTreeMap;
 
 use semver::Version;
-use toml_edit::{DocumentMut, InlineTable, Item, Table, TableLike, Value};
+use toml_edit::{DocumentMut, InlineTable, Item};
 
 use super::artifacts::SourceKeys;
-use super::edit::{clean, editable, respace, save};
+use super::edit::{edit, editable, replace, respace, section, set, table_of_group, written_key};
+use super::include::OWN;
 use super::keys::Keys;
-use super::{Login, Source, parse};
+use super::reader::Node;
+use super::{Files, Inventory, Login, Source, typed};
 use crate::error::{Error, Result};
 
 /// For each of some pools, the Kubernetes release to hold it at, or None to let it follow the cluster.
 pub type Holds = BTreeMap<String, Option<Version>>;
 
-/// Returns the file with `component` at `version`, and from `source` if one is given. The old `sha256` is removed if
+/// Returns the files with `component` at `version`, and from `source` if one is given. The old `sha256` is removed if
 /// the version or the source changes, and the old login and `ca` are removed if the server changes.
 pub fn with_version(
-    original: &[u8],
-    file: &str,
+    original: &Files,
     component: &str,
     version: &Version,
     source: Option<&Source>,
     holds: &Holds,
-) -> Result<Vec<u8>> {
-    let inventory = parse(original, file)?;
-    let current = inventory.artifacts.get(component).map(|artifact| &artifact.source);
+) -> Result<Files> {
+    let inventory = typed(original)?;
+    let listed = inventory.artifacts.get(component);
+    let current = listed.map(|artifact| &artifact.source);
     let is_kubernetes = component == "kubernetes";
     if !is_kubernetes && source.or(current) == Some(&Source::Host) {
         let cause = format!("{component} is \"host\", so kpush does not choose its version");
-        return Err(Error::input(cause).at(file).help("upgrade it on the hosts, or name a source with `--from`"));
+        let help = "upgrade it on the hosts, or name a source with `--from`";
+        return Err(Error::input(cause).at(original.own.name()).help(help));
     }
+    let old =
+        if is_kubernetes { Some(&inventory.cluster.kubernetes) } else { listed.and_then(|it| it.version.as_ref()) };
+    let is_new = old != Some(version);
 
-    let before = clean(original, file)?;
-    let mut document = editable(&before).map_err(|error| error.at(file))?;
-    if is_kubernetes && let Some(cluster) = document.get_mut("cluster") {
-        set(cluster, "kubernetes", version.to_string());
-    }
-    let pools = document.get_mut("pools").and_then(Item::as_table_like_mut);
-    for (name, pool) in pools.into_iter().flat_map(TableLike::iter_mut) {
-        match holds.get(&name.trim().to_lowercase()) {
-            Some(Some(held)) => set(pool, "kubernetes", held.to_string()),
-            Some(None) => remove(pool, "kubernetes"),
-            None => {}
-        }
-    }
-    if !is_kubernetes || current.is_some() || source.is_some() {
-        let item = artifact(&mut document, component);
-        edit_artifact(item, component, version, source);
-        let listed = inventory.artifacts.get(component).and_then(|artifact| artifact.version.as_ref());
-        let listed = if is_kubernetes { Some(&inventory.cluster.kubernetes) } else { listed };
-        if listed != Some(version) || source.or(current) != current {
-            remove(item, "sha256");
-        }
-        if source.or(current).and_then(Source::server) != current.and_then(Source::server) {
-            Login::names().into_iter().chain(["ca"]).for_each(|key| remove(item, key));
-        }
-    }
+    // What an included file already says is not copied, so that it stays shared.
+    let (is_shared, shares_build) = original.read(|document| {
+        let entry = entry(document, component);
+        let shared = Vec::from_iter(entry.iter().flat_map(Node::layers).filter(|layer| layer.rank() != OWN));
+        Some((!shared.is_empty(), shared.iter().any(|layer| layer.get("version").or(layer.get("sha256")).is_some())))
+    })?;
+    let source = source.filter(|source| !is_shared || current != Some(source));
 
-    let saved = save(original, file, &before, &document.to_string())?;
-    parse(&saved, file)?;
+    let mut saved = original.clone();
+    edit(&mut saved, OWN, |text| {
+        let mut document = editable(text)?;
+        if is_kubernetes && is_new {
+            set(section(&mut document, "cluster"), "kubernetes", version.to_string());
+        }
+        set_holds(&mut document, &inventory, holds);
+        let written = written_key(document.get("artifacts"), component);
+        // The Kubernetes version belongs in [cluster]. It is added under [artifacts] only to replace an included build.
+        let needs_version = is_new && (!is_kubernetes || shares_build);
+        if written.is_some() || source.is_some() || needs_version {
+            let item = &mut section(&mut document, "artifacts")[written.as_deref().unwrap_or(component)];
+            edit_artifact(item, needs_version, version, source);
+            if is_new || source.or(current) != current {
+                remove(item, "sha256");
+            }
+            if source.or(current).and_then(Source::server) != current.and_then(Source::server) {
+                Login::names().into_iter().chain(["ca"]).for_each(|key| remove(item, key));
+            }
+        }
+        Ok(document.to_string())
+    })?;
+    check_overridden(&saved, component, source, holds)?;
     Ok(saved)
 }
 
-/// Finds the component's entry in `[artifacts]`, ignoring case, and creates it if there is none.
-fn artifact<'a>(document: &'a mut DocumentMut, component: &str) -> &'a mut Item {
-    if !document.contains_key("artifacts") {
-        // Comments at the end of the file belong to the table above them, not to the new one.
-        let trailing = document.trailing().as_str().unwrap_or_default().trim_end().to_owned();
-        let gap = if trailing.is_empty() { "\n" } else { "\n\n" };
-        let mut table = Table::new();
-        table.decor_mut().set_prefix(trailing + gap);
-        document.set_trailing("");
-        document.insert("artifacts", Item::Table(table));
-    }
-    let artifacts = &mut document["artifacts"];
-    let mut keys = artifacts.as_table_like().into_iter().flat_map(TableLike::iter);
-    let written = keys.find(|(key, _)| key.trim().eq_ignore_ascii_case(component));
-    let key = written.map_or(component, |(key, _)| key).to_owned();
-    drop(keys);
-    &mut artifacts[&key]
+fn entry<'a>(document: &Node<'a>, component: &str) -> Option<Node<'a>> {
+    document.get("artifacts")?.get_named(component)
 }
 
-fn edit_artifact(item: &mut Item, component: &str, version: &Version, source: Option<&Source>) {
+fn set_holds(document: &mut DocumentMut, inventory: &Inventory, holds: &Holds) {
+    for (pool, held) in holds.iter().filter(|(pool, _)| inventory.pools.contains_key(*pool)) {
+        match (held, written_key(document.get("pools"), pool)) {
+            (Some(held), _) => set(table_of_group(document, Some(pool)), "kubernetes", held.to_string()),
+            (None, Some(key)) => remove(&mut document["pools"][&key], "kubernetes"),
+            (None, None) => {}
+        }
+    }
+}
+
+/// Checks the edited files. The inventory can replace a key of an included file but not remove it, so this refuses an
+/// edit that needs one to be gone.
+fn check_overridden(saved: &Files, component: &str, source: Option<&Source>, holds: &Holds) -> Result<()> {
+    let inventory = typed(saved)?;
+    let is_overridden = inventory.artifacts.get(component).map(|artifact| &artifact.source) == source;
+    saved.read(|document| {
+        let freed = holds.iter().filter(|(_, held)| held.is_none());
+        let held = freed.filter_map(|(pool, _)| document.get("pools")?.get_named(pool)?.get("kubernetes"));
+        let entry = entry(document, component).filter(|_| source.is_some() && !is_overridden);
+        let sources = SourceKeys::names().into_iter().filter_map(|key| entry.as_ref()?.get(key));
+        for node in held.chain(sources) {
+            let help = "move the key into each inventory that needs it, then run the command again";
+            node.refuse("this upgrade must remove the key, and other clusters may share this file", help);
+        }
+        Some(())
+    })
+}
+
+fn edit_artifact(item: &mut Item, needs_version: bool, version: &Version, source: Option<&Source>) {
     let entry = match source {
         None if item.is_str() => return,
         Some(Source::Host) => return replace(item, "host".into()),
@@ -95,8 +118,7 @@ fn edit_artifact(item: &mut Item, component: &str, version: &Version, source: Op
     if !item.is_table_like() {
         replace(item, InlineTable::new().into());
     }
-    // The Kubernetes version belongs in [cluster], so a copy under [artifacts] is updated but never added.
-    if component != "kubernetes" || item.get("version").is_some() {
+    if needs_version || item.get("version").is_some() {
         set(item, "version", version.to_string());
     }
     if source.is_some() {
@@ -107,22 +129,6 @@ fn edit_artifact(item: &mut Item, component: &str, version: &Version, source: Op
     }
     if let Some((key, text)) = entry {
         set(item, key, text);
-    }
-}
-
-/// Replaces a value, keeping the spaces and the comment around it.
-fn replace(item: &mut Item, mut value: Value) {
-    if let Some(old) = item.as_value() {
-        *value.decor_mut() = old.decor().clone();
-    }
-    *item = Item::Value(value);
-}
-
-fn set(table: &mut Item, key: &str, text: String) {
-    let is_new = table.get(key).is_none();
-    replace(&mut table[key], text.into());
-    if is_new {
-        respace(table);
     }
 }
 

@@ -3,17 +3,16 @@
 
 mod charts;
 mod command;
+mod files;
 pub mod folder;
 pub mod logins;
 pub mod secrets;
 mod sources;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs;
-use std::io::{ErrorKind, Write as _};
 use std::path::{Path, PathBuf};
 
-use folder::{addon_files, read, texts, unreadable};
+use folder::{addon_files, texts};
 use semver::Version;
 
 use crate::artifact::Sourcing;
@@ -21,7 +20,7 @@ use crate::components;
 use crate::components::check::{check_inventory, check_protected_flags};
 use crate::error::{Error, Result};
 use crate::inventory::{
-    self, Access, ByHost, ChartPlace, Holds, Host, HostId, Inventory, Newcomers, Role, Source, Sourced,
+    self, Access, ByHost, ChartPlace, Files, Holds, Host, HostId, Inventory, Newcomers, Role, Source, Sourced,
 };
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
@@ -47,16 +46,16 @@ pub struct Project {
     pub charts: BTreeMap<String, Archive>,
     /// The playbooks that each host should have.
     pub playbooks: ByHost<Vec<Playbook>>,
-    /// A digest of the inventory, its sources' hosts, playbooks, templates and add-ons as they were read, by which `watch` notices edits.
+    /// A digest of the inventory, its includes, its sources' hosts, playbooks, templates and add-ons as they were read, by which `watch` notices edits.
     pub digest: Digest,
     /// Warnings about settings that may have no effect.
     warnings: Vec<String>,
-    /// The inventory file as it was read.
-    original: Vec<u8>,
+    /// The inventory and the files that it includes, as they were read.
+    original: Files,
     /// The hosts that its sources listed then.
     sourced: Sourced,
-    /// An edit that has not been saved yet, with the inventory file's new content.
-    edit: Option<(Edit, Vec<u8>)>,
+    /// An edit that has not been saved yet, with the files' new content.
+    edit: Option<(Edit, Files)>,
 }
 
 /// The playbooks that `--limit` and `--only` select.
@@ -74,35 +73,31 @@ fn folder_of(file: &Path) -> PathBuf {
 impl Project {
     /// Reads the inventory, asks its sources for their hosts, and reads the rest of its folder.
     pub async fn open(file: &Path, sourcing: Sourcing) -> Result<Self> {
-        let bytes = read(file).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => {
-                unreadable(file, &error).help("write one with `kpush init`, or name one with --inventory")
-            }
-            _ => unreadable(file, &error),
-        })?;
-        let typed = inventory::parse(&bytes, &file.display().to_string())?;
+        let (files, typed) = files::open(file)?;
         if typed.sources.is_empty() {
-            return Self::around(typed, file, (bytes, Sourced::default()), None, sourcing);
+            return Self::around(typed, file, (files, Sourced::default()), None, sourcing);
         }
+        // A source's own path may be the mistake, and this says more than its failure would.
+        files::check_paths(&files)?;
         let sourced = sources::read(&typed, &folder_of(file)).await?;
-        Self::new(file, (bytes, sourced), None, sourcing)
+        Self::new(file, (files, sourced), None, sourcing)
     }
 
     /// Like `open`, for an inventory that has no sources.
     #[cfg(test)]
     pub fn load(file: &Path, sourcing: Sourcing) -> Result<Self> {
-        let bytes = read(file).map_err(|error| unreadable(file, &error))?;
-        Self::new(file, (bytes, Sourced::default()), None, sourcing)
+        let (files, typed) = files::open(file)?;
+        Self::around(typed, file, (files, Sourced::default()), None, sourcing)
     }
 
     fn new(
         file: &Path,
-        (original, sourced): (Vec<u8>, Sourced),
-        edit: Option<(Edit, Vec<u8>)>,
+        (original, sourced): (Files, Sourced),
+        edit: Option<(Edit, Files)>,
         sourcing: Sourcing,
     ) -> Result<Self> {
-        let bytes = edit.as_ref().map_or(&original, |(_, edited)| edited);
-        let inventory = inventory::parse_with(bytes, &file.display().to_string(), &sourced)?;
+        let files = edit.as_ref().map_or(&original, |(_, edited)| edited);
+        let inventory = inventory::parse_with(files, &sourced)?;
         Self::around(inventory, file, (original, sourced), edit, sourcing)
     }
 
@@ -110,18 +105,19 @@ impl Project {
     fn around(
         mut inventory: Inventory,
         file: &Path,
-        (original, sourced): (Vec<u8>, Sourced),
-        edit: Option<(Edit, Vec<u8>)>,
+        (original, sourced): (Files, Sourced),
+        edit: Option<(Edit, Files)>,
         sourcing: Sourcing,
     ) -> Result<Self> {
-        let label = file.display().to_string();
-        let warnings = Release::check(&inventory.cluster.kubernetes)
-            .and_then(|()| {
-                inventory.pools.values().filter_map(|it| it.kubernetes.as_ref()).try_for_each(Release::check)
-            })
+        let current = edit.as_ref().map_or(&original, |(_, edited)| edited);
+        let supported = |key: &str, version| Release::check(version).map_err(|error| error.about(key));
+        let mut held = inventory.pools.iter().filter_map(|(name, pool)| Some((name, pool.kubernetes.as_ref()?)));
+        let mut warnings = supported("cluster.kubernetes", &inventory.cluster.kubernetes)
+            .and_then(|()| held.try_for_each(|(name, held)| supported(&format!("pools.{name}.kubernetes"), held)))
             .and_then(|()| check_protected_flags(&inventory))
             .and_then(|()| check_config_keys(&inventory))
-            .map_err(|error| error.at(&label))?;
+            .map_err(|error| current.blame(error))?;
+        warnings.extend(files::check_paths(current)?);
 
         let folder = folder_of(file);
         (inventory.pinned, inventory.is_bundled) = (sourcing.pinned(&folder), sourcing.bundle.is_some());
@@ -136,11 +132,11 @@ impl Project {
             charts.insert(addon.name.clone(), packed.map_err(|error| error.at(format!("the add-on {}", addon.name)))?);
         }
         let packed = Vec::from_iter(charts.values().map(|archive| &archive.digest));
-        let texts = serde_json::json!([Digest::of(&original), own, templates, addons, packed]);
+        let texts = serde_json::json!([original.digest(), own, templates, addons, packed]);
         let mut library = Library::new(&inventory, &own, templates, &addons, components::add_ensured_files)?;
         let sources = folder::read_sources(&mut library, &folder)?;
         let digest = Digest::of(format!("{texts}{sources:?}{sourced:?}"));
-        check_inventory(&library, &inventory).map_err(|error| error.at(&label))?;
+        check_inventory(&library, &inventory).map_err(|error| current.blame(error))?;
         Ok(Self {
             file: file.to_owned(),
             access: logins::read(&inventory, &folder),
@@ -168,14 +164,13 @@ impl Project {
         source: Option<&Source>,
         holds: &Holds,
     ) -> Result<Self> {
-        let label = self.file.display().to_string();
-        let edited = inventory::with_version(&self.original, &label, artifact, version, source, holds)?;
+        let edited = inventory::with_version(&self.original, artifact, version, source, holds)?;
         self.edited(Edit::Version(artifact.to_owned()), edited)
     }
 
     /// This project with more hosts, and the ids of those hosts.
     pub fn with_hosts(&self, newcomers: &Newcomers) -> Result<(Self, BTreeSet<HostId>)> {
-        let (edited, places) = inventory::with_hosts(&self.original, &self.file.display().to_string(), newcomers)?;
+        let (edited, places) = inventory::with_hosts(&self.original, newcomers)?;
         let grown = self.edited(Edit::HostsAdded, edited)?;
         let ids = grown.typed_hosts().filter(|(place, _)| places.contains(place)).map(|(_, host)| host.id()).collect();
         Ok((grown, ids))
@@ -188,7 +183,7 @@ impl Project {
             return Err(Error::input("the last master cannot be removed").help("add another master first"));
         }
         let places = &self.typed_hosts().filter(|(_, host)| ids.contains(&host.id())).map(|(place, _)| place).collect();
-        let edited = inventory::without_hosts(&self.original, &self.file.display().to_string(), places)?;
+        let edited = inventory::without_hosts(&self.original, places)?;
         let edit = self.edited(Edit::HostsRemoved, edited)?.edit;
         Ok(Self { edit, ..self.unedited()? })
     }
@@ -196,7 +191,7 @@ impl Project {
     /// This project with `machines.count` set for each of these groups. An earlier edit stays, and keeps its kind.
     pub fn with_counts(&self, counts: &BTreeMap<String, usize>) -> Result<Self> {
         let (kind, file) = self.edit.clone().unwrap_or_else(|| (Edit::Count, self.original.clone()));
-        let file = inventory::with_counts(&file, &self.file.display().to_string(), counts)?;
+        let file = inventory::with_counts(&file, counts)?;
         // The inventory is not read again from the edit, which lacks the hosts that are leaving or unlisted.
         let mut inventory = self.inventory.clone();
         for (name, group) in &mut inventory.machines {
@@ -213,9 +208,7 @@ impl Project {
 
     /// This project with extra hosts for this run only. They are not in what `save` writes.
     pub fn with_unlisted(&self, unlisted: &[Newcomers]) -> Result<Self> {
-        let label = self.file.display().to_string();
-        let listed =
-            |file: Vec<u8>, unlisted_entry| inventory::with_hosts(&file, &label, unlisted_entry).map(|(file, _)| file);
+        let listed = |file: Files, unlisted_entry| inventory::with_hosts(&file, unlisted_entry).map(|(file, _)| file);
         let file = unlisted.iter().try_fold(self.original.clone(), listed)?;
         Ok(Self { edit: self.edit.clone(), ..self.edited(Edit::HostsAdded, file)? })
     }
@@ -225,7 +218,7 @@ impl Project {
         Self::new(&self.file, (self.original.clone(), self.sourced.clone()), None, self.sourcing.clone())
     }
 
-    fn edited(&self, edit: Edit, file: Vec<u8>) -> Result<Self> {
+    fn edited(&self, edit: Edit, file: Files) -> Result<Self> {
         Self::new(
             &self.file,
             (self.original.clone(), self.sourced.clone()),
@@ -243,26 +236,14 @@ impl Project {
         self.edit.as_ref().map(|(edit, _)| edit)
     }
 
-    /// Writes the edited inventory, if there is an edit. Fails if the file has changed since it was read.
+    /// Writes the edited inventory, if there is an edit. Fails if one of its files has changed since it was read.
     pub fn save(&self) -> Result<()> {
-        let Some((_, edited)) = &self.edit else {
-            return Ok(());
-        };
-        if read(&self.file).map_err(|error| unreadable(&self.file, &error))? != self.original {
-            return Err(Error::failed(format!(
-                "{} was changed during the run, and has been left as it is",
-                self.file.display()
-            )));
-        }
-        let write = || {
-            // Write to a symlink's target, so that the link is not replaced by a file.
-            let target = fs::canonicalize(&self.file)?;
-            let mut new = crate::atomic::create(&target, 0o600)?;
-            new.write_all(edited)?;
-            new.set_permissions(fs::metadata(&target)?.permissions())?;
-            new.commit()
-        };
-        write().map_err(|error| Error::failed(format!("cannot write {}: {error}", self.file.display())))
+        self.edit.as_ref().map_or(Ok(()), |(_, edited)| files::save(&self.original, edited))
+    }
+
+    /// The paths of the files that the inventory includes, in its order.
+    pub fn included(&self) -> impl Iterator<Item = &Path> {
+        self.original.included.iter().map(|file| file.path.as_path())
     }
 
     /// The playbooks that install something from `artifact` on some host.
@@ -332,8 +313,11 @@ impl Project {
                     .to_owned(),
             );
         }
+        let edited = self.edit.iter().flat_map(|(_, edited)| edited.included.iter().zip(&self.original.included));
+        let edited = edited.filter(|(new, old)| new != old).map(|(file, _)| file.name());
+        notes.extend(edited.map(|name| format!("{name} lists these hosts, so it is edited, for all that include it")));
         // When hosts are leaving, what counts is the inventory as it will be saved.
-        let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse_with(file, "", &self.sourced).ok());
+        let saved = self.edit.as_ref().and_then(|(_, file)| inventory::parse_with(file, &self.sourced).ok());
         let hosts = &saved.as_ref().unwrap_or(&self.inventory).hosts;
         let masters = hosts.iter().filter(|host| host.role == Role::Master).count();
         if masters % 2 == 0 {

@@ -48,6 +48,7 @@ pub fn check_config_keys(inventory: &Inventory) -> Result<Vec<String>> {
                 (Some(_), _) => warnings.push(format!("{sets}, which {component} {version} does not have and ignores")),
                 (None, Some(meant)) => errors.push(
                     Error::input(format!("{sets}, which {component} does not know and would ignore"))
+                        .about(format!("components.{component}.config.{path}"))
                         .help(format!("did you mean `{}`?", joined(table, meant))),
                 ),
                 (None, None) => warnings.push(format!("{sets}, which kpush does not know; {component} may ignore it")),

@@ -7,6 +7,7 @@ mod errors;
 mod fetch;
 mod fields;
 mod folder;
+mod includes;
 mod limits;
 mod promises;
 mod reference;

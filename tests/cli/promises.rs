@@ -87,7 +87,7 @@ fn keys(path: &str, node: &Value) -> BTreeSet<String> {
 #[test]
 fn every_inventory_key_and_choice_is_still_known_and_no_other_is_required() {
     let schema = &result(&Folder::with(&[]), &[], "schema").unwrap()["schema"];
-    let (before, now) = (lines("inventory-keys.txt"), keys("", schema));
+    let (before, now) = (lines("inventory-keys.txt"), &keys("", schema) | &keys("", &schema["else"]));
     let gone = before.difference(&now).filter(|key| !key.ends_with(" required"));
     assert_eq!(Vec::from_iter(gone), [""; 0], "these have gone");
 

@@ -38,6 +38,24 @@ fn files(fixture: &Fixture) -> Vec<String> {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_backup_has_the_included_files_wherever_they_are() {
+    let mut fixture = Fixture::new(1, 0).installed().await;
+    let outside = tempfile::tempdir().unwrap();
+    fs::write(outside.path().join("far.toml"), "# far").unwrap();
+    fixture.write("shared/near.toml", "# near");
+    let own = fs::read_to_string(fixture.path("kpush.toml")).unwrap();
+    fixture.write(
+        "kpush.toml",
+        format!("include = ['./shared/near.toml', '{}/far.toml']\n{own}", outside.path().display()),
+    );
+    take(&mut fixture, "b.tar").await.unwrap();
+    tar::Archive::new(fs::File::open(fixture.path("b.tar")).unwrap()).unpack(fixture.path("out")).unwrap();
+    for (name, text) in [("shared/near.toml", "# near"), ("included/2-far.toml", "# far")] {
+        assert_eq!(fs::read_to_string(fixture.path(&format!("out/inventory/{name}"))).unwrap(), text);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_backup_is_one_private_archive_and_leaves_nothing_behind() {
     let mut fixture = Fixture::new(1, 0).installed().await;
     fixture.write("playbooks/motd.toml", "files = [{ path = \"/etc/motd\", template = \"deep/motd.j2\" }]");

@@ -40,6 +40,7 @@ impl PodNetwork for Flannel {
         let is_old = release.generation == Generation::Legacy && inventory.images.flannel.is_none();
         if is_old && backend(&inventory.network) == Some(Backend::Wireguard) {
             return Err(Error::input("the flannel that legacy Kubernetes gets has no WireGuard")
+                .about("network.flannel.backend")
                 .help("use backend = \"vxlan\""));
         }
         Ok(())

@@ -31,7 +31,7 @@ impl ContainerRuntime for Criproxy {
         {
             return Ok(());
         }
-        Err(Error::input(format!("criproxy cannot serve Kubernetes {}", inventory.cluster.kubernetes))
+        Err(Error::input(format!("criproxy cannot serve Kubernetes {}", inventory.cluster.kubernetes)).about("cluster.kubernetes")
             .evidence("criproxy speaks CRI v1alpha2, which went in 1.26, to a stand-alone dockershim, which went in 1.19")
             .help("use `runtime = \"docker\"` for Docker through cri-dockerd, or `runtime_handlers` on a containerd pool for several runtimes on one node"))
     }

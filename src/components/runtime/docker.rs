@@ -35,6 +35,7 @@ impl ContainerRuntime for Docker {
     fn check(&self, inventory: &Inventory, _: &Release) -> Result<()> {
         if inventory.artifacts.get(NAME).is_some_and(|artifact| artifact.source != Source::Host) {
             return Err(Error::input("Docker comes from the distribution's package, or is left to the host")
+                .about("artifacts.docker")
                 .help("write `docker = \"host\"` under [artifacts], or leave it out"));
         }
         Ok(())

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 
-use super::utf16;
+use super::{utf16, with_counts};
 use crate::artifact::Sourcing;
-use crate::inventory::{MASTERS, with_counts};
+use crate::inventory::MASTERS;
 use crate::plan::Edit;
 use crate::project::Project;
 

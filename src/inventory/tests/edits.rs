@@ -2,8 +2,8 @@
 
 use semver::Version;
 
-use super::{MINIMAL, examples, load, utf16};
-use crate::inventory::{Source, with_version};
+use super::{MINIMAL, examples, load, utf16, with_version};
+use crate::inventory::Source;
 
 const NEW: Version = Version::new(2, 0, 1);
 

@@ -1,11 +1,11 @@
 //! Fuzzes hosts' entries and their ranges, alone and in an inventory.
 
-use super::minimal_with;
+use super::{minimal_with, without_hosts};
 use crate::fuzz_tests::{Verdict, fuzz};
 use crate::inventory::address::{Pattern, target};
 use crate::inventory::host_entry::members;
 use crate::inventory::hosts::MAX_HOSTS;
-use crate::inventory::{parse, without_hosts};
+use crate::inventory::parse;
 use crate::names::is_word;
 
 const ENTRIES: [&str; 7] = [

@@ -6,8 +6,8 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::test_runner::RngSeed;
 
-use super::{MINIMAL, examples, load, utf16};
-use crate::inventory::{Group, Newcomers, with_hosts, without_hosts};
+use super::{MINIMAL, examples, load, utf16, with_hosts, without_hosts};
+use crate::inventory::{Group, Newcomers};
 
 const FILE: &str = "kpush.toml";
 

@@ -5,13 +5,18 @@ mod dns;
 mod edits;
 mod errors;
 mod fuzz;
+mod includes;
 mod membership;
 mod properties;
 mod reading;
 mod schema;
 
-use super::{Inventory, parse};
-use crate::error::Error;
+use std::collections::{BTreeMap, BTreeSet};
+
+use semver::Version;
+
+use super::{Files, Holds, Inventory, Newcomers, Source, parse};
+use crate::error::{Error, Result};
 
 /// The smallest valid inventory. It uses dotted keys so that a case can add to any table.
 const MINIMAL: &str = r#"cluster.name = "prod"
@@ -49,4 +54,29 @@ fn examples() -> Vec<String> {
     paths.sort();
     assert!(paths.len() >= 4, "{paths:?}");
     paths.iter().map(|path| std::fs::read_to_string(path).unwrap()).collect()
+}
+
+// The edits, for an inventory of one file.
+
+fn with_version(
+    bytes: &[u8],
+    file: &str,
+    name: &str,
+    version: &Version,
+    source: Option<&Source>,
+    holds: &Holds,
+) -> Result<Vec<u8>> {
+    Ok(super::with_version(&Files::alone(bytes, file), name, version, source, holds)?.own.bytes)
+}
+
+fn with_hosts(bytes: &[u8], file: &str, newcomers: &Newcomers) -> Result<(Vec<u8>, BTreeSet<usize>)> {
+    super::with_hosts(&Files::alone(bytes, file), newcomers).map(|(files, places)| (files.own.bytes, places))
+}
+
+fn without_hosts(bytes: &[u8], file: &str, places: &BTreeSet<usize>) -> Result<Vec<u8>> {
+    Ok(super::without_hosts(&Files::alone(bytes, file), places)?.own.bytes)
+}
+
+fn with_counts(bytes: &[u8], file: &str, counts: &BTreeMap<String, usize>) -> Result<Vec<u8>> {
+    Ok(super::with_counts(&Files::alone(bytes, file), counts)?.own.bytes)
 }

@@ -4,8 +4,8 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use semver::Version;
 
-use super::{examples, load, minimal_with};
-use crate::inventory::{parse, with_version};
+use super::{examples, load, minimal_with, with_version};
+use crate::inventory::parse;
 use crate::names::seeded;
 
 const KEYS: &[&str] = &[
