@@ -38,8 +38,9 @@ pub struct Init {
 
 impl Init {
     pub async fn run(self, file: &Path, ui: &Ui) -> Result<Outcome> {
+        let id = draw_id()?;
         let starter = |kubernetes| {
-            let text = starter(&self.name, kubernetes, &self.master, &self.worker);
+            let text = starter(&self.name, &id, kubernetes, &self.master, &self.worker);
             let mirror = self.mirror.iter().map(|url| format!("mirror = {}\n\n", toml_edit::Value::from(url.trim())));
             String::from_iter(mirror.chain([text]))
         };
@@ -68,6 +69,14 @@ impl Init {
         })?;
         Ok(Outcome::Done)
     }
+}
+
+/// A `cluster.id` of six lower-case letters and digits.
+fn draw_id() -> Result<String> {
+    let mut random = [0; 8];
+    aws_lc_rs::rand::fill(&mut random).map_err(|_| Error::failed("this machine gives no random numbers"))?;
+    let number = u64::from_le_bytes(random);
+    Ok((0..6).filter_map(|place| char::from_digit((number / 36_u64.pow(place) % 36) as u32, 36)).collect())
 }
 
 /// Appends the `IGNORED` patterns to a `.gitignore`, except those that it already has or negates with `!`.

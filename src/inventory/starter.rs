@@ -4,7 +4,7 @@
 use semver::Version;
 
 /// Each entry is `[NAME=]ADDRESS`. Masters with no workers beside them are schedulable.
-pub fn starter(name: &str, kubernetes: &Version, masters: &[String], workers: &[String]) -> String {
+pub fn starter(name: &str, id: &str, kubernetes: &Version, masters: &[String], workers: &[String]) -> String {
     let (masters, workers, note) = if masters.is_empty() {
         let note = "# The 198.51.100.x addresses are placeholders: replace them with your hosts'.\n";
         let examples = ["w1=198.51.100.21".to_owned(), "w2=198.51.100.22".to_owned()];
@@ -21,15 +21,17 @@ pub fn starter(name: &str, kubernetes: &Version, masters: &[String], workers: &[
             "[pools.workers]\n\
              # max_unavailable = \"25%\"   # how many may be out at once; the default is 1\n\
              # labels = {{ tier = \"web\" }}\n\
+             # machines = {{ provider = \"vsphere\", image = \"debian-13-template\", count = 3 }}   # kpush makes these\n\
              hosts = [\n{workers}]\n"
         )
     };
-    let name = quoted(name);
+    let (name, id) = (quoted(name), quoted(id));
     format!(
         r#"# Check this file with `kpush validate`, preview with `kpush plan`, then run `kpush up`.
 {note}
 [cluster]
 name = {name}
+id = {id}   # marks the machines that kpush makes; a copy of this file for another cluster needs another
 kubernetes = "{kubernetes}"
 # api_endpoint = "k8s.example:6443"   # your own load balancer; none is needed
 

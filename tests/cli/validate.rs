@@ -22,6 +22,21 @@ fn what_init_writes_is_valid_and_is_never_overwritten() {
 }
 
 #[test]
+fn init_draws_another_id_for_each_cluster() {
+    let ids = [(); 2].map(|()| {
+        let folder = Folder::with(&[]);
+        folder.kpush("init", 0);
+        let written: toml::Table = folder.read("kpush.toml").parse().unwrap();
+        written["cluster"]["id"].as_str().unwrap().to_owned()
+    });
+    assert!(
+        ids.iter().all(|id| id.len() == 6 && id.bytes().all(|it| matches!(it, b'a'..=b'z' | b'0'..=b'9'))),
+        "{ids:?}"
+    );
+    assert_ne!(ids[0], ids[1]);
+}
+
+#[test]
 fn init_writes_nothing_that_would_not_load() {
     let folder = Folder::with(&[]);
     assert_snapshot!(folder.kpush("init --kubernetes 1.22.0", 2) + &folder.kpush("init --master a=b=c", 2));

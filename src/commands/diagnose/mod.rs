@@ -190,7 +190,10 @@ mod tests {
             std::fs::create_dir_all(path.parent().unwrap()).unwrap();
             std::fs::write(path, text).unwrap();
         };
-        write("kpush.toml", &crate::inventory::starter("test", &crate::playbook::release::suggested(), &[], &[]));
+        write(
+            "kpush.toml",
+            &crate::inventory::starter("test", "k3x9q2", &crate::playbook::release::suggested(), &[], &[]),
+        );
         let templates = [
             ("direct", "{{ vars.word }}"),
             ("included", "{% include 'direct' %}"),
