@@ -9,6 +9,7 @@ mod fields;
 mod folder;
 mod includes;
 mod limits;
+mod machines;
 mod promises;
 mod reference;
 mod render;
