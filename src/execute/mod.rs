@@ -8,6 +8,7 @@ mod dns_gate;
 mod drain;
 pub mod gate;
 mod helm;
+mod hook;
 pub mod lease;
 pub mod network_check;
 pub mod reboot;
@@ -26,7 +27,7 @@ use crate::error::{Code, Error, Result};
 use crate::event::Event;
 use crate::host::Fleet;
 use crate::names::HostName;
-use crate::plan::{Action, HostAction, Step, Turn};
+use crate::plan::{Action, HostAction, Step, Turn, hooks};
 
 /// How many hosts an interrupted run lists.
 const LISTED: usize = 20;
@@ -130,7 +131,8 @@ impl<F: Fleet> Executor<'_, F> {
         };
         let hosts = Vec::from_iter(hosts);
         let command = if turns.iter().all(|turn| turn.batch.is_some()) && !self.plan.steps().any(needs_more) {
-            let playbooks = Vec::from_iter(BTreeSet::from_iter(steps().map(|step| step.playbook.as_str())));
+            let names = steps().map(|step| step.playbook.as_str()).filter(|name| *name != hooks::LABEL);
+            let playbooks = Vec::from_iter(BTreeSet::from_iter(names));
             format!("`kpush up --limit {} --only {}`", hosts.join(","), playbooks.join(","))
         } else {
             "the same command".to_owned()

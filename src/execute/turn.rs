@@ -18,6 +18,7 @@ use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
 use crate::probe::health::HealthRequest;
+use crate::project::Project;
 
 /// Everything that is needed to run one plan.
 pub struct Executor<'a, F> {
@@ -26,7 +27,7 @@ pub struct Executor<'a, F> {
     /// The local file of each artifact that the plan stages.
     pub files: &'a BTreeMap<Digest, PathBuf>,
     pub distribution: Distribution<'a, F>,
-    pub save_inventory: &'a dyn Fn() -> Result<()>,
+    pub project: &'a Project,
     pub held_lock: &'a HeldLock<'a, F>,
     pub events: &'a Events,
     /// The nodes that this run may have cordoned, and has not uncordoned or deleted since.
@@ -81,7 +82,8 @@ fn only_prepares(action: &Action) -> bool {
     matches!(
         action,
         Action::Guard(_)
-            | Action::Api(ApiAction::Cordon(_) | ApiAction::Drain { .. })
+            | Action::Hook(_)
+            | Action::Api(ApiAction::Cordon(_) | ApiAction::OweHooks(_) | ApiAction::Drain { .. })
             | Action::Host(HostAction::Run(_) | HostAction::Record { .. })
     )
 }
@@ -244,7 +246,12 @@ impl<F: Fleet> Executor<'_, F> {
                 Error::all(network_check::run(self.fleet, &self.masters(), test).await.faults)
             }
             Action::Gate(gate) => {
-                let place = here()?;
+                // A turn of the whole cluster has no host, so a gate for a Node runs on that node.
+                let place = gate
+                    .node
+                    .as_ref()
+                    .filter(|_| host.is_none())
+                    .map_or_else(here, |node| self.plan.id_of(&node.name).map_err(first))?;
                 tokio::select! {
                     biased;
                     outcome = gate::pass(self.fleet, place, gate, interrupt) => outcome,
@@ -267,6 +274,7 @@ impl<F: Fleet> Executor<'_, F> {
             Action::AwaitGone { objects, timeout } => self.await_gone(objects, *timeout, interrupt).await,
             Action::DnsGate(gate) => dns_gate::pass(self.fleet, &self.masters(), gate, interrupt).await,
             Action::Helm(action) => self.helm(action, interrupt).await,
+            Action::Hook(run) => self.hook(run).await,
             Action::Reboot { boot, when, timeout } => {
                 reboot::reboot(self.fleet, here()?, boot.clone(), *when, *timeout).await.map(|outcome| {
                     if let (reboot::Outcome::NotRequired, Some(host)) = (outcome, host) {
@@ -274,7 +282,7 @@ impl<F: Fleet> Executor<'_, F> {
                     }
                 })
             }
-            Action::SaveInventory => (self.save_inventory)(),
+            Action::SaveInventory => self.project.save(),
         }
         .map_err(first)
     }

@@ -13,7 +13,7 @@ use super::proof::ProofStep;
 use crate::error::{Error, Result};
 use crate::inventory::HostId;
 use crate::names::{Blob, Digest};
-use crate::plan::{ApiAction, Applying, HostAction, Log, RestoreSource};
+use crate::plan::{ApiAction, Applying, HookRun, HostAction, Log, RestoreSource};
 use crate::probe::cluster::{ClusterState, Question};
 use crate::probe::health::{Health, HealthRequest};
 use crate::probe::objects::{ObjectName, Objects};
@@ -103,6 +103,12 @@ pub trait Writer {
     /// Changes the API or etcd's membership through a master. The error is `Unreachable` whenever another try, or
     /// another master, may succeed.
     async fn call(&self, master: HostId, action: &ApiAction) -> Result<()>;
+
+    /// Runs a hook's shell text on the host.
+    async fn host_hook(&self, host: HostId, text: &str, run: &HookRun) -> Result<()>;
+
+    /// Runs a hook's program on the operator's machine, in `folder`.
+    async fn local_hook(&self, words: &[String], run: &HookRun, folder: &Path) -> Result<()>;
 
     /// Has the master start a change to a release, which `helm_state` then reports under this id.
     async fn start_helm(&self, master: HostId, id: &str, job: &HelmJob<'_>) -> Result<()>;

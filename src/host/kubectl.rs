@@ -8,7 +8,7 @@ use super::request::{Master, again, shortened, succeeded};
 use crate::error::{Error, Result};
 use crate::names::{HostName, command_line, quote};
 use crate::plan::{ApiAction, Dependents, node_patch};
-use crate::probe::cluster::{CORDONED_ANNOTATION, Cordon, Node};
+use crate::probe::cluster::{CORDONED_ANNOTATION, Cordon, HOOKS_ANNOTATION, HookMark, Node};
 use crate::probe::objects::ObjectName;
 use crate::probe::search;
 use crate::probe::workloads::{Wanted, Workloads};
@@ -50,6 +50,13 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
                 (node.cordon == Some(Cordon::Kpush)).then(|| cordon(node, Value::Null, Value::Null))
             })
             .await
+        }
+        ApiAction::OweHooks(name) => {
+            patch(master, name, |node| node.hooks.clone().map(|old| mark_hooks(&HookMark { ready: false, ..old })))
+                .await
+        }
+        ApiAction::MarkHooks { node, pool } => {
+            patch(master, node, |_| Some(mark_hooks(&HookMark { pool: pool.clone(), ready: true }))).await
         }
         ApiAction::Drain { node, flags, override_budgets, .. } => {
             if *override_budgets {
@@ -132,6 +139,10 @@ fn cordon(node: &Node, unschedulable: Value, mark: Value) -> Value {
         "metadata": { "resourceVersion": node.resource_version, "annotations": { CORDONED_ANNOTATION: mark } },
         "spec": { "unschedulable": unschedulable },
     })
+}
+
+fn mark_hooks(mark: &HookMark) -> Value {
+    json!({ "metadata": { "annotations": { HOOKS_ANNOTATION: json!(mark).to_string() } } })
 }
 
 /// Reads a Node and applies the patch that `patch_for` makes for it, if any. Failures are marked for another try, since

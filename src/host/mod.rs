@@ -10,6 +10,7 @@ pub mod fleet;
 #[cfg(test)]
 mod fuzz_tests;
 pub mod helm;
+pub mod hook;
 pub mod kubectl;
 pub mod network_check;
 #[cfg(test)]

@@ -19,12 +19,12 @@ use super::proof::ProofStep;
 use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
 use super::script::{self, LEASE_SH};
 use super::transfer::Store;
-use super::{ClusterReader, HostReader, Transfers, Writer, apply, etcdctl, kubectl};
+use super::{ClusterReader, HostReader, Transfers, Writer, apply, etcdctl, hook, kubectl};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::inventory::{ByHost, HostId, Inventory};
 use crate::names::{Blob, command_line, quote};
-use crate::plan::{ApiAction, Applying, HostAction, Log, RestoreSource};
+use crate::plan::{ApiAction, Applying, HookRun, HostAction, Log, RestoreSource};
 use crate::probe::cluster::{ClusterState, Question};
 use crate::probe::health::{Check, Health, HealthRequest};
 use crate::probe::objects::{self, ObjectName, Objects};
@@ -304,6 +304,14 @@ impl Writer for Remote {
 
     async fn call(&self, master: HostId, action: &ApiAction) -> Result<()> {
         kubectl::call(&self.leased(master)?, action).await
+    }
+
+    async fn host_hook(&self, host: HostId, text: &str, run: &HookRun) -> Result<()> {
+        self.change(host, &[&hook::on_host(text, run)]).await.map_err(|(_, error)| error)
+    }
+
+    async fn local_hook(&self, words: &[String], run: &HookRun, folder: &Path) -> Result<()> {
+        hook::locally(words, run, folder).await
     }
 
     async fn start_helm(&self, master: HostId, id: &str, job: &HelmJob<'_>) -> Result<()> {

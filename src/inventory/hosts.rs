@@ -298,6 +298,9 @@ impl<'a> HostList<'a> {
         own: &Settings,
         members: Vec<Member>,
     ) {
+        if source.is_some() {
+            own.hooks.refuse_from_source(node);
+        }
         let mut clashed = false;
         for Member { name, target, node_ip } in members {
             let mut settings = group.settings.overridden_by(own);
@@ -323,6 +326,7 @@ impl<'a> HostList<'a> {
                 components: settings.components,
                 vars: settings.vars,
                 preflight: settings.preflight,
+                hooks: settings.hooks,
                 source: source.cloned(),
             };
             // Only the first clash is reported, since two ranges that overlap are a single mistake.

@@ -42,6 +42,8 @@ pub struct Inventory {
     /// The top level's `vars`, which add-ons are rendered with. Each host has its own merged `vars`.
     #[serde(skip)]
     pub vars: Map<String, Value>,
+    #[serde(skip)]
+    pub group_hooks: super::GroupHooks,
     /// The images and artifacts that `kpush.lock` and the bundle pin. Where an earlier default is pinned, kpush keeps
     /// it in place of today's.
     #[serde(skip)]
@@ -107,6 +109,8 @@ pub struct Host {
     /// Whether each preflight check is on. A check that is not listed is on.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub preflight: BTreeMap<super::Concern, bool>,
+    #[serde(skip_serializing_if = "super::Hooks::is_empty")]
+    pub hooks: super::Hooks,
     /// The key of the source or the `machines` that lists the host, or None if it is typed in the file.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub source: Option<String>,

@@ -11,7 +11,7 @@ use super::reader::{Node, Table};
 use super::report::Report;
 use super::rules::{include, parsed_later, table_or_defaults};
 use super::settings::Settings;
-use super::{Backup, Cluster, Dns, Images, Inventory, Mirror, Network, Rollout, Secret};
+use super::{Backup, Cluster, Dns, GroupHooks, Images, Inventory, Mirror, Network, Rollout, Secret};
 use super::{addons, artifacts, dns, hosts, network, schema, tokens};
 
 keys! {
@@ -31,6 +31,7 @@ keys! {
         rollout: Rollout = table_or_defaults("Time limits"),
         vars: () = include(&Settings::vars().declarations()),
         preflight: () = include(&Settings::preflight().declarations()),
+        hooks: () = include(&Settings::hooks().declarations()),
         tokens: () = parsed_later(tokens::tokens_schema()),
         backup: Backup = table_or_defaults("Backups"),
     }
@@ -78,6 +79,7 @@ pub(super) fn read<'a>(root: &Table<'a>, sourced: &BTreeMap<String, Node<'a>>) -
         tokens,
         backup: backup?,
         vars: Settings::vars().read(root)?,
+        group_hooks: GroupHooks::read(root),
         pinned: Default::default(),
         is_bundled: false,
     })

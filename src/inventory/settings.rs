@@ -11,7 +11,7 @@ use super::keys::{Section, section};
 use super::reader::{Node, Table};
 use super::rules::{Rule, choice, named, object, table, text};
 use super::ssh::SshLayer;
-use super::{Component, Concern, Runtime, Taint, components, parsers, preflight, schema};
+use super::{Component, Concern, Hooks, Runtime, Taint, components, parsers, preflight, schema};
 
 const RUNTIMES: &[(&str, Runtime)] =
     &[("containerd", Runtime::Containerd), ("docker", Runtime::Docker), ("criproxy", Runtime::Criproxy)];
@@ -29,6 +29,7 @@ section! {
         components: BTreeMap<String, Component> = components::rule(),
         vars: Map<String, Value> = object("Any values, for your own templates"),
         preflight: BTreeMap<Concern, bool> = preflight::rule(),
+        hooks: Hooks = Hooks::rule(),
     }
 }
 
@@ -67,7 +68,7 @@ impl Settings {
 
     pub fn overridden_by(&self, narrower: &Self) -> Self {
         // Every field is named, so that a new key does not compile until it says how it is inherited.
-        let Self { ssh, labels, taints, components, vars, preflight } = narrower.clone();
+        let Self { ssh, labels, taints, components, vars, preflight, hooks } = narrower.clone();
         let mut merged = self.clone();
         merged.ssh = merged.ssh.overridden_by(ssh);
         merged.labels.extend(labels);
@@ -79,6 +80,7 @@ impl Settings {
         }
         merge(&mut merged.vars, vars);
         merged.preflight.extend(preflight);
+        merged.hooks = merged.hooks.overridden_by(hooks);
         merged
     }
 }

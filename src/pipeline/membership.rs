@@ -135,6 +135,7 @@ pub fn removals<'a>(
         name,
         recorded: record.and_then(|record| record.hosts.get(name)),
         begun: record.is_some_and(|record| record.leaving.contains(name)),
+        member: members.iter().find(|member| member.name == *name),
         target: members.iter().find(|member| member.name == *name).and_then(|member| to_wipe(library, member)),
     };
     options.overrides.leaving.iter().map(removal).collect()

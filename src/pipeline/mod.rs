@@ -182,13 +182,13 @@ impl Prepared {
             None => BTreeMap::new(),
         };
         let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
-        let (held_lock, save_inventory) = (&HeldLock::new(fleet, &self.leased, lock::this_run()), &|| project.save());
+        let held_lock = &HeldLock::new(fleet, &self.leased, lock::this_run());
         let executor = Executor {
             fleet,
             plan,
             files: &files,
             distribution,
-            save_inventory,
+            project,
             held_lock,
             events,
             cordoned: Default::default(),

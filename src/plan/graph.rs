@@ -46,6 +46,8 @@ pub struct Graph {
     pub kept_out: BTreeSet<HostName>,
     /// The nodes that change their pool. They get their labels and taints only while they are drained for that.
     pub changing_pool: BTreeSet<HostName>,
+    /// For each node whose hooks the turns so far run, whether it is owed `after_ready` after them.
+    pub owed_hooks: BTreeMap<HostName, bool>,
     /// The hosts that will have passed a gate for each duty, once the turns so far have run.
     gated: BTreeMap<Duty, BTreeSet<HostName>>,
     /// The latest turn of each host and playbook.

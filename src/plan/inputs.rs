@@ -112,6 +112,8 @@ pub struct Removal<'a> {
     pub recorded: Option<&'a RecordedHost>,
     /// Whether an earlier run has drained the host and recorded that it is leaving.
     pub begun: bool,
+    /// The host as the inventory lists it, or None if it does not.
+    pub member: Option<&'a Member<'a>>,
     /// The host to wipe, or None if it is dead.
     pub target: Option<TargetHost<'a>>,
 }

@@ -4,6 +4,7 @@
 pub mod diff;
 pub mod etcd;
 pub mod graph;
+pub mod hooks;
 pub mod inputs;
 pub mod model;
 pub mod network_check;
@@ -27,6 +28,7 @@ pub use diff::prune::Dependents;
 pub use diff::releases::{HelmAction, Install, Survey, Surveys};
 use diff::{files, manifests, nodes, store, verify};
 use graph::Graph;
+pub use hooks::HookRun;
 use inputs::Stage;
 pub use inputs::{ClusterView, Drain, Edit, Eviction, Intent, Removal, Restarts, RunOptions, TargetHost};
 #[cfg(test)]
@@ -105,7 +107,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     readdress::add(cluster, run, &mut graph);
     for target in cluster.targets {
         if !graph.changing_pool.contains(&target.member.name) {
-            nodes::add_node(cluster, run.scope, &mut graph, target);
+            nodes::add_node(cluster, run, &mut graph, target);
         }
     }
     taints::add(cluster, run, &mut graph)?;

@@ -18,6 +18,8 @@ use crate::names::quote;
 pub const OWNED_ANNOTATION: &str = "kpush/owned";
 /// The annotation that marks a Node that kpush cordoned, and so will uncordon.
 pub const CORDONED_ANNOTATION: &str = "kpush/cordoned";
+/// The annotation that holds a `HookMark`.
+pub const HOOKS_ANNOTATION: &str = "kpush/hooks";
 
 /// The taint that keeps pods off a new node until its peers have their routes to it.
 pub const JOINING_TAINT: &str = "kpush/joining";
@@ -97,6 +99,16 @@ pub struct Node {
     /// The taints exactly as the API has them, so that writing the list back loses nothing.
     pub taints: Vec<Value>,
     pub owned: Owned,
+    pub hooks: Option<HookMark>,
+}
+
+/// What kpush has noted of a Node's hooks. A Node has no mark until its `after_ready` hooks have first passed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct HookMark {
+    /// The pool that the node was in when they last passed.
+    pub pool: Option<String>,
+    /// False from just before `before_drain`, until they have passed again.
+    pub ready: bool,
 }
 
 /// How ready a Node must be for a gate to pass.
@@ -190,6 +202,7 @@ impl Node {
             labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
             taints: items(&node["spec"]["taints"]).to_vec(),
             owned: serde_json::from_str(&text(&annotations[OWNED_ANNOTATION])).unwrap_or_default(),
+            hooks: serde_json::from_str(&text(&annotations[HOOKS_ANNOTATION])).ok(),
         }
     }
 }

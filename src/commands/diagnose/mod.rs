@@ -102,10 +102,12 @@ pub async fn diagnose(
     Ok(collected)
 }
 
-/// The inventory with the values of `vars` blanked, since users fill their secret files from them.
+/// The inventory with the values of `vars` blanked, since users fill their secret files from them, and without
+/// hooks, whose commands may hold a token.
 fn without_vars(inventory: &Inventory) -> Inventory {
     let mut inventory = inventory.clone();
     inventory.hosts.iter_mut().flat_map(|host| host.vars.values_mut()).for_each(|value| *value = json!(null));
+    inventory.hosts.iter_mut().for_each(|host| host.hooks = Default::default());
     inventory
 }
 

@@ -185,6 +185,11 @@ pub async fn of(
             Some(Some(node)) if node.taints.iter().any(|taint| taint["key"] == JOINING_TAINT) => {
                 Some("it has not finished joining, and takes no pods".to_owned())
             }
+            Some(Some(node))
+                if node.hooks.as_ref().is_some_and(|it| !it.ready) && !project.inventory.host(id).hooks.is_empty() =>
+            {
+                Some("its after_ready hooks have not passed since it was taken out; `kpush up` runs them".to_owned())
+            }
             _ => None,
         });
         if record.changing_pool.iter().any(|name| name.as_str() == status.name) {

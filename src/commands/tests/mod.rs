@@ -18,6 +18,7 @@ mod formats;
 mod guards;
 mod held;
 mod histories;
+mod hooks;
 mod hosts;
 mod installs;
 mod interrupts;

@@ -10,7 +10,7 @@ use crate::components::versions::core_of;
 use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::plan::{ApiAction, Applying, DataAction, HostAction, Remains, Verb, node_patch};
-use crate::probe::cluster::{Cordon, Node};
+use crate::probe::cluster::{Cordon, HookMark, Node};
 use crate::probe::health::Check;
 use crate::probe::releases::HELM_MANAGER;
 use crate::probe::search::FIELD_MANAGER;
@@ -198,6 +198,10 @@ impl World {
             }
             ApiAction::Cordon(name) => drop(self.node(name)?.cordon.get_or_insert(Cordon::Kpush)),
             ApiAction::Uncordon(name) => drop(self.node(name)?.cordon.take_if(|cordon| *cordon == Cordon::Kpush)),
+            ApiAction::OweHooks(name) => self.node(name)?.hooks.iter_mut().for_each(|mark| mark.ready = false),
+            ApiAction::MarkHooks { node, pool } => {
+                self.node(node)?.hooks = Some(HookMark { pool: pool.clone(), ready: true })
+            }
             ApiAction::Drain { node, override_budgets, .. } => {
                 // kubectl cordons what it drains, and leaves no mark.
                 self.node(node)?.cordon.get_or_insert(Cordon::Operator);

@@ -7,6 +7,7 @@ mod dns;
 mod etcd;
 mod files;
 mod helm;
+mod hooks;
 mod machine;
 mod margins;
 mod objects;
@@ -41,7 +42,7 @@ use super::{ClusterReader, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
 use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest};
-use crate::plan::{Action, ApiAction, Applying, HelmAction, HostAction, Install, Log, RestoreSource};
+use crate::plan::{Action, ApiAction, Applying, HelmAction, HookRun, HostAction, Install, Log, RestoreSource};
 use crate::probe::cluster::{Api, ClusterState, Question};
 use crate::probe::health::{Check, Health, HealthRequest};
 use crate::probe::objects::{KINDS, ObjectName, Objects};
@@ -141,10 +142,15 @@ impl<'a> Simulated<'a> {
         apply: impl FnOnce(&mut World, &str) -> Result<()>,
     ) -> Result<()> {
         tokio::time::sleep(MOMENT).await;
+        self.unless_killed(|| self.act_now(host, &action, apply)).await
+    }
+
+    /// Does one action and counts it. Never returns once the run has been killed.
+    async fn unless_killed(&self, act: impl FnOnce() -> Result<()>) -> Result<()> {
         if self.left.get() == 0 {
             return std::future::pending().await;
         }
-        let outcome = self.act_now(host, &action, apply);
+        let outcome = act();
         self.left.set(self.left.get() - 1);
         if self.left.get() == 0 {
             self.killed.notify_one();
@@ -367,6 +373,14 @@ impl Writer for Simulated<'_> {
 
     async fn call(&self, master: HostId, action: &ApiAction) -> Result<()> {
         self.act(master, action.clone().into(), |world, address| world.call(address, action)).await
+    }
+
+    async fn host_hook(&self, host: HostId, _: &str, run: &HookRun) -> Result<()> {
+        self.act(host, Action::Hook(Box::new(run.clone())), |world, _| world.run_hook(run)).await
+    }
+
+    async fn local_hook(&self, _: &[String], run: &HookRun, _: &Path) -> Result<()> {
+        self.act_locally(run).await
     }
 
     async fn start_helm(&self, master: HostId, id: &str, job: &HelmJob<'_>) -> Result<()> {

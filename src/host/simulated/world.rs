@@ -28,6 +28,7 @@ pub struct World {
     pub api: Api,
     pub workloads: Workloads,
     pub faults: Faults,
+    pub balancers: super::hooks::Balancers,
     /// The pods of a network check, each with its node.
     pub check_pods: BTreeMap<String, String>,
     /// All objects of that check.
@@ -59,6 +60,7 @@ impl Default for World {
             api: Api::default(),
             workloads: Workloads::default(),
             faults: Faults::default(),
+            balancers: Default::default(),
             check_pods: BTreeMap::new(),
             check_objects: Vec::new(),
             log: Vec::new(),

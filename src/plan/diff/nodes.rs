@@ -14,7 +14,8 @@ use crate::plan::graph::Graph;
 use crate::plan::rollout::duty::{self, Duty};
 use crate::plan::rollout::taints;
 use crate::plan::{
-    Action, ApiAction, ClusterView, Gate, HostAction, Part, Scope, Step, TargetHost, Turn, network_pods,
+    Action, ApiAction, ClusterView, Gate, HostAction, Part, RunOptions, Scope, Step, TargetHost, Turn, hooks,
+    network_pods,
 };
 use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::probe::KUBELET_JOINING_PATH;
@@ -148,8 +149,9 @@ fn left_out<'a>(graph: &Graph, target: &TargetHost<'a>) -> Option<&'a Playbook> 
     })
 }
 
-/// Adds the turn that waits for the node's network, sets its labels and taints, and uncordons it, as far as needed.
-pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, target: &TargetHost<'_>) {
+/// Adds the turn that waits for the node's network, sets its labels and taints, runs its `after_ready` hooks and
+/// uncordons it, as far as needed.
+pub fn add_node(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, target: &TargetHost<'_>) {
     let name = &target.member.name;
     let node = cluster.node(name);
     let playbooks: Vec<_> = target
@@ -161,7 +163,7 @@ pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, tar
         .collect();
     let mut needs: BTreeSet<usize> =
         playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)).collect();
-    let mut steps = Vec::from_iter(await_network(cluster, scope, target));
+    let mut steps = Vec::from_iter(await_network(cluster, run.scope, target));
     needs.extend(graph.network.iter().filter(|_| !steps.is_empty()));
 
     let wanted = wanted(target);
@@ -196,6 +198,11 @@ pub fn add_node(cluster: &ClusterView<'_>, scope: &Scope, graph: &mut Graph, tar
         let uncordon = uncordon(cluster, target);
         needs.extend(graph.network.iter().filter(|_| !uncordon.is_empty()));
         steps.extend(uncordon);
+    }
+    let stays_tainted = joins && reason.is_none();
+    if !stays_tainted && hooks::add_at_the_end(cluster, run, graph, target, &mut steps) {
+        needs.extend(&graph.network);
+        needs.extend(target.playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)));
     }
     if !steps.is_empty() {
         graph.plan.push(Turn {

@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use super::step::{Action, ApiAction, HostAction, Plan, Remains, Step, Turn, Verb};
 use crate::error::{Code, Error, Result};
+use crate::inventory::Moment;
 use crate::plan::SpaceAction;
 
 /// What a step does to a cluster in use, from the least harm to the most.
@@ -101,6 +102,8 @@ impl Action {
         match self {
             Self::Host(action) => action.worst(),
             Self::Api(action) => action.worst(),
+            Self::Hook(run) if run.moment == Moment::BeforeDrain => Effect::Disrupting,
+            Self::Hook(_) => Effect::Harmless,
             Self::Reboot { .. } | Self::Helm(_) => Effect::Disrupting,
             Self::Stage { .. }
             | Self::Upload(_)
@@ -127,9 +130,12 @@ impl ApiAction {
             | Self::DeleteNode(_)
             | Self::RestartPod { .. }
             | Self::RemoveMember { .. } => Effect::Disrupting,
-            Self::Uncordon(_) | Self::AddLearner { .. } | Self::Promote { .. } | Self::ReaddressMember { .. } => {
-                Effect::Harmless
-            }
+            Self::Uncordon(_)
+            | Self::OweHooks(_)
+            | Self::MarkHooks { .. }
+            | Self::AddLearner { .. }
+            | Self::Promote { .. }
+            | Self::ReaddressMember { .. } => Effect::Harmless,
         }
     }
 }

@@ -73,7 +73,7 @@ fn needs(turn: &Turn, step: &Step) -> Vec<String> {
         | Action::Await { .. }
         | Action::AwaitGone { .. }
         | Action::NetworkCheck(_)
-        | Action::Api(ApiAction::Uncordon(_))
+        | Action::Api(ApiAction::Uncordon(_) | ApiAction::OweHooks(_) | ApiAction::MarkHooks { .. })
         | Action::Host(
             HostAction::Keep { .. }
             | HostAction::Preserve(_)
@@ -86,6 +86,7 @@ fn needs(turn: &Turn, step: &Step) -> Vec<String> {
         }
         // With no labels or taints to give, this step lifts the taint that a node joins with.
         Action::Api(ApiAction::Node { wanted, .. }) if *wanted == Owned::default() => vec![JOIN.to_owned()],
+        Action::Hook(run) => vec![format!("hooks {}", run.family)],
         // A member is known by its URL only until its first start.
         Action::Api(ApiAction::RemoveMember { name, .. }) if name.starts_with("https://") => vec![expulsion(name)],
         // A release's diff depends on how far Helm has got, and is missing until a master has Helm.

@@ -14,7 +14,7 @@ use crate::inventory::{Engine, HostId};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::operations::reboot::When;
 use crate::plan::{
-    Applying, DataAction, Dependents, DnsGate, HelmAction, NetworkCheck, RestoreSource, Sharing, SpaceAction,
+    Applying, DataAction, Dependents, DnsGate, HelmAction, HookRun, NetworkCheck, RestoreSource, Sharing, SpaceAction,
 };
 use crate::playbook::Phase;
 use crate::probe::PackageManager;
@@ -122,6 +122,8 @@ pub enum Action {
     /// Waits until a pod resolves a name, with pods that it removes again.
     DnsGate(DnsGate),
     Helm(HelmAction),
+    /// Runs one of the operator's hooks for a node, on that host or on the operator's machine.
+    Hook(Box<HookRun>),
     /// Tests the pod network, with pods that it removes again.
     NetworkCheck(NetworkCheck),
     /// Reboots the host unless its boot id is no longer `boot`, and waits until it has changed. With no `boot`, it always
@@ -328,6 +330,13 @@ pub enum ApiAction {
     },
     /// Uncordons the node, but only if it was kpush that cordoned it.
     Uncordon(HostName),
+    /// Notes in a Node's mark that it is owed its `after_ready` hooks. One with no mark is owed them already.
+    OweHooks(HostName),
+    /// Marks a Node as having passed its `after_ready` hooks in this pool.
+    MarkHooks {
+        node: HostName,
+        pool: Option<String>,
+    },
     DeleteNode(HostName),
     AddLearner {
         name: HostName,

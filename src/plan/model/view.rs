@@ -76,6 +76,8 @@ impl Action {
             Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
             Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),
             Self::Api(ApiAction::Uncordon(node)) => ("uncordon", node.to_string()),
+            Self::Api(ApiAction::OweHooks(node)) => ("mark", format!("{node} as owed after_ready")),
+            Self::Api(ApiAction::MarkHooks { node, .. }) => ("mark", format!("{node} as past after_ready")),
             Self::Api(ApiAction::DeleteNode(node)) => ("delete", format!("Node {node}")),
             Self::Api(ApiAction::AddLearner { name, .. }) => ("join", format!("etcd member {name}")),
             Self::Api(ApiAction::Promote { name, .. }) => ("promote", format!("etcd member {name}")),
@@ -98,6 +100,7 @@ impl Action {
                 Resolver::Service(address) => ("gate", format!("a lookup at {address}")),
             },
             Self::Helm(action) => action.describe(),
+            Self::Hook(run) => ("hook", run.describe()),
             Self::NetworkCheck(network_check) => {
                 ("check", format!("pods on {}", list(BTreeSet::from_iter(&network_check.nodes))))
             }
@@ -116,7 +119,7 @@ impl Action {
                     | HostAction::Keep { .. }
                     | HostAction::DaemonReload
                     | HostAction::LoadUnits(_)
-            )
+            ) | Self::Api(ApiAction::OweHooks(_) | ApiAction::MarkHooks { .. })
         )
     }
 
@@ -143,6 +146,7 @@ impl Action {
             Self::Host(action @ (HostAction::User { .. } | HostAction::Directory(..))) => format!("{action:?}"),
             Self::Api(action) => format!("{action:?}"),
             Self::Helm(HelmAction::Install(install)) => install.chart.digest(),
+            Self::Hook(run) => run.family.to_string(),
             _ => String::new(),
         }
     }

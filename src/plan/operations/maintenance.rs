@@ -10,7 +10,7 @@ use crate::plan::graph::Graph;
 use crate::plan::record::RecordWriter;
 use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{self, absence};
-use crate::plan::{ClusterView, Guard, Part, Plan, RunOptions, Turn, etcd, safety};
+use crate::plan::{ClusterView, Guard, Part, Plan, RunOptions, Turn, etcd, hooks, safety};
 use crate::state::Member;
 
 const LABEL: &str = "maintenance";
@@ -35,7 +35,9 @@ pub fn start(cluster: &ClusterView<'_>, run: &RunOptions<'_>, decided: &Decided,
     if cluster.node(name).is_some_and(|node| !node.ready) {
         graph.note(format!("{name} is not Ready, so it is cordoned and not drained"));
     }
-    let left = graph.plan.push(absence::leave(cluster, run.drain, name, guards, (LABEL, "it goes into maintenance")));
+    let mut leave = absence::leave(cluster, run.drain, name, guards, (LABEL, "it goes into maintenance"));
+    hooks::add_to_leave(cluster, &mut graph, member, &mut leave);
+    let left = graph.plan.push(leave);
     let mut record_writer = RecordWriter::open(cluster, run, decided, &mut graph.plan, &BTreeSet::new())?;
     record_writer.start_maintenance(cluster, &mut graph.plan, BTreeSet::from([left]), name);
     safety::majority(cluster, run.edit, &graph.plan)?;
@@ -66,6 +68,7 @@ pub fn end(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
     let name = &target.member.name;
     let mut steps = absence::gates(cluster, target, LABEL);
     steps.push(absence::uncordon(name, LABEL));
+    hooks::add_to_return(cluster, target.member, &mut steps);
     let (host, needs) = (Some(name.clone()), (0..graph.plan.turns.len()).collect());
     let back = graph.plan.push(Turn { host, needs, parts: vec![Part::plain(steps)], ..Turn::default() });
     if let Some(record_writer) = &mut graph.record_writer {

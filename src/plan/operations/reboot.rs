@@ -16,7 +16,7 @@ use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{self, turn};
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Gate, Guard, HostAction, Part, Plan, Recovery, Removal, RunOptions, Scope,
-    Step, TargetHost, Turn, etcd, network_pods, safety,
+    Step, TargetHost, Turn, etcd, hooks, network_pods, safety,
 };
 use crate::playbook::{Phase, Playbook};
 use crate::probe::health::Check;
@@ -214,11 +214,16 @@ fn add_turns(
         let job = &jobs[slot.candidate];
         let guards =
             guards(cluster, run.removals, graph, job, |pool| pools.guard(cluster, pool, slot.batch), &mending)?;
+        let mut parts = parts(cluster, run.drain, job, &guards, request, round);
+        if job.progress != Progress::Rebooted {
+            hooks::before_reboot(cluster, graph, job.target.member, &mut parts[0], job.progress == Progress::Untouched);
+        }
+        hooks::after_reboot(cluster, job.target.member, &mut parts[2]);
         Ok(BTreeSet::from([graph.plan.push(Turn {
             host: Some(job.name().clone()),
             needs: slot.needs,
             follows: BTreeSet::new(),
-            parts: parts(cluster, run.drain, job, &guards, request, round),
+            parts,
             batch: Some(slot.label),
             disrupts: job.progress != Progress::Rebooted,
         })]))

@@ -11,7 +11,7 @@ use crate::plan::rollout::duty::{self, Duty};
 use crate::plan::rollout::turn;
 use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Flag, Guard, HostAction, Loss, Part, Recovery, Remains, Removal, RunOptions,
-    Step, TargetHost, Turn, etcd,
+    Step, TargetHost, Turn, etcd, hooks,
 };
 use crate::playbook::{Ensure, Origin, Phase, Playbook};
 use crate::probe::cluster::EtcdMember;
@@ -58,15 +58,25 @@ pub fn check(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> Result<()> 
     Ok(())
 }
 
-/// Adds the turn that drains the leaving nodes. If it fails, they are uncordoned again.
+/// Adds the turn that runs the leaving nodes' hooks and drains them. If it fails, they are put back.
 pub fn drain(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
-    let Drain::Evict(eviction) = run.drain else { return };
+    let mut part = evictions(cluster, run);
+    hooks::add_to_removal(cluster, graph, run.removals, &mut part);
+    if !part.steps.is_empty() {
+        let turn = Turn { needs: graph.prerequisites.clone(), parts: vec![part], disrupts: true, ..Turn::default() };
+        graph.prerequisites = BTreeSet::from([graph.plan.push(turn)]);
+    }
+}
+
+/// The steps that cordon and drain the leaving nodes, with the undo that uncordons them.
+fn evictions(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Part {
+    let Drain::Evict(eviction) = run.drain else { return Part::default() };
     // A node that is not Ready is not drained, since its pods would never finish terminating. They go with its Node.
     let live = run.removals.iter().filter(|removal| removal.target.is_some() && !removal.begun);
     let nodes: Vec<_> =
         live.map(|removal| removal.name).filter(|name| cluster.node(name).is_some_and(|node| node.ready)).collect();
     if nodes.is_empty() {
-        return;
+        return Part::default();
     }
     // Cordon every node first, so that no pod moves to a node that is about to leave too.
     let cordons =
@@ -75,14 +85,7 @@ pub fn drain(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph)
         .iter()
         .map(|name| step(Phase::Node, turn::drain_action(cluster, name, eviction), "it is leaving the cluster"));
     let undo = nodes.iter().map(|name| step(Phase::Node, ApiAction::Uncordon((*name).clone()), "undo"));
-    let part = Part { steps: cordons.chain(drains).collect(), on_failure: Recovery::Undo(undo.collect()) };
-    let id = graph.plan.push(Turn {
-        needs: graph.prerequisites.clone(),
-        parts: vec![part],
-        disrupts: true,
-        ..Turn::default()
-    });
-    graph.prerequisites = BTreeSet::from([id]);
+    Part { steps: cordons.chain(drains).collect(), on_failure: Recovery::Undo(undo.collect()) }
 }
 
 /// Adds the turns that take each host out of etcd, delete its Node and wipe it, one host after another. Hosts without a

@@ -19,7 +19,7 @@ use super::diff::nodes;
 use super::etcd::{self, EtcdStatus};
 use super::graph::Graph;
 use super::operations::restore;
-use super::{Action, ClusterView, Drain, Guard, Part, RunOptions, Step, TargetHost, Turn};
+use super::{Action, ClusterView, Drain, Guard, Part, RunOptions, Step, TargetHost, Turn, hooks};
 use crate::components::versions::{ETCD, KUBERNETES, changes_stored_data};
 use crate::error::{Code, Error, Result};
 use crate::inventory::Role;
@@ -226,7 +226,8 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     // If an earlier run finished with a node but left it cordoned, uncordon it before another node goes out.
     if rolling.iter().any(Work::is_of_node) {
         for target in cluster.targets {
-            let (name, steps) = (&target.member.name, nodes::uncordon(cluster, target));
+            let (name, mut steps) = (&target.member.name, nodes::uncordon(cluster, target));
+            hooks::add_if_left_out(cluster, run, graph, target, &mut steps);
             let is_due = !steps.is_empty()
                 && cluster.node(name).is_some_and(|node| node.ready)
                 && !graph.is_mended(Duty::Node, name)
@@ -238,6 +239,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
                 let (needs, parts) = (graph.rolled.clone(), vec![Part::plain(steps)]);
                 barrier.insert(graph.plan.push(Turn { host: Some(name.clone()), needs, parts, ..Turn::default() }));
                 graph.uncordoned.insert(name.clone());
+                graph.owed_hooks.insert(name.clone(), false);
             }
         }
     }
@@ -269,6 +271,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
         let guards: Vec<Step> = guards.into_iter().map(step).collect();
         let why_no_undo = why_no_undo(cluster, graph, work, members_left);
         let mut turn = turn::rolled(cluster, run.drain, work.target, &work.changes, guards, &risks.gated, why_no_undo);
+        hooks::add_to_rolled(cluster, run, graph, work, &mut turn);
         if graph.kept_out.contains(&work.target.member.name) {
             absence::keep_cordoned(&mut turn);
         }

@@ -11,7 +11,7 @@ use crate::names::HostName;
 use crate::plan::diff::change::Change;
 use crate::plan::diff::nodes;
 use crate::plan::graph::Graph;
-use crate::plan::{ApiAction, ClusterView, Part, Restarts, RunOptions, Step, TargetHost, Turn};
+use crate::plan::{ApiAction, ClusterView, Part, Restarts, RunOptions, Step, TargetHost, Turn, hooks};
 use crate::playbook::{Origin, Phase};
 use crate::probe::cluster::Cordon;
 
@@ -91,6 +91,7 @@ pub fn add(
     let guard = absence::pool_guard(cluster, target.member, &mending, &format!("move {name} into it"));
     let guards = Vec::from_iter(graph.unless_blocked(guard).flatten());
     let mut leave = absence::leave(cluster, run.drain, name, guards, (LABEL, "it changes its pool"));
+    hooks::add_to_leave(cluster, graph, target.member, &mut leave);
     leave.needs = &graph.rolled | &graph.prerequisites;
     leave.needs.extend(graph.staged.get(name).into_iter().flatten());
     // The evicted pods need somewhere to go, so the drain waits for all earlier turns, which may bring nodes up.
@@ -104,7 +105,10 @@ pub fn add(
     let mut steps = absence::gates(cluster, target, LABEL);
     let labels = ApiAction::Node { name: name.clone(), wanted: nodes::wanted(target) };
     steps.push(Step::new(LABEL, Phase::Node, labels, "it gets the labels and taints of its new pool"));
-    steps.extend((run.returning != Some(name)).then(|| absence::uncordon(name, LABEL)));
+    if run.returning != Some(name) {
+        steps.push(absence::uncordon(name, LABEL));
+        hooks::add_to_return(cluster, target.member, &mut steps);
+    }
     let (host, needs) = (Some(name.clone()), (left..graph.plan.turns.len()).collect());
     let back = graph.plan.push(Turn { host, needs, parts: vec![Part::plain(steps)], ..Turn::default() });
     graph.rolled = BTreeSet::from([back]);

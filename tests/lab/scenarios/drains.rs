@@ -1,5 +1,7 @@
 //! What a drain may destroy, and what it must leave as the operator had it.
 
+use std::fs;
+
 use serde_json::{Value, json};
 
 use super::deployment::{self, nodes_out, pinned};
@@ -52,6 +54,7 @@ pub fn each_obstacle_has_its_flag_and_an_operators_cordon_stays(site: &Site) {
     deployment::clear(site);
 }
 
+/// The drain has hooks too. The one that fails is owed by the next run, although `--no-drain` left no cordon.
 pub fn a_drain_names_a_finalizer_and_does_not_wait_for_it(site: &Site) {
     let pod = deployment::bare_pod(site, "kept", &pinned(site, "m1"));
     let set_finalizers = |list: &str| {
@@ -63,6 +66,9 @@ pub fn a_drain_names_a_finalizer_and_does_not_wait_for_it(site: &Site) {
     let inventory = site.inventory.text();
     site.inventory.set("rollout.hold", r#""1s""#);
     site.inventory.write("playbooks/kept.toml", "disrupts = 'drain'\nfiles = [{ path = '/etc/kept', content = 'a' }]");
+    let note = r#"{ local = ["sh", "-c", 'echo "$KPUSH_HOOK $KPUSH_HOST $KPUSH_ROLE" >>hooks.log'] }"#;
+    let refuse = r#"{ host = 'test ! -e /run/refuse || { echo "no room for $KPUSH_HOST"; exit 3; }' }"#;
+    site.inventory.set("hooks", &format!("{{ before_drain = {note}, after_ready = [{refuse}, {note}] }}"));
 
     let warning = "m1: the pod default/kept has ended, and has the finalizers: example.com/keep";
     site.kpush("up --yes --delete-unmanaged-pods --delete-emptydir-data").exits(0).says(&[warning]);
@@ -71,7 +77,13 @@ pub fn a_drain_names_a_finalizer_and_does_not_wait_for_it(site: &Site) {
     set_finalizers("null");
     deployment::clear(site);
     site.inventory.remove("playbooks/kept.toml");
+    site.lab.host("m1").sh("touch /run/refuse");
+    site.kpush("up --yes --no-drain --drop-playbook kept").exits(1).says(&["after_ready of m1", "no room for m1"]);
+    site.lab.host("m1").sh("rm /run/refuse");
     site.kpush("up --yes --no-drain --drop-playbook kept").exits(0);
+    let noted = fs::read_to_string(site.inventory.folder.join("hooks.log")).expect("the hooks' log");
+    assert_eq!(noted, "before_drain m1 master\nafter_ready m1 master\n".repeat(2));
+    site.inventory.remove("hooks.log");
     site.inventory.write("kpush.toml", &inventory);
     site.kubectl().await_cluster();
 }

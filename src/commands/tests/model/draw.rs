@@ -184,7 +184,7 @@ pub fn script(seed: u64) -> Script {
             .maybe(rivals, |dice| (dice.pick(&[0, 1, 3, 70, 90]), dice.one_of(&acts)))
             .filter(|(_, act)| *act != Act::Restore),
     };
-    let mut steps = Vec::new();
+    let mut steps = if seed.is_multiple_of(3) { vec![Step::Edit(Edit::Hooks), Step::Pull] } else { Vec::new() };
     for _ in 0..dice.pick(&[1, 2, 2, 3, 4]) {
         for _ in 0..dice.pick(&[0, 1, 2, 2]) {
             steps.push(Step::Fault(if dice.chance(errs) { dice.one_of(&mistakes) } else { dice.one_of(&faults) }));

@@ -131,6 +131,10 @@ impl Folder {
             Edit::Budget(most) => {
                 self.change_inventory(|it| it["pools"]["web"]["max_unavailable"] = value(i64::from(most)))
             }
+            Edit::Hooks => self.change_inventory(|it| {
+                it["hooks"]["before_drain"]["local"] = value(toml_edit::Array::from_iter(["./out"]));
+                it["hooks"]["after_ready"]["host"] = value("in");
+            }),
             Edit::ChangePool(host) if self.lists(host) => {
                 self.edit(Edit::Unlist(host));
                 self.change_inventory(|it| {

@@ -255,7 +255,9 @@ impl Trial {
             }
             if self.last.2.is_none() && self.run(&Run::default(), Flags::default()).await? {
                 self.last.2 = self.status().await?;
-                let Some(said) = &self.last.2 else { return Ok(()) };
+                let Some(said) = &self.last.2 else {
+                    return promises::no_host_was_forgotten(&self.world, &self.folder.inventory().unwrap());
+                };
                 self.transcript += &format!(
                     "$ Status
 {said}"

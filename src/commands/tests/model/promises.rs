@@ -162,6 +162,14 @@ pub fn changed_hosts_were_named(before: &BTreeSet<(String, String)>, world: &Wor
     }
 }
 
+/// Once `up` has nothing left to do, every listed host that has hooks is in its pool's balancer.
+pub fn no_host_was_forgotten(world: &World, inventory: &Inventory) -> Kept {
+    let hooked = inventory.hosts.iter().filter(|host| !host.hooks.is_empty());
+    let mut members = hooked.map(|host| format!("{}/{}", host.pool.as_deref().unwrap_or_default(), host.label()));
+    let missing = members.find(|member| !world.balancers.members.contains(member));
+    missing.map_or(Ok(()), |member| Err(format!("a forgotten host: {member} is not in its balancer")))
+}
+
 /// Why the cluster is not healthy, judged from the world itself and not from anything that kpush reads.
 pub fn illness(world: &World, inventory: &Inventory) -> Option<String> {
     // A master on an old disk that is listed with no other host is a whole cluster, which the world does not model.

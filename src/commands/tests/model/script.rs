@@ -133,6 +133,8 @@ pub enum Edit {
     /// The same chart with values that leave out the claim.
     ChartWithoutClaim,
     Budget(u8),
+    /// Hooks that take each host out of a balancer and put it back.
+    Hooks,
     /// Moves a worker from the pool `web` to the pool `spare`.
     ChangePool(Host),
     /// Takes a host out of the inventory by hand.
