@@ -82,7 +82,8 @@ fn only_prepares(action: &Action) -> bool {
     matches!(
         action,
         Action::Guard(_)
-            | Action::Api(ApiAction::Cordon(_) | ApiAction::Drain { .. })
+            | Action::Hook(_)
+            | Action::Api(ApiAction::Cordon(_) | ApiAction::OweHooks(_) | ApiAction::Drain { .. })
             | Action::Host(HostAction::Run(_) | HostAction::Record { .. })
     )
 }
@@ -246,7 +247,12 @@ impl<F: Fleet> Executor<'_, F> {
                 Error::all(network_check::run(self.fleet, &self.masters(), test).await.faults)
             }
             Action::Gate(gate) => {
-                let place = here()?;
+                // A turn of the whole cluster has no host, so a gate for a Node runs on that node.
+                let place = gate
+                    .node
+                    .as_ref()
+                    .filter(|_| host.is_none())
+                    .map_or_else(here, |node| self.plan.id_of(&node.name).map_err(first))?;
                 tokio::select! {
                     biased;
                     outcome = gate::pass(self.fleet, place, gate, interrupt) => outcome,
@@ -270,6 +276,7 @@ impl<F: Fleet> Executor<'_, F> {
             Action::DnsGate(gate) => dns_gate::pass(self.fleet, &self.masters(), gate, interrupt).await,
             Action::Helm(action) => self.helm(action, interrupt).await,
             Action::Machine(action) => self.machine(action, interrupt).await,
+            Action::Hook(run) => self.hook(run).await,
             Action::Reboot { boot, when, timeout } => {
                 reboot::reboot(self.fleet, here()?, boot.clone(), *when, *timeout).await.map(|outcome| {
                     if let (reboot::Outcome::NotRequired, Some(host)) = (outcome, host) {

@@ -8,6 +8,7 @@ mod dns;
 mod etcd;
 mod files;
 mod helm;
+mod hooks;
 mod machine;
 mod margins;
 mod objects;
@@ -43,7 +44,7 @@ use super::{ClusterReader, HostReader, Transfers, Writer};
 use crate::error::{Error, Result};
 use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest};
-use crate::plan::{Action, ApiAction, Applying, HelmAction, HostAction, Install, Log, RestoreSource};
+use crate::plan::{Action, ApiAction, Applying, HelmAction, HookRun, HostAction, Install, Log, RestoreSource};
 use crate::probe::cluster::{Api, ClusterState, Question};
 use crate::probe::health::{Check, Health, HealthRequest};
 use crate::probe::objects::{KINDS, ObjectName, Objects};
@@ -151,9 +152,14 @@ impl<'a> Simulated<'a> {
         self.count(|| self.act_now(host, &action, apply)).await
     }
 
-    /// Does something that counts towards the kill.
+    /// Does an action that takes a moment.
     async fn count(&self, act: impl FnOnce() -> Result<()>) -> Result<()> {
         tokio::time::sleep(MOMENT).await;
+        self.unless_killed(act).await
+    }
+
+    /// Does one action and counts it. Never returns once the run has been killed.
+    async fn unless_killed(&self, act: impl FnOnce() -> Result<()>) -> Result<()> {
         if self.command.left.get() == 0 {
             return std::future::pending().await;
         }
@@ -380,6 +386,14 @@ impl Writer for Simulated<'_> {
 
     async fn call(&self, master: HostId, action: &ApiAction) -> Result<()> {
         self.act(master, action.clone().into(), |world, address| world.call(address, action)).await
+    }
+
+    async fn host_hook(&self, host: HostId, _: &str, run: &HookRun) -> Result<()> {
+        self.act(host, Action::Hook(Box::new(run.clone())), |world, _| world.run_hook(run)).await
+    }
+
+    async fn local_hook(&self, _: &[String], run: &HookRun, _: &Path) -> Result<()> {
+        self.act_locally(run).await
     }
 
     async fn start_helm(&self, master: HostId, id: &str, job: &HelmJob<'_>) -> Result<()> {
