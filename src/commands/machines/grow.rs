@@ -10,7 +10,7 @@ use crate::names::HostName;
 use crate::pipeline::machines::Survey;
 use crate::pipeline::machines::approval::{Approved, check_only_joins};
 use crate::pipeline::{self, Options, Prepared};
-use crate::plan::operations::machines::name_of;
+use crate::plan::operations::machines::{LABEL, name_of};
 use crate::plan::{Intent, Restarts, WithoutFlag};
 use crate::project::Project;
 
@@ -77,6 +77,13 @@ impl<F: Fleet> Run<'_, F> {
         if joining.is_expected {
             self.report.digest.clone_from(&self.conditions.expect);
         }
+        if self.is_only_machines() {
+            if !joining.is_expected && self.conditions.expect.is_some() {
+                return self.carry_out(machines).await;
+            }
+            self.agree(&mut machines)?;
+            return self.execute(machines).await;
+        }
         if machines.plan.is_empty() {
             return self.join(&joining).await;
         }
@@ -114,13 +121,21 @@ impl<F: Fleet> Run<'_, F> {
         Ok(())
     }
 
+    /// Whether `--only` asks for the machines without the cluster. A playbook of that name keeps its meaning.
+    fn is_only_machines(&self) -> bool {
+        self.conditions.options.scope.only.iter().eq([LABEL]) && self.project.library.get(LABEL).is_none()
+    }
+
     /// Plans the machines, and holds that plan to `--expect` if it is the command's first.
     async fn plan_growth(&self, survey: &Survey<'_>, growth: &Growth<'_>) -> Result<(Prepared, Joining)> {
         let (project, scope) = (&self.project, &self.conditions.options.scope);
         let inventory = &project.inventory;
         let (census, name) = (survey.census(), |mark: &Mark| name_of(&inventory.cluster, mark));
         let is_chosen = |group: &str| match growth {
-            Growth::All(_) => scope.only.is_empty() && (scope.limit.is_empty() || scope.limit.contains(group)),
+            Growth::All(_) => {
+                (scope.only.is_empty() || self.is_only_machines())
+                    && (scope.limit.is_empty() || scope.limit.contains(group))
+            }
             Growth::Group(chosen) => group == *chosen,
             Growth::Marks(_) => false,
         };
@@ -129,6 +144,9 @@ impl<F: Fleet> Run<'_, F> {
         let groups = inventory.machines.keys().filter(|group| is_chosen(group));
         let mut new = Vec::from_iter(groups.flat_map(|group| census.missing(group)));
         new.extend(marks.iter().filter(|mark| !inventory.made.contains_key(&name(mark))).cloned());
+        if !new.is_empty() && !self.is_only_machines() {
+            survey.check_known().and_then(|()| survey.check_not_headless())?;
+        }
         let mut prepared = survey.growth(&self.fleet, &new, is_wanted).await?;
 
         let (planned, new) = (prepared.plan.view().digest, BTreeSet::from_iter(new.iter().map(name)));

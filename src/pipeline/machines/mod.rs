@@ -94,6 +94,15 @@ impl<'a> Survey<'a> {
         probed.stored.check_claims(&self.project.inventory, &probed.states)
     }
 
+    /// Fails if some hosts are nodes and no master knows their cluster. New masters would be of no use to them.
+    pub fn check_not_headless(&self) -> Result<()> {
+        let mut hosts = self.project.inventory.hosts.iter().filter(|_| self.record().is_none());
+        let Some(node) = hosts.find(|host| self.state(host).is_some_and(HostState::is_node)) else { return Ok(()) };
+        Err(Error::failed("it is a node of a cluster, and no master has that cluster's record").at(node.label()).help(
+            "check where the masters' provider looks; if they are lost, run `kpush up --only machines`, then `kpush restore FILE`",
+        ))
+    }
+
     /// The machines that are not in the cluster yet, and that `wanted` accepts, if they have not finished starting.
     async fn starting(&self, fleet: &impl Fleet, wanted: impl Fn(&Mark) -> bool) -> Vec<&Machine> {
         let seats = self.census().all_seats().into_iter().filter(|seat| !seat.has_joined);

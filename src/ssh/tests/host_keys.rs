@@ -10,7 +10,7 @@ use proptest::test_runner::TestRunner;
 
 use super::fixture::*;
 use crate::error::Kind;
-use crate::inventory::HostKeys;
+use crate::inventory::{HostKeys, Machine, Mark};
 use crate::names::seeded;
 use crate::ssh::Target;
 use crate::ssh::known_hosts::KnownHosts;
@@ -256,4 +256,37 @@ async fn a_key_that_is_known_with_no_port_is_believed_on_another() {
     fails(strict(format!("127.0.0.1 {other}")).await, Kind::Failed, &["is not known"]);
     fails(strict(format!("127.0.0.1 {own}\n@revoked 127.0.0.1 {own}")).await, Kind::Failed, &["is not known"]);
     fails(strict(format!("127.0.0.1 {own}\n{} {other}", host.name())).await, Kind::Failed, &["changed"]);
+}
+
+#[tokio::test]
+async fn a_machine_is_known_by_its_providers_keys_or_its_name_and_never_by_its_address() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    let machine = |policy, host_keys: &[&str]| {
+        let (name, host_keys) = ("web-1".parse().unwrap(), host_keys.iter().map(|key| (*key).to_owned()).collect());
+        let (listed_by, known_as) = ("web".to_owned(), "web-1.abc".to_owned());
+        let machine = Machine { name, mark: Mark::default(), listed_by, known_as, has_address: true, host_keys };
+        Target { machine: Some(machine), ..target(&host, policy) }
+    };
+    let earlier = format!("{} {}", host.name(), operator.key);
+    write(operator.path(FILE), &earlier);
+
+    connect(&operator.dialer(), machine(HostKeys::Strict, &["ssh-new AAAA", &host.key])).await.unwrap();
+    let other = connect(&operator.dialer(), machine(HostKeys::AcceptNew, &[&operator.key])).await;
+    fails(other, Kind::Failed, &["has changed", "its provider"]);
+    fails(
+        connect(&operator.dialer(), machine(HostKeys::AcceptNew, &["rubbish"])).await,
+        Kind::Failed,
+        &["can be read"],
+    );
+    fails(connect(&operator.dialer(), machine(HostKeys::Strict, &[])).await, Kind::Failed, &["is not known"]);
+    assert_eq!(fs::read_to_string(operator.path(FILE)).unwrap(), earlier);
+
+    connect(&operator.dialer(), machine(HostKeys::AcceptNew, &[])).await.unwrap();
+    assert_eq!(lines_openssh_finds(&operator, "web-1.abc"), [2]);
+    write(operator.path(FILE), format!("@revoked * {}", host.key));
+    fails(connect(&operator.dialer(), machine(HostKeys::Strict, &[&host.key])).await, Kind::Failed, &["revoked"]);
 }

@@ -34,6 +34,7 @@ enum Verb {
 struct Given {
     expect: Option<Digest>,
     is_dry_run: bool,
+    only: Option<&'static str>,
     losses: Vec<(Flag, &'static str)>,
     /// After how many actions it is killed.
     kill: Option<usize>,
@@ -77,6 +78,7 @@ impl Fixture {
             Verb::Up | Verb::Destroy => Options::default(),
             _ => Options { restarts: Restarts::Deferred, without_flag: WithoutFlag::LeftOut, ..Options::default() },
         };
+        options.scope.only.extend(given.only.map(str::to_owned));
         given.losses.iter().for_each(|(flag, name)| options.allowed.grant(*flag, [name]));
         if !matches!(verb, Verb::Up) {
             self.world.departing =
@@ -246,4 +248,14 @@ async fn no_machine_is_made_without_the_masters_or_for_one_that_the_provider_has
     fixture.switch_off("masters-3");
     fixture.replace("count = 2", "count = 3");
     assert!(fixture.refuse(Verb::Up).await.contains("0 of 3 answered"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn lost_masters_are_made_again_only_for_a_restore() {
+    let mut fixture = Fixture::with_machines(1, 1).made().await;
+    fixture.switch_off("masters-1");
+    fixture.world.cloud.remove(&full("masters-1"));
+    assert!(fixture.refuse(Verb::Up).await.contains("`kpush up --only machines`"));
+    fixture.succeed_with(Verb::Up, &Given { only: Some("machines"), ..Given::default() }).await;
+    assert_eq!(fixture.world.log, [format!("cloud: create {}", full("masters-1"))]);
 }

@@ -13,6 +13,9 @@ use crate::names::HostName;
 use crate::plan::{Action, Flag, Loss, Part, Plan, Step, Turn};
 use crate::playbook::Phase;
 
+/// What these steps have in place of a playbook's name.
+pub const LABEL: &str = "machines";
+
 /// An action through a provider.
 #[derive(Clone, Debug)]
 pub enum MachineAction {
@@ -53,7 +56,7 @@ impl MachineAction {
 }
 
 pub fn step(action: impl Into<Action>, reason: impl Into<String>) -> Step {
-    Step::new("machines", Phase::Host, action, reason)
+    Step::new(LABEL, Phase::Host, action, reason)
 }
 
 impl From<MachineAction> for Action {
