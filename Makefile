@@ -1,7 +1,7 @@
 CARGO ?= cargo
 TARGET = $(abspath $(or $(CARGO_TARGET_DIR),target))
 KPUSH = $(TARGET)/debug/kpush
-SCRIPTS = .ci/run $(addprefix tests/lab/,lab provider demo setup as-root lanes qemu in-guest) $(shell find src templates tests -name '*.sh')
+SCRIPTS = .ci/run $(wildcard providers/*) $(addprefix tests/lab/,lab provider demo setup as-root lanes qemu in-guest) $(shell find src templates tests -name '*.sh')
 
 # rustup's programs, which a shell that was started before their installation does not know.
 export PATH := $(PATH):$(HOME)/.cargo/bin
@@ -65,7 +65,7 @@ dist:
 	$(CARGO) build --locked --release
 	set -eu; kpush="$(TARGET)/release/kpush"; name=$$("$$kpush" --version | tr ' ' -)-$$(rustc --print host-tuple); \
 	out="$(TARGET)/dist/$$name"; rm -rf "$$out"; mkdir -p "$$out/completions"; \
-	cp -R "$$kpush" README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs inventory playbooks templates "$$out"; \
+	cp -R "$$kpush" README.md CHANGELOG.md CONTRIBUTING.md LICENSE docs inventory playbooks providers templates "$$out"; \
 	"$$kpush" manual "$$out/man"; \
 	"$$kpush" schema >"$$out/kpush.schema.json"; \
 	"$$kpush" completions bash >"$$out/completions/kpush.bash"; \
