@@ -15,18 +15,18 @@ use crate::inventory::MAX_BYTES;
 /// How long a program may take, which is enough for a person to unlock their password manager.
 pub const PATIENCE: Duration = Duration::from_secs(120);
 
-/// What a program is run for.
+/// What a program is run for, with its input.
 #[derive(Clone, Copy)]
 pub enum Purpose<'a> {
-    /// What it prints. It gets no input.
-    Output,
-    /// What it does with this input. Its output is dropped, so a daemon that it starts may keep that open.
+    /// What it prints.
+    Output(&'a str),
+    /// What it does. Its output is dropped, so a daemon that it starts may keep that open.
     Effect(&'a str),
 }
 
 /// Runs `words` in `folder`, with no shell and no input. Fails if it cannot start, does not end, or prints too much.
 pub async fn run(words: &[impl AsRef<OsStr>], variables: &[(&str, &str)], folder: &Path) -> Result<Output> {
-    run_for(Purpose::Output, PATIENCE, words, variables, folder).await
+    run_for(Purpose::Output(""), PATIENCE, words, variables, folder).await
 }
 
 /// As [`run`], with a purpose and a time limit of the caller's.
@@ -40,10 +40,11 @@ pub async fn run_for(
     let failed = |error| Error::input(format!("cannot run it: {error}"));
     let mut command = Command::new(&words[0]);
     command.args(&words[1..]).envs(variables.iter().copied()).current_dir(folder);
-    match purpose {
-        Purpose::Output => command.stdin(Stdio::null()).stdout(Stdio::piped()),
-        Purpose::Effect(input) => command.stdin(whole(input).map_err(failed)?).stdout(Stdio::null()),
+    let (input, output) = match purpose {
+        Purpose::Output(input) => (input, Stdio::piped()),
+        Purpose::Effect(input) => (input, Stdio::null()),
     };
+    command.stdin(if input.is_empty() { Stdio::null() } else { whole(input).map_err(failed)?.into() }).stdout(output);
     let mut child = command.stderr(Stdio::piped()).kill_on_drop(true).spawn().map_err(failed)?;
     let (stdout, stderr) = (child.stdout.take(), child.stderr.take().expect("it is piped"));
     let run = async {

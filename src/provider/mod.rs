@@ -6,6 +6,10 @@ mod passwords;
 mod public_keys;
 mod tool;
 mod user_data;
+mod vsphere;
+
+#[cfg(test)]
+mod tests;
 
 use std::path::Path;
 
@@ -13,9 +17,11 @@ use serde::Deserialize;
 use tokio::sync::Semaphore;
 
 use self::tool::Tool;
+use self::vsphere::Govc;
 use crate::error::{Error, Result};
 use crate::inventory::{MachineGroup, Provider};
 use crate::names::{is_dns_label, is_word};
+use crate::program::PATIENCE;
 
 /// The user that cloud-init makes when the inventory sets no `ssh.user`.
 pub const DEFAULT_USER: &str = "kpush";
@@ -42,6 +48,9 @@ pub struct Listed {
 
 /// Reports what is wrong with the group's settings, as far as that shows without asking the provider.
 pub fn check(group: &MachineGroup, folder: &Path) -> Result<()> {
+    if group.machines.provider == Provider::Vsphere {
+        Govc::new(&Tool::new(group, folder))?;
+    }
     public_keys::read(group, folder).map(drop)
 }
 
@@ -50,7 +59,12 @@ pub async fn list(group: &MachineGroup, folder: &Path, prefix: &str) -> Result<V
     let tool = Tool::new(group, folder);
     match group.machines.provider {
         Provider::Command => command::list(&tool, prefix).await,
-        Provider::Vsphere => todo!(),
+        Provider::Vsphere => {
+            let late = |_| {
+                Error::failed(format!("govc did not list the machines within {}", humantime::format_duration(PATIENCE)))
+            };
+            tokio::time::timeout(PATIENCE, vsphere::list(&Govc::new(&tool)?, prefix)).await.map_err(late)?
+        }
     }
 }
 
@@ -61,7 +75,7 @@ pub async fn create(group: &MachineGroup, folder: &Path, name: &str, mark: &str)
     in_turn(group, machine, async {
         match group.machines.provider {
             Provider::Command => command::create(&tool, machine, &keys).await,
-            Provider::Vsphere => todo!(),
+            Provider::Vsphere => vsphere::create(&Govc::new(&tool)?, machine, &keys).await,
         }
     })
     .await
@@ -73,7 +87,7 @@ pub async fn delete(group: &MachineGroup, folder: &Path, name: &str, mark: &str)
     in_turn(group, machine, async {
         match group.machines.provider {
             Provider::Command => command::delete(&tool, machine).await,
-            Provider::Vsphere => todo!(),
+            Provider::Vsphere => vsphere::delete(&Govc::new(&tool)?, machine).await,
         }
     })
     .await

@@ -6,9 +6,12 @@ use std::collections::BTreeMap;
 use percent_encoding::percent_decode_str;
 
 /// A variable whose name holds one of these is taken for a password.
-const SIGNS: [&str; 6] = ["PASS", "SECRET", "TOKEN", "KEY", "CREDENTIAL", "AUTH"];
+const SIGNS: [&str; 3] = ["PASS", "SECRET", "TOKEN"];
 
-/// Any value in `env` may be a password, whatever its name. Shorter ones than this, such as `1` and `true`, are not.
+/// One whose name holds one of these may be a password, as may any in the group's `env`.
+const HINTS: [&str; 3] = ["KEY", "CREDENTIAL", "AUTH"];
+
+/// What only may be a password is left if it is shorter than this. Hiding each `1` and `true` would garble a message.
 const SHORTEST: usize = 5;
 
 /// Each text to hide, and the variable that it came from. The longest are first, as one may hold another.
@@ -21,9 +24,9 @@ impl Passwords {
             std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
         let mut found = Vec::new();
         for (name, value) in inherited.chain(env.clone()) {
-            let is_named = SIGNS.iter().any(|sign| name.to_uppercase().contains(sign));
-            let is_listed = env.contains_key(&name) && value.len() >= SHORTEST;
-            let mut texts = Vec::from_iter((is_named || is_listed).then(|| value.clone()));
+            let is_named = |signs: &[&str]| signs.iter().any(|sign| name.to_uppercase().contains(sign));
+            let is_suspect = value.len() >= SHORTEST && (env.contains_key(&name) || is_named(&HINTS));
+            let mut texts = Vec::from_iter((is_named(&SIGNS) || is_suspect).then(|| value.clone()));
             if let Some(password) = in_url(&value) {
                 texts.extend([password.to_owned(), percent_decode_str(password).decode_utf8_lossy().into_owned()]);
             }

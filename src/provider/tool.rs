@@ -22,9 +22,15 @@ impl<'a> Tool<'a> {
         Self { group, folder, passwords: Passwords::among(&group.machines.env) }
     }
 
+    /// A variable as the program gets it, unless it is empty.
+    pub fn variable(&self, name: &str) -> Option<String> {
+        let value = self.group.machines.env.get(name).cloned().or_else(|| std::env::var(name).ok());
+        value.filter(|value| !value.is_empty())
+    }
+
     /// Runs the program for the JSON that it prints.
     pub async fn ask<T: DeserializeOwned>(&self, words: &[&str], variables: &[(&str, &str)]) -> Result<T> {
-        let printed = self.run(Purpose::Output, PATIENCE, words, variables).await?;
+        let printed = self.run(Purpose::Output(""), PATIENCE, words, variables).await?;
         self.parse(words[0], &printed)
     }
 
