@@ -24,6 +24,7 @@ mod render;
 mod reset;
 mod restore;
 mod rollback;
+mod rotate;
 mod signals;
 mod status;
 mod unlock;
@@ -138,6 +139,8 @@ enum Command {
     Restore(restore::Restore),
     /// List every certificate with its expiry, or renew them
     Certs(certs::Certs),
+    /// Replace a key of the cluster in stages, with the API up throughout
+    Rotate(rotate::Rotate),
     /// Look after etcd
     Etcd(etcd::Etcd),
     /// Drain, patch and reboot hosts in turn, within budgets
@@ -233,6 +236,7 @@ impl Command {
                 | Self::Rollback(_)
                 | Self::Restore(_)
                 | Self::Certs(_)
+                | Self::Rotate(_)
                 | Self::Etcd(_)
                 | Self::Reboot(_)
                 | Self::Maintenance(_)
@@ -244,7 +248,7 @@ impl Command {
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
         if (global.dry_run || global.expect.is_some()) && !self.runs_one_plan() {
             return Err(Error::input("this command takes neither --dry-run nor --expect, so nothing was done").help(
-                "they are for up, add-node, remove-node, scale, replace, upgrade, rollback, restore, reboot, maintenance, reset, destroy, certs renew and etcd defrag",
+                "they are for up, add-node, remove-node, scale, replace, upgrade, rollback, restore, rotate, reboot, maintenance, reset, destroy, certs renew and etcd defrag",
             ));
         }
         let endless = matches!(self, Self::Watch(_));
@@ -275,6 +279,7 @@ impl Command {
             Self::Backup(command) => command.run(&project().await?, global, ui).await,
             Self::Restore(command) => command.run(&project().await?, global, ui).await,
             Self::Certs(command) => command.run(&project().await?, global, ui).await,
+            Self::Rotate(command) => command.run(&project().await?, global, ui).await,
             Self::Etcd(command) => command.run(&project().await?, global, ui).await,
             Self::Reboot(command) => command.run(&project().await?, global, ui).await,
             Self::Maintenance(command) => command.run(&project().await?, global, ui).await,

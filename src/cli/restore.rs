@@ -11,6 +11,7 @@ use crate::backup::cipher::{Keyring, Passphrases};
 use crate::commands::restore;
 use crate::error::Result;
 use crate::names::HostName;
+use crate::plan::Flag;
 use crate::project::Project;
 use crate::ui::Ui;
 
@@ -32,6 +33,9 @@ pub struct Restore {
     /// Take back a host that was removed
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     readmit: Vec<HostName>,
+    /// Restore a backup from before a rotation, which brings the old keys back
+    #[arg(long)]
+    old_keys: bool,
 }
 
 impl Restore {
@@ -48,6 +52,7 @@ impl Restore {
         let mut options = restore::options(Arc::new(backup));
         options.overrides.dropped_playbooks.extend(self.drop_playbook);
         options.overrides.readmitted.extend(self.readmit);
+        options.allowed.grant(Flag::OldKeys, self.old_keys.then_some(""));
         Ok(up::converge(project, &fleet, &options, &global.terms(), ui).await?)
     }
 }

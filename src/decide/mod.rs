@@ -4,6 +4,7 @@
 pub mod epoch;
 mod held;
 pub mod hosts;
+pub mod rotation;
 pub mod settings;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,6 +27,7 @@ use crate::probe::cluster::ClusterState;
 use crate::probe::unknown::Unknown;
 use crate::probe::{ETCD_DATA_PATH, RECORD_PATH};
 use crate::state::record::{self, Build, Images, Record, Settings};
+use crate::state::rotation::Rotation;
 use crate::state::stored::StoredState;
 use crate::state::{Member, secret_history};
 
@@ -130,11 +132,13 @@ pub fn decide(
         dropped_playbooks: BTreeSet::new(),
         snapshot: None,
         restoring: None,
+        rotation: None,
         discarded_epochs: BTreeSet::new(),
         unknown: Unknown::default(),
         raised: 0,
     });
     record.format = record::FORMAT;
+    record.rotation = Rotation::of(&keys, record.rotation);
     record.discarded_epochs.extend(&stored.discarded_epochs);
     if old.is_none() && begun {
         return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(

@@ -3,8 +3,8 @@
 use serde_json::{Value, json};
 
 use super::apply::{apply, without_values};
-use super::etcdctl;
 use super::request::{Master, again, shortened, succeeded};
+use super::{etcdctl, rewrite};
 use crate::error::{Error, Result};
 use crate::names::{HostName, command_line, quote};
 use crate::plan::{ApiAction, Dependents, node_patch};
@@ -30,6 +30,7 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
             kube(master, &arguments, b"").await.map(drop).map_err(|error| without_values(error, [secret.clone()]))
         }
         ApiAction::DeleteNode(name) => delete(master, "Node", "default", name.as_str()).await,
+        ApiAction::RewriteSecrets { prefix } => rewrite::secrets(master, prefix).await,
         ApiAction::AddLearner { name, peer_url } => etcdctl::add_learner(master, name, peer_url).await,
         ApiAction::Promote { peer_url, .. } => etcdctl::promote(master, peer_url).await,
         ApiAction::RemoveMember { id, .. } => etcdctl::remove(master, *id).await,

@@ -20,6 +20,7 @@ pub mod proof;
 mod recovery_tests;
 pub mod remote;
 pub mod request;
+mod rewrite;
 #[cfg(test)]
 mod scheduled_backup_tests;
 pub mod script;

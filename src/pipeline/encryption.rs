@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use crate::error::Result;
 use crate::inventory::Role;
+use crate::pki::keys::Keys;
 use crate::plan::RestoreSource;
 use crate::render::PkiFiles;
 use crate::state::Member;
@@ -32,7 +33,7 @@ pub fn backup_secrets(
 /// backup have.
 pub fn keep_keys<'a>(
     hosts: impl Iterator<Item = &'a Member<'a>>,
-    stored: &StoredState,
+    (stored, keys): (&StoredState, &Keys),
     backup_secrets: Option<&BackupSecrets>,
     pki_files: &mut PkiFiles,
 ) -> Result<()> {
@@ -46,7 +47,7 @@ pub fn keep_keys<'a>(
     let found = found.iter().map(|(name, text)| (*name, &**text)).collect();
     for (name, files) in pki_files {
         if let Some(file) = files.get_mut(FILE) {
-            file.text = encryption::decide(name, &file.text, &found, backup_secrets)?;
+            file.text = encryption::decide(name, keys, &found, backup_secrets)?;
         }
     }
     Ok(())
@@ -77,7 +78,8 @@ mod tests {
             Member { id: host.id(), name: name.clone(), node_ip, arch: Arch::Amd64, host, state: Some(&state) };
         let own = PkiFile { text: file("generated"), renewed: None };
         let mut files = PkiFiles::from([(name.clone(), [(FILE.to_owned(), own)].into())]);
-        keep_keys([&member].into_iter(), &StoredState::default(), None, &mut files).unwrap();
+        let keys = Keys::generate(time::OffsetDateTime::UNIX_EPOCH).unwrap();
+        keep_keys([&member].into_iter(), (&StoredState::default(), &keys), None, &mut files).unwrap();
         assert!(files[&name][FILE].text.ends_with(&file("added")));
     }
 }

@@ -23,6 +23,7 @@ pub mod preflight;
 pub mod probe;
 pub mod restore;
 pub mod reverts;
+pub mod rotation;
 pub mod secrets;
 pub mod stages;
 pub mod unlisted;
@@ -123,6 +124,8 @@ pub struct Prepared {
     /// Whether a host was left out for a fault that can be mended without a reboot or an edit of the inventory.
     pub has_unfit: bool,
     pub has_maintenance: bool,
+    /// Whether the command has more plans to run, as a rotation may.
+    pub progress: rotation::Progress,
     /// The source of the artifacts that the plan stages, or None for an operation that stages none.
     resolver: Option<Resolver>,
     leased: Vec<Leased>,
@@ -145,6 +148,7 @@ pub async fn prepare(
     let mut prepared = match &options.operation {
         Operation::Converge => converge::converge(project, fleet, options, now, events).await,
         Operation::Renew => converge::renew(project, fleet, options, now, events).await,
+        Operation::Rotate(key, extent) => rotation::rotate(project, fleet, options, (*key, *extent), now, events).await,
         Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
         Operation::Maintenance(host) => operations::maintenance(project, fleet, options, host, events).await,
         Operation::Defrag => operations::defrag(project, fleet, options, events).await,

@@ -4,12 +4,14 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
+use super::rotation::Extent;
 use super::{Commands, Options, Prepared, ProbeResults, lock, losses, membership, unlisted};
 use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
+use crate::pki::rotation::KeyName;
 use crate::plan::operations::reboot::{self, Request, When};
 use crate::plan::operations::{defrag, maintenance, reset};
 use crate::plan::{ClusterView, Plan, Scope, TargetHost};
@@ -25,6 +27,8 @@ pub enum Operation {
     #[default]
     Converge,
     Renew,
+    /// One stage of the rotation of this key.
+    Rotate(KeyName, Extent),
     Reboot(Request),
     /// Starts the maintenance of the host with this name or address.
     Maintenance(String),

@@ -10,12 +10,14 @@ use crate::backup::archive::{Backup, taken_at};
 use crate::decide::epoch;
 use crate::error::{Error, Result};
 use crate::inventory::{Host, HostId, Inventory, Role};
+use crate::pki::keys::Keys;
 use crate::plan::{Flag, Intent, RestoreSource, Source};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
+use crate::state::encryption;
 use crate::state::history::{self, Side};
 use crate::state::record::FIRST_EPOCH;
-use crate::state::stored::{StoredState, record_on};
+use crate::state::stored::{StoredState, keys_on, newest_keys, record_on};
 
 /// The least by which a restore raises etcd's revision; `BUMP_A_SECOND` is added for each second of the backup's age.
 /// It is far more than a cluster writes, so that the revision passes any that clients saw before the restore.
@@ -67,7 +69,14 @@ fn follow_one_history(inventory: &Inventory, probed: &mut ProbeResults, options:
         let newest = record.clone();
         epoch::take_data_versions(record, &own);
         record.history.absorb(&own.history);
+        record.rotation = own.rotation;
         record.revision += u64::from(*record != newest);
+    }
+    // The data that is kept needs the keys of its own side, even if another has rotated since.
+    if let Some(mut keys) = newest_keys(kept.hosts.ids().filter_map(|id| probed.states[id].as_ref()), kept.epoch) {
+        let others = stored.given_up.keys().filter_map(|id| keys_on(probed.states[*id].as_ref()?).ok()?);
+        Vec::from_iter(others.filter(|other| other.diverge_from(&keys))).iter().for_each(|other| keys.displace(other));
+        stored.keys = Some(keys);
     }
     probed.stored = stored;
     Ok(())
@@ -92,6 +101,21 @@ fn check_silent_masters(inventory: &Inventory, probed: &ProbeResults) -> Result<
 fn masters_of(sides: &[&Side]) -> BTreeMap<HostId, Vec<String>> {
     let masters = sides.iter().flat_map(|side| side.hosts.ids().map(move |id| (id, side)));
     masters.map(|(id, side)| (id, side.hosts.values().cloned().collect())).collect()
+}
+
+/// The backup's keys, made to outrank any others that a rotation has left on the masters.
+fn restored_keys(probed: &ProbeResults, backup: &Backup, epoch: u64) -> Keys {
+    let mut keys = backup.keys.clone();
+    let live = probed.states.values().flatten().filter_map(|state| keys_on(state).ok()?);
+    for other in live.filter(|other| other.diverge_from(&backup.keys)) {
+        keys.displace(&other);
+        keys.rotated.epoch = epoch;
+    }
+    // The snapshot may need any key that the backup's API servers had.
+    let needed = backup.backup_secrets.encryption.as_deref().map(encryption::digests).unwrap_or_default();
+    keys.rotated.displaced.retain(|digest| !needed.contains(digest));
+    keys.rotated.epoch = keys.rotated.epoch.min(epoch);
+    keys
 }
 
 fn begin(
@@ -134,8 +158,10 @@ fn begin(
             restoring.from_master = Some(name.clone());
         }
     }
-    probed.stored =
-        StoredState { record: Some(record), keys: Some(backup.keys.clone()), given_up, ..StoredState::default() };
+    record.rotation = backup.record.rotation;
+    let unrotated = live.keys.as_ref().map(|live| backup.keys.older_than(live)).unwrap_or_default();
+    let keys = Some(restored_keys(probed, backup, record.epoch));
+    probed.stored = StoredState { record: Some(record), keys, given_up, unrotated, ..StoredState::default() };
 
     Ok(RestoreSource {
         source: backup.source.clone(),

@@ -7,8 +7,8 @@ use time::OffsetDateTime;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::reverts::Reverts;
 use super::{
-    Commands, Options, Prepared, ProbeResults, addons, encryption, lock, membership, objects, playbooks, policies,
-    preflight, restore, secrets, unlisted,
+    Commands, Operation, Options, Prepared, ProbeResults, addons, encryption, lock, membership, objects, playbooks,
+    policies, preflight, restore, secrets, unlisted,
 };
 use crate::artifact::Resolver;
 use crate::decide::{self, Decided};
@@ -20,9 +20,10 @@ use crate::inventory::{HostId, Role};
 use crate::names::HostName;
 use crate::pki::leaf::Renewal;
 use crate::plan::diff::prune;
+use crate::plan::operations::rotation::lose_with_keys;
 use crate::plan::{
-    self, Action, AllowedLosses, ClusterView, Intent, Manifests, Plan, Restarts, RestoreSource, RunOptions, Surveys,
-    TargetHost, WithoutFlag,
+    self, Action, AllowedLosses, ClusterView, Flag, Intent, Loss, Manifests, Plan, Restarts, RestoreSource, RunOptions,
+    Surveys, TargetHost, WithoutFlag,
 };
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, HELM_PLAYBOOK, Library, Origin, Playbook};
@@ -246,7 +247,7 @@ impl<'a> Run<'a> {
             if renewal == Renewal::Due {
                 encryption::keep_keys(
                     members.iter().chain(&self.leaving),
-                    stored,
+                    (stored, &decided.keys),
                     backup_secrets.as_ref(),
                     &mut pki_files,
                 )?;
@@ -272,7 +273,9 @@ impl<'a> Run<'a> {
                 images: &resolved.images,
             }),
         };
-        Ok((render::render(&inputs, &selected.playbooks, &selected.manifests)?, notes))
+        let mut rendered = render::render(&inputs, &selected.playbooks, &selected.manifests)?;
+        decided.iter().for_each(|decided| rendered.name_signing_keys(&decided.keys, members));
+        Ok((rendered, notes))
     }
 
     /// Refuses a bundle that would leave a host to pull an image.
@@ -347,6 +350,10 @@ impl<'a> Run<'a> {
             plan::record::note_playbooks(&view, record, &mut plan);
         }
         reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
+        let unrotated = start.probed.stored.unrotated.iter();
+        let what =
+            |key| format!("the rotation of the {key}: the backup is from before it, and brings the old key back");
+        lose_with_keys(&mut plan, unrotated.map(|key| Loss::unnamed(Flag::OldKeys, what(key))));
         notes.extend(cluster.api.as_ref().and_then(objects::note).into_iter().chain(start.probed.maintenance_notes()));
         plan.notes =
             [project.notes(), notes, strays(&project.library, (options, &dropped), members, old_record), plan.notes]
@@ -366,6 +373,7 @@ impl<'a> Run<'a> {
         Prepared {
             plan,
             silent: silent.map(|(_, error)| error.clone()).collect(),
+            progress: Default::default(),
             has_unfit: !self.unfit.is_empty() || !probed.distrusted.is_empty(),
             has_maintenance: !probed.in_maintenance.is_empty(),
             resolver,
@@ -379,8 +387,8 @@ impl<'a> Run<'a> {
 
     /// What to do with a change that needs a flag. A command that takes no such flag leaves it out instead of failing.
     fn without_flag(&self) -> WithoutFlag {
-        let Options { restarts, backup, intent, without_flag, .. } = self.options;
-        let takes_none = *restarts == Restarts::Deferred || backup.is_some() || *intent == Intent::Renew;
+        let Options { restarts, backup, without_flag, .. } = self.options;
+        let takes_none = *restarts == Restarts::Deferred || backup.is_some() || self.changes_only_keys();
         if takes_none { WithoutFlag::LeftOut } else { *without_flag }
     }
 
@@ -393,14 +401,14 @@ impl<'a> Run<'a> {
         prune::stale(&self.project.inventory, &self.project.library, scope, allowed, &rendered.manifests, &api.objects)
     }
 
-    /// Compares the run's tokens and Secrets with their history. None for a renewal, which changes neither.
+    /// Compares the run's tokens and Secrets with their history. None for a run that changes neither.
     fn reverts(
         &self,
         decided: &Decided,
         rendered: &Rendered,
         (cluster, surveys): (&ClusterState, &Surveys),
     ) -> Option<Reverts> {
-        if self.options.intent == Intent::Renew {
+        if self.changes_only_keys() {
             return None;
         }
         let (api, without_flag) = (cluster.api.as_ref(), self.without_flag());
@@ -415,6 +423,10 @@ impl<'a> Run<'a> {
             }
         }
         Some(reverts)
+    }
+
+    fn changes_only_keys(&self) -> bool {
+        self.options.intent == Intent::Renew || matches!(self.options.operation, Operation::Rotate(..))
     }
 
     fn in_scope(&self, id: HostId) -> bool {

@@ -1,4 +1,4 @@
-//! The cluster's authorities and shared keys. They are made once, and stored on the masters as one file. On the
+//! The cluster's authorities and shared keys. They are stored on the masters as one file. On the
 //! operator's machine they are written to disk only in a backup.
 
 use aws_lc_rs::rand;
@@ -8,10 +8,13 @@ use rcgen::{BasicConstraints, CertificateParams, DistinguishedName, DnType, IsCa
 use serde::{Deserialize, Serialize};
 use time::{Duration, OffsetDateTime};
 
+use super::rotation::Rotated;
 use crate::error::{Error, Result};
 use crate::probe::unknown::{Unknown, keeps_unknown_keys};
 
-pub const FORMAT: u32 = 1;
+/// The format of keys that a rotation has touched. A kpush that knows only the first would go by any master's copy.
+pub const FORMAT: u32 = 2;
+const FIRST_FORMAT: u32 = 1;
 const AUTHORITY_LIFE: Duration = Duration::days(3650);
 /// Certificates start this much early, for hosts whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::hours(24);
@@ -28,6 +31,8 @@ pub struct Keys {
     pub front_proxy: Pair,
     pub service_accounts: String,
     pub encryption: String,
+    #[serde(default, skip_serializing_if = "Rotated::is_never")]
+    pub rotated: Rotated,
     #[serde(skip)]
     unknown: Unknown,
 }
@@ -50,17 +55,26 @@ impl From<rcgen::Error> for Error {
 impl Keys {
     pub fn generate(now: OffsetDateTime) -> Result<Self> {
         Ok(Self {
-            format: FORMAT,
+            format: FIRST_FORMAT,
             id: hex::encode(random::<16>()?),
             kubernetes: authority("kubernetes", now)?,
             etcd: authority("etcd-ca", now)?,
             front_proxy: authority("front-proxy-ca", now)?,
-            // RSA, because outside verifiers of service account tokens often take only RS256.
-            service_accounts: KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.serialize_pem(),
-            encryption: STANDARD.encode(random::<32>()?),
+            service_accounts: new_signing_key()?,
+            encryption: new_encryption_key()?,
+            rotated: Rotated::default(),
             unknown: Unknown::default(),
         })
     }
+}
+
+/// A key for service account tokens. It is RSA, because outside verifiers often take only RS256.
+pub(super) fn new_signing_key() -> Result<String> {
+    Ok(KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.serialize_pem())
+}
+
+pub(super) fn new_encryption_key() -> Result<String> {
+    Ok(STANDARD.encode(random::<32>()?))
 }
 
 fn random<const N: usize>() -> Result<[u8; N]> {

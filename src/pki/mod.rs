@@ -4,3 +4,4 @@ pub mod expiry;
 pub mod keys;
 pub mod kubeconfig;
 pub mod leaf;
+pub mod rotation;

@@ -19,7 +19,7 @@ use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, to_stored};
 use crate::render::{Content, Visibility};
 use crate::state::backup_secrets;
 use crate::state::record::{Build, FORMAT, Record};
-use crate::state::stored::record_on;
+use crate::state::stored::{keys_on, record_on};
 
 /// Adds the turns that write each revision of the record, one revision after another.
 pub struct RecordWriter {
@@ -65,6 +65,10 @@ impl RecordWriter {
         for target in cluster.masters() {
             let mut steps = restore::stop_superseded(cluster, run, target, &record_writer.record);
             let disrupts = !steps.is_empty();
+            // Stale keys go before the record does, since a master's epoch vouches for the keys that it has.
+            if keys_on(target.state)?.is_some_and(|own| own.diverge_from(&decided.keys)) {
+                steps.push(write(KEYS_PATH, keys.clone(), "the cluster's keys change"));
+            }
             let mut keys = (!target.state.files.contains_key(KEYS_PATH))
                 .then(|| write(KEYS_PATH, keys.clone(), "this master does not have the cluster's keys"));
             // A master with keys and no record looks like one of a first install, and could found a second etcd. So one
@@ -435,6 +439,7 @@ fn difference(old: Option<&Record>, new: &Record) -> String {
         .chain(components)
         .chain(playbooks)
         .chain((old.images != new.images).then(|| "the images".to_owned()))
+        .chain((old.rotation != new.rotation).then(|| "the rotation's stage".to_owned()))
         .chain((old.history != new.history).then(|| "the history of tokens and Secrets".to_owned()))
         .chain(new.kinds.difference(&old.kinds).map(|kind| format!("kind {kind}")))
         .chain(old.unchecked.symmetric_difference(&new.unchecked).map(|name| format!("the check of {name}")))

@@ -20,6 +20,7 @@ mod sections;
 pub mod stamp;
 #[cfg(test)]
 mod tests;
+pub mod tokens;
 pub mod unknown;
 pub mod workloads;
 

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use super::cluster::{items, text};
 use super::objects::{self, Object, ObjectName, Objects};
 use super::releases::HELM_MANAGER;
+use super::tokens;
 use crate::error::Result;
 
 /// The name under which the API records the fields that kpush wrote.
@@ -27,6 +28,8 @@ pub enum Search {
     WithWriters(BTreeSet<ObjectName>),
     /// Every object of these kinds, with only its name, its id, its owners and the writers of its data.
     Owners(BTreeSet<String>),
+    /// The pods and the token Secrets, with only what tells which key signed their tokens.
+    TokenHolders,
 }
 
 /// The other objects in the cluster that applying or pruning kpush's own could affect.
@@ -61,6 +64,7 @@ impl Search {
                 }))
             }
             Self::Owners(kinds) => objects::kinds_script(kinds, &["-A", "-o", OWNERS]),
+            Self::TokenHolders => tokens::script(),
         }
     }
 
@@ -69,6 +73,7 @@ impl Search {
         let found = match self {
             Self::Named(_) | Self::WithWriters(_) => objects::listed(output)?,
             Self::Owners(_) => objects::lists(output).iter().flat_map(|list| owners(list)).collect(),
+            Self::TokenHolders => objects::lists(output).iter().flat_map(|list| tokens::parse(list)).collect(),
         };
         let found = found.iter().map(|object| (ObjectName::of(object), Object::from_json(object)));
         Ok(found.filter(|(_, object)| !object.is_leaving() || !matches!(self, Self::Owners(_))).collect())

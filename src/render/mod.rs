@@ -15,6 +15,7 @@ pub mod placeholder;
 mod quoting_tests;
 pub mod registries;
 pub mod renewal;
+pub mod rotation;
 pub mod secret;
 pub mod templates;
 pub mod transient;

@@ -13,6 +13,7 @@ use crate::names::HostName;
 use crate::pki::keys::Keys;
 use crate::pki::kubeconfig::kubeconfig;
 use crate::pki::leaf::Renewal;
+use crate::pki::rotation::KeyName;
 use crate::probe::{HostState, PKI_FOLDER, to_stored};
 use crate::state::encryption;
 use crate::state::record::{self, Membership, Record};
@@ -71,9 +72,11 @@ pub fn pki_files(
             put(format!("{stem}.crt"), pair.certificate.clone(), None);
             put(format!("{stem}.key"), pair.key.clone(), None);
         }
-        put("sa.pub".into(), KeyPair::from_pem(&keys.service_accounts)?.public_key_pem(), None);
+        let accepted = keys.accepted(KeyName::ServiceAccountKey).into_iter();
+        let public = accepted.map(|(_, secret)| Ok(KeyPair::from_pem(secret)?.public_key_pem()));
+        put("sa.pub".into(), public.collect::<Result<_>>()?, None);
         put("sa.key".into(), keys.service_accounts.clone(), None);
-        put(encryption::FILE.into(), encryption::first_file(&keys.encryption), None);
+        put(encryption::FILE.into(), encryption::own_file(keys), None);
     }
     Ok(files)
 }

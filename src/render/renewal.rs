@@ -1,4 +1,4 @@
-//! Narrows the rendered state for a renewal of certificates, so that no other file or program on a host changes.
+//! Narrows the rendered state for a renewal of certificates or a rotation, so that no other file or program on a host changes.
 
 use super::{Form, Rendered, Visibility};
 use crate::playbook::File;
@@ -12,12 +12,17 @@ impl Rendered {
     /// Replaces every rendered file and program, except credentials and blocks, with the one that the host has now. The
     /// inventory's other changes are left for `up`, whose restarts can be undone.
     pub fn keep_all_but_certificates(&mut self, members: &[Member<'_>]) {
+        self.keep_all_but(members, is_credential);
+    }
+
+    /// The same, for a run that changes only the files that `changes` picks.
+    pub fn keep_all_but(&mut self, members: &[Member<'_>], changes: fn(&File) -> bool) {
         for member in members {
             let Some((all, state)) = self.hosts.get_mut(&member.name).zip(member.state) else { continue };
             all.retain(|desired| state.stamps.contains_key(&desired.playbook.name));
             for desired in all {
                 let files = desired.playbook.files.iter().zip(&mut desired.files);
-                for (_, file) in files.filter(|(source, file)| !is_credential(source) && file.form == Form::Whole) {
+                for (_, file) in files.filter(|(source, file)| !changes(source) && file.form == Form::Whole) {
                     if let Some(text) = state.text(&file.path).filter(|_| file.content.visibility != Visibility::Binary)
                     {
                         file.content.text = text.into();

@@ -1,4 +1,5 @@
-//! Decides the API servers' `encryption.yaml`. kpush cannot tell which keys the stored data needs, so it drops none.
+//! Decides the API servers' `encryption.yaml`. kpush cannot tell which of the operator's keys the stored data needs, so
+//! it drops only its own, once a rotation or a restore has given them up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,21 +10,35 @@ use serde_json::{Map, Value, json};
 
 use super::backup_secrets::BackupSecrets;
 use crate::error::{Error, Result};
-use crate::names::HostName;
+use crate::names::{Digest, HostName};
+use crate::pki::keys::Keys;
+use crate::pki::rotation::KeyName;
 use crate::probe::to_stored;
 
 /// The file's name among those that kpush generates, and its path on a master.
 pub const FILE: &str = "encryption.yaml";
 pub const PATH: &str = "/etc/kubernetes/encryption.yaml";
 
-/// The file of a new cluster, which encrypts Secrets with `key`.
-pub fn first_file(key: &str) -> String {
+/// The name of one of kpush's keys. A restore can make a generation come twice, so later names depend on the key too.
+fn name_of(generation: u32, secret: &str) -> String {
+    if generation == 1 { "key1".to_owned() } else { format!("key{generation}-{}", Digest::of(secret).short()) }
+}
+
+/// How a value begins in etcd if the key in use has encrypted it.
+pub fn stored_prefix(keys: &Keys) -> String {
+    format!("k8s:enc:secretbox:v1:{}:", name_of(keys.generation(KeyName::EncryptionKey), &keys.encryption))
+}
+
+/// kpush's own file, which encrypts Secrets with the key in use, and also decrypts with a spare one.
+pub fn own_file(keys: &Keys) -> String {
+    let entry = |(generation, secret)| json!({ "name": name_of(generation, secret), "secret": secret });
+    let accepted = Vec::from_iter(keys.accepted(KeyName::EncryptionKey).into_iter().map(entry));
     to_stored(&json!({
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",
         "resources": [{
             "resources": ["secrets"],
-            "providers": [{ "secretbox": { "keys": [{ "name": "key1", "secret": key }] } }, { "identity": {} }],
+            "providers": [{ "secretbox": { "keys": accepted } }, { "identity": {} }],
         }],
     }))
 }
@@ -128,6 +143,21 @@ pub fn merge<'a>(texts: impl Iterator<Item = &'a str>) -> Option<String> {
     Some(if merged == first { text.to_owned() } else { to_stored(&merged) })
 }
 
+/// Whether the file has nothing but kpush's keys for Secrets: those that it accepts, and those that it has given up.
+pub fn is_own(text: &str, keys: &Keys) -> bool {
+    let known = Config::parse(&own_file(keys)).map(|config| config.keys()).unwrap_or_default();
+    let given_up = &keys.rotated.retired | &keys.rotated.displaced;
+    let is_given_up = |key: &Key| {
+        key.resource == "secrets" && key.provider == "secretbox" && given_up.contains(&Digest::of(&key.secret))
+    };
+    Config::parse(text).is_some_and(|config| config.keys().iter().all(|key| known.contains(key) || is_given_up(key)))
+}
+
+/// The digests of all keys in the file.
+pub fn digests(text: &str) -> BTreeSet<Digest> {
+    Config::parse(text).iter().flat_map(Config::keys).map(|key| Digest::of(key.secret)).collect()
+}
+
 pub fn is_readable(text: &str) -> bool {
     Config::parse(text).is_some()
 }
@@ -139,18 +169,19 @@ fn may_hold_a_key(text: &str, known: &BTreeSet<Key>) -> bool {
     unknown.any(|word| word == "kms" || STANDARD.decode(word).is_ok_and(|key| [16, 24, 32].contains(&key.len())))
 }
 
-/// The file that `master` should have. `own` is the one that kpush generates, and `found` has the masters' present
+/// The file that `master` should have. `found` has the masters' present
 /// ones. A file to which the operator has added keys is kept. Outside a restore, masters whose keys differ are an
 /// error.
 pub fn decide(
     master: &HostName,
-    own: &str,
+    keys: &Keys,
     found: &BTreeMap<&HostName, &str>,
     restored: Option<&BackupSecrets>,
 ) -> Result<String> {
     let keys_in = |text: &str| Config::parse(text).map(|config| config.keys()).unwrap_or_default();
+    let own = &own_file(keys);
     let known = keys_in(own);
-    let is_edited = |text: &&str| !keys_in(text).is_subset(&known);
+    let is_edited = |text: &&str| is_readable(text) && !is_own(text, keys);
     if let Some(restored) = restored {
         let saved = restored.encryption.as_deref().unwrap_or(own);
         let texts = found.values().copied().filter(is_edited).chain([if is_edited(&saved) { saved } else { own }]);

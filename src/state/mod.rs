@@ -9,6 +9,7 @@ pub mod history;
 pub mod members;
 pub mod other_installers;
 pub mod record;
+pub mod rotation;
 pub mod secret_history;
 pub mod stored;
 pub mod tokens;

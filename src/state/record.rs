@@ -9,6 +9,7 @@ use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+use super::rotation::Rotation;
 use super::secret_history::History;
 use crate::inventory::{Engine, Host, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
@@ -76,6 +77,8 @@ pub struct Record {
     pub snapshot: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub restoring: Option<Restoring>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rotation: Option<Rotation>,
     /// The later epochs that `--discard` gave up. A worker that still has one is brought back to the record's epoch,
     /// and is not taken as evidence of a newer restore.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]

@@ -46,7 +46,9 @@ pub struct Marker(hmac::Key);
 
 impl Marker {
     pub fn new(keys: &Keys) -> Self {
-        Self(hmac::Key::new(hmac::HMAC_SHA256, keys.service_accounts.as_bytes()))
+        // HMAC hashes a key that is longer than its block, so the first signing key's digest gives the same marks as it did.
+        let first = keys.rotated.first_signing_key.as_ref().and_then(|digest| hex::decode(digest.as_str()).ok());
+        Self(hmac::Key::new(hmac::HMAC_SHA256, first.as_deref().unwrap_or(keys.service_accounts.as_bytes())))
     }
 
     pub fn token(&self, value: &str) -> Mark {

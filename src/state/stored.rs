@@ -1,6 +1,7 @@
 //! Finds the cluster's record and keys among the masters' copies, and refuses to go on
 //! wherever doing so could found a cluster twice.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use x509_parser::pem::parse_x509_pem;
@@ -11,6 +12,7 @@ use crate::error::{Error, Result};
 use crate::inventory::{ByHost, HostId, Inventory, Role};
 use crate::pki::keys::{self, Keys};
 use crate::pki::leaf::is_signed_by;
+use crate::pki::rotation::KeyName;
 use crate::probe::{HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, read_stored};
 
 /// The record and keys found on the masters that answered. Both are None for a cluster that does not exist yet.
@@ -22,6 +24,8 @@ pub struct StoredState {
     pub given_up: BTreeMap<HostId, Vec<String>>,
     /// The epochs of the masters in `given_up`, where those are later than the record's.
     pub discarded_epochs: BTreeSet<u64>,
+    /// The keys whose rotation the restore that begins with this run undoes.
+    pub unrotated: Vec<KeyName>,
 }
 
 /// The certificate that a kubelet serves with. Only kpush issues it, so the epoch in it can be trusted.
@@ -41,6 +45,24 @@ pub fn proven_epoch(state: &HostState, keys: &Keys) -> Option<u64> {
 
 pub fn record_on(state: &HostState) -> Result<Option<Record>> {
     state.content(RECORD_PATH).map(|bytes| read_stored(RECORD_PATH, bytes, record::FORMAT)).transpose()
+}
+
+pub fn keys_on(state: &HostState) -> Result<Option<Keys>> {
+    state.content(KEYS_PATH).map(|bytes| read_stored(KEYS_PATH, bytes, keys::FORMAT)).transpose()
+}
+
+/// The newest keys on these masters, for a cluster in this epoch. Keys of a later epoch are for other data, and so come last.
+pub fn newest_keys<'a>(masters: impl Iterator<Item = &'a HostState>, epoch: u64) -> Option<Keys> {
+    let copies = masters.filter_map(|state| {
+        let (keys, own) = (keys_on(state).ok()??, epoch_of(state).unwrap_or(record::FIRST_EPOCH));
+        let recorded = record_on(state).ok().flatten().map(|record| record.revision);
+        Some(((own.max(keys.rotated.epoch) <= epoch, own, keys.rotated.revision, recorded), keys))
+    });
+    let mut copies = Vec::from_iter(copies);
+    if copies.iter().any(|(_, keys)| !keys.rotated.is_never()) {
+        copies.sort_by_key(|(rank, _)| Reverse(*rank));
+    }
+    copies.into_iter().next().map(|(_, keys)| keys)
 }
 
 pub fn membership_of(state: &HostState) -> Result<Option<Membership>> {
@@ -66,7 +88,7 @@ impl StoredState {
         self.record.as_ref().zip(epoch_of(state)).is_some_and(|(record, epoch)| epoch < record.epoch)
     }
 
-    /// Picks the newest record, and the keys, among the masters' copies. `states` has None for a host that did not
+    /// Picks the newest record and keys among the masters' copies. `states` has None for a host that did not
     /// answer. Records of an epoch after `latest` are ignored.
     pub fn gather(inventory: &Inventory, states: &ByHost<Option<HostState>>, latest: u64) -> Result<Self> {
         let mut stored = Self::default();
@@ -76,11 +98,7 @@ impl StoredState {
                 continue;
             };
             let at = |error: Error| error.at(host.label());
-            if let Some(bytes) = state.content(KEYS_PATH) {
-                let keys: Keys = read_stored(KEYS_PATH, bytes, keys::FORMAT).map_err(at)?;
-                ids.insert((keys.id.clone(), host.label()));
-                stored.keys.get_or_insert(keys);
-            }
+            ids.extend(keys_on(state).map_err(at)?.map(|keys| (keys.id, host.label())));
             if let Some(record) = record_on(state).map_err(at)? {
                 ids.insert((record.id.clone(), host.label()));
                 let age = |record: &Record| (record.epoch, record.revision);
@@ -95,6 +113,9 @@ impl StoredState {
                 .evidence(lines.join("\n"))
                 .help("check the masters' addresses in the inventory"));
         }
+        let masters = states.of(&inventory.hosts).filter(|(host, _)| host.role == Role::Master);
+        let epoch = stored.record.as_ref().map_or(latest, |record| record.epoch);
+        stored.keys = newest_keys(masters.filter_map(|(_, state)| state.as_ref()), epoch);
         Ok(stored)
     }
 
@@ -104,6 +125,10 @@ impl StoredState {
             return Err(Error::failed(format!("no master that answered has the cluster's keys in {KEYS_PATH}")).help(
                 "bring back a master that has them, or use `kpush restore FILE`; new keys would lock every node out",
             ));
+        }
+        if self.keys.as_ref().zip(self.record.as_ref()).is_some_and(|(keys, it)| keys.rotated.epoch > it.epoch) {
+            return Err(Error::failed("a restore has replaced the masters' keys, and has not finished")
+                .help("run `kpush restore` again"));
         }
         let mut errors = Vec::new();
         for (id, (host, state)) in states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value))) {

@@ -32,6 +32,7 @@ use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
 use crate::state::identify;
 use crate::state::record::{Build, Record};
+use crate::state::rotation::Rotation;
 
 /// The result of `kpush status`.
 #[derive(Serialize)]
@@ -48,6 +49,8 @@ pub struct Status {
     pub versions: BTreeMap<String, String>,
     /// For each artifact that some host runs in a version other than the recorded one, the hosts by version.
     pub rollouts: BTreeMap<String, BTreeMap<String, Vec<String>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rotation: Option<Rotation>,
     pub hosts: Vec<HostStatus>,
     /// What is wrong with the cluster as a whole.
     pub problems: Vec<String>,
@@ -121,12 +124,14 @@ pub async fn of(
     scope: &Scope,
     now: OffsetDateTime,
 ) -> Result<Status> {
-    let (_, record) = probed.existing()?;
+    let (keys, record) = probed.existing()?;
     let members = identify(&project.inventory, &probed.states, Some(record))?;
     let selected = project.select(scope, &members)?;
     let mut warnings = probed.expiry_warnings(&members, now);
     warnings
         .extend(record.restoring.iter().map(|it| format!("a restore has not finished; run {} again", it.command())));
+    let rotation = Rotation::of(keys, record.rotation);
+    warnings.extend(rotation.map(|it| format!("{}; {} goes on", it.describe(), it.command())));
     let running = record.components.get(versions::KUBERNETES).and_then(|component| component.current.version.as_ref());
     warnings.extend(running.and_then(|version| Release::of(version).end_of_support(now.date())));
     warnings.extend(probed.maintenance_notes().chain(held_pools(&project.inventory, now)));
@@ -248,6 +253,7 @@ pub async fn of(
         backups,
         versions,
         rollouts,
+        rotation,
         hosts,
         problems,
         warnings,

@@ -49,6 +49,7 @@ mod registries;
 mod resets;
 mod restores;
 mod rollouts;
+mod rotations;
 mod scale;
 mod schedules;
 mod screens;

@@ -67,6 +67,11 @@ pub trait PodNetwork {
         &[]
     }
 
+    /// How the names begin of its pods that fetch a day's service account token for the CNI plugin, if any do.
+    fn token_fetcher(&self) -> Option<&'static str> {
+        None
+    }
+
     /// Where upstream has this artifact, if the artifact is the network's and is a download.
     fn download(&self, _artifact: &str) -> Option<Download> {
         None

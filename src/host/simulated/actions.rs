@@ -178,6 +178,10 @@ impl World {
                 let data = self.api.objects.get_mut(name).unwrap().body["data"].as_object_mut();
                 data.into_iter().for_each(|data| data.retain(|key, _| !keys.contains(key)));
             }
+            ApiAction::RewriteSecrets { .. } if !self.faults.failed_applies.is_empty() => {
+                return self.faults.fail_apply();
+            }
+            ApiAction::RewriteSecrets { prefix } => self.secret_prefixes = [prefix.clone()].into(),
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::RestartPod { node, .. } => drop(self.node(node)?),
             ApiAction::AddLearner { .. }

@@ -57,6 +57,7 @@ impl World {
         let kinds: BTreeSet<&String> = match search {
             Search::Named(names) | Search::WithWriters(names) => names.iter().map(|name| &name.kind).collect(),
             Search::Owners(kinds) => kinds.iter().collect(),
+            Search::TokenHolders => BTreeSet::new(),
         };
         if self.faults.unreadable_kind.iter().any(|kind| kinds.contains(kind)) {
             return Err(Error::failed("exit status 1").evidence("the conversion webhook failed"));
@@ -65,6 +66,7 @@ impl World {
         objects.retain(|name, _| match search {
             Search::Named(names) | Search::WithWriters(names) => names.contains(name),
             Search::Owners(kinds) => kinds.contains(&name.kind),
+            Search::TokenHolders => name.kind == "Pod" || name.kind == "Secret",
         });
         Ok(objects)
     }

@@ -47,6 +47,8 @@ pub struct World {
     pub barred: BTreeSet<String>,
     /// The numbers of the client's writes that etcd has acknowledged, and that nobody has agreed to lose.
     pub acknowledged: BTreeSet<u32>,
+    /// How the Secrets' values begin in etcd, for a test that follows which keys they need.
+    pub secret_prefixes: BTreeSet<String>,
     pub(super) last_write: u32,
     pub(super) now: Instant,
     began: Instant,
@@ -72,6 +74,7 @@ impl Default for World {
             departing: BTreeSet::new(),
             barred: BTreeSet::new(),
             acknowledged: BTreeSet::new(),
+            secret_prefixes: BTreeSet::new(),
             last_write: 0,
             now: Instant::now(),
             began: Instant::now(),

@@ -32,6 +32,8 @@ pub enum Flag {
     Untrusted,
     UnmanagedPods,
     EmptyDirData,
+    InvalidateTokens,
+    OldKeys,
     /// The command itself names the object, as `reset`, `restore` and `remove-node` do.
     Command,
 }
@@ -57,7 +59,12 @@ impl Loss {
     }
 
     pub fn revert(what: String) -> Self {
-        Self { flag: Flag::Revert, names: Vec::new(), what }
+        Self::unnamed(Flag::Revert, what)
+    }
+
+    /// A loss whose flag takes no value.
+    pub fn unnamed(flag: Flag, what: String) -> Self {
+        Self { flag, names: Vec::new(), what }
     }
 
     /// The flag that agrees to this loss, as typed on the command line, or None if the command must name the object.
@@ -71,6 +78,8 @@ impl Loss {
             Flag::Untrusted => "--untrusted",
             Flag::UnmanagedPods => "--delete-unmanaged-pods",
             Flag::EmptyDirData => "--delete-emptydir-data",
+            Flag::InvalidateTokens => "--invalidate-tokens",
+            Flag::OldKeys => "--old-keys",
             Flag::Command => return None,
         };
         Some(self.names.first().map_or_else(|| flag.to_owned(), |name| format!("{flag} {name}")))
@@ -133,6 +142,7 @@ impl ApiAction {
             | Self::RestartPod { .. }
             | Self::RemoveMember { .. } => Effect::Disrupting,
             Self::Uncordon(_)
+            | Self::RewriteSecrets { .. }
             | Self::OweHooks(_)
             | Self::MarkHooks { .. }
             | Self::AddLearner { .. }

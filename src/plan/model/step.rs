@@ -340,6 +340,10 @@ pub enum ApiAction {
         pool: Option<String>,
     },
     DeleteNode(HostName),
+    /// Has every Secret stored again, until each value in etcd begins with `prefix`.
+    RewriteSecrets {
+        prefix: String,
+    },
     AddLearner {
         name: HostName,
         peer_url: String,

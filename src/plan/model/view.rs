@@ -83,6 +83,7 @@ impl Action {
             Self::Api(ApiAction::Promote { name, .. }) => ("promote", format!("etcd member {name}")),
             Self::Api(ApiAction::RemoveMember { name, .. }) => ("expel", format!("etcd member {name}")),
             Self::Api(ApiAction::ReaddressMember { name, .. }) => ("readdress", format!("etcd member {name}")),
+            Self::Api(ApiAction::RewriteSecrets { .. }) => ("rewrite", "every Secret".to_owned()),
             Self::Api(ApiAction::RestartPod { node, daemon_set }) => {
                 ("restart", format!("{daemon_set}'s pod on {node}"))
             }

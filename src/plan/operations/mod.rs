@@ -9,3 +9,4 @@ pub mod reboot;
 pub mod removal;
 pub mod reset;
 pub mod restore;
+pub mod rotation;

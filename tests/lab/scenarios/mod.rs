@@ -36,6 +36,7 @@ mod published;
 mod recovery;
 mod released;
 mod reset;
+mod rotation;
 mod runtimes;
 mod secrets;
 mod security;
@@ -157,6 +158,7 @@ pub const LONG: &[&str] = &[
     "solo::the_only_master_",
     "nocni::kube_proxy_",
     "ha::a_full_etcd_",
+    "ha::keys_rotate_",
     "grow::watch_",
     "grow::wiped_hosts_",
     "grow::a_replaced_members_",
@@ -309,6 +311,7 @@ pub fn all() -> Vec<Scenario> {
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
             etcd::a_full_etcd_is_reported_and_mended,
+            rotation::keys_rotate_under_load_and_an_earlier_backup_restores,
         ],
         Cluster(&HISTORY) => [
             histories::a_rehearsal_takes_nothing_from_production,

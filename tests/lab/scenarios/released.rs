@@ -18,7 +18,7 @@ use crate::harness::lab::{KPUSH, program, script};
 use crate::harness::site::Site;
 use crate::harness::snapshot::Snapshot;
 
-const RELEASE: &str = "e6d2fc75df9b7bc17468814bfe8db04841bdc7a6";
+pub const RELEASE: &str = "e6d2fc75df9b7bc17468814bfe8db04841bdc7a6";
 const OLD_KUBERNETES: &str = "1.33.4";
 const NEW_KUBERNETES: &str = "1.34.3";
 const OFFLINE: &str = "--bundle ../released.bundle --locked";

@@ -37,6 +37,10 @@ fn tls_files(settings: &inventory::Calico) -> impl Iterator<Item = (&'static str
 }
 
 impl PodNetwork for Calico {
+    fn token_fetcher(&self) -> Option<&'static str> {
+        Some("calico-node-")
+    }
+
     /// Calico hands out pods' addresses from its own blocks.
     fn uses_node_cidrs(&self) -> bool {
         false
