@@ -60,9 +60,18 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
             );
         }
     }
+    // No removal runs while another is unfinished, so they can only be finished together.
+    let all = Vec::from_iter(record.leaving.iter().map(HostName::as_str)).join(" ");
     errors.extend(record.leaving.difference(&overrides.leaving).map(|name| {
+        let is_machine = members.iter().any(|member| member.name == *name && member.host.machine.is_some());
+        let finish = match is_machine && record.leaving.len() == 1 {
+            true => {
+                format!("`kpush replace {name}`, which keeps the count, or `kpush remove-node {name}`, which lowers it")
+            }
+            false => format!("`kpush remove-node {all}` again"),
+        };
         Error::failed(format!("the removal of {name} has not finished"))
-            .help(format!("run `kpush remove-node {name}` again, or keep the host with `kpush up --readmit {name}`"))
+            .help(format!("run {finish}, or keep the host with `kpush up --readmit {name}`"))
     }));
     Error::all(errors)
 }

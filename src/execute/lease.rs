@@ -95,9 +95,11 @@ impl<'a, F: Writer> HeldLock<'a, F> {
         matches!(self.holds.borrow().get(&id), Some(Hold::Held | Hold::Silent))
     }
 
-    /// Stops renewing the lease of a host whose machine is about to be deleted.
-    pub fn give_up(&self, id: HostId) {
-        self.holds.borrow_mut().entry(id).and_modify(|hold| *hold = Hold::GivenUp);
+    /// Stops renewing a host's lease while its machine is deleted, and for good unless the `deletion` fails.
+    pub async fn give_up(&self, id: Option<HostId>, deletion: impl Future<Output = Result<()>>) -> Result<()> {
+        let before =
+            id.and_then(|id| Some((id, std::mem::replace(self.holds.borrow_mut().get_mut(&id)?, Hold::GivenUp))));
+        deletion.await.inspect_err(|_| self.holds.borrow_mut().extend(before))
     }
 
     /// Takes the leases, renews them while `work` runs, and releases them. `work` is not cancelled when the lock is

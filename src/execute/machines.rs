@@ -30,10 +30,9 @@ impl<F: Fleet> Executor<'_, F> {
             MachineAction::Create { name, mark, .. } => self.create(name, mark).await,
             MachineAction::Await { names, timeout } => self.await_start(names.clone(), *timeout, interrupt).await,
             MachineAction::Delete(machine) => {
-                let hosts = inventory.hosts.iter().filter(|host| host.name.as_ref() == Some(&machine.name));
-                hosts.for_each(|host| self.held_lock.give_up(host.id()));
-                let group = &inventory.machines[&machine.listed_by];
-                self.fleet.delete(group, machine.name.as_str(), &machine.mark.to_string()).await
+                let host = inventory.hosts.iter().find(|host| host.name.as_ref() == Some(&machine.name));
+                let (group, mark) = (&inventory.machines[&machine.listed_by], machine.mark.to_string());
+                self.held_lock.give_up(host.map(Host::id), self.fleet.delete(group, machine.name.as_str(), &mark)).await
             }
         }
     }

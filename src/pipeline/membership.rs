@@ -9,6 +9,7 @@ use crate::event::Events;
 use crate::host::HostReader;
 use crate::inventory::{Group, Host, Inventory, Newcomers, Role};
 use crate::names::HostName;
+use crate::plan::operations::machines::Census;
 use crate::plan::{Removal, Scope, TargetHost};
 use crate::playbook::{Library, Origin, Playbook};
 use crate::probe::{ETCD_DATA_PATH, HostState};
@@ -85,7 +86,9 @@ pub async fn leaving(
     Error::all(errors)?;
     let help = "list it in the inventory again or, if it is gone for good, pass --dead";
     let shrunk = project.without_hosts(&ids)?.with_unlisted(&unlisted).map_err(|error| error.help(help))?;
-    Ok((if project.inventory.machines.is_empty() { shrunk } else { shrunk.with_fewer(&names)? }, names))
+    let census = Census { inventory: &project.inventory, record: Some(record) };
+    let counts = project.inventory.machines.keys().map(|group| (group.clone(), census.count_without(group, &names)));
+    Ok((if project.inventory.machines.is_empty() { shrunk } else { shrunk.with_counts(&counts.collect())? }, names))
 }
 
 fn undrainable(host: &str, why: &str, remedy: &str) -> Error {

@@ -189,7 +189,7 @@ impl ProbeResults {
         silent.filter(|host| host.role == Role::Master && !is_recorded(host)).map(Host::label).collect()
     }
 
-    /// Treats a worker as one that did not answer, for this reason.
+    /// Treats a worker, or a machine that is not in the cluster, as one that did not answer, for this reason.
     pub fn leave_out(&mut self, id: HostId, error: Error) {
         self.states[id] = None;
         self.distrusted.push(id);

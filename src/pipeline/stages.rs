@@ -74,6 +74,7 @@ pub async fn probe(
     if options.backup.is_none() {
         let is_meant = |name: &HostName| returning.as_ref() == Some(name) || options.overrides.leaving.contains(name);
         probed.spare_maintenance(&project.inventory, is_meant);
+        probed.spare_strays(&project.inventory, &options.overrides);
     }
     if let Some(backup) = &options.backup {
         let left_out = unlisted::check_restore(&project.inventory, fleet, &probed, &backup.record).await?;

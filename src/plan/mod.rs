@@ -125,7 +125,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
             graph.note(format!("{}: {path} changes {unit}, and kpush did not write it", target.member.name));
         }
     }
-    graph.unless_blocked(safety::majority(cluster, run.edit, &graph.plan));
+    graph.unless_blocked(safety::majority(cluster, run, &graph.plan));
     let mut plan = finish(cluster, run, graph);
     graph::keep_clear_of_reboots(&mut plan);
     Ok(plan)

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::diff::change::Change;
 use super::rollout::duty::{self, Duty};
-use super::{Action, ApiAction, ClusterView, Edit, Eviction, HostAction, Plan, TargetHost, etcd};
+use super::{Action, ApiAction, ClusterView, Edit, Eviction, HostAction, Plan, RunOptions, TargetHost, etcd};
 use crate::components::versions::{KUBERNETES, changes_stored_data};
 use crate::error::{Code, Error, Result};
 use crate::inventory::Role;
@@ -117,7 +117,7 @@ pub fn cluster(cluster: &ClusterView<'_>, edit: Option<&Edit>, changes: &[Vec<Ch
 
 /// Refuses to change anything unless a majority of the masters answered. Otherwise two runs that each reach a minority
 /// could both take the lease and revise the record.
-pub fn majority(cluster: &ClusterView<'_>, edit: Option<&Edit>, plan: &Plan) -> Result<()> {
+pub fn majority(cluster: &ClusterView<'_>, run: &RunOptions<'_>, plan: &Plan) -> Result<()> {
     let Some(decided) = cluster.decided.filter(|_| !plan.is_empty()) else {
         return Ok(());
     };
@@ -127,7 +127,11 @@ pub fn majority(cluster: &ClusterView<'_>, edit: Option<&Edit>, plan: &Plan) -> 
     let listed = cluster.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
     let unknown =
         listed.saturating_sub(cluster.members.iter().filter(|member| member.host.role == Role::Master).count());
-    let outnumbered = unknown * 2 > listed && !matches!(edit, Some(Edit::HostsRemoved | Edit::Count));
+    // The hosts of a source or a provider leave with no edit of the inventory.
+    let sourced = cluster.inventory.hosts.iter().filter(|host| host.source.is_some());
+    let removes = matches!(run.edit, Some(Edit::HostsRemoved | Edit::Count))
+        || sourced.filter_map(|host| host.name.as_ref()).any(|name| run.removals.iter().any(|it| it.name == name));
+    let outnumbered = unknown * 2 > listed && !removes;
     if answered * 2 > all && !outnumbered {
         return Ok(());
     }

@@ -1,6 +1,6 @@
 //! Turns what the providers list into the inventory's hosts. Only a machine with this cluster's mark becomes one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
@@ -71,18 +71,6 @@ impl Project {
         .help(
             "`kpush up` makes them; if they exist, check `name` and `id` under [cluster], and the provider's variables",
         ))
-    }
-
-    /// This project with each count lowered by the machines that are `leaving`. Doing it again lowers nothing more.
-    pub fn with_fewer(&self, leaving: &BTreeSet<HostName>) -> Result<Self> {
-        let Inventory { cluster, machines, made, .. } = &self.inventory;
-        let lowered = |(group, settings): (&String, &MachineGroup)| {
-            let gone = leaving.iter().filter(|name| cluster.machine_index(group, name.as_str()).is_some()).count();
-            let staying = made.values().filter(|it| it.mark.group == *group && !leaving.contains(&it.name)).count();
-            let count = settings.machines.count;
-            (group.clone(), count.saturating_sub(gone).max(count.min(staying)))
-        };
-        self.with_counts(&machines.iter().map(lowered).collect())
     }
 }
 

@@ -127,8 +127,27 @@ impl<F: Fleet> Run<'_, F> {
         let marks = if let Growth::Marks(marks) = growth { *marks } else { &[] };
         let is_wanted = |mark: &Mark| is_chosen(&mark.group) || marks.iter().any(|it| name(it) == name(mark));
         let groups = inventory.machines.keys().filter(|group| is_chosen(group));
-        let mut new = Vec::from_iter(groups.flat_map(|group| census.missing(group)));
+        let readmitted = &self.conditions.options.overrides.readmitted;
+        let mut new = Vec::from_iter(groups.flat_map(|group| {
+            let returning = census.seats(group).iter().filter(|it| it.is_going && readmitted.contains(it.name)).count();
+            let mut missing = census.missing(group);
+            missing.truncate(missing.len().saturating_sub(returning));
+            missing
+        }));
         new.extend(marks.iter().filter(|mark| !inventory.made.contains_key(&name(mark))).cloned());
+        if let Some(record) = survey.record() {
+            // A replacement chose its names before its first plan, and has let go of the lock since.
+            if let Some(used) =
+                new.iter().map(name).find(|it| record.hosts.contains_key(it) || record.removed.contains(it))
+            {
+                return Err(Error::failed(format!("{used} was to be made, and has come and gone meanwhile"))
+                    .help("run the command again"));
+            }
+            // The cluster's plan is refused while a removal is unfinished, and finishing that may lower the count.
+            if !record.leaving.is_subset(readmitted) {
+                new.clear();
+            }
+        }
         let mut prepared = survey.growth(&self.fleet, &new, is_wanted).await?;
 
         let (planned, new) = (prepared.plan.view().digest, BTreeSet::from_iter(new.iter().map(name)));

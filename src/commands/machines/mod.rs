@@ -120,7 +120,10 @@ impl<'a, F: Fleet> Run<'a, F> {
             }
             Ok(replacement)
         };
-        let Replacement { swaps, rest, .. } = self.locked(outlined).await?;
+        let Replacement { dropped, swaps, rest, .. } = self.locked(outlined).await?;
+        if !dropped.is_empty() {
+            self.locked(async |run| run.give_up(&dropped, None).await).await?;
+        }
         for swap in &swaps {
             let successor = name_of(&self.project.inventory.cluster, &swap.new);
             if swap.goes_first {

@@ -11,7 +11,8 @@ use crate::pipeline::machines::Survey;
 use crate::plan::operations::machines::Seat;
 
 impl<F: Fleet> Run<'_, F> {
-    /// Gives up the machines that a group has beyond its count. Returns whether it may also lack some.
+    /// Gives up the machines that a group has beyond its count. Returns whether it may also lack some, or have
+    /// some that are yet to join.
     pub(super) async fn shrink(&mut self, group: &str) -> Result<bool, Halt> {
         let survey = Survey::take(&self.project, &self.fleet, self.conditions.events).await;
         survey.check_known()?;
@@ -20,8 +21,9 @@ impl<F: Fleet> Run<'_, F> {
         if surplus.is_empty() {
             return Ok(true);
         }
-        let (names, is_short) =
-            (surplus.iter().map(|seat| seat.name.clone()).collect(), !census.missing(group).is_empty());
+        let names = BTreeSet::from_iter(surplus.iter().map(|seat| seat.name.clone()));
+        let is_short = !census.missing(group).is_empty()
+            || census.seats(group).iter().any(|seat| !seat.has_joined && !names.contains(seat.name));
         self.give_up(&names, None).await?;
         Ok(is_short)
     }
@@ -31,7 +33,11 @@ impl<F: Fleet> Run<'_, F> {
         self.give_up(&[old.clone()].into(), successor).await
     }
 
-    async fn give_up(&mut self, names: &BTreeSet<HostName>, successor: Option<&HostName>) -> Result<(), Halt> {
+    pub(super) async fn give_up(
+        &mut self,
+        names: &BTreeSet<HostName>,
+        successor: Option<&HostName>,
+    ) -> Result<(), Halt> {
         let (project, events) = (&self.project, self.conditions.events);
         let survey = Survey::take(project, &self.fleet, events).await;
         if let Some(name) = successor {

@@ -45,7 +45,14 @@ impl Margins {
     }
 
     /// What an action on the host at `address` has broken, given that these were the margins before it.
-    pub fn breaches(&self, world: &mut World, inventory: &Inventory, address: &str, action: &Action) -> Vec<Breach> {
+    /// `action` is None for what a provider does.
+    pub fn breaches(
+        &self,
+        world: &mut World,
+        inventory: &Inventory,
+        address: &str,
+        action: Option<&Action>,
+    ) -> Vec<Breach> {
         let after = Self::of(world, inventory, address);
         let lost = self.data.as_ref().filter(|_| after.data.is_none()).map(|data| world.writes_lost_with(data));
         let mut breaches = Vec::from_iter(lost.filter(|lost| *lost > 0).map(Breach::Loss));
@@ -55,7 +62,7 @@ impl Margins {
         // A cluster that is being destroyed is owed no quorum, and one with fewer than three masters cannot keep it.
         if world.etcd.members.len() >= 3 && !world.etcd.members.is_subset(&world.departing) {
             // A member answers nothing while it is being defragmented. A full etcd takes no writes anyway.
-            let stalls = matches!(action, Action::Host(HostAction::Space(SpaceAction::Defragment)))
+            let stalls = matches!(action, Some(Action::Host(HostAction::Space(SpaceAction::Defragment))))
                 && world.faults.etcd_alarms.is_empty()
                 && world.quorum().len() <= world.etcd.members.len() / 2 + 1;
             breaches.extend(stalls.then(|| Breach::Outage("etcd's quorum has stalled".into())));

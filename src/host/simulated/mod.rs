@@ -25,7 +25,7 @@ use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
 
-pub use cloud::Instance;
+pub use cloud::{Call, Instance};
 pub use machine::{File, Machine};
 pub use margins::Breach;
 use margins::Margins;
@@ -131,12 +131,23 @@ impl<'a> Simulated<'a> {
         }
     }
 
+    /// A switch for the witness, which makes the action that it is being told of the last before `kill_after` kills.
+    pub fn kill_switch(&self) -> impl Fn() + use<> {
+        let command = Rc::clone(&self.command);
+        move || command.left.set(1)
+    }
+
     fn reach(&self, host: HostId) -> Result<(RefMut<'_, &'a mut World>, &str)> {
         let (mut world, address) = (self.world.borrow_mut(), &self.inventory.host(host).address);
+        let made = self.inventory.host(host).machine.as_ref();
         world.catch_up();
         match world.machines.get(address).ok_or_else(no_address)? {
             _ if world.is_starting(address) => Err(Error::unreachable("connection refused")),
             Machine { on: false, .. } => Err(Error::unreachable("no route to host")),
+            // A list that has grown old may give the address of a machine that has gone.
+            Machine { facts, .. } if made.is_some_and(|made| made.name.as_str() != facts.hostname) => {
+                Err(Error::failed("its host key has changed").help("run the command again"))
+            }
             Machine { sshd_down: true, .. } => Err(Error::unreachable("connection refused")),
             _ => Ok((world, address)),
         }
@@ -186,7 +197,7 @@ impl<'a> Simulated<'a> {
             "{}: {verb} {target}",
             if matches!(action, Action::Api(_) | Action::Helm(_)) { "api" } else { &hostname }
         );
-        let breaches = before.breaches(&mut world, &self.inventory, address, action);
+        let breaches = before.breaches(&mut world, &self.inventory, address, Some(action));
         world.log.push(line.clone());
         let Some(witness) = &self.witness else {
             assert!(breaches.is_empty(), "after `{line}`: {breaches:?}");

@@ -25,6 +25,7 @@ pub struct World {
     pub machines: BTreeMap<String, Machine>,
     /// The machines that the provider has, by their names.
     pub cloud: BTreeMap<String, super::Instance>,
+    pub provider: super::cloud::Provider,
     pub etcd: Etcd,
     pub databases: Databases,
     pub api: Api,
@@ -57,6 +58,7 @@ impl Default for World {
             helm: Default::default(),
             machines: BTreeMap::new(),
             cloud: BTreeMap::new(),
+            provider: Default::default(),
             etcd: Etcd::default(),
             databases: Databases::default(),
             api: Api::default(),

@@ -4,6 +4,7 @@
 pub mod approval;
 mod destroy;
 pub mod replacement;
+mod strays;
 
 use std::collections::BTreeSet;
 
@@ -94,6 +95,30 @@ impl<'a> Survey<'a> {
         probed.stored.check_claims(&self.project.inventory, &probed.states)
     }
 
+    fn is_resting(&self, name: &HostName) -> bool {
+        self.record().is_some_and(|record| record.maintenance.contains(name))
+    }
+
+    /// Fails if a master is out. etcd would take no new member, and a machine that waits to be one holds up every `up`.
+    fn check_etcd_is_whole(&self) -> Result<()> {
+        let seats = self.census().seats(MASTERS).into_iter().filter(|seat| seat.has_joined && !seat.is_going);
+        Error::all(seats.filter_map(|Seat { name, .. }| {
+            let (state, help) = match self.host(name).and_then(|host| self.state(host)) {
+                _ if self.is_resting(name) => {
+                    ("is in maintenance", format!("run `kpush maintenance end {name}` first"))
+                }
+                None => {
+                    ("does not answer", format!("bring it back or, if it is gone for good, run `kpush replace {name}`"))
+                }
+                Some(_) => return None,
+            };
+            Some(
+                Error::failed(format!("no master is made while {name} {state}, since it could not join etcd"))
+                    .help(help),
+            )
+        }))
+    }
+
     /// The machines that are not in the cluster yet, and that `wanted` accepts, if they have not finished starting.
     async fn starting(&self, fleet: &impl Fleet, wanted: impl Fn(&Mark) -> bool) -> Vec<&Machine> {
         let seats = self.census().all_seats().into_iter().filter(|seat| !seat.has_joined);
@@ -131,6 +156,9 @@ impl<'a> Survey<'a> {
             return Ok(Prepared::default());
         }
         self.check_known()?;
+        if new.iter().any(|mark| mark.group == MASTERS) {
+            self.check_etcd_is_whole()?;
+        }
         for group in BTreeSet::from_iter(new.iter().map(|mark| &mark.group)) {
             provider::check(&inventory.machines[group], folder).map_err(|error| error.at(key(group)))?;
         }
@@ -148,9 +176,13 @@ impl<'a> Survey<'a> {
     /// Plans to delete machines that the cluster has never had.
     pub async fn discard(&self, fleet: &impl Fleet, seats: &[Seat<'_>], options: &Options) -> Result<Prepared> {
         self.check_known()?;
+        // Without the record, one node among the hosts shows that those which do not answer may be nodes too.
+        let mut states = self.project.inventory.hosts.iter().filter_map(|host| self.state(host));
+        let is_record_lost = self.record().is_none() && states.any(HostState::is_node);
         Error::all(seats.iter().filter_map(|seat| {
-            self.state(self.host(seat.name)?).filter(|state| state.is_node())?;
-            let error = Error::failed("it is a node of a cluster that no master knows, so its data cannot be checked");
+            self.state(self.host(seat.name)?).map_or(is_record_lost, HostState::is_node).then_some(())?;
+            let error =
+                Error::failed("it may be a node of a cluster that no master knows, so its data cannot be checked");
             Some(
                 error.at(seat.name).help("`kpush restore` brings the cluster back, and `kpush destroy` deletes it all"),
             )

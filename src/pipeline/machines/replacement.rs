@@ -20,11 +20,15 @@ pub struct Swap {
     pub old: HostName,
     pub new: Mark,
     /// Whether the old one goes first. That is so when it serves nothing, and may be in the new one's way: etcd takes no
-    /// member while one is down, and a machine that has gone may have left its address to the next.
+    /// member while one is down, and a machine that has gone may have left its address to the next. It is also so for a
+    /// successor whose predecessor is still there.
     pub goes_first: bool,
 }
 
 pub struct Replacement {
+    /// The machines that go before all else, with none made for them: those whose removal has begun, and the successors
+    /// of machines that are about to get others.
+    pub dropped: BTreeSet<HostName>,
     pub swaps: Vec<Swap>,
     /// The group's other machines that are missing or have not joined, as after a replacement that was killed.
     pub rest: Vec<Mark>,
@@ -36,24 +40,31 @@ impl Survey<'_> {
     pub async fn replacement(&self, fleet: &impl Fleet, word: &str, options: &Options) -> Result<Replacement> {
         self.check_known()?;
         let census = self.census();
-        let (group, mut seats, generation) = self.meant(word)?;
-        seats.sort_by_key(|seat| (!seat.is_going, self.serves(seat), seat.successor.is_none()));
+        let (group, seats, generation) = self.meant(word)?;
         let all = census.seats(group);
+        let is_dropped = |seat: &Seat<'_>| {
+            seat.is_going || self.predecessor(seat, &all).is_some_and(|old| seats.iter().any(|it| it.name == old.name))
+        };
+        let (going, mut swapped): (Vec<Seat<'_>>, Vec<_>) = seats.iter().copied().partition(is_dropped);
+        let dropped = BTreeSet::from_iter(going.iter().map(|seat| seat.name.clone()));
+        swapped.iter_mut().for_each(|seat| seat.successor = seat.successor.filter(|it| !dropped.contains(&it.name)));
+        swapped.sort_by_key(|seat| (self.serves(seat), seat.successor.is_none()));
+
         let mut marks = census.next_marks(group, generation);
         let mut next = || marks.next().expect("there is always a higher index");
-        let swaps = Vec::from_iter(seats.iter().map(|seat| {
+        let swaps = Vec::from_iter(swapped.iter().map(|seat| {
             // A successor that never got to replace its machine hands that duty on.
-            let owed = seat.machine.map(|it| it.mark.replaces).filter(|old| all.iter().any(|it| it.index == *old));
-            let replaces = owed.unwrap_or(seat.index);
+            let owed = self.predecessor(seat, &all);
+            let replaces = owed.unwrap_or(*seat).index;
             let new = seat.successor.map_or_else(|| Mark { replaces, ..next() }, |made| made.mark.clone());
-            Swap { old: seat.name.clone(), new, goes_first: !self.serves(seat) }
+            Swap { old: seat.name.clone(), new, goes_first: owed.is_some() || !self.serves(seat) }
         }));
-        let unseated = seats.iter().filter(|seat| seat.is_going && seat.successor.is_none()).count();
-        let mut rest = Vec::from_iter((unseated..census.missing(group).len()).map(|_| next()));
+        let mut rest = Vec::from_iter(census.missing(group).iter().map(|_| next()));
 
         let cluster = self.cluster(fleet).await;
         let mut plan = Plan::default();
-        for (seat, swap) in seats.iter().zip(&swaps) {
+        going.iter().for_each(|seat| self.outline_removal(&mut plan, seat, &cluster, options));
+        for (seat, swap) in swapped.iter().zip(&swaps) {
             if swap.goes_first {
                 self.outline_removal(&mut plan, seat, &cluster, options);
             }
@@ -70,9 +81,7 @@ impl Survey<'_> {
             let error = Error::failed("no node can be replaced while the API does not answer");
             plan.blockers.push(error.help("see `kpush status`, and mend the masters first"));
         }
-        let resting = all
-            .iter()
-            .filter(|it| word == group && self.record().is_some_and(|record| record.maintenance.contains(it.name)));
+        let resting = all.iter().filter(|it| word == group && self.is_resting(it.name));
         plan.notes
             .extend(resting.map(|seat| format!("{} is in maintenance, and is replaced only by its name", seat.name)));
         if group == MASTERS && !swaps.is_empty() && self.project.inventory.cluster.api_endpoint.is_none() {
@@ -82,8 +91,8 @@ impl Survey<'_> {
         }
         losses::add(fleet, &cluster, &mut plan, options.drain, &BTreeSet::new()).await?;
         let mut outline = self.prepared(fleet, plan, options).await?;
-        outline.allowed.grant(Flag::Command, swaps.iter().map(|swap| &swap.old));
-        Ok(Replacement { swaps, rest, outline })
+        outline.allowed.grant(Flag::Command, swaps.iter().map(|swap| &swap.old).chain(&dropped));
+        Ok(Replacement { dropped, swaps, rest, outline })
     }
 
     /// The group and the seats that `word` names, and the generation of their successors.
@@ -111,11 +120,21 @@ impl Survey<'_> {
         Err(Error::unknown("machine or pool", word, known))
     }
 
-    /// Whether the machine is in the cluster and answers, with a healthy etcd if it is a master's.
+    /// The seat that this one was made to replace, if that is still to be done and had better be left to a new machine.
+    fn predecessor<'s>(&self, seat: &Seat<'_>, all: &[Seat<'s>]) -> Option<Seat<'s>> {
+        let old = all.iter().find(|old| !old.is_going && old.successor.is_some_and(|it| it.name == *seat.name))?;
+        (seat.successor.is_none() && (!self.serves(seat) || (self.serves(old) && !self.is_resting(old.name))))
+            .then_some(*old)
+    }
+
+    /// Whether the machine is in the cluster and answers, and if it is a master's, has a healthy etcd and is not in
+    /// maintenance.
     fn serves(&self, seat: &Seat<'_>) -> bool {
         let state =
             self.host(seat.name).and_then(|host| self.state(host)).filter(|_| seat.has_joined && !seat.is_going);
-        state.is_some_and(|state| seat.group != MASTERS || state.health.passes(&Check::Etcd))
+        state.is_some_and(|state| {
+            seat.group != MASTERS || (state.health.passes(&Check::Etcd) && !self.is_resting(seat.name))
+        })
     }
 
     fn outline_creation(&self, plan: &mut Plan, marks: &[Mark]) {

@@ -135,7 +135,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Plan> {
     if is_full && !left_out.is_empty() {
         graph.note(format!("run this again when {} is back, which may raise the alarm anew", left_out.join(", ")));
     }
-    safety::majority(cluster, run.edit, &graph.plan)?;
+    safety::majority(cluster, run, &graph.plan)?;
     Ok(crate::plan::finish(cluster, run, graph))
 }
 

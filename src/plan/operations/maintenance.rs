@@ -38,7 +38,7 @@ pub fn start(cluster: &ClusterView<'_>, run: &RunOptions<'_>, decided: &Decided,
     let left = graph.plan.push(absence::leave(cluster, run.drain, name, guards, (LABEL, "it goes into maintenance")));
     let mut record_writer = RecordWriter::open(cluster, run, decided, &mut graph.plan, &BTreeSet::new())?;
     record_writer.start_maintenance(cluster, &mut graph.plan, BTreeSet::from([left]), name);
-    safety::majority(cluster, run.edit, &graph.plan)?;
+    safety::majority(cluster, run, &graph.plan)?;
     Ok(crate::plan::finish(cluster, run, graph))
 }
 

@@ -145,7 +145,7 @@ pub fn plan(
         let needs = (0..graph.plan.turns.len()).collect();
         graph.plan.push(Turn { host: Some(target.member.name.clone()), needs, parts, ..Turn::default() });
     }
-    safety::majority(cluster, run.edit, &graph.plan)?;
+    safety::majority(cluster, run, &graph.plan)?;
     Ok(crate::plan::finish(cluster, run, graph))
 }
 

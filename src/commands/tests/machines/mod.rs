@@ -4,6 +4,7 @@ mod approvals;
 mod deletions;
 mod healing;
 mod kills;
+mod leftovers;
 
 use std::time::Duration;
 
@@ -18,7 +19,7 @@ use crate::pipeline::{Options, Prepared};
 use crate::plan::{Flag, Plan, Restarts, WithoutFlag};
 use crate::project::Project;
 
-const PREFIX: &str = "test-ab12-";
+pub const PREFIX: &str = "test-ab12-";
 
 #[derive(Clone, Copy, Debug)]
 enum Verb {
@@ -35,16 +36,17 @@ struct Given {
     expect: Option<Digest>,
     is_dry_run: bool,
     losses: Vec<(Flag, &'static str)>,
+    readmitted: Option<&'static str>,
     /// After how many actions it is killed.
     kill: Option<usize>,
 }
 
-fn full(name: &str) -> String {
+pub fn full(name: &str) -> String {
     if name.ends_with(|last: char| last.is_ascii_digit()) { format!("{PREFIX}{name}") } else { name.to_owned() }
 }
 
 impl Fixture {
-    fn with_machines(masters: usize, workers: usize) -> Self {
+    pub fn with_machines(masters: usize, workers: usize) -> Self {
         let mut fixture = Self::new(1, 1);
         let machines =
             |count| format!("machines = {{ provider = \"command\", command = [\"cloud\"], count = {count} }}");
@@ -55,7 +57,7 @@ impl Fixture {
         fixture
     }
 
-    async fn made(mut self) -> Self {
+    pub async fn made(mut self) -> Self {
         self.succeed(Verb::Up).await;
         self.world.log.clear();
         self
@@ -78,6 +80,7 @@ impl Fixture {
             _ => Options { restarts: Restarts::Deferred, without_flag: WithoutFlag::LeftOut, ..Options::default() },
         };
         given.losses.iter().for_each(|(flag, name)| options.allowed.grant(*flag, [name]));
+        options.overrides.readmitted.extend(given.readmitted.map(|name| full(name).parse().unwrap()));
         if !matches!(verb, Verb::Up) {
             self.world.departing =
                 (1..20).flat_map(|index| [full(&format!("web-{index}")), full(&format!("masters-{index}"))]).collect();

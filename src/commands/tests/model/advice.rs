@@ -39,7 +39,7 @@ fn first_host(text: &str) -> Option<Host> {
 }
 
 /// `flags` with those added that the advice names. Of several sides to discard, the operator keeps the first that serves.
-fn more_flags(said: &str, help: &str, flags: &Flags) -> Flags {
+pub fn more_flags(said: &str, help: &str, flags: &Flags) -> Flags {
     let mut flags = flags.clone();
     let is_side = |line: &&str| line.contains(": members ");
     let kept = said.lines().filter(is_side).min_by_key(|line| !line.contains("it serves")).and_then(first_host);

@@ -4,11 +4,14 @@
 //!
 //! `KPUSH_MODEL_SEEDS=1000..5000` runs other seeds than the few in CI. A failure is shrunk and printed as a script.
 //! `KPUSH_MODEL_SCRIPT=FILE` runs one script and shows all that happens. Put it in cases/ once its fault is mended.
+//!
+//! These scripts are about typed hosts. `machines` has a second family, about the machines that kpush makes.
 
 mod advice;
 mod draw;
 mod faults;
 mod folder;
+mod machines;
 mod promises;
 mod runs;
 mod script;
@@ -25,7 +28,8 @@ use faults::Shelf;
 use folder::Folder;
 use promises::Kept;
 use runs::{Flags, Report};
-use script::{Act, Edit, Fault, Run, Script, Step};
+use script::{Act, Edit, Fault, Run, Script, Start, Step};
+use seeds::Family;
 use starts::Cluster;
 use tokio::time::sleep;
 
@@ -64,8 +68,24 @@ struct Trial {
     transcript: String,
 }
 
-impl Trial {
-    fn new(cluster: &Cluster) -> Self {
+impl Family for Trial {
+    type Step = Step;
+    type Start = Start;
+    type Cluster = Cluster;
+
+    fn draw(seed: u64) -> Script {
+        draw::script(seed)
+    }
+
+    async fn install(start: Start) -> Cluster {
+        starts::install(start).await
+    }
+
+    fn simpler(step: &Step) -> Vec<Step> {
+        step.each_without_a_part()
+    }
+
+    fn begin(cluster: &Cluster) -> Self {
         let Cluster { fixture, backup, images, stranger } = cluster;
         let shelf = Shelf { images: images.clone(), stranger: stranger.clone(), displaced: None, last_fault: None };
         Self {
@@ -82,8 +102,8 @@ impl Trial {
         }
     }
 
-    async fn play(&mut self, script: &Script) -> Kept {
-        for step in &script.steps {
+    async fn play(&mut self, steps: &[Step]) -> Kept {
+        for step in steps {
             match step {
                 Step::Run(run) => {
                     run.edit.into_iter().for_each(|edit| self.folder.edit(edit));
@@ -110,6 +130,12 @@ impl Trial {
         self.recover().await
     }
 
+    fn transcript(self) -> String {
+        self.transcript
+    }
+}
+
+impl Trial {
     /// Gives a command, and checks the promises that are about commands. Returns whether its plan was empty.
     async fn run(&mut self, run: &Run, flags: Flags) -> Result<bool, String> {
         self.world.catch_up();
@@ -284,4 +310,18 @@ impl Trial {
         }
         Err(format!("a dead end: {headline}"))
     }
+}
+
+#[test]
+fn every_promise_holds_for_every_seed() {
+    let (transcripts, is_ci) = seeds::run::<Trial>(0..60);
+    let changes = transcripts.matches("service\ndone\n").count();
+    let undos = transcripts.matches("is back on what it had before").count();
+    println!("{changes} rollouts were finished, and {undos} were undone");
+    assert!(!is_ci || (changes > 10 && undos > 1), "most commands got nowhere");
+}
+
+#[test]
+fn every_promise_holds_for_the_kept_cases() {
+    seeds::run_kept::<Trial>("cases");
 }

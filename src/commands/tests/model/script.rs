@@ -3,11 +3,7 @@
 
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug)]
-pub struct Script {
-    pub start: Start,
-    pub steps: Vec<Step>,
-}
+pub type Script = super::seeds::Script<Start, Step>;
 
 /// The cluster that a script begins with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -223,43 +219,22 @@ impl Service {
     }
 }
 
-impl Script {
-    pub fn text(&self) -> String {
-        let steps = self.steps.iter().map(|step| serde_json::to_string(step).unwrap() + "\n");
-        format!("\"{:?}\"\n{}", self.start, String::from_iter(steps))
-    }
-
-    /// This script without each of its steps in turn, and then without each part of a command.
+impl Step {
+    /// This step without each part of its command in turn.
     pub fn each_without_a_part(&self) -> Vec<Self> {
-        let replace = |place: usize, step: Option<Step>| {
-            let mut script = self.clone();
-            script.steps.splice(place..=place, step);
-            script
-        };
-        let mut scripts = Vec::from_iter((0..self.steps.len()).rev().map(|place| replace(place, None)));
-        for (place, step) in self.steps.iter().enumerate() {
-            let Step::Run(run) = step else { continue };
-            let mut runs = vec![
-                Run { rival: None, ..run.clone() },
-                Run { nap: None, ..run.clone() },
-                Run { kill: None, ..run.clone() },
-                Run { edit: None, ..run.clone() },
-                Run { stale: false, ..run.clone() },
-                Run { act: Act::Up, ..run.clone() },
-            ];
-            for fault in 0..run.faults.len() {
-                runs.push(run.clone());
-                runs.last_mut().unwrap().faults.remove(fault);
-            }
-            scripts.extend(runs.into_iter().filter(|it| it != run).map(|run| replace(place, Some(Step::Run(run)))));
+        let Self::Run(run) = self else { return Vec::new() };
+        let mut runs = vec![
+            Run { rival: None, ..run.clone() },
+            Run { nap: None, ..run.clone() },
+            Run { kill: None, ..run.clone() },
+            Run { edit: None, ..run.clone() },
+            Run { stale: false, ..run.clone() },
+            Run { act: Act::Up, ..run.clone() },
+        ];
+        for fault in 0..run.faults.len() {
+            runs.push(run.clone());
+            runs.last_mut().unwrap().faults.remove(fault);
         }
-        scripts
-    }
-
-    /// Lines that start with `#` are comments.
-    pub fn read(text: &str) -> Self {
-        let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
-        let start = serde_json::from_str(lines.next().unwrap()).unwrap();
-        Self { start, steps: lines.map(|line| serde_json::from_str(line).unwrap()).collect() }
+        runs.into_iter().filter(|it| it != run).map(Self::Run).collect()
     }
 }

@@ -1,20 +1,44 @@
 //! Draws scripts from seeds, runs them, and shrinks those that fail.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use tokio::runtime::{Builder, Runtime};
 
-use super::script::{Script, Start};
-use super::starts::{self, Cluster};
-use super::{Trial, draw};
+use super::promises::Kept;
 
-const SEEDS_IN_CI: &str = "0..60";
+/// A family of scripts. A value is one of its scripts as it runs.
+pub trait Family {
+    type Start: Copy + Ord + Serialize + DeserializeOwned;
+    type Step: Clone + Serialize + DeserializeOwned;
+    /// What a start has installed, which every script copies.
+    type Cluster;
+
+    fn draw(seed: u64) -> Script<Self::Start, Self::Step>;
+    async fn install(start: Self::Start) -> Self::Cluster;
+    /// The steps that are like this one, with a part left out.
+    fn simpler(step: &Self::Step) -> Vec<Self::Step>;
+    fn begin(cluster: &Self::Cluster) -> Self;
+    async fn play(&mut self, steps: &[Self::Step]) -> Kept;
+    fn transcript(self) -> String;
+}
+
+/// Its text has the start and then each step, as a line of JSON.
+#[derive(Clone)]
+pub struct Script<Start, Step> {
+    pub start: Start,
+    pub steps: Vec<Step>,
+}
+
+type ScriptOf<F> = Script<<F as Family>::Start, <F as Family>::Step>;
 
 /// The paused clock, and the clusters that have been installed on it.
-struct Bench {
+struct Bench<F: Family> {
     runtime: Runtime,
-    clusters: BTreeMap<Start, Cluster>,
+    clusters: BTreeMap<F::Start, F::Cluster>,
 }
 
 struct Failure {
@@ -30,31 +54,59 @@ impl Failure {
     }
 }
 
-impl Bench {
+impl<Start: Serialize + DeserializeOwned, Step: Serialize + DeserializeOwned> Script<Start, Step> {
+    fn text(&self) -> String {
+        let steps = self.steps.iter().map(|step| serde_json::to_string(step).unwrap() + "\n");
+        format!("{}\n{}", serde_json::to_string(&self.start).unwrap(), String::from_iter(steps))
+    }
+
+    /// Lines that start with `#` are comments.
+    fn read(text: &str) -> Self {
+        let mut lines = text.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+        let start = serde_json::from_str(lines.next().unwrap()).unwrap();
+        Self { start, steps: lines.map(|line| serde_json::from_str(line).unwrap()).collect() }
+    }
+}
+
+/// The script without each of its steps in turn, and then without each part of a step.
+fn each_without_a_part<F: Family>(script: &ScriptOf<F>) -> Vec<ScriptOf<F>> {
+    let replace = |place: usize, step: Option<F::Step>| {
+        let mut script = script.clone();
+        script.steps.splice(place..=place, step);
+        script
+    };
+    let mut scripts = Vec::from_iter((0..script.steps.len()).rev().map(|place| replace(place, None)));
+    for (place, step) in script.steps.iter().enumerate() {
+        scripts.extend(F::simpler(step).into_iter().map(|step| replace(place, Some(step))));
+    }
+    scripts
+}
+
+impl<F: Family> Bench<F> {
     fn new() -> Self {
         let runtime = Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
         Self { runtime, clusters: BTreeMap::new() }
     }
 
-    fn play(&mut self, script: &Script) -> Result<String, Failure> {
+    fn play(&mut self, script: &ScriptOf<F>) -> Result<String, Failure> {
         let cluster =
-            self.clusters.entry(script.start).or_insert_with(|| self.runtime.block_on(starts::install(script.start)));
-        let mut trial = Trial::new(cluster);
-        let outcome =
-            catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(trial.play(script)))).unwrap_or_else(|panic| {
+            self.clusters.entry(script.start).or_insert_with(|| self.runtime.block_on(F::install(script.start)));
+        let mut trial = F::begin(cluster);
+        let outcome = catch_unwind(AssertUnwindSafe(|| self.runtime.block_on(trial.play(&script.steps))))
+            .unwrap_or_else(|panic| {
                 let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
                 Err(format!("a panic: {}", text.unwrap_or_default()))
             });
         match outcome {
-            Ok(()) => Ok(trial.transcript),
-            Err(what) => Err(Failure { what, transcript: trial.transcript }),
+            Ok(()) => Ok(trial.transcript()),
+            Err(what) => Err(Failure { what, transcript: trial.transcript() }),
         }
     }
 
     /// Leaves out one part of the script after another, for as long as it fails in the same way.
-    fn shrink(&mut self, mut script: Script, mut failure: Failure) -> (Script, Failure) {
+    fn shrink(&mut self, mut script: ScriptOf<F>, mut failure: Failure) -> (ScriptOf<F>, Failure) {
         let mut next = 0;
-        while let Some(shorter) = script.each_without_a_part().into_iter().nth(next) {
+        while let Some(shorter) = each_without_a_part::<F>(&script).into_iter().nth(next) {
             match self.play(&shorter).err().filter(|new| new.kind() == failure.kind()) {
                 Some(new) => (script, failure) = (shorter, new),
                 None => next += 1,
@@ -64,18 +116,20 @@ impl Bench {
     }
 }
 
-#[test]
-fn every_promise_holds_for_every_seed() {
-    let seeds = std::env::var("KPUSH_MODEL_SEEDS").unwrap_or_else(|_| SEEDS_IN_CI.to_owned());
-    let (first, end) = seeds.split_once("..").expect("seeds such as 0..1000");
-    let (mut bench, mut failed) = (Bench::new(), BTreeMap::<String, Vec<u64>>::new());
-    let (mut changes, mut undos) = (0, 0);
-    for seed in first.parse().unwrap()..end.parse().unwrap() {
-        let script = draw::script(seed);
+/// Runs the seeds that `KPUSH_MODEL_SEEDS` names, or else those `in_ci`. Returns their transcripts, and whether they were
+/// the latter.
+pub fn run<F: Family>(in_ci: Range<u64>) -> (String, bool) {
+    let seeds = std::env::var("KPUSH_MODEL_SEEDS").map_or(in_ci.clone(), |seeds| {
+        let (first, end) = seeds.split_once("..").expect("seeds such as 0..1000");
+        first.parse().unwrap()..end.parse().unwrap()
+    });
+    let (mut bench, mut failed) = (Bench::<F>::new(), BTreeMap::<String, Vec<u64>>::new());
+    let mut transcripts = String::new();
+    for seed in seeds.clone() {
+        let script = F::draw(seed);
         let failure = match bench.play(&script) {
             Ok(transcript) => {
-                changes += transcript.matches("service\ndone\n").count();
-                undos += transcript.matches("is back on what it had before").count();
+                transcripts += &transcript;
                 continue;
             }
             Err(failure) => failure,
@@ -88,17 +142,16 @@ fn every_promise_holds_for_every_seed() {
         }
     }
     assert!(failed.is_empty(), "these seeds failed: {failed:?}");
-    println!("{changes} rollouts were finished, and {undos} were undone");
-    assert!(seeds != SEEDS_IN_CI || (changes > 10 && undos > 1), "most commands got nowhere");
+    (transcripts, seeds == in_ci)
 }
 
-/// Each file is the script of a fault that has been mended.
-#[test]
-fn every_promise_holds_for_the_kept_cases() {
-    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/src/commands/tests/model/cases");
-    let chosen = std::env::var("KPUSH_MODEL_SCRIPT").unwrap_or_else(|_| folder.to_owned());
+/// Runs the script that `KPUSH_MODEL_SCRIPT` names, or else each file in `folder`, which is the script of a fault that has
+/// been mended.
+pub fn run_kept<F: Family>(folder: &str) {
+    let folder = format!("{}/src/commands/tests/model/{folder}", env!("CARGO_MANIFEST_DIR"));
+    let chosen = std::env::var("KPUSH_MODEL_SCRIPT").unwrap_or(folder);
     let files = walkdir::WalkDir::new(chosen).sort_by_file_name().into_iter().map(|entry| entry.unwrap().into_path());
-    let (mut bench, mut failed) = (Bench::new(), Vec::new());
+    let (mut bench, mut failed) = (Bench::<F>::new(), Vec::new());
     for path in files.filter(|path| path.is_file()) {
         match bench.play(&Script::read(&std::fs::read_to_string(&path).unwrap())) {
             Ok(transcript) => println!("=== {}\n{transcript}", path.display()),

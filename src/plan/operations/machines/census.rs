@@ -28,7 +28,7 @@ pub struct Seat<'a> {
     pub has_joined: bool,
     /// Whether its removal has begun.
     pub is_going: bool,
-    /// The machine that was made to replace it.
+    /// The machine that was made to replace it, unless that one is going itself.
     pub successor: Option<&'a Machine>,
 }
 
@@ -42,14 +42,17 @@ impl<'a> Census<'a> {
         let recorded = record.into_iter().flat_map(|record| record.hosts.keys()).filter(|name| !others.contains(name));
         let recorded = recorded.filter_map(|name| Some((inventory.cluster.machine_index(group, name.as_str())?, name)));
         let names = BTreeMap::from_iter(recorded.chain(own().map(|machine| (machine.mark.index, &machine.name))));
-        let successors = BTreeMap::from_iter(own().map(|machine| (machine.mark.replaces, machine)));
+        let is_going =
+            |name: &HostName| record.is_some_and(|it| it.leaving.contains(name) || it.removed.contains(name));
+        let staying = own().filter(|machine| !is_going(&machine.name));
+        let successors = BTreeMap::from_iter(staying.map(|machine| (machine.mark.replaces, machine)));
         let seat = |(index, name): (u32, &'a HostName)| Seat {
             name,
             group,
             index,
             machine: inventory.made.get(name),
             has_joined: record.is_some_and(|it| it.hosts.contains_key(name) || it.removed.contains(name)),
-            is_going: record.is_some_and(|it| it.leaving.contains(name) || it.removed.contains(name)),
+            is_going: is_going(name),
             successor: successors.get(&index).copied(),
         };
         names.into_iter().map(seat).collect()
@@ -63,6 +66,16 @@ impl<'a> Census<'a> {
     /// How many of the group's machines there will be once every removal and replacement has finished.
     fn staying(self, group: &str) -> usize {
         self.seats(group).iter().filter(|seat| !seat.is_going && seat.successor.is_none()).count()
+    }
+
+    /// The group's count, lowered by its machines that are `leaving`. Lowering it again for them changes nothing.
+    pub fn count_without(self, group: &str, leaving: &BTreeSet<HostName>) -> usize {
+        let gone = leaving.iter().filter_map(|name| self.inventory.cluster.machine_index(group, name.as_str())).count();
+        let stays = |seat: &&Seat<'_>| {
+            !seat.is_going && !leaving.contains(seat.name) && seat.successor.is_none_or(|it| leaving.contains(&it.name))
+        };
+        let count = self.inventory.machines[group].machines.count;
+        count.saturating_sub(gone).max(count.min(self.seats(group).iter().filter(stays).count()))
     }
 
     /// The highest generation among the group's machines.
