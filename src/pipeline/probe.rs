@@ -13,7 +13,7 @@ use crate::components::network;
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
-use crate::inventory::{ByHost, Host, HostId, Inventory, Role};
+use crate::inventory::{ByHost, Host, HostId, Inventory, MASTERS, Role};
 use crate::names::HostName;
 use crate::pki::expiry::{self, ROTATED_PATH};
 use crate::pki::keys::Keys;
@@ -250,6 +250,20 @@ impl ProbeResults {
         let mut masters = record.masters().map(|(name, _)| name);
         let Some(name) = masters.find(|name| !listed.contains(name) && !leaving.contains(*name)) else { return error };
         let otherwise = error.help.as_ref().map(|help| format!("; if this remains, {help}")).unwrap_or_default();
+        // Nobody can list a machine again. Several that are lost may have to leave together, for the rest to be a majority.
+        let is_lost = |name: &&str| {
+            inventory.machines.contains_key(MASTERS)
+                && inventory.cluster.machine_index(MASTERS, name).is_some()
+                && inventory.made.keys().all(|made| made.as_str() != *name)
+        };
+        if is_lost(&name.as_str()) {
+            let lost = Vec::from_iter(record.masters().map(|(name, _)| name.as_str()).filter(is_lost));
+            let replace = if lost.len() == 1 { format!("`kpush replace {name}` or ") } else { String::new() };
+            let (listed, words) = (lost.join(", "), lost.join(" "));
+            return error.evidence(format!("masters.machines no longer lists {listed}")).help(format!(
+                "for what is gone for good, run {replace}`kpush remove-node --dead {words}`{otherwise}"
+            ));
+        }
         error.evidence(format!("the master {name} is not in the inventory, so kpush cannot count on it")).help(format!(
             "{name} must be accounted for: list it again, update a stale checkout, or run `kpush remove-node {name}`{otherwise}"
         ))

@@ -22,9 +22,7 @@ fn orders(quoted: &str, error: &str) -> Vec<Order> {
         ["kpush", "scale", group, count] => vec![Act::Scale(group.to_owned(), count.parse().unwrap())],
         ["kpush", "replace", what] => vec![Act::Replace(what.to_owned())],
         ["kpush", "remove-node", "--dead"] => named(error).take(1).map(Act::RemoveDead).collect(),
-        ["kpush", "remove-node", "--dead", name] | ["kpush", "remove-node", name, "--dead"] => {
-            vec![Act::RemoveDead(name.to_owned())]
-        }
+        ["kpush", "remove-node", "--dead", ref names @ ..] => vec![Act::RemoveDead(names.join(" "))],
         ["kpush", "remove-node", ref names @ ..] if !names.is_empty() => vec![Act::Remove(names.join(" "))],
         ["kpush", "maintenance", "end", name] => vec![Act::EndMaintenance(name.to_owned())],
         _ => Vec::new(),

@@ -59,12 +59,15 @@ impl Dice {
 
     /// A moment that this command is likely to reach.
     fn moment(&mut self, act: &Act) -> Moment {
-        const GROWING: [&str; 6] = ["cloud: create", "cloud: create", "record", "start kubelet", "join etcd", ""];
-        const SHRINKING: [&str; 6] = ["api: drain", "record", "delete Node", "kpush's own state", "cloud: delete", ""];
+        const GROWING: [&str; 5] = ["cloud: create", "cloud: create", "record", "start kubelet", ""];
+        const SHRINKING: [&str; 5] = ["api: drain", "record", "delete Node", "kpush's own state", "cloud: delete"];
         let cues = match act {
             Act::Up | Act::Watch => GROWING,
             Act::Remove(_) | Act::RemoveDead(_) => SHRINKING,
-            Act::Destroy => ["cloud: delete"; 6],
+            Act::Destroy => ["cloud: delete"; 5],
+            Act::Scale(what, _) | Act::Replace(what) if what.starts_with(MASTERS) && self.chance(40) => {
+                ["etcd member"; 5]
+            }
             _ => self.pick(&[GROWING, SHRINKING]),
         };
         let most = self.pick(&[0, 2, 4, 4, 20, 150]);
