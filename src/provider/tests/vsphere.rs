@@ -76,11 +76,22 @@ impl Vcenter {
 }
 
 #[tokio::test]
-async fn a_machine_is_made_once_found_again_and_deleted() {
+async fn two_calls_at_once_make_one_machine() {
+    let Some(vcenter) = Vcenter::start() else { return };
+    let site = &vcenter.site;
+    tokio::try_join!(site.create("a-1", "m/1"), site.create("a-1", "m/1")).unwrap();
+    // The disk is not looked at: in vcsim 0.25 two clones of one template share their devices, and spoil each other's.
+    assert_eq!(vcenter.paths(), format!("{HOME}/a-1\n"));
+    assert_eq!(site.only().await.mark.unwrap(), "m/1");
+    assert!(vcenter.govc(&["vm.info", "a-1"]).contains("poweredOn"));
+}
+
+#[tokio::test]
+async fn a_machine_is_made_found_again_and_deleted() {
     let Some(vcenter) = Vcenter::start() else { return };
     let site = &vcenter.site;
     assert_eq!(site.list().await.unwrap(), []);
-    tokio::try_join!(site.create("a-1", "m/1"), site.create("a-1", "m/1")).unwrap();
+    site.create("a-1", "m/1").await.unwrap();
     vcenter.assert_finished();
 
     // The test stands in for the guest, which reports an address and later its keys.
