@@ -140,8 +140,9 @@ const FLANNEL: Shape = Shape {
 const AIRGAP: Shape =
     Shape { name: "airgap", hosts: &["m1", "w1", "gate", "w2"], networks: Networks::One, prepare: airgap::prepare };
 
-/// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last.
+/// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last where they can.
 pub const LONG: &[&str] = &[
+    "apps::a_release_is_taken_over_",
     "apps::work_by_hand",
     "machines::five_kills_",
     "machines::watch_",
@@ -150,12 +151,14 @@ pub const LONG: &[&str] = &[
     "whole::",
     "window::",
     "recover::",
+    "upgrade::a_failed_minor_",
     "upgrade::a_handler_",
     "upgrade::containerd_",
     "upgrade::refused_ssh_",
     "solo::dns_that_starts_",
     "solo::the_only_master_",
     "nocni::kube_proxy_",
+    "ha::any_one_master_",
     "ha::a_full_etcd_",
     "grow::watch_",
     "grow::wiped_hosts_",
@@ -304,10 +307,10 @@ pub fn all() -> Vec<Scenario> {
             secrets::no_secret_is_printed_or_logged,
             availability::no_playbook_restarts_etcd_without_a_master_to_spare,
             availability::a_bad_flag_is_undone_although_a_master_missed_the_lock,
-            availability::any_one_master_can_be_off,
             windows::a_worker_and_a_master_go_into_maintenance_and_are_off_through_an_up,
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
+            availability::any_one_master_can_be_off,
             etcd::a_full_etcd_is_reported_and_mended,
         ],
         Cluster(&HISTORY) => [
