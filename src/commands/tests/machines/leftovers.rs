@@ -92,3 +92,16 @@ async fn no_master_is_made_that_etcd_would_not_take() {
     fixture.world.lose_machine(&full("masters-3"));
     assert!(fixture.refuse(Verb::Scale("masters", 5)).await.contains("`kpush replace masters-3`"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_was_used_while_the_operator_was_asked_does_not_come_again() {
+    let mut fixture = Fixture::with_machines(1, 1).made().await;
+    let earlier = fixture.world.clone();
+    fixture.succeed(Verb::Scale("web", 2)).await;
+    fixture.succeed(Verb::Scale("web", 1)).await;
+    let given = Given { meanwhile: Some(std::mem::replace(&mut fixture.world, earlier)), ..Given::default() };
+    assert!(
+        fixture.fail_with(Verb::Replace("web"), &given).await.contains("web-2 was to be made, and has come and gone")
+    );
+    fixture.assert_is("masters-1 web-1").await;
+}

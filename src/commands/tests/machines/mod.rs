@@ -13,7 +13,7 @@ use crate::commands::machines::{Conditions, Halt, Report, Run};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::Provision as _;
-use crate::host::simulated::Simulated;
+use crate::host::simulated::{Simulated, World};
 use crate::names::Digest;
 use crate::pipeline::{Options, Prepared};
 use crate::plan::{Flag, Plan, Restarts, WithoutFlag};
@@ -35,8 +35,11 @@ enum Verb {
 struct Given {
     expect: Option<Digest>,
     is_dry_run: bool,
+    only: Option<&'static str>,
     losses: Vec<(Flag, &'static str)>,
     readmitted: Option<&'static str>,
+    /// What the world becomes while the operator is asked.
+    meanwhile: Option<World>,
     /// After how many actions it is killed.
     kill: Option<usize>,
 }
@@ -79,6 +82,7 @@ impl Fixture {
             Verb::Up | Verb::Destroy => Options::default(),
             _ => Options { restarts: Restarts::Deferred, without_flag: WithoutFlag::LeftOut, ..Options::default() },
         };
+        options.scope.only.extend(given.only.map(str::to_owned));
         given.losses.iter().for_each(|(flag, name)| options.allowed.grant(*flag, [name]));
         options.overrides.readmitted.extend(given.readmitted.map(|name| full(name).parse().unwrap()));
         if !matches!(verb, Verb::Up) {
@@ -89,7 +93,11 @@ impl Fixture {
                     || project.inventory.made.keys().any(|it| it.as_str() == name)
             });
         }
-        let (today, agree) = (self.today, |_: &Prepared| Ok(()));
+        let (today, hosts) = (self.today, Simulated::connect(&mut self.world, &project.inventory));
+        let agree = |_: &Prepared| {
+            given.meanwhile.iter().for_each(|later| hosts.meanwhile(|world| world.clone_from(later)));
+            Ok(())
+        };
         let conditions = Conditions {
             options,
             expect: given.expect.clone(),
@@ -98,7 +106,6 @@ impl Fixture {
             now: &|| today,
             events: &Events::discard(),
         };
-        let hosts = Simulated::connect(&mut self.world, &project.inventory);
         let fleet = hosts.dial(&project.inventory, &Default::default()).await;
         let run = Run::new(project, fleet, &conditions);
         let work = async {
@@ -249,4 +256,14 @@ async fn no_machine_is_made_without_the_masters_or_for_one_that_the_provider_has
     fixture.switch_off("masters-3");
     fixture.replace("count = 2", "count = 3");
     assert!(fixture.refuse(Verb::Up).await.contains("0 of 3 answered"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn lost_masters_are_made_again_only_for_a_restore() {
+    let mut fixture = Fixture::with_machines(1, 1).made().await;
+    fixture.switch_off("masters-1");
+    fixture.world.cloud.remove(&full("masters-1"));
+    assert!(fixture.refuse(Verb::Up).await.contains("`kpush up --only machines`"));
+    fixture.succeed_with(Verb::Up, &Given { only: Some("machines"), ..Given::default() }).await;
+    assert_eq!(fixture.world.log, [format!("cloud: create {}", full("masters-1"))]);
 }
