@@ -20,6 +20,7 @@ mod project;
 
 mod provider;
 
+mod passwords;
 mod program;
 
 mod artifact;

@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 
 use crate::error::{Error, Result};
 use crate::names::command_line;
+use crate::passwords::Passwords;
 use crate::plan::{HookRun, HostAction, Shell};
 use crate::ssh::output_tail;
 
@@ -45,7 +46,7 @@ pub async fn locally(words: &[String], run: &HookRun, folder: &Path) -> Result<(
         Some(status) => format!("it ended with {status}"),
         None => format!("it did not end within {}", humantime::format_duration(run.hook.timeout)),
     };
-    Err(Error::failed(problem).evidence(output_tail(&end_of(output).unwrap_or_default())))
+    Err(Error::failed(problem).evidence(output_tail(&Passwords::hidden_in(&end_of(output).unwrap_or_default()))))
 }
 
 /// Starts the program in a process group of its own. Returns how it ended, or None if it had to be killed.

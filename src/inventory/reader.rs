@@ -287,6 +287,7 @@ impl<'a> Node<'a> {
             node.refuse(
                 "unknown key",
                 match meant {
+                    _ if key == "include" => "move it to the top of the file, above the first [table]".to_owned(),
                     Some("pools") => "did you mean `pools`, as in [pools.workers]?".to_owned(),
                     Some(meant) => format!("did you mean `{meant}`?"),
                     None => format!("the keys here are {}", keys.join(", ")),

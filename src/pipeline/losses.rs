@@ -41,7 +41,7 @@ pub async fn add(
     let deletes = plan.machine_actions().any(|action| matches!(action, MachineAction::Delete(_)));
     if deletes || leaving.iter().any(|name| api.nodes.contains_key(name.as_str())) {
         let listed = fleet.workloads(master, Wanted::Volumes).await.map_err(|error| error.at("listing volumes"))?;
-        workloads.volumes = listed.volumes;
+        (workloads.volumes, workloads.retained) = (listed.volumes, listed.retained);
     }
     for turn in &mut plan.turns {
         for step in turn.parts.iter_mut().flat_map(|part| &mut part.steps) {
@@ -106,15 +106,19 @@ fn of_volumes(api: &Api, workloads: &Workloads, node: &HostName, leaving: &BTree
     stranded.map(of_volume).collect()
 }
 
-/// The bound volumes that only this machine can use, whether or not it still has a Node.
+/// The volumes with data that only this machine can use, whether or not it still has a Node.
 fn of_disk(api: &Api, workloads: &Workloads, machine: &HostName) -> Vec<Loss> {
     let bare = BTreeMap::from([("kubernetes.io/hostname".to_owned(), machine.to_string())]);
     let labels = api.nodes.get(machine.as_str()).map_or(&bare, |node| &node.labels);
-    let local = workloads.volumes.iter().filter(|volume| {
+    let is_local = |volume: &&Volume| {
         let mut others = api.nodes.iter().filter(|(name, _)| *name != machine.as_str());
         volume.is_usable_on(machine.as_str(), labels) && !others.any(|(name, it)| volume.is_usable_on(name, &it.labels))
+    };
+    let retained = workloads.retained.iter().filter(is_local).map(|volume| Loss {
+        what: format!("the PersistentVolume {}, which has no claim now and retains its data", volume.name),
+        ..of_volume(volume)
     });
-    local.map(of_volume).collect()
+    workloads.volumes.iter().filter(is_local).map(of_volume).chain(retained).collect()
 }
 
 fn of_volume(Volume { name, claim, .. }: &Volume) -> Loss {

@@ -19,6 +19,8 @@ pub struct Workloads {
     pub finished: Vec<Pod>,
     pub budgets: Vec<Budget>,
     pub volumes: Vec<Volume>,
+    /// The volumes like those that no claim has now, and whose data is meant to outlast their claims.
+    pub retained: Vec<Volume>,
 }
 
 #[derive(Clone, Copy)]
@@ -120,8 +122,9 @@ impl Workloads {
             Vec::from_iter(lists.iter().flat_map(|list| items(&list["items"])).filter(|item| item["kind"] == kind))
         };
         let (pods, budgets) = (of_kind("Pod"), of_kind("PodDisruptionBudget"));
-        let volumes = of_kind("PersistentVolume").into_iter().filter(|volume| volume["status"]["phase"] == "Bound");
-        let volumes = volumes.filter_map(|volume| {
+        let (volumes, unbound): (Vec<&Value>, Vec<_>) =
+            of_kind("PersistentVolume").into_iter().partition(|volume| volume["status"]["phase"] == "Bound");
+        let local = |volume: &Value| {
             let (spec, name) = (&volume["spec"], text(&volume["metadata"]["name"]));
             let claim = format!("{}/{}", text(&spec["claimRef"]["namespace"]), text(&spec["claimRef"]["name"]));
             Some(Volume {
@@ -129,7 +132,9 @@ impl Workloads {
                 claim,
                 terms: spec["nodeAffinity"]["required"]["nodeSelectorTerms"].as_array()?.clone(),
             })
-        });
+        };
+        let retained = unbound.into_iter().filter(|volume| volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain");
+        let (volumes, retained) = (volumes.into_iter().filter_map(local), retained.filter_map(local).collect());
         let (finished, pods): (Vec<&Value>, Vec<&Value>) = pods.into_iter().partition(|pod| is_finished(pod));
         let evictable = |pod: &Value| {
             let controller =
@@ -158,6 +163,7 @@ impl Workloads {
             finished: finished.into_iter().filter_map(evictable).collect(),
             budgets: budgets.iter().map(budget).collect(),
             volumes: volumes.collect(),
+            retained,
         })
     }
 }

@@ -50,14 +50,20 @@ pub fn check_paths(files: &Files) -> Result<Vec<String>> {
     Error::all(errors).map(|()| warnings)
 }
 
-/// Writes the files that the edit changes. Fails if any file, edited or not, has changed since it was read.
-pub fn save(original: &Files, edited: &Files) -> Result<()> {
-    for File { path, bytes } in original.iter() {
+/// Fails unless the disk has just these files.
+pub fn check_unchanged(files: &Files) -> Result<()> {
+    for File { path, bytes } in files.iter() {
         if read(path).map_err(|error| unreadable(path, &error))? != *bytes {
             let cause = format!("{} was changed during the run, and has been left as it is", path.display());
             return Err(Error::failed(cause));
         }
     }
+    Ok(())
+}
+
+/// Writes the files that the edit changes. Fails if any file, edited or not, has changed since it was read.
+pub fn save(original: &Files, edited: &Files) -> Result<()> {
+    check_unchanged(original)?;
     let unwritable = |file: &File, error: io::Error| Error::failed(format!("cannot write {}: {error}", file.name()));
     // All are written out before any is replaced, so that a folder which cannot be written leaves no half of an edit.
     let mut ready = Vec::new();

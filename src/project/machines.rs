@@ -9,6 +9,7 @@ use super::Project;
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Machine, MachineGroup, Mark, Role, Sourced, machines};
 use crate::names::{Digest, HostName};
+use crate::passwords::Passwords;
 use crate::provider::{self, Listed};
 
 /// Adds a host for each machine that there should be, for the commands that ask no provider.
@@ -48,7 +49,11 @@ impl Project {
             sourced.add(&machines::key(name), own.into_iter().map(|(_, listed)| host(group, listed)).collect())?;
         }
         sourced.machines = found.into_iter().map(|(name, (machine, _))| (name.clone(), machine)).collect();
-        self.with_sourced(sourced)
+        // An error about a host quotes it, and a script may have printed anything there.
+        self.with_sourced(sourced).map_err(|error| {
+            let hide = |error, group: &MachineGroup| without(&Passwords::among(&group.machines.env), error);
+            inventory.machines.values().fold(error, hide)
+        })
     }
 
     /// This project with the machines that its providers have.
@@ -72,6 +77,12 @@ impl Project {
             "`kpush up` makes them; if they exist, check `name` and `id` under [cluster], and the provider's variables",
         ))
     }
+}
+
+fn without(passwords: &Passwords, mut error: Error) -> Error {
+    let texts = [&mut error.message].into_iter().chain(&mut error.evidence).chain(&mut error.help);
+    texts.for_each(|text| *text = passwords.hide(text));
+    Error { others: error.others.into_iter().map(|other| without(passwords, other)).collect(), ..error }
 }
 
 /// Those of the `listed` machines that are this cluster's.

@@ -233,6 +233,11 @@ impl Project {
         }
     }
 
+    /// Fails if somebody has edited the inventory since it was read, as another `kpush scale` does.
+    pub fn check_current(&self) -> Result<()> {
+        files::check_unchanged(&self.original).map_err(|error| error.help("look at it, and run the command again"))
+    }
+
     /// This project with other lists of hosts. It is an error if the folder has been edited, as nobody approved that.
     fn with_sourced(&self, sourced: Sourced) -> Result<Self> {
         let again = Self::new(&self.file, (self.original.clone(), sourced), self.edit.clone(), self.sourcing.clone())?;

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 use super::folder;
 use crate::error::{Error, Result};
 use crate::inventory::{self, HostSource, Inventory, Sourced};
+use crate::passwords::Passwords;
 use crate::probe::cluster::items;
 use crate::program;
 use crate::ssh::output_tail;
@@ -59,7 +60,8 @@ async fn printed_by(words: &[impl AsRef<OsStr>], variables: &[(&str, &str)], fol
     let read = async {
         let output = program::run(words, variables, folder).await?;
         if !output.status.success() {
-            return Err(Error::input(format!("it ended with {}", output.status)).evidence(output_tail(&output.stderr)));
+            return Err(Error::input(format!("it ended with {}", output.status))
+                .evidence(output_tail(&Passwords::hidden_in(&output.stderr))));
         }
         json(&inventory::decode(&output.stdout, "its output")?)
     };

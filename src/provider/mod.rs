@@ -2,7 +2,6 @@
 //! mark is only text here.
 
 mod command;
-mod passwords;
 mod public_keys;
 mod tool;
 mod user_data;

@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::passwords::Passwords;
 use crate::error::{Error, Result};
 use crate::inventory::MachineGroup;
+use crate::passwords::Passwords;
 use crate::program::{self, PATIENCE, Purpose};
 use crate::ssh::output_tail;
 

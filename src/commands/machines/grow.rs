@@ -68,7 +68,7 @@ impl<F: Fleet> Run<'_, F> {
             && let Some(mut waiting) = survey.first_start(&self.fleet).await
         {
             // This only finishes what an earlier run began, so it is not the plan that `--expect` is held to.
-            self.agree(&mut waiting)?;
+            self.agree(&self.project, &mut waiting)?;
             self.execute(waiting).await?;
             self.refresh().await?;
             survey = Survey::take(&self.project, &self.fleet, events).await;
@@ -81,18 +81,19 @@ impl<F: Fleet> Run<'_, F> {
             if !joining.is_expected && self.conditions.expect.is_some() {
                 return self.carry_out(machines).await;
             }
-            self.agree(&mut machines)?;
+            self.agree(&self.project, &mut machines)?;
             return self.execute(machines).await;
         }
         if machines.plan.is_empty() {
             return self.join(&joining).await;
         }
-        self.agree(&mut machines)?;
+        self.agree(&self.project, &mut machines)?;
         self.report.digest.get_or_insert(machines.plan.view().digest);
         self.report.plan.notes.append(&mut machines.plan.notes);
 
-        let mut joined = None;
+        let (mut joined, mut has_made) = (None, false);
         let both = machines.execute_then(&self.project, &self.fleet, events, async |held_lock| {
+            has_made = true;
             let second = async {
                 let (project, fleet) = relisted(&self.project.saved()?, &self.fleet).await?;
                 let mut prepared =
@@ -113,10 +114,13 @@ impl<F: Fleet> Run<'_, F> {
                 |error: Error| if error.kind == Kind::Locked { Error { kind: Kind::Failed, ..error } } else { error },
             )
         });
-        Box::pin(both).await?;
+        let outcome = Box::pin(both).await;
+        if has_made {
+            self.report.add(machines);
+        }
+        outcome?;
         let (project, fleet, prepared) = joined.expect("both plans have run");
         (self.project, self.fleet) = (project, fleet);
-        self.report.add(machines);
         self.report.add(prepared);
         Ok(())
     }
@@ -167,6 +171,10 @@ impl<F: Fleet> Run<'_, F> {
             survey.check_known().and_then(|()| survey.check_not_headless())?;
         }
         let mut prepared = survey.growth(&self.fleet, &new, is_wanted).await?;
+
+        if matches!(growth, Growth::All(_)) && !prepared.plan.is_empty() {
+            prepared.plan.notes = census.notes();
+        }
 
         let (planned, new) = (prepared.plan.view().digest, BTreeSet::from_iter(new.iter().map(name)));
         let expected = self.conditions.expect.as_ref().filter(|_| self.report.digest.is_none());
@@ -223,6 +231,6 @@ impl<F: Fleet> Run<'_, F> {
             let passing = project.notes();
             prepared.plan.notes.retain(|note| !passing.contains(note));
         }
-        self.agree(prepared)
+        self.agree(project, prepared)
     }
 }

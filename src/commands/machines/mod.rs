@@ -20,8 +20,8 @@ use crate::names::Digest;
 use crate::pipeline::machines::replacement::Replacement;
 use crate::pipeline::machines::{Survey, destroy};
 use crate::pipeline::{self, Blocked, Options, Prepared};
-use crate::plan::Plan;
 use crate::plan::operations::machines::name_of;
+use crate::plan::{MachineAction, Plan};
 use crate::project::Project;
 
 /// The conditions for running a command's plans.
@@ -155,7 +155,7 @@ impl<'a, F: Fleet> Run<'a, F> {
         let mut wait = LockWait::new(self.conditions.lock_timeout);
         loop {
             let had_begun = self.report.digest.clone();
-            match stage(self).await {
+            match stage(self).await.map_err(|halt| self.report.qualify(halt)) {
                 Err(Halt::Failed(error)) if wait.waits_out(&error, self.conditions.events).await => {
                     self.report.digest = had_begun;
                     (self.project, self.fleet) = relisted(&self.project, &self.fleet).await?;
@@ -181,16 +181,17 @@ impl<'a, F: Fleet> Run<'a, F> {
             prepared.check_lock()?;
             return Err(pipeline::unexpected(expected, &planned).into());
         }
-        self.agree(prepared)?;
+        self.agree(&self.project, prepared)?;
         self.report.digest.get_or_insert(planned);
         Ok(())
     }
 
-    fn agree(&self, prepared: &mut Prepared) -> Result<(), Halt> {
+    fn agree(&self, project: &Project, prepared: &mut Prepared) -> Result<(), Halt> {
         let Some(approve) = self.conditions.approve else {
             return Err(Halt::Shown(Box::new(std::mem::take(prepared))));
         };
         prepared.check_lock()?;
+        project.check_current()?;
         prepared.check_blockers()?;
         prepared.check_losses()?;
         if self.conditions.events.interrupt.is_requested() {
@@ -228,6 +229,23 @@ impl<'a, F: Fleet> Run<'a, F> {
 }
 
 impl Report {
+    /// Corrects an error that speaks only of its own plan, where earlier plans have made or deleted machines.
+    fn qualify(&self, halt: Halt) -> Halt {
+        let Halt::Failed(mut error) = halt else { return halt };
+        let done = self.plan.machine_actions().filter_map(|action| match action {
+            MachineAction::Create { name, .. } => Some(format!("made {name}")),
+            MachineAction::Delete(machine) => Some(format!("deleted {}", machine.name)),
+            MachineAction::Await { .. } => None,
+        });
+        let done = Vec::from_iter(done).join(", ");
+        if !done.is_empty() {
+            error.message = error.message.replace("; nothing was changed", "").replace("any change", "the next plan");
+            error.evidence.retain(|line| line != "nothing was changed");
+            error = error.evidence(format!("before this, the run {done}"));
+        }
+        Halt::Failed(error)
+    }
+
     fn add(&mut self, mut prepared: Prepared) {
         self.plan.notes.append(&mut prepared.plan.notes);
         self.plan.append(prepared.plan);

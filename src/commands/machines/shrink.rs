@@ -18,12 +18,25 @@ impl<F: Fleet> Run<'_, F> {
         survey.check_known()?;
         let (census, cluster) = (survey.census(), survey.cluster(&self.fleet).await);
         let surplus = census.surplus(group, cluster.api.as_ref());
+        let (seats, missing) = (census.seats(group), census.missing(group).len());
+        let unfinished = seats.iter().find(|seat| !seat.is_going && seat.successor.is_some());
+        if let Some(Seat { name, .. }) =
+            unfinished.filter(|it| missing > 0 && surplus.iter().all(|seat| seat.name != it.name))
+        {
+            let error = Error::failed(format!(
+                "the replacement of {name} has not finished, so {group} would get a machine too many"
+            ));
+            return Err(error.help(format!("run `kpush replace {name}` first")).into());
+        }
         if surplus.is_empty() {
             return Ok(true);
         }
         let names = BTreeSet::from_iter(surplus.iter().map(|seat| seat.name.clone()));
-        let is_short = !census.missing(group).is_empty()
-            || census.seats(group).iter().any(|seat| !seat.has_joined && !names.contains(seat.name));
+        if missing > 0 {
+            let lacks = format!("{group} then lacks {missing} of its machines, which a second plan makes");
+            self.conditions.events.warn(lacks);
+        }
+        let is_short = missing > 0 || seats.iter().any(|seat| !seat.has_joined && !names.contains(seat.name));
         self.give_up(&names, None).await?;
         Ok(is_short)
     }

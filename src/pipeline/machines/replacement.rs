@@ -26,8 +26,8 @@ pub struct Swap {
 }
 
 pub struct Replacement {
-    /// The machines that go before all else, with none made for them: those whose removal has begun, and the successors
-    /// of machines that are about to get others.
+    /// The machines that go before all else, with none made for them: those whose removal has begun, dead ones beyond
+    /// the count, and the successors of machines that are about to get others.
     pub dropped: BTreeSet<HostName>,
     pub swaps: Vec<Swap>,
     /// The group's other machines that are missing or have not joined, as after a replacement that was killed.
@@ -42,8 +42,13 @@ impl Survey<'_> {
         let census = self.census();
         let (group, seats, generation) = self.meant(word)?;
         let all = census.seats(group);
+        let idle = seats.iter().filter(|seat| !seat.is_going && seat.successor.is_none() && !self.serves(seat));
+        let idle = idle.filter(|seat| self.predecessor(seat, &all).is_none()).take(census.excess(group));
+        let spare = BTreeSet::from_iter(idle.map(|seat| seat.name));
         let is_dropped = |seat: &Seat<'_>| {
-            seat.is_going || self.predecessor(seat, &all).is_some_and(|old| seats.iter().any(|it| it.name == old.name))
+            seat.is_going
+                || spare.contains(seat.name)
+                || self.predecessor(seat, &all).is_some_and(|old| seats.iter().any(|it| it.name == old.name))
         };
         let (going, mut swapped): (Vec<Seat<'_>>, Vec<_>) = seats.iter().copied().partition(is_dropped);
         let dropped = BTreeSet::from_iter(going.iter().map(|seat| seat.name.clone()));

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde_json::{Deserializer, Value};
 
 use crate::error::{Error, Result};
+use crate::passwords;
 use crate::program::{PATIENCE, Purpose};
-use crate::provider::passwords;
 use crate::provider::tool::Tool;
 
 /// The most objects that one process is asked for, which keeps what it prints far below the limit.

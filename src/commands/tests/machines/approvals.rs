@@ -61,7 +61,7 @@ async fn the_second_plan_may_only_bring_the_machines_in() {
     fixture.write("playbooks/motd.toml", "[[files]]\npath = \"/etc/motd\"\ncontent = \"unseen\"\n");
     let given = expecting(&mut fixture).await;
     let error = fixture.fail_with(Verb::Up, &given).await;
-    assert!(error.contains("web-1: write /etc/motd"), "{error}");
+    assert!(error.contains("web-1: write /etc/motd") && error.contains("the run made web-2"), "{error}");
     assert_eq!(fixture.world.log, [format!("cloud: create {}", full("web-2"))]);
 
     let given = expecting(&mut fixture).await;
@@ -102,4 +102,22 @@ async fn the_lock_is_held_between_the_two_plans_and_a_broken_one_ends_the_run() 
             assert_eq!(world.log.len() == 1, is_broken);
         });
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_count_that_another_terminal_has_changed_stops_the_run_before_its_plan() {
+    let mut fixture = Fixture::with_machines(1, 2).made().await;
+    let (project, today) = (fixture.listed().await.unwrap(), fixture.today);
+    fixture.replace("count = 2", "count = 3");
+    let conditions = Conditions {
+        options: Options::default(),
+        expect: None,
+        approve: Some(&|_| panic!("the plan is stale")),
+        lock_timeout: Duration::ZERO,
+        now: &|| today,
+        events: &Events::discard(),
+    };
+    let fleet = Simulated::connect(&mut fixture.world, &project.inventory);
+    let outcome = Box::pin(Run::new(project, fleet, &conditions).scale("web", 1)).await;
+    assert!(matches!(outcome, Err(Halt::Failed(error)) if error.message.contains("was changed during the run")));
 }

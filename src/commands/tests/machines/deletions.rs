@@ -6,7 +6,7 @@ use super::{Fixture, Given, Verb, full};
 use crate::host::simulated::Instance;
 use crate::pipeline::membership::{self, IfUnreachable};
 use crate::plan::Flag;
-use crate::probe::workloads::Volume;
+use crate::probe::workloads::{Volume, Workloads};
 
 fn bind_a_volume(fixture: &mut Fixture, node: &str) {
     let terms = vec![json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [full(node)] }] })];
@@ -104,4 +104,35 @@ async fn destroy_wipes_typed_hosts_and_is_refused_while_one_is_unlisted() {
     fixture.world.departing.insert("w1".into());
     fixture.succeed(Verb::Destroy).await;
     assert!(fixture.cloud().is_empty() && fixture.did("wipe").contains(&"w1: wipe kpush's own state"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_that_retains_its_data_needs_the_flag_without_a_claim() {
+    let mut fixture = Fixture::with_machines(1, 2).made().await;
+    let term = json!({ "matchFields": [{ "key": "metadata.name", "operator": "In", "values": [full("web-2")] }] });
+    let volume = |name: &str, policy: &str| {
+        let affinity = json!({ "required": { "nodeSelectorTerms": [term] } });
+        let spec = json!({ "persistentVolumeReclaimPolicy": policy, "nodeAffinity": affinity });
+        json!({ "kind": "PersistentVolume", "metadata": { "name": name }, "spec": spec, "status": { "phase": "Released" } })
+    };
+    let listed = json!({ "items": [volume("kept", "Retain"), volume("scratch", "Delete")] });
+    fixture.world.workloads = Workloads::parse(listed.to_string().as_bytes()).unwrap();
+    assert!(fixture.refuse(Verb::Scale("web", 1)).await.ends_with("pass --delete-data PersistentVolume/kept"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_machine_beyond_the_count_gets_no_successor() {
+    let mut fixture = Fixture::with_machines(1, 2).made().await;
+    fixture.replace("count = 2", "count = 1");
+    fixture.switch_off("web-1");
+    tokio::time::sleep(std::time::Duration::from_secs(60)).await;
+    fixture.succeed(Verb::Replace("web-1")).await;
+    fixture.assert_is("masters-1 web-2").await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_does_not_grow_past_an_unfinished_replacement() {
+    let mut fixture = Fixture::with_machines(1, 1).made().await;
+    assert!(fixture.give(Verb::Replace("web"), &Given { kill: Some(2), ..Given::default() }).await.is_none());
+    assert!(fixture.refuse(Verb::Scale("web", 2)).await.contains("run `kpush replace web-1` first"));
 }

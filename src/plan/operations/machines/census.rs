@@ -68,6 +68,11 @@ impl<'a> Census<'a> {
         self.seats(group).iter().filter(|seat| !seat.is_going && seat.successor.is_none()).count()
     }
 
+    /// How many more machines will stay than the group's count asks for.
+    pub fn excess(self, group: &str) -> usize {
+        self.staying(group).saturating_sub(self.inventory.machines[group].machines.count)
+    }
+
     /// The group's count, lowered by its machines that are `leaving`. Lowering it again for them changes nothing.
     pub fn count_without(self, group: &str, leaving: &BTreeSet<HostName>) -> usize {
         let gone = leaving.iter().filter_map(|name| self.inventory.cluster.machine_index(group, name.as_str())).count();

@@ -1,4 +1,4 @@
-//! Finds the passwords among a provider's variables, and takes them out of what its program prints.
+//! Finds the passwords among the variables of an operator's program, and takes them out of what it prints.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -8,7 +8,7 @@ use percent_encoding::percent_decode_str;
 /// A variable whose name holds one of these is taken for a password.
 const SIGNS: [&str; 3] = ["PASS", "SECRET", "TOKEN"];
 
-/// One whose name holds one of these may be a password, as may any in the group's `env`.
+/// One whose name holds one of these may be a password, as may any that the inventory sets for the program.
 const HINTS: [&str; 3] = ["KEY", "CREDENTIAL", "AUTH"];
 
 /// What only may be a password is left if it is shorter than this. Hiding each `1` and `true` would garble a message.
@@ -18,7 +18,7 @@ const SHORTEST: usize = 5;
 pub struct Passwords(Vec<(String, String)>);
 
 impl Passwords {
-    /// Looks in the group's `env`, and in kpush's own environment, which the program inherits.
+    /// Looks in `env`, which the inventory sets for the program, and in kpush's own environment, which the program inherits.
     pub fn among(env: &BTreeMap<String, String>) -> Self {
         let inherited =
             std::env::vars_os().map(|(name, value)| (name.display().to_string(), value.display().to_string()));
@@ -39,6 +39,11 @@ impl Passwords {
         found.sort_by_key(|(text, _)| Reverse(text.len()));
         found.dedup();
         Self(found)
+    }
+
+    /// The output of a program that gets only kpush's own variables, as an error may quote it.
+    pub fn hidden_in(output: &[u8]) -> Vec<u8> {
+        Self::among(&BTreeMap::new()).hide(&String::from_utf8_lossy(output)).into_bytes()
     }
 
     /// Puts `$NAME` in the place of each.
