@@ -129,6 +129,13 @@ async fn attempt(
         return Ok(Finished { outcome: show(&prepared, "the run", Layout::Text, ui)?, has_unfit });
     }
     prepared.check_lock()?;
+    if !prepared.plan.is_empty() && !project.inventory.machines.is_empty() {
+        // This command cannot start over by itself, as it has worked out its hosts and its edit from the earlier list.
+        let stale = pipeline::machines::check_listing(project, fleet).await;
+        stale
+            .map_err(|error| if error.kind == Kind::Locked { Error { kind: Kind::Failed, ..error } } else { error })?;
+        project.check_current()?;
+    }
     if let Some(expected) = &terms.expect {
         prepared.expect(expected, project, options, &ui.events)?;
     }

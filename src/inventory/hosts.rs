@@ -187,7 +187,12 @@ pub(super) fn read<'a>(
     let has_machines = GroupKeys::machines().node(&masters).is_some()
         && machines.get(MASTERS).is_none_or(|group| group.machines.count > 0);
     if let Some(list) = last.filter(|_| lists.entries().is_empty() && !has_machines) {
-        list.refuse("a cluster needs at least one master", format!("list one: {HOSTS_EXAMPLE}"));
+        let help = if machines.is_empty() {
+            format!("list one: {HOSTS_EXAMPLE}")
+        } else {
+            "use a count of 1, 3 or 5".to_owned()
+        };
+        list.refuse("a cluster needs at least one master", help);
     }
     host_list.add_all(&lists, || Group { role: Role::Master, pool: masters_pool.clone(), settings, runtime });
 

@@ -18,6 +18,9 @@ use crate::names::{Digest, is_dns_label, is_word};
 /// What the masters are called wherever a pool's name could stand. No pool may have this name.
 pub const MASTERS: &str = "masters";
 
+/// The user that cloud-init makes, and that kpush logs in as, when the inventory sets no `ssh.user`.
+pub const DEFAULT_USER: &str = "kpush";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Provider {

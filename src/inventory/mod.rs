@@ -142,8 +142,12 @@ pub fn parse_with(files: &Files, sourced: &Sourced) -> Result<Inventory> {
     })?;
     lists.iter().try_for_each(|(_, _, report)| report.finish())?;
     let mut inventory = inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(files.own.name()))?;
-    for host in inventory.hosts.iter_mut().filter(|host| host.source.is_some()) {
+    // A machine whose pool has lost its `machines` is a host too once it is listed by name, as `remove-node` does.
+    for host in &mut inventory.hosts {
         host.machine = host.name.as_ref().and_then(|name| sourced.machines.get(name)).cloned();
+        if host.machine.is_some() {
+            host.ssh.user.get_or_insert_with(|| machines::DEFAULT_USER.to_owned());
+        }
     }
     inventory.made = sourced.machines.clone();
     Ok(inventory)

@@ -34,6 +34,8 @@ pub(super) struct Report<'a> {
     pub rank: usize,
     /// Whether a line's number is not enough to tell where something is.
     is_one_of_several: Cell<bool>,
+    /// Whether the text is a source's list. Its `vars` may come from a secret store, so they are never quoted.
+    is_of_source: bool,
     line_starts: Vec<usize>,
     problems: RefCell<Vec<(Option<usize>, Problem)>>,
     /// A hash of every problem, shown or not, so that one which is found twice counts once.
@@ -49,6 +51,7 @@ impl<'a> Report<'a> {
             file,
             typed,
             rank: 0,
+            is_of_source: false,
             is_one_of_several: Cell::new(false),
             line_starts: std::iter::once(0).chain(breaks).collect(),
             problems: RefCell::default(),
@@ -58,7 +61,7 @@ impl<'a> Report<'a> {
 
     /// The report on the hosts that the source with this key has listed.
     pub fn of_source(key: &'a str, text: &'a str) -> Self {
-        Self { is_one_of_several: Cell::new(true), ..Self::new(key, text, text) }
+        Self { is_one_of_several: Cell::new(true), is_of_source: true, ..Self::new(key, text, text) }
     }
 
     pub fn ranked(self, rank: usize) -> Self {
@@ -120,6 +123,7 @@ impl<'a> Report<'a> {
     fn excerpt(&self, offset: usize) -> String {
         let index = self.line(offset) - 1;
         let line = self.typed.lines().nth(index).unwrap_or_default();
+        let line = line.split_once(" vars = ").filter(|_| self.is_of_source).map_or(line, |(before, _)| before);
         let line = before_any_password(line);
         let column = (offset - self.line_starts[index]).min(line.len());
         if column < MAX_EVIDENCE {

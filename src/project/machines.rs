@@ -46,7 +46,7 @@ impl Project {
             }
             let mut own = Vec::from_iter(found.values().filter(|(machine, _)| machine.mark.group == *name));
             own.sort_by_key(|(machine, _)| machine.mark.index);
-            sourced.add(&machines::key(name), own.into_iter().map(|(_, listed)| host(group, listed)).collect())?;
+            sourced.add(&machines::key(name), own.into_iter().map(|(_, listed)| host(listed)).collect())?;
         }
         sourced.machines = found.into_iter().map(|(name, (machine, _))| (name.clone(), machine)).collect();
         // An error about a host quotes it, and a script may have printed anything there.
@@ -64,6 +64,14 @@ impl Project {
         self.relisted(async |group, prefix| provider::list(group, &self.folder, prefix).await).await
     }
 
+    /// Fails if the inventory would not be valid with as many machines as it counts.
+    pub fn check_counts(&self) -> Result<()> {
+        let mut sourced = self.sourced.clone();
+        sourced.machines.clear();
+        add_stand_ins(&self.inventory, &mut sourced)?;
+        self.with_sourced(sourced).map(drop)
+    }
+
     /// Fails if there is no master, which only an inventory whose machines are yet to be made can lack.
     pub fn check_masters(&self) -> Result<()> {
         if self.inventory.hosts.iter().any(|host| host.role == Role::Master) {
@@ -74,7 +82,8 @@ impl Project {
             "masters.machines: the provider has no machine named {prefix}masters-N with this cluster's mark"
         ))
         .help(
-            "`kpush up` makes them; if they exist, check `name` and `id` under [cluster], and the provider's variables",
+            "`kpush up` makes them, or `kpush up --only machines` for a restore; if they exist, check `name` and `id` under \
+             [cluster], and the provider's variables",
         ))
     }
 }
@@ -118,8 +127,7 @@ fn own(inventory: &Inventory, listed_by: &str, listed: Vec<Listed>) -> Result<BT
 }
 
 /// A machine as an entry of `hosts`. One with no address is never dialled, and its name only keeps it apart from others.
-fn host(group: &MachineGroup, listed: &Listed) -> Value {
+fn host(listed: &Listed) -> Value {
     let Listed { name, address, node_ip, key, .. } = listed;
-    let ssh = json!({ "user": group.ssh.user.as_deref().unwrap_or(provider::DEFAULT_USER), "key": key });
-    json!({ "name": name, "address": address.as_ref().unwrap_or(name), "node_ip": node_ip, "ssh": ssh })
+    json!({ "name": name, "address": address.as_ref().unwrap_or(name), "node_ip": node_ip, "ssh": { "key": key } })
 }

@@ -22,9 +22,6 @@ use crate::inventory::{MachineGroup, Provider};
 use crate::names::{is_dns_label, is_word};
 use crate::program::PATIENCE;
 
-/// The user that cloud-init makes when the inventory sets no `ssh.user`.
-pub const DEFAULT_USER: &str = "kpush";
-
 /// How many machines are made or deleted at once. Clouds limit their callers, and each one costs a process here.
 static AT_ONCE: Semaphore = Semaphore::const_new(10);
 

@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::DEFAULT_USER;
 use crate::inventory::MachineGroup;
+use crate::inventory::machines::DEFAULT_USER;
 
 pub fn user(group: &MachineGroup) -> &str {
     group.ssh.user.as_deref().unwrap_or(DEFAULT_USER)

@@ -97,3 +97,16 @@ fn ansibles_own_program_reads_its_inventory() {
     assert!(of("-my hosts", "node").kpush("validate", 2).contains("did you mean `nodes`?"));
     assert!(of("missing", "all").kpush("validate", 2).contains("pools.web.source: ansible-inventory: it ended with"));
 }
+
+#[test]
+fn an_error_shows_neither_a_sources_vars_nor_a_password_that_it_prints() {
+    let list = r#"[{ "address": "198.51.100.22", "lables": {}, "vars": { "pw": "hunter2" } }]"#;
+    let said = with_source("{ file = 'hosts.json' }", &[("hosts.json", list)]).kpush("validate", 2);
+    assert!(said.contains("lables") && !said.contains("hunter2"), "{said}");
+
+    let folder = with_source("{ command = ['/bin/sh', '-c', 'echo refused $API_TOKEN >&2; exit 1'] }", &[]);
+    let mut kpush = assert_cmd::cargo::cargo_bin_cmd!("kpush");
+    let output =
+        kpush.arg("validate").current_dir(folder.path("")).env("API_TOKEN", "hunter2").output().expect("a run");
+    assert!(String::from_utf8_lossy(&output.stderr).contains("refused $API_TOKEN"));
+}

@@ -103,6 +103,7 @@ impl<'a, F: Fleet> Run<'a, F> {
             .into());
         }
         self.project = self.project.with_counts(&[(group.to_owned(), count)].into())?;
+        self.project.check_counts()?;
         if self.locked(async |run| run.shrink(group).await).await? {
             self.locked(async |run| run.grow(&Growth::Group(group)).await).await?;
         }

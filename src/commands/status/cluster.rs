@@ -40,7 +40,12 @@ pub fn problems(
             .map(|name| format!("the removal of {name} has not finished; run `kpush remove-node {name}` again")),
     );
     let removed = record.removed.iter().filter(|name| listed.contains(name.as_str()));
-    problems.extend(removed.map(|name| format!("{name} was removed from the cluster, and the inventory lists it")));
+    problems.extend(removed.map(|name| match inventory.made.contains_key(name) {
+        true => format!(
+            "{name} was removed from the cluster, and its machine still exists; `kpush replace {name}` deletes it"
+        ),
+        false => format!("{name} was removed from the cluster, and the inventory lists it"),
+    }));
     problems.extend(of_etcd(record, members, cluster));
     if let Some(api) = &cluster.api {
         let strays =

@@ -23,6 +23,7 @@ use crate::pipeline::{ProbeResults, policies, unlisted};
 use crate::pki::expiry;
 use crate::plan::Scope;
 use crate::plan::operations::backups::over_bound;
+use crate::plan::operations::machines::Census;
 use crate::playbook::release::Release;
 use crate::playbook::{Origin, Playbook, supplied};
 use crate::probe::HostState;
@@ -138,6 +139,7 @@ pub async fn of(
     let (etcd_members, backups) = (space::of(&members), backups::kept(&members));
     warnings.extend(etcd_members.iter().filter_map(space::MemberSpace::warning));
     warnings.extend(backups::overdue(&project.inventory.backup.schedule, &members, now));
+    warnings.extend(Census { inventory: &project.inventory, record: probed.stored.record.as_ref() }.notes());
     warnings.extend(over_bound(&project.inventory.backup, &members));
     backups::add_failures(&members, &mut problems, &mut warnings);
     let members: BTreeMap<HostId, _> = members.iter().map(|member| (member.id, member)).collect();

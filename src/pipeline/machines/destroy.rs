@@ -44,6 +44,14 @@ pub async fn destroy(project: &Project, fleet: &impl Fleet, options: &Options, e
             .push("the API does not answer, so kpush cannot tell which machines hold volumes".to_owned());
     }
 
+    if inventory.made.is_empty() {
+        let prefix = inventory.cluster.machine_prefix();
+        prepared.plan.notes.push(format!(
+            "no provider lists a machine named {prefix}* with this cluster's mark; if there should be one, check `name` and `id` \
+             under [cluster] and the provider's variables, or wait for one that a killed run has ordered"
+        ));
+    }
+
     // The masters go last, so that the lock lasts, and a run that is killed can still ask the cluster.
     let (masters, workers): (Vec<&Machine>, Vec<_>) = inventory.made.values().partition(|it| it.mark.group == MASTERS);
     for group in [workers, masters] {

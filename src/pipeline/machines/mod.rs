@@ -26,6 +26,16 @@ use crate::project::Project;
 use crate::provider;
 use crate::state::record::Record;
 
+/// Fails if machines have come or gone. They were listed before the probe read the leases, so a run that ended in between
+/// shows only here.
+pub async fn check_listing(project: &Project, fleet: &impl Fleet) -> Result<()> {
+    let again = project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
+    if again.inventory.made.keys().eq(project.inventory.made.keys()) {
+        return Ok(());
+    }
+    Err(Error::locked("machines have come or gone since this command began").help("run it again"))
+}
+
 /// What the hosts say about the cluster that the machines are for.
 pub struct Survey<'a> {
     project: &'a Project,
@@ -198,7 +208,13 @@ impl<'a> Survey<'a> {
         }))?;
         let mut plan = Plan::default();
         self.project.edit().map(|_| record::save(&mut plan, BTreeSet::new(), "it has the new count"));
-        machines::add_deletions(&mut plan, seats.iter().filter_map(|seat| seat.machine), "it has never joined");
+        machines::add_deletions(&mut plan, seats.iter().filter_map(|seat| seat.machine), "it is not in the cluster");
+        if self.record().is_none() {
+            plan.notes.push(
+                "there is no cluster to ask, so kpush cannot tell what an earlier one has left on these disks"
+                    .to_owned(),
+            );
+        }
         losses::add(fleet, &self.cluster(fleet).await, &mut plan, options.drain, &BTreeSet::new()).await?;
         let mut prepared = self.prepared(fleet, plan, options).await?;
         prepared.allowed.grant(Flag::Command, seats.iter().map(|seat| seat.name));
@@ -208,14 +224,8 @@ impl<'a> Survey<'a> {
     /// The plan, to be run under the masters' lock.
     async fn prepared(&self, fleet: &impl Fleet, plan: Plan, options: &Options) -> Result<Prepared> {
         let inventory = &self.project.inventory;
-        // The machines were listed before the probe read the leases, so a run that ended in between shows only here.
         if self.record().is_some() {
-            let again = self.project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
-            if !again.inventory.made.keys().eq(inventory.made.keys()) {
-                return Err(
-                    Error::locked("machines came or went while the plan was made").help("run the command again")
-                );
-            }
+            check_listing(self.project, fleet).await?;
         }
         let masters = BTreeSet::<HostId>::from_iter(self.masters().map(Host::id));
         let leased = self.probed().map(|probed| lock::hosts(inventory, probed, |id| masters.contains(&id)));

@@ -136,3 +136,22 @@ async fn a_pool_does_not_grow_past_an_unfinished_replacement() {
     assert!(fixture.give(Verb::Replace("web"), &Given { kill: Some(2), ..Given::default() }).await.is_none());
     assert!(fixture.refuse(Verb::Scale("web", 2)).await.contains("run `kpush replace web-1` first"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_machine_of_a_pool_that_was_renamed_is_named_and_removed_as_a_machine() {
+    let mut fixture = Fixture::with_machines(1, 1).made().await;
+    fixture.replace("[pools.web]", "[pools.www]");
+    assert!(fixture.shown(Verb::Up).await.notes.concat().contains("`kpush remove-node test-ab12-web-1` deletes it"));
+    let (project, events) = (fixture.listed().await.unwrap(), crate::event::Events::discard());
+    let fleet = crate::host::simulated::Simulated::connect(&mut fixture.world, &project.inventory);
+    let (shrunk, _) =
+        membership::leaving(&project, &fleet, &[full("web-1")], IfUnreachable::Refuse, &events).await.unwrap();
+    let host = shrunk.inventory.hosts.iter().find(|host| host.label() == full("web-1")).unwrap();
+    assert_eq!((host.machine.is_some(), host.ssh.user.as_deref()), (true, Some("kpush")));
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_pool_grows_past_the_pod_network() {
+    let mut fixture = Fixture::with_machines(1, 1).made().await;
+    assert!(fixture.refuse(Verb::Scale("web", 300)).await.contains("each host needs a /24"));
+}
