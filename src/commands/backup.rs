@@ -189,6 +189,8 @@ fn inventory_files(project: &Project) -> Result<BTreeMap<String, Vec<u8>>> {
     let named = addons.map(|(name, text)| (shown_name(&name), text.into_bytes()));
     let listed = project.library.playbooks.iter().flat_map(|playbook| &playbook.files);
     let named = named.chain(listed.filter_map(|file| Some((file.source.clone()?, file.bytes.to_vec()))));
+    let of_components = project.component_files.iter();
+    let named = named.chain(of_components.map(|(path, text)| (path.display().to_string(), text.to_vec())));
     files.extend(named.filter(|(path, _)| is_inside(path)));
     for (index, path) in project.included().enumerate() {
         let name = path.strip_prefix(project.file.parent().unwrap_or(&project.folder)).unwrap_or(path);

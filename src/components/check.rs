@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::runtime::{self, docker};
-use super::{apiserver, etcd, kubelet, network};
+use super::{apiserver, etcd, files, kubelet, network};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Source};
 use crate::playbook::release::{Generation, Release};
@@ -49,6 +49,7 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
         errors.push(error.help("remove the entry; if a playbook of yours uses it, give that artifact another name"));
     }
     errors.extend(etcd::check_quota_flag(inventory).err());
+    errors.extend(files::check(inventory).err());
     errors.extend(network::of(inventory.network.engine).check(inventory, &release).err());
     errors.extend(protected_flags().into_iter().filter_map(|(name, flag)| changed_in_template(library, name, flag)));
     Error::all(errors)
@@ -69,6 +70,7 @@ pub fn check_protected_flags(inventory: &Inventory) -> Result<()> {
     for (name, component) in inventory.hosts.iter().flat_map(|host| &host.components) {
         let keys =
             component.flags.keys().map(|key| (key, "flags")).chain(component.config.keys().map(|key| (key, "config")));
+        let keys = keys.chain(component.file_flags().map(|key| (key, "files")));
         let keys = keys.map(|(key, table)| ((name.as_str(), key.as_str()), table));
         taken.extend(keys.filter(|(pair, _)| protected.contains(&pair)));
     }

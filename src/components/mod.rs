@@ -8,6 +8,7 @@ pub mod check;
 pub mod defaults;
 pub mod downloads;
 pub mod etcd;
+pub mod files;
 pub mod kubelet;
 pub mod network;
 pub mod runtime;
@@ -16,8 +17,9 @@ pub mod versions;
 use crate::inventory::{Host, Inventory};
 use crate::playbook::{Ensure, File, Playbook, TOKENS_FILE, TOKENS_PATH};
 
-/// Adds to one host's playbook the files that its `ensure` stands for.
+/// Adds to one host's playbook the files that its `ensure` stands for, and those that the inventory lists for it.
 pub fn add_ensured_files(playbook: &mut Playbook, inventory: &Inventory, host: &Host) {
+    files::add(playbook, host);
     if playbook.ensures(Ensure::Registries) {
         runtime::registries::add_files(playbook, &inventory.images, host);
     }

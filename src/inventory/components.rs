@@ -1,10 +1,11 @@
-//! `[components.NAME]`: the operator's own flags and configuration for each daemon.
+//! `[components.NAME]`: the operator's own flags, files and configuration for each daemon.
 
 use std::collections::BTreeMap;
 
 use serde::Serialize;
 use serde_json::{Map, Value};
 
+use super::component_file::ComponentFile;
 use super::keys::{Keys, Section, section};
 use super::parsers::{self, Checked};
 use super::reader::Node;
@@ -33,6 +34,19 @@ section! {
         flags: BTreeMap<String, String> =
             Rule::new(schema::typed("object", "Flags, which win over kpush's"), flags).or(BTreeMap::new()),
         config: Map<String, Value> = object("Merged into its configuration file"),
+        #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+        files: BTreeMap<String, ComponentFile> = ComponentFile::rule(),
+    }
+}
+
+impl Component {
+    /// The flags that get a file's path. None of them is among `flags`.
+    pub fn file_flags(&self) -> impl Iterator<Item = &String> {
+        self.files.iter().filter(|(_, file)| file.flag).map(|(key, _)| key)
+    }
+
+    pub fn has_file(&self, flag: &str) -> bool {
+        self.files.get(flag).is_some_and(|file| file.flag)
     }
 }
 
@@ -67,7 +81,13 @@ fn read(name: &str, node: &Node) -> Option<Component> {
         let help = format!("use `flags`; `config` is for {}", WITH_CONFIG.join(", "));
         config.refuse(format!("{name} has no configuration file"), help);
     }
-    Component::read(&table)
+    let component = Component::read(&table)?;
+    if let Some(files) = Component::files().node(&table) {
+        for flag in component.file_flags().filter(|flag| component.flags.contains_key(*flag)) {
+            files.refuse(format!("`{flag}` is set under `flags` too"), "remove one of the two");
+        }
+    }
+    Some(component)
 }
 
 /// A flag whose value is a list gets its items joined by commas.

@@ -13,6 +13,7 @@ mod backup;
 mod calico;
 mod chart;
 mod cluster;
+mod component_file;
 mod components;
 mod count;
 mod dns;

@@ -41,14 +41,24 @@ impl Files {
         self.read(|document| {
             let (mut found, mut open) = (Vec::new(), vec![document.clone()]);
             while let Some(node) = open.pop() {
+                let mut note = |node: &Node, path: Option<PathBuf>| {
+                    if let Some((file, path)) = self.included.get(node.rank()).zip(path) {
+                        found.push(IncludedPath { file, place: node.file_and_line(), path });
+                    }
+                };
+                // The operator chooses the keys of a component's files, and each value is a path or has one.
+                if node.key() == "files" && node.path().rsplit('.').nth(2) == Some("components") {
+                    for file in node.children().into_iter().map(|file| file.get("path").unwrap_or(file)) {
+                        note(&file, file.value().as_str().and_then(relative));
+                    }
+                    continue;
+                }
                 if !node.value().is_table() || !FREE.contains(&node.key()) {
                     // Beside a `repo`, a chart is a name.
                     let is_name = |child: &Node| child.key() == "chart" && node.get("repo").is_some();
                     open.extend(node.children().into_iter().filter(|child| !is_name(child)).rev());
                 }
-                if let Some((file, path)) = self.included.get(node.rank()).zip(relative_path(&node)) {
-                    found.push(IncludedPath { file, place: node.file_and_line(), path });
-                }
+                note(&node, relative_path(&node));
             }
             Some(found)
         })
@@ -62,5 +72,9 @@ fn relative_path(node: &Node) -> Option<PathBuf> {
         "image" => text.contains(".tar"),
         key => PATHS.contains(&key),
     };
-    (is_path && !text.starts_with(['/', '~'])).then(|| text.into())
+    relative(text).filter(|_| is_path)
+}
+
+fn relative(text: &str) -> Option<PathBuf> {
+    Some(text.trim()).filter(|text| !text.starts_with(['/', '~'])).map(PathBuf::from)
 }

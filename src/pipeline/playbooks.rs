@@ -13,13 +13,18 @@ use crate::plan::WithoutFlag;
 use crate::playbook::Origin;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::{Project, secrets};
+use crate::render::component_files::secret_words;
 use crate::render::placeholder::{self, Secrets};
 use crate::render::{Desired, DesiredCommand, Rendered};
 use crate::state::Member;
 
+/// No entry of `[secrets]` can have this name. It sorts after theirs, so they are blanked whole before any word is.
+const IN_FILES: &str = "~files";
+
 /// Reads the secrets that hosts' files use, and puts them in. A command that is about something else leaves out a user's
 /// playbook whose secret it cannot read, and gets a note.
 pub async fn add_secrets(project: &Project, rendered: &mut Rendered, without_flag: WithoutFlag) -> Result<Vec<String>> {
+    rendered.revealed = of_component_files(rendered);
     let declared = &project.inventory.secrets;
     if declared.is_empty() {
         return Ok(Vec::new());
@@ -50,8 +55,16 @@ pub async fn add_secrets(project: &Project, rendered: &mut Rendered, without_fla
             true
         });
     }
-    rendered.revealed = read.into_iter().filter_map(|(name, value)| Some((name.clone(), value.ok()?.into()))).collect();
+    rendered.revealed.extend(read.into_iter().filter_map(|(name, value)| Some((name.clone(), value.ok()?.into()))));
     Error::gather(errors).map(|_| notes.into_iter().collect())
+}
+
+/// The words of the components' secret files, one to a line, under the name `IN_FILES`.
+fn of_component_files(rendered: &Rendered) -> Secrets {
+    let files = rendered.hosts.values().flatten().flat_map(|desired| desired.playbook.files.iter().zip(&desired.files));
+    let secret = files.filter(|(file, _)| file.is_components && file.secret);
+    let texts = Vec::from_iter(BTreeSet::from_iter(secret.map(|(_, file)| &*file.content.text))).join("\n");
+    Secrets::from_iter((!texts.is_empty()).then(|| (IN_FILES.to_owned(), secret_words(&texts).join("\n").into())))
 }
 
 /// The error with each secret's name in the place of its value. A command or a service that fails often prints the line
@@ -61,8 +74,9 @@ pub fn without_secrets(mut error: Error, secrets: &Secrets) -> Error {
         let value = value.expose_secret();
         let quoted = Value::from(value).to_string();
         let spellings = [&quoted[1..quoted.len() - 1]].into_iter().chain(value.lines().map(str::trim));
+        let label = if name == IN_FILES { "[redacted]".to_owned() } else { format!("[secrets.{name}]") };
         for spelling in spellings.filter(|spelling| !spelling.is_empty()) {
-            error.evidence.iter_mut().for_each(|line| *line = line.replace(spelling, &format!("[secrets.{name}]")));
+            error.evidence.iter_mut().for_each(|line| *line = line.replace(spelling, &label));
         }
     }
     error.others = error.others.into_iter().map(|other| without_secrets(other, secrets)).collect();

@@ -1,7 +1,7 @@
 //! Reads the secrets that the inventory only points to: static tokens, and the TLS files of the pod network. A declared
 //! token whose value cannot be had keeps the one that the masters have.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::ErrorKind;
 
 use super::reverts;
@@ -12,6 +12,7 @@ use crate::inventory::{Role, Secret, SecretSource};
 use crate::plan::WithoutFlag;
 use crate::playbook::TOKENS_FILE;
 use crate::project::{Project, folder};
+use crate::render::component_files::secret_words;
 use crate::render::pki_files::PkiFile;
 use crate::render::{Documents, PkiFiles};
 use crate::state::backup_secrets::BackupSecrets;
@@ -41,7 +42,7 @@ fn read(project: &Project, source: &SecretSource) -> Result<String> {
     Ok(text.trim().to_owned())
 }
 
-/// Every token and stored secret that can be read, for `diagnose` to redact. It includes tokens that a run would refuse as
+/// Every token, stored secret and word of a secret file that can be read, for `diagnose` to redact. It includes tokens that a run would refuse as
 /// malformed. A secret of several lines comes line by line, as a journal would have it.
 pub fn readable(project: &Project) -> impl Iterator<Item = String> {
     let stored = project.inventory.secrets.values().filter_map(|secret| match secret {
@@ -49,7 +50,11 @@ pub fn readable(project: &Project) -> impl Iterator<Item = String> {
         Secret::Command(_) => None,
     });
     let lines = stored.flat_map(|text| Vec::from_iter(text.lines().map(|line| line.trim().to_owned())));
-    project.inventory.tokens.values().filter_map(|token| read(project, &token.source).ok()).chain(lines)
+    let files = project.playbooks.values().flatten().flat_map(|playbook| &playbook.files);
+    let files = BTreeSet::from_iter(files.filter(|file| file.is_components && file.secret).map(|file| &file.bytes[..]));
+    let words = files.into_iter().flat_map(|bytes| secret_words(str::from_utf8(bytes).unwrap_or_default()));
+    let tokens = project.inventory.tokens.values().filter_map(|token| read(project, &token.source).ok());
+    tokens.chain(lines).chain(words.map(str::to_owned))
 }
 
 /// The tokens' values by name, without those that are absent or empty. Fails on a malformed or duplicate value.

@@ -279,7 +279,7 @@ pub struct File {
     pub content: Option<String>,
     /// A file beside the inventory, which is copied as it is.
     pub source: Option<String>,
-    /// What `source` held when the project was loaded.
+    /// What `source`, or the template of a component's file, held when the project was loaded.
     #[serde(skip)]
     pub bytes: Bytes,
     /// The target of a symbolic link.
@@ -287,6 +287,9 @@ pub struct File {
     /// Nothing may be at the path.
     #[serde(default)]
     pub absent: bool,
+    /// The inventory lists the file under `[components.NAME.files]`.
+    #[serde(skip)]
+    pub is_components: bool,
     /// The file is only for hosts that have apt.
     #[serde(skip)]
     pub needs_apt: bool,

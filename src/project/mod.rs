@@ -2,6 +2,7 @@
 //! memory until `save`, which refuses a file that has changed since it was read.
 
 mod charts;
+mod component_files;
 mod files;
 pub mod folder;
 pub mod logins;
@@ -12,6 +13,7 @@ mod sources;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
+use component_files::ComponentFiles;
 use folder::{addon_files, texts};
 use semver::Version;
 
@@ -44,6 +46,8 @@ pub struct Project {
     pub documents: Documents,
     /// Each chart that is a folder, packed, by its add-on's name.
     pub charts: BTreeMap<String, Archive>,
+    /// The files that the inventory lists for components.
+    pub component_files: ComponentFiles,
     /// The playbooks that each host should have.
     pub playbooks: ByHost<Vec<Playbook>>,
     /// A digest of the inventory, its includes, its sources' hosts, playbooks, templates and add-ons as they were read, by which `watch` notices edits.
@@ -138,7 +142,10 @@ impl Project {
         let packed = Vec::from_iter(charts.values().map(|archive| &archive.digest));
         let texts = serde_json::json!([original.digest(), own, templates, addons, packed]);
         let mut library = Library::new(&inventory, &own, templates, &addons, components::add_ensured_files)?;
-        let sources = folder::read_sources(&mut library, &folder)?;
+        let mut sources = folder::read_sources(&mut library, &folder)?;
+        let component_files = ComponentFiles::read(&inventory, &folder).map_err(|error| current.blame(error))?;
+        sources.extend(component_files.digests());
+        library.templates.extend(component_files.templates());
         let files_digest = Digest::of(format!("{texts}{sources:?}"));
         let digest = Digest::of(format!("{files_digest}{sourced:?}"));
         check_inventory(&library, &inventory).map_err(|error| current.blame(error))?;
@@ -150,7 +157,12 @@ impl Project {
             templates: Templates::new(&library)?,
             documents: addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2")).collect(),
             charts,
-            playbooks: inventory.hosts.iter().map(|host| (host.id(), library.on_host(&inventory, host))).collect(),
+            playbooks: inventory
+                .hosts
+                .iter()
+                .map(|host| (host.id(), component_files.fill(library.on_host(&inventory, host))))
+                .collect(),
+            component_files,
             inventory,
             library,
             digest,

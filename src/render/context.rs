@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{Inputs, placeholder};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
-use crate::components::{apiserver, kubelet, network, runtime};
+use crate::components::{apiserver, files, kubelet, network, runtime};
 use crate::error::Result;
 use crate::inventory::{Inventory, Role};
 use crate::mutex::lock;
@@ -175,7 +175,7 @@ pub fn for_host(
         })
         .collect();
     let flags: BTreeMap<&String, _> =
-        host.components.iter().map(|(name, component)| (name, &component.flags)).collect();
+        host.components.iter().map(|(name, component)| (name, files::flags(name, component))).collect();
     let own = values([
         (
             "host",
@@ -196,6 +196,7 @@ pub fn for_host(
         ("node", node(inputs, member, facts)),
         ("programs", json!(programs)),
         ("components", json!(flags)),
+        ("files", json!(files::paths(host))),
         ("vars", json!(host.vars)),
     ]);
     Context { own: Arc::new(own), ..shared.clone() }

@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value};
 
 use super::context::Context;
-use super::{Inputs, pki_files, placeholder, registries};
+use super::{Inputs, component_files, pki_files, placeholder, registries};
 use crate::components::runtime::containerd;
 use crate::error::{Error, Result};
 use crate::inventory::overlay;
@@ -122,8 +122,16 @@ impl Desired {
         own.files.retain(|file| has_apt || !file.needs_apt);
         let at = |error: Error| error.at(format!("playbooks/{}.toml", playbook.name));
         let files = own.files.iter_mut().map(|file| {
-            let text = written(inputs, file, context)?;
+            let text = written(inputs, file, context).map_err(|mut error| {
+                // The evidence is a line of the template, which may hold the secret itself.
+                error.evidence.retain(|_| !(file.is_components && file.secret));
+                error
+            })?;
             file.secret |= file.template.is_some() && placeholder::is_in(&text);
+            if file.is_components {
+                file.secret |= component_files::has_private_key(&text);
+                component_files::check(inputs.inventory, member.host, file, &text)?;
+            }
             check_private(file).map_err(at)?;
             render(inputs, member, file, text)
         });

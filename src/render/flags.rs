@@ -3,10 +3,14 @@
 
 use std::collections::BTreeMap;
 
+use crate::components::files;
+
 /// Merges the operator's flags into `defaults`, which has one `--name=value` a line, as `NAME.flags.j2` gives them.
 pub fn command_line(defaults: &str, users: &BTreeMap<String, String>) -> Vec<String> {
-    let overridden =
-        |flag: &str| users.contains_key(flag.trim_start_matches('-').split('=').next().unwrap_or_default());
+    let overridden = |flag: &str| {
+        let name = flag.trim_start_matches('-').split('=').next().unwrap_or_default();
+        users.contains_key(name) || files::displaces(users, name)
+    };
     let kept =
         defaults.lines().map(str::trim).filter(|flag| !flag.is_empty() && !flag.starts_with('#') && !overridden(flag));
     kept.map(str::to_owned).chain(users.iter().map(|(name, value)| format!("--{name}={value}"))).collect()

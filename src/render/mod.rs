@@ -2,6 +2,7 @@
 //! `decide` chose and facts that kpush never changes, so a second run renders the same.
 
 pub mod chart;
+pub mod component_files;
 pub mod config_keys;
 pub mod context;
 pub mod desired;

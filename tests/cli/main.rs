@@ -2,6 +2,7 @@
 
 mod airgap;
 mod backups;
+mod component_files;
 mod downloads;
 mod errors;
 mod fetch;

@@ -7,6 +7,7 @@ mod bundles;
 mod certificates;
 mod changes;
 mod charts;
+mod component_files;
 mod defrags;
 mod dns;
 mod drains;

@@ -9,6 +9,7 @@ use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::plan::HostAction;
 use crate::probe::HostState;
+use crate::render::component_files::has_private_key;
 use crate::render::{Desired, DesiredFile, Form, Visibility};
 use crate::text::Text;
 
@@ -134,8 +135,7 @@ impl Diffs {
 
 /// A unified diff that is safe to print, or None if either text holds a private key.
 fn diff(path: &str, old: &str, new: &str) -> Option<Text> {
-    let has_key = |text: &str| text.contains("PRIVATE KEY-----") || text.contains("client-key-data");
-    if has_key(old) || has_key(new) {
+    if has_private_key(old) || has_private_key(new) {
         return None;
     }
     let text = TextDiff::from_lines(old, new).unified_diff().header(path, path).to_string();

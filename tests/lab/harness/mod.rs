@@ -5,6 +5,7 @@ pub mod command;
 #[expect(dead_code, reason = "a program of its own, listed for its labels and for the linters")]
 pub mod criproxy_stand_in;
 pub mod inventory;
+pub mod issuer_stand_in;
 pub mod kubectl;
 pub mod lab;
 pub mod plan;

@@ -7,6 +7,7 @@ mod built_ins;
 mod certificates;
 mod charts;
 mod check;
+mod component_files;
 mod content;
 mod convergence;
 mod criproxy;
@@ -160,6 +161,7 @@ pub const LONG: &[&str] = &[
     "nocni::kube_proxy_",
     "ha::any_one_master_",
     "ha::a_full_etcd_",
+    "ha::files_",
     "grow::watch_",
     "grow::wiped_hosts_",
     "grow::a_replaced_members_",
@@ -307,6 +309,7 @@ pub fn all() -> Vec<Scenario> {
             secrets::no_secret_is_printed_or_logged,
             availability::no_playbook_restarts_etcd_without_a_master_to_spare,
             availability::a_bad_flag_is_undone_although_a_master_missed_the_lock,
+            component_files::files_audit_and_sign_in_and_a_broken_one_is_undone,
             windows::a_worker_and_a_master_go_into_maintenance_and_are_off_through_an_up,
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
