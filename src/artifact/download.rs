@@ -22,7 +22,7 @@ use super::cache::{Cache, Item};
 use super::part::public;
 use crate::error::{Error, Result};
 use crate::event::{Event, Events};
-use crate::inventory::{Access, Credentials};
+use crate::inventory::{Access, Credentials, LazyLogin};
 use crate::names::Digest;
 
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
@@ -58,7 +58,7 @@ pub struct RequestPolicy<'a> {
     pub digest: ExpectedDigest,
     /// The server's login. If it could not be read, the error is kept here, and fails only a request that needs the
     /// login.
-    pub login: Option<&'a Result<Credentials>>,
+    pub login: Option<&'a LazyLogin>,
     /// PEM certificates to trust besides the system's, for this download and wherever it redirects.
     pub authority: Option<&'a Result<String>>,
 }
@@ -295,7 +295,7 @@ impl Downloader {
             policy.allow(first, &url)?;
             let mut request = self.client(&url, policy.authority.cloned().transpose()?).await?.get(url.clone());
             if let Some(login) = policy.login.filter(|_| url.origin() == first.origin()) {
-                let Credentials { user, password } = login.clone()?;
+                let Credentials { user, password } = login.get().await?;
                 request = request.basic_auth(user, Some(password.expose_secret()));
             }
             let response = request.send().await.map_err(|error| Failure::of_request(shown, &error))?;

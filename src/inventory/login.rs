@@ -4,32 +4,28 @@
 
 use std::collections::BTreeMap;
 
+use futures::FutureExt as _;
+use futures::future::{BoxFuture, Shared, ready};
 use secrecy::SecretString;
 use serde::Serialize;
 
-use super::keys::{Keys, Section, keys, section};
+use super::keys::{Keys, Section, section};
 use super::parsers::Checked;
 use super::reader::Node;
 use super::report::Problem;
 use super::rules::{Rule, include, text};
-use super::{SecretSource, schema, secret};
-use crate::error::Result;
+use super::secrets::SecretKeys;
+use super::{Secret, schema};
+use crate::error::{Error, Result};
 
-const PASSWORD: &str = "{ env = \"NAME\" } or { file = \"PATH\" }";
+const PASSWORD: &str = "{ env = \"NAME\" }, { file = \"PATH\" } or { command = [\"PROGRAM\", \"ARGUMENT\"] }";
 
 section! {
     #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
     pub struct Login {
         user: String = text("The name to log in as", user).required("\"NAME\""),
-        password: SecretSource =
-            Rule::new(schema::table::<PasswordKeys>("One of env and file"), password).required(PASSWORD),
-    }
-}
-
-keys! {
-    struct PasswordKeys {
-        env: SecretSource = text("The variable that holds it", secret::variable),
-        file: SecretSource = text("The file that holds it", secret::file),
+        password: Secret =
+            Rule::new(schema::table::<SecretKeys>("One of env, file and command"), password).required(PASSWORD),
     }
 }
 
@@ -49,11 +45,11 @@ impl Login {
 pub struct Access {
     /// The PEM certificates to trust, by registry.
     pub authorities: BTreeMap<String, Result<String>>,
-    pub logins: BTreeMap<String, Result<Credentials>>,
-    pub proxy: Option<Result<Credentials>>,
+    pub logins: BTreeMap<String, LazyLogin>,
+    pub proxy: Option<LazyLogin>,
     /// Logins for downloads, by the name of the artifact or add-on and the [server](super::url::server) of its source.
     /// The top level's mirror has the name [`Self::MIRROR`].
-    pub downloads: BTreeMap<(String, String), Result<Credentials>>,
+    pub downloads: BTreeMap<(String, String), LazyLogin>,
     /// The PEM certificates to trust for downloads, keyed as `downloads` is.
     pub download_authorities: BTreeMap<(String, String), Result<String>>,
     /// The URL of the top level's mirror.
@@ -71,13 +67,44 @@ pub struct Credentials {
     pub password: SecretString,
 }
 
-fn password(node: &Node) -> Option<SecretSource> {
+/// A login whose password may still have to be asked of a command. That happens at most once among all of its clones.
+#[derive(Clone)]
+pub struct LazyLogin(Shared<BoxFuture<'static, Result<Credentials>>>);
+
+impl LazyLogin {
+    pub fn now(credentials: Result<Credentials>) -> Self {
+        let login = Self::later(ready(credentials));
+        // Polling a clone stores the result for `known`.
+        login.0.clone().now_or_never();
+        login
+    }
+
+    pub fn later(read: impl Future<Output = Result<Credentials>> + Send + 'static) -> Self {
+        Self(read.boxed().shared())
+    }
+
+    pub async fn get(&self) -> Result<Credentials> {
+        self.0.clone().await
+    }
+
+    /// The result if it is at hand, or None if its command has not run.
+    pub fn known(&self) -> Option<&Result<Credentials>> {
+        self.0.peek()
+    }
+
+    /// The login for code that may run no command, and whose caller has awaited `get`.
+    pub fn at_hand(&self) -> Result<Credentials> {
+        self.known().cloned().unwrap_or_else(|| Err(Error::failed("a password's command has not been run")))
+    }
+}
+
+fn password(node: &Node) -> Option<Secret> {
     let help = format!("say where it is, with {PASSWORD}");
     if !node.value().is_table() {
         node.refuse("an inventory may not hold a password", help);
         return None;
     }
-    secret::source(node, &PasswordKeys::open(&node.alone()), [PasswordKeys::env(), PasswordKeys::file()], &help)
+    SecretKeys::source(node, &help)
 }
 
 fn user(text: &str) -> Checked<String> {

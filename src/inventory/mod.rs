@@ -76,7 +76,7 @@ pub use held::oldest_kubelet;
 pub use hooks::{GroupHooks, Hook, HookCommand, Hooks, Moment};
 pub use host_id::{ByHost, HostId};
 pub use images::*;
-pub use login::{Access, Credentials, Login};
+pub use login::{Access, Credentials, LazyLogin, Login};
 pub use machines::{MASTERS, MachineGroup, Machines, Provider};
 pub use mark::{Machine, Mark};
 pub use model::*;

@@ -23,10 +23,18 @@ pub enum Secret {
 }
 
 keys! {
-    struct SecretKeys {
-        env: SecretSource = text("The variable that holds it", secret::variable),
-        file: SecretSource = text("The file that holds it", secret::file),
-        command: Vec<String> = Rule::new(schema::texts("A program that prints it, and its arguments"), command),
+    pub(super) struct SecretKeys {
+        env: Secret = text("The variable that holds it", secret::variable),
+        file: Secret = text("The file that holds it", secret::file),
+        command: Secret = secret::command(),
+    }
+}
+
+impl SecretKeys {
+    /// Reads a table whose one key is the source, so that the winning file's table replaces any other.
+    pub(super) fn source(node: &Node, help: &str) -> Option<Secret> {
+        let node = &node.alone();
+        secret::source(node, &Self::open(node), [Self::env(), Self::file(), Self::command()], help)
     }
 }
 
@@ -49,17 +57,7 @@ fn read(node: &Node) -> Option<Secret> {
         node.refuse_unquoted("an inventory may not hold a secret", SOURCES);
         return None;
     }
-    // Its one key is the source, so the winning file's table replaces any other.
-    let node = &node.alone();
-    let table = SecretKeys::open(node);
-    match SecretKeys::command().node(&table) {
-        None => secret::source(node, &table, [SecretKeys::env(), SecretKeys::file()], SOURCES).map(Secret::Stored),
-        Some(_) if node.entries().len() == 1 => SecretKeys::command().read(&table).map(Secret::Command),
-        Some(_) => {
-            node.refuse("needs exactly one source", SOURCES);
-            None
-        }
-    }
+    SecretKeys::source(node, SOURCES)
 }
 
 pub(super) fn command(node: &Node) -> Option<Vec<String>> {

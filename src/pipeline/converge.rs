@@ -33,7 +33,7 @@ pub async fn converge(
 
     events.status("planning");
     let decided = run.decide(&resolved)?;
-    let (mut rendered, mut notes) = run.render(decided.as_ref(), &resolved, Renewal::Due)?;
+    let (mut rendered, mut notes) = run.render(decided.as_ref(), &resolved, Renewal::Due).await?;
     notes.extend(run.complete_hosts(fleet, &mut rendered).await?);
     notes.extend(run.complete(&resolver, &mut rendered, &mut cluster).await?);
     let surveys = run.read_neighbours(fleet, &rendered, &mut cluster).await?;
@@ -77,7 +77,7 @@ pub async fn renew(
 
     events.status("planning");
     let decided = run.decide(&resolved)?;
-    let (mut rendered, mut notes) = run.render(decided.as_ref(), &resolved, Renewal::All)?;
+    let (mut rendered, mut notes) = run.render(decided.as_ref(), &resolved, Renewal::All).await?;
     rendered.keep_all_but_certificates(&run.members);
     notes.extend(run.complete_hosts(fleet, &mut rendered).await?);
     let plan = run.plan(decided, &rendered, (&cluster, &Surveys::new()), notes)?;

@@ -53,15 +53,32 @@ pub fn readable(project: &Project) -> impl Iterator<Item = String> {
     let files = project.playbooks.values().flatten().flat_map(|playbook| &playbook.files);
     let files = BTreeSet::from_iter(files.filter(|file| file.is_components && file.secret).map(|file| &file.bytes[..]));
     let words = files.into_iter().flat_map(|bytes| secret_words(str::from_utf8(bytes).unwrap_or_default()));
-    let tokens = project.inventory.tokens.values().filter_map(|token| read(project, &token.source).ok());
+    let tokens = project.inventory.tokens.values().filter_map(|token| match &token.source {
+        Secret::Stored(source) => read(project, source).ok(),
+        Secret::Command(_) => None,
+    });
     tokens.chain(lines).chain(words.map(str::to_owned))
 }
 
-/// The tokens' values by name, without those that are absent or empty. Fails on a malformed or duplicate value.
-fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
-    let mut values: BTreeMap<&str, String> = BTreeMap::new();
+type ByToken<'a> = BTreeMap<&'a str, String>;
+
+/// The tokens' values, and for each of the others why it has none. Fails on a malformed or duplicate value.
+async fn available(project: &Project) -> Result<(ByToken<'_>, ByToken<'_>)> {
+    let (mut values, mut absent) = (ByToken::new(), ByToken::new());
     for (name, token) in &project.inventory.tokens {
-        let value = read(project, &token.source)?;
+        let found = match &token.source {
+            Secret::Stored(source) => Some(read(project, source)?)
+                .filter(|value| !value.is_empty())
+                .ok_or_else(|| format!("{source} is absent or empty")),
+            command => crate::project::secrets::read(command, &project.folder).await.map_err(|error| error.message),
+        };
+        let value = match found {
+            Ok(value) => value.trim().to_owned(),
+            Err(why) => {
+                absent.insert(name, why);
+                continue;
+            }
+        };
         if !tokens::is_usable(&value) {
             return Err(Error::input(format!("the token of {name} has a space, a comma, a quote or is not ASCII"))
                 .help("make one with `openssl rand -hex 32`"));
@@ -69,14 +86,14 @@ fn available(project: &Project) -> Result<BTreeMap<&str, String>> {
         if let Some((other, _)) = values.iter().find(|(_, known)| **known == value) {
             return Err(Error::input(format!("{other} and {name} have the same token")).help("give each its own"));
         }
-        values.extend((!value.is_empty()).then_some((name.as_str(), value)));
+        values.insert(name, value);
     }
-    Ok(values)
+    Ok((values, absent))
 }
 
 /// Adds the static token file to each master's `pki_files`. Returns a note for each token whose value is absent or held
 /// back.
-pub fn add_tokens(
+pub async fn add_tokens(
     project: &Project,
     members: &[Member<'_>],
     decided: &Decided,
@@ -84,7 +101,7 @@ pub fn add_tokens(
     without_flag: WithoutFlag,
     pki_files: &mut PkiFiles,
 ) -> Result<Vec<String>> {
-    let (declared, mut available) = (&project.inventory.tokens, available(project)?);
+    let (declared, (mut available, absent)) = (&project.inventory.tokens, available(project).await?);
     let marker = Marker::new(&decided.keys);
     // In a restore every master may have missed a revocation, so their files do not show what is in force.
     let in_force = if backup_secrets.is_some() { Named::new() } else { reverts::tokens_in_force(&marker, members) };
@@ -92,7 +109,6 @@ pub fn add_tokens(
         let mark = marker.token(value);
         decided.record.history.tokens.earlier.contains(&mark) && !in_force.contains_key(&mark)
     };
-    let absent = Vec::from_iter(declared.iter().filter(|(name, _)| !available.contains_key(name.as_str())));
     let held_back = available.extract_if(.., |_, value| without_flag == WithoutFlag::LeftOut && is_earlier(value));
     let mut notes = Vec::from_iter(
         held_back
@@ -114,9 +130,9 @@ pub fn add_tokens(
             |name: &str| available.get(name).cloned().or_else(|| on(member, name)).or_else(|| on_any_master(name));
         files.insert(TOKENS_FILE.to_owned(), PkiFile { text: tokens::file(declared, value), renewed: None });
     }
-    notes.extend(absent.into_iter().map(|(name, token)| {
+    notes.extend(absent.into_iter().map(|(name, why)| {
         let outcome = if on_any_master(name).is_some() { "stays as it is" } else { "is not set" };
-        format!("{} is absent or empty, so the token of {name} {outcome}", token.source)
+        format!("{why}, so the token of {name} {outcome}")
     }));
     Ok(notes)
 }
@@ -125,8 +141,8 @@ pub fn add_tokens(
 mod tests {
     use super::*;
 
-    #[test]
-    fn a_token_that_is_refused_keeps_none_from_being_blanked() {
+    #[tokio::test]
+    async fn a_token_that_is_refused_keeps_none_from_being_blanked() {
         let folder = tempfile::tempdir().unwrap();
         let inventory = crate::inventory::starter("test", "k3x9q2", &crate::playbook::release::suggested(), &[], &[])
             + "[tokens]\nbad.file = 'bad'\ngood.file = 'good'\nunreadable.file = '.'\n[secrets]\nkey.file = 'key'\n";
@@ -135,7 +151,7 @@ mod tests {
             std::fs::write(folder.path().join(name), text).unwrap();
         }
         let project = Project::load(&folder.path().join("kpush.toml"), Default::default()).unwrap();
-        assert!(available(&project).is_err());
+        assert!(available(&project).await.is_err());
         assert_eq!(Vec::from_iter(readable(&project)), ["a,b", "0123abcd", "first", "second"]);
     }
 }

@@ -222,7 +222,7 @@ impl<'a> Run<'a> {
 
     /// Renders the hosts' files and the manifests. Also returns a note for each token or password that is not
     /// available, and one if policies will not be enforced.
-    pub fn render(
+    pub async fn render(
         &self,
         decided: Option<&Decided>,
         resolved: &ResolvedArtifacts,
@@ -242,7 +242,8 @@ impl<'a> Run<'a> {
                 backup_secrets.as_ref(),
                 self.without_flag(),
                 &mut pki_files,
-            )?;
+            )
+            .await?;
             // A renewal does not touch `encryption.yaml`, and must work even if the masters' copies differ.
             if renewal == Renewal::Due {
                 encryption::keep_keys(
@@ -257,6 +258,7 @@ impl<'a> Run<'a> {
             documents.extend(secrets::add_network_tls(project, &mut pki_files)?);
         }
         notes.extend(decided.and_then(|decided| policies::left_out(&project.inventory, &decided.record)));
+        logins::ask_for(&project.access, &selected.playbooks).await;
         let (access, kept) = logins::with_masters_logins(project, members);
         notes.extend(kept);
         let inputs = Inputs {

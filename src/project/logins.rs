@@ -6,7 +6,8 @@ use x509_parser::pem::Pem;
 
 use super::{Project, folder, secrets};
 use crate::error::{Error, Result};
-use crate::inventory::{Access, Credentials, Inventory, Login, Mirror, Role, url};
+use crate::inventory::{Access, ByHost, Credentials, Inventory, LazyLogin, Login, Mirror, Role, Secret, url};
+use crate::playbook::{Playbook, RegistryFile};
 use crate::render::login_on;
 use crate::state::Member;
 
@@ -42,17 +43,29 @@ pub fn read(inventory: &Inventory, folder: &Path) -> Access {
     Access { proxy: login.map(|login| credentials(login, folder, "images.proxy")), ..access }
 }
 
+/// Runs the commands for the passwords that these playbooks put on hosts. It runs one at a time, as each may ask a person
+/// to unlock something. A failure stays in its login.
+pub async fn ask_for(access: &Access, playbooks: &ByHost<Vec<Playbook>>) {
+    let files = playbooks.values().flatten().flat_map(|playbook| &playbook.files);
+    let has = |wanted: RegistryFile| files.clone().any(|file| file.registry.as_ref() == Some(&wanted));
+    let has_logins = has(RegistryFile::ContainerdLogins) || has(RegistryFile::KubeletLogins);
+    let proxy = access.proxy.as_ref().filter(|_| has(RegistryFile::Proxy));
+    for login in access.logins.values().filter(|_| has_logins).chain(proxy) {
+        drop(login.get().await);
+    }
+}
+
 /// The project's logins, where a registry or proxy password that cannot be read is replaced by the one that a master
 /// has for the same user, with a note for each. No worker is asked, as it could then choose every other host's login.
 pub fn with_masters_logins(project: &Project, members: &[Member<'_>]) -> (Access, Vec<String>) {
     let (images, mut access, mut notes) = (&project.inventory.images, project.access.clone(), Vec::new());
     let masters = members.iter().filter(|member| member.host.role == Role::Master).filter_map(|member| member.state);
-    let mut fill = |slot: &mut Result<Credentials>, registry: Option<&str>, wanted: Option<&Login>| {
-        let Err(error) = slot else { return };
+    let mut fill = |slot: &mut LazyLogin, registry: Option<&str>, wanted: Option<&Login>| {
+        let Some(Err(error)) = slot.known() else { return };
         let mut found = masters.clone().filter_map(|state| login_on(state, registry));
         if let Some(login) = found.find(|login| wanted.is_some_and(|wanted| wanted.user == login.user)) {
             notes.push(format!("{}, so the password stays as the masters have it", error.message));
-            *slot = Ok(login);
+            *slot = LazyLogin::now(Ok(login));
         }
     };
     for (name, slot) in &mut access.logins {
@@ -75,7 +88,16 @@ fn authority(path: &Path, folder: &Path) -> Result<String> {
     Ok(text)
 }
 
-fn credentials(login: &Login, folder: &Path, place: &str) -> Result<Credentials> {
-    let password = secrets::stored(&login.password, folder).map_err(|error| error.at(format!("{place}.password")))?;
-    Ok(Credentials { user: login.user.clone(), password: password.trim_end_matches('\n').into() })
+/// A variable or a file is read at once. A command runs only when something asks for the login.
+fn credentials(login: &Login, folder: &Path, place: &str) -> LazyLogin {
+    let (Login { user, password }, place) = (login.clone(), format!("{place}.password"));
+    let finish = move |password: Result<String>| {
+        let password = password.map_err(|error| error.at(place))?;
+        Ok(Credentials { user, password: password.trim_end_matches('\n').into() })
+    };
+    if let Secret::Stored(source) = &password {
+        return LazyLogin::now(finish(secrets::stored(source, folder)));
+    }
+    let folder = folder.to_owned();
+    LazyLogin::later(async move { finish(secrets::read(&password, &folder).await) })
 }

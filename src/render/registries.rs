@@ -11,7 +11,7 @@ use super::Inputs;
 use super::desired::configure;
 use crate::components::runtime;
 use crate::error::{Error, Result};
-use crate::inventory::{Credentials, Inventory, Proxy};
+use crate::inventory::{Credentials, Inventory, LazyLogin, Proxy};
 use crate::playbook::RegistryFile;
 use crate::probe::HostState;
 use crate::state::Member;
@@ -26,9 +26,10 @@ const ENCODED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'.').remove(b'
 pub fn render(file: &RegistryFile, text: &str, inputs: &Inputs<'_>, member: &Member<'_>) -> Result<String> {
     let access = inputs.access;
     let logins = |hub: &str, entry: fn(String) -> Value| {
-        Error::all(access.logins.values().filter_map(|login| login.as_ref().err().cloned()))?;
+        Error::all(access.logins.values().filter_map(|login| login.at_hand().err()))?;
         let name = |name: &str| known_as(name, hub).to_owned();
-        let logins = access.logins.iter().map(|(registry, login)| Ok((name(registry), entry(basic(&login.clone()?)))));
+        let logins =
+            access.logins.iter().map(|(registry, login)| Ok((name(registry), entry(basic(&login.at_hand()?)))));
         logins.collect::<Result<Map<String, Value>>>()
     };
     match file {
@@ -43,7 +44,7 @@ pub fn render(file: &RegistryFile, text: &str, inputs: &Inputs<'_>, member: &Mem
             Ok(format!("{:#}\n", json!({ "auths": auths })))
         }
         RegistryFile::Proxy => {
-            let login = access.proxy.clone().transpose()?;
+            let login = access.proxy.as_ref().map(LazyLogin::at_hand).transpose()?;
             let proxy = inputs.inventory.images.proxy.as_ref();
             Ok(proxy.map(|proxy| environment(proxy, login.as_ref(), inputs.inventory, member)).unwrap_or_default())
         }

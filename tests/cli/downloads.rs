@@ -111,6 +111,30 @@ fn a_login_reaches_its_own_server_and_nothing_else() {
 }
 
 #[test]
+fn a_passwords_command_runs_once_and_only_for_a_download() {
+    let (port, requests) = serve();
+    let login = "user = 'me', password.command = ['/bin/sh', '-c', 'echo >>ran; . ./script']";
+    for source in sources(&format!("http://127.0.0.1:{port}/to/127.0.0.1:{port}/x"), login) {
+        let folder = folder(&source);
+        folder.write("script", "echo marker");
+        folder.kpush("validate", 0);
+        assert!(!folder.path("ran").exists());
+        let said = folder.kpush("fetch", 0) + &folder.kpush("fetch", 0);
+        let sent = Vec::from_iter(requests.try_iter());
+        assert!(sent.len() >= 2 && sent.iter().all(|head| head.contains(BASIC)), "{sent:?}");
+        assert!(folder.read("ran") == "\n" && !said.contains("marker"), "{said}");
+
+        folder.write("script", "echo marker; echo marker >&2; exit 3");
+        std::fs::remove_dir_all(folder.path(".cache")).expect("no cache");
+        let said = folder.kpush("fetch", 2);
+        assert!(
+            said.contains(".password: /bin/sh: it ended with exit status: 3") && !said.contains("marker"),
+            "{said}"
+        );
+    }
+}
+
+#[test]
 fn a_login_in_a_source_is_refused_and_not_repeated() {
     for login in ["me:marker", "marker", "me:a/marker", "me:a?b#marker"] {
         let url = format!("http://{login}@127.0.0.1:1/x");

@@ -129,7 +129,10 @@ impl<'a> Pull<'a> {
         downloader: &'a Downloader,
     ) -> Result<Self> {
         let authority = access.authorities.get(reference.registry()).cloned().transpose()?;
-        let login = access.logins.get(reference.registry()).cloned().transpose()?;
+        let login = match access.logins.get(reference.registry()) {
+            Some(login) => Some(login.get().await?),
+            None => None,
+        };
         let pull = Self {
             part,
             reference,

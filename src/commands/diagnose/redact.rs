@@ -4,7 +4,7 @@
 
 use std::ops::Range;
 
-use crate::inventory::{Access, url};
+use crate::inventory::{Access, LazyLogin, url};
 use crate::render::spellings;
 
 const BLANK: &str = "[redacted]";
@@ -22,7 +22,8 @@ pub struct Redactor {
 
 impl Redactor {
     pub fn new(access: &Access, tokens: impl IntoIterator<Item = String>) -> Self {
-        let logins = access.logins.values().chain(access.downloads.values()).chain(&access.proxy).flatten();
+        let logins = access.logins.values().chain(access.downloads.values()).chain(&access.proxy);
+        let logins = logins.filter_map(LazyLogin::known).flatten();
         let known = logins.flat_map(spellings).chain(tokens).chain(std::env::var("KPUSH_SUDO_PASSWORD"));
         Self { known: known.filter(|secret| !secret.is_empty()).collect() }
     }
@@ -107,7 +108,8 @@ mod tests {
 
     fn redact(text: &str) -> String {
         let login = Credentials { user: "me".to_owned(), password: "s3 cr@t".into() };
-        Redactor::new(&Access { proxy: Some(Ok(login)), ..Access::default() }, ["0a1b2c".to_owned()]).redact(text)
+        Redactor::new(&Access { proxy: Some(LazyLogin::now(Ok(login))), ..Access::default() }, ["0a1b2c".to_owned()])
+            .redact(text)
     }
 
     #[test]

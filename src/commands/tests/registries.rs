@@ -85,3 +85,34 @@ async fn a_missing_password_stops_only_the_runs_that_need_it() {
     let error = fixture.refusal(&up_within("m1", "")).await;
     assert!(error.contains("$KPUSH_TEST_NEVER_SET is not set") && error.contains("password is empty"), "{error}");
 }
+
+#[tokio::test(start_paused = true)]
+async fn commands_give_passwords_and_tokens_and_run_only_when_those_are_needed() {
+    let fixture = fixture().0;
+    fixture.append("[tokens]\nci.file = 'token'");
+    fixture.write("token", "0123abcd\n");
+    let mut fixture = fixture.installed().await;
+    let command = |name: &str| format!("command = ['sh', '-c', 'echo {name} >>ran; cat {name}']");
+    let inventory = fixture.inventory().replace("file = \"password\"", &command("password"));
+    fixture.write("kpush.toml", inventory.replace("file = 'token'", &command("token")));
+    // A paused clock would jump to a command's time limit.
+    tokio::time::resume();
+
+    assert!(fixture.plan(&up_within("", "etcd")).await.is_empty());
+    assert!(!fixture.path("ran").exists());
+    let plan = fixture.plan(&up()).await;
+    assert!(plan.is_empty() && plan.notes.iter().all(|note| !note.contains("stays")), "{:?}", plan.notes);
+    assert_eq!(std::fs::read_to_string(fixture.path("ran")).unwrap(), "token\npassword\npassword\npassword\n");
+
+    ["password", "token"].into_iter().for_each(|name| fixture.write(name, "marker-two"));
+    let text = ui::plan::text(&fixture.plan(&up()).await, Detail::Verbose);
+    assert!(
+        text.contains("known_tokens.csv") && text.contains("kpush-proxy.env") && !text.contains("marker"),
+        "{text}"
+    );
+
+    ["password", "token"].into_iter().for_each(|name| std::fs::remove_file(fixture.path(name)).unwrap());
+    let plan = fixture.plan(&up()).await;
+    let kept = plan.notes.iter().filter(|note| note.contains("ended with exit status: 1") && note.contains("stays"));
+    assert!(plan.is_empty() && kept.count() == 4, "{:?}", plan.notes);
+}
