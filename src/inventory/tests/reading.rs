@@ -3,13 +3,13 @@
 use serde_json::json;
 
 use super::{MINIMAL, examples, load, minimal_with, refuse, utf16};
-use crate::inventory::{Role, decode, parse_version, starter};
+use crate::inventory::{MASTERS, Role, decode, parse_version, starter};
 
 #[test]
 fn every_example_loads_however_it_is_saved() {
     for example in examples() {
         let clean = load(&example);
-        assert_eq!(clean.hosts[0].role, Role::Master);
+        assert!(clean.machines.contains_key(MASTERS) || clean.hosts[0].role == Role::Master);
         let windows = format!("\u{feff}{}", example.replace('\n', "\r\n"));
         for saved in [
             windows.clone().into_bytes(),
