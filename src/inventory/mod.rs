@@ -13,6 +13,7 @@ mod backup;
 mod calico;
 mod chart;
 mod cluster;
+mod component_file;
 mod components;
 mod count;
 mod dns;
@@ -75,7 +76,7 @@ pub use held::oldest_kubelet;
 pub use hooks::{GroupHooks, Hook, HookCommand, Hooks, Moment};
 pub use host_id::{ByHost, HostId};
 pub use images::*;
-pub use login::{Access, Credentials, Login};
+pub use login::{Access, Credentials, LazyLogin, Login};
 pub use machines::{MASTERS, MachineGroup, Machines, Provider};
 pub use mark::{Machine, Mark};
 pub use model::*;
@@ -142,8 +143,12 @@ pub fn parse_with(files: &Files, sourced: &Sourced) -> Result<Inventory> {
     })?;
     lists.iter().try_for_each(|(_, _, report)| report.finish())?;
     let mut inventory = inventory.ok_or_else(|| Error::input("the inventory is incomplete").at(files.own.name()))?;
-    for host in inventory.hosts.iter_mut().filter(|host| host.source.is_some()) {
+    // A machine whose pool has lost its `machines` is a host too once it is listed by name, as `remove-node` does.
+    for host in &mut inventory.hosts {
         host.machine = host.name.as_ref().and_then(|name| sourced.machines.get(name)).cloned();
+        if host.machine.is_some() {
+            host.ssh.user.get_or_insert_with(|| machines::DEFAULT_USER.to_owned());
+        }
     }
     inventory.made = sourced.machines.clone();
     Ok(inventory)

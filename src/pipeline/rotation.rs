@@ -85,7 +85,7 @@ pub async fn rotate(
     let resolved = ResolvedArtifacts::recorded(project, record);
     let decide = || run.decide(&resolved)?.ok_or_else(|| Error::failed("the masters' playbooks use no keys"));
     let plan_for = async |decided: Decided| {
-        let (mut rendered, _) = run.render(Some(&decided), &resolved, Renewal::Due)?;
+        let (mut rendered, _) = run.render(Some(&decided), &resolved, Renewal::Due).await?;
         rendered.keep_all_but(&run.members, is_rotated);
         rendered.name_signing_keys(&decided.keys, &run.members);
         let notes = run.complete_hosts(fleet, &mut rendered).await?;

@@ -1,6 +1,6 @@
 //! Turns what the providers list into the inventory's hosts. Only a machine with this cluster's mark becomes one.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
 use futures::future::join_all;
 use serde_json::{Value, json};
@@ -9,6 +9,7 @@ use super::Project;
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Machine, MachineGroup, Mark, Role, Sourced, machines};
 use crate::names::{Digest, HostName};
+use crate::passwords::Passwords;
 use crate::provider::{self, Listed};
 
 /// Adds a host for each machine that there should be, for the commands that ask no provider.
@@ -45,10 +46,14 @@ impl Project {
             }
             let mut own = Vec::from_iter(found.values().filter(|(machine, _)| machine.mark.group == *name));
             own.sort_by_key(|(machine, _)| machine.mark.index);
-            sourced.add(&machines::key(name), own.into_iter().map(|(_, listed)| host(group, listed)).collect())?;
+            sourced.add(&machines::key(name), own.into_iter().map(|(_, listed)| host(listed)).collect())?;
         }
         sourced.machines = found.into_iter().map(|(name, (machine, _))| (name.clone(), machine)).collect();
-        self.with_sourced(sourced)
+        // An error about a host quotes it, and a script may have printed anything there.
+        self.with_sourced(sourced).map_err(|error| {
+            let hide = |error, group: &MachineGroup| without(&Passwords::among(&group.machines.env), error);
+            inventory.machines.values().fold(error, hide)
+        })
     }
 
     /// This project with the machines that its providers have.
@@ -57,6 +62,14 @@ impl Project {
             return Ok(self);
         }
         self.relisted(async |group, prefix| provider::list(group, &self.folder, prefix).await).await
+    }
+
+    /// Fails if the inventory would not be valid with as many machines as it counts.
+    pub fn check_counts(&self) -> Result<()> {
+        let mut sourced = self.sourced.clone();
+        sourced.machines.clear();
+        add_stand_ins(&self.inventory, &mut sourced)?;
+        self.with_sourced(sourced).map(drop)
     }
 
     /// Fails if there is no master, which only an inventory whose machines are yet to be made can lack.
@@ -69,21 +82,16 @@ impl Project {
             "masters.machines: the provider has no machine named {prefix}masters-N with this cluster's mark"
         ))
         .help(
-            "`kpush up` makes them; if they exist, check `name` and `id` under [cluster], and the provider's variables",
+            "`kpush up` makes them, or `kpush up --only machines` for a restore; if they exist, check `name` and `id` under \
+             [cluster], and the provider's variables",
         ))
     }
+}
 
-    /// This project with each count lowered by the machines that are `leaving`. Doing it again lowers nothing more.
-    pub fn with_fewer(&self, leaving: &BTreeSet<HostName>) -> Result<Self> {
-        let Inventory { cluster, machines, made, .. } = &self.inventory;
-        let lowered = |(group, settings): (&String, &MachineGroup)| {
-            let gone = leaving.iter().filter(|name| cluster.machine_index(group, name.as_str()).is_some()).count();
-            let staying = made.values().filter(|it| it.mark.group == *group && !leaving.contains(&it.name)).count();
-            let count = settings.machines.count;
-            (group.clone(), count.saturating_sub(gone).max(count.min(staying)))
-        };
-        self.with_counts(&machines.iter().map(lowered).collect())
-    }
+fn without(passwords: &Passwords, mut error: Error) -> Error {
+    let texts = [&mut error.message].into_iter().chain(&mut error.evidence).chain(&mut error.help);
+    texts.for_each(|text| *text = passwords.hide(text));
+    Error { others: error.others.into_iter().map(|other| without(passwords, other)).collect(), ..error }
 }
 
 /// Those of the `listed` machines that are this cluster's.
@@ -119,8 +127,7 @@ fn own(inventory: &Inventory, listed_by: &str, listed: Vec<Listed>) -> Result<BT
 }
 
 /// A machine as an entry of `hosts`. One with no address is never dialled, and its name only keeps it apart from others.
-fn host(group: &MachineGroup, listed: &Listed) -> Value {
+fn host(listed: &Listed) -> Value {
     let Listed { name, address, node_ip, key, .. } = listed;
-    let ssh = json!({ "user": group.ssh.user.as_deref().unwrap_or(provider::DEFAULT_USER), "key": key });
-    json!({ "name": name, "address": address.as_ref().unwrap_or(name), "node_ip": node_ip, "ssh": ssh })
+    json!({ "name": name, "address": address.as_ref().unwrap_or(name), "node_ip": node_ip, "ssh": { "key": key } })
 }

@@ -2,7 +2,6 @@
 //! mark is only text here.
 
 mod command;
-mod passwords;
 mod public_keys;
 mod tool;
 mod user_data;
@@ -22,9 +21,6 @@ use crate::error::{Error, Result};
 use crate::inventory::{MachineGroup, Provider};
 use crate::names::{is_dns_label, is_word};
 use crate::program::PATIENCE;
-
-/// The user that cloud-init makes when the inventory sets no `ssh.user`.
-pub const DEFAULT_USER: &str = "kpush";
 
 /// How many machines are made or deleted at once. Clouds limit their callers, and each one costs a process here.
 static AT_ONCE: Semaphore = Semaphore::const_new(10);

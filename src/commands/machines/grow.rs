@@ -68,7 +68,7 @@ impl<F: Fleet> Run<'_, F> {
             && let Some(mut waiting) = survey.first_start(&self.fleet).await
         {
             // This only finishes what an earlier run began, so it is not the plan that `--expect` is held to.
-            self.agree(&mut waiting)?;
+            self.agree(&self.project, &mut waiting)?;
             self.execute(waiting).await?;
             self.refresh().await?;
             survey = Survey::take(&self.project, &self.fleet, events).await;
@@ -81,18 +81,19 @@ impl<F: Fleet> Run<'_, F> {
             if !joining.is_expected && self.conditions.expect.is_some() {
                 return self.carry_out(machines).await;
             }
-            self.agree(&mut machines)?;
+            self.agree(&self.project, &mut machines)?;
             return self.execute(machines).await;
         }
         if machines.plan.is_empty() {
             return self.join(&joining).await;
         }
-        self.agree(&mut machines)?;
+        self.agree(&self.project, &mut machines)?;
         self.report.digest.get_or_insert(machines.plan.view().digest);
         self.report.plan.notes.append(&mut machines.plan.notes);
 
-        let mut joined = None;
+        let (mut joined, mut has_made) = (None, false);
         let both = machines.execute_then(&self.project, &self.fleet, events, async |held_lock| {
+            has_made = true;
             let second = async {
                 let (project, fleet) = relisted(&self.project.saved()?, &self.fleet).await?;
                 let mut prepared =
@@ -113,10 +114,13 @@ impl<F: Fleet> Run<'_, F> {
                 |error: Error| if error.kind == Kind::Locked { Error { kind: Kind::Failed, ..error } } else { error },
             )
         });
-        Box::pin(both).await?;
+        let outcome = Box::pin(both).await;
+        if has_made {
+            self.report.add(machines);
+        }
+        outcome?;
         let (project, fleet, prepared) = joined.expect("both plans have run");
         (self.project, self.fleet) = (project, fleet);
-        self.report.add(machines);
         self.report.add(prepared);
         Ok(())
     }
@@ -142,12 +146,35 @@ impl<F: Fleet> Run<'_, F> {
         let marks = if let Growth::Marks(marks) = growth { *marks } else { &[] };
         let is_wanted = |mark: &Mark| is_chosen(&mark.group) || marks.iter().any(|it| name(it) == name(mark));
         let groups = inventory.machines.keys().filter(|group| is_chosen(group));
-        let mut new = Vec::from_iter(groups.flat_map(|group| census.missing(group)));
+        let readmitted = &self.conditions.options.overrides.readmitted;
+        let mut new = Vec::from_iter(groups.flat_map(|group| {
+            let returning = census.seats(group).iter().filter(|it| it.is_going && readmitted.contains(it.name)).count();
+            let mut missing = census.missing(group);
+            missing.truncate(missing.len().saturating_sub(returning));
+            missing
+        }));
         new.extend(marks.iter().filter(|mark| !inventory.made.contains_key(&name(mark))).cloned());
+        if let Some(record) = survey.record() {
+            // A replacement chose its names before its first plan, and has let go of the lock since.
+            if let Some(used) =
+                new.iter().map(name).find(|it| record.hosts.contains_key(it) || record.removed.contains(it))
+            {
+                return Err(Error::failed(format!("{used} was to be made, and has come and gone meanwhile"))
+                    .help("run the command again"));
+            }
+            // The cluster's plan is refused while a removal is unfinished, and finishing that may lower the count.
+            if !record.leaving.is_subset(readmitted) && !self.is_only_machines() {
+                new.clear();
+            }
+        }
         if !new.is_empty() && !self.is_only_machines() {
             survey.check_known().and_then(|()| survey.check_not_headless())?;
         }
         let mut prepared = survey.growth(&self.fleet, &new, is_wanted).await?;
+
+        if matches!(growth, Growth::All(_)) && !prepared.plan.is_empty() {
+            prepared.plan.notes = census.notes();
+        }
 
         let (planned, new) = (prepared.plan.view().digest, BTreeSet::from_iter(new.iter().map(name)));
         let expected = self.conditions.expect.as_ref().filter(|_| self.report.digest.is_none());
@@ -204,6 +231,6 @@ impl<F: Fleet> Run<'_, F> {
             let passing = project.notes();
             prepared.plan.notes.retain(|note| !passing.contains(note));
         }
-        self.agree(prepared)
+        self.agree(project, prepared)
     }
 }

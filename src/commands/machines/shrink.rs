@@ -11,17 +11,32 @@ use crate::pipeline::machines::Survey;
 use crate::plan::operations::machines::Seat;
 
 impl<F: Fleet> Run<'_, F> {
-    /// Gives up the machines that a group has beyond its count. Returns whether it may also lack some.
+    /// Gives up the machines that a group has beyond its count. Returns whether it may also lack some, or have
+    /// some that are yet to join.
     pub(super) async fn shrink(&mut self, group: &str) -> Result<bool, Halt> {
         let survey = Survey::take(&self.project, &self.fleet, self.conditions.events).await;
         survey.check_known()?;
         let (census, cluster) = (survey.census(), survey.cluster(&self.fleet).await);
         let surplus = census.surplus(group, cluster.api.as_ref());
+        let (seats, missing) = (census.seats(group), census.missing(group).len());
+        let unfinished = seats.iter().find(|seat| !seat.is_going && seat.successor.is_some());
+        if let Some(Seat { name, .. }) =
+            unfinished.filter(|it| missing > 0 && surplus.iter().all(|seat| seat.name != it.name))
+        {
+            let error = Error::failed(format!(
+                "the replacement of {name} has not finished, so {group} would get a machine too many"
+            ));
+            return Err(error.help(format!("run `kpush replace {name}` first")).into());
+        }
         if surplus.is_empty() {
             return Ok(true);
         }
-        let (names, is_short) =
-            (surplus.iter().map(|seat| seat.name.clone()).collect(), !census.missing(group).is_empty());
+        let names = BTreeSet::from_iter(surplus.iter().map(|seat| seat.name.clone()));
+        if missing > 0 {
+            let lacks = format!("{group} then lacks {missing} of its machines, which a second plan makes");
+            self.conditions.events.warn(lacks);
+        }
+        let is_short = missing > 0 || seats.iter().any(|seat| !seat.has_joined && !names.contains(seat.name));
         self.give_up(&names, None).await?;
         Ok(is_short)
     }
@@ -31,7 +46,11 @@ impl<F: Fleet> Run<'_, F> {
         self.give_up(&[old.clone()].into(), successor).await
     }
 
-    async fn give_up(&mut self, names: &BTreeSet<HostName>, successor: Option<&HostName>) -> Result<(), Halt> {
+    pub(super) async fn give_up(
+        &mut self,
+        names: &BTreeSet<HostName>,
+        successor: Option<&HostName>,
+    ) -> Result<(), Halt> {
         let (project, events) = (&self.project, self.conditions.events);
         let survey = Survey::take(project, &self.fleet, events).await;
         if let Some(name) = successor {

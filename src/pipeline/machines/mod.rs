@@ -4,6 +4,7 @@
 pub mod approval;
 mod destroy;
 pub mod replacement;
+mod strays;
 
 use std::collections::BTreeSet;
 
@@ -24,6 +25,16 @@ use crate::probe::cluster::ClusterState;
 use crate::project::Project;
 use crate::provider;
 use crate::state::record::Record;
+
+/// Fails if machines have come or gone. They were listed before the probe read the leases, so a run that ended in between
+/// shows only here.
+pub async fn check_listing(project: &Project, fleet: &impl Fleet) -> Result<()> {
+    let again = project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
+    if again.inventory.made.keys().eq(project.inventory.made.keys()) {
+        return Ok(());
+    }
+    Err(Error::locked("machines have come or gone since this command began").help("run it again"))
+}
 
 /// What the hosts say about the cluster that the machines are for.
 pub struct Survey<'a> {
@@ -94,6 +105,30 @@ impl<'a> Survey<'a> {
         probed.stored.check_claims(&self.project.inventory, &probed.states)
     }
 
+    fn is_resting(&self, name: &HostName) -> bool {
+        self.record().is_some_and(|record| record.maintenance.contains(name))
+    }
+
+    /// Fails if a master is out. etcd would take no new member, and a machine that waits to be one holds up every `up`.
+    fn check_etcd_is_whole(&self) -> Result<()> {
+        let seats = self.census().seats(MASTERS).into_iter().filter(|seat| seat.has_joined && !seat.is_going);
+        Error::all(seats.filter_map(|Seat { name, .. }| {
+            let (state, help) = match self.host(name).and_then(|host| self.state(host)) {
+                _ if self.is_resting(name) => {
+                    ("is in maintenance", format!("run `kpush maintenance end {name}` first"))
+                }
+                None => {
+                    ("does not answer", format!("bring it back or, if it is gone for good, run `kpush replace {name}`"))
+                }
+                Some(_) => return None,
+            };
+            Some(
+                Error::failed(format!("no master is made while {name} {state}, since it could not join etcd"))
+                    .help(help),
+            )
+        }))
+    }
+
     /// Fails if some hosts are nodes and no master knows their cluster. New masters would be of no use to them.
     pub fn check_not_headless(&self) -> Result<()> {
         let mut hosts = self.project.inventory.hosts.iter().filter(|_| self.record().is_none());
@@ -140,6 +175,9 @@ impl<'a> Survey<'a> {
             return Ok(Prepared::default());
         }
         self.check_known()?;
+        if new.iter().any(|mark| mark.group == MASTERS) {
+            self.check_etcd_is_whole()?;
+        }
         for group in BTreeSet::from_iter(new.iter().map(|mark| &mark.group)) {
             provider::check(&inventory.machines[group], folder).map_err(|error| error.at(key(group)))?;
         }
@@ -157,16 +195,26 @@ impl<'a> Survey<'a> {
     /// Plans to delete machines that the cluster has never had.
     pub async fn discard(&self, fleet: &impl Fleet, seats: &[Seat<'_>], options: &Options) -> Result<Prepared> {
         self.check_known()?;
+        // Without the record, one node among the hosts shows that those which do not answer may be nodes too.
+        let mut states = self.project.inventory.hosts.iter().filter_map(|host| self.state(host));
+        let is_record_lost = self.record().is_none() && states.any(HostState::is_node);
         Error::all(seats.iter().filter_map(|seat| {
-            self.state(self.host(seat.name)?).filter(|state| state.is_node())?;
-            let error = Error::failed("it is a node of a cluster that no master knows, so its data cannot be checked");
+            self.state(self.host(seat.name)?).map_or(is_record_lost, HostState::is_node).then_some(())?;
+            let error =
+                Error::failed("it may be a node of a cluster that no master knows, so its data cannot be checked");
             Some(
                 error.at(seat.name).help("`kpush restore` brings the cluster back, and `kpush destroy` deletes it all"),
             )
         }))?;
         let mut plan = Plan::default();
         self.project.edit().map(|_| record::save(&mut plan, BTreeSet::new(), "it has the new count"));
-        machines::add_deletions(&mut plan, seats.iter().filter_map(|seat| seat.machine), "it has never joined");
+        machines::add_deletions(&mut plan, seats.iter().filter_map(|seat| seat.machine), "it is not in the cluster");
+        if self.record().is_none() {
+            plan.notes.push(
+                "there is no cluster to ask, so kpush cannot tell what an earlier one has left on these disks"
+                    .to_owned(),
+            );
+        }
         losses::add(fleet, &self.cluster(fleet).await, &mut plan, options.drain, &BTreeSet::new()).await?;
         let mut prepared = self.prepared(fleet, plan, options).await?;
         prepared.allowed.grant(Flag::Command, seats.iter().map(|seat| seat.name));
@@ -176,14 +224,8 @@ impl<'a> Survey<'a> {
     /// The plan, to be run under the masters' lock.
     async fn prepared(&self, fleet: &impl Fleet, plan: Plan, options: &Options) -> Result<Prepared> {
         let inventory = &self.project.inventory;
-        // The machines were listed before the probe read the leases, so a run that ended in between shows only here.
         if self.record().is_some() {
-            let again = self.project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
-            if !again.inventory.made.keys().eq(inventory.made.keys()) {
-                return Err(
-                    Error::locked("machines came or went while the plan was made").help("run the command again")
-                );
-            }
+            check_listing(self.project, fleet).await?;
         }
         let masters = BTreeSet::<HostId>::from_iter(self.masters().map(Host::id));
         let leased = self.probed().map(|probed| lock::hosts(inventory, probed, |id| masters.contains(&id)));

@@ -7,6 +7,7 @@ mod built_ins;
 mod certificates;
 mod charts;
 mod check;
+mod component_files;
 mod content;
 mod convergence;
 mod criproxy;
@@ -141,8 +142,9 @@ const FLANNEL: Shape = Shape {
 const AIRGAP: Shape =
     Shape { name: "airgap", hosts: &["m1", "w1", "gate", "w2"], networks: Networks::One, prepare: airgap::prepare };
 
-/// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last.
+/// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last where they can.
 pub const LONG: &[&str] = &[
+    "apps::a_release_is_taken_over_",
     "apps::work_by_hand",
     "machines::five_kills_",
     "machines::watch_",
@@ -151,13 +153,16 @@ pub const LONG: &[&str] = &[
     "whole::",
     "window::",
     "recover::",
+    "upgrade::a_failed_minor_",
     "upgrade::a_handler_",
     "upgrade::containerd_",
     "upgrade::refused_ssh_",
     "solo::dns_that_starts_",
     "solo::the_only_master_",
     "nocni::kube_proxy_",
+    "ha::any_one_master_",
     "ha::a_full_etcd_",
+    "ha::files_",
     "ha::keys_rotate_",
     "grow::watch_",
     "grow::wiped_hosts_",
@@ -306,10 +311,11 @@ pub fn all() -> Vec<Scenario> {
             secrets::no_secret_is_printed_or_logged,
             availability::no_playbook_restarts_etcd_without_a_master_to_spare,
             availability::a_bad_flag_is_undone_although_a_master_missed_the_lock,
-            availability::any_one_master_can_be_off,
+            component_files::files_audit_and_sign_in_and_a_broken_one_is_undone,
             windows::a_worker_and_a_master_go_into_maintenance_and_are_off_through_an_up,
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
+            availability::any_one_master_can_be_off,
             etcd::a_full_etcd_is_reported_and_mended,
             rotation::keys_rotate_under_load_and_an_earlier_backup_restores,
         ],

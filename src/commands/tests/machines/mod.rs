@@ -4,6 +4,7 @@ mod approvals;
 mod deletions;
 mod healing;
 mod kills;
+mod leftovers;
 
 use std::time::Duration;
 
@@ -12,13 +13,13 @@ use crate::commands::machines::{Conditions, Halt, Report, Run};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::Provision as _;
-use crate::host::simulated::Simulated;
+use crate::host::simulated::{Simulated, World};
 use crate::names::Digest;
 use crate::pipeline::{Options, Prepared};
 use crate::plan::{Flag, Plan, Restarts, WithoutFlag};
 use crate::project::Project;
 
-const PREFIX: &str = "test-ab12-";
+pub const PREFIX: &str = "test-ab12-";
 
 #[derive(Clone, Copy, Debug)]
 enum Verb {
@@ -36,16 +37,19 @@ struct Given {
     is_dry_run: bool,
     only: Option<&'static str>,
     losses: Vec<(Flag, &'static str)>,
+    readmitted: Option<&'static str>,
+    /// What the world becomes while the operator is asked.
+    meanwhile: Option<World>,
     /// After how many actions it is killed.
     kill: Option<usize>,
 }
 
-fn full(name: &str) -> String {
+pub fn full(name: &str) -> String {
     if name.ends_with(|last: char| last.is_ascii_digit()) { format!("{PREFIX}{name}") } else { name.to_owned() }
 }
 
 impl Fixture {
-    fn with_machines(masters: usize, workers: usize) -> Self {
+    pub fn with_machines(masters: usize, workers: usize) -> Self {
         let mut fixture = Self::new(1, 1);
         let machines =
             |count| format!("machines = {{ provider = \"command\", command = [\"cloud\"], count = {count} }}");
@@ -56,7 +60,7 @@ impl Fixture {
         fixture
     }
 
-    async fn made(mut self) -> Self {
+    pub async fn made(mut self) -> Self {
         self.succeed(Verb::Up).await;
         self.world.log.clear();
         self
@@ -80,6 +84,7 @@ impl Fixture {
         };
         options.scope.only.extend(given.only.map(str::to_owned));
         given.losses.iter().for_each(|(flag, name)| options.allowed.grant(*flag, [name]));
+        options.overrides.readmitted.extend(given.readmitted.map(|name| full(name).parse().unwrap()));
         if !matches!(verb, Verb::Up) {
             self.world.departing =
                 (1..20).flat_map(|index| [full(&format!("web-{index}")), full(&format!("masters-{index}"))]).collect();
@@ -88,7 +93,11 @@ impl Fixture {
                     || project.inventory.made.keys().any(|it| it.as_str() == name)
             });
         }
-        let (today, agree) = (self.today, |_: &Prepared| Ok(()));
+        let (today, hosts) = (self.today, Simulated::connect(&mut self.world, &project.inventory));
+        let agree = |_: &Prepared| {
+            given.meanwhile.iter().for_each(|later| hosts.meanwhile(|world| world.clone_from(later)));
+            Ok(())
+        };
         let conditions = Conditions {
             options,
             expect: given.expect.clone(),
@@ -97,7 +106,6 @@ impl Fixture {
             now: &|| today,
             events: &Events::discard(),
         };
-        let hosts = Simulated::connect(&mut self.world, &project.inventory);
         let fleet = hosts.dial(&project.inventory, &Default::default()).await;
         let run = Run::new(project, fleet, &conditions);
         let work = async {
