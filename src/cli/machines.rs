@@ -9,7 +9,7 @@ use time::OffsetDateTime;
 use super::flags::{ConvergeFlags, Removing};
 use super::up::{self, Approval, Finished, Layout, Terms};
 use super::{Global, Outcome, connect};
-use crate::commands::machines::{Conditions, Halt, Report, Run};
+use crate::commands::machines::{Approve, Conditions, Halt, Report, Run};
 use crate::error::{Code, Error, Result};
 use crate::host::Remote;
 use crate::pipeline::{Options, Prepared};
@@ -121,7 +121,7 @@ pub async fn run(
 async fn run_with(
     (project, fleet): (Project, Remote),
     options: Options,
-    (terms, approve): (&Terms, &dyn Fn(&Prepared) -> Result<()>),
+    (terms, approve): (&Terms, Approve<'_>),
     ui: &Ui,
     work: impl AsyncFnOnce(Run<'_, Remote>) -> Result<Report, Halt>,
 ) -> Result<Finished> {
@@ -148,12 +148,7 @@ pub async fn first_plan(project: Project, fleet: Remote, options: Options, ui: &
     }
 }
 
-fn conditions<'a>(
-    options: Options,
-    terms: &Terms,
-    approve: &'a dyn Fn(&Prepared) -> Result<()>,
-    ui: &'a Ui,
-) -> Conditions<'a> {
+fn conditions<'a>(options: Options, terms: &Terms, approve: Approve<'a>, ui: &'a Ui) -> Conditions<'a> {
     Conditions {
         options,
         expect: terms.expect.clone(),

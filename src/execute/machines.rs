@@ -23,6 +23,13 @@ const AFTER_REFUSAL: Duration = Duration::from_secs(10);
 /// How many listings in a row may fail before the wait does.
 const FAILED_LISTINGS: usize = 5;
 
+/// How to get rid of a machine that does not start.
+fn remedy(name: &HostName) -> String {
+    format!(
+        "make it anew with `kpush replace {name}`; for a master of a cluster that is not installed yet, use `kpush destroy`"
+    )
+}
+
 impl<F: Fleet> Executor<'_, F> {
     pub(super) async fn machine(&self, action: &MachineAction, interrupt: &Interrupt) -> Result<()> {
         let inventory = &self.project.inventory;
@@ -68,7 +75,7 @@ impl<F: Fleet> Executor<'_, F> {
             let (mut last_seen, mut pause) = (Vec::new(), Duration::ZERO);
             failed_listings = 0;
             for (name, answer) in answers {
-                let help = format!("mend it and run the command again, or make it anew with `kpush replace {name}`");
+                let help = format!("mend it and run the command again, or {}", remedy(&name));
                 match answer {
                     Ok(FirstBoot::Done) => drop(waiting.remove(&name)),
                     Ok(FirstBoot::Running) => last_seen.push(format!("{name}: cloud-init has not finished")),
@@ -88,8 +95,7 @@ impl<F: Fleet> Executor<'_, F> {
             }
             let Some(first) = waiting.first() else { return Ok(()) };
             if !deadline.again().await {
-                let help =
-                    format!("run the command again to wait longer, or make it anew with `kpush replace {first}`");
+                let help = format!("run the command again to wait longer, or {}", remedy(first));
                 return Err(deadline.exhausted().evidence(last_seen.join("\n")).help(help));
             }
             tokio::time::sleep(pause).await;

@@ -24,13 +24,16 @@ use crate::plan::operations::machines::name_of;
 use crate::plan::{MachineAction, Plan};
 use crate::project::Project;
 
+/// Agrees to a plan, or fails.
+pub type Approve<'a> = &'a dyn Fn(&Prepared) -> Result<()>;
+
 /// The conditions for running a command's plans.
 pub struct Conditions<'a> {
     pub options: Options,
     /// The digest that the first plan must have.
     pub expect: Option<Digest>,
-    /// Agrees to a plan, or fails. Without it, the first plan is only returned.
-    pub approve: Option<&'a dyn Fn(&Prepared) -> Result<()>>,
+    /// Without it, the first plan is only returned.
+    pub approve: Option<Approve<'a>>,
     pub lock_timeout: Duration,
     pub now: &'a dyn Fn() -> OffsetDateTime,
     pub events: &'a Events,
