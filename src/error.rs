@@ -119,6 +119,11 @@ impl Error {
         Self { code, ..self }
     }
 
+    /// The same error, but one that ends the command where a `Locked` would be waited out.
+    pub fn without_waiting(self) -> Self {
+        if self.kind == Kind::Locked { Self { kind: Kind::Failed, ..self } } else { self }
+    }
+
     pub fn help(mut self, help: impl Into<String>) -> Self {
         self.help = Some(help.into());
         self

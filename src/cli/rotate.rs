@@ -82,7 +82,7 @@ impl Rotate {
                 }
                 Ok(prepared)
             };
-            let prepared = match stage.await {
+            let mut prepared = match stage.await {
                 Err(error) if lock_wait.waits_out(&error, &ui.events).await => continue,
                 outcome => outcome?,
             };
@@ -90,8 +90,8 @@ impl Rotate {
                 terms.approval = Approval::Given;
             }
             first.get_or_insert_with(|| prepared.plan.view().digest);
-            (last, all.notes) = (prepared.progress, prepared.plan.notes);
-            all.turns.extend(prepared.plan.turns);
+            (last, all.notes) = (prepared.progress, std::mem::take(&mut prepared.plan.notes));
+            all.append(prepared.plan);
         }
         up::summarise(&all, first, &[], began, ui).map(|()| Outcome::Done)
     }

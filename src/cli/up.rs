@@ -131,9 +131,7 @@ async fn attempt(
     prepared.check_lock()?;
     if !prepared.plan.is_empty() && !project.inventory.machines.is_empty() {
         // This command cannot start over by itself, as it has worked out its hosts and its edit from the earlier list.
-        let stale = pipeline::machines::check_listing(project, fleet).await;
-        stale
-            .map_err(|error| if error.kind == Kind::Locked { Error { kind: Kind::Failed, ..error } } else { error })?;
+        pipeline::machines::check_listing(project, fleet).await.map_err(Error::without_waiting)?;
         project.check_current()?;
     }
     if let Some(expected) = &terms.expect {

@@ -48,7 +48,7 @@ impl<F: Fleet> Executor<'_, F> {
         let group = &self.project.inventory.machines[&mark.group];
         let Err(error) = self.fleet.create(group, name.as_str(), &mark.to_string()).await else { return Ok(()) };
         // Another run, or what a killed one left running, may have just made it, with a mark from its own plan.
-        let listed = self.project.relisted(async |group, prefix| self.fleet.list(group, prefix).await).await;
+        let listed = self.fleet.relist(self.project).await;
         match listed.ok().and_then(|mut listed| listed.inventory.made.remove(name)) {
             Some(made) if made.mark != *mark => self.fleet.create(group, name.as_str(), &made.mark.to_string()).await,
             _ => Err(error),
@@ -104,7 +104,7 @@ impl<F: Fleet> Executor<'_, F> {
 
     /// Lists the machines, and asks each of these how far it has started.
     async fn ask_machines(&self, names: &BTreeSet<HostName>) -> Result<Vec<(HostName, Result<FirstBoot>)>> {
-        let listed = self.project.relisted(async |group, prefix| self.fleet.list(group, prefix).await).await?.inventory;
+        let listed = self.fleet.relist(self.project).await?.inventory;
         let mut hosts = listed.hosts.clone();
         hosts.retain(|host| host.name.as_ref().is_some_and(|name| names.contains(name)));
         let ids = BTreeMap::from_iter(hosts.iter().map(|host| (host.name.clone(), host.id())));

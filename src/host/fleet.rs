@@ -20,6 +20,7 @@ use crate::probe::objects::{ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::probe::{HostState, Lease, Request};
+use crate::project::Project;
 use crate::provider::Listed;
 use crate::render::chart::Chart;
 
@@ -124,6 +125,11 @@ pub trait Writer {
 /// Makes and deletes machines, and reaches those that are new.
 pub trait Provision: Sized {
     async fn list(&self, group: &MachineGroup, prefix: &str) -> Result<Vec<Listed>>;
+
+    /// The project with the machines that its providers have now.
+    async fn relist(&self, project: &Project) -> Result<Project> {
+        project.relisted(async |group, prefix| self.list(group, prefix).await).await
+    }
 
     /// Makes the machine, or finishes the one that has this name and mark.
     async fn create(&self, group: &MachineGroup, name: &str, mark: &str) -> Result<()>;

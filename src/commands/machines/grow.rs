@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{Halt, Run, relisted};
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Result};
 use crate::host::Fleet;
 use crate::inventory::{Host, Mark};
 use crate::names::HostName;
@@ -110,9 +110,7 @@ impl<F: Fleet> Run<'_, F> {
                 Ok(())
             };
             // Whoever has taken the lock from this run meant it to stop, so that is not waited out.
-            second.await.map_err(
-                |error: Error| if error.kind == Kind::Locked { Error { kind: Kind::Failed, ..error } } else { error },
-            )
+            second.await.map_err(Error::without_waiting)
         });
         let outcome = Box::pin(both).await;
         if has_made {
@@ -177,7 +175,7 @@ impl<F: Fleet> Run<'_, F> {
         }
 
         let (planned, new) = (prepared.plan.view().digest, BTreeSet::from_iter(new.iter().map(name)));
-        let expected = self.conditions.expect.as_ref().filter(|_| self.report.digest.is_none());
+        let expected = self.expected();
         let begun = expected.and_then(|expected| Approved::begun(expected, project, &new));
         let is_expected = match expected {
             None => false,
@@ -208,7 +206,7 @@ impl<F: Fleet> Run<'_, F> {
         let options = joining.options(&self.project, &self.conditions.options);
         let prepared = self.prepare(&self.project, &self.fleet, &options).await;
         let mut prepared = pipeline::lock::explain(&self.project, &self.fleet, prepared).await?;
-        if let Some(expected) = self.conditions.expect.as_ref().filter(|_| self.report.digest.is_none()) {
+        if let Some(expected) = self.expected() {
             prepared.check_lock()?;
             prepared.expect(expected, &self.project, &options, self.conditions.events)?;
         }

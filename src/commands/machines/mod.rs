@@ -177,11 +177,15 @@ impl<'a, F: Fleet> Run<'a, F> {
         Box::pin(pipeline::prepare(project, fleet, &Options { blocked, ..options.clone() }, now(), events)).await
     }
 
+    /// The digest that the next plan must have, which only the first is held to.
+    fn expected(&self) -> Option<&'a Digest> {
+        self.conditions.expect.as_ref().filter(|_| self.report.digest.is_none())
+    }
+
     /// Checks a plan, and has it approved. The first must be the expected one.
     fn consent(&mut self, prepared: &mut Prepared) -> Result<(), Halt> {
-        let expected = self.conditions.expect.as_ref().filter(|_| self.report.digest.is_none());
         let planned = prepared.plan.view().digest;
-        if let Some(expected) = expected.filter(|expected| **expected != planned) {
+        if let Some(expected) = self.expected().filter(|expected| **expected != planned) {
             prepared.check_lock()?;
             return Err(pipeline::unexpected(expected, &planned).into());
         }
@@ -259,7 +263,7 @@ impl Report {
 
 /// The project with the machines that there are now, and connections to them.
 async fn relisted<F: Fleet>(project: &Project, fleet: &F) -> Result<(Project, F)> {
-    let project = project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
+    let project = fleet.relist(project).await?;
     // A machine that refused the login while it was starting may take it now.
     let again = BTreeSet::from_iter(project.inventory.hosts.iter().filter(|it| it.machine.is_some()).map(Host::id));
     let fleet = fleet.dial(&project.inventory, &again).await;

@@ -29,7 +29,7 @@ use crate::state::record::Record;
 /// Fails if machines have come or gone. They were listed before the probe read the leases, so a run that ended in between
 /// shows only here.
 pub async fn check_listing(project: &Project, fleet: &impl Fleet) -> Result<()> {
-    let again = project.relisted(async |group, prefix| fleet.list(group, prefix).await).await?;
+    let again = fleet.relist(project).await?;
     if again.inventory.made.keys().eq(project.inventory.made.keys()) {
         return Ok(());
     }
@@ -105,8 +105,10 @@ impl<'a> Survey<'a> {
         probed.stored.check_claims(&self.project.inventory, &probed.states)
     }
 
-    fn is_resting(&self, name: &HostName) -> bool {
-        self.record().is_some_and(|record| record.maintenance.contains(name))
+    /// A host that is a node although no master has a record, which shows that there has been a cluster.
+    fn headless_node(&self) -> Option<&Host> {
+        let mut hosts = self.project.inventory.hosts.iter().filter(|_| self.record().is_none());
+        hosts.find(|host| self.state(host).is_some_and(HostState::is_node))
     }
 
     /// Fails if a master is out. etcd would take no new member, and a machine that waits to be one holds up every `up`.
@@ -114,7 +116,7 @@ impl<'a> Survey<'a> {
         let seats = self.census().seats(MASTERS).into_iter().filter(|seat| seat.has_joined && !seat.is_going);
         Error::all(seats.filter_map(|Seat { name, .. }| {
             let (state, help) = match self.host(name).and_then(|host| self.state(host)) {
-                _ if self.is_resting(name) => {
+                _ if self.census().is_resting(name) => {
                     ("is in maintenance", format!("run `kpush maintenance end {name}` first"))
                 }
                 None => {
@@ -131,8 +133,7 @@ impl<'a> Survey<'a> {
 
     /// Fails if some hosts are nodes and no master knows their cluster. New masters would be of no use to them.
     pub fn check_not_headless(&self) -> Result<()> {
-        let mut hosts = self.project.inventory.hosts.iter().filter(|_| self.record().is_none());
-        let Some(node) = hosts.find(|host| self.state(host).is_some_and(HostState::is_node)) else { return Ok(()) };
+        let Some(node) = self.headless_node() else { return Ok(()) };
         Err(Error::failed("it is a node of a cluster, and no master has that cluster's record").at(node.label()).help(
             "check where the masters' provider looks; if they are lost, run `kpush up --only machines`, then `kpush restore FILE`",
         ))
@@ -151,8 +152,7 @@ impl<'a> Survey<'a> {
     /// The plan that waits for the masters' machines, if they may only be silent because a run that made them was killed.
     /// What else there is to make can be told once they answer.
     pub async fn first_start(&self, fleet: &impl Fleet) -> Option<Prepared> {
-        let hosts = &self.project.inventory.hosts;
-        if self.record().is_some() || hosts.iter().filter_map(|host| self.state(host)).any(HostState::is_node) {
+        if self.record().is_some() || self.headless_node().is_some() {
             return None;
         }
         let starting = self.starting(fleet, |mark| mark.group == MASTERS).await;
@@ -196,8 +196,7 @@ impl<'a> Survey<'a> {
     pub async fn discard(&self, fleet: &impl Fleet, seats: &[Seat<'_>], options: &Options) -> Result<Prepared> {
         self.check_known()?;
         // Without the record, one node among the hosts shows that those which do not answer may be nodes too.
-        let mut states = self.project.inventory.hosts.iter().filter_map(|host| self.state(host));
-        let is_record_lost = self.record().is_none() && states.any(HostState::is_node);
+        let is_record_lost = self.headless_node().is_some();
         Error::all(seats.iter().filter_map(|seat| {
             self.state(self.host(seat.name)?).map_or(is_record_lost, HostState::is_node).then_some(())?;
             let error =

@@ -86,7 +86,7 @@ impl Survey<'_> {
             let error = Error::failed("no node can be replaced while the API does not answer");
             plan.blockers.push(error.help("see `kpush status`, and mend the masters first"));
         }
-        let resting = all.iter().filter(|it| word == group && self.is_resting(it.name));
+        let resting = all.iter().filter(|it| word == group && self.census().is_resting(it.name));
         plan.notes
             .extend(resting.map(|seat| format!("{} is in maintenance, and is replaced only by its name", seat.name)));
         if group == MASTERS && !swaps.is_empty() && self.project.inventory.cluster.api_endpoint.is_none() {
@@ -128,7 +128,7 @@ impl Survey<'_> {
     /// The seat that this one was made to replace, if that is still to be done and had better be left to a new machine.
     fn predecessor<'s>(&self, seat: &Seat<'_>, all: &[Seat<'s>]) -> Option<Seat<'s>> {
         let old = all.iter().find(|old| !old.is_going && old.successor.is_some_and(|it| it.name == *seat.name))?;
-        (seat.successor.is_none() && (!self.serves(seat) || (self.serves(old) && !self.is_resting(old.name))))
+        (seat.successor.is_none() && (!self.serves(seat) || (self.serves(old) && !self.census().is_resting(old.name))))
             .then_some(*old)
     }
 
@@ -138,7 +138,7 @@ impl Survey<'_> {
         let state =
             self.host(seat.name).and_then(|host| self.state(host)).filter(|_| seat.has_joined && !seat.is_going);
         state.is_some_and(|state| {
-            seat.group != MASTERS || (state.health.passes(&Check::Etcd) && !self.is_resting(seat.name))
+            seat.group != MASTERS || (state.health.passes(&Check::Etcd) && !self.census().is_resting(seat.name))
         })
     }
 

@@ -69,7 +69,7 @@ impl Fixture {
     async fn listed(&mut self) -> Result<Project> {
         let project = Project::load(&self.path("kpush.toml"), Default::default())?;
         let cloud = Simulated::connect(&mut self.world, &project.inventory);
-        project.relisted(async |group, prefix| cloud.list(group, prefix).await).await
+        cloud.relist(&project).await
     }
 
     /// Runs a command as its file in `cli` would, with `--yes`. None if it was killed.

@@ -84,6 +84,23 @@ const MISTAKES: &[Kind<Fault>] = &[
     |dice| Fault::Stranger(dice.host()),
 ];
 
+/// The draws that each family's dice are made of.
+pub trait Rolls {
+    fn random(&mut self) -> &mut TestRng;
+
+    fn pick<T: Copy>(&mut self, values: &[T]) -> T {
+        values[self.random().random_range(0..values.len())]
+    }
+
+    fn chance(&mut self, percent: u32) -> bool {
+        self.random().random_ratio(percent, 100)
+    }
+
+    fn maybe<T>(&mut self, percent: u32, draw: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.chance(percent).then(|| draw(self))
+    }
+}
+
 struct Dice {
     random: TestRng,
     start: Start,
@@ -91,19 +108,13 @@ struct Dice {
     service: Service,
 }
 
+impl Rolls for Dice {
+    fn random(&mut self) -> &mut TestRng {
+        &mut self.random
+    }
+}
+
 impl Dice {
-    fn pick<T: Copy>(&mut self, values: &[T]) -> T {
-        values[self.random.random_range(0..values.len())]
-    }
-
-    fn chance(&mut self, percent: u32) -> bool {
-        self.random.random_ratio(percent, 100)
-    }
-
-    fn maybe<T>(&mut self, percent: u32, draw: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        self.chance(percent).then(|| draw(self))
-    }
-
     /// One to three of `kinds`.
     fn some_of<T>(&mut self, kinds: &[Kind<T>]) -> Vec<Kind<T>> {
         (0..self.pick(&[1, 2, 2, 3])).map(|_| self.pick(kinds)).collect()

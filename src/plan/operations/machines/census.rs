@@ -114,6 +114,11 @@ impl<'a> Census<'a> {
         self.next_marks(group, self.generation(group)).take(shortage).collect()
     }
 
+    /// Whether the host is in maintenance.
+    pub fn is_resting(self, name: &HostName) -> bool {
+        self.record.is_some_and(|record| record.maintenance.contains(name))
+    }
+
     fn is_outdated(self, seat: &Seat<'_>) -> bool {
         seat.machine.is_some_and(|it| it.mark.shape != self.inventory.machines[seat.group].machines.shape())
     }
@@ -124,10 +129,9 @@ impl<'a> Census<'a> {
         let (mut going, mut others): (Vec<Seat<'_>>, Vec<_>) =
             self.seats(group).into_iter().partition(|it| it.is_going);
         others.sort_by_key(|seat| {
-            let is_resting = self.record.is_some_and(|record| record.maintenance.contains(seat.name));
             let is_ready = api.and_then(|api| api.nodes.get(seat.name.as_str())).is_some_and(|node| node.ready);
             let is_current = seat.successor.is_none() && !self.is_outdated(seat);
-            (seat.has_joined, is_resting, is_ready, is_current, std::cmp::Reverse(seat.index))
+            (seat.has_joined, self.is_resting(seat.name), is_ready, is_current, std::cmp::Reverse(seat.index))
         });
         others.truncate(others.len().saturating_sub(self.inventory.machines[group].machines.count));
         going.extend(others);
@@ -137,8 +141,7 @@ impl<'a> Census<'a> {
     /// The seats that a replacement of the whole group has still to replace, and the generation of their successors.
     pub fn to_replace(self, group: &'a str) -> (Vec<Seat<'a>>, u32) {
         let (mut seats, newest) = (self.seats(group), self.generation(group));
-        let is_resting = |seat: &Seat<'_>| self.record.is_some_and(|record| record.maintenance.contains(seat.name));
-        seats.retain(|seat| !is_resting(seat));
+        seats.retain(|seat| !self.is_resting(seat.name));
         let is_behind = |seat: &Seat<'_>| seat.machine.is_some_and(|machine| machine.mark.generation < newest);
         if !seats.iter().any(is_behind) {
             return (seats, newest + 1);

@@ -4,6 +4,7 @@ use proptest::prelude::RngExt as _;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::script::{Act, Fault, Moment, Run, Script, Start, Step};
+use crate::commands::tests::model::draw::Rolls;
 use crate::host::simulated::Call;
 use crate::inventory::MASTERS;
 
@@ -12,19 +13,13 @@ struct Dice {
     group: &'static str,
 }
 
+impl Rolls for Dice {
+    fn random(&mut self) -> &mut TestRng {
+        &mut self.random
+    }
+}
+
 impl Dice {
-    fn pick<T: Copy>(&mut self, values: &[T]) -> T {
-        values[self.random.random_range(0..values.len())]
-    }
-
-    fn chance(&mut self, percent: u32) -> bool {
-        self.random.random_ratio(percent, 100)
-    }
-
-    fn maybe<T>(&mut self, percent: u32, draw: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        self.chance(percent).then(|| draw(self))
-    }
-
     fn group(&mut self) -> String {
         if self.chance(80) { self.group } else { self.pick(&[MASTERS, "web"]) }.to_owned()
     }

@@ -127,7 +127,7 @@ impl<'a> Operator<'a> {
 
     /// Runs the command as its file in `cli` would. Returns what it did, and why it left hosts out.
     async fn command(&self, hosts: &Simulated<'a>) -> Result<(Plan, Vec<Error>)> {
-        let project = self.folder.project()?.relisted(async |group, prefix| hosts.list(group, prefix).await).await?;
+        let project = hosts.relist(&self.folder.project()?).await?;
         let fleet = hosts.dial(&project.inventory, &[].into()).await;
         let remove = |names: &str, silence| Command::Remove(names.split(' ').map(full).collect(), silence);
         let command = match &self.run.act {
