@@ -78,13 +78,13 @@ impl Kubeconfig {
         }
         let fleet = connect(project, ui).await;
         let (holder, now) = (Holder { user: self.user, group: self.group, life: self.ttl }, OffsetDateTime::now_utc());
-        let kubeconfig::Issued { kubeconfig, context } =
+        let kubeconfig::Issued { kubeconfig, context, lineage } =
             kubeconfig::kubeconfig(project, &fleet, &holder, self.server, now, &ui.events).await?;
         let expires = humantime::format_rfc3339_seconds(SystemTime::from(now + holder.life())).to_string();
         let mut summary = json!({ "context": context, "expires": expires });
         match self.merge.as_deref().map(merge::file_among) {
             Some(file) => {
-                merge::into_file(&file, &kubeconfig)?;
+                merge::into_file(&file, &kubeconfig, &lineage)?;
                 summary["merged"] = file.display().to_string().into();
                 ui.result(&summary, || {
                     format!("{} has the context {context}, valid until {expires}.\n", file.display())

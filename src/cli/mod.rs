@@ -139,7 +139,7 @@ enum Command {
     Restore(restore::Restore),
     /// List every certificate with its expiry, or renew them
     Certs(certs::Certs),
-    /// Replace a key of the cluster in stages, with the API up throughout
+    /// Replace a key or the certificate authorities of a running cluster, in stages
     Rotate(rotate::Rotate),
     /// Look after etcd
     Etcd(etcd::Etcd),

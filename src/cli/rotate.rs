@@ -2,17 +2,18 @@
 
 use std::time::Instant;
 
-use clap::{Args, Subcommand};
+use clap::{Args, Subcommand, ValueEnum};
 use time::OffsetDateTime;
 
 use super::up::{self, Approval, Layout};
 use super::{Global, Outcome, connect};
 use crate::commands::lock_wait::LockWait;
 use crate::error::{Error, Result};
-use crate::pipeline::rotation::{Extent, Progress};
+use crate::pipeline::rotation::{Extent, Pods, Progress, Request};
 use crate::pipeline::{self, Blocked, Options};
 use crate::pki::rotation::KeyName;
 use crate::plan::{Flag, Plan};
+use crate::playbook::Library;
 use crate::project::Project;
 use crate::ui::Ui;
 
@@ -35,25 +36,62 @@ enum Key {
         #[arg(long, requires = "finish")]
         invalidate_tokens: bool,
     },
+    /// Replace the certificate authorities, and pause while both the old and the new ones are trusted
+    Authority {
+        /// Only this one, in place of all three
+        name: Option<Authority>,
+        /// During the pause, replace the pods that may trust only the old authority, within their disruption budgets
+        #[arg(long)]
+        restart_pods: bool,
+        /// Let that delete pods' emptyDir data
+        #[arg(long, requires = "restart_pods")]
+        delete_emptydir_data: bool,
+        /// End the pause: reissue every certificate, and drop the old authority
+        #[arg(long)]
+        finish: bool,
+        /// End it although pods may trust only the old authority
+        #[arg(long, requires = "finish")]
+        ignore_pods: bool,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Authority {
+    Kubernetes,
+    Etcd,
+    FrontProxy,
 }
 
 impl Key {
-    fn options(&self) -> Options {
-        match *self {
-            Self::EncryptionKey => Options::rotating(KeyName::EncryptionKey, Extent::ToPause),
+    fn options(&self, library: &Library) -> Options {
+        let (key, finish, restart_pods, granted) = match *self {
+            Self::EncryptionKey => (KeyName::EncryptionKey, false, false, Vec::new()),
             Self::ServiceAccountKey { finish, invalidate_tokens } => {
-                let extent = if finish { Extent::Finish } else { Extent::ToPause };
-                let mut options = Options::rotating(KeyName::ServiceAccountKey, extent);
-                options.allowed.grant(Flag::InvalidateTokens, invalidate_tokens.then_some(""));
-                options
+                (KeyName::ServiceAccountKey, finish, false, vec![(Flag::InvalidateTokens, invalidate_tokens)])
             }
-        }
+            Self::Authority { name, restart_pods, delete_emptydir_data, finish, ignore_pods } => {
+                let key = match name {
+                    None => KeyName::Authorities,
+                    Some(Authority::Kubernetes) => KeyName::KubernetesAuthority,
+                    Some(Authority::Etcd) => KeyName::EtcdAuthority,
+                    Some(Authority::FrontProxy) => KeyName::FrontProxyAuthority,
+                };
+                let granted = vec![(Flag::EmptyDirData, delete_emptydir_data), (Flag::IgnorePods, ignore_pods)];
+                (key, finish, restart_pods, granted)
+            }
+        };
+        let extent = if finish { Extent::Finish } else { Extent::ToPause };
+        let pods = if restart_pods { Pods::Restarted } else { Pods::Listed };
+        let mut options = Options::rotating(library, Request { key, extent, pods });
+        granted.into_iter().for_each(|(flag, is_given)| options.allowed.grant(flag, is_given.then_some("")));
+        options
     }
 }
 
 impl Rotate {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let (fleet, mut terms, mut options) = (connect(project, ui).await, global.terms(), self.key.options());
+        let (fleet, mut terms, mut options) =
+            (connect(project, ui).await, global.terms(), self.key.options(&project.library));
         let prepare = async |options: &Options| {
             let prepared = pipeline::prepare(project, &fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
             pipeline::lock::explain(project, &fleet, prepared).await
@@ -69,7 +107,7 @@ impl Rotate {
                 let mut prepared = prepare(&options).await?;
                 prepared.check_lock()?;
                 if last == Progress::CatchesUp && prepared.progress == last {
-                    return Err(Error::failed("the masters still differ from what was just put on them")
+                    return Err(Error::failed("what was just put right is wrong again")
                         .help("--dry-run shows what; stop whatever changes it, and run the command again"));
                 }
                 if let Some(expected) = terms.expect.as_ref().filter(|_| first.is_none()) {

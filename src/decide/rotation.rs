@@ -6,7 +6,9 @@ use super::Decided;
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Role};
 use crate::pki::keys::Keys;
-use crate::pki::rotation::KeyName;
+use crate::pki::rotation::KeyName::{
+    self, EncryptionKey, EtcdAuthority, FrontProxyAuthority, KubernetesAuthority, ServiceAccountKey,
+};
 use crate::probe::HostState;
 use crate::probe::cluster::ClusterState;
 use crate::state::record::Record;
@@ -14,8 +16,9 @@ use crate::state::rotation::{Rotation, Stage};
 use crate::state::stored::StoredState;
 use crate::state::{Member, encryption};
 
-/// Refuses unless every master that could use a key has answered, and is a full member of a cluster that serves.
-pub fn check_masters(
+/// Refuses unless every host that needs `key` has answered, and every master is a full member of a cluster that serves.
+pub fn check_hosts(
+    key: KeyName,
     inventory: &Inventory,
     (stored, record): (&StoredState, &Record),
     members: &[Member<'_>],
@@ -47,7 +50,7 @@ pub fn check_masters(
     faults.extend(strangers.map(|member| format!("etcd's member {} is no master of the cluster", member.label())));
     faults.extend(cluster.etcd.is_none().then(|| "etcd does not answer".to_owned()));
     if faults.is_empty() {
-        return Ok(());
+        return if key.has(KubernetesAuthority) { check_workers(record, members) } else { Ok(()) };
     }
     let error = Error::failed("a rotation needs every master, as one that missed a stage would go on with the old key");
     Err(faults.iter().fold(error, Error::evidence).help(
@@ -55,25 +58,59 @@ pub fn check_masters(
     ))
 }
 
-/// Refuses a master on which the operator has taken over the key, since kpush could not tell what needs the old one.
-/// `units` are the texts of its API server's and its controller manager's units.
-pub fn check_ownership(key: KeyName, keys: &Keys, state: &HostState, units: [&str; 2]) -> Result<()> {
-    let [api_server, controller_manager] = units;
-    let is_own = match key {
-        KeyName::EncryptionKey => {
-            [encryption::PATH, "https://127.0.0.1:2379"].iter().all(|value| api_server.contains(value))
-                && ["--etcd-prefix", "--etcd-servers-overrides"].iter().all(|flag| !api_server.contains(flag))
-        }
-        KeyName::ServiceAccountKey => {
-            api_server.contains("/etc/kubernetes/pki/sa.pub")
-                && [api_server, controller_manager].iter().all(|unit| unit.contains("/etc/kubernetes/pki/sa.key"))
-        }
-    };
-    if !is_own {
-        return Err(Error::failed(format!("the control plane's flags override kpush's own for the {key}"))
-            .help("kpush rotates only keys that it manages; see the flags under [components]"));
+/// Refuses while a worker that may have pods could not be told of the new authority. One in maintenance has none.
+fn check_workers(record: &Record, members: &[Member<'_>]) -> Result<()> {
+    let workers =
+        record.hosts.iter().filter(|(name, host)| host.role == Role::Worker && !record.maintenance.contains(*name));
+    let faults = Vec::from_iter(workers.filter_map(|(name, _)| match members.iter().find(|it| it.name == *name) {
+        None => Some(format!("{name} is not in the inventory")),
+        Some(member) => member.state.is_none().then(|| format!("{name} did not answer")),
+    }));
+    if faults.is_empty() {
+        return Ok(());
     }
-    let file = state.lossy_text(encryption::PATH).filter(|_| key == KeyName::EncryptionKey);
+    let error = Error::failed("this rotation needs every worker, as one that missed a stage would lose the API");
+    Err(faults.iter().fold(error, Error::evidence).help(
+        "bring each back, put it aside with `kpush maintenance start`, or take it out with `kpush remove-node`; then run the command again",
+    ))
+}
+
+const API_SERVER: &str = "/etc/systemd/system/kube-apiserver.service";
+const CONTROLLER_MANAGER: &str = "/etc/systemd/system/kube-controller-manager.service";
+const ETCD: &str = "/etc/systemd/system/etcd.service";
+
+/// For each key, the files that name it on hosts, each with a setting and the value that a rotation counts on.
+const SETTINGS: &[(KeyName, &str, &str, &str)] = &[
+    (EncryptionKey, API_SERVER, "--encryption-provider-config", encryption::PATH),
+    (EncryptionKey, API_SERVER, "--etcd-servers", "https://127.0.0.1:2379"),
+    (ServiceAccountKey, API_SERVER, "--service-account-key-file", "/etc/kubernetes/pki/sa.pub"),
+    (ServiceAccountKey, API_SERVER, "--service-account-signing-key-file", "/etc/kubernetes/pki/sa.key"),
+    (ServiceAccountKey, CONTROLLER_MANAGER, "--service-account-private-key-file", "/etc/kubernetes/pki/sa.key"),
+    (KubernetesAuthority, API_SERVER, "--client-ca-file", "/etc/kubernetes/pki/ca.crt"),
+    (KubernetesAuthority, API_SERVER, "--kubelet-certificate-authority", "/etc/kubernetes/pki/ca.crt"),
+    (KubernetesAuthority, CONTROLLER_MANAGER, "--root-ca-file", "/etc/kubernetes/pki/ca.crt"),
+    (KubernetesAuthority, CONTROLLER_MANAGER, "--cluster-signing-cert-file", "/etc/kubernetes/pki/signing-ca.crt"),
+    (KubernetesAuthority, "/etc/kubernetes/kubelet.yaml", "clientCAFile", "/etc/kubernetes/pki/ca.crt"),
+    (EtcdAuthority, API_SERVER, "--etcd-cafile", "/etc/kubernetes/pki/etcd/ca.crt"),
+    (EtcdAuthority, ETCD, "--trusted-ca-file", "/etc/kubernetes/pki/etcd/ca.crt"),
+    (EtcdAuthority, ETCD, "--peer-trusted-ca-file", "/etc/kubernetes/pki/etcd/ca.crt"),
+    (FrontProxyAuthority, API_SERVER, "--requestheader-client-ca-file", "/etc/kubernetes/pki/front-proxy-ca.crt"),
+];
+
+/// Refuses a host on which the operator has taken over the key, since kpush could not tell what needs the old one.
+pub fn check_ownership(key: KeyName, keys: &Keys, state: &HostState) -> Result<()> {
+    let help = "kpush rotates only keys that it manages: take any such setting out of [components], and run `kpush up`";
+    for (_, path, setting, value) in SETTINGS.iter().filter(|(part, ..)| key.has(*part)) {
+        let is_own = |line: &str| line.split_once(setting).is_some_and(|(_, rest)| rest.contains(value));
+        if state.text(path).is_some_and(|text| !text.lines().any(is_own)) {
+            return Err(Error::failed(format!("{path} does not set {setting} to {value}")).help(help));
+        }
+    }
+    let mut moves = ["--etcd-prefix", "--etcd-servers-overrides"].into_iter().filter(|_| key == EncryptionKey);
+    if let Some(flag) = moves.find(|flag| state.text(API_SERVER).is_some_and(|unit| unit.contains(flag))) {
+        return Err(Error::failed(format!("{API_SERVER} has {flag}, which may keep Secrets elsewhere")).help(help));
+    }
+    let file = state.lossy_text(encryption::PATH).filter(|_| key == EncryptionKey);
     if file.is_some_and(|text| !encryption::is_own(&text, keys)) {
         return Err(Error::failed(format!("{} has keys or resources that kpush did not put there", encryption::PATH))
             .help("kpush rotates only a file that is wholly its own; rotate the keys in this one by hand"));
@@ -82,23 +119,27 @@ pub fn check_ownership(key: KeyName, keys: &Keys, state: &HostState, units: [&st
 }
 
 impl Decided {
-    /// Moves the rotation of `key` to its next stage, or begins or ends it. Every master must have finished the present one.
-    pub fn advance(&mut self, key: KeyName, now: OffsetDateTime) -> Result<()> {
+    /// Moves the rotation of `key` to its next stage, or begins or ends it. Every host must have finished the present one.
+    /// `clock` is the Unix time on a master.
+    pub fn advance(&mut self, key: KeyName, now: OffsetDateTime, clock: i64) -> Result<()> {
         let at = |stage| Some(Rotation::at(key, stage));
-        self.record.rotation = match (self.record.rotation.map(|it| it.stage), key) {
+        let paused = Some(Rotation { key, stage: Stage::Wait, since: Some(clock) });
+        self.record.rotation = match (self.record.rotation.map(|it| it.stage), key.is_authority()) {
             (None, _) => {
-                self.keys.add_spare(key)?;
+                self.keys.add_spares(key, now)?;
                 at(Stage::Trust)
             }
-            (Some(Stage::Trust), _) => {
+            (Some(Stage::Trust), true) => {
+                self.keys.pause(clock);
+                paused
+            }
+            (Some(Stage::Trust), false) | (Some(Stage::Wait), true) => {
                 self.keys.switch();
                 at(Stage::Switch)
             }
-            (Some(Stage::Switch), KeyName::ServiceAccountKey) => {
-                Some(Rotation { key, stage: Stage::Wait, since: Some(now.unix_timestamp()) })
-            }
+            (Some(Stage::Switch), _) if key == ServiceAccountKey => paused,
             (Some(Stage::Switch | Stage::Wait), _) => {
-                self.keys.drop_spare();
+                self.keys.drop_spares();
                 at(Stage::Drop)
             }
             (Some(Stage::Drop), _) => None,

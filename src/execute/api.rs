@@ -12,6 +12,7 @@ use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::names::HostName;
 use crate::plan::{ApiAction, Log};
+use crate::probe::authority::Awaited;
 use crate::probe::cluster::{Api, Question, items};
 use crate::probe::objects::ObjectName;
 use crate::probe::search::Search;
@@ -24,7 +25,7 @@ impl<F: Fleet> Executor<'_, F> {
     pub(super) async fn call(&self, action: &ApiAction, interrupt: &Interrupt) -> Result<()> {
         let grace = GRACE.max(self.plan.gate_timeout.unwrap_or_default());
         let deadline = Deadline::new(match action {
-            ApiAction::Drain { timeout, .. } => *timeout,
+            ApiAction::Drain { timeout, .. } | ApiAction::Evict { timeout, .. } => *timeout,
             ApiAction::Apply { timeout, .. } => grace.max(*timeout),
             // Allow longer, since a learner must copy the whole database before it can be promoted.
             ApiAction::Promote { .. } => grace.max(GRACE * 6),
@@ -132,6 +133,17 @@ impl<F: Fleet> Executor<'_, F> {
             });
         }
         Err("no API server answers".to_owned())
+    }
+
+    pub(super) async fn await_state(&self, awaited: &Awaited, limit: Duration, interrupt: &Interrupt) -> Result<()> {
+        let holds = async || {
+            for master in self.masters() {
+                let Ok(found) = self.fleet.search(master, &awaited.search()).await else { continue };
+                return awaited.lack(&found).map_or(Ok(()), Err);
+            }
+            Err("no API server answers".to_owned())
+        };
+        until(limit, interrupt, holds).await.map_err(|error| error.help("mend that, and run the command again"))
     }
 
     pub(super) async fn await_gone(

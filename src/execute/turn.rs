@@ -211,6 +211,7 @@ impl<F: Fleet> Executor<'_, F> {
                         | Action::Guard(_)
                         | Action::Await { .. }
                         | Action::AwaitGone { .. }
+                        | Action::Until { .. }
                         | Action::DnsGate(_)
                         | Action::Api(_)
                         | Action::Machine(_)
@@ -223,7 +224,9 @@ impl<F: Fleet> Executor<'_, F> {
                 let (action, target) = step.action.describe();
                 let code = match step.action {
                     _ if error.kind == Kind::Locked => Code::Locked,
-                    Action::Gate(_) | Action::Await { .. } | Action::DnsGate(_) => Code::GateFailed,
+                    Action::Gate(_) | Action::Await { .. } | Action::Until { .. } | Action::DnsGate(_) => {
+                        Code::GateFailed
+                    }
                     Action::Guard(_) => Code::NoRoom,
                     _ => Code::StepFailed,
                 };
@@ -273,6 +276,7 @@ impl<F: Fleet> Executor<'_, F> {
             Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(host, guard).await).await,
             Action::Await { objects, timeout, log } => self.await_objects(objects, *timeout, *log, interrupt).await,
             Action::AwaitGone { objects, timeout } => self.await_gone(objects, *timeout, interrupt).await,
+            Action::Until { awaited, timeout } => self.await_state(awaited, *timeout, interrupt).await,
             Action::DnsGate(gate) => dns_gate::pass(self.fleet, &self.masters(), gate, interrupt).await,
             Action::Helm(action) => self.helm(action, interrupt).await,
             Action::Machine(action) => self.machine(action, interrupt).await,

@@ -30,6 +30,7 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
             kube(master, &arguments, b"").await.map(drop).map_err(|error| without_values(error, [secret.clone()]))
         }
         ApiAction::DeleteNode(name) => delete(master, "Node", "default", name.as_str()).await,
+        ApiAction::Evict { pod, uid, version, .. } => evict(master, pod, uid, version).await,
         ApiAction::RewriteSecrets { prefix } => rewrite::secrets(master, prefix).await,
         ApiAction::AddLearner { name, peer_url } => etcdctl::add_learner(master, name, peer_url).await,
         ApiAction::Promote { peer_url, .. } => etcdctl::promote(master, peer_url).await,
@@ -131,6 +132,24 @@ async fn delete(master: &Master<'_>, kind: &str, namespace: &str, name: &str) ->
     kube(master, &["delete", kind, name, "--namespace", namespace, "--ignore-not-found", "--wait=false"], &[])
         .await
         .map(drop)
+}
+
+async fn evict(master: &Master<'_>, pod: &ObjectName, uid: &str, version: &str) -> Result<()> {
+    let (namespace, name) = (pod.namespace.as_deref().unwrap_or("default"), &pod.name);
+    let eviction = json!({
+        "apiVersion": version, "kind": "Eviction", "metadata": { "namespace": namespace, "name": name },
+        "deleteOptions": { "preconditions": { "uid": uid } },
+    });
+    let path = format!("/api/v1/namespaces/{namespace}/pods/{name}/eviction");
+    let says = |error: &Error, words: &str| error.evidence.iter().any(|line| line.contains(words));
+    match kube(master, &["create", "--raw", &path, "--filename=-"], eviction.to_string().as_bytes()).await {
+        // The pod has gone by itself, or its name is its successor's by now.
+        Err(error) if says(&error, "(NotFound)") || says(&error, "UID in precondition") => Ok(()),
+        Err(error) if says(&error, "(TooManyRequests)") || says(&error, "(Conflict)") => {
+            Err(again(error.help("give its disruption budget room, or delete the pod; then run the command again")))
+        }
+        outcome => outcome.map(drop),
+    }
 }
 
 /// The patch that sets a Node's `unschedulable` and kpush's cordon annotation together, so that a run that stops cannot

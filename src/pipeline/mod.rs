@@ -148,7 +148,7 @@ pub async fn prepare(
     let mut prepared = match &options.operation {
         Operation::Converge => converge::converge(project, fleet, options, now, events).await,
         Operation::Renew => converge::renew(project, fleet, options, now, events).await,
-        Operation::Rotate(key, extent) => rotation::rotate(project, fleet, options, (*key, *extent), now, events).await,
+        Operation::Rotate(request) => rotation::rotate(project, fleet, options, *request, now, events).await,
         Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
         Operation::Maintenance(host) => operations::maintenance(project, fleet, options, host, events).await,
         Operation::Defrag => operations::defrag(project, fleet, options, events).await,

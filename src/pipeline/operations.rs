@@ -4,14 +4,13 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
-use super::rotation::Extent;
+use super::rotation;
 use super::{Commands, Options, Prepared, ProbeResults, lock, losses, membership, unlisted};
 use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
-use crate::pki::rotation::KeyName;
 use crate::plan::operations::reboot::{self, Request, When};
 use crate::plan::operations::{defrag, maintenance, reset};
 use crate::plan::{ClusterView, Plan, Scope, TargetHost};
@@ -27,8 +26,8 @@ pub enum Operation {
     #[default]
     Converge,
     Renew,
-    /// One stage of the rotation of this key.
-    Rotate(KeyName, Extent),
+    /// One stage of a rotation.
+    Rotate(rotation::Request),
     Reboot(Request),
     /// Starts the maintenance of the host with this name or address.
     Maintenance(String),

@@ -277,7 +277,7 @@ impl<'a> Run<'a> {
             }),
         };
         let mut rendered = render::render(&inputs, &selected.playbooks, &selected.manifests)?;
-        decided.iter().for_each(|decided| rendered.name_signing_keys(&decided.keys, members));
+        decided.iter().for_each(|decided| rendered.name_generations(&decided.keys, members));
         Ok((rendered, notes))
     }
 

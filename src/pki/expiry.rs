@@ -9,7 +9,7 @@ use super::keys::Keys;
 use super::leaf::RENEW_WITHIN;
 use crate::probe::{HostState, PKI_FOLDER};
 
-/// How early to warn that an authority expires. It cannot be renewed, and moving to a new cluster takes planning.
+/// How early to warn that an authority expires. Replacing it takes planning, as everyone needs a new kubeconfig.
 const AUTHORITY_NOTICE: Duration = Duration::days(365);
 /// With less than this left, a certificate makes the cluster degraded.
 const LAST_DAYS: Duration = Duration::days(30);
@@ -112,7 +112,7 @@ pub fn warnings<'a>(
     });
     let ending = authorities(keys).filter_map(|(name, certificate)| Some((name, certificate?.expires)));
     let ending = ending.filter(|(_, end)| *end < now + AUTHORITY_NOTICE).map(|(name, end)| {
-        format!("the authority {name} is valid until {}, and kpush cannot renew an authority", end.date())
+        format!("the authority {name} is valid until {}; `kpush rotate authority` replaces it before then", end.date())
     });
     expired.into_iter().chain(due).chain(ending).collect()
 }

@@ -15,6 +15,10 @@ use crate::probe::unknown::{Unknown, keeps_unknown_keys};
 /// The format of keys that a rotation has touched. A kpush that knows only the first would go by any master's copy.
 pub const FORMAT: u32 = 2;
 const FIRST_FORMAT: u32 = 1;
+/// The names in the certificates of a cluster's first authorities.
+pub(super) const KUBERNETES_NAME: &str = "kubernetes";
+pub(super) const ETCD_NAME: &str = "etcd-ca";
+pub(super) const FRONT_PROXY_NAME: &str = "front-proxy-ca";
 const AUTHORITY_LIFE: Duration = Duration::days(3650);
 /// Certificates start this much early, for hosts whose clocks are behind.
 const CLOCK_SLACK: Duration = Duration::hours(24);
@@ -57,9 +61,9 @@ impl Keys {
         Ok(Self {
             format: FIRST_FORMAT,
             id: hex::encode(random::<16>()?),
-            kubernetes: authority("kubernetes", now)?,
-            etcd: authority("etcd-ca", now)?,
-            front_proxy: authority("front-proxy-ca", now)?,
+            kubernetes: authority(KUBERNETES_NAME, now)?,
+            etcd: authority(ETCD_NAME, now)?,
+            front_proxy: authority(FRONT_PROXY_NAME, now)?,
             service_accounts: new_signing_key()?,
             encryption: new_encryption_key()?,
             rotated: Rotated::default(),
@@ -105,7 +109,7 @@ pub fn new_key() -> Result<KeyPair> {
     Ok(KeyPair::generate_for(if cfg!(test) { &rcgen::PKCS_ECDSA_P256_SHA256 } else { &rcgen::PKCS_ECDSA_P384_SHA384 })?)
 }
 
-fn authority(name: &str, now: OffsetDateTime) -> Result<Pair> {
+pub(super) fn authority(name: &str, now: OffsetDateTime) -> Result<Pair> {
     let mut parameters = parameters(Vec::new(), name, now, AUTHORITY_LIFE)?;
     parameters.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
     parameters.key_usages.push(KeyUsagePurpose::KeyCertSign);

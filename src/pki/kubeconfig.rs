@@ -9,6 +9,7 @@ use time::{Duration, OffsetDateTime};
 
 use super::keys::{Keys, Pair};
 use super::leaf::{Leaf, Life, YEAR};
+use super::rotation::KeyName;
 use crate::error::{Error, Result};
 
 /// Whom a kubeconfig is for.
@@ -36,7 +37,7 @@ impl Holder {
             None => ("kpush-admin".to_owned(), Some("kpush:admins")),
         };
         let leaf = Leaf {
-            authority: &keys.kubernetes,
+            authority: &keys.for_people(),
             user,
             group,
             names: BTreeSet::new(),
@@ -59,7 +60,7 @@ pub fn kubeconfig(keys: &Keys, cluster: &str, named: Option<&str>, server: &str,
         "contexts": [{ "name": context, "context": { "cluster": cluster, "user": user } }],
         "clusters": [{
             "name": cluster,
-            "cluster": { "server": server, "certificate-authority-data": STANDARD.encode(&keys.kubernetes.certificate) },
+            "cluster": { "server": server, "certificate-authority-data": STANDARD.encode(keys.trusted(KeyName::KubernetesAuthority).concat()) },
         }],
         "users": [{
             "name": user,

@@ -18,6 +18,8 @@ pub const RENEW_WITHIN: Duration = Duration::days(90);
 /// The two reasons for a new certificate which also mean that the service that runs with the old one is of no use.
 pub const EXPIRED: &str = "it has expired";
 pub const SUPERSEDED: &str = "it is from before the last restore";
+/// A rotation leads to this reason, and so does a restore that undoes one.
+pub const FOREIGN: &str = "the present authority did not sign it";
 
 /// Which certificates to issue anew: only those that need it, or all of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -72,6 +74,8 @@ impl Leaf<'_> {
             Life::Year | Life::Rotated(_) => YEAR.min(limit - now),
         };
         let verdict = certificate.ok_or("it is missing").and_then(|text| self.judge(text, &key, limit, now));
+        // Whoever has stolen the old authority's key may have this one too.
+        let key = if verdict == Err(FOREIGN) { new_key()? } else { key };
         let (certificate, why) = match verdict {
             Ok(kept) if renewal == Renewal::Due => (kept, None),
             verdict => (self.sign(&key, now, life)?, Some(verdict.err().unwrap_or("a renewal was asked for"))),
@@ -118,7 +122,7 @@ impl Leaf<'_> {
             alternatives.iter().flat_map(|extension| &extension.value.general_names).filter_map(name).collect();
 
         if !is_signed_by(text.as_bytes(), self.authority.certificate.as_bytes()) {
-            Err("this cluster's authority did not sign it")
+            Err(FOREIGN)
         } else if *certificate.public_key().subject_public_key.data != *key.public_key_raw() {
             Err("its key is missing or is another")
         } else if unit != self.unit().as_deref() {

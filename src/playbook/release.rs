@@ -63,6 +63,11 @@ pub struct Release {
     pub refuses_cgroup_v1: bool,
     /// The kubelet passes WebSockets on to the runtime, which cri-dockerd cannot take.
     pub websockets_to_runtime: bool,
+    /// The API servers add to the authorities that aggregated APIs trust, where earlier ones replace them as they start.
+    #[serde(skip)]
+    pub accumulates_authorities: bool,
+    #[serde(skip)]
+    pub eviction_version: &'static str,
     pub scheduler_config: &'static str,
     pub cni_version: &'static str,
     pub cri_version: &'static str,
@@ -95,6 +100,8 @@ impl Release {
             cgroup_v2: current,
             refuses_cgroup_v1: minor >= 35,
             websockets_to_runtime: minor >= 36,
+            accumulates_authorities: minor >= 17,
+            eviction_version: if current { "policy/v1" } else { "policy/v1beta1" },
             scheduler_config: if current { "v1" } else { "v1alpha1" },
             cni_version: if current { "1.0.0" } else { "0.3.1" },
             cri_version: if current { "v1" } else { "v1alpha2" },

@@ -2,6 +2,7 @@
 //! changes a host.
 
 pub mod accounts;
+pub mod authority;
 mod blocks;
 pub mod cluster;
 pub mod conditions;

@@ -54,7 +54,7 @@ pub fn pki_files(
         epoch: record.restored_epoch(),
     };
     put("membership".into(), to_stored(&membership), None);
-    put("ca.crt".into(), keys.kubernetes.certificate.clone(), None);
+    put("ca.crt".into(), keys.trusted(KeyName::KubernetesAuthority).concat(), None);
 
     for (stem, leaf) in (Subject { keys, record, cluster, name, host, state }).certificates() {
         let seen = |ending: &str| state.text(&format!("{PKI_FOLDER}/{stem}.{ending}"));
@@ -68,10 +68,11 @@ pub fn pki_files(
     }
 
     if host.role == Role::Master {
-        for (stem, pair) in [("ca", &keys.kubernetes), ("etcd/ca", &keys.etcd), ("front-proxy-ca", &keys.front_proxy)] {
-            put(format!("{stem}.crt"), pair.certificate.clone(), None);
-            put(format!("{stem}.key"), pair.key.clone(), None);
+        for (stem, authority) in ["ca", "etcd/ca", "front-proxy-ca"].into_iter().zip(KeyName::Authorities.parts()) {
+            put(format!("{stem}.crt"), keys.trusted(authority).concat(), None);
+            put(format!("{stem}.key"), keys.authority(authority).key.clone(), None);
         }
+        put("signing-ca.crt".into(), keys.kubernetes.certificate.clone(), None);
         let accepted = keys.accepted(KeyName::ServiceAccountKey).into_iter();
         let public = accepted.map(|(_, secret)| Ok(KeyPair::from_pem(secret)?.public_key_pem()));
         put("sa.pub".into(), public.collect::<Result<_>>()?, None);

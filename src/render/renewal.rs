@@ -4,7 +4,7 @@ use super::{Form, Rendered, Visibility};
 use crate::playbook::File;
 use crate::state::Member;
 
-fn is_credential(file: &File) -> bool {
+pub(super) fn is_credential(file: &File) -> bool {
     file.pki.as_deref().is_some_and(|name| name.ends_with(".crt") || name.ends_with(".key") || name == "admin.conf")
 }
 
@@ -16,7 +16,7 @@ impl Rendered {
     }
 
     /// The same, for a run that changes only the files that `changes` picks.
-    pub fn keep_all_but(&mut self, members: &[Member<'_>], changes: fn(&File) -> bool) {
+    pub fn keep_all_but(&mut self, members: &[Member<'_>], changes: impl Fn(&File) -> bool) {
         for member in members {
             let Some((all, state)) = self.hosts.get_mut(&member.name).zip(member.state) else { continue };
             all.retain(|desired| state.stamps.contains_key(&desired.playbook.name));

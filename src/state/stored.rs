@@ -34,8 +34,9 @@ pub const EPOCH_PROOF_PATH: &str = "/etc/kubernetes/pki/kubelet.crt";
 /// The epoch in the host's kubelet certificate, if the cluster's authority signed that and it names one. A worker could
 /// have made up an epoch in any other file.
 pub fn proven_epoch(state: &HostState, keys: &Keys) -> Option<u64> {
+    let trusted = keys.trusted(KeyName::KubernetesAuthority);
     let text =
-        state.content(EPOCH_PROOF_PATH).filter(|text| is_signed_by(text, keys.kubernetes.certificate.as_bytes()))?;
+        state.content(EPOCH_PROOF_PATH).filter(|text| trusted.iter().any(|it| is_signed_by(text, it.as_bytes())))?;
     let (_, pem) = parse_x509_pem(text).ok()?;
     let certificate = pem.parse_x509().ok()?;
     // Reject a certificate with a group: a kubelet can get one signed in system:nodes, with any OU that it likes.

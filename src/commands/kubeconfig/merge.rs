@@ -26,8 +26,8 @@ pub fn file_among(list: &Path) -> PathBuf {
 }
 
 /// Merges `new`, which has one cluster, one user and one context, into the kubeconfig at `path`, creating it if need
-/// be.
-pub fn into_file(path: &Path, new: &str) -> Result<()> {
+/// be. An entry is this cluster's if it goes back to one of the authorities in `lineage`.
+pub fn into_file(path: &Path, new: &str, lineage: &[String]) -> Result<()> {
     let failed = |error: io::Error| Error::failed(format!("cannot update {}: {error}", path.display()));
     fs::create_dir_all(Path::new(".").join(path.parent().unwrap_or(path))).map_err(failed)?;
     let _lock = Lock::take(path)?;
@@ -37,7 +37,7 @@ pub fn into_file(path: &Path, new: &str) -> Result<()> {
         _ if !path.is_file() => return Err(Error::input(format!("{} is not a regular file", path.display()))),
         _ => (fs::canonicalize(path).map_err(failed)?, fs::read_to_string(path).map_err(failed)?),
     };
-    let text = merged(&old, new).map_err(|error| error.at(path.display()))?;
+    let text = merged(&old, new, lineage).map_err(|error| error.at(path.display()))?;
     let write = || {
         let mut file = crate::atomic::create(&target, 0o600)?;
         file.write_all(text.as_bytes())?;
@@ -87,7 +87,7 @@ struct Document {
     text: Option<String>,
 }
 
-fn merged(old: &str, new_text: &str) -> Result<String> {
+fn merged(old: &str, new_text: &str, lineage: &[String]) -> Result<String> {
     if old.lines().all(|line| line.trim().is_empty() || line.starts_with('#')) {
         return Ok(old.lines().map(|line| format!("{line}\n")).chain([new_text.to_owned()]).collect());
     }
@@ -101,7 +101,8 @@ fn merged(old: &str, new_text: &str) -> Result<String> {
     let mut document = Document { value, text: Some(format!("{old}{}", if old.ends_with('\n') { "" } else { "\n" })) };
 
     let pem = |data: &Value| STANDARD.decode(data.as_str().unwrap_or_default()).unwrap_or_default();
-    let authority = pem(&new["clusters"][0]["cluster"][AUTHORITY]);
+    let trusts = |data: &Value| lineage.iter().any(|own| String::from_utf8_lossy(&pem(data)).contains(own.trim()));
+    let has_signed = |data: &Value| lineage.iter().any(|own| leaf::is_signed_by(&pem(data), own.as_bytes()));
     for kind in ["cluster", "user", "context"] {
         let list = format!("{kind}s");
         let entry = &new[&list][0];
@@ -112,8 +113,8 @@ fn merged(old: &str, new_text: &str) -> Result<String> {
         };
         let (found, wanted) = (&found[kind], &entry[kind]);
         let (ours, fields): (bool, &[&str]) = match kind {
-            "cluster" => (pem(&found[AUTHORITY]) == authority, &["server"]),
-            "user" => (leaf::is_signed_by(&pem(&found[CERTIFICATE]), &authority), &[CERTIFICATE, "client-key-data"]),
+            "cluster" => (trusts(&found[AUTHORITY]), &["server", AUTHORITY]),
+            "user" => (has_signed(&found[CERTIFICATE]), &[CERTIFICATE, "client-key-data"]),
             _ => (found["cluster"] == wanted["cluster"] && found["user"] == wanted["user"], &[]),
         };
         if !ours || fields.iter().any(|field| !found[field].is_string()) {

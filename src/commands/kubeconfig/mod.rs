@@ -18,6 +18,8 @@ use crate::state::identify;
 pub struct Issued {
     pub kubeconfig: String,
     pub context: String,
+    /// The authorities by which an earlier kubeconfig of this cluster is known.
+    pub lineage: Vec<String>,
 }
 
 pub async fn kubeconfig(
@@ -48,5 +50,9 @@ pub async fn kubeconfig(
         }
     };
     let cluster = &record.settings.name;
-    Ok(Issued { kubeconfig: holder.kubeconfig(keys, cluster, &server, now)?, context: holder.context(cluster) })
+    Ok(Issued {
+        kubeconfig: holder.kubeconfig(keys, cluster, &server, now)?,
+        context: holder.context(cluster),
+        lineage: keys.lineage(),
+    })
 }

@@ -129,7 +129,7 @@ async fn nothing_outlasts_its_authority_and_near_that_end_nothing_is_renewed_twi
     let (listing, status) = look(&mut fixture).await;
     assert!(listing.certificates.iter().all(|listed| listed.days_left == Some(10)));
     assert!(!listing.is_well() && !status.healthy);
-    assert!(status.warnings.iter().all(|warning| warning.contains("cannot renew an authority")));
+    assert!(status.warnings.iter().all(|warning| warning.contains("`kpush rotate authority`")));
     fixture.today += Duration::days(20);
     fixture.assert_converged().await;
 }

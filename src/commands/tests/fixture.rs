@@ -14,6 +14,7 @@ use crate::host::HostReader;
 use crate::host::simulated::{Simulated, World};
 use crate::inventory::{Group, Newcomers};
 use crate::pipeline::membership::{self, IfUnreachable};
+use crate::pipeline::rotation::Request;
 use crate::pipeline::{self, Options, Prepared};
 use crate::plan::{Flag, Intent, Plan, Restarts, Scope};
 use crate::probe::RECORD_PATH;
@@ -48,6 +49,8 @@ pub enum Command {
     /// `web`.
     Add(Vec<String>),
     Remove(Vec<String>, IfUnreachable),
+    /// The next plan of a rotation.
+    Rotate(Request),
     /// Another command, with a flag that agrees to a loss.
     With(Box<Command>, Flag, String),
 }
@@ -92,6 +95,10 @@ impl Command {
                 (project, options.overrides.leaving) =
                     membership::leaving(&listed, &fleet, names, *silence, &events).await?;
                 (project, options)
+            }
+            Command::Rotate(request) => {
+                let options = Options::rotating(&listed.library, *request);
+                (listed, options)
             }
             Command::Rollback(artifact) => upgrade::rollback(&listed, &fleet, artifact, &events).await?,
         };

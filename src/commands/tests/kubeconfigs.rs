@@ -13,6 +13,8 @@ use time::{Duration, OffsetDateTime};
 use crate::commands::kubeconfig::merge;
 use crate::pki::keys::Keys;
 use crate::pki::kubeconfig::Holder;
+use crate::pki::leaf::is_signed_by;
+use crate::pki::rotation::KeyName;
 
 const NOW: OffsetDateTime = OffsetDateTime::UNIX_EPOCH.saturating_add(Duration::days(20_000));
 static KEYS: LazyLock<Keys> = LazyLock::new(|| Keys::generate(NOW).unwrap());
@@ -50,7 +52,7 @@ fn merged(old: &str, new: &str) -> Result<String, String> {
     let folder = TempDir::new().unwrap();
     let path = folder.path().join("config");
     fs::write(&path, old).unwrap();
-    let outcome = merge::into_file(&path, new).map_err(|error| error.message);
+    let outcome = merge::into_file(&path, new, &KEYS.lineage()).map_err(|error| error.message);
     let text = fs::read_to_string(path).unwrap();
     assert!((outcome.is_ok() || text == old) && fs::read_dir(folder.path()).unwrap().count() == 1);
     outcome.map(|()| text)
@@ -143,13 +145,13 @@ fn what_a_merge_would_lose_is_refused() {
 fn the_file_is_private_stays_a_link_and_heeds_kubectls_lock() {
     let (folder, new) = (TempDir::new().unwrap(), issue(None, "https://m1:6443"));
     let (real, link) = (folder.path().join("new/config"), folder.path().join("link"));
-    merge::into_file(&real, &new).unwrap();
+    merge::into_file(&real, &new, &KEYS.lineage()).unwrap();
     assert_eq!(real.metadata().unwrap().mode() & 0o777, 0o600);
     symlink(&real, &link).unwrap();
-    merge::into_file(&link, &issue(Some("ann"), "https://m1:6443")).unwrap();
+    merge::into_file(&link, &issue(Some("ann"), "https://m1:6443"), &KEYS.lineage()).unwrap();
     assert!(link.is_symlink() && fs::read_to_string(&real).unwrap().contains("ann@prod"));
     fs::write(folder.path().join("link.lock"), "").unwrap();
-    assert!(merge::into_file(&link, &new).unwrap_err().message.contains("another program"));
+    assert!(merge::into_file(&link, &new, &KEYS.lineage()).unwrap_err().message.contains("another program"));
     assert!(folder.path().join("link.lock").exists());
 }
 
@@ -161,4 +163,29 @@ fn of_a_list_the_first_file_that_exists_is_taken_or_else_the_last() {
     assert_eq!(chosen(), c);
     fs::write(&b, "").unwrap();
     assert_eq!((chosen(), merge::file_among(&a)), (b, a.clone()));
+}
+
+#[test]
+fn a_kubeconfig_of_any_generation_takes_a_merge_and_follows_the_authority() {
+    let (mut keys, folder) = (KEYS.clone(), TempDir::new().unwrap());
+    let merge_from = |keys: &Keys, old: &str| {
+        let path = folder.path().join("config");
+        fs::write(&path, old).unwrap();
+        let new = Holder::default().kubeconfig(keys, "prod", "https://m1:6443", NOW).unwrap();
+        merge::into_file(&path, &new, &keys.lineage()).unwrap();
+        let text = fs::read_to_string(path).unwrap();
+        assert_has(&text, &new);
+        text
+    };
+    let first = merge_from(&keys, THEIRS);
+    keys.add_spares(KeyName::Authorities, NOW).unwrap();
+    keys.pause(0);
+    let paused = merge_from(&keys, &first);
+    keys.switch();
+    keys.drop_spares();
+    let certificate = &parse(&paused)["users"][0]["user"]["client-certificate-data"];
+    let certificate = STANDARD.decode(certificate.as_str().unwrap()).unwrap();
+    assert!(is_signed_by(&certificate, keys.kubernetes.certificate.as_bytes()));
+    merge_from(&keys, &paused);
+    merge_from(&keys, &first);
 }

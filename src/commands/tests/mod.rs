@@ -2,6 +2,7 @@
 
 mod addons;
 mod addresses;
+mod authorities;
 mod backups;
 mod bundles;
 mod certificates;

@@ -8,6 +8,7 @@ use base64::engine::general_purpose::{STANDARD, URL_SAFE_NO_PAD};
 use rcgen::{KeyPair, SigningKey as _};
 use serde_json::{Value, json};
 
+use super::authorities::distrusted;
 use super::fixture::Command::{self, Add};
 use super::fixture::{Fixture, end_maintenance, start_maintenance, up, up_within};
 use super::kept::from_master;
@@ -15,8 +16,7 @@ use super::restores::{back_up, replace_masters};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::simulated::{Simulated, World};
-use crate::pipeline::Options;
-use crate::pipeline::rotation::{Extent, Progress};
+use crate::pipeline::rotation::{Extent, Pods, Progress, Request};
 use crate::pki::keys::Keys;
 use crate::pki::rotation::KeyName::{self, EncryptionKey, ServiceAccountKey};
 use crate::plan::Flag;
@@ -29,15 +29,15 @@ const API_SERVER: &str = "kube-apiserver.service";
 const SIGNS: &str = "/etc/kubernetes/pki/sa.key";
 const VERIFIES: &str = "/etc/kubernetes/pki/sa.pub";
 
-fn rotate(key: KeyName) -> Command {
-    Command::Up(Box::new(Options::rotating(key, Extent::ToPause)))
+pub fn rotate(key: KeyName) -> Command {
+    Command::Rotate(Request { key, extent: Extent::ToPause, pods: Pods::Listed })
 }
 
-fn finish(key: KeyName) -> Command {
-    Command::Up(Box::new(Options::rotating(key, Extent::Finish)))
+pub fn finish(key: KeyName) -> Command {
+    Command::Rotate(Request { key, extent: Extent::Finish, pods: Pods::Listed })
 }
 
-fn keys(fixture: &mut Fixture, master: &str) -> Keys {
+pub fn keys(fixture: &mut Fixture, master: &str) -> Keys {
     serde_json::from_str(&fixture.world.host(master).files[KEYS_PATH].text).unwrap()
 }
 
@@ -71,23 +71,26 @@ fn use_keys(world: &mut World, after: &str) {
 }
 
 /// Runs one plan of `command`, and kills it after `actions`. Returns None if it was killed.
-async fn stage(fixture: &mut Fixture, command: &Command, actions: usize) -> Option<Result<Progress>> {
+pub async fn stage(fixture: &mut Fixture, command: &Command, actions: usize) -> Option<Result<Progress>> {
     let (project, prepared) = fixture.prepare(command).await.unwrap_or_else(|error| panic!("{error}"));
     let fleet = Simulated::connect(&mut fixture.world, &project.inventory).with_witness(|world, done| {
         assert!(done.breaches.is_empty(), "after {}: {:?}", done.line, done.breaches);
         if done.line.contains("start kube-") || done.line.contains("rewrite") {
             use_keys(world, &done.line);
         }
+        if done.line.contains("start ") && done.line.ends_with(".service") {
+            assert_eq!(distrusted(world), None, "after {}", done.line);
+        }
     });
     let outcome = fleet.kill_after(actions, prepared.execute(&project, &fleet, &Events::discard())).await?;
     Some(outcome.map(|()| prepared.progress))
 }
 
-async fn one(fixture: &mut Fixture, command: &Command) -> Progress {
+pub async fn one(fixture: &mut Fixture, command: &Command) -> Progress {
     stage(fixture, command, usize::MAX).await.unwrap().unwrap_or_else(|error| panic!("{error}"))
 }
 
-async fn all(fixture: &mut Fixture, command: &Command) {
+pub async fn all(fixture: &mut Fixture, command: &Command) {
     for _ in 0..6 {
         if one(fixture, command).await == Progress::Ends {
             return;
@@ -183,7 +186,7 @@ async fn an_operators_keys_resources_and_flags_stop_the_rotation_and_are_kept() 
     fixture.world.host("m1").write(PATH, own);
     fixture.append("[components.kube-apiserver]\nflags = { encryption-provider-config = \"/etc/other.yaml\" }");
     fixture.converge().await;
-    assert!(fixture.refusal(&command).await.contains("flags override"));
+    assert!(fixture.refusal(&command).await.contains("does not set --encryption-provider-config"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -182,6 +182,7 @@ impl World {
                 return self.faults.fail_apply();
             }
             ApiAction::RewriteSecrets { prefix } => self.secret_prefixes = [prefix.clone()].into(),
+            ApiAction::Evict { pod, .. } => self.evict(pod)?,
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::RestartPod { node, .. } => drop(self.node(node)?),
             ApiAction::AddLearner { .. }

@@ -47,6 +47,20 @@ impl World {
         }
     }
 
+    /// Replaces a pod with a new one, unless its name says that a budget forbids that. The successor of one whose name
+    /// has `stuck` is never Ready.
+    pub(super) fn evict(&mut self, pod: &ObjectName) -> Result<()> {
+        if pod.name.contains("guarded") {
+            return Err(Error::unreachable("Cannot evict pod as it would violate the pod's disruption budget"));
+        }
+        let Some(Object { mut body, .. }) = self.api.objects.remove(pod) else { return Ok(()) };
+        body["metadata"]["name"] = json!(format!("{}-new", pod.name));
+        body["facts"]["created"] = json!("2099-01-01T00:00:00Z");
+        body["facts"]["ready"] = if pod.name.contains("stuck") { Value::Null } else { json!("") };
+        self.put_object(&body);
+        Ok(())
+    }
+
     pub(super) fn own_objects(&self, kinds: &BTreeSet<String>) -> Result<Objects> {
         let mut objects = self.search(&Search::Owners(kinds.clone()))?;
         objects.retain(|_, object| object.is_own());
@@ -57,7 +71,7 @@ impl World {
         let kinds: BTreeSet<&String> = match search {
             Search::Named(names) | Search::WithWriters(names) => names.iter().map(|name| &name.kind).collect(),
             Search::Owners(kinds) => kinds.iter().collect(),
-            Search::TokenHolders => BTreeSet::new(),
+            Search::TokenHolders | Search::AuthorityCopies | Search::AuthorityReaders(_) => BTreeSet::new(),
         };
         if self.faults.unreadable_kind.iter().any(|kind| kinds.contains(kind)) {
             return Err(Error::failed("exit status 1").evidence("the conversion webhook failed"));
@@ -67,6 +81,8 @@ impl World {
             Search::Named(names) | Search::WithWriters(names) => names.contains(name),
             Search::Owners(kinds) => kinds.contains(&name.kind),
             Search::TokenHolders => name.kind == "Pod" || name.kind == "Secret",
+            Search::AuthorityCopies => name.name == "kube-root-ca.crt" || name.name.contains("-token-"),
+            Search::AuthorityReaders(place) => name.kind == "Pod" && (place.is_none() || *place == name.namespace),
         });
         Ok(objects)
     }

@@ -33,6 +33,7 @@ pub enum Flag {
     UnmanagedPods,
     EmptyDirData,
     InvalidateTokens,
+    IgnorePods,
     OldKeys,
     /// The command itself names the object, as `reset`, `restore` and `remove-node` do.
     Command,
@@ -79,6 +80,7 @@ impl Loss {
             Flag::UnmanagedPods => "--delete-unmanaged-pods",
             Flag::EmptyDirData => "--delete-emptydir-data",
             Flag::InvalidateTokens => "--invalidate-tokens",
+            Flag::IgnorePods => "--ignore-pods",
             Flag::OldKeys => "--old-keys",
             Flag::Command => return None,
         };
@@ -122,6 +124,7 @@ impl Action {
             | Self::Guard(_)
             | Self::Await { .. }
             | Self::AwaitGone { .. }
+            | Self::Until { .. }
             | Self::DnsGate(_)
             | Self::NetworkCheck(_)
             | Self::SaveInventory => Effect::Harmless,
@@ -138,6 +141,7 @@ impl ApiAction {
             | Self::Node { .. }
             | Self::Cordon(_)
             | Self::Drain { .. }
+            | Self::Evict { .. }
             | Self::DeleteNode(_)
             | Self::RestartPod { .. }
             | Self::RemoveMember { .. } => Effect::Disrupting,

@@ -72,6 +72,7 @@ fn needs(turn: &Turn, step: &Step) -> Vec<String> {
         | Action::Guard(_)
         | Action::Await { .. }
         | Action::AwaitGone { .. }
+        | Action::Until { .. }
         | Action::NetworkCheck(_)
         | Action::Api(ApiAction::Uncordon(_) | ApiAction::OweHooks(_) | ApiAction::MarkHooks { .. })
         | Action::Host(

@@ -20,6 +20,7 @@ use crate::plan::{
 use crate::playbook::Phase;
 use crate::probe::PackageManager;
 use crate::probe::accounts::{Account, Permissions};
+use crate::probe::authority::Awaited;
 use crate::probe::cluster::Owned;
 use crate::probe::health::{Check, NodeAt};
 use crate::probe::objects::ObjectName;
@@ -118,6 +119,11 @@ pub enum Action {
     /// Waits until deleted objects have gone, which their finalizers may hold up.
     AwaitGone {
         objects: Vec<ObjectName>,
+        timeout: Duration,
+    },
+    /// Waits until the cluster has taken in a change of its authority.
+    Until {
+        awaited: Awaited,
         timeout: Duration,
     },
     /// Waits until a pod resolves a name, with pods that it removes again.
@@ -328,6 +334,13 @@ pub enum ApiAction {
         node: HostName,
         flags: Vec<&'static str>,
         override_budgets: bool,
+        timeout: Duration,
+    },
+    /// Evicts the pod that has this uid, as soon as its disruption budget allows. `version` is that of the API's `Eviction`.
+    Evict {
+        pod: ObjectName,
+        uid: String,
+        version: &'static str,
         timeout: Duration,
     },
     /// Uncordons the node, but only if it was kpush that cordoned it.

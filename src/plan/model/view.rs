@@ -75,6 +75,7 @@ impl Action {
             Self::Api(ApiAction::Node { name, .. }) => ("node", name.to_string()),
             Self::Api(ApiAction::Cordon(node)) => ("cordon", node.to_string()),
             Self::Api(ApiAction::Drain { node, .. }) => ("drain", node.to_string()),
+            Self::Api(ApiAction::Evict { pod, .. }) => ("evict", pod.to_string()),
             Self::Api(ApiAction::Uncordon(node)) => ("uncordon", node.to_string()),
             Self::Api(ApiAction::OweHooks(node)) => ("mark", format!("{node} as owed after_ready")),
             Self::Api(ApiAction::MarkHooks { node, .. }) => ("mark", format!("{node} as past after_ready")),
@@ -96,6 +97,7 @@ impl Action {
             Self::Guard(Guard::Pool { pool, .. }) => ("guard", format!("pool {pool}")),
             Self::Await { objects, .. } => ("gate", list(objects)),
             Self::AwaitGone { objects, .. } => ("gate", format!("the end of {}", list(objects))),
+            Self::Until { awaited, .. } => ("gate", awaited.describe()),
             Self::DnsGate(gate) => match gate.resolver {
                 Resolver::Trial(_) => ("gate", "a lookup at a trial pod".to_owned()),
                 Resolver::Service(address) => ("gate", format!("a lookup at {address}")),

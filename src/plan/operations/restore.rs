@@ -11,7 +11,7 @@ use crate::components::versions::ETCD;
 use crate::decide::epoch::{CONTROL_PLANE, kept_before};
 use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest, HostName};
-use crate::pki::leaf::{EXPIRED, SUPERSEDED};
+use crate::pki::leaf::{EXPIRED, FOREIGN, SUPERSEDED};
 use crate::plan::diff::change::{Change, Impact};
 use crate::plan::graph::Graph;
 use crate::plan::rollout::{Work, turn};
@@ -284,9 +284,10 @@ pub fn needs_no_budget(cluster: &ClusterView<'_>, intent: Intent, work: &Work<'_
     // Expiry counts only in a renewal. If the operator's clock is wrong, every certificate looks expired, and a plain
     // `up` must still have its canary.
     let renews = intent == Intent::Renew;
-    let stale = reasons.any(|why| why == SUPERSEDED || (why == EXPIRED && renews));
+    let restores = cluster.decided.is_some_and(|decided| decided.record.restoring.is_some());
+    let stale = reasons.any(|why| why == SUPERSEDED || (why == EXPIRED && renews) || (why == FOREIGN && restores));
     // A stopped run may have written the new certificates, and not yet started the service on them.
-    let recovers = renews || cluster.decided.is_some_and(|decided| decided.record.restoring.is_some());
+    let recovers = renews || restores;
     let half_done = work.changes.iter().any(|change| change.resumes)
         && work.changes.iter().all(|change| change.impact != Impact::Serving);
     (stale || (recovers && half_done)) && !turn::needs_drain(&work.changes)

@@ -13,7 +13,7 @@ use super::wait;
 
 pub struct Kubectl<'a> {
     site: &'a Site,
-    program: PathBuf,
+    pub program: PathBuf,
     server: Option<String>,
 }
 

@@ -240,6 +240,7 @@ pub fn all() -> Vec<Scenario> {
             drains::a_drain_names_a_finalizer_and_does_not_wait_for_it,
             etcd::a_full_etcd_is_reported_and_mended,
             etcd::the_timers_backup_restores_the_cluster,
+            rotation::the_authorities_are_replaced,
             dns::dns_that_starts_and_then_fails_is_undone,
             addresses::the_only_master_is_backed_up_and_followed_to_a_new_address,
         ],

@@ -1,4 +1,4 @@
-//! The encryption key and the service account key are replaced while a pod's token is used to write Secrets.
+//! Every key is replaced while a pod's token is used to write Secrets, and a client outside writes with its kubeconfig.
 
 use std::path::PathBuf;
 
@@ -8,7 +8,7 @@ use super::released::RELEASE;
 use super::workload;
 use crate::harness::background::Background;
 use crate::harness::kubectl::text;
-use crate::harness::lab::script;
+use crate::harness::lab::{Host, script};
 use crate::harness::site::Site;
 use crate::harness::wait;
 
@@ -23,12 +23,20 @@ fn client(site: &Site, name: &str) -> Background {
     Background::start(command.arg(text(&pods[0], "/metadata/uid")))
 }
 
+/// Starts a client at the operator's seat, which uses the lab's kubeconfig.
+fn outside_client(site: &Site) -> Background {
+    let mut command = site.lab.operator(3600, &site.home, "bash");
+    command.args(["-c", include_str!("rotation_outside.sh"), "client"]).arg(site.kubectl().program);
+    command.arg(site.lab.folder.join("kubeconfig")).args(site.lab.masters().map(|master| master.address.to_string()));
+    Background::start(&mut command)
+}
+
 /// Ends the client. None of its requests may have failed, and every master must have all that it wrote.
 fn check(site: &Site, client: Background) {
     let written = client.finish();
     assert!(!written.is_empty() && !written.contains("FAILED"), "{written}");
     for master in site.lab.masters() {
-        let stored = site.kubectl().through(master).list("secrets -n rotation").expect("the Secrets");
+        let stored = site.kubectl().through(master).list("secrets,configmaps -n rotation").expect("the writes");
         let is_stored = |name: &&str| stored.iter().any(|secret| text(secret, "/metadata/name") == *name);
         assert_eq!(written.lines().find(|name| !is_stored(name)), None, "on {}", master.name);
     }
@@ -64,6 +72,67 @@ fn kill_in(site: &Site, command: &str, stage: &str) {
     run.kill();
 }
 
+/// Gives the lab's kubeconfig a new credential, as people do during the pause.
+fn merge_kubeconfig(site: &Site) {
+    site.kpush(&format!("kubeconfig --merge {}", site.lab.folder.join("kubeconfig").display())).exits(0);
+}
+
+/// Keeps the masters' own client certificates of today, and returns a test that each server refuses them.
+fn keep_credentials(site: &Site) -> impl Fn() {
+    site.lab.masters().for_each(|master| drop(master.sh("cp -a /etc/kubernetes/pki /run/old-pki")));
+    let answers = |master: &Host| {
+        master.sh(&format!(
+            "cd /run/old-pki; ask() {{ curl -ks --http1.1 -o /dev/null -w '%{{http_code}} ' --cert $1.crt --key $1.key \
+             -H 'X-Remote-User: me' -H 'X-Remote-Group: system:masters' https://$2 || true; }}; \
+             ask admin 127.0.0.1:6443/api; ask front-proxy-client 127.0.0.1:6443/api; ask admin {}:10250/pods; \
+             ask etcd/healthcheck-client 127.0.0.1:2379/version",
+            master.address
+        ))
+    };
+    site.lab.masters().for_each(|master| assert_eq!(answers(master).trim(), "200 200 200 200"));
+    move || {
+        for master in site.lab.masters() {
+            assert_eq!(answers(master).trim(), "401 401 401 000");
+            master.sh("rm -r /run/old-pki");
+        }
+        let lists = ["extension-apiserver-authentication", "kube-root-ca.crt"].into_iter().zip(["2", "1"]);
+        for (name, count) in lists {
+            wait::until_equal(&format!("{name} has only new authorities"), count, || {
+                let list = site.kubectl().get(&format!("configmap -n kube-system {name}"))?;
+                Ok(list["data"].to_string().matches("BEGIN CERTIFICATE").count().to_string())
+            });
+        }
+    }
+}
+
+pub fn the_authorities_are_replaced(site: &Site) {
+    let assert_refused = keep_credentials(site);
+    site.kpush("rotate authority --yes").exits(0).says(&["Pod kube-system/coredns-", "--restart-pods"]);
+    assert_eq!(site.kpush("status --json").json()["rotation"]["stage"], "wait");
+    merge_kubeconfig(site);
+    site.kpush("rotate authority --finish --yes").exits(1).says(&["Pod kube-system/coredns-", "--ignore-pods"]);
+    site.kpush("rotate authority --finish --restart-pods --ignore-pods --yes").exits(0);
+    assert_refused();
+    site.kubectl().await_cluster();
+    site.assert_converged("");
+}
+
+/// The same with a kill in every stage, and with an `up` in the middle.
+fn replace_authorities_with_kills(site: &Site) {
+    let assert_refused = keep_credentials(site);
+    kill_in(site, "rotate authority", "trust");
+    kill_in(site, "rotate authority --restart-pods", "wait");
+    site.kpush("rotate authority --restart-pods --yes --lock-timeout 2m").exits(0).says(&["Pod rotation/late"]);
+    merge_kubeconfig(site);
+    // The client that has this pod's token reads the host's bundle for each request.
+    kill_in(site, "rotate authority --finish --ignore-pods", "switch");
+    site.kpush("up --yes --lock-timeout 2m").exits(0);
+    kill_in(site, "rotate authority --finish", "drop");
+    site.kpush("rotate authority --finish --yes --lock-timeout 2m").exits(0);
+    assert_refused();
+    site.kpush("check").exits(0);
+}
+
 fn secret(name: &str, mut fields: Value) -> Value {
     (fields["apiVersion"], fields["kind"]) = (json!("v1"), json!("Secret"));
     (fields["metadata"]["name"], fields["metadata"]["namespace"]) = (json!(name), json!("rotation"));
@@ -78,7 +147,7 @@ pub fn keys_rotate_under_load_and_an_earlier_backup_restores(site: &Site) {
         .exits(0);
     kubectl.apply(&secret("first", json!({ "immutable": true, "stringData": { "word": "kept" } })));
     let first = kubectl.get("secret -n rotation first").expect("the Secret");
-    let early = client(site, "early");
+    let (early, outside) = (client(site, "early"), outside_client(site));
     let annotations = json!({ "kubernetes.io/service-account.name": "default" });
     let fields = json!({ "type": "kubernetes.io/service-account-token", "metadata": { "annotations": annotations } });
     kubectl.apply(&secret("forever", fields));
@@ -111,7 +180,9 @@ pub fn keys_rotate_under_load_and_an_earlier_backup_restores(site: &Site) {
     kubectl.attempt(r#"patch secret -n rotation forever -p {"data":{"token":null}}"#).exits(0);
     kill_in(site, "rotate service-account-key --finish", "drop");
     site.kpush("rotate service-account-key --finish --yes --lock-timeout 2m").exits(0);
+    replace_authorities_with_kills(site);
     check(site, late);
+    check(site, outside);
     assert_eq!(answers(site, &old_token), "401 401 401");
     let renewed = kubectl.attempt("get secret -n rotation forever -o go-template={{.data.token|base64decode}}").text();
     assert_eq!(answers(site, &renewed), "200 200 200");
@@ -127,6 +198,7 @@ pub fn keys_rotate_under_load_and_an_earlier_backup_restores(site: &Site) {
     site.kpush("restore ../unrotated.backup --yes").exits(1).says(&["--old-keys"]);
     site.kpush("restore ../unrotated.backup --yes --old-keys").exits(0);
     assert_eq!(keys_in_etcd(site), "key1");
+    merge_kubeconfig(site);
     assert_eq!(kubectl.get("secret -n rotation first").expect("the Secret")["data"], first["data"]);
     wait::until_equal("the old token works again", "200 200 200", || Ok(answers(site, &old_token)));
     kubectl.attempt("delete namespace rotation --wait=false").exits(0);

@@ -49,6 +49,7 @@ pub fn more_flags(said: &str, help: &str, flags: &Flags) -> Flags {
         flags.losses.extend(after(help, word).filter(|name| !is_kept(name)).map(|name| (flag, name)));
     }
     flags.losses.extend(help.contains("--revert").then(|| (Flag::Revert, String::new())));
+    flags.losses.extend(help.contains("--old-keys").then(|| (Flag::OldKeys, String::new())));
     flags.dropped_playbooks.extend(after(help, "--drop-playbook"));
     flags.readmitted.extend(after(help, "--readmit"));
     flags.allow_downgrade |= help.contains("--allow-downgrade");

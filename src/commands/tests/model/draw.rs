@@ -7,6 +7,7 @@ use proptest::prelude::RngExt as _;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
 use super::script::{Act, Edit, Fault, Host, Quality, Release, Run, Script, Service, Start, Step};
+use crate::pki::rotation::KeyName;
 
 /// A way to draw one kind of value. A kind that is listed twice is twice as likely.
 type Kind<T> = fn(&mut Dice) -> T;
@@ -34,6 +35,13 @@ const WINDOW_ACTS: &[Kind<Act>] = &[
     |dice| Act::StartMaintenance(dice.host()),
     |dice| Act::EndMaintenance(dice.host()),
     |dice| Act::UpgradeWithin(dice.host()),
+];
+
+const ROTATION_ACTS: &[Kind<Act>] = &[
+    |dice| Act::Rotate(dice.key),
+    |dice| Act::Rotate(dice.key),
+    |dice| Act::Finish(dice.key),
+    |dice| dice.pick(&[Act::Backup, Act::Restore]),
 ];
 
 const EDITS: &[Kind<Edit>] = &[
@@ -106,6 +114,8 @@ struct Dice {
     start: Start,
     /// The service that most of this script's edits and faults are about.
     service: Service,
+    /// The key that it rotates, if it does.
+    key: KeyName,
 }
 
 impl Rolls for Dice {
@@ -161,7 +171,7 @@ impl Dice {
 
 pub fn script(seed: u64) -> Script {
     let random = TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(4));
-    let dice = &mut Dice { random, start: Start::Bare, service: Service::Etcd };
+    let dice = &mut Dice { random, start: Start::Bare, service: Service::Etcd, key: KeyName::Authorities };
     dice.service = dice.any_service();
     if dice.chance(94) {
         dice.start = dice.pick(&[Start::OneMaster, Start::ThreeMasters, Start::Grown]);
@@ -179,6 +189,11 @@ pub fn script(seed: u64) -> Script {
     if seed % 8 == 5 {
         acts.extend(WINDOW_ACTS);
         edits.push(|dice| Edit::ChangePool(dice.pick(&[Host::W1, Host::W2])));
+    }
+    if seed % 8 == 1 {
+        acts.extend(ROTATION_ACTS);
+        let keys = [KeyName::EncryptionKey, KeyName::ServiceAccountKey, KeyName::EtcdAuthority, KeyName::Authorities];
+        dice.key = dice.pick(&keys);
     }
     let [during, kills, naps, rivals, stale, errs] =
         [60, 40, 40, 50, 30, 30].map(|percent| if dice.chance(40) { percent } else { 0 });

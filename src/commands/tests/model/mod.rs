@@ -231,11 +231,13 @@ impl Trial {
         self.transcript += &format!("# {remedy:?}\n");
         match remedy {
             Remedy::Flags(more) => {
-                // `add-node` takes --discard and `remove-node` takes --untrusted. The others are flags of `up`.
+                // `add-node` takes --discard, `restore` --old-keys and `remove-node` --untrusted. The others are flags of `up`.
                 let is_own = |(flag, _): &(Flag, String)| {
                     matches!(
                         (act, flag),
-                        (Act::Add(_), Flag::Discard) | (Act::Remove(_) | Act::RemoveDead(_), Flag::Untrusted)
+                        (Act::Add(_), Flag::Discard)
+                            | (Act::Restore, Flag::OldKeys)
+                            | (Act::Remove(_) | Act::RemoveDead(_), Flag::Untrusted)
                     )
                 };
                 let only_own = more
@@ -282,7 +284,9 @@ impl Trial {
             if self.last.2.is_none() && self.run(&Run::default(), Flags::default()).await? {
                 self.last.2 = self.status().await?;
                 let Some(said) = &self.last.2 else {
-                    return promises::no_host_was_forgotten(&self.world, &self.folder.inventory().unwrap());
+                    let inventory = self.folder.inventory().unwrap();
+                    promises::services_trust_each_other(&self.world, &inventory)?;
+                    return promises::no_host_was_forgotten(&self.world, &inventory);
                 };
                 self.transcript += &format!(
                     "$ Status

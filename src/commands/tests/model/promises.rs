@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use super::runs::Report;
 use super::script::Act;
+use crate::commands::tests::authorities::distrusted;
 use crate::host::simulated::{Breach, Machine, World};
 use crate::inventory::{Inventory, Role};
 use crate::plan::Flag;
@@ -194,4 +195,11 @@ pub fn illness(world: &World, inventory: &Inventory) -> Option<String> {
         }
     }
     (masters != world.etcd.members || !world.etcd.learners.is_empty()).then(|| "etcd has other members".to_owned())
+}
+
+/// However rotations were stopped, undone or restored over, the listed hosts end up accepting each other's certificates.
+pub fn services_trust_each_other(world: &World, inventory: &Inventory) -> Kept {
+    let mut listed = world.clone();
+    listed.machines.retain(|address, _| inventory.hosts.iter().any(|host| host.address == *address));
+    distrusted(&listed).map_or(Ok(()), Err)
 }

@@ -14,14 +14,14 @@ use super::{Trial, promises};
 use crate::backup::archive::Backup;
 use crate::backup::cipher::Cipher;
 use crate::backup::output::BackupOutput;
-use crate::commands::tests::backups;
 use crate::commands::tests::fixture::{Command, end_maintenance, start_maintenance, up_with};
+use crate::commands::tests::{backups, rotations};
 use crate::commands::{backup, certs, restore};
 use crate::error::{Error, Result};
 use crate::event::{Event, Events, Progress};
 use crate::host::simulated::{Done, Simulated, World};
 use crate::pipeline::membership::IfUnreachable;
-use crate::pipeline::{Operation, Options, lock};
+use crate::pipeline::{Operation, Options, lock, rotation};
 use crate::plan::operations::reboot::{Request, When};
 use crate::plan::{Flag, Restarts, Scope, WithoutFlag};
 use crate::project::Project;
@@ -129,10 +129,32 @@ impl<'a> Operator<'a> {
             return self.without_a_plan(&project, &hosts.reconnect(&project.inventory), events).await.map(Some);
         };
         let command = self.report.borrow().flags.losses.iter().fold(command, |it, (flag, name)| it.with(*flag, name));
-        let (project, prepared) = command.prepare(project, hosts, self.today).await?;
+        // Like the command line, it plans a rotation's stages in a row. Every other command has one plan.
+        let mut last = None;
+        loop {
+            match self.carry_out(&command, hosts, events).await? {
+                None => return Ok(None),
+                Some(rotation::Progress::Ends) => return Ok(Some(())),
+                now @ Some(rotation::Progress::CatchesUp) if now == last => return Err(Error::failed("no progress")),
+                now => last = now,
+            }
+        }
+    }
+
+    /// Makes the command's next plan and executes it. Returns None if it was killed.
+    async fn carry_out(
+        &'a self,
+        command: &Command,
+        hosts: &Simulated<'a>,
+        events: &Events,
+    ) -> Result<Option<rotation::Progress>> {
+        let (project, prepared) = command.prepare(self.folder.project()?, hosts, self.today).await?;
+        let earlier = self.report.borrow().actions.len();
         self.report.borrow_mut().was_empty = prepared.plan.is_empty() && prepared.silent.is_empty();
         // Like the command line, it also says why hosts were left out.
-        let with_left_out = |outcome: Result<()>| Error::all(outcome.err().into_iter().chain(prepared.silent.clone()));
+        let with_left_out = |outcome: Result<()>| {
+            Error::all(outcome.err().into_iter().chain(prepared.silent.clone())).map(|()| prepared.progress)
+        };
         if prepared.plan.is_empty() {
             return with_left_out(Ok(())).map(Some);
         }
@@ -145,9 +167,11 @@ impl<'a> Operator<'a> {
             self.report.borrow_mut().found_all_well =
                 promises::half_done(world).is_empty() && promises::in_maintenance(world).is_empty();
             self.report.borrow_mut().guards.extend(promises::masters_down(world).map(|name| (Instant::now(), name)));
-            self.strike(world, 0);
+            if earlier == 0 {
+                self.strike(world, 0);
+            }
         });
-        let kill = self.run.kill.map_or(usize::MAX, |actions| usize::from(actions) + 1);
+        let kill = self.run.kill.map_or(usize::MAX, |actions| usize::from(actions).saturating_sub(earlier) + 1);
         let outcome = fleet.kill_after(kill, prepared.execute(&project, &fleet, events)).await;
         outcome.map(with_left_out).transpose()
     }
@@ -204,6 +228,8 @@ impl<'a> Operator<'a> {
                 up_with(|it| it.operation = Operation::Reboot(Request { command: None, when: When::Always }))
             }
             Act::Defrag => up_with(|options| options.operation = Operation::Defrag),
+            Act::Rotate(key) => rotations::rotate(key),
+            Act::Finish(key) => rotations::finish(key),
             Act::Renew => with(certs::renewal(&project.library)),
             Act::Restore => {
                 let mut options =

@@ -3,6 +3,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::pki::rotation::KeyName;
+
 pub type Script = super::seeds::Script<Start, Step>;
 
 /// The cluster that a script begins with.
@@ -89,6 +91,10 @@ pub enum Act {
     Reboot,
     Renew,
     Defrag,
+    /// `rotate`, as far as its pause.
+    Rotate(KeyName),
+    /// `rotate --finish`.
+    Finish(KeyName),
     Backup,
     /// Of the last backup that was taken.
     Restore,
