@@ -11,13 +11,15 @@ use crate::decide::epoch;
 use crate::error::{Error, Result};
 use crate::inventory::{Host, HostId, Inventory, Role};
 use crate::pki::keys::Keys;
+use crate::pki::rotation::KeyName;
 use crate::plan::{Flag, Intent, RestoreSource, Source};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
+use crate::probe::{HostState, PKI_FOLDER};
 use crate::state::encryption;
 use crate::state::history::{self, Side};
 use crate::state::record::FIRST_EPOCH;
-use crate::state::stored::{StoredState, keys_on, newest_keys, record_on};
+use crate::state::stored::{StoredState, keys_on, membership_of, newest_keys, record_on};
 
 /// The least by which a restore raises etcd's revision; `BUMP_A_SECOND` is added for each second of the backup's age.
 /// It is far more than a cluster writes, so that the revision passes any that clients saw before the restore.
@@ -118,6 +120,16 @@ fn restored_keys(probed: &ProbeResults, backup: &Backup, epoch: u64) -> Keys {
     keys
 }
 
+/// Whether a host of the cluster trusts an authority that `keys` do not know. Once the masters are lost, only that is left
+/// to show a rotation.
+fn trusts_a_later_authority(probed: &ProbeResults, keys: &Keys) -> bool {
+    let is_member = |state: &&HostState| membership_of(state).ok().flatten().is_some_and(|it| it.id == keys.id);
+    let bundles = probed.states.values().flatten().filter(is_member);
+    let mut bundles = bundles.filter_map(|state| state.text(&format!("{PKI_FOLDER}/ca.crt")));
+    let known = keys.lineage();
+    bundles.any(|bundle| known.iter().fold(bundle.to_owned(), |rest, own| rest.replace(own, "")).contains("-----BEGIN"))
+}
+
 fn begin(
     inventory: &Inventory,
     probed: &mut ProbeResults,
@@ -159,7 +171,10 @@ fn begin(
         }
     }
     record.rotation = backup.record.rotation;
-    let unrotated = live.keys.as_ref().map(|live| backup.keys.older_than(live)).unwrap_or_default();
+    let unrotated = match &live.keys {
+        Some(live) => backup.keys.older_than(live),
+        None => Vec::from_iter(trusts_a_later_authority(probed, &backup.keys).then_some(KeyName::KubernetesAuthority)),
+    };
     let keys = Some(restored_keys(probed, backup, record.epoch));
     probed.stored = StoredState { record: Some(record), keys, given_up, unrotated, ..StoredState::default() };
 

@@ -64,7 +64,7 @@ impl Keys {
             kubernetes: authority(KUBERNETES_NAME, now)?,
             etcd: authority(ETCD_NAME, now)?,
             front_proxy: authority(FRONT_PROXY_NAME, now)?,
-            service_accounts: new_signing_key()?,
+            service_accounts: first_signing_key()?,
             encryption: new_encryption_key()?,
             rotated: Rotated::default(),
             unknown: Unknown::default(),
@@ -75,6 +75,16 @@ impl Keys {
 /// A key for service account tokens. It is RSA, because outside verifiers often take only RS256.
 pub(super) fn new_signing_key() -> Result<String> {
     Ok(KeyPair::generate_for(&rcgen::PKCS_RSA_SHA256)?.serialize_pem())
+}
+
+#[cfg(not(test))]
+use new_signing_key as first_signing_key;
+
+/// The unit tests found so many clusters that they share this key, which is slow to make.
+#[cfg(test)]
+fn first_signing_key() -> Result<String> {
+    static SHARED: std::sync::LazyLock<Result<String>> = std::sync::LazyLock::new(new_signing_key);
+    SHARED.clone()
 }
 
 pub(super) fn new_encryption_key() -> Result<String> {

@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::fixture::Command::{self, Add};
 use super::fixture::{Fixture, end_maintenance, start_maintenance, up, up_within};
-use super::restores::back_up;
+use super::restores::{back_up, replace_masters};
 use super::rotations::{all, finish, keys, one, rotate, stage};
 use crate::host::simulated::World;
 use crate::pipeline::rotation::{Extent, Pods, Request};
@@ -186,6 +186,12 @@ async fn an_earlier_backup_brings_the_old_authorities_back_with_its_flag() {
     all(&mut fixture, &finish(Authorities)).await;
     let second = keys(&mut fixture, "m1").kubernetes.certificate;
     assert!(fixture.refusal(&restore).await.contains("the rotation of the authority etcd"));
+
+    let (inventory, world) = (fixture.inventory(), fixture.world.clone());
+    replace_masters(&mut fixture, &[("m9", 19)]);
+    assert!(fixture.refusal(&restore).await.contains("--old-keys"));
+    fixture.write("kpush.toml", inventory);
+    fixture.world = world;
 
     fixture.run(&restore.with(Flag::OldKeys, "")).await;
     fixture.assert_converged().await;

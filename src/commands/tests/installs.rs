@@ -48,7 +48,8 @@ async fn the_authorities_keys_reach_only_masters() {
         let files = fixture.world.host(host).files.iter().filter(|(_, file)| file.text.contains(&key));
         files.map(|(path, file)| (path.clone(), file.mode)).collect()
     };
-    assert_eq!(holders(&mut fixture, "m1"), [("/etc/kubernetes/pki/ca.key".into(), 0o600), (KEYS_PATH.into(), 0o600)]);
+    let paths = ["/etc/kubernetes/pki/ca.key", "/etc/kubernetes/pki/signing-ca.key", KEYS_PATH];
+    assert_eq!(holders(&mut fixture, "m1"), paths.map(|path| (path.to_owned(), 0o600)));
     assert_eq!(holders(&mut fixture, "w1"), []);
 }
 

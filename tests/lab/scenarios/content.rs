@@ -274,7 +274,7 @@ pub fn labels_and_taints_follow_the_inventory(site: &Site) {
     kubectl.attempt("taint node m1 theirs-").exits(0);
 }
 
-pub fn a_token_authenticates_until_it_is_removed(site: &Site) {
+pub fn a_token_authenticates_and_is_audited_until_it_is_removed(site: &Site) {
     const TOKEN: &str = "6d61726b65722d746f6b656e";
     let m1 = site.lab.host("m1");
     let who = || {
@@ -285,13 +285,21 @@ pub fn a_token_authenticates_until_it_is_removed(site: &Site) {
         ))
     };
     site.inventory.set("tokens.monitoring", r#"{ env = "MONITORING_TOKEN", groups = ["system:monitoring"] }"#);
+    let policy = "apiVersion: audit.k8s.io/v1\nkind: Policy\nrules: [{ level: Metadata, users: [monitoring] }]";
+    site.inventory.write("audit.yaml", policy);
+    site.inventory.set("components.kube-apiserver.files.audit-policy-file", r#""audit.yaml""#);
     let run = site.kpush_with(&format!("MONITORING_TOKEN={TOKEN}"), "up --yes -v").exits(0);
     assert!(!run.to_string().contains(TOKEN));
     assert!(who().contains(r#""username":"monitoring","uid":"monitoring","groups":["system:monitoring""#), "{}", who());
+    wait::until("the request is recorded", || {
+        m1.attempt("grep selfsubjectreviews /var/log/kubernetes/audit.log").result()
+    });
     assert_eq!(m1.sh("stat -c %a /etc/kubernetes/known_tokens.csv"), "600");
     site.kpush("plan --exit-code").exits(0).says(&["$MONITORING_TOKEN is absent or empty", "stays as it is"]);
 
     site.inventory.unset("tokens.monitoring");
+    site.inventory.unset("components.kube-apiserver.files");
+    site.inventory.remove("audit.yaml");
     site.kpush("up --yes").exits(0);
     assert!(who().contains(r#""reason":"Unauthorized""#), "{}", who());
     assert_eq!(m1.sh(&format!("grep -rl {TOKEN} /etc/kubernetes /var/lib/kpush --exclude-dir store || true")), "");

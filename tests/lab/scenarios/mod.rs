@@ -235,7 +235,7 @@ pub fn all() -> Vec<Scenario> {
             content::a_static_pod_runs,
             networks::the_api_accepts_flannel,
             networks::the_api_accepts_calico_as_patched,
-            content::a_token_authenticates_until_it_is_removed,
+            content::a_token_authenticates_and_is_audited_until_it_is_removed,
             pipelines::the_documented_pipeline_survives_a_kill,
             drains::a_drain_names_a_finalizer_and_does_not_wait_for_it,
             etcd::a_full_etcd_is_reported_and_mended,
