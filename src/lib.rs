@@ -29,6 +29,7 @@ mod ssh;
 // From here down, nothing does I/O or reads a clock.
 mod plan;
 
+mod benchmark;
 mod decide;
 mod render;
 

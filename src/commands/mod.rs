@@ -14,6 +14,7 @@ pub mod machines;
 mod proofs;
 pub mod render;
 pub mod restore;
+pub mod security;
 pub mod status;
 #[cfg(test)]
 mod tests;

@@ -176,7 +176,7 @@ impl Remote {
     }
 
     /// The output of a script that prints much JSON. On a new connection, each doubling of an answer costs a round trip.
-    async fn read_compressed(&self, host: HostId, script: &str) -> Result<Vec<u8>> {
+    pub async fn read_compressed(&self, host: HostId, script: &str) -> Result<Vec<u8>> {
         let (output, mut text) = (self.read(host, &format!("(\n{script}) | gzip -1\n")).await?, Vec::new());
         match GzDecoder::new(&output.stdout[..]).take(MAX_OUTPUT as u64 + 1).read_to_end(&mut text) {
             Ok(..=MAX_OUTPUT) => Ok(text),

@@ -17,6 +17,7 @@ pub mod reboot;
 pub mod releases;
 pub mod search;
 mod sections;
+pub mod security;
 pub mod stamp;
 #[cfg(test)]
 mod tests;

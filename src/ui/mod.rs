@@ -11,6 +11,7 @@ pub mod markdown;
 pub mod plan;
 pub mod prometheus;
 pub mod prompt;
+pub mod security;
 pub mod stakes;
 pub mod status;
 pub mod summary;
