@@ -298,7 +298,7 @@ pub fn a_token_authenticates_and_is_audited_until_it_is_removed(site: &Site) {
     site.kpush("plan --exit-code").exits(0).says(&["$MONITORING_TOKEN is absent or empty", "stays as it is"]);
 
     site.inventory.unset("tokens.monitoring");
-    site.inventory.unset("components.kube-apiserver.files");
+    site.inventory.unset("components.kube-apiserver.files.audit-policy-file");
     site.inventory.remove("audit.yaml");
     site.kpush("up --yes").exits(0);
     assert!(who().contains(r#""reason":"Unauthorized""#), "{}", who());
