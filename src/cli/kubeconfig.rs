@@ -5,17 +5,19 @@ use std::io;
 use std::os::fd::AsFd as _;
 use std::os::unix::fs::PermissionsExt as _;
 use std::path::PathBuf;
-use std::time::SystemTime;
 
 use clap::Args;
 use serde_json::json;
 use time::{Duration, OffsetDateTime};
 
-use super::{Outcome, connect};
-use crate::commands::kubeconfig::{self, merge};
+use super::{Global, Outcome, connect};
+use crate::commands::kubeconfig::{self, Issued, Order, merge};
+use crate::commands::lock_wait::LockWait;
 use crate::error::{Error, Result};
-use crate::pki::kubeconfig::Holder;
+use crate::pipeline::lock;
+use crate::pki::kubeconfig::{Holder, MASTERS};
 use crate::project::Project;
+use crate::state::credentials::{PREFIX, timestamp};
 use crate::ui::Ui;
 
 #[derive(Args)]
@@ -26,9 +28,12 @@ pub struct Kubeconfig {
     /// For this user, who has only the rights that you bind, and not for an administrator
     #[arg(long, value_name = "NAME", value_parser = name)]
     user: Option<String>,
-    /// The user's group
-    #[arg(long, value_name = "NAME", value_parser = name, requires = "user")]
-    group: Option<String>,
+    /// A group of the user's, and it may be repeated; kpush:admins makes them an administrator
+    #[arg(long, value_name = "NAME", value_parser = group, requires = "user")]
+    group: Vec<String>,
+    /// For when the API is down: an administrator's that lasts an hour, and cannot be revoked
+    #[arg(long, conflicts_with_all = ["user", "group", "ttl"])]
+    break_glass: bool,
     /// How long it is valid; by default 24h with --user, and otherwise a year
     #[arg(long, value_name = "DURATION", value_parser = life)]
     ttl: Option<Duration>,
@@ -42,6 +47,13 @@ fn name(text: &str) -> Result<String, String> {
         return Err("a name is not empty, and has no control character and no space at either end".to_owned());
     }
     Ok(text.to_owned())
+}
+
+fn group(text: &str) -> Result<String, String> {
+    if text.starts_with(PREFIX) {
+        return Err("that group is another credential's; kpush:admins gives this one a group of its own".to_owned());
+    }
+    name(text)
 }
 
 /// Parses `--ttl`. A certificate cannot be revoked, so none is issued for more than a year.
@@ -68,33 +80,70 @@ fn keep_output_private() -> io::Result<()> {
     Ok(())
 }
 
+/// A warning for each of the holder's names that has rights without any binding of the operator's.
+fn warnings(holder: &Holder, expires: &str) -> Vec<String> {
+    let names = [&holder.user].into_iter().chain(&holder.groups).filter(|name| name.starts_with("system:"));
+    let warning = |name: &String| match name == MASTERS && holder.is_in(MASTERS) {
+        true => format!(
+            "{MASTERS} may do anything until {expires}, and cannot be revoked; a plain `kpush kubeconfig` can be"
+        ),
+        false => format!("{name} is one of Kubernetes' own names, and has any rights of that name until {expires}"),
+    };
+    names.map(warning).collect()
+}
+
 impl Kubeconfig {
-    pub async fn run(self, project: &Project, ui: &Ui) -> Result<Outcome> {
+    fn holder(&self, operator: &str) -> Holder {
+        let mut holder = match &self.user {
+            Some(user) => Holder::named(user, &self.group),
+            None if self.break_glass => Holder::break_glass(operator),
+            None => Holder::admin(operator),
+        };
+        holder.life = self.ttl.unwrap_or(holder.life);
+        holder
+    }
+
+    pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         if self.merge.is_none() {
             keep_output_private().map_err(|error| {
                 Error::failed(format!("cannot give the file on standard output mode 0600: {error}"))
                     .help("redirect to a file of your own, or use --merge FILE")
             })?;
         }
-        let fleet = connect(project, ui).await;
-        let (holder, now) = (Holder { user: self.user, group: self.group, life: self.ttl }, OffsetDateTime::now_utc());
-        let kubeconfig::Issued { kubeconfig, context } =
-            kubeconfig::kubeconfig(project, &fleet, &holder, self.server, now, &ui.events).await?;
-        let expires = humantime::format_rfc3339_seconds(SystemTime::from(now + holder.life())).to_string();
-        let mut summary = json!({ "context": context, "expires": expires });
-        match self.merge.as_deref().map(merge::file_among) {
-            Some(file) => {
-                merge::into_file(&file, &kubeconfig)?;
-                summary["merged"] = file.display().to_string().into();
-                ui.result(&summary, || {
-                    format!("{} has the context {context}, valid until {expires}.\n", file.display())
-                })?;
+        let (fleet, operator, now) = (connect(project, ui).await, lock::operator(), OffsetDateTime::now_utc());
+        let order = Order { holder: self.holder(&operator), server: self.server.clone(), operator };
+        let mut lock_wait = LockWait::new(global.lock_timeout);
+        let issued = loop {
+            match kubeconfig::kubeconfig(project, &fleet, &order, now, &ui.events).await {
+                Err(error) if lock_wait.waits_out(&error, &ui.events).await => {}
+                outcome => break outcome?,
             }
-            None => {
-                summary["kubeconfig"] = kubeconfig.as_str().into();
-                ui.result(&summary, || kubeconfig)?;
-            }
+        };
+        let delivered = self.deliver(&issued, &order.holder, &timestamp(now + order.holder.life), ui);
+        if let Some(bound) = issued.bound.filter(|_| delivered.is_err())
+            && bound.withdraw(&fleet).await.is_err()
+        {
+            ui.events.warn(format!("the unused credential {} is left in `kpush credentials`", bound.credential.id));
         }
-        Ok(Outcome::Done)
+        delivered.map(|()| Outcome::Done)
+    }
+
+    fn deliver(&self, issued: &Issued, holder: &Holder, expires: &str, ui: &Ui) -> Result<()> {
+        let (Issued { kubeconfig, context, bound }, user) = (issued, &holder.user);
+        let id = bound.as_ref().map(|bound| &bound.credential.id);
+        let mut summary = json!({ "context": context, "expires": expires, "user": user, "id": id });
+        warnings(holder, expires).iter().for_each(|warning| ui.events.warn(warning));
+        let Some(file) = self.merge.as_deref().map(merge::file_among) else {
+            summary["kubeconfig"] = kubeconfig.as_str().into();
+            return ui.result(&summary, || kubeconfig.clone());
+        };
+        merge::into_file(&file, kubeconfig)?;
+        // The credential that a merge replaces may have copies elsewhere, so only the operator can decide to end it.
+        if let Some(count) = bound.as_ref().map(|bound| bound.earlier.len()).filter(|count| *count > 0) {
+            ui.events.warn(format!("{user}'s earlier credentials stay valid, {count} in all; see `kpush credentials`"));
+        }
+        summary["merged"] = file.display().to_string().into();
+        let whose = id.map(|id| format!(" with the credential {id} of {user}")).unwrap_or_default();
+        ui.result(&summary, || format!("{} has the context {context}{whose}, valid until {expires}.\n", file.display()))
     }
 }

@@ -7,6 +7,7 @@ mod backup;
 mod bundle;
 mod certs;
 mod check;
+mod credentials;
 mod diagnose;
 mod etcd;
 mod exec;
@@ -111,6 +112,8 @@ enum Command {
     Up(up::Up),
     /// Issue a kubeconfig, for an administrator or a named user
     Kubeconfig(kubeconfig::Kubeconfig),
+    /// List administrators' credentials, or revoke them
+    Credentials(credentials::Credentials),
     /// Show what runs where
     Status(status::Status),
     /// Prove that the cluster works, with short-lived pods
@@ -242,13 +245,13 @@ impl Command {
                 | Self::Maintenance(_)
                 | Self::Reset
                 | Self::Destroy(_)
-        )
+        ) || matches!(self, Self::Credentials(command) if command.has_plan())
     }
 
     async fn run(self, global: &Global, ui: &Ui) -> Result<Outcome> {
         if (global.dry_run || global.expect.is_some()) && !self.runs_one_plan() {
             return Err(Error::input("this command takes neither --dry-run nor --expect, so nothing was done").help(
-                "they are for up, add-node, remove-node, scale, replace, upgrade, rollback, restore, rotate, reboot, maintenance, reset, destroy, certs renew and etcd defrag",
+                "they are for up, add-node, remove-node, scale, replace, upgrade, rollback, restore, rotate, reboot, maintenance, reset, destroy, certs renew, credentials revoke and etcd defrag",
             ));
         }
         let endless = matches!(self, Self::Watch(_));
@@ -267,7 +270,8 @@ impl Command {
             Self::Diagnose(command) => command.run(&project().await?, ui).await,
             Self::Plan(command) => command.run(global.with_machines().await?, ui).await,
             Self::Up(command) => command.run(global.with_machines().await?, global, ui).await,
-            Self::Kubeconfig(command) => command.run(&project().await?, ui).await,
+            Self::Kubeconfig(command) => command.run(&project().await?, global, ui).await,
+            Self::Credentials(command) => command.run(&project().await?, global, ui).await,
             Self::Status(command) => command.run(&project().await?, ui).await,
             Self::Check(command) => command.run(&project().await?, ui).await,
             Self::AddNode(command) => command.run(&project().await?, global, ui).await,

@@ -5,6 +5,7 @@ pub mod backup;
 pub mod bundle;
 pub mod certs;
 pub mod check;
+pub mod credentials;
 pub mod diagnose;
 pub mod exec;
 pub mod fetch;

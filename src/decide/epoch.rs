@@ -95,8 +95,19 @@ pub fn begin(
             .then(|| kept_before(live.epoch)),
         false => live.restoring.as_ref()?.kept.clone(),
     });
-    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept, from_master: None });
+    let drops_admins = keep_revocations(&mut record, live, saved);
+    record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept, from_master: None, drops_admins });
     Ok(record)
+}
+
+/// Gives the new epoch's record the backup's revocations. Only a record that is at least as new as the backup's can know
+/// of later ones, so without one every credential so far is revoked. Returns whether none of the backup's is left.
+fn keep_revocations(record: &mut Record, live: Option<&Record>, saved: &Record) -> bool {
+    let remembers = live.is_some_and(|live| (live.epoch, live.revision) >= (saved.epoch, saved.revision));
+    let revoked = &mut record.revoked;
+    revoked.absorb(&saved.revoked);
+    revoked.before_epoch = if remembers { revoked.before_epoch.max(saved.revoked.before_epoch) } else { record.epoch };
+    revoked.before_epoch > saved.epoch
 }
 
 /// Gives `record` the releases of Kubernetes and etcd that wrote the data which `source` describes.

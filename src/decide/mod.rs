@@ -120,6 +120,7 @@ pub fn decide(
         changing_pool: BTreeSet::new(),
         kinds: BTreeSet::new(),
         history: secret_history::History::default(),
+        revoked: Default::default(),
         components: BTreeMap::new(),
         images: Images {
             pause: defaults::image(PAUSE, release.minor, &inventory.pinned),

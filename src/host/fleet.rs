@@ -106,6 +106,10 @@ pub trait Writer {
     /// another master, may succeed.
     async fn call(&self, master: HostId, action: &ApiAction) -> Result<()>;
 
+    /// Like `call`, but without the lease. It is only for objects that no plan has an opinion on, such as the binding
+    /// of a new credential.
+    async fn call_unlocked(&self, master: HostId, action: &ApiAction) -> Result<()>;
+
     /// Runs a hook's shell text on the host.
     async fn host_hook(&self, host: HostId, text: &str, run: &HookRun) -> Result<()>;
 

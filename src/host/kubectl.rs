@@ -10,9 +10,10 @@ use crate::names::{HostName, command_line, quote};
 use crate::plan::{ApiAction, Dependents, node_patch};
 use crate::probe::cluster::{CORDONED_ANNOTATION, Cordon, HOOKS_ANNOTATION, HookMark, Node};
 use crate::probe::objects::ObjectName;
-use crate::probe::search;
+use crate::probe::search::{self, Search};
 use crate::probe::workloads::{Wanted, Workloads};
 use crate::ssh::Output;
+use crate::state::credentials::Revocations;
 
 pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
     match action {
@@ -30,6 +31,7 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
             kube(master, &arguments, b"").await.map(drop).map_err(|error| without_values(error, [secret.clone()]))
         }
         ApiAction::DeleteNode(name) => delete(master, "Node", "default", name.as_str()).await,
+        ApiAction::Unbind { revoked, .. } => unbind(master, revoked).await,
         ApiAction::RewriteSecrets { prefix } => rewrite::secrets(master, prefix).await,
         ApiAction::AddLearner { name, peer_url } => etcdctl::add_learner(master, name, peer_url).await,
         ApiAction::Promote { peer_url, .. } => etcdctl::promote(master, peer_url).await,
@@ -125,6 +127,17 @@ async fn delete_alone(master: &Master<'_>, object: &ObjectName, owner: &str) -> 
         }
     }
     run(master, &commands, &[]).await.map(drop)
+}
+
+/// Deletes the bindings of revoked credentials. Each is emptied first, as one that a finalizer holds up would still count.
+async fn unbind(master: &Master<'_>, revoked: &Revocations) -> Result<()> {
+    let listed = succeeded(master.run(&Search::Bindings.script(), &[]).await?).map_err(again)?;
+    for credential in revoked.still_bound(&Search::Bindings.parse(&listed)?) {
+        let (ObjectName { kind, name, .. }, empty) = (credential.object_name(), r#"{"subjects":null}"#);
+        kube(master, &["patch", &kind, &name, "--type=merge", "--patch", empty], &[]).await.map_err(again)?;
+        delete(master, &kind, "default", &name).await?;
+    }
+    Ok(())
 }
 
 async fn delete(master: &Master<'_>, kind: &str, namespace: &str, name: &str) -> Result<()> {

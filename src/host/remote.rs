@@ -356,6 +356,10 @@ impl Writer for Remote {
         kubectl::call(&self.leased(master)?, action).await
     }
 
+    async fn call_unlocked(&self, master: HostId, action: &ApiAction) -> Result<()> {
+        kubectl::call(&Master { session: self.session(master)?, preamble: READ_SH.to_owned() }, action).await
+    }
+
     async fn host_hook(&self, host: HostId, text: &str, run: &HookRun) -> Result<()> {
         self.change(host, &[&hook::on_host(text, run)]).await.map_err(|(_, error)| error)
     }

@@ -18,18 +18,20 @@ use crate::plan::Scope;
 use crate::probe::{HostState, Lease, Request};
 use crate::project::Project;
 
+/// Who runs kpush, as `USER@MACHINE`.
+pub fn operator() -> String {
+    let user = ["USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
+    let user = user.or_else(crate::ssh::account).unwrap_or_else(|| "someone".to_owned());
+    let machine = gethostname::gethostname().to_string_lossy().into_owned();
+    format!("{user}@{machine}").replace(char::is_control, " ")
+}
+
 /// A new lease for this run, which names the user, the machine and the process.
 pub fn this_run() -> Lease {
-    let now = SystemTime::now();
-    let user = std::env::var("USER").or_else(|_| std::env::var("LOGNAME")).unwrap_or_else(|_| "someone".to_owned());
-    let machine = gethostname::gethostname().to_string_lossy().into_owned();
+    let (now, operator) = (SystemTime::now(), operator());
     let holder =
-        format!("{user}@{machine} (process {}) since {}", std::process::id(), humantime::format_rfc3339_seconds(now));
-    Lease {
-        id: Digest::of(format!("{holder} {now:?}")).short().to_owned(),
-        holder: holder.replace(char::is_control, " "),
-        live: true,
-    }
+        format!("{operator} (process {}) since {}", std::process::id(), humantime::format_rfc3339_seconds(now));
+    Lease { id: Digest::of(format!("{holder} {now:?}")).short().to_owned(), holder, live: true }
 }
 
 /// The hosts to lease: those that answered and that `wanted` accepts, masters first and then by address.

@@ -4,6 +4,7 @@
 pub mod addons;
 pub mod artifacts;
 pub mod converge;
+mod credentials;
 pub mod distrust;
 pub mod encryption;
 mod expect;
@@ -151,6 +152,7 @@ pub async fn prepare(
         Operation::Rotate(key, extent) => rotation::rotate(project, fleet, options, (*key, *extent), now, events).await,
         Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
         Operation::Maintenance(host) => operations::maintenance(project, fleet, options, host, events).await,
+        Operation::Revoke(words) => operations::revoke(project, fleet, options, words, now, events).await,
         Operation::Defrag => operations::defrag(project, fleet, options, events).await,
         Operation::Reset => operations::reset(project, fleet, events).await,
     }?;

@@ -1,4 +1,4 @@
-//! Plans `reboot`, `maintenance start`, `etcd defrag` and `reset`, which do not make hosts match the inventory and so decide and render
+//! Plans `reboot`, `maintenance start`, `etcd defrag`, `credentials revoke` and `reset`, which do not make hosts match the inventory and so decide and render
 //! nothing. Their plans are approved, locked and executed like any other.
 
 use futures::future::join_all;
@@ -13,7 +13,7 @@ use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::pki::rotation::KeyName;
 use crate::plan::operations::reboot::{self, Request, When};
-use crate::plan::operations::{defrag, maintenance, reset};
+use crate::plan::operations::{credentials, defrag, maintenance, reset};
 use crate::plan::{ClusterView, Plan, Scope, TargetHost};
 use crate::probe::cluster::ClusterState;
 use crate::probe::health::{Check, HealthRequest};
@@ -32,6 +32,8 @@ pub enum Operation {
     Reboot(Request),
     /// Starts the maintenance of the host with this name or address.
     Maintenance(String),
+    /// Revokes the credentials with these ids or users.
+    Revoke(Vec<String>),
     Defrag,
     Reset,
 }
@@ -132,6 +134,31 @@ pub async fn defrag(
         .silent
         .extend(unwell.map(|name| Error::failed("its etcd is no healthy voter on a listed master").at(name)));
     Ok(prepared)
+}
+
+/// Plans the revocation of administrators' credentials.
+pub async fn revoke(
+    project: &Project,
+    fleet: &(impl ClusterReader + HostReader),
+    options: &Options,
+    words: &[String],
+    now: OffsetDateTime,
+    events: &Events,
+) -> Result<Prepared> {
+    let inventory = &project.inventory;
+    let probed = ProbeResults::take_serving(project, fleet, &Scope::none(), events).await?;
+    let (decided, members) = as_recorded(inventory, &probed)?;
+    let targets: Vec<TargetHost<'_>> = members.iter().filter_map(|member| target(project, member)).collect();
+
+    events.status("planning");
+    let (bindings, unread) = (probed.bindings(inventory, fleet).await?, ClusterState::default());
+    let view = ClusterView {
+        decided: Some(&decided),
+        ..ClusterView::new(inventory, &project.library, &members, &targets, &unread)
+    };
+    let now = probed.earliest(inventory, fleet, now).await;
+    let plan = credentials::revoke(&view, &options.for_planner(), (&decided.record, &bindings), words, now)?;
+    Ok(prepared(inventory, &probed, plan, |id| inventory.host(id).role == Role::Master))
 }
 
 /// Plans the wiping of every listed host that answers.

@@ -290,7 +290,7 @@ impl ProbeResults {
     }
 
     /// The masters whose API server is ready, and then those of which only etcd is.
-    fn able_masters(&self, inventory: &Inventory) -> Vec<HostId> {
+    pub fn able_masters(&self, inventory: &Inventory) -> Vec<HostId> {
         let api_server = Check::api_server(&Release::of(&inventory.cluster.kubernetes));
         let mut able = Vec::from_iter(self.masters_passing(inventory, &api_server));
         // Where masters disagree, prefer one that holds the record that this run goes by.

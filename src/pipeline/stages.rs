@@ -7,8 +7,8 @@ use time::OffsetDateTime;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::reverts::Reverts;
 use super::{
-    Commands, Operation, Options, Prepared, ProbeResults, addons, encryption, lock, membership, objects, playbooks,
-    policies, preflight, restore, secrets, unlisted,
+    Commands, Operation, Options, Prepared, ProbeResults, addons, credentials, encryption, lock, membership, objects,
+    playbooks, policies, preflight, restore, secrets, unlisted,
 };
 use crate::artifact::Resolver;
 use crate::decide::{self, Decided};
@@ -20,6 +20,7 @@ use crate::inventory::{HostId, Role};
 use crate::names::HostName;
 use crate::pki::leaf::Renewal;
 use crate::plan::diff::prune;
+use crate::plan::operations::credentials::is_enforced;
 use crate::plan::operations::rotation::lose_with_keys;
 use crate::plan::{
     self, Action, AllowedLosses, ClusterView, Flag, Intent, Loss, Manifests, Plan, Restarts, RestoreSource, RunOptions,
@@ -136,7 +137,14 @@ impl<'a> Run<'a> {
         }
         let inventory = &self.project.inventory;
         let has_addons = self.selected.manifests.iter().any(|playbook| playbook.addon().is_some());
-        Ok(self.start.probed.cluster_with_addons(inventory, fleet, has_addons).await)
+        let mut cluster = self.start.probed.cluster_with_addons(inventory, fleet, has_addons).await;
+        // Only a cluster that has revoked a credential pays for this request.
+        let has_revoked = self.old_record().is_some_and(|record| !record.revoked.is_empty());
+        let is_enforced = has_revoked && is_enforced(&self.project.library, &self.options.scope);
+        if let Some(api) = cluster.api.as_mut().filter(|_| is_enforced) {
+            api.around.bindings = self.start.probed.bindings(inventory, fleet).await.ok();
+        }
+        Ok(cluster)
     }
 
     /// Gives the hosts' playbooks their secrets, and runs the checks that had to be rendered first. Returns a note for each
@@ -278,6 +286,9 @@ impl<'a> Run<'a> {
         };
         let mut rendered = render::render(&inputs, &selected.playbooks, &selected.manifests)?;
         decided.iter().for_each(|decided| rendered.name_signing_keys(&decided.keys, members));
+        if let Some(record) = self.target(decided) {
+            notes.extend(credentials::leave_out(&record.revoked, &mut rendered.manifests));
+        }
         Ok((rendered, notes))
     }
 

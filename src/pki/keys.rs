@@ -77,7 +77,7 @@ pub(super) fn new_encryption_key() -> Result<String> {
     Ok(STANDARD.encode(random::<32>()?))
 }
 
-fn random<const N: usize>() -> Result<[u8; N]> {
+pub fn random<const N: usize>() -> Result<[u8; N]> {
     let mut bytes = [0; N];
     rand::fill(&mut bytes).map_err(|_| Error::failed("this machine gave no randomness"))?;
     Ok(bytes)

@@ -41,7 +41,7 @@ pub use network_check::{Depth, NetworkCheck, Policies, Prober};
 pub use operations::defrag::SpaceAction;
 pub use operations::machines::MachineAction;
 pub use operations::restore::{DataAction, RestoreSource, SnapshotReader, Source};
-use operations::{backups, maintenance, removal, restore};
+use operations::{backups, credentials, maintenance, removal, restore};
 use record::RecordWriter;
 use rollout::pool_change::{self, Moves};
 use rollout::{Work, taints};
@@ -104,6 +104,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     change_pools(cluster, run, &mut graph, &mut changes, &moves.fresh)?;
     // A balancer is retired last, once nothing on its host reaches the API through it.
     add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
+    credentials::enforce(cluster, run, &mut graph);
     manifests::add(cluster, run, &mut graph, manifests, |phase| phase == Phase::Network);
     readdress::add(cluster, run, &mut graph);
     for target in cluster.targets {

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::components::versions::{ETCD, KUBERNETES, Move, changes_stored_data};
 use crate::decide::Decided;
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 use crate::inventory::Role;
 use crate::names::HostName;
 use crate::plan::Removal;
@@ -411,6 +411,27 @@ pub fn note_playbooks(cluster: &ClusterView<'_>, stored: &Record, plan: &mut Pla
     }
 }
 
+/// Adds the turns that give `record` to each master of its epoch that has another, and returns them. Unlike
+/// `RecordWriter::open`, it mends no master. Fails unless a majority will have the record.
+pub fn spread(cluster: &ClusterView<'_>, record: &Record, plan: &mut Plan) -> Result<BTreeSet<usize>> {
+    let copies = cluster.masters().filter_map(|target| Some((target, record_on(target.state).ok()??)));
+    let copies = Vec::from_iter(copies.filter(|(_, own)| own.epoch == record.epoch));
+    let (holders, all) = (copies.len(), record.masters().count());
+    if holders * 2 <= all {
+        return Err(Error::failed(format!(
+            "a change needs a majority of the masters, and only {holders} of {all} answered with the cluster's record"
+        ))
+        .code(Code::NoMajority)
+        .help("bring the others back, and run `kpush up`"));
+    }
+    let turns = copies.iter().filter(|(_, own)| own != record).map(|(target, own)| Turn {
+        host: Some(target.member.name.clone()),
+        parts: vec![Part::plain(vec![write(RECORD_PATH, to_stored(record), &difference(Some(own), record))])],
+        ..Turn::default()
+    });
+    Ok(turns.map(|turn| plan.push(turn)).collect())
+}
+
 /// Adds the turn that saves the edited inventory, and returns its index.
 pub fn save(plan: &mut Plan, needs: BTreeSet<usize>, reason: &str) -> usize {
     plan.push(Turn { needs, parts: vec![Part::plain(vec![step(Action::SaveInventory, reason)])], ..Turn::default() })
@@ -440,6 +461,7 @@ fn difference(old: Option<&Record>, new: &Record) -> String {
         .chain(playbooks)
         .chain((old.images != new.images).then(|| "the images".to_owned()))
         .chain((old.rotation != new.rotation).then(|| "the rotation's stage".to_owned()))
+        .chain((old.revoked != new.revoked).then(|| "the revoked credentials".to_owned()))
         .chain((old.history != new.history).then(|| "the history of tokens and Secrets".to_owned()))
         .chain(new.kinds.difference(&old.kinds).map(|kind| format!("kind {kind}")))
         .chain(old.unchecked.symmetric_difference(&new.unchecked).map(|name| format!("the check of {name}")))

@@ -27,7 +27,7 @@ pub const KINDS: [&str; 12] = [
     "ConfigMap",
     "Service",
     "ClusterRole.rbac.authorization.k8s.io",
-    "ClusterRoleBinding.rbac.authorization.k8s.io",
+    BINDING,
     "Role.rbac.authorization.k8s.io",
     "RoleBinding.rbac.authorization.k8s.io",
     "Deployment.apps",
@@ -73,6 +73,7 @@ const CLUSTER_WIDE: [&str; 12] = [
 ];
 
 pub const NAMESPACE: &str = "Namespace";
+pub const BINDING: &str = "ClusterRoleBinding.rbac.authorization.k8s.io";
 pub const CRD: &str = "CustomResourceDefinition.apiextensions.k8s.io";
 const API_SERVICE: &str = "APIService.apiregistration.k8s.io";
 

@@ -30,6 +30,8 @@ pub enum Search {
     Owners(BTreeSet<String>),
     /// The pods and the token Secrets, with only what tells which key signed their tokens.
     TokenHolders,
+    /// Every ClusterRoleBinding, whole.
+    Bindings,
 }
 
 /// The other objects in the cluster that applying or pruning kpush's own could affect.
@@ -47,6 +49,8 @@ pub struct RelatedObjects {
     pub immutable: BTreeMap<ObjectName, String>,
     /// The NetworkPolicies that would block DNS once CoreDNS has its manifest's port.
     pub against_dns: BTreeSet<ObjectName>,
+    /// Every ClusterRoleBinding, or None if they were not asked for or could not be read.
+    pub bindings: Option<Objects>,
 }
 
 impl Search {
@@ -65,13 +69,14 @@ impl Search {
             }
             Self::Owners(kinds) => objects::kinds_script(kinds, &["-A", "-o", OWNERS]),
             Self::TokenHolders => tokens::script(),
+            Self::Bindings => objects::lists_script([vec![objects::BINDING, "-o", "json"]].into_iter()),
         }
     }
 
     /// Parses the output of `script`. Objects that are being deleted are found only by name.
     pub fn parse(&self, output: &[u8]) -> Result<Objects> {
         let found = match self {
-            Self::Named(_) | Self::WithWriters(_) => objects::listed(output)?,
+            Self::Named(_) | Self::WithWriters(_) | Self::Bindings => objects::listed(output)?,
             Self::Owners(_) => objects::lists(output).iter().flat_map(|list| owners(list)).collect(),
             Self::TokenHolders => objects::lists(output).iter().flat_map(|list| tokens::parse(list)).collect(),
         };

@@ -15,6 +15,7 @@ use crate::components::{apiserver, files, kubelet, network, runtime};
 use crate::error::Result;
 use crate::inventory::{Inventory, Role};
 use crate::mutex::lock;
+use crate::pki::kubeconfig::ADMINS;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::probe::Facts;
@@ -150,7 +151,9 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
 pub fn for_manifests(shared: &Context, inventory: &Inventory, more: &[(&'static str, &str)]) -> Context {
     let mut all = Values::clone(&shared.shared);
     all.extend(more.iter().map(|(name, value)| (*name, Value::from(*value))));
+    let admins = inventory.tokens.values().filter(|token| token.groups.iter().any(|group| group == ADMINS));
     all.extend(values([
+        ("admin_tokens", json!(BTreeSet::from_iter(admins.map(|token| &token.user)))),
         ("addons", json!(inventory.addons.built_in)),
         ("dns", json!(inventory.dns)),
         ("zone_covers_domain", json!(inventory.dns.covers(&inventory.cluster.domain))),

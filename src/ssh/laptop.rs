@@ -43,7 +43,7 @@ impl Laptop {
 }
 
 /// Asks for the name of the current account, because that, and not `$USER`, is the default user of `ssh`.
-fn account() -> Option<String> {
+pub fn account() -> Option<String> {
     let output = Command::new("id").arg("-un").output().ok()?;
     let name = String::from_utf8(output.stdout).ok()?;
     output.status.success().then(|| name.trim().to_owned())

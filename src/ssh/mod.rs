@@ -39,6 +39,7 @@ pub use self::session::Session;
 pub use self::shell::MAX_OUTPUT;
 use crate::inventory::{Machine, Ssh};
 use crate::mutex::lock;
+pub use laptop::account;
 
 /// Puts questions to the operator. A call may block, and kpush never makes two at once.
 pub trait Prompter: Send + Sync {

@@ -2,6 +2,7 @@
 
 pub mod approval;
 pub mod backup_secrets;
+pub mod credentials;
 pub mod encryption;
 #[cfg(test)]
 mod fuzz_tests;

@@ -9,6 +9,7 @@ use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+use super::credentials::Revocations;
 use super::rotation::Rotation;
 use super::secret_history::History;
 use crate::inventory::{Engine, Host, Role, Source};
@@ -66,6 +67,8 @@ pub struct Record {
     pub kinds: BTreeSet<String>,
     #[serde(default, skip_serializing_if = "History::is_empty")]
     pub history: History,
+    #[serde(default, skip_serializing_if = "Revocations::is_empty")]
+    pub revoked: Revocations,
     pub components: BTreeMap<String, Component>,
     pub images: Images,
     /// The names of the user's own playbooks.
@@ -111,6 +114,9 @@ pub struct Restoring {
     /// The name of the masters' backup that is being restored, or None for a file.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub from_master: Option<String>,
+    /// Whether all of the backup's administrators lose their bindings.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub drops_admins: bool,
 }
 
 impl Restoring {

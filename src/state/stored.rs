@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use x509_parser::pem::parse_x509_pem;
 
+use super::credentials::Revocations;
 use super::other_installers;
 use super::record::{self, Membership, Record};
 use crate::error::{Error, Result};
@@ -92,7 +93,7 @@ impl StoredState {
     /// answer. Records of an epoch after `latest` are ignored.
     pub fn gather(inventory: &Inventory, states: &ByHost<Option<HostState>>, latest: u64) -> Result<Self> {
         let mut stored = Self::default();
-        let mut ids = BTreeSet::new();
+        let (mut ids, mut revoked) = (BTreeSet::new(), Revocations::default());
         for (host, state) in states.of(&inventory.hosts) {
             let Some(state) = state.as_ref().filter(|_| host.role == Role::Master) else {
                 continue;
@@ -101,6 +102,7 @@ impl StoredState {
             ids.extend(keys_on(state).map_err(at)?.map(|keys| (keys.id, host.label())));
             if let Some(record) = record_on(state).map_err(at)? {
                 ids.insert((record.id.clone(), host.label()));
+                revoked.absorb(&record.revoked);
                 let age = |record: &Record| (record.epoch, record.revision);
                 if record.epoch <= latest && stored.record.as_ref().is_none_or(|newest| age(newest) < age(&record)) {
                     stored.record = Some(record);
@@ -112,6 +114,10 @@ impl StoredState {
             return Err(Error::failed("the masters belong to different clusters")
                 .evidence(lines.join("\n"))
                 .help("check the masters' addresses in the inventory"));
+        }
+        // A revocation counts whichever master has it, even one whose copy is outranked or whose history is given up.
+        if let Some(record) = &mut stored.record {
+            record.revision += u64::from(record.revoked.absorb(&revoked));
         }
         let masters = states.of(&inventory.hosts).filter(|(host, _)| host.role == Role::Master);
         let epoch = stored.record.as_ref().map_or(latest, |record| record.epoch);

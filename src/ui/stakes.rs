@@ -35,6 +35,10 @@ pub fn sentence(plan: &Plan) -> String {
         Action::Host(HostAction::DropUser { name, .. }) if wiped.is_empty() => Some(name.as_str()),
         _ => None,
     }));
+    let revoked = steps().find_map(|(turn, step)| match &step.action {
+        Action::Api(ApiAction::Unbind { what, .. }) if turn.disrupts => Some(format!("revokes {what} for good")),
+        _ => None,
+    });
     let deletes = steps().any(|(_, step)| matches!(step.action, Action::Api(ApiAction::Prune(..)) | Action::Helm(_)));
 
     let named = |words: &str, names: BTreeSet<&str>| (!names.is_empty()).then(|| format!("{words} {}", some_of(names)));
@@ -48,6 +52,7 @@ pub fn sentence(plan: &Plan) -> String {
         plan.interrupts_api.then(|| "takes the API away for a while".to_owned()),
         named("takes out of etcd", expelled).map(|words| format!("{words}, after which {redundancy}")),
         named("deletes the accounts", users),
+        revoked,
         named("drains", plan.drained()),
         named("reboots", rebooted.clone()),
         named("restarts or stops services on", &(&restarted - &wiped) - &rebooted),

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::fit::COLUMNS;
 use super::{Fit, printable};
 use crate::commands::certs::Listing;
+use crate::commands::credentials;
 use crate::commands::status::{HostStatus, Status};
 use crate::inventory::Role;
 use crate::probe::PKI_FOLDER;
@@ -79,6 +80,20 @@ pub fn certificates(listing: &Listing, fit: Fit) -> String {
         ]
     }));
     table(&rows, 2, fit)
+}
+
+pub fn credentials(listing: &credentials::Listing, fit: Fit) -> String {
+    if listing.credentials.is_empty() {
+        return "No administrator has a credential.\n".to_owned();
+    }
+    let mut rows = vec![["ID", "USER", "STATE", "EXPIRES", "ISSUED BY"].map(str::to_owned).to_vec()];
+    rows.extend(listing.credentials.iter().map(|credentials::Listed { credential, state }| {
+        let state = format!("{state:?}").to_lowercase();
+        let (id, user, expires) = (Some(&credential.id), credential.user.as_ref(), credential.expires.as_ref());
+        let cells = [id, user, Some(&state), expires, credential.issued_by.as_ref()];
+        cells.map(|cell| printable(cell.map_or("-", String::as_str))).to_vec()
+    }));
+    table(&rows, 1, fit)
 }
 
 /// A line for each version of an artifact, with the hosts that run it.

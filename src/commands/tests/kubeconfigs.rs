@@ -13,6 +13,7 @@ use time::{Duration, OffsetDateTime};
 use crate::commands::kubeconfig::merge;
 use crate::pki::keys::Keys;
 use crate::pki::kubeconfig::Holder;
+use crate::pki::leaf::is_signed_by;
 
 const NOW: OffsetDateTime = OffsetDateTime::UNIX_EPOCH.saturating_add(Duration::days(20_000));
 static KEYS: LazyLock<Keys> = LazyLock::new(|| Keys::generate(NOW).unwrap());
@@ -38,7 +39,7 @@ users:
     exec: { command: login, args: [\"--a#b\"] }";
 
 fn issue(user: Option<&str>, server: &str) -> String {
-    let holder = Holder { user: user.map(str::to_owned), group: user.map(|_| "dev".to_owned()), life: None };
+    let holder = user.map_or_else(|| Holder::admin("ops@laptop"), |user| Holder::named(user, &["dev".to_owned()]));
     holder.kubeconfig(&KEYS, "prod", server, NOW).unwrap()
 }
 
@@ -63,16 +64,31 @@ fn assert_has(text: &str, part: &str) {
     }
 }
 
+/// The subject of a kubeconfig's certificate, and its end. The kubeconfig's authority must have signed it.
+pub fn certified(kubeconfig: &str) -> (String, OffsetDateTime) {
+    let config = parse(kubeconfig);
+    let decoded = |data: &Value| STANDARD.decode(data.as_str().unwrap()).unwrap();
+    let pem = decoded(&config["users"][0]["user"]["client-certificate-data"]);
+    assert!(is_signed_by(&pem, &decoded(&config["clusters"][0]["cluster"]["certificate-authority-data"])));
+    let pem = x509_parser::pem::parse_x509_pem(&pem).unwrap().1;
+    let certificate = pem.parse_x509().unwrap();
+    (certificate.subject().to_string(), certificate.validity().not_after.to_datetime())
+}
+
 #[test]
-fn a_named_user_gets_a_day_and_an_administrator_a_year() {
-    let expected = [(Some("ann"), "CN=ann, O=dev", 1), (None, "CN=kpush-admin, O=kpush:admins", 365)];
-    for (user, subject, days) in expected {
-        let config = parse(&issue(user, "https://m1:6443"));
-        let pem = STANDARD.decode(config["users"][0]["user"]["client-certificate-data"].as_str().unwrap()).unwrap();
-        let pem = x509_parser::pem::parse_x509_pem(&pem).unwrap().1;
-        let certificate = pem.parse_x509().unwrap();
-        assert_eq!(certificate.subject().to_string(), subject);
-        assert_eq!(certificate.validity().not_after.to_datetime(), NOW + Duration::days(days));
+fn each_holder_gets_its_names_its_context_and_its_life() {
+    let groups = ["dev", "ops", "dev", "rédaction"].map(String::from);
+    let long = format!("CN=system-{}, O=kpush:admins", "é".repeat(57));
+    let expected = [
+        (Holder::named("ann", &[]), "CN=ann", "ann@prod", Duration::DAY),
+        (Holder::named("ann", &groups), "CN=ann, O=dev, O=ops, O=rédaction", "ann@prod", Duration::DAY),
+        (Holder::admin(&format!("system:{}@laptop", "é".repeat(80))), &long, "prod", Duration::days(365)),
+        (Holder::break_glass("ops@laptop"), "CN=ops@laptop, O=system:masters", "break-glass@prod", Duration::HOUR),
+    ];
+    for (holder, subject, context, life) in expected {
+        let text = holder.kubeconfig(&KEYS, "prod", "https://m1:6443", NOW).unwrap();
+        assert_eq!(certified(&text), (subject.to_owned(), NOW + life));
+        assert_eq!(parse(&text)["current-context"], context);
     }
 }
 

@@ -8,6 +8,7 @@ mod certificates;
 mod changes;
 mod charts;
 mod component_files;
+mod credentials;
 mod defrags;
 mod dns;
 mod drains;

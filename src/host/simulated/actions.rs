@@ -182,6 +182,11 @@ impl World {
                 return self.faults.fail_apply();
             }
             ApiAction::RewriteSecrets { prefix } => self.secret_prefixes = [prefix.clone()].into(),
+            ApiAction::Unbind { revoked, .. } => {
+                for credential in revoked.still_bound(&self.api.objects) {
+                    self.api.objects.remove(&credential.object_name());
+                }
+            }
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::RestartPod { node, .. } => drop(self.node(node)?),
             ApiAction::AddLearner { .. }

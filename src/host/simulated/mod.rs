@@ -399,6 +399,11 @@ impl Writer for Simulated<'_> {
         self.act(master, action.clone().into(), |world, address| world.call(address, action)).await
     }
 
+    async fn call_unlocked(&self, master: HostId, action: &ApiAction) -> Result<()> {
+        let (mut world, address) = self.reach(master)?;
+        world.call(address, action)
+    }
+
     async fn host_hook(&self, host: HostId, _: &str, run: &HookRun) -> Result<()> {
         self.act(host, Action::Hook(Box::new(run.clone())), |world, _| world.run_hook(run)).await
     }

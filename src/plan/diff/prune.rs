@@ -18,6 +18,7 @@ use crate::probe::releases::ReleaseName;
 use crate::probe::search::{self, RelatedObjects};
 use crate::render::Manifest;
 use crate::render::secret::LAST_APPLIED;
+use crate::state::credentials;
 
 /// What becomes of the objects that a deleted one owns.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -84,7 +85,8 @@ pub fn stale(
     let stale = live.iter().filter(|(name, object)| {
         // An object keeps kpush's marks when a chart takes it over.
         let has_moved = ReleaseName::of(&object.body).is_some_and(|release| is_listed(inventory, &release));
-        !wanted.contains(name) && goes(name) && !has_moved && is_in_scope(library, scope, &object.playbook)
+        let stays = wanted.contains(name) || credentials::is_shared(name);
+        !stays && goes(name) && !has_moved && is_in_scope(library, scope, &object.playbook)
     });
     stale.map(|(name, object)| (name.clone(), object.clone())).collect()
 }

@@ -139,6 +139,7 @@ impl ApiAction {
             | Self::Cordon(_)
             | Self::Drain { .. }
             | Self::DeleteNode(_)
+            | Self::Unbind { .. }
             | Self::RestartPod { .. }
             | Self::RemoveMember { .. } => Effect::Disrupting,
             Self::Uncordon(_)

@@ -81,6 +81,8 @@ fn needs(turn: &Turn, step: &Step) -> Vec<String> {
             | HostAction::DaemonReload
             | HostAction::LoadUnits(_),
         ) => Vec::new(),
+        // The revocation was approved when it was recorded.
+        Action::Api(ApiAction::Unbind { .. }) => Vec::new(),
         Action::Host(HostAction::Write { path, .. } | HostAction::Remove(path)) if path == KUBELET_JOINING_PATH => {
             vec![JOIN.to_owned()]
         }

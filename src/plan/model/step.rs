@@ -25,6 +25,7 @@ use crate::probe::health::{Check, NodeAt};
 use crate::probe::objects::ObjectName;
 use crate::probe::stamp::Stamp;
 use crate::render::Content;
+use crate::state::credentials::Revocations;
 use crate::text::Text;
 
 /// Everything that a run will do, as a graph of turns.
@@ -340,6 +341,11 @@ pub enum ApiAction {
         pool: Option<String>,
     },
     DeleteNode(HostName),
+    /// Deletes whichever bindings of revoked credentials the cluster has by then. `what` says which the plan expects.
+    Unbind {
+        revoked: Revocations,
+        what: String,
+    },
     /// Has every Secret stored again, until each value in etcd begins with `prefix`.
     RewriteSecrets {
         prefix: String,

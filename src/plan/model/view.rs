@@ -79,6 +79,7 @@ impl Action {
             Self::Api(ApiAction::OweHooks(node)) => ("mark", format!("{node} as owed after_ready")),
             Self::Api(ApiAction::MarkHooks { node, .. }) => ("mark", format!("{node} as past after_ready")),
             Self::Api(ApiAction::DeleteNode(node)) => ("delete", format!("Node {node}")),
+            Self::Api(ApiAction::Unbind { what, .. }) => ("revoke", what.clone()),
             Self::Api(ApiAction::AddLearner { name, .. }) => ("join", format!("etcd member {name}")),
             Self::Api(ApiAction::Promote { name, .. }) => ("promote", format!("etcd member {name}")),
             Self::Api(ApiAction::RemoveMember { name, .. }) => ("expel", format!("etcd member {name}")),
@@ -146,6 +147,8 @@ impl Action {
             }
             Self::Host(HostAction::Block { content: Some(content), .. }) => content.text.digest().to_string(),
             Self::Host(action @ (HostAction::User { .. } | HostAction::Directory(..))) => format!("{action:?}"),
+            // It may have a restore's epoch, which comes from the time.
+            Self::Api(ApiAction::Unbind { .. }) => String::new(),
             Self::Api(action) => format!("{action:?}"),
             Self::Helm(HelmAction::Install(install)) => install.chart.digest(),
             Self::Machine(action) => action.digest_input(),

@@ -2,6 +2,7 @@
 //! that masters keep. An operation that stops halfway can be run again.
 
 pub mod backups;
+pub mod credentials;
 pub mod defrag;
 pub mod machines;
 pub mod maintenance;

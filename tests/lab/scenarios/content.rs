@@ -239,7 +239,8 @@ pub fn an_add_on_can_extend_the_api(site: &Site) {
     site.inventory.set("addons.extension", r#"{ path = "extension.json" }"#);
     site.kpush("up").exits(0);
     let answer = site.kubectl().attempt("get --raw /apis/extension.kpush.test/v1").exits(0).json();
-    assert_eq!(answer["caller"], "kpush-admin");
+    let user = site.kubectl().attempt("auth whoami -o jsonpath={.status.userInfo.username}").text();
+    assert_eq!(answer["caller"], user);
 
     site.inventory.unset("addons.extension");
     site.kpush("up --yes --drop-addon extension").exits(0);

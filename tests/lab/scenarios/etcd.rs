@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::credentials;
 use crate::harness::kubectl::text;
 use crate::harness::site::Site;
 use crate::harness::wait;
@@ -74,6 +75,7 @@ fn scheduled(site: &Site) -> Vec<String> {
 }
 
 pub fn the_timers_backup_restores_the_cluster(site: &Site) {
+    credentials::admit_leaver(site);
     let (master, kubectl) = (site.lab.host("m1"), site.kubectl());
     master.sh(&format!("systemctl start {SERVICE}"));
     let older = scheduled(site);
@@ -92,16 +94,20 @@ pub fn the_timers_backup_restores_the_cluster(site: &Site) {
     let kept = scheduled(site);
     assert_eq!(kept.len(), 1, "{kept:?}");
     kubectl.attempt("create configmap late -n default").exits(0);
+    let assert_leaver_is_refused = credentials::revoke_after_backup(site);
 
     master.sh(&format!("systemctl stop etcd && ! systemctl start {SERVICE} && ! systemctl start {SERVICE}"));
     let status = site.kpush("status").exits(4);
     assert!(status.stdout.contains("scheduled backups on m1 failed: etcd is down"), "{status}");
     assert!(status.stdout.contains(&kept[0]), "{status}");
+    let assert_glass_is_let_in = credentials::break_glass(site);
 
     site.inventory.unset("backup.schedule");
     site.inventory.unset("backup.keep");
     site.kpush(&format!("restore --from-master {} --yes", kept[0])).exits(0);
     kubectl.attempt("delete configmap early -n default").exits(0);
+    assert_leaver_is_refused();
+    assert_glass_is_let_in();
     kubectl.attempt("get configmap late -n default").exits(1).says(&["NotFound"]);
     master.sh(&format!("systemctl start {SERVICE} && test -s /var/lib/kpush/backups/before-restore-1/snapshot.db"));
     await_healthy(site);

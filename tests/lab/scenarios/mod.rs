@@ -10,6 +10,7 @@ mod check;
 mod component_files;
 mod content;
 mod convergence;
+mod credentials;
 mod criproxy;
 mod defaults;
 mod deployment;
@@ -236,6 +237,7 @@ pub fn all() -> Vec<Scenario> {
             networks::the_api_accepts_flannel,
             networks::the_api_accepts_calico_as_patched,
             content::a_token_authenticates_until_it_is_removed,
+            credentials::a_revoked_admin_is_refused_and_another_is_not,
             pipelines::the_documented_pipeline_survives_a_kill,
             drains::a_drain_names_a_finalizer_and_does_not_wait_for_it,
             etcd::a_full_etcd_is_reported_and_mended,

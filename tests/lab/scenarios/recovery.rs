@@ -65,7 +65,7 @@ pub fn a_named_user_gets_a_short_credential(site: &Site) {
     let ann = &who("--context ann@lab")["status"]["userInfo"];
     assert_eq!((&ann["username"], &ann["groups"]), (&json!("ann"), &json!(["dev", "system:authenticated"])));
     site.kubectl().attempt("--context ann@lab get secrets").exits(1).says(&["Forbidden"]);
-    assert_eq!(who("")["status"]["userInfo"]["username"], "kpush-admin");
+    assert!(text(&who(""), "/status/userInfo/groups/0").starts_with("kpush:admin:"));
 }
 
 /// Runs shell text on the operator's side, in the inventory's folder, with kpush as `$1`.
@@ -208,16 +208,17 @@ pub fn destroyed_masters_are_restored_onto_fresh_hosts(site: &Site) {
     site.lab.call("on", &["m2", "m3"]);
     list_masters(site, &["m2", "m3", "m4"]);
     site.kpush("up --yes").exits(1).says(&["kpush restore FILE"]);
-    site.kpush("restore nightly --yes").exits(0).says(&["without m1"]);
+    site.kpush("restore nightly --yes").exits(0).says(&["without m1", "all administrators lose their bindings"]);
 
-    // The kubeconfig is the one from before.
+    // The kubeconfig from before still trusts the cluster, but has no rights in it.
     let kubectl = site.kubectl().through(site.lab.host("m4"));
+    kubectl.attempt("get secrets").exits(1).says(&["Forbidden"]);
+    site.save_kubeconfig();
     ["m2", "m3", "m4"].into_iter().for_each(|master| assert_stored(site, master, "saved"));
     kubectl.attempt("get -n default configmap lost").exits(1).says(&["NotFound"]);
     kubectl.await_cluster();
     assert!(starts().iter().zip(&started).all(|(now, then)| now != then));
     assert_eq!(container(kubectl.await_pods("-n default -l app=survivor")), survivor);
-    site.save_kubeconfig();
     assert_pods_reach(site, &["w1"], "m4");
     site.assert_converged("");
     an_old_master_comes_back(site);

@@ -52,6 +52,7 @@ pub fn its_cluster_lock_bundle_and_backup_are_taken_over(site: &Site) {
     let release = Release::install(site);
     release.is_converged();
     release.is_upgraded();
+    release.is_revoked();
     release.refuses_what_today_stored();
     release.is_restored();
 }
@@ -117,6 +118,13 @@ impl<'a> Release<'a> {
         assert_serves(site, NEW_KUBERNETES, &["later", "saved"]);
     }
 
+    fn is_revoked(&self) {
+        self.site.kpush("credentials").exits(0).prints(&["shared"]);
+        self.site.kpush("credentials revoke --shared --yes").exits(0);
+        self.site.assert_converged("--locked");
+        self.site.kubectl().attempt("get secrets").exits(1).says(&["Forbidden"]);
+    }
+
     /// A colleague who has not updated kpush yet must be stopped, and not undo what they cannot read.
     fn refuses_what_today_stored(&self) {
         let before = Snapshot::take(&self.site.lab);
@@ -141,6 +149,9 @@ impl<'a> Release<'a> {
 
         let restore = site.kpush(&format!("restore ../released.backup --yes --json {OFFLINE}")).exits(0);
         assert_kept(&self.up, &run_fields(&restore));
+        restore.says(&["all administrators lose their bindings"]);
+        site.kubectl().attempt("get secrets").exits(1).says(&["Forbidden"]);
+        site.save_kubeconfig();
         site.assert_converged(OFFLINE);
         assert_serves(site, OLD_KUBERNETES, &["saved"]);
         assert_pods_reach(site, &["w1"], "m1");
@@ -196,7 +207,7 @@ fn assert_kept(before: &BTreeSet<String>, now: &BTreeSet<String>) {
     assert_eq!(fields::gone(before, now), [""; 0], "fields of the release's JSON have gone");
 }
 
-/// Through the kubeconfig that the release issued: the nodes, the playbook's file, the add-on, and exactly these Secrets.
+/// Through the saved kubeconfig, which is the release's until the restore: the nodes, the playbook's file, the add-on, and exactly these Secrets.
 fn assert_serves(site: &Site, version: &str, secrets: &[&str]) {
     let kubectl = site.kubectl();
     kubectl.await_cluster();

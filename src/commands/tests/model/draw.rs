@@ -24,7 +24,7 @@ const ACTS: &[Kind<Act>] = &[
     |dice| Act::RemoveDead(dice.host()),
     |dice| Act::Upgrade(dice.pick(&Release::ALL)),
     |dice| dice.pick(&[Act::Upgrade(Release::Containerd), Act::Rollback]),
-    |dice| dice.pick(&[Act::Reboot, Act::Renew, Act::Defrag]),
+    |dice| dice.pick(&[Act::Reboot, Act::Renew, Act::Defrag, Act::Revoke]),
     |dice| dice.pick(&[Act::Backup, Act::Restore]),
     |dice| dice.pick(&[Act::Up, Act::Unlock]),
 ];

@@ -16,7 +16,7 @@ use crate::backup::cipher::Cipher;
 use crate::backup::output::BackupOutput;
 use crate::commands::tests::backups;
 use crate::commands::tests::fixture::{Command, end_maintenance, start_maintenance, up_with};
-use crate::commands::{backup, certs, restore};
+use crate::commands::{backup, certs, credentials, restore};
 use crate::error::{Error, Result};
 use crate::event::{Event, Events, Progress};
 use crate::host::simulated::{Done, Simulated, World};
@@ -204,6 +204,7 @@ impl<'a> Operator<'a> {
                 up_with(|it| it.operation = Operation::Reboot(Request { command: None, when: When::Always }))
             }
             Act::Defrag => up_with(|options| options.operation = Operation::Defrag),
+            Act::Revoke => with(credentials::revocation(vec!["shared".to_owned()])),
             Act::Renew => with(certs::renewal(&project.library)),
             Act::Restore => {
                 let mut options =

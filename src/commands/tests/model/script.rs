@@ -89,6 +89,8 @@ pub enum Act {
     Reboot,
     Renew,
     Defrag,
+    /// `credentials revoke --shared`.
+    Revoke,
     Backup,
     /// Of the last backup that was taken.
     Restore,
