@@ -35,7 +35,7 @@ pub fn a_revoked_admin_is_refused_and_another_is_not(site: &Site) {
 
     // A credential that cannot be handed over leaves no binding.
     fs::write(site.lab.folder.join("cy.kubeconfig"), "kind: Deployment\n").expect("a written file");
-    issue(site, "cy", "").exits(2).says(&["not a kubeconfig"]);
+    issue(site, "cy", "").exits(2).prints(&["not a kubeconfig"]);
     let listing = site.kpush("credentials").exits(0).prints(&[id, "bob", "valid"]);
     assert!(!listing.stdout.contains("cy@") && !listing.stdout.contains("shared"), "{listing}");
 
@@ -66,7 +66,7 @@ pub fn a_revoked_admin_is_refused_and_another_is_not(site: &Site) {
 
 /// For a scenario whose API is down. Returns a check for when it is back.
 pub fn break_glass(site: &Site) -> impl Fn() {
-    issue(site, "glass", "").exits(1).says(&["--break-glass"]);
+    issue(site, "glass", "").exits(1).prints(&["--break-glass"]);
     issue(site, "glass", "--break-glass").exits(0).says(&["system:masters", "cannot be revoked"]);
     || drop(kubectl(site, "glass", "get secrets -A").exits(0))
 }
