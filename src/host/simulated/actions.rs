@@ -183,6 +183,11 @@ impl World {
             }
             ApiAction::RewriteSecrets { prefix } => self.secret_prefixes = [prefix.clone()].into(),
             ApiAction::Evict { pod, .. } => self.evict(pod)?,
+            ApiAction::Unbind { revoked, .. } => {
+                for credential in revoked.still_bound(&self.api.objects) {
+                    self.api.objects.remove(&credential.object_name());
+                }
+            }
             ApiAction::DeleteNode(name) => drop(self.api.nodes.remove(name.as_str())),
             ApiAction::RestartPod { node, .. } => drop(self.node(node)?),
             ApiAction::AddLearner { .. }

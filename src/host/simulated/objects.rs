@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::World;
 use crate::error::{Error, Result};
 use crate::plan::Dependents;
-use crate::probe::objects::{Object, ObjectName, Objects};
+use crate::probe::objects::{BINDING, Object, ObjectName, Objects};
 use crate::probe::search::{Search, is_owned_by, uid};
 use crate::render::secret;
 
@@ -71,7 +71,9 @@ impl World {
         let kinds: BTreeSet<&String> = match search {
             Search::Named(names) | Search::WithWriters(names) => names.iter().map(|name| &name.kind).collect(),
             Search::Owners(kinds) => kinds.iter().collect(),
-            Search::TokenHolders | Search::AuthorityCopies | Search::AuthorityReaders(_) => BTreeSet::new(),
+            Search::TokenHolders | Search::Bindings | Search::AuthorityCopies | Search::AuthorityReaders(_) => {
+                BTreeSet::new()
+            }
         };
         if self.faults.unreadable_kind.iter().any(|kind| kinds.contains(kind)) {
             return Err(Error::failed("exit status 1").evidence("the conversion webhook failed"));
@@ -83,6 +85,7 @@ impl World {
             Search::TokenHolders => name.kind == "Pod" || name.kind == "Secret",
             Search::AuthorityCopies => name.name == "kube-root-ca.crt" || name.name.contains("-token-"),
             Search::AuthorityReaders(place) => name.kind == "Pod" && (place.is_none() || *place == name.namespace),
+            Search::Bindings => name.kind == BINDING,
         });
         Ok(objects)
     }

@@ -143,6 +143,7 @@ impl ApiAction {
             | Self::Drain { .. }
             | Self::Evict { .. }
             | Self::DeleteNode(_)
+            | Self::Unbind { .. }
             | Self::RestartPod { .. }
             | Self::RemoveMember { .. } => Effect::Disrupting,
             Self::Uncordon(_)

@@ -16,7 +16,7 @@ use crate::backup::cipher::Cipher;
 use crate::backup::output::BackupOutput;
 use crate::commands::tests::fixture::{Command, end_maintenance, start_maintenance, up_with};
 use crate::commands::tests::{backups, rotations};
-use crate::commands::{backup, certs, restore};
+use crate::commands::{backup, certs, credentials, restore};
 use crate::error::{Error, Result};
 use crate::event::{Event, Events, Progress};
 use crate::host::simulated::{Done, Simulated, World};
@@ -230,6 +230,7 @@ impl<'a> Operator<'a> {
             Act::Defrag => up_with(|options| options.operation = Operation::Defrag),
             Act::Rotate(key) => rotations::rotate(key),
             Act::Finish(key) => rotations::finish(key),
+            Act::Revoke => with(credentials::revocation(vec!["shared".to_owned()])),
             Act::Renew => with(certs::renewal(&project.library)),
             Act::Restore => {
                 let mut options =

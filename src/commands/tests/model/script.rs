@@ -95,6 +95,8 @@ pub enum Act {
     Rotate(KeyName),
     /// `rotate --finish`.
     Finish(KeyName),
+    /// `credentials revoke --shared`.
+    Revoke,
     Backup,
     /// Of the last backup that was taken.
     Restore,
