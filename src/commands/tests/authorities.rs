@@ -23,10 +23,12 @@ const UNITS: [&str; 6] =
 /// The path and the text of each certificate file, as the running services read it.
 fn in_use(world: &World) -> BTreeSet<(&str, &str)> {
     let running = world.machines.values().filter(|machine| machine.on);
-    let processes = running.flat_map(|machine| UNITS.map(|unit| machine.process(&format!("{unit}.service"))));
-    let files = processes.flatten().flat_map(|process| &process.inputs);
-    let files = files.map(|(path, text)| (path.as_str(), text.as_str()));
-    files.filter(|(path, _)| path.ends_with(".crt")).collect()
+    let processes =
+        running.flat_map(|machine| UNITS.map(|unit| Some((unit, machine.process(&format!("{unit}.service"))?))));
+    let files = processes.flatten().flat_map(|(unit, process)| process.inputs.iter().map(move |file| (unit, file)));
+    // etcd's unit names the Kubernetes authority only for a check before its start.
+    let kept = files.filter(|(unit, (path, _))| path.ends_with(".crt") && (*unit != "etcd" || path.contains("etcd")));
+    kept.map(|(_, (path, text))| (path.as_str(), text.as_str())).collect()
 }
 
 /// A certificate that one running service presents and another would refuse, if there is any.
