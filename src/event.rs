@@ -1,7 +1,7 @@
 //! The events that a run reports as it works. The working code never prints; a display in `ui` listens.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use serde::Serialize;
 
@@ -53,16 +53,47 @@ pub enum Progress {
     Failed,
 }
 
-/// A handle that sends events to the display, and carries the operator's interrupt back to the work. Cheap to clone.
+/// The command that the operator gave, for the log of runs.
+#[derive(Default)]
+pub struct Invocation {
+    /// Its command line, without anything that may be secret.
+    pub words: String,
+    series: Mutex<Series>,
+}
+
+/// Whether the command is logging several runs under the lock as one, and that one's identity once it has begun.
+#[derive(Default, PartialEq, Eq)]
+pub enum Series {
+    #[default]
+    None,
+    Open,
+    Begun {
+        began: String,
+        id: String,
+    },
+}
+
+impl Invocation {
+    pub fn series(&self) -> MutexGuard<'_, Series> {
+        crate::mutex::lock(&self.series)
+    }
+}
+
+/// A handle that sends events to the display, and carries the operator's command and interrupt to the work. Cheap to clone.
 #[derive(Clone)]
 pub struct Events {
     listener: Arc<dyn Fn(Event) + Send + Sync>,
     pub interrupt: Interrupt,
+    pub command: Arc<Invocation>,
 }
 
 impl Events {
     pub fn new(listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self { listener: Arc::new(listener), interrupt: Interrupt::default() }
+        Self { listener: Arc::new(listener), interrupt: Interrupt::default(), command: Arc::default() }
+    }
+
+    pub fn of_command(self, words: impl Into<String>) -> Self {
+        Self { command: Arc::new(Invocation { words: words.into(), series: Mutex::default() }), ..self }
     }
 
     pub fn discard() -> Self {

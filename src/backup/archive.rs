@@ -19,6 +19,7 @@ use crate::plan::{SnapshotReader, Source};
 use crate::probe::{TEXT_LIMIT, newer_format, read_stored, to_stored};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::{self, Record};
+use crate::state::runs::Log;
 
 /// The format that this kpush writes. Format 2 added the tokens and encryption keys, which an older kpush would ignore.
 pub const FORMAT: u32 = 2;
@@ -28,6 +29,7 @@ const KEYS: &str = "keys.json";
 const RECORD: &str = "record.json";
 const TOKENS: &str = "known_tokens.csv";
 const ENCRYPTION: &str = "encryption.yaml";
+pub const RUNS: &str = "history";
 const BLOCK: u64 = 512;
 const SNAPSHOT: &str = "snapshot.db";
 /// The length of the digest line that ends the file: 64 hexadecimal digits and a newline.
@@ -53,6 +55,8 @@ pub struct Backup {
     pub backup_secrets: BackupSecrets,
     pub snapshot: Blob,
     pub source: Source,
+    /// The masters' log of runs, which is empty in a backup that has none.
+    pub runs: Log,
 }
 
 /// All that goes into a backup before the snapshot.
@@ -61,7 +65,7 @@ pub struct Contents<'a> {
     pub keys: &'a Keys,
     pub record: &'a Record,
     pub backup_secrets: BackupSecrets,
-    /// Files that a restore does not read, such as the inventory, by their paths in the archive.
+    /// Files that a restore does not need, such as the inventory and the log of runs, by their paths in the archive.
     pub others: BTreeMap<String, Vec<u8>>,
 }
 
@@ -223,7 +227,9 @@ fn read(path: &Path, keyring: &Keyring) -> Result<Backup> {
             let entry = entry?;
             match &*String::from_utf8_lossy(&entry.path_bytes()).into_owned() {
                 SNAPSHOT => snapshot = Some((entry.raw_file_position(), check_snapshot(entry.size(), entry)?)),
-                name @ (KEYS | RECORD | TOKENS | ENCRYPTION) => drop(texts.insert(name.to_owned(), small(entry)?)),
+                name @ (KEYS | RECORD | TOKENS | ENCRYPTION | RUNS) => {
+                    drop(texts.insert(name.to_owned(), small(entry)?))
+                }
                 _ => {}
             }
         }
@@ -240,7 +246,8 @@ fn read(path: &Path, keyring: &Keyring) -> Result<Backup> {
     let text = |name: &str| texts.get(name).map(|bytes| String::from_utf8_lossy(bytes).into_owned());
     let backup_secrets = BackupSecrets { tokens: text(TOKENS).unwrap_or_default(), encryption: text(ENCRYPTION) };
     let source = Source::File(Arc::new(Opened { file: Mutex::new(file), offset }));
-    Ok(Backup { manifest, keys, record, backup_secrets, snapshot, source })
+    let runs = texts.get(RUNS).map(|bytes| Log::of(bytes)).unwrap_or_default();
+    Ok(Backup { manifest, keys, record, backup_secrets, snapshot, source, runs })
 }
 
 fn first_entry(start: &[u8]) -> Option<Vec<u8>> {

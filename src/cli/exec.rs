@@ -1,4 +1,5 @@
-//! `kpush exec`: runs a command on many hosts, dialling only those that may be within the limit.
+//! `kpush exec`: runs a command on many hosts, dialling only those that may be within the limit, and the masters,
+//! which log it.
 
 use std::time::Duration;
 
@@ -10,8 +11,11 @@ use super::flags::Limit;
 use crate::commands::exec::{self, Ending, Group};
 use crate::error::Result;
 use crate::host::Remote;
+use crate::inventory::Role;
 use crate::names::command_line;
+use crate::pipeline;
 use crate::project::Project;
+use crate::state::runs;
 use crate::ui::{self, Ui};
 
 #[derive(Args)]
@@ -40,20 +44,32 @@ impl Exec {
         };
         let scope = self.limit.scope();
         let candidates = exec::candidates(&project.inventory, &scope)?;
-        let fleet = Remote::connect(&candidates, project.folder.clone(), ui.prompter(), &ui.events).await;
+        let mut dialled = project.inventory.clone();
+        dialled
+            .hosts
+            .retain(|host| host.role == Role::Master || candidates.hosts.iter().any(|it| it.id() == host.id()));
+        let fleet = Remote::connect(&dialled, project.folder.clone(), ui.prompter(), &ui.events).await;
         let hosts = exec::choose(&candidates, &fleet, &scope).await?;
         ui.events.status(format!("running on {}", ui::count(hosts.len(), "host")));
-        let groups = exec::exec(&fleet, &hosts, &command, self.timeout).await;
+        let work = exec::exec(&fleet, &hosts, &command, self.timeout);
+        let result = |groups: &Vec<Group>| match outcome(groups) {
+            Outcome::Broken => runs::Ending::Failed,
+            _ => runs::Ending::Succeeded,
+        };
+        let groups = pipeline::runs::without_lock(&dialled, &fleet, &ui.events, work, result).await;
         ui.result(&json!({ "groups": groups }), || ui::exec::text(&groups))?;
+        Ok(outcome(&groups))
+    }
+}
 
-        let (silent, answered): (Vec<&Group>, Vec<&Group>) =
-            groups.iter().partition(|group| group.outcome == Ending::Unreachable);
-        Ok(if answered.is_empty() || answered.iter().any(|group| group.status != Some(0)) {
-            Outcome::Broken
-        } else if silent.is_empty() {
-            Outcome::Done
-        } else {
-            Outcome::Degraded
-        })
+fn outcome(groups: &[Group]) -> Outcome {
+    let (silent, answered): (Vec<&Group>, Vec<&Group>) =
+        groups.iter().partition(|group| group.outcome == Ending::Unreachable);
+    if answered.is_empty() || answered.iter().any(|group| group.status != Some(0)) {
+        Outcome::Broken
+    } else if silent.is_empty() {
+        Outcome::Done
+    } else {
+        Outcome::Degraded
     }
 }

@@ -11,8 +11,9 @@ use super::up::{self, Approval, Finished, Layout, Terms};
 use super::{Global, Outcome, connect};
 use crate::commands::machines::{Approve, Conditions, Halt, Report, Run};
 use crate::error::{Code, Error, Result};
-use crate::host::Remote;
-use crate::pipeline::{Options, Prepared};
+use crate::host::{Provision as _, Remote};
+use crate::inventory::Role;
+use crate::pipeline::{Options, Prepared, runs};
 use crate::plan::{Flag, MachineAction};
 use crate::project::Project;
 use crate::ui::{self, Fit, Ui};
@@ -126,16 +127,28 @@ async fn run_with(
     work: impl AsyncFnOnce(Run<'_, Remote>) -> Result<Report, Halt>,
 ) -> Result<Finished> {
     let (began, conditions) = (Instant::now(), conditions(options, terms, approve, ui));
-    match Box::pin(work(Run::new(project, fleet, &conditions))).await {
-        Ok(Report { plan, digest, silent, has_unfit }) => {
-            up::summarise(&plan, digest, &silent, began, ui)?;
-            Ok(Finished { outcome: if silent.is_empty() { Outcome::Done } else { Outcome::Degraded }, has_unfit })
+    let (listed, connected) = (project.unedited()?, fleet.shared());
+    let finish = async {
+        match Box::pin(work(Run::new(project, fleet, &conditions))).await {
+            Ok(Report { plan, digest, silent, has_unfit }) => {
+                up::summarise(&plan, digest, &silent, began, ui)?;
+                Ok(Finished { outcome: if silent.is_empty() { Outcome::Done } else { Outcome::Degraded }, has_unfit })
+            }
+            Err(Halt::Shown(prepared)) => Ok(Finished {
+                outcome: up::show(&prepared, "the run", Layout::Text, ui)?,
+                has_unfit: prepared.has_unfit,
+            }),
+            Err(Halt::Failed(error)) => Err(error),
         }
-        Err(Halt::Shown(prepared)) => {
-            Ok(Finished { outcome: up::show(&prepared, "the run", Layout::Text, ui)?, has_unfit: prepared.has_unfit })
-        }
-        Err(Halt::Failed(error)) => Err(error),
+    };
+    let (finished, closing) = runs::as_one(&ui.events, finish).await;
+    if let Some(closing) = closing {
+        // The masters may be others by now. If they cannot be listed, those from before are the best that is known.
+        let mut masters = connected.relist(&listed).await.unwrap_or(listed).inventory.clone();
+        masters.hosts.retain(|host| host.role == Role::Master);
+        closing.close(&masters, &connected.dial(&masters, &Default::default()).await, &ui.events).await;
     }
+    finished
 }
 
 /// The first plan of `up`, for `kpush plan`.

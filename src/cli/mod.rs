@@ -12,6 +12,7 @@ mod etcd;
 mod exec;
 mod fetch;
 mod flags;
+mod history;
 mod init;
 mod kubeconfig;
 mod machines;
@@ -37,7 +38,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
 use signals::Stopping;
 
 use crate::artifact::{Locking, Sourcing};
@@ -115,6 +116,8 @@ enum Command {
     Status(status::Status),
     /// Prove that the cluster works, with short-lived pods
     Check(check::Check),
+    /// Show who ran what, when, and with what result
+    History(history::History),
     /// Run a command as root on many hosts, and group equal output
     Exec(exec::Exec),
     /// Collect journals, status and configuration into an archive, without secrets
@@ -173,11 +176,14 @@ enum Outcome {
 
 /// Runs the command that the process was started with.
 pub fn main() -> ExitCode {
-    let Cli { command, global } = Cli::parse();
-    let ui = Ui::new(
+    let mut parser = Cli::command();
+    let matches = parser.get_matches_mut();
+    let Cli { command, global } = Cli::from_arg_matches(&matches).unwrap_or_else(|it| it.format(&mut parser).exit());
+    let mut ui = Ui::new(
         if global.json { Format::Json } else { Format::Text },
         if global.verbose > 0 { Detail::Verbose } else { Detail::Normal },
     );
+    ui.events = ui.events.clone().of_command(history::words(&parser, &matches));
     let outcome = tokio::runtime::Runtime::new()
         .map_err(|error| Error::failed(format!("cannot start: {error}")))
         .and_then(|runtime| {
@@ -270,6 +276,7 @@ impl Command {
             Self::Kubeconfig(command) => command.run(&project().await?, ui).await,
             Self::Status(command) => command.run(&project().await?, ui).await,
             Self::Check(command) => command.run(&project().await?, ui).await,
+            Self::History(command) => command.run(&project().await?, ui).await,
             Self::AddNode(command) => command.run(&project().await?, global, ui).await,
             Self::RemoveNode(command) => command.run(&project().await?, global, ui).await,
             Self::Scale(command) => command.run(project().await?, global, ui).await,

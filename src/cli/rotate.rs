@@ -9,6 +9,7 @@ use super::up::{self, Approval, Layout};
 use super::{Global, Outcome, connect};
 use crate::commands::lock_wait::LockWait;
 use crate::error::{Error, Result};
+use crate::host::Remote;
 use crate::pipeline::rotation::{Extent, Progress};
 use crate::pipeline::{self, Blocked, Options};
 use crate::pki::rotation::KeyName;
@@ -53,10 +54,19 @@ impl Key {
 
 impl Rotate {
     pub async fn run(self, project: &Project, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let (fleet, mut terms, mut options) = (connect(project, ui).await, global.terms(), self.key.options());
+        let fleet = connect(project, ui).await;
+        let (outcome, closing) = pipeline::runs::as_one(&ui.events, self.stages(project, &fleet, global, ui)).await;
+        if let Some(closing) = closing {
+            closing.close(&project.inventory, &fleet, &ui.events).await;
+        }
+        outcome
+    }
+
+    async fn stages(self, project: &Project, fleet: &Remote, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let (mut terms, mut options) = (global.terms(), self.key.options());
         let prepare = async |options: &Options| {
-            let prepared = pipeline::prepare(project, &fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
-            pipeline::lock::explain(project, &fleet, prepared).await
+            let prepared = pipeline::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
+            pipeline::lock::explain(project, fleet, prepared).await
         };
         if terms.approval == Approval::Withheld {
             options.blocked = Blocked::Shown;
@@ -78,7 +88,7 @@ impl Rotate {
                 prepared.check_losses()?;
                 up::approve(&prepared, terms.approval, ui)?;
                 if !prepared.plan.is_empty() {
-                    prepared.execute(project, &fleet, &ui.events).await?;
+                    prepared.execute(project, fleet, &ui.events).await?;
                 }
                 Ok(prepared)
             };

@@ -17,7 +17,7 @@ use crate::execute::lease;
 use crate::host::etcdctl::PIECE;
 use crate::host::{Fleet, HostReader, Writer};
 use crate::inventory::{HostId, Inventory, Role};
-use crate::pipeline::{Commands, ProbeResults, lock};
+use crate::pipeline::{Commands, ProbeResults, lock, runs};
 use crate::plan::{DataAction, HostAction, Scope};
 use crate::playbook::{TOKENS_PATH, shown_name};
 use crate::probe::health::Check;
@@ -105,13 +105,15 @@ pub async fn take(
             .map(|text| &**text)
             .chain(pending.iter().filter_map(|backup_secrets| backup_secrets.encryption.as_deref())),
     );
-    let contents = Contents { manifest: &manifest, keys, record, backup_secrets, others };
+    let mut contents = Contents { manifest: &manifest, keys, record, backup_secrets, others };
 
     let listed = project.inventory.hosts.iter().filter(|host| host.role == Role::Master).count();
     let unheard =
         Some(probed.unrecorded_masters(&project.inventory)).filter(|all| all.len() * 2 >= listed).unwrap_or_default();
     let mut taken = None;
+    let log = runs::under_lock(&project.inventory, fleet, &leased, events);
     let work = async {
+        contents.others.insert(archive::RUNS.to_owned(), log.text().into_bytes());
         events.status("taking etcd's snapshot");
         let Some((id, quorum)) = snapshot(&project.inventory, fleet, &sources).await? else {
             return Err(none());
@@ -137,7 +139,7 @@ pub async fn take(
         taken = Some(Taken { manifest: manifest.clone(), snapshot_bytes: copied?, master, quorum, unheard });
         Ok(())
     };
-    lease::hold(fleet, &leased, &lock::this_run(), work).await?;
+    lease::hold(fleet, &leased, &lock::this_run(), &log, work).await?;
     taken.ok_or_else(none)
 }
 

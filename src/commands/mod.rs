@@ -8,6 +8,7 @@ pub mod check;
 pub mod diagnose;
 pub mod exec;
 pub mod fetch;
+pub mod history;
 pub mod kubeconfig;
 pub mod lock_wait;
 pub mod machines;

@@ -50,6 +50,7 @@ pub async fn open(project: &Project, fleet: &impl HostReader, wanted: &str, even
     let rows = states.iter().flat_map(|state| state.lines(&path("known_tokens.csv")));
     let files = Vec::from_iter(states.iter().filter_map(|state| state.lossy_text(&path("encryption.yaml"))));
     Ok(Backup {
+        runs: Default::default(),
         manifest: Manifest {
             format: archive::FORMAT,
             cluster: record.settings.name.clone(),

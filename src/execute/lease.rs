@@ -10,6 +10,7 @@ use futures::future::join_all;
 use tokio::sync::Notify;
 
 use super::gate::Deadline;
+use super::run_log::RunLog;
 use crate::error::{Error, Kind, Result};
 use crate::host::Writer;
 use crate::host::fleet::{Claim, held_by};
@@ -69,6 +70,7 @@ pub struct HeldLock<'a, F> {
     fleet: &'a F,
     hosts: &'a [Leased],
     run: Lease,
+    log: &'a RunLog,
     holds: RefCell<BTreeMap<HostId, Hold>>,
     /// Why the run must stop, once it must.
     end: RefCell<Option<Error>>,
@@ -76,9 +78,9 @@ pub struct HeldLock<'a, F> {
 }
 
 impl<'a, F: Writer> HeldLock<'a, F> {
-    pub fn new(fleet: &'a F, hosts: &'a [Leased], run: Lease) -> Self {
+    pub fn new(fleet: &'a F, hosts: &'a [Leased], run: Lease, log: &'a RunLog) -> Self {
         let holds = RefCell::new(hosts.iter().map(|host| (host.id, Hold::Untaken)).collect());
-        Self { fleet, hosts, run, holds, end: RefCell::default(), a_loss: Notify::new() }
+        Self { fleet, hosts, run, log, holds, end: RefCell::default(), a_loss: Notify::new() }
     }
 
     /// The id of this run's leases.
@@ -110,7 +112,8 @@ impl<'a, F: Writer> HeldLock<'a, F> {
             // The error can be dropped, since `claim` has already noted it in `holds`.
             self.claim(host).await.ok();
         };
-        let outcome = match self.take().await {
+        let first_line = self.log.first_line();
+        let outcome = match tokio::join!(biased; self.take(), self.log.tell_unlocked(self.fleet, &first_line)).0 {
             Ok(()) => tokio::select! {
                 biased;
                 outcome = work => outcome,
@@ -118,10 +121,22 @@ impl<'a, F: Writer> HeldLock<'a, F> {
             },
             Err(error) => Err(error),
         };
-        // A lease that cannot be released ends with the connection.
-        let taken = self.hosts.iter().filter(|host| self.has(host.id) && !host.is_kept);
-        join_all(taken.map(|host| self.fleet.lease(host.id, Claim::Release(&self.run)))).await;
+        let last_line = self.log.last_line(&outcome);
+        let releases = join_all(self.hosts.iter().map(|host| self.release(host, &last_line)));
+        tokio::join!(biased; releases, self.log.tell_unlocked(self.fleet, &last_line));
         outcome
+    }
+
+    /// Ends the run on one host. The error can be dropped: a lease that cannot be released ends with the connection.
+    async fn release(&self, host: &Leased, last_line: &str) -> Result<()> {
+        let lines = self.log.owed_to(host.id).map(|owed| owed + last_line);
+        match (self.has(host.id) && !host.is_kept, lines) {
+            (true, Some(lines)) => self.fleet.lease_and_log(host.id, Claim::Release(&self.run), &lines).await.map(drop),
+            (true, None) => self.fleet.lease(host.id, Claim::Release(&self.run)).await,
+            // A run whose lock was broken has ended all the same.
+            (false, Some(lines)) if self.is_lost(host.id) => self.fleet.log(host.id, &lines).await,
+            (false, _) => Ok(()),
+        }
     }
 
     async fn take(&self) -> Result<()> {
@@ -155,7 +170,13 @@ impl<'a, F: Writer> HeldLock<'a, F> {
             Hold::Lost(error) => return Err(error),
             Hold::GivenUp => return Ok(()),
         };
-        let outcome = self.fleet.lease(host.id, claim).await;
+        let outcome = match claim {
+            Claim::Take { .. } if host.majority.is_some() => {
+                let copy = self.fleet.lease_and_log(host.id, claim, &self.log.first_line()).await;
+                copy.map(|copy| self.log.has_begun_on(host.id, &copy))
+            }
+            _ => self.fleet.lease(host.id, claim).await,
+        };
         match (&outcome, self.hold(host.id)) {
             (_, Hold::Lost(_) | Hold::GivenUp) => {}
             (Ok(()), _) => drop(self.holds.borrow_mut().insert(host.id, Hold::Held)),
@@ -248,9 +269,10 @@ pub async fn hold(
     fleet: &impl Writer,
     hosts: &[Leased],
     run: &Lease,
+    log: &RunLog,
     work: impl Future<Output = Result<()>>,
 ) -> Result<()> {
-    let held_lock = HeldLock::new(fleet, hosts, run.clone());
+    let held_lock = HeldLock::new(fleet, hosts, run.clone(), log);
     let work = async {
         tokio::select! {
             outcome = work => outcome,

@@ -13,6 +13,7 @@ pub mod lease;
 mod machines;
 pub mod network_check;
 pub mod reboot;
+pub mod run_log;
 pub mod survey;
 pub mod turn;
 

@@ -99,6 +99,15 @@ pub trait Writer {
     /// the lease is taken, every write checks it.
     async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()>;
 
+    /// Like `lease`, and adds `lines` to the master's log of runs in the same request. A take answers with that log.
+    async fn lease_and_log(&self, master: HostId, claim: Claim<'_>, lines: &str) -> Result<Vec<u8>>;
+
+    /// Adds `lines` to the master's log of runs, without a lease. A host that kpush has never written to keeps none.
+    async fn log(&self, master: HostId, lines: &str) -> Result<()>;
+
+    /// The user as whom kpush has logged in to the host, if it has.
+    fn login(&self, host: HostId) -> Option<String>;
+
     /// Runs the actions on the host in order, and stops at the first that fails. The error comes with that one's index.
     async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)>;
 

@@ -1,5 +1,5 @@
 # shellcheck shell=sh disable=SC2154
-# Functions that write the lease; read.sh comes first. $$ is the run's long-lived shell on this host.
+# Functions that write the lease, and the log of runs that travels with it; read.sh comes first. $$ is the run's long-lived shell on this host.
 
 # The exit status which means that another run has the lease.
 LOCKED=73
@@ -55,4 +55,38 @@ break_lease() {
 }
 
 # before_writes ID: comes after lock_writes, which makes kpush's folder on a bare host.
-before_writes() { check_lease "$1" && { [ -z "$lease_id" ] || remember_lease "$1" "$lease_holder"; }; }
+before_writes() {
+  check_lease "$1" && { [ -z "$lease_id" ] || remember_lease "$1" "$lease_holder"; } || return
+  [ ! -e "$LEASE.history" ] || end_history </dev/null || true
+}
+
+# add_history FILE: merges the lines of standard input into the log of runs, and writes that to FILE. Lines start with
+# their time, so the newest are kept. A full disk leaves the old file whole. The caller holds the lease's lock.
+add_history() (
+  umask 077
+  export LC_ALL=C
+  # Each echo ends a line that was torn, which would otherwise take the next one with it.
+  { cat "$STATE/history"; echo; cat "$LEASE.history"; echo; cat; } 2>/dev/null |
+    cut -b -1024 | grep -a '^{"began":".*}$' | sort -u | tail -n 2000 >"$1.new" &&
+    [ -s "$1.new" ] && { sync "$1.new" || true; } && mv -f "$1.new" "$1" && return
+  rm -f "$1.new"
+  return 1
+)
+
+# Logs a run that has taken the lease, and prints the log. On a host without kpush's folder, the line waits beside the
+# lease until the run's first write.
+begin_history() {
+  if [ -d "$STATE" ]; then
+    add_history "$STATE/history" && rm -f "$LEASE.history"
+    gzip -1 <"$STATE/history"
+  else
+    add_history "$LEASE.history"
+  fi
+  return 0
+}
+
+# Logs lines without making kpush's folder, which a reset may just have removed.
+end_history() (
+  if [ -d "$STATE" ]; then lock_lease && add_history "$STATE/history" || exit; fi
+  rm -f "$LEASE.history"
+)

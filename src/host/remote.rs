@@ -30,7 +30,7 @@ use crate::probe::health::{Check, Health, HealthRequest};
 use crate::probe::objects::{self, ObjectName, Objects};
 use crate::probe::search::Search;
 use crate::probe::workloads::{Wanted, Workloads};
-use crate::probe::{HostState, Lease, READ_SH, Request, TORN_READ};
+use crate::probe::{HostState, Lease, READ_SH, Request, TEXT_LIMIT, TORN_READ};
 use crate::provider::{self, Listed};
 use crate::render::chart::Chart;
 use crate::ssh::{Dialer, MAX_OUTPUT, Output, Prompter, Session, Target, output_tail};
@@ -125,6 +125,12 @@ impl Remote {
         remote
     }
 
+    /// Another handle on the same connections.
+    pub fn shared(&self) -> Self {
+        let (dialer, folder, sessions) = (self.dialer.clone(), self.folder.clone(), self.sessions.clone());
+        Self { dialer, folder, lease: Mutex::default(), sessions }
+    }
+
     /// Keeps the sessions that the inventory still has a host for, and dials the rest.
     pub async fn redial(&mut self, inventory: &Inventory) {
         *self = self.dial(inventory, &BTreeSet::new()).await;
@@ -169,6 +175,32 @@ impl Remote {
 
     fn lease_id(&self) -> MutexGuard<'_, String> {
         crate::mutex::lock(&self.lease)
+    }
+
+    /// Makes a claim between two pieces of shell, which may read `input`, and returns what was printed.
+    async fn claim(
+        &self,
+        host: HostId,
+        claim: Claim<'_>,
+        (before, after): (&str, &str),
+        input: &str,
+    ) -> Result<Vec<u8>> {
+        let words = match claim {
+            Claim::Take { run, seen } => {
+                run.id.clone_into(&mut self.lease_id());
+                vec!["take_lease", &run.id, &run.holder, seen.unwrap_or_default()]
+            }
+            Claim::Renew(run) => vec!["renew_lease", &run.id, &run.holder],
+            Claim::Release(run) => vec!["release_lease", &run.id, &run.holder],
+            Claim::Break => vec!["break_lease"],
+        };
+        let script = format!("{READ_SH}{LEASE_SH}{before}{}{after}\n", command_line(words));
+        let output = self.session(host)?.run(&script, input.as_bytes(), READ_TIMEOUT).await?;
+        match (output.status, claim) {
+            (LOCKED, Claim::Take { .. }) => Err(fleet::overtaken(shown_lease(&output.stdout).as_ref())),
+            (LOCKED, _) => Err(Error::locked(output.stderr.trim())),
+            _ => succeeded(output),
+        }
     }
 
     async fn read(&self, host: HostId, script: &str) -> Result<Output> {
@@ -317,22 +349,27 @@ impl Transfers for Remote {
 
 impl Writer for Remote {
     async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()> {
-        let words = match claim {
-            Claim::Take { run, seen } => {
-                run.id.clone_into(&mut self.lease_id());
-                vec!["take_lease", &run.id, &run.holder, seen.unwrap_or_default()]
-            }
-            Claim::Renew(run) => vec!["renew_lease", &run.id, &run.holder],
-            Claim::Release(run) => vec!["release_lease", &run.id, &run.holder],
-            Claim::Break => vec!["break_lease"],
+        self.claim(host, claim, ("", ""), "").await.map(drop)
+    }
+
+    async fn lease_and_log(&self, master: HostId, claim: Claim<'_>, lines: &str) -> Result<Vec<u8>> {
+        let around = match claim {
+            Claim::Take { .. } => ("", " && begin_history"),
+            _ => ("end_history\n", ""),
         };
-        let command = command_line(words);
-        let output = self.read(host, &format!("{READ_SH}{LEASE_SH}{command}\n")).await?;
-        match (output.status, claim) {
-            (LOCKED, Claim::Take { .. }) => Err(fleet::overtaken(shown_lease(&output.stdout).as_ref())),
-            (LOCKED, _) => Err(Error::locked(output.stderr.trim())),
-            _ => succeeded(output).map(drop),
-        }
+        let (answer, mut log) = (self.claim(master, claim, around, lines).await?, Vec::new());
+        // A log that is cut short or missing only means that the release sends this master more.
+        GzDecoder::new(&answer[..]).take(TEXT_LIMIT as u64).read_to_end(&mut log).ok();
+        Ok(log)
+    }
+
+    async fn log(&self, master: HostId, lines: &str) -> Result<()> {
+        let script = format!("{READ_SH}{LEASE_SH}end_history\n");
+        succeeded(self.session(master)?.run(&script, lines.as_bytes(), READ_TIMEOUT).await?).map(drop)
+    }
+
+    fn login(&self, host: HostId) -> Option<String> {
+        Some(self.session(host).ok()?.user().to_owned())
     }
 
     async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)> {

@@ -6,10 +6,11 @@ use std::time::SystemTime;
 
 use futures::future::join_all;
 
-use super::{Commands, ProbeResults};
+use super::{Commands, ProbeResults, runs};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
+use crate::execute::run_log;
 use crate::host::fleet::Claim;
 use crate::host::{HostReader, Writer};
 use crate::inventory::{ByHost, HostId, Inventory, Role};
@@ -18,18 +19,19 @@ use crate::plan::Scope;
 use crate::probe::{HostState, Lease, Request};
 use crate::project::Project;
 
-/// A new lease for this run, which names the user, the machine and the process.
-pub fn this_run() -> Lease {
-    let now = SystemTime::now();
+/// Who runs kpush, as `USER@MACHINE`.
+pub fn operator() -> String {
     let user = std::env::var("USER").or_else(|_| std::env::var("LOGNAME")).unwrap_or_else(|_| "someone".to_owned());
     let machine = gethostname::gethostname().to_string_lossy().into_owned();
+    format!("{user}@{machine}").replace(char::is_control, " ")
+}
+
+/// A new lease for this run, which names the user, the machine and the process.
+pub fn this_run() -> Lease {
+    let (now, operator) = (SystemTime::now(), operator());
     let holder =
-        format!("{user}@{machine} (process {}) since {}", std::process::id(), humantime::format_rfc3339_seconds(now));
-    Lease {
-        id: Digest::of(format!("{holder} {now:?}")).short().to_owned(),
-        holder: holder.replace(char::is_control, " "),
-        live: true,
-    }
+        format!("{operator} (process {}) since {}", std::process::id(), humantime::format_rfc3339_seconds(now));
+    Lease { id: Digest::of(format!("{holder} {now:?}")).short().to_owned(), holder, live: true }
 }
 
 /// The hosts to lease: those that answered and that `wanted` accepts, masters first and then by address.
@@ -74,8 +76,10 @@ pub async fn unlock(
 ) -> Result<BTreeSet<String>> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let hosts = hosts(&project.inventory, &probed, |_| true);
-    let breaks =
-        hosts.iter().map(async |host| fleet.lease(host.id, Claim::Break).await.map_err(|error| error.at(&host.name)));
-    Error::gather(join_all(breaks).await)?;
+    let breaks = async {
+        let each = async |host: &Leased| fleet.lease(host.id, Claim::Break).await.map_err(|it| it.at(&host.name));
+        Error::gather(join_all(hosts.iter().map(each)).await)
+    };
+    runs::without_lock(&project.inventory, fleet, events, breaks, run_log::ending).await?;
     Ok(hosts.into_iter().filter_map(|host| host.seen).filter(|lease| lease.live).map(|lease| lease.holder).collect())
 }

@@ -24,6 +24,7 @@ pub mod probe;
 pub mod restore;
 pub mod reverts;
 pub mod rotation;
+pub mod runs;
 pub mod secrets;
 pub mod stages;
 pub mod unlisted;
@@ -135,6 +136,8 @@ pub struct Prepared {
     approvals: Approvals,
     /// The secrets in hosts' files, which no error may quote.
     secrets: Secrets,
+    /// The backup that is being restored, whose log of runs new masters lack.
+    backup: Option<Arc<archive::Backup>>,
 }
 
 /// Plans the operation that `options` names. It changes nothing on any host.
@@ -158,6 +161,7 @@ pub async fn prepare(
         prepared.check_blockers()?;
     }
     prepared.allowed = options.allowed_losses();
+    prepared.backup.clone_from(&options.backup);
     if matches!(options.operation, Operation::Reset) {
         prepared.allowed.grant(Flag::Command, prepared.plan.host_ids.keys());
     }
@@ -209,7 +213,9 @@ impl Prepared {
             None => BTreeMap::new(),
         };
         let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
-        let held_lock = &HeldLock::new(fleet, &self.leased, self.held.clone().unwrap_or_else(lock::this_run));
+        let log = runs::under_lock(&project.inventory, fleet, &self.leased, events);
+        self.backup.iter().for_each(|backup| log.inherit(&backup.runs));
+        let held_lock = &HeldLock::new(fleet, &self.leased, self.held.clone().unwrap_or_else(lock::this_run), &log);
         let executor = Executor {
             fleet,
             plan,

@@ -385,6 +385,7 @@ impl<'a> Run<'a> {
             allowed: AllowedLosses::default(),
             approvals: super::Approvals::found(inventory, probed),
             secrets: rendered.revealed.clone(),
+            backup: None,
         }
     }
 

@@ -39,6 +39,10 @@ impl Session {
         &self.endpoint.hostname
     }
 
+    pub fn user(&self) -> &str {
+        &self.endpoint.user
+    }
+
     /// The agent's socket and the key files that the login could use.
     pub fn key_places(&self) -> (Option<PathBuf>, Vec<PathBuf>) {
         let Endpoint { agent, key, identity_files, .. } = &self.endpoint;

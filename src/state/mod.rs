@@ -10,6 +10,7 @@ pub mod members;
 pub mod other_installers;
 pub mod record;
 pub mod rotation;
+pub mod runs;
 pub mod secret_history;
 pub mod stored;
 pub mod tokens;

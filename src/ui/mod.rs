@@ -4,6 +4,7 @@ pub mod bundle;
 pub mod check;
 pub mod exec;
 mod fit;
+pub mod history;
 mod lines;
 mod live;
 mod margin;

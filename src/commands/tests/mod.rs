@@ -51,6 +51,7 @@ mod resets;
 mod restores;
 mod rollouts;
 mod rotations;
+mod runs;
 mod scale;
 mod schedules;
 mod screens;

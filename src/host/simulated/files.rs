@@ -91,6 +91,7 @@ impl Machine {
                 let outlasts = |name: &str| OUTLAST_KEYS.iter().any(|start| name.starts_with(start));
                 self.files.retain(|path, _| path.strip_prefix(STATE).is_none_or(outlasts));
                 self.kept.clear();
+                self.runs.clear();
             }
             Remains::Pods => {
                 self.remove_all(&["/var/lib/kubelet/", "/var/log/pods/", "/var/log/containers/", KUBELET_JOINING_PATH]);
@@ -109,6 +110,7 @@ impl Machine {
             Remains::State => {
                 (self.store, self.kept, self.originals, self.noted, self.has_served) = Default::default();
                 self.remove_all(&[STATE]);
+                self.runs.clear();
             }
         }
         Ok(())

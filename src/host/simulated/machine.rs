@@ -16,6 +16,7 @@ use crate::probe::conditions::Conditions;
 use crate::probe::drop_ins::DropIn;
 use crate::probe::health::Health;
 use crate::probe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp};
+use crate::state::runs;
 
 const BOOT: Duration = Duration::from_secs(10);
 
@@ -70,6 +71,8 @@ pub struct Machine {
     pub(super) lease_expires: Option<(String, Instant)>,
     /// Whether kpush has written here. It then has a folder in which the last lease outlasts a reboot.
     pub(super) has_state_folder: bool,
+    /// The log of runs. It is apart from `files`, since writing it is no step of a plan.
+    pub runs: Vec<u8>,
     pub replica: Replica,
     /// When `sshd_down` ends by itself.
     pub sshd_back_at: Option<Instant>,
@@ -120,6 +123,7 @@ impl Machine {
             lease: None,
             lease_expires: None,
             has_state_folder: false,
+            runs: Vec::new(),
             replica: Replica::default(),
             sshd_back_at: None,
             has_served: false,
@@ -142,6 +146,13 @@ impl Machine {
             Some(other) => Err(Error::locked(format!("this run has lost the lock to {}", other.holder))),
             None => Ok(()),
         }
+    }
+
+    /// Adds to the log of runs, as `add_history` in lease.sh does.
+    pub(super) fn add_runs(&mut self, lines: &str) {
+        let mut log = runs::Log::of(&self.runs);
+        log.add(lines.as_bytes());
+        self.runs = log.text().into_bytes();
     }
 
     pub fn shut_down(&mut self, now: Instant) {
@@ -200,6 +211,10 @@ impl Machine {
             if request.programs.contains(path) {
                 state.programs.insert(path.clone(), (Digest::of(&file.text), file.mode));
             }
+        }
+        if request.files.contains(runs::PATH) && self.has_state_folder && !self.runs.is_empty() {
+            let file = FileState { mode: 0o600, owner: "root:root".to_owned(), content: Some(self.runs.clone()) };
+            state.files.insert(runs::PATH.to_owned(), file);
         }
         state.drop_ins = self.drop_ins.clone();
         state.blocks = request.take_blocks(&mut state.files);

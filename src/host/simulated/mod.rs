@@ -387,6 +387,32 @@ impl Writer for Simulated<'_> {
         Ok(())
     }
 
+    async fn lease_and_log(&self, master: HostId, claim: Claim<'_>, lines: &str) -> Result<Vec<u8>> {
+        if !matches!(claim, Claim::Take { .. }) {
+            self.log(master, lines).await?;
+            return self.lease(master, claim).await.map(|()| Vec::new());
+        }
+        self.lease(master, claim).await?;
+        let (mut world, address) = self.reach(master)?;
+        world.at(address).add_runs(lines);
+        Ok(world.at(address).runs.clone())
+    }
+
+    async fn log(&self, master: HostId, lines: &str) -> Result<()> {
+        let (mut world, address) = self.reach(master)?;
+        let machine = world.at(address);
+        if machine.has_state_folder {
+            machine.add_runs(lines)
+        } else {
+            machine.runs.clear()
+        }
+        Ok(())
+    }
+
+    fn login(&self, host: HostId) -> Option<String> {
+        Some(self.inventory.host(host).ssh.user.clone().unwrap_or_else(|| "root".to_owned()))
+    }
+
     async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)> {
         for (place, action) in actions.iter().enumerate() {
             let done = self.act(host, (*action).clone().into(), |world, address| world.change(address, action));

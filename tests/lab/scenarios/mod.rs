@@ -38,6 +38,7 @@ mod recovery;
 mod released;
 mod reset;
 mod rotation;
+mod runs;
 mod runtimes;
 mod secrets;
 mod security;
@@ -233,6 +234,7 @@ pub fn all() -> Vec<Scenario> {
             content::an_add_on_can_extend_the_api,
             content::labels_and_taints_follow_the_inventory,
             content::a_static_pod_runs,
+            runs::history_shows_who_ran_what_and_how_it_ended,
             networks::the_api_accepts_flannel,
             networks::the_api_accepts_calico_as_patched,
             content::a_token_authenticates_until_it_is_removed,
