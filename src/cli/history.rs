@@ -17,8 +17,8 @@ use crate::ui::{self, Ui};
 /// The arguments whose values are logged: names, versions, paths and times. Any other's may hold a secret, as shell
 /// text, a URL or a key that was pasted in place of its path does. So a new argument is hidden until it is listed here.
 const SHOWN: &str = "backup bundle component count delete_data discard drop_addon drop_playbook expect from_master group \
-    host hosts ids interval inventory label limit lock_timeout merge name node_ip only out pool readmit replace \
-    replace_after taint take_over timeout to ttl untrusted user what";
+    host hosts interval inventory label limit lock_timeout merge name node_ip only out pool readmit replace \
+    replace_after taint take_over timeout to ttl untrusted user what words";
 
 #[derive(Args)]
 pub struct History {

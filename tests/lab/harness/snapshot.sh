@@ -4,7 +4,7 @@
 
 # A ctime cannot be set back, so even a file rewritten with the same bytes shows. The backup timer may fire in any test.
 find / -xdev -ignore_readdir_race \
-  \( -path /var/log -o -path /var/lib/kpush/lease -o -path /var/lib/\* ! -path /var/lib/kpush\* ! -path /var/lib/dpkg\* \) -prune \
+  \( -path /var/log -o -path /var/lib/kpush/lease -o -path /var/lib/kpush/history -o -path /var/lib/\* ! -path /var/lib/kpush\* ! -path /var/lib/dpkg\* \) -prune \
   -o -path /var/lib/kpush/backups \
   -o -regex '/var/lib/kpush/backups/\(scheduled-.*\|\.draft\|index\|failures\)' -prune \
   -o -type d -printf 'file %p\t%m %U:%G\n' \
