@@ -21,7 +21,8 @@ use crate::project::Project;
 
 /// Who runs kpush, as `USER@MACHINE`.
 pub fn operator() -> String {
-    let user = std::env::var("USER").or_else(|_| std::env::var("LOGNAME")).unwrap_or_else(|_| "someone".to_owned());
+    let user = ["USER", "LOGNAME"].into_iter().find_map(|name| std::env::var(name).ok().filter(|it| !it.is_empty()));
+    let user = user.or_else(crate::ssh::account).unwrap_or_else(|| "someone".to_owned());
     let machine = gethostname::gethostname().to_string_lossy().into_owned();
     format!("{user}@{machine}").replace(char::is_control, " ")
 }
