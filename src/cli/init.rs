@@ -9,8 +9,9 @@ use serde_json::json;
 
 use super::{Outcome, unwritable};
 use crate::artifact::Wish;
+use crate::components::profile;
 use crate::error::{Error, Result};
-use crate::inventory::{self, Access, Source, starter};
+use crate::inventory::{self, Access, Profile, Source, starter};
 use crate::playbook::release::{self, Release};
 use crate::ui::Ui;
 
@@ -25,6 +26,9 @@ pub struct Init {
     /// An exact Kubernetes release; or a minor, such as 1.36, or `stable`, which are looked up
     #[arg(long, value_name = "VERSION")]
     kubernetes: Option<Wish>,
+    /// `hardened` follows the CIS Kubernetes Benchmark
+    #[arg(long, default_value = "default", value_parser = ["default", "hardened"])]
+    profile: String,
     /// A server that stands in for every upstream site
     #[arg(long, value_name = "URL")]
     mirror: Option<String>,
@@ -39,8 +43,9 @@ pub struct Init {
 impl Init {
     pub async fn run(self, file: &Path, ui: &Ui) -> Result<Outcome> {
         let id = draw_id()?;
+        let profile = if self.profile == "hardened" { Profile::Hardened } else { Profile::Default };
         let starter = |kubernetes| {
-            let text = starter(&self.name, &id, kubernetes, &self.master, &self.worker);
+            let text = starter(&self.name, &id, (kubernetes, profile), &self.master, &self.worker);
             let mirror = self.mirror.iter().map(|url| format!("mirror = {}\n\n", toml_edit::Value::from(url.trim())));
             String::from_iter(mirror.chain([text]))
         };
@@ -52,6 +57,7 @@ impl Init {
         let wish = self.kubernetes.clone().unwrap_or(Wish::Exact(suggested.clone()));
         let kubernetes = wish.resolve(Some(&Source::Upstream), &access, &ui.events).await?;
         Release::check(&kubernetes)?;
+        profile::check_release(profile, &kubernetes)?;
         let text = starter(&kubernetes);
         inventory::parse(text.as_bytes(), "the new inventory")?;
         File::create_new(file).and_then(|mut new| new.write_all(text.as_bytes())).map_err(|error| {

@@ -11,6 +11,7 @@ pub mod etcd;
 pub mod files;
 pub mod kubelet;
 pub mod network;
+pub mod profile;
 pub mod runtime;
 pub mod versions;
 
@@ -20,6 +21,7 @@ use crate::playbook::{Ensure, File, Playbook, TOKENS_FILE, TOKENS_PATH};
 /// Adds to one host's playbook the files that its `ensure` stands for, and those that the inventory lists for it.
 pub fn add_ensured_files(playbook: &mut Playbook, inventory: &Inventory, host: &Host) {
     files::add(playbook, host);
+    profile::add(playbook, inventory, host);
     if playbook.ensures(Ensure::Registries) {
         runtime::registries::add_files(playbook, &inventory.images, host);
     }

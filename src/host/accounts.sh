@@ -43,8 +43,10 @@ change_user() {
 # drop_user NAME INSISTS: userdel refuses a user who has processes, with the status 8.
 drop_user() {
   has_user "$1" || return 0
-  mkdir -p "$STATE" && printf '%s %s\n' "$1" "$(id -u -- "$1")" >>"$STATE/former-users" || return
-  userdel -- "$1" || [ "$?:$2" = 8:false ]
+  uid=$(id -u -- "$1") && mkdir -p "$STATE" && printf '%s %s\n' "$1" "$uid" >>"$STATE/former-users" || return
+  userdel -- "$1" || { [ "$?:$2" = 8:false ]; return; }
+  # etcd runs as root again, and its data must not go to whoever gets the uid next.
+  if [ "$1" = etcd ] && [ -d /var/lib/etcd ]; then find /var/lib/etcd/ -uid "$uid" -exec chown -h root:root {} +; fi
 }
 
 # put_directory PATH MODE OWNER: a link is refused, since whoever owns its parent could make it lead anywhere.

@@ -59,6 +59,9 @@ pub trait ClusterReader {
         how: Applying,
     ) -> Result<BTreeMap<ObjectName, String>>;
 
+    /// For each pod's template, why Pod Security's `restricted` would refuse it, or None if it would not.
+    async fn violations(&self, master: HostId, templates: &[Value]) -> Result<Vec<Option<String>>>;
+
     /// The objects and hooks that the master's Helm renders for a chart, or else Helm's words, which may quote a value.
     async fn render_chart(&self, master: HostId, chart: &Chart, is_upgrade: bool)
     -> Result<Result<Vec<Value>, String>>;

@@ -15,6 +15,7 @@ pub mod kubectl;
 pub mod network_check;
 #[cfg(test)]
 mod package_tests;
+mod pod_security;
 pub mod proof;
 #[cfg(test)]
 mod recovery_tests;

@@ -119,6 +119,8 @@ pub fn pod(id: &str, name: &str, node: &str, image: &str) -> Value {
                     "runAsNonRoot": true,
                     "allowPrivilegeEscalation": false,
                     "capabilities": { "drop": ["ALL"] },
+                    // Legacy Kubernetes drops this field, as the pod is sent without validation.
+                    "seccompProfile": { "type": "RuntimeDefault" },
                 },
             }],
         },

@@ -253,6 +253,12 @@ impl ClusterReader for Remote {
         apply::immutable(&master, objects, server_side, how).await
     }
 
+    async fn violations(&self, master: HostId, templates: &[Value]) -> Result<Vec<Option<String>>> {
+        let (script, input) = super::pod_security::request(templates);
+        let output = self.session(master)?.run(&script, input.as_bytes(), READ_TIMEOUT).await?;
+        super::pod_security::verdicts(&succeeded(output)?, templates.len())
+    }
+
     async fn render_chart(
         &self,
         master: HostId,

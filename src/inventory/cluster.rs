@@ -5,8 +5,19 @@ use serde::Serialize;
 
 use super::keys::section;
 use super::parsers::{self, distinct};
-use super::rules::{list, text};
+use super::rules::{choice, list, text};
 use super::{Endpoint, address, machines};
+
+/// How strict the cluster's settings are.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Profile {
+    Default,
+    /// The controls of the CIS Kubernetes Benchmark that need no judgement.
+    Hardened,
+}
+
+const PROFILES: &[(&str, Profile)] = &[("default", Profile::Default), ("hardened", Profile::Hardened)];
 
 section! {
     #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -15,6 +26,7 @@ section! {
         #[serde(skip_serializing_if = "Option::is_none")]
         id: Option<String> = text("Tells this cluster's machines from any other's", machines::cluster_id).optional(),
         kubernetes: Version = text("An exact release, such as \"1.34.3\"", parsers::version).required("\"1.34.3\""),
+        profile: Profile = choice("\"hardened\" follows the CIS Kubernetes Benchmark", PROFILES).or(Profile::Default),
         domain: String = text("The DNS domain; \"cluster.local\" by default", parsers::dns_name).or("cluster.local"),
         cloud_provider: Option<String> = text("Such as \"external\"", parsers::dns_label).optional(),
         api_endpoint: Option<Endpoint> = text("Your own load balancer, as HOST[:PORT]", address::endpoint).optional(),

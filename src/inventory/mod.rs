@@ -66,7 +66,7 @@ pub use artifacts::{Artifact, Mirror};
 pub use backup::{Backup, MaxSize};
 pub use calico::Calico;
 pub use chart::{Chart, ChartPlace, Values};
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Profile};
 pub use components::Component;
 pub use count::with_counts;
 pub use dns::Dns;

@@ -3,8 +3,16 @@
 
 use semver::Version;
 
+use super::Profile;
+
 /// Each entry is `[NAME=]ADDRESS`. Masters with no workers beside them are schedulable.
-pub fn starter(name: &str, id: &str, kubernetes: &Version, masters: &[String], workers: &[String]) -> String {
+pub fn starter(
+    name: &str,
+    id: &str,
+    (kubernetes, profile): (&Version, Profile),
+    masters: &[String],
+    workers: &[String],
+) -> String {
     let (masters, workers, note) = if masters.is_empty() {
         let note = "# The 198.51.100.x addresses are placeholders: replace them with your hosts'.\n";
         let examples = ["w1=198.51.100.21".to_owned(), "w2=198.51.100.22".to_owned()];
@@ -25,6 +33,7 @@ pub fn starter(name: &str, id: &str, kubernetes: &Version, masters: &[String], w
              hosts = [\n{workers}]\n"
         )
     };
+    let profile = if profile == Profile::Hardened { "" } else { "# " };
     let (name, id) = (quoted(name), quoted(id));
     format!(
         r#"# Check this file with `kpush validate`, preview with `kpush plan`, then run `kpush up`.
@@ -33,6 +42,7 @@ pub fn starter(name: &str, id: &str, kubernetes: &Version, masters: &[String], w
 name = {name}
 id = {id}   # marks the machines that kpush makes; a copy of this file for another cluster needs another
 kubernetes = "{kubernetes}"
+{profile}profile = "hardened"   # the CIS Benchmark: an audit log, restricted pods, and more
 # api_endpoint = "k8s.example:6443"   # your own load balancer; none is needed
 
 [network]

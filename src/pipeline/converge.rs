@@ -5,7 +5,7 @@ use time::OffsetDateTime;
 
 use super::artifacts::{self, ResolvedArtifacts};
 use super::stages::{self, Run};
-use super::{Options, Prepared, losses, preflight};
+use super::{Options, Prepared, losses, pod_security, preflight};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
@@ -52,6 +52,7 @@ pub async fn converge(
     machines::add_deletions(&mut plan, leaving, "it has left the cluster");
 
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
+    pod_security::guard(fleet, &cluster, (&run.members, &rendered), &mut plan).await;
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;
     let mut prepared = run.prepared(plan, &rendered, Some(resolver));

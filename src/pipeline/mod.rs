@@ -18,6 +18,7 @@ pub mod membership;
 pub mod objects;
 pub mod operations;
 pub mod playbooks;
+mod pod_security;
 pub mod policies;
 pub mod preflight;
 pub mod probe;

@@ -144,8 +144,13 @@ mod tests {
     #[tokio::test]
     async fn a_token_that_is_refused_keeps_none_from_being_blanked() {
         let folder = tempfile::tempdir().unwrap();
-        let inventory = crate::inventory::starter("test", "k3x9q2", &crate::playbook::release::suggested(), &[], &[])
-            + "[tokens]\nbad.file = 'bad'\ngood.file = 'good'\nunreadable.file = '.'\n[secrets]\nkey.file = 'key'\n";
+        let inventory = crate::inventory::starter(
+            "test",
+            "k3x9q2",
+            (&crate::playbook::release::suggested(), crate::inventory::Profile::Default),
+            &[],
+            &[],
+        ) + "[tokens]\nbad.file = 'bad'\ngood.file = 'good'\nunreadable.file = '.'\n[secrets]\nkey.file = 'key'\n";
         std::fs::write(folder.path().join("key"), "first\n second\n").unwrap();
         for (name, text) in [("kpush.toml", inventory.as_str()), ("bad", "a,b\n"), ("good", "0123abcd\n")] {
             std::fs::write(folder.path().join(name), text).unwrap();

@@ -13,6 +13,7 @@ mod fuzz_tests;
 pub mod health;
 mod host;
 pub mod objects;
+pub mod pod_makers;
 pub mod reboot;
 pub mod releases;
 pub mod search;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::cluster::{items, text};
 use super::objects::{self, Object, ObjectName, Objects};
 use super::releases::HELM_MANAGER;
-use super::tokens;
+use super::{pod_makers, tokens};
 use crate::error::Result;
 
 /// The name under which the API records the fields that kpush wrote.
@@ -30,6 +30,8 @@ pub enum Search {
     Owners(BTreeSet<String>),
     /// The pods and the token Secrets, with only what tells which key signed their tokens.
     TokenHolders,
+    /// The namespaces, the pods and the workloads, with only what Pod Security goes by.
+    PodMakers,
 }
 
 /// The other objects in the cluster that applying or pruning kpush's own could affect.
@@ -65,6 +67,7 @@ impl Search {
             }
             Self::Owners(kinds) => objects::kinds_script(kinds, &["-A", "-o", OWNERS]),
             Self::TokenHolders => tokens::script(),
+            Self::PodMakers => pod_makers::script(),
         }
     }
 
@@ -74,6 +77,7 @@ impl Search {
             Self::Named(_) | Self::WithWriters(_) => objects::listed(output)?,
             Self::Owners(_) => objects::lists(output).iter().flat_map(|list| owners(list)).collect(),
             Self::TokenHolders => objects::lists(output).iter().flat_map(|list| tokens::parse(list)).collect(),
+            Self::PodMakers => objects::lists(output).iter().flat_map(|list| pod_makers::parse(list)).collect(),
         };
         let found = found.iter().map(|object| (ObjectName::of(object), Object::from_json(object)));
         Ok(found.filter(|(_, object)| !object.is_leaving() || !matches!(self, Self::Owners(_))).collect())

@@ -11,7 +11,7 @@ use serde_json::json;
 use super::{Inputs, placeholder};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
-use crate::components::{apiserver, files, kubelet, network, runtime};
+use crate::components::{apiserver, files, kubelet, network, profile, runtime};
 use crate::error::Result;
 use crate::inventory::{Inventory, Role};
 use crate::mutex::lock;
@@ -105,6 +105,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
             json!({
                 "name": cluster.name,
                 "domain": cluster.domain,
+                "profile": cluster.profile,
                 "kubernetes": cluster.kubernetes,
                 "cloud_provider": cluster.cloud_provider,
                 "namespaces": cluster.namespaces,
@@ -115,6 +116,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "runtime_handlers": handlers,
             }),
         ),
+        ("ciphers", json!(profile::CIPHERS)),
         ("network", json!(network)),
         ("allocates_node_cidrs", json!(network::of(network.engine).uses_node_cidrs())),
         (
@@ -197,6 +199,7 @@ pub fn for_host(
         ("programs", json!(programs)),
         ("components", json!(flags)),
         ("files", json!(files::paths(host))),
+        ("profile_files", json!(profile::api_flags(inputs.inventory, host))),
         ("vars", json!(host.vars)),
     ]);
     Context { own: Arc::new(own), ..shared.clone() }

@@ -11,9 +11,10 @@ use serde_json::{Map, Value};
 
 use super::context::Context;
 use super::{Inputs, component_files, pki_files, placeholder, registries};
+use crate::components::profile;
 use crate::components::runtime::containerd;
 use crate::error::{Error, Result};
-use crate::inventory::overlay;
+use crate::inventory::{Profile, overlay};
 use crate::names::{Blob, Digest};
 use crate::playbook::{Command, Ensure, File, OnChange, Playbook, Unit, shown_name, supplied};
 use crate::probe::PackageManager;
@@ -329,6 +330,9 @@ fn written(inputs: &Inputs<'_>, file: &File, context: &Context) -> Result<Text> 
 fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, written: Text) -> Result<DesiredFile> {
     let mode = file.mode.unwrap_or(if is_private(file) { 0o600 } else { 0o644 });
     let is_hidden = file.pki.is_none() && (file.secret || mode & 0o004 == 0);
+    // What the profile closes is no secret, so plans go on showing it.
+    let is_closed = inputs.inventory.cluster.profile == Profile::Hardened && profile::closes(&file.path);
+    let mode = if is_closed && file.mode.is_none() && !is_private(file) { profile::CLOSED_MODE } else { mode };
     let withheld = inputs.resolved.is_none() && is_hidden;
     let visibility = match &file.pki {
         Some(_) => Visibility::Generated,

@@ -194,7 +194,13 @@ mod tests {
         };
         write(
             "kpush.toml",
-            &crate::inventory::starter("test", "k3x9q2", &crate::playbook::release::suggested(), &[], &[]),
+            &crate::inventory::starter(
+                "test",
+                "k3x9q2",
+                (&crate::playbook::release::suggested(), crate::inventory::Profile::Default),
+                &[],
+                &[],
+            ),
         );
         let templates = [
             ("direct", "{{ vars.word }}"),

@@ -42,6 +42,7 @@ mod playbooks;
 mod policies;
 mod pool_changes;
 mod preflight;
+mod profiles;
 mod published;
 mod reboots;
 mod recorded;

@@ -288,6 +288,13 @@ impl ClusterReader for Simulated<'_> {
         Ok(objects.iter().filter_map(refused).collect())
     }
 
+    /// Of all the rules, only the one against the host's network is known here.
+    async fn violations(&self, master: HostId, templates: &[Value]) -> Result<Vec<Option<String>>> {
+        let verdict =
+            |it: &Value| (it["spec"]["hostNetwork"] == true).then(|| "host namespaces (hostNetwork=true)".into());
+        self.reach(master).map(|_| templates.iter().map(verdict).collect())
+    }
+
     async fn render_chart(&self, master: HostId, chart: &Chart, _: bool) -> Result<Result<Vec<Value>, String>> {
         let (mut world, address) = self.reach(master)?;
         assert_ne!(world.helm_state(address), HelmState::Absent);

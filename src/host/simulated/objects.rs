@@ -8,6 +8,7 @@ use super::World;
 use crate::error::{Error, Result};
 use crate::plan::Dependents;
 use crate::probe::objects::{Object, ObjectName, Objects};
+use crate::probe::pod_makers;
 use crate::probe::search::{Search, is_owned_by, uid};
 use crate::render::secret;
 
@@ -57,7 +58,7 @@ impl World {
         let kinds: BTreeSet<&String> = match search {
             Search::Named(names) | Search::WithWriters(names) => names.iter().map(|name| &name.kind).collect(),
             Search::Owners(kinds) => kinds.iter().collect(),
-            Search::TokenHolders => BTreeSet::new(),
+            Search::TokenHolders | Search::PodMakers => BTreeSet::new(),
         };
         if self.faults.unreadable_kind.iter().any(|kind| kinds.contains(kind)) {
             return Err(Error::failed("exit status 1").evidence("the conversion webhook failed"));
@@ -67,6 +68,7 @@ impl World {
             Search::Named(names) | Search::WithWriters(names) => names.contains(name),
             Search::Owners(kinds) => kinds.contains(&name.kind),
             Search::TokenHolders => name.kind == "Pod" || name.kind == "Secret",
+            Search::PodMakers => pod_makers::KINDS.contains(&name.kind.as_str()),
         });
         Ok(objects)
     }

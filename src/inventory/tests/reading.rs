@@ -213,18 +213,24 @@ fn versions_need_three_parts() {
 #[test]
 fn the_starter_loads() {
     let version = parse_version("1.34.3").unwrap();
-    let placeholder = starter("prod", "k3x9q2", &version, &[], &[]);
+    let placeholder = starter("prod", "k3x9q2", (&version, crate::inventory::Profile::Default), &[], &[]);
     insta::assert_snapshot!(placeholder);
     assert_eq!(load(&placeholder).hosts.len(), 3);
     assert_eq!(load(placeholder.replace("# machines", "machines")).machines["workers"].machines.count, 3);
 
     let masters = ["M1=ops@198.51.100.5:2222".to_owned()];
-    let alone = load(starter("prod", "k3x9q2", &version, &masters, &[]));
+    let alone = load(starter("prod", "k3x9q2", (&version, crate::inventory::Profile::Default), &masters, &[]));
     assert_eq!((alone.hosts.len(), alone.hosts[0].taints.len()), (1, 0));
     assert_eq!(alone.hosts[0].name.as_ref().unwrap().as_str(), "m1");
-    let pooled = load(starter("prod", "k3x9q2", &version, &masters, &["198.51.100.[7:9]".to_owned()]));
+    let pooled = load(starter(
+        "prod",
+        "k3x9q2",
+        (&version, crate::inventory::Profile::Default),
+        &masters,
+        &["198.51.100.[7:9]".to_owned()],
+    ));
     assert_eq!((pooled.hosts.len(), pooled.hosts[0].taints.len()), (4, 1));
 
-    let error = refuse(starter("a\" # b", "k3x9q2", &version, &masters, &[]));
+    let error = refuse(starter("a\" # b", "k3x9q2", (&version, crate::inventory::Profile::Default), &masters, &[]));
     assert!(error.message.contains("is not a valid name"), "{error}");
 }

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use similar::TextDiff;
 
+use crate::components::profile;
 use crate::error::{Error, Result};
 use crate::names::Digest;
 use crate::plan::HostAction;
@@ -85,7 +86,8 @@ fn whole(file: &DesiredFile, state: &HostState, diffs: &mut Diffs) -> Option<(Ho
         return Some((HostAction::Chmod { path, mode, owner }, reason));
     }
     // Show no diff of a file that is not world-readable: the old content can be a secret even if the new is not.
-    let private = live.is_some_and(|live| live.mode & 0o004 == 0);
+    let is_only_closed = |mode| mode == profile::CLOSED_MODE && profile::closes(&path);
+    let private = live.is_some_and(|live| live.mode & 0o004 == 0 && !is_only_closed(live.mode));
     let old = state.content(&path).map(String::from_utf8_lossy);
     let diff = diffs.of(file, &old.as_deref().unwrap_or_default().into()).filter(|_| !private);
     let reason = match (live, file.renewed) {

@@ -33,6 +33,7 @@ mod networks;
 mod pipelines;
 mod playbooks;
 mod preflight;
+mod profiles;
 mod published;
 mod recovery;
 mod released;
@@ -159,6 +160,8 @@ pub const LONG: &[&str] = &[
     "upgrade::refused_ssh_",
     "solo::dns_that_starts_",
     "solo::the_only_master_",
+    "solo::the_profile_is_",
+    "bare::a_cluster_begins_hardened_",
     "nocni::kube_proxy_",
     "ha::any_one_master_",
     "ha::a_full_etcd_",
@@ -207,6 +210,7 @@ pub fn all() -> Vec<Scenario> {
             sharing::an_artifact_leaves_the_laptop_once,
             lock::a_second_run_is_told_who_holds_the_lock,
             lock::a_run_whose_lock_was_broken_writes_no_more,
+            profiles::a_cluster_begins_hardened_and_is_reset,
         ],
         Bare(&PAIR) => [
             interruption::a_signal_lets_steps_end_and_a_second_does_not,
@@ -240,6 +244,8 @@ pub fn all() -> Vec<Scenario> {
             drains::a_drain_names_a_finalizer_and_does_not_wait_for_it,
             etcd::a_full_etcd_is_reported_and_mended,
             etcd::the_timers_backup_restores_the_cluster,
+            profiles::hardening_waits_for_a_clean_dry_run_and_passes_both_checks,
+            profiles::the_profile_is_restored_rebooted_left_and_undone,
             dns::dns_that_starts_and_then_fails_is_undone,
             addresses::the_only_master_is_backed_up_and_followed_to_a_new_address,
         ],
