@@ -87,6 +87,40 @@ pub fn hardening_waits_for_a_clean_dry_run_and_passes_both_checks(site: &Site) {
     site.assert_converged("");
 }
 
+/// The API's own verdict is given for each kind of workload, although none has a pod.
+fn every_kind_blocks(site: &Site) {
+    let (kubectl, labels) = (site.kubectl(), json!({ "app": "idle" }));
+    let template = json!({ "metadata": { "labels": labels }, "spec": web_server(site) });
+    let set = json!({ "replicas": 0, "selector": { "matchLabels": labels }, "template": template });
+    let (mut stateful, mut job) = (set.clone(), json!({ "suspend": true, "template": template }));
+    // This mount names no volume, which only a StatefulSet allows.
+    stateful["template"]["spec"]["containers"][0]["volumeMounts"] = json!([{ "name": "data", "mountPath": "/data" }]);
+    let claim = json!({ "accessModes": ["ReadWriteOnce"], "resources": { "requests": { "storage": "1Mi" } } });
+    stateful["volumeClaimTemplates"] = json!([{ "metadata": { "name": "data" }, "spec": claim }]);
+    job["template"]["spec"]["restartPolicy"] = json!("Never");
+    let mut daemons = set.clone();
+    daemons["template"]["spec"]["nodeSelector"] = json!({ "lab": "nowhere" });
+    let workloads = [
+        ("apps/v1", "StatefulSet", stateful),
+        ("apps/v1", "DaemonSet", daemons),
+        ("apps/v1", "ReplicaSet", set),
+        ("v1", "ReplicationController", json!({ "replicas": 0, "template": template })),
+        ("batch/v1", "CronJob", json!({ "suspend": true, "schedule": "@daily", "jobTemplate": { "spec": job } })),
+        ("batch/v1", "Job", job),
+    ];
+    kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "kinds" } }));
+    workloads.iter().for_each(|(version, kind, spec)| kubectl.apply(&object(version, kind, ("kinds", "idle"), spec)));
+    let blockers = site.kpush("plan --json").exits(1).json()["blockers"].to_string();
+    for (_, kind, _) in workloads {
+        assert!(blockers.contains(&format!("\"{kind} kinds/idle: allowPrivilegeEscalation")), "{kind}: {blockers}");
+    }
+    kubectl.attempt("delete namespace kinds --wait=false").exits(0);
+    wait::until("those and the dry run's namespace have gone", || {
+        let names = kubectl.attempt("get namespaces -o name").result()?;
+        if names.contains("kinds") || names.contains("kpush-dry-run") { Err(names) } else { Ok(()) }
+    });
+}
+
 pub fn the_profile_is_restored_rebooted_left_and_undone(site: &Site) {
     let (m1, kubectl) = (site.lab.host("m1"), site.kubectl());
     let assert_is_roots = || {
@@ -132,6 +166,7 @@ pub fn the_profile_is_restored_rebooted_left_and_undone(site: &Site) {
     site.kpush("up --yes").exits(0);
     assert_is_roots();
     site.inventory.set(PROFILE, HARDENED);
+    every_kind_blocks(site);
     fail_to_switch();
     assert_is_roots();
 
