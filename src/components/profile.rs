@@ -59,9 +59,7 @@ const API_FILES: [ApiFile; 3] = [
 /// Whether the profile closes this file, which holds no secret and which only root's daemons read.
 pub fn closes(path: &str) -> bool {
     const UNITS: [&str; 6] = ["etcd", API_SERVER, "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
-    const OTHERS: [&str; 9] = [
-        "/etc/cni/net.d/10-flannel.conflist",
-        "/etc/cni/net.d/10-kpush.conflist",
+    const OTHERS: [&str; 7] = [
         "/etc/kubernetes/controller-manager.conf",
         "/etc/kubernetes/kube-proxy.conf",
         "/etc/kubernetes/kube-proxy.yaml",
@@ -72,6 +70,7 @@ pub fn closes(path: &str) -> bool {
     ];
     let unit = path.strip_prefix("/etc/systemd/system/").and_then(|name| name.strip_suffix(".service"));
     unit.is_some_and(|unit| UNITS.contains(&unit))
+        || path.starts_with("/etc/cni/net.d/")
         || OTHERS.contains(&path)
         || API_FILES.iter().any(|it| it.path == path)
 }

@@ -45,8 +45,10 @@ drop_user() {
   has_user "$1" || return 0
   uid=$(id -u -- "$1") && mkdir -p "$STATE" && printf '%s %s\n' "$1" "$uid" >>"$STATE/former-users" || return
   userdel -- "$1" || { [ "$?:$2" = 8:false ]; return; }
-  # etcd runs as root again, and its data must not go to whoever gets the uid next.
-  if [ "$1" = etcd ] && [ -d /var/lib/etcd ]; then find /var/lib/etcd/ -uid "$uid" -exec chown -h root:root {} +; fi
+  # etcd runs as root again, and neither the copies of its keys nor its data may go to whoever gets the uid next.
+  [ "$1" = etcd ] || return 0
+  rm -rf /run/kpush-etcd || return
+  if [ -d /var/lib/etcd ]; then find /var/lib/etcd/ -uid "$uid" -exec chown -h root:root {} +; fi
 }
 
 # put_directory PATH MODE OWNER: a link is refused, since whoever owns its parent could make it lead anywhere.

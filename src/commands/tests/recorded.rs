@@ -153,6 +153,10 @@ impl ClusterReader for Recorded<'_> {
         unrecorded()
     }
 
+    async fn violations(&self, _: HostId, _: &[Value]) -> Result<Vec<Option<String>>> {
+        unrecorded()
+    }
+
     async fn render_chart(&self, _: HostId, _: &Chart, _: bool) -> Result<Result<Vec<Value>, String>> {
         unrecorded()
     }

@@ -42,16 +42,21 @@ pub fn hardening_waits_for_a_clean_dry_run_and_passes_both_checks(site: &Site) {
         let labels = json!({ "app": "idle" });
         let template = json!({ "metadata": { "labels": labels }, "spec": spec });
         let spec = json!({ "replicas": 0, "selector": { "matchLabels": labels }, "template": template });
-        object("apps/v1", "Deployment", ("shop", "idle"), &spec)
+        object("apps/v1", "Deployment", ("till", "idle"), &spec)
     };
-    for name in ["agents", "shop"] {
+    // What earlier scenarios have left must not block the switch.
+    let earlier = "label namespaces --overwrite -l kubernetes.io/metadata.name!=kube-system";
+    wait::until("they have a level", || {
+        kubectl.attempt(&format!("{earlier} pod-security.kubernetes.io/enforce=privileged")).result()
+    });
+    for name in ["agents", "till"] {
         kubectl.apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": name } }));
     }
     kubectl.apply(&object("v1", "Pod", ("agents", "root"), &privileged));
     kubectl.apply(&idle(&web_server(site)));
 
     site.inventory.set(PROFILE, HARDENED);
-    let named = ["Pod agents/root: privileged", "shop/idle: allowPrivilegeEscalation", "label namespace agents"];
+    let named = ["Pod agents/root: privileged", "till/idle: allowPrivilegeEscalation", "label namespace agents till "];
     site.kpush("up --yes").exits(1).says(&named);
     assert_eq!(etcds_user(m1), "root");
 
@@ -63,13 +68,13 @@ pub fn hardening_waits_for_a_clean_dry_run_and_passes_both_checks(site: &Site) {
     assert_eq!(failing(site, 0), [""; 0]);
 
     let run = format!("run plain --image={} --dry-run=server -n", site.inventory.string("images.check"));
-    kubectl.attempt(&format!("{run} shop")).exits(1).says(&["violates PodSecurity"]);
+    kubectl.attempt(&format!("{run} till")).exits(1).says(&["violates PodSecurity"]);
     kubectl.attempt(&format!("{run} agents")).exits(0);
     let label = "label namespace kube-system pod-security.kubernetes.io/enforce=restricted --dry-run=server";
     let said = kubectl.attempt(label).exits(0).stderr;
     assert!(!said.contains("coredns"), "{said}");
 
-    kubectl.attempt("create secret generic audited -n shop --from-literal=marker-key=word").exits(0);
+    kubectl.attempt("create secret generic audited -n till --from-literal=marker-key=word").exits(0);
     let log = "/var/log/kubernetes/audit.log";
     wait::until("the Secret is in the log", || m1.attempt(&format!("grep secrets {log} | grep audited")).result());
     m1.sh(&format!("! grep -q marker-key {log}"));
@@ -83,7 +88,7 @@ pub fn hardening_waits_for_a_clean_dry_run_and_passes_both_checks(site: &Site) {
     assert_eq!(failing(site, 1), ["1.1.11", "1.4.2", "4.1.9"]);
     site.kpush("up --yes").exits(0);
     assert_eq!(failing(site, 0), [""; 0]);
-    kubectl.attempt("delete namespace agents shop --wait=false").exits(0);
+    kubectl.attempt("delete namespace agents till --wait=false").exits(0);
     site.assert_converged("");
 }
 
@@ -125,7 +130,7 @@ pub fn the_profile_is_restored_rebooted_left_and_undone(site: &Site) {
     let (m1, kubectl) = (site.lab.host("m1"), site.kubectl());
     let assert_is_roots = || {
         assert_eq!(etcds_user(m1), "root");
-        assert_eq!(m1.sh("! getent passwd etcd && find /var/lib/etcd ! -user root"), "");
+        assert_eq!(m1.sh("! getent passwd etcd && ! test -e /run/kpush-etcd && find /var/lib/etcd ! -user root"), "");
     };
     site.inventory.set(PROFILE, HARDENED);
     // Only root can read the original of a secret file.
