@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use super::World;
 use crate::error::{Error, Result};
 use crate::plan::Dependents;
-use crate::probe::objects::{Object, ObjectName, Objects};
+use crate::probe::objects::{BINDING, Object, ObjectName, Objects};
 use crate::probe::pod_makers;
 use crate::probe::search::{Search, is_owned_by, uid};
 use crate::render::secret;
@@ -58,7 +58,7 @@ impl World {
         let kinds: BTreeSet<&String> = match search {
             Search::Named(names) | Search::WithWriters(names) => names.iter().map(|name| &name.kind).collect(),
             Search::Owners(kinds) => kinds.iter().collect(),
-            Search::TokenHolders | Search::PodMakers => BTreeSet::new(),
+            Search::TokenHolders | Search::Bindings | Search::PodMakers => BTreeSet::new(),
         };
         if self.faults.unreadable_kind.iter().any(|kind| kinds.contains(kind)) {
             return Err(Error::failed("exit status 1").evidence("the conversion webhook failed"));
@@ -69,6 +69,7 @@ impl World {
             Search::Owners(kinds) => kinds.contains(&name.kind),
             Search::TokenHolders => name.kind == "Pod" || name.kind == "Secret",
             Search::PodMakers => pod_makers::KINDS.contains(&name.kind.as_str()),
+            Search::Bindings => name.kind == BINDING,
         });
         Ok(objects)
     }
