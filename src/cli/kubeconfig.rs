@@ -14,7 +14,9 @@ use super::{Global, Outcome, connect};
 use crate::commands::kubeconfig::{self, Issued, Order, merge};
 use crate::commands::lock_wait::LockWait;
 use crate::error::{Error, Result};
-use crate::pipeline::lock;
+use crate::execute::run_log;
+use crate::host::Remote;
+use crate::pipeline::{lock, runs};
 use crate::pki::kubeconfig::{Holder, MASTERS};
 use crate::project::Project;
 use crate::state::credentials::{PREFIX, timestamp};
@@ -110,18 +112,24 @@ impl Kubeconfig {
                     .help("redirect to a file of your own, or use --merge FILE")
             })?;
         }
-        let (fleet, operator, now) = (connect(project, ui).await, lock::operator(), OffsetDateTime::now_utc());
+        let fleet = connect(project, ui).await;
+        let work = self.issue(project, &fleet, global, ui);
+        runs::without_lock(&project.inventory, &fleet, &ui.events, work, run_log::ending).await
+    }
+
+    async fn issue(&self, project: &Project, fleet: &Remote, global: &Global, ui: &Ui) -> Result<Outcome> {
+        let (operator, now) = (lock::operator(), OffsetDateTime::now_utc());
         let order = Order { holder: self.holder(&operator), server: self.server.clone(), operator };
         let mut lock_wait = LockWait::new(global.lock_timeout);
         let issued = loop {
-            match kubeconfig::kubeconfig(project, &fleet, &order, now, &ui.events).await {
+            match kubeconfig::kubeconfig(project, fleet, &order, now, &ui.events).await {
                 Err(error) if lock_wait.waits_out(&error, &ui.events).await => {}
                 outcome => break outcome?,
             }
         };
         let delivered = self.deliver(&issued, &order.holder, &timestamp(now + order.holder.life), ui);
         if let Some(bound) = issued.bound.filter(|_| delivered.is_err())
-            && bound.withdraw(&fleet).await.is_err()
+            && bound.withdraw(fleet).await.is_err()
         {
             ui.events.warn(format!("the unused credential {} is left in `kpush credentials`", bound.credential.id));
         }

@@ -9,6 +9,7 @@ pub mod credentials;
 pub mod diagnose;
 pub mod exec;
 pub mod fetch;
+pub mod history;
 pub mod kubeconfig;
 pub mod lock_wait;
 pub mod machines;

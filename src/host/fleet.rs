@@ -59,6 +59,9 @@ pub trait ClusterReader {
         how: Applying,
     ) -> Result<BTreeMap<ObjectName, String>>;
 
+    /// For each pod's template, why Pod Security's `restricted` would refuse it, or None if it would not.
+    async fn violations(&self, master: HostId, templates: &[Value]) -> Result<Vec<Option<String>>>;
+
     /// The objects and hooks that the master's Helm renders for a chart, or else Helm's words, which may quote a value.
     async fn render_chart(&self, master: HostId, chart: &Chart, is_upgrade: bool)
     -> Result<Result<Vec<Value>, String>>;
@@ -98,6 +101,15 @@ pub trait Writer {
     /// Takes, renews, releases or breaks the host's lease. The error is `Locked` when the lease is another run's. Once
     /// the lease is taken, every write checks it.
     async fn lease(&self, host: HostId, claim: Claim<'_>) -> Result<()>;
+
+    /// Like `lease`, and adds `lines` to the master's log of runs in the same request. A take answers with that log.
+    async fn lease_and_log(&self, master: HostId, claim: Claim<'_>, lines: &str) -> Result<Vec<u8>>;
+
+    /// Adds `lines` to the master's log of runs, without a lease. A host that kpush has never written to keeps none.
+    async fn log(&self, master: HostId, lines: &str) -> Result<()>;
+
+    /// The user as whom kpush has logged in to the host, if it has.
+    fn login(&self, host: HostId) -> Option<String>;
 
     /// Runs the actions on the host in order, and stops at the first that fails. The error comes with that one's index.
     async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)>;

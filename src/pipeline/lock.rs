@@ -6,10 +6,11 @@ use std::time::SystemTime;
 
 use futures::future::join_all;
 
-use super::{Commands, ProbeResults};
+use super::{Commands, ProbeResults, runs};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::execute::lease::{self, Leased};
+use crate::execute::run_log;
 use crate::host::fleet::Claim;
 use crate::host::{HostReader, Writer};
 use crate::inventory::{ByHost, HostId, Inventory, Role};
@@ -76,8 +77,10 @@ pub async fn unlock(
 ) -> Result<BTreeSet<String>> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let hosts = hosts(&project.inventory, &probed, |_| true);
-    let breaks =
-        hosts.iter().map(async |host| fleet.lease(host.id, Claim::Break).await.map_err(|error| error.at(&host.name)));
-    Error::gather(join_all(breaks).await)?;
+    let breaks = async {
+        let each = async |host: &Leased| fleet.lease(host.id, Claim::Break).await.map_err(|it| it.at(&host.name));
+        Error::gather(join_all(hosts.iter().map(each)).await)
+    };
+    runs::without_lock(&project.inventory, fleet, events, breaks, run_log::ending).await?;
     Ok(hosts.into_iter().filter_map(|host| host.seen).filter(|lease| lease.live).map(|lease| lease.holder).collect())
 }

@@ -19,12 +19,14 @@ pub mod membership;
 pub mod objects;
 pub mod operations;
 pub mod playbooks;
+mod pod_security;
 pub mod policies;
 pub mod preflight;
 pub mod probe;
 pub mod restore;
 pub mod reverts;
 pub mod rotation;
+pub mod runs;
 pub mod secrets;
 pub mod stages;
 pub mod unlisted;
@@ -98,6 +100,10 @@ impl Options {
 
     /// The options that the planner reads. Removals, the inventory's edit and the restore are left for the caller to
     /// set.
+    fn changes_only_keys(&self) -> bool {
+        self.intent == Intent::Renew || matches!(self.operation, Operation::Rotate(..))
+    }
+
     fn for_planner(&self) -> RunOptions<'_> {
         static NOBODY: BTreeSet<HostName> = BTreeSet::new();
         let Self { scope, drain, intent, restarts, newcomers, .. } = self;
@@ -106,6 +112,7 @@ impl Options {
             drain: *drain,
             intent: *intent,
             restarts: *restarts,
+            only_keys: self.changes_only_keys(),
             newcomers,
             removals: &[],
             edit: None,
@@ -136,6 +143,8 @@ pub struct Prepared {
     approvals: Approvals,
     /// The secrets in hosts' files, which no error may quote.
     secrets: Secrets,
+    /// The backup that is being restored, whose log of runs new masters lack.
+    backup: Option<Arc<archive::Backup>>,
 }
 
 /// Plans the operation that `options` names. It changes nothing on any host.
@@ -160,6 +169,7 @@ pub async fn prepare(
         prepared.check_blockers()?;
     }
     prepared.allowed = options.allowed_losses();
+    prepared.backup.clone_from(&options.backup);
     if matches!(options.operation, Operation::Reset) {
         prepared.allowed.grant(Flag::Command, prepared.plan.host_ids.keys());
     }
@@ -211,7 +221,9 @@ impl Prepared {
             None => BTreeMap::new(),
         };
         let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
-        let held_lock = &HeldLock::new(fleet, &self.leased, self.held.clone().unwrap_or_else(lock::this_run));
+        let log = runs::under_lock(&project.inventory, fleet, &self.leased, events);
+        self.backup.iter().for_each(|backup| log.inherit(&backup.runs));
+        let held_lock = &HeldLock::new(fleet, &self.leased, self.held.clone().unwrap_or_else(lock::this_run), &log);
         let executor = Executor {
             fleet,
             plan,

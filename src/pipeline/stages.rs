@@ -7,8 +7,8 @@ use time::OffsetDateTime;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::reverts::Reverts;
 use super::{
-    Commands, Operation, Options, Prepared, ProbeResults, addons, credentials, encryption, lock, membership, objects,
-    playbooks, policies, preflight, restore, secrets, unlisted,
+    Commands, Options, Prepared, ProbeResults, addons, credentials, encryption, lock, membership, objects, playbooks,
+    policies, preflight, restore, secrets, unlisted,
 };
 use crate::artifact::Resolver;
 use crate::decide::{self, Decided};
@@ -396,13 +396,14 @@ impl<'a> Run<'a> {
             allowed: AllowedLosses::default(),
             approvals: super::Approvals::found(inventory, probed),
             secrets: rendered.revealed.clone(),
+            backup: None,
         }
     }
 
     /// What to do with a change that needs a flag. A command that takes no such flag leaves it out instead of failing.
     fn without_flag(&self) -> WithoutFlag {
         let Options { restarts, backup, without_flag, .. } = self.options;
-        let takes_none = *restarts == Restarts::Deferred || backup.is_some() || self.changes_only_keys();
+        let takes_none = *restarts == Restarts::Deferred || backup.is_some() || self.options.changes_only_keys();
         if takes_none { WithoutFlag::LeftOut } else { *without_flag }
     }
 
@@ -422,7 +423,7 @@ impl<'a> Run<'a> {
         rendered: &Rendered,
         (cluster, surveys): (&ClusterState, &Surveys),
     ) -> Option<Reverts> {
-        if self.changes_only_keys() {
+        if self.options.changes_only_keys() {
             return None;
         }
         let (api, without_flag) = (cluster.api.as_ref(), self.without_flag());
@@ -437,10 +438,6 @@ impl<'a> Run<'a> {
             }
         }
         Some(reverts)
-    }
-
-    fn changes_only_keys(&self) -> bool {
-        self.options.intent == Intent::Renew || matches!(self.options.operation, Operation::Rotate(..))
     }
 
     fn in_scope(&self, id: HostId) -> bool {
@@ -482,6 +479,7 @@ fn targets<'a>(
             (member.state?, &project.playbooks[member.id], rendered.hosts.get(&member.name));
         let retires = |playbook: &&Playbook| {
             desired.is_some()
+                && !options.changes_only_keys()
                 && playbook.name != HELM_PLAYBOOK
                 && state.stamps.contains_key(&playbook.name)
                 && playbooks.iter().all(|own| own.name != playbook.name)

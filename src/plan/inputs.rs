@@ -37,6 +37,9 @@ pub struct RunOptions<'a> {
     pub drain: Drain,
     pub intent: Intent,
     pub restarts: Restarts,
+    /// Whether the run changes only keys and certificates. The units that it keeps may need what the inventory has dropped,
+    /// so it removes nothing.
+    pub only_keys: bool,
     /// The hosts that are converged before all others.
     pub newcomers: &'a BTreeSet<HostId>,
     /// The hosts that this run removes. They are in neither `members` nor `targets` of the `ClusterView`.

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use super::cluster::{items, text};
 use super::objects::{self, Object, ObjectName, Objects};
 use super::releases::HELM_MANAGER;
-use super::{authority, tokens};
+use super::{authority, pod_makers, tokens};
 use crate::error::Result;
 
 /// The name under which the API records the fields that kpush wrote.
@@ -34,6 +34,8 @@ pub enum Search {
     AuthorityCopies,
     /// The pods of this namespace, or of all, with only what tells whether and how to restart them.
     AuthorityReaders(Option<String>),
+    /// The namespaces, the pods and the workloads, with only what Pod Security goes by.
+    PodMakers,
     /// Every ClusterRoleBinding, whole.
     Bindings,
 }
@@ -75,6 +77,7 @@ impl Search {
             Self::TokenHolders => tokens::script(),
             Self::AuthorityCopies => authority::copies_script(),
             Self::AuthorityReaders(namespace) => authority::pods_script(namespace.as_deref()),
+            Self::PodMakers => pod_makers::script(),
             Self::Bindings => objects::lists_script([vec![objects::BINDING, "-o", "json"]].into_iter()),
         }
     }
@@ -88,6 +91,7 @@ impl Search {
             Self::AuthorityCopies | Self::AuthorityReaders(_) => {
                 objects::lists(output).iter().flat_map(|list| authority::parse(list)).collect()
             }
+            Self::PodMakers => objects::lists(output).iter().flat_map(|list| pod_makers::parse(list)).collect(),
         };
         let found = found.iter().map(|object| (ObjectName::of(object), Object::from_json(object)));
         Ok(found.filter(|(_, object)| !object.is_leaving() || !matches!(self, Self::Owners(_))).collect())

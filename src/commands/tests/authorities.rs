@@ -9,6 +9,7 @@ use super::fixture::Command::{self, Add};
 use super::fixture::{Fixture, end_maintenance, start_maintenance, up, up_within};
 use super::restores::{back_up, replace_masters};
 use super::rotations::{all, finish, keys, one, rotate, stage};
+use crate::commands::certs;
 use crate::host::simulated::World;
 use crate::pipeline::rotation::{Extent, Pods, Request};
 use crate::pki::leaf::is_signed_by;
@@ -207,4 +208,22 @@ async fn a_bundle_of_the_operators_own_stops_the_rotation() {
     fixture.append("[components.kube-apiserver]\nflags = { client-ca-file = \"/etc/company/bundle.crt\" }");
     fixture.converge().await;
     assert!(fixture.refusal(&rotate(Authorities)).await.contains("does not set --client-ca-file"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_the_inventory_has_dropped_is_left_for_up_by_rotations_and_renewals() {
+    const PATH: &str = "/etc/kubernetes/files/kube-apiserver/tracing-config-file";
+    let mut fixture = Fixture::new(1, 0);
+    let plain = fixture.inventory();
+    fixture.write("own.yaml", "mine");
+    fixture.append("[components.kube-apiserver.files]\ntracing-config-file = 'own.yaml'");
+    fixture.converge().await;
+    fixture.write("kpush.toml", plain);
+    fixture.set("cluster", "api_endpoint = \"api.example.com:6443\"");
+
+    assert!(fixture.refusal(&rotate(Authorities)).await.contains("it has haproxy, which the inventory no longer"));
+    all(&mut fixture, &rotate(EtcdAuthority)).await;
+    fixture.run(&Command::Up(Box::new(certs::renewal(&fixture.project().library)))).await;
+    assert!(fixture.world.host("m1").files.contains_key(PATH));
+    assert!(fixture.plan(&up()).await.steps().any(|step| step.action.describe() == ("remove", PATH.to_owned())));
 }

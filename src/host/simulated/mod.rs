@@ -288,6 +288,13 @@ impl ClusterReader for Simulated<'_> {
         Ok(objects.iter().filter_map(refused).collect())
     }
 
+    /// Of all the rules, only the one against the host's network is known here.
+    async fn violations(&self, master: HostId, templates: &[Value]) -> Result<Vec<Option<String>>> {
+        let verdict =
+            |it: &Value| (it["spec"]["hostNetwork"] == true).then(|| "host namespaces (hostNetwork=true)".into());
+        self.reach(master).map(|_| templates.iter().map(verdict).collect())
+    }
+
     async fn render_chart(&self, master: HostId, chart: &Chart, _: bool) -> Result<Result<Vec<Value>, String>> {
         let (mut world, address) = self.reach(master)?;
         assert_ne!(world.helm_state(address), HelmState::Absent);
@@ -385,6 +392,32 @@ impl Writer for Simulated<'_> {
             machine.lease_expires = Some((run.id.clone(), Instant::now() + LEASE_LIFE));
         }
         Ok(())
+    }
+
+    async fn lease_and_log(&self, master: HostId, claim: Claim<'_>, lines: &str) -> Result<Vec<u8>> {
+        if !matches!(claim, Claim::Take { .. }) {
+            self.log(master, lines).await?;
+            return self.lease(master, claim).await.map(|()| Vec::new());
+        }
+        self.lease(master, claim).await?;
+        let (mut world, address) = self.reach(master)?;
+        world.at(address).add_runs(lines);
+        Ok(world.at(address).runs.clone())
+    }
+
+    async fn log(&self, master: HostId, lines: &str) -> Result<()> {
+        let (mut world, address) = self.reach(master)?;
+        let machine = world.at(address);
+        if machine.has_state_folder {
+            machine.add_runs(lines)
+        } else {
+            machine.runs.clear()
+        }
+        Ok(())
+    }
+
+    fn login(&self, host: HostId) -> Option<String> {
+        Some(self.inventory.host(host).ssh.user.clone().unwrap_or_else(|| "root".to_owned()))
     }
 
     async fn change(&self, host: HostId, actions: &[&HostAction]) -> Result<(), (usize, Error)> {

@@ -89,6 +89,11 @@ pub async fn rotate(
     run.members.retain(|member| record.hosts.contains_key(&member.name));
     for (member, state) in run.members.iter().filter_map(|member| Some((member, member.state?))) {
         check_ownership(key, keys, state).map_err(|error| error.at(&member.name))?;
+        let is_dropped = |name: &&String| project.playbooks[member.id].iter().all(|own| own.name != **name);
+        if let Some(name) = options.scope.only.iter().filter(is_dropped).find(|name| state.stamps.contains_key(*name)) {
+            let error = Error::failed(format!("it has {name}, which the inventory no longer gives it"));
+            return Err(error.at(&member.name).help("that would be left with the old key; run `kpush up` first"));
+        }
     }
 
     events.status("planning");

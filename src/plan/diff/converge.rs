@@ -36,8 +36,16 @@ impl Change {
         let absent = desired.files.iter().filter(|file| file.form == Form::Absent).map(|file| &file.path);
         new.files.extend(absent.filter(|path| files.changed.contains(*path) || target.stamped(path)).cloned());
         let made = accounts::compare(playbook, target, &owned, &mut new).map_err(|error| error.at(&playbook.name))?;
-        let unclaimed = accounts::unclaimed(&owned, target);
-        let leftovers = Leftovers::of(&owned, target, &new);
+        let droppable = if run.only_keys { &Contents::default() } else { &owned };
+        if run.only_keys {
+            new.files.extend(owned.files.iter().cloned());
+            new.blocks.extend(owned.blocks.iter().cloned());
+            new.masked.extend(owned.masked.iter().cloned());
+            new.units = owned.units.clone().into_iter().chain(new.units).collect();
+            accounts::absorb(&mut new, &owned);
+        }
+        let unclaimed = accounts::unclaimed(droppable, target);
+        let leftovers = Leftovers::of(droppable, target, &new);
         let mut changed = files.changed;
         changed.extend(leftovers.files.iter().chain(&leftovers.blocks).cloned());
         let is_etcd = playbook.ensures(Ensure::EtcdMember);

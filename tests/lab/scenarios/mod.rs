@@ -34,11 +34,13 @@ mod networks;
 mod pipelines;
 mod playbooks;
 mod preflight;
+mod profiles;
 mod published;
 mod recovery;
 mod released;
 mod reset;
 mod rotation;
+mod runs;
 mod runtimes;
 mod secrets;
 mod security;
@@ -160,6 +162,8 @@ pub const LONG: &[&str] = &[
     "upgrade::refused_ssh_",
     "solo::dns_that_starts_",
     "solo::the_only_master_",
+    "solo::the_profile_is_",
+    "bare::a_cluster_begins_hardened_",
     "nocni::kube_proxy_",
     "ha::any_one_master_",
     "ha::a_full_etcd_",
@@ -208,6 +212,7 @@ pub fn all() -> Vec<Scenario> {
             sharing::an_artifact_leaves_the_laptop_once,
             lock::a_second_run_is_told_who_holds_the_lock,
             lock::a_run_whose_lock_was_broken_writes_no_more,
+            profiles::a_cluster_begins_hardened_and_is_reset,
         ],
         Bare(&PAIR) => [
             interruption::a_signal_lets_steps_end_and_a_second_does_not,
@@ -234,6 +239,7 @@ pub fn all() -> Vec<Scenario> {
             content::an_add_on_can_extend_the_api,
             content::labels_and_taints_follow_the_inventory,
             content::a_static_pod_runs,
+            runs::history_shows_who_ran_what_and_how_it_ended,
             networks::the_api_accepts_flannel,
             networks::the_api_accepts_calico_as_patched,
             content::a_token_authenticates_and_is_audited_until_it_is_removed,
@@ -243,6 +249,8 @@ pub fn all() -> Vec<Scenario> {
             etcd::a_full_etcd_is_reported_and_mended,
             etcd::the_timers_backup_restores_the_cluster,
             rotation::the_authorities_are_replaced,
+            profiles::hardening_waits_for_a_clean_dry_run_and_passes_both_checks,
+            profiles::the_profile_is_restored_rebooted_left_and_undone,
             dns::dns_that_starts_and_then_fails_is_undone,
             addresses::the_only_master_is_backed_up_and_followed_to_a_new_address,
         ],
