@@ -2,12 +2,15 @@
 
 use super::Control;
 use super::Mend::{self, Default, Hardened, Nothing, Other};
-use super::Test::{self, Admits, Api, Flags, Host, Live, Mode, Owner};
+use super::Test::{self, Admits, Api, Flags, Host, Live, Mode, Owner, Refutes};
 use super::policies::Level::{Baseline, Restricted};
 use super::policies::{default_accounts_are_idle, few_administrators, namespaces_have_policies, not_for_anyone};
-use super::rules::Files::{Admin, Flag, Kubeconfig, KubeletAuthority, Networks, Pki, PkiEnding, Unit};
+use super::rules::Files::{Admin, Certificates, Flag, Kubeconfig, KubeletAuthority, Networks, Pki, PrivateKeys, Unit};
 use super::rules::Want::{Among, AtLeast, Has, Is, Lacks, OrUnset, Set, Unset};
-use super::rules::{authorizers, encrypts_secrets, own_etcd_authority, proxy_metrics, scheduler_profiling};
+use super::rules::{
+    audit_log, audit_policy, authorizers, encrypts_secrets, over_tls, own_etcd_authority, proxy_metrics,
+    scheduler_profiling,
+};
 use crate::probe::security::Program::{ApiServer, ControllerManager, Etcd, Kubelet, Proxy, Scheduler};
 
 type Text = &'static str;
@@ -92,8 +95,8 @@ pub const CONTROLS: &[Control] = &[
     control("1.1.17", "The controller manager's kubeconfig is closed to all but its owner", Mode(ControllerManager, Kubeconfig, 0o600), Hardened),
     control("1.1.18", "The controller manager's kubeconfig belongs to root", Owner(ControllerManager, Kubeconfig, ROOT), Default),
     control("1.1.19", "Keys and certificates belong to root, or etcd's to etcd", Owner(Kubelet, Pki, ROOT), Default),
-    control("1.1.20", "Certificates can be written only by their owner", Mode(Kubelet, PkiEnding(".crt"), 0o644), Default),
-    control("1.1.21", "Private keys are closed to all but their owner", Mode(Kubelet, PkiEnding(".key"), 0o600), Default),
+    control("1.1.20", "Certificates can be written only by their owner", Mode(Kubelet, Certificates, 0o644), Default),
+    control("1.1.21", "Private keys are closed to all but their owner", Mode(Kubelet, PrivateKeys, 0o600), Default),
     // The API server.
     judged("1.2.1", "The API takes no anonymous request", Flags(ApiServer, &["anonymous-auth"], Is("false")), Nothing, "the balancers' health checks are anonymous, and RBAC by default shows such a client only health and version"),
     control("1.2.2", "Nobody signs in with a static token", Flags(ApiServer, &["token-auth-file"], Unset), Other("remove `tokens`, then `kpush up`")),
@@ -105,12 +108,12 @@ pub const CONTROLS: &[Control] = &[
     control("1.2.8", "RBAC is among the authorizers", Host(ApiServer, |host, it| authorizers(host, it, &Has("RBAC"))), Default),
     judged("1.2.9", "Floods of events are throttled", Flags(ApiServer, &["enable-admission-plugins"], Has("EventRateLimit")), Hardened, "the plugin is alpha, and needs limits that suit your workloads"),
     control("1.2.10", "The plugin that admits everything is off", Flags(ApiServer, &["enable-admission-plugins"], Lacks("AlwaysAdmit")), Default),
-    judged("1.2.11", "Each pod must be able to pull its own image", Flags(ApiServer, &["enable-admission-plugins"], Has("AlwaysPullImages")), Other("`components.kube-apiserver.flags.enable-admission-plugins`"), "no pod could then start from a loaded image, as in an air gap, or while its registry is down"),
+    judged("1.2.11", "Each pod must be able to pull its own image", Flags(ApiServer, &["enable-admission-plugins"], Has("AlwaysPullImages")), Other("set `components.kube-apiserver.flags.enable-admission-plugins` to the plugins above and AlwaysPullImages, as it replaces the whole list"), "no pod could then start from a loaded image, as in an air gap, or while its registry is down"),
     control("1.2.12", "Admission checks pods' service accounts", Flags(ApiServer, &["disable-admission-plugins"], Lacks("ServiceAccount")), Default),
     control("1.2.13", "Nothing is made in a namespace that is being deleted", Flags(ApiServer, &["disable-admission-plugins"], Lacks("NamespaceLifecycle")), Default),
     control("1.2.14", "A kubelet can change only its own node and pods", Flags(ApiServer, &["enable-admission-plugins"], Has("NodeRestriction")), Default),
     control("1.2.15", "The API server serves no profiles", Flags(ApiServer, &["profiling"], Is("false")), Default),
-    control("1.2.16", "The API server writes an audit log", Flags(ApiServer, &["audit-log-path"], Set), Hardened),
+    control("1.2.16", "The API server writes an audit log", Host(ApiServer, audit_log), Hardened),
     control("1.2.17", "Audit logs may stay for 30 days or more", Flags(ApiServer, &["audit-log-maxage"], AtLeast(30)), Hardened),
     control("1.2.18", "Ten or more old audit logs are kept", Flags(ApiServer, &["audit-log-maxbackup"], AtLeast(10)), Hardened),
     control("1.2.19", "An audit log grows to 100 MB or more before it is rotated", Flags(ApiServer, &["audit-log-maxsize"], AtLeast(100)), Hardened),
@@ -136,18 +139,18 @@ pub const CONTROLS: &[Control] = &[
     control("1.4.1", "The scheduler serves no profiles", Host(Scheduler, scheduler_profiling), Default),
     control("1.4.2", "The scheduler listens only on loopback", Flags(Scheduler, &["bind-address"], Is("127.0.0.1")), Default),
     // etcd.
-    control("2.1", "etcd serves clients over TLS", Flags(Etcd, &["cert-file", "key-file"], Set), Default),
-    control("2.2", "etcd asks clients for a certificate", Flags(Etcd, &["client-cert-auth"], Is("true")), Default),
+    control("2.1", "etcd serves clients over TLS", Host(Etcd, |_, it| over_tls(it, "client", &["cert-file", "key-file"], &Set)), Default),
+    control("2.2", "etcd asks clients for a certificate", Host(Etcd, |_, it| over_tls(it, "client", &["client-cert-auth"], &Is("true"))), Default),
     control("2.3", "etcd signs no certificate of its own for clients", Flags(Etcd, &["auto-tls"], OrUnset("false")), Default),
-    control("2.4", "etcd's members talk over TLS", Flags(Etcd, &["peer-cert-file", "peer-key-file"], Set), Default),
-    control("2.5", "etcd asks other members for a certificate", Flags(Etcd, &["peer-client-cert-auth"], Is("true")), Default),
+    control("2.4", "etcd's members talk over TLS", Host(Etcd, |_, it| over_tls(it, "peer", &["peer-cert-file", "peer-key-file"], &Set)), Default),
+    control("2.5", "etcd asks other members for a certificate", Host(Etcd, |_, it| over_tls(it, "peer", &["peer-client-cert-auth"], &Is("true"))), Default),
     control("2.6", "etcd signs no certificate of its own for members", Flags(Etcd, &["peer-auto-tls"], OrUnset("false")), Default),
     control("2.7", "etcd trusts another authority than the API does", Host(Etcd, own_etcd_authority), Default),
     // Sign-in and audit.
     manual("3.1.1", "People do not sign in with client certificates", WHO_SIGNS_IN),
     manual("3.1.2", "People do not sign in with service accounts' tokens", WHO_SIGNS_IN),
     manual("3.1.3", "People do not sign in with bootstrap tokens", WHO_SIGNS_IN),
-    control("3.2.1", "The API server has an audit policy", Flags(ApiServer, &["audit-policy-file"], Set), Hardened),
+    control("3.2.1", "The API server has an audit policy", Host(ApiServer, audit_policy), Hardened),
     manual("3.2.2", "The audit policy records what matters to you", "read the policy for Secrets, changes to workloads, and exec and proxy requests"),
     // Nodes.
     control("4.1.1", "The kubelet's unit is closed to all but its owner", Mode(Kubelet, Unit, 0o600), Hardened),
@@ -178,9 +181,9 @@ pub const CONTROLS: &[Control] = &[
     control("4.3.1", "kube-proxy serves metrics only on loopback", Host(Proxy, proxy_metrics), Default),
     // Rights, pods and networks.
     judged("5.1.1", "Only those who need it have cluster-admin", Api(few_administrators), Nothing, WHO_NEEDS),
-    control("5.1.2", "Not every user can read Secrets", Api(|api| not_for_anyone(api, &["get secrets", "list secrets", "watch secrets"])), Other("delete the ClusterRoleBinding that gives it to system:authenticated")),
+    judged("5.1.2", "Few can read Secrets", Refutes(|api| not_for_anyone(api, &["get secrets", "list secrets", "watch secrets"])), Other("delete the binding that gives it to everyone"), WHO_NEEDS),
     manual("5.1.3", "Roles name their rights, without wildcards", WHO_NEEDS),
-    control("5.1.4", "Not every user can make pods", Api(|api| not_for_anyone(api, &["create pods"])), Other("delete the ClusterRoleBinding that gives it to system:authenticated")),
+    judged("5.1.4", "Few can make pods", Refutes(|api| not_for_anyone(api, &["create pods"])), Other("delete the binding that gives it to everyone"), WHO_NEEDS),
     judged("5.1.5", "Pods get no token for a namespace's default account", Api(default_accounts_are_idle), Nothing, WORKLOADS),
     manual("5.1.6", "Only pods that call the API have a token", WORKLOADS),
     manual("5.1.7", "People are not in system:masters", "the API keeps no list of issued certificates; kpush's own and admin.conf are in that group, and stay on the masters"),

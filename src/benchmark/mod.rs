@@ -77,6 +77,8 @@ enum Test {
     /// Each API server holds pods to this Pod Security level.
     Admits(policies::Level),
     Api(fn(&Policies) -> Verdict),
+    /// A test of the API that shows only the worst case. It fails if not met, and is otherwise left to a person.
+    Refutes(fn(&Policies) -> Verdict),
     /// Nothing that can be read decides it.
     Person,
 }
@@ -100,7 +102,7 @@ impl Control {
     /// None if the control is about a program that the cluster does without.
     fn judge(&self, hosts: &[Host], api: &Policies) -> Option<Judged> {
         let mut alike: BTreeMap<(Status, String), Vec<String>> = BTreeMap::new();
-        if let Test::Api(test) = self.test {
+        if let Test::Api(test) | Test::Refutes(test) = self.test {
             alike.insert(self.status(test(api)), Vec::new());
         }
         for host in hosts {
@@ -112,12 +114,16 @@ impl Control {
         let findings = Vec::from_iter(findings);
         let status = if matches!(self.test, Test::Person) { Status::Manual } else { findings.first()?.status };
         let falls_short = matches!(status, Status::Fail | Status::Manual);
-        let (reason, mend) = (self.reason.filter(|_| falls_short), self.mend().filter(|_| falls_short));
+        let has_fault = falls_short && (status == Status::Fail || !matches!(self.test, Test::Refutes(_)));
+        let (reason, mend) = (self.reason.filter(|_| status == Status::Manual), self.mend().filter(|_| has_fault));
         Some(Judged { id: self.id, title: self.title, status, findings, reason, mend })
     }
 
     fn status(&self, verdict: Verdict) -> (Status, String) {
         match verdict {
+            Ok((is_met, seen)) if matches!(self.test, Test::Refutes(_)) => {
+                (if is_met { Status::Manual } else { Status::Fail }, seen)
+            }
             Ok((true, seen)) => (Status::Pass, seen),
             Ok((false, seen)) if self.reason.is_some() => (Status::Manual, seen),
             Ok((false, seen)) => (Status::Fail, seen),
@@ -129,7 +135,12 @@ impl Control {
         Some(match (&self.mend, &self.test) {
             (Mend::Nothing, _) => return None,
             (Mend::Other(text), _) => (*text).to_owned(),
-            (Mend::Hardened, _) => "`cluster.profile = \"hardened\"`, then `kpush up`".to_owned(),
+            (Mend::Hardened, Test::Admits(_)) => {
+                "`cluster.profile = \"hardened\"`, with no namespace at a lower level, then `kpush up`".to_owned()
+            }
+            (Mend::Hardened, _) => {
+                "`cluster.profile = \"hardened\"`, with no override of it, then `kpush up`".to_owned()
+            }
             (Mend::Default, Test::Mode(..) | Test::Owner(..)) => {
                 "`kpush up` for kpush's own files; chmod or chown for others".to_owned()
             }
@@ -146,7 +157,7 @@ impl Test {
             Self::Mode(it, ..) | Self::Owner(it, ..) | Self::Flags(it, ..) | Self::Host(it, _) => Some(*it),
             Self::Live(..) => Some(Program::Kubelet),
             Self::Admits(_) => Some(Program::ApiServer),
-            Self::Api(_) | Self::Person => None,
+            Self::Api(_) | Self::Refutes(_) | Self::Person => None,
         }
     }
 
@@ -165,7 +176,7 @@ impl Test {
             Self::Live(keys, want) => rules::live(running, keys, want),
             Self::Host(_, test) => test(running, process),
             Self::Admits(level) => policies::admits(running, process, api, *level),
-            Self::Api(_) | Self::Person => return None,
+            Self::Api(_) | Self::Refutes(_) | Self::Person => return None,
         })
     }
 }

@@ -41,6 +41,11 @@ fn none_of<T: ToString>(names: impl IntoIterator<Item = T>, none: &str, some: &s
     Ok(if listed.is_empty() { (true, none.to_owned()) } else { (false, format!("{some} {listed}")) })
 }
 
+/// Whether Pod Security is pinned to a release before 1.22, from which on its levels have every rule that the controls name.
+fn is_outdated(version: &str) -> bool {
+    version.strip_prefix("v1.").and_then(|minor| minor.parse::<u32>().ok()).is_some_and(|minor| minor < 22)
+}
+
 /// Whether this API server holds new namespaces to the level, and every present one but kube-system.
 pub fn admits(running: &Running, process: &Process, api: &Policies, level: Level) -> Verdict {
     if let (false, seen) = flags(process, &["disable-admission-plugins"], &Want::Lacks("PodSecurity"))? {
@@ -55,10 +60,14 @@ pub fn admits(running: &Running, process: &Process, api: &Policies, level: Level
     if Level::of(default) < level {
         return Ok((false, format!("Pod Security's default level is {default}")));
     }
+    if let Some(version) = configuration["defaults"]["enforce-version"].as_str().filter(|it| is_outdated(it)) {
+        return Ok((false, format!("Pod Security's default has the rules of {version}")));
+    }
     let exempt = |kind: &str| words(&configuration["exemptions"][kind]);
     let is_lax = |namespace: &&Value| {
-        let label = namespace["metadata"]["labels"]["pod-security.kubernetes.io/enforce"].as_str();
-        label.is_some_and(|name| Level::of(name) < level)
+        let label = |key: &str| namespace["metadata"]["labels"][format!("pod-security.kubernetes.io/{key}")].as_str();
+        label("enforce").is_some_and(|name| Level::of(name) < level)
+            || label("enforce-version").is_some_and(is_outdated)
     };
     let labelled = api.list("namespaces").ok_or(NO_ANSWER)?.iter().filter(is_lax);
     let mut lax = BTreeSet::from_iter(labelled.map(|it| metadata(it, "name").to_owned()).chain(exempt("namespaces")));
@@ -90,7 +99,11 @@ pub fn not_for_anyone(api: &Policies, actions: &[&str]) -> Verdict {
             allowed.push(action);
         }
     }
-    none_of(allowed, "signing in does not give that right across the cluster", "anyone who signs in may")
+    none_of(
+        allowed,
+        "not everyone has that right in kube-system",
+        "in kube-system, every user, every pod or anonymous clients may",
+    )
 }
 
 pub fn default_accounts_are_idle(api: &Policies) -> Verdict {

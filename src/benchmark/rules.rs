@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use super::{Verdict, some_of};
 use crate::probe::PKI_FOLDER;
-use crate::probe::security::{ADMIN_KUBECONFIG, Permissions, Process, Program, Running};
+use crate::probe::security::{ADMIN_KUBECONFIG, KUBELET_KEYS, OTHER_KEYS, Permissions, Process, Program, Running};
 
 const NO_LIVE_CONFIGURATION: &str = "the kubelet's live configuration could not be read through the API";
 
@@ -99,7 +99,9 @@ pub enum Files {
     Networks,
     /// The folder of keys, and all in it.
     Pki,
-    PkiEnding(&'static str),
+    Certificates,
+    /// Those in that folder, the kubelet's own, and the masters' other files of keys and tokens.
+    PrivateKeys,
 }
 
 impl Files {
@@ -117,9 +119,16 @@ impl Files {
             Self::KubeletAuthority if running.kubelet.is_none() => return Err(NO_LIVE_CONFIGURATION.to_owned()),
             Self::KubeletAuthority => named(running.kubelet_authority()),
             Self::Networks => paths(&mut under("/etc/cni/net.d/").filter(|(_, it)| !it.is_folder)),
-            Self::Pki | Self::PkiEnding(_) if !pki_is_listed => return Err(format!("{PKI_FOLDER} was not found")),
+            Self::Pki | Self::Certificates | Self::PrivateKeys if !pki_is_listed => {
+                return Err(format!("{PKI_FOLDER} was not found"));
+            }
             Self::Pki => paths(&mut under(PKI_FOLDER)),
-            Self::PkiEnding(ending) => paths(&mut under(PKI_FOLDER).filter(|(path, _)| path.ends_with(ending))),
+            Self::Certificates => paths(&mut under(PKI_FOLDER).filter(|(path, _)| path.ends_with(".crt"))),
+            Self::PrivateKeys => {
+                let own = under(PKI_FOLDER).filter(|(path, _)| path.ends_with(".key"));
+                let kubelets = under(KUBELET_KEYS).filter(|(path, _)| path.ends_with(".key") || path.ends_with(".pem"));
+                paths(&mut own.chain(kubelets).chain(OTHER_KEYS.into_iter().flat_map(under)))
+            }
         })
     }
 }
@@ -215,5 +224,40 @@ pub fn own_etcd_authority(running: &Running, etcd: &Process) -> Verdict {
             (false, format!("etcd and the API server both trust {path}"))
         }
         path => Want::Set.judge("--trusted-ca-file", &Vec::from_iter(path.map(str::to_owned))),
+    })
+}
+
+/// The flags of etcd's TLS towards one `side`, clients or peers. They do nothing for a listener that has no TLS.
+pub fn over_tls(etcd: &Process, side: &str, names: &[&str], want: &Want) -> Verdict {
+    let main = etcd.flag(&format!("listen-{side}-urls")).unwrap_or("http://localhost");
+    let urls =
+        main.split(',').chain(etcd.flag(&format!("listen-{side}-http-urls")).into_iter().flat_map(|it| it.split(',')));
+    let plain = some_of(urls.map(str::trim).filter(|url| !url.starts_with("https://") && !url.starts_with("unixs:")));
+    if plain.is_empty() {
+        flags(etcd, names, want)
+    } else {
+        Ok((false, format!("etcd listens without TLS at {plain}")))
+    }
+}
+
+pub fn audit_log(_: &Running, process: &Process) -> Verdict {
+    let (is_set, seen) = flags(process, &["audit-log-path"], &Want::Set)?;
+    Ok((is_set && process.flag("audit-log-path") != Some("/dev/null"), seen))
+}
+
+/// A request gets the level of the first rule that it matches, so no rule counts after one that matches all.
+pub fn audit_policy(running: &Running, process: &Process) -> Verdict {
+    let Some(path) = process.flag("audit-policy-file") else {
+        return flags(process, &["audit-policy-file"], &Want::Set);
+    };
+    let selects = |rule: &Value| {
+        let selectors = ["users", "userGroups", "verbs", "resources", "namespaces", "nonResourceURLs"];
+        selectors.iter().any(|key| !items(&rule[key]).is_empty())
+    };
+    let first =
+        items(&as_started(running, process, path)?["rules"]).iter().find(|it| it["level"] != "None" || !selects(it));
+    Ok(match first.is_some_and(|rule| rule["level"] != "None") {
+        true => (true, format!("--audit-policy-file={path}")),
+        false => (false, format!("{path} records no request")),
     })
 }

@@ -58,6 +58,11 @@ fn flags_are_judged_as_their_programs_read_them() {
         ("1.2.29", ApiServer, "--tls-cipher-suites=TLS_AES_128_GCM_SHA256", Pass),
         ("1.2.29", ApiServer, "--tls-cipher-suites=TLS_AES_128_GCM_SHA256,TLS_RSA_WITH_RC4_128_SHA", Fail),
         ("1.4.2", Scheduler, "", Fail),
+        ("1.2.16", ApiServer, "--audit-log-path=/dev/null", Fail),
+        ("2.2", Etcd, "--client-cert-auth --listen-client-urls=https://a", Pass),
+        ("2.2", Etcd, "--client-cert-auth --listen-client-urls=https://a,http://b", Fail),
+        ("2.2", Etcd, "--client-cert-auth --listen-client-urls=https://a --listen-client-http-urls=http://b", Fail),
+        ("2.4", Etcd, "--peer-cert-file=/a --peer-key-file=/b", Fail),
         ("2.3", Etcd, "--auto-tls", Fail),
         ("4.2.1", Kubelet, "--anonymous-auth=false", Unknown),
         ("4.3.1", Proxy, "--metrics-bind-address=0.0.0.0", Fail),
@@ -69,6 +74,7 @@ fn flags_are_judged_as_their_programs_read_them() {
 #[test]
 fn configurations_are_judged_only_as_they_were_when_their_process_started() {
     let secrets = |providers| json!({ "resources": [{ "resources": ["secrets"], "providers": providers }] });
+    let rules = |first| json!({ "rules": [first, { "level": "Metadata" }] });
     let (encryption, authorizers) = ("encryption-provider-config", json!({ "authorizers": [{ "type": "RBAC" }] }));
     for (id, program, flag, content, expected) in [
         ("1.2.8", ApiServer, "authorization-config", authorizers.clone(), Pass),
@@ -76,6 +82,8 @@ fn configurations_are_judged_only_as_they_were_when_their_process_started() {
         ("1.2.28", ApiServer, encryption, secrets(json!([{ "secretbox": {} }, { "identity": {} }])), Pass),
         ("1.2.28", ApiServer, encryption, secrets(json!([{ "identity": {} }, { "secretbox": {} }])), Fail),
         ("1.4.1", Scheduler, "config", json!({ "enableProfiling": false }), Pass),
+        ("3.2.1", ApiServer, "audit-policy-file", rules(json!({ "level": "None", "verbs": ["get"] })), Pass),
+        ("3.2.1", ApiServer, "audit-policy-file", rules(json!({ "level": "None" })), Fail),
         ("1.4.1", Scheduler, "config", json!({}), Fail),
         ("4.3.1", Proxy, "config", json!({}), Pass),
         ("4.3.1", Proxy, "config", json!({ "metricsBindAddress": "0.0.0.0:10249" }), Fail),
@@ -120,6 +128,8 @@ fn files_are_judged_by_each_bit_and_by_their_owner() {
         ("1.1.19", "/etc/kubernetes/pki/etcd/ca.key", 0o600, "etcd:etcd", Fail),
         ("1.1.19", "/etc/kubernetes/pki/sa.key", 0o600, "etcd:etcd", Fail),
         ("1.1.21", "/etc/kubernetes/pki/sa.key", 0o400, "root:root", Pass),
+        ("1.1.21", "/var/lib/kubelet/pki/kubelet-client-current.pem", 0o644, "root:root", Fail),
+        ("1.1.21", "/etc/kubernetes/encryption.yaml", 0o644, "root:root", Fail),
         ("1.1.21", "/etc/kubernetes/pki/sa.key", 0o640, "root:root", Fail),
     ] {
         let entry = |path: &str, mode, owner: &str| {
@@ -145,13 +155,16 @@ fn pod_security_passes_only_where_no_namespace_but_kube_system_escapes_it() {
         let metadata = json!({ "name": "apps", "labels": { "pod-security.kubernetes.io/enforce": label } });
         let api = Policies([("namespaces", json!({ "items": [{ "metadata": metadata }] }))].into());
         let running = with_file(ApiServer, "admission-control-config-file", admission);
-        assert_eq!(status(id, running, &api), expected, "{id} {default} {exempt} {label}");
+        assert_eq!(status(id, running.clone(), &api), expected, "{id} {default} {exempt} {label}");
+        let pinned = json!({ "name": "apps", "labels": { "pod-security.kubernetes.io/enforce-version": "v1.21" } });
+        let api = Policies([("namespaces", json!({ "items": [{ "metadata": pinned }] }))].into());
+        assert_eq!(status(id, running, &api), Manual);
     }
 }
 
 #[test]
 fn a_right_that_every_user_has_fails() {
-    for (allowed, expected) in [(json!(true), Fail), (json!(false), Pass), (json!(null), Unknown)] {
+    for (allowed, expected) in [(json!(true), Fail), (json!(false), Manual), (json!(null), Unknown)] {
         let api = Policies([("create pods", json!({ "status": { "allowed": allowed } }))].into());
         assert_eq!(status("5.1.4", running(ApiServer, ""), &api), expected);
     }

@@ -55,7 +55,7 @@ struct Losses {
     /// Overwrite an object that kpush did not make
     #[arg(long, value_delimiter = ',', value_name = "NAME")]
     take_over: Vec<String>,
-    /// Let a token or a Secret go back to an earlier value, or a revoked one return
+    /// Let a token or a Secret go back to an earlier value, or a revoked one return, or take the hardened profile off
     #[arg(long)]
     revert: bool,
     /// Give up the history that this master holds, after saving it as a backup

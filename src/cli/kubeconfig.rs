@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::execute::run_log;
 use crate::host::Remote;
 use crate::pipeline::{lock, runs};
-use crate::pki::kubeconfig::{Holder, MASTERS};
+use crate::pki::kubeconfig::{ADMINS, Holder, MASTERS};
 use crate::project::Project;
 use crate::state::credentials::{PREFIX, timestamp};
 use crate::ui::Ui;
@@ -91,7 +91,9 @@ fn warnings(holder: &Holder, expires: &str) -> Vec<String> {
         ),
         false => format!("{name} is one of Kubernetes' own names, and has any rights of that name until {expires}"),
     };
-    names.map(warning).collect()
+    let strays = holder.groups.iter().filter(|group| group.starts_with("kpush:") && *group != ADMINS);
+    let strays = strays.map(|group| format!("kpush gives {group} no rights; administrators are in {ADMINS}"));
+    names.map(warning).chain(strays).collect()
 }
 
 impl Kubeconfig {

@@ -10,6 +10,7 @@ use crate::event::Events;
 use crate::host::HostReader;
 use crate::pipeline::{Operation, Options, ProbeResults};
 use crate::pki::expiry::{self, Certificate};
+use crate::pki::rotation::KeyName;
 use crate::plan::{Drain, Intent, Scope};
 use crate::playbook::{File, Library, Playbook};
 use crate::probe::PKI_FOLDER;
@@ -75,6 +76,11 @@ pub async fn list(project: &Project, fleet: &impl HostReader, now: OffsetDateTim
     };
     let mut certificates: Vec<Listed> =
         expiry::authorities(keys).map(|(name, read)| listed(None, format!("{PKI_FOLDER}/{name}"), read)).collect();
+    // During a rotation, each of those files has a second authority.
+    for ((name, _), key) in expiry::authorities(keys).zip(KeyName::Authorities.parts()) {
+        let spare = keys.rotated.spares.get(&key).map(|spare| Certificate::read(spare.certificate.as_bytes()));
+        certificates.extend(spare.map(|read| listed(None, format!("{PKI_FOLDER}/{name}"), read)));
+    }
     for member in members.iter().filter(|member| record.hosts.contains_key(&member.name)) {
         let Some(state) = member.state else { continue };
         certificates.extend(project.playbooks[member.id].iter().flat_map(leaves).map(|file| {

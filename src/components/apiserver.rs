@@ -35,6 +35,17 @@ pub fn url(inventory: &Inventory) -> String {
     format!("https://{host}:{port}")
 }
 
+/// A warning if the operator's list of admission plugins, which replaces kpush's, lacks the one that confines kubelets.
+pub fn unrestricted_nodes(inventory: &Inventory) -> Option<String> {
+    const FLAG: &str = "enable-admission-plugins";
+    let mut lists = inventory.hosts.iter().filter_map(|host| host.components.get("kube-apiserver")?.flags.get(FLAG));
+    lists.any(|list| !list.contains("NodeRestriction")).then(|| {
+        format!(
+            "kube-apiserver's `{FLAG}` replaces kpush's list, and without NodeRestriction a kubelet can change any node"
+        )
+    })
+}
+
 pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
     let client = |user: &str, group| subject.client(&subject.keys.kubernetes, user, group);
     let names = &subject.local_names() | &api_names(subject.record, subject.cluster, subject.host);

@@ -24,6 +24,13 @@ pub const CIPHERS: [&str; 4] = [
 /// The file that makes `restricted` the default of Pod Security.
 pub const ADMISSION_PATH: &str = "/etc/kubernetes/admission.yaml";
 
+const SYSCTLS_PATH: &str = "/etc/sysctl.d/zz-kpush-kubelet.protected.conf";
+const ETCD_USER_PATH: &str = "/usr/local/libexec/kpush/etcd-user.sh";
+
+/// The playbooks, and the units, that the profile changes.
+pub const DAEMONS: [&str; 6] =
+    ["etcd", API_SERVER, "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
+
 /// The mode of the files that the profile closes to the host's other users. A secret has 0600, so the mode still tells
 /// whether a plan may show what a host has.
 pub const CLOSED_MODE: u32 = 0o400;
@@ -56,9 +63,14 @@ const API_FILES: [ApiFile; 3] = [
     },
 ];
 
+/// Whether a host that has this file from kpush has some of the profile. A playbook of the operator's may have the API
+/// server's paths, so those do not count.
+pub fn is_its_own(path: &str) -> bool {
+    [SYSCTLS_PATH, ETCD_USER_PATH].contains(&path)
+}
+
 /// Whether the profile closes this file, which holds no secret and which only root's daemons read.
 pub fn closes(path: &str) -> bool {
-    const UNITS: [&str; 6] = ["etcd", API_SERVER, "kube-controller-manager", "kube-scheduler", "kubelet", "kube-proxy"];
     const OTHERS: [&str; 7] = [
         "/etc/kubernetes/controller-manager.conf",
         "/etc/kubernetes/kube-proxy.conf",
@@ -69,7 +81,7 @@ pub fn closes(path: &str) -> bool {
         "/etc/kubernetes/scheduler.conf",
     ];
     let unit = path.strip_prefix("/etc/systemd/system/").and_then(|name| name.strip_suffix(".service"));
-    unit.is_some_and(|unit| UNITS.contains(&unit))
+    unit.is_some_and(|unit| DAEMONS.contains(&unit))
         || path.starts_with("/etc/cni/net.d/")
         || OTHERS.contains(&path)
         || API_FILES.iter().any(|it| it.path == path)
@@ -102,16 +114,14 @@ pub fn add(playbook: &mut Playbook, inventory: &Inventory, host: &Host) {
         playbook.files.extend(api_files(inventory, host).map(|own| file(own.path, own.template)));
     }
     if playbook.ensures(Ensure::Node) {
-        playbook.files.push(file("/etc/sysctl.d/zz-kpush-kubelet.protected.conf", "kubelet.sysctls.j2"));
+        playbook.files.push(file(SYSCTLS_PATH, "kubelet.sysctls.j2"));
     }
     if playbook.ensures(Ensure::EtcdMember) {
         let (name, groups, on) = ("etcd".to_owned(), Default::default(), Selector::default());
         playbook.users.push(User { name, uid: None, home: None, shell: None, groups, system: true, on: on.clone() });
         let (path, owner) = ("/var/lib/etcd".to_owned(), Some("etcd:etcd".to_owned()));
         playbook.directories.push(Directory { path, mode: Some(0o700), owner, on });
-        playbook
-            .files
-            .push(File { mode: Some(0o755), ..file("/usr/local/libexec/kpush/etcd-user.sh", "etcd-user.sh") });
+        playbook.files.push(File { mode: Some(0o755), ..file(ETCD_USER_PATH, "etcd-user.sh") });
     }
 }
 

@@ -14,6 +14,7 @@ use crate::inventory::{ByHost, Inventory, Role};
 use crate::names::{Digest, HostName};
 use crate::pki::keys::Keys;
 use crate::probe::health::Check;
+use crate::probe::objects::Objects;
 use crate::probe::{ETCD_DATA_PATH, HostState};
 use crate::state::history::Side;
 use crate::state::record::{Record, Restoring};
@@ -47,7 +48,7 @@ pub fn under_way(stored: &StoredState, states: &ByHost<Option<HostState>>, snaps
 pub fn begin(
     inventory: &Inventory,
     states: &ByHost<Option<HostState>>,
-    live: Option<&Record>,
+    (live, bindings): (Option<&Record>, Option<&Objects>),
     (keys, saved, snapshot): (&Keys, &Record, &Digest),
     overrides: &Overrides,
     now: OffsetDateTime,
@@ -95,19 +96,31 @@ pub fn begin(
             .then(|| kept_before(live.epoch)),
         false => live.restoring.as_ref()?.kept.clone(),
     });
-    let drops_admins = keep_revocations(&mut record, live, saved);
+    let drops_admins = keep_revocations(&mut record, (live, bindings), saved);
     record.restoring = Some(Restoring { snapshot: snapshot.clone(), departed, kept, from_master: None, drops_admins });
     Ok(record)
 }
 
-/// Gives the new epoch's record the backup's revocations. Only a record that is at least as new as the backup's can know
-/// of later ones, so without one every credential so far is revoked. Returns whether none of the backup's is left.
-fn keep_revocations(record: &mut Record, live: Option<&Record>, saved: &Record) -> bool {
+/// Decides which of the backup's administrators keep their rights: those that have them among today's `bindings`, or
+/// without those, all that are not revoked. Only a record that is at least as new as the backup's can know of later
+/// revocations, so without one nobody does. Returns whether that is the case.
+fn keep_revocations(
+    record: &mut Record,
+    (live, bindings): (Option<&Record>, Option<&Objects>),
+    saved: &Record,
+) -> bool {
     let remembers = live.is_some_and(|live| (live.epoch, live.revision) >= (saved.epoch, saved.revision));
     let revoked = &mut record.revoked;
     revoked.absorb(&saved.revoked);
-    revoked.before_epoch = if remembers { revoked.before_epoch.max(saved.revoked.before_epoch) } else { record.epoch };
-    revoked.before_epoch > saved.epoch
+    match (remembers, bindings) {
+        (false, _) => revoked.keep_only(&Objects::new(), record.epoch),
+        (true, Some(bindings)) => revoked.keep_only(bindings, record.epoch),
+        (true, None) => {
+            revoked.before_epoch = revoked.before_epoch.max(saved.revoked.before_epoch);
+            return revoked.before_epoch > saved.epoch && revoked.spared.is_empty();
+        }
+    }
+    !remembers
 }
 
 /// Gives `record` the releases of Kubernetes and etcd that wrote the data which `source` describes.

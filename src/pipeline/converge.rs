@@ -5,7 +5,7 @@ use time::OffsetDateTime;
 
 use super::artifacts::{self, ResolvedArtifacts};
 use super::stages::{self, Run};
-use super::{Options, Prepared, losses, pod_security, preflight};
+use super::{Options, Prepared, losses, pod_security, preflight, profile};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
@@ -53,6 +53,7 @@ pub async fn converge(
 
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
     pod_security::guard(fleet, &cluster, (&run.members, &rendered), &mut plan).await;
+    profile::guard(&project.inventory, &run.members, options, &mut plan);
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;
     let mut prepared = run.prepared(plan, &rendered, Some(resolver));

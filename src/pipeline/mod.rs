@@ -23,6 +23,7 @@ mod pod_security;
 pub mod policies;
 pub mod preflight;
 pub mod probe;
+mod profile;
 pub mod restore;
 pub mod reverts;
 pub mod rotation;
@@ -155,10 +156,11 @@ pub async fn prepare(
     now: OffsetDateTime,
     events: &Events,
 ) -> Result<Prepared> {
+    // The large futures are boxed, since every caller would otherwise hold them on its stack.
     let mut prepared = match &options.operation {
-        Operation::Converge => converge::converge(project, fleet, options, now, events).await,
-        Operation::Renew => converge::renew(project, fleet, options, now, events).await,
-        Operation::Rotate(request) => rotation::rotate(project, fleet, options, *request, now, events).await,
+        Operation::Converge => Box::pin(converge::converge(project, fleet, options, now, events)).await,
+        Operation::Renew => Box::pin(converge::renew(project, fleet, options, now, events)).await,
+        Operation::Rotate(request) => Box::pin(rotation::rotate(project, fleet, options, *request, now, events)).await,
         Operation::Reboot(request) => operations::reboot(project, fleet, options, request, now, events).await,
         Operation::Maintenance(host) => operations::maintenance(project, fleet, options, host, events).await,
         Operation::Revoke(words) => operations::revoke(project, fleet, options, words, now, events).await,

@@ -15,6 +15,7 @@ use crate::pki::rotation::KeyName;
 use crate::plan::{Flag, Intent, RestoreSource, Source};
 use crate::playbook::release::Release;
 use crate::probe::health::Check;
+use crate::probe::objects::Objects;
 use crate::probe::{HostState, PKI_FOLDER};
 use crate::state::encryption;
 use crate::state::history::{self, Side};
@@ -27,18 +28,19 @@ const BUMP: u64 = 1_000_000_000;
 const BUMP_A_SECOND: u64 = 10_000;
 
 /// Gives `probed` the stored state of the epoch that the run is planned in, and marks the masters that the run will
-/// stop as stopped. Returns the snapshot to restore, if a restore begins with this run.
+/// stop as stopped. Returns the snapshot to restore, if a restore begins with this run. `bindings` are the
+/// ClusterRoleBindings that the cluster has before a restore, if its API can tell.
 pub fn enter_epoch(
     inventory: &Inventory,
     probed: &mut ProbeResults,
-    options: &Options,
+    (options, bindings): (&Options, Option<&Objects>),
     now: OffsetDateTime,
 ) -> Result<Option<RestoreSource>> {
     let mut restore = None;
     match options.backup.as_deref() {
         Some(backup) => match epoch::under_way(&probed.stored, &probed.states, &backup.snapshot.digest) {
             Some(record) => probed.stored.record = Some(record),
-            None => restore = Some(begin(inventory, probed, options, backup, now)?),
+            None => restore = Some(begin(inventory, probed, (options, bindings), backup, now)?),
         },
         None => {
             follow_one_history(inventory, probed, options)?;
@@ -133,7 +135,7 @@ fn trusts_a_later_authority(probed: &ProbeResults, keys: &Keys) -> bool {
 fn begin(
     inventory: &Inventory,
     probed: &mut ProbeResults,
-    options: &Options,
+    (options, bindings): (&Options, Option<&Objects>),
     backup: &Backup,
     now: OffsetDateTime,
 ) -> Result<RestoreSource> {
@@ -155,7 +157,8 @@ fn begin(
             .help("check the file and the inventory; to restore onto these hosts, wipe them first"));
     }
     let saved = (&backup.keys, &backup.record, &backup.snapshot.digest);
-    let mut record = epoch::begin(inventory, &probed.states, live.record.as_ref(), saved, &options.overrides, now)?;
+    let mut record =
+        epoch::begin(inventory, &probed.states, (live.record.as_ref(), bindings), saved, &options.overrides, now)?;
     let age = now.unix_timestamp().unsigned_abs().saturating_sub(taken_at(&backup.manifest).unwrap_or(u64::MAX));
     // Clients have also seen the revisions that restores since the backup added, so the bump must cover those too.
     let bump = BUMP + age * BUMP_A_SECOND + record.raised.saturating_sub(backup.record.raised);

@@ -21,10 +21,10 @@ use crate::names::HostName;
 use crate::pki::leaf::Renewal;
 use crate::plan::diff::prune;
 use crate::plan::operations::credentials::is_enforced;
-use crate::plan::operations::rotation::lose_with_keys;
+use crate::plan::operations::rotation::undo_rotations;
 use crate::plan::{
-    self, Action, AllowedLosses, ClusterView, Flag, Intent, Loss, Manifests, Plan, Restarts, RestoreSource, RunOptions,
-    Surveys, TargetHost, WithoutFlag,
+    self, Action, AllowedLosses, ClusterView, Intent, Manifests, Plan, Restarts, RestoreSource, RunOptions, Surveys,
+    TargetHost, WithoutFlag,
 };
 use crate::playbook::release::Release;
 use crate::playbook::{Ensure, HELM_PLAYBOOK, Library, Origin, Playbook};
@@ -64,7 +64,7 @@ pub struct Run<'a> {
 /// Probes the hosts, chooses the run's epoch, and guards against taking hosts from masters that are not listed.
 pub async fn probe(
     project: &Project,
-    fleet: &impl HostReader,
+    fleet: &(impl ClusterReader + HostReader),
     options: &Options,
     now: OffsetDateTime,
     events: &Events,
@@ -78,13 +78,15 @@ pub async fn probe(
         probed.spare_maintenance(&project.inventory, is_meant);
         probed.spare_strays(&project.inventory, &options.overrides);
     }
+    let mut bindings = None;
     if let Some(backup) = &options.backup {
+        bindings = probed.bindings(&project.inventory, fleet).await.ok();
         let left_out = unlisted::check_restore(&project.inventory, fleet, &probed, &backup.record).await?;
         for name in left_out.iter().filter(|name| backup.record.hosts.keys().all(|saved| saved.as_str() != *name)) {
             events.warn(format!("{name} became a master after the backup, and is not listed; keep it switched off"));
         }
     }
-    let restore = restore::enter_epoch(&project.inventory, &mut probed, options, now)?;
+    let restore = restore::enter_epoch(&project.inventory, &mut probed, (options, bindings.as_ref()), now)?;
     if options.backup.is_none() {
         unlisted::check_move(&project.inventory, fleet, &probed).await?;
         unlisted::spare_workers(&project.inventory, fleet, &mut probed).await;
@@ -364,10 +366,7 @@ impl<'a> Run<'a> {
             plan::record::note_playbooks(&view, record, &mut plan);
         }
         reverts.iter().for_each(|reverts| reverts.mark_tokens(&mut plan));
-        let unrotated = start.probed.stored.unrotated.iter();
-        let what =
-            |key| format!("the rotation of the {key}: the backup is from before it, and brings the old key back");
-        lose_with_keys(&mut plan, unrotated.map(|key| Loss::unnamed(Flag::OldKeys, what(key))));
+        undo_rotations(&mut plan, &start.probed.stored.unrotated);
         notes.extend(cluster.api.as_ref().and_then(objects::note).into_iter().chain(start.probed.maintenance_notes()));
         plan.notes =
             [project.notes(), notes, strays(&project.library, (options, &dropped), members, old_record), plan.notes]

@@ -70,7 +70,7 @@ pub struct Reader {
     pub owner: Option<(String, String)>,
     pub has_empty_dir: bool,
     /// Whether it is Ready, and is not being deleted.
-    serves: bool,
+    pub serves: bool,
     is_leaving: bool,
     created: Option<SystemTime>,
     /// When the oldest of its running containers started, if it is given the authority.

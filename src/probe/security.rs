@@ -14,9 +14,14 @@ use super::sections::{Sections, call_with_any};
 const SECURITY_SH: &str = include_str!("security.sh");
 
 pub const ADMIN_KUBECONFIG: &str = "/etc/kubernetes/admin.conf";
+pub const KUBELET_KEYS: &str = "/var/lib/kubelet/pki";
+/// The files outside the folders of keys that hold keys or tokens.
+pub const OTHER_KEYS: [&str; 3] =
+    ["/etc/kubernetes/encryption.yaml", "/etc/kubernetes/known_tokens.csv", super::KEYS_PATH];
 
 /// The flags whose files are parsed, and not only listed.
-const DOCUMENT_FLAGS: [(Program, &str); 5] = [
+const DOCUMENT_FLAGS: [(Program, &str); 6] = [
+    (Program::ApiServer, "audit-policy-file"),
     (Program::ApiServer, "authorization-config"),
     (Program::ApiServer, "admission-control-config-file"),
     (Program::ApiServer, "encryption-provider-config"),
@@ -200,7 +205,7 @@ impl Running {
 
     pub fn permissions_script(&self) -> String {
         let mut paths = BTreeSet::from([ADMIN_KUBECONFIG]);
-        paths.extend(self.kubelet_authority());
+        paths.extend(OTHER_KEYS.into_iter().chain(self.kubelet_authority()));
         for program in Program::ALL {
             let Some(process) = self.process(program) else { continue };
             paths.extend(process.unit_files.iter().map(String::as_str).chain(self.kubeconfig(program)));
@@ -255,7 +260,7 @@ impl Policies {
         Some(self.0.get(name)?.get("items")?.as_array().map_or(&[], Vec::as_slice))
     }
 
-    /// Whether every user who can sign in may do this, in all namespaces.
+    /// Whether every user, every pod or anonymous clients may do this in kube-system, where it gives them the cluster.
     pub fn anyone_may(&self, action: &str) -> Option<bool> {
         self.0.get(action)?["status"]["allowed"].as_bool()
     }

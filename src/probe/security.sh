@@ -23,11 +23,11 @@ show_documents() {
   done
 }
 
-# show_permissions PATH...: prints "MODE OWNER PATH" for each path that exists, and for all in the two folders of keys and networks.
+# show_permissions PATH...: prints "MODE OWNER PATH" for each path that exists, and for all in the folders of keys and networks.
 show_permissions() {
   section permissions
   stat -L -c '%f %U:%G %n' -- "$@" 2>/dev/null
-  find -L "$PKI" /etc/cni/net.d -exec stat -L -c '%f %U:%G %n' -- {} + 2>/dev/null
+  find -L "$PKI" /var/lib/kubelet/pki /etc/cni/net.d -exec stat -L -c '%f %U:%G %n' -- {} + 2>/dev/null
 }
 
 # show_kubelets NODE...: asks each kubelet, through the API, for the configuration that it runs with.
@@ -45,10 +45,11 @@ show_list() {
   ask_api_server "$@" --fail --max-time 20 2>/dev/null
 }
 
-# show_review NAME ATTRIBUTES: asks whether a user with no rights of their own may do this. The API stores no review.
+# show_review NAME ATTRIBUTES: asks whether a user in nothing but the groups that stand for everyone may do this. The API stores no review.
 show_review() {
+  everyone='["system:authenticated","system:unauthenticated","system:serviceaccounts"]'
   show_list "$1" /apis/authorization.k8s.io/v1/subjectaccessreviews --header 'Content-Type: application/json' \
-    --data '{"spec":{"user":"kpush:anyone","groups":["system:authenticated"],"resourceAttributes":'"$2"'}}'
+    --data '{"spec":{"user":"system:anonymous","groups":'"$everyone"',"resourceAttributes":{"namespace":"kube-system",'"$2"'}}}'
 }
 
 show_policies() {
@@ -57,6 +58,6 @@ show_policies() {
   show_list network-policies /apis/networking.k8s.io/v1/networkpolicies --header "$only_names"
   show_list accounts '/api/v1/serviceaccounts?fieldSelector=metadata.name%3Ddefault'
   show_list bindings /apis/rbac.authorization.k8s.io/v1/clusterrolebindings
-  for verb in get list watch; do show_review "$verb secrets" '{"verb":"'$verb'","resource":"secrets"}'; done
-  show_review 'create pods' '{"verb":"create","resource":"pods"}'
+  for verb in get list watch; do show_review "$verb secrets" '"verb":"'$verb'","resource":"secrets"'; done
+  show_review 'create pods' '"verb":"create","resource":"pods"'
 }

@@ -126,6 +126,7 @@ impl Project {
             .and_then(|()| check_config_keys(&inventory))
             .map_err(|error| current.blame(error))?;
         warnings.extend(files::check_paths(current)?);
+        warnings.extend(components::apiserver::unrestricted_nodes(&inventory));
 
         let folder = folder_of(file);
         (inventory.pinned, inventory.is_bundled) = (sourcing.pinned(&folder), sourcing.bundle.is_some());

@@ -1,7 +1,7 @@
 //! Administrators' credentials. Each has a group and a ClusterRoleBinding of its own, so the cluster knows which exist.
 //! The record knows which have been revoked, since a restore can bring any binding back.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -47,9 +47,12 @@ pub struct Credential {
 #[serde(default)]
 pub struct Revocations {
     pub by_id: BTreeMap<String, Revoked>,
-    /// Every credential from before this epoch counts as revoked, because the restore that began it could not tell
-    /// which ones were. Unlike a time, an epoch does not depend on the clocks of those who issue credentials.
+    /// Every credential from before this epoch counts as revoked, unless it is in `spared`, so that the restore which
+    /// began it gives nobody rights back. Unlike a time, an epoch does not depend on the clocks of those who issue them.
     pub before_epoch: u64,
+    /// The ids of the credentials that had their rights when that restore began.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    pub spared: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -144,7 +147,14 @@ impl Revocations {
     }
 
     pub fn cover(&self, credential: &Credential) -> bool {
-        self.by_id.contains_key(&credential.id) || credential.epoch < self.before_epoch
+        self.by_id.contains_key(&credential.id)
+            || (credential.epoch < self.before_epoch && !self.spared.contains(&credential.id))
+    }
+
+    /// Revokes every credential from before `epoch`, except those that have their rights among `bindings`.
+    pub fn keep_only(&mut self, bindings: &Objects, epoch: u64) {
+        let valid = Credential::all_in(bindings).into_iter().filter(|credential| !self.cover(credential));
+        (self.spared, self.before_epoch) = (valid.map(|credential| credential.id).collect(), epoch);
     }
 
     /// The revoked credentials whose bindings are among `objects`.

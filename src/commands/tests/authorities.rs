@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 
 use serde_json::json;
 
+use super::credentials::admit;
 use super::fixture::Command::{self, Add};
 use super::fixture::{Fixture, end_maintenance, start_maintenance, up, up_within};
 use super::restores::{back_up, replace_masters};
@@ -126,6 +127,9 @@ async fn the_pause_waits_for_the_clusters_copies_and_its_end_for_the_pods() {
         authority::parse(lines).iter().for_each(|object| fixture.world.put_object(object));
     };
     put(&mut fixture, "ConfigMap shop kube-root-ca.crt authority=old\nSecret shop ci-token-1 authority=b2xk");
+    assert!(fixture.refusal(&restarting(Extent::ToPause)).await.contains("none is under way"));
+    admit(&mut fixture, "ann").await;
+    admit(&mut fixture, "bob").await;
     // A run that leaves out the bundle must not pass for the restart that reads it.
     assert!(stage(&mut fixture, &rotate(Authorities), 2).await.is_none());
     assert!(fixture.plan(&up_within("", "kubelet")).await.is_empty());
@@ -157,8 +161,10 @@ async fn the_pause_waits_for_the_clusters_copies_and_its_end_for_the_pods() {
         let names = pods.iter().filter_map(|pod| pod.split(' ').next());
         Vec::from_iter(names.filter(|name| said.contains(&format!("shop/{name} ")))).join(" ")
     };
+    admit(&mut fixture, "bob").await;
     let paused = fixture.plan(&rotate(Authorities)).await;
     let notes = paused.notes.join("\n");
+    assert!(notes.contains("ann has no new kubeconfig") && !notes.contains("bob has"), "{notes}");
     assert!(paused.is_empty() && notes.contains("Secret shop/ci-token-1") && notes.contains("kpush kubeconfig"));
     assert_eq!(named(&notes), "web-1 web-2 stuck-1 stuck-2 guarded scratch job bare");
 

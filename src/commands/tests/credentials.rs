@@ -24,7 +24,7 @@ async fn issue(fixture: &mut Fixture, holder: Holder) -> Result<Issued> {
 }
 
 /// Issues an administrator's credential, and returns its id.
-async fn admit(fixture: &mut Fixture, user: &str) -> String {
+pub async fn admit(fixture: &mut Fixture, user: &str) -> String {
     issue(fixture, Holder::admin(user)).await.unwrap().bound.unwrap().credential.id
 }
 
@@ -203,4 +203,23 @@ async fn a_static_token_in_the_shared_group_is_bound_by_its_user() {
         binding.body["subjects"],
         json!([{ "apiGroup": "rbac.authorization.k8s.io", "kind": "User", "name": "robot" }])
     );
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_restore_gives_rights_to_one_who_has_none_now() {
+    let mut fixture = with_admins(1).await;
+    let first = back_up(&mut fixture).await;
+    fixture.world.api.objects.retain(|_, it| Credential::of(&it.body).and_then(|it| it.user).as_deref() != Some("ann"));
+    admit(&mut fixture, "eve").await;
+    let second = back_up(&mut fixture).await;
+    for restore in [first, second] {
+        fixture.today += Duration::MINUTE;
+        fixture.run(&restore).await;
+        assert_eq!(bound(&fixture), ["bob", "shared"]);
+    }
+
+    // The flag means the first release's binding, and no person of that name.
+    admit(&mut fixture, SHARED).await;
+    fixture.run(&revoke(SHARED)).await;
+    assert_eq!(bound(&fixture), ["bob", "shared"]);
 }

@@ -2,8 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::fixture::{Fixture, up};
+use super::fixture::{Command, Fixture, up};
+use crate::commands::certs;
 use crate::components::profile::ADMISSION_PATH;
+use crate::plan::Flag;
 use crate::ui::{self, Detail};
 
 const HARDENED: &str = "profile = 'hardened'";
@@ -36,6 +38,9 @@ async fn every_kind_of_workload_blocks_the_switch_until_its_namespace_has_a_leve
     fixture.set("cluster", HARDENED);
     let error = fixture.refusal(&up()).await;
     assert_eq!(error.matches("shop/named: host namespaces\n").count(), kinds.len(), "{error}");
+    // A renewal meanwhile must not make it look as if the switch had been made.
+    fixture.run(&Command::Up(Box::new(certs::renewal(&fixture.project().library)))).await;
+    assert_eq!(fixture.refusal(&up()).await, error);
     assert!(error.contains("kubectl label namespace shop pod-security") && !error.contains("spared"), "{error}");
 
     let metadata = json!({ "name": "shop", "labels": { "pod-security.kubernetes.io/enforce": "privileged" } });
@@ -62,7 +67,11 @@ async fn the_way_back_leaves_the_files_of_a_default_cluster() {
     fixture.converge().await;
     assert_eq!(fixture.world.host("m1").files[API_UNIT].mode, 0o400);
     fixture.replace(HARDENED, "");
-    fixture.converge().await;
+    assert!(fixture.refusal(&up()).await.contains("the hardened profile, with its Pod Security"));
+    let (inventory, joining) = (fixture.inventory(), Command::Add(vec!["m2=198.51.100.12".into()]));
+    assert!(fixture.refusal(&joining).await.contains("the inventory does not") && fixture.inventory() == inventory);
+    fixture.run(&up().with(Flag::Revert, "")).await;
+    fixture.assert_converged().await;
     assert!(files(&mut fixture) == before);
 }
 

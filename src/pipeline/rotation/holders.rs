@@ -1,5 +1,6 @@
 //! Asks the cluster what still depends on the old key during a rotation's pause, and what can be done about it.
 
+use std::collections::BTreeSet;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use rcgen::KeyPair;
@@ -11,6 +12,7 @@ use crate::decide::Decided;
 use crate::error::{Error, Result};
 use crate::host::ClusterReader;
 use crate::inventory::Inventory;
+use crate::names::Digest;
 use crate::pki::keys::Keys;
 use crate::pki::rotation::KeyName::{EtcdAuthority, KubernetesAuthority, ServiceAccountKey};
 use crate::plan::operations::rotation::restart_pods;
@@ -21,6 +23,8 @@ use crate::probe::cluster::ClusterState;
 use crate::probe::objects::Objects;
 use crate::probe::search::Search;
 use crate::probe::tokens;
+use crate::state::credentials::Credential;
+use crate::state::record::Record;
 use crate::state::rotation::{Rotation, Stage};
 
 pub struct Holders<'a, F> {
@@ -101,6 +105,17 @@ impl<F: ClusterReader> Holders<'_, F> {
         let (holders, old) = (self.search(&Search::TokenHolders).await?, KeyPair::from_pem(&old.secret)?);
         let fetchers = Vec::from_iter(network::all().filter_map(|engine| engine.token_fetcher()));
         Ok(tokens::of_old_key(&holders, &fetchers, old.public_key_raw(), since(paused), now.into()))
+    }
+
+    /// A line for each administrator who has no credential of the new Kubernetes authority yet.
+    pub async fn people(&self, keys: &Keys, record: &Record) -> Result<Vec<String>> {
+        let Some(new) = keys.rotated.spares.get(&KubernetesAuthority) else { return Ok(Vec::new()) };
+        let mut all = Credential::all_in(&self.search(&Search::Bindings).await?);
+        all.retain(|credential| !record.revoked.cover(credential) && !credential.is_void(keys));
+        let new = Some(Digest::of(&new.certificate).to_string());
+        let is_late = |own: &&Credential| !all.iter().any(|it| it.user == own.user && it.authority == new);
+        let late = BTreeSet::from_iter(all.iter().filter(is_late).map(|it| it.user.clone().unwrap_or(it.label())));
+        Ok(late.iter().map(|who| format!("{who} has no new kubeconfig, and is refused once --finish runs")).collect())
     }
 
     /// What the operator has to see to during the pause.

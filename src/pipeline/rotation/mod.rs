@@ -141,6 +141,7 @@ pub async fn rotate(
         (Some(Stage::Wait), _) => {
             let flag = if key.is_authority() { Flag::IgnorePods } else { Flag::InvalidateTokens };
             let lines = holders.of_old(keys, left, now).await?;
+            plan.notes.extend(holders.people(keys, record).await?);
             lose_with_keys(&mut plan, lines.into_iter().map(|what| Loss::unnamed(flag, what)));
         }
         (Some(Stage::Drop), _) if key.is_authority() && key != KeyName::EtcdAuthority => {
@@ -148,6 +149,7 @@ pub async fn rotate(
         }
         (_, Some(paused)) if paused.stage == Stage::Wait && progress == Progress::Ends => {
             plan.notes.extend(holders.notes(keys, paused, pods, now).await?);
+            plan.notes.extend(holders.people(keys, record).await?);
         }
         _ => {}
     }
@@ -157,7 +159,8 @@ pub async fn rotate(
     Ok(Prepared { progress, silent: Vec::new(), ..run.prepared(plan, &rendered, resolver) })
 }
 
-/// Refuses a second rotation beside the `present` one, and a `--finish` that would leave clients no pause.
+/// Refuses a second rotation beside the `present` one, a `--finish` that would leave clients no pause, and a flag that
+/// must not begin one.
 fn check_request(request: Request, present: Option<Rotation>) -> Result<()> {
     match present {
         Some(other) if other.key != request.key => {
@@ -166,6 +169,10 @@ fn check_request(request: Request, present: Option<Rotation>) -> Result<()> {
         Some(own) if own.key.is_authority() && own.stage == Stage::Trust && request.extent == Extent::Finish => {
             Err(Error::failed(format!("{}, so no client has had a chance to prepare", own.describe()))
                 .help(format!("bring it to its pause first, with {}", own.command())))
+        }
+        None if request.pods == Pods::Restarted && request.extent == Extent::ToPause => {
+            Err(Error::failed("--restart-pods is for the pause of a rotation, and none is under way")
+                .help("begin one without that flag; outside a rotation, `kubectl rollout restart` replaces pods"))
         }
         _ => Ok(()),
     }

@@ -242,17 +242,22 @@ impl Plan {
         if without_flag.is_empty() {
             return Ok(());
         }
-        let error =
-            Error::failed("the plan destroys what the inventory's folder cannot make again; nothing was changed")
-                .code(Code::NeedsFlag);
+        // The losses of keys have nothing to do with the folder.
+        let mut refused = self.steps().flat_map(|step| &step.losses).filter(|loss| !allowed.allow(loss));
+        let of_keys = |loss: &Loss| matches!(loss.flag, Flag::InvalidateTokens | Flag::IgnorePods | Flag::OldKeys);
+        let (harm, advice) = match !without_flag.contains_key(&None) && refused.all(of_keys) {
+            true => ("changes keys in a way that affects these", "to go on all the same"),
+            false => (
+                "destroys what the inventory's folder cannot make again",
+                "if you did not expect this, check that your checkout is current; to go on and lose these",
+            ),
+        };
+        let error = Error::failed(format!("the plan {harm}; nothing was changed")).code(Code::NeedsFlag);
         let error = without_flag.values().flatten().fold(error, Error::evidence);
         let flags: Vec<String> = without_flag.into_keys().flatten().collect();
         Err(match flags.is_empty() {
             true => error,
-            false => error.help(format!(
-                "if you did not expect this, check that your checkout is current; to go on and lose these, pass {}",
-                flags.join(" ")
-            )),
+            false => error.help(format!("{advice}, pass {}", flags.join(" "))),
         })
     }
 }

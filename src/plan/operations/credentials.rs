@@ -30,13 +30,16 @@ pub fn revoke(
 ) -> Result<Plan> {
     let (mut graph, mut record, live) = (Graph::default(), stored.clone(), Credential::all_in(bindings));
     for word in words {
-        let is_meant = |id: &String, user: &Option<String>| id == word || user.as_ref() == Some(word);
+        let is_meant =
+            |id: &String, user: &Option<String>| id == word || (word != SHARED && user.as_ref() == Some(word));
         let mut meant = Vec::from_iter(live.iter().filter(|it| is_meant(&it.id, &it.user)).cloned());
         // A backup may have the shared binding although the cluster does not.
         meant.extend((word == SHARED).then(|| Credential { id: SHARED.to_owned(), ..Credential::default() }));
         if meant.is_empty() && !stored.revoked.by_id.iter().any(|(id, revoked)| is_meant(id, &revoked.user)) {
-            return Err(Error::failed(format!("no administrator's credential has the id or the user {word:?}")).help(
-                "`kpush credentials` lists them; a named user has only the rights that you bound, so unbind those",
+            let alike = live.iter().filter(|it| it.user.as_ref().is_some_and(|user| user.starts_with(word)));
+            let error = Error::failed(format!("no administrator's credential has the id or the user {word:?}"));
+            return Err(alike.map(|it| format!("there is {}", it.label())).fold(error, Error::evidence).help(
+                "`kpush credentials` lists those that have rights; a named user has only those that you bound, so unbind them",
             ));
         }
         meant.iter().for_each(|credential| record.revoked.add(credential));
@@ -65,7 +68,7 @@ pub fn revoke(
 /// Adds to a run the deletion of revoked credentials' bindings, if the cluster has any or may have. It waits for nothing
 /// but the record and the API servers, since a restored binding counts from the moment that those serve.
 pub fn enforce(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
-    let Some(Record { revoked, restoring, .. }) = cluster.decided.map(|decided| &decided.record) else { return };
+    let Some(Record { revoked, restoring, epoch, .. }) = cluster.decided.map(|decided| &decided.record) else { return };
     let drops_all = restoring.as_ref().is_some_and(|restoring| restoring.drops_admins);
     if drops_all {
         graph.note(
@@ -77,6 +80,13 @@ pub fn enforce(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Grap
         graph.note(
             "an administrator whose credential is newer than the backup needs a new `kpush kubeconfig`".to_owned(),
         );
+        if revoked.before_epoch < *epoch {
+            graph.note(
+                "no API server says who is an administrator now, so one whose binding was deleted by hand may get it back; \
+                 see `kpush credentials` afterwards"
+                    .to_owned(),
+            );
+        }
     }
     if revoked.is_empty() || !is_enforced(cluster.library, run.scope) {
         return;

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, SystemTime};
 
 use crate::pki::keys::Keys;
-use crate::plan::{Action, ApiAction, Dependents, HostAction, Loss, Part, Plan, Step, Turn};
+use crate::pki::rotation::KeyName;
+use crate::plan::{Action, ApiAction, Dependents, Flag, HostAction, Loss, Part, Plan, Step, Turn};
 use crate::playbook::Phase;
 use crate::playbook::release::Release;
 use crate::probe::KEYS_PATH;
@@ -80,7 +81,8 @@ pub fn restart_pods(
     }
     let expected = Reader::expected(all, since);
     let (mut needs, mut lanes) = (BTreeSet::from_iter(0..plan.turns.len()), Vec::new());
-    for ((is_users, owner), pods) in workloads {
+    for ((is_users, owner), mut pods) in workloads {
+        pods.sort_by_key(|pod| pod.serves);
         let awaited = Awaited::Ready { owner: owner.to_owned(), count: expected[owner], like: pods[0].name.clone() };
         let whole = step(Action::Until { awaited, timeout }, "it loses one pod at a time");
         let mut steps = vec![whole.clone()];
@@ -98,6 +100,22 @@ pub fn restart_pods(
             needs = BTreeSet::from([id]);
         }
     }
+}
+
+/// Makes a restore ask for its flag if it brings these old keys back, and says what follows from that.
+pub fn undo_rotations(plan: &mut Plan, keys: &[KeyName]) {
+    let what = |key| format!("the rotation of the {key}: the backup is from before it, and brings the old key back");
+    lose_with_keys(plan, keys.iter().map(|key| Loss::unnamed(Flag::OldKeys, what(key))));
+    plan.notes.extend(keys.iter().map(|key| {
+        let effect = match key {
+            KeyName::KubernetesAuthority => {
+                ", so kubeconfigs from before the rotation work again and later ones do not, and pods that use the API need a restart"
+            }
+            KeyName::ServiceAccountKey => ", so tokens from before the rotation work again and later ones do not",
+            _ => "",
+        };
+        format!("the old {key} is back{effect}; if it had leaked, run `kpush rotate {}` again", key.arguments())
+    }));
 }
 
 /// Adds `losses` to the first step that replaces a master's keys.

@@ -160,7 +160,7 @@ pub fn the_profile_is_restored_rebooted_left_and_undone(site: &Site) {
     // Each way, a switch that fails at etcd's gate is undone.
     let fail_to_switch = || {
         site.inventory.set("components.etcd.flags.no-such-flag", "1");
-        site.kpush("up --yes").exits(1).says(&["is back on what it had before"]);
+        site.kpush("up --yes --revert").exits(1).says(&["is back on what it had before"]);
         site.inventory.unset("components.etcd.flags.no-such-flag");
         wait::until("the data is there", || kubectl.get("configmap kept -n default"));
     };
@@ -168,7 +168,7 @@ pub fn the_profile_is_restored_rebooted_left_and_undone(site: &Site) {
     site.inventory.unset("components.etcd.files.word");
     fail_to_switch();
     assert_eq!(etcds_user(m1), "etcd");
-    site.kpush("up --yes").exits(0);
+    site.kpush("up --yes --revert").exits(0);
     assert_is_roots();
     site.inventory.set(PROFILE, HARDENED);
     every_kind_blocks(site);
@@ -176,7 +176,7 @@ pub fn the_profile_is_restored_rebooted_left_and_undone(site: &Site) {
     assert_is_roots();
 
     site.inventory.unset(PROFILE);
-    site.kpush("up --yes").exits(0);
+    site.kpush("up --yes --revert").exits(0);
     kubectl.attempt("delete configmap kept -n default").exits(0);
     ["word", "hardened.backup"].into_iter().for_each(|name| site.inventory.remove(name));
     super::workload::exercise(site, "unrestricted");

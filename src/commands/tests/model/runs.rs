@@ -132,7 +132,7 @@ impl<'a> Operator<'a> {
         // Like the command line, it plans a rotation's stages in a row. Every other command has one plan.
         let mut last = None;
         loop {
-            match self.carry_out(&command, hosts, events).await? {
+            match Box::pin(self.carry_out(&command, hosts, events)).await? {
                 None => return Ok(None),
                 Some(rotation::Progress::Ends) => return Ok(Some(())),
                 now @ Some(rotation::Progress::CatchesUp) if now == last => return Err(Error::failed("no progress")),
