@@ -21,11 +21,11 @@ use crate::ui::Ui;
 #[derive(Args)]
 pub struct Rotate {
     #[command(subcommand)]
-    key: Key,
+    target: Target,
 }
 
 #[derive(Subcommand)]
-enum Key {
+enum Target {
     /// Replace the key that encrypts Secrets in etcd, and rewrite them all
     EncryptionKey,
     /// Replace the key that signs service account tokens, and pause while the old ones are still accepted
@@ -63,7 +63,7 @@ enum Authority {
     FrontProxy,
 }
 
-impl Key {
+impl Target {
     fn options(&self, library: &Library) -> Options {
         let (key, finish, restart_pods, granted) = match *self {
             Self::EncryptionKey => (KeyName::EncryptionKey, false, false, Vec::new()),
@@ -100,7 +100,7 @@ impl Rotate {
     }
 
     async fn stages(self, project: &Project, fleet: &Remote, global: &Global, ui: &Ui) -> Result<Outcome> {
-        let (mut terms, mut options) = (global.terms(), self.key.options(&project.library));
+        let (mut terms, mut options) = (global.terms(), self.target.options(&project.library));
         let prepare = async |options: &Options| {
             let prepared = pipeline::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
             pipeline::lock::explain(project, fleet, prepared).await

@@ -52,7 +52,10 @@ pub async fn converge(
     machines::add_deletions(&mut plan, leaving, "it has left the cluster");
 
     losses::add(fleet, &cluster, &mut plan, options.drain, &options.overrides.leaving).await?;
-    pod_security::guard(fleet, &cluster, (&run.members, &rendered), &mut plan).await;
+    // A restore replaces the workloads that a dry run would judge.
+    if options.backup.is_none() {
+        pod_security::guard(fleet, &cluster, (&run.members, &rendered), &mut plan).await;
+    }
     profile::guard(&project.inventory, &run.members, options, &mut plan);
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;

@@ -70,7 +70,11 @@ async fn only_those_who_are_named_are_revoked_and_no_run_brings_them_back() {
     let second = admit(&mut fixture, "ann").await;
     fixture.assert_converged().await;
     assert!(fixture.refusal(&revoke("anne")).await.contains("no administrator's credential has"));
-    assert!(fixture.plan(&revoke(&second)).await.disrupts());
+    let mut own = shared_binding();
+    (own["metadata"]["name"], own["subjects"]) = (json!("anns"), json!([{ "kind": "User", "name": "ann" }]));
+    fixture.world.put_object(&own);
+    let plan = fixture.plan(&revoke(&second)).await;
+    assert!(plan.disrupts() && plan.notes.concat().contains("ann keeps the rights of"));
     fixture.run(&revoke(&second)).await;
     assert_eq!(bound(&fixture), ["ann", "bob", "shared"]);
 
@@ -211,6 +215,7 @@ async fn no_restore_gives_rights_to_one_who_has_none_now() {
     let first = back_up(&mut fixture).await;
     fixture.world.api.objects.retain(|_, it| Credential::of(&it.body).and_then(|it| it.user).as_deref() != Some("ann"));
     admit(&mut fixture, "eve").await;
+    std::fs::remove_file(fixture.path("backup")).unwrap();
     let second = back_up(&mut fixture).await;
     for restore in [first, second] {
         fixture.today += Duration::MINUTE;

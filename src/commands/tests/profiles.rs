@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use super::fixture::{Command, Fixture, up};
+use super::restores::back_up;
 use crate::commands::certs;
 use crate::components::profile::ADMISSION_PATH;
 use crate::plan::Flag;
@@ -73,6 +74,11 @@ async fn the_way_back_leaves_the_files_of_a_default_cluster() {
     fixture.run(&up().with(Flag::Revert, "")).await;
     fixture.assert_converged().await;
     assert!(files(&mut fixture) == before);
+
+    let restore = back_up(&mut fixture).await;
+    fixture.set("cluster", HARDENED);
+    fixture.run(&restore).await;
+    assert!(fixture.world.host("m1").files.contains_key(ADMISSION_PATH));
 }
 
 #[tokio::test(start_paused = true)]

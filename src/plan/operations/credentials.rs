@@ -3,12 +3,14 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::Value;
 use time::OffsetDateTime;
 
 use crate::error::{Error, Result};
 use crate::plan::graph::Graph;
 use crate::plan::{ApiAction, ClusterView, Part, Plan, RunOptions, Scope, Step, Turn, record, safety};
 use crate::playbook::{Library, Phase, Service};
+use crate::probe::cluster::items;
 use crate::probe::objects::Objects;
 use crate::state::credentials::{Credential, Revocations, SHARED, has_passed};
 use crate::state::record::{FORMAT, Record};
@@ -43,6 +45,12 @@ pub fn revoke(
             ));
         }
         meant.iter().for_each(|credential| record.revoked.add(credential));
+        for user in meant.iter().filter_map(|credential| credential.user.as_ref()) {
+            let names_them = |subject: &Value| subject["kind"] == "User" && subject["name"] == *user;
+            for (name, _) in bindings.iter().filter(|(_, it)| items(&it.body["subjects"]).iter().any(names_them)) {
+                graph.note(format!("{user} keeps the rights of {name}, which names that user; delete it yourself"));
+            }
+        }
     }
     if record.revoked != stored.revoked {
         // The API refuses an expired certificate whatever is bound, so the list need not grow for ever.

@@ -114,7 +114,8 @@ pub fn the_authorities_are_replaced(site: &Site) {
     site.kpush("rotate authority --finish --restart-pods --ignore-pods --yes").exits(0);
     assert_refused();
     let listed = site.kpush("credentials --json").json();
-    let count = |state| listed["credentials"].as_array().unwrap().iter().filter(|it| it["state"] == state).count();
+    let count =
+        |state| listed["credentials"].as_array().into_iter().flatten().filter(|it| it["state"] == state).count();
     assert!(count("valid") == 1 && count("void") > 0, "{listed}");
     site.kubectl().await_cluster();
     site.assert_converged("");
