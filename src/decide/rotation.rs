@@ -63,7 +63,7 @@ fn check_workers(record: &Record, members: &[Member<'_>]) -> Result<()> {
     let workers =
         record.hosts.iter().filter(|(name, host)| host.role == Role::Worker && !record.maintenance.contains(*name));
     let faults = Vec::from_iter(workers.filter_map(|(name, _)| match members.iter().find(|it| it.name == *name) {
-        None => Some(format!("{name} is not in the inventory")),
+        None => Some(format!("{name} is not in the inventory; is your checkout current?")),
         Some(member) => member.state.is_none().then(|| format!("{name} did not answer")),
     }));
     if faults.is_empty() {

@@ -54,5 +54,10 @@ fn read(key: &str, node: &Node) -> Option<ComponentFile> {
         node.refuse("no flag has a dot in its name", "for a companion, write { path = \"PATH\", flag = false }");
         return None;
     }
+    // Kubernetes would take it for the flag with dashes, and kpush must know a flag to tell whether its file is secret.
+    if file.flag && key.contains('_') {
+        node.refuse("flags are written with dashes", format!("write `{}`", key.replace('_', "-")));
+        return None;
+    }
     Some(file)
 }

@@ -81,7 +81,11 @@ fn read(name: &str, node: &Node) -> Option<Component> {
         let help = format!("use `flags`; `config` is for {}", WITH_CONFIG.join(", "));
         config.refuse(format!("{name} has no configuration file"), help);
     }
-    let component = Component::read(&table)?;
+    let mut component = Component::read(&table)?;
+    // Kubernetes' own programs take `_` for `-`, so such a flag must override, and be refused, like the one with dashes.
+    if name.starts_with("kube") {
+        component.flags = component.flags.into_iter().map(|(flag, value)| (flag.replace('_', "-"), value)).collect();
+    }
     if let Some(files) = Component::files().node(&table) {
         for flag in component.file_flags().filter(|flag| component.flags.contains_key(*flag)) {
             files.refuse(format!("`{flag}` is set under `flags` too"), "remove one of the two");

@@ -80,8 +80,10 @@ async fn available(project: &Project) -> Result<(ByToken<'_>, ByToken<'_>)> {
             }
         };
         if !tokens::is_usable(&value) {
-            return Err(Error::input(format!("the token of {name} has a space, a comma, a quote or is not ASCII"))
-                .help("make one with `openssl rand -hex 32`"));
+            return Err(Error::input(format!(
+                "the token of {name} has a space, a second line, a comma, a quote or is not ASCII"
+            ))
+            .help("make one with `openssl rand -hex 32`"));
         }
         if let Some((other, _)) = values.iter().find(|(_, known)| **known == value) {
             return Err(Error::input(format!("{other} and {name} have the same token")).help("give each its own"));

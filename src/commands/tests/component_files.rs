@@ -93,3 +93,15 @@ async fn a_template_takes_a_secret_and_counts_in_the_digest_and_the_backup() {
     tar::Archive::new(fs::File::open(fixture.path("b.tar")).unwrap()).unpack(fixture.path("out")).unwrap();
     assert_eq!(fs::read(fixture.path("out/inventory/own.j2")).unwrap(), fs::read(fixture.path("own.j2")).unwrap());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_underscore_gets_no_flag_past_the_rules_for_it() {
+    for (line, said) in [
+        ("files.audit_webhook_config_file = 'kpush.toml'", "write `audit-webhook-config-file`"),
+        ("flags.secure_port = 8443", "secure-port"),
+    ] {
+        let mut fixture = Fixture::new(1, 0);
+        fixture.append(&format!("[components.kube-apiserver]\n{line}"));
+        assert!(fixture.refusal(&up()).await.contains(said), "{line}");
+    }
+}
