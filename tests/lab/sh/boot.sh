@@ -83,7 +83,8 @@ personalise() {
   rm -f "$root"/etc/{hostname,resolv.conf,machine-id}
   echo "$name" >"$root/etc/hostname"
   printf '127.0.0.1\tlocalhost\n127.0.1.1\t%s\n' "$name" >"$root/etc/hosts"
-  echo "nameserver $GATEWAY" >"$root/etc/resolv.conf"
+  if has_ipv6; then printf '::1\tlocalhost ip6-localhost ip6-loopback\n' >>"$root/etc/hosts"; fi
+  if has_ipv4; then echo "nameserver $GATEWAY"; else echo "nameserver $GATEWAY6"; fi >"$root/etc/resolv.conf"
   tr -d - </proc/sys/kernel/random/uuid >"$root/etc/machine-id"
   cp "$HOST"/ssh_host_ed25519_key{,.pub} "$root/etc/ssh"
   for home in "$root/root" "$root/home/ops"; do

@@ -39,11 +39,17 @@ free_number() {
 
 # A host is put together aside and then moved, so it appears whole, with its mark, or not at all.
 hosts_add() {
-  local two_networks=false mark='' name root known
-  case $1 in
-    --private) two_networks=true && shift ;;
-    --mark) mark=$2 && shift 2 ;;
-  esac
+  local two_networks=false families='' mark='' name root known
+  while [[ ${1:-} == --* ]]; do
+    case $1 in
+      --private) two_networks=true && shift ;;
+      --dual | --ipv6) families=${1#--} && shift ;;
+      --mark) mark=$2 && shift 2 ;;
+      *) usage ;;
+    esac
+  done
+  (($#)) || usage
+  if [[ $families ]]; then command -v radvd >/dev/null || die "radvd is not installed: run \`make setup\`"; fi
   root=$(rootfs)
   lock_hosts
   for name; do
@@ -56,12 +62,14 @@ hosts_add() {
     cat /proc/sys/kernel/random/uuid >"$HOST/id"
     ln -s "$root" "$HOST/rootfs"
     if $two_networks; then touch "$HOST/private"; fi
+    if [[ $families ]]; then echo "$families" >"$HOST/families"; fi
     ssh-keygen -q -t ed25519 -N '' -C '' -f "$HOST/ssh_host_ed25519_key"
     known=$LAB/known_hosts
     if [[ $mark ]]; then echo "$mark" >"$HOST/mark" && known=$HOST/known_hosts; fi
     echo "$(public_address) $(<"$HOST/ssh_host_ed25519_key.pub")" >>"$known"
     mv -T "$HOST" "$LAB/hosts/$name"
   done
+  if [[ $families ]]; then router_update; fi
 }
 
 host_delete() {
@@ -75,16 +83,19 @@ host_delete() {
   rm -rf --one-file-system "$bin"
 }
 
-public_address() { echo "$PUBLIC.$(<"$HOST/number")"; }
-
 host_address() {
-  if [[ ${1:-} != --private ]]; then
-    public_address
-  elif [[ -e $HOST/private ]]; then
-    echo "$PRIVATE.$(<"$HOST/number")"
-  else
-    die "${HOST##*/} is not on the private network"
-  fi
+  local network=public family flag
+  family=$(ssh_family)
+  for flag; do
+    case $flag in
+      --private) network=private ;;
+      --ipv4 | --ipv6) family=${flag#--} ;;
+      *) usage ;;
+    esac
+  done
+  [[ $network == public || -e $HOST/private ]] || die "${HOST##*/} is not on the private network"
+  "has_$family" || die "${HOST##*/} has no $family address"
+  address_on "$network" "$family"
 }
 
 host_ssh() {

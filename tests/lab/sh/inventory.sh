@@ -7,8 +7,17 @@ KUBERNETES_VERSION=1.34.3
 ETCD_VERSION=3.5.16
 CNI_VERSION=1.3.0
 
+# ranges FAMILIES KEY IPV4 IPV6
+ranges() {
+  case $1 in
+    ipv4) echo "network.$2 = \"$3\"" ;;
+    ipv6) echo "network.$2 = \"$4\"" ;;
+    dual) echo "network.$2 = [\"$3\", \"$4\"]" ;;
+  esac
+}
+
 inventory() {
-  local masters='' workers='' two_networks=false entry kubernetes etcd cni archive
+  local masters='' workers='' two_networks=false families=ipv4 entry kubernetes etcd cni archive
   kubernetes=$(program kubernetes "$KUBERNETES_VERSION")
   etcd=$(program etcd "$ETCD_VERSION")
   cni=$(program cni-plugins "$CNI_VERSION")
@@ -17,6 +26,7 @@ inventory() {
     entry="{ name = \"${HOST##*/}\", address = \"$(public_address)\" }"
     if [[ ${HOST##*/} == m* ]]; then masters+=${masters:+, }$entry; else workers+=${workers:+, }$entry; fi
     if [[ -e $HOST/private ]]; then two_networks=true; fi
+    if has_ipv6 && [[ $families != ipv6 ]]; then families=$(<"$HOST/families"); fi
   done
 
   cat <<TOML
@@ -32,7 +42,11 @@ ssh.host_keys = "strict"
 masters.hosts = [$masters]
 TOML
   if [[ $workers ]]; then echo "pools.web.hosts = [$workers]"; else echo 'masters.schedulable = true'; fi
-  if $two_networks; then echo "network.nodes = \"$PRIVATE.0/24\""; fi
+  if [[ $families != ipv4 ]]; then
+    ranges "$families" pods 10.244.0.0/16 fd00:10:244::/56
+    ranges "$families" services 10.96.0.0/12 fd00:10:96::/112
+  fi
+  if $two_networks; then ranges "$families" nodes "$PRIVATE.0/24" "$PRIVATE6:/64"; fi
   cat <<TOML
 artifacts.kubernetes = { path = "$kubernetes" }
 artifacts.etcd = { version = "$ETCD_VERSION", path = "$etcd" }

@@ -63,6 +63,7 @@ remove_lab() {
   local hosts
   mapfile -t hosts < <(lab_hosts)
   each_host host_off "${hosts[@]}"
+  process_kill "$LAB/router.pid"
   process_kill "$LAB/network.pid"
   # The small files go last, so that an interrupted removal is still known for what it is.
   rm -rf --one-file-system "$LAB/hosts" "$LAB"
@@ -94,7 +95,7 @@ lab_list() {
     echo "${LAB##*/}"
     for HOST in "$LAB"/hosts/*; do
       if process_alive "$HOST/init.pid"; then power=on; else power=off; fi
-      printf '  %-12s %-15s %s\n' "${HOST##*/}" "$(public_address)" "$power"
+      printf '  %-12s %-17s %s\n' "${HOST##*/}" "$(public_address)" "$power"
     done
   done
 }
