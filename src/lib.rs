@@ -48,6 +48,7 @@ mod inventory;
 mod atomic;
 mod error;
 mod event;
+mod family;
 mod interrupt;
 mod text;
 

@@ -8,7 +8,7 @@ own='' peers='' count=0
 while read -r key value; do
   case $key in
     '"epoch":') own=${own:-${value%,}} ;;
-    '"node_ip":') value=${value#\"} count=$((count + 1)) && [ $count -le 32 ] && peers="$peers ${value%%\"*}" ;;
+    '"node_ip":') value=${value#\"} count=$((count + 1)) && [ $count -le 32 ] && peers="$peers ${value%%[\",]*}" ;;
   esac
 done <$record
 [ -n "$own" ] && written=$(stat -c %Y $record) || exit 0
@@ -23,14 +23,15 @@ dial() {
 }
 
 ask() {
-  said=$(dial --verbose "https://$1:10250/healthz" 2>&1 | head -c 65536)
+  case $1 in *:*) host=[$1] ;; *) host=$1 ;; esac
+  said=$(dial --verbose "https://$host:10250/healthz" 2>&1 | head -c 65536)
   case $said in *kpush-epoch-[0-9]*) said=${said#*kpush-epoch-} ;; *) return 0 ;; esac
   epoch=${said%%[!0-9]*}
   # An epoch is the time of its restore. If kpush has written this master's record since then, that restore
   # was a rehearsal, on a host that has joined this cluster afterwards.
   { [ "$epoch" -gt "$own" ] && [ "$epoch" -ge "$written" ]; } 2>/dev/null || return 0
-  name=$epoch.$1._restored.invalid
-  if dial --resolve "$name:10250:$1" "https://$name:10250/healthz"; then echo "$epoch $1"; fi
+  name=$epoch.$(echo "$1" | tr : -)._restored.invalid
+  if dial --resolve "$name:10250:$host" "https://$name:10250/healthz"; then echo "$epoch $1"; fi
 }
 
 newest=$(for peer in $peers; do ask "$peer" & done | sort -rn | head -n 1)

@@ -1,12 +1,14 @@
 //! `kpush add-node`: adds hosts to the inventory, and converges with them going first.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use clap::{ArgGroup, Args};
 
 use super::flags::ConvergeFlags;
 use super::{Global, Outcome, connect, up};
 use crate::error::Result;
+use crate::family::PerFamily;
+use crate::inventory::parse_node_ips;
 use crate::inventory::{Group, Newcomers};
 use crate::names::HostName;
 use crate::plan::{Flag, Intent};
@@ -34,9 +36,9 @@ pub struct AddNode {
     /// A taint for their Nodes
     #[arg(long, value_name = "KEY[=VALUE]:EFFECT")]
     taint: Vec<String>,
-    /// The address for cluster traffic, when adding one host
-    #[arg(long, value_name = "ADDRESS")]
-    node_ip: Option<Ipv4Addr>,
+    /// The address for cluster traffic, when adding one host; or one of each family, with a comma between them
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_node_ips)]
+    node_ip: Option<PerFamily<IpAddr>>,
     /// Give up the history that this master holds, after saving it as a backup
     #[arg(long, value_delimiter = ',', value_name = "HOST")]
     discard: Vec<HostName>,
@@ -52,7 +54,7 @@ impl AddNode {
             None => Group::Masters,
         };
         let newcomers =
-            Newcomers { group, hosts: self.hosts, node_ip: self.node_ip, labels: self.label, taints: self.taint };
+            Newcomers { group, hosts: self.hosts, node_ips: self.node_ip, labels: self.label, taints: self.taint };
         let mut options = self.converge_flags.options();
         options.allowed.grant(Flag::Discard, &self.discard);
         let (grown, ids) = project.with_hosts(&newcomers)?;

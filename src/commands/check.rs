@@ -15,6 +15,7 @@ use crate::execute::network_check;
 use crate::host::Fleet;
 use crate::inventory::Role;
 use crate::pipeline::{ProbeResults, lock, policies};
+use crate::plan::Names;
 use crate::plan::{Depth, NetworkCheck, Policies, Prober, Scope};
 use crate::playbook::release::Release;
 use crate::project::Project;
@@ -95,11 +96,12 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     }
     events.status("testing the pod network");
     let inventory = &project.inventory;
-    let name = format!("kubernetes.default.svc.{}", inventory.cluster.domain);
-    let dns = inventory.network.services.hosts().next().filter(|_| inventory.addons.coredns).map(|first| (name, first));
+    let dns =
+        inventory.network.api_address().zip(inventory.network.dns_addresses()).filter(|_| inventory.addons.coredns);
+    let dns = dns.map(|(api, servers)| Names { domain: inventory.cluster.domain.clone(), api, servers });
     let serving = status.hosts.iter().filter(|it| it.role == Role::Master && it.problems.is_empty() && !it.maintenance);
     let masters =
-        serving.filter_map(|host| Some(Prober { id: host.id, name: host.name.clone(), node_ip: host.node_ip? }));
+        serving.filter_map(|host| Some(Prober { id: host.id, name: host.name.clone(), node_ips: host.node_ips? }));
     let engine = network::of(inventory.network.engine);
     let masquerades = engine.is_bridged();
     let enforces = probed.existing()?.1.images.policy.is_some()

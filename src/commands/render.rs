@@ -1,15 +1,16 @@
 //! Renders everything without contacting a host, as for a new cluster of plain amd64 machines.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use time::OffsetDateTime;
 
 use crate::components::versions;
 use crate::decide::{self, Overrides};
 use crate::error::Result;
 use crate::event::Events;
+use crate::family::{Family, nth_address};
 use crate::inventory::{ByHost, Host, Inventory, Source};
 use crate::names::Arch;
 use crate::pipeline::{self, artifacts, manifests};
@@ -21,8 +22,9 @@ use crate::state::members;
 use crate::state::record::Record;
 use crate::state::stored::StoredState;
 
-/// Where stand-in node addresses come from: the range that is set aside for benchmarks.
-const SPARE: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(198, 18, 0, 0), 15);
+/// Where stand-in node addresses come from: the ranges that are set aside for benchmarks.
+const SPARE_IPV4: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(198, 18, 0, 0)), 15);
+const SPARE_IPV6: IpNet = IpNet::new_assert(IpAddr::V6(Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 0)), 48);
 
 /// Renders the project for stand-in hosts, and returns the result with the record that it was rendered from.
 pub fn rendered(
@@ -104,24 +106,29 @@ pub async fn documents(project: &Project, events: &Events) -> Result<Documents> 
 /// A made-up bare state for each host. An unnamed host is named after its address, and one whose node address only a
 /// probe could tell gets a spare one.
 fn stand_ins(inventory: &Inventory) -> ByHost<Option<HostState>> {
-    let (hosts, network) = (&inventory.hosts, &inventory.network);
-    let fits = |address: &Ipv4Addr| network.nodes.is_none_or(|nodes| nodes.contains(address));
-    let mut taken: BTreeSet<Ipv4Addr> = hosts.iter().filter_map(|host| host.node_ip).collect();
-    let known: Vec<Option<Ipv4Addr>> = hosts
-        .iter()
-        .map(|host| {
-            host.node_ip.or_else(|| host.address.parse().ok().filter(|address| fits(address) && taken.insert(*address)))
-        })
-        .collect();
-    let mut spare = network.nodes.unwrap_or(SPARE).hosts().filter(|address| !taken.contains(address));
-    let state = |(host, known): (&Host, Option<Ipv4Addr>)| {
+    let families = inventory.network.families().iter();
+    let mut addresses = Vec::from_iter(families.map(|family| stand_in_addresses(inventory, family).into_iter()));
+    let state = |host: &Host| {
         let port = host.ssh.port.filter(|port| *port != 22).map(|port| format!("-{port}")).unwrap_or_default();
         let name: String = host.address.replace([':', '_'], "-").chars().take(56).collect();
-        let address = known.or_else(|| spare.next()).unwrap_or(Ipv4Addr::UNSPECIFIED);
-        (
-            host.id(),
-            Some(HostState::bare(Facts::placeholder(&format!("{}{port}", name.trim_matches(['-', '.'])), address))),
-        )
+        let own = Vec::from_iter(addresses.iter_mut().filter_map(Iterator::next));
+        let mut facts = Facts::placeholder(&format!("{}{port}", name.trim_matches(['-', '.'])), own[0]);
+        facts.addresses.extend(own);
+        (host.id(), Some(HostState::bare(facts)))
     };
-    hosts.iter().zip(known).map(state).collect()
+    inventory.hosts.iter().map(state).collect()
+}
+
+/// Each host's address in one family.
+fn stand_in_addresses(inventory: &Inventory, family: Family) -> Vec<IpAddr> {
+    let nodes = inventory.network.nodes.and_then(|nodes| nodes.of(family));
+    let fits = |address: &IpAddr| Family::of(*address) == family && nodes.is_none_or(|nodes| nodes.contains(address));
+    let written = |host: &Host| host.node_ips?.of(family);
+    let mut taken: BTreeSet<IpAddr> = inventory.hosts.iter().filter_map(written).collect();
+    let known =
+        |host: &Host| written(host).or_else(|| host.address.parse().ok().filter(|it| fits(it) && taken.insert(*it)));
+    let known = Vec::from_iter(inventory.hosts.iter().map(known));
+    let range = nodes.unwrap_or(if family == Family::V4 { SPARE_IPV4 } else { SPARE_IPV6 });
+    let mut spare = (1..).map_while(|offset| nth_address(range, offset)).filter(|address| !taken.contains(address));
+    known.into_iter().map(|known| known.or_else(|| spare.next()).unwrap_or(range.addr())).collect()
 }

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::certificates::{Certificates, Subject};
+use crate::family::{bracketed, nth_address};
 use crate::inventory::{Cluster, Endpoint, Inventory};
 use crate::names::is_dns_label;
 use crate::pki::leaf::{Leaf, Life};
@@ -32,7 +33,7 @@ pub fn endpoint(inventory: &Inventory) -> Endpoint {
 /// The URL at which a host's services reach the API.
 pub fn url(inventory: &Inventory) -> String {
     let Endpoint { host, port } = endpoint(inventory);
-    format!("https://{host}:{port}")
+    format!("https://{}:{port}", bracketed(host))
 }
 
 /// A warning if the operator's list of admission plugins, which replaces kpush's, lacks the one that confines kubelets.
@@ -69,7 +70,9 @@ fn service_names(record: &Record, cluster: &Cluster) -> Vec<String> {
         "kubernetes.default.svc".to_owned(),
         format!("kubernetes.default.svc.{}", cluster.domain),
     ];
-    names.extend(record.settings.services.hosts().next().map(|first| first.to_string()));
+    names.extend(
+        record.settings.services.iter().filter_map(|range| nth_address(range, 1)).map(|first| first.to_string()),
+    );
     names.extend(cluster.api_endpoint.iter().map(|endpoint| endpoint.host.clone()));
     names
 }

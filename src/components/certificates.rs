@@ -52,9 +52,9 @@ impl<'a> Subject<'a> {
         Leaf { names, client: false, ..self.client(authority, user, None) }
     }
 
-    /// The host's name and its node address.
+    /// The host's name and its node addresses.
     pub fn own_names(&self) -> BTreeSet<String> {
-        BTreeSet::from([self.name.to_string(), self.host.node_ip.to_string()])
+        self.host.node_ips.iter().map(|address| address.to_string()).chain([self.name.to_string()]).collect()
     }
 
     /// The host's own names, and those by which its own programs reach it.

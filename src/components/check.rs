@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use super::runtime::{self, docker};
 use super::{apiserver, etcd, files, kubelet, network, profile};
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::inventory::{Inventory, Source};
 use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, builtin};
@@ -24,6 +25,11 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
             Error::input(format!("Kubernetes {version} has no built-in cloud provider {provider:?}"))
                 .about("cluster.cloud_provider")
                 .help("write `cloud_provider = \"external\"`, and deploy the cloud's own controller manager"),
+        );
+    }
+    if release.generation == Generation::Legacy && inventory.network.families().has(Family::V6) {
+        errors.push(
+            Error::input("IPv6 needs Kubernetes 1.30 or later").about("network.pods").help("use IPv4 ranges alone"),
         );
     }
     if release.generation == Generation::Legacy && inventory.network.policy == Some(true) {

@@ -1,7 +1,7 @@
 //! etcd: its certificates, the flags that kpush depends on, and which upgrades it allows.
 //! The steps by which a member joins or leaves are in `plan/etcd.rs`.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, SocketAddr};
 
 use semver::Version;
 
@@ -50,8 +50,8 @@ pub fn quota_in(unit: &str) -> Option<u64> {
     }
 }
 
-pub fn peer_url(node_ip: Ipv4Addr) -> String {
-    format!("https://{node_ip}:2380")
+pub fn peer_url(node_ip: IpAddr) -> String {
+    format!("https://{}", SocketAddr::new(node_ip, 2380))
 }
 
 pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {

@@ -1,7 +1,7 @@
 //! The kubelet, with kube-proxy beside it: their certificates, the flags that kpush depends on, and how a Node
 //! registers.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde_json::json;
 
@@ -38,7 +38,7 @@ pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
         let reserved = &apiserver::reserved_names(record, cluster) - &dialled.collect();
         serving.retain(|name| !reserved.contains(name));
     }
-    serving.extend(record.restored_epoch().map(|epoch| restored_name(epoch, host.node_ip)));
+    serving.extend(record.restored_epoch().map(|epoch| restored_name(epoch, host.node_ip())));
     let node = subject.client(&keys.kubernetes, &format!("system:node:{name}"), Some("system:nodes"));
     vec![
         ("kubelet", subject.server(&keys.kubernetes, name.as_str(), serving)),
@@ -50,8 +50,8 @@ pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
 /// A DNS name for the kubelet's certificate, by which the authority attests that the restore of this epoch has taken
 /// over the host at this address. A master's check-epoch.sh looks for it. It cannot be forged: no host can have a name
 /// with an underscore, and a kubelet's signing request can have no names.
-fn restored_name(epoch: u64, node_ip: Ipv4Addr) -> String {
-    format!("{epoch}.{node_ip}._restored.invalid")
+fn restored_name(epoch: u64, node_ip: IpAddr) -> String {
+    format!("{epoch}.{node_ip}._restored.invalid").replace(':', "-")
 }
 
 /// Whether kpush turns swap off on the host. It does unless the operator has set `failSwapOn` to false.

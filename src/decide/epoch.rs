@@ -3,13 +3,14 @@
 
 use std::collections::BTreeSet;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use time::OffsetDateTime;
 
 use super::{Overrides, hosts};
 use crate::components::network;
 use crate::components::versions::{self, ETCD, KUBERNETES};
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::inventory::{ByHost, Inventory, Role};
 use crate::names::{Digest, HostName};
 use crate::pki::keys::Keys;
@@ -144,22 +145,30 @@ fn relist(record: &mut Record, members: &[Member<'_>]) {
     record.hosts.retain(|name, host| host.role != Role::Master || listed.contains(name));
     let mut ranges = Vec::new();
     for (member, state) in members.iter().filter_map(|member| Some((member, member.state?))) {
-        let range = range_in_use(member, members, record.settings.pods)
+        let range = record
+            .settings
+            .pods
+            .try_map(|pods| range_in_use(member, members, pods).ok_or(()))
+            .ok()
             .filter(|_| network::of(record.settings.engine).is_routed_by_kpush());
         record.hosts.retain(|name, host| match *name == member.name {
-            true => range.is_none_or(|range| range == host.pod_range),
+            true => range.is_none_or(|range| range == host.pod_ranges),
             // An unlisted host that has this member's address or pod range has been replaced by the member.
-            false => listed.contains(name) || (host.node_ip != member.node_ip && Some(host.pod_range) != range),
+            false => {
+                listed.contains(name)
+                    || !(host.node_ips.shares_any(member.node_ips)
+                        || range.is_some_and(|it| it.shares_any(host.pod_ranges)))
+            }
         });
         match record.hosts.get_mut(&member.name) {
             // A restore makes etcd's members anew, so this is the one time that a master's address may change.
-            Some(host) => host.node_ip = member.node_ip,
+            Some(host) => host.node_ips = member.node_ips,
             None => ranges.extend(range.map(|range| (member, state, range))),
         }
     }
     // A host that joined after the backup keeps the range that its bridge has.
     for (member, state, range) in ranges {
-        if record.hosts.values().all(|host| host.pod_range != range) {
+        if record.hosts.values().all(|host| !host.pod_ranges.shares_any(range)) {
             record.hosts.insert(member.name.clone(), hosts::entry(member, &state.facts.dialled, range));
         }
     }
@@ -185,13 +194,15 @@ fn readable(inventory: &Inventory, saved: &Record, name: &str) -> Result<()> {
 
 /// The pod range that the host has on its bridge, or that a master routes to it. Other workers' routes are ignored, so
 /// that one worker cannot renumber another.
-fn range_in_use(member: &Member<'_>, members: &[Member<'_>], pods: Ipv4Net) -> Option<Ipv4Net> {
+fn range_in_use(member: &Member<'_>, members: &[Member<'_>], pods: IpNet) -> Option<IpNet> {
     // A host with none of the cluster's state is new, and any route to its address was meant for an earlier host.
     let own = member.state.filter(|state| epoch_of(state).is_some())?.facts.routes.iter();
     let masters = members.iter().filter(|peer| peer.host.role == Role::Master).filter_map(|peer| peer.state);
     let peers = masters.flat_map(|state| &state.facts.routes);
-    let routes = own.filter(|route| route.via.is_none()).chain(peers.filter(|route| route.via == Some(member.node_ip)));
-    routes.map(|route| route.to).find(|range| range.prefix_len() == 24 && pods.contains(range))
+    let family = Family::of(pods);
+    let address = member.node_ips.of(family)?;
+    let routes = own.filter(|route| route.via.is_none()).chain(peers.filter(|route| route.via == Some(address)));
+    routes.map(|route| route.to).find(|range| range.prefix_len() == family.node_prefix() && pods.contains(range))
 }
 
 /// Refuses to go on if a restore of these masters stopped before etcd had a quorum. A restore that was begun on other

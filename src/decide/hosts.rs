@@ -2,11 +2,12 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::Overrides;
 use crate::components::network;
 use crate::error::{Error, Result};
+use crate::family::{Family, PerFamily};
 use crate::inventory::Role;
 use crate::names::HostName;
 use crate::state::Member;
@@ -16,8 +17,12 @@ use crate::state::record::{Record, RecordedHost};
 /// being removed stays in the record and keeps its range.
 pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides) -> Result<()> {
     let pods = record.settings.pods;
-    let taken: BTreeSet<Ipv4Net> = record.hosts.values().map(|host| host.pod_range).collect();
-    let mut free = pods.subnets(24).into_iter().flatten().filter(|range| !taken.contains(range));
+    let taken: BTreeSet<IpNet> = record.hosts.values().flat_map(|host| host.pod_ranges.iter()).collect();
+    let untaken = |all: IpNet| {
+        let ranges = all.subnets(Family::of(all).node_prefix()).into_iter().flatten();
+        (all, ranges.filter(|range| !taken.contains(range)))
+    };
+    let mut free = BTreeMap::from_iter(pods.iter().map(untaken));
     let not_ours = (!network::of(record.settings.engine).is_routed_by_kpush()).then_some(pods);
     record.has_readmitted |= !(&record.removed | &record.leaving).is_disjoint(&overrides.readmitted);
     record.leaving.retain(|name| !overrides.readmitted.contains(name));
@@ -28,17 +33,21 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
         let Some(state) = member.state else { continue };
         let old = record.hosts.get(&member.name);
         let range = admit(record, member).and_then(|()| {
-            old.map(|old| old.pod_range).or(not_ours).or_else(|| free.next()).ok_or_else(|| {
-                Error::failed(format!("{} gets no pod range: every /24 of {pods} is taken", member.name))
-                    .help("`kpush remove-node` frees a host's range")
-            })
+            let allocate = |all: IpNet| {
+                free.get_mut(&all).and_then(Iterator::next).ok_or_else(|| {
+                    let size = Family::of(all).node_prefix();
+                    Error::failed(format!("{} gets no pod range: every /{size} of {all} is taken", member.name))
+                        .help("`kpush remove-node` frees a host's range")
+                })
+            };
+            old.map(|old| old.pod_ranges).or(not_ours).map_or_else(|| pods.try_map(allocate), Ok)
         });
         let same_address = old.filter(|old| old.address == member.host.address);
         let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled);
-        let has_moved = old.is_some_and(|old| old.node_ip != member.node_ip);
+        let has_moved = old.is_some_and(|old| old.node_ip() != member.node_ip());
         match range {
-            Ok(pod_range) => {
-                record.hosts.insert(member.name.clone(), entry(member, dialled, pod_range));
+            Ok(pod_ranges) => {
+                record.hosts.insert(member.name.clone(), entry(member, dialled, pod_ranges));
                 record.readdressed.extend(has_moved.then(|| member.name.clone()));
             }
             Err(error) => errors.push(error),
@@ -52,12 +61,10 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
 
     let mut owners = BTreeMap::new();
     for (name, host) in &record.hosts {
-        if let Some(other) = owners.insert(host.node_ip, name) {
-            errors.push(
-                Error::failed(format!("{other} and {name} would both have the node address {}", host.node_ip)).help(
-                    "give a reinstalled host the name that it had, or drop that name with `kpush remove-node --dead`",
-                ),
-            );
+        if let Some((other, shared)) = host.node_ips.iter().find_map(|ip| Some((owners.insert(ip, name)?, ip))) {
+            errors.push(Error::failed(format!("{other} and {name} would both have the node address {shared}")).help(
+                "give a reinstalled host the name that it had, or drop that name with `kpush remove-node --dead`",
+            ));
         }
     }
     // No removal runs while another is unfinished, so they can only be finished together.
@@ -90,15 +97,15 @@ pub fn changing_pool(record: &Record, members: &[Member<'_>]) -> BTreeSet<HostNa
 }
 
 /// The record's entry for a member.
-pub fn entry(member: &Member<'_>, dialled: &str, pod_range: Ipv4Net) -> RecordedHost {
+pub fn entry(member: &Member<'_>, dialled: &str, pod_ranges: PerFamily<IpNet>) -> RecordedHost {
     RecordedHost {
         address: member.host.address.clone(),
         dialled: dialled.to_owned(),
-        node_ip: member.node_ip,
+        node_ips: member.node_ips,
         arch: member.arch,
         role: member.host.role,
         pool: member.host.pool.clone(),
-        pod_range,
+        pod_ranges,
     }
 }
 
@@ -118,9 +125,10 @@ fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
             Err(Error::failed(format!("{name} is a master, and the inventory lists it as a worker"))
                 .help(format!("list it as a master again, run `kpush remove-node {name}`, then add it to its pool")))
         }
-        Some(old) if old.node_ip != member.node_ip && record.masters().count() > 1 => Err(Error::failed(format!(
+        Some(old) if old.node_ip() != member.node_ip() && record.masters().count() > 1 => Err(Error::failed(format!(
             "{name} would move from {} to {}, but etcd knows it by its old address",
-            old.node_ip, member.node_ip
+            old.node_ip(),
+            member.node_ip()
         ))
         .help(format!(
             "give it its old node address; or, if the other masters have a quorum, run `kpush remove-node {name}` and \

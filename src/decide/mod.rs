@@ -308,9 +308,9 @@ impl Decided {
             .flat_map(|api| &api.nodes)
             .filter(|_| !network::of(self.after_removals.settings.engine).is_routed_by_kpush());
         let ranges: BTreeMap<&str, _> =
-            nodes.filter_map(|(name, node)| Some((name.as_str(), node.pod_range?))).collect();
+            nodes.filter_map(|(name, node)| Some((name.as_str(), node.pod_ranges?))).collect();
         for (name, host) in &mut self.record.hosts {
-            host.pod_range = ranges.get(name.as_str()).copied().unwrap_or(host.pod_range);
+            host.pod_ranges = ranges.get(name.as_str()).copied().unwrap_or(host.pod_ranges);
         }
     }
 }

@@ -26,6 +26,14 @@ impl Settings {
 
     /// Fails for each of these recorded settings that has another value in the inventory.
     pub fn unchanged(&self, inventory: &Inventory) -> Result<()> {
+        let (old, new) = (self.pods.families(), inventory.network.families());
+        if old != new {
+            let (old, new) = (old.in_words(), new.in_words());
+            return Err(Error::failed(format!("network.pods has {new} in the inventory, and {old} in the cluster"))
+                .evidence("a Node's pod ranges cannot change, so the families and their order are fixed when a cluster is made")
+                .evidence(format!("the cluster's pods are {}, and its services {}", self.pods, self.services))
+                .help("put those ranges back; for other families, make a new cluster and move the workloads"));
+        }
         let rows = [
             ("cluster", "name", "it tells this cluster from others"),
             ("cluster", "domain", "it is in every pod's resolver and every service account's token"),

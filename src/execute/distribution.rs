@@ -3,7 +3,7 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use futures::future::join_all;
@@ -78,7 +78,7 @@ pub struct Distribution<'a, F> {
     fleet: &'a F,
     plan: &'a Plan,
     events: &'a Events,
-    peers: BTreeSet<Ipv4Addr>,
+    peers: BTreeSet<IpAddr>,
     digests: BTreeSet<Digest>,
     state: RefCell<State<'a>>,
     changed: Notify,
@@ -181,8 +181,8 @@ impl<'a, F: Transfers> Distribution<'a, F> {
         }
     }
 
-    fn socket(&self, host: &HostName) -> SocketAddrV4 {
-        SocketAddrV4::new(self.plan.sharing.addresses[host], PORT)
+    fn socket(&self, host: &HostName) -> SocketAddr {
+        SocketAddr::new(self.plan.sharing.addresses[host], PORT)
     }
 
     async fn open(&self, host: &HostName) -> Result<()> {
@@ -195,7 +195,7 @@ impl<'a, F: Transfers> Distribution<'a, F> {
     async fn pull(&self, host: &'a HostName, source: &'a HostName, blob: &Blob) -> bool {
         let pulled = match self.open(source).await {
             Ok(()) => {
-                let own = *self.socket(host).ip();
+                let own = self.socket(host).ip();
                 async { self.fleet.pull(self.plan.id_of(host)?, own, self.socket(source), blob).await }.await
             }
             Err(error) => Ok(Pulled::Failed(format!("its socket did not open: {}", error.evidence.join("; ")))),

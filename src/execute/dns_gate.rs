@@ -1,7 +1,7 @@
 //! Waits at a gate that resolves a name. Its pods are those of a network check, and go as those do: when the gate ends,
 //! or by a timer on the master if this process is killed. The next gate also removes any that are left.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::{Duration, SystemTime};
 
 use serde_json::json;
@@ -111,7 +111,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
     }
 
     /// Makes the gate's objects, and waits for its pods. Returns the address to ask.
-    async fn start(&self) -> Result<Ipv4Addr> {
+    async fn start(&self) -> Result<IpAddr> {
         let DnsGate { resolver, node, image, timeout, .. } = self.gate;
         // The operator's policies know nothing of these pods, and may deny everything else in kube-system.
         let mut objects =
@@ -130,7 +130,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
             let waiting = self.pods().find(|pod| !answer.ready.contains(*pod));
             match (waiting, resolver, answer.service) {
                 (None, Resolver::Service(address), _) => return Ok(*address),
-                (None, Resolver::Trial(_), Some(address)) => return Ok(address),
+                (None, Resolver::Trial(_), Some(addresses)) => return Ok(addresses.primary()),
                 _ if deadline.again().await => {}
                 _ => {
                     let pod = waiting.unwrap_or(&self.client);

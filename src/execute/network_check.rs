@@ -2,17 +2,18 @@
 //! check ends: at once, or by a timer on the master if this process is killed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::slice;
 use std::time::{Duration, SystemTime};
 
 use super::gate::{self, Deadline};
 use crate::error::{Error, Result};
-use crate::host::network_check::{self, CheckAnswer, CheckStep, Goal, Probe, Size};
+use crate::family::Family;
+use crate::host::network_check::{self, Addresses, CheckAnswer, CheckStep, Goal, Probe, Size};
 use crate::host::{ClusterReader, Writer};
 use crate::inventory::HostId;
 use crate::names::{Digest, HostName};
-use crate::plan::{Depth, Log, NetworkCheck, Policies, Prober};
+use crate::plan::{Depth, Log, Names, NetworkCheck, Policies, Prober};
 use crate::probe::objects::ObjectName;
 
 /// How long the check's pods may take to start, given that each node may first have to pull the image.
@@ -37,11 +38,14 @@ struct Run<'a, F> {
     masters: &'a [HostId],
     network_check: &'a NetworkCheck,
     id: String,
+    /// The family that is being tested.
+    family: Family,
 }
 
 pub async fn run(fleet: &(impl ClusterReader + Writer), masters: &[HostId], network_check: &NetworkCheck) -> Verdict {
     let unique = Digest::of(format!("{:?} {}", SystemTime::now(), std::process::id()));
-    let run = Run { fleet, masters, network_check, id: format!("kpush-check-{}", &unique.short()[..8]) };
+    let family = network_check.families.primary();
+    let run = Run { fleet, masters, network_check, family, id: format!("kpush-check-{}", &unique.short()[..8]) };
     let mut verdict = Verdict::default();
     let tested = run.stages(&mut verdict).await;
     verdict.faults.extend(tested.err());
@@ -67,10 +71,51 @@ pub async fn ask(fleet: &impl Writer, masters: &[HostId], id: &str, step: CheckS
 
 impl<F: ClusterReader + Writer> Run<'_, F> {
     async fn stages(&self, verdict: &mut Verdict) -> Result<()> {
-        let (addresses, service) = self.start().await?;
+        let (pods, service) = self.start().await?;
         if self.network_check.needs_policy_pod {
             self.await_policy_pods().await?;
         }
+        let in_family = |family| Run { family, id: self.id.clone(), ..*self };
+        let (mut tested, mut each) = (Vec::new(), Vec::new());
+        for run in self.network_check.families.iter().map(in_family) {
+            let mut own = Verdict::default();
+            let outcome = async {
+                let addresses = run.addresses(&pods)?;
+                run.traffic(&addresses, service, &mut own).await.map(|()| addresses)
+            };
+            match outcome.await {
+                Ok(addresses) => tested.push((run, addresses)),
+                Err(error) => own.faults.push(error),
+            }
+            each.push(own);
+        }
+        // A stage has passed only if it did in every family.
+        let passed_everywhere = |stage: &&str| each.iter().all(|own| own.passed.contains(stage));
+        verdict.passed.extend(each[0].passed.iter().copied().filter(passed_everywhere));
+        let is_whole = tested.len() == each.len();
+        verdict.faults.extend(each.into_iter().flat_map(|own| own.faults));
+        if is_whole && self.network_check.policies == Policies::Prove {
+            for (run, addresses) in &tested {
+                run.policy(addresses).await?;
+            }
+            verdict.passed.push("policy");
+        }
+        Ok(())
+    }
+
+    /// Each pod's address in the family that is being tested.
+    fn addresses(&self, pods: &[Addresses]) -> Result<Vec<IpAddr>> {
+        let lacking = pods.iter().zip(&self.network_check.nodes).filter(|(pod, _)| pod.of(self.family).is_none());
+        let lines = Vec::from_iter(lacking.map(|(pod, node)| format!("on {node}: it has only {pod}")));
+        if lines.is_empty() {
+            return Ok(pods.iter().filter_map(|pod| pod.of(self.family)).collect());
+        }
+        let help = "the likely cause is a CNI that is not set up for that family: see /etc/cni/net.d there";
+        Err(fault(&format!("a pod gets no {} address", self.family), lines, help))
+    }
+
+    /// Runs all stages but the one for policies, in one family.
+    async fn traffic(&self, addresses: &[IpAddr], service: Option<Addresses>, verdict: &mut Verdict) -> Result<()> {
         let between = |size: Size| {
             let probe = |(from, to): (usize, usize)| {
                 let route = format!("from {} to {}", self.network_check.nodes[from], self.network_check.nodes[to]);
@@ -90,17 +135,19 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         let message = "small packets pass between pods, and full-size ones do not";
         judge("mtu", self.require(between(Size::Full), message, help).await);
 
-        let (Some(address), Depth::Services { masters, masquerades, dns }) = (service, &self.network_check.depth)
+        let (Some(service), Depth::Services { masters, masquerades, dns }) = (service, &self.network_check.depth)
         else {
             return Ok(());
         };
         // The stages so far ran a command in every pod, which has already shown that exec works.
         judge("exec", Ok(()));
-        judge("logs", self.logs().await);
+        // Logs do not pass through the pod network, so one family's test does for both.
+        let is_primary = self.family == self.network_check.families.primary();
+        judge("logs", if is_primary { self.logs().await } else { Ok(()) });
         if let Some(master) = masters.first() {
-            judge("node-to-pod", self.node_to_pod(masters, &addresses).await);
+            judge("node-to-pod", self.node_to_pod(masters, addresses).await);
             if *masquerades && self.network_check.nodes.iter().any(|node| node.as_str() != master.name) {
-                judge("masquerade", self.masquerade(master, &addresses).await);
+                judge("masquerade", self.masquerade(master, addresses).await);
             }
         }
 
@@ -108,18 +155,31 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
             let probe = |(place, node)| (self.probe(place, goal.clone()), format!("from {node}"));
             self.network_check.nodes.iter().enumerate().map(probe).collect()
         };
+        let address = service.of(self.family).ok_or_else(|| {
+            Error::failed(format!("a Service gets no {} address", self.family))
+                .help("`kpush up` mends the API servers' flags")
+        })?;
         let probes = from_each(Goal::Fetch { address, size: Size::Small });
         let help = "the likely cause is kube-proxy on those nodes: see `journalctl -u kube-proxy` there";
         self.require(probes, "pods cannot reach a Service", help).await?;
         judge("service", Ok(()));
 
-        if let Some((name, address)) = dns.clone() {
+        if let Some(Names { domain, api, servers }) = dns {
+            // Pods' resolv.conf and the API's Service have only the primary family, so the check's own Service stands
+            // in for the other.
+            let (name, goal) = match servers.of(self.family).filter(|server| *server != servers.primary()) {
+                Some(server) => {
+                    let name = format!("{}.kube-system.svc.{domain}", self.id);
+                    (name.clone(), Goal::ResolveAt { server, name, address })
+                }
+                None => {
+                    let name = format!("kubernetes.default.svc.{domain}");
+                    (name.clone(), Goal::Resolve { name, address: *api })
+                }
+            };
             let message = format!("DNS does not resolve {name}");
             let help = "the likely cause is CoreDNS: see `kubectl -n kube-system get pods -l k8s-app=kube-dns`";
-            judge("dns", self.require(from_each(Goal::Resolve { name, address }), &message, help).await);
-        }
-        if self.network_check.policies == Policies::Prove {
-            judge("policy", self.policy(&addresses).await);
+            judge("dns", self.require(from_each(goal), &message, help).await);
         }
         Ok(())
     }
@@ -136,7 +196,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
     }
 
     /// Checks that each master reaches the pods, as its API server must for webhooks and aggregated APIs.
-    async fn node_to_pod(&self, masters: &[Prober], addresses: &[Ipv4Addr]) -> Result<()> {
+    async fn node_to_pod(&self, masters: &[Prober], addresses: &[IpAddr]) -> Result<()> {
         let help =
             "the likely cause is a firewall that forwards only the pods' own packets: trust the masters' addresses too";
         for master in masters {
@@ -154,19 +214,22 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
 
     /// Checks that pods' traffic leaves with their node's address. The master stands in for the outside world, so that
     /// the check passes in an air gap too.
-    async fn masquerade(&self, master: &Prober, addresses: &[Ipv4Addr]) -> Result<()> {
+    async fn masquerade(&self, master: &Prober, addresses: &[IpAddr]) -> Result<()> {
+        let to = master.node_ips.of(self.family).unwrap_or(master.node_ips.primary());
         let others = self.network_check.nodes.iter().enumerate().filter(|(_, node)| node.as_str() != master.name);
         let probe = |(place, node): (usize, _)| {
-            (self.probe(place, Goal::Leave { from: addresses[place], to: master.node_ip }), format!("from {node}"))
+            (self.probe(place, Goal::Leave { from: addresses[place], to }), format!("from {node}"))
         };
         let message = "pods' traffic does not leave with their node's address";
-        let help = "the likely cause is a firewall that was flushed: see `iptables -t nat -S POSTROUTING` there";
-        self.on(master).require(others.map(probe).collect(), message, help).await
+        let program = if self.family == Family::V4 { "iptables" } else { "ip6tables" };
+        let help =
+            format!("the likely cause is a firewall that was flushed: see `{program} -t nat -S POSTROUTING` there");
+        self.on(master).require(others.map(probe).collect(), message, &help).await
     }
 
     /// Checks that a deny-all NetworkPolicy is enforced. This stage comes last, because the policy cuts off every pod
     /// of the check. The same pods reached each other earlier, so only the policy can be what blocks them.
-    async fn policy(&self, addresses: &[Ipv4Addr]) -> Result<()> {
+    async fn policy(&self, addresses: &[IpAddr]) -> Result<()> {
         self.ask(CheckStep::Start(&[network_check::deny_all(&self.id)]))
             .await
             .map_err(|error| error.at("making the test's policy"))?;
@@ -195,9 +258,9 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         self::ask(self.fleet, self.masters, &self.id, ask).await
     }
 
-    /// Creates the check's objects and waits for the pods to run. Returns each pod's address, and the Service's if
+    /// Creates the check's objects and waits for the pods to run. Returns each pod's addresses, and the Service's if
     /// there is one.
-    async fn start(&self) -> Result<(Vec<Ipv4Addr>, Option<Ipv4Addr>)> {
+    async fn start(&self) -> Result<(Vec<Addresses>, Option<Addresses>)> {
         let NetworkCheck { nodes, image, depth, policies, .. } = self.network_check;
         let pod = |place: usize| network_check::pod(&self.id, &self.pod(place), nodes[place].as_str(), image);
         let service = (*depth != Depth::Pods).then(|| network_check::service(&self.id));
@@ -209,7 +272,7 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
         loop {
             let mut answer = self.ask(CheckStep::Look).await?;
             let state = |place: usize| answer.pods.remove(&self.pod(place)).unwrap_or(Err("it is gone".to_owned()));
-            let states: Vec<Result<Ipv4Addr, String>> = (0..nodes.len()).map(state).collect();
+            let states: Vec<Result<Addresses, String>> = (0..nodes.len()).map(state).collect();
             let waiting = states.iter().zip(nodes).filter_map(|(state, node)| Some((node, state.as_ref().err()?)));
             let waiting: Vec<String> = waiting.map(|(node, why)| format!("on {node}: {why}")).collect();
             if waiting.is_empty() {
@@ -262,9 +325,11 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
                 return Ok(());
             }
             if !deadline.again().await {
+                let is_dual = self.network_check.families.iter().count() > 1;
+                let message = if is_dual { format!("{message} over {}", self.family) } else { message.to_owned() };
                 return Err(self
                     .unentered(&silent)
-                    .unwrap_or_else(|| fault(message, probes.into_iter().map(|(_, words)| words).collect(), help)));
+                    .unwrap_or_else(|| fault(&message, probes.into_iter().map(|(_, words)| words).collect(), help)));
             }
         }
     }

@@ -2,7 +2,7 @@
 //! call is one attempt, and never waits for a condition.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use serde_json::Value;
@@ -86,7 +86,7 @@ pub trait Transfers {
 
     /// Has the host fetch an artifact into its store from a peer's socket. The host connects from its `own` address,
     /// which is the one that the peer admits.
-    async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled>;
+    async fn pull(&self, host: HostId, own: IpAddr, peer: SocketAddr, blob: &Blob) -> Result<Pulled>;
 
     /// Puts a backup's snapshot beside a master's etcd data, provided that it arrives whole.
     async fn upload(&self, master: HostId, restore: &RestoreSource) -> Result<()>;
@@ -185,8 +185,8 @@ pub enum Claim<'a> {
 
 /// What a host's socket gives out, and to whom.
 pub struct Offer<'a> {
-    pub address: SocketAddrV4,
-    pub peers: &'a BTreeSet<Ipv4Addr>,
+    pub address: SocketAddr,
+    pub peers: &'a BTreeSet<IpAddr>,
     pub digests: &'a BTreeSet<Digest>,
 }
 

@@ -1,6 +1,6 @@
 //! Fuzzes the parsers of what hosts answer while a plan runs, and of the masters' index of backups.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde_json::json;
@@ -102,7 +102,7 @@ fn fuzz_replies_to_network_checks() {
 }
 
 fn kept_in(index: &[u8]) -> Vec<Kept> {
-    let mut state = HostState::bare(Facts::placeholder("m1", Ipv4Addr::new(198, 51, 100, 11)));
+    let mut state = HostState::bare(Facts::placeholder("m1", IpAddr::from([198, 51, 100, 11])));
     let file = FileState { mode: 0o600, owner: "root:root".to_owned(), content: Some(index.to_vec()) };
     state.files.insert(INDEX_PATH.to_owned(), file);
     Kept::all_on(&state)

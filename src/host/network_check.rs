@@ -2,18 +2,23 @@
 //! check carries the check's id as a label, by which it is found and removed.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
+use crate::family::{PerFamily, bracketed};
 use crate::names::quote;
 use crate::probe::READ_SH;
+use crate::probe::cluster::per_family;
 
 const CHECK_SH: &str = include_str!("network_check.sh");
 /// The label that has the check's id.
 pub const LABEL: &str = "kpush/check";
 /// How many probe commands run at once. The number is limited because most start a kubectl on the master.
 const AT_ONCE: usize = 16;
+
+/// The addresses of a pod or a Service.
+pub type Addresses = PerFamily<IpAddr>;
 
 /// One request of a network check: create its objects, read their state, run probes, or delete the objects.
 #[derive(Clone, Copy)]
@@ -36,18 +41,18 @@ pub struct Probe {
 #[derive(Clone, Debug)]
 pub enum Goal {
     Fetch {
-        address: Ipv4Addr,
+        address: IpAddr,
         size: Size,
     },
     Resolve {
         name: String,
-        address: Ipv4Addr,
+        address: IpAddr,
     },
     /// Like `Resolve`, but the pod asks this server.
     ResolveAt {
-        server: Ipv4Addr,
+        server: IpAddr,
         name: String,
-        address: Ipv4Addr,
+        address: IpAddr,
     },
     /// The name server at this `ADDRESS[:PORT]` gives the pod any answer at all.
     Answers {
@@ -55,18 +60,18 @@ pub enum Goal {
     },
     /// The pod cannot fetch from this address.
     Denied {
-        address: Ipv4Addr,
+        address: IpAddr,
     },
     /// The pod's log can be read through the API.
     Logs,
     /// The master itself fetches from the pod.
     Reach {
-        address: Ipv4Addr,
+        address: IpAddr,
     },
     /// The pod at `from` connects to the master at `to`, and is masqueraded: the master does not see `from`.
     Leave {
-        from: Ipv4Addr,
-        to: Ipv4Addr,
+        from: IpAddr,
+        to: IpAddr,
     },
 }
 
@@ -79,13 +84,13 @@ pub enum Size {
 
 #[derive(Default)]
 pub struct CheckAnswer {
-    /// Each running pod's address, or why it is not running.
-    pub pods: BTreeMap<String, Result<Ipv4Addr, String>>,
+    /// Each running pod's addresses, or why it is not running.
+    pub pods: BTreeMap<String, Result<Addresses, String>>,
     /// The pods that are ready.
     pub ready: BTreeSet<String>,
-    pub service: Option<Ipv4Addr>,
+    pub service: Option<Addresses>,
     /// The same for the pods of the policy controller, by node.
-    pub policy_pods: BTreeMap<String, Result<Ipv4Addr, String>>,
+    pub policy_pods: BTreeMap<String, Result<Addresses, String>>,
     /// The probes that passed, by their indexes in the request.
     pub passed: BTreeSet<usize>,
     /// The pods in which `kubectl exec` failed, each with the reason.
@@ -128,7 +133,7 @@ pub fn pod(id: &str, name: &str, node: &str, image: &str) -> Value {
 }
 
 pub fn service(id: &str) -> Value {
-    let spec = json!({ "selector": { LABEL: id }, "ports": [{ "port": 8080 }] });
+    let spec = json!({ "selector": { LABEL: id }, "ports": [{ "port": 8080 }], "ipFamilyPolicy": "PreferDualStack" });
     json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata(id, id), "spec": spec })
 }
 
@@ -178,7 +183,7 @@ impl CheckStep<'_> {
                         let is_ready = conditions.any(|it| it["type"] == "Ready" && it["status"] == "True");
                         answer.ready.extend(is_ready.then(|| name.to_owned()));
                     }
-                    _ => answer.service = item["spec"]["clusterIP"].as_str().and_then(|text| text.parse().ok()),
+                    _ => answer.service = per_family(&item["spec"], "clusterIP"),
                 }
             }
             return answer;
@@ -195,17 +200,18 @@ impl CheckStep<'_> {
 fn probe_commands(probes: &[Probe]) -> String {
     let mut by_pod: BTreeMap<&str, String> = BTreeMap::new();
     let mut lines = Vec::new();
+    let url = |address: &IpAddr, file: &str| quote(&format!("http://{}:8080/{file}", bracketed(address)));
     for (number, Probe { pod, goal }) in probes.iter().enumerate() {
         let mut in_pod = |words: String| *by_pod.entry(pod).or_default() += &format!(" {number} {words}");
         match goal {
-            Goal::Fetch { address, size: Size::Small } => in_pod(format!("http://{address}:8080/small -")),
-            Goal::Fetch { address, size: Size::Full } => in_pod(format!("http://{address}:8080/full -")),
+            Goal::Fetch { address, size: Size::Small } => in_pod(format!("{} -", url(address, "small"))),
+            Goal::Fetch { address, size: Size::Full } => in_pod(format!("{} -", url(address, "full"))),
             Goal::Resolve { name, address } => in_pod(format!("{} {address}", quote(name))),
             Goal::ResolveAt { server, name, address } => in_pod(format!("{}@{server} {address}", quote(name))),
             Goal::Answers { server } => in_pod(format!("{} answers", quote(server))),
-            Goal::Denied { address } => in_pod(format!("http://{address}:8080/small denied")),
+            Goal::Denied { address } => in_pod(format!("{} denied", url(address, "small"))),
             Goal::Logs => lines.push(format!("probe {number} has_logs {pod}\n")),
-            Goal::Reach { address } => lines.push(format!("probe {number} is_reached {address}\n")),
+            Goal::Reach { address } => lines.push(format!("probe {number} is_reached {}\n", url(address, "small"))),
             Goal::Leave { from, to } => lines.push(format!("probe {number} is_masqueraded {pod} {from} {to}\n")),
         }
     }
@@ -213,10 +219,10 @@ fn probe_commands(probes: &[Probe]) -> String {
     lines.chunks(AT_ONCE).map(|batch| batch.concat() + "wait\n").collect()
 }
 
-/// A pod's address if its container is running, or else the reason why it is not.
-fn running(status: &Value) -> Result<Ipv4Addr, String> {
+/// A pod's addresses if its container is running, or else the reason why it is not.
+fn running(status: &Value) -> Result<Addresses, String> {
     let state = &status["containerStatuses"][0]["state"];
-    let address = status["podIP"].as_str().and_then(|text| text.parse().ok());
+    let address = per_family(status, "podIP");
     address.filter(|_| state["running"].is_object()).ok_or_else(|| {
         let detail =
             [&state["waiting"], &state["terminated"]].into_iter().find(|part| part.is_object()).unwrap_or(status);

@@ -29,12 +29,13 @@ clear_check() {
 # shellcheck disable=SC2016
 PROBES='
 while [ $# -gt 0 ]; do
+  case $3 in *:*) type=aaaa ;; *) type=a ;; esac
   case $2/$3 in
     http:*/denied) ! timeout 3 wget -q -O /dev/null "$2" ;;
     http:*) timeout 3 wget -q -O /dev/null "$2" ;;
     */answers) timeout 3 nslookup -type=a kpush.invalid. "$2" | grep -q "^Server:" ;;
-    *@*) timeout 3 nslookup -type=a "${2%@*}" "${2#*@}" | grep -q "^Address: $3\$" ;;
-    *) timeout 3 nslookup -type=a "$2" | grep -q "^Address: $3\$" ;;
+    *@*) timeout 3 nslookup -type=$type "${2%@*}" "${2#*@}" | grep -q "^Address: $3\$" ;;
+    *) timeout 3 nslookup -type=$type "$2" | grep -q "^Address: $3\$" ;;
   esac 2>/dev/null && echo "passed $1" &
   shift 3
 done
@@ -58,13 +59,14 @@ probe() { (number=$1 && shift && "$@" </dev/null >/dev/null 2>&1 && echo "passed
 
 has_logs() { kube --request-timeout 10s logs --namespace kube-system "$1" | grep -qx serving; }
 
-is_reached() { direct_curl --fail --max-time 3 "http://$1:8080/small"; }
+is_reached() { direct_curl --fail --max-time 3 "$1"; }
 
 # is_masqueraded POD POD-ADDRESS OWN-ADDRESS: passes if the pod reaches this master, and conntrack has no connection
 # from the pod's own address. The API server's 400 for plain HTTP shows that the pod got through. conntrack keeps
 # entries for a while, so those of an earlier try are deleted first.
 is_masqueraded() {
+  case $3 in *:*) master=[$3] ;; *) master=$3 ;; esac
   conntrack -D -p tcp -s "$2" -d "$3" --dport 6443
-  kube --request-timeout 30s exec --namespace kube-system "$1" -- timeout 3 wget -q -O /dev/null "http://$3:6443/" 2>&1 |
+  kube --request-timeout 30s exec --namespace kube-system "$1" -- timeout 3 wget -q -O /dev/null "http://$master:6443/" 2>&1 |
     grep -q ' 400 ' && seen=$(conntrack -L -p tcp -s "$2" -d "$3" --dport 6443) && [ -z "$seen" ]
 }

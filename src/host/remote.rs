@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read as _;
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -246,13 +246,7 @@ impl HostReader for Remote {
         }
         let mut state = state?;
         state.facts.dialled = dialled.to_owned();
-        let addresses = addresses.into_iter().flatten().flatten();
-        state.facts.dialled_addresses = addresses
-            .filter_map(|address| match address.ip() {
-                std::net::IpAddr::V4(address) => Some(address),
-                std::net::IpAddr::V6(_) => None,
-            })
-            .collect();
+        state.facts.dialled_addresses = addresses.into_iter().flatten().flatten().map(|it| it.ip()).collect();
         Ok(state)
     }
 
@@ -340,7 +334,7 @@ impl Transfers for Remote {
         self.store(host)?.share(offer).await
     }
 
-    async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+    async fn pull(&self, host: HostId, own: IpAddr, peer: SocketAddr, blob: &Blob) -> Result<Pulled> {
         self.store(host)?.pull(own, peer, blob).await
     }
 

@@ -1,6 +1,6 @@
 //! The requests that put an artifact into a real host's store, and share the store with peers. Each checks the lease.
 
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 
 use super::fleet::{Offer, Pulled};
@@ -64,8 +64,8 @@ impl Store<'_> {
         }
     }
 
-    pub async fn pull(&self, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
-        let script = self.script(&format!("pull {} {} {own} {peer}", blob.digest, blob.size));
+    pub async fn pull(&self, own: IpAddr, peer: SocketAddr, blob: &Blob) -> Result<Pulled> {
+        let script = self.script(&format!("pull {} {} {own} {}", blob.digest, blob.size, quote(&peer.to_string())));
         let output = self.session.run(&script, &[], WRITE_TIMEOUT).await?;
         Ok(match output.status {
             0 => Pulled::Whole,
@@ -81,7 +81,7 @@ impl Store<'_> {
         }
         let (command, input) = match offer {
             Some(Offer { address, peers, digests }) => (
-                format!("open_share {} {address} {} {}", quote(&self.lease), words(*peers), words(*digests)),
+                format!("open_share {} {} {} {}", quote(&self.lease), words([address]), words(*peers), words(*digests)),
                 format!("{READ_SH}{SHARE_SH}\"$@\"\n"),
             ),
             None => ("close_share".to_owned(), String::new()),

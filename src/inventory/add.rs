@@ -2,7 +2,7 @@
 //! nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use toml_edit::{Array, InlineTable, Value};
 
@@ -21,6 +21,7 @@ use super::root::{self, RootKeys};
 use super::settings::Settings;
 use super::syntax::is_space;
 use crate::error::{Error, Result};
+use crate::family::PerFamily;
 
 const MAX_QUOTED: usize = 160;
 
@@ -37,7 +38,7 @@ pub struct Newcomers {
     pub group: Group,
     /// Each is `[NAME=][USER@]ADDRESS[:PORT]` as the operator typed it, and may hold a range.
     pub hosts: Vec<String>,
-    pub node_ip: Option<Ipv4Addr>,
+    pub node_ips: Option<PerFamily<IpAddr>>,
     /// Each is `key=value`.
     pub labels: Vec<String>,
     /// Each is `key[=value]:Effect`.
@@ -102,7 +103,7 @@ struct Addition {
     makes_pool: bool,
     /// The SSH port that a host inherits when its address names none.
     port: Option<u16>,
-    node_ip: Option<Ipv4Addr>,
+    node_ips: Option<PerFamily<IpAddr>>,
     labels: BTreeMap<String, String>,
     taints: Vec<Taint>,
 }
@@ -116,7 +117,7 @@ impl Addition {
         };
         let count =
             |typed: &String| host_entry::members(typed.trim_matches(is_space)).map_or(1, |members| members.len());
-        match (newcomers.hosts.iter().map(count).sum::<usize>(), newcomers.node_ip) {
+        match (newcomers.hosts.iter().map(count).sum::<usize>(), newcomers.node_ips) {
             (0, _) => return Err(Error::input("no host was given").help("name one as [NAME=]ADDRESS")),
             (count @ 2.., Some(ip)) => {
                 let cause = format!("`--node-ip {ip}` is for one host, but {count} were given");
@@ -145,7 +146,7 @@ impl Addition {
             pool,
             makes_pool,
             port,
-            node_ip: newcomers.node_ip,
+            node_ips: newcomers.node_ips,
             labels,
             taints: own.taints.into_values().collect(),
         })
@@ -157,7 +158,7 @@ impl Addition {
         let mut host = Host {
             name: member.name,
             address: member.target.host,
-            node_ip: self.node_ip,
+            node_ips: self.node_ips,
             role: if self.pool.is_some() { Role::Worker } else { Role::Master },
             pool: self.pool.clone(),
             labels: self.labels.clone(),
@@ -183,8 +184,8 @@ impl Addition {
                 return Err(Problem::new(format!("`--limit {name}` would also mean the pool"), help));
             }
         }
-        if let Some(ip) = host.node_ip
-            && let Some(other) = known.iter().find(|other| other.node_ip == Some(ip))
+        if let Some(ip) = host.node_ips
+            && let Some(other) = known.iter().find(|other| other.node_ips.is_some_and(|other| other.shares_any(ip)))
         {
             let cause = format!("the node_ip {ip} is already used by {}", owner(other));
             return Err(Problem::new(cause, "give each host its own"));
@@ -198,7 +199,7 @@ impl Addition {
             format!("in [{}]", lists::path(group_of(listed)))
         } else if let Some((_, name)) = host.name.as_ref().zip(listed.name.as_ref()).filter(|(a, b)| a != b) {
             format!("as {name}")
-        } else if let Some(ip) = self.node_ip.filter(|ip| listed.node_ip != Some(*ip)) {
+        } else if let Some(ip) = self.node_ips.filter(|ip| listed.node_ips != Some(*ip)) {
             format!("without the node_ip {ip}")
         } else if let Some((key, value)) =
             self.labels.iter().find(|(key, value)| listed.labels.get(*key) != Some(value))
@@ -234,7 +235,7 @@ impl Addition {
             return Ok(splice(&text, at..at, &items.iter().map(section).collect::<String>()));
         }
         let follows_table = last.is_some_and(|last| last.form == Form::Inline);
-        let has_settings = self.node_ip.is_some() || (!self.makes_pool && !self.settings().is_empty());
+        let has_settings = self.node_ips.is_some() || (!self.makes_pool && !self.settings().is_empty());
         let write = |item: &String| {
             let is_table = has_settings || (follows_table && item.contains('='));
             if is_table { self.table(item).to_string() } else { lists::quoted(item) }
@@ -248,7 +249,7 @@ impl Addition {
         let values = [
             ("name", name.map(Value::from)),
             ("address", Some(address.into())),
-            ("node_ip", self.node_ip.map(|ip| ip.to_string().into())),
+            ("node_ip", self.node_ips.map(node_ip_value)),
         ];
         let mut table = InlineTable::from_iter(values.into_iter().filter_map(|(key, value)| Some((key, value?))));
         table.extend(self.settings().into_iter().filter(|_| !self.makes_pool));
@@ -264,6 +265,11 @@ impl Addition {
         ];
         values.into_iter().filter_map(|(key, value)| Some((key, value?))).collect()
     }
+}
+
+fn node_ip_value(addresses: PerFamily<IpAddr>) -> Value {
+    let list: Array = addresses.iter().map(|address| address.to_string()).collect();
+    if list.len() == 1 { addresses.to_string().into() } else { list.into() }
 }
 
 fn taint_text(Taint { key, value, effect }: &Taint) -> String {

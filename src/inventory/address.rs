@@ -3,12 +3,12 @@
 //! No user or host that comes out can be taken for an option or means anything to a shell.
 
 use std::fmt;
-use std::net::Ipv6Addr;
 
 use super::hosts::{MAX_HOSTS, too_many_hosts};
 use super::model::Endpoint;
 use super::parsers::{self, Checked, is_numeric, not_a};
 use super::report::Problem;
+use crate::family::bracketed;
 use crate::names::is_word;
 
 /// The longest pattern. It fits a name, a user, a DNS name and a port, and limits the memory that a range can take.
@@ -25,11 +25,7 @@ impl fmt::Display for Target {
         if let Some(user) = &self.user {
             write!(f, "{user}@")?;
         }
-        if self.host.contains(':') {
-            write!(f, "[{}]", self.host)?;
-        } else {
-            f.write_str(&self.host)?;
-        }
+        f.write_str(&bracketed(&self.host))?;
         self.port.map_or(Ok(()), |port| write!(f, ":{port}"))
     }
 }
@@ -38,10 +34,7 @@ pub(super) fn target(text: &str) -> Checked<Target> {
     let text = text.trim();
     let text = text.strip_prefix("ssh://").unwrap_or(text);
     let (name, rest) = text.rsplit_once('@').map_or((None, text), |(a, b)| (Some(a), b));
-    let (address, port) = match rest.rsplit_once(':') {
-        Some((address, port)) if ipv6(rest).is_none() && !rest.contains("://") => (address, Some(port)),
-        _ => (rest, None),
-    };
+    let (address, port) = split_port(rest);
     Ok(Target {
         user: name.map(|name| user(name.trim())).transpose()?,
         host: host(address.trim())?,
@@ -58,14 +51,18 @@ pub(super) fn user(text: &str) -> Checked<String> {
     Err(not_a(text, "a valid user name", help))
 }
 
-fn ipv6(text: &str) -> Option<Ipv6Addr> {
-    let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
-    inner.unwrap_or(text).parse().ok()
+/// Splits `HOST[:PORT]`. An IPv6 address can have a port only if it is in brackets.
+pub(super) fn split_port(text: &str) -> (&str, Option<&str>) {
+    match text.rsplit_once(':') {
+        Some((host, port)) if !host.contains(':') && !port.starts_with("//") => (host, Some(port)),
+        Some((host, port)) if host.trim_end().ends_with(']') => (host, Some(port)),
+        _ => (text, None),
+    }
 }
 
 fn host(text: &str) -> Checked<String> {
-    if let Some(address) = ipv6(text) {
-        Ok(address.to_string())
+    if parsers::is_like_ipv6(text) {
+        parsers::ipv6(text).map(|address| address.to_string())
     } else if text.len() > 253 || !is_word(text, "._-") {
         let help = "write one IP address, DNS name or SSH alias, in letters, digits and `._-`, \
                     not starting with `-`";
@@ -89,12 +86,12 @@ pub(super) fn endpoint(text: &str) -> Checked<Endpoint> {
         Some(rest) => (rest, "443"),
         None => (&*lower, "6443"),
     };
-    let (host, port) = rest.rsplit_once(':').unwrap_or((rest, default_port));
-    let host = parsers::dns_name(host).or_else(|_| parsers::ipv4(host).map(|ip| ip.to_string()));
-    match (host, parsers::port(port)) {
+    let (host, port) = split_port(rest);
+    let host = parsers::dns_name(host).or_else(|_| parsers::ip(host).map(|ip| ip.to_string()));
+    match (host, parsers::port(port.unwrap_or(default_port))) {
         (Ok(host), Ok(port)) => Ok(Endpoint { host, port }),
         _ => {
-            let help = "write a DNS name or an IPv4 address and a port: \"k8s.example:6443\"";
+            let help = "write a DNS name or an IP address, and a port: \"k8s.example:6443\" or \"[2001:db8::10]:6443\"";
             Err(not_a(text, "an endpoint", help))
         }
     }
@@ -123,14 +120,17 @@ impl Pattern {
             let cause = format!("longer than {MAX_PATTERN} characters");
             return Err(Problem::new(cause, "list each host as an item of its own"));
         }
-        let (before, rest) = text.split_once('[').unwrap_or((text, ""));
+        // The range is the innermost pair of brackets, as in `[2001:db8::[21:29]]:2222`.
+        let (before, rest) = text.rsplit_once('[').unwrap_or((text, ""));
         let (inside, after) = rest.split_once(']').unwrap_or_default();
-        if before == text || ipv6(inside).is_some() {
+        if before == text || parsers::is_like_ipv6(inside) {
             return Ok(Self { before: text.to_owned(), numbers: None, width: 0, after: String::new() });
         }
         let (first, last) = inside.split_once(':').unwrap_or_default();
         let (first, last) = (first.trim(), last.trim());
-        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), after.contains('[')) else {
+        let outer = before.split_once('[').map_or("", |(_, outer)| outer);
+        let has_another = !outer.chars().all(|next| next.is_ascii_hexdigit() || next == ':');
+        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), has_another) else {
             let help = "write one [FIRST:LAST], such as \"198.51.100.[21:29]\"";
             return Err(not_a(text, "a valid range", help));
         };

@@ -70,7 +70,7 @@ fn endpoint(text: &str) -> Checked<String> {
 
 fn host_and_port(url: &str) -> Checked<(&str, u16)> {
     let parts = url.split_once("://").and_then(|(_, rest)| rest.rsplit_once(':'));
-    match parts.filter(|(host, _)| parsers::dns_name(host).is_ok() || parsers::ipv4(host).is_ok()) {
+    match parts.filter(|(host, _)| parsers::dns_name(host).is_ok() || parsers::ip(host).is_ok()) {
         Some((host, port)) => Ok((host, parsers::port(port)?)),
         None => Err(Problem::new("not an etcd endpoint", "write it as \"https://HOST:PORT\"")),
     }
@@ -79,12 +79,13 @@ fn host_and_port(url: &str) -> Checked<(&str, u16)> {
 /// Every node gets full access to Calico's etcd, so that must not be the etcd which holds the cluster's Secrets.
 fn check_not_own_etcd(url: &str, hosts: &[ListedHost]) -> Checked<()> {
     let (host, port) = host_and_port(url)?;
+    let host = parsers::ip(host).map_or(host.to_owned(), |address| address.to_string());
     let is_master = hosts.iter().map(|listed| &listed.host).filter(|own| own.role == Role::Master).any(|own| {
         own.address == host
             || own.name.as_ref().is_some_and(|name| name.as_str() == host)
-            || own.node_ip.is_some_and(|address| address.to_string() == host)
+            || own.node_ips.is_some_and(|own| own.iter().any(|address| address.to_string() == host))
     });
-    if port == 2379 && (is_master || host == "localhost" || host == "127.0.0.1") {
+    if port == 2379 && (is_master || ["localhost", "127.0.0.1", "::1"].contains(&&*host)) {
         return Err(Problem::new(
             format!("{url} is the cluster's own etcd, whose Secrets every node could then read and change"),
             "give Calico an etcd of its own, or use datastore = \"kubernetes\"",

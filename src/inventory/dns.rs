@@ -3,16 +3,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::{Ipv4Addr, Ipv6Addr, SocketAddrV6};
+use std::net::{IpAddr, SocketAddr};
 
 use serde::{Serialize, Serializer};
 
+use super::address::split_port;
 use super::keys::{Section, section};
 use super::parsers::{self, Checked, not_a};
 use super::reader::{Node, Table};
 use super::report::Problem;
 use super::rules::{Rule, integer, named};
 use super::{Addons, Cluster, Network, schema};
+use crate::family::Family;
 
 const PORT: u16 = 53;
 /// CoreDNS does not start with more servers than this in one `forward`.
@@ -33,7 +35,7 @@ section! {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct NameServer {
-    address: Ipv4Addr,
+    address: IpAddr,
     port: u16,
 }
 
@@ -41,7 +43,7 @@ impl fmt::Display for NameServer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.port {
             PORT => write!(f, "{}", self.address),
-            port => write!(f, "{}:{port}", self.address),
+            port => SocketAddr::new(self.address, port).fmt(f),
         }
     }
 }
@@ -73,13 +75,6 @@ impl Dns {
     }
 }
 
-impl Network {
-    /// The address of the Service through which pods ask for names.
-    pub fn dns_address(&self) -> Option<Ipv4Addr> {
-        self.services.hosts().nth(9)
-    }
-}
-
 /// Reads `[dns]`, and checks it against those of the other tables that were valid.
 pub(super) fn read(
     table: &Table,
@@ -103,11 +98,15 @@ pub(super) fn read(
         }
     }
     let lists = Dns::upstreams().node(table).into_iter().chain(zones.iter().map(|(_, node)| node));
-    let own = network.and_then(Network::dns_address);
     for item in lists.flat_map(Node::items) {
-        if let Some(server) = item.parse(server).filter(|server| Some(server.address) == own) {
-            let cause = format!("{} is the cluster's own DNS Service, so CoreDNS would ask itself", server.address);
+        let Some((NameServer { address, .. }, network)) = item.parse(server).zip(network) else { continue };
+        let family = Family::of(address);
+        if network.dns_addresses().is_some_and(|own| own.of(family) == Some(address)) {
+            let cause = format!("{address} is the cluster's own DNS Service, so CoreDNS would ask itself");
             item.refuse(cause, "name a server outside CoreDNS");
+        } else if !network.families().has(family) {
+            let help = format!("give the server's {} address", network.families().primary());
+            item.refuse(format!("pods cannot reach {address}, as they have no {family}"), help);
         }
     }
     Some(dns)
@@ -137,17 +136,14 @@ fn servers(description: &str) -> Rule<Vec<NameServer>> {
 }
 
 fn server(text: &str) -> Checked<NameServer> {
-    if text.trim_matches(['[', ']']).parse::<Ipv6Addr>().is_ok() || text.parse::<SocketAddrV6>().is_ok() {
-        return Err(not_a(text, "an IPv4 address", "pods have no IPv6, so give the server's IPv4 address"));
-    }
-    let (address, port) = text.split_once(':').map_or((text, None), |(address, port)| (address, Some(port)));
-    let help = "write an IPv4 address, with a port unless that is 53, such as \"198.51.100.53:5353\"";
-    let address: Ipv4Addr = address.parse().map_err(|_| not_a(text, "a name server's address", help))?;
+    let (address, port) = split_port(text);
+    let help = "write an IP address, with a port unless that is 53: \"198.51.100.53:5353\" or \"[2001:db8::53]:5353\"";
+    let address = parsers::ip(address).map_err(|_| not_a(text, "a name server's address", help))?;
     if address.is_loopback() {
         let help = "give an address at which pods reach the server, such as its host's node address";
         return Err(Problem::new(format!("{address} is loopback, which in CoreDNS's pod is CoreDNS itself"), help));
     }
-    if address.is_unspecified() || address.is_multicast() || address.is_broadcast() {
+    if !parsers::is_of_one_host(address) {
         return Err(not_a(text, "the address of one server", help));
     }
     Ok(NameServer { address, port: port.map_or(Ok(PORT), parsers::port)? })

@@ -1,6 +1,6 @@
 //! One entry of a `hosts` list. It is text or a table, and a range makes it stand for many hosts.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde_json::Value;
 
@@ -9,16 +9,18 @@ use super::keys::{Keys, keys};
 use super::parsers::{self, Checked};
 use super::reader::Node;
 use super::report::Problem;
-use super::rules::{include, text};
+use super::rules::{include, per_family, text};
 use super::schema;
 use super::settings::Settings;
+use crate::family::PerFamily;
 use crate::names::HostName;
 
 keys! {
     struct EntryKeys {
         name: Pattern = text("The Node's name; by default the hostname", Pattern::parse),
         address: Pattern = text("Where SSH goes: [USER@]ADDRESS[:PORT]", Pattern::parse).required("\"198.51.100.11\""),
-        node_ip: Pattern = text("The address for cluster traffic", Pattern::parse),
+        node_ip: Vec<Pattern> =
+            per_family("The address for cluster traffic, or one of each family", |node| node.comma_separated(Pattern::parse)),
         settings: () = include(Settings::declarations()),
     }
 }
@@ -30,7 +32,7 @@ pub(super) fn entry_schema() -> Value {
 pub(super) struct HostEntry {
     pub address: Pattern,
     name: Option<Pattern>,
-    node_ip: Option<Pattern>,
+    node_ip: Option<Vec<Pattern>>,
     pub settings: Settings,
 }
 
@@ -38,7 +40,7 @@ pub(super) struct HostEntry {
 pub(super) struct Member {
     pub name: Option<HostName>,
     pub target: Target,
-    pub node_ip: Option<Ipv4Addr>,
+    pub node_ips: Option<PerFamily<IpAddr>>,
 }
 
 /// The hosts that `[NAME=]ADDRESS` stands for.
@@ -69,26 +71,22 @@ impl HostEntry {
     }
 
     pub fn members(&self) -> Checked<Vec<Member>> {
-        let mut names = self.one_per_address("name", &self.name, parsers::host_name)?.into_iter();
-        let mut node_ips = self.one_per_address("node_ip", &self.node_ip, parsers::ipv4)?.into_iter();
-        let members = self.address.expand(address::target)?.into_iter().map(|target| {
+        let names = self.name.as_ref().map(|name| self.one_per_address("name", name, parsers::host_name));
+        let mut names = names.transpose()?.into_iter().flatten();
+        let expand = |pattern| self.one_per_address("node_ip", pattern, parsers::ip);
+        let node_ips = self.node_ip.as_ref().map(|patterns| patterns.iter().map(expand).collect::<Checked<Vec<_>>>());
+        let node_ips = node_ips.transpose()?;
+        let members = self.address.expand(address::target)?.into_iter().enumerate().map(|(place, target)| {
             agree("user", &target.user, &self.settings.ssh.values.user)?;
             agree("port", &target.port, &self.settings.ssh.values.port)?;
-            Ok(Member { name: names.next(), target, node_ip: node_ips.next() })
+            let own = node_ips.as_ref().map(|lists| parsers::node_ips(lists.iter().map(|list| list[place]).collect()));
+            Ok(Member { name: names.next(), target, node_ips: own.transpose()? })
         });
         members.collect()
     }
 
-    /// Expands `name` or `node_ip`, which must give one value for each address. An unset key gives no values.
-    fn one_per_address<T>(
-        &self,
-        key: &str,
-        pattern: &Option<Pattern>,
-        parser: fn(&str) -> Checked<T>,
-    ) -> Checked<Vec<T>> {
-        let Some(pattern) = pattern else {
-            return Ok(Vec::new());
-        };
+    /// Expands `name` or `node_ip`, which must give one value for each address.
+    fn one_per_address<T>(&self, key: &str, pattern: &Pattern, parser: fn(&str) -> Checked<T>) -> Checked<Vec<T>> {
         let (addresses, values) = (self.address.count(), pattern.count());
         if addresses != values {
             return Err(Problem::new(

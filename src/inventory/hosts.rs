@@ -4,7 +4,7 @@
 //! multiply the file, so each has a limit that is checked as the list grows.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde_json::Value;
 
@@ -258,7 +258,7 @@ fn master_settings(masters: &Table) -> Settings {
 enum Identity {
     Name(String),
     Destination(String, u16),
-    NodeIp(Ipv4Addr),
+    NodeIp(IpAddr),
 }
 
 #[derive(Default)]
@@ -307,7 +307,7 @@ impl<'a> HostList<'a> {
             own.hooks.refuse_from_source(node);
         }
         let mut clashed = false;
-        for Member { name, target, node_ip } in members {
+        for Member { name, target, node_ips } in members {
             let mut settings = group.settings.overridden_by(own);
             let mut ssh = settings.ssh.values;
             ssh.user = target.user.or(ssh.user);
@@ -319,7 +319,7 @@ impl<'a> HostList<'a> {
             let host = Host {
                 name,
                 address: target.host,
-                node_ip,
+                node_ips,
                 role: group.role,
                 pool: group.pool.clone(),
                 ssh,
@@ -363,8 +363,8 @@ impl<'a> HostList<'a> {
             return Err(Problem::new(cause, "give the host another name"));
         }
         let destination = Identity::Destination(host.address.clone(), host.ssh.port.unwrap_or(22));
-        let identities = [Some(destination), name.map(Identity::Name), host.node_ip.map(Identity::NodeIp)];
-        for identity in identities.into_iter().flatten() {
+        let identities = [Some(destination), name.map(Identity::Name)].into_iter().flatten();
+        for identity in identities.chain(host.node_ips.iter().flat_map(|ips| ips.iter()).map(Identity::NodeIp)) {
             let Some(first) = self.places.get(&identity) else {
                 self.places.insert(identity, place.to_owned());
                 continue;

@@ -44,7 +44,7 @@ pub(super) enum Form {
 impl Entry {
     /// How many hosts it stands for.
     pub fn count(&self) -> usize {
-        let patterns = self.patterns.iter().flat_map(|(_, text)| text.split('='));
+        let patterns = self.patterns.iter().flat_map(|(_, text)| text.split(['=', ',']));
         patterns.filter_map(|text| Pattern::parse(text).ok()).map(|pattern| pattern.count()).max().unwrap_or(1)
     }
 }
@@ -63,10 +63,11 @@ pub(super) fn quoted(text: &str) -> String {
     Value::from(text).to_string()
 }
 
-/// Rewrites a valid `[NAME=]ADDRESS` so that its ranges cover only the hosts at the indexes in `places`.
+/// Rewrites a valid `[NAME=]ADDRESS` or `node_ip` so that its ranges cover only the hosts at the indexes in `places`.
 pub(super) fn narrowed(text: &str, places: &Range<usize>) -> String {
     let part = |text: &str| Pattern::parse(text).map_or(text.to_owned(), |pattern| pattern.part(places));
-    text.split('=').map(|text| part(text.trim_matches(is_space))).collect::<Vec<_>>().join("=")
+    let separator = if text.contains('=') { "=" } else { "," };
+    text.split(separator).map(|text| part(text.trim_matches(is_space))).collect::<Vec<_>>().join(separator)
 }
 
 /// Groups ascending indexes into ranges of consecutive ones.
@@ -129,6 +130,7 @@ fn entry(text: &str, item: &Written) -> Entry {
         _ => (Form::Text, item.span()),
     };
     let values = ["name", "address", "node_ip"].into_iter().filter_map(|key| item.get_ref().get(key)).chain([item]);
+    let values = values.flat_map(|value| value.get_ref().as_array().map_or(std::slice::from_ref(value), |items| items));
     let mut patterns: Vec<_> =
         values.filter_map(|value| Some((value.span(), value.get_ref().as_str()?.to_owned()))).collect();
     patterns.sort_by_key(|(span, _)| span.start);

@@ -2,7 +2,7 @@
 //! settings that it inherits from its pool and the cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Deserializer, Serialize};
@@ -11,6 +11,7 @@ use serde_json::{Map, Value};
 use super::{
     Addons, Artifact, Backup, Cluster, Component, Images, Mirror, Network, Rollout, RuntimeHandler, Ssh, Token, url,
 };
+use crate::family::{PerFamily, serialize_node_ips};
 use crate::names::HostName;
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -58,7 +59,7 @@ pub struct Inventory {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Endpoint {
-    /// A DNS name or an IPv4 address.
+    /// A DNS name or an IP address, without brackets.
     pub host: String,
     pub port: u16,
 }
@@ -94,7 +95,8 @@ pub struct Host {
     pub name: Option<HostName>,
     /// Where SSH goes: an IP address, a DNS name or an alias from the SSH configuration.
     pub address: String,
-    pub node_ip: Option<Ipv4Addr>,
+    #[serde(flatten, serialize_with = "serialize_node_ips")]
+    pub node_ips: Option<PerFamily<IpAddr>>,
     pub role: Role,
     pub pool: Option<String>,
     pub ssh: Ssh,

@@ -2,17 +2,18 @@
 //! what to type instead.
 
 use std::collections::BTreeSet;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use semver::Version;
 
 use super::model::Taint;
 use super::reader::closest_word;
 use super::report::Problem;
 use super::url;
+use crate::family::{InFamily, PerFamily};
 use crate::names::{HostName, is_dns_label, is_word};
 
 pub(super) type Checked<T> = Result<T, Problem>;
@@ -100,7 +101,7 @@ pub(super) fn dns_name(text: &str) -> Checked<String> {
 }
 
 pub(super) fn certificate_name(text: &str) -> Checked<String> {
-    let name = match (text.parse::<IpAddr>(), text.strip_prefix("*.")) {
+    let name = match (ip(text), text.strip_prefix("*.")) {
         (Ok(address), _) => Ok(address.to_string()),
         (_, Some(parent)) => dns_name(parent).map(|parent| format!("*.{parent}")),
         _ => dns_name(text),
@@ -114,12 +115,73 @@ pub(super) fn ipv4(text: &str) -> Checked<Ipv4Addr> {
     text.parse().map_err(|_| not_a(text, "an IPv4 address", help))
 }
 
-pub(super) fn range(text: &str) -> Checked<Ipv4Net> {
-    let help = "write an address and a prefix length, such as \"10.244.0.0/16\"";
-    let range: Ipv4Net = text.replace(' ', "").parse().map_err(|_| not_a(text, "an IPv4 range", help))?;
+/// An IPv6 address in any of its spellings, with or without brackets.
+pub(super) fn ipv6(text: &str) -> Checked<Ipv6Addr> {
+    let inner = text.strip_prefix('[').and_then(|text| text.strip_suffix(']'));
+    let help = match text {
+        _ if text.contains('%') => "use an address that needs no interface's name after it",
+        _ if text.contains('/') => "write it without the prefix length",
+        _ if text.contains("]:") => "write it without a port",
+        _ => "write eight groups of hexadecimal digits, or shorten it with one `::`, as in \"2001:db8::11\"",
+    };
+    inner.unwrap_or(text).parse().map_err(|_| not_a(text, "an IPv6 address", help))
+}
+
+/// Whether `text` can only have been meant as an IPv6 address, with or without a port.
+pub(super) fn is_like_ipv6(text: &str) -> bool {
+    text.matches(':').count() > 1 && !text.contains("://")
+}
+
+/// An address of either family. An IPv4 address that is written as IPv6 is the IPv4 one.
+pub(super) fn ip(text: &str) -> Checked<IpAddr> {
+    if is_like_ipv6(text) { ipv6(text).map(|address| address.to_canonical()) } else { ipv4(text).map(IpAddr::V4) }
+}
+
+/// Whether other hosts can use `address` to reach one host.
+pub(super) fn is_of_one_host(address: IpAddr) -> bool {
+    let is_special = match address {
+        IpAddr::V4(address) => address.is_broadcast(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !(is_special || address.is_loopback() || address.is_unspecified() || address.is_multicast())
+}
+
+pub(super) fn one_of_each_family<T: InFamily>(values: Vec<T>, example: &str) -> Checked<PerFamily<T>> {
+    let twice = values.iter().find(|one| values.iter().filter(|other| other.family() == one.family()).count() > 1);
+    let cause = twice.map_or("the list is empty".to_owned(), |value| format!("it has {} twice", value.family()));
+    let help = format!("give one value, or one of each family, as in {example}");
+    PerFamily::new(values).ok_or_else(|| Problem::new(cause, help))
+}
+
+pub(super) fn node_ips(addresses: Vec<IpAddr>) -> Checked<PerFamily<IpAddr>> {
+    one_of_each_family(addresses, "[\"198.51.100.11\", \"2001:db8::11\"]")
+}
+
+/// Reads one address, or one of each family with a comma between them.
+pub fn parse_node_ips(text: &str) -> Result<PerFamily<IpAddr>, String> {
+    let addresses = text.split(',').map(|part| ip(part.trim())).collect::<Checked<Vec<_>>>();
+    let checked = addresses.and_then(|all| one_of_each_family(all, "198.51.100.11,2001:db8::11"));
+    checked.map_err(|problem| format!("{}: {}", problem.cause, problem.help))
+}
+
+pub(super) fn range(text: &str) -> Checked<IpNet> {
+    let (what, example) =
+        if text.contains(':') { ("an IPv6 range", "fd00:10:244::/56") } else { ("an IPv4 range", "10.244.0.0/16") };
+    let invalid = || not_a(text, what, format!("write an address and a prefix length, such as \"{example}\""));
+    let bare = text.replace(' ', "");
+    let (start, length) = bare.split_once('/').ok_or_else(invalid)?;
+    let range = match ipv6(start) {
+        Ok(start) => length.parse().ok().and_then(|length| IpNet::new(start.into(), length).ok()),
+        Err(_) => bare.parse().ok(),
+    };
+    let range = range.ok_or_else(invalid)?;
     if range != range.trunc() {
         let help = format!("did you mean \"{}\"?", range.trunc());
         return Err(Problem::new(format!("{range} has host bits set"), help));
+    }
+    // Below 2000::/3 lie the forms of IPv4 addresses, and from fe80:: on those of one link and of multicast.
+    if matches!(range.addr(), IpAddr::V6(start) if !(0x2000..0xfe00).contains(&start.segments()[0])) {
+        return Err(not_a(text, "a range that can be routed", "use a part of your own prefix, or of fd00::/8"));
     }
     Ok(range)
 }

@@ -187,6 +187,13 @@ impl<'a> Node<'a> {
         self.check(parser(&text))
     }
 
+    /// Parses a list's items, each of which may hold several values between commas, as Kubernetes' flags do.
+    pub fn comma_separated<T>(&self, parser: impl Fn(&str) -> Checked<T>) -> Option<Vec<T>> {
+        let split = |text: &str| text.split(',').map(|part| parser(part.trim_matches(is_space))).collect();
+        let items: Vec<Option<Vec<T>>> = self.items().iter().map(|item| item.parse(split)).collect();
+        Some(items.into_iter().collect::<Option<Vec<_>>>()?.into_iter().flatten().collect())
+    }
+
     /// A list's items. One value alone is a list of one.
     pub fn items(&self) -> Vec<Self> {
         let DeValue::Array(items) = self.value else {

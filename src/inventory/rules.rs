@@ -97,6 +97,12 @@ pub(super) fn list<T: 'static>(description: &str, parser: Parser<T>) -> Rule<Vec
     Rule::new(schema::texts(description), read).or_else(|_, _| Some(Vec::new()))
 }
 
+/// One text, or a list with one for each address family.
+pub(super) fn per_family<T: 'static>(description: &str, read: fn(&Node) -> Option<T>) -> Rule<T> {
+    let forms = [schema::text("One family's"), schema::texts("One of each family, the primary first")];
+    Rule::new(schema::either(description, forms), read)
+}
+
 /// A table of any values, which is empty by default.
 pub(super) fn object(description: &str) -> Rule<Map<String, Value>> {
     Rule::new(schema::typed("object", description), |node| Some(node.object())).or(Map::new())

@@ -46,8 +46,9 @@ pub fn check_worker(record: &Record, listed: &[Host], name: &HostName, state: &H
         ))
         .help("check the inventory's addresses, or reinstall the host"));
     }
-    let is_master_address = |(_, master): &(_, &record::RecordedHost)| state.facts.addresses.contains(&master.node_ip);
-    let has_moved = record.hosts.iter().any(|(own, it)| own == name && !state.facts.addresses.contains(&it.node_ip));
+    let is_master_address =
+        |(_, master): &(_, &record::RecordedHost)| state.facts.addresses.contains(&master.node_ip());
+    let has_moved = record.hosts.iter().any(|(own, it)| own == name && !state.facts.addresses.contains(&it.node_ip()));
     match record.masters().find(is_master_address).filter(|_| has_moved) {
         Some((master, _)) => Err(Error::failed(format!("it has taken the node address of {master}"))),
         None => Ok(()),

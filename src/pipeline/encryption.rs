@@ -70,12 +70,18 @@ mod tests {
         let inventory =
             "cluster = { name = 'a', kubernetes = '1.34.3' }\nnetwork.engine = 'none'\nmasters.hosts = ['m1=a']";
         let host = &crate::inventory::parse(inventory.as_bytes(), "").unwrap().hosts[0];
-        let (name, node_ip) = (host.name.clone().unwrap(), [198, 51, 100, 11].into());
+        let (name, node_ip) = (host.name.clone().unwrap(), std::net::IpAddr::from([198, 51, 100, 11]));
         let mut state = HostState::bare(Facts::placeholder("m1", node_ip));
         let content = Some([b"# Ren\xe9's key\n", file("added").as_bytes()].concat());
         state.files.insert(PATH.to_owned(), FileState { mode: 0o600, owner: String::new(), content });
-        let member =
-            Member { id: host.id(), name: name.clone(), node_ip, arch: Arch::Amd64, host, state: Some(&state) };
+        let member = Member {
+            id: host.id(),
+            name: name.clone(),
+            node_ips: node_ip.into(),
+            arch: Arch::Amd64,
+            host,
+            state: Some(&state),
+        };
         let own = PkiFile { text: file("generated"), renewed: None };
         let mut files = PkiFiles::from([(name.clone(), [(FILE.to_owned(), own)].into())]);
         let keys = Keys::generate(time::OffsetDateTime::UNIX_EPOCH).unwrap();

@@ -101,7 +101,7 @@ fn unlisted_entry(name: &HostName, host: &RecordedHost) -> Newcomers {
     Newcomers {
         group: host.pool.clone().filter(|_| host.role == Role::Worker).map_or(Group::Masters, Group::NewPool),
         hosts: vec![format!("{name}={}", host.address)],
-        node_ip: Some(host.node_ip),
+        node_ips: Some(host.node_ips),
         labels: Vec::new(),
         taints: Vec::new(),
     }

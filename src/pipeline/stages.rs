@@ -119,7 +119,7 @@ impl<'a> Run<'a> {
                 return true;
             }
             let recorded = probed.stored.record.as_ref().and_then(|record| record.hosts.get(&member.name));
-            recorded.map(|old| (member.state, member.node_ip, member.arch) = (None, old.node_ip, old.arch)).is_some()
+            recorded.map(|old| (member.state, member.node_ips, member.arch) = (None, old.node_ips, old.arch)).is_some()
         });
         let leaving: Vec<Member<'_>> =
             members.extract_if(.., |member| options.overrides.leaving.contains(&member.name)).collect();

@@ -2,7 +2,7 @@
 //! alone, so they are refused while the cluster lives on elsewhere.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 
 use futures::future::{join_all, try_join};
 
@@ -22,7 +22,7 @@ use crate::state::stored::{epoch_of, membership_of, record_on};
 const KUBELET_PORT: u16 = 10250;
 
 /// Hosts' names by their node addresses.
-type Hosts = BTreeMap<Ipv4Addr, String>;
+type Hosts = BTreeMap<IpAddr, String>;
 
 /// The masters that a host follows, by its record or else by its balancer's file.
 fn followed(state: &HostState) -> Hosts {
@@ -31,14 +31,14 @@ fn followed(state: &HostState) -> Hosts {
     }
     let backend = |line: &str| {
         let (name, address) = line.trim().strip_prefix("server ")?.split_once(' ')?;
-        Some((*address.parse::<SocketAddrV4>().ok()?.ip(), name.parse::<HostName>().ok()?.to_string()))
+        Some((address.rsplit_once(':')?.0.parse().ok()?, name.parse::<HostName>().ok()?.to_string()))
     };
     let path = BALANCER_PATHS.into_iter().find(|path| state.content(path).is_some());
     path.into_iter().flat_map(|path| state.lines(path)).filter_map(backend).collect()
 }
 
 fn masters_of(record: &Record) -> Hosts {
-    record.masters().map(|(name, host)| (host.node_ip, name.to_string())).collect()
+    record.masters().map(|(name, host)| (host.node_ip(), name.to_string())).collect()
 }
 
 /// The names of the `hosts` that pass `check` when it runs on the host `asker`.
@@ -46,7 +46,7 @@ async fn passing(
     fleet: &impl HostReader,
     asker: HostId,
     hosts: &Hosts,
-    check: impl Fn(Ipv4Addr) -> Check,
+    check: impl Fn(IpAddr) -> Check,
 ) -> Result<Vec<String>> {
     if hosts.is_empty() {
         return Ok(Vec::new());
@@ -58,7 +58,7 @@ async fn passing(
 
 /// The names of the `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
 async fn answering(fleet: &impl HostReader, asker: HostId, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
-    passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddrV4::new(address, port)))).await
+    passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddr::new(address, port)))).await
 }
 
 /// The names of the `masters` that are still masters and switched on. An API server that is down may be back in a
@@ -83,7 +83,7 @@ async fn check_masters(
     let answered = || probed.states.of(&inventory.hosts).map(|(host, value)| (host.id(), (host, value)));
     let answered = || answered().filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?)));
     let masters = || answered().filter(|(_, host, _)| host.role == Role::Master).map(|(_, _, state)| state);
-    let listed: BTreeSet<&Ipv4Addr> = masters().flat_map(|state| &state.facts.addresses).collect();
+    let listed: BTreeSet<&IpAddr> = masters().flat_map(|state| &state.facts.addresses).collect();
     let api_check = Check::api_server(&Release::of(&inventory.cluster.kubernetes));
     let endpoint =
         inventory.cluster.api_endpoint.as_ref().filter(|_| masters().all(|it| !it.health.passes(&api_check)));
@@ -164,7 +164,7 @@ pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probe
         let hosts = probed.states.of(&inventory.hosts).filter(move |(host, _)| host.role == role);
         hosts.filter_map(|(host, state)| Some((host, state.as_ref()?)))
     };
-    let listed: BTreeSet<&Ipv4Addr> = answered(Role::Master).flat_map(|(_, state)| &state.facts.addresses).collect();
+    let listed: BTreeSet<&IpAddr> = answered(Role::Master).flat_map(|(_, state)| &state.facts.addresses).collect();
     let known: BTreeSet<&str> = record.hosts.keys().chain(&record.removed).map(HostName::as_str).collect();
 
     let asked = answered(Role::Worker).map(async |(host, state)| {
@@ -218,7 +218,7 @@ pub async fn check_reset(
         members.iter().any(|it| it.name == *name && (it.host.address == address || it.state.is_some_and(has_joined)))
     };
     let unlisted = record.hosts.iter().filter(|(name, host)| !is_listed(name, &host.address));
-    let unlisted: Hosts = unlisted.map(|(name, host)| (host.node_ip, name.to_string())).collect();
+    let unlisted: Hosts = unlisted.map(|(name, host)| (host.node_ip(), name.to_string())).collect();
     if unlisted.is_empty() {
         return Ok(());
     }
@@ -228,8 +228,7 @@ pub async fn check_reset(
     // lists hosts that were restored without it. Those do not block the reset.
     let (mut own, mut others) = (Vec::from_iter(unlisted.values().cloned()), Vec::new());
     if let Some(asker) = asker {
-        let follows =
-            |address| Check::Follows { kubelet: SocketAddrV4::new(address, KUBELET_PORT), epoch: record.epoch };
+        let follows = |address| Check::Follows { kubelet: SocketAddr::new(address, KUBELET_PORT), epoch: record.epoch };
         own = passing(fleet, asker.id, &unlisted, follows).await?;
         others = answering(fleet, asker.id, &unlisted, KUBELET_PORT).await?;
         others.retain(|name| !own.contains(name));

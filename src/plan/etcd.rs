@@ -1,7 +1,7 @@
 //! Plans etcd's membership and answers questions about its quorum. A member starts a cluster only while that is being
 //! founded; from then on, masters without data join a live quorum as learners, one at a time.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Action, ApiAction, ClusterView, DataAction, Gate, HostAction, RunOptions, TargetHost, Verb};
@@ -37,14 +37,14 @@ pub struct Admission {
     pub after: Vec<(Action, String)>,
 }
 
-pub fn member_at<'a>(cluster: &ClusterView<'a>, node_ip: Ipv4Addr) -> Option<&'a EtcdMember> {
+pub fn member_at<'a>(cluster: &ClusterView<'a>, node_ip: IpAddr) -> Option<&'a EtcdMember> {
     cluster.observed.etcd.iter().flatten().find(|member| member.peer_url == peer_url(node_ip))
 }
 
 /// The etcd members that are left after this run's removals, which come before any join.
 pub fn remaining<'a>(cluster: &ClusterView<'a>, removals: &[Removal<'_>]) -> impl Iterator<Item = &'a EtcdMember> {
     let recorded = removals.iter().filter_map(|removal| removal.recorded);
-    let leaving: Vec<String> = recorded.map(|host| peer_url(host.node_ip)).collect();
+    let leaving: Vec<String> = recorded.map(|host| peer_url(host.node_ip())).collect();
     cluster.observed.etcd.iter().flatten().filter(move |member| !leaving.contains(&member.peer_url))
 }
 
@@ -55,7 +55,7 @@ pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdSt
         return EtcdStatus::Member;
     };
     let has_data = target.state.files.contains_key(ETCD_DATA_PATH);
-    match (has_data, member_at(cluster, target.member.node_ip)) {
+    match (has_data, member_at(cluster, target.member.node_ip())) {
         (false, _) if !decided.record.founded => EtcdStatus::Founder,
         (false, _) => EtcdStatus::Joiner,
         // The only master has a new address, and etcd still lists it under the old one.
@@ -101,7 +101,7 @@ pub fn admission(
     let Some(record) = cluster.decided.map(|decided| &decided.record) else {
         return Ok(admission);
     };
-    let (name, peer_url) = (target.member.name.clone(), peer_url(target.member.node_ip));
+    let (name, peer_url) = (target.member.name.clone(), peer_url(target.member.node_ip()));
     match etcd_status {
         EtcdStatus::Member => return Ok(admission),
         EtcdStatus::Founder if run.restore.is_some() => {
@@ -110,7 +110,7 @@ pub fn admission(
             return Ok(admission);
         }
         EtcdStatus::Founder => {
-            let founders = record.masters().map(|(name, master)| (name.as_str(), etcd::peer_url(master.node_ip)));
+            let founders = record.masters().map(|(name, master)| (name.as_str(), etcd::peer_url(master.node_ip())));
             admission.before.push(bootstrap(record, "new", founders.collect()));
             return Ok(admission);
         }
@@ -143,11 +143,11 @@ fn join(
         cluster.masters().filter(|target| etcd_status(cluster, target) == EtcdStatus::Joiner).collect();
     joiners.sort_by_key(|target| run.stage_of(cluster, target));
     let is_stale =
-        |member: &&EtcdMember| joiners.iter().any(|target| peer_url(target.member.node_ip) == member.peer_url);
+        |member: &&EtcdMember| joiners.iter().any(|target| peer_url(target.member.node_ip()) == member.peer_url);
     let (stale, staying): (Vec<&EtcdMember>, Vec<&EtcdMember>) = remaining(cluster, run.removals).partition(is_stale);
 
     let target_of =
-        |member: &EtcdMember| cluster.masters().find(|target| peer_url(target.member.node_ip) == member.peer_url);
+        |member: &EtcdMember| cluster.masters().find(|target| peer_url(target.member.node_ip()) == member.peer_url);
     let is_healthy =
         |member: &&EtcdMember| target_of(member).is_some_and(|target| target.state.health.passes(&Check::Etcd));
     if !staying.iter().any(is_healthy) {
@@ -180,7 +180,7 @@ fn join(
     };
     if let Some(absent) = staying.iter().find(|member| !is_healthy(member) && !mended_first(member)) {
         let name = absent.label();
-        if cluster.members.iter().all(|member| peer_url(member.node_ip) != absent.peer_url) {
+        if cluster.members.iter().all(|member| peer_url(member.node_ip()) != absent.peer_url) {
             return Err(Error::failed(format!("it cannot join etcd, whose member {name} is not in the inventory"))
                 .help(format!("list {name} under [masters], or take it out with `kpush remove-node {name}`")));
         }
@@ -199,11 +199,11 @@ fn join(
         stops.map(|unit| (HostAction::Unit(Verb::Stop, unit.name.clone()).into(), "it is no member".to_owned())),
     );
     actions.push((HostAction::SetAsideEtcd.into(), "a new member starts with nothing".to_owned()));
-    let add = ApiAction::AddLearner { name: target.member.name.clone(), peer_url: peer_url(target.member.node_ip) };
+    let add = ApiAction::AddLearner { name: target.member.name.clone(), peer_url: peer_url(target.member.node_ip()) };
     actions.push((add.into(), "a learner does not count towards the quorum".to_owned()));
     let members = staying.iter().map(|member| (member.name.as_str(), member.peer_url.clone()));
     let joined =
-        joiners.iter().take(turn + 1).map(|target| (target.member.name.as_str(), peer_url(target.member.node_ip)));
+        joiners.iter().take(turn + 1).map(|target| (target.member.name.as_str(), peer_url(target.member.node_ip())));
     actions.push(bootstrap(record, "existing", members.chain(joined).collect()));
     Ok(actions)
 }
@@ -237,12 +237,12 @@ pub fn voters(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> usize {
     }
     let gains_a_vote = |target: &&TargetHost<'_>| {
         etcd_status(cluster, target) >= EtcdStatus::Learner
-            && member_at(cluster, target.member.node_ip).is_none_or(|member| member.learner)
+            && member_at(cluster, target.member.node_ip()).is_none_or(|member| member.learner)
     };
     remaining(cluster, removals).filter(|member| !member.learner).count()
         + cluster.masters().filter(gains_a_vote).count()
 }
 
 pub fn is_leader(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> bool {
-    member_at(cluster, target.member.node_ip).is_some_and(|member| member.leader)
+    member_at(cluster, target.member.node_ip()).is_some_and(|member| member.leader)
 }

@@ -37,7 +37,7 @@ pub use model::effect::{AllowedLosses, Flag, Loss};
 pub use model::scope::Scope;
 pub use model::step::*;
 pub use model::view::{PlanView, StepView};
-pub use network_check::{Depth, NetworkCheck, Policies, Prober};
+pub use network_check::{Depth, Names, NetworkCheck, Policies, Prober};
 pub use operations::defrag::SpaceAction;
 pub use operations::machines::MachineAction;
 pub use operations::restore::{DataAction, RestoreSource, SnapshotReader, Source};

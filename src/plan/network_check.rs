@@ -2,13 +2,14 @@
 //! unchecked in the record until it has passed, or the operator has waived the check.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::graph::Graph;
 use super::{Action, ClusterView, Part, Step, Turn};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::network;
+use crate::family::{Family, PerFamily};
 use crate::inventory::{Engine, HostId, Inventory};
 use crate::names::HostName;
 use crate::plan::RunOptions;
@@ -26,6 +27,8 @@ pub struct NetworkCheck {
     /// The node of each test pod. A lone node is listed twice, so that there are two pods.
     pub nodes: Vec<HostName>,
     pub image: String,
+    /// Every test is made in each of these.
+    pub families: PerFamily<Family>,
     /// The likeliest reason why pods on two nodes cannot reach each other, for the error message.
     pub cause: String,
     /// How long a failing test is retried.
@@ -46,9 +49,17 @@ pub enum Depth {
         masters: Vec<Prober>,
         /// Whether kpush has set the network up to masquerade pods' traffic, which is then tested too.
         masquerades: bool,
-        /// A DNS name to look up, and the address that it must resolve to.
-        dns: Option<(String, Ipv4Addr)>,
+        dns: Option<Names>,
     },
+}
+
+/// What the check needs to test the cluster's DNS.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Names {
+    pub domain: String,
+    /// The address that the API's Service must resolve to.
+    pub api: IpAddr,
+    pub servers: PerFamily<IpAddr>,
 }
 
 /// What the network check does about NetworkPolicy.
@@ -67,7 +78,7 @@ pub enum Policies {
 pub struct Prober {
     pub id: HostId,
     pub name: String,
-    pub node_ip: Ipv4Addr,
+    pub node_ips: PerFamily<IpAddr>,
 }
 
 impl NetworkCheck {
@@ -90,7 +101,16 @@ impl NetworkCheck {
             _ => format!("a firewall that blocks {} between the nodes", ports.join(" or ")),
         };
         let image = inventory.images.check.clone().unwrap_or_else(|| DEFAULT_CHECK.to_owned());
-        Self { nodes, image, cause, timeout, depth, policies: Policies::Nothing, needs_policy_pod: false }
+        Self {
+            nodes,
+            image,
+            families: network.families(),
+            cause,
+            timeout,
+            depth,
+            policies: Policies::Nothing,
+            needs_policy_pod: false,
+        }
     }
 
     /// The pairs of test pods, as indexes into `nodes`: the first of each pair contacts the second.

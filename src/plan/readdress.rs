@@ -40,7 +40,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
 fn steps(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step> {
     let (name, mut steps) = (&target.member.name, Vec::new());
     if target.member.host.role == Role::Master {
-        let action = ApiAction::ReaddressMember { name: name.clone(), peer_url: peer_url(target.member.node_ip) };
+        let action = ApiAction::ReaddressMember { name: name.clone(), peer_url: peer_url(target.member.node_ip()) };
         steps.push(Step::new("etcd", Phase::Etcd, action, "a master that joins would look for it at the old address"));
     }
     for pod in network_pods::of(cluster) {

@@ -2,7 +2,7 @@
 //! artifacts qualify, since they cross the hosts' network in the clear.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use super::{Action, ClusterView, Plan, TargetHost};
 use crate::components::versions::is_public;
@@ -18,7 +18,7 @@ pub struct Sharing {
     /// Each artifact that may be shared, with the hosts that have it already.
     pub holders: BTreeMap<Digest, Vec<HostName>>,
     /// The node address of each host that may send or receive an artifact.
-    pub addresses: BTreeMap<HostName, Ipv4Addr>,
+    pub addresses: BTreeMap<HostName, IpAddr>,
 }
 
 pub fn of(cluster: &ClusterView<'_>, plan: &Plan) -> Sharing {
@@ -42,7 +42,7 @@ pub fn of(cluster: &ClusterView<'_>, plan: &Plan) -> Sharing {
         let holders: Vec<HostName> = holders.map(|target| target.member.name.clone()).collect();
         (takers + holders.len() > 1).then(|| (digest.clone(), holders))
     });
-    let addresses = targets.iter().map(|target| (target.member.name.clone(), target.member.node_ip));
+    let addresses = targets.iter().map(|target| (target.member.name.clone(), target.member.node_ip()));
     Sharing { holders: shared.collect(), addresses: addresses.collect() }
 }
 

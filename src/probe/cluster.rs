@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -11,6 +11,7 @@ use super::objects::{self, KINDS, OBJECTS_SH, Object, ObjectName, Objects, PLAYB
 use super::releases::{self, Releases};
 use super::search::{RelatedObjects, SHOW_WRITERS};
 use super::sections::Sections;
+use crate::family::{InFamily, PerFamily};
 use crate::inventory::{HostId, Taint};
 use crate::names::quote;
 
@@ -91,7 +92,7 @@ pub struct Node {
     pub heartbeat: String,
     /// The pod network has reported that it runs on the node, by setting NetworkUnavailable to False.
     pub networked: bool,
-    pub pod_range: Option<Ipv4Net>,
+    pub pod_ranges: Option<PerFamily<IpNet>>,
     pub cordon: Option<Cordon>,
     /// Whether it takes pods although it has kpush's mark, because somebody has uncordoned it.
     pub uncordoned: bool,
@@ -201,7 +202,7 @@ impl Node {
             message: text(&ready["message"]),
             heartbeat: text(&ready["lastHeartbeatTime"]),
             networked: conditions.iter().any(|each| each["type"] == "NetworkUnavailable" && each["status"] == "False"),
-            pod_range: text(&node["spec"]["podCIDR"]).parse().ok(),
+            pod_ranges: per_family(&node["spec"], "podCIDR"),
             cordon: marked.or((node["spec"]["unschedulable"] == true).then_some(Cordon::Operator)),
             uncordoned: marked.is_some() && node["spec"]["unschedulable"] != true,
             labels: serde_json::from_value(node["metadata"]["labels"].clone()).unwrap_or_default(),
@@ -253,4 +254,10 @@ impl ClusterState {
         let alarms = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned())).collect();
         Self { etcd: EtcdMember::list(sections.text("members"), leader), api, alarms, master: None }
     }
+}
+
+/// The values of a Kubernetes field, such as `podIP`, that has a twin in the plural for dual stack.
+pub fn per_family<T: InFamily + std::str::FromStr>(object: &Value, key: &str) -> Option<PerFamily<T>> {
+    let listed = object[format!("{key}s")].as_array().map_or(std::slice::from_ref(&object[key]), Vec::as_slice);
+    PerFamily::new(listed.iter().filter_map(|value| value.get("ip").unwrap_or(value).as_str()?.parse().ok()))
 }

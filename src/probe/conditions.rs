@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::sections::{Sections, call_with_any};
 
@@ -54,14 +54,14 @@ pub struct Conditions {
     pub selinux: SeLinux,
     pub firewall: Option<Firewall>,
     /// The sources from which that firewall lets everything in.
-    pub trusted: Vec<Ipv4Net>,
+    pub trusted: Vec<IpNet>,
     /// Of the modules asked for, those that the kernel neither has nor can load.
     pub unloadable: BTreeSet<String>,
     pub listeners: Vec<Listener>,
     /// The network configurations that a runtime would choose from.
     pub cni_files: BTreeSet<String>,
     /// The address of cni0.
-    pub bridge: Option<Ipv4Net>,
+    pub bridge: Option<IpNet>,
     /// Of the folders asked for, or the nearest ones above them that exist, those that root cannot write in.
     pub read_only: BTreeSet<String>,
     /// The `root` and `state` folders that an existing containerd's file sets. Read only before the host is a node.

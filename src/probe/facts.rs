@@ -1,10 +1,9 @@
 //! Reads the facts of a host, such as its architecture and addresses: what it is, not what kpush has done to it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
-use ipnet::Ipv4Net;
-
+use super::addresses::{self, Route};
 use super::sections::Sections;
 use crate::error::{Error, Result};
 use crate::names::Arch;
@@ -23,12 +22,14 @@ pub struct Facts {
     pub systemd: u32,
     pub cgroup_v2: bool,
     pub resolver: Resolver,
-    /// The host's IPv4 addresses, without loopback and link-local ones.
-    pub addresses: BTreeSet<Ipv4Addr>,
+    /// The host's addresses, without loopback, link-local and temporary ones.
+    pub addresses: BTreeSet<IpAddr>,
+    /// The IPv6 addresses among them that came from a router or from DHCP.
+    pub learned_addresses: BTreeSet<IpAddr>,
     pub routes: Vec<Route>,
     /// What SSH dialled once aliases were resolved, and the addresses of that name.
     pub dialled: String,
-    pub dialled_addresses: BTreeSet<Ipv4Addr>,
+    pub dialled_addresses: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,24 +84,9 @@ impl Resolver {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Route {
-    pub to: Ipv4Net,
-    pub via: Option<Ipv4Addr>,
-    pub mtu: Option<u32>,
-}
-
-impl Route {
-    /// The narrowest of `routes` that leads to `address`.
-    pub fn best<'a>(routes: impl IntoIterator<Item = &'a Self>, address: Ipv4Addr) -> Option<&'a Self> {
-        let matching = routes.into_iter().filter(|route| route.to.contains(&address));
-        matching.min_by_key(|route| std::cmp::Reverse(route.to.prefix_len()))
-    }
-}
-
 impl Facts {
     /// A plain amd64 host, for rendering without one.
-    pub fn placeholder(hostname: &str, address: Ipv4Addr) -> Self {
+    pub fn placeholder(hostname: &str, address: IpAddr) -> Self {
         Self {
             hostname: hostname.to_owned(),
             arch: Arch::Amd64,
@@ -110,6 +96,7 @@ impl Facts {
             cgroup_v2: true,
             resolver: Resolver::Usable(RESOLV_CONFS[0]),
             addresses: BTreeSet::from([address]),
+            learned_addresses: BTreeSet::new(),
             routes: Vec::new(),
             dialled: address.to_string(),
             dialled_addresses: BTreeSet::from([address]),
@@ -117,7 +104,7 @@ impl Facts {
     }
 
     /// The route that packets to `address` take.
-    pub fn route_to(&self, address: Ipv4Addr) -> Option<&Route> {
+    pub fn route_to(&self, address: IpAddr) -> Option<&Route> {
         Route::best(&self.routes, address)
     }
 
@@ -141,35 +128,11 @@ impl Facts {
             systemd,
             cgroup_v2: facts.contains_key("cgroup2"),
             resolver: Resolver::choose(sections),
-            addresses: local_addresses(sections.text("addresses")),
-            routes: sections.lines("routes").filter_map(|line| route(line, &facts)).collect(),
+            addresses: addresses::own(sections),
+            learned_addresses: addresses::learned(sections),
+            routes: addresses::routes(sections, |link| facts.get(format!("mtu:{link}").as_str())?.parse().ok()),
             dialled: String::new(),
             dialled_addresses: BTreeSet::new(),
         })
     }
-}
-
-/// The host's own addresses, from /proc/net/fib_trie. That file is used because a bare host may have no `ip`.
-fn local_addresses(trie: &str) -> BTreeSet<Ipv4Addr> {
-    let mut found = BTreeSet::new();
-    let mut leaf: Option<Ipv4Addr> = None;
-    for line in trie.lines().map(str::trim) {
-        if let Some(address) = line.strip_prefix("|-- ") {
-            leaf = address.parse().ok();
-        } else if line == "/32 host LOCAL" {
-            found.extend(leaf.filter(|address| !address.is_loopback() && !address.is_link_local()));
-        }
-    }
-    found
-}
-
-/// Parses one line of /proc/net/route, whose numbers are little-endian on both supported architectures.
-fn route(line: &str, facts: &BTreeMap<&str, &str>) -> Option<Route> {
-    let fields: Vec<&str> = line.split_whitespace().collect();
-    let address = |index: usize| Some(Ipv4Addr::from(u32::from_str_radix(fields.get(index)?, 16).ok()?.to_le_bytes()));
-    Some(Route {
-        to: Ipv4Net::with_netmask(address(1)?, address(7)?).ok()?,
-        via: address(2).filter(|gateway| !gateway.is_unspecified()),
-        mtu: facts.get(format!("mtu:{}", fields[0]).as_str()).and_then(|mtu| mtu.parse().ok()),
-    })
 }

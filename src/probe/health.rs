@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::net::SocketAddrV4;
+use std::net::SocketAddr;
 
 use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
@@ -39,9 +39,9 @@ pub enum Check {
     },
     Command(String),
     /// Packets get to this TCP port and back, whether or not anything listens.
-    Reach(SocketAddrV4),
+    Reach(SocketAddr),
     /// The host has sent `DATAGRAMS` datagrams to this UDP port.
-    Sends(SocketAddrV4),
+    Sends(SocketAddr),
     /// Most of those datagrams have arrived since the kernel's count of datagrams for closed ports was `before`.
     Received {
         port: u16,
@@ -62,7 +62,7 @@ pub enum Check {
     Serves(String),
     /// The kubelet at this address answers with a certificate that this cluster's authority issued in this epoch.
     Follows {
-        kubelet: SocketAddrV4,
+        kubelet: SocketAddr,
         epoch: u64,
     },
     /// The unit's running program reports this version, or none. On failure, the message is the version it reports.
@@ -111,7 +111,7 @@ impl Check {
             Self::PackageLock => "check_package_lock".to_owned(),
             Self::Snapshot { path, digest } => format!("check_digest {} {digest}", quote(path)),
             Self::Serves(url) => format!("check_serves {}", quote(url)),
-            Self::Follows { kubelet, epoch } => format!("check_follows {kubelet} {epoch}"),
+            Self::Follows { kubelet, epoch } => format!("check_follows {} {epoch}", quote(&kubelet.to_string())),
             Self::Runs { unit, version } => format!("check_runs {} {}", quote(unit), quote(version)),
         }
     }

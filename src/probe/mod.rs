@@ -2,6 +2,7 @@
 //! changes a host.
 
 pub mod accounts;
+mod addresses;
 pub mod authority;
 mod blocks;
 pub mod cluster;
@@ -27,10 +28,11 @@ pub mod tokens;
 pub mod unknown;
 pub mod workloads;
 
+pub use addresses::Route;
 #[cfg(test)]
 pub use blocks::block_in;
 pub use blocks::markers;
-pub use facts::{Facts, PackageManager, Resolver, Route, TWO_GIGABYTES};
+pub use facts::{Facts, PackageManager, Resolver, TWO_GIGABYTES};
 #[cfg(test)]
 pub use host::FileState;
 pub use host::{HostState, Lease, Request, TORN_READ};

@@ -55,13 +55,18 @@ show_facts() {
 # Their routes are left out, since there is one to every other node and no plan depends on them.
 show_network() {
   set -- -e '^$'
-  for prefix in ${POD_LINKS:-}; do set -- "$@" -e "^$prefix"; done
+  for prefix in ${POD_LINKS:-}; do set -- "$@" -e "^$prefix" -e " ${prefix}[^ ]*\$"; done
   if [ -e "$STATE/stamps/host.json" ] && command -v grep >/dev/null; then
     section routes && grep -v "$@" /proc/net/route
     section addresses && grep -B 8 'host LOCAL' /proc/net/fib_trie
+    # Each pod's interface has link-local and multicast entries.
+    section routes6 && grep -sv "$@" -e '^f[ef]' /proc/net/ipv6_route
+    section addresses6 && grep -sv '^fe80' /proc/net/if_inet6
   else
     section routes && cat /proc/net/route
     section addresses && cat /proc/net/fib_trie
+    section routes6 && cat /proc/net/ipv6_route 2>/dev/null
+    section addresses6 && cat /proc/net/if_inet6 2>/dev/null
   fi
 }
 

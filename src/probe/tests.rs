@@ -182,7 +182,7 @@ proptest! {
             as_proc_has_it(&six.octets()),
         ));
         let route = &state.facts.routes[0];
-        prop_assert_eq!((route.to, route.via.unwrap_or(Ipv4Addr::UNSPECIFIED), route.mtu), (to, via, Some(1450)));
+        prop_assert_eq!((route.to, route.via.unwrap_or(Ipv4Addr::UNSPECIFIED.into()), route.mtu), (to.into(), via.into(), Some(1450)));
         let listeners = state.conditions.listeners.iter().map(|listener| (listener.address, listener.port.number));
         prop_assert_eq!(Vec::from_iter(listeners), [(IpAddr::from(via), port), (six.to_canonical(), port)]);
     }

@@ -1,6 +1,7 @@
 //! The values that templates see. No secret is among them.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -13,6 +14,7 @@ use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
 use crate::components::{apiserver, files, kubelet, network, profile, runtime};
 use crate::error::Result;
+use crate::family::PerFamily;
 use crate::inventory::{Inventory, Role};
 use crate::mutex::lock;
 use crate::pki::kubeconfig::ADMINS;
@@ -23,7 +25,7 @@ use crate::state::Member;
 use crate::text::Text;
 
 /// The template variables that have a value only when the cluster's record is at hand.
-pub const CLUSTER_VALUES: [&str; 3] = ["pod_ranges", "images", "removed"];
+pub const CLUSTER_VALUES: [&str; 4] = ["pod_ranges", "all_pod_ranges", "images", "removed"];
 
 type Values = BTreeMap<&'static str, Value>;
 
@@ -88,12 +90,13 @@ fn values<const N: usize>(pairs: [(&'static str, serde_json::Value); N]) -> Valu
 pub fn shared(inputs: &Inputs<'_>) -> Context {
     let Inventory { cluster, network, backup, .. } = inputs.inventory;
     // A host that has left the inventory is still a node, so the record's list is the true one.
+    let peer = |name, address, ips: PerFamily<IpAddr>, role, pool| json!({ "name": name, "address": address, "node_ip": ips.primary(), "node_ips": ips.to_vec(), "role": role, "pool": pool });
     let mut peers: Vec<serde_json::Value> = match inputs.record {
         Some(record) => (record.hosts.iter())
-            .map(|(name, host)| json!({ "name": name, "address": host.address, "node_ip": host.node_ip, "role": host.role, "pool": host.pool }))
+            .map(|(name, host)| peer(name, &host.address, host.node_ips, host.role, &host.pool))
             .collect(),
         None => (inputs.members.iter())
-            .map(|Member { name, node_ip, host, .. }| json!({ "name": name, "address": host.address, "node_ip": node_ip, "role": host.role, "pool": host.pool }))
+            .map(|Member { name, node_ips, host, .. }| peer(name, &host.address, *node_ips, host.role, &host.pool))
             .collect(),
     };
     peers.sort_by(|a, b| a["name"].as_str().cmp(&b["name"].as_str()));
@@ -113,7 +116,8 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "api_server": apiserver::url(inputs.inventory),
                 "api": apiserver::endpoint(inputs.inventory),
                 "tokens": !inputs.inventory.tokens.is_empty(),
-                "dns_ip": network.dns_address(),
+                "dns_ip": network.dns_addresses().map(PerFamily::primary),
+                "dns_ips": network.dns_addresses().map(PerFamily::to_vec),
                 "runtime_handlers": handlers,
             }),
         ),
@@ -138,8 +142,13 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
     ]);
     context.extend(network::of(network.engine).template_value(network).into_iter().flat_map(|pair| values([pair])));
     if let Some(record) = inputs.record {
-        let ranges: BTreeMap<_, _> = record.hosts.iter().map(|(name, host)| (name, host.pod_range)).collect();
-        context.extend(values([("pod_ranges", json!(ranges)), ("images", json!(record.images))]));
+        let primary = BTreeMap::from_iter(record.hosts.iter().map(|(name, host)| (name, host.pod_ranges.primary())));
+        let all = BTreeMap::from_iter(record.hosts.iter().map(|(name, host)| (name, host.pod_ranges.to_vec())));
+        context.extend(values([
+            ("pod_ranges", json!(primary)),
+            ("all_pod_ranges", json!(all)),
+            ("images", json!(record.images)),
+        ]));
         // Keep `removed` defined, even if empty, once any host has been removed. The policy against removed nodes must
         // then still render, because `add-node` can empty it but prunes nothing.
         if !record.removed.is_empty() || record.has_readmitted {
@@ -187,7 +196,8 @@ pub fn for_host(
             json!({
                 "name": member.name,
                 "address": host.address,
-                "node_ip": member.node_ip,
+                "node_ip": member.node_ip(),
+                "node_ips": member.node_ips.to_vec(),
                 "arch": member.arch,
                 "role": host.role,
                 "pool": host.pool,
@@ -218,7 +228,7 @@ fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::
         "cri_socket": endpoint.socket,
         "cgroup_driver": host.kubelet_setting("cgroupDriver").cloned().unwrap_or(json!(default_driver)),
         "resolv_conf": facts.resolver.path(),
-        "mtu": facts.route_to(member.node_ip).and_then(|route| route.mtu).unwrap_or(1500),
+        "mtu": facts.route_to(member.node_ip()).and_then(|route| route.mtu).unwrap_or(1500),
         "swap_off": kubelet::swap_off(host),
         "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| kubelet::reserved(host, facts)),
         "registration": kubelet::registration(host, &[]),

@@ -12,6 +12,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 use super::context::{CLUSTER_VALUES, Context};
 use super::{flags, limits, placeholder};
 use crate::error::{Error, Result};
+use crate::family::bracketed;
 use crate::inventory::url;
 use crate::names::quote;
 use crate::playbook::{Library, Origin, Playbook, shown_name};
@@ -46,6 +47,8 @@ impl Templates {
         environment.add_filter(limits::STORABLE, limits::storable);
         environment.add_filter("shell", |text: String| argument(&text).map(quote));
         environment.add_filter("unit", |text: String| argument(&text).map(flags::unit_word));
+        environment.add_filter("bracketed", |host: String| bracketed(host));
+        environment.add_filter("family", |text: String| if text.contains(':') { "ipv6" } else { "ipv4" });
         environment.add_filter("command_line", command_line);
         environment.add_filter("flags", |defaults: String, users: UsersFlags| {
             command_line(defaults, users).map(|words| flags::in_unit(&words))

@@ -2,21 +2,23 @@
 //! joined keeps its name.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
+use super::node_ips;
 use super::record::{Build, Record, RecordedHost};
 use super::stored::membership_of;
 use crate::error::{Error, Result};
+use crate::family::PerFamily;
 use crate::inventory::{ByHost, Host, HostId, Inventory, Network};
 use crate::names::{Arch, HostName};
-use crate::probe::{Facts, HostState};
+use crate::probe::HostState;
 
 /// A host of the inventory that has answered, now or when the record was written.
 #[derive(Clone, Debug)]
 pub struct Member<'a> {
     pub id: HostId,
     pub name: HostName,
-    pub node_ip: Ipv4Addr,
+    pub node_ips: PerFamily<IpAddr>,
     pub arch: Arch,
     pub host: &'a Host,
     /// The host's probe results, or None if it did not answer: its state is then unknown, not empty.
@@ -24,10 +26,15 @@ pub struct Member<'a> {
 }
 
 impl Member<'_> {
+    /// The address of the primary family.
+    pub fn node_ip(&self) -> IpAddr {
+        self.node_ips.primary()
+    }
+
     /// Whether the host has a new node address, to which the cluster has not followed it yet.
     pub fn has_moved(&self, record: &Record) -> bool {
         record.readdressed.contains(&self.name)
-            || record.hosts.get(&self.name).is_some_and(|old| old.node_ip != self.node_ip)
+            || record.hosts.get(&self.name).is_some_and(|old| old.node_ip() != self.node_ip())
     }
 
     /// Whether one of the build's programs is installed on this host.
@@ -59,7 +66,7 @@ pub fn identify_each<'a>(
             None => Ok(remembered(host, record).map(|(name, recorded)| Member {
                 id,
                 name: name.clone(),
-                node_ip: recorded.node_ip,
+                node_ips: recorded.node_ips,
                 arch: recorded.arch,
                 host,
                 state: None,
@@ -78,9 +85,11 @@ pub fn identify_each<'a>(
                 Error::failed(format!("{other} and {address} are both named {}", member.name))
                     .help("give each a `name` in the inventory"),
             );
-        } else if let Some(other) = addresses.insert(member.node_ip, &member.name) {
+        } else if let Some((other, shared)) =
+            member.node_ips.iter().find_map(|ip| Some((addresses.insert(ip, &member.name)?, ip)))
+        {
             errors.push(
-                Error::failed(format!("{other} and {} both have the node address {}", member.name, member.node_ip))
+                Error::failed(format!("{other} and {} both have the node address {shared}", member.name))
                     .help("list each machine once, or set `nodes` under [network] to the network that they share"),
             );
         }
@@ -112,7 +121,7 @@ pub fn answered<'a>(
     // The record's name also holds for a host that has the recorded node address. Otherwise a worker could take any
     // name by changing its hostname.
     let known = record.and_then(|record| {
-        record.name_of(host).filter(|name| state.facts.addresses.contains(&record.hosts[*name].node_ip))
+        record.name_of(host).filter(|name| state.facts.addresses.contains(&record.hosts[*name].node_ip()))
     });
     let joined_as = membership_of(state)?.map(|membership| membership.host).or_else(|| leaving.or(known).cloned());
     let name =
@@ -128,45 +137,12 @@ pub fn answered<'a>(
                 Error::failed(format!("its hostname {why}")).help("give it a `name` in the inventory")
             })?,
         };
-    let recorded = record.and_then(|record| record.hosts.get(&name)).map(|recorded| recorded.node_ip);
     Ok(Member {
         id,
-        node_ip: node_ip(host, &state.facts, network, recorded)?,
+        node_ips: node_ips::choose(&name, host, &state.facts, network, record)?,
         name,
         arch: state.facts.arch,
         host,
         state: Some(state),
-    })
-}
-
-/// Chooses the address for cluster traffic among those that the inventory allows: the recorded one, or else the one
-/// that SSH dialled, or else the only one.
-fn node_ip(host: &Host, facts: &Facts, network: &Network, recorded: Option<Ipv4Addr>) -> Result<Ipv4Addr> {
-    let own = || {
-        facts
-            .addresses
-            .iter()
-            .copied()
-            .filter(|address| !network.pods.contains(address) && !network.services.contains(address))
-    };
-    let candidates: Vec<Ipv4Addr> = own()
-        .filter(|address| host.node_ip.is_none_or(|wanted| wanted == *address))
-        .filter(|address| network.nodes.is_none_or(|nodes| nodes.contains(address)))
-        .collect();
-    let chosen = recorded
-        .filter(|address| candidates.contains(address))
-        .or_else(|| candidates.iter().copied().find(|address| facts.dialled_addresses.contains(address)))
-        .or_else(|| candidates.first().copied().filter(|_| candidates.len() == 1));
-    chosen.ok_or_else(|| {
-        let message = match (host.node_ip, network.nodes) {
-            (Some(wanted), _) => format!("it does not have the node_ip {wanted}"),
-            (None, Some(nodes)) if candidates.is_empty() => format!("it has no address in {nodes}"),
-            _ if candidates.is_empty() => "it has no IPv4 address outside the pod and service ranges".to_owned(),
-            _ => "it is not clear which address cluster traffic should use".to_owned(),
-        };
-        let all: Vec<String> = facts.addresses.iter().map(ToString::to_string).collect();
-        Error::failed(message)
-            .evidence(format!("its addresses: {}", all.join(", ")))
-            .help("set `node_ip` on the host, or `nodes` under [network]")
     })
 }

@@ -8,6 +8,7 @@ pub mod encryption;
 mod fuzz_tests;
 pub mod history;
 pub mod members;
+mod node_ips;
 pub mod other_installers;
 pub mod record;
 pub mod rotation;

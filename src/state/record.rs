@@ -2,9 +2,9 @@
 //! does not know survive a rewrite.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use semver::Version;
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
@@ -12,11 +12,12 @@ use serde_json::{Map, Value};
 use super::credentials::Revocations;
 use super::rotation::Rotation;
 use super::secret_history::History;
+use crate::family::PerFamily;
 use crate::inventory::{Engine, Host, Role, Source};
 use crate::names::{Arch, Blob, Digest, HostName};
 use crate::probe::unknown::{Unknown, keeps_unknown_keys};
 
-/// The record's format. Format 2 only adds keys, but a kpush that knows only format 1 would drop them.
+/// The record's format. Format 2 adds keys, which a kpush that knows only format 1 would drop, and IPv6.
 pub const FORMAT: u32 = 2;
 pub const MEMBERSHIP_FORMAT: u32 = 1;
 pub const FIRST_EPOCH: u64 = 1;
@@ -133,8 +134,8 @@ pub struct Settings {
     pub name: String,
     pub domain: String,
     pub engine: Engine,
-    pub pods: Ipv4Net,
-    pub services: Ipv4Net,
+    pub pods: PerFamily<IpNet>,
+    pub services: PerFamily<IpNet>,
     /// The pod network's own fixed settings, by their keys.
     #[serde(flatten)]
     pub network: Map<String, Value>,
@@ -145,13 +146,22 @@ pub struct RecordedHost {
     pub address: String,
     /// The name or address that `address` resolved to in the SSH configuration of whoever added the host.
     pub dialled: String,
-    pub node_ip: Ipv4Addr,
+    #[serde(rename = "node_ip")]
+    pub node_ips: PerFamily<IpAddr>,
     pub arch: Arch,
     pub role: Role,
     pub pool: Option<String>,
-    /// The range of the host's pods. Under `routes` kpush allocates it. Otherwise it is the Node's, or the whole pod
-    /// network while that is unknown.
-    pub pod_range: Ipv4Net,
+    /// The ranges of the host's pods. Under `routes` kpush allocates them. Otherwise they are the Node's, or the whole
+    /// pod network while those are unknown.
+    #[serde(rename = "pod_range")]
+    pub pod_ranges: PerFamily<IpNet>,
+}
+
+impl RecordedHost {
+    /// The address of the primary family, by which etcd and the balancers know the host.
+    pub fn node_ip(&self) -> IpAddr {
+        self.node_ips.primary()
+    }
 }
 
 /// The builds of one artifact that the cluster runs, ran before, and is trying.

@@ -113,7 +113,7 @@ fn row(host: &HostStatus, artifacts: &BTreeSet<&str>) -> Vec<String> {
     let mut row = vec![
         host.name.clone(),
         Vec::from_iter(role.into_iter().flatten()).join(","),
-        host.node_ip.map_or_else(|| "-".to_owned(), |address| address.to_string()),
+        host.node_ips.map_or_else(|| "-".to_owned(), |address| address.to_string()),
         format!("{state}{}", if host.cordoned { ",cordoned" } else { "" }),
     ];
     row.extend(artifacts.iter().map(|artifact| {

@@ -10,6 +10,7 @@ use time::OffsetDateTime;
 use crate::components::apiserver::{self, API_PORT};
 use crate::error::{Error, Result};
 use crate::event::Events;
+use crate::family::bracketed;
 use crate::host::{ClusterReader, HostReader, Writer};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::names::Digest;
@@ -93,7 +94,7 @@ fn address(inventory: &Inventory, probed: &ProbeResults, record: &Record, proven
     let (_, host) = recorded.min_by_key(|(id, _)| Some(*id) != best).ok_or_else(|| {
         Error::failed("no master of the cluster answered").help("see `kpush status`, or name a server with --server")
     })?;
-    Ok(if host.contains(':') { format!("https://[{host}]:{API_PORT}") } else { format!("https://{host}:{API_PORT}") })
+    Ok(format!("https://{}:{API_PORT}", bracketed(host)))
 }
 
 /// Makes the credential's binding through the first master that can, and deletes the bindings of expired ones.

@@ -66,7 +66,7 @@ fn of_etcd(record: &Record, members: &[Member<'_>], cluster: &ClusterState) -> V
     // etcd knows a master that has moved by its old address, which is reported as that host's problem.
     let is_listed = |member: &EtcdMember| {
         let has_moved = |master: &Member<'_>| master.name.as_str() == member.name && master.has_moved(record);
-        masters.clone().any(|master| peer_url(master.node_ip) == member.peer_url || has_moved(master))
+        masters.clone().any(|master| peer_url(master.node_ip()) == member.peer_url || has_moved(master))
     };
     let odd = etcd.iter().filter_map(|member| match (is_listed(member), member.learner) {
         (false, false) => {

@@ -6,7 +6,7 @@ pub mod cluster;
 pub mod space;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use futures::future::join_all;
 use semver::Version;
@@ -17,6 +17,7 @@ use crate::components::network::routes;
 use crate::components::versions;
 use crate::error::Result;
 use crate::event::Events;
+use crate::family::{PerFamily, serialize_node_ips};
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::pipeline::{ProbeResults, policies, unlisted};
@@ -65,7 +66,8 @@ pub struct HostStatus {
     pub id: HostId,
     pub name: String,
     pub address: String,
-    pub node_ip: Option<Ipv4Addr>,
+    #[serde(flatten, serialize_with = "serialize_node_ips")]
+    pub node_ips: Option<PerFamily<IpAddr>>,
     pub role: Role,
     pub pool: Option<String>,
     pub reachable: bool,
@@ -157,7 +159,7 @@ pub async fn of(
         let mut status = HostStatus {
             id,
             address: host.address.clone(),
-            node_ip: members.get(&id).map(|member| member.node_ip),
+            node_ips: members.get(&id).map(|member| member.node_ips),
             role: host.role,
             pool: host.pool.clone(),
             reachable: probed.states[id].is_some() || probed.in_maintenance.get(&id) == Some(&true),

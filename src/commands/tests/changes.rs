@@ -47,7 +47,7 @@ async fn reordering_the_inventory_renumbers_nobody() {
     fixture.replace("\"w2=", "\"a1=198.51.100.20\", \"w2=");
     fixture.converge().await;
     let mut after = fixture.record().hosts;
-    assert_eq!(after.pop_first().unwrap().1.pod_range.to_string(), "10.244.5.0/24");
+    assert_eq!(after.pop_first().unwrap().1.pod_ranges.to_string(), "10.244.5.0/24");
     assert_eq!(after, before);
 }
 

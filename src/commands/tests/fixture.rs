@@ -76,7 +76,7 @@ impl Command {
         let mut options = Options { restarts: Restarts::Deferred, ..Options::default() };
         if let Command::Add(entries) = command {
             let group = if entries[0].starts_with('m') { Group::Masters } else { Group::Pool("web".to_owned()) };
-            let newcomers = Newcomers { group, hosts: entries.clone(), node_ip: None, labels: vec![], taints: vec![] };
+            let newcomers = Newcomers { group, hosts: entries.clone(), node_ips: None, labels: vec![], taints: vec![] };
             (listed, options.newcomers) = listed.with_hosts(&newcomers)?;
         }
         if let Command::Remove(names, _) = command {

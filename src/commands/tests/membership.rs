@@ -236,7 +236,7 @@ async fn a_full_pod_network_is_refused_until_a_host_is_removed() {
     fixture.replace("w2=198.51.100.22", "w1=198.51.100.21");
     fixture.run(&remove(&["w1"])).await;
     fixture.run(&add(&["w2"])).await;
-    assert_eq!(fixture.record().hosts[&"w2".parse().unwrap()].pod_range.to_string(), "10.244.1.0/24");
+    assert_eq!(fixture.record().hosts[&"w2".parse().unwrap()].pod_ranges.to_string(), "10.244.1.0/24");
 }
 
 #[tokio::test(start_paused = true)]

@@ -37,11 +37,11 @@ async fn flannel_is_applied_before_pods_are_awaited_and_a_newcomer_waits_for_its
     let conflist: serde_json::Value = serde_json::from_str(&m1["/etc/cni/net.d/10-flannel.conflist"].text).unwrap();
     assert_eq!(conflist["plugins"][0]["delegate"]["mtu"], 1400);
 
-    fixture.world.api.nodes.get_mut("w1").unwrap().pod_range = "10.244.7.0/24".parse().ok();
+    fixture.world.api.nodes.get_mut("w1").unwrap().pod_ranges = "10.244.7.0/24".parse().ok();
     fixture.assert_converged().await;
     assert_snapshot!(format!("{first}\n{}", outline(&mut fixture, &add_w3()).await));
     fixture.run(&add_w3()).await;
-    assert_eq!(fixture.record().hosts[&"w1".parse().unwrap()].pod_range.to_string(), "10.244.7.0/24");
+    assert_eq!(fixture.record().hosts[&"w1".parse().unwrap()].pod_ranges.to_string(), "10.244.7.0/24");
     fixture.assert_converged().await;
 
     fixture.set("network", "flannel.backend = \"host-gw\"");

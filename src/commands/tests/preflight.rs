@@ -63,7 +63,7 @@ fn disk(free: u64, size: u64) -> Disk {
 }
 
 fn route(to: &str, via: Option<&str>) -> Route {
-    Route { to: to.parse().unwrap(), via: via.map(|via| via.parse().unwrap()), mtu: None }
+    Route::new(to.parse().unwrap(), via.map(|via| via.parse().unwrap()))
 }
 
 fn listener(address: &str, port: u16) -> Listener {

@@ -38,7 +38,7 @@ async fn of_bare_hosts() {
         ("another installer's node", |fixture| fixture.world.host("w1").write("/etc/kubernetes/kubelet.conf", "")),
         ("no package manager", |fixture| fixture.world.host("w1").facts.package_manager = None),
         ("a router between hosts", |fixture| {
-            let route = Route { to: "0.0.0.0/0".parse().unwrap(), via: "198.51.100.1".parse().ok(), mtu: None };
+            let route = Route::new("0.0.0.0/0".parse().unwrap(), "198.51.100.1".parse().ok());
             fixture.world.host("w1").facts.routes.push(route);
         }),
         ("a program is left to hosts that lack it", |fixture| {

@@ -117,7 +117,7 @@ async fn onto_other_names_other_addresses_and_another_number_of_masters() {
         fixture.run(&restore).await;
         assert_restored(&mut fixture).await;
         let mut kept = record(&mut fixture).hosts.into_iter().filter(|(name, _)| ranges.contains_key(name));
-        assert!(kept.all(|(name, host)| host.pod_range == ranges[&name].pod_range));
+        assert!(kept.all(|(name, host)| host.pod_ranges == ranges[&name].pod_ranges));
     }
 }
 
@@ -137,7 +137,7 @@ async fn workers_that_came_and_went_since_the_backup_keep_their_ranges() {
     // With the old master gone, only the hosts know their pod ranges, from the routes to their bridges.
     fixture.world = world;
     for (name, host) in &hosts {
-        fixture.world.host(name.as_str()).facts.routes.push(Route { to: host.pod_range, via: None, mtu: None });
+        fixture.world.host(name.as_str()).facts.routes.push(Route::new(host.pod_ranges.primary(), None));
     }
     replace_masters(&mut fixture, &[("m1", 11)]);
     fixture.run(&restore).await;

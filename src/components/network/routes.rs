@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::PodNetwork;
+use crate::family::Family;
 use crate::inventory::Network;
 use crate::names::HostName;
 use crate::playbook::{Ensure, Playbook};
@@ -19,7 +20,9 @@ pub fn missing(playbook: &Playbook, record: &Record, own_name: &HostName, state:
     }
     let live: BTreeSet<_> = state.facts.routes.iter().map(|route| (route.to, route.via)).collect();
     let mut peers = record.hosts.iter().filter(|(name, _)| *name != own_name);
-    match peers.find(|(_, peer)| !live.contains(&(peer.pod_range, Some(peer.node_ip)))) {
+    match peers
+        .find(|(_, peer)| peer.pod_ranges.iter().any(|to| !live.contains(&(to, peer.node_ips.of(Family::of(to))))))
+    {
         Some((name, _)) => Some(format!("the route to {name}'s pods is missing")),
         None => (!state.health.passes(&Check::Masquerades)).then(|| format!("{} is missing", Check::Masquerades)),
     }

@@ -4,7 +4,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use super::case::{Case, Outcome, Step};
-use super::stand_ins::PODS;
 use crate::error::{Error, Kind};
 use crate::host::fleet::Claim;
 use crate::host::{Fleet, HostReader};
@@ -168,7 +167,7 @@ fn describe(state: &HostState, starts: &mut Starts) -> BTreeSet<String> {
     lines.extend(state.stamps.iter().map(|(playbook, stamp)| format!("stamp {playbook} {stamp:?}")));
     lines.extend(state.sysctls.iter().map(|(key, value)| format!("sysctl {key} {value:?}")));
     // Only a lab host has routes to its own network, so only those to the cases' ranges are compared.
-    let routes = state.facts.routes.iter().filter(|route| route.to.addr().octets()[0] == PODS.addr().octets()[0]);
+    let routes = state.facts.routes.iter().filter(|route| route.to.to_string().starts_with("10."));
     lines.extend(routes.map(|route| format!("route {} {:?}", route.to, route.via)));
     lines
 }

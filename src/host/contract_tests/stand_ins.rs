@@ -1,12 +1,12 @@
 //! The programs, units and archives that the cases put on hosts. Each means the same to the simulator as to a host.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use crate::names::Digest;
 
-pub const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
+pub const PODS: IpNet = IpNet::new_assert(IpAddr::V4(Ipv4Addr::new(10, 244, 0, 0)), 16);
 
 pub const DAEMON: &str = "/srv/contract/daemon";
 /// The file that the daemon reads when it starts or reloads.

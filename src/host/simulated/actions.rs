@@ -265,7 +265,7 @@ impl Machine {
             }
             ["systemctl", "mask", unit] => self.units.entry(unit.to_owned()).or_default().masked = true,
             ["ip", "route", "add", to, "via", via] => {
-                self.facts.routes.push(Route { to: to.parse().unwrap(), via: via.parse().ok(), mtu: None });
+                self.facts.routes.push(Route::new(to.parse().unwrap(), via.parse().ok()));
             }
             _ => require(false, "command not found")?,
         }

@@ -1,14 +1,17 @@
 //! Simulates CoreDNS. A pod starts if its image can be pulled and its Corefile has only known words, and it resolves the
 //! cluster's names if that Corefile has the `kubernetes` plugin for the default domain.
 
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::World;
+use crate::host::network_check::Addresses;
+use crate::probe::cluster::per_family;
 
 /// The address of any Service that a check makes.
-pub(super) const CHECK_SERVICE: Ipv4Addr = Ipv4Addr::new(10, 96, 0, 99);
+pub(super) const CHECK_SERVICE: [IpAddr; 2] =
+    [IpAddr::V4(Ipv4Addr::new(10, 96, 0, 99)), IpAddr::V6(Ipv6Addr::new(0xfd00, 0x10, 0x96, 0, 0, 0, 0, 0x99))];
 const WORDS: &str = "} errors health lameduck ready prometheus kubernetes pods fallthrough ttl forward max_concurrent \
                      cache loop reload loadbalance log";
 
@@ -49,13 +52,13 @@ impl World {
         deployment.is_some_and(|it| start(&it["spec"]["template"]["spec"], self.bodies()).is_ok_and(resolves))
     }
 
-    pub(super) fn resolves_at(&self, server: Ipv4Addr) -> bool {
-        if server == CHECK_SERVICE {
+    pub(super) fn resolves_at(&self, server: IpAddr) -> bool {
+        if CHECK_SERVICE.contains(&server) {
             return self.trial_pods().any(|pod| self.start_trial(pod).is_ok_and(resolves));
         }
         let (service, deployment) = (self.dns_object("Service", "kube-dns"), self.dns_object("Deployment", "coredns"));
         service.zip(deployment).is_some_and(|(service, deployment)| {
-            service["spec"]["clusterIP"] == json!(server)
+            per_family(&service["spec"], "clusterIP").is_some_and(|own: Addresses| own.shares_any(server.into()))
                 && service["spec"]["selector"] == deployment["spec"]["template"]["metadata"]["labels"]
                 && self.dns_would_start()
         })

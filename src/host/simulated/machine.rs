@@ -1,7 +1,7 @@
 //! One simulated host: all that it holds, its power, and its probe. Programs and stamps are files like any other.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -10,6 +10,7 @@ use super::process::Process;
 use super::replica::Replica;
 use super::systemd::Unit;
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::names::Digest;
 use crate::probe::accounts::Account;
 use crate::probe::conditions::Conditions;
@@ -45,7 +46,7 @@ pub struct Machine {
     pub files: BTreeMap<String, File>,
     pub store: BTreeMap<Digest, String>,
     /// While the machine shares its store: the peers that may ask, and the artifacts that they may ask for.
-    pub share: Option<(BTreeSet<Ipv4Addr>, BTreeSet<Digest>)>,
+    pub share: Option<(BTreeSet<IpAddr>, BTreeSet<Digest>)>,
     /// The files kept for an undo, by playbook and path. None stands for a path that did not exist.
     pub kept: BTreeMap<String, BTreeMap<String, Option<File>>>,
     pub originals: BTreeMap<String, File>,
@@ -136,7 +137,7 @@ impl Machine {
         self.files.entry(path.to_owned()).or_insert_with(|| File::new("", 0o644)).text = text.into();
     }
 
-    pub fn serve(&self, to: Ipv4Addr, port: u16, digest: &Digest) -> Option<String> {
+    pub fn serve(&self, to: IpAddr, port: u16, digest: &Digest) -> Option<String> {
         let (peers, digests) = self.share.as_ref().filter(|_| self.on && !self.dropped_ports.contains(&port))?;
         self.store.get(digest).filter(|_| peers.contains(&to) && digests.contains(digest)).cloned()
     }
@@ -182,10 +183,10 @@ impl Machine {
     pub(super) fn read_routes(&mut self, process: &Process) {
         let Some(table) = process.inputs.get("/etc/kubernetes/routes") else { return };
         self.masquerades = true;
-        self.facts.routes.retain(|route| route.to.prefix_len() != 24);
+        self.facts.routes.retain(|route| route.to.prefix_len() != Family::of(route.to).node_prefix());
         self.facts.routes.extend(table.lines().map(|line| {
             let words: Vec<&str> = line.split(' ').collect();
-            Route { to: words[0].parse().unwrap(), via: words[1].parse().ok(), mtu: None }
+            Route::new(words[0].parse().unwrap(), words[1].parse().ok())
         }));
     }
 

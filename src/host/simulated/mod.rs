@@ -21,7 +21,7 @@ mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, SocketAddr};
 use std::path::Path;
 use std::rc::Rc;
 use std::time::Duration;
@@ -344,7 +344,7 @@ impl Transfers for Simulated<'_> {
         Ok(())
     }
 
-    async fn pull(&self, host: HostId, own: Ipv4Addr, peer: SocketAddrV4, blob: &Blob) -> Result<Pulled> {
+    async fn pull(&self, host: HostId, own: IpAddr, peer: SocketAddr, blob: &Blob) -> Result<Pulled> {
         let served = {
             let (world, address) = self.reach(host)?;
             if !world.machines[address].commands.contains("curl") {

@@ -1,18 +1,23 @@
-//! Simulates the pods of a network check. A pod's address is its machine's.
+//! Simulates the pods of a network check. A pod's addresses are its machine's.
 
 use std::collections::BTreeSet;
-use std::net::Ipv4Addr;
+use std::net::{IpAddr, Ipv4Addr};
 
 use super::World;
 use super::dns::CHECK_SERVICE;
 use crate::error::{Error, Result};
-use crate::host::network_check::{CheckAnswer, CheckStep, Goal, Size};
+use crate::family::Family;
+use crate::host::network_check::{Addresses, CheckAnswer, CheckStep, Goal, Size};
+
+const NOWHERE: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 
 /// The faults that a test has put into the pod network and the masters. Hosts are given by hostname.
 #[derive(Clone, Default)]
 pub struct Faults {
     pub cut_off: Option<String>,
     pub drops_large_packets: Option<String>,
+    /// No packet of this family reaches a pod.
+    pub drops_family: Option<Family>,
     pub lacks_the_image: Option<String>,
     pub ignores_policies: bool,
     pub lacks_the_policy_image: Option<String>,
@@ -40,7 +45,9 @@ impl World {
         let mut answer = CheckAnswer::default();
         let address = |node: &String| {
             let found = self.machines.iter().find(|(_, machine)| machine.facts.hostname == *node);
-            found.map_or(Ipv4Addr::UNSPECIFIED, |(address, _)| address.parse().unwrap())
+            let own = || found.iter().flat_map(|(_, machine)| machine.facts.addresses.iter().copied());
+            let first = |family| own().find(|address| Family::of(*address) == family);
+            Addresses::new([Family::V4, Family::V6].into_iter().filter_map(first)).unwrap_or(NOWHERE.into())
         };
         match ask {
             CheckStep::Start(objects) => {
@@ -51,7 +58,7 @@ impl World {
                 }));
             }
             CheckStep::Look => {
-                answer.service = Some(CHECK_SERVICE);
+                answer.service = Addresses::new(CHECK_SERVICE);
                 for (pod, node) in &self.check_pods {
                     let state = match self.api.nodes.get(node).is_some_and(|node| node.ready) {
                         _ if self.faults.lacks_the_image.as_ref() == Some(node) => Err("ImagePullBackOff".to_owned()),
@@ -61,7 +68,7 @@ impl World {
                     answer.pods.insert(pod.clone(), state);
                 }
                 for pod in self.trial_pods() {
-                    let state = self.start_trial(pod).map(|_| Ipv4Addr::UNSPECIFIED);
+                    let state = self.start_trial(pod).map(|_| NOWHERE.into());
                     answer.pods.insert(pod["metadata"]["name"].as_str().unwrap().to_owned(), state);
                 }
                 answer.ready = answer.pods.iter().filter(|(_, it)| it.is_ok()).map(|(pod, _)| pod.clone()).collect();
@@ -79,7 +86,9 @@ impl World {
                         Goal::Fetch { address: to, size } => {
                             let large = self.faults.drops_large_packets.iter().filter(|_| size == Size::Full);
                             let mut faulty = self.faults.cut_off.iter().chain(large);
-                            faulty.any(|node| *node == self.check_pods[&probe.pod] || address(node) == to)
+                            faulty
+                                .any(|node| *node == self.check_pods[&probe.pod] || address(node).shares_any(to.into()))
+                                || self.faults.drops_family == Some(Family::of(to))
                         }
                         Goal::Denied { .. } => self.faults.ignores_policies,
                         // The documentation range 203.0.113.0/24 stands for addresses at which nothing listens.

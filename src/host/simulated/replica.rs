@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use std::rc::Rc;
 
 use super::{Machine, World};
+use crate::family::bracketed;
 use crate::probe::ETCD_DATA_PATH;
 use crate::probe::cluster::{Api, EtcdMember};
 use crate::probe::etcd::EtcdView;
@@ -95,7 +96,7 @@ impl World {
             self.answers(machine, ETCD)
                 && self.is_member(machine)
                 && (self.etcd.peers.len() == 1
-                    || self.etcd.peers[&machine.facts.hostname].1.contains(&format!("//{address}:")))
+                    || self.etcd.peers[&machine.facts.hostname].1.contains(&format!("//{}:", bracketed(address))))
         };
         self.machines.iter().filter(is_found).map(|(_, machine)| machine)
     }
@@ -210,7 +211,7 @@ impl World {
         if !self.is_fork(machine) {
             return self.etcd.list();
         }
-        let (name, peer_url) = (machine.facts.hostname.clone(), format!("https://{address}:2380"));
+        let (name, peer_url) = (machine.facts.hostname.clone(), format!("https://{}:2380", bracketed(address)));
         vec![EtcdMember { id: machine.replica.member_id, peer_url, name, learner: false, leader: true }]
     }
 

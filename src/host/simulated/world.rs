@@ -1,6 +1,7 @@
 //! The simulated cluster as a whole. etcd's quorum and the checks' results are worked out from the machines' state.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use tokio::time::Instant;
 
@@ -11,6 +12,7 @@ use super::process::version_of;
 use super::replica::{History, Replica};
 use super::space::Databases;
 use crate::error::{Error, Result};
+use crate::family::{Family, bracketed};
 use crate::inventory::Inventory;
 use crate::probe::cluster::{Api, Cordon};
 use crate::probe::health::{Check, Health, HealthRequest, UnitState};
@@ -55,6 +57,14 @@ pub struct World {
     began: Instant,
 }
 
+/// A machine's address in the other family: 198.51.100.11 and 2001:db8::b are each other's.
+fn twin(address: IpAddr) -> IpAddr {
+    match address {
+        IpAddr::V4(address) => [0x2001, 0xdb8, 0, 0, 0, 0, 0, u16::from(address.octets()[3])].into(),
+        IpAddr::V6(address) => [198, 51, 100, address.octets()[15]].into(),
+    }
+}
+
 impl Default for World {
     fn default() -> Self {
         Self {
@@ -89,9 +99,15 @@ impl World {
     pub fn provide(&mut self, inventory: &Inventory) {
         for host in inventory.hosts.iter().filter(|host| host.machine.is_none()) {
             self.machines.entry(host.address.clone()).or_insert_with(|| {
-                let hostname = host.name.as_ref().map_or_else(|| host.address.replace('.', "-"), ToString::to_string);
+                let hostname =
+                    host.name.as_ref().map_or_else(|| host.address.replace(['.', ':'], "-"), ToString::to_string);
                 let cgroup_v2 = inventory.cluster.kubernetes.minor >= 30;
-                Machine::bare(Facts { cgroup_v2, ..Facts::placeholder(&hostname, host.address.parse().unwrap()) })
+                let address = host.address.parse().unwrap();
+                let mut facts = Facts { cgroup_v2, ..Facts::placeholder(&hostname, address) };
+                facts
+                    .addresses
+                    .extend(Some(twin(address)).filter(|twin| inventory.network.families().has(Family::of(*twin))));
+                Machine::bare(facts)
             });
         }
     }
@@ -271,8 +287,9 @@ impl World {
             Check::Reach(peer) => !self
                 .machines
                 .values()
-                .any(|other| other.facts.addresses.contains(peer.ip()) && other.dropped_ports.contains(&peer.port())),
+                .any(|other| other.facts.addresses.contains(&peer.ip()) && other.dropped_ports.contains(&peer.port())),
             Check::Serves(url) => self.machines.iter().any(|(address, other)| {
+                let address = bracketed(address);
                 *url == format!("https://{address}:6443") && self.serves_api(other)
                     || *url == format!("https://{address}:10250") && self.answers(other, "kubelet.service")
             }),

@@ -24,7 +24,7 @@ fn each_mistake_is_reported_once_with_its_cause() {
         ("dns.upstreams = ['tls://192.0.2.1']", "is not a name server's address"),
         ("dns.upstreams = ['192.0.2.1 { log }']", "is not a name server's address"),
         ("dns.upstreams = ['192.0.2.1:0']", "is not a port"),
-        ("dns.upstreams = ['[2001:db8::1]:53']", "pods have no IPv6"),
+        ("dns.upstreams = ['[2001:db8::1]:53']", "they have no IPv6"),
         ("dns.upstreams = ['127.0.0.53']", "is loopback"),
         ("dns.upstreams = ['0.0.0.0']", "is not the address of one server"),
         ("dns.upstreams = ['10.96.0.10']", "would ask itself"),

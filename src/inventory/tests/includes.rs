@@ -51,7 +51,7 @@ impl Pair {
 }
 
 fn newcomer(group: Group, host: &str) -> Newcomers {
-    Newcomers { group, hosts: vec![host.to_owned()], node_ip: None, labels: Vec::new(), taints: Vec::new() }
+    Newcomers { group, hosts: vec![host.to_owned()], node_ips: None, labels: Vec::new(), taints: Vec::new() }
 }
 
 #[test]

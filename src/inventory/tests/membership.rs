@@ -33,7 +33,7 @@ fn newcomers(group: Group, words: &str) -> Newcomers {
     Newcomers {
         group,
         hosts: words.split(' ').filter(|word| !word.starts_with(['+', '!', '%'])).map(str::to_owned).collect(),
-        node_ip: marked('%').next().map(|ip| ip.parse().unwrap()),
+        node_ips: marked('%').next().map(|ip| ip.parse().unwrap()),
         labels: marked('+').collect(),
         taints: marked('!').collect(),
     }

@@ -37,15 +37,19 @@ impl ProbeResults {
         let answers = |old: &HostName| {
             inventory.hosts.iter().any(|it| record.name_of(it) == Some(old) && self.states[it.id()].is_some())
         };
-        let (old, recorded) = record.hosts.iter().find(|(old, it)| addresses.contains(&it.node_ip) && !answers(old))?;
+        let (old, recorded) =
+            record.hosts.iter().find(|(old, it)| addresses.contains(&it.node_ip()) && !answers(old))?;
         let is_machine = old.as_str().starts_with(&inventory.cluster.machine_prefix());
         let help = match is_machine {
             true => format!("if {old} is gone for good, run `kpush replace {old}`"),
             false => format!("if {old} is gone for good, run `kpush remove-node --dead {old}`"),
         };
         Some(
-            Error::failed(format!("it cannot join while the cluster knows {old} by its address, {}", recorded.node_ip))
-                .help(help),
+            Error::failed(format!(
+                "it cannot join while the cluster knows {old} by its address, {}",
+                recorded.node_ip()
+            ))
+            .help(help),
         )
     }
 }

@@ -1,7 +1,7 @@
 //! Plans a change to CoreDNS. Its pods share their configuration and read it again by themselves, so a change is first
 //! tried on a pod that serves nobody. Only then is it rolled out, behind a gate that resolves a name, and with an undo.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -33,7 +33,7 @@ pub struct DnsGate {
     pub resolver: Resolver,
     pub name: String,
     /// The address that the name must resolve to.
-    pub address: Ipv4Addr,
+    pub address: IpAddr,
     /// The upstreams that this change brings in, of which one must answer.
     pub upstreams: Vec<String>,
     /// The node and the image of the pod that asks.
@@ -49,7 +49,7 @@ pub struct DnsGate {
 pub enum Resolver {
     Trial(Box<Trial>),
     /// The Service that the cluster's pods ask.
-    Service(Ipv4Addr),
+    Service(IpAddr),
 }
 
 /// Whether a run has begun a change, and has neither seen it pass its gate nor undone it.
@@ -161,7 +161,8 @@ impl<'a> DnsChange<'a> {
         }));
         let trial = Trial::of(&self.manifest.objects, &pruned).filter(|_| needs_trial);
         let trial = |reason: &str| self.gate(Resolver::Trial(Box::new(trial.clone()?)), reason);
-        let service = self.previous.service_address().or(cluster.inventory.network.dns_address())?;
+        let service =
+            self.previous.service_address().or(cluster.inventory.network.dns_addresses().map(|all| all.primary()))?;
         let lookup = self.gate(Resolver::Service(service), "pods must still resolve names")?;
 
         let is_served = |name: &ObjectName| name.runs_pods() || name.kind == "Service" || dns_trial::is_config(name);
@@ -211,7 +212,7 @@ impl<'a> DnsChange<'a> {
             upstreams: if matches!(resolver, Resolver::Trial(_)) { self.new_upstreams() } else { Vec::new() },
             resolver,
             name: format!("kubernetes.default.svc.{}", inventory.cluster.domain),
-            address: inventory.network.services.hosts().next()?,
+            address: inventory.network.api_address()?,
             node: ready.or(nodes.clone().next())?.clone(),
             image: inventory.images.check.as_deref().unwrap_or(DEFAULT_CHECK).to_owned(),
             timeout: *timeout,

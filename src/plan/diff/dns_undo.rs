@@ -2,7 +2,7 @@
 //! exists from the change's first write until its gate or its undo has ended. A later run therefore sees that a change
 //! is unfinished, and can still undo it.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde_json::{Value, json};
 
@@ -57,7 +57,7 @@ impl Previous {
     }
 
     /// The address at which pods have been asking.
-    pub fn service_address(&self) -> Option<Ipv4Addr> {
+    pub fn service_address(&self) -> Option<IpAddr> {
         let service = self.objects.iter().find(|it| it["kind"] == "Service" && it["metadata"]["name"] == "kube-dns")?;
         service["spec"]["clusterIP"].as_str()?.parse().ok()
     }

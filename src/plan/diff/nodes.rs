@@ -112,9 +112,10 @@ pub fn uncordon(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Vec<Step>
 /// The turns after which every peer that answered has a route to this node's pods, or None if this run leaves a peer
 /// without one.
 fn routes_to(cluster: &ClusterView<'_>, graph: &Graph, target: &TargetHost<'_>) -> Option<BTreeSet<usize>> {
-    let range = cluster.decided?.after_removals.hosts.get(&target.member.name)?.pod_range;
+    let ranges = cluster.decided?.after_removals.hosts.get(&target.member.name)?.pod_ranges;
     let peers = cluster.targets.iter().filter(|peer| peer.member.id != target.member.id);
-    let lacking = peers.filter(|peer| peer.state.facts.routes.iter().all(|route| route.to != range));
+    let lacking =
+        peers.filter(|peer| ranges.iter().any(|range| peer.state.facts.routes.iter().all(|route| route.to != range)));
     let playbooks = lacking
         .filter_map(|peer| Some((peer, peer.playbooks.iter().find(|playbook| playbook.ensures(Ensure::PodRoutes))?)));
     playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect()

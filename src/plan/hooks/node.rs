@@ -1,11 +1,12 @@
 //! Which hooks a node has, and the steps that run them.
 
-use std::net::Ipv4Addr;
+use std::net::IpAddr;
 
 use serde_json::json;
 
 use super::LABEL;
 use crate::components::apiserver;
+use crate::family::PerFamily;
 use crate::inventory::{Hook, HookCommand, Hooks, Moment, Role};
 use crate::names::{Digest, HostName, command_line};
 use crate::plan::operations::reboot::START_TIMEOUT;
@@ -42,7 +43,7 @@ pub struct NodeHooks<'a> {
     cluster: &'a ClusterView<'a>,
     pub name: &'a HostName,
     address: &'a str,
-    node_ip: Ipv4Addr,
+    node_ips: PerFamily<IpAddr>,
     role: Role,
     pool: Option<String>,
     hooks: Hooks,
@@ -59,7 +60,7 @@ fn step(action: impl Into<Action>, reason: &str) -> Step {
 impl<'a> NodeHooks<'a> {
     /// The hooks that the inventory gives the host.
     pub fn listed(cluster: &'a ClusterView<'a>, member: &'a Member<'a>) -> Self {
-        let Member { name, node_ip, host, state, .. } = member;
+        let Member { name, node_ips, host, state, .. } = member;
         // A machine that is off has no address now, and a balancer knows it by the one that it had.
         let is_off = host.machine.as_ref().is_some_and(|machine| !machine.has_address);
         let recorded = cluster.decided.filter(|_| is_off).and_then(|decided| decided.record.hosts.get(name));
@@ -67,7 +68,7 @@ impl<'a> NodeHooks<'a> {
             cluster,
             name,
             address: recorded.map_or(&host.address, |recorded| &recorded.address),
-            node_ip: *node_ip,
+            node_ips: *node_ips,
             role: host.role,
             pool: host.pool.clone(),
             hooks: host.hooks.clone(),
@@ -98,7 +99,7 @@ impl<'a> NodeHooks<'a> {
             cluster,
             name: removal.name,
             address: &recorded.address,
-            node_ip: recorded.node_ip,
+            node_ips: recorded.node_ips,
             role: recorded.role,
             pool: recorded.pool.clone(),
             hooks: cluster.inventory.group_hooks.of(recorded.role, recorded.pool.as_ref()),
@@ -169,7 +170,8 @@ impl<'a> NodeHooks<'a> {
                 ("KPUSH_CLUSTER", self.cluster.inventory.cluster.name.clone()),
                 ("KPUSH_HOST", self.name.to_string()),
                 ("KPUSH_ADDRESS", self.address.to_owned()),
-                ("KPUSH_NODE_IP", self.node_ip.to_string()),
+                ("KPUSH_NODE_IP", self.node_ips.primary().to_string()),
+                ("KPUSH_NODE_IPS", self.node_ips.to_string()),
                 ("KPUSH_ROLE", if self.role == Role::Master { "master" } else { "worker" }.to_owned()),
                 ("KPUSH_POOL", self.pool.clone().unwrap_or_default()),
             ];

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use semver::Version;
 use serde_json::Value;
 
 use super::effect::Loss;
 use crate::error::{Error, Result};
+use crate::family::PerFamily;
 use crate::inventory::{Engine, HostId};
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::operations::reboot::When;
@@ -294,7 +295,7 @@ impl From<&str> for Shell {
 pub enum Remains {
     Keys,
     Pods,
-    Network { engine: Engine, pods: Ipv4Net },
+    Network { engine: Engine, pods: PerFamily<IpNet> },
     Etcd,
     State,
 }

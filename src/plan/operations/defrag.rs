@@ -59,7 +59,7 @@ fn turn(target: &TargetHost<'_>, needs: BTreeSet<usize>, steps: Vec<Step>) -> Tu
 /// The masters whose member votes and is healthy.
 fn able<'a>(cluster: &ClusterView<'a>) -> Vec<&'a TargetHost<'a>> {
     let is_able = |target: &&TargetHost<'_>| {
-        etcd::member_at(cluster, target.member.node_ip).is_some_and(|member| !member.learner)
+        etcd::member_at(cluster, target.member.node_ip()).is_some_and(|member| !member.learner)
             && target.state.health.passes(&Check::Etcd)
     };
     cluster.masters().filter(is_able).collect()
@@ -67,7 +67,7 @@ fn able<'a>(cluster: &ClusterView<'a>) -> Vec<&'a TargetHost<'a>> {
 
 /// The names of etcd's members that this run cannot defragment, because they are down, still joining or not listed.
 pub fn left_out(cluster: &ClusterView<'_>) -> Vec<String> {
-    let able = Vec::from_iter(able(cluster).iter().filter_map(|it| etcd::member_at(cluster, it.member.node_ip)));
+    let able = Vec::from_iter(able(cluster).iter().filter_map(|it| etcd::member_at(cluster, it.member.node_ip())));
     cluster.observed.etcd.iter().flatten().filter(|member| !able.contains(member)).map(EtcdMember::label).collect()
 }
 

@@ -26,7 +26,7 @@ fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
 }
 
 fn member<'a>(cluster: &ClusterView<'a>, removal: &Removal<'_>) -> Option<&'a EtcdMember> {
-    etcd::member_at(cluster, removal.recorded?.node_ip)
+    etcd::member_at(cluster, removal.recorded?.node_ip())
 }
 
 fn is_healthy(removal: &Removal<'_>) -> bool {
@@ -45,7 +45,7 @@ pub fn check(cluster: &ClusterView<'_>, removals: &[Removal<'_>]) -> Result<()> 
     let staying: Vec<&EtcdMember> = etcd::remaining(cluster, removals).filter(|member| !member.learner).collect();
     let is_up = |member: &&&EtcdMember| {
         cluster.masters().any(|target| {
-            peer_url(target.member.node_ip) == member.peer_url && target.state.health.passes(&Check::Etcd)
+            peer_url(target.member.node_ip()) == member.peer_url && target.state.health.passes(&Check::Etcd)
         })
     };
     let (healthy, need) = (staying.iter().filter(is_up).count(), staying.len() / 2 + 1);

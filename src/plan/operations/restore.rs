@@ -106,7 +106,7 @@ pub fn step(phase: Phase, action: impl Into<Action>, reason: &str) -> Step {
 pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, changes: &[Vec<Change>]) {
     let (Some(restore), Some(decided)) = (run.restore, cluster.decided) else { return };
     let record = &decided.record;
-    let peers = record.masters().map(|(name, master)| format!("{name}={}", peer_url(master.node_ip)));
+    let peers = record.masters().map(|(name, master)| format!("{name}={}", peer_url(master.node_ip())));
     let peers = Vec::from_iter(peers).join(",");
     for (target, changes) in cluster.masters().zip(changes) {
         let name = &target.member.name;
@@ -126,7 +126,7 @@ pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph
         let unpack = DataAction::Unpack {
             tool: tool.map(|(_, blob)| blob.digest.clone()),
             name: name.clone(),
-            peer_url: peer_url(target.member.node_ip),
+            peer_url: peer_url(target.member.node_ip()),
             peers: peers.clone(),
             // etcd derives its ids from the token, so a member of another epoch is never taken for a peer.
             token: format!("{}-{}", record.id, record.epoch),

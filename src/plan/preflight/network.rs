@@ -3,7 +3,7 @@
 
 use std::collections::BTreeSet;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 
 use super::{CheckedHost, Finding, Preflight, Weight, ports};
 use crate::components::network;
@@ -20,8 +20,8 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
     let routes = checked.state.facts.routes.iter();
     let routes: Vec<&Route> = routes.filter(|route| !begun || !network.pods.contains(&route.to)).collect();
     [
-        overlap(checked, &routes, "pods", network.pods),
-        overlap(checked, &routes, "services", network.services),
+        network.pods.iter().find_map(|range| overlap(checked, &routes, "pods", range)),
+        network.services.iter().find_map(|range| overlap(checked, &routes, "services", range)),
         router(preflight, checked, &routes),
         resolver(preflight, checked),
         firewall(preflight, checked),
@@ -33,7 +33,7 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
 
 /// A finding if one of the host's routes overlaps `range`. A wider route through a gateway does not count, since like
 /// the default route it is only a way out.
-fn overlap(checked: &CheckedHost<'_>, routes: &[&Route], key: &str, range: Ipv4Net) -> Option<Finding> {
+fn overlap(checked: &CheckedHost<'_>, routes: &[&Route], key: &str, range: IpNet) -> Option<Finding> {
     let around = |route: &Route| route.to.contains(&range) && route.via.is_none() && route.to.prefix_len() >= 8;
     let route = routes.iter().find(|route| range.contains(&route.to) || around(route))?;
     let error = Error::failed(format!("its route to {} overlaps network.{key}, {range}", route.to)).help(match checked
@@ -57,7 +57,8 @@ fn without_tunnel(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Optio
 fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route]) -> Option<Finding> {
     let engine = without_tunnel(preflight, checked)?;
     let peers = preflight.members.iter().filter(|peer| peer.id != checked.id);
-    let far = peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip).is_some_and(|it| it.via.is_some()));
+    let far =
+        peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip()).is_some_and(|it| it.via.is_some()));
     let weighed = far.map(|peer| {
         let peer_joins = peer.state.is_some_and(|state| !state.is_node());
         (checked.weight().min(Weight::refusal_if(peer_joins)), peer)
@@ -65,7 +66,8 @@ fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route
     let (weight, peer) = weighed.min_by_key(|(weight, _)| *weight)?;
     let error = Error::failed(format!(
         "it reaches {} at {} through a router, and {engine} needs one layer-2 segment",
-        peer.name, peer.node_ip
+        peer.name,
+        peer.node_ip()
     ));
     let finding = checked.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share"));
     Some(if checked.state.is_node() { Finding { newcomers: BTreeSet::from([peer.id]), ..finding } } else { finding })
@@ -86,16 +88,16 @@ fn resolver(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
 }
 
 fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Finding> {
-    let (conditions, pods) = (&checked.state.conditions, preflight.inventory.network.pods);
-    let is_trusted = |range: Ipv4Net| conditions.trusted.iter().any(|trusted| trusted.contains(&range));
+    let (conditions, pods) = (&checked.state.conditions, preflight.inventory.network.pods.primary());
+    let is_trusted = |range: IpNet| conditions.trusted.iter().any(|trusted| trusted.contains(&range));
     let firewall = conditions.firewall?;
     let mut ranges = BTreeSet::from_iter((!is_trusted(pods)).then_some(pods));
     // Without a tunnel, a node's own packets to a pod carry the node's address, and firewalld does not forward them. So
     // the peers' subnets must be trusted too.
     if firewall == Firewall::Firewalld && without_tunnel(preflight, checked).is_some() {
         let links = checked.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
-        let peers = preflight.members.iter().filter(|peer| peer.id != checked.id).map(|peer| peer.node_ip);
-        let subnet = |peer| Route::best(links.clone(), peer).map_or(Ipv4Net::from(peer), |route| route.to);
+        let peers = preflight.members.iter().filter(|peer| peer.id != checked.id).map(|peer| peer.node_ip());
+        let subnet = |peer| Route::best(links.clone(), peer).map_or(IpNet::from(peer), |route| route.to);
         ranges.extend(peers.filter(|peer| !is_trusted((*peer).into())).map(subnet));
     }
     if ranges.is_empty() {

@@ -2,7 +2,7 @@
 //! them. This module only chooses the connections to try and judges the results; it opens none itself.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 use super::report::some;
 use super::{CheckedHost, Finding, Preflight, Weight};
@@ -74,7 +74,8 @@ pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[&Playb
 
 /// A finding for each port that something else holds, unless the playbook that needs it is installed already.
 pub(super) fn busy(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
-    let on_node = |address: IpAddr| checked.member.is_some_and(|member| address == member.node_ip);
+    let on_node =
+        |address: IpAddr| checked.member.is_some_and(|member| member.node_ips.iter().any(|own| own == address));
     let finding = |(port, (playbook, bind)): (Port, (&str, Bind))| {
         let clashes = |address: IpAddr| match bind {
             _ if address.is_unspecified() => true,
@@ -101,7 +102,7 @@ pub(super) fn busy(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<
 pub struct Dial {
     pub from: usize,
     pub to: usize,
-    address: SocketAddrV4,
+    address: SocketAddr,
     /// For a UDP port, the target's count of datagrams for closed ports at the probe. None for a TCP port.
     unheard: Option<u64>,
 }
@@ -134,7 +135,7 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
         let heeded = from != to && [from, to].iter().all(|end| checked_hosts[*end].is_enabled(Concern::Firewall));
         let member = checked_hosts[to].member.filter(|_| heeded);
         let unheard = checked_hosts[to].state.conditions.unheard_datagrams.filter(|_| port.protocol == "udp");
-        let address = member.map(|member| SocketAddrV4::new(member.node_ip, port.number));
+        let address = member.map(|member| SocketAddr::new(member.node_ip(), port.number));
         dials.extend(address.map(|address| Dial { from, to, address, unheard }).filter(|dial| dial.port() == port));
     };
     for host in placed() {

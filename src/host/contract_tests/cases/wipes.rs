@@ -44,7 +44,7 @@ fn network(name: &'static str, engine: Engine) -> Case {
         "/etc/cni/net.d/10-calico.conflist",
     ];
     let routes = run("ip route add 10.244.1.0/24 via 203.0.113.1 && ip route add 10.9.0.0/24 via 203.0.113.1");
-    case(name).does([files(&left), vec![routes]].concat()).twice([Wipe(Remains::Network { engine, pods: PODS })])
+    case(name).does([files(&left), vec![routes]].concat()).twice([Wipe(Remains::Network { engine, pods: PODS.into() })])
 }
 
 pub fn all() -> Vec<Case> {
