@@ -16,6 +16,7 @@ mod drains;
 mod encrypted;
 mod encryption;
 mod expectations;
+mod families;
 mod fixture;
 mod formats;
 mod guards;

@@ -28,7 +28,7 @@ fn add_policy_in(fixture: &mut Fixture, namespace: &str, ports: &Value) {
     fixture.world.api.objects.insert(ObjectName::of(&policy), Object::from_json(&policy));
 }
 
-async fn checked(fixture: &mut Fixture) -> check::Report {
+pub async fn checked(fixture: &mut Fixture) -> check::Report {
     let project = fixture.project();
     let fleet = Simulated::connect(&mut fixture.world, &project.inventory);
     check::check(&project, &fleet, Duration::from_secs(5), &Events::discard()).await.unwrap()

@@ -47,7 +47,7 @@ pub fn record(fixture: &mut Fixture) -> Record {
 }
 
 /// Asserts that the cluster has the backup's data and the inventory's hosts, and that nothing runs on older files.
-async fn assert_restored(fixture: &mut Fixture) {
+pub async fn assert_restored(fixture: &mut Fixture) {
     fixture.assert_converged().await;
     let objects = &fixture.world.api.objects;
     assert!(objects.contains_key(&object("before").0) && !objects.contains_key(&object("after").0));

@@ -5,7 +5,7 @@ use crate::error::Kind;
 use crate::inventory::MAX_BYTES;
 
 /// The reports for `cases`, each of which is one mistake and must be reported as one.
-fn reports(cases: &[&str]) -> String {
+pub fn reports(cases: &[&str]) -> String {
     let report = |case: &&str| {
         let error = refuse(minimal_with(case));
         assert_eq!((error.kind, error.others.len()), (Kind::Input, 0), "{error}");

@@ -39,7 +39,7 @@ fn newcomers(group: Group, words: &str) -> Newcomers {
     }
 }
 
-fn web() -> Group {
+pub fn web() -> Group {
     Group::Pool("web".into())
 }
 
@@ -48,7 +48,7 @@ fn tail(bytes: Vec<u8>) -> String {
 }
 
 #[track_caller]
-fn add(before: &str, group: Group, words: &str) -> String {
+pub fn add(before: &str, group: Group, words: &str) -> String {
     let newcomers = newcomers(group, words);
     let once = with_hosts(format!("{MINIMAL}{before}").as_bytes(), FILE, &newcomers).expect(before);
     assert_eq!(with_hosts(&once.0, FILE, &newcomers).unwrap(), once);
@@ -56,7 +56,7 @@ fn add(before: &str, group: Group, words: &str) -> String {
 }
 
 #[track_caller]
-fn remove(before: &str, places: &[usize]) -> String {
+pub fn remove(before: &str, places: &[usize]) -> String {
     tail(without_hosts(format!("{MINIMAL}{before}").as_bytes(), FILE, &places.iter().copied().collect()).expect(before))
 }
 

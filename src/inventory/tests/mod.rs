@@ -4,6 +4,7 @@ mod counts;
 mod dns;
 mod edits;
 mod errors;
+mod families;
 mod fuzz;
 mod includes;
 mod membership;
