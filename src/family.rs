@@ -72,7 +72,13 @@ pub fn nth_address(range: IpNet, offset: u32) -> Option<IpAddr> {
 /// A name or an address as the host of a URL, where an IPv6 address needs brackets.
 pub fn bracketed(host: impl fmt::Display) -> String {
     let host = host.to_string();
-    if host.parse::<Ipv6Addr>().is_ok() { format!("[{host}]") } else { host }
+    if host.contains(':') && !host.starts_with('[') { format!("[{host}]") } else { host }
+}
+
+/// An IPv6 address in its one standard spelling, however it was typed. Any other word stays as it is.
+pub fn respelled(word: &str) -> String {
+    let address = word.trim().trim_start_matches('[').trim_end_matches(']').parse::<Ipv6Addr>();
+    address.map_or(word.to_owned(), |address| address.to_string())
 }
 
 /// One value, or one of each family. The first is the primary one.

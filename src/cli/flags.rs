@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use clap::Args;
 
 use crate::decide::{Check, Overrides};
+use crate::family::respelled;
 use crate::names::HostName;
 use crate::pipeline::Options;
 use crate::plan::{AllowedLosses, Drain, Eviction, Flag, Restarts, Scope, WithoutFlag};
@@ -164,7 +165,7 @@ fn words(given: &[String]) -> BTreeSet<String> {
 
 impl Limit {
     pub fn scope(&self) -> Scope {
-        Scope { limit: words(&self.limit), ..Scope::default() }
+        Scope { limit: words(&self.limit).iter().map(|word| respelled(word)).collect(), ..Scope::default() }
     }
 }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use super::certificates::{Certificates, Subject};
-use crate::family::{bracketed, nth_address};
+use crate::family::{bracketed, nth_address, respelled};
 use crate::inventory::{Cluster, Endpoint, Inventory};
 use crate::names::is_dns_label;
 use crate::pki::leaf::{Leaf, Life};
@@ -80,8 +80,9 @@ fn service_names(record: &Record, cluster: &Cluster) -> Vec<String> {
 /// The names under which clients reach the API, including each master's addresses. A worker's certificate must not pass
 /// for one of them.
 pub fn reserved_names(record: &Record, cluster: &Cluster) -> BTreeSet<String> {
-    let masters =
-        record.masters().flat_map(|(_, master)| [&master.address, &master.dialled].map(|name| name.to_lowercase()));
+    let masters = record
+        .masters()
+        .flat_map(|(_, master)| [&master.address, &master.dialled].map(|name| respelled(&name.to_lowercase())));
     let local = ["localhost", "127.0.0.1"].map(str::to_owned);
     masters.chain(local).chain(service_names(record, cluster)).collect()
 }

@@ -128,9 +128,11 @@ impl Pattern {
         }
         let (first, last) = inside.split_once(':').unwrap_or_default();
         let (first, last) = (first.trim(), last.trim());
-        let outer = before.split_once('[').map_or("", |(_, outer)| outer);
-        let has_another = !outer.chars().all(|next| next.is_ascii_hexdigit() || next == ':');
-        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), has_another) else {
+        let outer =
+            before.split_once('[').map(|(_, start)| after.split_once(']').map(|(end, _)| [start, end].concat()));
+        let has_another = outer.is_some_and(|around| !around.is_some_and(|text| parsers::is_like_ipv6(&text)));
+        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), has_another || before.contains(']'))
+        else {
             let help = "write one [FIRST:LAST], such as \"198.51.100.[21:29]\"";
             return Err(not_a(text, "a valid range", help));
         };

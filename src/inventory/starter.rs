@@ -47,7 +47,7 @@ kubernetes = "{kubernetes}"
 
 [network]
 engine = "flannel"   # or calico, routes (one layer-2 segment only), or none to bring your own
-# pods = "10.244.0.0/16"
+# pods = "10.244.0.0/16"   # or ["10.244.0.0/16", "fd00:10:244::/56"] for dual stack, which cannot be added later
 # services = "10.96.0.0/12"
 # nodes = "198.51.100.0/24"   # the network for cluster traffic, if SSH uses another
 

@@ -3,6 +3,7 @@
 
 use super::{Operation, Options, ProbeResults};
 use crate::error::{Error, Result};
+use crate::family::respelled;
 use crate::inventory::{HostId, Inventory, Role};
 use crate::names::HostName;
 use crate::plan::{Intent, Scope, WithoutFlag};
@@ -52,7 +53,7 @@ impl ProbeResults {
     /// The host that the operator means by a name or an address.
     pub fn host_named(&self, inventory: &Inventory, word: &str) -> Result<(HostId, HostName)> {
         let (members, _) = identify_each(inventory, &self.states, Some(self.existing()?.1));
-        let by_address = Vec::from_iter(members.iter().filter(|member| member.host.address == word));
+        let by_address = Vec::from_iter(members.iter().filter(|member| member.host.address == respelled(word)));
         let by_name = members.iter().find(|member| member.name.as_str() == word);
         match (by_name, &by_address[..]) {
             (Some(member), _) | (None, &[member]) => Ok((member.id, member.name.clone())),

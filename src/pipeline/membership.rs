@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use super::{Commands, Options, ProbeResults};
 use crate::error::{Error, Result};
 use crate::event::Events;
+use crate::family::respelled;
 use crate::host::HostReader;
 use crate::inventory::{Group, Host, Inventory, Newcomers, Role};
 use crate::names::HostName;
@@ -40,7 +41,7 @@ pub async fn leaving(
     let members = identify(&project.inventory, &probed.states, Some(record))?;
     let (mut names, mut ids, mut errors) = (BTreeSet::new(), BTreeSet::new(), Vec::new());
     let mut unlisted = Vec::new();
-    for word in typed.iter().map(|word| word.trim().to_lowercase()) {
+    for word in typed.iter().map(|word| respelled(&word.trim().to_lowercase())) {
         let by_name = members.iter().find(|member| member.name.as_str() == word).map(|member| member.id);
         let is_meant =
             |host: &&Host| host.address == word || host.name.as_ref().is_some_and(|name| name.as_str() == word);

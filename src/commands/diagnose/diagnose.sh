@@ -23,6 +23,7 @@ describe_system() {
 describe_network() {
   show ip address
   show ip route
+  show ip -6 route
   show cat /etc/resolv.conf
   show ss --listening --numeric --tcp --udp --processes
   show iptables-save

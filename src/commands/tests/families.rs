@@ -48,13 +48,17 @@ async fn a_dual_stack_cluster_has_both_families_everywhere_and_is_checked_in_eac
     assert!(healthy.findings.is_empty() && healthy.passed.contains(&"dns".to_owned()));
     fixture.world.faults.drops_family = Some(Family::V6);
     let broken = checked(&mut fixture).await;
-    assert_eq!(Vec::from_iter(broken.findings.iter().map(|it| &it.message)), ["pods cannot reach each other over IPv6"]);
+    assert_eq!(
+        Vec::from_iter(broken.findings.iter().map(|it| &it.message)),
+        ["pods cannot reach each other over IPv6"]
+    );
     assert_eq!(broken.passed, ["nodes", "control-plane"]);
     let add = Command::Add(vec!["w2=198.51.100.22".to_owned()]);
     assert!(fixture.failure(&add).await.contains("over IPv6"));
     fixture.world.faults.drops_family = None;
     fixture.run(&add).await;
-    let ranges = |fixture: &mut Fixture| Vec::from_iter(fixture.record().hosts.values().map(|it| it.pod_ranges.to_string()));
+    let ranges =
+        |fixture: &mut Fixture| Vec::from_iter(fixture.record().hosts.values().map(|it| it.pod_ranges.to_string()));
     let before = ranges(&mut fixture);
     assert_eq!(before[2], "10.244.2.0/24,fd00:10:244:2::/64");
     let restore = back_up(&mut fixture).await;
@@ -115,7 +119,8 @@ async fn the_second_address_is_a_static_one_on_the_interface_of_the_first() {
     facts.addresses.extend(parse(&["192.0.2.1", "fd00:1::1", "fd00:1::ff:fe00:1"]));
     facts.dialled_addresses = parse(&["2001:db8::b"]);
     let links = [("198.51.100.0/24", "a"), ("2001:db8::/64", "a"), ("192.0.2.0/24", "b"), ("fd00:1::/64", "b")];
-    let route = |(to, link): (&str, &str)| Route { interface: link.to_owned(), ..Route::new(to.parse().unwrap(), None) };
+    let route =
+        |(to, link): (&str, &str)| Route { interface: link.to_owned(), ..Route::new(to.parse().unwrap(), None) };
     facts.routes = links.map(route).into();
     assert!(fixture.refusal(&up()).await.contains("it is not clear which IPv6 address cluster traffic should use"));
 

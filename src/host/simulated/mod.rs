@@ -34,7 +34,7 @@ pub use process::{CRASHES, DIES_LATER, HANGS};
 use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::time::Instant;
-pub use world::World;
+pub use world::{World, twin};
 
 use super::fleet::{Claim, Offer, Pulled, no_address, overtaken};
 use super::helm::{HelmJob, HelmState};

@@ -58,7 +58,7 @@ pub struct World {
 }
 
 /// A machine's address in the other family: 198.51.100.11 and 2001:db8::b are each other's.
-fn twin(address: IpAddr) -> IpAddr {
+pub fn twin(address: IpAddr) -> IpAddr {
     match address {
         IpAddr::V4(address) => [0x2001, 0xdb8, 0, 0, 0, 0, 0, u16::from(address.octets()[3])].into(),
         IpAddr::V6(address) => [198, 51, 100, address.octets()[15]].into(),

@@ -52,7 +52,7 @@ masters.hosts = [{ address = '[2001:db8::[9:10]]:2222', node_ip = ['2001:db8::[1
 
 #[test]
 fn mistakes() {
-    insta::assert_snapshot!(reports(&[
+    let reports = reports(&[
         "network.pods = []",
         "network.pods = ['fd00:1::/56', 'fd00:2::/56']",
         "network.pods = 'fd00:10:244::/112'",
@@ -76,13 +76,17 @@ fn mistakes() {
         "masters.hosts = ['2001:db8:::1']",
         "masters.hosts = ['fe80::1%eth0']",
         "network.pods = 'fd00:10:244::/56'\ndns.upstreams = ['192.0.2.53']",
-    ]));
+    ]);
+    insta::assert_snapshot!(reports);
 }
 
 #[test]
 fn edits_keep_both_addresses_of_each_host() {
     let added = add(&format!("{DUAL}pools.web.hosts = []"), web(), "[2001:db8::5]:22 %192.0.2.5,2001:db8::5");
-    assert!(added.ends_with(r#"[{ address = "[2001:db8::5]:22", node_ip = ["192.0.2.5", "2001:db8::5"] }]"#), "{added}");
+    assert!(
+        added.ends_with(r#"[{ address = "[2001:db8::5]:22", node_ip = ["192.0.2.5", "2001:db8::5"] }]"#),
+        "{added}"
+    );
     for node_ip in ["['192.0.2.[1:3]', '2001:db8::[1:3]']", "'192.0.2.[1:3],2001:db8::[1:3]'"] {
         let left = remove(&format!("{DUAL}pools.web.hosts = [{{ address = 'w[1:3]', node_ip = {node_ip} }}]"), &[2]);
         let hosts = load(minimal_with(&left)).hosts;

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 
 use super::Survey;
 use crate::error::{Error, Result};
+use crate::family::respelled;
 use crate::host::Fleet;
 use crate::inventory::{MASTERS, Mark};
 use crate::names::HostName;
@@ -103,7 +104,8 @@ impl Survey<'_> {
     /// The group and the seats that `word` names, and the generation of their successors.
     fn meant(&self, word: &str) -> Result<(&str, Vec<Seat<'_>>, u32)> {
         let (census, inventory) = (self.census(), &self.project.inventory);
-        let named = inventory.hosts.iter().find(|host| host.address == word).and_then(|host| host.name.as_ref());
+        let named =
+            inventory.hosts.iter().find(|host| host.address == respelled(word)).and_then(|host| host.name.as_ref());
         let name = named.map_or(word, HostName::as_str);
         for group in inventory.machines.keys() {
             if group == word {
@@ -116,7 +118,7 @@ impl Survey<'_> {
                 return Ok((group, Vec::from_iter(seat), census.generation(group)));
             }
         }
-        let is_listed = inventory.hosts.iter().any(|host| host.label() == name || host.address == word);
+        let is_listed = inventory.hosts.iter().any(|host| host.label() == name || host.address == respelled(word));
         if is_listed || word == MASTERS || inventory.pools.contains_key(word) {
             return Err(Error::input(format!("kpush makes no machines for {word}, so it cannot replace any"))
                 .help("use `kpush add-node`, and then `kpush remove-node`"));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::script::{Fault, Host};
+use super::starts::addresses_at;
 use super::starts::bare;
 use crate::host::simulated::{Machine, World};
 
@@ -24,7 +25,7 @@ fn find(world: &mut World, host: Host) -> Option<&mut Machine> {
 
 /// Puts a machine that is off at an address, and lets it boot.
 fn boot_at(world: &mut World, address: &str, mut machine: Machine) {
-    machine.facts.addresses = [address.parse().unwrap()].into();
+    machine.facts.addresses = addresses_at(address);
     machine.shut_down(Instant::now());
     world.machines.insert(address.to_owned(), machine);
 }

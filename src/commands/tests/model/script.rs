@@ -14,7 +14,7 @@ pub enum Start {
     OneMaster,
     /// m1 to m3, which also run pods.
     ThreeMasters,
-    /// m1 to m3, w1 and w2. m1 was once the only master, and there is a copy of its disk from then.
+    /// m1 to m3, w1 and w2, in dual stack. m1 was once the only master, and there is a copy of its disk from then.
     Grown,
     /// m1 and w1, on which kpush has not run yet.
     Bare,

@@ -1,6 +1,7 @@
 //! The clusters that scripts begin with. Each is installed once, and then copied for every script.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use super::folder::Folder;
@@ -10,7 +11,7 @@ use crate::commands::restore;
 use crate::commands::tests::backups;
 use crate::commands::tests::fixture::{Command, Fixture};
 use crate::commands::tests::restores::replace_masters;
-use crate::host::simulated::{CRASHES, Machine};
+use crate::host::simulated::{CRASHES, Machine, twin};
 use crate::probe::Facts;
 
 pub struct Cluster {
@@ -37,7 +38,14 @@ impl Release {
 }
 
 pub fn bare(host: Host) -> Machine {
-    Machine::bare(Facts { cgroup_v2: true, ..Facts::placeholder(&host.name(), host.address().parse().unwrap()) })
+    let facts = Facts::placeholder(&host.name(), host.address().parse().unwrap());
+    Machine::bare(Facts { cgroup_v2: true, addresses: addresses_at(&host.address()), ..facts })
+}
+
+/// Every machine has both families, whether or not its cluster uses them.
+pub fn addresses_at(address: &str) -> BTreeSet<IpAddr> {
+    let address = address.parse().unwrap();
+    [address, twin(address)].into()
 }
 
 pub async fn install(start: Start) -> Cluster {
@@ -48,6 +56,9 @@ pub async fn install(start: Start) -> Cluster {
     };
     if start == Start::ThreeMasters {
         fixture.append("[pools.web]\nhosts = []");
+    }
+    if start == Start::Grown {
+        fixture.set("network", "pods = [\"10.244.0.0/16\", \"fd00:10:244::/56\"]");
     }
     for (artifact, version, marker) in Release::ALL.map(Release::details) {
         fixture.publish(artifact, version, marker);
