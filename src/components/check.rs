@@ -54,12 +54,28 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
         let error = Error::input("artifacts.helm: charts need a Helm 4 that kpush installs").about("artifacts.helm");
         errors.push(error.help("remove the entry; if a playbook of yours uses it, give that artifact another name"));
     }
+    errors.extend(check_balancers_families(inventory).err());
     errors.extend(etcd::check_quota_flag(inventory).err());
     errors.extend(files::check(inventory).err());
     errors.extend(profile::check(library, inventory).err());
     errors.extend(network::of(inventory.network.engine).check(inventory, &release).err());
     errors.extend(protected_flags().into_iter().filter_map(|(name, flag)| changed_in_template(library, name, flag)));
     Error::all(errors)
+}
+
+/// MetalLB gives a Service addresses only of the families that the Service has.
+fn check_balancers_families(inventory: &Inventory) -> Result<()> {
+    let families = inventory.network.families();
+    let listed = inventory.addons.built_in.values().flat_map(|addon| &addon.addresses);
+    let foreign = listed.filter(|text| !families.has(if text.contains(':') { Family::V6 } else { Family::V4 }));
+    Error::all(foreign.map(|text| {
+        Error::input(format!(
+            "no Service could get an address of {text}, since the cluster has {}",
+            families.in_words()
+        ))
+        .about("addons.load-balancer.addresses")
+        .help("list addresses of the families that network.services has")
+    }))
 }
 
 /// The flags and settings that kpush itself depends on, each with its component.

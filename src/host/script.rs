@@ -161,7 +161,9 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Halt => plain(&["halt_api_server"]),
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
-        HostAction::Wipe(Remains::Network { pods, .. }) => plain(&["wipe_network", &pods.to_string()]),
+        HostAction::Wipe(Remains::Network { pods, .. }) => {
+            call(&["wipe_network"], &Vec::from_iter(pods.iter().map(|range| range.to_string())))
+        }
         HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd", "/var/lib/etcd", ETCD_BOOTSTRAP_PATH]),
         HostAction::Wipe(Remains::State) => plain(&["wipe_state"]),
         HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),

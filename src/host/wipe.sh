@@ -53,12 +53,15 @@ drop_links() {
 # forget_network NAME: removes what the CNI library and host-local have stored about that network.
 forget_network() { rm -rf "/var/lib/cni/networks/$1" "/var/lib/cni/results/$1-"* "/var/lib/cni/cache/results/$1-"*; }
 
-# wipe_network POD-NETWORK: removes what the pod network left, through the wipe_engine that its script in
+# wipe_network POD-NETWORK...: removes what the pod network left, through the wipe_engine that its script in
 # components/network defines. A CNI that the operator brought has no such script, and is theirs to remove.
 wipe_network() {
   command -v wipe_engine >/dev/null || return 0
-  wipe_engine "$1" || return
-  if command -v ip >/dev/null; then ip -4 route flush root "$1" || return; fi
+  for pods; do
+    wipe_engine "$pods" || return
+    case $pods in *:*) version=-6 ;; *) version=-4 ;; esac
+    if command -v ip >/dev/null; then ip $version route flush root "$pods" || return; fi
+  done
   remove_if_empty /var/lib/cni/networks /var/lib/cni/results /var/lib/cni/cache/results /var/lib/cni/cache /var/lib/cni
   remove_if_empty /etc/cni/net.d /etc/cni /opt/cni/bin /opt/cni
 }

@@ -1,12 +1,11 @@
 //! `[addons]`: a switch for each built-in add-on, and a source for each of the operator's own.
 
 use std::collections::BTreeMap;
-use std::net::Ipv4Addr;
 use std::ops::Not;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ipnet::Ipv4Net;
+use ipnet::IpNet;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -219,9 +218,9 @@ fn read_built_in(name: String, node: &Node) -> Option<(String, BuiltInAddon)> {
 /// A range, FIRST-LAST or one address, as MetalLB takes it.
 fn addresses(text: &str) -> Checked<String> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    match (first.trim().parse::<Ipv4Addr>(), last.trim().parse::<Ipv4Addr>()) {
-        (Ok(first), Ok(last)) if first <= last => Ok(format!("{first}-{last}")),
-        _ if text.parse().is_ok_and(|range: Ipv4Net| range == range.trunc()) => Ok(text.to_owned()),
+    match (parsers::ip(first.trim()), parsers::ip(last.trim()), text.parse::<IpNet>()) {
+        (Ok(first), Ok(last), _) if first <= last && first.is_ipv4() == last.is_ipv4() => Ok(format!("{first}-{last}")),
+        (_, _, Ok(range)) if range == range.trunc() => Ok(range.to_string()),
         _ => Err(not_a(text, "a range of addresses", "write \"192.0.2.240-192.0.2.250\" or \"192.0.2.240/28\"")),
     }
 }

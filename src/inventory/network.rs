@@ -10,6 +10,7 @@ use super::parsers::{Checked, not_a};
 use super::ranges::{self, Ranges, ranges_or};
 use super::reader::Table;
 use super::rules::{boolean, choice, integer, table_or_defaults};
+use crate::family::{Family, IPV6_LEAST_MTU};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -79,6 +80,7 @@ pub(super) fn read(table: &Table, hosts: &[ListedHost]) -> Option<Network> {
     calico::check(&Calico::under(table, Network::calico()), hosts);
     check_engine(table, Network::engine().read(table)?);
     let mut network = network?;
+    check_mtu(table, &network);
     network.flannel.take_if(|_| network.engine != Engine::Flannel);
     network.calico.take_if(|_| network.engine != Engine::Calico);
     Some(network)
@@ -100,6 +102,13 @@ fn check_engine(table: &Table, engine: Engine) {
             format!("does not go with the engine \"{}\"", engine.name()),
             "remove it, or change network.engine",
         );
+    }
+}
+
+fn check_mtu(table: &Table, network: &Network) {
+    let is_too_small = network.families().has(Family::V6) && network.mtu.is_some_and(|mtu| mtu < IPV6_LEAST_MTU);
+    if let Some(node) = Network::mtu().node(table).filter(|_| is_too_small) {
+        node.refuse("is too small for IPv6, which network.pods has", format!("use {IPV6_LEAST_MTU} or more"));
     }
 }
 

@@ -415,7 +415,9 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         // Drop-ins are checked only for units that kpush writes. The host's own units are the operator's to change.
         request.drop_ins.extend(playbook.defined_units().map(|unit| unit.name.clone()));
         request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
-        request.health.checks.extend(playbook.ensures(Ensure::PodRoutes).then_some(Check::Masquerades));
+        if playbook.ensures(Ensure::PodRoutes) {
+            request.health.checks.extend(inventory.network.families().iter().map(Check::Masquerades));
+        }
         if commands == Commands::Check {
             // A template's check can run only once it has been rendered, which takes this probe's answer.
             let literal = playbook.commands.iter().filter(|command| !command.is_template());

@@ -6,7 +6,8 @@ use serde::{Deserialize, Deserializer};
 
 use super::labels::LabelSelector;
 use super::release::{Generation, Release};
-use super::{File, OnChange, Playbook};
+use super::{File, OnChange, Origin, Playbook};
+use crate::family::Family;
 use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Schedule, Source};
 use crate::names::HostName;
 
@@ -27,6 +28,8 @@ pub struct Selector {
     /// What holds the runtime's containers: `containerd` or `docker`.
     pub daemon: Option<Runtime>,
     pub engine: Option<Engine>,
+    /// A family of addresses that the cluster has, alone or beside the other.
+    pub family: Option<Family>,
     pub balancer: Option<Balancer>,
     pub generation: Option<Generation>,
     pub addon: Option<Addon>,
@@ -111,6 +114,7 @@ impl Selector {
             && self.labels.matches(&host.labels)
             && self.daemon.is_none_or(|daemon| daemon.image_store() == host.runtime.image_store())
             && self.engine.is_none_or(|engine| engine == inventory.network.engine)
+            && self.family.is_none_or(|family| inventory.network.families().has(family))
             && self.balancer.is_none_or(|wanted| wanted == balancer)
             && self.generation.is_none_or(|wanted| wanted == generation)
             && self.addon.is_none_or(|addon| match addon {
@@ -131,6 +135,15 @@ impl Selector {
     }
 }
 
+/// The family that one of the built-in playbooks' sysctls is about, if it is about one.
+fn family_of_sysctl(key: &str) -> Option<Family> {
+    key.split(['.', '-']).find_map(|word| match word {
+        "ipv4" | "iptables" => Some(Family::V4),
+        "ipv6" | "ip6tables" => Some(Family::V6),
+        _ => None,
+    })
+}
+
 impl Playbook {
     /// This playbook with only the entries that are for `host`, and with the files that its masks,
     /// versions, modules and sysctls imply. None if the playbook is not for that host.
@@ -146,6 +159,10 @@ impl Playbook {
         own.users.retain(|entry| entry.on.matches(inventory, host));
         own.directories.retain(|entry| entry.on.matches(inventory, host));
         own.commands.retain(|entry| entry.on.matches(inventory, host));
+        if self.origin == Origin::BuiltIn {
+            own.sysctls
+                .retain(|key, _| family_of_sysctl(key).is_none_or(|family| inventory.network.families().has(family)));
+        }
         own.directories.sort_by(|a, b| a.path.cmp(&b.path));
 
         let implied = |path: String| File { path, change: OnChange::None, ..File::default() };
@@ -167,10 +184,10 @@ impl Playbook {
             let path = format!("/etc/modules-load.d/kpush-{}.conf", self.name);
             imply(path, self.modules.join("\n") + "\n");
         }
-        if !self.sysctls.is_empty() {
+        if !own.sysctls.is_empty() {
             // The last file by name wins at boot, and `zz` sorts after every numbered one.
             let path = format!("/etc/sysctl.d/zz-kpush-{}.conf", self.name);
-            let lines = self.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n"));
+            let lines = own.sysctls.iter().map(|(key, value)| format!("{key} = {value}\n"));
             imply(path, lines.collect());
         }
         Some(own)

@@ -8,6 +8,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use ipnet::IpNet;
 
 use super::sections::{Sections, call_with_any};
+use crate::family::Family;
 
 pub const CONDITIONS_SH: &str = include_str!("conditions.sh");
 
@@ -55,6 +56,11 @@ pub struct Conditions {
     pub firewall: Option<Firewall>,
     /// The sources from which that firewall lets everything in.
     pub trusted: Vec<IpNet>,
+    /// Whether that firewall drops all of IPv6 whatever its rules say, as ufw does with `IPV6=no`.
+    pub firewall_drops_ipv6: bool,
+    pub ipv6: Ipv6,
+    /// The name servers in each of `RESOLV_CONFS` that exists.
+    pub name_servers: BTreeMap<String, Vec<IpAddr>>,
     /// Of the modules asked for, those that the kernel neither has nor can load.
     pub unloadable: BTreeSet<String>,
     pub listeners: Vec<Listener>,
@@ -73,8 +79,8 @@ pub struct Conditions {
     pub containerd_without_cri: BTreeSet<String>,
     /// Before kpush has installed etcd: what some other etcd has left in /var/lib/etcd.
     pub foreign_etcd_data: BTreeSet<String>,
-    /// Before the host is a node: how many datagrams it has received for UDP ports on which nothing listens.
-    pub unheard_datagrams: Option<u64>,
+    /// Before the host is a node: how many datagrams of each family it has had for UDP ports on which nothing listens.
+    pub unheard_datagrams: BTreeMap<Family, u64>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -91,6 +97,15 @@ pub enum SeLinux {
     Enforcing,
     /// Enforcing, and HAProxy may use only the ports that the policy lists.
     ConfinesHaproxy,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Ipv6 {
+    #[default]
+    On,
+    /// Interfaces that are made from now on get no IPv6, whatever the present ones have.
+    OffByDefault,
+    NotInKernel,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +152,13 @@ impl Conditions {
             },
             firewall: one("firewall").map(|name| if name == "ufw" { Firewall::Ufw } else { Firewall::Firewalld }),
             trusted: all("trusts").filter_map(|range| range.parse().ok()).collect(),
+            firewall_drops_ipv6: one("firewall-drops") == Some("ipv6"),
+            ipv6: match one("ipv6-disabled") {
+                Some("absent") => Ipv6::NotInKernel,
+                None | Some("0") => Ipv6::On,
+                Some(_) => Ipv6::OffByDefault,
+            },
+            name_servers: sections.lines("resolvers").filter_map(name_servers).collect(),
             unloadable: sections.lines("unloadable").map(str::to_owned).collect(),
             listeners: sections.lines("listeners").filter_map(listener).collect(),
             cni_files: all("cni").map(str::to_owned).collect(),
@@ -147,10 +169,22 @@ impl Conditions {
             containerd_users: all("containerd-user").map(str::to_owned).collect(),
             containerd_without_cri: all("containerd-without-cri").map(str::to_owned).collect(),
             foreign_etcd_data: all("etcd-data").map(str::to_owned).collect(),
-            unheard_datagrams: one("unheard").and_then(|count| count.parse().ok()),
+            unheard_datagrams: ([(Family::V4, "unheard:IPv4"), (Family::V6, "unheard:IPv6")].into_iter())
+                .filter_map(|(family, key)| Some((family, one(key)?.parse().ok()?)))
+                .collect(),
             read_only: sections.lines("read-only").map(str::to_owned).collect(),
         }
     }
+}
+
+/// Parses a line `PATH SERVER...` from `show_resolvers`. A link-local server has its interface after a `%`.
+fn name_servers(line: &str) -> Option<(String, Vec<IpAddr>)> {
+    let mut words = line.split_whitespace();
+    let path = words.next()?.to_owned();
+    Some((
+        path,
+        words.filter_map(|word| Some(word.split('%').next()?.parse::<IpAddr>().ok()?.to_canonical())).collect(),
+    ))
 }
 
 fn disk(line: &str) -> Option<Disk> {

@@ -30,7 +30,12 @@ show_conditions() {
     [ -r /sys/fs/selinux/$name ] || continue
     value=$(cat /sys/fs/selinux/$name) && echo "selinux:${name#*/} ${value%% *}"
   done
-  [ -e "$STATE/stamps/kubelet.json" ] || echo "unheard $(unheard_datagrams 2>/dev/null)"
+  [ -e "$STATE/stamps/kubelet.json" ] || for name in IPv4 IPv6; do
+    echo "unheard:$name $(unheard_datagrams $name 2>/dev/null)"
+  done
+  value=absent
+  { read -r value </proc/sys/net/ipv6/conf/default/disable_ipv6; } 2>/dev/null
+  echo "ipv6-disabled $value"
   show_firewall /etc
 }
 
@@ -57,17 +62,20 @@ show_containerd() {
   done
 }
 
+trusts_all() { printf 'trusts %s\n' 0.0.0.0/0 ::/0; }
+
 # show_firewall ETC: prints the active firewall and the sources that it trusts. It reads the firewalls' files, since
 # their own commands are slow to start.
 show_firewall() {
   if [ -d "$1/firewalld" ] && systemctl -q is-active firewalld.service; then
     echo firewall firewalld
-    if grep -qx DefaultZone=trusted "$1/firewalld/firewalld.conf"; then echo trusts 0.0.0.0/0; fi
-    sed -n 's|.*<source address="\([0-9./]*\)".*|trusts \1|p' "$1/firewalld/zones/trusted.xml"
+    if grep -qx DefaultZone=trusted "$1/firewalld/firewalld.conf"; then trusts_all; fi
+    sed -n 's|.*<source address="\([0-9a-fA-F:./]*\)".*|trusts \1|p' "$1/firewalld/zones/trusted.xml"
   elif command -v ufw >/dev/null && grep -qx ENABLED=yes "$1/ufw/ufw.conf"; then
     echo firewall ufw
-    if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then echo trusts 0.0.0.0/0; fi
-    sed -n 's|^-A ufw-user-input -s \([0-9./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules"
+    if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then trusts_all; fi
+    grep -qiE '^IPV6="?yes' "$1/default/ufw" || echo firewall-drops ipv6
+    sed -n 's|^-A ufw6\?-user-input -s \([0-9a-f:./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules" "$1/ufw/user6.rules"
   fi 2>/dev/null
 }
 

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use super::addresses::{self, Route};
 use super::sections::Sections;
 use crate::error::{Error, Result};
+use crate::family::PerFamily;
 use crate::names::Arch;
 
 /// A threshold in MiB. A machine that is sold with 2 GB of RAM reports a little more than this.
@@ -106,6 +107,11 @@ impl Facts {
     /// The route that packets to `address` take.
     pub fn route_to(&self, address: IpAddr) -> Option<&Route> {
         Route::best(&self.routes, address)
+    }
+
+    /// The smallest MTU among the interfaces that have these addresses.
+    pub fn mtu_at(&self, addresses: PerFamily<IpAddr>) -> Option<u32> {
+        addresses.iter().filter_map(|address| self.route_to(address)?.mtu).min()
     }
 
     pub fn parse(sections: &Sections<'_>) -> Result<Self> {

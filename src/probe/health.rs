@@ -8,6 +8,7 @@ use std::net::SocketAddr;
 use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::inventory::url;
 use crate::names::{Digest, HostName, quote};
 use crate::playbook::release::Release;
@@ -26,8 +27,8 @@ pub enum Check {
     Balancer,
     KubeProxy,
     Docker,
-    /// The firewall has the rule that gives pods' outgoing traffic the node's address.
-    Masquerades,
+    /// The firewall has the rule that gives pods' outgoing traffic of this family the node's address.
+    Masquerades(Family),
     /// A new connection gets a root shell. It is made from the operator's machine, while the old one stays open.
     Login,
     /// No update is waiting for a reboot.
@@ -44,6 +45,7 @@ pub enum Check {
     Sends(SocketAddr),
     /// Most of those datagrams have arrived since the kernel's count of datagrams for closed ports was `before`.
     Received {
+        family: Family,
         port: u16,
         before: u64,
     },
@@ -96,7 +98,8 @@ impl Check {
             Self::Balancer => "check_balancer".to_owned(),
             Self::KubeProxy => "check_kube_proxy".to_owned(),
             Self::Docker => "check_docker".to_owned(),
-            Self::Masquerades => "check_masquerades".to_owned(),
+            Self::Masquerades(Family::V4) => "check_masquerades routes.sh iptables".to_owned(),
+            Self::Masquerades(Family::V6) => "check_masquerades routes6.sh ip6tables".to_owned(),
             Self::Login => "true".to_owned(),
             Self::NeedsNoReboot => "check_needs_no_reboot".to_owned(),
             Self::Http(url) => format!("check_http {}", quote(url)),
@@ -104,8 +107,8 @@ impl Check {
             Self::Command(command) => format!("check_command {}", quote(command)),
             Self::Reach(peer) => format!("check_reach {} {}", peer.ip(), peer.port()),
             Self::Sends(peer) => format!("check_sends {} {} {DATAGRAMS}", peer.ip(), peer.port()),
-            Self::Received { port, before } => {
-                format!("check_received {port} {}", before.saturating_add(DATAGRAMS / 2))
+            Self::Received { family, port, before } => {
+                format!("check_received {family} {port} {}", before.saturating_add(DATAGRAMS / 2))
             }
             Self::NetworkPod { test, .. } => format!("eval {}", quote(test)),
             Self::PackageLock => "check_package_lock".to_owned(),
@@ -125,7 +128,8 @@ impl fmt::Display for Check {
             Self::Balancer => f.write_str("the API through this host's balancer"),
             Self::KubeProxy => f.write_str("kube-proxy's health"),
             Self::Docker => f.write_str("Docker's health"),
-            Self::Masquerades => f.write_str("the rule that masquerades pods' traffic"),
+            Self::Masquerades(Family::V4) => f.write_str("the rule that masquerades pods' traffic"),
+            Self::Masquerades(Family::V6) => f.write_str("the rule that masquerades pods' IPv6 traffic"),
             Self::Login => f.write_str("a new login"),
             Self::NeedsNoReboot => f.write_str("the host's updates"),
             Self::Http(url) | Self::Serves(url) => f.write_str(&url::hidden(url)),

@@ -349,6 +349,8 @@ check_reach() {
     said=$(timeout 4 bash -c ': <"/dev/tcp/$0/$1"' "$1" "$2" 2>&1)
     case $?:$said in
       124:*) said='no answer' ;;
+      # A firewall's "administratively prohibited" is this error in IPv6, and the next one in IPv4.
+      *'connect: Permission denied'*) case $1 in *:*) said='prohibited' ;; *) return 0 ;; esac ;;
       *'No route to host'*) said='no route to host' ;;
       *'Network is unreachable'*) said='network is unreachable' ;;
       *) return 0 ;;
@@ -366,20 +368,24 @@ check_sends() {
   case $said in *'No such file'*) return 1 ;; esac
 }
 
-# Prints how many datagrams have got through the firewall to a port on which nothing listens.
+# unheard_datagrams IPv4|IPv6: prints how many datagrams have got through the firewall to a port on which nothing
+# listens.
 unheard_datagrams() {
-  while read -r protocol _ count _; do
-    case $protocol$count in Udp:[0-9]*) echo "$count" ;; esac
-  done </proc/net/snmp
+  case $1 in
+    IPv4) while read -r protocol _ count _; do
+      case $protocol$count in Udp:[0-9]*) echo "$count" ;; esac
+    done </proc/net/snmp ;;
+    IPv6) sed -n 's/^Udp6NoPorts[[:space:]]*//p' /proc/net/snmp6 ;;
+  esac
 }
 
-# check_received PORT COUNT: waits for unheard_datagrams to reach COUNT. A port that is in use adds nothing to that
-# number, so it cannot be tested and passes.
+# check_received FAMILY PORT COUNT: waits for unheard_datagrams to reach COUNT. A port that is in use adds nothing to
+# that number, so it cannot be tested and passes.
 check_received() {
-  ! grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$1") " /proc/net/udp /proc/net/udp6 || return 0
+  ! grep -qsE "^ *[0-9]+: [0-9A-F]+:$(printf %04X "$2") " /proc/net/udp /proc/net/udp6 || return 0
   for pause in 0 1 2; do
     sleep $pause
-    [ "$(unheard_datagrams)" -lt "$2" ] || return 0
+    [ "$(unheard_datagrams "$1")" -lt "$3" ] || return 0
   done
   echo 'datagrams do not arrive'
   return 1
@@ -433,9 +439,10 @@ check_needs_no_reboot() {
   if command -v dnf >/dev/null; then timeout 100 dnf needs-restarting -r; fi
 }
 
-# An operator may have replaced the script with one that does not masquerade, and then no rule is expected.
+# check_masquerades SCRIPT IPTABLES. An operator may have replaced the script with one that does not masquerade, and
+# then no rule is expected.
 check_masquerades() {
-  ! grep -qs MASQUERADE /usr/local/libexec/kpush/routes.sh || iptables -w 5 -t nat -S POSTROUTING | grep -q 'kpush.* MASQUERADE'
+  ! grep -qs MASQUERADE "/usr/local/libexec/kpush/$1" || "$2" -w 5 -t nat -S POSTROUTING | grep -q 'kpush.* MASQUERADE'
 }
 
 check_command() { (umask 022 && timeout 60 sh -c "$1"); }

@@ -131,6 +131,21 @@ fn firewalls_are_read_from_their_files() {
 }
 
 #[test]
+fn firewalls_and_name_servers_are_read_in_ipv6() {
+    let ufw = r"mkdir ufw default; ufw() { :; }; echo ENABLED=yes >ufw/ufw.conf; echo IPV6=yes >default/ufw
+        echo '-A ufw6-user-input -s fd00:10:244::/56 -j ACCEPT' >ufw/user6.rules";
+    let firewalld = r#"mkdir -p firewalld/zones; systemctl() { :; }
+        echo '<source address="FD00:10:244::/56"/>' >firewalld/zones/trusted.xml"#;
+    let cases = [(ufw, ":", false), (ufw, "echo IPV6=no >default/ufw", true), (firewalld, ":", false)];
+    for (files, change, drops) in cases {
+        let seen = conditions(&sh(&format!("{files}\n{change}\nsection conditions; show_firewall .")));
+        assert_eq!((seen.trusted, seen.firewall_drops_ipv6), (vec!["fd00:10:244::/56".parse().unwrap()], drops));
+    }
+    let seen = conditions(&sh("printf 'nameserver %s\\n' fe80::1%eth0 ::ffff:192.0.2.1 >r; show_resolvers r"));
+    assert_eq!(Vec::from_iter(seen.name_servers["r"].iter().map(IpAddr::to_string)), ["fe80::1", "192.0.2.1"]);
+}
+
+#[test]
 fn selinux_is_read_with_its_boolean_for_haproxy() {
     let read = |enforce: u8, any: u8| {
         conditions(&format!("\n@@conditions\nselinux:enforce {enforce}\nselinux:haproxy_connect_any {any}\n")).selinux

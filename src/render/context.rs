@@ -228,7 +228,7 @@ fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::
         "cri_socket": endpoint.socket,
         "cgroup_driver": host.kubelet_setting("cgroupDriver").cloned().unwrap_or(json!(default_driver)),
         "resolv_conf": facts.resolver.path(),
-        "mtu": facts.route_to(member.node_ip()).and_then(|route| route.mtu).unwrap_or(1500),
+        "mtu": facts.mtu_at(member.node_ips).unwrap_or(1500),
         "swap_off": kubelet::swap_off(host),
         "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| kubelet::reserved(host, facts)),
         "registration": kubelet::registration(host, &[]),

@@ -11,6 +11,7 @@ use super::Inputs;
 use super::desired::configure;
 use crate::components::runtime;
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::inventory::{Credentials, Inventory, LazyLogin, Proxy};
 use crate::playbook::RegistryFile;
 use crate::probe::HostState;
@@ -107,15 +108,15 @@ fn environment(proxy: &Proxy, login: Option<&Credentials>, inventory: &Inventory
 /// every runtime for each new node.
 fn no_proxy(proxy: &Proxy, inventory: &Inventory, member: &Member<'_>) -> Vec<String> {
     let Inventory { cluster, network, .. } = inventory;
-    let route = member.state.and_then(|state| state.facts.route_to(member.node_ip()));
-    let subnet = route.filter(|route| route.via.is_none() && route.to.prefix_len() > 0).map(|route| route.to);
-    let nodes = network
-        .nodes
-        .map(|nodes| nodes.primary())
-        .or(subnet)
-        .map_or_else(|| member.node_ip().to_string(), |range| range.to_string());
+    let nodes = member.node_ips.iter().map(|own| {
+        let route = member.state.and_then(|state| state.facts.route_to(own));
+        let subnet = route.filter(|route| route.via.is_none() && route.to.prefix_len() > 0).map(|route| route.to);
+        let listed = network.nodes.and_then(|nodes| nodes.of(Family::of(own)));
+        listed.or(subnet).map_or_else(|| own.to_string(), |range| range.to_string())
+    });
     let mut list = Vec::from(["localhost", "127.0.0.0/8", "::1", ".svc"].map(str::to_owned));
-    list.extend([format!(".{}", cluster.domain), network.pods.to_string(), network.services.to_string(), nodes]);
+    list.extend([format!(".{}", cluster.domain), network.pods.to_string(), network.services.to_string()]);
+    list.extend(nodes);
     list.extend(cluster.api_endpoint.iter().map(|endpoint| endpoint.host.clone()));
     list.extend(proxy.no_proxy.iter().cloned());
     list

@@ -29,6 +29,7 @@ metadata: { name: calico-config, namespace: kube-system }
 data:
   calico_backend: bird
   veth_mtu: "0"
+  cni_network_config: '{ "plugins": [{ "mtu": __CNI_MTU__, "ipam": { "type": "calico-ipam" } }] }'
   #etcd: etcd_endpoints: "http://<ETCD_IP>:<ETCD_PORT>"
   #etcd: etcd_ca: ""
   #etcd: etcd_cert: ""

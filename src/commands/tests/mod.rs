@@ -25,6 +25,7 @@ mod hooks;
 mod hosts;
 mod installs;
 mod interrupts;
+mod ipv6_networks;
 mod kept;
 mod kills;
 mod kubeconfigs;

@@ -7,6 +7,7 @@ use insta::assert_snapshot;
 use super::fixture::{Command, Fixture, up, up_within};
 use crate::error::Error;
 use crate::event::{Event, Events};
+use crate::family::Family;
 use crate::host::simulated::{Machine, Simulated};
 use crate::pipeline::membership::IfUnreachable;
 use crate::pipeline::{self, Options};
@@ -307,7 +308,7 @@ async fn a_master_with_an_etcd_of_its_own_is_refused() {
 async fn a_blocked_udp_port_of_the_pod_network_is_found_on_a_worker_and_on_the_only_master() {
     let mut fixture = fixture(1, 1);
     fixture.replace("\"routes\"", "\"flannel\"");
-    fixture.world.machines.values_mut().for_each(|host| host.conditions.unheard_datagrams = Some(7));
+    fixture.world.machines.values_mut().for_each(|host| host.conditions.unheard_datagrams = [(Family::V4, 7)].into());
     for (host, caller) in [("w1", "m1"), ("m1", "w1")] {
         fixture.world.host(host).dropped_ports = [8472].into();
         let refusal = fixture.refusal(&up()).await;

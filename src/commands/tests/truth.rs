@@ -154,7 +154,7 @@ async fn lost_routes_masquerading_and_forwarding_show_in_status_until_up_mends_t
     type Fault = fn(&mut crate::host::simulated::Machine);
     let faults: [(&str, Fault); 3] = [
         ("the route to m1's pods is missing", |host| host.facts.routes.clear()),
-        ("the rule that masquerades pods' traffic is missing", |host| host.masquerades = false),
+        ("the rule that masquerades pods' traffic is missing", |host| host.masquerades.clear()),
         ("ip_forward is 0", |host| drop(host.sysctls.insert("net.ipv4.ip_forward".to_owned(), "0".to_owned()))),
     ];
     let mut fixture = Fixture::new(1, 1).installed().await;

@@ -2,9 +2,10 @@
 
 use serde_json::json;
 
-use super::{FixedSetting, NetworkPod, PodNetwork, WOULD_SPLIT};
+use super::{FixedSetting, NetworkPod, PodNetwork, VXLAN_OVER_IPV6, WOULD_SPLIT};
 use crate::components::defaults::{self, Row};
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::inventory::{Backend, Inventory, Network};
 use crate::playbook::release::{Generation, Release};
 use crate::state::record::Record;
@@ -50,12 +51,25 @@ impl PodNetwork for Flannel {
         vec![FixedSetting { key: "backend", value: json!(backend(network)), why: WOULD_SPLIT }]
     }
 
-    fn ports(&self, network: &Network) -> Vec<(&'static str, u16)> {
-        match backend(network) {
-            Some(Backend::Vxlan) => vec![("udp", 8472)],
-            Some(Backend::Wireguard) => vec![("udp", 51820)],
-            Some(Backend::HostGw) | None => Vec::new(),
+    fn port(&self, network: &Network, family: Family) -> Option<(&'static str, u16)> {
+        match (backend(network)?, family) {
+            (Backend::Vxlan, _) => Some(("udp", 8472)),
+            (Backend::Wireguard, Family::V4) => Some(("udp", 51820)),
+            (Backend::Wireguard, Family::V6) => Some(("udp", 51821)),
+            (Backend::HostGw, _) => None,
         }
+    }
+
+    fn ipv6_overhead(&self, network: &Network) -> u32 {
+        match backend(network) {
+            Some(Backend::Vxlan) => VXLAN_OVER_IPV6,
+            Some(Backend::Wireguard) => 80,
+            Some(Backend::HostGw) | None => 0,
+        }
+    }
+
+    fn needs_one_interface(&self) -> bool {
+        true
     }
 
     fn without_tunnel(&self, network: &Network) -> Option<&'static str> {
@@ -76,7 +90,7 @@ impl PodNetwork for Flannel {
     }
 
     fn tunnels(&self) -> &'static [&'static str] {
-        &["flannel.1", "flannel-wg"]
+        &["flannel.1", "flannel-v6.1", "flannel-wg", "flannel-wg-v6"]
     }
 
     fn wipe_script(&self) -> &'static str {

@@ -3,8 +3,8 @@
 
 # wipe_engine POD-NETWORK
 wipe_engine() {
-  drop_links flannel.1 flannel-wg cni0 && drop_rules FLANNEL- '"flanneld*"' && forget_network kpush &&
-    empty /run/flannel /var/lib/cni/flannel && drop_old_flannel_rules "$1"
+  drop_links flannel.1 flannel-v6.1 flannel-wg flannel-wg-v6 cni0 && drop_rules FLANNEL- '"flanneld*"' &&
+    forget_network kpush && empty /run/flannel /var/lib/cni/flannel && drop_old_flannel_rules "$1"
 }
 
 # drop_old_flannel_rules POD-NETWORK: deletes the six rules of flannel 0.14. They have neither chains nor comments, so

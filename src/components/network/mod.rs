@@ -4,7 +4,7 @@ mod calico;
 mod flannel;
 pub mod routes;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::defaults::Row;
 use super::downloads::Download;
 use crate::error::Result;
+use crate::family::Family;
 use crate::inventory::{Engine, Inventory, Network};
 use crate::playbook::release::Release;
 use crate::state::record::Record;
@@ -56,6 +57,9 @@ pub struct NetworkPod {
 
 /// The controller that enforces NetworkPolicy for the networks that have none of their own.
 pub const POLICY_POD: NetworkPod = NetworkPod { daemon_set: "kpush-policy", test: "has_process kube-router" };
+
+/// The headers of Ethernet, VXLAN, UDP and IPv6.
+const VXLAN_OVER_IPV6: u32 = 70;
 
 pub const WOULD_SPLIT: &str = "pods on nodes that have changed could not reach those on nodes that have not";
 
@@ -106,9 +110,24 @@ pub trait PodNetwork {
         Vec::new()
     }
 
-    /// The protocols and ports that must be open between nodes.
-    fn ports(&self, _network: &Network) -> Vec<(&'static str, u16)> {
-        Vec::new()
+    /// The protocol and port that must be open between the nodes' addresses of this family.
+    fn port(&self, _network: &Network, _family: Family) -> Option<(&'static str, u16)> {
+        None
+    }
+
+    /// The protocols and ports that must be open between nodes, in any of the cluster's families.
+    fn ports(&self, network: &Network) -> BTreeSet<(&'static str, u16)> {
+        network.families().iter().filter_map(|family| self.port(network, family)).collect()
+    }
+
+    /// How many bytes its tunnel adds to a packet that crosses between nodes over IPv6.
+    fn ipv6_overhead(&self, _network: &Network) -> u32 {
+        0
+    }
+
+    /// Whether a node's addresses of both families must be on one interface.
+    fn needs_one_interface(&self) -> bool {
+        false
     }
 
     /// The number of an IP protocol, other than TCP and UDP, that must pass between nodes.

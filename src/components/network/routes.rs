@@ -1,4 +1,4 @@
-//! Static routes: each node owns a /24 behind a bridge, and has a route to every other node's.
+//! Static routes: each node owns a range of each family behind a bridge, and has a route to every other node's.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,7 @@ use crate::names::HostName;
 use crate::playbook::{Ensure, Playbook};
 use crate::probe::HostState;
 use crate::probe::health::Check;
-use crate::state::record::Record;
+use crate::state::record::{Record, RecordedHost};
 
 pub struct Routes;
 
@@ -20,12 +20,13 @@ pub fn missing(playbook: &Playbook, record: &Record, own_name: &HostName, state:
     }
     let live: BTreeSet<_> = state.facts.routes.iter().map(|route| (route.to, route.via)).collect();
     let mut peers = record.hosts.iter().filter(|(name, _)| *name != own_name);
-    match peers
-        .find(|(_, peer)| peer.pod_ranges.iter().any(|to| !live.contains(&(to, peer.node_ips.of(Family::of(to))))))
-    {
-        Some((name, _)) => Some(format!("the route to {name}'s pods is missing")),
-        None => (!state.health.passes(&Check::Masquerades)).then(|| format!("{} is missing", Check::Masquerades)),
+    let is_routed =
+        |peer: &RecordedHost| peer.pod_ranges.iter().all(|to| live.contains(&(to, peer.node_ips.of(Family::of(to)))));
+    if let Some((name, _)) = peers.find(|(_, peer)| !is_routed(peer)) {
+        return Some(format!("the route to {name}'s pods is missing"));
     }
+    let mut rules = record.settings.pods.families().iter().map(Check::Masquerades);
+    rules.find(|rule| !state.health.passes(rule)).map(|rule| format!("{rule} is missing"))
 }
 
 impl PodNetwork for Routes {

@@ -42,7 +42,7 @@ pub struct Machine {
     /// The ports on which it drops what other hosts send.
     pub dropped_ports: BTreeSet<u16>,
     pub package_lock_held: bool,
-    pub masquerades: bool,
+    pub masquerades: BTreeSet<Family>,
     pub files: BTreeMap<String, File>,
     pub store: BTreeMap<Digest, String>,
     /// While the machine shares its store: the peers that may ask, and the artifacts that they may ask for.
@@ -101,7 +101,7 @@ impl Machine {
             refusal: None,
             dropped_ports: BTreeSet::new(),
             package_lock_held: false,
-            masquerades: false,
+            masquerades: BTreeSet::new(),
             files: BTreeMap::from([
                 ("/etc/hosts".to_owned(), File::new("127.0.0.1 localhost\n", 0o644)),
                 ("/etc/sysctl.conf".to_owned(), File::new("", 0o644)),
@@ -181,13 +181,16 @@ impl Machine {
     }
 
     pub(super) fn read_routes(&mut self, process: &Process) {
-        let Some(table) = process.inputs.get("/etc/kubernetes/routes") else { return };
-        self.masquerades = true;
-        self.facts.routes.retain(|route| route.to.prefix_len() != Family::of(route.to).node_prefix());
-        self.facts.routes.extend(table.lines().map(|line| {
-            let words: Vec<&str> = line.split(' ').collect();
-            Route::new(words[0].parse().unwrap(), words[1].parse().ok())
-        }));
+        for (family, path) in [(Family::V4, "/etc/kubernetes/routes"), (Family::V6, "/etc/kubernetes/routes6")] {
+            let Some(table) = process.inputs.get(path) else { continue };
+            self.masquerades.insert(family);
+            let is_to_pods = |to: ipnet::IpNet| Family::of(to) == family && to.prefix_len() == family.node_prefix();
+            self.facts.routes.retain(|route| !is_to_pods(route.to) || route.via.is_none());
+            self.facts.routes.extend(table.lines().map(|line| {
+                let words: Vec<&str> = line.split(' ').collect();
+                Route::new(words[0].parse().unwrap(), words[1].parse().ok())
+            }));
+        }
     }
 
     pub fn probe(&self, request: &Request, health: Health) -> Result<HostState> {

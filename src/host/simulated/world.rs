@@ -302,8 +302,10 @@ impl World {
             Check::NetworkPod { .. } => self.faults.lacks_network_pods.as_ref() != Some(&machine.facts.hostname),
             Check::Snapshot { path, digest } => machine.snapshot_digest(path).as_ref() == Some(digest),
             Check::Sends(_) => true,
-            Check::Received { port, .. } => !machine.dropped_ports.contains(port),
-            Check::Masquerades => machine.masquerades,
+            Check::Received { family, port, .. } => {
+                !machine.dropped_ports.contains(port) && self.faults.drops_family != Some(*family)
+            }
+            Check::Masquerades(family) => machine.masquerades.contains(family),
             Check::PackageLock => !machine.package_lock_held,
             Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),
         }

@@ -81,7 +81,9 @@ pub fn packages(playbook: &Playbook, state: &HostState) -> Result<Option<(HostAc
         let is_due = state.packages.get(name).is_none_or(|installed| !is_wanted(package, manager, installed));
         is_due.then(|| package.version.as_ref().map_or(name.clone(), |version| format!("{name}={version}")))
     };
-    let names = Vec::from_iter(lacking.into_iter().filter_map(due));
+    let mut names = Vec::from_iter(lacking.into_iter().filter_map(due));
+    // One package may bring several programs, as that of iptables does.
+    names.dedup();
     let reason = match replaced_packages(playbook, state) {
         Some(HostAction::Packages { names, .. }) => format!("it has {}", names.join(", ")),
         _ => "not installed".to_owned(),

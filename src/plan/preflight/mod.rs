@@ -4,6 +4,7 @@
 //! runs must stay manageable; only what the run could not carry out is refused there too.
 
 mod clocks;
+mod ipv6;
 mod leftovers;
 mod machine;
 mod network;
@@ -103,6 +104,7 @@ impl Preflight<'_> {
                 findings.extend(machine::findings(self, checked));
                 findings.extend(leftovers::findings(self, checked));
                 findings.extend(network::findings(self, checked));
+                findings.extend(ipv6::findings(self, checked));
                 findings.extend(ports::busy(self, checked));
             }
         }

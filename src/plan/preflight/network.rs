@@ -2,6 +2,7 @@
 //! reported, never changed.
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 
@@ -57,17 +58,15 @@ fn without_tunnel(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Optio
 fn router(preflight: &Preflight<'_>, checked: &CheckedHost<'_>, routes: &[&Route]) -> Option<Finding> {
     let engine = without_tunnel(preflight, checked)?;
     let peers = preflight.members.iter().filter(|peer| peer.id != checked.id);
-    let far =
-        peers.filter(|peer| Route::best(routes.iter().copied(), peer.node_ip()).is_some_and(|it| it.via.is_some()));
-    let weighed = far.map(|peer| {
-        let peer_joins = peer.state.is_some_and(|state| !state.is_node());
-        (checked.weight().min(Weight::refusal_if(peer_joins)), peer)
+    let is_far = |address: &IpAddr| Route::best(routes.iter().copied(), *address).is_some_and(|it| it.via.is_some());
+    let weighed = peers.filter_map(|peer| {
+        let (address, peer_joins) = (peer.node_ips.iter().find(is_far)?, peer.state.is_some_and(|it| !it.is_node()));
+        Some((checked.weight().min(Weight::refusal_if(peer_joins)), peer, address))
     });
-    let (weight, peer) = weighed.min_by_key(|(weight, _)| *weight)?;
+    let (weight, peer, address) = weighed.min_by_key(|(weight, ..)| *weight)?;
     let error = Error::failed(format!(
-        "it reaches {} at {} through a router, and {engine} needs one layer-2 segment",
-        peer.name,
-        peer.node_ip()
+        "it reaches {} at {address} through a router, and {engine} needs one layer-2 segment",
+        peer.name
     ));
     let finding = checked.finding(weight, error.help("set `nodes` under [network] to a subnet that all hosts share"));
     Some(if checked.state.is_node() { Finding { newcomers: BTreeSet::from([peer.id]), ..finding } } else { finding })
@@ -88,15 +87,15 @@ fn resolver(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
 }
 
 fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Finding> {
-    let (conditions, pods) = (&checked.state.conditions, preflight.inventory.network.pods.primary());
+    let (conditions, pods) = (&checked.state.conditions, preflight.inventory.network.pods);
     let is_trusted = |range: IpNet| conditions.trusted.iter().any(|trusted| trusted.contains(&range));
     let firewall = conditions.firewall?;
-    let mut ranges = BTreeSet::from_iter((!is_trusted(pods)).then_some(pods));
+    let mut ranges = BTreeSet::from_iter(pods.iter().filter(|range| !is_trusted(*range)));
     // Without a tunnel, a node's own packets to a pod carry the node's address, and firewalld does not forward them. So
     // the peers' subnets must be trusted too.
     if firewall == Firewall::Firewalld && without_tunnel(preflight, checked).is_some() {
         let links = checked.state.facts.routes.iter().filter(|route| route.via.is_none() && route.to.prefix_len() >= 8);
-        let peers = preflight.members.iter().filter(|peer| peer.id != checked.id).map(|peer| peer.node_ip());
+        let peers = preflight.members.iter().filter(|peer| peer.id != checked.id).flat_map(|peer| peer.node_ips.iter());
         let subnet = |peer| Route::best(links.clone(), peer).map_or(IpNet::from(peer), |route| route.to);
         ranges.extend(peers.filter(|peer| !is_trusted((*peer).into())).map(subnet));
     }
@@ -105,7 +104,7 @@ fn firewall(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
     }
     let sources = String::from_iter(ranges.iter().map(|range| format!(" --add-source={range}")));
     let (name, command) = match firewall {
-        Firewall::Ufw => ("ufw", format!("ufw allow from {pods}")),
+        Firewall::Ufw => ("ufw", Vec::from_iter(ranges.iter().map(|it| format!("ufw allow from {it}"))).join(" && ")),
         Firewall::Firewalld => {
             ("firewalld", format!("firewall-cmd --permanent --zone=trusted{sources} && firewall-cmd --reload"))
         }

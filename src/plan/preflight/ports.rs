@@ -8,6 +8,7 @@ use super::report::some;
 use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::components::network;
 use crate::error::Error;
+use crate::family::Family;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};
 use crate::probe::conditions::{Firewall, Port, PreflightRequest};
@@ -116,7 +117,11 @@ impl Dial {
     /// The check that the target runs afterwards, if the caller cannot tell. Nothing answers a datagram, and many
     /// networks drop the kernel's refusal, so only the target knows whether it arrived.
     pub fn receipt(&self) -> Option<Check> {
-        self.unheard.map(|before| Check::Received { port: self.address.port(), before })
+        self.unheard.map(|before| Check::Received { family: self.family(), port: self.address.port(), before })
+    }
+
+    fn family(&self) -> Family {
+        Family::of(self.address.ip())
     }
 
     fn port(&self) -> Port {
@@ -131,20 +136,28 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
     let masters: Vec<usize> = placed().filter(|place| checked_hosts[*place].host.role == Role::Master).collect();
     let joins = |place: usize, what: Ensure| checked_hosts[place].is_joining() && checked_hosts[place].gets(what);
     let mut dials = BTreeSet::new();
-    let mut add = |from: usize, to: usize, port: Port| {
+    let settings = &preflight.inventory.network;
+    // The pod network has a port in each family, and all else uses the primary one.
+    let primary = |number: u16| (settings.families().primary(), Port::tcp(number));
+    let of_pods = Vec::from_iter(settings.families().iter().filter_map(|family| {
+        let (protocol, number) = network::of(settings.engine).port(settings, family)?;
+        Some((family, Port { number, protocol }))
+    }));
+    let mut add = |from: usize, to: usize, (family, port): (Family, Port)| {
         let heeded = from != to && [from, to].iter().all(|end| checked_hosts[*end].is_enabled(Concern::Firewall));
         let member = checked_hosts[to].member.filter(|_| heeded);
-        let unheard = checked_hosts[to].state.conditions.unheard_datagrams.filter(|_| port.protocol == "udp");
-        let address = member.map(|member| SocketAddr::new(member.node_ip(), port.number));
+        let unheard = checked_hosts[to].state.conditions.unheard_datagrams.get(&family).copied();
+        let unheard = unheard.filter(|_| port.protocol == "udp");
+        let address = member.and_then(|member| Some(SocketAddr::new(member.node_ips.of(family)?, port.number)));
         dials.extend(address.map(|address| Dial { from, to, address, unheard }).filter(|dial| dial.port() == port));
     };
     for host in placed() {
         for &master in &masters {
             if joins(host, Ensure::Node) || joins(master, Ensure::Node) {
-                add(host, master, Port::tcp(6443));
+                add(host, master, primary(6443));
             }
             if masters.contains(&host) && (joins(host, Ensure::EtcdMember) || joins(master, Ensure::EtcdMember)) {
-                add(host, master, Port::tcp(2380));
+                add(host, master, primary(2380));
             }
         }
         // Spread the dials to joining hosts over the masters, so that no one master dials a whole cluster.
@@ -152,32 +165,37 @@ pub fn dials(preflight: &Preflight<'_>) -> BTreeSet<Dial> {
         if let Some(place) = host.checked_rem(others.len()).filter(|_| joins(host, Ensure::Node)) {
             let checked = &checked_hosts[host];
             for (port, (playbook, bind)) in opened(preflight.inventory, checked.host, &checked.playbooks) {
-                if matches!(playbook, "kubelet" | "host") && !matches!(bind, Bind::Loopback) {
-                    add(others[place], host, port);
+                if playbook == "kubelet" && !matches!(bind, Bind::Loopback) {
+                    add(others[place], host, primary(port.number));
+                } else if playbook == "host" {
+                    of_pods.iter().filter(|(_, own)| *own == port).for_each(|way| add(others[place], host, *way));
                 }
             }
         } else if let Some(worker) = placed().find(|other| *other != host).filter(|_| joins(host, Ensure::Node)) {
             // The only master has no other master to dial it, but the pod network reaches it from the workers.
-            of_engine(preflight.inventory).for_each(|port| add(worker, host, port));
+            of_pods.iter().for_each(|way| add(worker, host, *way));
         }
     }
     dials
 }
 
+/// The names of the hosts whose dials to one host failed, by port, family and error.
+type Callers<'a> = BTreeMap<(Port, Family, &'a str), Vec<String>>;
+
 /// One finding for each host that some dials did not reach. `failures` has each failed dial with its error.
 pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Finding> {
-    let mut by_target: BTreeMap<usize, BTreeMap<(Port, &str), Vec<String>>> = BTreeMap::new();
+    let mut by_target: BTreeMap<usize, Callers<'_>> = BTreeMap::new();
     for (dial, why) in failures {
-        let callers = by_target.entry(dial.to).or_default().entry((dial.port(), why)).or_default();
+        let callers = by_target.entry(dial.to).or_default().entry((dial.port(), dial.family(), why)).or_default();
         callers.push(preflight.checked_hosts[dial.from].name());
     }
     let joining_callers = |target: usize| {
         let callers = failures.iter().filter(|(dial, _)| dial.to == target);
         callers.filter_map(|(dial, _)| preflight.checked_hosts[dial.from].as_newcomer()).collect()
     };
-    let finding = |(target, failures): (usize, BTreeMap<(Port, &str), Vec<String>>)| {
+    let finding = |(target, failures): (usize, Callers<'_>)| {
         let checked = &preflight.checked_hosts[target];
-        let ports: BTreeSet<Port> = failures.keys().map(|(port, _)| *port).collect();
+        let ports: BTreeSet<Port> = failures.keys().map(|(port, ..)| *port).collect();
         let each = |form: fn(&Port) -> String, gap: &str| Vec::from_iter(ports.iter().map(form)).join(gap);
         let help = match checked.state.conditions.firewall {
             Some(Firewall::Ufw) => format!("run `{}` on it", each(|port| format!("ufw allow {port}"), " && ")),
@@ -187,7 +205,10 @@ pub fn blocked(preflight: &Preflight<'_>, failures: &[(Dial, String)]) -> Vec<Fi
             ),
             None => "let the cluster's hosts through its firewall, and through any security group".to_owned(),
         };
-        let lines = failures.iter().map(|((port, why), callers)| format!("{port} from {}: {why}", some(callers)));
+        let lines = failures.iter().map(|((port, family, why), callers)| {
+            let over = if *family == Family::V6 { " over IPv6" } else { "" };
+            format!("{port}{over} from {}: {why}", some(callers))
+        });
         let error = Error::failed(format!("other hosts cannot reach it on {}", each(Port::to_string, ", ")))
             .evidence(Vec::from_iter(lines).join("\n"))
             .help(help);

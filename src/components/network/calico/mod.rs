@@ -8,11 +8,12 @@ use std::path::PathBuf;
 
 use serde_json::{Value, json};
 
-use super::{FixedSetting, NetworkPod, PodNetwork};
+use super::{FixedSetting, NetworkPod, PodNetwork, VXLAN_OVER_IPV6};
 use crate::components::defaults::{self, Row};
 use crate::components::downloads::{Download, Sums, github};
 use crate::components::versions;
 use crate::error::{Error, Result};
+use crate::family::Family;
 use crate::inventory::{self, Datastore, Encapsulation, Inventory, Network, Runtime};
 use crate::playbook::release::{Generation, Release};
 use crate::state::record::Record;
@@ -95,7 +96,11 @@ impl PodNetwork for Calico {
     }
 
     fn check(&self, inventory: &Inventory, release: &Release) -> Result<()> {
-        if release.generation == Generation::Current {
+        if inventory.network.families().has(Family::V6) && self.ip_protocol(&inventory.network).is_some() {
+            Err(Error::input("Calico's IP-in-IP carries no IPv6, which network.pods has")
+                .about("network.calico.encapsulation")
+                .help("use \"vxlan\" or \"vxlan-cross-subnet\", or \"none\" if all hosts share one segment"))
+        } else if release.generation == Generation::Current {
             Ok(())
         } else if !uses_etcd(&inventory.network) {
             Err(Error::input("Calico on legacy Kubernetes needs an etcd")
@@ -120,8 +125,12 @@ impl PodNetwork for Calico {
         )
     }
 
-    fn ports(&self, network: &Network) -> Vec<(&'static str, u16)> {
-        network.calico.iter().map(|settings| if uses_bgp(settings) { ("tcp", 179) } else { ("udp", 4789) }).collect()
+    fn port(&self, network: &Network, _: Family) -> Option<(&'static str, u16)> {
+        network.calico.as_ref().map(|settings| if uses_bgp(settings) { ("tcp", 179) } else { ("udp", 4789) })
+    }
+
+    fn ipv6_overhead(&self, network: &Network) -> u32 {
+        if network.calico.as_ref().is_some_and(uses_bgp) { 0 } else { VXLAN_OVER_IPV6 }
     }
 
     fn ip_protocol(&self, network: &Network) -> Option<u8> {
@@ -149,11 +158,11 @@ impl PodNetwork for Calico {
     }
 
     fn links(&self) -> &'static [&'static str] {
-        &["vxlan.calico", "cali", "tunl0"]
+        &["vxlan.calico", "vxlan-v6.calico", "cali", "tunl0"]
     }
 
     fn tunnels(&self) -> &'static [&'static str] {
-        &["vxlan.calico"]
+        &["vxlan.calico", "vxlan-v6.calico"]
     }
 
     fn tls_files<'a>(&self, network: &'a Network) -> Vec<(&'static str, &'a PathBuf)> {

@@ -3,9 +3,11 @@
 
 # wipe_engine POD-NETWORK
 wipe_engine() {
-  drop_links vxlan.calico /sys/class/net/cali* && drop_rules cali- '"cali:*"' || return
+  drop_links vxlan.calico vxlan-v6.calico /sys/class/net/cali* && drop_rules cali- '"cali:*"' || return
   # The tunnel itself comes with the kernel's module, and cannot be deleted.
-  if [ -e /sys/class/net/tunl0 ]; then ip -4 address flush dev tunl0 to "$1" || return; fi
+  case $1 in
+    *.*) if [ -e /sys/class/net/tunl0 ]; then ip -4 address flush dev tunl0 to "$1" || return; fi ;;
+  esac
   for name in $(ipset list -name 2>/dev/null); do
     case $name in cali[46]*) ipset destroy "$name" || return ;; esac
   done
