@@ -23,3 +23,5 @@ if iptables -w 5 -t mangle -S KUBE-PROXY-CANARY >/dev/null 2>&1 &&
   ! { jumps nat OUTPUT KUBE-SERVICES && jumps filter FORWARD KUBE-FORWARD; }; then
   for table in mangle nat filter; do iptables -w 5 -t $table -X KUBE-PROXY-CANARY; done
 fi
+
+if [ -x "${0%/*}/proxy-rules.sh" ]; then "${0%/*}/proxy-rules.sh" repair; fi

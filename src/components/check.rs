@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::runtime::{self, docker};
-use super::{apiserver, etcd, files, kubelet, network, profile};
+use super::{apiserver, etcd, files, kubelet, network, profile, proxy};
 use crate::error::{Error, Result};
 use crate::inventory::{Inventory, Source};
 use crate::playbook::release::{Generation, Release};
@@ -50,6 +50,7 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
     }
     errors.extend(etcd::check_quota_flag(inventory).err());
     errors.extend(files::check(inventory).err());
+    errors.extend(proxy::check(inventory).err());
     errors.extend(profile::check(library, inventory).err());
     errors.extend(network::of(inventory.network.engine).check(inventory, &release).err());
     errors.extend(protected_flags().into_iter().filter_map(|(name, flag)| changed_in_template(library, name, flag)));

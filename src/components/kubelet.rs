@@ -12,7 +12,7 @@ use crate::pki::expiry;
 use crate::pki::leaf::{Leaf, Life};
 use crate::probe::{Facts, TWO_GIGABYTES};
 
-pub const WIPE_SH: &str = include_str!("kubelet.sh");
+pub const WIPE_SH: &str = concat!(include_str!("proxy.sh"), include_str!("kubelet.sh"));
 
 /// The flags and configuration keys that an inventory may not set, each with its component. Gates, certificates or
 /// membership depend on them.

@@ -12,6 +12,7 @@ pub mod files;
 pub mod kubelet;
 pub mod network;
 pub mod profile;
+pub mod proxy;
 pub mod runtime;
 pub mod versions;
 
@@ -22,6 +23,8 @@ use crate::playbook::{Ensure, File, Playbook, TOKENS_FILE, TOKENS_PATH};
 pub fn add_ensured_files(playbook: &mut Playbook, inventory: &Inventory, host: &Host) {
     files::add(playbook, host);
     profile::add(playbook, inventory, host);
+    proxy::add(playbook, host);
+    network::plugins::add(playbook, &inventory.network);
     if playbook.ensures(Ensure::Registries) {
         runtime::registries::add_files(playbook, &inventory.images, host);
     }

@@ -3,7 +3,7 @@
 
 use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::components::versions::core_of;
-use crate::components::{etcd, kubelet, network};
+use crate::components::{etcd, kubelet, network, proxy};
 use crate::names::{Digest, command_line, quote};
 use crate::plan::{HostAction, NewUser, Remains, Shell, SpaceAction, Verb};
 use crate::probe::accounts::Permissions;
@@ -29,7 +29,7 @@ pub fn under(lease: &str) -> String {
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let wipes = actions.iter().filter_map(|action| match action {
         HostAction::Wipe(remains) => Some(wipe_functions(*remains)),
-        HostAction::DropServiceRules => Some(kubelet::WIPE_SH),
+        HostAction::DropServiceRules => Some(proxy::RULES_SH),
         _ => None,
     });
     let more = wipes

@@ -11,7 +11,7 @@ use super::keys::{Keys, Section, section};
 use super::model::Backend;
 use super::parsers::{self, Checked, not_a};
 use super::reader::Table;
-use super::rules::{Rule, boolean, choice, integer, table_or_defaults, text};
+use super::rules::{Rule, boolean, choice, integer, list, table_or_defaults, text};
 
 const PODS: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 244, 0, 0), 16);
 const SERVICES: Ipv4Net = Ipv4Net::new_assert(Ipv4Addr::new(10, 96, 0, 0), 12);
@@ -56,6 +56,8 @@ section! {
         /// When this is unset, the engine works out the MTU.
         mtu: Option<u16> = integer("Of pods' interfaces", mtu).optional(),
         kube_proxy: bool = boolean("False only with the engine none").or(true),
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        cni_plugins: Vec<String> = list("More of the standard CNI plugins, such as \"macvlan\"", cni_plugin),
         /// When this is unset, a new cluster enforces NetworkPolicy and an existing one stays as it is.
         #[serde(skip_serializing_if = "Option::is_none")]
         policy: Option<bool> =
@@ -125,6 +127,12 @@ fn check_ranges(table: &Table, hosts: &[ListedHost]) {
     let ranges: Vec<_> = ranges.into_iter().filter_map(|(key, range)| Some((key, range?))).collect();
     check_overlaps(table, &ranges);
     check_node_ips(hosts, &ranges);
+}
+
+fn cni_plugin(text: &str) -> Checked<String> {
+    const STANDARD: &str = "bandwidth bridge dhcp dummy firewall host-device host-local ipvlan loopback macvlan portmap \
+                            ptp sbr static tap tuning vlan vrf";
+    parsers::one_of(text, &Vec::from_iter(STANDARD.split(' ')))
 }
 
 fn mtu(text: &str) -> Checked<u16> {

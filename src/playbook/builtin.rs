@@ -16,6 +16,10 @@ const SCHEDULED_BACKUP: &str = concat!(
     "{% endraw %}\nscheduled_backup \"$@\"\n",
 );
 
+/// The script that kube-proxy's unit and the repair service run, made of the shell that removes its rules in a run.
+const PROXY_RULES: &str =
+    concat!("#!/bin/sh\n{% raw %}\n", include_str!("../components/proxy.sh"), "{% endraw %}\n\"proxy_$1\"\n");
+
 type Named = (&'static str, &'static str);
 
 pub fn playbooks() -> impl Iterator<Item = Named> {
@@ -23,7 +27,7 @@ pub fn playbooks() -> impl Iterator<Item = Named> {
 }
 
 pub fn templates() -> impl Iterator<Item = Named> {
-    texts(&TEMPLATES).chain([("kpush-scheduled-backup.sh", SCHEDULED_BACKUP)])
+    texts(&TEMPLATES).chain([("kpush-scheduled-backup.sh", SCHEDULED_BACKUP), ("kpush-proxy-rules.sh", PROXY_RULES)])
 }
 
 fn texts(folder: &'static Dir<'_>) -> impl Iterator<Item = Named> {

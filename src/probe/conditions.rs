@@ -39,6 +39,8 @@ pub struct PreflightRequest {
     pub folders: BTreeSet<String>,
     /// The ports that must be free, each with the playbook that will listen on it.
     pub ports: BTreeMap<Port, &'static str>,
+    /// Whether to ask `nft` for its version.
+    pub nft: bool,
 }
 
 /// A host's answers for preflight. A field that could not be read is None or empty, and is not held against the host.
@@ -48,6 +50,10 @@ pub struct Conditions {
     pub clock: Option<i64>,
     pub boot_id: Option<String>,
     pub machine_id: Option<String>,
+    /// The kernel's release, such as `6.1.0-28-amd64`.
+    pub kernel: Option<String>,
+    /// The version of `nft`, if it was asked for.
+    pub nft: Option<String>,
     /// The space under /var/lib, where the store is, then under the images' folder, and then under the kubelet's.
     pub disks: Vec<Disk>,
     pub cgroup_controllers: BTreeSet<String>,
@@ -114,7 +120,8 @@ impl PreflightRequest {
         let (modules, ports) =
             (call_with_any("show_unloadable", &self.modules), call_with_any("show_listeners", ports));
         let folders = call_with_any("show_read_only", &self.folders);
-        format!("{CONDITIONS_SH}show_conditions\n{modules}{ports}{folders}")
+        let nft = if self.nft { "show_nft\n" } else { "" };
+        format!("{CONDITIONS_SH}show_conditions\n{modules}{ports}{folders}{nft}")
     }
 }
 
@@ -128,6 +135,10 @@ impl Conditions {
             clock: one("clock").and_then(|seconds| seconds.parse::<u32>().ok()).map(i64::from),
             boot_id: one("boot").map(str::to_owned),
             machine_id: one("machine").map(str::to_owned),
+            kernel: one("kernel").map(str::to_owned),
+            nft: sections
+                .lines("nft")
+                .find_map(|line| line.strip_prefix("nftables v")?.split(' ').next().map(str::to_owned)),
             disks: all("disk").filter_map(disk).collect(),
             cgroup_controllers: all("controllers").flat_map(str::split_whitespace).map(str::to_owned).collect(),
             selinux: match (one("selinux:enforce"), one("selinux:haproxy_connect_any")) {

@@ -6,6 +6,7 @@ show_conditions() {
   section conditions
   echo "clock $(date +%s)"
   { read -r value </proc/sys/kernel/random/boot_id && echo "boot $value"; } 2>/dev/null
+  { read -r value </proc/sys/kernel/osrelease && echo "kernel $value"; } 2>/dev/null
   { read -r value </etc/machine-id && echo "machine $value"; } 2>/dev/null
   if [ -d /var/lib/kubelet ]; then value=/var/lib/kubelet; else value=/var/lib; fi
   for name in /var/lib/containerd /var/lib/docker /var/lib; do [ ! -d $name ] || break; done
@@ -69,6 +70,11 @@ show_firewall() {
     if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then echo trusts 0.0.0.0/0; fi
     sed -n 's|^-A ufw-user-input -s \([0-9./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules"
   fi 2>/dev/null
+}
+
+show_nft() {
+  section nft
+  nft --version 2>/dev/null || true
 }
 
 show_read_only() {

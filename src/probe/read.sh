@@ -145,6 +145,8 @@ has_module() {
   [ -d "/sys/module/$(echo "$1" | tr - _)" ] && return
   case $1 in
     br_netfilter) [ -d /proc/sys/net/bridge ] && return ;;
+    ip_vs) [ -e /proc/net/ip_vs ] && return ;;
+    nf_tables) grep -qsw nft_do_chain /proc/kallsyms && return ;;
     overlay) case $(cat /proc/filesystems) in *overlay*) return ;; esac ;;
   esac
   case $(cat "/lib/modules/$(uname -r)/modules.builtin" 2>/dev/null) in */"$1".ko*) return ;; esac
@@ -307,13 +309,22 @@ check_version() {
 check_runs() { check_version "/proc/$(systemctl show -p MainPID --value -- "$1")/exe" "$2"; }
 
 # Asks kube-proxy at the address in its configuration. It fails at once if there is none, since curl would take the path
-# for a host name and wait for the resolver.
+# for a host name and wait for the resolver. kube-proxy calls itself healthy for a minute even if the kernel takes none
+# of its rules, so in the mode nftables its table must be there too, in each of the cluster's families.
 check_kube_proxy() {
-  address=''
+  address='' mode='' ranges=''
   while read -r key value; do
-    if [ "$key" = healthzBindAddress: ]; then address=${value#\"}; fi
+    value=${value#[\"\']} && value=${value%[\"\']}
+    case $key in healthzBindAddress:) address=$value ;; mode:) mode=$value ;; clusterCIDR:) ranges=$value ;; esac
   done </etc/kubernetes/kube-proxy.yaml
-  [ -n "$address" ] && check_http "http://${address%\"}/healthz"
+  [ -n "$address" ] && check_http "http://$address/healthz" || return
+  [ "$mode" = nftables ] || return 0
+  for range in "${ranges%,*}" "${ranges#*,}"; do
+    case $range in *:*) table=ip6 ;; *) table=ip ;; esac
+    nft list tables | grep -qx "table $table kube-proxy" && continue
+    echo "there is no nftables table $table kube-proxy" >&2
+    return 1
+  done
 }
 
 # Checks that Docker is active before pinging it, since a request to a stopped Docker's socket would start it.

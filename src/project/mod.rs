@@ -127,6 +127,7 @@ impl Project {
             .map_err(|error| current.blame(error))?;
         warnings.extend(files::check_paths(current)?);
         warnings.extend(components::apiserver::unrestricted_nodes(&inventory));
+        warnings.extend(components::proxy::ignored_flag(&inventory));
 
         let folder = folder_of(file);
         (inventory.pinned, inventory.is_bundled) = (sourcing.pinned(&folder), sourcing.bundle.is_some());

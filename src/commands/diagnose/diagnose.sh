@@ -26,6 +26,9 @@ describe_network() {
   show cat /etc/resolv.conf
   show ss --listening --numeric --tcp --udp --processes
   show iptables-save
+  for family in $(nft list tables 2>/dev/null | sed -n 's/^table \(.*\) kube-proxy$/\1/p'); do
+    show nft list table "$family" kube-proxy
+  done
 }
 
 describe_units() {

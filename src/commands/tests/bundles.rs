@@ -62,12 +62,15 @@ async fn up(fixture: &mut Fixture, project: Project) -> Result<bool> {
 
 #[tokio::test(start_paused = true)]
 async fn a_cluster_comes_up_with_its_sources_gone() {
-    let mut fixture = bundled(Fixture::new(1, 1)).await;
+    let fixture = Fixture::new(1, 1);
+    fixture.set("network", "cni_plugins = [\"macvlan\"]");
+    let mut fixture = bundled(fixture).await;
     for changes in [true, false] {
         let project = from_bundle(&fixture);
         assert_eq!(up(&mut fixture, project).await, Ok(changes));
     }
     assert_eq!(fixture.did("load").len(), 2);
+    assert!(fixture.world.host("w1").files.contains_key("/opt/cni/bin/macvlan"));
 
     // Loaded images stay loaded, so dropping the archive from the inventory leaves nothing to do.
     fixture.replace("preload = [\"dist/images.tar\"]", "");

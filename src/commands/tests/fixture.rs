@@ -28,7 +28,7 @@ const ARTIFACTS: [(&str, &str, &str); 11] = [
     ("etcd", "3.5.32", "etcd etcdctl etcdutl"),
     ("containerd", "1.7.29", "containerd containerd-shim-runc-v2 ctr"),
     ("runc", "1.5.1", "runc"),
-    ("cni-plugins", "1.9.1", "bridge host-local loopback portmap"),
+    ("cni-plugins", "1.9.1", "bridge host-local loopback portmap macvlan tuning"),
     ("cri-dockerd", "0.4.3", "cri-dockerd"),
     ("criproxy", "0.13.0", "criproxy"),
     ("flannel-cni", "1.9.1", "flannel"),

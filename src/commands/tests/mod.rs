@@ -45,6 +45,7 @@ mod policies;
 mod pool_changes;
 mod preflight;
 mod profiles;
+mod proxies;
 mod published;
 mod reboots;
 mod recorded;

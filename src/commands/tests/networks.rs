@@ -58,6 +58,11 @@ async fn calico_makes_nodes_ready_and_its_version_is_recorded() {
     assert!(fixture.world.api.nodes.values().all(|node| node.ready));
     assert!(fixture.world.host("m1").files["/etc/calico/calicoctl.cfg"].text.contains("datastoreType: kubernetes"));
 
+    fixture.set("network", "cni_plugins = [\"macvlan\", \"tuning\"]");
+    fixture.converge().await;
+    let mut objects = fixture.world.api.objects.values().map(|object| object.body.to_string());
+    assert!(objects.any(|text| text.contains("\"bridge,host-local,loopback,portmap,tuning\"")));
+
     fixture.write("dist/calico-3.32.2-amd64/calico.yaml", CALICO.replace(":v0", ":v1"));
     fixture.replace("calico = { version = \"3.32.1\"", "calico = { version = \"3.32.2\"");
     fixture.converge().await;

@@ -2,6 +2,7 @@
 
 mod calico;
 mod flannel;
+pub mod plugins;
 pub mod routes;
 
 use std::collections::BTreeMap;

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use super::leftovers::Leftovers;
 pub use super::leftovers::{Handover, is_sshd};
 use super::{accounts, commands, disruption, login, units};
+use crate::components::proxy::{self, Mode};
 use crate::components::runtime::holds_containers;
 use crate::names::Blob;
 use crate::plan::etcd::EtcdStatus;
@@ -115,10 +116,9 @@ impl Change {
             ));
         }
         work.extend(leftovers.actions(playbook, "this host no longer has the playbook"));
-        // kube-proxy removes its own rules, so that goes between its stop and the removal of its program. A host that
-        // is being wiped loses the rules with its pods.
-        let is_proxy = playbook.origin != Origin::User && playbook.gate.check == Some(Service::KubeProxy);
-        if is_proxy && stays {
+        // A host that is being wiped loses kube-proxy's rules with its pods. But only kube-proxy can remove those of
+        // IPVS, so this goes between its stop and the removal of its program.
+        if proxy::is_its(playbook) && (stays || Mode::on(target.state) == Some(Mode::Ipvs)) {
             let stops = work.iter().take_while(|(action, _)| matches!(action, HostAction::Unit(..))).count();
             let reason = "they would send Services' traffic to pods that are long gone".to_owned();
             work.insert(stops, (HostAction::DropServiceRules, reason));

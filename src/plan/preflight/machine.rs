@@ -1,7 +1,8 @@
 //! Finds what a host itself lacks: programs, memory, disk space and kernel features. Each host is judged by its own
 //! probe results alone.
 
-use super::{CheckedHost, Finding, Preflight, Weight};
+use super::{CheckedHost, Finding, Preflight, Weight, proxy};
+use crate::components::proxy::Mode;
 use crate::error::Error;
 use crate::inventory::{Concern, Role, RuntimeHandler};
 use crate::plan::diff::system;
@@ -113,7 +114,9 @@ fn modules(checked: &CheckedHost<'_>) -> Option<Finding> {
     };
     let error = Error::failed(format!("its kernel cannot load {}", missing.join(", ")))
         .help(format!("{install}, or reboot it if its kernel has been upgraded"));
-    checked.concern(Concern::Kernel, checked.weight(), error).filter(|_| !missing.is_empty())
+    let blocks_switch = proxy::new_mode(checked).and_then(Mode::module).is_some_and(|name| missing.contains(&name));
+    let weight = if blocks_switch { Weight::Refusal } else { checked.weight() };
+    checked.concern(Concern::Kernel, weight, error).filter(|_| !missing.is_empty())
 }
 
 fn controllers(checked: &CheckedHost<'_>) -> Option<Finding> {

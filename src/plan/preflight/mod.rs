@@ -8,6 +8,7 @@ mod leftovers;
 mod machine;
 mod network;
 mod ports;
+mod proxy;
 mod report;
 mod unfit;
 
@@ -101,6 +102,7 @@ impl Preflight<'_> {
             findings.extend(machine::missing_programs(self, checked));
             if checked.is_examined() {
                 findings.extend(machine::findings(self, checked));
+                findings.extend(proxy::findings(checked));
                 findings.extend(leftovers::findings(self, checked));
                 findings.extend(network::findings(self, checked));
                 findings.extend(ports::busy(self, checked));

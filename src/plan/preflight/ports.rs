@@ -7,6 +7,7 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use super::report::some;
 use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::components::network;
+use crate::components::proxy::Mode;
 use crate::error::Error;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};
@@ -66,6 +67,7 @@ pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[&Playb
     let programs = playbooks.iter().flat_map(|playbook| &playbook.artifacts);
     let programs = programs.filter(|program| supplied(inventory, &program.artifact)).map(|program| &program.path);
     Some(PreflightRequest {
+        nft: Mode::of(host) == Mode::Nftables,
         folders: files.chain(programs).filter_map(|path| Some(path.rsplit_once('/')?.0.to_owned())).collect(),
         modules: built_in.flat_map(|playbook| playbook.modules.iter().cloned()).collect(),
         ports: opened(inventory, host, playbooks).into_iter().map(|(port, (name, _))| (port, name)).collect(),

@@ -1,5 +1,6 @@
 //! The cluster as its administrator sees it: kubectl at the operator's seat, with kpush's kubeconfig.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -27,7 +28,8 @@ impl<'a> Kubectl<'a> {
 
     /// Talks to this master, whichever the kubeconfig names.
     pub fn through(self, master: &Host) -> Self {
-        Self { server: Some(format!("--server=https://{}:6443", master.address)), ..self }
+        let address = SocketAddr::new(master.address.parse().expect("an address"), 6443);
+        Self { server: Some(format!("--server=https://{address}")), ..self }
     }
 
     fn command(&self, arguments: &str) -> Command {

@@ -36,6 +36,9 @@ fn keep() -> bool {
 pub enum Networks {
     One,
     PublicAndPrivate,
+    Dual,
+    DualPublicAndPrivate,
+    Ipv6,
 }
 
 pub struct Lab {
@@ -62,14 +65,18 @@ impl Lab {
         let flags: &[&str] = match networks {
             Networks::One => &[],
             Networks::PublicAndPrivate => &["--private"],
+            Networks::Dual => &["--dual"],
+            Networks::DualPublicAndPrivate => &["--dual", "--private"],
+            Networks::Ipv6 => &["--ipv6"],
         };
         self.call("add", &[flags, names].concat());
+        let private = Vec::from_iter(flags.iter().copied().filter(|flag| *flag == "--private"));
         for name in names {
             self.hosts.push(Host {
                 lab: self.name.clone(),
                 name: (*name).to_owned(),
                 address: self.call("address", &[name]),
-                node_ip: self.call("address", &[&[*name], flags].concat()),
+                node_ip: self.call("address", &[&[*name], &private[..]].concat()),
             });
         }
     }
@@ -126,7 +133,7 @@ pub struct Host {
     pub name: String,
     /// Where SSH goes.
     pub address: String,
-    /// Where cluster traffic goes.
+    /// Where cluster traffic goes, in the family of `address`.
     pub node_ip: String,
 }
 

@@ -25,7 +25,7 @@ pub fn entries(site: &Site, names: &[&str]) -> String {
     entries.join(" ")
 }
 
-fn listed(site: &Site) -> Vec<&Host> {
+pub fn listed(site: &Site) -> Vec<&Host> {
     site.lab.hosts.iter().filter(|host| site.inventory.lists(host)).collect()
 }
 

@@ -18,6 +18,7 @@ mod dns;
 mod drains;
 mod etcd;
 mod everyday;
+mod families;
 mod flaky_ssh;
 mod growth;
 mod habits;
@@ -35,6 +36,7 @@ mod pipelines;
 mod playbooks;
 mod preflight;
 mod profiles;
+mod proxies;
 mod published;
 mod recovery;
 mod released;
@@ -142,6 +144,23 @@ const FLANNEL: Shape = Shape {
     prepare: networks::use_flannel,
 };
 
+const DUAL: Shape =
+    Shape { name: "dual", hosts: &["m1", "w1", "w2"], networks: Networks::Dual, prepare: families::start_small };
+
+const SIX: Shape = Shape {
+    name: "six",
+    hosts: &["m1", "m2", "m3", "w1", "w2"],
+    networks: Networks::Ipv6,
+    prepare: families::start_small,
+};
+
+const SIX_FIRST: Shape = Shape {
+    name: "sixfirst",
+    hosts: &["m1", "w1", "w2"],
+    networks: Networks::DualPublicAndPrivate,
+    prepare: families::put_ipv6_first,
+};
+
 const AIRGAP: Shape =
     Shape { name: "airgap", hosts: &["m1", "w1", "gate", "w2"], networks: Networks::One, prepare: airgap::prepare };
 
@@ -156,6 +175,9 @@ pub const LONG: &[&str] = &[
     "whole::",
     "window::",
     "recover::",
+    "six::",
+    "sixfirst::",
+    "dual::no_way_",
     "upgrade::a_failed_minor_",
     "upgrade::a_handler_",
     "upgrade::containerd_",
@@ -299,6 +321,21 @@ pub fn all() -> Vec<Scenario> {
             certificates::only_the_authority_can_fence_a_master,
             certificates::short_certificates_run_out_and_pods_still_run,
             certificates::a_removed_node_cannot_come_back_by_itself,
+        ],
+        Cluster(&DUAL) => [
+            families::every_family_works_and_none_can_be_changed,
+            proxies::nftables_takes_over_and_plugins_are_added,
+            families::it_grows_survives_a_reboot_and_shrinks,
+            proxies::no_way_between_modes_leaves_old_rules,
+        ],
+        Cluster(&SIX) => [
+            families::every_family_works_and_none_can_be_changed,
+            families::it_grows_survives_a_reboot_and_shrinks,
+            families::masters_join_over_ipv6_and_one_can_be_off,
+        ],
+        Cluster(&SIX_FIRST) => [
+            families::every_family_works_and_none_can_be_changed,
+            families::it_grows_survives_a_reboot_and_shrinks,
         ],
         Cluster(&WHOLE) => [whole_host::a_playbook_rolls_a_user_a_ca_and_a_reboot_through_a_pool_and_gives_it_back],
         Cluster(&WINDOW) => [

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde_json::{Value, json};
 
 use super::check::{assert_healthy, finding_with_dropped, pairs_with_w2};
-use super::growth;
+use super::{growth, proxies};
 use crate::harness::inventory::Inventory;
 use crate::harness::kubectl::{is_ready, text};
 use crate::harness::lab::script;
@@ -92,17 +92,21 @@ pub fn up_succeeds_without_a_cni_and_says_so(site: &Site) {
 }
 
 pub fn kube_proxy_takes_its_rules_with_it(site: &Site) {
-    let rules = || site.lab.host("m1").sh("iptables-save | grep -E 'KUBE-(SERVICES|SVC|SEP|NODEPORTS)' || true");
+    let rules = || proxies::rules(site.lab.host("m1"));
     site.inventory.unset("cluster.cloud_provider");
-    site.inventory.unset("network.kube_proxy");
-    site.kpush("up").exits(0);
-    wait::until(
-        "kube-proxy has written its rules",
-        || if rules().contains("KUBE-SEP") { Ok(()) } else { Err(rules()) },
-    );
-    site.inventory.set("network.kube_proxy", "false");
-    site.kpush("up --yes").exits(0);
-    assert_eq!(rules(), "");
+    site.inventory.set("network.cni_plugins", r#"["macvlan"]"#);
+    for (mode, written) in [("iptables", "iptables"), ("nftables", "table ip kube-proxy")] {
+        site.inventory.unset("network.kube_proxy");
+        site.inventory.set("components.kube-proxy.config.mode", &format!("{mode:?}"));
+        site.kpush("up --yes").exits(0);
+        wait::until("kube-proxy has written its rules", || {
+            Some(()).filter(|()| rules().contains(written)).ok_or_else(rules)
+        });
+        site.inventory.set("network.kube_proxy", "false");
+        site.kpush("up --yes").exits(0);
+        assert_eq!(rules(), "");
+    }
+    assert!(site.lab.host("m1").exists("/opt/cni/bin/macvlan"));
     site.assert_converged("");
 }
 

@@ -12,7 +12,7 @@ programs_in() {
   case $1 in
     kubernetes) echo kube-apiserver kube-controller-manager kube-scheduler kubelet kube-proxy kubectl ;;
     etcd) echo etcd etcdctl ;;
-    cni-plugins) echo bridge host-local loopback portmap ;;
+    cni-plugins) echo bridge host-local loopback portmap macvlan tuning ;;
     containerd) echo containerd containerd-shim-runc-v2 ctr ;;
     hyperkube | coredns | runc | helm | tofu | traefik) echo "$1" ;;
     *) die "no release is called $1" ;;
@@ -120,7 +120,7 @@ TOML
   fi
   cat >"$scratch/kpush.toml" <<TOML
 cluster = { name = "fetch", kubernetes = "$kubernetes" }
-network.engine = "routes"
+network = { engine = "routes", cni_plugins = ["macvlan", "tuning"] }
 masters.hosts = [{ name = "m1", address = "$PUBLIC.11" }]
 [artifacts]
 $artifact

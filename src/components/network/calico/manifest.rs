@@ -77,7 +77,7 @@ pub fn patch(
     let inputs_digest = objects.iter().filter(|object| object["kind"] == "ConfigMap" || object["kind"] == "Secret");
     let inputs_digest = crate::names::Digest::of(json!(Vec::from_iter(inputs_digest)).to_string());
 
-    node(object(objects, "DaemonSet", "calico-node")?, environment, calico)?;
+    node(object(objects, "DaemonSet", "calico-node")?, environment, calico, &own_plugins(network))?;
     for template in objects.iter_mut().filter_map(|object| object.pointer_mut("/spec/template")) {
         template["metadata"]["annotations"]["kpush/configuration"] = json!(inputs_digest);
         for pointer in ["/spec/initContainers", "/spec/containers"] {
@@ -89,16 +89,20 @@ pub fn patch(
     Ok(())
 }
 
-/// The CNI plugins that the playbook `cni` installs, which Calico must not overwrite with its own copies.
-const OWN_PLUGINS: &str = "bridge,host-local,loopback,portmap";
+/// The CNI plugins that the playbook `cni` installs, which Calico must not overwrite with its own copies. Of the
+/// inventory's, only those that Calico has count, since a change to this list replaces its pods.
+fn own_plugins(network: &Network) -> String {
+    let added = ["bandwidth", "tuning"].into_iter().filter(|name| network.cni_plugins.iter().any(|it| it == name));
+    Vec::from_iter(["bridge", "host-local", "loopback", "portmap"].into_iter().chain(added)).join(",")
+}
 
-fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Calico) -> Result<()> {
+fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Calico, skipped: &str) -> Result<()> {
     let mut first = list(daemon_set, "/spec/template/spec/initContainers").into_iter().flatten();
     let installer =
         first.find(|container| container["name"] == "install-cni").ok_or_else(|| missing("container install-cni"))?;
     let mut variables = installer["env"].as_array().cloned().unwrap_or_default();
     variables.retain(|variable| variable["name"] != "SKIP_CNI_BINARIES");
-    variables.push(json!({ "name": "SKIP_CNI_BINARIES", "value": OWN_PLUGINS }));
+    variables.push(json!({ "name": "SKIP_CNI_BINARIES", "value": skipped }));
     installer["env"] = json!(variables);
 
     let mut containers = list(daemon_set, "/spec/template/spec/containers").into_iter().flatten();
