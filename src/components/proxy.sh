@@ -79,12 +79,12 @@ proxy_start() {
 }
 
 # After `nft flush ruleset`, as in a reload of nftables.service, kube-proxy may write nothing for an hour. One that has
-# not finished its first round reports the year 1, and is left to finish it.
+# not finished its first round, which is slow in a large cluster, is left to finish it.
 proxy_repair() {
   [ "$(proxy_setting mode)" = nftables ] && systemctl -q is-active kube-proxy.service || return 0
   forward_services
-  health=$(curl -q --silent --globoff --noproxy '*' --max-time 4 "http://$(proxy_setting healthzBindAddress)/healthz")
-  if echo "$health" | grep -q '"lastUpdated": *"[1-9]' && ! has_proxy_table ip && ! has_proxy_table ip6; then
-    systemctl try-restart kube-proxy.service
-  fi
+  if has_proxy_table ip || has_proxy_table ip6; then return; fi
+  curl -q --silent --globoff --noproxy '*' --max-time 4 "http://$(proxy_setting metricsBindAddress)/metrics" |
+    grep -q '^kubeproxy_sync_proxy_rules_last_timestamp_seconds[^ ]* [1-9]' || return 0
+  has_proxy_table ip || has_proxy_table ip6 || systemctl try-restart kube-proxy.service
 }
