@@ -6,6 +6,7 @@ show_conditions() {
   section conditions
   echo "clock $(date +%s)"
   { read -r value </proc/sys/kernel/random/boot_id && echo "boot $value"; } 2>/dev/null
+  { read -r value </proc/sys/kernel/osrelease && echo "kernel $value"; } 2>/dev/null
   { read -r value </etc/machine-id && echo "machine $value"; } 2>/dev/null
   if [ -d /var/lib/kubelet ]; then value=/var/lib/kubelet; else value=/var/lib; fi
   for name in /var/lib/containerd /var/lib/docker /var/lib; do [ ! -d $name ] || break; done
@@ -77,6 +78,11 @@ show_firewall() {
     grep -qiE '^IPV6="?yes' "$1/default/ufw" || echo firewall-drops ipv6
     sed -n 's|^-A ufw6\?-user-input -s \([0-9a-f:./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules" "$1/ufw/user6.rules"
   fi 2>/dev/null
+}
+
+show_nft() {
+  section nft
+  nft --version 2>/dev/null || true
 }
 
 show_read_only() {

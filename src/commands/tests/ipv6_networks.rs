@@ -145,7 +145,9 @@ fn what_cannot_work_in_the_clusters_families_is_refused_by_its_key() {
         let addons = format!("\n[addons]\nload-balancer.addresses = [{addresses}]\n");
         fixture.write("kpush.toml", fixture.inventory() + &addons);
         let project = Project::load(&fixture.path("kpush.toml"), Default::default());
-        project.map(|it| it.inventory.addons.built_in["load-balancer"].addresses.clone()).map_err(|it| it.to_string())
+        project
+            .map(|it| it.inventory.addons.built_in["load-balancer"].addresses.clone())
+            .map_err(|error| error.to_string().replace(fixture.path("").to_str().unwrap(), ""))
     };
     let (both, six) = ("'192.0.2.8/29', '2001:DB8:0::10 - 2001:db8::1F', '2001:DB8:1::/120'", "'2001:db8::10'");
     let accepted = loaded("calico", DUAL, "mtu = 1280", both).unwrap();

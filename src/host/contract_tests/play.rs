@@ -167,7 +167,8 @@ fn describe(state: &HostState, starts: &mut Starts) -> BTreeSet<String> {
     lines.extend(state.stamps.iter().map(|(playbook, stamp)| format!("stamp {playbook} {stamp:?}")));
     lines.extend(state.sysctls.iter().map(|(key, value)| format!("sysctl {key} {value:?}")));
     // Only a lab host has routes to its own network, so only those to the cases' ranges are compared.
-    let routes = state.facts.routes.iter().filter(|route| route.to.to_string().starts_with("10."));
+    let is_of_cases = |to: String| to.starts_with("10.") || to.starts_with("fd00:");
+    let routes = state.facts.routes.iter().filter(|route| is_of_cases(route.to.to_string()));
     lines.extend(routes.map(|route| format!("route {} {:?}", route.to, route.via)));
     lines
 }

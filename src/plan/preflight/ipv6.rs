@@ -29,7 +29,7 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
 fn switched_off(checked: &CheckedHost<'_>) -> Option<Finding> {
     let error = match checked.state.conditions.ipv6 {
         Ipv6::On => return None,
-        Ipv6::OffByDefault => Error::failed("IPv6 is off for its new interfaces, and so would be for its pods'")
+        Ipv6::OffByDefault => Error::failed("IPv6 is off for its new interfaces, so its pods would have none")
             .help("set net.ipv6.conf.default.disable_ipv6 to 0, now and in the file under /etc/sysctl.d that sets it"),
         Ipv6::NotInKernel => Error::failed("its kernel has no IPv6")
             .help("remove `ipv6.disable=1` from its command line or from /etc/modprobe.d, and reboot it"),

@@ -9,6 +9,7 @@ mod leftovers;
 mod machine;
 mod network;
 mod ports;
+mod proxy;
 mod report;
 mod unfit;
 
@@ -102,6 +103,7 @@ impl Preflight<'_> {
             findings.extend(machine::missing_programs(self, checked));
             if checked.is_examined() {
                 findings.extend(machine::findings(self, checked));
+                findings.extend(proxy::findings(checked));
                 findings.extend(leftovers::findings(self, checked));
                 findings.extend(network::findings(self, checked));
                 findings.extend(ipv6::findings(self, checked));

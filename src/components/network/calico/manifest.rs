@@ -137,8 +137,12 @@ fn assign_ipv6(config: &mut Value, network: &Network) -> Result<()> {
     Ok(())
 }
 
-/// The CNI plugins that the playbook `cni` installs, which Calico must not overwrite with its own copies.
-const OWN_PLUGINS: &str = "bridge,host-local,loopback,portmap";
+/// The CNI plugins that the playbook `cni` installs, which Calico must not overwrite with its own copies. Of the
+/// inventory's, only those that Calico has count, since a change to this list replaces its pods.
+fn own_plugins(network: &Network) -> String {
+    let added = ["bandwidth", "tuning"].into_iter().filter(|name| network.cni_plugins.iter().any(|it| it == name));
+    Vec::from_iter(["bridge", "host-local", "loopback", "portmap"].into_iter().chain(added)).join(",")
+}
 
 fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Calico, network: &Network) -> Result<()> {
     let mut first = list(daemon_set, "/spec/template/spec/initContainers").into_iter().flatten();
@@ -146,7 +150,7 @@ fn node(daemon_set: &mut Value, environment: BTreeMap<&str, String>, calico: &Ca
         first.find(|container| container["name"] == "install-cni").ok_or_else(|| missing("container install-cni"))?;
     let mut variables = installer["env"].as_array().cloned().unwrap_or_default();
     variables.retain(|variable| variable["name"] != "SKIP_CNI_BINARIES");
-    variables.push(json!({ "name": "SKIP_CNI_BINARIES", "value": OWN_PLUGINS }));
+    variables.push(json!({ "name": "SKIP_CNI_BINARIES", "value": own_plugins(network) }));
     installer["env"] = json!(variables);
 
     let mut containers = list(daemon_set, "/spec/template/spec/containers").into_iter().flatten();

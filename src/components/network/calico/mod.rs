@@ -97,7 +97,7 @@ impl PodNetwork for Calico {
 
     fn check(&self, inventory: &Inventory, release: &Release) -> Result<()> {
         if inventory.network.families().has(Family::V6) && self.ip_protocol(&inventory.network).is_some() {
-            Err(Error::input("Calico's IP-in-IP carries no IPv6, which network.pods has")
+            Err(Error::input("network.calico.encapsulation: IP-in-IP carries no IPv6, which network.pods has")
                 .about("network.calico.encapsulation")
                 .help("use \"vxlan\" or \"vxlan-cross-subnet\", or \"none\" if all hosts share one segment"))
         } else if release.generation == Generation::Current {

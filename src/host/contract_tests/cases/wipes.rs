@@ -44,7 +44,12 @@ fn network(name: &'static str, engine: Engine) -> Case {
         "/etc/cni/net.d/10-calico.conflist",
     ];
     let routes = run("ip route add 10.244.1.0/24 via 203.0.113.1 && ip route add 10.9.0.0/24 via 203.0.113.1");
-    case(name).does([files(&left), vec![routes]].concat()).twice([Wipe(Remains::Network { engine, pods: PODS.into() })])
+    let routes6 =
+        ["fd00:10:244:1::/64", "fd00:9::/64"].map(|to| run(&format!("ip route add {to} via fe80::1 dev eth0")));
+    let pods = format!("{PODS},fd00:10:244::/56").parse().unwrap();
+    case(name)
+        .does([files(&left), vec![routes], routes6.into()].concat())
+        .twice([Wipe(Remains::Network { engine, pods })])
 }
 
 pub fn all() -> Vec<Case> {
