@@ -3,7 +3,7 @@
 
 use super::etcdctl::{RECOVERY_SH, data_command};
 use crate::components::versions::core_of;
-use crate::components::{etcd, kubelet, network};
+use crate::components::{etcd, kubelet, network, proxy};
 use crate::names::{Digest, command_line, quote};
 use crate::plan::{HostAction, NewUser, Remains, Shell, SpaceAction, Verb};
 use crate::probe::accounts::Permissions;
@@ -29,7 +29,7 @@ pub fn under(lease: &str) -> String {
 pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
     let wipes = actions.iter().filter_map(|action| match action {
         HostAction::Wipe(remains) => Some(wipe_functions(*remains)),
-        HostAction::DropServiceRules => Some(kubelet::WIPE_SH),
+        HostAction::DropServiceRules => Some(proxy::RULES_SH),
         _ => None,
     });
     let more = wipes
@@ -161,7 +161,9 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Halt => plain(&["halt_api_server"]),
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
-        HostAction::Wipe(Remains::Network { pods, .. }) => plain(&["wipe_network", &pods.to_string()]),
+        HostAction::Wipe(Remains::Network { pods, .. }) => {
+            call(&["wipe_network"], &Vec::from_iter(pods.iter().map(|range| range.to_string())))
+        }
         HostAction::Wipe(Remains::Etcd) => plain(&["wipe_etcd", "/var/lib/etcd", ETCD_BOOTSTRAP_PATH]),
         HostAction::Wipe(Remains::State) => plain(&["wipe_state"]),
         HostAction::GiveBack(verb, unit) => plain(&["give_back", unit, verb.name()]),

@@ -6,10 +6,11 @@ use super::calico::{self, Calico};
 use super::hosts::ListedHost;
 use super::keys::{Keys, Section, section};
 use super::model::Backend;
-use super::parsers::{Checked, not_a};
+use super::parsers::{self, Checked, not_a};
 use super::ranges::{self, Ranges, ranges_or};
 use super::reader::Table;
-use super::rules::{boolean, choice, integer, table_or_defaults};
+use super::rules::{boolean, choice, integer, list, table_or_defaults};
+use crate::family::{Family, IPV6_LEAST_MTU};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -55,6 +56,8 @@ section! {
         /// When this is unset, the engine works out the MTU.
         mtu: Option<u16> = integer("Of pods' interfaces", mtu).optional(),
         kube_proxy: bool = boolean("False only with the engine none").or(true),
+        #[serde(skip_serializing_if = "Vec::is_empty")]
+        cni_plugins: Vec<String> = list("More of the standard CNI plugins, such as \"macvlan\"", cni_plugin),
         /// When this is unset, a new cluster enforces NetworkPolicy and an existing one stays as it is.
         #[serde(skip_serializing_if = "Option::is_none")]
         policy: Option<bool> =
@@ -79,6 +82,7 @@ pub(super) fn read(table: &Table, hosts: &[ListedHost]) -> Option<Network> {
     calico::check(&Calico::under(table, Network::calico()), hosts);
     check_engine(table, Network::engine().read(table)?);
     let mut network = network?;
+    check_mtu(table, &network);
     network.flannel.take_if(|_| network.engine != Engine::Flannel);
     network.calico.take_if(|_| network.engine != Engine::Calico);
     Some(network)
@@ -101,6 +105,19 @@ fn check_engine(table: &Table, engine: Engine) {
             "remove it, or change network.engine",
         );
     }
+}
+
+fn check_mtu(table: &Table, network: &Network) {
+    let is_too_small = network.families().has(Family::V6) && network.mtu.is_some_and(|mtu| mtu < IPV6_LEAST_MTU);
+    if let Some(node) = Network::mtu().node(table).filter(|_| is_too_small) {
+        node.refuse("is too small for IPv6, which network.pods has", format!("use {IPV6_LEAST_MTU} or more"));
+    }
+}
+
+fn cni_plugin(text: &str) -> Checked<String> {
+    const STANDARD: &str = "bandwidth bridge dhcp dummy firewall host-device host-local ipvlan loopback macvlan portmap \
+                            ptp sbr static tap tuning vlan vrf";
+    parsers::one_of(text, &Vec::from_iter(STANDARD.split(' ')))
 }
 
 fn mtu(text: &str) -> Checked<u16> {

@@ -4,10 +4,12 @@
 //! runs must stay manageable; only what the run could not carry out is refused there too.
 
 mod clocks;
+mod ipv6;
 mod leftovers;
 mod machine;
 mod network;
 mod ports;
+mod proxy;
 mod report;
 mod unfit;
 
@@ -101,8 +103,10 @@ impl Preflight<'_> {
             findings.extend(machine::missing_programs(self, checked));
             if checked.is_examined() {
                 findings.extend(machine::findings(self, checked));
+                findings.extend(proxy::findings(checked));
                 findings.extend(leftovers::findings(self, checked));
                 findings.extend(network::findings(self, checked));
+                findings.extend(ipv6::findings(self, checked));
                 findings.extend(ports::busy(self, checked));
             }
         }
