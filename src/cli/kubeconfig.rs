@@ -24,7 +24,7 @@ use crate::ui::Ui;
 
 #[derive(Args)]
 pub struct Kubeconfig {
-    /// The API's URL; by default api_endpoint, or else a healthy master's SSH address
+    /// The API's URL; by default api_endpoint, or api_vip, or else a healthy master's SSH address
     #[arg(long, value_name = "URL", value_parser = https)]
     server: Option<String>,
     /// For this user, who has only the rights that you bind, and not for an administrator

@@ -74,6 +74,7 @@ fn service_names(record: &Record, cluster: &Cluster) -> Vec<String> {
         record.settings.services.iter().filter_map(|range| nth_address(range, 1)).map(|first| first.to_string()),
     );
     names.extend(cluster.api_endpoint.iter().map(|endpoint| endpoint.host.clone()));
+    names.extend(cluster.api_vip.map(|address| address.to_string()));
     names
 }
 

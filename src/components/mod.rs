@@ -15,6 +15,7 @@ pub mod profile;
 pub mod proxy;
 pub mod runtime;
 pub mod versions;
+pub mod vip;
 
 use crate::inventory::{Host, Inventory};
 use crate::playbook::{Ensure, File, Playbook, TOKENS_FILE, TOKENS_PATH};

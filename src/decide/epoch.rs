@@ -16,7 +16,7 @@ use crate::names::{Digest, HostName};
 use crate::pki::keys::Keys;
 use crate::probe::health::Check;
 use crate::probe::objects::Objects;
-use crate::probe::{ETCD_DATA_PATH, HostState};
+use crate::probe::{ETCD_DATA_PATH, HostState, vip};
 use crate::state::history::Side;
 use crate::state::record::{Record, Restoring};
 use crate::state::stored::{StoredState, epoch_of, proven_epoch, record_on};
@@ -228,6 +228,10 @@ pub fn foresee_stop(state: &mut HostState, checks: [Check; 2]) {
     for name in CONTROL_PLANE {
         let unit = state.health.units.entry(name.to_owned()).or_default();
         (unit.active, unit.disabled, unit.running) = ("inactive".to_owned(), true, None);
+    }
+    state.files.remove(vip::RUNNING_PATH);
+    if let Some(unit) = state.health.units.get_mut(vip::UNIT) {
+        (unit.active, unit.disabled) = ("inactive".to_owned(), true);
     }
     // Until its etcd is stopped, check-epoch.sh may find that the master was left out, and disable these too.
     for name in ["kubelet.service", "kube-proxy.service"] {

@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use futures::future::join_all;
 
@@ -17,8 +18,11 @@ use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
-use crate::probe::health::HealthRequest;
+use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
+
+/// How long two masters may both have the floating address. If they hear each other, one gives way within a second.
+const TWO_HOLDERS: Duration = Duration::from_secs(10);
 
 /// Everything that is needed to run one plan.
 pub struct Executor<'a, F> {
@@ -273,6 +277,12 @@ impl<F: Fleet> Executor<'_, F> {
                 }
                 outcome
             }
+            Action::Guard(guard @ Guard::OneHolder { .. }) => {
+                until(TWO_HOLDERS, interrupt, async || self.objection(host, guard).await).await.map_err(|error| {
+                    error
+                        .help("let IP protocol 112, VRRP, pass between the masters' node addresses, and run this again")
+                })
+            }
             Action::Guard(guard) => until(GRACE, interrupt, async || self.objection(host, guard).await).await,
             Action::Await { objects, timeout, log } => self.await_objects(objects, *timeout, *log, interrupt).await,
             Action::AwaitGone { objects, timeout } => self.await_gone(objects, *timeout, interrupt).await,
@@ -328,7 +338,7 @@ impl<F: Fleet> Executor<'_, F> {
         self.distribution.stage(host, blob, file, &progress).await
     }
 
-    /// Checks a guard once. Fails, naming the hosts that are out, while there are more of them than it can spare.
+    /// Checks a guard once. Fails, naming the hosts, while more are out than it can spare, or two hold one address.
     async fn objection(&self, host: Option<&HostName>, guard: &Guard) -> Result<(), String> {
         let (out, spare): (Vec<&str>, usize) = match guard {
             Guard::Masters { others, check, need } => {
@@ -342,6 +352,16 @@ impl<F: Fleet> Executor<'_, F> {
                     .zip(answers)
                     .filter(|(_, answer)| !answer.as_ref().is_ok_and(|health| health.passes(check)));
                 (unwell.map(|(master, _)| master.as_str()).collect(), others.len().saturating_sub(*need))
+            }
+            Guard::OneHolder { masters, address } => {
+                let question = &HealthRequest { checks: [Check::Holds(*address)].into(), ..HealthRequest::default() };
+                let holds = async |master| self.fleet.health(self.plan.id_of(master)?, question).await;
+                let answers = masters.iter().zip(join_all(masters.iter().map(holds)).await);
+                let holders = answers.filter(|(_, answer)| answer.as_ref().is_ok_and(|it| it.failures.is_empty()));
+                return match Vec::from_iter(holders.map(|(master, _)| master.as_str()))[..] {
+                    [] | [_] => Ok(()),
+                    ref all => Err(format!("{} each hold it", all.join(" and "))),
+                };
             }
             Guard::Pool { members, batch, spare, .. } => {
                 let api = self.api().await?;

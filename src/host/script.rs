@@ -158,6 +158,8 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Space(SpaceAction::Defragment) => plain(&["defragment_etcd"]),
         HostAction::Space(SpaceAction::Verify) => plain(&["verify_under_quota"]),
         HostAction::Space(SpaceAction::Disarm) => plain(&["clear_space_alarm"]),
+        HostAction::HandOver(_) => plain(&["tell_keepalived", "hand_over"]),
+        HostAction::StandBy(_) => plain(&["tell_keepalived", "stand_by"]),
         HostAction::Halt => plain(&["halt_api_server"]),
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),

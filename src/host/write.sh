@@ -341,5 +341,8 @@ halt_api_server() {
   return 0
 }
 
+# tell_keepalived FUNCTION: runs a function of templates/kpush-keepalived.sh, if the host has that. It never fails.
+tell_keepalived() { /usr/libexec/keepalived/kpush.sh "$1" </dev/null >/dev/null 2>&1 || true; }
+
 # Reboots the host. Signals are ignored, so that the shutdown cannot end the command before it has answered.
 reboot_host() { (trap '' HUP TERM && systemctl --no-block reboot) </dev/null; }

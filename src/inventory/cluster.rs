@@ -1,12 +1,14 @@
 //! `[cluster]`: the cluster's name and id, its Kubernetes version and the names of its API.
 
+use std::net::IpAddr;
+
 use semver::Version;
 use serde::Serialize;
 
 use super::keys::section;
 use super::parsers::{self, distinct};
 use super::rules::{choice, list, text};
-use super::{Endpoint, address, machines};
+use super::{Endpoint, address, machines, vip};
 
 /// How strict the cluster's settings are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -30,6 +32,8 @@ section! {
         domain: String = text("The DNS domain; \"cluster.local\" by default", parsers::dns_name).or("cluster.local"),
         cloud_provider: Option<String> = text("Such as \"external\"", parsers::dns_label).optional(),
         api_endpoint: Option<Endpoint> = text("Your own load balancer, as HOST[:PORT]", address::endpoint).optional(),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        api_vip: Option<IpAddr> = text("A free address that floats between the masters", vip::address).optional(),
         /// Lower-case DNS names and IP addresses.
         cert_sans: Vec<String> =
             list("More names and addresses for the API certificate", parsers::certificate_name).map(distinct),

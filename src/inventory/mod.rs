@@ -60,6 +60,7 @@ mod tests;
 mod tokens;
 pub mod url;
 mod version;
+mod vip;
 
 pub use add::{Group, Newcomers, with_hosts};
 pub use addons::{Addon, AddonSource, Addons};

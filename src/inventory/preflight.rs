@@ -36,6 +36,7 @@ concerns! {
     Ports = "ports",
     Ranges = "ranges",
     Selinux = "selinux",
+    Vip = "vip",
 }
 
 /// Reads whether each check that the table mentions is on.

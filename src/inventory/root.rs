@@ -10,7 +10,7 @@ use super::reader::{Node, Table};
 use super::rules::{include, parsed_later, table_or_defaults};
 use super::settings::Settings;
 use super::{Backup, Cluster, Dns, GroupHooks, Images, Inventory, Mirror, Network, Rollout, Secret};
-use super::{addons, artifacts, dns, hosts, network, schema, tokens};
+use super::{addons, artifacts, dns, hosts, network, schema, tokens, vip};
 
 keys! {
     pub(super) struct RootKeys {
@@ -57,6 +57,11 @@ pub(super) fn read<'a>(root: &Table<'a>, sourced: &BTreeMap<String, Node<'a>>) -
     let network = network::read(&Network::under(root, RootKeys::network()), &hosts);
     let addons = addons::read(root, &mut hosts, network.as_ref().map(|network| network.engine));
     let dns = dns::read(&Dns::under(root, RootKeys::dns()), cluster.as_ref(), network.as_ref(), addons.as_ref());
+    if let Some(address) = cluster.as_ref().and_then(|cluster| cluster.api_vip)
+        && let Some(node) = Cluster::api_vip().node(&Cluster::under(root, RootKeys::cluster()))
+    {
+        vip::check(node, address, network.as_ref(), &hosts, addons.as_ref());
+    }
     let secrets = RootKeys::secrets().read(root);
     let artifacts = artifacts::read(root, cluster.as_ref().map(|cluster| &cluster.kubernetes));
     let mirror = RootKeys::mirror().read(root);

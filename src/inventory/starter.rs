@@ -43,6 +43,7 @@ name = {name}
 id = {id}   # marks the machines that kpush makes; a copy of this file for another cluster needs another
 kubernetes = "{kubernetes}"
 {profile}profile = "hardened"   # the CIS Benchmark: an audit log, restricted pods, and more
+# api_vip = "192.0.2.10"              # a free address that floats between the masters
 # api_endpoint = "k8s.example:6443"   # your own load balancer; none is needed
 
 [network]

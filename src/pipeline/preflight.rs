@@ -1,5 +1,6 @@
 //! Runs the preflight checks, and puts all that is wrong with the hosts into one report. Beyond the probe it asks only
-//! whether joining hosts can reach their peers and who holds the package lock, so a converged cluster is asked nothing.
+//! whether joining hosts can reach their peers, whether a new floating address is free and who holds the package lock, so
+//! a converged cluster is asked nothing.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::host::HostReader;
 use crate::inventory::{Host, HostId};
-use crate::plan::preflight::{self, CheckedHost, Dial, Preflight};
+use crate::plan::preflight::{self, CheckedHost, Dial, Finding, Preflight};
 use crate::plan::{Action, HostAction, Intent, Plan};
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
@@ -65,13 +66,22 @@ pub async fn members<'a>(
     let preflight = Preflight { inventory, checked_hosts: &checked_hosts, members: &staying, now };
 
     let mut findings = preflight.findings();
-    findings.extend(preflight::blocked(&preflight, &dial(fleet, &preflight).await));
+    let (failed_dials, vip_in_use) = tokio::join!(dial(fleet, &preflight), ask_vip(fleet, &preflight));
+    findings.extend(preflight::blocked(&preflight, &failed_dials).into_iter().chain(vip_in_use));
     // A restore needs all of its hosts, and a run that fails anyway should report everything.
     let record = probed.stored.record.as_ref().filter(|_| errors.is_empty() && options.backup.is_none());
     let required = if options.intent == Intent::Add { options.newcomers.clone() } else { BTreeSet::new() };
     let unfit = record.map(|record| preflight::leave_out(&preflight, record, &required, &mut findings));
     preflight::report(errors, findings, |warning| events.warn(warning))?;
     Ok(Judged { members, unfit: unfit.unwrap_or_default() })
+}
+
+/// Has a master ask its network whether the floating address is free, before any keepalived takes it.
+async fn ask_vip(fleet: &impl HostReader, preflight: &Preflight<'_>) -> Option<Finding> {
+    let (asker, vip) = preflight::vip_asker(preflight)?;
+    let question = HealthRequest { checks: [Check::Vacant(vip)].into(), ..HealthRequest::default() };
+    let (_, said) = fleet.health(asker.id, &question).await.ok()?.failures.pop_first()?;
+    preflight::vip_in_use(asker, vip, &said)
 }
 
 /// Has hosts try to connect to their peers, and returns each attempt that failed, with why. A host that cannot be asked

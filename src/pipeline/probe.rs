@@ -25,7 +25,7 @@ use crate::probe::cluster::{ClusterState, Question};
 use crate::probe::health::Check;
 use crate::probe::{
     BALANCER_PATHS, ETCD_BOOTSTRAP_PATH, HostState, KEYS_PATH, MEMBERSHIP_PATH, RECORD_PATH, Request, STAMPS_FOLDER,
-    reboot,
+    reboot, vip,
 };
 use crate::project::Project;
 use crate::state::approval;
@@ -377,6 +377,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         request.health.units.insert("kube-apiserver.service".to_owned());
         request.files.insert(backups::FAILURES_PATH.to_owned());
         request.health.units.insert(backups::TIMER_SERVICE.to_owned());
+        request.files.extend([vip::RUNNING_PATH, vip::UNIT_PATH, vip::CONFIG_PATH].map(str::to_owned));
         request.etcd = true;
     }
     request.commands.extend(host.runtime_handlers.values().map(|handler| handler.binary.clone()));

@@ -16,6 +16,7 @@ pub mod record;
 pub mod rollout;
 pub mod safety;
 pub mod sharing;
+mod vip;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -61,6 +62,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     if run.restarts == Restarts::Deferred {
         defer(cluster, run, &mut graph, &mut changes);
     }
+    vip::hold_back(cluster, &mut graph, &mut changes);
     let held = cluster.members.iter().filter(|member| cluster.inventory.held(member.host).is_some());
     graph.held.extend(held.map(|member| member.name.clone()));
     graph.kept_out.extend(cluster.decided.iter().flat_map(|decided| decided.record.maintenance.clone()));
@@ -94,6 +96,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
         removal::remove(cluster, run.removals, &mut graph);
         graph.revise(|record, plan, needs| record.end_removal(cluster, plan, needs));
     }
+    let peers_known = tell_peers(cluster, run, &mut graph, &mut changes)?;
     change_pools(cluster, run, &mut graph, &mut changes, &moves.begun)?;
     for stage in [Stage::Newcomers, Stage::Masters, Stage::Pools] {
         add_rollouts(cluster, run, &mut graph, &mut changes, |target, change| {
@@ -104,6 +107,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     change_pools(cluster, run, &mut graph, &mut changes, &moves.fresh)?;
     // A balancer is retired last, once nothing on its host reaches the API through it.
     add_rollouts(cluster, run, &mut graph, &mut changes, |_, change| change.retires_balancer())?;
+    vip::prove_starts(cluster, &mut graph, &peers_known);
     credentials::enforce(cluster, run, &mut graph);
     manifests::add(cluster, run, &mut graph, manifests, |phase| phase == Phase::Network);
     readdress::add(cluster, run, &mut graph);
@@ -130,6 +134,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     }
     graph.unless_blocked(safety::majority(cluster, run, &graph.plan));
     let mut plan = finish(cluster, run, graph);
+    plan.notes.extend(vip::notes(cluster, &plan));
     graph::keep_clear_of_reboots(&mut plan);
     Ok(plan)
 }
@@ -159,6 +164,22 @@ fn defer(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, cha
             hosts.join(", ")
         ));
     }
+}
+
+/// Plans the changes to the keepaliveds that run, ahead of all others, and returns their turns.
+fn tell_peers(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    graph: &mut Graph,
+    changes: &mut [Vec<Change>],
+) -> Result<BTreeSet<usize>> {
+    let before = graph.plan.turns.len();
+    if cluster.masters().any(|target| target.state.running_vip().is_some()) {
+        add_rollouts(cluster, run, graph, changes, |target, change| vip::goes_first(cluster, target, change))?;
+    }
+    let turns = BTreeSet::from_iter(before..graph.plan.turns.len());
+    graph.earlier_stages.extend(&turns);
+    Ok(turns)
 }
 
 /// Plans the move of each of `targets` to its new pool, with its changes.
@@ -256,6 +277,7 @@ fn finish(cluster: &ClusterView<'_>, run: &RunOptions<'_>, mut graph: Graph) -> 
         record_writer.close(cluster, run, &mut graph.plan);
     }
     let mut plan = graph.plan;
+    vip::add_hand_overs(cluster, run, &mut plan);
     if run.edit.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
         let everything = (0..plan.turns.len()).collect();
         record::save(&mut plan, everything, "the cluster now matches it");

@@ -64,6 +64,7 @@ pub enum Balancer {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Addon {
+    ApiVip,
     Backup,
     Coredns,
     Crictl,
@@ -114,6 +115,7 @@ impl Selector {
             && self.balancer.is_none_or(|wanted| wanted == balancer)
             && self.generation.is_none_or(|wanted| wanted == generation)
             && self.addon.is_none_or(|addon| match addon {
+                Addon::ApiVip => inventory.cluster.api_vip.is_some(),
                 Addon::Backup => inventory.backup.schedule != Schedule::Off,
                 Addon::Coredns => inventory.addons.coredns,
                 Addon::Crictl => gets_crictl(inventory),

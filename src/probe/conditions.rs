@@ -61,6 +61,8 @@ pub struct Conditions {
     pub firewall: Option<Firewall>,
     /// The sources from which that firewall lets everything in.
     pub trusted: Vec<IpNet>,
+    /// Whether that firewall has a rule that lets VRRP in.
+    pub allows_vrrp: bool,
     /// Of the modules asked for, those that the kernel neither has nor can load.
     pub unloadable: BTreeSet<String>,
     pub listeners: Vec<Listener>,
@@ -148,6 +150,7 @@ impl Conditions {
             },
             firewall: one("firewall").map(|name| if name == "ufw" { Firewall::Ufw } else { Firewall::Firewalld }),
             trusted: all("trusts").filter_map(|range| range.parse().ok()).collect(),
+            allows_vrrp: all("allows").any(|protocol| protocol == "vrrp"),
             unloadable: sections.lines("unloadable").map(str::to_owned).collect(),
             listeners: sections.lines("listeners").filter_map(listener).collect(),
             cni_files: all("cni").map(str::to_owned).collect(),

@@ -63,10 +63,12 @@ show_containerd() {
 show_firewall() {
   if [ -d "$1/firewalld" ] && systemctl -q is-active firewalld.service; then
     echo firewall firewalld
+    if grep -qsE '<protocol value="(vrrp|112)"|<service name="vrrp"' "$1"/firewalld/zones/*.xml; then echo allows vrrp; fi
     if grep -qx DefaultZone=trusted "$1/firewalld/firewalld.conf"; then echo trusts 0.0.0.0/0; fi
     sed -n 's|.*<source address="\([0-9./]*\)".*|trusts \1|p' "$1/firewalld/zones/trusted.xml"
   elif command -v ufw >/dev/null && grep -qx ENABLED=yes "$1/ufw/ufw.conf"; then
     echo firewall ufw
+    if grep -qsE '^-A .* -p (vrrp|112) .*-j ACCEPT' "$1"/ufw/*.rules; then echo allows vrrp; fi
     if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then echo trusts 0.0.0.0/0; fi
     sed -n 's|^-A ufw-user-input -s \([0-9./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules"
   fi 2>/dev/null

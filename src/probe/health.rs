@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
@@ -52,6 +52,10 @@ pub enum Check {
         name: &'static str,
         test: &'static str,
     },
+    /// The host has this address.
+    Holds(IpAddr),
+    /// Nothing on the host's network has this address.
+    Vacant(IpAddr),
     PackageLock,
     /// The snapshot of etcd at this path has this digest.
     Snapshot {
@@ -108,6 +112,8 @@ impl Check {
                 format!("check_received {port} {}", before.saturating_add(DATAGRAMS / 2))
             }
             Self::NetworkPod { test, .. } => format!("eval {}", quote(test)),
+            Self::Holds(address) => format!("check_holds {address}"),
+            Self::Vacant(address) => format!("check_vacant {address}"),
             Self::PackageLock => "check_package_lock".to_owned(),
             Self::Snapshot { path, digest } => format!("check_digest {} {digest}", quote(path)),
             Self::Serves(url) => format!("check_serves {}", quote(url)),
@@ -137,6 +143,7 @@ impl fmt::Display for Check {
             Self::Reach(peer) | Self::Sends(peer) => write!(f, "the way to {peer}"),
             Self::Received { port, .. } => write!(f, "the way in to UDP {port}"),
             Self::NetworkPod { name, .. } => write!(f, "{name}'s pod"),
+            Self::Holds(address) | Self::Vacant(address) => write!(f, "the address {address}"),
             Self::PackageLock => f.write_str("the package manager's lock"),
         }
     }

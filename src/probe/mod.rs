@@ -26,6 +26,7 @@ pub mod stamp;
 mod tests;
 pub mod tokens;
 pub mod unknown;
+pub mod vip;
 pub mod workloads;
 
 pub use addresses::Route;

@@ -369,6 +369,22 @@ check_reach() {
   return 1
 }
 
+check_holds() { [ -n "$(ip -o address show to "$1")" ]; }
+
+# check_vacant ADDRESS: fails if a neighbour has the address. One whose firewall drops the connection still answers the
+# kernel's question for its link address, which is asked anew once the old answer has been dropped.
+check_vacant() {
+  ip neighbour flush to "$1" 2>/dev/null
+  # shellcheck disable=SC2016 # The inner shell expands it.
+  said=$(timeout 2 bash -c ': <"/dev/tcp/$0/6443"' "$1" 2>&1)
+  case $?:$said in 0:* | *refused*) said='a connection to it is answered' ;; *) said='' ;; esac
+  owner=$({ ip neighbour show to "$1" nud reachable || grep "^$1 .* 0x2 " /proc/net/arp; } 2>/dev/null |
+    grep -oE ' ([0-9a-f]{2}:){5}[0-9a-f]{2}' | head -n 1)
+  [ -z "$owner" ] || said="it is at the link address$owner"
+  echo "$said"
+  [ -z "$said" ]
+}
+
 # check_sends ADDRESS PORT COUNT: sends that many datagrams, each from a new socket, since a refusal ends the old one.
 # It fails only if this host has no means to send them.
 check_sends() {

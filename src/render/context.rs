@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{Inputs, placeholder};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
-use crate::components::{apiserver, files, kubelet, network, profile, runtime};
+use crate::components::{apiserver, files, kubelet, network, profile, runtime, vip};
 use crate::error::Result;
 use crate::family::PerFamily;
 use crate::inventory::{Inventory, Role};
@@ -115,6 +115,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "namespaces": cluster.namespaces,
                 "api_server": apiserver::url(inputs.inventory),
                 "api": apiserver::endpoint(inputs.inventory),
+                "api_vip": cluster.api_vip,
                 "tokens": !inputs.inventory.tokens.is_empty(),
                 "dns_ip": network.dns_addresses().map(PerFamily::primary),
                 "dns_ips": network.dns_addresses().map(PerFamily::to_vec),
@@ -222,6 +223,11 @@ fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::
     let host = member.host;
     let runtime = runtime::of(host.runtime);
     let endpoint = runtime.endpoint(&Release::of(&inputs.inventory.cluster.kubernetes));
+    let floating = inputs.inventory.cluster.api_vip.filter(|_| host.role == Role::Master).map(|address| {
+        let listed = inputs.members.iter().filter(|it| it.host.role == Role::Master).map(|it| it.node_ips);
+        let recorded = inputs.record.map(|record| record.masters().map(|(_, master)| master.node_ips).collect());
+        vip::template_value(address, member, facts, &recorded.unwrap_or_else(|| Vec::from_iter(listed)))
+    });
     let default_driver = runtime.cgroup_driver(facts.cgroup_v2);
     json!({
         "runtime_unit": endpoint.unit,
@@ -229,6 +235,7 @@ fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::
         "cgroup_driver": host.kubelet_setting("cgroupDriver").cloned().unwrap_or(json!(default_driver)),
         "resolv_conf": facts.resolver.path(),
         "mtu": facts.route_to(member.node_ip()).and_then(|route| route.mtu).unwrap_or(1500),
+        "vip": floating,
         "swap_off": kubelet::swap_off(host),
         "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| kubelet::reserved(host, facts)),
         "registration": kubelet::registration(host, &[]),

@@ -137,9 +137,17 @@ pub fn answered<'a>(
                 Error::failed(format!("its hostname {why}")).help("give it a `name` in the inventory")
             })?,
         };
+    let mut facts = state.facts.clone();
+    facts.addresses.retain(|address| !state.floats(*address));
+    // The next connection could reach another master, and the run's own hand-over would cut this one.
+    let mut dialled = facts.dialled_addresses.iter().copied().chain(facts.dialled.parse().ok());
+    if let Some(vip) = dialled.find(|address| state.floats(*address)) {
+        return Err(Error::failed(format!("SSH reaches it at {vip}, which floats between the masters"))
+            .help("list it by an address of its own"));
+    }
     Ok(Member {
         id,
-        node_ips: node_ips::choose(&name, host, &state.facts, network, record)?,
+        node_ips: node_ips::choose(&name, host, &facts, network, record)?,
         name,
         arch: state.facts.arch,
         host,

@@ -36,6 +36,9 @@ pub fn text(status: &Status, fit: Fit) -> String {
     if !status.api_answers {
         text += "No API server answers.\n";
     }
+    if let Some(vip) = status.api_vip.as_ref().filter(|vip| vip.holders.len() == 1) {
+        text += &format!("{} holds the floating address {}.\n", vip.holders[0], vip.address);
+    }
     let leader = status.etcd_leader.as_ref().map(|name| format!(" etcd's leader is {name}.")).unwrap_or_default();
     text +=
         &format!("Cluster {} is {}.{leader}\n", status.cluster, if status.healthy { "healthy" } else { "degraded" });

@@ -7,12 +7,13 @@ from pathlib import Path
 
 from addons import addons
 from cluster import cluster, install
+from failover import failover
 from job import job, many
 from scale import scale
 from transfer import transfer
 
 BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
-    benchmark.__name__: benchmark for benchmark in (job, many, cluster, addons, install, transfer, scale)
+    benchmark.__name__: benchmark for benchmark in (job, many, cluster, addons, install, transfer, scale, failover)
 }
 
 

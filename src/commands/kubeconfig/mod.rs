@@ -8,6 +8,7 @@ use std::time::Duration;
 use time::OffsetDateTime;
 
 use crate::components::apiserver::{self, API_PORT};
+use crate::components::vip;
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::family::bracketed;
@@ -77,11 +78,26 @@ pub async fn kubeconfig(
     let server = match server {
         Some(server) => server.clone(),
         None if inventory.cluster.api_endpoint.is_some() => apiserver::url(inventory),
-        None => address(inventory, &probed, record, bound.as_ref().map(|bound| bound.master))?,
+        None => match floating(inventory, &probed, events) {
+            Some(url) => url,
+            None => address(inventory, &probed, record, bound.as_ref().map(|bound| bound.master))?,
+        },
     };
     let cluster = &record.settings.name;
     let kubeconfig = holder.kubeconfig(keys, cluster, &server, now)?;
     Ok(Issued { kubeconfig, context: holder.context(cluster), lineage: keys.lineage(), bound })
+}
+
+/// The URL of the floating address, unless the masters do not have it yet.
+fn floating(inventory: &Inventory, probed: &ProbeResults, events: &Events) -> Option<String> {
+    let address = inventory.cluster.api_vip?;
+    let is_installed = probed.states.values().flatten().any(|state| state.floats(address));
+    if !is_installed {
+        events.warn(format!(
+            "no master has the floating address {address} yet, so this names one master; `kpush up` adds it"
+        ));
+    }
+    is_installed.then(|| vip::url(address))
 }
 
 /// The URL of the `proven` master's API server, or else of the healthiest master that answered.

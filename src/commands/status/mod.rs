@@ -4,6 +4,7 @@ mod addons;
 pub mod backups;
 pub mod cluster;
 pub mod space;
+pub mod vip;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -43,6 +44,8 @@ pub struct Status {
     pub healthy: bool,
     pub api_answers: bool,
     pub etcd_leader: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub api_vip: Option<vip::Vip>,
     /// The size of each member of etcd that reported one.
     pub etcd_members: Vec<space::MemberSpace>,
     /// The backups that the masters keep, oldest first.
@@ -143,6 +146,8 @@ pub async fn of(
         problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
         problems.extend(addons::problems(&project.inventory, answering.1));
     }
+    let api_vip = project.inventory.cluster.api_vip.map(|address| vip::Vip::of(address, &members));
+    problems.extend(api_vip.as_ref().and_then(vip::Vip::problem));
     let (etcd_members, backups) = (space::of(&members), backups::kept(&members));
     warnings.extend(etcd_members.iter().filter_map(space::MemberSpace::warning));
     warnings.extend(backups::overdue(&project.inventory.backup.schedule, &members, now));
@@ -253,6 +258,7 @@ pub async fn of(
             && hosts.iter().all(|host| host.problems.is_empty()),
         api_answers: cluster.api.is_some(),
         etcd_leader: cluster.etcd.iter().flatten().find(|member| member.leader).map(|member| member.name.clone()),
+        api_vip,
         etcd_members,
         backups,
         versions,

@@ -17,7 +17,7 @@ use crate::probe::objects::mark;
 use crate::probe::{Lease, RECORD_PATH};
 use crate::state::credentials::{Credential, SHARED};
 
-async fn issue(fixture: &mut Fixture, holder: Holder) -> Result<Issued> {
+pub async fn issue(fixture: &mut Fixture, holder: Holder) -> Result<Issued> {
     let (project, order) = (fixture.project(), Order { holder, server: None, operator: "ops@laptop".to_owned() });
     let fleet = Simulated::connect(&mut fixture.world, &project.inventory);
     kubeconfig::kubeconfig(&project, &fleet, &order, fixture.today, &Events::discard()).await

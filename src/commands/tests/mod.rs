@@ -64,3 +64,4 @@ mod strays;
 mod summaries;
 mod truth;
 mod upgrades;
+mod vips;

@@ -136,6 +136,8 @@ impl World {
                     self.at(address).remove_all(&[MEMBER]);
                 }
             }
+            HostAction::HandOver(_) => machine.yields_until = Some(now + super::YIELD),
+            HostAction::StandBy(_) => machine.yields_until = None,
             HostAction::Halt => machine.halt("kube-apiserver.service"),
             HostAction::Wipe(remains) => machine.wipe(*remains)?,
             HostAction::Space(action) => self.change_space(address, *action)?,

@@ -16,7 +16,7 @@ use crate::probe::accounts::Account;
 use crate::probe::conditions::Conditions;
 use crate::probe::drop_ins::DropIn;
 use crate::probe::health::Health;
-use crate::probe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp};
+use crate::probe::{Facts, FileState, HostState, Lease, Request, Route, STAMPS_FOLDER, stamp, vip};
 use crate::state::runs;
 
 const BOOT: Duration = Duration::from_secs(10);
@@ -79,6 +79,10 @@ pub struct Machine {
     pub sshd_back_at: Option<Instant>,
     /// Its kubelet has passed a gate, so budgets apply to it.
     pub has_served: bool,
+    /// The floating address that is among its addresses now.
+    pub held_vip: Option<IpAddr>,
+    /// When its hand-over of that address ends by itself.
+    pub(super) yields_until: Option<Instant>,
     /// How often it has rebooted.
     pub boots: u32,
     /// When the current reboot ends. A test can clear this to get a host that never comes back.
@@ -128,6 +132,8 @@ impl Machine {
             replica: Replica::default(),
             sshd_back_at: None,
             has_served: false,
+            held_vip: None,
+            yields_until: None,
             boots: 0,
             back_at: None,
         }
@@ -160,6 +166,8 @@ impl Machine {
         (self.on, self.back_at) = (false, Some(now + BOOT));
         self.lease = self.lease.take().filter(|_| self.has_state_folder).map(|lease| Lease { live: false, ..lease });
         self.end_units();
+        self.facts.addresses.retain(|address| Some(*address) != self.held_vip);
+        (self.held_vip, self.yields_until) = (None, None);
         self.files.retain(|path, _| !path.starts_with("/run/"));
     }
 
@@ -216,6 +224,11 @@ impl Machine {
         if request.files.contains(runs::PATH) && self.has_state_folder && !self.runs.is_empty() {
             let file = FileState { mode: 0o600, owner: "root:root".to_owned(), content: Some(self.runs.clone()) };
             state.files.insert(runs::PATH.to_owned(), file);
+        }
+        if let Some(address) = self.running_vip().filter(|_| request.files.contains(vip::RUNNING_PATH)) {
+            let file =
+                FileState { mode: 0o644, owner: "root:root".to_owned(), content: Some(address.to_string().into()) };
+            state.files.insert(vip::RUNNING_PATH.to_owned(), file);
         }
         state.drop_ins = self.drop_ins.clone();
         state.blocks = request.take_blocks(&mut state.files);

@@ -24,6 +24,8 @@ pub(super) struct Margins {
     api: bool,
     /// The hosts that are out of service, by pool. The masters are under None.
     out: BTreeMap<Option<String>, Vec<String>>,
+    /// Whether the acting host holds a floating address that another master could take.
+    could_hand_over: bool,
     /// What etcd's data on the acting host holds.
     data: Option<History>,
 }
@@ -41,7 +43,7 @@ impl Margins {
         let quorum = world.quorum();
         let api = quorum.iter().any(|master| master.has_served && world.answers(master, "kube-apiserver.service"));
         let data = world.machines[address].etcd_data().map(|data| data.history.clone());
-        Self { quorum: !quorum.is_empty(), api, out, data }
+        Self { quorum: !quorum.is_empty(), api, out, could_hand_over: world.could_hand_over(address), data }
     }
 
     /// What an action on the host at `address` has broken, given that these were the margins before it.
@@ -59,10 +61,13 @@ impl Margins {
         if world.etcd.outage {
             return breaches;
         }
+        let is_defragmenting = matches!(action, Some(Action::Host(HostAction::Space(SpaceAction::Defragment))));
         // A cluster that is being destroyed is owed no quorum, and one with fewer than three masters cannot keep it.
         if world.etcd.members.len() >= 3 && !world.etcd.members.is_subset(&world.departing) {
+            let is_cut = self.could_hand_over && (!world.serves_api(&world.machines[address]) || is_defragmenting);
+            breaches.extend(is_cut.then(|| Breach::Outage("the floating address was not handed over".into())));
             // A member answers nothing while it is being defragmented. A full etcd takes no writes anyway.
-            let stalls = matches!(action, Some(Action::Host(HostAction::Space(SpaceAction::Defragment))))
+            let stalls = is_defragmenting
                 && world.faults.etcd_alarms.is_empty()
                 && world.quorum().len() <= world.etcd.members.len() / 2 + 1;
             breaches.extend(stalls.then(|| Breach::Outage("etcd's quorum has stalled".into())));

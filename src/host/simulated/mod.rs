@@ -17,6 +17,7 @@ mod process;
 mod replica;
 mod space;
 mod systemd;
+mod vip;
 mod world;
 
 use std::cell::{Cell, RefCell, RefMut};
@@ -34,6 +35,7 @@ pub use process::{CRASHES, DIES_LATER, HANGS};
 use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::time::Instant;
+pub use vip::{VRRP, YIELD};
 pub use world::World;
 
 use super::fleet::{Claim, Offer, Pulled, no_address, overtaken};
@@ -198,6 +200,7 @@ impl<'a> Simulated<'a> {
         let (before, hostname) =
             (Margins::of(&world, &self.inventory, address), world.at(address).facts.hostname.clone());
         apply(&mut world, address)?;
+        world.float();
         let (verb, target) = action.describe();
         let line = format!(
             "{}: {verb} {target}",

@@ -11,6 +11,7 @@ use super::pods::Faults;
 use super::process::version_of;
 use super::replica::{History, Replica};
 use super::space::Databases;
+use crate::components::vip;
 use crate::error::{Error, Result};
 use crate::family::{Family, bracketed};
 use crate::inventory::Inventory;
@@ -134,6 +135,7 @@ impl World {
             }
         }
         self.replicate();
+        self.float();
         if self.has_api() {
             self.report_nodes();
         }
@@ -288,6 +290,11 @@ impl World {
                 .machines
                 .values()
                 .any(|other| other.facts.addresses.contains(&peer.ip()) && other.dropped_ports.contains(&peer.port())),
+            Check::Holds(address) => machine.facts.addresses.contains(address),
+            Check::Vacant(address) => !self.machines.values().any(|it| it.on && it.facts.addresses.contains(address)),
+            Check::Serves(url) if self.machines.values().any(|it| it.held_vip.map(vip::url).as_ref() == Some(url)) => {
+                true
+            }
             Check::Serves(url) => self.machines.iter().any(|(address, other)| {
                 let address = bracketed(address);
                 *url == format!("https://{address}:6443") && self.serves_api(other)
@@ -316,6 +323,7 @@ impl World {
     pub(super) fn health(&self, machine: &Machine, question: &HealthRequest) -> Health {
         let failed = question.checks.iter().filter(|check| !self.passes(machine, check));
         let said = |check: &Check| match check {
+            Check::Vacant(_) => "a connection to it is answered",
             Check::PackageLock => "apt (pid 7) holds its lock",
             Check::Runs { unit, .. } => running_version(machine, unit).unwrap_or_default(),
             _ => "no answer",

@@ -89,7 +89,8 @@ impl Survey<'_> {
         let resting = all.iter().filter(|it| word == group && self.census().is_resting(it.name));
         plan.notes
             .extend(resting.map(|seat| format!("{} is in maintenance, and is replaced only by its name", seat.name)));
-        if group == MASTERS && !swaps.is_empty() && self.project.inventory.cluster.api_endpoint.is_none() {
+        let settings = &self.project.inventory.cluster;
+        if group == MASTERS && !swaps.is_empty() && settings.api_endpoint.is_none() && settings.api_vip.is_none() {
             plan.notes.push(
                 "a kubeconfig that names a replaced master stops working; `kpush kubeconfig` issues another".to_owned(),
             );

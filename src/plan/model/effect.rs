@@ -167,6 +167,7 @@ impl HostAction {
             | Self::Purge(_)
             | Self::DropServiceRules
             | Self::Run(_)
+            | Self::HandOver(_)
             | Self::Halt
             | Self::Reboot
             | Self::SetAsideEtcd
@@ -191,6 +192,7 @@ impl HostAction {
             | Self::Packages { .. }
             | Self::Module(_)
             | Self::Sysctl { .. }
+            | Self::StandBy(_)
             | Self::SwapOff
             | Self::Preserve(_)
             | Self::Keep { .. }

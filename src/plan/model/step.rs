@@ -1,6 +1,7 @@
 //! The types of a plan: turns, steps and actions. The plan that is printed and the plan that is executed are one value.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -260,6 +261,11 @@ pub enum HostAction {
     Space(SpaceAction),
     /// Ends a master's API server at once, so that clients do not wait on a server that is losing its etcd.
     Halt,
+    /// Makes a master unfit to hold the floating address for half a minute, and waits until another serves at it. It never
+    /// fails, since the step after it has been guarded, and may be a repair.
+    HandOver(IpAddr),
+    /// Ends a hand-over.
+    StandBy(IpAddr),
     Wipe(Remains),
     /// Returns a unit to the state that it had before kpush. If the unit was running then, the verb is applied to it.
     GiveBack(Verb, String),
@@ -405,6 +411,8 @@ pub struct Gate {
 pub enum Guard {
     /// At least `need` of the other masters pass `check`.
     Masters { others: Vec<HostName>, check: Check, need: usize },
+    /// At most one of these masters has the floating address.
+    OneHolder { masters: Vec<HostName>, address: IpAddr },
     /// At most `spare` of the pool's members outside the batch are out of service. The lists are in `Arc`s because many
     /// turns have the same ones.
     Pool { pool: String, members: Arc<[HostName]>, batch: Arc<BTreeSet<HostName>>, spare: usize },

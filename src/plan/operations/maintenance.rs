@@ -10,7 +10,7 @@ use crate::plan::graph::Graph;
 use crate::plan::record::RecordWriter;
 use crate::plan::rollout::duty::Duty;
 use crate::plan::rollout::{self, absence};
-use crate::plan::{ClusterView, Guard, Part, Plan, RunOptions, Turn, etcd, hooks, safety};
+use crate::plan::{ClusterView, Guard, Part, Plan, RunOptions, Turn, etcd, hooks, safety, vip};
 use crate::state::Member;
 
 const LABEL: &str = "maintenance";
@@ -37,6 +37,9 @@ pub fn start(cluster: &ClusterView<'_>, run: &RunOptions<'_>, decided: &Decided,
     }
     let mut leave = absence::leave(cluster, run.drain, name, guards, (LABEL, "it goes into maintenance"));
     hooks::add_to_leave(cluster, &mut graph, member, &mut leave);
+    // The hand-over lasts until the record says that the master is in maintenance, which keeps it unfit from then on.
+    let hand_over = cluster.masters().find(|it| it.member.id == member.id).and_then(|it| vip::hand_over(cluster, it));
+    leave.parts.extend(hand_over.map(|step| Part::plain(vec![step])));
     let left = graph.plan.push(leave);
     let mut record_writer = RecordWriter::open(cluster, run, decided, &mut graph.plan, &BTreeSet::new())?;
     record_writer.start_maintenance(cluster, &mut graph.plan, BTreeSet::from([left]), name);

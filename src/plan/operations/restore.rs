@@ -19,6 +19,7 @@ use crate::plan::{
     Action, ClusterView, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, RunOptions, Step, TargetHost, Turn, Verb,
 };
 use crate::playbook::{Phase, supplied};
+use crate::probe::vip;
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::record::Record;
 use crate::state::stored::{epoch_of, record_on};
@@ -272,7 +273,9 @@ pub fn stop_superseded(
     let aside =
         step(Phase::Etcd, HostAction::Data(DataAction::Supersede), "it is kept under /var/lib/etcd").losing(loss);
     let halt = step(Phase::Etcd, HostAction::Halt, reason);
-    [halt].into_iter().chain(clients.map(stop)).chain(backup).chain([stop(etcd), aside]).collect()
+    // Its keepalived may lack today's masters as peers, and would take the floating address once its API is back.
+    let keepalived = target.state.stamps.contains_key(vip::PLAYBOOK).then(|| stop(vip::UNIT));
+    keepalived.into_iter().chain([halt]).chain(clients.map(stop)).chain(backup).chain([stop(etcd), aside]).collect()
 }
 
 /// Whether the work is for a service that is useless until it restarts, and so needs no budget: one whose watches are

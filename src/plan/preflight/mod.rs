@@ -11,6 +11,7 @@ mod ports;
 mod proxy;
 mod report;
 mod unfit;
+mod vip;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,6 +21,7 @@ use report::Weight;
 pub use report::{Finding, report};
 use time::OffsetDateTime;
 pub use unfit::leave_out;
+pub use vip::{vip_asker, vip_in_use};
 
 use crate::error::Error;
 use crate::inventory::{Concern, Host, HostId, Inventory};
@@ -98,6 +100,7 @@ impl Preflight<'_> {
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.twins();
         findings.extend(clocks::findings(self));
+        findings.extend(vip::findings(self));
         for checked in self.checked_hosts {
             findings.extend(machine::missing_programs(self, checked));
             if checked.is_examined() {

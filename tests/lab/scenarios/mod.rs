@@ -51,6 +51,7 @@ mod sources;
 mod topology;
 mod truth;
 mod upgrades;
+mod vip;
 mod whole_host;
 mod windows;
 mod workload;
@@ -91,7 +92,10 @@ const WINDOW: Shape =
 const PAIR: Shape = Shape { name: "pair", hosts: &["m1", "w1"], networks: Networks::One, prepare: reset::move_in };
 
 const HA: Shape =
-    Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
+    Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: vip::certify };
+
+const FLOATING: Shape =
+    Shape { name: "floating", hosts: &["m1", "m2", "m3"], networks: Networks::One, prepare: vip::start_a_minor_behind };
 
 const LEGACY: Shape =
     Shape { name: "legacy", hosts: &["m1", "w1", "w2", "w3"], networks: Networks::One, prepare: legacy::prepare };
@@ -170,6 +174,7 @@ pub const LONG: &[&str] = &[
     "apps::work_by_hand",
     "machines::five_kills_",
     "machines::watch_",
+    "floating::",
     "minors::",
     "pair::",
     "whole::",
@@ -365,11 +370,19 @@ pub fn all() -> Vec<Scenario> {
             availability::a_bad_flag_is_undone_although_a_master_missed_the_lock,
             component_files::files_audit_and_sign_in_and_a_broken_one_is_undone,
             windows::a_worker_and_a_master_go_into_maintenance_and_are_off_through_an_up,
+            vip::a_floating_address_is_gained_leaves_a_stopped_api_server_and_is_lost,
             availability::a_rolling_reboot_keeps_the_api_and_a_budgeted_deployment_up,
             availability::the_cluster_comes_back_from_a_reboot,
             availability::any_one_master_can_be_off,
             etcd::a_full_etcd_is_reported_and_mended,
             rotation::keys_rotate_under_load_and_an_earlier_backup_restores,
+        ],
+        Cluster(&FLOATING) => [
+            vip::writes_go_on_after_a_power_cut_and_a_killed_keepalived,
+            vip::no_write_fails_in_an_upgrade,
+            vip::no_write_fails_in_a_reboot_of_all_masters,
+            vip::no_write_fails_as_the_holder_rests_leaves_and_joins,
+            vip::a_master_that_hears_no_vrrp_is_not_left_holding_it,
         ],
         Cluster(&HISTORY) => [
             histories::a_rehearsal_takes_nothing_from_production,

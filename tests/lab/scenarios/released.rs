@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Value, json};
 
-use super::dns;
 use super::growth::assert_pods_reach;
+use super::{dns, vip};
 use crate::harness::command::Outcome;
 use crate::harness::kubectl::text;
 use crate::harness::lab::{KPUSH, program, script};
@@ -51,6 +51,7 @@ fn object(kind: &str, name: &str, key: &str) -> Value {
 pub fn its_cluster_lock_bundle_and_backup_are_taken_over(site: &Site) {
     let release = Release::install(site);
     release.is_converged();
+    vip::comes_and_goes_beside_the_saved_kubeconfig(site, OFFLINE);
     release.is_upgraded();
     release.is_revoked();
     release.refuses_what_today_stored();

@@ -18,12 +18,12 @@ build_rootfs() {
   local root=$1 runc
   local packages=(
     systemd systemd-sysv dbus openssh-server sudo ca-certificates curl procps kmod
-    iproute2 iptables nftables conntrack ethtool socat haproxy containerd runc docker.io busybox-static
+    iproute2 iptables nftables conntrack ethtool socat haproxy keepalived containerd runc docker.io busybox-static
   )
   debian "$DEBIAN_KEYRING" --variant=minbase --include="${packages[*]}" \
     --dpkgopt=force-unsafe-io bookworm "$root"
 
-  chroot "$root" systemctl --quiet disable containerd docker.service docker.socket haproxy nftables
+  chroot "$root" systemctl --quiet disable containerd docker.service docker.socket haproxy keepalived nftables
   # The kernel, its devices and its clock belong to the machine.
   chroot "$root" systemctl --quiet mask \
     systemd-modules-load.service systemd-binfmt.service systemd-pstore.service modprobe@.service \

@@ -190,6 +190,10 @@ pub fn script(seed: u64) -> Script {
         acts.extend(WINDOW_ACTS);
         edits.push(|dice| Edit::ChangePool(dice.pick(&[Host::W1, Host::W2])));
     }
+    if seed % 8 == 6 {
+        edits.push(|dice| Edit::Vip(dice.pick(&[None, Some(100), Some(100), Some(101)])));
+        acts.push(|dice| dice.pick(&[Act::Reboot, Act::Add(Host::M4), Act::StartMaintenance(Host::M1)]));
+    }
     if seed % 8 == 1 {
         acts.extend(ROTATION_ACTS);
         let keys = [KeyName::EncryptionKey, KeyName::ServiceAccountKey, KeyName::EtcdAuthority, KeyName::Authorities];
@@ -211,6 +215,9 @@ pub fn script(seed: u64) -> Script {
             .filter(|(_, act)| *act != Act::Restore),
     };
     let mut steps = if seed.is_multiple_of(3) { vec![Step::Edit(Edit::Hooks), Step::Pull] } else { Vec::new() };
+    if seed % 8 == 6 {
+        steps.extend([Step::Run(Run { edit: Some(Edit::Vip(Some(100))), ..Run::default() }), Step::Pull]);
+    }
     for _ in 0..dice.pick(&[1, 2, 2, 3, 4]) {
         for _ in 0..dice.pick(&[0, 1, 2, 2]) {
             steps.push(Step::Fault(if dice.chance(errs) { dice.one_of(&mistakes) } else { dice.one_of(&faults) }));

@@ -135,6 +135,9 @@ impl Folder {
                 it["hooks"]["before_drain"]["local"] = value(toml_edit::Array::from_iter(["./out"]));
                 it["hooks"]["after_ready"]["host"] = value("in");
             }),
+            Edit::Vip(last) => self.change_inventory(|it| {
+                it["cluster"]["api_vip"] = last.map(|last| value(format!("198.51.100.{last}"))).unwrap_or_default();
+            }),
             Edit::ChangePool(host) if self.lists(host) => {
                 self.edit(Edit::Unlist(host));
                 self.change_inventory(|it| {

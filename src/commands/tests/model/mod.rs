@@ -149,11 +149,15 @@ impl Trial {
         let rival = run.rival.filter(|_| !self.is_forgotten(other, |_, role| role == Role::Master));
         let run = &Run { rival, ..run.clone() };
         let (objects, half_done) = (promises::objects_with_data(&self.world), promises::half_done(&self.world));
+        let had_two_holders = promises::has_two_holders(&self.world);
         let reports = self.give(run, &flags).await;
         self.note(&reports);
         let restores = reports.iter().any(|report| report.act == Act::Restore && !report.actions.is_empty());
         for report in &reports {
             promises::margins_held(report, &self.world.departing, self.is_restoring || restores)?;
+        }
+        if promises::has_two_holders(&self.world) && !had_two_holders {
+            return Err(format!("two holders: {:?} have the floating address", self.world.holders()));
         }
         promises::objects_stayed(&objects, &self.world, &reports)?;
         promises::stranger_was_left_alone(&reports)?;
@@ -286,6 +290,7 @@ impl Trial {
                 let Some(said) = &self.last.2 else {
                     let inventory = self.folder.inventory().unwrap();
                     promises::services_trust_each_other(&self.world, &inventory)?;
+                    promises::the_address_floats(&self.world, &inventory)?;
                     return promises::no_host_was_forgotten(&self.world, &inventory);
                 };
                 self.transcript += &format!(

@@ -171,6 +171,18 @@ pub fn no_host_was_forgotten(world: &World, inventory: &Inventory) -> Kept {
     missing.map_or(Ok(()), |member| Err(format!("a forgotten host: {member} is not in its balancer")))
 }
 
+/// Whether two machines hold one floating address.
+pub fn has_two_holders(world: &World) -> bool {
+    let held = Vec::from_iter(world.machines.values().filter_map(|machine| machine.held_vip));
+    BTreeSet::from_iter(&held).len() < held.len()
+}
+
+/// Once `up` has nothing left to do, one listed master holds the inventory's floating address, and none holds another.
+pub fn the_address_floats(world: &World, inventory: &Inventory) -> Kept {
+    let held = Vec::from_iter(inventory.hosts.iter().filter_map(|host| world.machines[&host.address].held_vip));
+    if held == Vec::from_iter(inventory.cluster.api_vip) { Ok(()) } else { Err(format!("the masters hold {held:?}")) }
+}
+
 /// Why the cluster is not healthy, judged from the world itself and not from anything that kpush reads.
 pub fn illness(world: &World, inventory: &Inventory) -> Option<String> {
     // A master on an old disk that is listed with no other host is a whole cluster, which the world does not model.

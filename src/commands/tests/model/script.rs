@@ -139,6 +139,8 @@ pub enum Edit {
     Budget(u8),
     /// Hooks that take each host out of a balancer and put it back.
     Hooks,
+    /// The floating address with this last byte, or none.
+    Vip(Option<u8>),
     /// Moves a worker from the pool `web` to the pool `spare`.
     ChangePool(Host),
     /// Takes a host out of the inventory by hand.

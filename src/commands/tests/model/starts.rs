@@ -7,9 +7,9 @@ use super::folder::Folder;
 use super::script::{Edit, Host, Quality, Release, Start};
 use crate::backup::archive::Backup;
 use crate::commands::restore;
-use crate::commands::tests::backups;
 use crate::commands::tests::fixture::{Command, Fixture};
 use crate::commands::tests::restores::replace_masters;
+use crate::commands::tests::{backups, vips};
 use crate::host::simulated::{CRASHES, Machine};
 use crate::probe::Facts;
 
@@ -37,7 +37,8 @@ impl Release {
 }
 
 pub fn bare(host: Host) -> Machine {
-    Machine::bare(Facts { cgroup_v2: true, ..Facts::placeholder(&host.name(), host.address().parse().unwrap()) })
+    let plain = Facts::placeholder(&host.name(), host.address().parse().unwrap());
+    Machine::bare(Facts { cgroup_v2: true, routes: vec![vips::link()], ..plain })
 }
 
 pub async fn install(start: Start) -> Cluster {
@@ -93,7 +94,8 @@ impl Cluster {
         fixture.world.machines.values_mut().for_each(|machine| machine.on = machine.facts.hostname == "m9");
         fixture.world.etcd.outage = true;
         fixture.run(&Command::Up(Box::new(restore::options(Arc::clone(&backup))))).await;
-        let spare = fixture.world.image_of("m9");
+        let mut spare = fixture.world.image_of("m9");
+        spare.facts.routes.push(vips::link());
         fixture.world = world;
         fixture.world.machines.insert(Host::M9.address(), spare);
         fixture.write("kpush.toml", inventory);

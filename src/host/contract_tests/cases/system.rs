@@ -4,7 +4,7 @@ use super::actions::*;
 use crate::host::contract_tests::case::{Case, Step, case};
 use crate::host::contract_tests::stand_ins::{image, service, service_with};
 use crate::names::Digest;
-use crate::plan::HostAction::{self, DaemonReload, Halt, Purge, SwapOff};
+use crate::plan::HostAction::{self, DaemonReload, Halt, HandOver, Purge, StandBy, SwapOff};
 use crate::plan::Verb::{Enable, Start, Stop};
 use crate::probe::PackageManager;
 
@@ -39,6 +39,8 @@ pub fn all() -> Vec<Case> {
             .fails(sysctl("nowhere.key", "1"))
             .does([sysctl("net.ipv4.ip_forward", "0")]),
         case("swap that is off stays off").twice([SwapOff]),
+        case("a host without keepalived has nothing to hand over")
+            .twice([HandOver([192, 0, 2, 10].into()), StandBy([192, 0, 2, 10].into())]),
         // A lab host reaches no mirror, so apt is given no sources and a package that the host has already.
         case("only the host's own manager installs packages")
             .does([write("/etc/apt/sources.list", ""), packages(PackageManager::Apt)])

@@ -1,0 +1,43 @@
+//! Finds which masters hold the floating address. Exactly one must.
+
+use std::net::IpAddr;
+
+use serde::Serialize;
+
+use crate::probe::vip::UNIT;
+use crate::state::Member;
+
+#[derive(Serialize)]
+pub struct Vip {
+    pub address: IpAddr,
+    pub holders: Vec<String>,
+    /// Whether any master that answered has been set up for the address.
+    #[serde(skip)]
+    is_installed: bool,
+}
+
+impl Vip {
+    pub fn of(address: IpAddr, members: &[Member<'_>]) -> Self {
+        let answered = || members.iter().filter_map(|member| Some((&member.name, member.state?)));
+        Self {
+            address,
+            holders: answered().filter(|(_, it)| it.holds(address)).map(|(name, _)| name.to_string()).collect(),
+            is_installed: answered().any(|(_, state)| state.floats(address)),
+        }
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        let address = self.address;
+        Some(match self.holders.as_slice() {
+            [_] => return None,
+            [] if !self.is_installed => format!("no master has the floating address {address} yet; `kpush up` adds it"),
+            [] => format!(
+                "no master that answered holds the floating address {address}; see `journalctl -u {UNIT}` on them"
+            ),
+            all => format!(
+                "{} each hold the floating address {address}; let IP protocol 112, VRRP, pass between the masters",
+                all.join(" and ")
+            ),
+        })
+    }
+}
