@@ -156,7 +156,9 @@ impl Desired {
                         "the chosen build of {artifact} has no {file} for {}",
                         member.arch
                     ))
-                    .help(format!("it was recorded before {file} was asked for; take that out of the inventory for this run")));
+                    .help(format!(
+                        "it was recorded before {file} was asked for; take that out of the inventory for this run"
+                    )));
                 };
                 desired.programs.push(Program {
                     path: program.path.clone(),

@@ -97,6 +97,9 @@ const HA: Shape =
 const FLOATING: Shape =
     Shape { name: "floating", hosts: &["m1", "m2", "m3"], networks: Networks::One, prepare: vip::start_a_minor_behind };
 
+const FLOAT_SIX: Shape =
+    Shape { name: "floatsix", hosts: &["m1", "m2", "m3"], networks: Networks::Ipv6, prepare: vip::set };
+
 const LEGACY: Shape =
     Shape { name: "legacy", hosts: &["m1", "w1", "w2", "w3"], networks: Networks::One, prepare: legacy::prepare };
 
@@ -175,6 +178,7 @@ pub const LONG: &[&str] = &[
     "machines::five_kills_",
     "machines::watch_",
     "floating::",
+    "floatsix::",
     "minors::",
     "pair::",
     "whole::",
@@ -383,6 +387,10 @@ pub fn all() -> Vec<Scenario> {
             vip::no_write_fails_in_a_reboot_of_all_masters,
             vip::no_write_fails_as_the_holder_rests_leaves_and_joins,
             vip::a_master_that_hears_no_vrrp_is_not_left_holding_it,
+        ],
+        Cluster(&FLOAT_SIX) => [
+            vip::writes_go_on_after_a_power_cut_and_a_killed_keepalived,
+            vip::a_floating_address_is_lost_and_gained_with_new_certificates,
         ],
         Cluster(&HISTORY) => [
             histories::a_rehearsal_takes_nothing_from_production,

@@ -207,6 +207,15 @@ pub fn writes_go_on_after_a_power_cut_and_a_killed_keepalived(site: &Site) {
     site.assert_converged("");
 }
 
+pub fn a_floating_address_is_lost_and_gained_with_new_certificates(site: &Site) {
+    lose(site, "");
+    gain(site, "");
+    // Of two sources, IPv6 prefers the one that shares more bits with the destination.
+    let said = holder(site).sh("ip route get 2001:db8:113::201");
+    assert!(!said.contains(vip(site)), "it is the source of the holder's own connections: {said}");
+    site.assert_converged("");
+}
+
 pub fn no_write_fails_in_an_upgrade(site: &Site) {
     let client = Client::start(site, 10);
     let release = program("kubernetes", "1.34.3");
