@@ -266,7 +266,7 @@ impl Machine {
                 self.stop(unit);
             }
             ["systemctl", "mask", unit] => self.units.entry(unit.to_owned()).or_default().masked = true,
-            ["ip", "route", "add", to, "via", via] => {
+            ["ip", "route", "add", to, "via", via] | ["ip", "route", "add", to, "via", via, "dev", _] => {
                 self.facts.routes.push(Route::new(to.parse().unwrap(), via.parse().ok()));
             }
             _ => require(false, "command not found")?,
