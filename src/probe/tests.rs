@@ -146,6 +146,22 @@ fn firewalls_and_name_servers_are_read_in_ipv6() {
 }
 
 #[test]
+fn a_firewall_lets_vrrp_in_by_its_protocol_or_by_one_address() {
+    let ufw = "mkdir ufw; ufw() { :; }; echo ENABLED=yes >ufw/ufw.conf; rule() { echo \"$1\" >ufw/user.rules; }";
+    let firewalld = "mkdir -p firewalld/zones; systemctl() { :; }; rule() { echo \"$1\" >firewalld/zones/public.xml; }";
+    let cases = [
+        (ufw, "-A ufw-user-input -p 112 -j ACCEPT", true, ""),
+        (ufw, "-A ufw-user-input -s 198.51.100.12 -j ACCEPT", false, "198.51.100.12/32"),
+        (firewalld, r#"<protocol value="vrrp"/>"#, true, ""),
+        (firewalld, r#"<port port="112" protocol="tcp"/>"#, false, ""),
+    ];
+    for (files, rule, allows, trusted) in cases {
+        let seen = conditions(&sh(&format!("{files}\nrule '{rule}'\nsection conditions; show_firewall .")));
+        assert_eq!((seen.allows_vrrp, seen.trusted.first().copied()), (allows, trusted.parse().ok()), "{rule}");
+    }
+}
+
+#[test]
 fn selinux_is_read_with_its_boolean_for_haproxy() {
     let read = |enforce: u8, any: u8| {
         conditions(&format!("\n@@conditions\nselinux:enforce {enforce}\nselinux:haproxy_connect_any {any}\n")).selinux
