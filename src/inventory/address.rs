@@ -128,11 +128,11 @@ impl Pattern {
         }
         let (first, last) = inside.split_once(':').unwrap_or_default();
         let (first, last) = (first.trim(), last.trim());
-        let outer =
-            before.split_once('[').map(|(_, start)| after.split_once(']').map(|(end, _)| [start, end].concat()));
-        let has_another = outer.is_some_and(|around| !around.is_some_and(|text| parsers::is_like_ipv6(&text)));
-        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), has_another || before.contains(']'))
-        else {
+        let is_in_ipv6 = |(_, start): (&str, &str)| {
+            after.split_once(']').is_some_and(|(end, _)| parsers::ipv6(&[start, last, end].concat()).is_ok())
+        };
+        let has_another = before.split_once('[').is_some_and(|outer| !is_in_ipv6(outer));
+        let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), has_another) else {
             let help = "write one [FIRST:LAST], such as \"198.51.100.[21:29]\"";
             return Err(not_a(text, "a valid range", help));
         };

@@ -62,6 +62,8 @@ pub struct Conditions {
     pub firewall: Option<Firewall>,
     /// The sources from which that firewall lets everything in.
     pub trusted: Vec<IpNet>,
+    /// Whether that firewall has a rule that lets VRRP in.
+    pub allows_vrrp: bool,
     /// Whether that firewall drops all of IPv6 whatever its rules say, as ufw does with `IPV6=no`.
     pub firewall_drops_ipv6: bool,
     pub ipv6: Ipv6,
@@ -162,7 +164,8 @@ impl Conditions {
                 _ => SeLinux::NotEnforcing,
             },
             firewall: one("firewall").map(|name| if name == "ufw" { Firewall::Ufw } else { Firewall::Firewalld }),
-            trusted: all("trusts").filter_map(|range| range.parse().ok()).collect(),
+            trusted: all("trusts").filter_map(source).collect(),
+            allows_vrrp: all("allows").any(|protocol| protocol == "vrrp"),
             firewall_drops_ipv6: one("firewall-drops") == Some("ipv6"),
             ipv6: match one("ipv6-disabled") {
                 Some("absent") => Ipv6::NotInKernel,
@@ -196,6 +199,11 @@ fn name_servers(line: &str) -> Option<(String, Vec<IpAddr>)> {
         path,
         words.filter_map(|word| Some(word.split('%').next()?.parse::<IpAddr>().ok()?.to_canonical())).collect(),
     ))
+}
+
+/// A firewall writes a single address without a prefix length.
+fn source(text: &str) -> Option<IpNet> {
+    text.parse().ok().or_else(|| text.parse::<IpAddr>().ok().map(IpNet::from))
 }
 
 fn disk(line: &str) -> Option<Disk> {

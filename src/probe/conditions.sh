@@ -70,10 +70,12 @@ trusts_all() { printf 'trusts %s\n' 0.0.0.0/0 ::/0; }
 show_firewall() {
   if [ -d "$1/firewalld" ] && systemctl -q is-active firewalld.service; then
     echo firewall firewalld
+    if grep -qsE '<protocol value="(vrrp|112)"|<service name="vrrp"' "$1"/firewalld/zones/*.xml; then echo allows vrrp; fi
     if grep -qx DefaultZone=trusted "$1/firewalld/firewalld.conf"; then trusts_all; fi
     sed -n 's|.*<source address="\([0-9a-fA-F:./]*\)".*|trusts \1|p' "$1/firewalld/zones/trusted.xml"
   elif command -v ufw >/dev/null && grep -qx ENABLED=yes "$1/ufw/ufw.conf"; then
     echo firewall ufw
+    if grep -qsE '^-A .* -p (vrrp|112) .*-j ACCEPT' "$1"/ufw/*.rules; then echo allows vrrp; fi
     if grep -qx 'DEFAULT_INPUT_POLICY="ACCEPT"' "$1/default/ufw"; then trusts_all; fi
     grep -qiE '^IPV6="?yes' "$1/default/ufw" || echo firewall-drops ipv6
     sed -n 's|^-A ufw6\?-user-input -s \([0-9a-f:./]*\) -j ACCEPT$|trusts \1|p' "$1/ufw/user.rules" "$1/ufw/user6.rules"

@@ -66,3 +66,4 @@ mod strays;
 mod summaries;
 mod truth;
 mod upgrades;
+mod vips;

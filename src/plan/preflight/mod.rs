@@ -12,6 +12,7 @@ mod ports;
 mod proxy;
 mod report;
 mod unfit;
+mod vip;
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -21,6 +22,7 @@ use report::Weight;
 pub use report::{Finding, report};
 use time::OffsetDateTime;
 pub use unfit::leave_out;
+pub use vip::{vip_asker, vip_in_use};
 
 use crate::error::Error;
 use crate::inventory::{Concern, Host, HostId, Inventory};
@@ -99,6 +101,7 @@ impl Preflight<'_> {
     pub fn findings(&self) -> Vec<Finding> {
         let mut findings = self.twins();
         findings.extend(clocks::findings(self));
+        findings.extend(vip::findings(self));
         for checked in self.checked_hosts {
             findings.extend(machine::missing_programs(self, checked));
             if checked.is_examined() {
