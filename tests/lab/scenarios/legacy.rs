@@ -28,6 +28,7 @@ pub fn prepare(site: &Site) {
     inventory.set("cluster.kubernetes", &format!("{VERSION:?}"));
     inventory.set("artifacts.kubernetes", &format!("{{ image = {image:?} }}"));
     inventory.set("artifacts.cni-plugins", &format!("{{ image = {image:?} }}"));
+    inventory.set("network.cni_plugins", r#"["macvlan"]"#);
     inventory.set("artifacts.etcd", &format!(r#"{{ version = "3.4.16", path = {:?} }}"#, program("etcd", "3.4.16")));
     Release::criproxy(site).list(site);
     inventory.set("masters.runtime", r#""criproxy""#);
@@ -47,6 +48,8 @@ pub fn hyperkube_runs_pods_through_criproxy(site: &Site) {
         }
         let node = site.kubectl().get(&format!("node {}", host.name)).expect("a Node");
         assert!(text(&node, "/status/nodeInfo/containerRuntimeVersion").starts_with("docker://"), "{node}");
+
+        assert!(host.exists("/opt/cni/bin/macvlan"), "on {}", host.name);
 
         let kubelet = host.property("kubelet", "ExecStart");
         assert!(kubelet.contains("--container-runtime-endpoint=unix:///run/criproxy.sock"), "{kubelet}");
