@@ -20,6 +20,7 @@ pub const EXPIRED: &str = "it has expired";
 pub const SUPERSEDED: &str = "it is from before the last restore";
 /// A rotation leads to this reason, and so does a restore that undoes one.
 pub const FOREIGN: &str = "the present authority did not sign it";
+pub const RENAMED: &str = "its names have changed";
 
 /// Which certificates to issue anew: only those that need it, or all of them.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -117,9 +118,7 @@ impl Leaf<'_> {
         let group = subject.iter_organization().next().and_then(|name| name.as_str().ok());
         let unit = subject.iter_organizational_unit().next().and_then(|name| name.as_str().ok());
         let end = certificate.validity().not_after.to_datetime();
-        let alternatives = certificate.subject_alternative_name().map_err(|_| UNREADABLE)?;
-        let names: BTreeSet<String> =
-            alternatives.iter().flat_map(|extension| &extension.value.general_names).filter_map(name).collect();
+        let names = names_in(text.as_bytes()).ok_or(UNREADABLE)?;
 
         if !is_signed_by(text.as_bytes(), self.authority.certificate.as_bytes()) {
             Err(FOREIGN)
@@ -130,7 +129,7 @@ impl Leaf<'_> {
         } else {
             let timely = self.judge_end(end, limit, now);
             if timely != Err(EXPIRED) && (user != Some(&self.user) || group != self.group || names != self.names) {
-                return Err("its names have changed");
+                return Err(RENAMED);
             }
             timely.map(|()| text.to_owned())
         }
@@ -194,6 +193,14 @@ pub fn is_signed_by(certificate: &[u8], authority: &[u8]) -> bool {
         certificate.parse_x509().ok()?.verify_signature(Some(authority.parse_x509().ok()?.public_key())).ok()
     };
     verify().is_some()
+}
+
+/// The DNS names and addresses that a certificate in PEM serves under.
+pub fn names_in(certificate: &[u8]) -> Option<BTreeSet<String>> {
+    let (_, pem) = parse_x509_pem(certificate).ok()?;
+    let certificate = pem.parse_x509().ok()?;
+    let alternatives = certificate.subject_alternative_name().ok()?;
+    Some(alternatives.iter().flat_map(|extension| &extension.value.general_names).filter_map(name).collect())
 }
 
 fn name(name: &GeneralName<'_>) -> Option<String> {

@@ -7,20 +7,26 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::diff::change::Change;
+use super::diff::units;
 use super::graph::Graph;
 use super::{
-    Action, ApiAction, ClusterView, Gate, Guard, HostAction, Plan, Recovery, RunOptions, SpaceAction, Step, TargetHost,
-    Verb,
+    Action, ApiAction, ClusterView, Gate, Guard, HostAction, Plan, Recovery, Restarts, RunOptions, SpaceAction, Step,
+    TargetHost, Verb,
 };
 use crate::components::vip::url;
 use crate::family::Family;
 use crate::names::HostName;
+use crate::pki::leaf::{RENAMED, names_in};
+use crate::playbook::release::Generation;
 use crate::playbook::{Phase, Service};
 use crate::probe::health::Check;
 use crate::probe::vip::{CONFIG_PATH, PLAYBOOK, UNIT, peers_in};
+use crate::render::Desired;
 
-/// How long a master whose API server is ready may take to serve at the address.
-const SERVE_TIMEOUT: Duration = Duration::from_secs(60);
+const CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
+/// How long a master may take to serve at the address. An API server that cannot watch its certificate's file reads it once
+/// a minute.
+const SERVE_TIMEOUT: Duration = Duration::from_secs(90);
 
 fn step(action: impl Into<Action>, reason: &str) -> Step {
     Step::new(PLAYBOOK, Phase::ControlPlane, action, reason)
@@ -43,6 +49,38 @@ fn converges_api_server(graph: &Graph, target: &TargetHost<'_>) -> bool {
         playbook.gate.check == Some(Service::ApiServer)
             && !graph.deferred.contains(&(target.member.name.clone(), playbook.name.clone()))
     })
+}
+
+/// Whether the API server needs no restart for the `changed` files, because its certificate only gains or loses a
+/// floating address. Current Kubernetes serves a new certificate as soon as the file is there, so a kubeconfig that names
+/// this master works throughout. If the run is killed before the stamp is sealed, the next one restarts the server.
+pub fn takes_certificate_live(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    (target, desired): (&TargetHost<'_>, &Desired),
+    changed: &BTreeSet<String>,
+) -> bool {
+    let (state, playbook) = (target.state, &desired.playbook);
+    let place = desired.files.iter().position(|file| file.path == CERTIFICATE && file.renewed == Some(RENAMED));
+    let Some((place, old)) = place.zip(state.text(CERTIFICATE)) else { return false };
+    let names = names_in(old.as_bytes()).zip(names_in(desired.files[place].content.text.as_bytes()));
+    let Some((old_names, new_names)) = names else { return false };
+    // An address may go only in a run that also stops keepalived for it, which the operator has to agree to.
+    let mut in_scope = target.desired.iter().map(|desired| &desired.playbook).chain(&target.retiring);
+    let may_lose = run.restarts == Restarts::Allowed && in_scope.any(|playbook| playbook.name == PLAYBOOK);
+    let is_gained = |name: &String| name.parse().ok().is_some_and(|it| cluster.inventory.cluster.api_vip == Some(it));
+    let is_lost = |name: &String| may_lose && name.parse().is_ok_and(|address| state.floats(address));
+
+    let mut before = desired.clone();
+    before.files[place].content.text = old.into();
+    before.fingerprint();
+    let stamp = state.stamps.get(&playbook.name).filter(|stamp| !stamp.pending);
+    cluster.release.generation == Generation::Current
+        && changed.iter().all(|path| path == CERTIFICATE)
+        && stamp.is_some_and(|stamp| stamp.owns.units == before.contents().units)
+        && units::is_well(&cluster.release, target, playbook)
+        && new_names.difference(&old_names).all(is_gained)
+        && old_names.difference(&new_names).all(is_lost)
 }
 
 /// Drops from `changes` the first start of each keepalived that another master would not hear, with a note.

@@ -7,7 +7,7 @@ use insta::assert_snapshot;
 use tokio::time::sleep;
 
 use super::credentials::issue;
-use super::fixture::Command::{Add, Remove, Upgrade};
+use super::fixture::Command::{self, Add, Remove, Upgrade};
 use super::fixture::{Fixture, end_maintenance, start_maintenance, up, up_with, up_within};
 use super::reboots::reboot;
 use super::restores::{back_up, replace_masters};
@@ -49,6 +49,10 @@ fn with_vip(masters: usize, workers: usize) -> Fixture {
     fixture
 }
 
+fn watch() -> Command {
+    up_with(|options| options.restarts = Restarts::Deferred)
+}
+
 fn holders(fixture: &mut Fixture) -> Vec<String> {
     fixture.world.catch_up();
     fixture.world.holders().into_iter().map(str::to_owned).collect()
@@ -76,12 +80,8 @@ async fn a_running_cluster_gains_changes_and_loses_it() {
     fixture.set("cluster", KEY);
     assert_eq!(server(&mut fixture).await, "https://198.51.100.11:6443");
     assert!(fixture.problems().await[0].ends_with("yet; `kpush up` adds it"));
-    // `watch` restarts no API server, so no certificate could cover the address.
-    let watched = fixture.plan(&up_with(|options| options.restarts = Restarts::Deferred)).await;
-    assert!(watched.is_empty() && watched.notes.concat().contains("m1 cannot hold"), "{:?}", watched.notes);
-
+    assert!(!fixture.plan(&up()).await.disrupts());
     fixture.converge().await;
-    assert_eq!(fixture.did("restart").len(), 3);
     assert_eq!(server(&mut fixture).await, format!("https://{VIP}:6443"));
     let (status, name) = (fixture.status().await, holder(&mut fixture));
     assert!(status.healthy && ui::status::text(&status, Fit::Screen).contains(&format!("{name} holds the floating")));
@@ -89,6 +89,9 @@ async fn a_running_cluster_gains_changes_and_loses_it() {
 
     for (old, new, lost) in [(VIP, "198.51.100.101", VIP), ("api_vip", "# api_vip", "198.51.100.101")] {
         fixture.replace(old, new);
+        // Neither `watch` nor a run of the API servers alone may end an address without asking.
+        assert!(fixture.plan(&watch()).await.is_empty());
+        assert!(fixture.plan(&up_within("", "kube-apiserver")).await.disrupts());
         let plan = fixture.plan(&up()).await;
         assert!(plan.disrupts() && plan.notes.concat().contains(&format!("names https://{lost}:6443 stops working")));
         fixture.converge().await;
@@ -97,6 +100,23 @@ async fn a_running_cluster_gains_changes_and_loses_it() {
         assert_eq!(fixture.problems().await, [""; 0]);
     }
     assert!(fixture.world.machines.values().all(|machine| !machine.files.contains_key(CONFIG_PATH)));
+    assert!(fixture.did("restart").iter().all(|line| line.ends_with(UNIT)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn api_servers_restart_for_it_on_legacy_kubernetes_or_with_another_change() {
+    let changes = [("1.16.4", "docker", ""), ("1.34.3", "containerd", "cert_sans = ['k8s.example']")];
+    for (kubernetes, runtime, more) in changes {
+        let mut fixture = Fixture::of(kubernetes, runtime, 1, 1);
+        plug_in(&mut fixture);
+        let mut fixture = fixture.installed().await;
+        fixture.set("cluster", &format!("{KEY}\n{more}"));
+        let watched = fixture.plan(&watch()).await;
+        assert!(watched.is_empty() && watched.notes.concat().contains("m1 cannot hold"), "{:?}", watched.notes);
+        fixture.converge().await;
+        assert_eq!(fixture.did("restart"), ["m1: restart kube-apiserver.service"]);
+        assert_eq!(holder(&mut fixture), "m1");
+    }
 }
 
 #[tokio::test(start_paused = true)]

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::names::{Blob, Digest};
 use crate::plan::etcd::{self, EtcdStatus};
 use crate::plan::rollout::duty::{self, Duties, Duty};
-use crate::plan::{ClusterView, HostAction, Intent, RunOptions, Shell, TargetHost, Verb};
+use crate::plan::{ClusterView, HostAction, Intent, RunOptions, Shell, TargetHost, Verb, vip};
 use crate::playbook::{Disruption, Ensure, Origin, Playbook};
 use crate::probe::stamp::{Contents, Stamp};
 use crate::probe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
@@ -54,10 +54,13 @@ impl Change {
             etcd::check_quota(target, desired)?;
         }
         let admission = etcd::admission(cluster, run, target, desired, etcd_status)?;
-        let owed = match etcd_status {
+        let mut owed = match etcd_status {
             EtcdStatus::Founder | EtcdStatus::Joiner => units::afresh(desired),
             EtcdStatus::Member | EtcdStatus::Learner => units::compare(cluster, target, desired, &changed),
         };
+        if vip::takes_certificate_live(cluster, run, (target, desired), &changed) {
+            owed.retain(|owed| owed.verb != Verb::Restart || owed.stale_program);
+        }
         let images: Vec<&(String, Blob)> =
             desired.images.iter().filter(|(key, _)| !owned.images.contains(*key)).map(|(_, image)| image).collect();
         if images.is_empty() {

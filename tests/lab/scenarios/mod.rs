@@ -92,7 +92,7 @@ const WINDOW: Shape =
 const PAIR: Shape = Shape { name: "pair", hosts: &["m1", "w1"], networks: Networks::One, prepare: reset::move_in };
 
 const HA: Shape =
-    Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: vip::certify };
+    Shape { name: "ha", hosts: &["m1", "m2", "m3", "w1", "w2"], networks: Networks::One, prepare: |_| {} };
 
 const FLOATING: Shape =
     Shape { name: "floating", hosts: &["m1", "m2", "m3"], networks: Networks::One, prepare: vip::start_a_minor_behind };

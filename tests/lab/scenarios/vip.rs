@@ -31,11 +31,6 @@ pub fn set(site: &Site) {
     site.inventory.set("cluster.api_vip", &format!("{:?}", vip(site)));
 }
 
-/// With the address in the certificates already, a cluster gains and loses it without a restart of its API servers.
-pub fn certify(site: &Site) {
-    site.inventory.set("cluster.cert_sans", &format!("[{:?}]", vip(site)));
-}
-
 pub fn start_a_minor_behind(site: &Site) {
     set(site);
     site.inventory.set("cluster.kubernetes", r#""1.33.4""#);
@@ -157,13 +152,15 @@ fn lose(site: &Site, flags: &str) {
     site.assert_converged(flags);
 }
 
-/// The saved kubeconfig names the master itself, and must work at every stage.
+/// The saved kubeconfig names the only master, so any restart of its API server would end the watch.
 pub fn comes_and_goes_beside_the_saved_kubeconfig(site: &Site, flags: &str) {
-    gain(site, flags);
-    site.kubectl().attempt("get secrets").exits(0);
-    site.assert_converged(flags);
-    lose(site, flags);
-    site.kubectl().attempt("get secrets").exits(0);
+    let mut watch = site.kubectl().background("get --raw /api/v1/namespaces?watch=true&timeoutSeconds=1800");
+    wait::until("the watch is open", || watch.output().contains("ADDED").then_some(()).ok_or(watch.errors()));
+    for change in [gain, lose] {
+        change(site, flags);
+        site.kubectl().attempt("get secrets").exits(0);
+        watch.assert_running();
+    }
 }
 
 pub fn a_floating_address_is_gained_leaves_a_stopped_api_server_and_is_lost(site: &Site) {
