@@ -123,7 +123,9 @@ pub fn prove_starts(cluster: &ClusterView<'_>, graph: &mut Graph, first: &BTreeS
     let masters = Vec::from_iter(cluster.masters().map(|target| target.member.name.clone()));
     for target in cluster.masters() {
         let Some(id) = graph.turn_of(&target.member.name, PLAYBOOK) else { continue };
-        let serves = converges_api_server(graph, target).then(|| {
+        // A master that returns from maintenance stays unfit until the end of the run.
+        let is_resting = cluster.decided.is_some_and(|it| it.record.maintenance.contains(&target.member.name));
+        let serves = (converges_api_server(graph, target) && !is_resting).then(|| {
             let timeout = cluster.inventory.rollout.gate_timeout.unwrap_or(SERVE_TIMEOUT);
             let gate = Gate { checks: [Check::Serves(url(vip))].into(), timeout, ..Gate::default() };
             step(Action::Gate(gate), "the API must answer at the floating address")
