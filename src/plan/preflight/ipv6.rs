@@ -39,7 +39,7 @@ fn switched_off(checked: &CheckedHost<'_>) -> Option<Finding> {
 
 fn firewall(checked: &CheckedHost<'_>) -> Option<Finding> {
     let error = Error::failed("ufw is on without IPv6, and so drops all of it")
-        .help("set IPV6=yes in its /etc/default/ufw, repeat the `ufw allow` for SSH, and run `ufw reload`");
+        .help("set IPV6=yes in its /etc/default/ufw, run `ufw reload`, and repeat the rules that IPv6 needs too");
     checked.concern(Concern::Firewall, checked.weight(), error).filter(|_| checked.state.conditions.firewall_drops_ipv6)
 }
 

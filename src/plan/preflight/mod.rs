@@ -108,8 +108,8 @@ impl Preflight<'_> {
                 findings.extend(machine::findings(self, checked));
                 findings.extend(proxy::findings(checked));
                 findings.extend(leftovers::findings(self, checked));
-                findings.extend(network::findings(self, checked));
                 findings.extend(ipv6::findings(self, checked));
+                findings.extend(network::findings(self, checked));
                 findings.extend(ports::busy(self, checked));
             }
         }

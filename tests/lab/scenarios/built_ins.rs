@@ -6,6 +6,8 @@ use std::path::Path;
 
 use serde_json::json;
 
+use super::families::bracketed;
+use super::growth::listed;
 use super::workload::web_server;
 use crate::harness::command::Outcome;
 use crate::harness::lab::{program, script};
@@ -41,9 +43,10 @@ pub fn a_request_reaches_a_pod_through_traefik(site: &Site) {
     ] {
         kubectl.apply(&json!({ "apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec }));
     }
+    let node = bracketed(&listed(site).last().expect("a node").address);
     wait::until_equal("the operator gets the pod's page", "site", || {
         let mut curl = site.lab.operator(10, &site.home, "curl");
-        curl.args(["-sS", "--noproxy", "*", "-H", "Host: site.test", &site.lab.host("m1").address]);
+        curl.args(["-sS", "--noproxy", "*", "-H", "Host: site.test", &format!("http://{node}/")]);
         Outcome::of("curl", &mut curl).result()
     });
     site.kpush("check").exits(0).prints(&["ok: ingress"]);
@@ -61,7 +64,9 @@ pub fn the_api_accepts_every_built_in_add_on(site: &Site) {
     }
     match &metallb {
         Some(path) => {
-            inventory.set("addons.load-balancer.addresses", r#"["203.0.113.240/28"]"#);
+            let has_ipv6 = site.lab.hosts[0].address.contains(':');
+            let range = if has_ipv6 { "2001:db8:113::f0/124" } else { "203.0.113.240/28" };
+            inventory.set("addons.load-balancer.addresses", &format!("[{range:?}]"));
             inventory.set("artifacts.metallb.path", &format!("{path:?}"));
         }
         None => println!("skipped MetalLB: KPUSH_TEST_METALLB names no metallb-native.yaml"),

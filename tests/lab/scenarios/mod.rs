@@ -26,6 +26,7 @@ mod hardened;
 mod histories;
 mod hosts;
 mod interruption;
+mod ipv6_networks;
 mod legacy;
 mod lock;
 mod machines;
@@ -151,6 +152,20 @@ const FLANNEL: Shape = Shape {
     prepare: networks::use_flannel,
 };
 
+const FLANNEL_DUAL: Shape = Shape {
+    name: "tunnels",
+    hosts: &["m1", "w1", "w2"],
+    networks: Networks::DualPublicAndPrivate,
+    prepare: ipv6_networks::use_flannel_with_ipv6_first,
+};
+
+const FLANNEL_SIX: Shape = Shape {
+    name: "gateways",
+    hosts: &["m1", "w1"],
+    networks: Networks::Ipv6,
+    prepare: ipv6_networks::use_flannels_host_gw,
+};
+
 const DUAL: Shape =
     Shape { name: "dual", hosts: &["m1", "w1", "w2"], networks: Networks::Dual, prepare: families::start_small };
 
@@ -187,6 +202,7 @@ pub const LONG: &[&str] = &[
     "six::",
     "sixfirst::",
     "dual::no_way_",
+    "dual::the_api_accepts_",
     "upgrade::a_failed_minor_",
     "upgrade::a_handler_",
     "upgrade::containerd_",
@@ -317,6 +333,14 @@ pub fn all() -> Vec<Scenario> {
             networks::kube_proxy_takes_its_rules_with_it,
         ],
         ClusterUnless(&FLANNEL, networks::lacks_flannel) => [networks::flannel_carries_pods_over_vxlan],
+        ClusterUnless(&FLANNEL_DUAL, networks::lacks_flannel) => [
+            ipv6_networks::flannel_tunnels_each_family_on_the_private_network,
+            built_ins::the_api_accepts_every_built_in_add_on,
+        ],
+        ClusterUnless(&FLANNEL_SIX, networks::lacks_flannel) => [
+            ipv6_networks::flannel_routes_ipv6_alone,
+            built_ins::a_request_reaches_a_pod_through_traefik,
+        ],
         Cluster(&SPLIT) => [
             convergence::a_dry_run_changes_nothing_and_gives_the_digest_to_expect,
             workload::pods_run_and_reach_each_other,
@@ -333,6 +357,8 @@ pub fn all() -> Vec<Scenario> {
         ],
         Cluster(&DUAL) => [
             families::every_family_works_and_none_can_be_changed,
+            ipv6_networks::only_links_that_listened_to_routers_go_on_listening,
+            ipv6_networks::the_api_accepts_the_networks_with_ipv6,
             proxies::nftables_takes_over_and_plugins_are_added,
             families::it_grows_survives_a_reboot_and_shrinks,
             proxies::no_way_between_modes_leaves_old_rules,

@@ -39,9 +39,18 @@ pub fn flannel() -> Option<(String, PathBuf)> {
 }
 
 pub fn use_flannel(site: &Site) {
+    use_flannel_and(site, kube_router());
+}
+
+/// For clusters with IPv6, whose flags a kube-router before 2.0 refuses.
+pub fn use_flannel_without_policy(site: &Site) {
+    use_flannel_and(site, None);
+}
+
+fn use_flannel_and(site: &Site, kube_router: Option<String>) {
     let (flannel, plugin) = flannel().expect("flannel's programs");
     let mut images = vec![script(&["images"]).text(), flannel];
-    if let Some(archive) = kube_router() {
+    if let Some(archive) = kube_router {
         images.push(archive);
         site.inventory.unset("network.policy");
         site.inventory.set("images.policy", &format!("{KUBE_ROUTER_IMAGE:?}"));
@@ -111,7 +120,7 @@ pub fn kube_proxy_takes_its_rules_with_it(site: &Site) {
 }
 
 /// Renders `playbook` for this cluster with other settings, and returns what the API would store of it.
-fn dry_run(site: &Site, playbook: &str, settings: &[(&str, &str)]) -> Vec<Value> {
+pub fn dry_run(site: &Site, playbook: &str, settings: &[(&str, &str)]) -> Vec<Value> {
     let folder = tempfile::tempdir_in(&site.lab.folder).expect("a new folder");
     let inventory = Inventory::create(folder.path().to_owned(), &site.inventory.text());
     inventory.set("network.engine", &format!("{playbook:?}"));
@@ -129,7 +138,7 @@ fn dry_run(site: &Site, playbook: &str, settings: &[(&str, &str)]) -> Vec<Value>
 }
 
 #[track_caller]
-fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
+pub fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
     let found = objects.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
     found.unwrap_or_else(|| panic!("no {kind} {name}"))
 }
@@ -146,17 +155,21 @@ pub fn the_api_accepts_flannel(site: &Site) {
     assert_eq!(image, "a.example/flannel:1");
 }
 
-pub fn the_api_accepts_calico_as_patched(site: &Site) {
+/// The folders with Calico's manifests: upstream's if they are at hand, and the fixture.
+pub fn calico_manifests(site: &Site) -> Vec<PathBuf> {
     let fixture = site.lab.folder.join("calico");
     fs::create_dir_all(&fixture).expect("a new folder");
     fs::write(fixture.join("calico.yaml"), FIXTURE).expect("a written file");
     fs::write(fixture.join("calico-etcd.yaml"), FIXTURE.replace("#etcd: ", "")).expect("a written file");
     let upstream = real(CALICO);
     print!("({}) ", if upstream.is_some() { "a fixture and upstream's manifests" } else { "only a fixture" });
+    upstream.into_iter().chain([fixture]).collect()
+}
 
+pub fn the_api_accepts_calico_as_patched(site: &Site) {
     let etcd = "{ etcd_endpoints = ['https://a.example:1', 'https://b.example:2'], encapsulation = 'ipip', \
                 etcd_ca = 'ca', etcd_cert = 'cert', etcd_key = 'key' }";
-    for source in upstream.iter().chain([&fixture]) {
+    for source in calico_manifests(site) {
         for (calico, backend, vxlan, ipip) in [("{}", "vxlan", "Always", "Never"), (etcd, "bird", "Never", "Always")] {
             let artifact = format!("{{ path = {source:?} }}");
             let mirrors = r#"{ "quay.io" = "https://mirror.example" }"#;
