@@ -128,8 +128,10 @@ impl Pattern {
         }
         let (first, last) = inside.split_once(':').unwrap_or_default();
         let (first, last) = (first.trim(), last.trim());
-        let outer = before.split_once('[').map_or("", |(_, outer)| outer);
-        let has_another = !outer.chars().all(|next| next.is_ascii_hexdigit() || next == ':');
+        let is_in_ipv6 = |(_, start): (&str, &str)| {
+            after.split_once(']').is_some_and(|(end, _)| parsers::ipv6(&[start, last, end].concat()).is_ok())
+        };
+        let has_another = before.split_once('[').is_some_and(|outer| !is_in_ipv6(outer));
         let (Ok(low), Ok(high), false) = (first.parse::<u32>(), last.parse(), has_another) else {
             let help = "write one [FIRST:LAST], such as \"198.51.100.[21:29]\"";
             return Err(not_a(text, "a valid range", help));

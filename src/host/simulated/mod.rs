@@ -36,7 +36,7 @@ use serde_json::Value;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 pub use vip::{VRRP, YIELD};
-pub use world::World;
+pub use world::{World, twin};
 
 use super::fleet::{Claim, Offer, Pulled, no_address, overtaken};
 use super::helm::{HelmJob, HelmState};
