@@ -20,7 +20,8 @@ clean() {
     systemctl daemon-reload && systemctl reset-failed || return
   fi
   if getent passwd clerk >/dev/null; then userdel clerk; fi
-  ip route flush root 10.0.0.0/8 && rm -rf /run/flannel /var/lib/calico /etc/cni /var/log/pods.log &&
+  ip route flush root 10.0.0.0/8 && ip -6 route flush root fd00::/16 &&
+    rm -rf /run/flannel /var/lib/calico /etc/cni /var/log/pods.log &&
     rm -rf /srv/contract /run/kpush /etc/kubernetes /var/lib/kpush /var/lib/etcd /var/lib/cni /var/lib/kubelet/*
 }
 
