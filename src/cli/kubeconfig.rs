@@ -66,9 +66,9 @@ fn life(text: &str) -> Result<Duration, String> {
 }
 
 fn https(text: &str) -> Result<String, String> {
-    match text.strip_prefix("https://") {
-        Some(rest) if !rest.is_empty() => Ok(text.to_owned()),
-        _ => Err("write it as https://HOST:PORT".to_owned()),
+    match text.starts_with("https://") && reqwest::Url::parse(text).is_ok() {
+        true => Ok(text.to_owned()),
+        false => Err("write it as https://HOST:PORT, or as https://[ADDRESS]:PORT in IPv6".to_owned()),
     }
 }
 

@@ -3,6 +3,7 @@
 //! No user or host that comes out can be taken for an option or means anything to a shell.
 
 use std::fmt;
+use std::net::Ipv6Addr;
 
 use super::hosts::{MAX_HOSTS, too_many_hosts};
 use super::model::Endpoint;
@@ -86,6 +87,12 @@ pub(super) fn endpoint(text: &str) -> Checked<Endpoint> {
         Some(rest) => (rest, "443"),
         None => (&*lower, "6443"),
     };
+    if let Some((address, port @ ("443" | "6443" | "8443"))) = rest.rsplit_once(':')
+        && address.parse::<Ipv6Addr>().is_ok()
+    {
+        let help = format!("write \"[{address}]:{port}\" if {port} is the port, or else \"[{rest}]\"");
+        return Err(Problem::new(format!("{text:?} can be read in two ways"), help));
+    }
     let (host, port) = split_port(rest);
     let host = parsers::dns_name(host).or_else(|_| parsers::ip(host).map(|ip| ip.to_string()));
     match (host, parsers::port(port.unwrap_or(default_port))) {

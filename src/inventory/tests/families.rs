@@ -74,6 +74,7 @@ fn mistakes() {
         &format!("{DUAL}masters.hosts = [{{ address = 'a', node_ip = '2001:db8::1/64' }}]"),
         "masters.hosts = ['2001:db8::1', '[2001:DB8:0::1]:22']",
         "masters.hosts = ['2001:db8:::1']",
+        "cluster.api_endpoint = '2001:db8::1:6443'",
         "masters.hosts = ['fe80::1%eth0']",
         "network.pods = 'fd00:10:244::/56'\ndns.upstreams = ['192.0.2.53']",
     ]);
