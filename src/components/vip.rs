@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::apiserver::API_PORT;
 use crate::family::{Family, PerFamily, bracketed};
+use crate::inventory::Inventory;
 use crate::names::is_word;
 use crate::probe::{Facts, Route};
 use crate::state::Member;
@@ -18,6 +19,18 @@ const PRIORITY_STEP: usize = 24;
 /// Clients reach the holder's API server itself. It then sees their own addresses, and no further port must be open.
 pub fn url(vip: IpAddr) -> String {
     format!("https://{}:{API_PORT}", bracketed(vip))
+}
+
+/// A warning if `api_endpoint` is the floating address with a port on which kpush serves nothing.
+pub fn unserved_port(inventory: &Inventory) -> Option<String> {
+    let (vip, endpoint) = inventory.cluster.api_vip.zip(inventory.cluster.api_endpoint.as_ref())?;
+    (endpoint.host == vip.to_string() && endpoint.port != API_PORT).then(|| {
+        format!(
+            "api_endpoint needs a proxy of your own on port {} of each master, as kpush serves only {}",
+            endpoint.port,
+            url(vip)
+        )
+    })
 }
 
 /// The route of the network that `address` is on, if the host is on it too. An IPv6 holder has a route to the floating

@@ -128,6 +128,7 @@ impl Project {
         warnings.extend(files::check_paths(current)?);
         warnings.extend(components::apiserver::unrestricted_nodes(&inventory));
         warnings.extend(components::proxy::ignored_flag(&inventory));
+        warnings.extend(components::vip::unserved_port(&inventory));
 
         let folder = folder_of(file);
         (inventory.pinned, inventory.is_bundled) = (sourcing.pinned(&folder), sourcing.bundle.is_some());

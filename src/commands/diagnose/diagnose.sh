@@ -27,6 +27,8 @@ describe_network() {
   show cat /etc/resolv.conf
   show ss --listening --numeric --tcp --udp --processes
   show iptables-save
+  show ip6tables-save
+  show sysctl --all --pattern '^net\.ipv[46]\.conf\..*\.(forwarding|accept_ra)$'
   for family in $(nft list tables 2>/dev/null | sed -n 's/^table \(.*\) kube-proxy$/\1/p'); do
     show nft list table "$family" kube-proxy
   done

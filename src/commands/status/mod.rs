@@ -148,6 +148,7 @@ pub async fn of(
     }
     let api_vip = project.inventory.cluster.api_vip.map(|address| vip::Vip::of(address, &members));
     problems.extend(api_vip.as_ref().and_then(vip::Vip::problem));
+    problems.extend(vip::out_of_step(project.inventory.cluster.api_vip, &members));
     let (etcd_members, backups) = (space::of(&members), backups::kept(&members));
     warnings.extend(etcd_members.iter().filter_map(space::MemberSpace::warning));
     warnings.extend(backups::overdue(&project.inventory.backup.schedule, &members, now));

@@ -1,9 +1,10 @@
-//! Finds which masters hold the floating address. Exactly one must.
+//! Finds which masters hold the floating address. Exactly one must, and all must be ready to.
 
 use std::net::IpAddr;
 
 use serde::Serialize;
 
+use crate::inventory::Role;
 use crate::probe::vip::UNIT;
 use crate::state::Member;
 
@@ -40,4 +41,23 @@ impl Vip {
             ),
         })
     }
+}
+
+/// A problem for each master that is set up for another address than the inventory's, which is `wanted`, or for none
+/// while others have that one.
+pub fn out_of_step(wanted: Option<IpAddr>, members: &[Member<'_>]) -> Vec<String> {
+    let masters = members.iter().filter(|member| member.host.role == Role::Master);
+    let own = |master: &Member<'_>| master.state.map(|state| state.running_vip().or(state.installed_vip()));
+    let is_begun = masters.clone().any(|master| own(master) == Some(wanted));
+    let problem = |master: &Member<'_>| {
+        let what = match (own(master)?, wanted) {
+            (Some(other), _) if Some(other) != wanted => {
+                format!("has the floating address {other}, and the inventory does not")
+            }
+            (None, Some(wanted)) if is_begun => format!("cannot take over the floating address {wanted}"),
+            _ => return None,
+        };
+        Some(format!("{} {what}; see `kpush plan`", master.name))
+    };
+    masters.clone().filter_map(problem).collect()
 }

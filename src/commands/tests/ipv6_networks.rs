@@ -59,7 +59,10 @@ async fn a_host_forwards_routes_and_repairs_only_the_clusters_families() {
         assert!(w1.files.iter().all(|(path, file)| !path.contains("sysctl") || !file.text.contains("net.ipv6")));
 
         let repair = file(&mut fixture, "/etc/systemd/system/kpush-repair.service").unwrap();
-        assert_eq!([repair.contains("repair.sh 198.51.100.21; "), repair.contains("repair6.sh; ")], [four, six]);
+        assert_eq!(
+            [repair.contains("repair.sh 198.51.100.21; "), repair.contains("repair.sh 2001:db8::")],
+            [four, six]
+        );
         let script = file(&mut fixture, "/usr/local/libexec/kpush/routes6.sh");
         assert_eq!(script.is_some(), six);
         assert!(

@@ -104,6 +104,22 @@ async fn a_running_cluster_gains_changes_and_loses_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn status_names_the_masters_that_are_out_of_step() {
+    let mut fixture = without_vip(3, 0).installed().await;
+    let bare = fixture.world.host("m3").clone();
+    fixture.set("cluster", KEY);
+    fixture.converge().await;
+    fixture.replace("api_vip", "# api_vip");
+    let kept = |name| format!("{name} has the floating address {VIP}, and the inventory does not; see `kpush plan`");
+    assert_eq!(fixture.problems().await, ["m1", "m2", "m3"].map(kept));
+
+    fixture.replace("# api_vip", "api_vip");
+    *fixture.world.host("m3") = bare;
+    let unable = format!("m3 cannot take over the floating address {VIP}; see `kpush plan`");
+    assert!(fixture.problems().await.contains(&unable));
+}
+
+#[tokio::test(start_paused = true)]
 async fn api_servers_restart_for_it_on_legacy_kubernetes_or_with_another_change() {
     let changes = [("1.16.4", "docker", ""), ("1.34.3", "containerd", "cert_sans = ['k8s.example']")];
     for (kubernetes, runtime, more) in changes {
@@ -131,6 +147,10 @@ async fn an_api_endpoint_may_name_it_and_stays_the_default() {
     fixture.converge().await;
     let at = |line: &str| fixture.world.log.iter().position(|done| done == line).unwrap();
     assert!(at("m1: start kpush-keepalived.service") < at("w1: start kubelet.service"));
+    let warns = |fixture: &Fixture| fixture.project().notes().concat().contains("needs a proxy of your own");
+    assert!(!warns(&fixture));
+    fixture.replace(&format!("api_endpoint = \"{VIP}"), &format!("api_endpoint = \"{VIP}:8443"));
+    assert!(warns(&fixture));
 }
 
 #[tokio::test(start_paused = true)]

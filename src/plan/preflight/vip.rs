@@ -1,5 +1,6 @@
 //! Finds what would keep the floating address from working, or would make it take another machine's traffic.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use ipnet::IpNet;
@@ -53,7 +54,9 @@ fn network(checked: &CheckedHost<'_>, vip: IpAddr) -> Option<Error> {
     let error = match link_of(facts, vip).map(|route| route.to) {
         None => {
             let own = facts.addresses.iter().filter_map(|address| link_of(facts, *address));
-            let own = Vec::from_iter(own.map(|route| format!("{} on {}", route.to, route.interface)));
+            let own = own.filter(|route| route.interface != "cni0");
+            let own =
+                Vec::from_iter(BTreeSet::from_iter(own.map(|route| format!("{} on {}", route.to, route.interface))));
             let error = Error::failed(format!("{vip}, the api_vip, is on none of its networks"));
             if own.is_empty() { error } else { error.evidence(format!("its networks: {}", own.join(", "))) }
         }
