@@ -69,6 +69,8 @@ pub fn begin(
             record.removed.insert(name.clone());
         }
     }
+    let masters = members.iter().filter(|member| member.host.role == Role::Master);
+    Error::all(masters.filter_map(|master| Some(master.lost_address()?.at(&master.name))))?;
     relist(&mut record, &members);
     // A restored etcd knows each master by the address that it has now.
     record.readdressed.retain(|name| record.hosts.get(name).is_some_and(|host| host.role == Role::Worker));

@@ -28,6 +28,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
     record.leaving.retain(|name| !overrides.readmitted.contains(name));
     record.removed.retain(|name| !overrides.readmitted.contains(name));
 
+    let had_one_master = record.masters().count() == 1;
     let mut errors = Vec::new();
     for member in members {
         let Some(state) = member.state else { continue };
@@ -44,7 +45,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
         });
         let same_address = old.filter(|old| old.address == member.host.address);
         let dialled = same_address.map_or(&state.facts.dialled, |old| &old.dialled);
-        let has_moved = old.is_some_and(|old| old.node_ip() != member.node_ip());
+        let has_moved = old.is_some_and(|old| old.node_ips != member.node_ips);
         match range {
             Ok(pod_ranges) => {
                 record.hosts.insert(member.name.clone(), entry(member, dialled, pod_ranges));
@@ -54,7 +55,7 @@ pub fn enrol(record: &mut Record, members: &[Member<'_>], overrides: &Overrides)
         }
     }
     let moving = record.masters().find(|(name, _)| record.readdressed.contains(*name));
-    errors.extend(moving.filter(|_| record.masters().count() > 1).map(|(name, _)| {
+    errors.extend(moving.filter(|_| had_one_master && record.masters().count() > 1).map(|(name, _)| {
         Error::failed(format!("no master can join while {name} is moving to a new address"))
             .help(format!("run `kpush up` with {name} as the only master, and add the others afterwards"))
     }));
@@ -110,7 +111,7 @@ pub fn entry(member: &Member<'_>, dialled: &str, pod_ranges: PerFamily<IpNet>) -
 }
 
 /// Refuses a host that was removed, a master that would become a worker, and one of several masters that would change
-/// its node address. The only master may change it, since its etcd has no peer that must find it.
+/// its primary node address. The only master may change it, since its etcd has no peer that must find it.
 fn admit(record: &Record, member: &Member<'_>) -> Result<()> {
     let (name, old) = (&member.name, record.hosts.get(&member.name));
     if record.removed.contains(name) {

@@ -12,6 +12,7 @@ use crate::host::{ClusterReader, HostReader};
 use crate::pki::leaf::Renewal;
 use crate::plan::operations::backups;
 use crate::plan::operations::machines::{self, Census};
+use crate::plan::vip;
 use crate::plan::{Action, Intent, Surveys};
 use crate::project::Project;
 
@@ -81,6 +82,7 @@ pub async fn renew(
     run.members.retain(|member| record.hosts.contains_key(&member.name));
 
     events.status("planning");
+    vip::check_kept(&project.inventory, &run.members)?;
     let decided = run.decide(&resolved)?;
     let (mut rendered, mut notes) = run.render(decided.as_ref(), &resolved, Renewal::All).await?;
     rendered.keep_all_but_certificates(&run.members);

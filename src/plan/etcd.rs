@@ -59,7 +59,11 @@ pub fn etcd_status(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> EtcdSt
         (false, _) if !decided.record.founded => EtcdStatus::Founder,
         (false, _) => EtcdStatus::Joiner,
         // The only master has a new address, and etcd still lists it under the old one.
-        (true, None) if decided.record.readdressed.contains(&target.member.name) => EtcdStatus::Member,
+        (true, None)
+            if decided.record.readdressed.contains(&target.member.name) && decided.record.masters().count() == 1 =>
+        {
+            EtcdStatus::Member
+        }
         // etcd does not list this master, so its data is that of a member that has been removed.
         (true, None) if decided.record.founded && cluster.observed.etcd.is_some() => EtcdStatus::Joiner,
         // etcd lists this master as a later member than the one whose data it has, as when an old disk was put back.

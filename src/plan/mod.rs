@@ -16,7 +16,7 @@ pub mod record;
 pub mod rollout;
 pub mod safety;
 pub mod sharing;
-mod vip;
+pub mod vip;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -159,10 +159,13 @@ fn defer(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, cha
         }
     }
     for (playbook, hosts) in deferred {
-        graph.note(format!(
-            "{playbook} on {} has a change that needs a restart or a command; `kpush up` or --converge-all applies it",
-            hosts.join(", ")
-        ));
+        let hosts = hosts.join(", ");
+        graph.note(match playbook == crate::probe::vip::PLAYBOOK && cluster.inventory.cluster.api_vip.is_none() {
+            true => format!("the inventory has no `api_vip`, so `kpush up` would take the floating address from {hosts}"),
+            false => format!(
+                "{playbook} on {hosts} has a change that needs a restart or a command; `kpush up` or --converge-all applies it"
+            ),
+        });
     }
 }
 

@@ -14,7 +14,9 @@ use super::{
     TargetHost, Verb,
 };
 use crate::components::vip::url;
+use crate::error::{Error, Result};
 use crate::family::Family;
+use crate::inventory::Inventory;
 use crate::names::HostName;
 use crate::pki::leaf::{RENAMED, names_in};
 use crate::playbook::release::Generation;
@@ -22,6 +24,7 @@ use crate::playbook::{Phase, Service};
 use crate::probe::health::Check;
 use crate::probe::vip::{CONFIG_PATH, PLAYBOOK, UNIT, peers_in};
 use crate::render::Desired;
+use crate::state::Member;
 
 const CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
 /// How long a master may take to serve at the address. An API server that cannot watch its certificate's file reads it once
@@ -139,6 +142,19 @@ pub fn prove_starts(cluster: &ClusterView<'_>, graph: &mut Graph, first: &BTreeS
             part.on_failure = Recovery::Undo(vec![step(HostAction::Unit(Verb::Stop, UNIT.to_owned()), "undo")]);
         }
         turn.needs.extend(first.iter().filter(|earlier| **earlier < id && !first.contains(&id)));
+    }
+}
+
+/// Refuses to issue certificates without a floating address that masters serve at, in a run that is not there to apply
+/// the inventory. Its holder would give the address up.
+pub fn check_kept(inventory: &Inventory, members: &[Member<'_>]) -> Result<()> {
+    let mut running = members.iter().filter_map(|member| member.state?.running_vip());
+    match running.find(|address| Some(*address) != inventory.cluster.api_vip) {
+        Some(address) => Err(Error::failed(format!(
+            "the masters have the floating address {address} and the inventory does not, so new certificates would end it"
+        ))
+        .help("check that your checkout is current; if the address is to go, run `kpush up` first")),
+        None => Ok(()),
     }
 }
 

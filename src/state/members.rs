@@ -34,7 +34,15 @@ impl Member<'_> {
     /// Whether the host has a new node address, to which the cluster has not followed it yet.
     pub fn has_moved(&self, record: &Record) -> bool {
         record.readdressed.contains(&self.name)
-            || record.hosts.get(&self.name).is_some_and(|old| old.node_ip() != self.node_ip())
+            || record.hosts.get(&self.name).is_some_and(|old| old.node_ips != self.node_ips)
+    }
+
+    /// An error if the host lacks one of the node addresses by which the cluster knows it.
+    pub fn lost_address(&self) -> Option<Error> {
+        let own = &self.state?.facts.addresses;
+        let lost = self.node_ips.iter().find(|address| !own.contains(address))?;
+        let error = Error::failed(format!("it has lost its node address {lost}"));
+        Some(error.help("give it that address back, or name another as its `node_ip` and run `kpush up`"))
     }
 
     /// Whether one of the build's programs is installed on this host.
@@ -147,7 +155,7 @@ pub fn answered<'a>(
     }
     Ok(Member {
         id,
-        node_ips: node_ips::choose(&name, host, &facts, network, record)?,
+        node_ips: node_ips::choose(&name, host, (&facts, state.is_node()), network, record)?,
         name,
         arch: state.facts.arch,
         host,

@@ -218,6 +218,7 @@ pub async fn of(
                 .problems
                 .push("the cluster has not followed it to its new node address; see `kpush plan`".to_owned());
         }
+        status.problems.extend(members.get(&id).and_then(|member| member.lost_address()).map(|error| error.message));
         let damaged = probed.damaged.iter().filter(|(host, _)| *host == id);
         status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
         if let Some(state) = &probed.states[id] {

@@ -27,7 +27,7 @@ async fn look(fixture: &mut Fixture) -> (Listing, Status) {
     (listing, status)
 }
 
-fn renew(fixture: &Fixture) -> Command {
+pub fn renew(fixture: &Fixture) -> Command {
     Command::Up(Box::new(certs::renewal(&fixture.project().library)))
 }
 

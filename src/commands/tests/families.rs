@@ -128,3 +128,44 @@ async fn the_second_address_is_a_static_one_on_the_interface_of_the_first() {
     fixture.converge().await;
     assert_eq!(fixture.record().hosts.pop_first().unwrap().1.node_ips.to_string(), "192.0.2.1,fd00:1::1");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_node_that_loses_an_address_keeps_it_in_the_record_and_stops_no_command() {
+    let mut fixture = with_ranges(1, 2, DUAL).installed().await;
+    let lost = "w1: it has lost its node address 2001:db8::15";
+    for left in [&["198.51.100.21", "2001:db8::ff:fe00:1"][..], &["198.51.100.21"], &["192.0.2.1", "fd00:10:244:1::1"]]
+    {
+        fixture.world.host("w1").facts.addresses = left.iter().map(|address| address.parse().unwrap()).collect();
+        if left[0] == "192.0.2.1" {
+            fixture.set("network", "nodes = \"198.51.100.0/24\"");
+            assert_eq!(fixture.problems().await, ["w1: it has lost its node address 198.51.100.21"]);
+        } else {
+            assert_eq!(fixture.problems().await, [lost]);
+        }
+        fixture.assert_converged().await;
+    }
+    fixture.run(&Command::Remove(vec!["w1".to_owned()], IfUnreachable::Refuse)).await;
+    assert_eq!(fixture.problems().await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_of_several_masters_moves_to_a_second_address_that_the_inventory_names() {
+    let mut fixture = with_ranges(3, 0, DUAL).installed().await;
+    let restore = back_up(&mut fixture).await;
+    fixture.world.etcd.outage = false;
+    fixture.world.host("m2").facts.addresses = ["198.51.100.12", "2001:db8::99"].map(|it| it.parse().unwrap()).into();
+    assert!(fixture.refusal(&restore).await.contains("m2: it has lost its node address 2001:db8::c"));
+
+    fixture
+        .replace("\"m2=198.51.100.12\"", "{ name = \"m2\", address = \"198.51.100.12\", node_ip = \"2001:db8::99\" }");
+    assert!(
+        fixture
+            .problems()
+            .await
+            .contains(&"m2: the cluster has not followed it to its new node address; see `kpush plan`".to_owned())
+    );
+    assert!(fixture.plan(&up()).await.notes.concat().contains("m2 has a new node address"));
+    fixture.converge().await;
+    assert!(file(&mut fixture, "m1", "/etc/kubernetes/routes6").contains(" 2001:db8::99 m2"));
+    assert_eq!(fixture.problems().await, [""; 0]);
+}

@@ -121,7 +121,7 @@ async fn a_rollout_takes_each_node_out_and_puts_it_back_before_the_next() {
     assert_eq!(
         told.join(" "),
         "KPUSH_ADDRESS=198.51.100.22 KPUSH_CLUSTER=test KPUSH_HOOK=after_ready KPUSH_HOST=w2 \
-         KPUSH_NODE_IP=198.51.100.22 KPUSH_POOL=web KPUSH_ROLE=worker"
+         KPUSH_NODE_IP=198.51.100.22 KPUSH_NODE_IPS=198.51.100.22 KPUSH_POOL=web KPUSH_ROLE=worker"
     );
 
     fixture.append("[components.kubelet]\nflags = { v = 3 }");

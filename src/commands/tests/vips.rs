@@ -112,6 +112,9 @@ async fn status_names_the_masters_that_are_out_of_step() {
     fixture.replace("api_vip", "# api_vip");
     let kept = |name| format!("{name} has the floating address {VIP}, and the inventory does not; see `kpush plan`");
     assert_eq!(fixture.problems().await, ["m1", "m2", "m3"].map(kept));
+    let renew = super::certificates::renew(&fixture);
+    assert!(fixture.refusal(&renew).await.contains("new certificates would end it"));
+    assert!(fixture.plan(&watch()).await.notes.concat().contains("would take the floating address from m1, m2, m3"));
 
     fixture.replace("# api_vip", "api_vip");
     *fixture.world.host("m3") = bare;

@@ -19,6 +19,7 @@ use crate::pki::rotation::KeyName;
 use crate::plan::operations::rotation::{
     await_publication, lose_with_keys, rewrite_first, spare_other_masters, withdraw_first,
 };
+use crate::plan::vip;
 use crate::plan::{Action, Drain, Flag, Loss, Scope, Surveys};
 use crate::playbook::Library;
 use crate::playbook::release::Release;
@@ -97,6 +98,9 @@ pub async fn rotate(
     }
 
     events.status("planning");
+    if key.is_authority() {
+        vip::check_kept(&project.inventory, &run.members)?;
+    }
     let resolved = ResolvedArtifacts::recorded(project, record);
     let holders = Holders { fleet, cluster: &cluster, inventory: &project.inventory, allowed: &options.allowed };
     let decide = || run.decide(&resolved)?.ok_or_else(|| Error::failed("the masters' playbooks use no keys"));

@@ -13,6 +13,7 @@ use crate::inventory::Concern;
 use crate::playbook::Ensure;
 use crate::probe::conditions::Firewall;
 use crate::probe::{Resolver, Route};
+use crate::state::Member;
 
 pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Vec<Finding> {
     let network = &preflight.inventory.network;
@@ -23,6 +24,7 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
     [
         network.pods.iter().find_map(|range| overlap(checked, &routes, "pods", range)),
         network.services.iter().find_map(|range| overlap(checked, &routes, "services", range)),
+        checked.member.and_then(Member::lost_address).map(|error| checked.finding(checked.weight(), error)),
         router(preflight, checked, &routes),
         resolver(preflight, checked),
         firewall(preflight, checked),
