@@ -5,6 +5,7 @@ use time::OffsetDateTime;
 
 use super::artifacts::{self, ResolvedArtifacts};
 use super::stages::{self, Run};
+use super::vip;
 use super::{Options, Prepared, losses, pod_security, preflight, profile};
 use crate::error::Result;
 use crate::event::Events;
@@ -12,7 +13,6 @@ use crate::host::{ClusterReader, HostReader};
 use crate::pki::leaf::Renewal;
 use crate::plan::operations::backups;
 use crate::plan::operations::machines::{self, Census};
-use crate::plan::vip;
 use crate::plan::{Action, Intent, Surveys};
 use crate::project::Project;
 
@@ -57,6 +57,7 @@ pub async fn converge(
     if options.backup.is_none() {
         pod_security::guard(fleet, &cluster, (&run.members, &rendered), &mut plan).await;
     }
+    vip::check_unused(fleet, inventory, &run.members, &plan).await?;
     profile::guard(&project.inventory, &run.members, options, &mut plan);
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;

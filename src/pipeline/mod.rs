@@ -31,6 +31,7 @@ pub mod runs;
 pub mod secrets;
 pub mod stages;
 pub mod unlisted;
+mod vip;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;

@@ -14,17 +14,16 @@ use super::{
     TargetHost, Verb,
 };
 use crate::components::vip::url;
-use crate::error::{Error, Result};
 use crate::family::Family;
 use crate::inventory::Inventory;
 use crate::names::HostName;
 use crate::pki::leaf::{RENAMED, names_in};
 use crate::playbook::release::Generation;
 use crate::playbook::{Phase, Service};
+use crate::probe::HostState;
 use crate::probe::health::Check;
 use crate::probe::vip::{CONFIG_PATH, PLAYBOOK, UNIT, peers_in};
 use crate::render::Desired;
-use crate::state::Member;
 
 const CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
 /// How long a master may take to serve at the address. An API server that cannot watch its certificate's file reads it once
@@ -145,26 +144,19 @@ pub fn prove_starts(cluster: &ClusterView<'_>, graph: &mut Graph, first: &BTreeS
     }
 }
 
-/// Refuses to issue certificates without a floating address that masters serve at, in a run that is not there to apply
-/// the inventory. Its holder would give the address up.
-pub fn check_kept(inventory: &Inventory, members: &[Member<'_>]) -> Result<()> {
-    let mut running = members.iter().filter_map(|member| member.state?.running_vip());
-    match running.find(|address| Some(*address) != inventory.cluster.api_vip) {
-        Some(address) => Err(Error::failed(format!(
-            "the masters have the floating address {address} and the inventory does not, so new certificates would end it"
-        ))
-        .help("check that your checkout is current; if the address is to go, run `kpush up` first")),
-        None => Ok(()),
-    }
+/// The floating addresses that hosts have, and that the plan takes from them or from their certificates.
+pub fn ended<'a>(inventory: &Inventory, states: impl Iterator<Item = &'a HostState>, plan: &Plan) -> BTreeSet<IpAddr> {
+    let ends_it = plan.steps().any(|step| match &step.action {
+        Action::Host(HostAction::Write { path, .. }) => path == CERTIFICATE || step.playbook == PLAYBOOK,
+        Action::Host(HostAction::Unit(Verb::Stop | Verb::Restart, unit)) => unit == UNIT,
+        _ => false,
+    });
+    let old = states.flat_map(|state| [state.running_vip(), state.installed_vip()]);
+    old.filter(|address| ends_it && *address != inventory.cluster.api_vip).flatten().collect()
 }
 
-/// A note for each floating address that masters have, and that the plan takes from them or from their certificates.
+/// A note for each floating address that the plan ends.
 pub fn notes(cluster: &ClusterView<'_>, plan: &Plan) -> Vec<String> {
-    let wanted = cluster.inventory.cluster.api_vip;
-    let restarts_api = |step: &Step| matches!(&step.action, Action::Host(HostAction::Unit(Verb::Restart, unit)) if unit == "kube-apiserver.service");
-    let ends_it = plan.steps().any(|step| restarts_api(step) || step.playbook == PLAYBOOK);
-    let old = cluster.masters().flat_map(|target| [target.state.running_vip(), target.state.installed_vip()]);
-    let old = BTreeSet::from_iter(old.filter(|address| ends_it && *address != wanted).flatten());
     let note = |address| {
         format!(
             "the inventory does not have the floating address {address}, so each kubeconfig that names {} stops working; \
@@ -172,7 +164,7 @@ pub fn notes(cluster: &ClusterView<'_>, plan: &Plan) -> Vec<String> {
             url(address)
         )
     };
-    old.into_iter().map(note).collect()
+    ended(cluster.inventory, cluster.masters().map(|target| target.state), plan).into_iter().map(note).collect()
 }
 
 /// The step by which the master lets another take the address, or None if it has none, or no other could. Plans have it

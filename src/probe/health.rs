@@ -58,6 +58,11 @@ pub enum Check {
     Holds(IpAddr),
     /// Nothing on the host's network has this address.
     Vacant(IpAddr),
+    /// To the host, this name or address stands for `address`.
+    Resolves {
+        name: String,
+        address: IpAddr,
+    },
     PackageLock,
     /// The snapshot of etcd at this path has this digest.
     Snapshot {
@@ -117,6 +122,7 @@ impl Check {
             Self::NetworkPod { test, .. } => format!("eval {}", quote(test)),
             Self::Holds(address) => format!("check_holds {address}"),
             Self::Vacant(address) => format!("check_vacant {address}"),
+            Self::Resolves { name, address } => format!("check_resolves {} {address}", quote(name)),
             Self::PackageLock => "check_package_lock".to_owned(),
             Self::Snapshot { path, digest } => format!("check_digest {} {digest}", quote(path)),
             Self::Serves(url) => format!("check_serves {}", quote(url)),
@@ -147,7 +153,9 @@ impl fmt::Display for Check {
             Self::Reach(peer) | Self::Sends(peer) => write!(f, "the way to {peer}"),
             Self::Received { port, .. } => write!(f, "the way in to UDP {port}"),
             Self::NetworkPod { name, .. } => write!(f, "{name}'s pod"),
-            Self::Holds(address) | Self::Vacant(address) => write!(f, "the address {address}"),
+            Self::Holds(address) | Self::Vacant(address) | Self::Resolves { address, .. } => {
+                write!(f, "the address {address}")
+            }
             Self::PackageLock => f.write_str("the package manager's lock"),
         }
     }

@@ -373,6 +373,9 @@ check_reach() {
 
 check_holds() { [ -n "$(ip -o address show to "$1")" ]; }
 
+# check_resolves NAME ADDRESS: passes if the name is that address, or has it among its own.
+check_resolves() { [ "$1" = "$2" ] || timeout 20 getent ahosts -- "$1" | cut -d' ' -f1 | grep -qxF -- "$2"; }
+
 # check_vacant ADDRESS: fails if a neighbour has the address. One whose firewall drops the connection still answers the
 # kernel's question for its link address, which is asked anew once the old answer has been dropped.
 check_vacant() {

@@ -45,6 +45,13 @@ impl HostState {
         [self.running_vip(), self.installed_vip()].contains(&Some(address))
     }
 
+    /// The name or address at which the host's kubelet looks for the API.
+    pub fn api_host(&self) -> Option<&str> {
+        let mut lines = self.text("/etc/kubernetes/kubelet.conf")?.lines();
+        let (host, _) = lines.find_map(|line| line.trim().strip_prefix("server: https://"))?.rsplit_once(':')?;
+        Some(host.trim_matches(['[', ']']))
+    }
+
     pub fn holds(&self, vip: IpAddr) -> bool {
         self.floats(vip) && self.facts.addresses.contains(&vip)
     }

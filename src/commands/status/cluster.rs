@@ -3,12 +3,16 @@
 
 use std::collections::BTreeSet;
 
+use crate::components::apiserver;
 use crate::components::etcd::peer_url;
 use crate::decide::epoch;
+use crate::host::HostReader;
 use crate::inventory::{Inventory, Role};
 use crate::pipeline::ProbeResults;
 use crate::plan::diff::dns;
+use crate::probe::cluster::Readiness;
 use crate::probe::cluster::{Api, ClusterState, EtcdMember, SPACE_ALARM};
+use crate::probe::health::{HealthRequest, NodeAt};
 use crate::probe::objects::ObjectName;
 use crate::state::record::Record;
 use crate::state::{Member, history};
@@ -90,4 +94,21 @@ fn of_dns(api: &Api) -> Option<String> {
     let dns = api.objects.get(&ObjectName { kind, namespace, name: "coredns".to_owned() });
     let has_pod = dns.is_some_and(|dns| !dns.down && dns.body["spec"]["replicas"] != 0);
     (!has_pod).then(|| "no DNS pod is available; see `kubectl -n kube-system get pods -l k8s-app=kube-dns`".to_owned())
+}
+
+/// A problem if a node cannot reach the API at `api_endpoint`. Nodes that are cut off from it stay Ready, since the
+/// controller manager is cut off too.
+pub async fn dead_endpoint(
+    inventory: &Inventory,
+    fleet: &impl HostReader,
+    members: &[Member<'_>],
+    api: &Api,
+) -> Option<String> {
+    inventory.cluster.api_endpoint.as_ref()?;
+    let server = apiserver::url(inventory);
+    let is_ready = |member: &&Member<'_>| api.nodes.get(member.name.as_str()).is_some_and(|node| node.ready);
+    let asker = members.iter().filter(is_ready).find(|member| member.state.is_some_and(|state| state.is_node()))?;
+    let node = Some(NodeAt { name: asker.name.clone(), server: server.clone(), wanted: Readiness::Ready });
+    let why = fleet.health(asker.id, &HealthRequest { node, ..HealthRequest::default() }).await.ok()?.node?.err()?;
+    Some(format!("{} cannot reach the API at the api_endpoint {server}: {why}", asker.name))
 }

@@ -145,6 +145,7 @@ pub async fn of(
     if let Some(answering) = cluster.master.zip(cluster.api.as_ref()) {
         problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
         problems.extend(addons::problems(&project.inventory, answering.1));
+        problems.extend(cluster::dead_endpoint(&project.inventory, fleet, &members, answering.1).await);
     }
     let api_vip = project.inventory.cluster.api_vip.map(|address| vip::Vip::of(address, &members));
     problems.extend(api_vip.as_ref().and_then(vip::Vip::problem));

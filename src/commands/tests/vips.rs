@@ -157,6 +157,27 @@ async fn an_api_endpoint_may_name_it_and_stays_the_default() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn it_cannot_go_while_hosts_reach_the_api_through_it() {
+    for name in [VIP, "floating.example"] {
+        let (fixture, endpoint) = (with_vip(1, 1), format!("api_endpoint = \"{name}\""));
+        fixture.set("cluster", &endpoint);
+        let mut fixture = fixture.installed().await;
+        let written = fixture.inventory();
+        for edited in [written.replace(KEY, ""), written.replace(KEY, "").replace(&endpoint, "")] {
+            fixture.write("kpush.toml", edited);
+            assert!(fixture.refusal(&up()).await.contains(&format!("their api_endpoint is {name}")));
+        }
+        fixture.write("kpush.toml", written.replace(&endpoint, "api_endpoint = \"gone.example\""));
+        assert!(fixture.problems().await.concat().contains("m1 cannot reach the API at the api_endpoint https://gone"));
+        fixture.replace("api_endpoint", "# api_endpoint");
+        fixture.converge().await;
+        fixture.replace(KEY, "");
+        fixture.converge().await;
+        assert_eq!(holders(&mut fixture), [""; 0]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_is_handed_over_before_each_restart_reboot_and_undo() {
     let mut fixture = with_vip(3, 0).installed().await;
     fixture.publish("etcd", "3.5.33", "");

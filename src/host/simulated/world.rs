@@ -290,6 +290,7 @@ impl World {
                 .machines
                 .values()
                 .any(|other| other.facts.addresses.contains(&peer.ip()) && other.dropped_ports.contains(&peer.port())),
+            Check::Resolves { name, address } => *name == address.to_string() || name == "floating.example",
             Check::Holds(address) => machine.facts.addresses.contains(address),
             Check::Vacant(address) => !self.machines.values().any(|it| it.on && it.facts.addresses.contains(address)),
             Check::Serves(url) if self.machines.values().any(|it| it.held_vip.map(vip::url).as_ref() == Some(url)) => {
@@ -333,7 +334,7 @@ impl World {
         let node = question.node.as_ref().map(|at| {
             let reached = match at.server.contains("127.0.0.1:6444") {
                 true => self.passes(machine, &Check::Balancer),
-                false => self.has_api(),
+                false => self.has_api() && !at.server.contains("//gone.example:"),
             };
             let node = self.api.nodes.get(at.name.as_str()).ok_or("not found");
             if reached { node.cloned() } else { Err("connection refused") }.map_err(str::to_owned)

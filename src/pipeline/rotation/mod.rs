@@ -8,6 +8,7 @@ use time::OffsetDateTime;
 
 use super::artifacts::{self, ResolvedArtifacts};
 use super::stages::{self, Run};
+use super::vip;
 use super::{Operation, Options, Prepared};
 use crate::decide::Decided;
 use crate::decide::rotation::{check_hosts, check_ownership};
@@ -19,7 +20,6 @@ use crate::pki::rotation::KeyName;
 use crate::plan::operations::rotation::{
     await_publication, lose_with_keys, rewrite_first, spare_other_masters, withdraw_first,
 };
-use crate::plan::vip;
 use crate::plan::{Action, Drain, Flag, Loss, Scope, Surveys};
 use crate::playbook::Library;
 use crate::playbook::release::Release;
