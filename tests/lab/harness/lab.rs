@@ -28,6 +28,11 @@ pub fn hyperkube(version: &str) -> PathBuf {
     script(&["hyperkube", version]).text().into()
 }
 
+/// An archive of the control plane's images at these versions, in the repository `kpush.test`.
+pub fn control_plane(kubernetes: &str, etcd: &str) -> PathBuf {
+    script(&["control-plane", kubernetes, etcd]).text().into()
+}
+
 fn keep() -> bool {
     std::env::var_os("KPUSH_LAB_KEEP").is_some_and(|value| value == "1")
 }
