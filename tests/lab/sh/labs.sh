@@ -64,6 +64,7 @@ remove_lab() {
   mapfile -t hosts < <(lab_hosts)
   each_host host_off "${hosts[@]}"
   process_kill "$LAB/router.pid"
+  process_kill "$LAB/balancer.pid"
   process_kill "$LAB/network.pid"
   # The small files go last, so that an interrupted removal is still known for what it is.
   rm -rf --one-file-system "$LAB/hosts" "$LAB"

@@ -14,7 +14,7 @@ programs_in() {
     etcd) echo etcd etcdctl ;;
     cni-plugins) echo bridge host-local loopback portmap macvlan tuning ;;
     containerd) echo containerd containerd-shim-runc-v2 ctr ;;
-    hyperkube | coredns | runc | helm | tofu | traefik) echo "$1" ;;
+    hyperkube | kubeadm | coredns | runc | helm | tofu | traefik) echo "$1" ;;
     *) die "no release is called $1" ;;
   esac
 }
@@ -68,6 +68,7 @@ from_conda() {
   case $name in
     kubernetes) packages=(kubernetes-{server,node,client}"==$version") ;;
     hyperkube) packages=("kubernetes==$version") ;;
+    kubeadm) packages=("kubernetes-node==$version") ;;
     helm) packages=("kubernetes-helm==$version") ;;
     tofu) packages=("opentofu==$version") ;;
   esac
@@ -105,7 +106,7 @@ from_upstream() {
     helm) url='https://get.helm.sh/helm-v{version}-linux-{arch}.tar.gz' ;;
     tofu) url='https://github.com/opentofu/opentofu/releases/download/v{version}/tofu_{version}_linux_{arch}.tar.gz' ;;
     traefik) url='https://github.com/traefik/traefik/releases/download/v{version}/traefik_v{version}_linux_{arch}.tar.gz' ;;
-    hyperkube) url='https://dl.k8s.io/release/v{version}/bin/linux/{arch}/hyperkube' ;;
+    hyperkube | kubeadm) url="https://dl.k8s.io/release/v{version}/bin/linux/{arch}/$name" ;;
   esac
   # kpush fetches an artifact that it does not know only if a playbook installs it.
   if [[ $url ]]; then
