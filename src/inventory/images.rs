@@ -25,6 +25,11 @@ section! {
         policy: Option<String> = reference(),
         /// The image of the pods that `kpush check` starts.
         check: Option<String> = reference(),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        control_plane: Option<String> = text("Where static pods' images are, such as \"registry.k8s.io\"", repository).optional(),
+        /// The whole image of etcd's static pod.
+        #[serde(skip_serializing_if = "Option::is_none")]
+        etcd: Option<String> = reference(),
         /// A relative path starts from the inventory's folder.
         preload: Vec<PathBuf> = list("Image archives for every node's runtime", parsers::path),
         /// Applies to the `preload` archives and to the images of a bundle.
@@ -59,6 +64,16 @@ section! {
 
 fn reference() -> Rule<Option<String>> {
     text("An image reference", parsers::image).optional()
+}
+
+/// A registry, with any path under it, to which an image's name and tag can be added.
+fn repository(text: &str) -> Checked<String> {
+    let (registry, path) = text.split_once('/').unwrap_or((text, "library"));
+    let is_part = |part: &str| is_word(part, "._-") && part == part.to_ascii_lowercase();
+    if address::registry(registry).is_ok() && path.split('/').all(is_part) {
+        return Ok(text.to_owned());
+    }
+    Err(not_a(text, "a registry or a folder in one", "leave out the image and its tag, as in \"registry.example/k8s\""))
 }
 
 fn mirror(text: &str) -> Checked<String> {

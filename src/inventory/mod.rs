@@ -68,7 +68,7 @@ pub use artifacts::{Artifact, Mirror};
 pub use backup::{Backup, MaxSize};
 pub use calico::Calico;
 pub use chart::{Chart, ChartPlace, Values};
-pub use cluster::{Cluster, Profile};
+pub use cluster::{Cluster, ControlPlane, Profile};
 pub use components::Component;
 pub use count::with_counts;
 pub use dns::Dns;
