@@ -31,6 +31,7 @@ mod plan;
 
 mod benchmark;
 mod decide;
+mod kubeadm;
 mod render;
 
 mod components;

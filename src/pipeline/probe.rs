@@ -14,6 +14,7 @@ use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{ByHost, Host, HostId, Inventory, MASTERS, Role};
+use crate::kubeadm;
 use crate::names::HostName;
 use crate::pki::expiry::{self, ROTATED_PATH};
 use crate::pki::keys::Keys;
@@ -365,6 +366,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             .into_iter()
             .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, reboot::PATH, approval::PATH])
             .chain(BALANCER_PATHS)
+            .chain(kubeadm::PATHS)
             .map(str::to_owned),
     );
     if host.role == Role::Master {
@@ -378,6 +380,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         request.files.insert(backups::FAILURES_PATH.to_owned());
         request.health.units.insert(backups::TIMER_SERVICE.to_owned());
         request.files.extend([vip::RUNNING_PATH, vip::UNIT_PATH, vip::CONFIG_PATH].map(str::to_owned));
+        request.files.extend(kubeadm::KEY_PATHS.map(str::to_owned));
         request.etcd = true;
     }
     request.commands.extend(host.runtime_handlers.values().map(|handler| handler.binary.clone()));

@@ -1,6 +1,7 @@
 //! What a healthy master says of the cluster: etcd's members, the Nodes and kpush's own objects.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
@@ -101,6 +102,11 @@ pub struct Node {
     pub taints: Vec<Value>,
     pub owned: Owned,
     pub hooks: Option<HookMark>,
+    /// The kubelet's version and its runtime's, as it reports them: `v1.34.3` and `containerd://2.1.4`.
+    pub version: String,
+    pub runtime: String,
+    /// The addresses of the type InternalIP.
+    pub addresses: Vec<IpAddr>,
 }
 
 /// What kpush has noted of a Node's hooks. A Node has no mark until its `after_ready` hooks have first passed.
@@ -145,17 +151,22 @@ pub fn items(value: &Value) -> &[Value] {
     value.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// etcdctl prints an id as a number, and etcd's own JSON has it as text.
+fn member_id(value: &Value) -> Option<u64> {
+    value.as_u64().or_else(|| value.as_str()?.parse().ok())
+}
+
 impl EtcdMember {
     /// Parses the output of `etcdctl member list -w json`. Returns None if it is not such a list.
     pub fn list(json: &str, leader: Option<u64>) -> Option<Vec<Self>> {
         let list: Value = serde_json::from_str(json).ok()?;
         let member = |member: &Value| {
             Some(Self {
-                id: member["ID"].as_u64()?,
+                id: member_id(&member["ID"])?,
                 peer_url: text(&member["peerURLs"][0]),
                 name: text(&member["name"]),
                 learner: member["isLearner"] == true,
-                leader: member["ID"].as_u64() == leader,
+                leader: member_id(&member["ID"]) == leader,
             })
         };
         list["members"].as_array()?.iter().map(member).collect()
@@ -209,6 +220,12 @@ impl Node {
             taints: items(&node["spec"]["taints"]).to_vec(),
             owned: serde_json::from_str(&text(&annotations[OWNED_ANNOTATION])).unwrap_or_default(),
             hooks: serde_json::from_str(&text(&annotations[HOOKS_ANNOTATION])).ok(),
+            version: text(&node["status"]["nodeInfo"]["kubeletVersion"]),
+            runtime: text(&node["status"]["nodeInfo"]["containerRuntimeVersion"]),
+            addresses: (items(&node["status"]["addresses"]).iter())
+                .filter(|address| address["type"] == "InternalIP")
+                .filter_map(|address| address["address"].as_str()?.parse().ok())
+                .collect(),
         }
     }
 }
@@ -235,7 +252,7 @@ impl ClusterState {
         let sections = Sections::new(output);
         let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
         let status = json("leader").unwrap_or_default();
-        let leader = status[0]["Status"]["leader"].as_u64();
+        let leader = member_id(&status[0]["Status"]["leader"]);
         let complete = sections.lines("complete").next().is_some();
         let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| {
             let nodes =

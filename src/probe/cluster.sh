@@ -1,10 +1,22 @@
 # shellcheck shell=sh disable=SC2154
 # What a master says of the cluster; read.sh comes first.
 
-# etcdctl gives up on connecting after two seconds, which a busy master can take, so it gets a second try.
-show_members() { section members && { etcd_client member list -w json || etcd_client member list -w json; }; }
+# ask_etcd PATH: asks this master's member with curl, for a host of kubeadm's, which has no etcdctl.
+ask_etcd() {
+  fetch --fail --cacert "$PKI/etcd/ca.crt" --cert "$PKI/etcd/healthcheck-client.crt" \
+    --key "$PKI/etcd/healthcheck-client.key" --data '{}' "https://127.0.0.1:2379/v3/$1"
+}
 
-show_leader() { section leader && etcd_client endpoint status -w json; }
+# etcdctl gives up on connecting after two seconds, which a busy master can take, so it gets a second try.
+show_members() {
+  section members
+  if is_kubeadms; then ask_etcd cluster/member/list; else etcd_client member list -w json || etcd_client member list -w json; fi
+}
+
+show_leader() {
+  section leader
+  if is_kubeadms; then echo "[{\"Status\": $(ask_etcd maintenance/status)}]"; else etcd_client endpoint status -w json; fi
+}
 
 # Lists Nodes with curl: kubectl would take longer to start, and to indent the list, than the API takes to send it.
 show_nodes() { section nodes && ask_api_server /api/v1/nodes --fail --max-time 60; }

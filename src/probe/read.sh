@@ -6,9 +6,30 @@ PKI=/etc/kubernetes/pki
 LEASE=/run/kpush/lease
 WRITE_LOCK=/run/kpush.lock
 
+is_kubeadms() { [ -e /var/lib/kubelet/kubeadm-flags.env ]; }
+
+# borrow_login: on a master of kubeadm's, takes the administrator's certificate and key out of admin.conf. curl needs
+# them as files, and /run is no disk.
+borrow_login() {
+  CLIENT=/run/kpush-kubectl/kubeadm
+  (
+    umask 077 && mkdir -p "${CLIENT%/*}" || exit
+    for part in certificate:crt key:key; do
+      copy=$(mktemp "$CLIENT.XXXXXX") || exit
+      sed -n "s/^ *client-${part%:*}-data: *//p" /etc/kubernetes/admin.conf | head -n 1 | base64 -d >"$copy"
+      mv -f "$copy" "$CLIENT.${part#*:}"
+    done
+  ) </dev/null 2>/dev/null
+}
+
 # Use kpush's own client certificate, which lasts as long as the authority, or the admin's on a master that lacks it.
 CLIENT=$PKI/kpush
 [ -e $CLIENT.crt ] || CLIENT=$PKI/admin
+if is_kubeadms; then
+  # kpush's kubectl and etcdctl come before the scripts that put them on the PATH.
+  PATH=/usr/local/libexec/kpush:$PATH
+  if [ ! -e $CLIENT.crt ] && [ -e /etc/kubernetes/admin.conf ]; then borrow_login; fi
+fi
 KUBECTL_LOGIN="--kubeconfig /dev/null --server https://127.0.0.1:6443 --certificate-authority $PKI/ca.crt
   --client-certificate $CLIENT.crt --client-key $CLIENT.key"
 

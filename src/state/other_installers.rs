@@ -14,10 +14,17 @@ pub const TRACES: [&str; 7] = [
     "/var/snap/microk8s/current",
 ];
 
+/// The file by which a host is known to be kubeadm's.
+pub const KUBEADM_TRACE: &str = "/var/lib/kubelet/kubeadm-flags.env";
+
 /// Refuses a host that has any of the traces. It must be one that kpush has never written to.
 pub fn check(state: &HostState) -> Result<()> {
     let Some(path) = TRACES.iter().find(|path| state.files.contains_key(**path)) else { return Ok(()) };
+    let help = match state.files.contains_key(KUBEADM_TRACE) {
+        true => "to take over its whole cluster, see `kpush adopt`; to reuse the host, run `kubeadm reset` on it",
+        false => "kpush adopts only kubeadm's clusters: remove the other one, or reinstall the host",
+    };
     Err(Error::failed("this host is part of a cluster that kpush did not install")
         .evidence(format!("found {path}"))
-        .help("kpush does not adopt clusters: remove the other one, or reinstall the host"))
+        .help(help))
 }
