@@ -1,5 +1,6 @@
 //! What scenarios are written with. Anything that goes wrong is a panic, which fails the scenario.
 
+pub mod arrivals;
 pub mod background;
 pub mod command;
 #[expect(dead_code, reason = "a program of its own, listed for its labels and for the linters")]

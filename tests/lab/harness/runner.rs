@@ -17,7 +17,9 @@ pub enum Needs {
     Bare(&'static Shape),
     /// A running cluster.
     Cluster(&'static Shape),
-    /// The same, unless the function names something that this machine lacks. That is a skip, in CI too.
+    /// A running cluster that kpush has not made: the shape's `prepare` has.
+    Foreign(&'static Shape),
+    /// A running cluster, unless the function names something that this machine lacks. That is a skip, in CI too.
     ClusterUnless(&'static Shape, fn() -> Option<String>),
 }
 
@@ -44,8 +46,9 @@ impl Shared {
                 *self = Self::Nothing;
                 observed(&Site::boot(shape), scenario.run)
             }
-            Needs::Cluster(shape) | Needs::ClusterUnless(shape, _) => {
-                let site = self.take_cluster(shape)?;
+            Needs::Cluster(shape) | Needs::ClusterUnless(shape, _) | Needs::Foreign(shape) => {
+                let build = if matches!(scenario.needs, Needs::Foreign(_)) { |_: &Site| {} } else { Site::install };
+                let site = self.take_cluster(shape, build)?;
                 observed(&site, scenario.run)?;
                 *self = Self::Running(shape.name, site);
                 Ok(())
@@ -53,7 +56,7 @@ impl Shared {
         }
     }
 
-    fn take_cluster(&mut self, shape: &'static Shape) -> Result<Box<Site>, Failed> {
+    fn take_cluster(&mut self, shape: &'static Shape, build: fn(&Site)) -> Result<Box<Site>, Failed> {
         match std::mem::replace(self, Self::Unbuildable(shape.name)) {
             Self::Running(name, site) if name == shape.name => {
                 *self = Self::Nothing;
@@ -65,7 +68,7 @@ impl Shared {
             other => drop(other),
         }
         let site = Site::boot(shape);
-        observed(&site, Site::install)?;
+        observed(&site, build)?;
         *self = Self::Nothing;
         Ok(Box::new(site))
     }
@@ -101,7 +104,7 @@ pub fn run(scenarios: Vec<Scenario>, long: &[&str]) -> ExitCode {
     let mut skips = Vec::new();
     let trial = |scenario: Scenario| {
         let (shape, lack) = match scenario.needs {
-            Needs::Bare(shape) | Needs::Cluster(shape) => (shape, None),
+            Needs::Bare(shape) | Needs::Cluster(shape) | Needs::Foreign(shape) => (shape, None),
             Needs::ClusterUnless(shape, lack) => (shape, lack()),
         };
         let name = format!("{}::{}", shape.name, scenario.name);

@@ -10,6 +10,9 @@ find / -xdev -ignore_readdir_race \
   -o -type d -printf 'file %p\t%m %U:%G\n' \
   -o -printf 'file %p\t%m %U:%G %s %C@\n'
 
+# kubeadm's files for the kubelet are among what was left out above.
+find /var/lib/kubelet -maxdepth 1 \( -name '*.yaml' -o -name '*.env' \) -printf 'file %p\t%m %U:%G %s %C@\n'
+
 # Each start has its own invocation id, and ExecReload holds the time of the last reload.
 systemctl show --state active --property Id,InvocationID,ExecReload '*.service' |
   awk -v RS= -F '\n' '{

@@ -1,6 +1,7 @@
 //! Every scenario, in the order in which they run, and the hosts that they run on.
 
 mod addresses;
+mod adoption;
 mod airgap;
 mod availability;
 mod built_ins;
@@ -58,8 +59,9 @@ mod windows;
 mod workload;
 mod writer;
 
+use self::adoption::{interruptions, owner, refusals};
 use crate::harness::lab::Networks;
-use crate::harness::runner::Needs::{Bare, Cluster, ClusterUnless};
+use crate::harness::runner::Needs::{Bare, Cluster, ClusterUnless, Foreign};
 use crate::harness::runner::Scenario;
 use crate::harness::site::Shape;
 
@@ -186,6 +188,27 @@ const SIX_FIRST: Shape = Shape {
 const AIRGAP: Shape =
     Shape { name: "airgap", hosts: &["m1", "w1", "gate", "w2"], networks: Networks::One, prepare: airgap::prepare };
 
+const ADOPT: Shape = Shape {
+    name: "adopt",
+    hosts: &["m1", "w1"],
+    networks: Networks::One,
+    prepare: |site| owner::make(site, "1.34.3", &[]),
+};
+
+const KUBEADM: Shape = Shape {
+    name: "kubeadm",
+    hosts: &["m1", "m2", "m3", "w1", "w2", "w3"],
+    networks: Networks::One,
+    prepare: |site| owner::make(site, "1.33.4", &["--audit", "m1", "m2", "m3", "w1", "w2"]),
+};
+
+const KUBEADM_ENCRYPTED: Shape = Shape {
+    name: "kubeadm",
+    hosts: &["m1", "m2", "m3", "w1"],
+    networks: Networks::One,
+    prepare: |site| owner::make(site, "1.34.3", &["--encrypt"]),
+};
+
 /// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last where they can.
 pub const LONG: &[&str] = &[
     "apps::a_release_is_taken_over_",
@@ -194,6 +217,7 @@ pub const LONG: &[&str] = &[
     "machines::watch_",
     "floating::",
     "floatsix::",
+    "kubeadm::",
     "minors::",
     "pair::",
     "whole::",
@@ -319,6 +343,15 @@ pub fn all() -> Vec<Scenario> {
             built_ins::a_claim_is_bound_and_keeps_its_data_across_a_reboot,
         ],
         Bare(&RELEASED) => [released::its_cluster_lock_bundle_and_backup_are_taken_over],
+        Foreign(&ADOPT) => [
+            refusals::each_refusal_leaves_every_file_as_it_was,
+            adoption::one_master_is_adopted_after_its_outage_is_announced,
+        ],
+        Foreign(&KUBEADM) => [
+            adoption::three_masters_are_adopted_under_load_and_serve_midway,
+            adoption::it_then_grows_loses_its_first_master_is_upgraded_and_reboots,
+        ],
+        Bare(&KUBEADM_ENCRYPTED) => [interruptions::five_kills_and_a_master_that_fails_leave_a_cluster_that_works],
         Bare(&MACHINES) => [
             machines::a_cluster_is_made_scaled_and_destroyed,
             machines::five_kills_leave_just_the_machines_asked_for,

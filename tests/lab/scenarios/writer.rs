@@ -20,9 +20,19 @@ impl Writer {
 
     /// The same, with this master's credential.
     pub fn start_with(site: &Site, host: &Host, master: &Host) -> Self {
+        Self::start_at(
+            site,
+            host,
+            "https://127.0.0.1:6444",
+            &master.sh("cd /etc/kubernetes/pki; cat admin.crt admin.key"),
+        )
+    }
+
+    /// The same at another URL than the balancer's, with a certificate and its key.
+    pub fn start_at(site: &Site, host: &Host, url: &str, credential: &str) -> Self {
         site.kubectl().apply(&json!({ "apiVersion": "v1", "kind": "Namespace", "metadata": { "name": "writes" } }));
-        host.write("/run/writer.pem", &master.sh("cd /etc/kubernetes/pki; cat admin.crt admin.key"));
-        let writer = Self(Background::start(&mut host.command(3600, include_str!("writer.sh"))));
+        host.write("/run/writer.pem", credential);
+        let writer = Self(Background::start(host.command(3600, include_str!("writer.sh")).arg(url)));
         writer.await_next();
         writer
     }
