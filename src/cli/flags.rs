@@ -116,6 +116,9 @@ pub struct Converging {
     /// Apply only what restarts, drains and deletes nothing, and list what waits
     #[arg(long)]
     no_disrupt: bool,
+    /// Take over the cluster from kubeadm, with the inventory that `kpush adopt` wrote
+    #[arg(long, conflicts_with_all = ["only", "no_disrupt"])]
+    adopt: bool,
     /// Go back to an earlier version than the cluster has
     #[arg(long)]
     allow_downgrade: bool,
@@ -197,6 +200,7 @@ impl Converging {
                 downgrade: self.allow_downgrade.into(),
                 dropped_playbooks: self.drop_playbook.iter().cloned().collect(),
                 readmitted: self.readmit.iter().cloned().collect(),
+                adopt: self.adopt,
                 check: self.checking.check(),
                 ..Overrides::default()
             },

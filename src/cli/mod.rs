@@ -27,6 +27,7 @@ mod reset;
 mod restore;
 mod rollback;
 mod rotate;
+mod series;
 mod signals;
 mod status;
 mod unlock;

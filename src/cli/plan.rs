@@ -32,7 +32,7 @@ impl Plan {
             options.commands = Commands::Skip;
         }
         let fleet = connect(&project, ui).await;
-        let prepared = match project.inventory.machines.is_empty() {
+        let prepared = match project.inventory.machines.is_empty() || options.overrides.adopt {
             true => pipeline::prepare(&project, &fleet, &options, OffsetDateTime::now_utc(), &ui.events).await?,
             false => machines::first_plan(project, fleet, options, ui).await?,
         };

@@ -9,7 +9,7 @@ use serde::Serialize;
 use time::OffsetDateTime;
 
 use super::flags::Converging;
-use super::{Global, Outcome, connect, machines};
+use super::{Global, Outcome, connect, machines, series};
 use crate::commands::lock_wait::LockWait;
 use crate::error::{Code, Error, Kind, Result};
 use crate::host::Remote;
@@ -28,6 +28,9 @@ pub struct Up {
 impl Up {
     pub async fn run(self, project: Project, global: &Global, ui: &Ui) -> Result<Outcome> {
         let (fleet, options, terms) = (connect(&project, ui).await, self.converging.options(), global.terms());
+        if options.overrides.adopt {
+            return series::run(&project, &fleet, options, terms, ui).await;
+        }
         if project.inventory.machines.is_empty() {
             return Ok(converge(&project, &fleet, &options, &terms, ui).await?);
         }

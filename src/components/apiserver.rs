@@ -50,9 +50,11 @@ pub fn unrestricted_nodes(inventory: &Inventory) -> Option<String> {
 pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
     let client = |user: &str, group| subject.client(&subject.keys.kubernetes, user, group);
     let names = &subject.local_names() | &api_names(subject.record, subject.cluster, subject.host);
+    // An adopted cluster gets kpush's binding for this user only after its hosts.
+    let kubelets_group = subject.record.has_kubeadm_hosts().then_some("system:masters");
     vec![
         ("apiserver", subject.server(&subject.keys.kubernetes, "kube-apiserver", names)),
-        ("apiserver-kubelet-client", client("kube-apiserver-kubelet-client", None)),
+        ("apiserver-kubelet-client", client("kube-apiserver-kubelet-client", kubelets_group)),
         ("controller-manager", client("system:kube-controller-manager", None)),
         ("scheduler", client("system:kube-scheduler", None)),
         // People copy admin.conf, so its certificate expires. kpush has one of its own, which never leaves the master.

@@ -5,12 +5,22 @@ use std::net::IpAddr;
 
 use serde_json::json;
 
+use crate::playbook::File;
 use super::apiserver;
 use super::certificates::{Certificates, Subject};
 use crate::inventory::{Host, Role, Taint};
 use crate::pki::expiry;
 use crate::pki::leaf::{Leaf, Life};
 use crate::probe::{Facts, TWO_GIGABYTES};
+
+/// The packages of kubeadm have a drop-in of this name, which starts their own kubelet. One in /etc hides theirs.
+pub const KUBEADM_DROP_IN: &str = "/etc/systemd/system/kubelet.service.d/10-kubeadm.conf";
+
+/// The file that hides that drop-in on an adopted host, whatever becomes of the packages.
+pub fn kubeadm_mask() -> File {
+    let content = "# kpush runs the kubelet here. This file hides the one of the same name in kubeadm's package.\n";
+    File { path: KUBEADM_DROP_IN.to_owned(), content: Some(content.to_owned()), ..File::default() }
+}
 
 pub const WIPE_SH: &str = concat!(include_str!("proxy.sh"), include_str!("kubelet.sh"));
 

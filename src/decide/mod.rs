@@ -26,7 +26,7 @@ use crate::playbook::{Library, Origin};
 use crate::probe::cluster::ClusterState;
 use crate::probe::unknown::Unknown;
 use crate::probe::{ETCD_DATA_PATH, RECORD_PATH};
-use crate::state::record::{self, Build, Images, Record, Settings};
+use crate::state::record::{self, Adoption, Build, Images, Record, Settings};
 use crate::state::rotation::Rotation;
 use crate::state::stored::StoredState;
 use crate::state::{Member, secret_history};
@@ -41,6 +41,8 @@ pub struct Overrides {
     /// The hosts that this run removes.
     pub leaving: BTreeSet<HostName>,
     pub check: Check,
+    /// Whether kubeadm's hosts may be taken over.
+    pub adopt: bool,
 }
 
 /// Whether new nodes must pass the test of the pod network.
@@ -102,18 +104,19 @@ pub fn decide(
     // Until etcd has run, the record of an unfinished install is ignored, so the inventory may be corrected freely.
     let old = stored.record.as_ref().filter(|record| record.founded || begun || record.restoring.is_some());
     let release = Release::of(&inventory.cluster.kubernetes);
+    let adopts = overrides.adopt && stored.record.is_none();
     let mut record = old.cloned().unwrap_or_else(|| Record {
         format: record::FORMAT,
         id: keys.id.clone(),
         epoch: record::FIRST_EPOCH,
         revision: stored.record.as_ref().map_or(0, |record| record.revision),
         settings: settings.clone(),
-        founded: false,
+        founded: adopts,
         hosts: BTreeMap::new(),
         leaving: BTreeSet::new(),
         removed: BTreeSet::new(),
         has_readmitted: false,
-        reserves: true,
+        reserves: !adopts,
         unchecked: BTreeSet::new(),
         readdressed: BTreeSet::new(),
         maintenance: BTreeSet::new(),
@@ -134,6 +137,7 @@ pub fn decide(
         snapshot: None,
         restoring: None,
         rotation: None,
+        adoption: adopts.then_some(Adoption::Hosts),
         discarded_epochs: BTreeSet::new(),
         unknown: Unknown::default(),
         raised: 0,
@@ -141,7 +145,7 @@ pub fn decide(
     record.format = record::FORMAT;
     record.rotation = Rotation::of(&keys, record.rotation);
     record.discarded_epochs.extend(&stored.discarded_epochs);
-    if old.is_none() && begun {
+    if old.is_none() && begun && !adopts {
         return Err(Error::failed("the masters have etcd's data but none has the cluster's record").help(format!(
             "put a copy back at {}, or use `kpush restore FILE`; without it kpush would renumber the nodes' pod ranges",
             RECORD_PATH
@@ -162,7 +166,8 @@ pub fn decide(
     record.images.policy = policy_image(inventory, old);
     owe_checks(&mut record, members, overrides);
 
-    if !record.founded {
+    // While hosts are being adopted, the inventory is held to what they run, and its programs may be corrected freely.
+    if !record.founded || (record.has_kubeadm_hosts() && record.restoring.is_none()) {
         record.components.retain(|name, _| !builds.contains_key(name));
     }
     let (moves, relabelled) = versions::absorb(&mut record.components, builds);

@@ -30,6 +30,11 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
                 ["patch", "secret", &secret.name, "--namespace", namespace, "--type=merge", "--patch", &patch];
             kube(master, &arguments, b"").await.map(drop).map_err(|error| without_values(error, [secret.clone()]))
         }
+        ApiAction::Patch(ObjectName { kind, namespace, name }, patch) => {
+            let (namespace, patch) = (namespace.as_deref().unwrap_or("default"), patch.to_string());
+            let arguments = ["patch", kind, name, "--namespace", namespace, "--type=merge", "--patch", &patch];
+            kube(master, &arguments, b"").await.map(drop)
+        }
         ApiAction::DeleteNode(name) => delete(master, "Node", "default", name.as_str()).await,
         ApiAction::Evict { pod, uid, version, .. } => evict(master, pod, uid, version).await,
         ApiAction::Unbind { revoked, .. } => unbind(master, revoked).await,

@@ -104,6 +104,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Module(name) => plain(&["modprobe", name]),
         HostAction::Sysctl { key, value } => plain(&["set_sysctl", &key.replace('.', "/"), value]),
         HostAction::SwapOff => plain(&["swapoff", "--all"]),
+        HostAction::Archive { to, paths } => call(&["archive", to], paths),
         HostAction::Preserve(paths) => call(&["preserve"], paths),
         HostAction::Keep { playbook, paths, afresh, units } => {
             let forget = afresh.then(|| plain(&["forget", playbook]));

@@ -69,6 +69,8 @@ wipe_network() {
 # Removes the keys, and all else in $STATE that the rest of the wipe does not need, since backups and the files kept for
 # an undo hold keys too.
 wipe_keys() {
+  # An adoption leaves this kubeconfig of kubeadm's in place, since programs such as kube-vip may read it.
+  if [ -e "$STATE/kubeadm.tar" ]; then rm -f /etc/kubernetes/super-admin.conf || return; fi
   for entry in "$STATE"/*; do
     case ${entry##*/} in
       stamps | originals | units | enabled | store | digests | lease | cluster.json | record.json | keys.json) ;;
@@ -85,6 +87,7 @@ wipe_state() {
   remove_if_empty /etc/kubernetes/files/* /etc/kubernetes/files
   remove_if_empty "$PKI/etcd" "$PKI" /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush /usr/local/libexec
   remove_if_empty /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \
-    /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d
+    /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d \
+    /etc/systemd/system/kubelet.service.d
   empty "$STATE/stamps" /run/kpush-kubectl "$STATE"
 }

@@ -174,6 +174,20 @@ preserve() {
   for path; do save_entry "$STATE/originals" "$path" || return; done
 }
 
+# archive TO PATH...: saves those of the paths that exist, for root's eyes only. An archive that is there already stays,
+# since the files may have changed since.
+archive() {
+  to=$1
+  shift
+  [ ! -e "$to" ] || return 0
+  for path; do
+    shift
+    if [ -e "$path" ]; then set -- "$@" "${path#/}"; fi
+  done
+  beside "$to" && (umask 077 && tar -C / -cf "$new" -- "$@" </dev/null) && sync -d -- "$new" || abandon || return
+  publish "$to"
+}
+
 # remove PATH: puts back the file that was there before kpush, or deletes PATH if there was none. The saved original is
 # kept, so that removing twice does no harm.
 remove() {

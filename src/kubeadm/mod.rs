@@ -1,7 +1,9 @@
 //! What kpush knows of a cluster that kubeadm made: how to read its hosts, and which such clusters it can adopt.
 
+pub mod agreement;
 pub mod host;
 pub mod refusals;
+pub mod takeover;
 
 pub use host::Host;
 

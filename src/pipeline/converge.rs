@@ -3,10 +3,11 @@
 
 use time::OffsetDateTime;
 
+use super::rotation::Progress;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::stages::{self, Run};
 use super::vip;
-use super::{Options, Prepared, losses, pod_security, preflight, profile};
+use super::{Options, Prepared, adoption, losses, pod_security, preflight, profile};
 use crate::error::Result;
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
@@ -35,11 +36,15 @@ pub async fn converge(
     events.status("planning");
     let decided = run.decide(&resolved)?;
     let (mut rendered, mut notes) = run.render(decided.as_ref(), &resolved, Renewal::Due).await?;
+    start.takeover.iter().try_for_each(|takeover| adoption::check_files(takeover, &run.members, &rendered))?;
     notes.extend(run.complete_hosts(fleet, &mut rendered).await?);
     notes.extend(run.complete(&resolver, &mut rendered, &mut cluster).await?);
     let surveys = run.read_neighbours(fleet, &rendered, &mut cluster).await?;
     run.check_bundled(&resolver, decided.as_ref(), &rendered, &surveys)?;
     let mut plan = run.plan(decided, &rendered, (&cluster, &surveys), notes)?;
+    if start.takeover.is_some() {
+        adoption::allow_dns(&mut plan, &rendered, &cluster);
+    }
     plan.notes.extend(start.probed.expiry_warnings(&run.members, now));
     plan.notes.extend(backups::over_bound(&project.inventory.backup, &run.members));
     plan.notes.extend(resolved.notes);
@@ -62,6 +67,9 @@ pub async fn converge(
     preflight::name_lock_holders(fleet, &plan, events).await;
     resolver.save_lock()?;
     let mut prepared = run.prepared(plan, &rendered, Some(resolver));
+    if prepared.plan.has_sequel {
+        prepared.progress = Progress::Advances;
+    }
     prepared.approvals.know_objects(&rendered, &cluster);
     Ok(prepared)
 }

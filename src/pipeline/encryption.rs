@@ -33,7 +33,7 @@ pub fn backup_secrets(
 /// backup have.
 pub fn keep_keys<'a>(
     hosts: impl Iterator<Item = &'a Member<'a>>,
-    (stored, keys): (&StoredState, &Keys),
+    (stored, keys, has_kubeadm_hosts): (&StoredState, &Keys, bool),
     backup_secrets: Option<&BackupSecrets>,
     pki_files: &mut PkiFiles,
 ) -> Result<()> {
@@ -48,6 +48,9 @@ pub fn keep_keys<'a>(
     for (name, files) in pki_files {
         if let Some(file) = files.get_mut(FILE) {
             file.text = encryption::decide(name, keys, &found, backup_secrets)?;
+            if has_kubeadm_hosts && file.text == encryption::own_file(keys) {
+                file.text = encryption::reading_file(keys);
+            }
         }
     }
     Ok(())
@@ -85,7 +88,7 @@ mod tests {
         let own = PkiFile { text: file("generated"), renewed: None };
         let mut files = PkiFiles::from([(name.clone(), [(FILE.to_owned(), own)].into())]);
         let keys = Keys::generate(time::OffsetDateTime::UNIX_EPOCH).unwrap();
-        keep_keys([&member].into_iter(), (&StoredState::default(), &keys), None, &mut files).unwrap();
+        keep_keys([&member].into_iter(), (&StoredState::default(), &keys, false), None, &mut files).unwrap();
         assert!(files[&name][FILE].text.ends_with(&file("added")));
     }
 }

@@ -2,6 +2,7 @@
 //! plan, execute. `prepare` only reads hosts, and `Prepared::execute` writes to them only while it holds the lock.
 
 pub mod addons;
+mod adoption;
 pub mod artifacts;
 pub mod converge;
 mod credentials;
@@ -121,6 +122,7 @@ impl Options {
             restore: None,
             returning: None,
             changing_pool: &NOBODY,
+            takeover: None,
         }
     }
 }

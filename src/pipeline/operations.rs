@@ -4,6 +4,7 @@
 use futures::future::join_all;
 use time::OffsetDateTime;
 
+use super::adoption;
 use super::rotation;
 use super::{Commands, Options, Prepared, ProbeResults, lock, losses, membership, unlisted};
 use crate::decide::Decided;
@@ -164,6 +165,7 @@ pub async fn revoke(
 pub async fn reset(project: &Project, fleet: &(impl ClusterReader + HostReader), events: &Events) -> Result<Prepared> {
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     check_owners(&project.inventory, &probed)?;
+    adoption::check_reset(&probed)?;
     let record = probed.stored.record.as_ref();
     let members = identify(&project.inventory, &probed.states, record)?;
     unlisted::check_reset(&project.inventory, fleet, &probed, &members).await?;
@@ -205,6 +207,7 @@ fn check_owners(inventory: &Inventory, probed: &ProbeResults) -> Result<()> {
 fn as_recorded<'a>(inventory: &'a Inventory, probed: &'a ProbeResults) -> Result<(Decided, Vec<Member<'a>>)> {
     let (keys, record) = probed.existing()?;
     probed.check_agreement()?;
+    probed.stored.check_adopted()?;
     probed.stored.check_claims(inventory, &probed.states)?;
     Ok((Decided::unchanged(keys, record), identify(inventory, &probed.states, Some(record))?))
 }

@@ -8,6 +8,7 @@ use futures::future::join_all;
 use time::OffsetDateTime;
 use tokio::time::Instant;
 
+use crate::components::kubelet;
 use super::distrust;
 use crate::components::network;
 use crate::error::{Error, Kind, Result};
@@ -367,6 +368,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, reboot::PATH, approval::PATH])
             .chain(BALANCER_PATHS)
             .chain(kubeadm::PATHS)
+            .chain([kubelet::KUBEADM_DROP_IN])
             .map(str::to_owned),
     );
     if host.role == Role::Master {

@@ -4,10 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use time::OffsetDateTime;
 
+use crate::kubeadm::takeover::Takeover;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::reverts::Reverts;
 use super::{
-    Commands, Options, Prepared, ProbeResults, addons, credentials, encryption, lock, membership, objects, playbooks,
+    Commands, Options, Prepared, ProbeResults, addons, adoption, credentials, encryption, lock, membership, objects, playbooks,
     policies, preflight, restore, secrets, unlisted,
 };
 use crate::artifact::Resolver;
@@ -43,6 +44,8 @@ pub struct Start {
     restore: Option<RestoreSource>,
     /// The host whose maintenance this run ends.
     returning: Option<HostName>,
+    /// What this run takes over from kubeadm.
+    pub takeover: Option<Takeover>,
 }
 
 /// A run whose hosts have passed preflight, with the hosts and playbooks that its scope selects.
@@ -71,6 +74,7 @@ pub async fn probe(
 ) -> Result<Start> {
     options.scope.check_only(&project.library)?;
     let mut probed = ProbeResults::take_for_preflight(project, fleet, &options.scope, options.commands, events).await?;
+    let takeover = Box::pin(adoption::enter(project, fleet, options, &mut probed, now)).await?;
     let returning = options.scope.limit.first().filter(|_| options.intent == Intent::EndMaintenance);
     let returning = returning.map(|word| probed.returning(&project.inventory, word)).transpose()?;
     if options.backup.is_none() {
@@ -91,7 +95,7 @@ pub async fn probe(
         unlisted::check_move(&project.inventory, fleet, &probed).await?;
         unlisted::spare_workers(&project.inventory, fleet, &mut probed).await;
     }
-    Ok(Start { probed, restore, returning })
+    Ok(Start { probed, restore, returning, takeover })
 }
 
 impl<'a> Run<'a> {
@@ -259,7 +263,7 @@ impl<'a> Run<'a> {
             if renewal == Renewal::Due {
                 encryption::keep_keys(
                     members.iter().chain(&self.leaving),
-                    (stored, &decided.keys),
+                    (stored, &decided.keys, decided.record.has_kubeadm_hosts()),
                     backup_secrets.as_ref(),
                     &mut pki_files,
                 )?;
@@ -345,6 +349,7 @@ impl<'a> Run<'a> {
             edit: project.edit(),
             restore: start.restore.as_ref(),
             returning: start.returning.as_ref(),
+            takeover: start.takeover.as_ref(),
             changing_pool: &match &decided {
                 Some(decided) => decided.record.changing_pool.clone(),
                 None => old_record.map(|record| decide::hosts::changing_pool(record, members)).unwrap_or_default(),

@@ -63,9 +63,12 @@ impl Leaf<'_> {
         renewal: Renewal,
         now: OffsetDateTime,
     ) -> Result<(Pair, Option<&'static str>)> {
-        let key = match key.map(KeyPair::from_pem) {
-            Some(Ok(key)) => key,
-            _ => new_key()?,
+        let fresh = || new_key().map(|key| (key.serialize_pem(), key));
+        let (key_text, key) = match key.map(|text| (text, KeyPair::from_pem(text))) {
+            // kubeadm's keys are not in PKCS #8, and rcgen would write them out under that label.
+            Some((text, Ok(key))) if !text.contains("BEGIN PRIVATE KEY") => (text.to_owned(), key),
+            Some((_, Ok(key))) => (key.serialize_pem(), key),
+            _ => fresh()?,
         };
         let authority = Certificate::read(self.authority.certificate.as_bytes());
         let limit =
@@ -76,12 +79,12 @@ impl Leaf<'_> {
         };
         let verdict = certificate.ok_or("it is missing").and_then(|text| self.judge(text, &key, limit, now));
         // Whoever has stolen the old authority's key may have this one too.
-        let key = if verdict == Err(FOREIGN) { new_key()? } else { key };
+        let (key_text, key) = if verdict == Err(FOREIGN) { fresh()? } else { (key_text, key) };
         let (certificate, why) = match verdict {
             Ok(kept) if renewal == Renewal::Due => (kept, None),
             verdict => (self.sign(&key, now, life)?, Some(verdict.err().unwrap_or("a renewal was asked for"))),
         };
-        Ok((Pair { certificate, key: key.serialize_pem() }, why))
+        Ok((Pair { certificate, key: key_text }, why))
     }
 
     /// Issues a new key and certificate for use outside the hosts, as in a person's kubeconfig.

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use crate::kubeadm::takeover::Takeover;
 use super::{RestoreSource, Scope};
 use crate::components::{apiserver, network};
 use crate::decide::Decided;
@@ -32,6 +33,7 @@ pub struct ClusterView<'a> {
 }
 
 /// What the operator has asked of this run.
+#[derive(Clone, Copy)]
 pub struct RunOptions<'a> {
     pub scope: &'a Scope,
     pub drain: Drain,
@@ -52,6 +54,8 @@ pub struct RunOptions<'a> {
     pub returning: Option<&'a HostName>,
     /// The hosts that have changed their pool, and have not been drained for that yet.
     pub changing_pool: &'a BTreeSet<HostName>,
+    /// What this run takes over from kubeadm.
+    pub takeover: Option<&'a Takeover>,
 }
 
 /// A host that answered: what it has, and what it should have.
@@ -248,7 +252,7 @@ impl TargetHost<'_> {
     /// Whether any of the host's playbooks wants this path, unit or user. A program counts even if the inventory now leaves
     /// it to the host to provide.
     pub fn claims(&self, thing: &str) -> bool {
-        self.playbooks.iter().any(|playbook| {
+        self.playbooks.iter().chain(self.desired.iter().map(|desired| &desired.playbook)).any(|playbook| {
             playbook.files.iter().any(|file| file.path == thing)
                 || playbook.artifacts.iter().any(|program| program.path == thing)
                 || playbook.runs(thing)

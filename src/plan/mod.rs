@@ -42,7 +42,7 @@ pub use network_check::{Depth, Names, NetworkCheck, Policies, Prober};
 pub use operations::defrag::SpaceAction;
 pub use operations::machines::MachineAction;
 pub use operations::restore::{DataAction, RestoreSource, SnapshotReader, Source};
-use operations::{backups, credentials, maintenance, removal, restore};
+use operations::{adoption, backups, credentials, maintenance, removal, restore};
 use record::RecordWriter;
 use rollout::pool_change::{self, Moves};
 use rollout::{Work, taints};
@@ -75,6 +75,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
         graph.prerequisites.insert(record::save(&mut graph.plan, checked, "the new hosts have been checked"));
     }
     restore::unpack(cluster, run, &mut graph, &changes);
+    run.takeover.iter().for_each(|takeover| adoption::save_files(cluster, takeover, &mut graph));
     if let Some(decided) = cluster.decided {
         let record_writer = RecordWriter::open(cluster, run, decided, &mut graph.plan, &graph.prerequisites)?;
         graph.prerequisites.extend(&record_writer.latest);
@@ -85,6 +86,9 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
         store::tidy(cluster, &mut graph, target, changes);
     }
 
+    if let Some(takeover) = run.takeover {
+        adoption::take_hosts(cluster, run, takeover, &mut graph, &mut changes)?;
+    }
     if !run.removals.is_empty() {
         backups::hand_over(cluster, run.removals, &mut graph);
         removal::drain(cluster, run, &mut graph);
@@ -121,6 +125,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     network_check::add(cluster, run, &mut graph);
     moves.close(cluster, &mut graph);
     maintenance::end(cluster, run, &mut graph);
+    adoption::advance(cluster, run, &mut graph);
     if cluster.decided.is_some() && !cluster.pods_can_run() {
         let pods = cluster.inventory.network.pods;
         graph.note(format!(

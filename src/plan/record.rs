@@ -18,7 +18,7 @@ use crate::playbook::{Phase, Service};
 use crate::probe::{ETCD_DATA_PATH, KEYS_PATH, RECORD_PATH, to_stored};
 use crate::render::{Content, Visibility};
 use crate::state::backup_secrets;
-use crate::state::record::{Build, FORMAT, Record};
+use crate::state::record::{Adoption, Build, FORMAT, Record};
 use crate::state::stored::{keys_on, record_on};
 
 /// Adds the turns that write each revision of the record, one revision after another.
@@ -73,7 +73,9 @@ impl RecordWriter {
                 .then(|| write(KEYS_PATH, keys.clone(), "this master does not have the cluster's keys"));
             // A master with keys and no record looks like one of a first install, and could found a second etcd. So one
             // that joins gets the record first.
-            steps.extend(keys.take_if(|_| !record_writer.record.founded || run.restore.is_some()));
+            // An adopted one has etcd's data, so it founds nothing.
+            let keys_go_first = !record_writer.record.founded || run.restore.is_some() || run.takeover.is_some();
+            steps.extend(keys.take_if(|_| keys_go_first));
             if let Some(restore) = run.restore {
                 steps.push(write(
                     backup_secrets::PATH,
@@ -210,6 +212,12 @@ impl RecordWriter {
     pub fn found(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>) {
         self.record.founded = true;
         self.revise(cluster, plan, needs, "etcd has had its first quorum");
+    }
+
+    /// Records the next stage of an adoption, or its end, after `needs`.
+    pub fn adopted(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>, next: Option<Adoption>) {
+        self.record.adoption = next;
+        self.revise(cluster, plan, needs, if next.is_some() { "every host is kpush's" } else { "the adoption has ended" });
     }
 
     /// Records that `hosts` have passed the network check, which runs in the turn `network_check`.

@@ -54,6 +54,8 @@ pub enum Check {
         name: &'static str,
         test: &'static str,
     },
+    /// No pod on the host runs a program of this name.
+    NoPod(&'static str),
     /// The host has this address.
     Holds(IpAddr),
     /// Nothing on the host's network has this address.
@@ -120,6 +122,7 @@ impl Check {
                 format!("check_received {family} {port} {}", before.saturating_add(DATAGRAMS / 2))
             }
             Self::NetworkPod { test, .. } => format!("eval {}", quote(test)),
+            Self::NoPod(program) => format!("check_no_pod {program}"),
             Self::Holds(address) => format!("check_holds {address}"),
             Self::Vacant(address) => format!("check_vacant {address}"),
             Self::Resolves { name, address } => format!("check_resolves {} {address}", quote(name)),
@@ -156,6 +159,7 @@ impl fmt::Display for Check {
             Self::Holds(address) | Self::Vacant(address) | Self::Resolves { address, .. } => {
                 write!(f, "the address {address}")
             }
+            Self::NoPod(program) => write!(f, "the end of {program}'s pod"),
             Self::PackageLock => f.write_str("the package manager's lock"),
         }
     }

@@ -139,9 +139,11 @@ impl HostState {
     /// The drop-ins that none of `playbooks` writes, and that no stamp owns. Those that the distribution
     /// gives every service count only if they change how programs start.
     pub fn foreign_drop_ins<'a>(&'a self, playbooks: &'a [Playbook]) -> impl Iterator<Item = &'a DropIn> {
-        self.drop_ins.iter().filter(move |DropIn { path, changes_start, .. }| {
+        self.drop_ins.iter().filter(move |DropIn { unit, path, changes_start }| {
+            // A drop-in in /etc hides those of the same name elsewhere.
+            let hider = format!("/etc/systemd/system/{unit}.d/{}", path.rsplit('/').next().unwrap_or_default());
             playbooks.iter().flat_map(|playbook| &playbook.files).all(|file| file.path != *path)
-                && self.stamps.values().all(|stamp| !stamp.owns.files.contains(path))
+                && self.stamps.values().all(|stamp| !stamp.owns.files.contains(path) && !stamp.owns.files.contains(&hider))
                 && (*changes_start || !path.starts_with("/usr/lib/systemd/system/service.d/"))
         })
     }

@@ -34,9 +34,7 @@ pub use addresses::Route;
 pub use blocks::block_in;
 pub use blocks::markers;
 pub use facts::{Facts, PackageManager, Resolver, TWO_GIGABYTES};
-#[cfg(test)]
-pub use host::FileState;
-pub use host::{HostState, Lease, Request, TORN_READ};
+pub use host::{FileState, HostState, Lease, Request, TORN_READ};
 
 /// Shell functions that every script may call.
 pub const READ_SH: &str = include_str!("read.sh");

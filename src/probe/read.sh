@@ -450,6 +450,13 @@ check_digest() {
 
 has_process() { grep -qsx "$1" /proc/[0-9]*/comm || { echo "$1 is not running" && false; }; }
 
+check_no_pod() {
+  found=$(grep -lsx "$1" /proc/[0-9]*/comm)
+  for comm in $found; do
+    if grep -qs kubepods "${comm%comm}cgroup"; then echo "it is still running" && return 1; fi
+  done
+}
+
 PACKAGE_LOCKS='/var/lib/dpkg/lock-frontend /var/lib/dpkg/lock /var/lib/apt/lists/lock /var/cache/apt/archives/lock
   /var/lib/rpm/.rpm.lock /run/dnf/rpmtransaction.lock'
 # dnf 4 writes its process id into these.

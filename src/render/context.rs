@@ -9,6 +9,7 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::json;
 
+use crate::state::record::Record;
 use super::{Inputs, placeholder};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
@@ -120,6 +121,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "dns_ip": network.dns_addresses().map(PerFamily::primary),
                 "dns_ips": network.dns_addresses().map(PerFamily::to_vec),
                 "runtime_handlers": handlers,
+                "has_kubeadm_hosts": inputs.record.is_some_and(Record::has_kubeadm_hosts),
             }),
         ),
         ("ciphers", json!(profile::CIPHERS)),

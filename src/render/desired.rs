@@ -9,6 +9,7 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value};
 
+use crate::components::kubelet;
 use super::context::Context;
 use super::{Inputs, component_files, pki_files, placeholder, registries};
 use crate::components::profile;
@@ -121,6 +122,9 @@ impl Desired {
         let mut own = playbook.clone();
         let has_apt = member.state.is_some_and(|state| state.facts.package_manager == Some(PackageManager::Apt));
         own.files.retain(|file| has_apt || !file.needs_apt);
+        let stamp = member.state.and_then(|state| state.stamps.get(&playbook.name));
+        let is_adopted = stamp.is_some_and(|stamp| stamp.owns.files.contains(kubelet::KUBEADM_DROP_IN));
+        own.files.extend((is_adopted && playbook.ensures(Ensure::Node)).then(kubelet::kubeadm_mask));
         let at = |error: Error| error.at(format!("playbooks/{}.toml", playbook.name));
         let files = own.files.iter_mut().map(|file| {
             let text = written(inputs, file, context).map_err(|mut error| {

@@ -31,14 +31,27 @@ pub fn stored_prefix(keys: &Keys) -> String {
 
 /// kpush's own file, which encrypts Secrets with the key in use, and also decrypts with a spare one.
 pub fn own_file(keys: &Keys) -> String {
+    file_of([secretbox(keys), json!({ "identity": {} })])
+}
+
+/// A file that decrypts as `own_file` does and encrypts nothing, for as long as some API servers lack the keys.
+pub fn reading_file(keys: &Keys) -> String {
+    file_of([json!({ "identity": {} }), secretbox(keys)])
+}
+
+fn secretbox(keys: &Keys) -> Value {
     let entry = |(generation, secret)| json!({ "name": name_of(generation, secret), "secret": secret });
     let accepted = Vec::from_iter(keys.accepted(KeyName::EncryptionKey).into_iter().map(entry));
+    json!({ "secretbox": { "keys": accepted } })
+}
+
+fn file_of(providers: [Value; 2]) -> String {
     to_stored(&json!({
         "apiVersion": "apiserver.config.k8s.io/v1",
         "kind": "EncryptionConfiguration",
         "resources": [{
             "resources": ["secrets"],
-            "providers": [{ "secretbox": { "keys": accepted } }, { "identity": {} }],
+            "providers": providers,
         }],
     }))
 }

@@ -83,6 +83,8 @@ pub struct Record {
     pub restoring: Option<Restoring>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub rotation: Option<Rotation>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adoption: Option<Adoption>,
     /// The later epochs that `--discard` gave up. A worker that still has one is brought back to the record's epoch,
     /// and is not taken as evidence of a newer restore.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
@@ -100,6 +102,21 @@ keeps_unknown_keys!(Record);
 fn counter<'de, D: Deserializer<'de>>(input: D) -> Result<u64, D::Error> {
     let count = Some(u64::deserialize(input)?).filter(|count| *count <= HIGHEST_COUNT);
     count.ok_or_else(|| serde::de::Error::custom("a counter is too high"))
+}
+
+/// How far the adoption of kubeadm's cluster has got. The record has none once it has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Adoption {
+    /// Some hosts may still be kubeadm's, so the others do nothing that those would not understand.
+    Hosts,
+    /// Every host is kpush's. Secrets are still to be encrypted, and kubelets to be verified.
+    Closing,
+}
+
+impl Adoption {
+    pub const UNFINISHED: &str = "the adoption of this cluster has not finished";
+    pub const ADVICE: &str = "run `kpush up --adopt`";
 }
 
 /// A restore that has not finished.
@@ -215,6 +232,10 @@ pub struct Membership {
 impl Record {
     pub fn network_image(&self) -> Option<&str> {
         self.images.network.get(self.settings.engine.name())?.as_str()
+    }
+
+    pub fn has_kubeadm_hosts(&self) -> bool {
+        self.adoption == Some(Adoption::Hosts)
     }
 
     /// The epoch, or None if the cluster has never been restored.

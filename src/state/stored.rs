@@ -8,7 +8,7 @@ use x509_parser::pem::parse_x509_pem;
 
 use super::credentials::Revocations;
 use super::other_installers;
-use super::record::{self, Membership, Record};
+use super::record::{self, Adoption, Membership, Record};
 use crate::error::{Error, Result};
 use crate::inventory::{ByHost, HostId, Inventory, Role};
 use crate::pki::keys::{self, Keys};
@@ -85,6 +85,18 @@ pub fn epoch_of(state: &HostState) -> Option<u64> {
 }
 
 impl StoredState {
+    pub fn has_kubeadm_hosts(&self) -> bool {
+        self.record.as_ref().is_some_and(Record::has_kubeadm_hosts)
+    }
+
+    /// Refuses a command that would treat kubeadm's hosts as kpush's.
+    pub fn check_adopted(&self) -> Result<()> {
+        match self.has_kubeadm_hosts() {
+            true => Err(Error::failed(Adoption::UNFINISHED).help(format!("{} first", Adoption::ADVICE))),
+            false => Ok(()),
+        }
+    }
+
     /// Whether the cluster has been restored since this host last heard of it.
     pub fn supersedes(&self, state: &HostState) -> bool {
         self.record.as_ref().zip(epoch_of(state)).is_some_and(|(record, epoch)| epoch < record.epoch)
@@ -187,6 +199,8 @@ impl StoredState {
             })),
             // A host without a membership file is still kpush's if it has the keys or a kubelet stamp.
             None if state.files.contains_key(KEYS_PATH) || state.stamps.contains_key("kubelet") => Ok(()),
+            // `up --adopt` finds out whether it is of this cluster, and no other command changes hosts until then.
+            None if self.has_kubeadm_hosts() && state.files.contains_key(other_installers::KUBEADM_TRACE) => Ok(()),
             None => other_installers::check(state),
         }
     }

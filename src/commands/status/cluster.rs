@@ -14,7 +14,7 @@ use crate::probe::cluster::Readiness;
 use crate::probe::cluster::{Api, ClusterState, EtcdMember, SPACE_ALARM};
 use crate::probe::health::{HealthRequest, NodeAt};
 use crate::probe::objects::ObjectName;
-use crate::state::record::Record;
+use crate::state::record::{Adoption, Record};
 use crate::state::{Member, history};
 
 pub fn problems(
@@ -24,7 +24,7 @@ pub fn problems(
     members: &[Member<'_>],
     cluster: &ClusterState,
 ) -> Vec<String> {
-    let mut problems = Vec::new();
+    let mut problems = Vec::from_iter(record.adoption.map(|_| format!("{}; {}", Adoption::UNFINISHED, Adoption::ADVICE)));
     let rivals = history::rivals(&probed.sides);
     // A restore that stopped midway leaves masters in two epochs, and `status` reports that restore by itself.
     if !rivals.is_empty() && epoch::check(&probed.stored, &probed.sides).is_ok() {

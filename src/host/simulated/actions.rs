@@ -3,6 +3,7 @@
 
 use tokio::time::Instant;
 
+use crate::inventory::overlay;
 use super::accounts::LINK;
 use super::process::version_of;
 use super::{File, Machine, World};
@@ -22,6 +23,15 @@ const SYSCTL_FOLDERS: [&str; 8] = ["abi", "debug", "dev", "fs", "kernel", "net",
 
 pub(super) fn require(condition: bool, otherwise: &str) -> Result<()> {
     if condition { Ok(()) } else { Err(Error::failed("exit status 1").evidence(otherwise)) }
+}
+
+fn relabel(node: &mut Node, patch: &serde_json::Value) {
+    for (key, value) in patch["metadata"]["labels"].as_object().unwrap() {
+        match value.as_str() {
+            Some(value) => node.labels.insert(key.clone(), value.to_owned()),
+            None => node.labels.remove(key),
+        };
+    }
 }
 
 impl World {
@@ -51,6 +61,11 @@ impl World {
                     machine.originals.remove(path);
                     machine.originals.insert(path.clone(), machine.existing(path)?);
                 }
+            }
+            HostAction::Archive { to, paths } => {
+                let is_chosen = |path: &&String| paths.iter().any(|it| *path == it || path.starts_with(&format!("{it}/")));
+                let listing = String::from_iter(machine.files.keys().filter(is_chosen).map(|path| format!("{path}\n")));
+                machine.put(to, machine.get(to)?.or(Some(File::new(listing, 0o600))))?;
             }
             HostAction::Keep { playbook, paths, afresh, units } => {
                 units.iter().for_each(|unit| machine.note(unit, now));
@@ -176,6 +191,10 @@ impl World {
                     self.apply_object(object, if *how == Applying::AsHelm { HELM_MANAGER } else { FIELD_MANAGER });
                 }
             }
+            ApiAction::Patch(name, patch) if name.kind == "Node" => {
+                relabel(self.node(&name.name.parse().unwrap())?, patch);
+            }
+            ApiAction::Patch(name, patch) => overlay(&mut self.api.objects.get_mut(name).unwrap().body, patch.clone()),
             ApiAction::DropKeys(name, keys) => {
                 let data = self.api.objects.get_mut(name).unwrap().body["data"].as_object_mut();
                 data.into_iter().for_each(|data| data.retain(|key, _| !keys.contains(key)));
@@ -200,12 +219,7 @@ impl World {
             ApiAction::Node { name, wanted } => {
                 let node = self.node(name)?;
                 let Some(patch) = node_patch(node, wanted) else { return Ok(()) };
-                for (key, value) in patch["metadata"]["labels"].as_object().unwrap() {
-                    match value.as_str() {
-                        Some(value) => node.labels.insert(key.clone(), value.to_owned()),
-                        None => node.labels.remove(key),
-                    };
-                }
+                relabel(node, &patch);
                 (node.taints, node.owned) = (patch["spec"]["taints"].as_array().unwrap().clone(), wanted.clone());
             }
             ApiAction::Cordon(name) => drop(self.node(name)?.cordon.get_or_insert(Cordon::Kpush)),

@@ -309,6 +309,7 @@ impl World {
             Check::Runs { unit, version } => running_version(machine, unit).is_none_or(|said| said == version),
             Check::NetworkPod { .. } => self.faults.lacks_network_pods.as_ref() != Some(&machine.facts.hostname),
             Check::Snapshot { path, digest } => machine.snapshot_digest(path).as_ref() == Some(digest),
+            Check::NoPod(name) => !self.has_daemon_pod(name, &machine.facts.hostname),
             Check::Sends(_) => true,
             Check::Received { family, port, .. } => {
                 !machine.dropped_ports.contains(port) && self.faults.drops_family != Some(*family)
@@ -317,6 +318,16 @@ impl World {
             Check::PackageLock => !machine.package_lock_held,
             Check::Command(command) => machine.files.contains_key(command.strip_prefix("test -e ").unwrap()),
         }
+    }
+
+    /// Whether the DaemonSet of this name selects the node.
+    pub fn has_daemon_pod(&self, daemon_set: &str, node: &str) -> bool {
+        let sets = self.api.objects.iter().filter(|(name, _)| name.kind == "DaemonSet.apps" && name.name == daemon_set);
+        let mut selectors = sets.map(|(_, set)| &set.body["spec"]["template"]["spec"]["nodeSelector"]);
+        let has = |(key, value): (&String, &serde_json::Value)| {
+            self.api.nodes.get(node).is_some_and(|node| node.labels.get(key).is_some_and(|own| value == own))
+        };
+        selectors.any(|selector| selector.as_object().into_iter().flatten().all(has))
     }
 
     fn time(&self, at: Instant) -> String {

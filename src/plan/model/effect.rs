@@ -137,6 +137,7 @@ impl ApiAction {
         match self {
             Self::Apply { .. }
             | Self::Prune(..)
+            | Self::Patch(..)
             | Self::DropKeys(..)
             | Self::Node { .. }
             | Self::Cordon(_)
@@ -194,6 +195,7 @@ impl HostAction {
             | Self::Sysctl { .. }
             | Self::StandBy(_)
             | Self::SwapOff
+            | Self::Archive { .. }
             | Self::Preserve(_)
             | Self::Keep { .. }
             | Self::Stamp { .. }

@@ -77,6 +77,7 @@ fn needs(turn: &Turn, step: &Step) -> Vec<String> {
         | Action::Api(ApiAction::Uncordon(_) | ApiAction::OweHooks(_) | ApiAction::MarkHooks { .. })
         | Action::Host(
             HostAction::Keep { .. }
+            | HostAction::Archive { .. }
             | HostAction::Preserve(_)
             | HostAction::Discard(_)
             | HostAction::DaemonReload

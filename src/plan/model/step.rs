@@ -48,6 +48,8 @@ pub struct Plan {
     pub sharing: Sharing,
     /// Whether the plan installs a whole new cluster.
     pub is_first: bool,
+    /// Whether the command goes on with another plan, which can be made only once this one has run.
+    pub has_sequel: bool,
     /// Whether no API server will answer for a while.
     pub interrupts_api: bool,
     /// The inventory's `gate_timeout`. A long one suggests a slow cluster, so the executor allows API calls as long.
@@ -187,6 +189,11 @@ pub enum HostAction {
     SwapOff,
     /// Saves files that were there before kpush, to be put back when kpush gives them up.
     Preserve(BTreeSet<String>),
+    /// Saves those of the paths that exist in a tar archive, unless an earlier run has made it.
+    Archive {
+        to: &'static str,
+        paths: BTreeSet<String>,
+    },
     /// Saves a copy of each path as it was when the playbook last passed its gate, for an undo. `afresh` discards the
     /// copies that earlier runs saved.
     Keep {
@@ -329,6 +336,8 @@ pub enum ApiAction {
         timeout: Duration,
     },
     Prune(ObjectName, Dependents),
+    /// Gives somebody else's object a merge patch.
+    Patch(ObjectName, Value),
     /// Takes these keys out of a Secret.
     DropKeys(ObjectName, BTreeSet<String>),
     /// Gives a Node these labels and taints, and takes away others that kpush gave it.
