@@ -4,8 +4,8 @@ use clap::{Args, Subcommand, ValueEnum};
 
 use super::{Global, Outcome, connect, series};
 use crate::error::Result;
-use crate::pipeline::rotation::{Extent, Pods, Request};
 use crate::pipeline::Options;
+use crate::pipeline::rotation::{Extent, Pods, Request};
 use crate::pki::rotation::KeyName;
 use crate::plan::Flag;
 use crate::playbook::Library;

@@ -25,47 +25,47 @@ pub async fn run(project: &Project, fleet: &Remote, options: Options, terms: Ter
 }
 
 async fn plans(project: &Project, fleet: &Remote, mut options: Options, mut terms: Terms, ui: &Ui) -> Result<Outcome> {
-        let prepare = async |options: &Options| {
-            let prepared = pipeline::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
-            pipeline::lock::explain(project, fleet, prepared).await
-        };
-        if terms.approval == Approval::Withheld {
-            options.blocked = Blocked::Shown;
-            return up::show(&prepare(&options).await?, "the run", Layout::Text, ui);
-        }
-        let (mut lock_wait, began) = (LockWait::new(terms.lock_timeout), Instant::now());
-        let mut silent = Vec::new();
-        let (mut all, mut first, mut last) = (Plan::default(), None, Progress::Advances);
-        while last != Progress::Ends {
-            let stage = async {
-                let mut prepared = prepare(&options).await?;
-                prepared.check_lock()?;
-                if last == Progress::CatchesUp && prepared.progress == last {
-                    return Err(Error::failed("what was just put right is wrong again")
-                        .help("--dry-run shows what; stop whatever changes it, and run the command again"));
-                }
-                if let Some(expected) = terms.expect.as_ref().filter(|_| first.is_none()) {
-                    prepared.expect(expected, project, &options, &ui.events)?;
-                }
-                prepared.check_losses()?;
-                up::approve(&prepared, terms.approval, ui)?;
-                if !prepared.plan.is_empty() {
-                    prepared.execute(project, fleet, &ui.events).await?;
-                }
-                Ok(prepared)
-            };
-            let mut prepared = match stage.await {
-                Err(error) if lock_wait.waits_out(&error, &ui.events).await => continue,
-                outcome => outcome?,
-            };
-            if prepared.plan.disrupts() {
-                terms.approval = Approval::Given;
+    let prepare = async |options: &Options| {
+        let prepared = pipeline::prepare(project, fleet, options, OffsetDateTime::now_utc(), &ui.events).await;
+        pipeline::lock::explain(project, fleet, prepared).await
+    };
+    if terms.approval == Approval::Withheld {
+        options.blocked = Blocked::Shown;
+        return up::show(&prepare(&options).await?, "the run", Layout::Text, ui);
+    }
+    let (mut lock_wait, began) = (LockWait::new(terms.lock_timeout), Instant::now());
+    let mut silent = Vec::new();
+    let (mut all, mut first, mut last) = (Plan::default(), None, Progress::Advances);
+    while last != Progress::Ends {
+        let stage = async {
+            let mut prepared = prepare(&options).await?;
+            prepared.check_lock()?;
+            if last == Progress::CatchesUp && prepared.progress == last {
+                return Err(Error::failed("what was just put right is wrong again")
+                    .help("--dry-run shows what; stop whatever changes it, and run the command again"));
             }
-            first.get_or_insert_with(|| prepared.plan.view().digest);
-            (last, all.notes) = (prepared.progress, std::mem::take(&mut prepared.plan.notes));
-            silent = prepared.silent;
-            all.append(prepared.plan);
+            if let Some(expected) = terms.expect.as_ref().filter(|_| first.is_none()) {
+                prepared.expect(expected, project, &options, &ui.events)?;
+            }
+            prepared.check_losses()?;
+            up::approve(&prepared, terms.approval, ui)?;
+            if !prepared.plan.is_empty() {
+                prepared.execute(project, fleet, &ui.events).await?;
+            }
+            Ok(prepared)
+        };
+        let mut prepared = match stage.await {
+            Err(error) if lock_wait.waits_out(&error, &ui.events).await => continue,
+            outcome => outcome?,
+        };
+        if prepared.plan.disrupts() {
+            terms.approval = Approval::Given;
         }
-        up::summarise(&all, first, &silent, began, ui)?;
- Ok(if silent.is_empty() { Outcome::Done } else { Outcome::Degraded })
+        first.get_or_insert_with(|| prepared.plan.view().digest);
+        (last, all.notes) = (prepared.progress, std::mem::take(&mut prepared.plan.notes));
+        silent = prepared.silent;
+        all.append(prepared.plan);
+    }
+    up::summarise(&all, first, &silent, began, ui)?;
+    Ok(if silent.is_empty() { Outcome::Done } else { Outcome::Degraded })
 }

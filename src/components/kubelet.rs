@@ -5,12 +5,12 @@ use std::net::IpAddr;
 
 use serde_json::json;
 
-use crate::playbook::File;
 use super::apiserver;
 use super::certificates::{Certificates, Subject};
 use crate::inventory::{Host, Role, Taint};
 use crate::pki::expiry;
 use crate::pki::leaf::{Leaf, Life};
+use crate::playbook::File;
 use crate::probe::{Facts, TWO_GIGABYTES};
 
 /// The packages of kubeadm have a drop-in of this name, which starts their own kubelet. One in /etc hides theirs.

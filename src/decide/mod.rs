@@ -19,6 +19,7 @@ use crate::components::runtime::containerd;
 use crate::components::versions::{self, Move};
 use crate::error::{Error, Result};
 use crate::inventory::{Engine, Inventory, Role, Runtime};
+use crate::kubeadm::takeover::is_untouched;
 use crate::names::HostName;
 use crate::pki::keys::Keys;
 use crate::playbook::release::{Generation, Release};
@@ -166,8 +167,9 @@ pub fn decide(
     record.images.policy = policy_image(inventory, old);
     owe_checks(&mut record, members, overrides);
 
-    // While hosts are being adopted, the inventory is held to what they run, and its programs may be corrected freely.
-    if !record.founded || (record.has_kubeadm_hosts() && record.restoring.is_none()) {
+    // While a master is kubeadm's, the inventory is held to the releases that it runs, so its programs may be corrected.
+    let is_kubeadms = |it: &Member<'_>| it.host.role == Role::Master && it.state.is_some_and(is_untouched);
+    if !record.founded || (record.has_kubeadm_hosts() && members.iter().any(is_kubeadms)) {
         record.components.retain(|name, _| !builds.contains_key(name));
     }
     let (moves, relabelled) = versions::absorb(&mut record.components, builds);

@@ -33,7 +33,10 @@ const KEPT_FLAGS: [(&str, &str); 5] = [
 pub fn of_settings(inventory: &Inventory) -> Result<()> {
     let is_left = |artifact| !supplied(inventory, artifact);
     let needs = [
-        (inventory.cluster.control_plane == ControlPlane::StaticPods, "`control_plane = \"static-pods\"` under [cluster]"),
+        (
+            inventory.cluster.control_plane == ControlPlane::StaticPods,
+            "`control_plane = \"static-pods\"` under [cluster]",
+        ),
         (inventory.network.engine == Engine::None, "`engine = \"none\"` under [network]"),
         (is_left("containerd") && is_left("runc"), "`containerd = \"host\"` and `runc = \"host\"` under [artifacts]"),
         (inventory.hosts.iter().all(|host| host.runtime == Runtime::Containerd), "the runtime containerd"),

@@ -93,9 +93,9 @@ pub fn is_untouched(state: &HostState) -> bool {
 
 /// What is saved of a host before it changes.
 pub fn saved_paths() -> BTreeSet<String> {
-    let units = ["/etc", "/usr/lib"].into_iter().flat_map(|root| {
-        ["kubelet.service", "kubelet.service.d"].map(|name| format!("{root}/systemd/system/{name}"))
-    });
+    let units = ["/etc", "/usr/lib"]
+        .into_iter()
+        .flat_map(|root| ["kubelet.service", "kubelet.service.d"].map(|name| format!("{root}/systemd/system/{name}")));
     let paths = ["/etc/kubernetes", "/etc/containerd", "/var/lib/kubelet/pki", KUBELET_CONFIG_PATH, KUBELET_FLAGS_PATH];
     paths.into_iter().chain(KUBELET_EXTRA_PATHS).map(str::to_owned).chain(units).collect()
 }

@@ -88,10 +88,17 @@ pub async fn enter(
 }
 
 /// Until a host has changed, nothing is lost by waiting: so all must answer, and a master must be there to save etcd.
-fn check_beginning(inventory: &Inventory, options: &Options, probed: &ProbeResults, members: &[Member<'_>]) -> Result<()> {
+fn check_beginning(
+    inventory: &Inventory,
+    options: &Options,
+    probed: &ProbeResults,
+    members: &[Member<'_>],
+) -> Result<()> {
     if !probed.silent.is_empty() {
         let error = Error::failed("an adoption begins only when every host answers");
-        return Err(probed.with_causes(error.help("bring the host back, or delete its Node and take it out of the inventory")));
+        return Err(
+            probed.with_causes(error.help("bring the host back, or delete its Node and take it out of the inventory"))
+        );
     }
     let mut masters = members.iter().filter(|member| member.host.role == Role::Master);
     let is_saved = masters.any(|master| options.scope.has_host(master.host, Some(&master.name)));
@@ -152,7 +159,12 @@ fn check_authority(host: &Host<'_>, keys: &Keys) -> Result<()> {
 }
 
 /// What a master's `encryption.yaml` must begin as: its API server's own file, or else one that encrypts nothing yet.
-async fn encryption_of(fleet: &impl HostReader, member: &Member<'_>, host: &Host<'_>, keys: &Keys) -> Result<Option<String>> {
+async fn encryption_of(
+    fleet: &impl HostReader,
+    member: &Member<'_>,
+    host: &Host<'_>,
+    keys: &Keys,
+) -> Result<Option<String>> {
     let Some(path) = takeover::encryption_path(host)? else {
         return Ok((member.host.role == Role::Master).then(|| encryption::reading_file(keys)));
     };
@@ -165,7 +177,7 @@ async fn encryption_of(fleet: &impl HostReader, member: &Member<'_>, host: &Host
 }
 
 async fn proxy(inventory: &Inventory, fleet: &impl ClusterReader, cluster: &ClusterState) -> Result<Proxy> {
-    if !inventory.addons.kube_proxy {
+    if !inventory.network.kube_proxy {
         return Ok(Proxy::NotTaken);
     }
     // Only a run that resumes gets here without the API, and the DaemonSet was dealt with before the first host.
@@ -179,7 +191,9 @@ fn forget_departed(probed: &mut ProbeResults, listed: &BTreeSet<HostName>, clust
     let Some((record, api)) = probed.stored.record.as_mut().zip(cluster.api.as_ref()) else { return };
     let before = record.hosts.len();
     record.hosts.retain(|name, host| {
-        listed.contains(name) || api.nodes.contains_key(name.as_str()) || (host.role == Role::Master && cluster.etcd.is_none())
+        listed.contains(name)
+            || api.nodes.contains_key(name.as_str())
+            || (host.role == Role::Master && cluster.etcd.is_none())
     });
     record.revision += u64::from(record.hosts.len() != before);
 }

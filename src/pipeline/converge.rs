@@ -3,8 +3,8 @@
 
 use time::OffsetDateTime;
 
-use super::rotation::Progress;
 use super::artifacts::{self, ResolvedArtifacts};
+use super::rotation::Progress;
 use super::stages::{self, Run};
 use super::vip;
 use super::{Options, Prepared, adoption, losses, pod_security, preflight, profile};

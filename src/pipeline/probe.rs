@@ -8,8 +8,8 @@ use futures::future::join_all;
 use time::OffsetDateTime;
 use tokio::time::Instant;
 
-use crate::components::kubelet;
 use super::distrust;
+use crate::components::kubelet;
 use crate::components::network;
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;

@@ -4,12 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use time::OffsetDateTime;
 
-use crate::kubeadm::takeover::Takeover;
 use super::artifacts::{self, ResolvedArtifacts};
 use super::reverts::Reverts;
 use super::{
-    Commands, Options, Prepared, ProbeResults, addons, adoption, credentials, encryption, lock, membership, objects, playbooks,
-    policies, preflight, restore, secrets, unlisted,
+    Commands, Options, Prepared, ProbeResults, addons, adoption, credentials, encryption, lock, membership, objects,
+    playbooks, policies, preflight, restore, secrets, unlisted,
 };
 use crate::artifact::Resolver;
 use crate::decide::{self, Decided};
@@ -18,6 +17,7 @@ use crate::event::Events;
 use crate::execute::survey;
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Role};
+use crate::kubeadm::takeover::Takeover;
 use crate::names::HostName;
 use crate::pki::leaf::Renewal;
 use crate::plan::diff::prune;

@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
-use crate::kubeadm::takeover::Takeover;
 use super::{RestoreSource, Scope};
 use crate::components::{apiserver, network};
 use crate::decide::Decided;
 use crate::inventory::{Engine, HostId, Inventory, Role};
+use crate::kubeadm::takeover::Takeover;
 use crate::names::HostName;
 use crate::playbook::release::Release;
 use crate::playbook::{Library, Playbook};

@@ -215,9 +215,20 @@ impl RecordWriter {
     }
 
     /// Records the next stage of an adoption, or its end, after `needs`.
-    pub fn adopted(&mut self, cluster: &ClusterView<'_>, plan: &mut Plan, needs: BTreeSet<usize>, next: Option<Adoption>) {
+    pub fn adopted(
+        &mut self,
+        cluster: &ClusterView<'_>,
+        plan: &mut Plan,
+        needs: BTreeSet<usize>,
+        next: Option<Adoption>,
+    ) {
         self.record.adoption = next;
-        self.revise(cluster, plan, needs, if next.is_some() { "every host is kpush's" } else { "the adoption has ended" });
+        self.revise(
+            cluster,
+            plan,
+            needs,
+            if next.is_some() { "every host is kpush's" } else { "the adoption has ended" },
+        );
     }
 
     /// Records that `hosts` have passed the network check, which runs in the turn `network_check`.

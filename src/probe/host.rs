@@ -143,7 +143,10 @@ impl HostState {
             // A drop-in in /etc hides those of the same name elsewhere.
             let hider = format!("/etc/systemd/system/{unit}.d/{}", path.rsplit('/').next().unwrap_or_default());
             playbooks.iter().flat_map(|playbook| &playbook.files).all(|file| file.path != *path)
-                && self.stamps.values().all(|stamp| !stamp.owns.files.contains(path) && !stamp.owns.files.contains(&hider))
+                && self
+                    .stamps
+                    .values()
+                    .all(|stamp| !stamp.owns.files.contains(path) && !stamp.owns.files.contains(&hider))
                 && (*changes_start || !path.starts_with("/usr/lib/systemd/system/service.d/"))
         })
     }

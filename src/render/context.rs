@@ -9,7 +9,6 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::json;
 
-use crate::state::record::Record;
 use super::{Inputs, placeholder};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
@@ -23,6 +22,7 @@ use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::probe::Facts;
 use crate::state::Member;
+use crate::state::record::Record;
 use crate::text::Text;
 
 /// The template variables that have a value only when the cluster's record is at hand.

@@ -9,9 +9,9 @@ use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Map, Value};
 
-use crate::components::kubelet;
 use super::context::Context;
 use super::{Inputs, component_files, pki_files, placeholder, registries};
+use crate::components::kubelet;
 use crate::components::profile;
 use crate::components::runtime::containerd;
 use crate::error::{Error, Result};

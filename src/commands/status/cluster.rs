@@ -24,7 +24,8 @@ pub fn problems(
     members: &[Member<'_>],
     cluster: &ClusterState,
 ) -> Vec<String> {
-    let mut problems = Vec::from_iter(record.adoption.map(|_| format!("{}; {}", Adoption::UNFINISHED, Adoption::ADVICE)));
+    let mut problems =
+        Vec::from_iter(record.adoption.map(|_| format!("{}; {}", Adoption::UNFINISHED, Adoption::ADVICE)));
     let rivals = history::rivals(&probed.sides);
     // A restore that stopped midway leaves masters in two epochs, and `status` reports that restore by itself.
     if !rivals.is_empty() && epoch::check(&probed.stored, &probed.sides).is_ok() {

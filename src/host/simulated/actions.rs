@@ -3,12 +3,12 @@
 
 use tokio::time::Instant;
 
-use crate::inventory::overlay;
 use super::accounts::LINK;
 use super::process::version_of;
 use super::{File, Machine, World};
 use crate::components::versions::core_of;
 use crate::error::{Error, Result};
+use crate::inventory::overlay;
 use crate::names::{Digest, HostName};
 use crate::plan::{ApiAction, Applying, DataAction, HostAction, Remains, Verb, node_patch};
 use crate::probe::cluster::{Cordon, HookMark, Node};
@@ -63,7 +63,8 @@ impl World {
                 }
             }
             HostAction::Archive { to, paths } => {
-                let is_chosen = |path: &&String| paths.iter().any(|it| *path == it || path.starts_with(&format!("{it}/")));
+                let is_chosen =
+                    |path: &&String| paths.iter().any(|it| *path == it || path.starts_with(&format!("{it}/")));
                 let listing = String::from_iter(machine.files.keys().filter(is_chosen).map(|path| format!("{path}\n")));
                 machine.put(to, machine.get(to)?.or(Some(File::new(listing, 0o600))))?;
             }

@@ -6,10 +6,9 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::state::Member;
-use crate::inventory::Role;
 use super::backups;
 use crate::error::Result;
+use crate::inventory::Role;
 use crate::kubeadm::takeover::{ARCHIVE_PATH, BACKUP, PROXY, PROXY_LABEL, Proxy, REPLACING, Takeover, saved_paths};
 use crate::names::HostName;
 use crate::plan::diff::change::Change;
@@ -23,6 +22,7 @@ use crate::playbook::Phase;
 use crate::probe::health::Check;
 use crate::probe::objects::ObjectName;
 use crate::render::{Content, Visibility};
+use crate::state::Member;
 use crate::state::encryption;
 use crate::state::record::Adoption;
 
@@ -47,7 +47,10 @@ fn everything(graph: &Graph) -> BTreeSet<usize> {
 pub fn save_files(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Graph) {
     let is_untouched = |target: &&TargetHost<'_>| takeover.untouched.contains_key(&target.member.id);
     for target in cluster.targets.iter().filter(is_untouched) {
-        let save = step(HostAction::Archive { to: ARCHIVE_PATH, paths: saved_paths() }, "kubeadm's files, unless an earlier run has saved them");
+        let save = step(
+            HostAction::Archive { to: ARCHIVE_PATH, paths: saved_paths() },
+            "kubeadm's files, unless an earlier run has saved them",
+        );
         let turn = push(graph, Some(&target.member.name), BTreeSet::new(), vec![save]);
         graph.prerequisites.insert(turn);
     }
@@ -132,7 +135,8 @@ fn confine_proxy(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Gra
         return;
     }
     let served = cluster.members.iter().filter(|member| !has_own_proxy(member));
-    let mut steps = Vec::from_iter(served.map(|it| label(&it.name, json!("yes"), "it has kubeadm's kube-proxy until its turn")));
+    let mut steps =
+        Vec::from_iter(served.map(|it| label(&it.name, json!("yes"), "it has kubeadm's kube-proxy until its turn")));
     let patch = json!({ "spec": {
         "updateStrategy": { "type": "OnDelete", "rollingUpdate": null },
         "template": { "spec": { "nodeSelector": { PROXY_LABEL: "yes" } } },
@@ -143,7 +147,8 @@ fn confine_proxy(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Gra
 
 /// Makes a turn's undo bring kubeadm's kube-proxy back, and ask for the Node only once the API server is back too.
 fn amend_undo(steps: &mut Vec<Step>, target: &TargetHost<'_>, takeover: &Takeover) {
-    let gates = steps.iter_mut().filter_map(|step| if let Action::Gate(gate) = &mut step.action { Some(gate) } else { None });
+    let gates =
+        steps.iter_mut().filter_map(|step| if let Action::Gate(gate) = &mut step.action { Some(gate) } else { None });
     gates.rev().skip(1).for_each(|gate| gate.node = None);
     let stamps = steps.iter().position(|step| matches!(step.action, Action::Host(HostAction::Stamp { .. })));
     if let Some(place) = stamps.filter(|_| takeover.proxy != Proxy::NotTaken && !has_own_proxy(target.member)) {
@@ -158,7 +163,8 @@ pub fn advance(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Grap
     };
     let is_up = run.intent == Intent::Converge && run.restarts == Restarts::Allowed && !run.only_keys;
     let answered = BTreeSet::from_iter(cluster.targets.iter().map(|target| &target.member.name));
-    let mut needed = decided.after_removals.hosts.iter().filter(|(_, host)| stage == Adoption::Hosts || host.role == Role::Master);
+    let mut needed =
+        decided.after_removals.hosts.iter().filter(|(_, host)| stage == Adoption::Hosts || host.role == Role::Master);
     let is_complete = is_up && run.scope.is_whole() && needed.all(|(name, _)| answered.contains(name));
     let (mut steps, next) = (Vec::new(), (stage == Adoption::Hosts).then_some(Adoption::Closing));
     match (stage, run.takeover) {

@@ -19,6 +19,9 @@ pub fn all() -> Vec<Case> {
             .does([write(A, "three\n")])
             .twice([remove(A), remove(ODD)]),
         case("kpush's own files are private").twice([record(RECORD_PATH, "{}\n")]).does([remove(RECORD_PATH)]),
+        case("an archive is made once, of what is there")
+            .does([write(A, "one\n")])
+            .twice([HostAction::Archive { to: "/var/lib/kpush/saved.tar", paths: [A, B].map(str::to_owned).into() }]),
         case("a batch stops at the action that fails")
             .fails_at(1, [write(A, "one\n"), run("false"), write(B, "never\n")])
             .fails_at(1, [keep_afresh(&[A]), run("exit 73")]),
