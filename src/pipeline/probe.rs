@@ -9,6 +9,7 @@ use time::OffsetDateTime;
 use tokio::time::Instant;
 
 use super::distrust;
+use crate::components::kubelet;
 use crate::components::network;
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
@@ -367,6 +368,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             .chain([MEMBERSHIP_PATH, STAMPS_FOLDER, EPOCH_PROOF_PATH, reboot::PATH, approval::PATH])
             .chain(BALANCER_PATHS)
             .chain(kubeadm::PATHS)
+            .chain([kubelet::KUBEADM_DROP_IN])
             .map(str::to_owned),
     );
     if host.role == Role::Master {

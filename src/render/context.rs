@@ -22,6 +22,7 @@ use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
 use crate::probe::Facts;
 use crate::state::Member;
+use crate::state::record::Record;
 use crate::text::Text;
 
 /// The template variables that have a value only when the cluster's record is at hand.
@@ -120,6 +121,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "dns_ip": network.dns_addresses().map(PerFamily::primary),
                 "dns_ips": network.dns_addresses().map(PerFamily::to_vec),
                 "runtime_handlers": handlers,
+                "has_kubeadm_hosts": inputs.record.is_some_and(Record::has_kubeadm_hosts),
             }),
         ),
         ("ciphers", json!(profile::CIPHERS)),
