@@ -31,7 +31,11 @@ const AUDIT_LOG: (&str, &str) = ("audit-log-path", "/var/log/kubernetes/audit.lo
 const AUDIT_ROTATION: [(&str, &str); 3] =
     [("audit-log-maxage", "30"), ("audit-log-maxbackup", "10"), ("audit-log-maxsize", "100")];
 
-fn path(component: &str, key: &str) -> String {
+pub fn holds_credentials(flag: &str) -> bool {
+    CREDENTIALS.iter().any(|ending| flag.ends_with(ending))
+}
+
+pub fn path(component: &str, key: &str) -> String {
     format!("{FOLDER}/{component}/{key}")
 }
 
@@ -53,7 +57,7 @@ pub fn add(playbook: &mut Playbook, host: &Host) {
             path: path(&playbook.name, key),
             template: file.is_template().then(|| outside_name(&file.path)),
             source: (!file.is_template()).then(|| file.path.display().to_string()),
-            secret: file.secret || CREDENTIALS.iter().any(|ending| key.ends_with(ending)),
+            secret: file.secret || holds_credentials(key),
             is_components: true,
             ..File::default()
         });

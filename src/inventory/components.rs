@@ -9,7 +9,7 @@ use super::component_file::ComponentFile;
 use super::keys::{Keys, Section, section};
 use super::parsers::{self, Checked};
 use super::reader::Node;
-use super::rules::{Rule, object, table};
+use super::rules::{Rule, integer, object, table};
 use super::schema;
 
 const COMPONENTS: &[&str] = &[
@@ -36,6 +36,9 @@ section! {
         config: Map<String, Value> = object("Merged into its configuration file"),
         #[serde(skip_serializing_if = "BTreeMap::is_empty")]
         files: BTreeMap<String, ComponentFile> = ComponentFile::rule(),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        config_version: Option<u8> =
+            integer("For a containerd of the host's own: the version of its file", config_version).optional(),
     }
 }
 
@@ -75,11 +78,18 @@ fn known_name(text: &str) -> Checked<String> {
     parsers::one_of(text, COMPONENTS)
 }
 
+fn config_version(text: &str) -> Checked<u8> {
+    parsers::choice(text, &[("2", 2), ("3", 3), ("4", 4)])
+}
+
 fn read(name: &str, node: &Node) -> Option<Component> {
     let table = Component::open(node);
     if let Some(config) = Component::config().node(&table).filter(|_| !WITH_CONFIG.contains(&name)) {
         let help = format!("use `flags`; `config` is for {}", WITH_CONFIG.join(", "));
         config.refuse(format!("{name} has no configuration file"), help);
+    }
+    if let Some(version) = Component::config_version().node(&table).filter(|_| name != "containerd") {
+        version.refuse("only containerd takes this", "remove it");
     }
     let mut component = Component::read(&table)?;
     // Kubernetes' own programs take `_` for `-`, so such a flag must override, and be refused, like the one with dashes.

@@ -1,9 +1,10 @@
 //! `[dns]`: where CoreDNS sends the names that are not the cluster's, and how many pods it has. Only parsed addresses and
-//! DNS names come out of here, so no value can be read as Corefile syntax.
+//! DNS names go into kpush's own Corefile, so no value can be read as Corefile syntax.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
 use serde::{Serialize, Serializer};
 
@@ -12,7 +13,7 @@ use super::keys::{Section, section};
 use super::parsers::{self, Checked, not_a};
 use super::reader::{Node, Table};
 use super::report::Problem;
-use super::rules::{Rule, integer, named};
+use super::rules::{Rule, integer, named, text};
 use super::{Addons, Cluster, Network, schema};
 use crate::family::Family;
 
@@ -30,6 +31,8 @@ section! {
             named("Zones that have servers of their own", parsers::dns_name, servers("The zone's servers")),
         replicas: Option<u16> =
             integer("How many pods CoreDNS has; 2 by default, or 1 on a single host", replicas).optional(),
+        #[serde(skip_serializing_if = "Option::is_none")]
+        corefile: Option<PathBuf> = text("A whole Corefile, in place of kpush's", parsers::path).optional(),
     }
 }
 
@@ -65,8 +68,14 @@ impl Dns {
             (Self::upstreams().name, !self.upstreams.is_empty()),
             (Self::zones().name, !self.zones.is_empty()),
             (Self::replicas().name, self.replicas.is_some()),
+            (Self::corefile().name, self.corefile.is_some()),
         ];
         keys.into_iter().filter_map(|(name, is_set)| is_set.then_some(name)).collect()
+    }
+
+    /// Whether CoreDNS is known to ask the name servers of the node that it runs on.
+    pub fn asks_the_node(&self) -> bool {
+        self.upstreams.is_empty() && self.corefile.is_none()
     }
 
     /// Whether `name` lies within one of the zones.
@@ -86,6 +95,11 @@ pub(super) fn read(
     if addons.is_some_and(|addons| !addons.coredns) {
         for node in dns.keys_in_use().into_iter().filter_map(|key| table.get(key)) {
             node.refuse("it has no effect with `addons.coredns = false`", "remove one of the two");
+        }
+    }
+    if dns.corefile.is_some() {
+        for node in [Dns::upstreams().name, Dns::zones().name].into_iter().filter_map(|key| table.get(key)) {
+            node.refuse("it has no effect beside `dns.corefile`", "say the same with `forward` in that file");
         }
     }
     let zones = table.named(Dns::zones().name, parsers::dns_name);

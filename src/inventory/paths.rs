@@ -7,10 +7,11 @@ use super::reader::Node;
 use crate::error::Result;
 
 /// The keys whose values are, or may be, paths on the operator's machine.
-const PATHS: [&str; 16] = [
+const PATHS: [&str; 17] = [
     "ansible",
     "ca",
     "chart",
+    "corefile",
     "etcd_ca",
     "etcd_cert",
     "etcd_key",

@@ -92,7 +92,10 @@ pub(super) fn check(table: &Table, hosts: &[ListedHost]) {
     let (pods, services) = (Network::pods().read(table), Network::services().read(table));
     let nodes = Network::nodes().read(table).flatten();
     let is_calico = Network::engine().read(table) == Some(Engine::Calico);
-    pods.into_iter().flat_map(PerFamily::iter).for_each(|pods| check_room(table, pods, hosts, is_calico));
+    let is_operators = Network::engine().read(table) == Some(Engine::None) && sets_node_ranges(hosts);
+    for pods in pods.into_iter().flat_map(PerFamily::iter).filter(|_| !is_operators) {
+        check_room(table, pods, hosts, is_calico);
+    }
     if let (Some(node), Some(services)) = (Network::services().node(table), services) {
         services.iter().for_each(|services| check_service_size(node, services));
         if let Some(pods) = pods.filter(|pods| pods.families() != services.families()) {
@@ -151,6 +154,13 @@ fn check_service_size(node: &Node, services: IpNet) {
         let help = format!("use a /{widest} to a /{narrowest}, such as \"{}\"", SERVICES.of(Family::of(services)));
         node.refuse(format!("{services} is not a size that the API server takes"), help);
     }
+}
+
+/// Whether the operator's flags decide how large a node's range is, or that nodes get none.
+fn sets_node_ranges(hosts: &[ListedHost]) -> bool {
+    let own = hosts.first().and_then(|listed| listed.host.components.get("kube-controller-manager"));
+    let mut flags = own.into_iter().flat_map(|own| own.flags.keys());
+    flags.any(|flag| flag == "allocate-node-cidrs" || flag.starts_with("node-cidr-mask-size"))
 }
 
 fn check_room(table: &Table, pods: IpNet, hosts: &[ListedHost], is_calico: bool) {

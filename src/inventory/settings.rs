@@ -73,13 +73,14 @@ impl Settings {
         merged.ssh = merged.ssh.overridden_by(ssh);
         merged.labels.extend(labels);
         merged.taints.extend(taints);
-        for (name, Component { flags, config, files }) in components {
+        for (name, Component { flags, config, files, config_version }) in components {
             let inherited = merged.components.entry(name).or_default();
             // A flag has one value, so the narrower level wins whether it gives a text or a file.
             inherited.files.retain(|key, file| !file.flag || !flags.contains_key(key));
             inherited.flags.retain(|key, _| files.get(key).is_none_or(|file| !file.flag));
             inherited.flags.extend(flags);
             inherited.files.extend(files);
+            inherited.config_version = config_version.or(inherited.config_version);
             merge(&mut inherited.config, config);
         }
         merge(&mut merged.vars, vars);

@@ -1,4 +1,4 @@
-//! Reads the files that the inventory lists for components, each once however many hosts have it.
+//! Reads the files that the inventory lists for components, and its Corefile, each once however many hosts have it.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -20,10 +20,11 @@ impl ComponentFiles {
     pub fn read(inventory: &Inventory, folder: &Path) -> Result<Self> {
         let mut listed = BTreeMap::new();
         for (name, component) in inventory.hosts.iter().flat_map(|host| &host.components) {
-            listed.extend(component.files.iter().map(|(key, file)| (&file.path, (name, key))));
+            listed.extend(component.files.iter().map(|(key, file)| (&file.path, Some((name, key)))));
         }
-        let texts = listed.into_iter().map(|(path, (name, key))| {
-            let key = format!("components.{name}.files.{key}");
+        listed.extend(inventory.dns.corefile.iter().map(|path| (path, None)));
+        let texts = listed.into_iter().map(|(path, place)| {
+            let key = place.map_or("dns.corefile".to_owned(), |(name, key)| format!("components.{name}.files.{key}"));
             let text = text(&folder::locate(folder, path)).map_err(|error| error.at(&key).about(&key))?;
             Ok((path.clone(), Bytes::from(text)))
         });
@@ -32,6 +33,12 @@ impl ComponentFiles {
 
     pub fn iter(&self) -> impl Iterator<Item = (&PathBuf, &Bytes)> {
         self.0.iter()
+    }
+
+    /// The inventory's Corefile as a document, if it names one.
+    pub fn corefile(&self, inventory: &Inventory) -> Option<(String, String)> {
+        let (path, text) = self.0.get_key_value(inventory.dns.corefile.as_ref()?)?;
+        Some((outside_name(path), String::from_utf8_lossy(text).into_owned()))
     }
 
     pub fn digests(&self) -> impl Iterator<Item = Digest> {

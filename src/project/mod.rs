@@ -42,7 +42,7 @@ pub struct Project {
     pub sourcing: Sourcing,
     pub library: Library,
     pub templates: Templates,
-    /// The add-ons' files that are not templates.
+    /// The add-ons' files that are not templates, and the inventory's Corefile.
     pub documents: Documents,
     /// Each chart that is a folder, packed, by its add-on's name.
     pub charts: BTreeMap<String, Archive>,
@@ -152,13 +152,14 @@ impl Project {
         let files_digest = Digest::of(format!("{texts}{sources:?}"));
         let digest = Digest::of(format!("{files_digest}{sourced:?}"));
         check_inventory(&library, &inventory).map_err(|error| current.blame(error))?;
+        let plain = addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2"));
         Ok(Self {
             file: file.to_owned(),
             access: logins::read(&inventory, &folder),
             sourcing,
             folder,
             templates: Templates::new(&library)?,
-            documents: addons.into_values().flatten().filter(|(name, _)| !name.ends_with(".j2")).collect(),
+            documents: plain.chain(component_files.corefile(&inventory)).collect(),
             charts,
             playbooks: inventory
                 .hosts

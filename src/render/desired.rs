@@ -368,7 +368,11 @@ fn render(inputs: &Inputs<'_>, member: &Member<'_>, file: &File, written: Text) 
         text = registries::render(registry, &text, inputs, member)?.into();
     }
     let is_containerds = file.config.as_deref() == Some("containerd") && !withheld;
-    if let Some(release) = is_containerds.then(|| inputs.version_of("containerd")).flatten() {
+    let release = || {
+        let stated = member.host.components.get("containerd").and_then(|own| own.config_version);
+        inputs.version_of("containerd").or_else(|| stated.map(containerd::config::first_release_with))
+    };
+    if let Some(release) = is_containerds.then(release).flatten() {
         text =
             containerd::config::in_version_of(&release, &text).map_err(|why| Error::input(why).at(&file.path))?.into();
     }

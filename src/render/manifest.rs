@@ -52,7 +52,9 @@ impl Manifest {
 /// Renders each playbook's manifests. A playbook whose manifest has not been fetched, as when offline, is left out.
 pub fn render(inputs: &Inputs<'_>, playbooks: &[&Playbook], shared: &Context) -> Result<Vec<Manifest>> {
     let at_hand = |playbook: &&&Playbook| playbook.fetched.iter().all(|name| inputs.documents.contains_key(name));
-    let context = &context::for_manifests(shared, inputs.inventory, &[]);
+    let corefile = inputs.inventory.dns.corefile.as_ref().and_then(|path| inputs.documents.get(&outside_name(path)));
+    let corefile = corefile.map(|text| ("corefile", text.as_str()));
+    let context = &context::for_manifests(shared, inputs.inventory, corefile.as_slice());
     let (mut manifests, mut errors) = (Vec::new(), Vec::new());
     for playbook in playbooks.iter().filter(at_hand) {
         match read(inputs, playbook, context) {

@@ -40,6 +40,9 @@ fn each_mistake_is_reported_once_with_its_cause() {
         ("dns.zones.'svc.cluster.local' = '192.0.2.1'", "answers for cluster.local itself"),
         ("dns.replicas = 0", "is not a count from 1 to 1000"),
         ("dns.replicas = 2\naddons.coredns = false", "it has no effect"),
+        ("dns.corefile = 'Corefile'\ndns.upstreams = '192.0.2.1'", "no effect beside `dns.corefile`"),
+        ("dns.corefile = 'Corefile'\ndns.zones.corp = '192.0.2.1'", "no effect beside `dns.corefile`"),
+        ("dns.corefile = 'Corefile'\naddons.coredns = false", "it has no effect"),
         ("dns.upstream = '192.0.2.1'", "did you mean `upstreams`?"),
     ] {
         let error = refuse(minimal_with(lines)).to_string();

@@ -9,7 +9,7 @@ use super::manifests::{Applying, Manifests};
 use super::releases::Steps;
 use super::{dns, edits, overwrite, owners, prune};
 use crate::plan::{Action, ApiAction, ClusterView, Flag, Log, Loss, Restarts, Step};
-use crate::playbook::{Library, Origin, Phase, Playbook};
+use crate::playbook::{Origin, Phase, Playbook};
 use crate::probe::cluster::Api;
 use crate::probe::objects::{CRD, NAMESPACE, Object, ObjectName};
 use crate::probe::releases::ReleaseName;
@@ -121,8 +121,8 @@ fn due<'a>(
 }
 
 /// What applying the object would lose: a Secret's values, someone else's object or edits, or a StatefulSet's claims.
-fn losses(library: &Library, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
-    let Due { name, wanted, .. } = due;
+fn losses(cluster: &ClusterView<'_>, manifests: &Manifests<'_>, playbook: &Playbook, due: &Due<'_>) -> Vec<Loss> {
+    let (Due { name, wanted, .. }, library) = (due, cluster.library);
     let mut losses = manifests.secrets.get(name).map(|lost| lost.losses(name)).unwrap_or_default();
     let Some(live) = due.live else { return losses };
     let whose = match due.why {
@@ -131,6 +131,9 @@ fn losses(library: &Library, manifests: &Manifests<'_>, playbook: &Playbook, due
             name.holds_data().then(|| format!("is of the release {release}"))
         }
         Why::Foreign => Some("kpush did not make".to_owned()),
+        Why::Changed if live.is_edited_corefile() && cluster.inventory.dns.corefile.is_some() => {
+            Some("has been edited by hand (to keep the edit, put it in the file that dns.corefile names)".to_owned())
+        }
         // The built-in manifest changes only with a new kpush, which must not overwrite an edited Corefile unasked.
         Why::Changed if live.is_edited_corefile() && !library.replacements.iter().any(|it| it.contains("coredns")) => {
             Some("has been edited by hand (to keep the edit, put it in templates/coredns.yaml.j2)".to_owned())
@@ -205,7 +208,7 @@ pub fn steps(
                 diff: (!diff.is_empty()).then(|| diff.into()),
                 timeout,
             };
-            let losses = objects().flat_map(|due| losses(cluster.library, manifests, playbook, due));
+            let losses = objects().flat_map(|due| losses(cluster, manifests, playbook, due));
             Some(step(action.into(), reason).losing(losses))
         };
         Vec::from_iter([Applying::Merge, Applying::Replace, Applying::LookFirst].into_iter().filter_map(in_one_way))

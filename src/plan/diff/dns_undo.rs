@@ -43,7 +43,7 @@ impl Previous {
                 let live = |object: &Value| Some(as_applied(&api.live(&ObjectName::of(object))?.body));
                 kept.into_iter().filter_map(|it| if it[WITHHELD] == true { live(&it) } else { Some(it) }).collect()
             }
-            None => own(api).map(|(_, body)| as_applied(body)).collect(),
+            None => own(api).map(|(_, body)| body).chain(anothers(api)).map(as_applied).collect(),
         };
         Self { objects, is_kept: copy.is_some() }
     }
@@ -121,6 +121,11 @@ impl Previous {
 fn own(api: &Api) -> impl Iterator<Item = (&ObjectName, &Value)> {
     let own = api.objects.iter().filter(|(its, object)| object.playbook == PLAYBOOK && **its != name());
     own.map(|(name, object)| (name, &object.body))
+}
+
+/// The objects of a CoreDNS that somebody else installed. Pods depend on it too, so taking it over is a change like any.
+fn anothers(api: &Api) -> impl Iterator<Item = &Value> {
+    api.around.same_named.iter().filter(|(name, _)| dns::is_essential(name)).map(|(_, object)| &object.body)
 }
 
 fn applying(planner: &Planner<'_>, objects: Vec<Value>) -> ApiAction {

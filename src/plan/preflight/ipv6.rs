@@ -72,7 +72,7 @@ fn two_interfaces(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Optio
 /// CoreDNS asks the node's name servers from a pod, which has only the cluster's families and is not on the node's link.
 fn name_servers(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Error> {
     let inventory = preflight.inventory;
-    let is_asked = inventory.addons.coredns && inventory.dns.upstreams.is_empty();
+    let is_asked = inventory.addons.coredns && inventory.dns.asks_the_node();
     let Resolver::Usable(path) = checked.state.facts.resolver else { return None };
     let servers = Vec::from_iter(checked.state.conditions.name_servers.get(path)?.iter().take(PODS_NAME_SERVERS));
     let is_reachable = |server: &&IpAddr| match server {

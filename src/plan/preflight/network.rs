@@ -78,7 +78,7 @@ fn resolver(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> Option<Find
     let message = match checked.state.facts.resolver {
         _ if !checked.gets(Ensure::Node) || checked.host.kubelet_setting("resolvConf").is_some() => return None,
         Resolver::Loopback => "its /etc/resolv.conf names a server on loopback, which in a pod is the pod itself",
-        Resolver::Empty(_) if preflight.inventory.addons.coredns && preflight.inventory.dns.upstreams.is_empty() => {
+        Resolver::Empty(_) if preflight.inventory.addons.coredns && preflight.inventory.dns.asks_the_node() => {
             "it has no name server, and CoreDNS does not start without one"
         }
         Resolver::Empty(_) | Resolver::Usable(_) => return None,

@@ -39,6 +39,15 @@ const IMAGE_KEYS: [(&str, &str); 10] = [
 /// The tables that version 4 has moved. They are not converted, so a file that has one stays at version 3.
 const SERVER_TABLES: [&str; 4] = ["debug", "grpc", "metrics", "ttrpc"];
 
+/// The first release that reads this version of the file, which stands in for a release that kpush does not know.
+pub fn first_release_with(version: u8) -> Version {
+    match version {
+        ..=2 => Version::new(1, 3, 0),
+        3 => Version::new(2, 0, 0),
+        4.. => Version::new(2, 3, 0),
+    }
+}
+
 /// `text` converted for this release of containerd. It is unchanged for containerd 1, or if it is not in version 2.
 pub fn in_version_of(release: &Version, text: &str) -> Result<String, String> {
     let mut file: Value = toml::from_str(text).map_err(|error| error.to_string())?;
