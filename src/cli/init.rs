@@ -86,7 +86,7 @@ fn draw_id() -> Result<String> {
 }
 
 /// Appends the `IGNORED` patterns to a `.gitignore`, except those that it already has or negates with `!`.
-fn ignore_secrets(path: &Path) -> io::Result<()> {
+pub(super) fn ignore_secrets(path: &Path) -> io::Result<()> {
     let (mut file, mut bytes) = (File::options().read(true).append(true).create(true).open(path)?, Vec::new());
     file.read_to_end(&mut bytes)?;
     let old = String::from_utf8_lossy(&bytes);

@@ -2,6 +2,7 @@
 //! the result to `ui`.
 
 mod add_node;
+mod adopt;
 mod archive;
 mod backup;
 mod bundle;
@@ -99,6 +100,8 @@ struct Global {
 enum Command {
     /// Write a commented inventory
     Init(init::Init),
+    /// Read a kubeadm cluster and write its inventory, changing no host
+    Adopt(adopt::Adopt),
     /// Check the inventory, playbooks and templates, offline
     Validate,
     /// Write each host's files into a folder, offline, with placeholders for secrets
@@ -265,6 +268,7 @@ impl Command {
         let project = || global.project();
         match self {
             Self::Init(command) => command.run(&global.inventory, ui).await,
+            Self::Adopt(command) => command.run(&global.inventory, ui).await,
             Self::Schema => reference::schema(ui),
             Self::Completions { shell } => reference::completions(shell, ui),
             Self::Manual { folder } => reference::manual(&folder),

@@ -1,6 +1,7 @@
 //! What each command does, apart from its arguments (`cli`) and its output (`ui`). Commands that converge hosts make
 //! their plans with `pipeline`.
 
+pub mod adopt;
 pub mod backup;
 pub mod bundle;
 pub mod certs;

@@ -1,6 +1,7 @@
 //! What kpush knows of a cluster that kubeadm made: how to read its hosts, and which such clusters it can adopt.
 
 pub mod host;
+pub mod reading;
 pub mod refusals;
 
 pub use host::Host;

@@ -1,5 +1,6 @@
 //! All that a person or a script sees. Results go to standard output, and progress to standard error.
 
+pub mod adopt;
 pub mod bundle;
 pub mod check;
 pub mod exec;

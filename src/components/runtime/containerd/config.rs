@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::inventory::overlay;
 
-const CRI: &str = "io.containerd.grpc.v1.cri";
-const IMAGES: &str = "io.containerd.cri.v1.images";
-const RUNTIME: &str = "io.containerd.cri.v1.runtime";
+pub const CRI: &str = "io.containerd.grpc.v1.cri";
+pub const IMAGES: &str = "io.containerd.cri.v1.images";
+pub const RUNTIME: &str = "io.containerd.cri.v1.runtime";
 
 /// The keys that stay under [`CRI`] in version 3. A key that is neither here nor in `IMAGE_KEYS` moves to [`RUNTIME`].
 const SERVER_KEYS: [&str; 6] = [
