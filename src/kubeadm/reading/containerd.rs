@@ -14,6 +14,8 @@ use crate::probe::cluster::{items, text};
 
 pub const PATH: &str = "/etc/containerd/config.toml";
 const NAME: &str = "containerd";
+/// The lists whose default is not empty. Any other blank is only there because `containerd config default` prints it.
+const BLANK_COUNTS: [&str; 2] = ["cdi_spec_dirs", "imports"];
 
 /// A host's file, with the plugins that hold the CRI's settings in its version.
 struct Config {
@@ -86,15 +88,14 @@ pub fn read(member: &Member<'_>, pause: Option<&str>, draft: &mut Draft) -> Resu
         let login = values::take(&mut config.file, &[&registry[..], &["configs", name, "auth"]].concat());
         login.into_iter().for_each(|login| add_login(member, name, &login, draft));
     }
-    values::prune(&mut config.file, &mut |_, value| values::is_empty(value));
+    let is_blank = |value: &Value| values::is_empty(value) || *value == "" || *value == json!([]);
+    values::prune(&mut config.file, &mut |key, value| is_blank(value) && !BLANK_COUNTS.contains(&key));
 
     // containerd refuses a folder of registries beside the older tables, and a folder of plugins beside a list of them.
     let folder = under(&registry, &["config_path"]);
     let has_tls = entries(config.get(&under(&registry, &["configs"]))).any(|(_, own)| !own["tls"].is_null());
     if has_tls || !config.get(&under(&registry, &["mirrors"])).is_null() {
         config.set(&folder, json!(""));
-    } else if *config.get(&folder) == "" {
-        values::take(&mut config.file, &folder);
     }
     let (one, list) = (under(&cni, &["bin_dir"]), under(&cni, &["bin_dirs"]));
     if !items(config.get(&list)).is_empty() {
