@@ -1,8 +1,10 @@
 //! What kpush knows of a cluster that kubeadm made: how to read its hosts, and which such clusters it can adopt.
 
+pub mod agreement;
 pub mod host;
 pub mod reading;
 pub mod refusals;
+pub mod takeover;
 
 pub use host::Host;
 
