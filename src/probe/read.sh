@@ -25,13 +25,17 @@ borrow_login() {
 # Use kpush's own client certificate, which lasts as long as the authority, or the admin's on a master that lacks it.
 CLIENT=$PKI/kpush
 [ -e $CLIENT.crt ] || CLIENT=$PKI/admin
+API_NAME=127.0.0.1
 if is_kubeadms; then
+  # kubeadm's certificate for the API does not name loopback. This name is in kpush's too.
+  API_NAME=kubernetes
   # kpush's kubectl and etcdctl come before the scripts that put them on the PATH.
   PATH=/usr/local/libexec/kpush:$PATH
   if [ ! -e $CLIENT.crt ] && [ -e /etc/kubernetes/admin.conf ]; then borrow_login; fi
 fi
 KUBECTL_LOGIN="--kubeconfig /dev/null --server https://127.0.0.1:6443 --certificate-authority $PKI/ca.crt
   --client-certificate $CLIENT.crt --client-key $CLIENT.key"
+[ $API_NAME = 127.0.0.1 ] || KUBECTL_LOGIN="$KUBECTL_LOGIN --tls-server-name $API_NAME"
 
 section() { printf '\n@@%s\n' "$1"; }
 
@@ -292,7 +296,8 @@ etcd_space_metrics() {
 ask_api_server() {
   path=$1
   shift
-  fetch --cacert $PKI/ca.crt --cert $CLIENT.crt --key $CLIENT.key "$@" "https://127.0.0.1:6443$path"
+  fetch --cacert $PKI/ca.crt --cert $CLIENT.crt --key $CLIENT.key --connect-to ::127.0.0.1: "$@" \
+    "https://$API_NAME:6443$path"
 }
 
 check_api_server() {
