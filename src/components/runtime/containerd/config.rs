@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 
 use crate::inventory::overlay;
 
-const CRI: &str = "io.containerd.grpc.v1.cri";
-const IMAGES: &str = "io.containerd.cri.v1.images";
-const RUNTIME: &str = "io.containerd.cri.v1.runtime";
+pub const CRI: &str = "io.containerd.grpc.v1.cri";
+pub const IMAGES: &str = "io.containerd.cri.v1.images";
+pub const RUNTIME: &str = "io.containerd.cri.v1.runtime";
 
 /// The keys that stay under [`CRI`] in version 3. A key that is neither here nor in `IMAGE_KEYS` moves to [`RUNTIME`].
 const SERVER_KEYS: [&str; 6] = [
@@ -38,6 +38,15 @@ const IMAGE_KEYS: [(&str, &str); 10] = [
 
 /// The tables that version 4 has moved. They are not converted, so a file that has one stays at version 3.
 const SERVER_TABLES: [&str; 4] = ["debug", "grpc", "metrics", "ttrpc"];
+
+/// The first release that reads this version of the file, which stands in for a release that kpush does not know.
+pub fn first_release_with(version: u8) -> Version {
+    match version {
+        ..=2 => Version::new(1, 3, 0),
+        3 => Version::new(2, 0, 0),
+        4.. => Version::new(2, 3, 0),
+    }
+}
 
 /// `text` converted for this release of containerd. It is unchanged for containerd 1, or if it is not in version 2.
 pub fn in_version_of(release: &Version, text: &str) -> Result<String, String> {
