@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::runtime::{self, docker};
-use super::{apiserver, etcd, files, kubelet, network, profile, proxy};
+use super::{apiserver, etcd, files, kubelet, network, pods, profile, proxy};
 use crate::error::{Error, Result};
 use crate::family::Family;
 use crate::inventory::{Inventory, Source};
@@ -57,6 +57,7 @@ pub fn check_inventory(library: &Library, inventory: &Inventory) -> Result<()> {
     errors.extend(check_balancers_families(inventory).err());
     errors.extend(etcd::check_quota_flag(inventory).err());
     errors.extend(files::check(inventory).err());
+    errors.extend(pods::check(library, inventory).err());
     errors.extend(proxy::check(inventory).err());
     errors.extend(profile::check(library, inventory).err());
     errors.extend(network::of(inventory.network.engine).check(inventory, &release).err());

@@ -41,10 +41,10 @@ pub fn check_quota_flag(inventory: &Inventory) -> Result<()> {
     }
 }
 
-/// The quota that this text of etcd's unit gives it, or None if it switches the quota off.
+/// The quota that this text of etcd's unit or manifest gives it, or None if it switches the quota off.
 pub fn quota_in(unit: &str) -> Option<u64> {
     let flag = format!("--{QUOTA_FLAG}=");
-    match unit.split_whitespace().find_map(|word| word.strip_prefix(&flag)) {
+    match unit.split_whitespace().find_map(|word| word.trim_matches('"').strip_prefix(&flag)) {
         None | Some("0") => Some(DEFAULT_QUOTA),
         Some(bytes) => bytes.parse().ok(),
     }

@@ -11,6 +11,7 @@ pub mod etcd;
 pub mod files;
 pub mod kubelet;
 pub mod network;
+pub mod pods;
 pub mod profile;
 pub mod proxy;
 pub mod runtime;

@@ -7,13 +7,14 @@ use ipnet::IpNet;
 use time::OffsetDateTime;
 
 use super::{Overrides, hosts};
-use crate::components::network;
 use crate::components::versions::{self, ETCD, KUBERNETES};
+use crate::components::{network, pods};
 use crate::error::{Error, Result};
 use crate::family::Family;
 use crate::inventory::{ByHost, Inventory, Role};
 use crate::names::{Digest, HostName};
 use crate::pki::keys::Keys;
+use crate::playbook::pods::COMPONENTS;
 use crate::probe::health::Check;
 use crate::probe::objects::Objects;
 use crate::probe::{ETCD_DATA_PATH, HostState, vip};
@@ -21,10 +22,6 @@ use crate::state::history::Side;
 use crate::state::record::{Record, Restoring};
 use crate::state::stored::{StoredState, epoch_of, proven_epoch, record_on};
 use crate::state::{Member, identify};
-
-/// A master's control plane units, in the order in which they are stopped.
-pub const CONTROL_PLANE: [&str; 4] =
-    ["kube-controller-manager.service", "kube-scheduler.service", "kube-apiserver.service", "etcd.service"];
 
 /// The record with which to resume an unfinished restore of `snapshot`, if that restore reached a quorum and most
 /// masters still have their data. Otherwise None: before its first quorum the restored etcd has taken no writes, so
@@ -224,12 +221,13 @@ pub fn check(stored: &StoredState, sides: &[Side]) -> Result<()> {
 
 /// Changes the probe results in `state` to how the master will look once its control plane is stopped and its etcd data
 /// is set aside. `checks` are the health checks that will then fail.
-pub fn foresee_stop(state: &mut HostState, checks: [Check; 2]) {
+pub fn foresee_stop(inventory: &Inventory, state: &mut HostState, checks: [Check; 2]) {
     state.files.remove(ETCD_DATA_PATH);
     state.health.failures.extend(checks.map(|check| (check, "it is stopped".to_owned())));
-    for name in CONTROL_PLANE {
-        let unit = state.health.units.entry(name.to_owned()).or_default();
-        (unit.active, unit.disabled, unit.running) = ("inactive".to_owned(), true, None);
+    let units = COMPONENTS.into_iter().flat_map(|name| [format!("{name}.service"), format!("{name}.pod")]);
+    for name in units.chain(pods::may_be_on(inventory, state).then(|| "kubelet.service".to_owned())) {
+        let unit = state.health.units.entry(name).or_default();
+        (unit.active, unit.disabled, unit.running, unit.image) = ("inactive".to_owned(), true, None, None);
     }
     state.files.remove(vip::RUNNING_PATH);
     if let Some(unit) = state.health.units.get_mut(vip::UNIT) {

@@ -9,6 +9,7 @@ use crate::pki::keys::Keys;
 use crate::pki::rotation::KeyName::{
     self, EncryptionKey, EtcdAuthority, FrontProxyAuthority, KubernetesAuthority, ServiceAccountKey,
 };
+use crate::playbook::pods;
 use crate::probe::HostState;
 use crate::probe::cluster::ClusterState;
 use crate::state::record::Record;
@@ -75,11 +76,11 @@ fn check_workers(record: &Record, members: &[Member<'_>]) -> Result<()> {
     ))
 }
 
-const API_SERVER: &str = "/etc/systemd/system/kube-apiserver.service";
-const CONTROLLER_MANAGER: &str = "/etc/systemd/system/kube-controller-manager.service";
-const ETCD: &str = "/etc/systemd/system/etcd.service";
+const API_SERVER: &str = "kube-apiserver";
+const CONTROLLER_MANAGER: &str = "kube-controller-manager";
+const ETCD: &str = "etcd";
 
-/// For each key, the files that name it on hosts, each with a setting and the value that a rotation counts on.
+/// For each key, the components and files that name it on hosts, each with a setting and the value that a rotation counts on.
 const SETTINGS: &[(KeyName, &str, &str, &str)] = &[
     (EncryptionKey, API_SERVER, "--encryption-provider-config", encryption::PATH),
     (EncryptionKey, API_SERVER, "--etcd-servers", "https://127.0.0.1:2379"),
@@ -100,15 +101,21 @@ const SETTINGS: &[(KeyName, &str, &str, &str)] = &[
 /// Refuses a host on which the operator has taken over the key, since kpush could not tell what needs the old one.
 pub fn check_ownership(key: KeyName, keys: &Keys, state: &HostState) -> Result<()> {
     let help = "kpush rotates only keys that it manages: take any such setting out of [components], and run `kpush up`";
-    for (_, path, setting, value) in SETTINGS.iter().filter(|(part, ..)| key.has(*part)) {
+    let read = |place: &str| {
+        let paths = if place.starts_with('/') { vec![place.to_owned()] } else { pods::definitions(place).into() };
+        paths.into_iter().find_map(|path| Some((state.text(&path)?, path)))
+    };
+    for (_, place, setting, value) in SETTINGS.iter().filter(|(part, ..)| key.has(*part)) {
         let is_own = |line: &str| line.split_once(setting).is_some_and(|(_, rest)| rest.contains(value));
-        if state.text(path).is_some_and(|text| !text.lines().any(is_own)) {
+        if let Some((_, path)) = read(place).filter(|(text, _)| !text.lines().any(is_own)) {
             return Err(Error::failed(format!("{path} does not set {setting} to {value}")).help(help));
         }
     }
     let mut moves = ["--etcd-prefix", "--etcd-servers-overrides"].into_iter().filter(|_| key == EncryptionKey);
-    if let Some(flag) = moves.find(|flag| state.text(API_SERVER).is_some_and(|unit| unit.contains(flag))) {
-        return Err(Error::failed(format!("{API_SERVER} has {flag}, which may keep Secrets elsewhere")).help(help));
+    if let Some((text, path)) = read(API_SERVER)
+        && let Some(flag) = moves.find(|flag| text.contains(flag))
+    {
+        return Err(Error::failed(format!("{path} has {flag}, which may keep Secrets elsewhere")).help(help));
     }
     let file = state.lossy_text(encryption::PATH).filter(|_| key == EncryptionKey);
     if file.is_some_and(|text| !encryption::is_own(&text, keys)) {

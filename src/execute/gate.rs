@@ -11,6 +11,7 @@ use crate::host::{ClusterReader, HostReader};
 use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::plan::{Gate, Log};
+use crate::playbook::pods;
 use crate::probe::cluster::Readiness;
 use crate::probe::health::{Check, Health, HealthRequest};
 use crate::probe::objects::ObjectName;
@@ -146,7 +147,8 @@ fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32
         let unit = health.unit(name);
         let crashes = unit.restarts.saturating_sub(*first_restarts.entry(name.clone()).or_insert(unit.restarts));
         let (what, fatal) = if crashes >= CRASHES {
-            (format!("{name} keeps dying: systemd has restarted it {} times", unit.restarts), true)
+            let keeper = if pods::is_pod(name) { "the kubelet" } else { "systemd" };
+            (format!("{name} keeps dying: {keeper} has restarted it {} times", unit.restarts), true)
         } else if unit.active == "failed" {
             (format!("{name} has failed"), true)
         } else if unit.active != "active" {

@@ -258,7 +258,11 @@ impl HostReader for Remote {
     }
 
     async fn journal(&self, host: HostId, unit: &str) -> Result<String> {
-        let script = format!("journalctl --quiet --no-pager --output cat --lines 15 --unit {}", quote(unit));
+        let script = match crate::playbook::pods::component_of(unit) {
+            // Each line of a container's log begins with its time, its stream and a flag.
+            Some(component) => format!("{READ_SH}pod_journal {component} 15 | sed -E 's/^[^ ]+ std(out|err) [FP] //'"),
+            None => format!("journalctl --quiet --no-pager --output cat --lines 15 --unit {}", quote(unit)),
+        };
         Ok(String::from_utf8_lossy(&succeeded(self.read(host, &script).await?)?).into_owned())
     }
 }

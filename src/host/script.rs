@@ -6,6 +6,7 @@ use crate::components::versions::core_of;
 use crate::components::{etcd, kubelet, network, proxy};
 use crate::names::{Digest, command_line, quote};
 use crate::plan::{HostAction, NewUser, Remains, Shell, SpaceAction, Verb};
+use crate::playbook::pods;
 use crate::probe::accounts::Permissions;
 use crate::probe::{ETCD_BOOTSTRAP_PATH, PackageManager, READ_SH, STAMPS_FOLDER, markers, to_stored};
 
@@ -15,6 +16,8 @@ pub const WRITE_SH: &str =
 pub const WIPE_SH: &str = include_str!("wipe.sh");
 
 pub const SPACE_SH: &str = include_str!("space.sh");
+
+const PODS_SH: &str = include_str!("pods.sh");
 
 const ACCOUNTS_SH: &str = include_str!("accounts.sh");
 
@@ -41,8 +44,13 @@ pub fn batch(lease: &str, actions: &[&HostAction]) -> (String, Vec<u8>) {
         matches!(action, User { .. } | DropUser { .. } | Directory(..) | DropDirectory(_))
     };
     let accounts = if actions.iter().any(is_of_accounts) { ACCOUNTS_SH } else { "" };
+    let is_of_pods = |action: &&HostAction| match action {
+        HostAction::Unit(_, unit) => pods::is_pod(unit),
+        _ => matches!(action, HostAction::Pull(_) | HostAction::Halt),
+    };
+    let pods = if actions.iter().any(is_of_pods) { PODS_SH } else { "" };
     let mut script = format!(
-        "{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{space}{accounts}{more}lock_writes\nbefore_writes {}\n",
+        "{READ_SH}{LEASE_SH}{WRITE_SH}{RECOVERY_SH}{space}{accounts}{pods}{more}lock_writes\nbefore_writes {}\n",
         quote(lease)
     );
     let mut input = Vec::new();
@@ -108,6 +116,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Preserve(paths) => call(&["preserve"], paths),
         HostAction::Keep { playbook, paths, afresh, units } => {
             let forget = afresh.then(|| plain(&["forget", playbook]));
+            let units = Vec::from_iter(units.iter().filter(|unit| !pods::is_pod(unit)));
             let note = (!units.is_empty()).then(|| call(&["note_units"], units));
             return forget.into_iter().chain(note).chain([call(&["keep", playbook], paths)]).collect();
         }
@@ -149,6 +158,13 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::LoadImage { store, digest, .. } => plain(&["load_image", store, digest.as_str()]),
         HostAction::Purge(daemon) => plain(&["purge", daemon]),
         HostAction::DropServiceRules => plain(&["drop_service_rules"]),
+        HostAction::Pull(image) => plain(&["pull_image", image]),
+        HostAction::Unit(verb, unit) if let Some(component) = pods::component_of(unit) => match verb {
+            Verb::Enable => return Vec::new(),
+            Verb::Start | Verb::Restart | Verb::Reload => plain(&["start_pod", component]),
+            Verb::Stop => plain(&["stop_pod", component]),
+        },
+        HostAction::GiveBack(_, unit) if pods::is_pod(unit) => return Vec::new(),
         HostAction::Unit(Verb::Enable, unit) => plain(&["enable_unit", unit]),
         HostAction::Unit(Verb::Start | Verb::Restart, unit) => plain(&["start_unit", unit]),
         HostAction::Unit(Verb::Reload, unit) => plain(&["systemctl", "reload", "--", unit]),
@@ -161,7 +177,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Space(SpaceAction::Disarm) => plain(&["clear_space_alarm"]),
         HostAction::HandOver(_) => plain(&["tell_keepalived", "hand_over"]),
         HostAction::StandBy(_) => plain(&["tell_keepalived", "stand_by"]),
-        HostAction::Halt => plain(&["halt_api_server"]),
+        HostAction::Halt => return vec![plain(&["halt_api_server"]), plain(&["halt_pod", "kube-apiserver"])],
         HostAction::Wipe(Remains::Keys) => plain(&["wipe_keys"]),
         HostAction::Wipe(Remains::Pods) => plain(&["wipe_pods"]),
         HostAction::Wipe(Remains::Network { pods, .. }) => {

@@ -12,12 +12,13 @@ use super::{Options, held, local, manifests};
 use crate::artifact::{ImageNeeds, Resolver, Want};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::{self, ETCD, KUBERNETES};
-use crate::components::{etcd, network};
+use crate::components::{etcd, network, pods};
 use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::inventory::{Artifact, HostId, Inventory, Role};
 use crate::names::{Arch, Digest};
 use crate::plan::{Action, Plan, Restarts};
+use crate::playbook::pods::artifact_of;
 use crate::playbook::{Ensure, supplied};
 use crate::project::{Project, Selected};
 use crate::render::{Archives, Documents};
@@ -50,6 +51,8 @@ impl ResolvedArtifacts {
         let chosen = || selected.playbooks.values().flatten();
         let mut artifacts: BTreeSet<&str> =
             chosen().flat_map(|playbook| &playbook.artifacts).map(|program| program.artifact.as_str()).collect();
+        // A static pod's image moves with its artifact, even in a run that installs none of that artifact's programs.
+        artifacts.extend(chosen().filter_map(|playbook| Some(artifact_of(playbook.pod()?).0)));
         let installs_kubernetes = artifacts.contains(KUBERNETES);
         artifacts.retain(|name| options.rollback.as_ref().is_none_or(|(rolled_back, _)| rolled_back != name));
         // A run that may restart nothing cannot upgrade the old hosts, so new hosts get the version that those run.
@@ -177,8 +180,10 @@ pub fn image_needs<'a, 'o>(
     let recorded = of_unit.into_iter().chain(record.map(|record| record.images.pause.as_str()));
     let check = record.map(|_| inventory.images.check.as_deref().unwrap_or(DEFAULT_CHECK));
     let named = containers(objects).into_iter().filter_map(|container| container["image"].as_str());
+    let of_pods = record.map(|_| pods::images(inventory, |name| versions::artifact(inventory, record, name).version));
+    let of_pods = of_pods.into_iter().flat_map(BTreeMap::into_values);
     ImageNeeds {
-        images: recorded.chain(check).chain(named).map(str::to_owned).collect(),
+        images: recorded.chain(check).chain(named).map(str::to_owned).chain(of_pods).collect(),
         arches: arches.into_iter().collect(),
         preload: &inventory.images.preload,
     }

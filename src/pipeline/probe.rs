@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::distrust;
 use crate::components::kubelet;
-use crate::components::network;
+use crate::components::{network, pods, runtime};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::host::{ClusterReader, HostReader};
@@ -378,7 +378,13 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
             .files
             .extend([backups::INDEX_PATH, backup_secrets::PATH, encryption::PATH, TOKENS_PATH].map(str::to_owned));
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
-        request.health.units.insert("kube-apiserver.service".to_owned());
+        request.health.units.extend(["kube-apiserver.service", "kube-apiserver.pod"].map(str::to_owned));
+        // Static pods need these two, which the scope may leave out.
+        let runs_pods = |playbook: &&Playbook| playbook.ensures(Ensure::Node) || runtime::holds_containers(playbook);
+        for playbook in playbooks.iter().filter(runs_pods).filter(|_| pods::are_wanted(inventory)) {
+            request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
+            request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
+        }
         request.files.insert(backups::FAILURES_PATH.to_owned());
         request.health.units.insert(backups::TIMER_SERVICE.to_owned());
         request.files.extend([vip::RUNNING_PATH, vip::UNIT_PATH, vip::CONFIG_PATH].map(str::to_owned));

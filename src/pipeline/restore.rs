@@ -51,7 +51,7 @@ pub fn enter_epoch(
     for id in inventory.hosts.iter().filter(|host| host.role == Role::Master).map(Host::id) {
         let Some(state) = &mut probed.states[id] else { continue };
         if restore.is_some() || probed.stored.supersedes(state) || probed.stored.given_up.contains_key(&id) {
-            epoch::foresee_stop(state, checks.clone());
+            epoch::foresee_stop(inventory, state, checks.clone());
         }
     }
     Ok(restore)

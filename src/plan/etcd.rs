@@ -8,7 +8,7 @@ use super::{Action, ApiAction, ClusterView, DataAction, Gate, HostAction, RunOpt
 use crate::components::etcd::{self, peer_url};
 use crate::error::{Error, Result};
 use crate::plan::Removal;
-use crate::playbook::Ensure;
+use crate::playbook::{Ensure, pods};
 use crate::probe::cluster::EtcdMember;
 use crate::probe::etcd::megabytes;
 use crate::probe::health::Check;
@@ -79,7 +79,7 @@ pub fn check_quota(target: &TargetHost<'_>, desired: &Desired) -> Result<()> {
         let (old, new) = (etcd::quota_in(target.state.text(&file.path)?), etcd::quota_in(&file.content.text)?);
         old.is_none_or(|old| new < old).then_some(new)
     };
-    let unit = desired.files.iter().find(|file| file.path.ends_with("/etcd.service"));
+    let unit = desired.files.iter().find(|file| pods::definitions("etcd").contains(&file.path));
     match unit.and_then(lowered).zip(target.state.etcd.space) {
         Some((quota, space)) if quota <= space.size_bytes => Err(Error::failed(format!(
             "with a quota of {}, etcd would take no more writes: it takes {space}",

@@ -21,6 +21,8 @@ pub struct Graph {
     pub record_writer: Option<RecordWriter>,
     /// The turns that fill each host's store, one after another.
     pub staged: BTreeMap<HostName, Vec<usize>>,
+    /// The turns that give a master the kubelet and the images that its static pods wait for.
+    pub before_pods: BTreeMap<HostName, BTreeSet<usize>>,
     /// The last turns of the latest rollout. Two rollouts never overlap.
     pub rolled: BTreeSet<usize>,
     /// The turns that every change waits for, such as those that write the keys and the record.
@@ -106,6 +108,10 @@ impl Graph {
             }));
             steps.extend(verify::installed_by(cluster, target, change));
         }
+        // Archives are loaded before any pull, which they may make needless.
+        let mut last = Vec::from_iter(changes.iter().flat_map(|change| change.staging.clone()));
+        last.sort_by_key(|step| matches!(step.action, Action::Host(HostAction::Pull(_))));
+        steps.extend(last);
         let host = &target.member.name;
         if steps.is_empty() || self.staged.contains_key(host) {
             return;
@@ -122,6 +128,9 @@ impl Graph {
 
     /// The turn after which the host has the change's artifacts, or None if no turn brings or verifies them.
     fn staging_for(&self, host: &HostName, change: &Change) -> Option<usize> {
+        if !change.staging.is_empty() {
+            return self.staged.get(host)?.last().copied();
+        }
         let brings = |step: &Step| match &step.action {
             Action::Stage { blob: Blob { digest, .. }, .. } | Action::Host(HostAction::Verify { digest, .. }) => {
                 change.blobs.iter().any(|(wanted, _)| wanted.digest == *digest)
@@ -148,6 +157,7 @@ impl Graph {
                 self.gated.entry(duty).or_default().insert(host.clone());
             }
             turn.needs.extend(self.staging_for(host, change));
+            turn.needs.extend(change.playbook.pod().and(self.before_pods.get(host)).into_iter().flatten());
             self.predecessors(cluster, host, &change.playbook, &mut BTreeSet::new(), &mut turn.needs);
             // A retiring playbook goes first, since it may hold a port or a socket that its successor needs.
             let retired = target.retiring.iter().filter(|playbook| playbook.rollout() == change.playbook.rollout());

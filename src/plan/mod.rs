@@ -10,6 +10,7 @@ pub mod model;
 pub mod network_check;
 pub mod network_pods;
 pub mod operations;
+pub mod pods;
 pub mod preflight;
 pub mod readdress;
 pub mod record;
@@ -68,6 +69,10 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     graph.kept_out.extend(cluster.decided.iter().flat_map(|decided| decided.record.maintenance.clone()));
     let moves = Moves::sort(cluster, run, &mut graph, &mut changes);
     graph.unless_blocked(safety::cluster(cluster, run.edit, &changes));
+    for (target, changes) in cluster.masters().zip(&mut changes) {
+        graph.unless_blocked(pods::check(cluster, target, changes));
+        pods::pull_while_staging(cluster, target, changes);
+    }
 
     verify::relabelled(cluster, &mut graph)?;
     if run.edit == Some(&Edit::HostsAdded) {
@@ -103,6 +108,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     let peers_known = tell_peers(cluster, run, &mut graph, &mut changes)?;
     change_pools(cluster, run, &mut graph, &mut changes, &moves.begun)?;
     for stage in [Stage::Newcomers, Stage::Masters, Stage::Pools] {
+        pods::start_kubelets(cluster, run, &mut graph, &mut changes, |target| run.stage_of(cluster, target) == stage)?;
         add_rollouts(cluster, run, &mut graph, &mut changes, |target, change| {
             run.stage_of(cluster, target) == stage && !change.retires_balancer() && !moves.has(target)
         })?;

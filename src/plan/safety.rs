@@ -75,7 +75,11 @@ pub fn cluster(cluster: &ClusterView<'_>, edit: Option<&Edit>, changes: &[Vec<Ch
     // An API server that did not answer cannot be shown to have the new release.
     let lagging = cluster.members.iter().filter(|member| masters.contains(&member.name)).find(|member| {
         let old = match member.state {
-            Some(state) => state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind),
+            Some(state) => {
+                let of_pod = state.health.unit("kube-apiserver.pod").version().zip(wanted.version.as_ref());
+                state.health.unit("kube-apiserver.service").running.as_ref().is_some_and(behind)
+                    || of_pod.is_some_and(|(running, wanted)| running.minor < wanted.minor)
+            }
             None => moving.is_some_and(|step| step.changes_stored_data()),
         };
         old && !work().any(|(target, change)| target.member.id == member.id && is_api_server(target, change))

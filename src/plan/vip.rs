@@ -77,7 +77,9 @@ pub fn takes_certificate_live(
     before.files[place].content.text = old.into();
     before.fingerprint();
     let stamp = state.stamps.get(&playbook.name).filter(|stamp| !stamp.pending);
+    // A pod has the file mounted by itself, and so never sees the one that replaces it.
     cluster.release.generation == Generation::Current
+        && playbook.pod().is_none()
         && changed.iter().all(|path| path == CERTIFICATE)
         && stamp.is_some_and(|stamp| stamp.owns.units == before.contents().units)
         && units::is_well(&cluster.release, target, playbook)
@@ -183,7 +185,7 @@ fn shared_address(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> Option<
 fn interrupts(step: &Step) -> bool {
     match &step.action {
         Action::Host(HostAction::Unit(Verb::Restart | Verb::Stop, unit)) => {
-            matches!(unit.as_str(), "kube-apiserver.service" | "etcd.service")
+            matches!(unit.as_str(), "kube-apiserver.service" | "etcd.service" | "kube-apiserver.pod" | "etcd.pod")
         }
         Action::Host(HostAction::Halt | HostAction::Space(SpaceAction::Defragment))
         | Action::Api(ApiAction::RemoveMember { .. })

@@ -8,12 +8,14 @@ static TEMPLATES: Dir<'_> = include_dir!("$CARGO_MANIFEST_DIR/templates");
 /// The script that a master's backup timer runs. It is made of the shell that a run sends to hosts, so that both write
 /// backups with the same functions.
 const SCHEDULED_BACKUP: &str = concat!(
-    "#!/bin/sh\n{% raw %}\n",
+    "#!/bin/sh\n",
+    // Whether a static pod is meant to run shows in its kubelet's unit.
+    "{% filter replace('etcd.service', 'kubelet.service' if pod_images else 'etcd.service') %}{% raw %}\n",
     include_str!("../probe/read.sh"),
     include_str!("../host/write.sh"),
     include_str!("../host/recovery.sh"),
     include_str!("../host/scheduled_backup.sh"),
-    "{% endraw %}\nscheduled_backup \"$@\"\n",
+    "{% endraw %}\n{% endfilter %}scheduled_backup \"$@\"\n",
 );
 
 /// The script that kube-proxy's unit and the repair service run, made of the shell that removes its rules in a run.

@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::{File, Library, Origin, Phase, Playbook};
+use super::{File, Library, Origin, Phase, Playbook, pods};
 use crate::error::{Error, Result};
 use crate::inventory::Inventory;
 use crate::names::{is_dns_label, is_word};
@@ -110,7 +110,7 @@ fn shape(playbook: &Playbook) -> Vec<String> {
     for unit in &playbook.units {
         let kind = unit.name.rsplit_once('.').map_or("", |(_, kind)| kind);
         require(
-            is_word(&unit.name, ":._@\\-") && UNIT_KINDS.contains(&kind),
+            (is_word(&unit.name, ":._@\\-") && UNIT_KINDS.contains(&kind)) || (!users && pods::is_pod(&unit.name)),
             format!("{:?} is not a unit's whole name, such as \"app.service\"", unit.name),
         );
         require(

@@ -7,6 +7,7 @@ mod check;
 mod labels;
 mod model;
 mod order;
+pub mod pods;
 pub mod release;
 mod selector;
 

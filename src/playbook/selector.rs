@@ -6,9 +6,9 @@ use serde::{Deserialize, Deserializer};
 
 use super::labels::LabelSelector;
 use super::release::{Generation, Release};
-use super::{File, OnChange, Origin, Playbook};
+use super::{File, OnChange, Origin, Playbook, pods};
 use crate::family::Family;
-use crate::inventory::{Engine, Host, Inventory, Role, Runtime, Schedule, Source};
+use crate::inventory::{ControlPlane, Engine, Host, Inventory, Role, Runtime, Schedule, Source};
 use crate::names::HostName;
 
 /// The API servers' file of static tokens: its name among the files that kpush generates, and its path on a master.
@@ -31,6 +31,7 @@ pub struct Selector {
     /// A family of addresses that the cluster has, alone or beside the other.
     pub family: Option<Family>,
     pub balancer: Option<Balancer>,
+    pub control_plane: Option<ControlPlane>,
     pub generation: Option<Generation>,
     pub addon: Option<Addon>,
     /// An artifact that kpush installs, as opposed to one that is left to the host.
@@ -117,6 +118,7 @@ impl Selector {
             && self.engine.is_none_or(|engine| engine == inventory.network.engine)
             && self.family.is_none_or(|family| inventory.network.families().has(family))
             && self.balancer.is_none_or(|wanted| wanted == balancer)
+            && self.control_plane.is_none_or(|wanted| wanted == inventory.cluster.control_plane)
             && self.generation.is_none_or(|wanted| wanted == generation)
             && self.addon.is_none_or(|addon| match addon {
                 Addon::ApiVip => inventory.cluster.api_vip.is_some(),
@@ -164,6 +166,14 @@ impl Playbook {
         if self.origin == Origin::BuiltIn {
             own.sysctls
                 .retain(|key, _| family_of_sysctl(key).is_none_or(|family| inventory.network.families().has(family)));
+        }
+        // A file that is meant for a component restarts it in either form.
+        if inventory.cluster.control_plane == ControlPlane::StaticPods {
+            for unit in own.files.iter_mut().flat_map(|file| file.units.iter_mut().flatten()) {
+                if let Some(component) = unit.strip_suffix(".service").filter(|name| pods::COMPONENTS.contains(name)) {
+                    *unit = pods::unit(component);
+                }
+            }
         }
         own.directories.sort_by(|a, b| a.path.cmp(&b.path));
 

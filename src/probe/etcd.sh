@@ -29,9 +29,12 @@ show_etcd() {
     section etcd-status && timeout 5 etcdctl snapshot status $data/snap/db -w json
   fi
   # Look for why etcd stops only since this data was made, as an earlier reason was about other data.
-  if [ "$(systemctl show -p NRestarts --value etcd.service)" != 0 ]; then
+  said=''
+  if [ -e "$MANIFESTS/etcd.yaml" ]; then
+    [ "$(pod_restarts etcd)" = 0 ] || said=$(pod_journal etcd 300)
+  elif [ "$(systemctl show -p NRestarts --value etcd.service)" != 0 ]; then
     said=$(journalctl --quiet --no-pager --output cat --unit etcd.service --lines 300 --since "@$(stat -c %Y $data)")
-    case $said in *'Was the raft log corrupted'* | *'conflict with committed entry'*) section etcd-rewound && echo yes ;; esac
-    case $said in *'has been permanently removed from the cluster'*) section etcd-removed && echo yes ;; esac
   fi
+  case $said in *'Was the raft log corrupted'* | *'conflict with committed entry'*) section etcd-rewound && echo yes ;; esac
+  case $said in *'has been permanently removed from the cluster'*) section etcd-removed && echo yes ;; esac
 } 2>/dev/null </dev/null

@@ -5,6 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 use std::net::{IpAddr, SocketAddr};
 
+use semver::Version;
+
 use super::cluster::{Node, Readiness};
 use super::sections::{Sections, call_with_any};
 use crate::error::{Error, Result};
@@ -12,7 +14,7 @@ use crate::family::Family;
 use crate::inventory::url;
 use crate::names::{Digest, HostName, quote};
 use crate::playbook::release::Release;
-use crate::playbook::{Gate, Service};
+use crate::playbook::{Gate, Service, pods};
 
 /// How many datagrams test a UDP port. Half must arrive, so that neither a lost one nor a stranger's decides the test.
 const DATAGRAMS: u64 = 32;
@@ -209,9 +211,18 @@ pub struct UnitState {
     pub started: String,
     /// The digest of the main process's program, if kpush installed it.
     pub running: Option<Digest>,
+    /// The image in a static pod's live manifest.
+    pub image: Option<String>,
+    /// Whether a static pod's live manifest is not its source, or the process of another manifest runs.
+    pub stale: bool,
 }
 
 impl UnitState {
+    /// The release that a static pod's image names.
+    pub fn version(&self) -> Option<Version> {
+        pods::version_of(self.image.as_deref()?)
+    }
+
     pub fn is_active(&self) -> bool {
         self.active == "active" || self.active == "reloading"
     }
@@ -235,7 +246,9 @@ impl Health {
 impl HealthRequest {
     /// The shell that answers this request. `READ_SH` must come before it.
     pub fn script(&self) -> String {
-        let mut script = call_with_any("show_units", &self.units) + "show_boot\nsection checks\n";
+        let mut script = call_with_any("show_units", self.units.iter().filter(|unit| !pods::is_pod(unit)))
+            + &call_with_any("show_pods", self.units.iter().filter_map(|unit| pods::component_of(unit)))
+            + "show_boot\nsection checks\n";
         for (number, check) in self.checks.iter().enumerate() {
             script += &format!("run_check {number} {}\n", check.command());
         }
@@ -253,11 +266,17 @@ impl HealthRequest {
     pub fn read(&self, sections: &Sections<'_>) -> Result<Health> {
         let running: BTreeMap<&str, &str> = sections.lines("running").filter_map(|line| line.split_once(' ')).collect();
         // Match answers to units by order, since systemd reports an alias under the unit's main name.
-        let blocks: Vec<&str> = sections.text("units").split("\n\n").filter(|block| block.contains("Id=")).collect();
+        let blocks = ["units", "pods"].into_iter().flat_map(|section| sections.text(section).split("\n\n"));
+        let blocks: Vec<&str> = blocks.filter(|block| block.contains("Id=")).collect();
         if blocks.len() != self.units.len() {
             return Err(Error::failed("systemd did not report on its units"));
         }
-        let units = self.units.iter().zip(blocks).map(|(name, block)| (name.clone(), unit(block, &running)));
+        let (of_pods, of_systemd): (Vec<_>, Vec<_>) = self.units.iter().partition(|unit| pods::is_pod(unit));
+        let units = of_systemd
+            .into_iter()
+            .chain(of_pods)
+            .zip(blocks)
+            .map(|(name, block)| (name.clone(), unit(block, &running)));
 
         let answers: BTreeMap<&str, &str> = sections.lines("checks").filter_map(|line| line.split_once(' ')).collect();
         let failures = self.checks.iter().enumerate().filter_map(|(number, check)| {
@@ -298,5 +317,7 @@ fn unit(block: &str, running: &BTreeMap<&str, &str>) -> UnitState {
         restarts: field("NRestarts").parse().unwrap_or_default(),
         started: started.join("T"),
         running: running.get(field("MainPID")).and_then(|digest| digest.parse().ok()),
+        image: fields.get("Image").map(|image| (*image).to_owned()),
+        stale: field("Stale") == "yes",
     }
 }

@@ -37,7 +37,7 @@ pub use facts::{Facts, PackageManager, Resolver, TWO_GIGABYTES};
 pub use host::{FileState, HostState, Lease, Request, TORN_READ};
 
 /// Shell functions that every script may call.
-pub const READ_SH: &str = include_str!("read.sh");
+pub const READ_SH: &str = concat!(include_str!("read.sh"), include_str!("pods.sh"));
 
 /// Paths on a host. The shell scripts spell these out too, so the two must change together.
 pub const RECORD_PATH: &str = "/var/lib/kpush/record.json";

@@ -1,11 +1,22 @@
 # shellcheck shell=sh disable=SC2154
 # Reads what the security check judges; read.sh comes first. Free text is printed in base64, so that it stays on its line.
 
+# pod_started PID: prints when the process started, in seconds by the host's clock. The kernel counts hundredths from the boot.
+pod_started() {
+  ticks=$(cut -d ' ' -f 22 "/proc/$1/stat" 2>/dev/null) && echo $(($(sed -n 's/^btime //p' /proc/stat) + ticks / 100))
+}
+
 # show_process NAME: prints how the unit's main process was started, or nothing if it has none.
 show_process() {
   section "process $1"
   listing=$(TZ=UTC systemctl show -p MainPID,FragmentPath,DropInPaths,ExecMainStartTimestamp -- "$1.service") || return 0
   pid=$(printf '%s\n' "$listing" | sed -n 's/^MainPID=//p')
+  if [ "$pid" = 0 ] && [ -e "$MANIFESTS/$1.yaml" ]; then
+    find_pod "$1"
+    [ -n "$pid" ] || return 0
+    listing="FragmentPath=$MANIFESTS/$1.yaml
+ExecMainStartTimestamp=@$(pod_started "$pid")"
+  fi
   words=$(base64 -w0 2>/dev/null <"/proc/$pid/cmdline") || return 0
   printf '%s\nWords=%s\n' "$listing" "$words"
   echo "Started=$(date +%s -d "$(printf '%s\n' "$listing" | sed -n 's/^ExecMainStartTimestamp=//p')")"

@@ -12,7 +12,7 @@ use serde_json::json;
 use super::{Inputs, placeholder};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
-use crate::components::{apiserver, files, kubelet, network, profile, runtime, vip};
+use crate::components::{apiserver, files, kubelet, network, pods, profile, runtime, vip};
 use crate::error::Result;
 use crate::family::PerFamily;
 use crate::inventory::{Inventory, Role};
@@ -20,7 +20,7 @@ use crate::mutex::lock;
 use crate::pki::kubeconfig::ADMINS;
 use crate::playbook::release::Release;
 use crate::playbook::{Playbook, supplied};
-use crate::probe::Facts;
+use crate::probe::{Facts, PackageManager};
 use crate::state::Member;
 use crate::state::record::Record;
 use crate::text::Text;
@@ -140,6 +140,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
         ("secrets", json!(BTreeMap::from_iter(inputs.inventory.secrets.keys().map(|it| (it, placeholder::of(it)))))),
         ("release", json!(Release::of(&cluster.kubernetes))),
         ("etcd_minor", json!(inputs.version_of(ETCD).map_or(0, |version| version.minor))),
+        ("pod_images", json!(pods::images(inputs.inventory, |artifact| inputs.version_of(artifact)))),
         ("masters", json!(masters)),
         ("hosts", json!(peers)),
     ]);
@@ -231,7 +232,10 @@ fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::
         vip::template_value(address, member, facts, &recorded.unwrap_or_else(|| Vec::from_iter(listed)))
     });
     let default_driver = runtime.cgroup_driver(facts.cgroup_v2);
+    // With dnf, the first folder has only links into the second.
+    let trust = ["/etc/ssl/certs/", "/etc/pki/ca-trust/"];
     json!({
+        "trust_folders": trust[..if facts.package_manager == Some(PackageManager::Dnf) { 2 } else { 1 }],
         "runtime_unit": endpoint.unit,
         "cri_socket": endpoint.socket,
         "cgroup_driver": host.kubelet_setting("cgroupDriver").cloned().unwrap_or(json!(default_driver)),

@@ -32,7 +32,7 @@ pub use registries::{login_on, spellings};
 use semver::Version;
 pub use templates::Templates;
 
-use crate::components::versions;
+use crate::components::{pods, versions};
 use crate::error::{Error, Result};
 use crate::inventory::{Access, ByHost, Host, Inventory};
 use crate::names::{Arch, Blob, HostName};
@@ -108,6 +108,9 @@ pub fn render(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests:
 }
 
 fn render_all(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
+    if inputs.record.is_some() {
+        pods::check_etcd_image(inputs.inventory, inputs.version_of(versions::ETCD).as_ref())?;
+    }
     let shared = context::shared(inputs);
     let (mut rendered, mut by_release) = (Rendered::default(), BTreeMap::new());
     // One fault in a template is one error, however many hosts meet it.

@@ -4,7 +4,7 @@
 use super::Rendered;
 use crate::pki::keys::Keys;
 use crate::pki::rotation::KeyName::{self, EtcdAuthority, FrontProxyAuthority, KubernetesAuthority, ServiceAccountKey};
-use crate::playbook::{File, Playbook};
+use crate::playbook::{File, Playbook, pods};
 use crate::state::{Member, encryption};
 
 pub const AUTHORITIES: &str = "authorities";
@@ -46,7 +46,8 @@ impl Rendered {
             let in_run = Vec::from_iter(all.iter().map(|desired| desired.playbook.name.clone()));
             for desired in all {
                 let name = desired.playbook.name.as_str();
-                let path = format!("/etc/systemd/system/{name}.service");
+                let [unit, source] = pods::definitions(name);
+                let path = if desired.playbook.pod().is_some() { source } else { unit };
                 let read = READERS.iter().filter(|(_, _, readers)| readers.contains(&name));
                 let comments = String::from_iter(read.filter_map(|(key, writer, _)| {
                     let start = format!("{COMMENT}{key}: ");

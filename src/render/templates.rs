@@ -11,6 +11,7 @@ use minijinja::{AutoEscape, Environment, ErrorKind, UndefinedBehavior, Value};
 
 use super::context::{CLUSTER_VALUES, Context};
 use super::{flags, limits, placeholder};
+use crate::components::pods;
 use crate::error::{Error, Result};
 use crate::family::bracketed;
 use crate::inventory::url;
@@ -50,6 +51,9 @@ impl Templates {
         environment.add_filter("bracketed", |host: String| bracketed(host));
         environment.add_filter("family", |text: String| if text.contains(':') { "ipv6" } else { "ipv4" });
         environment.add_filter("command_line", command_line);
+        environment.add_filter("mounts", |words: Vec<String>, more: Vec<String>| {
+            Value::from(Serde(pods::mounts(&words, &more)))
+        });
         environment.add_filter("flags", |defaults: String, users: UsersFlags| {
             command_line(defaults, users).map(|words| flags::in_unit(&words))
         });

@@ -11,7 +11,9 @@ use crate::error::{Error, Result};
 use crate::family::PerFamily;
 use crate::inventory::{ByHost, Host, HostId, Inventory, Network};
 use crate::names::{Arch, HostName};
+use crate::playbook::pods;
 use crate::probe::HostState;
+use crate::probe::health::UnitState;
 
 /// A host of the inventory that has answered, now or when the record was written.
 #[derive(Clone, Debug)]
@@ -47,7 +49,14 @@ impl Member<'_> {
 
     /// Whether one of the build's programs is installed on this host.
     pub fn has_any_of(&self, build: &Build) -> bool {
-        self.state.is_some_and(|state| state.programs.values().any(|(digest, _)| build.has(digest)))
+        let Some(state) = self.state else { return false };
+        // A static pod has none of the build's files, and its image has the build's version.
+        let is_its_pod = |(unit, live): (&String, &UnitState)| {
+            let program = pods::component_of(unit).map(|component| pods::artifact_of(component).1);
+            program.is_some_and(|program| build.files.values().any(|files| files.contains_key(program)))
+                && live.version().is_some_and(|version| Some(version) == build.version)
+        };
+        state.programs.values().any(|(digest, _)| build.has(digest)) || state.health.units.iter().any(is_its_pod)
     }
 }
 

@@ -45,6 +45,11 @@ describe_journal() {
   { echo && journalctl --quiet --no-pager --utc --output short-iso-precise --lines 2000 "$@"; } | tail -c "$bytes" | tail -n +2
 }
 
+describe_pods() { for name; do describe_pod "$name"; done; }
+
+# describe_pod_log BYTES NAME: does the same for a static pod's log.
+describe_pod_log() { { echo && pod_journal "$2" 2000; } | tail -c "$1" | tail -n +2; }
+
 describe_file() {
   mode=$(stat -L -c %a -- "$1") || return
   case $mode in

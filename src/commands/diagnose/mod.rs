@@ -23,7 +23,7 @@ use crate::inventory::{HostId, Inventory, Role};
 use crate::names::command_line;
 use crate::pipeline::secrets;
 use crate::plan::Scope;
-use crate::playbook::Playbook;
+use crate::playbook::{Playbook, pods};
 use crate::probe::{READ_SH, RECORD_PATH};
 use crate::project::Project;
 
@@ -116,6 +116,8 @@ fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<
     let item = |path: &str, call: &[&str]| (path.to_owned(), call.iter().map(|word| (*word).to_owned()).collect());
     let bytes = &BOUNDS.bytes.to_string();
     let units = Vec::from_iter(playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| unit.name.as_str()));
+    let components = Vec::from_iter(units.iter().filter_map(|unit| pods::component_of(unit)));
+    let units = Vec::from_iter(units.into_iter().filter(|unit| !pods::is_pod(unit)));
     let mut items = vec![
         item("system.txt", &["describe_system"]),
         item("network.txt", &["describe_network"]),
@@ -125,6 +127,8 @@ fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<
     items.extend(
         units.iter().map(|unit| item(&format!("journal/{unit}.txt"), &["describe_journal", bytes, "--unit", unit])),
     );
+    items.extend((!components.is_empty()).then(|| item("pods.txt", &[&["describe_pods"], &components[..]].concat())));
+    items.extend(components.iter().map(|it| item(&format!("journal/{it}.pod.txt"), &["describe_pod_log", bytes, it])));
 
     let files = playbooks.iter().flat_map(|playbook| &playbook.files);
     let files = files.filter(|file| file.template.as_deref().is_none_or(|name| !with_vars.contains(name)));

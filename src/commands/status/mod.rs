@@ -27,7 +27,7 @@ use crate::plan::Scope;
 use crate::plan::operations::backups::over_bound;
 use crate::plan::operations::machines::Census;
 use crate::playbook::release::Release;
-use crate::playbook::{Origin, Playbook, supplied};
+use crate::playbook::{Origin, Playbook, pods, supplied};
 use crate::probe::HostState;
 use crate::probe::cluster::{ClusterState, JOINING_TAINT};
 use crate::probe::drop_ins::DropIn;
@@ -371,15 +371,19 @@ impl HostStatus {
                 let build = record.components.get(&program.artifact).and_then(|component| component.build_with(digest));
                 Some(build.map_or_else(|| format!("sha256:{}", digest.short()), Build::label))
             });
+            let of_pod = pods::component_of(&unit.name).map(|component| pods::artifact_of(component).0);
+            let version = version.or_else(|| Some(live.version().filter(|_| live.active == "active")?.to_string()));
             if !live.is_active() {
                 self.problems.push(format!("{} is {}", unit.name, live.active));
+            } else if live.stale {
+                self.problems.push(format!("{} is not as kpush published it; `kpush up` starts it anew", unit.name));
             } else if live.disabled {
                 self.problems.push(format!("{} would not start at boot; `kpush up` enables it", unit.name));
             }
             self.services.push(Service {
                 unit: unit.name.clone(),
                 state: live.active,
-                artifact: program.map(|program| program.artifact.clone()),
+                artifact: program.map(|program| program.artifact.as_str()).or(of_pod).map(str::to_owned),
                 version,
             });
         }

@@ -62,6 +62,7 @@ mod scale;
 mod schedules;
 mod screens;
 mod sharing;
+mod static_pods;
 mod strays;
 mod summaries;
 mod truth;

@@ -6,7 +6,8 @@ use super::cases;
 use crate::plan::HostAction;
 
 /// The actions that never succeed in a case, each with the reason why it cannot on one bare lab host.
-const LEFT_OUT: [(&str, &str); 6] = [
+const LEFT_OUT: [(&str, &str); 7] = [
+    ("Pull", "it needs a running containerd"),
     ("Space", "it needs a running etcd"),
     ("Data(Copy)", "it needs etcd's tools and a real database"),
     ("Module", "lab hosts share the machine's kernel, and may not load modules"),

@@ -11,6 +11,7 @@ use crate::error::{Error, Result};
 use crate::inventory::overlay;
 use crate::names::{Digest, HostName};
 use crate::plan::{ApiAction, Applying, DataAction, HostAction, Remains, Verb, node_patch};
+use crate::playbook::pods;
 use crate::probe::cluster::{Cordon, HookMark, Node};
 use crate::probe::health::Check;
 use crate::probe::releases::HELM_MANAGER;
@@ -136,6 +137,12 @@ impl World {
                 require(machine.process("kube-proxy.service").is_none(), "kube-proxy has written them again")?
             }
             HostAction::Purge(daemon) => machine.purge(daemon, now),
+            HostAction::Pull(image) => self.pull(address, image)?,
+            HostAction::Unit(verb, unit) if let Some(component) = pods::component_of(unit) => match verb {
+                Verb::Enable => {}
+                Verb::Start | Verb::Restart | Verb::Reload => self.start_pod(address, component)?,
+                Verb::Stop => machine.stop_pod(component),
+            },
             HostAction::Unit(Verb::Enable, unit) => machine.enable(unit)?,
             HostAction::Unit(Verb::Start | Verb::Restart, unit) => {
                 self.start(address, unit, now)?;
@@ -154,7 +161,12 @@ impl World {
             }
             HostAction::HandOver(_) => machine.yields_until = Some(now + super::YIELD),
             HostAction::StandBy(_) => machine.yields_until = None,
-            HostAction::Halt => machine.halt("kube-apiserver.service"),
+            HostAction::Halt => {
+                machine.halt("kube-apiserver.service");
+                if machine.files.contains_key(&pods::source_path("kube-apiserver")) {
+                    machine.stop_pod("kube-apiserver");
+                }
+            }
             HostAction::Wipe(remains) => machine.wipe(*remains)?,
             HostAction::Space(action) => self.change_space(address, *action)?,
             HostAction::GiveBack(verb, unit) => machine.give_back(*verb, unit, now)?,
@@ -294,6 +306,7 @@ impl Machine {
         self.stop("kubelet.service");
         if self.ensure_started(&format!("{daemon}.service"), now).is_ok() {
             self.remove_all(&["/var/lib/cni/networks/kpush/"]);
+            self.units.retain(|unit, _| daemon != "containerd" || !pods::is_pod(unit));
         }
     }
 

@@ -43,7 +43,9 @@ impl Margins {
         let quorum = world.quorum();
         let api = quorum.iter().any(|master| master.has_served && world.answers(master, "kube-apiserver.service"));
         let data = world.machines[address].etcd_data().map(|data| data.history.clone());
-        Self { quorum: !quorum.is_empty(), api, out, could_hand_over: world.could_hand_over(address), data }
+        // A founder's pod starts once more, before any API server does.
+        let quorum = !quorum.is_empty() && (api || !world.machines[address].is_founding());
+        Self { quorum, api, out, could_hand_over: world.could_hand_over(address), data }
     }
 
     /// What an action on the host at `address` has broken, given that these were the margins before it.

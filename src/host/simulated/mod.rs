@@ -16,6 +16,7 @@ mod pods;
 mod process;
 mod replica;
 mod space;
+mod static_pods;
 mod systemd;
 mod vip;
 mod world;

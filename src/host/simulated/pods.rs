@@ -14,6 +14,8 @@ const NOWHERE: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
 /// The faults that a test has put into the pod network and the masters. Hosts are given by hostname.
 #[derive(Clone, Default)]
 pub struct Faults {
+    /// An image that no registry has.
+    pub missing_image: Option<String>,
     pub cut_off: Option<String>,
     pub drops_large_packets: Option<String>,
     /// No packet of this family reaches a pod.

@@ -172,7 +172,7 @@ impl World {
         for address in Vec::from_iter(self.machines.iter().filter(is_rewound).map(|(address, _)| address.clone())) {
             let machine = self.at(&address);
             machine.replica.rewound = true;
-            let process = machine.units.get_mut(ETCD).unwrap().process.as_mut().unwrap();
+            let process = machine.etcd_process();
             process.exit_at_once("panic: tocommit is out of range. Was the raft log corrupted, truncated, or lost?");
         }
     }
@@ -189,7 +189,7 @@ impl World {
         for address in Vec::from_iter(told.map(|(address, _)| address.clone())) {
             let machine = self.at(&address);
             machine.replica.removed = true;
-            let process = machine.units.get_mut(ETCD).unwrap().process.as_mut().unwrap();
+            let process = machine.etcd_process();
             process.exit_at_once("the member has been permanently removed from the cluster");
         }
     }

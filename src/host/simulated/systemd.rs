@@ -10,6 +10,7 @@ use super::machine::UNIT_FOLDERS;
 use super::process::{Process, is_shorthand};
 use crate::error::{Error, Result};
 use crate::plan::Verb;
+use crate::playbook::pods;
 
 #[derive(Clone, Default)]
 pub struct Unit {
@@ -35,8 +36,18 @@ fn is_static(unit_text: &str) -> bool {
 }
 
 impl Machine {
+    /// The unit's process. A component of the control plane goes by its service's name in either form.
     pub fn process(&self, unit: &str) -> Option<&Process> {
+        self.own_process(unit).or_else(|| self.own_process(&pods::unit(unit.strip_suffix(".service")?)))
+    }
+
+    pub(super) fn own_process(&self, unit: &str) -> Option<&Process> {
         self.units.get(unit)?.process.as_ref().filter(|_| self.on)
+    }
+
+    pub(super) fn etcd_process(&mut self) -> &mut Process {
+        let mut units = self.units.iter_mut().filter(|(name, _)| ["etcd.service", "etcd.pod"].contains(&name.as_str()));
+        units.find_map(|(_, unit)| unit.process.as_mut()).unwrap()
     }
 
     pub fn unit_file(&self, unit: &str) -> Option<String> {
@@ -45,7 +56,7 @@ impl Machine {
 
     /// The unit's ActiveState and SubState.
     pub(super) fn activity(&self, name: &str, now: Instant) -> (&'static str, &'static str) {
-        match self.process(name) {
+        match self.own_process(name) {
             Some(process) => process.activity(now),
             None if self.units.get(name).is_some_and(|unit| unit.failed) => ("failed", "failed"),
             None => ("inactive", "dead"),
@@ -95,6 +106,10 @@ impl Machine {
     }
 
     pub fn start(&mut self, name: &str, now: Instant) -> Result<&mut Process> {
+        if let Some(component) = pods::component_of(name) {
+            let process = self.pod_process(component, now).ok_or_else(|| Error::failed("it has no manifest"))?;
+            return Ok(self.units.entry(name.to_owned()).or_default().process.insert(process));
+        }
         let text = self.load(name)?.loaded.clone().unwrap();
         let process = Process::start(&text, &self.files, now);
         self.read_routes(&process);

@@ -15,6 +15,7 @@ use crate::components::vip;
 use crate::error::{Error, Result};
 use crate::family::{Family, bracketed};
 use crate::inventory::Inventory;
+use crate::playbook::pods;
 use crate::probe::cluster::{Api, Cordon};
 use crate::probe::health::{Check, Health, HealthRequest, UnitState};
 use crate::probe::workloads::Workloads;
@@ -127,9 +128,13 @@ impl World {
         for address in Vec::from_iter(self.machines.keys().cloned()) {
             self.machines.get_mut(&address).unwrap().boot_if_due(self.now);
             self.machines.get_mut(&address).unwrap().expire(self.now);
+            self.sync_pods(&address);
             while let Some((unit, at, restarts)) = self.next_restart(&address) {
                 match self.start(&address, &unit, at) {
-                    Ok(()) => self.at(&address).load(&unit).unwrap().process.as_mut().unwrap().restarts = restarts + 1,
+                    Ok(()) => {
+                        self.at(&address).units.get_mut(&unit).unwrap().process.as_mut().unwrap().restarts =
+                            restarts + 1
+                    }
                     Err(_) => self.at(&address).stop(&unit),
                 }
             }
@@ -189,7 +194,7 @@ impl World {
         let machine = self.machines.get_mut(address).unwrap();
         let (name, empty) = (machine.facts.hostname.clone(), !machine.files.contains_key(ETCD_DATA_PATH));
         let process = machine.start(unit, at)?;
-        if unit != "etcd.service" || !empty || !process.is_alive(at) {
+        if !["etcd.service", "etcd.pod"].contains(&unit) || !empty || !process.is_alive(at) {
             return Ok(());
         }
         if !process.inputs.get(ETCD_BOOTSTRAP_PATH).is_some_and(|flags| self.etcd.bootstrap(&name, flags)) {
@@ -360,10 +365,10 @@ impl World {
     }
 
     fn unit_state(&self, machine: &Machine, name: &str) -> UnitState {
-        let process = machine.process(name);
+        let process = machine.own_process(name);
         let (active, sub) = machine.activity(name, self.now);
         let started = process.map(|process| self.time(process.since)).unwrap_or_default();
-        UnitState {
+        let state = UnitState {
             active: active.to_owned(),
             sub: sub.to_owned(),
             disabled: machine.is_disabled(name),
@@ -372,6 +377,11 @@ impl World {
             restarts: process.map_or(0, |process| process.restarts),
             started,
             running: process.filter(|_| sub == "running").and_then(|process| process.program.clone()),
+            ..UnitState::default()
+        };
+        match pods::component_of(name) {
+            Some(component) => machine.describe_pod(component, state),
+            None => state,
         }
     }
 }

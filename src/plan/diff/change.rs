@@ -57,6 +57,10 @@ pub struct Change {
     pub touched: Vec<(Verb, String)>,
     /// The artifacts that the change needs in the host's store, each with its label.
     pub blobs: Vec<(Blob, String)>,
+    /// The image that the change's pod may lack, unless its pull is among `staging`.
+    pub pulls: Option<String>,
+    /// The steps that go into the host's staging, after its artifacts have arrived.
+    pub staging: Vec<Step>,
     /// The names of the artifacts of which the host gets a new build.
     pub swaps: BTreeSet<String>,
     /// Whether the change removes a playbook that no longer applies to this host.
@@ -172,7 +176,7 @@ impl Change {
     }
 
     /// A change with no steps yet, filled in from the host's stamp and the `touched` units.
-    pub(super) fn empty(
+    pub fn empty(
         cluster: &ClusterView<'_>,
         target: &TargetHost<'_>,
         playbook: &Playbook,
@@ -203,6 +207,8 @@ impl Change {
             good: old.and_then(Stamp::good).cloned(),
             touched,
             blobs: Vec::new(),
+            pulls: None,
+            staging: Vec::new(),
             swaps: BTreeSet::new(),
             retires: false,
             resumes: old.is_some_and(|stamp| stamp.pending && stamp.last_good.is_some()),

@@ -11,7 +11,8 @@ use crate::error::Result;
 use crate::names::{Blob, Digest};
 use crate::plan::etcd::{self, EtcdStatus};
 use crate::plan::rollout::duty::{self, Duties, Duty};
-use crate::plan::{ClusterView, HostAction, Intent, RunOptions, Shell, TargetHost, Verb, vip};
+use crate::plan::{ClusterView, HostAction, Intent, RunOptions, Shell, TargetHost, Verb, pods, vip};
+use crate::playbook::pods::is_pod;
 use crate::playbook::{Disruption, Ensure, Origin, Playbook};
 use crate::probe::stamp::{Contents, Stamp};
 use crate::probe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH};
@@ -58,6 +59,8 @@ impl Change {
             EtcdStatus::Founder | EtcdStatus::Joiner => units::afresh(desired),
             EtcdStatus::Member | EtcdStatus::Learner => units::compare(cluster, target, desired, &changed),
         };
+        // A pod starts at boot for as long as it is started.
+        owed.retain(|owed| owed.verb != Verb::Enable || !is_pod(&owed.unit));
         if vip::takes_certificate_live(cluster, run, (target, desired), &changed) {
             owed.retain(|owed| owed.verb != Verb::Restart || owed.stale_program);
         }
@@ -183,6 +186,7 @@ impl Change {
         }
 
         change.note_artifacts(desired, &changed, &images, &owed);
+        change.note_image(target, desired);
         let mut change = change.with_steps(target, changed, taken_on, begin, work, seal);
         if reboots {
             let mut steps = disruption::reboot_steps(cluster, target, playbook);
@@ -193,6 +197,9 @@ impl Change {
         }
         change.work.splice(0..0, admission.before.into_iter().map(stepper(playbook)));
         change.work.extend(admission.after.into_iter().map(stepper(playbook)));
+        if etcd_status == EtcdStatus::Founder && run.restore.is_none() {
+            change.work.extend(pods::after_founding(cluster, target, playbook));
+        }
         Ok(Some(change))
     }
 

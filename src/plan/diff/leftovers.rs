@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::plan::{HostAction, TargetHost, Verb};
-use crate::playbook::Playbook;
+use crate::playbook::{Playbook, pods};
 use crate::probe::stamp::Contents;
 
 /// How a unit goes back to the state that it had before kpush.
@@ -17,7 +17,7 @@ pub struct Handover {
 
 impl Handover {
     pub fn new(unit: &str, owns: &Contents) -> Self {
-        let defined = owns.files.iter().any(|path| path.ends_with(&format!("/system/{unit}")));
+        let defined = pods::is_pod(unit) || owns.files.iter().any(|path| path.ends_with(&format!("/system/{unit}")));
         let verb = if owns.files.is_empty() && owns.blocks.is_empty() { Verb::Start } else { Verb::Restart };
         Self { unit: unit.to_owned(), defined, verb }
     }
@@ -67,7 +67,8 @@ impl Leftovers {
     }
 
     pub fn give_back(&self) -> impl Iterator<Item = (HostAction, String)> {
-        self.units.iter().map(|handover| (handover.give_back(), "it runs on only if it ran before kpush".to_owned()))
+        let units = self.units.iter().filter(|handover| !pods::is_pod(&handover.unit));
+        units.map(|handover| (handover.give_back(), "it runs on only if it ran before kpush".to_owned()))
     }
 
     pub fn actions(&self, playbook: &Playbook, reason: &str) -> Vec<(HostAction, String)> {

@@ -11,7 +11,7 @@ use crate::inventory::Inventory;
 use crate::plan::rollout::duty::{Duties, Duty};
 use crate::plan::{ClusterView, Gate, TargetHost, Verb};
 use crate::playbook::release::Release;
-use crate::playbook::{Ensure, Origin, Phase, Playbook};
+use crate::playbook::{Ensure, Origin, Phase, Playbook, pods};
 use crate::probe::health::Check;
 use crate::render::{Desired, DesiredUnit};
 
@@ -99,12 +99,16 @@ fn refresh(
     let never_worked = playbook.phase == Phase::Runtime
         && stamp.is_some_and(|stamp| stamp.good().is_none())
         && !is_well(&cluster.release, target, playbook);
+    let live = target.state.health.unit(&unit.name);
+    let backs_off = pods::is_pod(&unit.name) && !live.is_active();
     let restart = because(&unit.restarts_for)
         .or_else(|| stale_program.then(|| "it is running another program".to_owned()))
         .or_else(|| {
             (started_on.restart != unit.fingerprints.restart)
                 .then(|| "it was not started on its present files".to_owned())
         })
+        .or_else(|| live.stale.then(|| "the kubelet's manifest, or what runs, is not the one from kpush".to_owned()))
+        .or_else(|| backs_off.then(|| "it is not running, and the kubelet may wait minutes to try again".to_owned()))
         .or_else(|| never_worked.then(|| "it has not worked yet, and a drop-in may have been mended since".to_owned()))
         .or_else(|| purged.then(|| "it is stopped while the old runtime is emptied".to_owned()))
         .or_else(|| unregistered.then(|| "its Node is gone, and it registers only when it starts".to_owned()));
@@ -115,7 +119,7 @@ fn refresh(
         .or_else(|| routes::missing(playbook, &cluster.decided?.after_removals, &target.member.name, target.state));
     match (restart, reload) {
         (Some(reason), _) => Some((Verb::Restart, reason)),
-        (None, Some(reason)) if target.state.health.unit(&unit.name).is_active() => Some((Verb::Reload, reason)),
+        (None, Some(reason)) if live.is_active() => Some((Verb::Reload, reason)),
         // systemd refuses to reload a unit that is not active, as between two automatic restarts, so restart it.
         (None, reason) => reason.map(|reason| (Verb::Restart, reason)),
     }

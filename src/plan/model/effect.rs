@@ -203,6 +203,7 @@ impl HostAction {
             | Self::DaemonReload
             | Self::LoadUnits(_)
             | Self::LoadImage { .. }
+            | Self::Pull(_)
             | Self::Discard(_) => Effect::Harmless,
         }
     }

@@ -258,6 +258,8 @@ pub enum HostAction {
         digest: Digest,
         label: String,
     },
+    /// Has containerd pull an image, unless it has it.
+    Pull(String),
     /// Stops the kubelet and removes its containers from the named runtime.
     Purge(String),
     /// Removes the firewall rules that a stopped kube-proxy has left for Services.
@@ -313,7 +315,7 @@ pub enum Remains {
     State,
 }
 
-/// What to do to a systemd unit.
+/// What to do to a systemd unit, or to a static pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verb {
     Enable,

@@ -189,6 +189,7 @@ impl HostAction {
             Self::Delete(path) => ("delete", path),
             Self::DaemonReload | Self::LoadUnits(_) => ("daemon-reload", "systemd"),
             Self::LoadImage { label, .. } => ("load", label),
+            Self::Pull(image) => ("pull", image),
             Self::Purge(daemon) => ("purge", daemon),
             Self::DropServiceRules => ("clean", "kube-proxy's rules"),
             Self::SetAsideEtcd => ("set-aside", "any old etcd data"),

@@ -148,8 +148,9 @@ fn member_steps(
 ) -> Vec<Step> {
     let others = able.iter().map(|other| other.member.name.clone()).filter(|name| *name != target.member.name);
     let guard = Guard::Masters { others: others.collect(), check: Check::Etcd, need };
+    let unit = if target.runs_for_kpush("etcd.pod") { "etcd.pod" } else { "etcd.service" };
     let gate = Gate {
-        units: [("etcd.service".to_owned(), None)].into(),
+        units: [(unit.to_owned(), None)].into(),
         checks: [Check::Etcd].into(),
         node: None,
         timeout: cluster.inventory.rollout.gate_timeout.unwrap_or(GATE_TIMEOUT),

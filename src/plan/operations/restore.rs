@@ -7,17 +7,20 @@ use std::{fmt, io};
 
 use super::backups;
 use crate::components::etcd::peer_url;
+use crate::components::pods;
 use crate::components::versions::ETCD;
-use crate::decide::epoch::{CONTROL_PLANE, kept_before};
+use crate::decide::epoch::kept_before;
 use crate::inventory::{HostId, Inventory};
 use crate::names::{Blob, Digest, HostName};
 use crate::pki::leaf::{EXPIRED, FOREIGN, SUPERSEDED};
 use crate::plan::diff::change::{Change, Impact};
 use crate::plan::graph::Graph;
+use crate::plan::pods::KUBELET;
 use crate::plan::rollout::{Work, turn};
 use crate::plan::{
     Action, ClusterView, Flag, HostAction, Intent, Loss, Part, Plan, Recovery, RunOptions, Step, TargetHost, Turn, Verb,
 };
+use crate::playbook::pods::COMPONENTS;
 use crate::playbook::{Phase, supplied};
 use crate::probe::vip;
 use crate::state::backup_secrets::BackupSecrets;
@@ -257,7 +260,15 @@ pub fn stop_superseded(
         None => return Vec::new(),
     };
     let stop = |unit: &str| step(Phase::Etcd, HostAction::Unit(Verb::Stop, unit.to_owned()), reason);
-    let [clients @ .., etcd] = CONTROL_PLANE;
+    // A master that is changing its form may have both.
+    let has_pods = pods::may_be_on(cluster.inventory, target.state);
+    let stops = |name: &str| {
+        let service = Some(format!("{name}.service")).filter(|unit| !has_pods || target.runs_for_kpush(unit));
+        service.into_iter().chain(has_pods.then(|| format!("{name}.pod"))).map(|unit| stop(&unit))
+    };
+    let [clients @ .., etcd] = COMPONENTS;
+    // The kubelet goes first, so that it cannot start a pod again on data that is being moved.
+    let clients = has_pods.then(|| stop(KUBELET)).into_iter().chain(clients.into_iter().flat_map(stops));
     // Back up after the API server has stopped, when the member has every write that this master acknowledged.
     let backup = kept_by(cluster, run, target, record).map(|name| match run.restore {
         Some(_) => backups::refresh(&name, "with the last writes"),
@@ -275,7 +286,7 @@ pub fn stop_superseded(
     let halt = step(Phase::Etcd, HostAction::Halt, reason);
     // Its keepalived may lack today's masters as peers, and would take the floating address once its API is back.
     let keepalived = target.state.stamps.contains_key(vip::PLAYBOOK).then(|| stop(vip::UNIT));
-    keepalived.into_iter().chain([halt]).chain(clients.map(stop)).chain(backup).chain([stop(etcd), aside]).collect()
+    keepalived.into_iter().chain([halt]).chain(clients).chain(backup).chain(stops(etcd)).chain([aside]).collect()
 }
 
 /// Whether the work is for a service that is useless until it restarts, and so needs no budget: one whose watches are

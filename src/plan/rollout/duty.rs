@@ -24,7 +24,7 @@ pub type Duties = BTreeSet<Duty>;
 impl Duty {
     /// The duty that the name of a unit, program or playbook implies. A built-in service has one name for all three.
     fn named(name: &str, target: &TargetHost<'_>) -> Option<Self> {
-        match name.trim_end_matches(".service").trim_end_matches(".socket") {
+        match name.trim_end_matches(".service").trim_end_matches(".socket").trim_end_matches(".pod") {
             "etcd" => Some(Self::Etcd),
             "kube-apiserver" => Some(Self::ApiServer),
             "kubelet" | "kube-proxy" => Some(Self::Node),

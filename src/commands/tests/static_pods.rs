@@ -1,0 +1,209 @@
+//! A control plane of static pods, through all that a control plane of services goes through.
+
+use insta::assert_snapshot;
+
+use super::fixture::Command::{Add, Remove, Rollback, Upgrade};
+use super::fixture::{Fixture, up, up_within};
+use crate::host::simulated::CRASHES;
+use crate::pipeline::membership::IfUnreachable;
+use crate::playbook::pods::{self, COMPONENTS};
+
+const PODS: &str = "control_plane = \"static-pods\"";
+const LIVE_API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
+
+fn bare(masters: usize, workers: usize) -> Fixture {
+    let fixture = Fixture::new(masters, workers);
+    fixture.set("cluster", PODS);
+    fixture
+}
+
+/// The tag of the image that each master's pod runs.
+fn tags<'a>(fixture: &'a Fixture, component: &str) -> Vec<&'a str> {
+    let processes = fixture.world.machines.values().filter_map(|machine| machine.process(&pods::unit(component)));
+    processes.map(|process| pods::image_in(&process.unit_text).unwrap().rsplit(':').next().unwrap()).collect()
+}
+
+fn place(fixture: &Fixture, line: &str) -> usize {
+    fixture.world.log.iter().position(|it| it == line).unwrap_or_else(|| panic!("no {line:?}"))
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_install_starts_kubelets_first_and_leaves_no_founder_able_to_found_again() {
+    let mut fixture = bare(3, 1);
+    fixture.converge().await;
+    assert_eq!(fixture.problems().await, [""; 0]);
+    let order = ["start kubelet.service", "start etcd.pod", "restart etcd.pod", "start kube-apiserver.pod"];
+    assert!(order.map(|step| place(&fixture, &format!("m2: {step}"))).is_sorted());
+    let files = &fixture.world.host("m2").files;
+    assert!(COMPONENTS.iter().all(|name| !files.contains_key(&format!("/usr/local/bin/{name}"))));
+    assert!(!files["/etc/kubernetes/manifests/etcd.yaml"].text.contains("bootstrap.env"));
+    assert!(!files["/usr/local/libexec/kpush/scheduled-backup.sh"].text.contains("etcd.service"));
+    assert_snapshot!(
+        ["etcd", "kube-scheduler"].map(|name| files[&pods::source_path(name)].text.as_str()).join("---\n")
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_install_that_is_killed_anywhere_is_finished_by_the_next() {
+    for actions in (1..).step_by(23) {
+        let mut fixture = bare(3, 0);
+        let prepared = fixture.prepare(&up()).await.unwrap();
+        if fixture.execute(&prepared, actions).await.is_some() {
+            break;
+        }
+        fixture.converge().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_flag_stays_text_and_its_file_is_mounted() {
+    let fixture = bare(1, 0);
+    fixture.append(
+        "[components.kube-apiserver.flags]\noidc-ca-file = '/etc/own/ca.crt'\noidc-client-id = '$(HOME) \"a\": #b'",
+    );
+    let mut fixture = fixture.installed().await;
+    let pod: serde_json::Value = serde_saphyr::from_str(&fixture.world.host("m1").files[LIVE_API_SERVER].text).unwrap();
+    let container = &pod["spec"]["containers"][0];
+    assert_eq!(container["command"].as_array().unwrap().last().unwrap(), "--oidc-client-id=$$(HOME) \"a\": #b");
+    let mounts = container["volumeMounts"].as_array().unwrap();
+    let has = |path: &str| mounts.iter().any(|mount| mount["mountPath"] == path);
+    assert!(has("/etc/own/ca.crt") && has("/etc/kubernetes/pki/sa.key"));
+    assert!(!has("/etc/kubernetes/pki") && !has("/etc/kubernetes/pki/ca.key"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_upgrade_pulls_everywhere_before_anything_stops_and_moves_kubelets_last() {
+    let mut fixture = bare(3, 1).installed().await;
+    fixture.publish("kubernetes", "1.35.0", "");
+    fixture.world.faults.missing_image = Some("registry.k8s.io/kube-scheduler:v1.35.0".to_owned());
+    assert!(fixture.failure(&Upgrade("kubernetes", "1.35.0")).await.contains("could not be pulled"));
+    assert_eq!(fixture.did("restart stop cordon"), [""; 0]);
+
+    fixture.world.faults.missing_image = None;
+    fixture.world.log.clear();
+    fixture.run(&Upgrade("kubernetes", "1.35.0")).await;
+    fixture.assert_converged().await;
+    assert_eq!(fixture.problems().await, [""; 0]);
+    assert_eq!(tags(&fixture, "kube-scheduler"), ["v1.35.0"; 3]);
+    assert_snapshot!(fixture.did("back-up pull restart").join("\n"));
+    assert!(fixture.refusal(&Rollback("kubernetes")).await.contains("cannot go back"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_scope_gets_around_the_skew_or_the_backup() {
+    let mut fixture = bare(3, 0).installed().await;
+    fixture.publish("kubernetes", "1.35.0", "");
+    fixture.replace("1.34.3", "1.35.0");
+    assert!(fixture.refusal(&up_within("", "kube-scheduler")).await.contains("must not reach the older API server"));
+    fixture.run(&up_within("", "kube-apiserver")).await;
+    assert_eq!(fixture.did("back-up").len(), 3);
+    fixture.converge().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_patch_is_undone_or_rolled_back_and_a_failed_minor_is_not() {
+    let mut fixture = bare(3, 0).installed().await;
+    fixture.publish("kubernetes", "1.34.4", CRASHES);
+    assert!(fixture.failure(&Upgrade("kubernetes", "1.34.4")).await.contains("m1 is back on what it had before"));
+    fixture.assert_converged().await;
+
+    fixture.publish("etcd", "3.5.33", "");
+    fixture.run(&Upgrade("etcd", "3.5.33")).await;
+    assert_eq!(tags(&fixture, "etcd"), ["3.5.33-0"; 3]);
+    fixture.run(&Rollback("etcd")).await;
+    assert_eq!(tags(&fixture, "etcd"), ["3.5.32-0"; 3]);
+
+    fixture.publish("kubernetes", "1.35.0", CRASHES);
+    assert!(
+        fixture.failure(&Upgrade("kubernetes", "1.35.0")).await.contains("may already have changed the stored data")
+    );
+    assert_eq!(tags(&fixture, "kube-apiserver"), ["v1.35.0", "v1.34.3", "v1.34.3"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_bad_flag_is_undone_on_the_first_master() {
+    let mut fixture = bare(3, 0).installed().await;
+    let inventory = fixture.inventory();
+    fixture.append(&format!("[components.kube-apiserver.flags]\nbad = '{CRASHES}'"));
+    let failure = fixture.failure(&up()).await;
+    assert!(failure.contains("kube-apiserver.pod keeps dying: the kubelet has restarted it"), "{failure}");
+    assert_eq!(fixture.did("restart"), ["m1: restart kube-apiserver.pod"; 2]);
+    fixture.write("kpush.toml", inventory);
+    fixture.assert_converged().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_manifest_that_was_edited_or_removed_is_published_again_under_a_guard() {
+    let mut fixture = bare(3, 0).installed().await;
+    fixture.world.host("m2").files.get_mut(LIVE_API_SERVER).unwrap().text.insert_str(0, "# mine\n");
+    assert!(fixture.problems().await.concat().contains("m2: kube-apiserver.pod is not as kpush published it"));
+    fixture.converge().await;
+    assert_eq!(fixture.did("restart"), ["m2: restart kube-apiserver.pod"]);
+
+    // With its kubelet down, the member goes on serving, and the quorum needs it.
+    fixture.world.host("m2").stop("kubelet.service");
+    fixture.world.host("m2").files.remove("/etc/kubernetes/manifests/etcd.yaml");
+    fixture.world.host("m3").on = false;
+    assert!(fixture.refusal(&up()).await.contains("m2: restarting etcd needs 2 other healthy masters"));
+    fixture.world.host("m3").on = true;
+    assert!(fixture.refusal(&up_within("", "etcd")).await.contains("this run leaves one of them down"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn masters_join_and_leave() {
+    let mut fixture = bare(1, 1).installed().await;
+    fixture.run(&Add(vec!["m2=198.51.100.12".to_owned(), "m3=198.51.100.13".to_owned()])).await;
+    assert_eq!(fixture.world.etcd.members.len(), 3);
+    assert!(!fixture.did("restart").concat().contains("etcd.pod"));
+    fixture.converge().await;
+    fixture.run(&Remove(vec!["m1".to_owned()], IfUnreachable::Refuse)).await;
+    assert!(fixture.world.host("m1").files.keys().all(|path| !path.starts_with("/etc/kubernetes/")));
+    fixture.converge().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_form_changes_both_ways_one_master_at_a_time() {
+    let mut fixture = bare(3, 1).installed().await;
+    fixture.world.client_writes();
+    fixture.replace(PODS, "control_plane = \"services\"");
+    fixture.converge().await;
+    assert_eq!(fixture.running("etcd"), ["3.5.32"; 3]);
+    assert!(fixture.world.host("m1").files.keys().all(|it| !it.contains("/manifests/") && !it.contains("/pods/")));
+
+    fixture.replace("control_plane = \"services\"", PODS);
+    fixture.converge().await;
+    assert_eq!(tags(&fixture, "kube-apiserver"), ["v1.34.3"; 3]);
+    assert_eq!(fixture.did("cordon join"), [""; 0]);
+    assert_eq!(fixture.problems().await, [""; 0]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_fails_gives_way_to_the_pod_again() {
+    let mut fixture = bare(3, 0).installed().await;
+    let inventory = fixture.inventory();
+    fixture.replace(PODS, "");
+    fixture.append(&format!("[components.etcd.flags]\nbad = '{CRASHES}'"));
+    assert!(fixture.failure(&up()).await.contains("is back on what it had before"));
+    fixture.write("kpush.toml", inventory);
+    fixture.assert_converged().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_static_pods_cannot_have_is_refused() {
+    let mut fixture = bare(1, 0);
+    let (inventory, mut errors) = (fixture.inventory(), Vec::new());
+    for (old, new) in [
+        ("1.34.3", "1.16.4"),
+        (PODS, "control_plane = 'static-pods'\nprofile = 'hardened'"),
+        ("[masters]", "[masters]\nruntime = 'docker'"),
+        ("[masters]", "[components.kubelet.config]\nstaticPodPath = '/etc/own'\n[masters]"),
+        ("[masters]", "[images]\netcd = 'registry.example/etcd:3.5.16-0'\n[masters]"),
+        ("[masters]", "[images]\ncontrol_plane = 'registry.example/kube-apiserver:v1.34.3'\n[masters]"),
+        ("version = \"3.5.32\", path = \"dist/etcd-{version}-", "path = \"dist/etcd-3.5.32-"),
+    ] {
+        fixture.replace(old, new);
+        errors.push(fixture.refusal(&up()).await);
+        fixture.write("kpush.toml", &inventory);
+    }
+    assert_snapshot!(errors.join("\n\n"));
+}
