@@ -293,11 +293,14 @@ impl Project {
 
     /// The playbooks that install something from `artifact` on some host.
     pub fn playbooks_with(&self, artifact: &str) -> BTreeSet<String> {
-        let using = self
-            .playbooks
-            .values()
-            .flatten()
-            .filter(|playbook| playbook.artifacts.iter().any(|program| program.artifact == artifact));
+        let using = self.playbooks.values().flatten().filter(|playbook| {
+            // The archives to load may have the images of a pod's new release.
+            let has_pods =
+                crate::components::pods::are_wanted(&self.inventory) && ["kubernetes", "etcd"].contains(&artifact);
+            playbook.artifacts.iter().any(|program| program.artifact == artifact)
+                || playbook.pod().is_some_and(|component| crate::playbook::pods::artifact_of(component).0 == artifact)
+                || (has_pods && playbook.ensures(crate::playbook::Ensure::Images))
+        });
         using.map(|playbook| playbook.name.clone()).collect()
     }
 

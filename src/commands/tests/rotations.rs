@@ -78,7 +78,7 @@ pub async fn stage(fixture: &mut Fixture, command: &Command, actions: usize) -> 
         if done.line.contains("start kube-") || done.line.contains("rewrite") {
             use_keys(world, &done.line);
         }
-        if done.line.contains("start ") && done.line.ends_with(".service") {
+        if done.line.contains("start ") && [".service", ".pod"].iter().any(|kind| done.line.ends_with(kind)) {
             assert_eq!(distrusted(world), None, "after {}", done.line);
         }
     });

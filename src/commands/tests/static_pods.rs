@@ -4,8 +4,11 @@ use insta::assert_snapshot;
 
 use super::fixture::Command::{Add, Remove, Rollback, Upgrade};
 use super::fixture::{Fixture, up, up_within};
+use super::restores::{assert_restored, back_up, replace_masters};
+use super::rotations::{all, finish, rotate};
 use crate::host::simulated::CRASHES;
 use crate::pipeline::membership::IfUnreachable;
+use crate::pki::rotation::KeyName::{Authorities, EncryptionKey};
 use crate::playbook::pods::{self, COMPONENTS};
 
 const PODS: &str = "control_plane = \"static-pods\"";
@@ -159,6 +162,47 @@ async fn masters_join_and_leave() {
     fixture.run(&Remove(vec!["m1".to_owned()], IfUnreachable::Refuse)).await;
     assert!(fixture.world.host("m1").files.keys().all(|path| !path.starts_with("/etc/kubernetes/")));
     fixture.converge().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_restore_is_finished_after_a_kill_and_works_on_a_new_master() {
+    let mut fixture = bare(3, 1).installed().await;
+    let restore = back_up(&mut fixture).await;
+    let (prepared, world) = (fixture.prepare(&restore).await.unwrap(), fixture.world.clone());
+    for actions in (10..).step_by(41) {
+        fixture.world = world.clone();
+        let outcome = fixture.execute(&prepared, actions).await;
+        if outcome.is_none() {
+            fixture.run(&restore).await;
+        }
+        assert_restored(&mut fixture).await;
+        if outcome.is_some() {
+            break;
+        }
+    }
+    fixture.world = world;
+    replace_masters(&mut fixture, &[("m9", 19)]);
+    fixture.run(&restore).await;
+    assert_restored(&mut fixture).await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn pods_are_started_again_for_rotated_keys() {
+    let mut fixture = bare(3, 0).installed().await;
+    all(&mut fixture, &rotate(EncryptionKey)).await;
+    all(&mut fixture, &rotate(Authorities)).await;
+    all(&mut fixture, &finish(Authorities)).await;
+    fixture.assert_converged().await;
+    for unit in COMPONENTS.map(pods::unit) {
+        let process = fixture.world.host("m2").process(&unit).unwrap().clone();
+        let mut keys = process.inputs.iter().filter(|(path, _)| path.contains("/pki/")).peekable();
+        assert!(keys.peek().is_some() && keys.all(|(path, read)| fixture.world.host("m2").files[path].text == *read));
+    }
+
+    fixture.append("[components.kube-apiserver.flags]\nclient-ca-file = '/etc/own.crt'");
+    fixture.converge().await;
+    let refusal = fixture.refusal(&rotate(Authorities)).await;
+    assert!(refusal.contains("/etc/kubernetes/pods/kube-apiserver.yaml does not set --client-ca-file"), "{refusal}");
 }
 
 #[tokio::test(start_paused = true)]

@@ -49,6 +49,7 @@ mod secrets;
 mod security;
 mod sharing;
 mod sources;
+mod static_pods;
 mod topology;
 mod truth;
 mod upgrades;
@@ -113,6 +114,9 @@ const GROW: Shape = Shape {
 
 const UPGRADE: Shape =
     Shape { name: "upgrade", hosts: &["m1", "m2", "m3", "w1"], networks: Networks::One, prepare: upgrades::prepare };
+
+const PODS: Shape =
+    Shape { name: "pods", hosts: &["m1", "m2", "m3"], networks: Networks::One, prepare: static_pods::prepare };
 
 const RECOVER: Shape = Shape {
     name: "recover",
@@ -196,6 +200,7 @@ pub const LONG: &[&str] = &[
     "floatsix::",
     "minors::",
     "pair::",
+    "pods::",
     "whole::",
     "window::",
     "recover::",
@@ -451,6 +456,15 @@ pub fn all() -> Vec<Scenario> {
             runtimes::a_handler_gets_its_runtime_class,
             runtimes::containerd_is_upgraded,
             flaky_ssh::refused_ssh_loses_no_write_and_hides_no_changed_host,
+        ],
+        Cluster(&PODS) => [
+            static_pods::the_cluster_passes_its_check_and_has_an_empty_plan,
+            static_pods::a_missing_image_stops_nothing,
+            static_pods::a_bad_flag_is_undone,
+            static_pods::a_manifest_that_was_edited_by_hand_is_put_back,
+            static_pods::a_minor_upgrade_loses_no_write,
+            static_pods::a_backup_is_restored,
+            static_pods::the_control_plane_becomes_services_and_loses_no_write,
         ],
         Cluster(&RECOVER) => [
             recovery::a_named_user_gets_a_short_credential,

@@ -140,7 +140,9 @@ impl Dice {
         let start = self.start;
         match start {
             _ if self.chance(10) => self.pick(&Host::ALL),
-            Start::OneMaster | Start::Grown | Start::Bare if self.chance(workers) => self.pick(&[Host::W1, Host::W2]),
+            Start::OneMaster | Start::Grown | Start::StaticPods | Start::Bare if self.chance(workers) => {
+                self.pick(&[Host::W1, Host::W2])
+            }
             _ => self.master(),
         }
     }
@@ -175,6 +177,9 @@ pub fn script(seed: u64) -> Script {
     dice.service = dice.any_service();
     if dice.chance(94) {
         dice.start = dice.pick(&[Start::OneMaster, Start::ThreeMasters, Start::Grown]);
+    }
+    if seed % 7 == 4 {
+        dice.start = Start::StaticPods;
     }
     let (mut acts, mut edits, mut faults, mistakes) =
         (dice.some_of(ACTS), dice.some_of(EDITS), dice.some_of(FAULTS), dice.some_of(MISTAKES));

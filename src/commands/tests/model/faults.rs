@@ -60,7 +60,10 @@ impl Shelf {
             Fault::PowerCut(host) => find(world, host)?.shut_down(now),
             Fault::Stop(host, service) => {
                 let (machine, unit) = (find(world, host)?, format!("{}.service", service.name()));
-                machine.units.get_mut(&unit)?.process = None;
+                match machine.units.contains_key(&format!("{}.pod", service.name())) {
+                    true => machine.stop_pod(service.name()),
+                    false => machine.units.get_mut(&unit)?.process = None,
+                }
             }
             Fault::Blind(host) => world.faults.unobservant.push(host.name()),
             Fault::Isolate(host) => drop(world.faults.isolated.insert(host.name())),

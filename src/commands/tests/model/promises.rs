@@ -193,7 +193,10 @@ pub fn illness(world: &World, inventory: &Inventory) -> Option<String> {
     let (mut masters, in_maintenance) = (BTreeSet::new(), in_maintenance(world));
     for host in &inventory.hosts {
         let (machine, name) = (&world.machines[&host.address], host.label());
-        let stopped = machine.units.iter().find(|(unit, state)| state.enabled && !world.answers(machine, unit));
+        let stopped = machine
+            .units
+            .iter()
+            .find(|(unit, state)| (state.enabled || unit.ends_with(".pod")) && !world.answers(machine, unit));
         let node = world.api.nodes.get(&name).filter(|node| node.ready && node.cordon.is_none());
         match stopped {
             _ if in_maintenance.contains(&name) => masters.extend(world.etcd.members.get(&name).cloned()),

@@ -16,6 +16,8 @@ pub enum Start {
     ThreeMasters,
     /// m1 to m3, w1 and w2, in dual stack. m1 was once the only master, and there is a copy of its disk from then.
     Grown,
+    /// The hosts of `Grown`, with static pods and IPv4 alone.
+    StaticPods,
     /// m1 and w1, on which kpush has not run yet.
     Bare,
 }

@@ -55,7 +55,7 @@ pub fn addresses_at(address: &str) -> BTreeSet<IpAddr> {
 
 pub async fn install(start: Start) -> Cluster {
     let mut fixture = match start {
-        Start::OneMaster | Start::Grown => Fixture::new(1, 2),
+        Start::OneMaster | Start::Grown | Start::StaticPods => Fixture::new(1, 2),
         Start::ThreeMasters => Fixture::new(3, 0),
         Start::Bare => Fixture::new(1, 1),
     };
@@ -64,6 +64,9 @@ pub async fn install(start: Start) -> Cluster {
     }
     if start == Start::Grown {
         fixture.set("network", "pods = [\"10.244.0.0/16\", \"fd00:10:244::/56\"]");
+    }
+    if start == Start::StaticPods {
+        fixture.set("cluster", "control_plane = \"static-pods\"");
     }
     for (artifact, version, marker) in Release::ALL.map(Release::details) {
         fixture.publish(artifact, version, marker);
@@ -97,7 +100,7 @@ impl Cluster {
         fixture.world.client_writes();
         let installed = Host::ALL.into_iter().filter(|host| edited.lists(*host));
         self.images = installed.map(|host| (host, fixture.world.image_of(&host.name()))).collect();
-        if start == Start::Grown {
+        if matches!(start, Start::Grown | Start::StaticPods) {
             fixture.run(&Command::Add(vec![Host::M2.entry(), Host::M3.entry()])).await;
         }
         backups::take(fixture, "dist/backup").await.unwrap();
