@@ -2,6 +2,7 @@
 
 pub mod agreement;
 pub mod host;
+pub mod reading;
 pub mod refusals;
 pub mod takeover;
 
