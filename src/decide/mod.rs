@@ -139,6 +139,7 @@ pub fn decide(
         restoring: None,
         rotation: None,
         adoption: adopts.then_some(Adoption::Hosts),
+        adopted: adopts,
         discarded_epochs: BTreeSet::new(),
         unknown: Unknown::default(),
         raised: 0,

@@ -16,6 +16,7 @@ use crate::plan::preflight::{self, CheckedHost, Dial, Finding, Preflight};
 use crate::plan::{Action, HostAction, Intent, Plan};
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
+use crate::state::other_installers::KUBEADM_TRACE;
 use crate::state::{Member, identify_each};
 
 /// How many connections one request has a host try. Each is a process on that host.
@@ -53,9 +54,14 @@ pub async fn members<'a>(
 
     let leaves = |member: &Member<'_>| options.overrides.leaving.contains(&member.name);
     let by_id: BTreeMap<HostId, &Member<'_>> = members.iter().map(|member| (member.id, member)).collect();
+    // Advice to clear such a host's ports and units would break the cluster that it belongs to.
+    let refuses_kubeadm = !options.overrides.adopt && !errors.is_empty();
     let checked = |host: &'a Host| {
         let (id, member) = (host.id(), by_id.get(&host.id()).copied());
         let state = probed.states[id].as_ref().filter(|_| !member.is_some_and(leaves))?;
+        if refuses_kubeadm && state.files.contains_key(KUBEADM_TRACE) {
+            return None;
+        }
         let selected = options.scope.has_host(host, member.map(|member| &member.name).or(host.name.as_ref()));
         let playbooks = project.playbooks[id].iter().filter(|it| selected && options.scope.has_playbook(it));
         let answered_after = probed.answered_after[id];

@@ -26,9 +26,10 @@ borrow_login() {
 CLIENT=$PKI/kpush
 [ -e $CLIENT.crt ] || CLIENT=$PKI/admin
 API_NAME=127.0.0.1
+# kubeadm's certificate for the API does not name loopback, and a host that kpush has taken may still meet one. This name
+# is in kpush's too.
+if is_kubeadms || [ -e /var/lib/kpush/kubeadm.tar ]; then API_NAME=kubernetes; fi
 if is_kubeadms; then
-  # kubeadm's certificate for the API does not name loopback. This name is in kpush's too.
-  API_NAME=kubernetes
   # kpush's kubectl and etcdctl come before the scripts that put them on the PATH.
   PATH=/usr/local/libexec/kpush:$PATH
   if [ ! -e $CLIENT.crt ] && [ -e /etc/kubernetes/admin.conf ]; then borrow_login; fi
@@ -311,7 +312,9 @@ check_api_server() {
 }
 
 # Passes on any answer through the balancer, since the API servers' health is for their own gates to judge.
-check_balancer() { fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
+check_balancer() {
+  fetch --http1.1 --cacert $PKI/ca.crt --connect-to ::127.0.0.1: --output /dev/null "https://$API_NAME:6444/version"
+}
 
 # check_serves URL: passes if a server with a certificate from this cluster's authority answers with a status under 500.
 check_serves() {
@@ -515,10 +518,11 @@ show_node() {
   while read -r key value; do
     case $key in client-certificate:) node_certificate=$value ;; client-key:) node_key=$value ;; esac
   done </etc/kubernetes/kubelet.conf
+  if [ "$1" = https://127.0.0.1:6444 ]; then set -- "https://$API_NAME:6444" "$2"; fi
   for object in "node api/v1/nodes" "lease apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"; do
     section "${object% *}"
     fetch --fail --cacert $PKI/ca.crt --cert "$node_certificate" --key "$node_key" \
-      "$1/${object#* }/$2" 2>&1
+      --connect-to "$API_NAME:6444:127.0.0.1:" "$1/${object#* }/$2" 2>&1
   done
 }
 

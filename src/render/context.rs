@@ -121,6 +121,7 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
                 "dns_ip": network.dns_addresses().map(PerFamily::primary),
                 "dns_ips": network.dns_addresses().map(PerFamily::to_vec),
                 "runtime_handlers": handlers,
+                "adopted": inputs.record.is_some_and(|record| record.adopted),
                 "has_kubeadm_hosts": inputs.record.is_some_and(Record::has_kubeadm_hosts),
             }),
         ),

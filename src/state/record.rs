@@ -85,6 +85,9 @@ pub struct Record {
     pub rotation: Option<Rotation>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub adoption: Option<Adoption>,
+    /// Whether kubeadm made the cluster.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub adopted: bool,
     /// The later epochs that `--discard` gave up. A worker that still has one is brought back to the record's epoch,
     /// and is not taken as evidence of a newer restore.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]

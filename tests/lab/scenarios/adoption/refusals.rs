@@ -27,7 +27,8 @@ pub fn each_refusal_leaves_every_file_as_it_was(site: &Site) {
     let (m1, w1) = (site.lab.host("m1"), site.lab.host("w1"));
     owner::write_inventory(site);
     let before = Snapshot::take(&site.lab);
-    site.kpush("up --yes").exits(1).says(&["--adopt"]);
+    let plain = site.kpush("up --yes").exits(1).says(&["up --adopt"]);
+    assert!(!plain.stderr.contains("disable"), "this advice would break the cluster: {plain}");
     before.assert_unchanged(&site.lab);
 
     m1.sh("mv /etc/kubernetes/pki/ca.key /root");
