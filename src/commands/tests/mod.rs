@@ -49,6 +49,7 @@ mod preflight;
 mod profiles;
 mod proxies;
 mod published;
+mod reading;
 mod reboots;
 mod recorded;
 mod refusals;
