@@ -264,6 +264,12 @@ fn out_of_reach(error: Error, name: &str) -> Error {
 fn refuse(members: &[Member<'_>], cluster: &ClusterState) -> Result<()> {
     let hosts = Vec::from_iter(members.iter().map(|member| (member.name, &member.host)));
     refusals::of_cluster(&hosts, &cluster.api.as_ref().map(|api| api.nodes.clone()).unwrap_or_default())?;
+    Error::all(members.iter().filter_map(|member| {
+        let (own, of_node) = (member.advertised()?, *addresses(member.node, "InternalIP").first()?);
+        let error = Error::failed(format!("{}: its API server is at {own}, and its Node at {of_node}", member.name));
+        (own != of_node)
+            .then(|| error.help(format!("kpush has one address for both: give its kubelet --node-ip={own}")))
+    }))?;
     let etcd = cluster.etcd.as_ref().ok_or_else(|| {
         Error::failed(format!("{}: its etcd does not list its members", members[0].name))
             .help("mend that member, or name another master")

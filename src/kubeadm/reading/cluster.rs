@@ -106,7 +106,7 @@ fn pods(found: &Found<'_>, stored: &Value, services: PerFamily<IpNet>, draft: &m
     Ok(spare)
 }
 
-/// Takes the newest patch release that any master has, so that no control plane goes back.
+/// Takes the newest patch release that any host has, so that nothing goes back.
 fn versions(found: &Found<'_>, draft: &mut Draft) -> Result<()> {
     let newest = |component: &str| -> Result<(Version, &str)> {
         let pods = found.masters().filter_map(|master| master.host.pods.get(component));
@@ -114,6 +114,8 @@ fn versions(found: &Found<'_>, draft: &mut Draft) -> Result<()> {
         newest.ok_or_else(|| Error::failed(format!("no master's image names a release of {component}")))
     };
     let ((kubernetes, image), (etcd, etcd_image)) = (newest(API_SERVER)?, newest(ETCD)?);
+    let kubelet = |member: &Member<'_>| release(&text(&member.node["status"]["nodeInfo"]["kubeletVersion"]));
+    let kubernetes = found.members.iter().filter_map(kubelet).fold(kubernetes, Version::max);
     let repository = image.rsplit_once('/').map_or(UPSTREAM, |(repository, _)| repository);
     draft.inventory["cluster"]["kubernetes"] = json!(kubernetes);
     draft.inventory["artifacts"] = json!({
@@ -143,8 +145,7 @@ fn versions(found: &Found<'_>, draft: &mut Draft) -> Result<()> {
                 draft.report.changes.add_on(member.name, format!("{component} goes from {} to {wanted}", pod.image));
             }
         }
-        let kubelet = release(&text(&member.node["status"]["nodeInfo"]["kubeletVersion"]));
-        if let Some(kubelet) = kubelet.filter(|kubelet| *kubelet != kubernetes) {
+        if let Some(kubelet) = kubelet(member).filter(|kubelet| *kubelet != kubernetes) {
             draft.report.changes.add_on(member.name, format!("the kubelet goes from {kubelet} to {kubernetes}"));
         }
     }

@@ -116,6 +116,7 @@ fn usual(master: &Member<'_>, (component, name): (&str, &str), basics: &Basics) 
     let value = (rest.trim_end_matches(" fixed"))
         .replace("{url-host}", &address.map(bracketed).unwrap_or_default())
         .replace("{loopback}", if address.is_some_and(|it| it.is_ipv6()) { "[::1]" } else { "127.0.0.1" })
+        .replace("{pods}", &basics.pods.to_string())
         .replace("{domain}", &basics.domain)
         .replace("{cluster}", &basics.name);
     (Some(value), rest.ends_with(" fixed"))
@@ -153,14 +154,13 @@ fn for_any_master(
 
 /// States the defaults that the cluster goes by and that kpush would otherwise replace.
 fn add_implied(flags: &mut Value, component: &str, pod: &Pod) {
-    let issuers = pod.flags.get(ISSUER).filter(|issuers| issuers.len() > 1).map(|issuers| issuers.join(","));
     let implied = match component {
         // Without the first two, kpush would delete old audit logs.
         API_SERVER => {
             let logs = (pod.flag(AUDIT_POLICY).and(pod.flag(AUDIT_LOG))).map(|_| "0");
-            vec![("audit-log-maxage", logs), ("audit-log-maxbackup", logs), ("api-audiences", issuers.as_deref())]
+            vec![("audit-log-maxage", logs), ("audit-log-maxbackup", logs)]
         }
-        CONTROLLER_MANAGER => vec![("allocate-node-cidrs", Some("false"))],
+        CONTROLLER_MANAGER => vec![("allocate-node-cidrs", Some("false")), ("cluster-cidr", Some(""))],
         _ => Vec::new(),
     };
     for (name, value) in implied.into_iter().filter(|(name, _)| pod.flag(name).is_none()) {

@@ -119,7 +119,7 @@ impl Member<'_> {
         !self.host.pods.is_empty()
     }
 
-    /// The address at which a master's peers know it, which kpush makes its node address.
+    /// The address at which a master's peers know it.
     pub fn advertised(&self) -> Option<IpAddr> {
         let flagged = self.flag(super::API_SERVER, "advertise-address").and_then(|address| address.parse().ok());
         flagged.or(addresses(self.node, "InternalIP").first().copied()).filter(|_| self.is_master())

@@ -166,18 +166,11 @@ fn group(entries: &[Entry<'_>], basics: &Basics, draft: &mut Draft) -> Value {
     table
 }
 
-/// The Node's address in each of the cluster's families. A master's is the one by which etcd and clients know it.
+/// The Node's address in each of the cluster's families.
 fn node_ips(member: &Member<'_>, basics: &Basics, draft: &mut Draft) -> Value {
     let reported = addresses(member.node, "InternalIP");
-    let of_family =
-        |family| member.advertised().into_iter().chain(reported.iter().copied()).find(|it| Family::of(*it) == family);
+    let of_family = |family| reported.iter().copied().find(|address| Family::of(*address) == family);
     let own = Vec::from_iter(basics.pods.families().iter().filter_map(of_family));
-    for address in own.iter().filter(|address| !reported.contains(address)) {
-        draft
-            .report
-            .changes
-            .add_on(member.name, format!("its Node's address becomes {address}, which its API server has"));
-    }
     for family in basics.pods.families().iter().filter(|family| of_family(*family).is_none()) {
         draft.report.changes.add_on(member.name, format!("its Node gets an {family} address too, which kpush picks"));
     }

@@ -126,11 +126,16 @@ pub fn one_value(
     if LISTS.contains(&name) {
         return Some(values.join(","));
     }
-    // Of several issuers, the first signs.
-    let (which, value) =
-        if name == "service-account-issuer" { ("first", values.first()?) } else { ("last", values.last()?) };
+    let (value, count) = (values.last()?, values.len());
+    if name == "service-account-issuer" && count > 1 {
+        lost.add_on(
+            host,
+            format!("{count} issuers of tokens: `kpush up --adopt` refuses until only the first is left"),
+        );
+        return values.first().cloned();
+    }
     if values.iter().any(|other| other != value) {
-        lost.add_on(host, format!("{component}'s --{name} is given {} times; only the {which} is kept", values.len()));
+        lost.add_on(host, format!("{component}'s --{name} is given {count} times; only the last is kept"));
     }
     Some(value.clone())
 }

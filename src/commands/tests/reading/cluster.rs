@@ -62,9 +62,17 @@ impl Cluster {
             "staticPodPath": "/etc/kubernetes/manifests", "syncFrequency": "0s", "rotateCertificates": true,
         });
         self.write(name, kubeadm::KUBELET_CONFIG_PATH, kubelet.to_string());
-        self.write(name, kubeadm::KUBELET_FLAGS_PATH, "KUBELET_KUBEADM_ARGS=\"--pod-infra-container-image=x/pause:1\"\n");
+        self.write(
+            name,
+            kubeadm::KUBELET_FLAGS_PATH,
+            "KUBELET_KUBEADM_ARGS=\"--pod-infra-container-image=x/pause:1\"\n",
+        );
         let cri = "[plugins.'io.containerd.grpc.v1.cri']\nsandbox_image = 'registry.k8s.io/pause:3.8'";
-        self.write(name, CONTAINERD, format!("version = 2\n{cri}\ncontainerd.runtimes.runc.options.SystemdCgroup = true\n"));
+        self.write(
+            name,
+            CONTAINERD,
+            format!("version = 2\n{cri}\ncontainerd.runtimes.runc.options.SystemdCgroup = true\n"),
+        );
         let mut node = json!({
             "kind": "Node",
             "metadata": { "name": name, "labels": { "kubernetes.io/hostname": name, "kubernetes.io/os": "linux" } },
@@ -74,7 +82,8 @@ impl Cluster {
             },
         });
         if name.starts_with('m') {
-            node["spec"]["taints"] = json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]);
+            node["spec"]["taints"] =
+                json!([{ "key": "node-role.kubernetes.io/control-plane", "effect": "NoSchedule" }]);
         }
         self.objects.insert(format!("Node/{name}"), node);
     }
@@ -87,7 +96,9 @@ impl Cluster {
         }
         self.certify(name, &[]);
         let flags = [
-            format!("--name={name} --data-dir=/var/lib/etcd --listen-client-urls=https://127.0.0.1:2379,https://{own}:2379"),
+            format!(
+                "--name={name} --data-dir=/var/lib/etcd --listen-client-urls=https://127.0.0.1:2379,https://{own}:2379"
+            ),
             format!(
                 "--advertise-address={own} --service-cluster-ip-range=10.96.0.0/12 --enable-bootstrap-token-auth=true \
                  --service-account-issuer=https://kubernetes.default.svc.cluster.local"
@@ -125,7 +136,8 @@ impl Cluster {
         self.put("Service/kube-dns", json!({ "spec": { "clusterIP": "10.96.0.10", "selector": labels } }));
         self.put("ConfigMap/coredns", json!({ "data": { "Corefile": COREFILE } }));
         self.put("DaemonSet/kube-proxy", json!({}));
-        let proxy = "clusterCIDR: 10.244.0.0/16\nmode: ''\nnodePortAddresses: null\nconntrack: { min: null, udpTimeout: 0s }";
+        let proxy =
+            "clusterCIDR: 10.244.0.0/16\nmode: ''\nnodePortAddresses: null\nconntrack: { min: null, udpTimeout: 0s }";
         self.put("ConfigMap/kube-proxy", json!({ "data": { "config.conf": proxy } }));
     }
 
@@ -170,7 +182,11 @@ impl Cluster {
         let own = address(master);
         let usual = [master, &own, "10.96.0.1", "kubernetes", "kubernetes.default.svc.cluster.local"];
         let names = Vec::from_iter(usual.iter().chain(more).map(ToString::to_string));
-        self.write(master, "/etc/kubernetes/pki/apiserver.crt", rcgen::generate_simple_self_signed(names).unwrap().cert.pem());
+        self.write(
+            master,
+            "/etc/kubernetes/pki/apiserver.crt",
+            rcgen::generate_simple_self_signed(names).unwrap().cert.pem(),
+        );
     }
 }
 
@@ -205,7 +221,8 @@ impl HostReader for Reader {
 impl ClusterReader for Reader {
     async fn observe(&self, _: HostId, _: &Question) -> Result<ClusterState> {
         let nodes = self.cluster.objects.iter();
-        let nodes = nodes.filter_map(|(name, node)| Some((name.strip_prefix("Node/")?.to_owned(), Node::from_json(node))));
+        let nodes =
+            nodes.filter_map(|(name, node)| Some((name.strip_prefix("Node/")?.to_owned(), Node::from_json(node))));
         let members = self.cluster.hosts.keys().filter(|name| name.starts_with('m')).zip(1..).map(|(name, id)| {
             let peer_url = format!("https://{}:2380", address(name));
             EtcdMember { id, peer_url, name: name.clone(), learner: false, leader: id == 1 }

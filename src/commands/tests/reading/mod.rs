@@ -73,7 +73,8 @@ impl Read {
     /// The settings that a host would get in one of its files.
     fn rendered(&self, host: &str, path: &str) -> Value {
         let project = Project::load(&self.folder.path().join("kpush.toml"), Default::default()).unwrap();
-        let (rendered, _) = render::rendered(&project, &Scope::default(), &project.documents, OffsetDateTime::now_utc()).unwrap();
+        let (rendered, _) =
+            render::rendered(&project, &Scope::default(), &project.documents, OffsetDateTime::now_utc()).unwrap();
         let mut files = rendered.hosts[&host.parse().unwrap()].iter().flat_map(|desired| &desired.files);
         let text = &files.find(|file| file.path == path).unwrap().content.text;
         if path.ends_with(".toml") { toml::from_str(text).unwrap() } else { serde_saphyr::from_str(text).unwrap() }
@@ -84,7 +85,14 @@ impl Read {
         let files = WalkDir::new(self.folder.path()).sort_by_file_name().into_iter().map(Result::unwrap);
         let holders = files.filter(|file| fs::read_to_string(file.path()).is_ok_and(|content| content.contains(text)));
         let is_private = |mode: u32| mode & 0o077 == 0;
-        holders.map(|it| (it.file_name().display().to_string(), is_private(it.metadata().unwrap().permissions().mode()))).collect()
+        holders
+            .map(|it| {
+                (
+                    it.file_name().display().to_string(),
+                    is_private(fs::metadata(it.path()).unwrap().permissions().mode()),
+                )
+            })
+            .collect()
     }
 }
 
@@ -101,25 +109,33 @@ async fn a_plain_cluster_gets_a_short_inventory_that_sources_can_be_appended_to(
 async fn flags_and_their_files_are_carried_over_or_reported() {
     let mut cluster = Cluster::of("m1 m2 w1");
     let masters = "m1 m2";
-    cluster.flags(masters, API_SERVER, &[
-        "--audit-policy-file=/etc/kubernetes/audit.yaml",
-        "--audit-log-path=/var/log/audit.log",
-        "--admission-control-config-file=/etc/kubernetes/admission/all.yaml",
-        "--encryption-provider-config=/etc/kubernetes/enc.yaml",
-        "--oidc-ca-file=/etc/kubernetes/pki/ca.crt",
-        "--token-auth-file=/etc/kubernetes/missing.csv",
-        "--tls-sni-cert-key=/etc/kubernetes/pki/ca.crt,/etc/kubernetes/copy.key:api.example",
-        "--service-account-issuer=https://new.example",
-        "--service-account-issuer=https://old.example",
-        "--feature-gates=A=true",
-        "--feature-gates=B=false",
-        "--client-ca-file=/etc/kubernetes/bundle.crt",
-        &format!("--oidc-issuer-url=https://user:{SECRET}@id.example"),
-        "--odd=\u{1b}[2J",
-    ]);
+    cluster.flags(
+        masters,
+        API_SERVER,
+        &[
+            "--audit-policy-file=/etc/kubernetes/audit.yaml",
+            "--audit-log-path=/var/log/audit.log",
+            "--admission-control-config-file=/etc/kubernetes/admission/all.yaml",
+            "--encryption-provider-config=/etc/kubernetes/enc.yaml",
+            "--oidc-ca-file=/etc/kubernetes/pki/ca.crt",
+            "--token-auth-file=/etc/kubernetes/missing.csv",
+            "--tls-sni-cert-key=/etc/kubernetes/pki/ca.crt,/etc/kubernetes/copy.key:api.example",
+            "--service-account-issuer=https://new.example",
+            "--service-account-issuer=https://old.example",
+            "--feature-gates=A=true",
+            "--feature-gates=B=false",
+            "--client-ca-file=/etc/kubernetes/bundle.crt",
+            &format!("--oidc-issuer-url=https://user:{SECRET}@id.example"),
+            "--odd=\u{1b}[2J",
+        ],
+    );
     cluster.flags("m2", SCHEDULER, &["--v=4"]);
     cluster.flags(masters, SCHEDULER, &["--config=/etc/kubernetes/scheduling.yaml"]);
-    cluster.flags(masters, CONTROLLER_MANAGER, &["--node-cidr-mask-size=27", "--cluster-cidr=10.244.0.0/24", "--cluster-name=My Prod"]);
+    cluster.flags(
+        masters,
+        CONTROLLER_MANAGER,
+        &["--node-cidr-mask-size=27", "--cluster-cidr=10.244.0.0/24", "--cluster-name=My Prod"],
+    );
     for (master, address) in [("m1", "198.51.100.11"), ("m2", "198.51.100.12")] {
         cluster.flags(master, ETCD, &[&format!("--listen-metrics-urls=http://{address}:2381")]);
     }
@@ -156,25 +172,38 @@ async fn flags_and_their_files_are_carried_over_or_reported() {
 async fn workers_are_pooled_by_what_operators_chose_and_keep_their_own_settings() {
     let mut cluster = Cluster::of("m1 m2 w1 w2 w3 w4");
     cluster.object("Node/m2")["spec"] = json!({});
+    cluster.object("Node/w3")["status"]["nodeInfo"]["kubeletVersion"] = json!("v1.34.4");
     for (number, name) in ["w1", "w2", "w3", "w4"].into_iter().enumerate() {
         let labels = &mut cluster.object(&format!("Node/{name}"))["metadata"]["labels"];
         (labels["serial"], labels["topology.kubernetes.io/zone"]) = (json!(number.to_string()), json!("a"));
     }
     let gpu = cluster.object("Node/w4");
     (gpu["metadata"]["labels"]["gpu"], gpu["metadata"]["labels"]["driver"]) = (json!("true"), json!("550"));
-    gpu["metadata"]["managedFields"] = json!([{ "manager": "nfd", "fieldsV1": { "f:metadata": { "f:labels": { "f:driver": {} } } } }]);
+    gpu["metadata"]["managedFields"] =
+        json!([{ "manager": "nfd", "fieldsV1": { "f:metadata": { "f:labels": { "f:driver": {} } } } }]);
     let taint = |key: &str| json!({ "key": key, "effect": "NoSchedule" });
     gpu["spec"]["taints"] = json!([taint("gpu"), taint("node.kubernetes.io/unschedulable")]);
     cluster.edit("w1 w2 w3", KUBELET_CONFIG_PATH, |config| config["maxPods"] = json!(200));
-    cluster.edit("w4", KUBELET_CONFIG_PATH, |config| (config["cgroupDriver"], config["evictionHard"]) = (Value::Null, json!({})));
-    cluster.write("w2", "/etc/default/kubelet", "KUBELET_EXTRA_ARGS=--fail-swap-on=false --v 3 --cert-dir=/srv --node-labels=a=b\n");
+    cluster.edit("w4", KUBELET_CONFIG_PATH, |config| {
+        (config["cgroupDriver"], config["evictionHard"]) = (Value::Null, json!({}))
+    });
+    cluster.write(
+        "w2",
+        "/etc/default/kubelet",
+        "KUBELET_EXTRA_ARGS=--fail-swap-on=false --v 3 --cert-dir=/srv --node-labels=a=b\n",
+    );
 
     let read = read(&cluster).await;
     insta::assert_snapshot!(read.all());
     let kubelet = |host| read.rendered(host, "/etc/kubernetes/kubelet.yaml");
-    let seen = ["w1", "w2", "w4"].map(|host| ["maxPods", "failSwapOn", "cgroupDriver", "evictionHard"].map(|key| kubelet(host)[key].clone()));
-    assert_eq!(json!(seen), json!([[200, null, "systemd", null], [200, false, "systemd", null], [null, null, "cgroupfs", {}]]));
-    let runc = &read.rendered("w4", CONTAINERD)["plugins"]["io.containerd.grpc.v1.cri"]["containerd"]["runtimes"]["runc"];
+    let seen = ["w1", "w2", "w4"]
+        .map(|host| ["maxPods", "failSwapOn", "cgroupDriver", "evictionHard"].map(|key| kubelet(host)[key].clone()));
+    assert_eq!(
+        json!(seen),
+        json!([[200, null, "systemd", null], [200, false, "systemd", null], [null, null, "cgroupfs", {}]])
+    );
+    let runc =
+        &read.rendered("w4", CONTAINERD)["plugins"]["io.containerd.grpc.v1.cri"]["containerd"]["runtimes"]["runc"];
     assert_eq!(runc["options"]["SystemdCgroup"], true);
 }
 
@@ -240,7 +269,8 @@ async fn the_endpoint_is_kept_unless_it_is_one_masters() {
         cluster.put("ConfigMap/kubeadm-config", json!({ "data": { "ClusterConfiguration": stored } }));
         let own = read(&cluster).await.inventory()["cluster"].take();
         assert_eq!(own["api_endpoint"].as_str(), kept, "{stored}");
-        let names = if stored.contains("lb.") { json!(["*.api.example"]) } else { json!(["*.api.example", "lb.example"]) };
+        let names =
+            if stored.contains("lb.") { json!(["*.api.example"]) } else { json!(["*.api.example", "lb.example"]) };
         assert_eq!(own["cert_sans"], names);
     }
 }
@@ -252,19 +282,30 @@ async fn ranges_and_kube_proxy_stay_as_they_are() {
     let proxy = "mode: ipvs\nipvs: { strictARP: true, scheduler: '' }\nconntrack: { maxPerCore: 0 }\nfeatureGates: { A: false }";
     cluster.put("ConfigMap/kube-proxy", json!({ "data": { "config.conf": proxy } }));
     let unranged = read(&cluster).await;
-    assert_eq!(unranged.inventory()["components"][CONTROLLER_MANAGER]["flags"], json!({ "allocate-node-cidrs": "false" }));
+    assert_eq!(
+        unranged.inventory()["components"][CONTROLLER_MANAGER]["flags"],
+        json!({ "allocate-node-cidrs": "false", "cluster-cidr": "" })
+    );
     let config = unranged.rendered("w1", "/etc/kubernetes/kube-proxy.yaml");
-    let seen = ["mode", "clusterCIDR", "nodePortAddresses", "ipvs", "conntrack", "featureGates"].map(|key| &config[key]);
+    let seen =
+        ["mode", "clusterCIDR", "nodePortAddresses", "ipvs", "conntrack", "featureGates"].map(|key| &config[key]);
     assert_eq!(json!(seen), json!(["ipvs", "", [], { "strictARP": true }, { "maxPerCore": 0 }, { "A": false }]));
 
-    cluster.flags("m1", CONTROLLER_MANAGER, &["--allocate-node-cidrs=true", "--cluster-cidr=10.244.0.0/16,fd00:1::/56"]);
+    cluster.flags(
+        "m1",
+        CONTROLLER_MANAGER,
+        &["--allocate-node-cidrs=true", "--cluster-cidr=10.244.0.0/16,fd00:1::/56"],
+    );
     cluster.flags("m1", API_SERVER, &["--service-cluster-ip-range=10.96.0.0/12,fd00:2::/112"]);
     let addresses = &mut cluster.object("Node/w1")["status"]["addresses"];
     addresses.as_array_mut().unwrap().push(json!({ "type": "InternalIP", "address": "2001:db8::21" }));
     cluster.object("DaemonSet/kube-proxy")["status"] = json!({ "desiredNumberScheduled": 0 });
     let dual = read(&cluster).await;
     let (pods, services) = (["10.244.0.0/16", "fd00:1::/56"], ["10.96.0.0/12", "fd00:2::/112"]);
-    assert_eq!(dual.inventory()["network"], json!({ "engine": "none", "kube_proxy": false, "pods": pods, "services": services }));
+    assert_eq!(
+        dual.inventory()["network"],
+        json!({ "engine": "none", "kube_proxy": false, "pods": pods, "services": services })
+    );
     assert_eq!(dual.inventory()["pools"]["workers"]["hosts"][0]["node_ip"], json!(["198.51.100.21", "2001:db8::21"]));
     assert!(dual.report.contains("m1: its Node gets an IPv6 address too"), "{}", dual.report);
 }
@@ -283,7 +324,10 @@ async fn a_dns_that_is_not_kubeadms_stays_its_owners() {
         cluster.edit("m1", KUBELET_CONFIG_PATH, |config| config["clusterDNS"] = json!(["10.96.0.3"]));
         let read = read(&cluster).await;
         assert!(read.report.contains(why), "{}", read.report);
-        assert_eq!([&read.inventory()["addons"], &read.inventory()["dns"]], [&json!({ "coredns": false }), &Value::Null]);
+        assert_eq!(
+            [&read.inventory()["addons"], &read.inventory()["dns"]],
+            [&json!({ "coredns": false }), &Value::Null]
+        );
         assert_eq!(read.rendered("m1", "/etc/kubernetes/kubelet.yaml")["clusterDNS"], json!(["10.96.0.3"]));
     }
 }
@@ -292,13 +336,16 @@ async fn a_dns_that_is_not_kubeadms_stays_its_owners() {
 async fn nothing_is_written_for_a_cluster_that_cannot_be_read_or_adopted() {
     let fit = Cluster::of("m1 m2 w1 w2");
     let mut cluster = fit.clone();
-    cluster.moved = [("w1", "192.0.2.1"), ("w2", "192.0.2.2")].map(|(name, at)| (name.to_owned(), at.to_owned())).into();
+    cluster.moved =
+        [("w1", "192.0.2.1"), ("w2", "192.0.2.2")].map(|(name, at)| (name.to_owned(), at.to_owned())).into();
     let error = refusal(&cluster).await;
     assert!(error.contains("w1: cannot read it at 198.51.100.21") && error.contains("--host w2=ADDRESS"), "{error}");
     let folder = TempDir::new().unwrap();
     let swapped = attempt(&cluster, &folder, &[("w1", "192.0.2.2"), ("w2", "192.0.2.1")]).await.unwrap_err();
     assert!(swapped.message.contains("does not have this Node's address"), "{swapped}");
-    assert!(attempt(&cluster, &folder, &[("w9", "192.0.2.2")]).await.unwrap_err().message.contains("no Node named `w9`"));
+    assert!(
+        attempt(&cluster, &folder, &[("w9", "192.0.2.2")]).await.unwrap_err().message.contains("no Node named `w9`")
+    );
     attempt(&cluster, &folder, &[("w1", "192.0.2.1"), ("w2", "root@192.0.2.2:2222")]).await.unwrap();
     let written = fs::read_to_string(folder.path().join("kpush.toml")).unwrap();
     assert!(written.contains(r#"address = "root@192.0.2.2:2222", node_ip = "198.51.100.22""#), "{written}");
@@ -314,6 +361,9 @@ async fn nothing_is_written_for_a_cluster_that_cannot_be_read_or_adopted() {
         cluster.hosts.get_mut(host).unwrap().remove(path);
         assert!(refusal(&cluster).await.contains(cause), "{cause}");
     }
+    let mut cluster = fit.clone();
+    cluster.flags("m2", API_SERVER, &["--advertise-address=192.0.2.12"]);
+    assert!(refusal(&cluster).await.contains("m2: its API server is at 192.0.2.12, and its Node at 198.51.100.12"));
     let mut cluster = fit.clone();
     cluster.edit("w1", KUBELET_CONFIG_PATH, |config| config["maxpods"] = json!(1));
     let error = refusal(&cluster).await;
