@@ -37,8 +37,8 @@ kubelet_runs() { systemctl -q is-active kubelet.service && within 30 kubelet_ans
 # cannot be asked, but if the API answers now, it soon will have.
 kubelet_has_api() {
   login=/var/lib/kubelet/pki/kubelet-client-current.pem
-  fetch --fail --output /dev/null --cacert "$PKI/ca.crt" --cert $login --key $login \
-    "$(sed -n 's/^ *server: *//p' /etc/kubernetes/kubelet.conf | head -n 1)/healthz" 2>/dev/null
+  ask_endpoint "$(sed -n 's/^ *server: *//p' /etc/kubernetes/kubelet.conf | head -n 1)/healthz" \
+    --fail --output /dev/null --cert $login --key $login 2>/dev/null
 }
 
 # behind_kubelet NAME COMMAND...: ends the pod and runs the command while the kubelet is stopped, so that it forgets the
@@ -84,17 +84,34 @@ start_pod() {
   former=$(pod_processes "$1")
   if ! kubelet_runs; then
     publish_draft
+    return
   elif [ "$(cat "$new")" = "$(cat "$live" 2>/dev/null)" ] || ! kubelet_has_api; then
     # A manifest that has no place for a mark may be the same as before, and the kubelet would then do nothing.
-    behind_kubelet "$1" publish_draft
+    behind_kubelet "$1" publish_draft || return
   else
     publish_draft || return
     # shellcheck disable=SC2086 # They are numbers.
-    within $((POD_GRACE + 60)) have_ended $former || fail "the kubelet has not ended the former $1"
+    within $((POD_GRACE + 60)) have_ended $former || fail "the kubelet has not ended the former $1" || return
   fi
+  [ "$1" != etcd ] || unblock_kubelet
 }
 
 has_no_process() { [ -z "$(pod_processes "$1")" ]; }
+
+has_process() { ! has_no_process "$1"; }
+
+# Before the kubelet starts a static pod it makes calls to the API, and an API server that has no etcd lets each of them
+# hang for up to a minute. Such a server serves nobody, so it is ended, and the kubelet starts both pods as at boot.
+unblock_kubelet() {
+  if has_no_process kube-apiserver || within 4 has_process etcd; then return 0; fi
+  if check_api_server /healthz >/dev/null 2>&1 || has_process etcd; then return 0; fi
+  behind_kubelet kube-apiserver kill_pod kube-apiserver
+}
+
+kill_pod() {
+  for killed in $(pod_processes "$1"); do kill -KILL "$killed" 2>/dev/null; done
+  return 0
+}
 
 # stop_pod NAME: removes the live manifest, and returns when the pod's process has ended.
 stop_pod() {
@@ -116,8 +133,7 @@ stop_pod() {
 halt_pod() {
   [ -e "$POD_SOURCES/$1.yaml" ] || return 0
   rm -f -- "$MANIFESTS/$1.yaml" || return
-  for halted in $(pod_processes "$1"); do kill -KILL "$halted" 2>/dev/null; done
-  return 0
+  kill_pod "$1"
 }
 
 # byte NUMBER

@@ -301,6 +301,14 @@ ask_api_server() {
     "https://$API_NAME:6443$path"
 }
 
+# ask_endpoint URL CURL-OPTION...: asks the API where this host's services do, which may be at its balancer.
+ask_endpoint() {
+  endpoint=$1
+  shift
+  case $endpoint in https://127.0.0.1:6444/*) endpoint=https://$API_NAME${endpoint#https://127.0.0.1} ;; esac
+  fetch --cacert $PKI/ca.crt --connect-to "$API_NAME:6444:127.0.0.1:" "$@" "$endpoint"
+}
+
 check_api_server() {
   answer=$(ask_api_server "$1") || return
   [ "$answer" = ok ] && return
@@ -312,9 +320,7 @@ check_api_server() {
 }
 
 # Passes on any answer through the balancer, since the API servers' health is for their own gates to judge.
-check_balancer() {
-  fetch --http1.1 --cacert $PKI/ca.crt --connect-to ::127.0.0.1: --output /dev/null "https://$API_NAME:6444/version"
-}
+check_balancer() { ask_endpoint https://127.0.0.1:6444/version --http1.1 --output /dev/null; }
 
 # check_serves URL: passes if a server with a certificate from this cluster's authority answers with a status under 500.
 check_serves() {
@@ -518,11 +524,9 @@ show_node() {
   while read -r key value; do
     case $key in client-certificate:) node_certificate=$value ;; client-key:) node_key=$value ;; esac
   done </etc/kubernetes/kubelet.conf
-  if [ "$1" = https://127.0.0.1:6444 ]; then set -- "https://$API_NAME:6444" "$2"; fi
   for object in "node api/v1/nodes" "lease apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"; do
     section "${object% *}"
-    fetch --fail --cacert $PKI/ca.crt --cert "$node_certificate" --key "$node_key" \
-      --connect-to "$API_NAME:6444:127.0.0.1:" "$1/${object#* }/$2" 2>&1
+    ask_endpoint "$1/${object#* }/$2" --fail --cert "$node_certificate" --key "$node_key" 2>&1
   done
 }
 

@@ -57,17 +57,17 @@ fn kill_when(site: &Site, what: &str, reached: impl Fn(&[Value]) -> bool) {
     site.kpush("unlock").exits(0);
 }
 
-/// Each kill is of the run that follows the last, and the failure comes between the second and the third.
+/// Each kill is of the run that follows the last, and the failure comes between the third and the fourth.
 pub fn five_kills_and_a_master_that_fails_leave_a_cluster_that_works(site: &Site) {
     owner::write_inventory(site);
     let (tenant, writer) = (Tenant::move_in(site), write_through_endpoint(site));
     assert!(stored_secret(site.lab.host("m1"), "old").starts_with("k8s:enc:aescbc:v1:owners:"));
 
     kill_when(site, "the first step", |events| events.iter().any(|event| event["state"] == "done"));
+    kill_when(site, "the worker's kubelet", |events| steps(events, "kubelet", "gate", "started").contains(&"w1"));
     kill_when(site, "the first master's etcd", |events| !steps(events, "etcd", "gate", "started").is_empty());
     fail_the_second_master(site, &tenant, &writer);
     kill_when(site, "an API server's restart", |events| !steps(events, "kube-apiserver", "gate", "started").is_empty());
-    kill_when(site, "the worker's kubelet", |events| steps(events, "kubelet", "gate", "started").contains(&"w1"));
     kill_when(site, "the second plan", |events| {
         !steps(later_plans(events), "kube-apiserver", "gate", "started").is_empty()
     });

@@ -40,6 +40,10 @@ fn write_through_endpoint(site: &Site) -> Writer {
     Writer::start_at(site, w1, field("server:"), &pair.join("\n"))
 }
 
+fn still_kubeadms(site: &Site) -> Vec<&str> {
+    nodes(site).into_iter().filter(|host| is_kubeadms(host)).map(|host| host.name.as_str()).collect()
+}
+
 fn command_line(host: &Host, program: &str) -> String {
     host.sh(&format!("tr '\\0' '\\n' </proc/$(pidof -s {program})/cmdline"))
 }
@@ -86,11 +90,12 @@ pub fn one_master_is_adopted_after_its_outage_is_announced(site: &Site) {
     assert!(!stored_secret(site.lab.host("m1"), "old").starts_with("k8s:enc:"));
 
     let before = Snapshot::take(&site.lab);
-    site.kpush("plan --adopt").exits(0).prints(&[OUTAGE]);
-    site.kpush("up --adopt").exits(1).prints(&[OUTAGE]).says(&["--yes"]);
+    site.kpush("plan --adopt").exits(0).says(&[OUTAGE]);
+    site.kpush("up --adopt").exits(1).says(&[OUTAGE, "--yes"]);
     before.assert_unchanged(&site.lab);
 
-    site.kpush(UP).exits(0);
+    let run = site.kpush(UP).exits(0);
+    assert!(run.stderr.lines().next().is_some_and(|first| first.contains(OUTAGE)), "{run}");
     writer.finish_and_check(site);
     for host in &site.lab.hosts {
         let started = host.property("kubelet", "InvocationID");
@@ -118,16 +123,17 @@ pub fn three_masters_are_adopted_under_load_and_serve_midway(site: &Site) {
     let poller = Poller::start(w1, &format!("{ENDPOINT}/version"), Duration::from_millis(500));
     let before = Snapshot::take(&site.lab);
     let plan = site.kpush("plan --adopt").exits(0);
-    assert!(!plan.stdout.contains(OUTAGE), "{plan}");
+    assert!(!plan.stderr.contains(OUTAGE), "{plan}");
     before.assert_unchanged(&site.lab);
 
-    stop_when(site, "the first master", |events| !steps(events, "kube-proxy", "gate", "done").is_empty());
-    assert_eq!(site.lab.masters().filter(|master| is_kubeadms(master)).count(), 2);
+    // Workers go first, so without this no master of kpush's would meet a kubelet of kubeadm's.
+    site.kpush(&format!("{UP} --limit m1")).exits(0);
+    assert_eq!(still_kubeadms(site), ["m2", "m3", "w1", "w2"]);
     tenant.assert_served(site);
-    stop_when(site, "the first worker", |events| {
-        steps(events, "kube-proxy", "gate", "done").iter().any(|host| host.starts_with('w'))
+    stop_when(site, "the second master", |events| {
+        steps(events, "kube-proxy", "gate", "done").iter().any(|host| host.starts_with('m'))
     });
-    assert!(nodes(site).into_iter().any(is_kubeadms));
+    assert_eq!(still_kubeadms(site).len(), 1);
     tenant.assert_served(site);
     stop_when(site, "the second plan", |events| {
         !steps(later_plans(events), "kube-apiserver", "gate", "done").is_empty()
