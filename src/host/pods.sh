@@ -98,13 +98,13 @@ start_pod() {
 
 has_no_process() { [ -z "$(pod_processes "$1")" ]; }
 
-has_process() { ! has_no_process "$1"; }
+has_pod() { ! has_no_process "$1"; }
 
 # Before the kubelet starts a static pod it makes calls to the API, and an API server that has no etcd lets each of them
 # hang for up to a minute. Such a server serves nobody, so it is ended, and the kubelet starts both pods as at boot.
 unblock_kubelet() {
-  if has_no_process kube-apiserver || within 4 has_process etcd; then return 0; fi
-  if check_api_server /healthz >/dev/null 2>&1 || has_process etcd; then return 0; fi
+  if has_no_process kube-apiserver || within 4 has_pod etcd; then return 0; fi
+  if check_api_server /healthz >/dev/null 2>&1 || has_pod etcd; then return 0; fi
   behind_kubelet kube-apiserver kill_pod kube-apiserver
 }
 
