@@ -2,6 +2,7 @@
 
 mod addons;
 mod addresses;
+mod adoptions;
 mod authorities;
 mod backups;
 mod bundles;
@@ -29,6 +30,7 @@ mod interrupts;
 mod ipv6_networks;
 mod kept;
 mod kills;
+mod kubeadm;
 mod kubeconfigs;
 mod leases;
 mod logins;

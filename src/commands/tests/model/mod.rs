@@ -5,8 +5,10 @@
 //! `KPUSH_MODEL_SEEDS=1000..5000` runs other seeds than the few in CI. A failure is shrunk and printed as a script.
 //! `KPUSH_MODEL_SCRIPT=FILE` runs one script and shows all that happens. Put it in cases/ once its fault is mended.
 //!
-//! These scripts are about typed hosts. `machines` has a second family, about the machines that kpush makes.
+//! These scripts are about typed hosts. `machines` has a family about the machines that kpush makes, and `adoption` one
+//! about kubeadm's clusters.
 
+mod adoption;
 mod advice;
 mod draw;
 mod faults;
