@@ -163,6 +163,18 @@ impl Error {
         }
     }
 
+    /// Fails with each distinct error once, at all of the hosts that have it, unless there are none.
+    pub fn on_hosts(faults: impl IntoIterator<Item = (impl ToString, Self)>) -> Result<()> {
+        let mut groups: Vec<(Self, Vec<String>)> = Vec::new();
+        for (host, error) in faults {
+            match groups.iter_mut().find(|(known, _)| *known == error) {
+                Some((_, hosts)) => hosts.push(host.to_string()),
+                None => groups.push((error, vec![host.to_string()])),
+            }
+        }
+        Self::all(groups.into_iter().map(|(error, hosts)| error.at(some(&hosts))))
+    }
+
     /// Returns every value, or else fails with every distinct error. Duplicates are dropped, as one cause can fail
     /// several results alike.
     pub fn gather<T>(results: impl IntoIterator<Item = Result<T>>) -> Result<Vec<T>> {
@@ -184,6 +196,15 @@ fn without_middle(line: &str) -> String {
     match (starts().nth(LONGEST_LINE / 2), starts().nth_back(LONGEST_LINE / 2 - 1)) {
         (Some(head), Some(tail)) if head < tail => format!("{}…{}", &line[..head], &line[tail..]),
         _ => line.to_owned(),
+    }
+}
+
+/// Lists the first few names, and says how many more there are.
+pub fn some(names: &[String]) -> String {
+    const SHOWN: usize = 8;
+    match names.split_at_checked(SHOWN) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
     }
 }
 

@@ -54,8 +54,8 @@ pub fn of_nodes(inventory: &Inventory, members: &[Member<'_>], nodes: &BTreeMap<
         Error::failed(format!("the Node {name} is not in the inventory"))
             .help(format!("list it under that name; if it is gone for good, run `kubectl delete node {name}`"))
     }));
-    for member in members {
-        let fault = match nodes.get(member.name.as_str()) {
+    let fault =
+        |member: &Member<'_>| match nodes.get(member.name.as_str()) {
             None => Some(Error::failed("the cluster has no Node of this name").help(
                 "give it its Node's `name`; a new host is added with `kpush add-node`, once the adoption has ended",
             )),
@@ -65,8 +65,7 @@ pub fn of_nodes(inventory: &Inventory, members: &[Member<'_>], nodes: &BTreeMap<
             ),
             Some(node) => other_release("its kubelet", release(&node.version), inventory.kubernetes_of(member.host)),
         };
-        errors.extend(fault.map(|error| error.at(&member.name)));
-    }
+    errors.extend(Error::on_hosts(members.iter().filter_map(|member| Some((&member.name, fault(member)?)))).err());
     Error::all(errors)
 }
 
@@ -79,8 +78,8 @@ pub fn of_role(role: Role, host: &Host<'_>) -> Result<()> {
     }
 }
 
-/// Refuses files for an untouched host that would change what its pods or the API's clients rely on.
-pub fn of_files(member: &Member<'_>, host: &Host<'_>, desired: &[Desired]) -> Result<()> {
+/// An error for each thing that these files would change on an untouched host, and that pods or clients rely on.
+pub fn of_files(member: &Member<'_>, host: &Host<'_>, desired: &[Desired]) -> Vec<Error> {
     let text = |ending: &str| {
         let mut files = desired.iter().flat_map(|desired| &desired.files);
         files.find(|file| file.path.ends_with(ending)).map(|file| &*file.content.text)
@@ -107,7 +106,7 @@ pub fn of_files(member: &Member<'_>, host: &Host<'_>, desired: &[Desired]) -> Re
                 .help("add that to `cert_sans` under [cluster]")
         }));
     }
-    Error::all(errors.into_iter().map(|error| error.at(&member.name)))
+    errors
 }
 
 /// The kubelet's settings by which it finds its running pods and lets them stay.

@@ -22,7 +22,8 @@ pub const KUBELET_CONFIG_PATH: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_EXTRA_PATHS: [&str; 2] = ["/etc/default/kubelet", "/etc/sysconfig/kubelet"];
 
 /// The files that a probe must read for `Host::read`, beside those of kpush's playbooks.
-pub const PATHS: [&str; 8] = [
+pub const PATHS: [&str; 9] = [
+    KEY_PATHS[0],
     KUBELET_FLAGS_PATH,
     KUBELET_CONFIG_PATH,
     KUBELET_EXTRA_PATHS[0],

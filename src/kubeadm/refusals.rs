@@ -10,7 +10,7 @@ use super::host::{Pod, release};
 use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, Host, KEY_PATHS, SCHEDULER};
 use crate::components::apiserver::API_PORT;
 use crate::components::etcd::peer_url;
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, some};
 use crate::playbook::release::OLDEST;
 use crate::probe::HostState;
 use crate::probe::cluster::{EtcdMember, Node};
@@ -22,13 +22,10 @@ const SOCKETS: [&str; 2] = ["/run/containerd/containerd.sock", "/var/run/contain
 /// have read `KEY_PATHS`.
 pub fn of_cluster(hosts: &[(&str, &Host<'_>)], nodes: &BTreeMap<String, Node>) -> Result<()> {
     let masters = Vec::from_iter(hosts.iter().filter(|(_, host)| !host.pods.is_empty()));
-    let mut errors = Vec::new();
-    for (name, host) in &masters {
-        errors.extend(of_master(host).into_iter().map(|error| error.at(name)));
-    }
-    for (name, host) in hosts {
-        errors.extend(runtime(host, nodes.get(*name)).map(|error| error.at(name)));
-    }
+    let of_masters =
+        masters.iter().flat_map(|(name, host)| of_master(host).into_iter().map(move |error| (name, error)));
+    let of_runtimes = hosts.iter().filter_map(|(name, host)| Some((name, runtime(host, nodes.get(*name))?)));
+    let mut errors = Vec::from_iter(Error::on_hosts(of_masters.chain(of_runtimes)).err());
     for path in KEY_PATHS {
         let mut copies = masters.iter().filter_map(|(name, host)| Some((name, first_block(host.state, path)?)));
         let first = copies.next();
@@ -156,8 +153,7 @@ fn minors(hosts: &[(&str, &Host<'_>)], nodes: &BTreeMap<String, Node>) -> Vec<Er
     }
     for (what, minors) in ["Kubernetes", "etcd"].into_iter().zip(&by_minor).filter(|(_, minors)| minors.len() > 1) {
         let lines = minors.iter().map(|((major, minor), users)| {
-            let more = if users.len() > 4 { format!(" and {} more", users.len() - 4) } else { String::new() };
-            format!("{major}.{minor}: {}{more}", Vec::from_iter(users.iter().take(4).cloned()).join(", "))
+            format!("{major}.{minor}: {}", some(&Vec::from_iter(users.iter().cloned())))
         });
         let error = lines.fold(Error::failed(format!("the cluster has mixed minors of {what}")), Error::evidence);
         errors.push(error.help("finish the upgrade with kubeadm first"));

@@ -15,6 +15,7 @@ use crate::error::{Error, Result};
 use crate::inventory::HostId;
 use crate::pki::keys::{Keys, Pair};
 use crate::playbook::Playbook;
+use crate::playbook::pods::source_path;
 use crate::probe::objects::ObjectName;
 use crate::probe::stamp::{Contents, Fingerprints, Stamp};
 use crate::probe::{FileState, HostState};
@@ -135,10 +136,6 @@ pub fn preparations(host: &Host<'_>, encryption: Option<String>) -> Vec<Preparat
     let (note, state) = ("/var/lib/kpush/units/kubelet.service", "kubelet.service disabled inactive\n");
     add(note.to_owned(), state.to_owned(), "the package's kubelet stays off if the host ever leaves");
     all
-}
-
-fn source_path(component: &str) -> String {
-    format!("/etc/kubernetes/pods/{component}.yaml")
 }
 
 /// Changes `state` to how the host will be once it has the `prepared` files, and gives it the stamps that it would have

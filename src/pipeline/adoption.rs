@@ -111,19 +111,18 @@ fn check_beginning(
 
 /// Reads the untouched hosts. Fails if a host is neither kubeadm's nor kpush's.
 fn read<'a>(members: &'a [Member<'a>]) -> Result<Vec<Found<'a>>> {
-    let unread = members.iter().filter_map(|member| Some((member, member.state?)));
-    let unread = unread.filter(|(_, state)| is_untouched(state) || !state.is_node());
-    Error::gather(unread.map(|(member, state)| {
-        let found = Host::read(state).and_then(|host| {
-            let host = host.ok_or_else(|| {
-                Error::failed("kubeadm has not joined it to a cluster, so there is nothing to adopt").help(
-                    "check its address; a new host is added once the adoption has ended, and a new cluster needs no --adopt",
-                )
-            })?;
-            agreement::of_role(member.host.role, &host).map(|()| Found { member, host })
-        });
-        found.map_err(|error| error.at(&member.name))
-    }))
+    let nothing = Error::failed("kubeadm has not joined it to a cluster, so there is nothing to adopt")
+        .help("check its address; a new host is added once the adoption has ended, and a new cluster needs no --adopt");
+    let (mut found, mut faults) = (Vec::new(), Vec::new());
+    for member in members {
+        let Some(state) = member.state.filter(|state| is_untouched(state) || !state.is_node()) else { continue };
+        let host = Host::read(state).and_then(|host| host.ok_or_else(|| nothing.clone()));
+        match host.and_then(|host| agreement::of_role(member.host.role, &host).map(|()| host)) {
+            Ok(host) => found.push(Found { member, host }),
+            Err(error) => faults.push((&member.name, error)),
+        }
+    }
+    Error::on_hosts(faults).map(|()| found)
 }
 
 /// Applies every refusal that needs no rendering. A run that resumes goes on without etcd or the API, which it may have
@@ -203,7 +202,9 @@ pub fn check_files(takeover: &Takeover, members: &[Member<'_>], rendered: &Rende
     let is_untouched = |id: HostId| takeover.untouched.contains_key(&id);
     let hosts = members.iter().filter(|member| is_untouched(member.id));
     let hosts = hosts.filter_map(|it| Some((it, Host::read(it.state?).ok()??, rendered.hosts.get(&it.name)?)));
-    Error::all(hosts.filter_map(|(member, host, desired)| agreement::of_files(member, &host, desired).err()))
+    Error::on_hosts(hosts.flat_map(|(member, host, desired)| {
+        agreement::of_files(member, &host, desired).into_iter().map(|error| (&member.name, error))
+    }))
 }
 
 /// Lets the plan take over CoreDNS's objects without a flag, provided that it keeps the Corefile.

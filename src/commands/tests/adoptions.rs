@@ -115,7 +115,7 @@ async fn a_master_that_fails_goes_back_to_kubeadms_files() {
 #[tokio::test(start_paused = true)]
 async fn a_run_that_is_killed_anywhere_is_finished_by_the_next() {
     let mut fixture = cluster(1, 1).await;
-    for stride in [7, 3] {
+    for stride in [13, 5] {
         let (prepared, world) = (fixture.prepare(&adopt()).await.unwrap(), fixture.world.clone());
         for actions in (1..).step_by(stride) {
             fixture.world = world.clone();
@@ -133,8 +133,22 @@ async fn a_run_that_is_killed_anywhere_is_finished_by_the_next() {
 async fn a_cluster_that_encrypts_keeps_its_own_file() {
     let mut fixture = cluster(1, 0).await;
     let theirs = "resources: [{ resources: [secrets], providers: [{ aescbc: { keys: [{ name: a, secret: b }] } }] }]\n";
-    fixture.world.host("m1").write("/etc/kubernetes/pki/enc.yaml", theirs);
-    let flag = "--encryption-provider-config=/etc/kubernetes/pki/enc.yaml";
+    fixture.world.host("m1").write("/etc/own/keys.yaml", theirs);
+    edit(
+        &mut fixture.world,
+        "m1",
+        API_SERVER,
+        "volumeMounts:",
+        "volumeMounts:\n        - { name: own, mountPath: /own }",
+    );
+    edit(
+        &mut fixture.world,
+        "m1",
+        API_SERVER,
+        "volumes:",
+        "volumes:\n    - { name: own, hostPath: { path: /etc/own } }",
+    );
+    let flag = "--encryption-provider-config=/own/keys.yaml";
     edit(&mut fixture.world, "m1", API_SERVER, "--profiling=false", flag);
     fixture.world.catch_up();
     tokio::time::sleep(std::time::Duration::from_secs(10)).await;

@@ -4,11 +4,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
-use super::report::some;
 use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::components::network;
 use crate::components::proxy::Mode;
 use crate::error::Error;
+use crate::error::some;
 use crate::family::Family;
 use crate::inventory::{Concern, Host, Inventory, Role};
 use crate::playbook::{Ensure, Origin, Playbook, supplied};

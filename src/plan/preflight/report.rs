@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::error::some;
 use crate::error::{Error, Result};
 use crate::inventory::{Concern, HostId};
 
@@ -39,15 +40,6 @@ impl Finding {
             *help += &format!("; or, to go without this check, set `preflight.{} = false`", concern.key());
         }
         error
-    }
-}
-
-/// Lists the first few names, and says how many more there are.
-pub(super) fn some(names: &[String]) -> String {
-    const SHOWN: usize = 8;
-    match names.split_at_checked(SHOWN) {
-        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
-        _ => names.join(", "),
     }
 }
 
