@@ -94,16 +94,11 @@ fn settings(master: &Member<'_>, (component, pod): (&str, &Pod), basics: &Basics
 
     let mut copier = Copier::new(master, (component, pod), draft);
     let config = (component == SCHEDULER).then(|| scheduler_config(pod, &mut flags, &mut copier));
-    let named = entries(&flags).filter_map(|(name, value)| {
-        let value = match value.as_str()? {
-            path if name == AUDIT_LOG => pod.on_host(path).unwrap_or_else(|| path.to_owned()),
-            value => copier.flag(name, value)?,
-        };
-        Some((name.clone(), json!(value)))
-    });
+    let named =
+        entries(&flags).filter_map(|(name, value)| Some((name.clone(), json!(copier.flag(name, value.as_str()?)?))));
     let flags = Value::Object(named.collect());
     let (files, mut used) = copier.finish();
-    used.extend([AUDIT_LOG, ENCRYPTION].into_iter().filter_map(|name| pod.flag(name)).map(str::to_owned));
+    used.extend(pod.flag(ENCRYPTION).map(str::to_owned));
     report_the_pod(place, pod, &used, &mut draft.report);
     values::without_empty(json!({ "flags": flags, "files": files, "config": config }))
 }

@@ -57,7 +57,7 @@ pub struct Copier<'a> {
     draft: &'a mut Draft,
     /// The component's `files` table.
     listed: Value,
-    /// The paths in the container that have been copied.
+    /// The paths in the container that have been seen to.
     used: BTreeSet<String>,
     /// Each companion's new path, by its old one.
     companions: BTreeMap<String, String>,
@@ -74,8 +74,13 @@ impl<'a> Copier<'a> {
 
     /// What stays of a flag's value: nothing if it has become one of the component's files, or cannot be carried over.
     pub fn flag(&mut self, name: &str, value: &str) -> Option<String> {
-        if !value.starts_with('/') || name.ends_with("-dir") || name.ends_with("-prefix") || is_kpushs(value) {
+        if !value.starts_with('/') || name.ends_with("-prefix") || is_kpushs(value) {
             return Some(value.to_owned());
+        }
+        // A folder or a log stays on the host, and kpush's pod mounts it at the path that it has there.
+        if name.ends_with("-dir") || name == "audit-log-path" {
+            self.used.insert(value.to_owned());
+            return self.pod.on_host(value).or_else(|| Some(value.to_owned()));
         }
         if name == "tls-sni-cert-key" {
             let (paths, names) = value.split_at(value.find(':').unwrap_or(value.len()));

@@ -10,7 +10,7 @@ use super::dns::{self, PLAYBOOK};
 use super::releases::Planner;
 use crate::plan::{Action, ApiAction, Applying, Dependents, Log, Step};
 use crate::probe::cluster::Api;
-use crate::probe::objects::{self, ObjectName};
+use crate::probe::objects::{self, Object, ObjectName};
 use crate::render::secret::{self, LAST_APPLIED};
 
 const NAME: &str = "coredns-previous";
@@ -108,7 +108,9 @@ impl Previous {
         actions.extend(added.iter().filter(may_go).map(prune));
         // Pods that were down before the change will not come up because it is undone.
         let was_up = |name: &ObjectName| self.is_kept || api.live(name).is_some_and(|live| live.unready.is_none());
-        let objects = Vec::from_iter(restored.into_iter().filter(|name| name.runs_pods() && was_up(name)));
+        // A gate sees only kpush's objects, and one that was taken over is another's again.
+        let is_seen = |name: &ObjectName| earlier(name).is_some_and(|old| Object::from_json(&old).is_own());
+        let objects = Vec::from_iter(restored.into_iter().filter(|it| it.runs_pods() && was_up(it) && is_seen(it)));
         if !objects.is_empty() {
             actions.push(Action::Await { objects, timeout: planner.timeout, log: Log::Shown });
         }

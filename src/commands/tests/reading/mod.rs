@@ -386,7 +386,8 @@ async fn anothers_coredns_is_taken_over_behind_the_gate_and_put_back_if_that_fai
     assert!(fixture.refusal(&taking).await.contains("dns.corefile: cannot read Corefile"));
 
     fixture.write("Corefile", ".:53 {\n    no-such-plugin\n}\n");
-    assert!(fixture.failure(&taking).await.contains("the cluster is back on what it had before"));
+    let failure = fixture.failure(&taking).await;
+    assert!(failure.contains("the cluster is back on what it had before"), "{failure}");
     assert_eq!(corefile(&fixture), (COREFILE.to_owned(), false));
 
     fixture.write("Corefile", COREFILE);
