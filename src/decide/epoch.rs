@@ -54,6 +54,8 @@ pub fn begin(
     // A restore takes etcd's data back in time but not the hosts, so the live record describes the hosts better.
     let mut record = live.unwrap_or(saved).clone();
     take_data_versions(&mut record, saved);
+    // Data from within an adoption has kubeadm's objects and Secrets in the clear, so that adoption is owed again.
+    record.adoption = saved.adoption.or(record.adoption);
     Error::all([KUBERNETES, ETCD].map(|name| readable(inventory, saved, name).err()).into_iter().flatten())?;
 
     let members = identify(inventory, states, Some(&record))?;

@@ -8,11 +8,13 @@ pub mod takeover;
 
 pub use host::Host;
 
+use crate::playbook::pods::LIVE_FOLDER;
+
 pub const ETCD: &str = "etcd";
 pub const API_SERVER: &str = "kube-apiserver";
 pub const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 pub const SCHEDULER: &str = "kube-scheduler";
-/// The components that kubeadm runs as static pods.
+/// The components that kubeadm runs as static pods, in the order in which they start.
 pub const COMPONENTS: [&str; 4] = [ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
 
 /// The kubelet's flags. Only kubeadm writes this file, and an adoption removes it.
@@ -47,5 +49,5 @@ pub const KEY_PATHS: [&str; 8] = [
 ];
 
 pub fn manifest_path(component: &str) -> String {
-    format!("/etc/kubernetes/manifests/{component}.yaml")
+    format!("{LIVE_FOLDER}/{component}.yaml")
 }

@@ -49,7 +49,10 @@ pub async fn enter(
     if !is_first && !probed.stored.has_kubeadm_hosts() {
         return Ok(None);
     }
-    agreement::of_settings(inventory)?;
+    // The backup from before an adoption has no host of kubeadm's to be restored onto.
+    if is_first || has_untaken(probed) {
+        agreement::of_settings(inventory)?;
+    }
     Error::all(probed.refusals())?;
     let members = identify(inventory, &probed.states, probed.stored.record.as_ref())?;
     let is_beginning = members.iter().filter_map(|member| member.state).all(is_untouched);

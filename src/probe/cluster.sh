@@ -10,12 +10,12 @@ ask_etcd() {
 # etcdctl gives up on connecting after two seconds, which a busy master can take, so it gets a second try.
 show_members() {
   section members
-  if is_kubeadms; then ask_etcd cluster/member/list; else etcd_client member list -w json || etcd_client member list -w json; fi
+  etcd_client member list -w json || { is_kubeadms && ask_etcd cluster/member/list; } || etcd_client member list -w json
 }
 
 show_leader() {
   section leader
-  if is_kubeadms; then echo "[{\"Status\": $(ask_etcd maintenance/status)}]"; else etcd_client endpoint status -w json; fi
+  etcd_client endpoint status -w json || { is_kubeadms && echo "[{\"Status\": $(ask_etcd maintenance/status)}]"; }
 }
 
 # Lists Nodes with curl: kubectl would take longer to start, and to indent the list, than the API takes to send it.

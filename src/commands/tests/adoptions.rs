@@ -4,10 +4,12 @@ use insta::assert_snapshot;
 
 use super::fixture::Command::{Add, Remove, Upgrade};
 use super::fixture::{Fixture, start_maintenance, up, up_with};
+use super::kept::from_master;
 use super::kubeadm::{adopt, adopt_within, cluster, is_kubeadms, misunderstanding, own_files};
+use super::restores::object;
 use crate::components::kubelet::KUBEADM_DROP_IN;
 use crate::host::simulated::{CRASHES, World};
-use crate::kubeadm::takeover::{ARCHIVE_PATH, PROXY, Proxy};
+use crate::kubeadm::takeover::{ARCHIVE_PATH, BACKUP, PROXY, Proxy};
 use crate::kubeadm::{KEY_PATHS, manifest_path};
 use crate::pipeline::Operation;
 use crate::pipeline::membership::IfUnreachable;
@@ -79,6 +81,22 @@ async fn afterwards_it_is_an_ordinary_cluster_and_a_master_that_leaves_keeps_no_
     fixture.run(&Add(vec!["w2=198.51.100.22".to_owned()])).await;
     assert!(!fixture.world.host("w2").files.contains_key(KUBEADM_DROP_IN));
     fixture.assert_converged().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_backup_from_before_is_restored_and_adopted_again() {
+    let mut fixture = cluster(1, 1).await;
+    fixture.run(&adopt_within("m1")).await;
+    let restore = from_master(&mut fixture, BACKUP).await;
+    assert!(fixture.refusal(&restore).await.contains("still kubeadm's"));
+    finish(&mut fixture).await;
+    fixture.world.api.objects.extend([object("after")]);
+
+    fixture.run(&restore).await;
+    assert!(!fixture.world.api.objects.contains_key(&object("after").0));
+    assert!(fixture.world.has_daemon_pod(PROXY, "w1") && fixture.refusal(&up()).await.contains("kpush up --adopt"));
+    finish(&mut fixture).await;
+    assert!(!fixture.world.has_daemon_pod(PROXY, "w1"));
 }
 
 #[tokio::test(start_paused = true)]
