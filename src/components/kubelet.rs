@@ -7,7 +7,7 @@ use serde_json::json;
 
 use super::apiserver;
 use super::certificates::{Certificates, Subject};
-use crate::inventory::{Host, Role, Taint};
+use crate::inventory::{Host, Inventory, Role, Taint};
 use crate::pki::expiry;
 use crate::pki::leaf::{Leaf, Life};
 use crate::playbook::File;
@@ -71,15 +71,16 @@ pub fn swap_off(host: &Host) -> bool {
 
 /// The CPU and RAM that the kubelet reserves for services outside pods. None on a small host, or if the operator has
 /// set any reservation, and so decides all of it.
-pub fn reserved(host: &Host, facts: &Facts) -> Option<serde_json::Value> {
+pub fn reserved(inventory: &Inventory, host: &Host, facts: &Facts) -> Option<serde_json::Value> {
     const SETTINGS: [&str; 4] = ["kubeReserved", "systemReserved", "reservedMemory", "reservedSystemCPUs"];
     const FLAGS: [&str; 4] = ["kube-reserved", "system-reserved", "reserved-memory", "reserved-cpus"];
     let has_flag = |flag: &&str| host.components.get("kubelet").is_some_and(|own| own.flags.contains_key(*flag));
     let is_chosen = SETTINGS.iter().any(|key| host.kubelet_setting(key).is_some()) || FLAGS.iter().any(has_flag);
     let is_small = facts.memory.is_some_and(|memory| memory < TWO_GIGABYTES);
     (!is_chosen && !is_small).then(|| match host.role {
-        Role::Master => json!({ "cpu": "250m", "memory": "1Gi" }),
-        Role::Worker => json!({ "cpu": "100m", "memory": "384Mi" }),
+        // Static pods share the room that is left for pods, so a reservation for them would only limit them.
+        Role::Master if !super::pods::are_wanted(inventory) => json!({ "cpu": "250m", "memory": "1Gi" }),
+        _ => json!({ "cpu": "100m", "memory": "384Mi" }),
     })
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::versions::{ETCD, KUBERNETES, core_of};
 use crate::error::{Error, Result};
-use crate::inventory::{ControlPlane, Inventory, Profile, Role, Runtime};
+use crate::inventory::{ControlPlane, Inventory, Role, Runtime};
 use crate::playbook::pods::{self, COMPONENTS, LIVE_FOLDER};
 use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, supplied};
@@ -70,9 +70,6 @@ pub fn check(library: &Library, inventory: &Inventory) -> Result<()> {
     let version = &inventory.cluster.kubernetes;
     if Release::of(version).generation == Generation::Legacy {
         faults.insert(format!("a current Kubernetes, not {version}"), "use \"services\" for this release".to_owned());
-    }
-    if inventory.cluster.profile == Profile::Hardened {
-        faults.insert("the default profile".to_owned(), "use \"services\" with the hardened profile".to_owned());
     }
     for artifact in [KUBERNETES, ETCD].into_iter().filter(|name| !supplied(inventory, name)) {
         let help = format!("give artifacts.{artifact} a source other than \"host\", so that kpush knows its version");

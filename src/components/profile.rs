@@ -11,7 +11,7 @@ use super::files::{API_SERVER, AUDIT_POLICY, AUTHENTICATION};
 use crate::error::{Error, Result};
 use crate::inventory::{Host, Inventory, Profile};
 use crate::playbook::release::{Generation, Release};
-use crate::playbook::{Directory, Ensure, File, Library, Playbook, Selector, User, builtin};
+use crate::playbook::{Directory, Ensure, File, Library, Playbook, Selector, User, builtin, pods};
 
 /// The ciphers for TLS 1.2: forward secrecy and authenticated encryption, under names that every component knows.
 pub const CIPHERS: [&str; 4] = [
@@ -82,6 +82,7 @@ pub fn closes(path: &str) -> bool {
     ];
     let unit = path.strip_prefix("/etc/systemd/system/").and_then(|name| name.strip_suffix(".service"));
     unit.is_some_and(|unit| DAEMONS.contains(&unit))
+        || pods::COMPONENTS.iter().any(|name| pods::source_path(name) == path)
         || path.starts_with("/etc/cni/net.d/")
         || OTHERS.contains(&path)
         || API_FILES.iter().any(|it| it.path == path)
@@ -121,7 +122,10 @@ pub fn add(playbook: &mut Playbook, inventory: &Inventory, host: &Host) {
         playbook.users.push(User { name, uid: None, home: None, shell: None, groups, system: true, on: on.clone() });
         let (path, owner) = ("/var/lib/etcd".to_owned(), Some("etcd:etcd".to_owned()));
         playbook.directories.push(Directory { path, mode: Some(0o700), owner, on });
-        playbook.files.push(File { mode: Some(0o755), ..file(ETCD_USER_PATH, "etcd-user.sh") });
+        // A pod runs as root, and sees only its own files.
+        if playbook.pod().is_none() {
+            playbook.files.push(File { mode: Some(0o755), ..file(ETCD_USER_PATH, "etcd-user.sh") });
+        }
     }
 }
 

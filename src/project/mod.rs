@@ -27,7 +27,7 @@ use crate::inventory::{
 use crate::names::Digest;
 use crate::plan::{Edit, Scope};
 use crate::playbook::release::{Generation, Release};
-use crate::playbook::{Library, Playbook, gets_crictl};
+use crate::playbook::{Ensure, Library, Playbook, gets_crictl, pods};
 use crate::render::chart::Archive;
 use crate::render::{Documents, Templates, check_config_keys};
 use crate::state::Member;
@@ -292,15 +292,16 @@ impl Project {
         self.original.included.iter().map(|file| file.path.as_path())
     }
 
-    /// The playbooks that install something from `artifact` on some host.
+    /// The playbooks that install something from `artifact` on some host. If a static pod has its version, they include
+    /// the one that loads archives, which may have the pod's image.
     pub fn playbooks_with(&self, artifact: &str) -> BTreeSet<String> {
-        let using = self.playbooks.values().flatten().filter(|playbook| {
-            // The archives to load may have the images of a pod's new release.
-            let has_pods =
-                crate::components::pods::are_wanted(&self.inventory) && ["kubernetes", "etcd"].contains(&artifact);
+        let all = || self.playbooks.values().flatten();
+        let is_its_pod = |playbook: &Playbook| playbook.pod().is_some_and(|name| pods::artifact_of(name).0 == artifact);
+        let has_pod = all().any(is_its_pod);
+        let using = all().filter(|playbook| {
             playbook.artifacts.iter().any(|program| program.artifact == artifact)
-                || playbook.pod().is_some_and(|component| crate::playbook::pods::artifact_of(component).0 == artifact)
-                || (has_pods && playbook.ensures(crate::playbook::Ensure::Images))
+                || is_its_pod(playbook)
+                || (has_pod && playbook.ensures(Ensure::Images))
         });
         using.map(|playbook| playbook.name.clone()).collect()
     }

@@ -243,7 +243,7 @@ fn node(inputs: &Inputs<'_>, member: &Member<'_>, facts: &Facts) -> serde_json::
         "mtu": facts.mtu_at(member.node_ips).unwrap_or(1500),
         "vip": floating,
         "swap_off": kubelet::swap_off(host),
-        "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| kubelet::reserved(host, facts)),
+        "reserved": inputs.record.filter(|record| record.reserves).and_then(|_| kubelet::reserved(inputs.inventory, host, facts)),
         "registration": kubelet::registration(host, &[]),
     })
 }

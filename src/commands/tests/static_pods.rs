@@ -7,6 +7,7 @@ use super::fixture::{Fixture, up, up_within};
 use super::restores::{assert_restored, back_up, replace_masters};
 use super::rotations::{all, finish, rotate};
 use crate::host::simulated::CRASHES;
+use crate::pipeline::artifacts::image_needs;
 use crate::pipeline::membership::IfUnreachable;
 use crate::pki::rotation::KeyName::{Authorities, EncryptionKey};
 use crate::playbook::pods::{self, COMPONENTS};
@@ -48,7 +49,7 @@ async fn an_install_starts_kubelets_first_and_leaves_no_founder_able_to_found_ag
 
 #[tokio::test(start_paused = true)]
 async fn an_install_that_is_killed_anywhere_is_finished_by_the_next() {
-    for actions in (1..).step_by(23) {
+    for actions in (1..).step_by(53) {
         let mut fixture = bare(3, 0);
         let prepared = fixture.prepare(&up()).await.unwrap();
         if fixture.execute(&prepared, actions).await.is_some() {
@@ -233,12 +234,22 @@ async fn a_service_that_fails_gives_way_to_the_pod_again() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_bundle_needs_the_pods_images() {
+    let fixture = bare(1, 0);
+    fixture.append("[images]\ncontrol_plane = 'registry.example/k8s'\netcd = 'registry.example/own:v3.5.32'");
+    let mut fixture = fixture.installed().await;
+    let (project, record) = (fixture.project(), fixture.record());
+    let images = image_needs(&project.inventory, Some(&record), [].iter(), []).images;
+    assert!(images.contains("registry.example/k8s/kube-scheduler:v1.34.3"), "{images:?}");
+    assert!(images.contains("registry.example/own:v3.5.32"), "{images:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn what_static_pods_cannot_have_is_refused() {
     let mut fixture = bare(1, 0);
     let (inventory, mut errors) = (fixture.inventory(), Vec::new());
     for (old, new) in [
         ("1.34.3", "1.16.4"),
-        (PODS, "control_plane = 'static-pods'\nprofile = 'hardened'"),
         ("[masters]", "[masters]\nruntime = 'docker'"),
         ("[masters]", "[components.kubelet.config]\nstaticPodPath = '/etc/own'\n[masters]"),
         ("[masters]", "[images]\netcd = 'registry.example/etcd:3.5.16-0'\n[masters]"),

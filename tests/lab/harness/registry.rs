@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{Read as _, Write as _};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -69,8 +69,17 @@ impl Registry<'_> {
 
     /// The same, under the repository and the tags that `place` gives each name.
     pub fn stock_as<'t>(&self, place: impl Fn(&str) -> (String, Vec<&'t str>)) -> BTreeMap<String, String> {
+        self.stock_from(script(&["images"]).text().as_ref(), place)
+    }
+
+    /// The same for the images of another of the lab's archives.
+    pub fn stock_from<'t>(
+        &self,
+        archive: &Path,
+        place: impl Fn(&str) -> (String, Vec<&'t str>),
+    ) -> BTreeMap<String, String> {
         let mut members = BTreeMap::new();
-        let mut archive = tar::Archive::new(File::open(script(&["images"]).text()).expect("the lab's images"));
+        let mut archive = tar::Archive::new(File::open(archive).expect("the lab's images"));
         for entry in archive.entries().expect("an archive") {
             let (mut entry, mut content) = (entry.expect("a member"), Vec::new());
             entry.read_to_end(&mut content).expect("its content");

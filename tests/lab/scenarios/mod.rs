@@ -118,6 +118,9 @@ const UPGRADE: Shape =
 const PODS: Shape =
     Shape { name: "pods", hosts: &["m1", "m2", "m3"], networks: Networks::One, prepare: static_pods::prepare };
 
+const PULLED: Shape =
+    Shape { name: "pulled", hosts: &["m1"], networks: Networks::One, prepare: static_pods::prepare_to_pull };
+
 const RECOVER: Shape = Shape {
     name: "recover",
     hosts: &["m1", "m2", "m3", "m4", "w1"],
@@ -201,6 +204,7 @@ pub const LONG: &[&str] = &[
     "minors::",
     "pair::",
     "pods::",
+    "pulled::",
     "whole::",
     "window::",
     "recover::",
@@ -465,6 +469,11 @@ pub fn all() -> Vec<Scenario> {
             static_pods::a_minor_upgrade_loses_no_write,
             static_pods::a_backup_is_restored,
             static_pods::the_control_plane_becomes_services_and_loses_no_write,
+        ],
+        Cluster(&PULLED) => [
+            static_pods::pulled_pods_pass_the_security_check,
+            static_pods::the_only_etcd_is_brought_back_from_a_bad_flag,
+            static_pods::the_pods_come_back_from_a_reboot_and_a_reset_leaves_none,
         ],
         Cluster(&RECOVER) => [
             recovery::a_named_user_gets_a_short_credential,

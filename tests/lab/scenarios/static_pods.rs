@@ -4,6 +4,7 @@ use super::recovery::{assert_stored, store};
 use super::writer::Writer;
 use crate::harness::kubectl::text;
 use crate::harness::lab::{Host, control_plane, program, script};
+use crate::harness::registry::{ADDRESS, PASSWORD, Registry, USER};
 use crate::harness::site::Site;
 use crate::harness::wait;
 
@@ -146,4 +147,48 @@ pub fn the_control_plane_becomes_services_and_loses_no_write(site: &Site) {
     }
     site.assert_converged("");
     site.kpush("check").exits(0);
+}
+
+/// A hardened host that pulls its control plane from a registry with a login.
+pub fn prepare_to_pull(site: &Site) {
+    let (inventory, registry) = (&site.inventory, Registry(site));
+    inventory.set("cluster.control_plane", r#""static-pods""#);
+    inventory.set("cluster.profile", r#""hardened""#);
+    inventory.write("authority.pem", &registry.configure());
+    registry.stock_from(&control_plane("1.34.3", "3.5.16"), |name| {
+        let name = name.split(':').next().expect("a name");
+        (format!("k8s/{name}"), vec![if name == "etcd" { "3.5.16-0" } else { "v1.34.3" }])
+    });
+    site.services.borrow_mut().insert("registry".to_owned(), registry.serve());
+    site.export("REGISTRY_PASSWORD", PASSWORD);
+    let entry = format!("{{ ca = 'authority.pem', user = '{USER}', password.env = 'REGISTRY_PASSWORD' }}");
+    inventory.set(&format!("images.registries.'{ADDRESS}'"), &entry);
+    inventory.set("images.control_plane", &format!("'{ADDRESS}/k8s'"));
+    inventory.hasten_rollouts();
+}
+
+pub fn pulled_pods_pass_the_security_check(site: &Site) {
+    assert!(site.services.borrow()["registry"].output().contains("/v2/k8s/etcd/manifests/3.5.16-0"));
+    site.assert_converged("");
+    site.kpush("check --security").exits(0);
+    site.lab.host("m1").sh("test -s /var/log/kubernetes/audit.log");
+}
+
+/// The kubelet then has no API to hear from, and so replaces no pod by itself.
+pub fn the_only_etcd_is_brought_back_from_a_bad_flag(site: &Site) {
+    let key = "components.etcd.flags.no-such-flag";
+    site.inventory.set(key, r#""1""#);
+    site.kpush("up --yes").exits(1).says(&["etcd.pod keeps dying", "m1 is back on what it had before"]);
+    site.inventory.unset(key);
+    site.kpush("up --yes").exits(0);
+    site.assert_converged("");
+}
+
+pub fn the_pods_come_back_from_a_reboot_and_a_reset_leaves_none(site: &Site) {
+    site.kpush("reboot --yes --no-drain").exits(0);
+    site.assert_converged("");
+    site.kpush("reset --yes").exits(0);
+    let m1 = site.lab.host("m1");
+    assert_eq!(processes(m1), [""; 4]);
+    m1.sh("test ! -e /var/lib/etcd && test ! -e /etc/kubernetes && test ! -e /etc/systemd/system/kubelet.service.d");
 }

@@ -326,7 +326,7 @@ impl Trial {
 #[test]
 fn every_promise_holds_for_every_seed() {
     let (transcripts, is_ci) = seeds::run::<Trial>(0..60);
-    let changes = transcripts.matches("service\ndone\n").count();
+    let changes = transcripts.matches("service\ndone\n").count() + transcripts.matches(".pod\ndone\n").count();
     let undos = transcripts.matches("is back on what it had before").count();
     println!("{changes} rollouts were finished, and {undos} were undone");
     assert!(!is_ci || (changes > 10 && undos > 1), "most commands got nowhere");
