@@ -8,11 +8,13 @@ pub mod takeover;
 
 pub use host::Host;
 
+use crate::playbook::pods::LIVE_FOLDER;
+
 pub const ETCD: &str = "etcd";
 pub const API_SERVER: &str = "kube-apiserver";
 pub const CONTROLLER_MANAGER: &str = "kube-controller-manager";
 pub const SCHEDULER: &str = "kube-scheduler";
-/// The components that kubeadm runs as static pods.
+/// The components that kubeadm runs as static pods, in the order in which they start.
 pub const COMPONENTS: [&str; 4] = [ETCD, API_SERVER, CONTROLLER_MANAGER, SCHEDULER];
 
 /// The kubelet's flags. Only kubeadm writes this file, and an adoption removes it.
@@ -22,7 +24,8 @@ pub const KUBELET_CONFIG_PATH: &str = "/var/lib/kubelet/config.yaml";
 pub const KUBELET_EXTRA_PATHS: [&str; 2] = ["/etc/default/kubelet", "/etc/sysconfig/kubelet"];
 
 /// The files that a probe must read for `Host::read`, beside those of kpush's playbooks.
-pub const PATHS: [&str; 8] = [
+pub const PATHS: [&str; 9] = [
+    KEY_PATHS[0],
     KUBELET_FLAGS_PATH,
     KUBELET_CONFIG_PATH,
     KUBELET_EXTRA_PATHS[0],
@@ -46,5 +49,5 @@ pub const KEY_PATHS: [&str; 8] = [
 ];
 
 pub fn manifest_path(component: &str) -> String {
-    format!("/etc/kubernetes/manifests/{component}.yaml")
+    format!("{LIVE_FOLDER}/{component}.yaml")
 }

@@ -5,8 +5,10 @@
 //! `KPUSH_MODEL_SEEDS=1000..5000` runs other seeds than the few in CI. A failure is shrunk and printed as a script.
 //! `KPUSH_MODEL_SCRIPT=FILE` runs one script and shows all that happens. Put it in cases/ once its fault is mended.
 //!
-//! These scripts are about typed hosts. `machines` has a second family, about the machines that kpush makes.
+//! These scripts are about typed hosts. `machines` has a family about the machines that kpush makes, and `adoption` one
+//! about kubeadm's clusters.
 
+mod adoption;
 mod advice;
 mod draw;
 mod faults;
@@ -326,7 +328,7 @@ impl Trial {
 #[test]
 fn every_promise_holds_for_every_seed() {
     let (transcripts, is_ci) = seeds::run::<Trial>(0..60);
-    let changes = transcripts.matches("service\ndone\n").count();
+    let changes = transcripts.matches("service\ndone\n").count() + transcripts.matches(".pod\ndone\n").count();
     let undos = transcripts.matches("is back on what it had before").count();
     println!("{changes} rollouts were finished, and {undos} were undone");
     assert!(!is_ci || (changes > 10 && undos > 1), "most commands got nowhere");
