@@ -20,10 +20,25 @@ have_ended() {
   for ending; do [ ! -e "/proc/$ending/root" ] || return 1; done
 }
 
+has_stopped_listening() {
+  have_ended "$1" && return
+  ask_api_server /livez --max-time 1 >/dev/null 2>&1
+  [ $? = 7 ]
+}
+
+# cut_watches PID...: an API server of kubeadm's closes its port when it is told to end, and then waits a minute for
+# watches that never do. Its other requests get five seconds.
+cut_watches() {
+  grep -qsx kube-apiserver "/proc/${1:-0}/comm" && [ -z "$(mark_of "$1")" ] || return 0
+  if within $POD_GRACE has_stopped_listening "$1"; then within 5 have_ended "$1" || kill -KILL "$1" 2>/dev/null; fi
+  return 0
+}
+
 # end_processes PID...: does what the kubelet would.
 end_processes() {
   [ $# -gt 0 ] || return 0
   kill -TERM "$@" 2>/dev/null
+  cut_watches "$@"
   within $POD_GRACE have_ended "$@" && return
   kill -KILL "$@" 2>/dev/null
   within 30 have_ended "$@" || fail "the process $* does not end"
@@ -34,11 +49,19 @@ kubelet_answers() { check_http http://127.0.0.1:10248/healthz >/dev/null 2>&1; }
 kubelet_runs() { systemctl -q is-active kubelet.service && within 30 kubelet_answers; }
 
 # A kubelet that has not heard from the API since it started ends no pod, and starts no successor of one. Whether it has
-# cannot be asked, but if the API answers now, it soon will have.
+# cannot be asked, but if the API answers now, it soon will have. An object is read, as /healthz may repeat its last answer.
 kubelet_has_api() {
   login=/var/lib/kubelet/pki/kubelet-client-current.pem
-  ask_endpoint "$(sed -n 's/^ *server: *//p' /etc/kubernetes/kubelet.conf | head -n 1)/healthz" \
-    --fail --output /dev/null --cert $login --key $login 2>/dev/null
+  server=$(sed -n 's/^ *server: *//p' /etc/kubernetes/kubelet.conf | head -n 1)
+  ask_endpoint "$server/api/v1/namespaces/default/services/kubernetes" \
+    --fail --max-time 2 --output /dev/null --cert $login --key $login 2>/dev/null
+}
+
+# A kubelet that loses a pod during its first look at it waits two minutes for that pod's volumes before it ends it.
+kubelet_is_new() {
+  started=$(systemctl show --value --property ActiveEnterTimestampMonotonic kubelet.service)
+  IFS=. read -r uptime _ </proc/uptime
+  [ $((uptime - ${started:-0} / 1000000)) -lt 20 ]
 }
 
 # behind_kubelet NAME COMMAND...: ends the pod and runs the command while the kubelet is stopped, so that it forgets the
@@ -50,7 +73,28 @@ behind_kubelet() {
   # shellcheck disable=SC2046 # They are numbers.
   "$@" && end_processes $(pod_processes "$component")
   outcome=$?
-  systemctl start kubelet.service && return $outcome
+  start_kubelet_for "$component" && return $outcome
+}
+
+# api_waits_for NAME: succeeds if the kubelet will have no API until it has started this pod.
+api_waits_for() {
+  case $1 in etcd | kube-apiserver) ;; *) return 1 ;; esac
+  [ -e "$MANIFESTS/$1.yaml" ] && ! kubelet_has_api && has_no_process "$1"
+}
+
+# start_kubelet_for NAME. The kubelet calls the API before it starts a pod. Unless its connection is refused, each call
+# takes up to a minute to fail, at an API server that has no etcd as at a balancer that has no API server. So whichever
+# it would meet is taken away until the pod runs: neither serves anybody.
+start_kubelet_for() {
+  if api_waits_for "$1"; then
+    if grep -q 'server: https://127.0.0.1:6444' /etc/kubernetes/kubelet.conf && systemctl -q is-active kpush-haproxy.service; then
+      systemctl stop kpush-haproxy.service && systemctl start kubelet.service && within 20 has_pod "$1"
+      systemctl start kpush-haproxy.service kubelet.service
+      return
+    fi
+    [ "$1" != etcd ] || check_api_server /healthz >/dev/null 2>&1 || kill_pod kube-apiserver
+  fi
+  systemctl start kubelet.service
 }
 
 # draft_manifest NAME: prints the source with a new mark. For an etcd that has no data, it adds the bootstrap file's
@@ -84,29 +128,22 @@ start_pod() {
   former=$(pod_processes "$1")
   if ! kubelet_runs; then
     publish_draft
-    return
-  elif [ "$(cat "$new")" = "$(cat "$live" 2>/dev/null)" ] || ! kubelet_has_api; then
+  elif [ "$(cat "$new")" = "$(cat "$live" 2>/dev/null)" ] || kubelet_is_new || ! kubelet_has_api; then
     # A manifest that has no place for a mark may be the same as before, and the kubelet would then do nothing.
-    behind_kubelet "$1" publish_draft || return
+    behind_kubelet "$1" publish_draft
   else
     publish_draft || return
     # shellcheck disable=SC2086 # They are numbers.
+    cut_watches $former
+    # shellcheck disable=SC2086 # They are numbers.
     within $((POD_GRACE + 60)) have_ended $former || fail "the kubelet has not ended the former $1" || return
+    if api_waits_for "$1"; then behind_kubelet "$1" true; fi
   fi
-  [ "$1" != etcd ] || unblock_kubelet
 }
 
 has_no_process() { [ -z "$(pod_processes "$1")" ]; }
 
 has_pod() { ! has_no_process "$1"; }
-
-# Before the kubelet starts a static pod it makes calls to the API, and an API server that has no etcd lets each of them
-# hang for up to a minute. Such a server serves nobody, so it is ended, and the kubelet starts both pods as at boot.
-unblock_kubelet() {
-  if has_no_process kube-apiserver || within 4 has_pod etcd; then return 0; fi
-  if check_api_server /healthz >/dev/null 2>&1 || has_pod etcd; then return 0; fi
-  behind_kubelet kube-apiserver kill_pod kube-apiserver
-}
 
 kill_pod() {
   for killed in $(pod_processes "$1"); do kill -KILL "$killed" 2>/dev/null; done

@@ -44,7 +44,11 @@ pod_logs() {
 }
 
 pod_restarts() {
-  log=$(pod_logs "$1" | tail -n 1) && log=${log##*/} && log=${log%.log}
+  log=$(pod_logs "$1" | tail -n 1)
+  # A pod whose folder is older than the manifest had its restarts under an earlier one.
+  # shellcheck disable=SC3013 # Both dash and bash have -nt.
+  [ "${log%/*/*}" -nt "$MANIFESTS/$1.yaml" ] || log=''
+  log=${log##*/} && log=${log%.log}
   echo "${log:-0}"
 }
 

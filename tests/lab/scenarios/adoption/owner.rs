@@ -49,6 +49,8 @@ pub fn write_inventory(site: &Site) -> Outcome {
     }
     site.inventory.set("artifacts.crictl", r#""host""#);
     site.inventory.set("images.check", &format!("{check_image:?}"));
+    // Each host would otherwise be watched for longer than its turn takes.
+    site.inventory.set("rollout.hold", r#""1s""#);
     report
 }
 
