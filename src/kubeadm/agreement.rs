@@ -9,13 +9,14 @@ use serde_json::{Value, json};
 use super::host::{Pod, release};
 use super::takeover::KUBELET;
 use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, Host};
+use crate::components::files;
 use crate::error::{Error, Result};
 use crate::inventory::{ControlPlane, Engine, Inventory, Profile, Role, Runtime};
 use crate::pki::leaf::names_in;
 use crate::playbook::supplied;
 use crate::probe::cluster::Node;
 use crate::render::Desired;
-use crate::state::Member;
+use crate::state::{Member, encryption};
 
 const API_CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
 const WRITTEN: &str = "`kpush adopt` writes an inventory that agrees with the cluster";
@@ -28,6 +29,45 @@ const KEPT_FLAGS: [(&str, &str); 5] = [
     (CONTROLLER_MANAGER, "allocate-node-cidrs"),
     (CONTROLLER_MANAGER, "cluster-cidr"),
 ];
+
+/// The API server's flags that say which kubeconfigs and tokens count, each with the file that kpush keeps for it.
+const TRUST_FLAGS: [(&str, &str); 3] = [
+    ("client-ca-file", "/etc/kubernetes/pki/ca.crt"),
+    ("service-account-key-file", "/etc/kubernetes/pki/sa.pub"),
+    ("service-account-signing-key-file", "/etc/kubernetes/pki/sa.key"),
+];
+
+/// A file by which an API server accepts clients, and which is not at the path of the one that kpush keeps.
+pub struct Trusted {
+    pub path: String,
+    flag: &'static str,
+    kept: &'static str,
+}
+
+impl Trusted {
+    /// Those of the host whose flags the inventory does not set.
+    pub fn all(member: &Member<'_>, host: &Host<'_>) -> Vec<Self> {
+        let Some(pod) = host.pods.get(API_SERVER) else { return Vec::new() };
+        let own = member.host.components.get(API_SERVER).map(|it| files::flags(API_SERVER, it)).unwrap_or_default();
+        let named = TRUST_FLAGS.into_iter().filter(|(flag, _)| !own.contains_key(*flag)).flat_map(|(flag, kept)| {
+            let paths = pod.flags.get(flag).into_iter().flatten();
+            paths.map(move |path| Self { path: pod.on_host(path).unwrap_or_else(|| path.clone()), flag, kept })
+        });
+        named.filter(|trusted| trusted.path != trusted.kept).collect()
+    }
+
+    /// Fails unless the file, whose content is `found`, is a copy of the one that kpush keeps.
+    pub fn check(&self, host: &Host<'_>, found: Option<&[u8]>) -> Result<()> {
+        let Self { path, flag, kept } = self;
+        if found == host.state.content(kept) {
+            return Ok(());
+        }
+        Err(Error::failed(format!("its API server's --{flag} is {path}, which differs from {kept}")).help(format!(
+            "kubeconfigs or tokens could stop working: give `{flag}` a file with all that must count, under \
+             [components.kube-apiserver]"
+        )))
+    }
+}
 
 /// Refuses the settings that would replace what stays its owner's, or that a running cluster cannot take at once.
 pub fn of_settings(inventory: &Inventory) -> Result<()> {
@@ -94,6 +134,15 @@ pub fn of_files(member: &Member<'_>, host: &Host<'_>, desired: &[Desired]) -> Ve
         let Some((old, new)) = pod(component) else { continue };
         let [old, new] = [old, &new].map(|pod| json!(pod.flags.get(flag).filter(|it| **it != ["false"])));
         errors.extend(changed(&format!("{component}'s --{flag}"), &old, &new));
+    }
+    if let Some(((_, new), keys)) = pod(API_SERVER).zip(text(encryption::PATH)) {
+        let words = keys.split(|next: char| next.is_whitespace() || "\"',}".contains(next));
+        // A name that starts with @ is no file.
+        let sockets = words.filter_map(|word| word.strip_prefix("unix://")).filter(|path| !path.starts_with("/@"));
+        errors.extend(sockets.filter(|path| new.on_host(path).is_none()).map(|path| {
+            Error::failed(format!("its API server would not see {path}, the socket of its KMS plugin"))
+                .help("add that folder to `paths` in templates/kube-apiserver.pod.j2; see docs/static-pods.md")
+        }));
     }
     if let Some(config) = text("/kubelet.yaml").and_then(|text| serde_saphyr::from_str::<Value>(text).ok()) {
         errors.extend(of_kubelet(member, host, &config));

@@ -15,10 +15,10 @@ use crate::names::HostName;
 use crate::pki::keys::Keys;
 use crate::plan::diff::dns;
 use crate::plan::{Flag, Plan};
-use crate::probe::Request;
 use crate::probe::cluster::ClusterState;
 use crate::probe::objects::ObjectName;
 use crate::probe::search::Search;
+use crate::probe::{HostState, Request};
 use crate::project::Project;
 use crate::render::Rendered;
 use crate::state::record::Adoption;
@@ -72,6 +72,9 @@ pub async fn enter(
     for Found { member, host } in &found {
         let encryption = async {
             check_authority(host, &keys)?;
+            for trusted in agreement::Trusted::all(member, host) {
+                trusted.check(host, read_file(fleet, member, &trusted.path).await?.content(&trusted.path))?;
+            }
             encryption_of(fleet, member, host, &keys).await
         };
         let encryption = encryption.await.map_err(|error| error.at(&member.name))?;
@@ -160,6 +163,10 @@ fn check_authority(host: &Host<'_>, keys: &Keys) -> Result<()> {
     ))
 }
 
+async fn read_file(fleet: &impl HostReader, member: &Member<'_>, path: &str) -> Result<HostState> {
+    fleet.probe(member.id, &Request { files: [path.to_owned()].into(), ..Request::default() }).await
+}
+
 /// What a master's `encryption.yaml` must begin as: its API server's own file, or else one that encrypts nothing yet.
 async fn encryption_of(
     fleet: &impl HostReader,
@@ -170,7 +177,7 @@ async fn encryption_of(
     let Some(path) = takeover::encryption_path(host)? else {
         return Ok((member.host.role == Role::Master).then(|| encryption::reading_file(keys)));
     };
-    let state = fleet.probe(member.id, &Request { files: [path.clone()].into(), ..Request::default() }).await?;
+    let state = read_file(fleet, member, &path).await?;
     let text = state.text(&path).filter(|text| encryption::is_readable(text)).ok_or_else(|| {
         Error::failed(format!("{path}, by which its API server encrypts, is missing or cannot be read"))
             .help("put it back before that API server restarts, or stored Secrets cannot be read")

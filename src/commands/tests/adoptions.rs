@@ -5,7 +5,7 @@ use insta::assert_snapshot;
 use super::fixture::Command::{Add, Remove, Upgrade};
 use super::fixture::{Fixture, start_maintenance, up, up_with};
 use super::kept::from_master;
-use super::kubeadm::{adopt, adopt_within, cluster, is_kubeadms, misunderstanding, own_files};
+use super::kubeadm::{adopt, adopt_within, cluster, is_kubeadms, misunderstanding, own_files, settle};
 use super::restores::object;
 use crate::components::kubelet::KUBEADM_DROP_IN;
 use crate::host::simulated::{CRASHES, World};
@@ -34,6 +34,15 @@ fn edit(world: &mut World, host: &str, path: &str, old: &str, new: &str) {
     let file = world.host(host).files.get_mut(path).unwrap();
     assert!(file.text.contains(old), "{path} has no {old}");
     file.text = file.text.replace(old, new);
+}
+
+/// Has the master's API server encrypt by this file, which has another path in its pod.
+fn encrypt(world: &mut World, master: &str, file: &str) {
+    world.host(master).write("/etc/own/keys.yaml", file);
+    edit(world, master, API_SERVER, "volumeMounts:", "volumeMounts:\n        - { name: own, mountPath: /own }");
+    edit(world, master, API_SERVER, "volumes:", "volumes:\n    - { name: own, hostPath: { path: /etc/own } }");
+    let flag = "--encryption-provider-config=/own/keys.yaml";
+    edit(world, master, API_SERVER, "--profiling=false", flag);
 }
 
 #[tokio::test(start_paused = true)]
@@ -151,25 +160,8 @@ async fn a_run_that_is_killed_anywhere_is_finished_by_the_next() {
 async fn a_cluster_that_encrypts_keeps_its_own_file() {
     let mut fixture = cluster(1, 0).await;
     let theirs = "resources: [{ resources: [secrets], providers: [{ aescbc: { keys: [{ name: a, secret: b }] } }] }]\n";
-    fixture.world.host("m1").write("/etc/own/keys.yaml", theirs);
-    edit(
-        &mut fixture.world,
-        "m1",
-        API_SERVER,
-        "volumeMounts:",
-        "volumeMounts:\n        - { name: own, mountPath: /own }",
-    );
-    edit(
-        &mut fixture.world,
-        "m1",
-        API_SERVER,
-        "volumes:",
-        "volumes:\n    - { name: own, hostPath: { path: /etc/own } }",
-    );
-    let flag = "--encryption-provider-config=/own/keys.yaml";
-    edit(&mut fixture.world, "m1", API_SERVER, "--profiling=false", flag);
-    fixture.world.catch_up();
-    tokio::time::sleep(std::time::Duration::from_secs(10)).await;
+    encrypt(&mut fixture.world, "m1", theirs);
+    settle(&mut fixture.world).await;
     finish(&mut fixture).await;
     assert_eq!(fixture.world.host("m1").files[encryption::PATH].text, theirs);
     assert_eq!(fixture.did("rewrite"), [""; 0]);
@@ -223,6 +215,20 @@ async fn what_cannot_be_adopted_is_refused_before_any_change() {
         },
         |it| it.world.api.nodes.get_mut("w1").unwrap().version = "v1.33.4".to_owned(),
         |it| it.world.api.nodes.get_mut("w1").unwrap().runtime = "cri-o://1.34.0".to_owned(),
+        |it| {
+            it.world.host("m2").write("/etc/more.pub", "another key");
+            edit(&mut it.world, "m2", API_SERVER, "--profiling=false", "--service-account-key-file=/etc/more.pub");
+        },
+        |it| {
+            let providers = "[{ kms: { name: a, endpoint: 'unix:///run/kms/socket' } }]";
+            for master in ["m1", "m2", "m3"] {
+                encrypt(
+                    &mut it.world,
+                    master,
+                    &format!("resources: [{{ resources: [secrets], providers: {providers} }}]"),
+                );
+            }
+        },
         |it| it.world.host("w1").on = false,
         |it| it.replace("control_plane = \"static-pods\"", ""),
         |it| it.replace("w1=", "w9="),
@@ -242,6 +248,7 @@ async fn what_cannot_be_adopted_is_refused_before_any_change() {
         fixture.world = world.clone();
         fixture.write("kpush.toml", &inventory);
         fault(&mut fixture);
+        settle(&mut fixture.world).await;
         said.push(fixture.refusal(&adopt()).await);
     }
     assert_snapshot!(said.join("\n\n"));

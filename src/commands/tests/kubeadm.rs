@@ -62,12 +62,17 @@ pub async fn cluster(masters: usize, workers: usize) -> Fixture {
     }
     let metadata = json!({ "name": Proxy::name().name, "namespace": "kube-system" });
     world.put_object(&json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata, "spec": {} }));
+    settle(world).await;
+    world.log.clear();
+    fixture
+}
+
+/// Lets the kubelets start what their manifests now say.
+pub async fn settle(world: &mut World) {
     for _ in 0..3 {
         sleep(Duration::from_secs(10)).await;
         world.catch_up();
     }
-    world.log.clear();
-    fixture
 }
 
 fn disown(machine: &mut Machine) {

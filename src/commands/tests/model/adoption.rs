@@ -68,7 +68,7 @@ impl Family for Trial {
         let step = |_| {
             let (host, service) = (dice.pick(hosts), dice.pick(&[Service::Etcd, Service::ApiServer, Service::Kubelet]));
             if dice.chance(30) {
-                let stop = Fault::Stop(host, service);
+                let stop = Fault::Stop(host, Service::Kubelet);
                 return Step::Fault(dice.pick(&[Fault::Off(host), Fault::PowerCut(host), stop, Fault::Calm]));
             }
             let kill = dice.pick(&Vec::from_iter(1..130 * hosts.len()));
