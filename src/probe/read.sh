@@ -26,9 +26,10 @@ borrow_login() {
 CLIENT=$PKI/kpush
 [ -e $CLIENT.crt ] || CLIENT=$PKI/admin
 API_NAME=127.0.0.1
+# kubeadm's certificate for the API does not name loopback, and a host that kpush has taken may still meet one. This name
+# is in kpush's too.
+if is_kubeadms || [ -e /var/lib/kpush/kubeadm.tar ]; then API_NAME=kubernetes; fi
 if is_kubeadms; then
-  # kubeadm's certificate for the API does not name loopback. This name is in kpush's too.
-  API_NAME=kubernetes
   # kpush's kubectl and etcdctl come before the scripts that put them on the PATH.
   PATH=/usr/local/libexec/kpush:$PATH
   if [ ! -e $CLIENT.crt ] && [ -e /etc/kubernetes/admin.conf ]; then borrow_login; fi
@@ -300,6 +301,14 @@ ask_api_server() {
     "https://$API_NAME:6443$path"
 }
 
+# ask_endpoint URL CURL-OPTION...: asks the API where this host's services do, which may be at its balancer.
+ask_endpoint() {
+  endpoint=$1
+  shift
+  case $endpoint in https://127.0.0.1:6444/*) endpoint=https://$API_NAME${endpoint#https://127.0.0.1} ;; esac
+  fetch --cacert $PKI/ca.crt --connect-to "$API_NAME:6444:127.0.0.1:" "$@" "$endpoint"
+}
+
 check_api_server() {
   answer=$(ask_api_server "$1") || return
   [ "$answer" = ok ] && return
@@ -311,7 +320,7 @@ check_api_server() {
 }
 
 # Passes on any answer through the balancer, since the API servers' health is for their own gates to judge.
-check_balancer() { fetch --http1.1 --cacert $PKI/ca.crt --output /dev/null https://127.0.0.1:6444/version; }
+check_balancer() { ask_endpoint https://127.0.0.1:6444/version --http1.1 --output /dev/null; }
 
 # check_serves URL: passes if a server with a certificate from this cluster's authority answers with a status under 500.
 check_serves() {
@@ -517,8 +526,7 @@ show_node() {
   done </etc/kubernetes/kubelet.conf
   for object in "node api/v1/nodes" "lease apis/coordination.k8s.io/v1/namespaces/kube-node-lease/leases"; do
     section "${object% *}"
-    fetch --fail --cacert $PKI/ca.crt --cert "$node_certificate" --key "$node_key" \
-      "$1/${object#* }/$2" 2>&1
+    ask_endpoint "$1/${object#* }/$2" --fail --cert "$node_certificate" --key "$node_key" 2>&1
   done
 }
 
