@@ -157,6 +157,22 @@ async fn a_run_that_is_killed_anywhere_is_finished_by_the_next() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn the_only_master_is_mended_first_after_a_kill_that_left_no_api() {
+    let mut fixture = cluster(1, 1).await;
+    let inventory = fixture.inventory();
+    fixture.append(&format!("[components.kube-apiserver]\nflags = {{ bad = \"{CRASHES}\" }}"));
+    let (prepared, world) = (fixture.prepare(&adopt_within("m1")).await.unwrap(), fixture.world.clone());
+    fixture.execute(&prepared, usize::MAX).await.unwrap().unwrap_err();
+    let actions = fixture.world.log.iter().position(|line| line == "m1: restart kube-apiserver.pod").unwrap() + 1;
+    fixture.world = world;
+    assert!(fixture.execute(&prepared, actions).await.is_none());
+    settle(&mut fixture.world).await;
+    assert!(!fixture.world.has_api());
+    fixture.write("kpush.toml", inventory);
+    finish(&mut fixture).await;
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_cluster_that_encrypts_keeps_its_own_file() {
     let mut fixture = cluster(1, 0).await;
     let theirs = "resources: [{ resources: [secrets], providers: [{ aescbc: { keys: [{ name: a, secret: b }] } }] }]\n";

@@ -66,7 +66,9 @@ pub fn take_hosts(
 ) -> Result<()> {
     prepare(cluster, takeover, graph);
     graph.prerequisites = everything(graph);
-    add_rollouts(cluster, run, graph, changes, |_, change| ADDING.contains(&change.playbook.name.as_str()))?;
+    // A balancer that only lacks an API server is gated later, since a host's turn may be what brings that back.
+    let adds = |change: &Change| ADDING.contains(&change.playbook.name.as_str()) && !change.seal.is_empty();
+    add_rollouts(cluster, run, graph, changes, |_, change| adds(change))?;
     confine_proxy(cluster, takeover, graph);
     graph.prerequisites = everything(graph);
 
@@ -84,12 +86,19 @@ pub fn take_hosts(
     }
     // The new kubelet is of the same minor and has the same settings, so it finds the pods and leaves them running.
     let first = graph.plan.turns.len();
-    rollout::add(cluster, &RunOptions { drain: Drain::Skip, ..*run }, graph, all)?;
+    // The pools' budgets are counted through the API, which may need a master that an earlier run left halfway.
+    let is_halfway =
+        |work: &Work<'_>| work.target.member.host.role == Role::Master && work.changes.iter().any(|it| it.resumes);
+    for works in <[Vec<Work<'_>>; 2]>::from(all.into_iter().partition::<Vec<_>, _>(is_halfway)) {
+        rollout::add(cluster, &RunOptions { drain: Drain::Skip, ..*run }, graph, works)?;
+    }
     for target in cluster.targets {
         let turns = graph.plan.turns[first..].iter_mut().filter(|turn| turn.host.as_ref() == Some(&target.member.name));
         for part in turns.flat_map(|turn| &mut turn.parts) {
+            ask_for_node_last(&mut part.steps);
             if let Recovery::Undo(steps) = &mut part.on_failure {
-                amend_undo(steps, target, takeover);
+                ask_for_node_last(steps);
+                bring_proxy_back(steps, target, takeover);
             }
         }
     }
@@ -145,11 +154,17 @@ fn confine_proxy(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Gra
     push(graph, None, everything(graph), steps);
 }
 
-/// Makes a turn's undo bring kubeadm's kube-proxy back, and ask for the Node only once the API server is back too.
-fn amend_undo(steps: &mut Vec<Step>, target: &TargetHost<'_>, takeover: &Takeover) {
-    let gates =
-        steps.iter_mut().filter_map(|step| if let Action::Gate(gate) = &mut step.action { Some(gate) } else { None });
-    gates.rev().skip(1).for_each(|gate| gate.node = None);
+/// Leaves the Node to the last gate that asks for it, as the API server comes after the kubelet in a turn and its undo.
+fn ask_for_node_last(steps: &mut [Step]) {
+    let nodes = steps.iter_mut().filter_map(|step| match &mut step.action {
+        Action::Gate(Gate { node: node @ Some(_), .. }) => Some(node),
+        _ => None,
+    });
+    nodes.rev().skip(1).for_each(|node| *node = None);
+}
+
+/// Makes a turn's undo give the node kubeadm's kube-proxy again.
+fn bring_proxy_back(steps: &mut Vec<Step>, target: &TargetHost<'_>, takeover: &Takeover) {
     let stamps = steps.iter().position(|step| matches!(step.action, Action::Host(HostAction::Stamp { .. })));
     if let Some(place) = stamps.filter(|_| takeover.proxy != Proxy::NotTaken && !has_own_proxy(target.member)) {
         steps.insert(place, label(&target.member.name, json!("yes"), "undo"));
