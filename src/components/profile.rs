@@ -71,7 +71,8 @@ pub fn is_its_own(path: &str) -> bool {
 
 /// Whether the profile closes this file, which holds no secret and which only root's daemons read.
 pub fn closes(path: &str) -> bool {
-    const OTHERS: [&str; 7] = [
+    const OTHERS: [&str; 8] = [
+        "/etc/systemd/system/kubelet.service.d/kpush-epoch.conf",
         "/etc/kubernetes/controller-manager.conf",
         "/etc/kubernetes/kube-proxy.conf",
         "/etc/kubernetes/kube-proxy.yaml",

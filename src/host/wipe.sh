@@ -84,7 +84,7 @@ wipe_keys() {
 # Removes kpush's own folders. The stamps go first: a rerun that found stamps but no originals would delete the files
 # that were put back.
 wipe_state() {
-  remove_if_empty /etc/kubernetes/files/* /etc/kubernetes/files /etc/kubernetes/pods /etc/systemd/system/kubelet.service.d
+  remove_if_empty /etc/kubernetes/files/* /etc/kubernetes/files /etc/kubernetes/pods
   remove_if_empty "$PKI/etcd" "$PKI" /etc/kubernetes /usr/local/libexec/kpush/dockershim /usr/local/libexec/kpush /usr/local/libexec
   remove_if_empty /etc/needrestart/conf.d /etc/needrestart /etc/systemd/networkd.conf.d \
     /etc/systemd/system/cloud-init-local.service.d /etc/systemd/system/multi-user.target.d \
