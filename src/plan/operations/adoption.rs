@@ -1,7 +1,7 @@
 //! Plans the takeover of kubeadm's cluster. All that only saves or adds comes first, on every host. Each host then has
 //! one turn with one undo, so that it is either kubeadm's or kpush's.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -9,7 +9,9 @@ use serde_json::{Value, json};
 use super::backups;
 use crate::error::Result;
 use crate::inventory::Role;
-use crate::kubeadm::takeover::{ARCHIVE_PATH, BACKUP, PROXY, PROXY_LABEL, Proxy, REPLACING, Takeover, saved_paths};
+use crate::kubeadm::takeover::{
+    ARCHIVE_PATH, BACKUP, PROXY, PROXY_LABEL, Proxy, REPLACING, Takeover, is_untaken, is_untouched, saved_paths,
+};
 use crate::names::HostName;
 use crate::plan::diff::change::Change;
 use crate::plan::graph::Graph;
@@ -39,14 +41,16 @@ fn push(graph: &mut Graph, host: Option<&HostName>, needs: BTreeSet<usize>, step
     graph.plan.push(Turn { host: host.cloned(), needs, parts: vec![Part::plain(steps)], ..Turn::default() })
 }
 
+/// The turns to wait for in order to follow all so far. They are those that no other waits for.
 fn everything(graph: &Graph) -> BTreeSet<usize> {
-    (0..graph.plan.turns.len()).collect()
+    let awaited = BTreeSet::from_iter(graph.plan.turns.iter().flat_map(|turn| &turn.needs));
+    (0..graph.plan.turns.len()).filter(|id| !awaited.contains(id)).collect()
 }
 
 /// Plans to save kubeadm's files on each host, before anything else is written there.
 pub fn save_files(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Graph) {
-    let is_untouched = |target: &&TargetHost<'_>| takeover.untouched.contains_key(&target.member.id);
-    for target in cluster.targets.iter().filter(is_untouched) {
+    let is_unsaved = |target: &&TargetHost<'_>| takeover.untouched.contains_key(&target.member.id);
+    for target in cluster.targets.iter().filter(is_unsaved) {
         let save = step(
             HostAction::Archive { to: ARCHIVE_PATH, paths: saved_paths() },
             "kubeadm's files, unless an earlier run has saved them",
@@ -66,14 +70,28 @@ pub fn take_hosts(
 ) -> Result<()> {
     prepare(cluster, takeover, graph);
     graph.prerequisites = everything(graph);
-    // A balancer that only lacks an API server is gated later, since a host's turn may be what brings that back.
-    let adds = |change: &Change| ADDING.contains(&change.playbook.name.as_str()) && !change.seal.is_empty();
-    add_rollouts(cluster, run, graph, changes, |_, change| adds(change))?;
+    // All that follows needs the API, which may be down until a master that an earlier run left halfway is finished.
+    let is_halfway = |target: &TargetHost<'_>| {
+        target.member.host.role == Role::Master && is_untaken(target.state) && !is_untouched(target.state)
+    };
+    add_turns(cluster, run, takeover, graph, changes, is_halfway)?;
+    add_rollouts(cluster, run, graph, changes, |_, change| ADDING.contains(&change.playbook.name.as_str()))?;
     confine_proxy(cluster, takeover, graph);
     graph.prerequisites = everything(graph);
+    add_turns(cluster, run, takeover, graph, changes, |_| true)
+}
 
+/// Plans the turn of each host that `now` accepts. All later turns wait for these.
+fn add_turns(
+    cluster: &ClusterView<'_>,
+    run: &RunOptions<'_>,
+    takeover: &Takeover,
+    graph: &mut Graph,
+    changes: &mut [Vec<Change>],
+    now: impl Fn(&TargetHost<'_>) -> bool,
+) -> Result<()> {
     let mut all = Vec::new();
-    for (target, changes) in cluster.targets.iter().zip(changes) {
+    for (target, changes) in cluster.targets.iter().zip(changes).filter(|(target, _)| now(target)) {
         let place = |change: &Change| REPLACING.iter().position(|name| *name == change.playbook.name);
         let mut own = Vec::from_iter(changes.extract_if(.., |change| place(change).is_some()));
         own.sort_by_key(place);
@@ -84,17 +102,13 @@ pub fn take_hosts(
         }
         all.extend((!own.is_empty()).then_some(Work { target, changes: own }));
     }
-    // The new kubelet is of the same minor and has the same settings, so it finds the pods and leaves them running.
     let first = graph.plan.turns.len();
-    // The pools' budgets are counted through the API, which may need a master that an earlier run left halfway.
-    let is_halfway =
-        |work: &Work<'_>| work.target.member.host.role == Role::Master && work.changes.iter().any(|it| it.resumes);
-    for works in <[Vec<Work<'_>>; 2]>::from(all.into_iter().partition::<Vec<_>, _>(is_halfway)) {
-        rollout::add(cluster, &RunOptions { drain: Drain::Skip, ..*run }, graph, works)?;
-    }
-    for target in cluster.targets {
-        let turns = graph.plan.turns[first..].iter_mut().filter(|turn| turn.host.as_ref() == Some(&target.member.name));
-        for part in turns.flat_map(|turn| &mut turn.parts) {
+    // The new kubelet is of the same minor and has the same settings, so it finds the pods and leaves them running.
+    rollout::add(cluster, &RunOptions { drain: Drain::Skip, ..*run }, graph, all)?;
+    let by_name = BTreeMap::from_iter(cluster.targets.iter().map(|target| (&target.member.name, target)));
+    for Turn { host, parts, .. } in &mut graph.plan.turns[first..] {
+        let Some(target) = host.as_ref().and_then(|name| by_name.get(name)) else { continue };
+        for part in parts {
             ask_for_node_last(&mut part.steps);
             if let Recovery::Undo(steps) = &mut part.on_failure {
                 ask_for_node_last(steps);
