@@ -21,7 +21,9 @@ pub const KUBEADM_TRACE: &str = "/var/lib/kubelet/kubeadm-flags.env";
 pub fn check(state: &HostState) -> Result<()> {
     let Some(path) = TRACES.iter().find(|path| state.files.contains_key(**path)) else { return Ok(()) };
     let help = match state.files.contains_key(KUBEADM_TRACE) {
-        true => "to take over its whole cluster, run `kpush adopt` and then `kpush up --adopt`; to reuse the host, run `kubeadm reset` on it",
+        true => {
+            "to take over its whole cluster, run `kpush adopt` and then `kpush up --adopt`; to reuse the host, run `kubeadm reset` on it"
+        }
         false => "kpush adopts only kubeadm's clusters: remove the other one, or reinstall the host",
     };
     Err(Error::failed("this host is part of a cluster that kpush did not install")

@@ -30,7 +30,7 @@ fn preload(site: &Site, kubernetes: &str) {
 
 /// The process ids of the master's four components.
 fn processes(master: &Host) -> [String; 4] {
-    COMPONENTS.map(|name| master.sh(&format!("grep -lsx {name:.15} /proc/[0-9]*/comm | cut -d/ -f3")))
+    COMPONENTS.map(|name| master.sh(&format!("grep -lsx {name:.15} /proc/[0-9]*/comm | cut -d/ -f3 || true")))
 }
 
 fn all_processes(site: &Site) -> Vec<[String; 4]> {

@@ -111,7 +111,8 @@ impl Tenant {
         for arrivals in self.manifests {
             let expected = ["etcd.yaml", "kube-apiserver.yaml", "kube-controller-manager.yaml", "kube-scheduler.yaml"];
             // Those are of the package's reinstallation.
-            let arrived = BTreeSet::from_iter(arrivals.finish().into_iter().filter(|it| !it.starts_with(".kubelet-keep")));
+            let arrived =
+                BTreeSet::from_iter(arrivals.finish().into_iter().filter(|it| !it.starts_with(".kubelet-keep")));
             assert_eq!(arrived, set(expected), "all that has ever come into {MANIFESTS}");
         }
         for name in ["old", "fresh"] {
