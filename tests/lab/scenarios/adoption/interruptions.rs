@@ -81,8 +81,8 @@ pub fn five_kills_and_a_master_that_fails_leave_a_cluster_that_works(site: &Site
 /// The flag is one that the scheduler does not know, so etcd and the API server have been replaced before it fails.
 fn fail_the_second_master(site: &Site, tenant: &Tenant, writer: &Writer) {
     let plan = site.plan("--adopt");
-    let gates = plan.steps.iter().filter(|step| step["action"] == "gate" && step["playbook"] == "kube-scheduler");
-    let order = Vec::from_iter(gates.map(|step| site.lab.host(text(step, "/host"))));
+    let restarts = plan.steps.iter().filter(|step| step["action"] == "restart" && step["playbook"] == "kube-scheduler");
+    let order = Vec::from_iter(restarts.map(|step| site.lab.host(text(step, "/host"))));
     let [first, second, third] = order[..] else { panic!("expected three masters in {:#?}", plan.changes()) };
 
     let (inventory, entry) = (site.inventory.text(), format!("address = \"{}\"", second.address));
