@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::interrupt::Interrupt;
 use crate::names::HostName;
+use crate::timeline::{Spent, Timeline};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 #[serde(tag = "event", rename_all = "kebab-case")]
@@ -85,15 +86,22 @@ pub struct Events {
     listener: Arc<dyn Fn(Event) + Send + Sync>,
     pub interrupt: Interrupt,
     pub command: Arc<Invocation>,
+    pub timeline: Arc<Timeline>,
 }
 
 impl Events {
     pub fn new(listener: impl Fn(Event) + Send + Sync + 'static) -> Self {
-        Self { listener: Arc::new(listener), interrupt: Interrupt::default(), command: Arc::default() }
+        let (interrupt, command, timeline) = Default::default();
+        Self { listener: Arc::new(listener), interrupt, command, timeline }
     }
 
     pub fn of_command(self, words: impl Into<String>) -> Self {
         Self { command: Arc::new(Invocation { words: words.into(), series: Mutex::default() }), ..self }
+    }
+
+    /// These events, which from now on also note where the time goes.
+    pub fn timed(self) -> Self {
+        Self { timeline: Arc::new(Timeline::start()), ..self }
     }
 
     pub fn discard() -> Self {
@@ -105,7 +113,9 @@ impl Events {
     }
 
     pub fn status(&self, message: impl Into<String>) {
-        self.send(Event::Status { message: message.into() });
+        let message = message.into();
+        self.timeline.begin(&message, Spent::Work);
+        self.send(Event::Status { message });
     }
 
     pub fn warn(&self, message: impl Into<String>) {

@@ -52,6 +52,7 @@ mod event;
 mod family;
 mod interrupt;
 mod text;
+mod timeline;
 
 mod mutex;
 mod names;

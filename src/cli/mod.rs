@@ -92,6 +92,9 @@ struct Global {
     /// Fail rather than change kpush.lock
     #[arg(long, global = true)]
     locked: bool,
+    /// End with where the time went, on standard error
+    #[arg(long, global = true)]
+    timings: bool,
     /// Show every step, kpush's bookkeeping too
     #[arg(short, long, global = true, action = clap::ArgAction::Count)]
     verbose: u8,
@@ -191,6 +194,9 @@ pub fn main() -> ExitCode {
         if global.verbose > 0 { Detail::Verbose } else { Detail::Normal },
     );
     ui.events = ui.events.clone().of_command(history::words(&parser, &matches));
+    if global.timings {
+        ui.events = ui.events.clone().timed();
+    }
     let outcome = tokio::runtime::Runtime::new()
         .map_err(|error| Error::failed(format!("cannot start: {error}")))
         .and_then(|runtime| {
@@ -199,6 +205,7 @@ pub fn main() -> ExitCode {
             runtime.shutdown_background();
             outcome
         });
+    ui.timings();
     ExitCode::from(match outcome {
         Ok(outcome) => outcome as u8,
         Err(error) => {

@@ -17,6 +17,7 @@ use crate::names::Digest;
 use crate::pipeline::{self, Blocked, Options, Prepared};
 use crate::plan::{Plan, PlanView, StepView};
 use crate::project::Project;
+use crate::timeline::Spent;
 use crate::ui::{self, Detail, Fit, Ui};
 
 #[derive(Args)]
@@ -200,6 +201,7 @@ pub fn approve(prepared: &Prepared, approval: Approval, ui: &Ui) -> Result<Outco
     ui.tell(&ui::plan::with_summary(plan, ui.detail, Fit::of(&io::stderr())));
     let outcome = warn(prepared, ui);
     let stakes = ui::stakes::sentence(plan);
+    ui.events.timeline.begin("your answer", Spent::Waiting);
     match ui.prompter() {
         Some(prompter) if prompter.confirm(&format!("{stakes} Go on?")) => Ok(outcome),
         Some(_) => Err(Error::failed("stopped before any change").code(Code::NeedsApproval)),

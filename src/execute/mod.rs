@@ -3,6 +3,7 @@
 
 mod api;
 mod apply;
+mod critical_path;
 pub mod distribution;
 mod dns_gate;
 mod drain;
@@ -19,6 +20,7 @@ pub mod turn;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use critical_path::CriticalPath;
 pub use distribution::Distribution;
 use futures::StreamExt as _;
 use futures::stream::FuturesUnordered;
@@ -30,6 +32,7 @@ use crate::event::Event;
 use crate::host::Fleet;
 use crate::names::HostName;
 use crate::plan::{Action, HostAction, Step, Turn, hooks};
+use crate::timeline::Spent;
 
 /// How many hosts an interrupted run lists.
 const LISTED: usize = 20;
@@ -59,7 +62,7 @@ impl<F: Fleet> Executor<'_, F> {
         let (mut errors, mut skipped) = (BTreeMap::new(), BTreeSet::new());
         // For each turn that an interrupt cut short or kept from starting, how many of its steps are done.
         let mut unfinished = BTreeMap::new();
-        let mut ungated = Vec::new();
+        let (mut ungated, mut critical_path) = (Vec::new(), CriticalPath::default());
         let mut ready: Vec<usize> = (0..turns.len()).filter(|id| waiting[*id] == 0).collect();
         let mut running = FuturesUnordered::new();
         let stages = |id: &usize| turns[*id].steps().any(|step| matches!(step.action, Action::Stage { .. }));
@@ -72,9 +75,13 @@ impl<F: Fleet> Executor<'_, F> {
                 let may_run = !halted && turns[id].needs.iter().all(|earlier| succeeded[*earlier]);
                 running.push(async move { (id, if may_run { Some(self.turn(&turns[id]).await) } else { None }) });
             }
-            let Some((id, ending)) = running.next().await else {
+            let Some((id, mut ending)) = running.next().await else {
                 break;
             };
+            let marks = ending.as_mut().map(|ending| std::mem::take(&mut ending.marks));
+            if self.events.timeline.is_on() {
+                critical_path.ended(id, marks.unwrap_or_default(), &successors[id]);
+            }
             ungated.extend(ending.as_ref().filter(|ending| ending.ungated).map(|_| &turns[id]));
             let stopping = self.events.interrupt.is_requested() || self.held_lock.ended().is_some();
             match ending.map(|ending| ending.outcome) {
@@ -92,6 +99,9 @@ impl<F: Fleet> Executor<'_, F> {
                 ready.extend((waiting[*later] == 0).then_some(*later));
             }
         }
+
+        self.events.timeline.extend(critical_path.marks());
+        self.events.timeline.begin("releasing the lock", Spent::Work);
 
         let failed: BTreeSet<_> = errors.keys().map(|id| &turns[*id].host).collect();
         let left = skipped

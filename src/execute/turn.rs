@@ -10,7 +10,7 @@ use futures::future::join_all;
 
 use super::api::{GRACE, until};
 use super::lease::HeldLock;
-use super::{Distribution, dns_gate, gate, network_check, reboot};
+use super::{Distribution, critical_path, dns_gate, gate, network_check, reboot};
 use crate::error::{Code, Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
 use crate::host::Fleet;
@@ -20,6 +20,7 @@ use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
+use crate::timeline::{Mark, Spent};
 
 /// How long two masters may both have the floating address. If they hear each other, one gives way within a second.
 const TWO_HOLDERS: Duration = Duration::from_secs(10);
@@ -65,12 +66,23 @@ struct TurnProgress {
     changed: bool,
     /// A playbook's own command may have run, which no undo can take back.
     commanded: bool,
+    /// When each of its requests and waits began.
+    marks: Vec<Mark>,
 }
 
 impl TurnProgress {
     fn new(direction: Direction, interrupt: Interrupt, delicate: bool) -> Self {
         let seen_through = direction == Direction::Undo;
-        Self { direction, done: 0, interrupt, delicate, seen_through, changed: false, commanded: false }
+        Self {
+            direction,
+            done: 0,
+            interrupt,
+            delicate,
+            seen_through,
+            changed: false,
+            commanded: false,
+            marks: Vec::new(),
+        }
     }
 }
 
@@ -79,6 +91,7 @@ pub struct Ending {
     pub outcome: Result<(), Stop>,
     /// The turn left its host changed, with a gate that has not passed.
     pub ungated: bool,
+    pub marks: Vec<Mark>,
 }
 
 /// Whether a host is as able to serve after this action as it was before.
@@ -97,7 +110,7 @@ impl<F: Fleet> Executor<'_, F> {
         let mut course = TurnProgress::new(Direction::Forward, self.events.interrupt.clone(), turn.disrupts);
         let outcome = self.parts(turn, &mut course).await;
         let gates_left = turn.steps().skip(course.done).any(|step| matches!(step.action, Action::Gate(_)));
-        Ending { ungated: outcome.is_err() && course.changed && gates_left, outcome }
+        Ending { ungated: outcome.is_err() && course.changed && gates_left, outcome, marks: course.marks }
     }
 
     fn must_stop(&self, course: &TurnProgress) -> bool {
@@ -123,6 +136,7 @@ impl<F: Fleet> Executor<'_, F> {
 
     async fn parts(&self, turn: &Turn, course: &mut TurnProgress) -> Result<(), Stop> {
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
+        course.marks.push(Mark::now(turn.host.as_ref(), "the lock", Spent::Waiting));
         self.begin(turn, course).await?;
         for part in &turn.parts {
             let before = course.done;
@@ -135,7 +149,7 @@ impl<F: Fleet> Executor<'_, F> {
             let error = match (outcome, &part.on_failure) {
                 (Ok(()), _) => continue,
                 (Err(Stop::Interrupted(done)), Recovery::Undo(steps)) if done > before => {
-                    self.undo(turn, steps).await.map_err(|error| Stop::Failed(error.at(name)))?;
+                    self.undo(turn, steps, &mut course.marks).await.map_err(|error| Stop::Failed(error.at(name)))?;
                     return Err(Stop::Interrupted(before));
                 }
                 (Err(Stop::Interrupted(done)), _) => return Err(Stop::Interrupted(done)),
@@ -144,7 +158,7 @@ impl<F: Fleet> Executor<'_, F> {
             return Err(Stop::Failed(match &part.on_failure {
                 Recovery::None => error,
                 Recovery::Unsafe(why) => error.evidence(format!("{name} was not rolled back: {why}")),
-                Recovery::Undo(steps) => match self.undo(turn, steps).await {
+                Recovery::Undo(steps) => match self.undo(turn, steps, &mut course.marks).await {
                     Ok(()) if course.commanded => {
                         error.evidence(format!("{name} is back on the files that it had; a command has no undo"))
                     }
@@ -161,9 +175,11 @@ impl<F: Fleet> Executor<'_, F> {
         Ok(())
     }
 
-    async fn undo(&self, turn: &Turn, steps: &[Step]) -> Result<()> {
+    async fn undo(&self, turn: &Turn, steps: &[Step], marks: &mut Vec<Mark>) -> Result<()> {
         let mut course = TurnProgress::new(Direction::Undo, Interrupt::default(), true);
-        match self.steps(turn, steps, &mut course).await {
+        let outcome = self.steps(turn, steps, &mut course).await;
+        marks.append(&mut course.marks);
+        match outcome {
             Err(Stop::Failed(error)) => Err(Error { kind: Kind::Failed, ..error }),
             Ok(()) | Err(Stop::Interrupted(_)) => Ok(()),
         }
@@ -192,6 +208,9 @@ impl<F: Fleet> Executor<'_, F> {
                 (course.interrupt, course.seen_through) = (Interrupt::default(), true);
             }
             report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
+            if self.events.timeline.is_on() {
+                course.marks.push(critical_path::mark(turn, run, direction == Direction::Undo));
+            }
             let outcome = self.run(turn.host.as_ref(), run, &course.interrupt).await;
             let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
             run[..done].iter().for_each(|step| report(step, Progress::Done));

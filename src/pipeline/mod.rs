@@ -58,6 +58,7 @@ use crate::probe::Lease;
 use crate::project::Project;
 use crate::render::placeholder::Secrets;
 use crate::state::record::Build;
+use crate::timeline::Spent;
 
 /// What a command asks of a run. The default is a plain `kpush up`.
 #[derive(Clone, Default)]
@@ -220,11 +221,13 @@ impl Prepared {
         self.check_blockers()?;
         self.check_losses()?;
         self.check_lock()?;
+        events.timeline.begin("fetching artifacts", Spent::Transfer);
         // Every artifact is at hand and verified before the first host changes.
         let files = match &self.resolver {
             Some(resolver) => artifacts::staged(resolver, &self.plan).await?,
             None => BTreeMap::new(),
         };
+        events.timeline.begin("taking the lock", Spent::Work);
         let (plan, distribution) = (&self.plan, Distribution::new(fleet, &self.plan, events));
         let log = runs::under_lock(&project.inventory, fleet, &self.leased, events);
         self.backup.iter().for_each(|backup| log.inherit(&backup.runs));

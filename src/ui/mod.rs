@@ -17,6 +17,7 @@ pub mod security;
 pub mod stakes;
 pub mod status;
 pub mod summary;
+pub mod timings;
 
 use std::io::{self, IsTerminal as _, Write as _};
 use std::sync::Arc;
@@ -130,6 +131,16 @@ impl Ui {
         if self.format == Format::Text {
             say(text.trim_end());
         }
+    }
+
+    /// Says where the time went, if `--timings` asks. With `--json` that is one more line of progress.
+    pub fn timings(&self) {
+        let Some(spans) = self.events.timeline.spans() else { return };
+        self.clear_progress();
+        say(&match self.format {
+            Format::Text => timings::text(&spans, self.detail),
+            Format::Json => timings::json(&spans).to_string(),
+        });
     }
 
     pub fn error(&self, error: &Error) {

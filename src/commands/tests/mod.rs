@@ -68,6 +68,7 @@ mod sharing;
 mod static_pods;
 mod strays;
 mod summaries;
+mod timings;
 mod truth;
 mod upgrades;
 mod vips;
