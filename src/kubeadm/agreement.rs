@@ -6,6 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use semver::Version;
 use serde_json::{Value, json};
 
+use crate::playbook::pods::LIVE_FOLDER;
 use super::host::{Pod, release};
 use super::takeover::KUBELET;
 use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, Host};
@@ -168,12 +169,13 @@ fn of_kubelet(member: &Member<'_>, host: &Host<'_>, config: &Value) -> Vec<Error
         ("cpu-manager-policy", "cpuManagerPolicy", "none"),
         ("max-pods", "maxPods", "110"),
         ("memory-manager-policy", "memoryManagerPolicy", "None"),
+        ("pod-manifest-path", "staticPodPath", LIVE_FOLDER),
         ("root-dir", "", "/var/lib/kubelet"),
     ];
     let own_flags = member.host.components.get(KUBELET).map(|kubelet| &kubelet.flags);
     let compare = |(flag, key, default): (&str, &str, &str)| {
         let value = |flagged: Option<&String>, config: &Value| {
-            json!(flagged.cloned().or(as_flag(&config[key])).unwrap_or_else(|| default.to_owned()))
+            json!(flagged.cloned().or(as_flag(&config[key])).as_deref().unwrap_or(default).trim_end_matches('/'))
         };
         let old = value(host.kubelet_flags.get(flag).and_then(|values| values.last()), &host.kubelet_config);
         let name = if key.is_empty() { format!("--{flag}") } else { key.to_owned() };
