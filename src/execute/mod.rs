@@ -146,7 +146,8 @@ impl<F: Fleet> Executor<'_, F> {
     /// has the number of steps done in each turn that did not finish.
     fn what_is_left(&self, unfinished: &BTreeMap<usize, usize>) -> Option<Error> {
         let mut left: BTreeMap<&str, Vec<&Step>> = BTreeMap::new();
-        for (turn, done) in unfinished.iter().map(|(id, done)| (&self.plan.turns[*id], *done)) {
+        let turns = unfinished.iter().map(|(id, done)| (&self.plan.turns[*id], *done));
+        for (turn, done) in turns.filter(|(turn, _)| !turn.is_barrier()) {
             let place = turn.host.as_ref().map_or("the cluster", HostName::as_str);
             left.entry(place).or_default().extend(turn.steps().skip(done));
         }

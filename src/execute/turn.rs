@@ -122,6 +122,9 @@ impl<F: Fleet> Executor<'_, F> {
     }
 
     async fn parts(&self, turn: &Turn, course: &mut TurnProgress) -> Result<(), Stop> {
+        if turn.is_barrier() {
+            return Ok(());
+        }
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
         self.begin(turn, course).await?;
         for part in &turn.parts {

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::barriers::{Followed, Needs};
 use super::diff::change::Change;
 use super::diff::verify;
 use super::record::RecordWriter;
@@ -34,7 +35,7 @@ pub struct Graph {
     /// The turns that apply the network's manifest.
     pub network: BTreeSet<usize>,
     /// Every turn up to the end of the previous `Stage`.
-    pub earlier_stages: BTreeSet<usize>,
+    pub earlier_stages: Followed,
     /// The nodes that an earlier run left cordoned, and that a rollout uncordons before it takes another node out.
     pub uncordoned: BTreeSet<HostName>,
     /// The turns outside any batch that bring a duty back up. A rollout waits for them, as its guards may count on
@@ -54,6 +55,7 @@ pub struct Graph {
     gated: BTreeMap<Duty, BTreeSet<HostName>>,
     /// The latest turn of each host and playbook.
     turns: BTreeMap<(HostName, String), usize>,
+    shared_needs: Needs,
 }
 
 impl Graph {
@@ -93,6 +95,11 @@ impl Graph {
 
     pub fn turn_of(&self, host: &HostName, playbook: &str) -> Option<usize> {
         self.turns.get(&(host.clone(), playbook.to_owned())).copied()
+    }
+
+    /// What the next turn should need in place of `needs`, which many other turns may have too.
+    pub fn needs_for(&mut self, needs: BTreeSet<usize>) -> BTreeSet<usize> {
+        self.shared_needs.of_next(&mut self.plan, needs)
     }
 
     /// Adds the turns that put the artifacts of `changes` into the host's store and verify the programs' versions. Does
@@ -150,8 +157,8 @@ impl Graph {
         mut turn: Turn,
     ) -> usize {
         let host = &target.member.name;
-        turn.needs.extend(&self.prerequisites);
-        turn.follows.extend(&self.earlier_stages);
+        turn.needs.extend(self.needs_for(self.prerequisites.clone()));
+        turn.follows.extend(self.earlier_stages.for_next(&mut self.plan));
         for change in changes {
             for duty in change.mends() {
                 self.gated.entry(duty).or_default().insert(host.clone());

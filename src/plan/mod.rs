@@ -1,6 +1,7 @@
 //! From what hosts have and what they should have, makes the plan: a graph of turns, each a list
 //! of steps with their reasons. Every decision of a run is taken here; the executor invents none.
 
+mod barriers;
 pub mod diff;
 pub mod etcd;
 pub mod graph;
@@ -21,6 +22,7 @@ pub mod vip;
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use barriers::Followed;
 use diff::change::{Change, Impact};
 pub use diff::dns::{DnsGate, Resolver, is_rescaled};
 pub use diff::manifests::{Applying, Manifests, WithoutFlag};
@@ -112,7 +114,7 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
         add_rollouts(cluster, run, &mut graph, &mut changes, |target, change| {
             run.stage_of(cluster, target) == stage && !change.retires_balancer() && !moves.has(target)
         })?;
-        graph.earlier_stages = (0..graph.plan.turns.len()).collect();
+        graph.earlier_stages = Followed::new(0..graph.plan.turns.len());
     }
     change_pools(cluster, run, &mut graph, &mut changes, &moves.fresh)?;
     // A balancer is retired last, once nothing on its host reaches the API through it.
@@ -192,7 +194,7 @@ fn tell_peers(
         add_rollouts(cluster, run, graph, changes, |target, change| vip::goes_first(cluster, target, change))?;
     }
     let turns = BTreeSet::from_iter(before..graph.plan.turns.len());
-    graph.earlier_stages.extend(&turns);
+    graph.earlier_stages = Followed::new(turns.iter().copied());
     Ok(turns)
 }
 

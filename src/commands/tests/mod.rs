@@ -71,3 +71,4 @@ mod summaries;
 mod truth;
 mod upgrades;
 mod vips;
+mod wide;

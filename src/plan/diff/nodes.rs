@@ -118,7 +118,11 @@ fn routes_to(cluster: &ClusterView<'_>, graph: &Graph, target: &TargetHost<'_>) 
         peers.filter(|peer| ranges.iter().any(|range| peer.state.facts.routes.iter().all(|route| route.to != range)));
     let playbooks = lacking
         .filter_map(|peer| Some((peer, peer.playbooks.iter().find(|playbook| playbook.ensures(Ensure::PodRoutes))?)));
-    playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect()
+    let turns: Option<BTreeSet<usize>> =
+        playbooks.map(|(peer, playbook)| graph.turn_of(&peer.member.name, &playbook.name)).collect();
+    // A node that joins waits for its own turn anyway. With that, all that join together wait for the same turns.
+    let own = target.playbooks.iter().filter(|playbook| playbook.ensures(Ensure::PodRoutes));
+    Some(turns?.into_iter().chain(own.filter_map(|it| graph.turn_of(&target.member.name, &it.name))).collect())
 }
 
 /// The gate that waits for the network's pod on this node. None if that pod is up, or the network does not use pods.
@@ -173,7 +177,7 @@ pub fn add_node(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Gra
     let rolls = needs.iter().any(|id| graph.plan.turns[*id].batch.is_some());
     let needs_routes = joins && network::of(cluster.inventory.network.engine).is_routed_by_kpush();
     let routed = if needs_routes { routes_to(cluster, graph, target) } else { Some(BTreeSet::new()) };
-    needs.extend(routed.iter().flatten());
+    needs.extend(graph.needs_for(routed.clone().unwrap_or_default()));
     needs.extend(target.playbooks.iter().filter(|_| joins).filter_map(|playbook| graph.turn_of(name, &playbook.name)));
     let reason = match node {
         _ if let Some(playbook) = joins.then(|| left_out(graph, target)).flatten() => {
@@ -206,10 +210,11 @@ pub fn add_node(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Gra
         needs.extend(target.playbooks.iter().filter_map(|playbook| graph.turn_of(name, &playbook.name)));
     }
     if !steps.is_empty() {
+        let follows = if joins { graph.earlier_stages.for_next(&mut graph.plan) } else { BTreeSet::new() };
         graph.plan.push(Turn {
             host: Some(name.clone()),
             needs,
-            follows: if joins { graph.earlier_stages.clone() } else { BTreeSet::new() },
+            follows,
             parts: vec![Part::plain(steps)],
             ..Turn::default()
         });

@@ -461,6 +461,11 @@ impl Part {
 }
 
 impl Turn {
+    /// Whether the turn only stands for those that it waits for.
+    pub fn is_barrier(&self) -> bool {
+        self.host.is_none() && self.parts.is_empty()
+    }
+
     pub fn steps(&self) -> impl Iterator<Item = &Step> {
         self.parts.iter().flat_map(|part| &part.steps)
     }

@@ -122,11 +122,12 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Plan> {
         last: etcd::is_leader(cluster, target),
     };
     let candidates = Vec::from_iter(able.iter().map(candidate));
-    let defragmented = batches::schedule(&candidates, &BTreeMap::new(), BTreeSet::from([compacted]), |slot| {
-        let target = able[slot.candidate];
-        let turn = turn(target, slot.needs, member_steps(cluster, &able, target, need));
-        Ok(BTreeSet::from([graph.plan.push(Turn { batch: Some(slot.label), disrupts: true, ..turn })]))
-    })?;
+    let defragmented =
+        batches::schedule(&mut graph, &candidates, &BTreeMap::new(), [compacted].into(), |graph, slot| {
+            let target = able[slot.candidate];
+            let turn = turn(target, slot.needs, member_steps(cluster, &able, target, need));
+            Ok(BTreeSet::from([graph.plan.push(Turn { batch: Some(slot.label), disrupts: true, ..turn })]))
+        })?;
 
     // Sizes are judged only at the end, so that one member over its quota keeps no other from being defragmented.
     let verify = || vec![step(SpaceAction::Verify, "it must be under its quota")];

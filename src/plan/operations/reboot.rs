@@ -210,7 +210,7 @@ fn add_turns(
         last: etcd::is_leader(cluster, job.target),
     };
     let mut pools = rollout::Pools::default();
-    batches::schedule(&Vec::from_iter(jobs.iter().map(candidate)), &room, BTreeSet::new(), |slot| {
+    batches::schedule(graph, &Vec::from_iter(jobs.iter().map(candidate)), &room, BTreeSet::new(), |graph, slot| {
         let job = &jobs[slot.candidate];
         let guards =
             guards(cluster, run.removals, graph, job, |pool| pools.guard(cluster, pool, slot.batch), &mending)?;

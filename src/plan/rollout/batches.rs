@@ -6,6 +6,8 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::names::HostName;
+use crate::plan::barriers::gathered;
+use crate::plan::graph::Graph;
 
 /// A host that needs a turn in a rollout.
 #[derive(Clone, Debug)]
@@ -39,35 +41,33 @@ pub struct Slot<'a> {
 /// that host's turns to the plan and returns them, for the next batch to wait for. The first batch waits for `first`.
 /// `room` has each pool's batch size.
 pub fn schedule(
+    graph: &mut Graph,
     candidates: &[Candidate],
     room: &BTreeMap<String, usize>,
     first: BTreeSet<usize>,
-    mut add_turns: impl FnMut(Slot<'_>) -> Result<BTreeSet<usize>>,
+    mut add_turns: impl FnMut(&mut Graph, Slot<'_>) -> Result<BTreeSet<usize>>,
 ) -> Result<BTreeSet<usize>> {
-    let mut barrier = first;
+    let mut awaited = first;
     for (stage, lanes) in stages(candidates, room).into_iter().enumerate() {
-        let mut ends = BTreeSet::new();
+        let starters = lanes.iter().filter_map(|lane| lane.first()).map(Vec::len).sum();
+        let start = gathered(&mut graph.plan, std::mem::take(&mut awaited), starters);
         for lane in lanes {
-            let mut previous = barrier.clone();
+            let mut previous = start.clone();
             for (place, members) in lane.iter().enumerate() {
                 let batch = &Arc::new(members.iter().map(|member| candidates[*member].name.clone()).collect());
-                let needs = std::mem::take(&mut previous);
+                let needs = gathered(&mut graph.plan, std::mem::take(&mut previous), members.len());
                 for &candidate in members {
                     let label = label(stage, candidates[candidate].pool.as_ref(), place, lane.len());
-                    previous.extend(add_turns(Slot {
-                        candidate,
-                        is_canary: stage == 0,
-                        batch,
-                        label,
-                        needs: needs.clone(),
-                    })?);
+                    previous.extend(add_turns(
+                        graph,
+                        Slot { candidate, is_canary: stage == 0, batch, label, needs: needs.clone() },
+                    )?);
                 }
             }
-            ends.extend(previous);
+            awaited.extend(previous);
         }
-        barrier = ends;
     }
-    Ok(barrier)
+    Ok(awaited)
 }
 
 /// Batches that run one after another, each a list of indexes of candidates. The lanes of a stage run side by side.

@@ -236,7 +236,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
                 && !rolling.iter().any(|work| work.target.member.name == *name && work.has(Duty::Node));
             if is_due {
                 nodes.insert(name.clone());
-                let (needs, parts) = (graph.rolled.clone(), vec![Part::plain(steps)]);
+                let (needs, parts) = (graph.needs_for(graph.rolled.clone()), vec![Part::plain(steps)]);
                 barrier.insert(graph.plan.push(Turn { host: Some(name.clone()), needs, parts, ..Turn::default() }));
                 graph.uncordoned.insert(name.clone());
                 graph.owed_hooks.insert(name.clone(), false);
@@ -257,7 +257,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     // Nothing that serves is touched until every host has its artifacts. The canary waits for that, and all other hosts
     // wait for the canary.
     barrier.extend(graph.staged.values().flatten());
-    let last = batches::schedule(&candidates, &room, barrier, |slot| {
+    let last = batches::schedule(graph, &candidates, &room, barrier, |graph, slot| {
         let (work, risks) = (&rolling[slot.candidate], &risks[slot.candidate]);
         members_left -= usize::from(work.has(Duty::Etcd));
         graph.unless_blocked(check_drain(cluster, run.drain, work));

@@ -85,19 +85,20 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) -
     // Evicted pods need somewhere to go, so the canary waits for all earlier turns, which may bring nodes up.
     let earlier: BTreeSet<usize> = (0..graph.plan.turns.len()).collect();
     let (first, mut pools) = (&graph.rolled | &graph.prerequisites, rollout::Pools::default());
-    graph.rolled = batches::schedule(&Vec::from_iter(jobs.iter().map(candidate)), &room, first, |slot| {
-        let job = &jobs[slot.candidate];
-        let guard = job.target.member.host.rolls_with().map(|pool| pools.guard(cluster, pool, slot.batch));
-        let guard = guard.map(|(guard, reason)| stepper(job.kubelet)((Action::Guard(guard), reason)));
-        Ok(BTreeSet::from([graph.plan.push(Turn {
-            host: Some(job.target.member.name.clone()),
-            needs: slot.needs,
-            follows: if slot.is_canary { earlier.clone() } else { BTreeSet::new() },
-            parts: vec![Part::plain(Vec::from_iter(guard)), taint(cluster, job)],
-            batch: Some(slot.label),
-            disrupts: true,
-        })]))
-    })?;
+    graph.rolled =
+        batches::schedule(graph, &Vec::from_iter(jobs.iter().map(candidate)), &room, first, |graph, slot| {
+            let job = &jobs[slot.candidate];
+            let guard = job.target.member.host.rolls_with().map(|pool| pools.guard(cluster, pool, slot.batch));
+            let guard = guard.map(|(guard, reason)| stepper(job.kubelet)((Action::Guard(guard), reason)));
+            Ok(BTreeSet::from([graph.plan.push(Turn {
+                host: Some(job.target.member.name.clone()),
+                needs: slot.needs,
+                follows: if slot.is_canary { earlier.clone() } else { BTreeSet::new() },
+                parts: vec![Part::plain(Vec::from_iter(guard)), taint(cluster, job)],
+                batch: Some(slot.label),
+                disrupts: true,
+            })]))
+        })?;
     Ok(())
 }
 
