@@ -10,6 +10,7 @@ pub mod distrust;
 pub mod encryption;
 mod expect;
 pub mod held;
+mod hosts_block;
 pub mod local;
 pub mod lock;
 pub mod losses;

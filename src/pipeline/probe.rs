@@ -8,7 +8,7 @@ use futures::future::join_all;
 use time::OffsetDateTime;
 use tokio::time::Instant;
 
-use super::distrust;
+use super::{distrust, hosts_block};
 use crate::components::kubelet;
 use crate::components::{network, pods, runtime};
 use crate::error::{Error, Kind, Result};
@@ -103,10 +103,14 @@ impl ProbeResults {
         let began = Instant::now();
         events.status("probing");
         let probes = project.playbooks.of(&project.inventory.hosts).map(async |(host, playbooks)| {
-            let answer = fleet.probe(host.id(), &request(&project.inventory, host, playbooks, scope, commands)).await;
+            let mut request = request(&project.inventory, host, playbooks, scope, commands);
+            hosts_block::narrow(project, scope, host, &mut request);
+            let answer = fleet.probe(host.id(), &request).await;
             (host.id(), answer.map_err(|error| error.at(host.label())), began.elapsed())
         });
-        let (answers, mut errors) = (join_all(probes).await, Vec::new());
+        let (mut answers, mut errors) = (join_all(probes).await, Vec::new());
+        let by_host = answers.iter_mut().map(|(id, answer, _)| (project.inventory.host(*id), answer));
+        hosts_block::complete(fleet, by_host.collect()).await;
         let answered_after = answers.iter().map(|(id, _, elapsed)| (*id, *elapsed)).collect();
         let state = |(id, answer, _): (HostId, Result<HostState>, _)| {
             (id, answer.map_err(|error| errors.push((id, error))).ok())

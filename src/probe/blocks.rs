@@ -2,11 +2,20 @@
 
 use memchr::memmem;
 
+use crate::names::Digest;
 use crate::text::Text;
+
+pub const BLOCKS_SH: &str = include_str!("blocks.sh");
 
 /// The lines that open and close a playbook's block.
 pub fn markers(playbook: &str) -> [String; 2] {
     ["BEGIN", "END"].map(|edge| format!("# {edge} kpush {playbook}"))
+}
+
+/// What `show_block_digest` gives for a file whose one block of the playbook has this text.
+pub fn block_digest(text: &str, playbook: &str) -> Digest {
+    let [begin, end] = markers(playbook);
+    Digest::of(format!("{begin}\n{text}{end}\n"))
 }
 
 /// The text of the playbook's block in `file`, or None if it has none. The block starts at the last opening line before

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use super::accounts::{self, Account};
-use super::blocks::block_in;
+use super::blocks::{BLOCKS_SH, block_in, markers};
 use super::conditions::{Conditions, PreflightRequest};
 use super::drop_ins::{self, DROP_INS_SH, DropIn};
 use super::etcd::{ETCD_SH, EtcdView};
@@ -29,6 +29,8 @@ pub struct Request {
     pub files: BTreeSet<String>,
     /// The shared files to read, each with the playbook whose block is wanted. The rest of such a file is dropped.
     pub blocks: BTreeSet<(String, String)>,
+    /// A shared file that is not to be sent, with the playbook of whose block the digest is wanted.
+    pub digested: Option<(String, String)>,
     /// The paths of the programs whose digests are wanted.
     pub programs: BTreeSet<String>,
     /// The commands to look for on the PATH.
@@ -63,6 +65,8 @@ pub struct HostState {
     pub links: BTreeMap<String, String>,
     /// The text of each block, by path and playbook.
     pub blocks: BTreeMap<(String, String), Text>,
+    /// The digest of the request's `digested` block, until its text is among `blocks`. None if the file has no such block.
+    pub block_digest: Option<Digest>,
     /// Each program's digest and mode, by path.
     pub programs: BTreeMap<String, (Digest, u32)>,
     pub commands: BTreeSet<String>,
@@ -113,6 +117,7 @@ impl HostState {
             conditions: Conditions::default(),
             files: BTreeMap::new(),
             blocks: BTreeMap::new(),
+            block_digest: None,
             programs: BTreeMap::new(),
             commands: BTreeSet::new(),
             packages: BTreeMap::new(),
@@ -193,6 +198,9 @@ impl Request {
             } else {
                 format!("{DROP_INS_SH}show_drop_ins '' {}\n", command_line(&self.drop_ins))
             },
+            String::from_iter(self.digested.iter().map(|(path, playbook)| {
+                format!("{BLOCKS_SH}show_block_digest {} {}\n", quote(path), command_line(markers(playbook)))
+            })),
             if self.etcd { format!("{ETCD_SH}show_etcd\n") } else { String::new() },
             // Try each check three times: a plan rests on this answer, so a busy service must not look broken.
             "TRIES='1 2 3'\n".to_owned(),
@@ -222,7 +230,8 @@ impl Request {
         });
         let packages = sections.lines("packages").filter_map(|line| line.strip_prefix("installed ")?.split_once(' '));
         let links = sections.lines("links").filter_map(|line| line.split_once('\t'));
-        let directories = sections.lines("files").filter(|line| line.starts_with('4'));
+        let directories =
+            sections.lines("files").chain(sections.lines("digested-file")).filter(|it| it.starts_with('4'));
         let sysctls = sections.text("sysctls").split("==> ").filter_map(|entry| {
             let (path, value) = entry.split_once(" <==")?;
             Some((path.replace('/', "."), Vec::from_iter(value.split_whitespace()).join(" ")))
@@ -250,8 +259,16 @@ impl Request {
                 Some(Lease { id: id.to_owned(), holder: holder.to_owned(), live: live == "live" })
             }),
             blocks: self.take_blocks(&mut files),
+            block_digest: self.block_digest(&sections, &files)?,
             files,
         })
+    }
+
+    fn block_digest(&self, sections: &Sections<'_>, files: &BTreeMap<String, FileState>) -> Result<Option<Digest>> {
+        let Some((path, _)) = &self.digested else { return Ok(None) };
+        let digest = sections.text("block-digest").split(' ').next().and_then(|word| word.parse::<Digest>().ok());
+        let digest = digest.ok_or_else(|| Error::failed(format!("the probe's answer has no digest for {path}")))?;
+        Ok((files.contains_key(path) && digest != Digest::of("")).then_some(digest))
     }
 
     /// Extracts the requested blocks, and drops the content of each file that was read only for its blocks.
@@ -271,13 +288,14 @@ fn files(sections: &Sections<'_>) -> Result<BTreeMap<String, FileState>> {
     let torn = || Error::failed(TORN_READ).help("run the command again");
     let mut rest = sections.contents.ok_or_else(|| Error::failed("the probe's answer was cut short"))?;
     let mut files = BTreeMap::new();
-    for line in sections.lines("files") {
+    let unsent = sections.lines("digested-file").map(|line| (line, false));
+    for (line, is_sent) in unsent.chain(sections.lines("files").map(|line| (line, true))) {
         let [mode, owner, size, path] = line.splitn(4, ' ').collect::<Vec<_>>()[..] else {
             return Err(torn());
         };
         let mode = u32::from_str_radix(mode, 16).map_err(|_| torn())?;
         let size: usize = size.parse().map_err(|_| torn())?;
-        let content = if mode >> 12 == 8 && size <= TEXT_LIMIT {
+        let content = if is_sent && mode >> 12 == 8 && size <= TEXT_LIMIT {
             Some(rest.split_off(..size).ok_or_else(torn)?.to_vec())
         } else {
             None

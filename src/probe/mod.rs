@@ -32,7 +32,7 @@ pub mod workloads;
 pub use addresses::Route;
 #[cfg(test)]
 pub use blocks::block_in;
-pub use blocks::markers;
+pub use blocks::{block_digest, markers};
 pub use facts::{Facts, PackageManager, Resolver, TWO_GIGABYTES};
 pub use host::{FileState, HostState, Lease, Request, TORN_READ};
 

@@ -25,6 +25,7 @@ mod held;
 mod histories;
 mod hooks;
 mod hosts;
+mod hosts_blocks;
 mod installs;
 mod interrupts;
 mod ipv6_networks;

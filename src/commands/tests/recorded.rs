@@ -18,7 +18,7 @@ use crate::probe::cluster::{ClusterState, OWNED_ANNOTATION, Owned, Question};
 use crate::probe::health::{Health, HealthRequest};
 use crate::probe::objects::{ObjectName, Objects};
 use crate::probe::workloads::{Wanted, Workloads};
-use crate::probe::{ETCD_DATA_PATH, HostState, Request, STAMPS_FOLDER, markers, to_stored};
+use crate::probe::{ETCD_DATA_PATH, HostState, Request, STAMPS_FOLDER, block_digest, block_in, markers, to_stored};
 use crate::render::chart::Chart;
 
 pub struct Recorded<'a> {
@@ -66,7 +66,9 @@ fn probe(host: &Host, request: &Request, plan: &Plan) -> String {
         files.insert(ETCD_DATA_PATH.to_owned(), (0o700, String::new()));
     }
     let (mut units, mut processes) = (String::new(), String::new());
-    for (pid, unit) in (100..).zip(&request.health.units) {
+    // A host reports its static pods after systemd's units.
+    let (pods, services): (Vec<_>, Vec<_>) = request.health.units.iter().partition(|unit| unit.ends_with(".pod"));
+    for (pid, unit) in (100..).zip(services.into_iter().chain(pods)) {
         let state = if running.contains_key(unit) { "active\nUnitFileState=enabled" } else { "inactive" };
         writeln!(units, "Id={unit}\nMainPID={pid}\nActiveState={state}\n").unwrap();
         processes.extend(running.get(unit).into_iter().flatten().map(|digest: &Digest| format!("{pid} {digest}\n")));
@@ -74,6 +76,12 @@ fn probe(host: &Host, request: &Request, plan: &Plan) -> String {
     let status = if plan.is_empty() { 7 } else { 0 };
     let checks: String = (0..request.health.checks.len()).map(|number| format!("{number} {status} \n")).collect();
     let lines = |names: &BTreeSet<String>| String::from_iter(names.iter().map(|name| format!("{name}\n")));
+    let (mut unsent, mut digest) = (String::new(), String::new());
+    if let Some((path, playbook)) = &request.digested {
+        let (_, text) = files.remove(path).unwrap();
+        let hashed = block_in(text.as_bytes(), playbook).map_or(Digest::of(""), |block| block_digest(&block, playbook));
+        (unsent, digest) = (format!("81a4 root:root {} {path}\n", text.len()), format!("{hashed}  -\n"));
+    }
     let listing =
         files.iter().map(|(path, (mode, text))| format!("{:x} root:root {} {path}\n", mode | 0o100000, text.len()));
     let sections = [
@@ -87,6 +95,8 @@ fn probe(host: &Host, request: &Request, plan: &Plan) -> String {
         ("units", units),
         ("running", processes),
         ("checks", checks),
+        ("digested-file", unsent),
+        ("block-digest", digest),
         ("files", listing.collect()),
         ("contents", files.values().map(|(_, text)| text.as_str()).collect()),
     ];

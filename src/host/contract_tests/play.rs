@@ -119,6 +119,7 @@ fn watch(request: &mut Request, step: &Step) {
             HostAction::Block { path, playbook, .. } => {
                 request.files.insert(path.clone());
                 request.blocks.insert((path.clone(), playbook.clone()));
+                request.digested = Some((path.clone(), playbook.clone()));
             }
             HostAction::Install { path, .. } => {
                 request.files.insert(path.clone());
@@ -162,6 +163,9 @@ fn describe(state: &HostState, starts: &mut Starts) -> BTreeSet<String> {
         lines.insert(format!("unit {name} {}/{} disabled={disabled} masked={masked} {process}", unit.active, unit.sub));
     }
     lines.extend(state.blocks.iter().map(|((path, playbook), text)| format!("block {path} {playbook} {:?}", &**text)));
+    // A folder cannot be hashed, and the simulator knows it only by the files in it.
+    let digest = state.block_digest.iter().filter(|digest| **digest != crate::names::Digest::of("\n"));
+    lines.extend(digest.map(|digest| format!("block's digest {digest}")));
     lines.extend(state.programs.iter().map(|(path, (digest, mode))| format!("program {path} {digest} {mode:04o}")));
     lines.extend(state.store.iter().map(|digest| format!("stored {digest}")));
     lines.extend(state.stamps.iter().map(|(playbook, stamp)| format!("stamp {playbook} {stamp:?}")));

@@ -4,6 +4,7 @@ use super::actions::require;
 use super::{File, Machine};
 use crate::error::Result;
 use crate::inventory::Engine;
+use crate::names::Digest;
 use crate::plan::Remains;
 use crate::probe::{ETCD_BOOTSTRAP_PATH, KUBELET_JOINING_PATH, block_in, markers};
 
@@ -134,4 +135,15 @@ impl Machine {
         }
         Ok(())
     }
+}
+
+/// What `show_block_digest` says of a file, or None if no line opens the playbook's block.
+pub(super) fn digest_of_block(text: &str, playbook: &str) -> Option<Digest> {
+    let ([begin, end], mut is_open) = (markers(playbook), false);
+    let lines = String::from_iter(text.split_inclusive('\n').filter(|line| {
+        let (line, was_open) = (line.trim_end_matches('\n'), is_open);
+        is_open = if was_open { line != end } else { line == begin };
+        was_open || is_open
+    }));
+    (!lines.is_empty()).then(|| Digest::of(lines))
 }

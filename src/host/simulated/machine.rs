@@ -233,6 +233,13 @@ impl Machine {
                 FileState { mode: 0o644, owner: "root:root".to_owned(), content: Some(address.to_string().into()) };
             state.files.insert(vip::RUNNING_PATH.to_owned(), file);
         }
+        if let Some((path, playbook, file)) =
+            request.digested.as_ref().and_then(|(path, playbook)| Some((path, playbook, self.files.get(path)?)))
+        {
+            let listed = FileState { mode: file.mode, owner: file.owner.clone(), content: None };
+            state.files.entry(path.clone()).or_insert(listed);
+            state.block_digest = super::files::digest_of_block(&file.text, playbook);
+        }
         state.drop_ins = self.drop_ins.clone();
         state.blocks = request.take_blocks(&mut state.files);
         state.commands = &request.commands & &self.commands;

@@ -226,6 +226,8 @@ impl HostReader for Simulated<'_> {
         let (world, address) = self.reach(host)?;
         let machine = &world.machines[address];
         let mut state = machine.probe(request, world.health(machine, &request.health))?;
+        let sent = state.blocks.keys().filter(|(path, _)| path == "/etc/hosts").count();
+        world.blocks_sent.set(world.blocks_sent.get() + sent);
         if request.etcd {
             state.etcd = world.etcd_view(address);
             state.etcd.lost_backups = world.machines[address].lost_backups();

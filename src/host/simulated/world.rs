@@ -44,6 +44,8 @@ pub struct World {
     pub log: Vec<String>,
     /// The bytes of artifacts that have left the laptop.
     pub uploaded: u64,
+    /// How many blocks of /etc/hosts hosts have sent with their probes.
+    pub blocks_sent: std::cell::Cell<usize>,
     /// The most hosts of one pool that have been out at once.
     pub most_out: usize,
     /// The hosts that the operator is removing, to which no budget applies.
@@ -84,6 +86,7 @@ impl Default for World {
             check_objects: Vec::new(),
             log: Vec::new(),
             uploaded: 0,
+            blocks_sent: Default::default(),
             most_out: 0,
             departing: BTreeSet::new(),
             barred: BTreeSet::new(),
