@@ -9,12 +9,12 @@ use minijinja::Value;
 use minijinja::value::{Enumerator, Object, Serde};
 use serde_json::json;
 
-use super::{Inputs, placeholder};
+use super::{Inputs, placeholder, routes};
 use crate::components::defaults::DEFAULT_CHECK;
 use crate::components::versions::ETCD;
 use crate::components::{apiserver, files, kubelet, network, pods, profile, runtime, vip};
 use crate::error::Result;
-use crate::family::PerFamily;
+use crate::family::{Family, PerFamily};
 use crate::inventory::{Inventory, Role};
 use crate::mutex::lock;
 use crate::pki::kubeconfig::ADMINS;
@@ -26,7 +26,8 @@ use crate::state::record::Record;
 use crate::text::Text;
 
 /// The template variables that have a value only when the cluster's record is at hand.
-pub const CLUSTER_VALUES: [&str; 4] = ["pod_ranges", "all_pod_ranges", "images", "removed"];
+pub const CLUSTER_VALUES: [&str; 6] =
+    ["pod_ranges", "all_pod_ranges", "peer_routes", "peer_routes6", "images", "removed"];
 
 type Values = BTreeMap<&'static str, Value>;
 
@@ -154,6 +155,8 @@ pub fn shared(inputs: &Inputs<'_>) -> Context {
             ("all_pod_ranges", json!(all)),
             ("images", json!(record.images)),
         ]));
+        context.insert("peer_routes", routes::of(record, Family::V4));
+        context.insert("peer_routes6", routes::of(record, Family::V6));
         // Keep `removed` defined, even if empty, once any host has been removed. The policy against removed nodes must
         // then still render, because `add-node` can empty it but prunes nothing.
         if !record.removed.is_empty() || record.has_readmitted {

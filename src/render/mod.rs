@@ -17,6 +17,7 @@ mod quoting_tests;
 pub mod registries;
 pub mod renewal;
 pub mod rotation;
+mod routes;
 pub mod secret;
 pub mod templates;
 pub mod transient;

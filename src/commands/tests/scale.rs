@@ -8,6 +8,7 @@ use time::OffsetDateTime;
 
 use super::fixture::Fixture;
 use super::recorded::Recorded;
+use crate::commands::render;
 use crate::event::Events;
 use crate::pipeline::{self, Options};
 use crate::plan::Plan;
@@ -70,6 +71,19 @@ async fn a_large_clusters_list_of_hosts_is_printed_once() {
     assert_eq!(lines.windows(2).filter(refers).count(), 99);
     replay_from(folder.path(), "converged").await;
     replay_from(folder.path(), "rollout").await;
+}
+
+#[test]
+fn a_hosts_routes_cost_a_template_no_work_for_each_peer() {
+    let fixture = Fixture::new(1, 100);
+    // A template's work is limited, and a loop over the peers would use that up long before the last of these rounds.
+    let rounds =
+        "{% for _ in range(5000 if host.name == 'm1' else 0) %}{% set _ %}{% include 'routes.j2' %}{% endset %}";
+    fixture.write("templates/routes.conflist.j2", format!("{rounds}{{% endfor %}}{{}}\n"));
+    let files = render::files(&fixture.project(), &Default::default(), &Default::default(), fixture.today).unwrap();
+    let routes = str::from_utf8(&files["w1/etc/kubernetes/routes"]).unwrap();
+    assert!(routes.starts_with("10.244.0.0/24 198.51.100.11 m1\n") && !routes.contains(" w1\n"), "{routes}");
+    assert_eq!(routes.lines().count(), 100);
 }
 
 fn folder() -> PathBuf {
