@@ -14,6 +14,7 @@ mod machines;
 pub mod network_check;
 pub mod reboot;
 pub mod run_log;
+mod shared_read;
 pub mod survey;
 pub mod turn;
 

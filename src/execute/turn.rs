@@ -4,12 +4,14 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
 
 use super::api::{GRACE, until};
 use super::lease::HeldLock;
+use super::shared_read::SharedRead;
 use super::{Distribution, dns_gate, gate, network_check, reboot};
 use crate::error::{Code, Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
@@ -18,6 +20,7 @@ use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
+use crate::probe::cluster::Api;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
 
@@ -36,6 +39,8 @@ pub struct Executor<'a, F> {
     pub events: &'a Events,
     /// The nodes that this run may have cordoned, and has not uncordoned or deleted since.
     pub cordoned: RefCell<BTreeSet<HostName>>,
+    /// What pools' guards read from the API.
+    pub listing: SharedRead<Result<Rc<Api>, String>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -367,7 +372,7 @@ impl<F: Fleet> Executor<'_, F> {
                 };
             }
             Guard::Pool { members, batch, spare, .. } => {
-                let api = self.api().await?;
+                let api = self.listing.fresh(async { self.api().await.map(Rc::new) }).await?;
                 let is_out = |name: &HostName| api.nodes.get(name.as_str()).is_none_or(|node| node.is_out());
                 // A node that is out already costs its pool nothing more, and its turn may be what mends it.
                 if host.is_some_and(is_out) {

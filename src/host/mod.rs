@@ -12,6 +12,7 @@ mod fuzz_tests;
 pub mod helm;
 pub mod hook;
 pub mod kubectl;
+mod lists;
 pub mod network_check;
 #[cfg(test)]
 mod package_tests;

@@ -19,7 +19,7 @@ use super::proof::ProofStep;
 use super::request::{LOCKED, Master, READ_TIMEOUT, WRITE_TIMEOUT, last_lines, succeeded};
 use super::script::{self, LEASE_SH};
 use super::transfer::Store;
-use super::{ClusterReader, HostReader, Provision, Transfers, Writer, apply, etcdctl, hook, kubectl};
+use super::{ClusterReader, HostReader, Provision, Transfers, Writer, apply, etcdctl, hook, kubectl, lists};
 use crate::error::{Error, Kind, Result};
 use crate::event::Events;
 use crate::inventory::{ByHost, HostId, Inventory, MachineGroup};
@@ -269,7 +269,7 @@ impl HostReader for Remote {
 
 impl ClusterReader for Remote {
     async fn observe(&self, master: HostId, question: &Question) -> Result<ClusterState> {
-        Ok(ClusterState::parse(question, &self.read_compressed(master, &ClusterState::script(question)).await?))
+        lists::cluster(&async |script: &str| self.read_compressed(master, script).await, question).await
     }
 
     async fn immutable(
@@ -312,7 +312,11 @@ impl ClusterReader for Remote {
     }
 
     async fn workloads(&self, master: HostId, wanted: Wanted<'_>) -> Result<Workloads> {
-        Workloads::parse(&succeeded(self.read(master, &Workloads::script(wanted)).await?)?)
+        let first = match wanted {
+            Wanted::Volumes => Vec::new(),
+            _ => succeeded(self.read(master, &Workloads::script(wanted)).await?)?,
+        };
+        lists::workloads(&async |script: &str| self.read_compressed(master, script).await, wanted, &first).await
     }
 
     async fn explain(&self, master: HostId, name: &ObjectName, log: Log) -> Result<String> {

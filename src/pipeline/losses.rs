@@ -13,7 +13,9 @@ use crate::probe::cluster::{Api, ClusterState};
 use crate::probe::workloads::{Pod, Volume, Wanted, Workloads};
 
 /// How many nodes' pods one request lists, which keeps each answer small however large the cluster is.
-const NODES_AT_ONCE: usize = 20;
+const NODES_AT_ONCE: usize = 10;
+/// For more than one node in this many, a pass through all pods costs less than a list for each node.
+const ONE_PASS_SHARE: usize = 4;
 
 /// Adds the workloads' losses to the plan's steps. A drain that would be stuck, or that lacks a flag, blocks the plan.
 pub async fn add(
@@ -28,8 +30,13 @@ pub async fn add(
     let mut workloads = Workloads::default();
     let drained = if matches!(drain, Drain::Evict(_)) { plan.drained() } else { BTreeSet::new() };
     let tainted = plan.steps().filter_map(|step| Some(evicting(api, &step.action)?.0.as_str()));
-    for nodes in Vec::from_iter(BTreeSet::from_iter(tainted.chain(drained.clone()))).chunks(NODES_AT_ONCE) {
-        let part = fleet.workloads(master, Wanted::PodsOn(nodes)).await.map_err(|error| error.at("listing pods"))?;
+    let nodes = Vec::from_iter(BTreeSet::from_iter(tainted.chain(drained.clone())));
+    let requests = match nodes.len() > NODES_AT_ONCE.max(api.nodes.len() / ONE_PASS_SHARE) {
+        true => vec![Wanted::PodsOnMany(&nodes)],
+        false => nodes.chunks(NODES_AT_ONCE).map(Wanted::PodsOn).collect(),
+    };
+    for wanted in requests {
+        let part = fleet.workloads(master, wanted).await.map_err(|error| error.at("listing pods"))?;
         workloads.pods.extend(part.pods);
         workloads.budgets = part.budgets;
     }

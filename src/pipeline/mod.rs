@@ -239,6 +239,7 @@ impl Prepared {
             held_lock,
             events,
             cordoned: Default::default(),
+            listing: Default::default(),
         };
         let mut until_released = Some(events.interrupt.heed());
         let work = async {

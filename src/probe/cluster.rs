@@ -5,10 +5,11 @@ use std::net::IpAddr;
 
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::READ_SH;
 use super::objects::{self, KINDS, OBJECTS_SH, Object, ObjectName, Objects, PLAYBOOK_LABEL};
+use super::pages::{List, Page};
 use super::releases::{self, Releases};
 use super::search::{RelatedObjects, SHOW_WRITERS};
 use super::sections::Sections;
@@ -50,6 +51,14 @@ pub struct ClusterState {
     pub master: Option<HostId>,
 }
 
+/// The lists of which one answer had only the first page.
+#[derive(Default)]
+pub struct Rest {
+    /// The token for the next page of Nodes.
+    pub nodes: Option<String>,
+    pub releases: Option<Page>,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EtcdMember {
     pub id: u64,
@@ -74,6 +83,10 @@ impl Api {
     /// The cluster's object of this name, whether it is kpush's or not.
     pub fn live(&self, name: &ObjectName) -> Option<&Object> {
         name.find(&self.objects).or_else(|| name.find(&self.around.same_named))
+    }
+
+    pub fn add_nodes(&mut self, page: &[Value]) {
+        self.nodes.extend(page.iter().map(|node| (text(&node["metadata"]["name"]), Node::from_json(node))));
     }
 
     /// Adds objects of kpush's, and keeps those that are being deleted apart.
@@ -243,23 +256,31 @@ impl ClusterState {
         if question.releases {
             more = format!("side_by_side show_releases {}", quote(&more));
         }
+        for (name, list) in [("first_nodes", List::Nodes), ("first_releases", List::Releases)] {
+            functions += &format!("{name}() {{ {}; }}\n", list.command(None));
+        }
         let usual = format!("show_objects {} {}", KINDS.join(","), options.join(" "));
         format!("{READ_SH}{}{functions}side_by_side {} {}\n", include_str!("cluster.sh"), quote(&usual), quote(&more))
     }
 
-    /// If the further kinds could not all be listed, each of them counts as unread.
-    pub fn parse(question: &Question, output: &[u8]) -> Self {
+    /// If the further kinds could not all be listed, each of them counts as unread. The state is whole only with the
+    /// rest of its lists.
+    pub fn parse(question: &Question, output: &[u8]) -> (Self, Rest) {
         let sections = Sections::new(output);
         let json = |name: &str| serde_json::from_str::<Value>(sections.text(name)).ok();
         let status = json("leader").unwrap_or_default();
         let leader = member_id(&status[0]["Status"]["leader"]);
         let complete = sections.lines("complete").next().is_some();
-        let api = json("nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| {
-            let nodes =
-                items(&nodes["items"]).iter().map(|node| (text(&node["metadata"]["name"]), Node::from_json(node)));
-            let releases = json("releases").filter(|list| list["kind"] == "PartialObjectMetadataList");
-            let mut api =
-                Api { nodes: nodes.collect(), releases: releases.as_ref().map(releases::parse), ..Api::default() };
+        let page = |list: List, name: &str| list.parse(sections.text(name).as_bytes()).ok();
+        let mut rest = Rest::default();
+        let api = page(List::Nodes, "nodes").zip(json("objects")).filter(|_| complete).map(|(nodes, objects)| {
+            let mut api = Api::default();
+            api.add_nodes(&nodes.items);
+            rest.nodes = nodes.next;
+            match page(List::Releases, "releases") {
+                Some(Page { items, next: None }) => api.releases = Some(releases::parse(&json!({ "items": items }))),
+                first => rest.releases = first,
+            }
             api.add(objects::own(&objects));
             match sections.lines("more-complete").next().and_then(|_| objects::parse(output).ok()) {
                 Some(more) => api.add(more),
@@ -269,7 +290,7 @@ impl ClusterState {
         });
         let errors = items(&status[0]["Status"]["errors"]).iter().filter_map(Value::as_str);
         let alarms = errors.filter_map(|error| Some(error.split_once("alarm:")?.1.trim().to_owned())).collect();
-        Self { etcd: EtcdMember::list(sections.text("members"), leader), api, alarms, master: None }
+        (Self { etcd: EtcdMember::list(sections.text("members"), leader), api, alarms, master: None }, rest)
     }
 }
 

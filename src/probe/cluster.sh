@@ -18,8 +18,10 @@ show_leader() {
   etcd_client endpoint status -w json || { is_kubeadms && echo "[{\"Status\": $(ask_etcd maintenance/status)}]"; }
 }
 
-# Lists Nodes with curl: kubectl would take longer to start, and to indent the list, than the API takes to send it.
-show_nodes() { section nodes && ask_api_server /api/v1/nodes --fail --max-time 60; }
+# The caller defines first_nodes and first_releases, which print the first page of each list.
+show_nodes() { section nodes && first_nodes; }
+
+show_releases() { section releases && first_releases; }
 
 show_etcd_and_nodes() { side_by_side show_nodes 'side_by_side show_members show_leader'; }
 
@@ -29,9 +31,3 @@ show_objects() { section objects && kube --request-timeout 20s get "$@" && secti
 
 # The caller defines list_more.
 show_more() { list_more && section more-complete && echo yes; }
-
-# Asks for the metadata alone, since each revision's Secret holds its whole chart.
-show_releases() {
-  section releases && ask_api_server '/api/v1/secrets?labelSelector=owner%3Dhelm' --fail --max-time 60 \
-    --header 'Accept: application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1'
-}

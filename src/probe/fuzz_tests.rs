@@ -205,7 +205,7 @@ fn fuzz_replies_about_the_cluster() {
         1000,
         move |damage| damage.apply(&sample),
         |input| {
-            let state = ClusterState::parse(&Default::default(), input);
+            let (state, _) = ClusterState::parse(&Default::default(), input);
             assert_in_proportion(&state, input);
             if let Some(api) = &state.api {
                 assert!(memmem::find(input, b"\n@@complete\n").is_some(), "part of an answer was taken for all of it");

@@ -15,6 +15,7 @@ mod fuzz_tests;
 pub mod health;
 mod host;
 pub mod objects;
+pub mod pages;
 pub mod pod_makers;
 pub mod reboot;
 pub mod releases;

@@ -232,7 +232,7 @@ proptest! {
             Ok(state) => prop_assert!(state.content("/etc/hosts").is_none_or(|content| answer.ends_with(content))),
             Err(error) => prop_assert!(!damage.is_empty(), "{error}"),
         }
-        prop_assert!(ClusterState::parse(&Default::default(), &answer).api.is_none());
+        prop_assert!(ClusterState::parse(&Default::default(), &answer).0.api.is_none());
         prop_assert!(Workloads::parse(&answer).is_err());
     }
 }

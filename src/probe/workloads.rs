@@ -27,6 +27,8 @@ pub struct Workloads {
 pub enum Wanted<'a> {
     /// The pods on these nodes, and every disruption budget.
     PodsOn(&'a [&'a str]),
+    /// The same, from one pass through all pods, which is cheaper where the nodes are much of the cluster.
+    PodsOnMany(&'a [&'a str]),
     /// The pods on this node, with the finished ones.
     AllPodsOn(&'a str),
     Volumes,
@@ -98,7 +100,8 @@ impl Budget {
 }
 
 impl Workloads {
-    /// The script that lists what is `wanted`. kubectl reads each list in pages, and prints it as one document.
+    /// The script that lists what is `wanted`, except the lists that need a request for each page. kubectl reads each
+    /// list in pages, and prints it as one document.
     pub fn script(wanted: Wanted<'_>) -> String {
         let list = |what: &str| format!("kube --request-timeout 60s get {what} --chunk-size 500 -o json || exit\n");
         let pods = |node: &&str| {
@@ -110,20 +113,39 @@ impl Workloads {
             Wanted::AllPodsOn(node) => {
                 list(&format!("pods -A --field-selector {}", quote(&format!("spec.nodeName={node}"))))
             }
-            Wanted::Volumes => list("persistentvolumes"),
+            Wanted::PodsOnMany(_) => list("poddisruptionbudgets -A"),
+            Wanted::Volumes => String::new(),
         };
         format!("{READ_SH}{lists}")
     }
 
-    pub fn parse(output: &[u8]) -> Result<Self> {
+    /// The objects in the script's answer.
+    pub fn items(output: &[u8]) -> Result<Vec<Value>> {
         let lists: Vec<Value> = (serde_json::Deserializer::from_slice(output).into_iter().collect::<Result<_, _>>())
             .map_err(|error| Error::failed(format!("cannot read the API's answer: {error}")))?;
-        let of_kind = |kind: &str| {
-            Vec::from_iter(lists.iter().flat_map(|list| items(&list["items"])).filter(|item| item["kind"] == kind))
+        let taken =
+            lists.into_iter().filter_map(|mut list| Some(std::mem::take(list.get_mut("items")?.as_array_mut()?)));
+        Ok(taken.flatten().collect())
+    }
+
+    pub fn parse(output: &[u8]) -> Result<Self> {
+        let listed = Self::items(output)?;
+        let of_kind = |kind: &'static str| listed.iter().filter(move |item| item["kind"] == kind);
+        let budgets = Vec::from_iter(of_kind("PodDisruptionBudget"));
+        let budget = |budget: &&Value| Budget {
+            name: full_name(budget),
+            expected: budget["status"]["expectedPods"].as_u64().unwrap_or_default(),
+            required: budget["status"]["desiredHealthy"].as_u64().unwrap_or_default(),
         };
-        let (pods, budgets) = (of_kind("Pod"), of_kind("PodDisruptionBudget"));
+        let mut all = Self { budgets: budgets.iter().map(budget).collect(), ..Self::default() };
+        all.add_pods(of_kind("Pod"), &budgets);
+        all.add_volumes(of_kind("PersistentVolume"));
+        Ok(all)
+    }
+
+    pub fn add_volumes<'a>(&mut self, volumes: impl Iterator<Item = &'a Value>) {
         let (volumes, unbound): (Vec<&Value>, Vec<_>) =
-            of_kind("PersistentVolume").into_iter().partition(|volume| volume["status"]["phase"] == "Bound");
+            volumes.partition(|volume| volume["status"]["phase"] == "Bound");
         let local = |volume: &Value| {
             let (spec, name) = (&volume["spec"], text(&volume["metadata"]["name"]));
             let claim = format!("{}/{}", text(&spec["claimRef"]["namespace"]), text(&spec["claimRef"]["name"]));
@@ -134,8 +156,12 @@ impl Workloads {
             })
         };
         let retained = unbound.into_iter().filter(|volume| volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain");
-        let (volumes, retained) = (volumes.into_iter().filter_map(local), retained.filter_map(local).collect());
-        let (finished, pods): (Vec<&Value>, Vec<&Value>) = pods.into_iter().partition(|pod| is_finished(pod));
+        self.volumes.extend(volumes.into_iter().filter_map(local));
+        self.retained.extend(retained.filter_map(local));
+    }
+
+    pub fn add_pods<'a>(&mut self, pods: impl Iterator<Item = &'a Value>, budgets: &[&Value]) {
+        let (finished, pods): (Vec<&Value>, Vec<&Value>) = pods.partition(|pod| is_finished(pod));
         let evictable = |pod: &Value| {
             let controller =
                 items(&pod["metadata"]["ownerReferences"]).iter().find(|owner| owner["controller"] == true);
@@ -153,18 +179,8 @@ impl Workloads {
                 has_ended: is_finished(pod) || (is_deleted && containers_have_ended(pod)),
             })
         };
-        let budget = |budget: &&Value| Budget {
-            name: full_name(budget),
-            expected: budget["status"]["expectedPods"].as_u64().unwrap_or_default(),
-            required: budget["status"]["desiredHealthy"].as_u64().unwrap_or_default(),
-        };
-        Ok(Self {
-            pods: pods.into_iter().filter_map(evictable).collect(),
-            finished: finished.into_iter().filter_map(evictable).collect(),
-            budgets: budgets.iter().map(budget).collect(),
-            volumes: volumes.collect(),
-            retained,
-        })
+        self.pods.extend(pods.into_iter().filter_map(evictable));
+        self.finished.extend(finished.into_iter().filter_map(evictable));
     }
 }
 

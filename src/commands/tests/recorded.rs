@@ -156,7 +156,7 @@ impl HostReader for Recorded<'_> {
 
 impl ClusterReader for Recorded<'_> {
     async fn observe(&self, _: HostId, question: &Question) -> Result<ClusterState> {
-        Ok(ClusterState::parse(question, &self.answer("cluster", cluster)))
+        Ok(ClusterState::parse(question, &self.answer("cluster", cluster)).0)
     }
 
     async fn immutable(&self, _: HostId, _: &[Value], _: bool, _: Applying) -> Result<BTreeMap<ObjectName, String>> {

@@ -315,7 +315,7 @@ impl ClusterReader for Simulated<'_> {
         let (world, address) = self.reach(master)?;
         let mut workloads = world.workloads.clone();
         workloads.pods.retain(|pod| match wanted {
-            Wanted::PodsOn(nodes) => nodes.contains(&pod.node.as_str()),
+            Wanted::PodsOn(nodes) | Wanted::PodsOnMany(nodes) => nodes.contains(&pod.node.as_str()),
             Wanted::AllPodsOn(node) => pod.node == node,
             Wanted::Volumes => false,
         });
