@@ -69,6 +69,7 @@ mod sharing;
 mod static_pods;
 mod strays;
 mod summaries;
+mod timings;
 mod truth;
 mod upgrades;
 mod vips;
