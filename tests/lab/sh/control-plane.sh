@@ -53,6 +53,7 @@ build_control_plane() {
   add_firewall_tools "$scratch/kube-proxy" "$root"
   for name in kube-{apiserver,controller-manager,scheduler,proxy} etcd; do install -d -m 1777 "$scratch/$name/tmp"; done
 
+  # shellcheck disable=SC2317 # add_image calls it.
   image_name() { if [[ $1 == etcd ]]; then echo "$IMAGE_REPOSITORY/etcd:$etcd_tag"; else echo "$IMAGE_REPOSITORY/$1:$tag"; fi; }
   manifests=$(add_image "$archive" kube-proxy "$scratch/kube-proxy" "$config")
   echo "[$manifests]" >"$archive/manifest.json"

@@ -113,7 +113,7 @@ const OUTAGE: &str = "the API is down while";
 fn stop_when(site: &Site, what: &str, reached: impl Fn(&[Value]) -> bool) {
     let run = run_until(site, what, reached);
     run.signal("INT");
-    run.end().exits(1).says(&["interrupted"]);
+    assert_eq!(run.end().exits(1).json()["error"]["code"], "interrupted");
 }
 
 pub fn three_masters_are_adopted_under_load_and_serve_midway(site: &Site) {
