@@ -4,12 +4,14 @@
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
 
 use super::api::{GRACE, until};
 use super::lease::HeldLock;
+use super::shared_read::SharedRead;
 use super::{Distribution, critical_path, dns_gate, gate, network_check, reboot};
 use crate::error::{Code, Error, Kind, Result};
 use crate::event::{Event, Events, Progress};
@@ -18,6 +20,7 @@ use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
 use crate::names::{Blob, Digest, HostName};
 use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Turn};
+use crate::probe::cluster::Api;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
 use crate::timeline::{Mark, Spent};
@@ -37,6 +40,8 @@ pub struct Executor<'a, F> {
     pub events: &'a Events,
     /// The nodes that this run may have cordoned, and has not uncordoned or deleted since.
     pub cordoned: RefCell<BTreeSet<HostName>>,
+    /// What pools' guards read from the API.
+    pub listing: SharedRead<Result<Rc<Api>, String>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -135,6 +140,9 @@ impl<F: Fleet> Executor<'_, F> {
     }
 
     async fn parts(&self, turn: &Turn, course: &mut TurnProgress) -> Result<(), Stop> {
+        if turn.is_barrier() {
+            return Ok(());
+        }
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
         course.marks.push(Mark::now(turn.host.as_ref(), "the lock", Spent::Waiting));
         self.begin(turn, course).await?;
@@ -383,7 +391,7 @@ impl<F: Fleet> Executor<'_, F> {
                 };
             }
             Guard::Pool { members, batch, spare, .. } => {
-                let api = self.api().await?;
+                let api = self.listing.fresh(async { self.api().await.map(Rc::new) }).await?;
                 let is_out = |name: &HostName| api.nodes.get(name.as_str()).is_none_or(|node| node.is_out());
                 // A node that is out already costs its pool nothing more, and its turn may be what mends it.
                 if host.is_some_and(is_out) {
