@@ -11,6 +11,7 @@ use crate::inventory::{ControlPlane, Inventory, Role, Runtime};
 use crate::playbook::pods::{self, COMPONENTS, LIVE_FOLDER};
 use crate::playbook::release::{Generation, Release};
 use crate::playbook::{Library, supplied};
+use crate::probe::Facts;
 use crate::probe::HostState;
 
 const REPOSITORY: &str = "registry.k8s.io";
@@ -95,6 +96,16 @@ pub fn check(library: &Library, inventory: &Inventory) -> Result<()> {
             .about("cluster.control_plane")
             .help(help)
     }))
+}
+
+/// An error if the kubelet has two files for one pod. It would run whichever it read last, so no gate could be believed.
+pub fn copied_manifest(facts: &Facts) -> Option<Error> {
+    (!facts.manifest_copies.is_empty()).then(|| {
+        let error =
+            Error::failed("its kubelet has a second manifest for a pod of the control plane, and may run either");
+        let help = format!("move that out of {LIVE_FOLDER}, in which the kubelet reads every file whatever its ending");
+        error.evidence(facts.manifest_copies.join("\n")).help(help)
+    })
 }
 
 /// A path of the host that a pod sees under the same name.

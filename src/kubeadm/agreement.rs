@@ -6,7 +6,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use semver::Version;
 use serde_json::{Value, json};
 
-use crate::playbook::pods::LIVE_FOLDER;
 use super::host::{Pod, release};
 use super::takeover::KUBELET;
 use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, Host};
@@ -14,6 +13,7 @@ use crate::components::files;
 use crate::error::{Error, Result};
 use crate::inventory::{ControlPlane, Engine, Inventory, Profile, Role, Runtime};
 use crate::pki::leaf::names_in;
+use crate::playbook::pods::LIVE_FOLDER;
 use crate::playbook::supplied;
 use crate::probe::cluster::Node;
 use crate::render::Desired;

@@ -10,6 +10,7 @@ use super::host::{Pod, release};
 use super::{API_SERVER, CONTROLLER_MANAGER, ETCD, Host, KEY_PATHS, SCHEDULER};
 use crate::components::apiserver::API_PORT;
 use crate::components::etcd::peer_url;
+use crate::components::pods::copied_manifest;
 use crate::error::{Error, Result, some};
 use crate::playbook::release::OLDEST;
 use crate::probe::HostState;
@@ -63,6 +64,7 @@ fn of_master(host: &Host<'_>) -> Vec<Error> {
         Error::failed(format!("it runs part of the control plane, and has no {}", super::manifest_path(name)))
             .help("kpush runs etcd and the whole control plane on every master; put the manifest back")
     }));
+    errors.extend(copied_manifest(&host.state.facts));
     let api_server = host.pods.get(API_SERVER);
     let pairs = KEY_PATHS.chunks(2).filter(|pair| host.pods.contains_key(ETCD) || !pair[0].contains("/etcd/"));
     errors.extend(pairs.filter_map(|pair| key_fault(host.state, pair[0], pair[1])));

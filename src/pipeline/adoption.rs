@@ -14,7 +14,7 @@ use crate::kubeadm::{Host, KEY_PATHS, agreement, refusals};
 use crate::names::HostName;
 use crate::pki::keys::Keys;
 use crate::plan::diff::dns;
-use crate::plan::{Flag, Plan};
+use crate::plan::{Flag, Loss, Plan};
 use crate::probe::cluster::ClusterState;
 use crate::probe::objects::ObjectName;
 use crate::probe::search::Search;
@@ -224,10 +224,14 @@ pub fn allow_dns(plan: &mut Plan, rendered: &Rendered, cluster: &ClusterState) {
         let live = cluster.api.as_ref()?.live(&ObjectName::of(object))?;
         object["data"]["Corefile"].as_str().zip(live.body["data"]["Corefile"].as_str())
     });
-    if corefiles.all(|(new, old)| new.trim_end() == old.trim_end()) {
-        let steps = plan.turns.iter_mut().flat_map(|turn| &mut turn.parts).flat_map(|part| &mut part.steps);
-        for step in steps.filter(|step| step.playbook == dns::PLAYBOOK) {
-            step.losses.retain(|loss| loss.flag != Flag::TakeOver);
+    let what =
+        "CoreDNS's Corefile, which is not the inventory's (to keep it, put it in the file that dns.corefile names)";
+    let is_kept = corefiles.all(|(new, old)| new.trim_end() == old.trim_end());
+    let mut loss = (!is_kept).then(|| Loss::new(Flag::TakeOver, dns::PLAYBOOK, what));
+    let steps = plan.turns.iter_mut().flat_map(|turn| &mut turn.parts).flat_map(|part| &mut part.steps);
+    for step in steps.filter(|step| step.playbook == dns::PLAYBOOK) {
+        if step.losses.extract_if(.., |loss| loss.flag == Flag::TakeOver).count() > 0 {
+            step.losses.extend(loss.take());
         }
     }
 }

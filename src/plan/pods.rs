@@ -7,6 +7,7 @@ use super::diff::change::{Change, Impact, stepper};
 use super::diff::units;
 use super::graph::Graph;
 use super::{Action, ClusterView, Gate, HostAction, Part, RunOptions, Step, TargetHost, Turn, Verb};
+use crate::components::pods::copied_manifest;
 use crate::components::runtime::holds_containers;
 use crate::error::{Error, Result};
 use crate::pki::leaf::{EXPIRED, FOREIGN, SUPERSEDED};
@@ -73,6 +74,10 @@ fn lacks_kubelet(cluster: &ClusterView<'_>, target: &TargetHost<'_>) -> bool {
 /// Refuses to start a pod on a master that will have nothing to run it with.
 pub fn check(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Result<()> {
     let at = |error: Error| Err(error.at(&target.member.name));
+    let touches_a_pod = changes.iter().flat_map(|change| &change.touched).any(|(_, unit)| pods::is_pod(unit));
+    if let Some(error) = copied_manifest(&target.state.facts).filter(|_| touches_a_pod) {
+        return at(error);
+    }
     if !changes.iter().any(Change::starts_a_pod) {
         return Ok(());
     }

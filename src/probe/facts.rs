@@ -28,6 +28,8 @@ pub struct Facts {
     /// The IPv6 addresses among them that came from a router or from DHCP.
     pub learned_addresses: BTreeSet<IpAddr>,
     pub routes: Vec<Route>,
+    /// The files in the kubelet's folder that have a pod of the control plane, beside that pod's own manifest.
+    pub manifest_copies: Vec<String>,
     /// What SSH dialled once aliases were resolved, and the addresses of that name.
     pub dialled: String,
     pub dialled_addresses: BTreeSet<IpAddr>,
@@ -99,6 +101,7 @@ impl Facts {
             addresses: BTreeSet::from([address]),
             learned_addresses: BTreeSet::new(),
             routes: Vec::new(),
+            manifest_copies: Vec::new(),
             dialled: address.to_string(),
             dialled_addresses: BTreeSet::from([address]),
         }
@@ -137,6 +140,7 @@ impl Facts {
             addresses: addresses::own(sections),
             learned_addresses: addresses::learned(sections),
             routes: addresses::routes(sections, |link| facts.get(format!("mtu:{link}").as_str())?.parse().ok()),
+            manifest_copies: sections.lines("manifest-copies").map(str::to_owned).collect(),
             dialled: String::new(),
             dialled_addresses: BTreeSet::new(),
         })

@@ -75,6 +75,16 @@ show_facts() {
   show_network
   section swaps && cat /proc/swaps 2>/dev/null
   section store && ls -i "$STATE/store" 2>/dev/null
+  show_manifest_copies
+}
+
+# Prints the files that give a pod of the control plane a second time. The kubelet reads them whatever their endings.
+show_manifest_copies() {
+  section manifest-copies
+  for path in /etc/kubernetes/manifests/*; do
+    case ${path##*/} in '*' | etcd.yaml | kube-apiserver.yaml | kube-controller-manager.yaml | kube-scheduler.yaml) continue ;; esac
+    grep -lsxE '  name: "?(etcd|kube-apiserver|kube-controller-manager|kube-scheduler)"?' "$path"
+  done
 }
 
 # Prints the host's routes and addresses. $POD_LINKS has patterns for how the names of pod networks' interfaces start.

@@ -215,7 +215,7 @@ async fn midway_other_commands_wait_and_a_dead_host_can_be_given_up() {
 async fn another_corefile_needs_the_flag() {
     let mut fixture = cluster(1, 0).await;
     fixture.append("[dns]\nupstreams = [\"192.0.2.53\"]");
-    assert!(fixture.refusal(&adopt()).await.contains("--take-over"));
+    assert!(fixture.refusal(&adopt()).await.contains("--take-over coredns"));
     fixture.run(&adopt().with(Flag::TakeOver, "coredns")).await;
 }
 
@@ -224,6 +224,7 @@ async fn what_cannot_be_adopted_is_refused_before_any_change() {
     let faults: &[fn(&mut Fixture)] = &[
         |it| drop(it.world.host("m2").files.remove(&manifest_path("etcd"))),
         |it| edit(&mut it.world, "m2", &manifest_path("etcd"), "=/var/lib/etcd", "=/var/lib/etcd/main"),
+        |it| it.world.host("m2").facts.manifest_copies.push(format!("{API_SERVER}.bak")),
         |it| drop(it.world.host("m2").files.remove(KEY_PATHS[1])),
         |it| {
             let other = it.world.host("m2").files[KEY_PATHS[3]].text.clone();

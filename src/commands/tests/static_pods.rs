@@ -262,3 +262,15 @@ async fn what_static_pods_cannot_have_is_refused() {
     }
     assert_snapshot!(errors.join("\n\n"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_copy_in_the_kubelets_folder_stops_a_restart_and_a_change_of_form() {
+    let mut fixture = bare(1, 0).installed().await;
+    fixture.world.host("m1").facts.manifest_copies.push(format!("{LIVE_API_SERVER}.bak"));
+    fixture.assert_converged().await;
+    let inventory = fixture.inventory();
+    fixture.append("[components.kube-apiserver]\nflags = { event-ttl = \"2h\" }");
+    assert!(fixture.refusal(&up()).await.contains("kube-apiserver.yaml.bak"));
+    fixture.write("kpush.toml", inventory.replace(PODS, ""));
+    assert!(fixture.refusal(&up()).await.contains("kube-apiserver.yaml.bak"));
+}

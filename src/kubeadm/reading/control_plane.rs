@@ -67,6 +67,8 @@ pub fn read(found: &Found<'_>, basics: &Basics, draft: &mut Draft) {
     issuer.into_iter().for_each(|issuer| draft.report.keeps.add(format!("the tokens' issuer {issuer}")));
     if first.flag(API_SERVER, ENCRYPTION).is_some() {
         draft.report.keeps.add("the keys that Secrets are encrypted with, which stay on the masters");
+    } else {
+        draft.report.changes.add("Secrets are encrypted at rest, once the last host is done");
     }
 }
 
@@ -205,6 +207,7 @@ fn report_the_pod((host, component): (&str, &str), pod: &Pod, used: &BTreeSet<St
         ("resource limits", &container["resources"]["limits"]),
         ("`hostAliases`", &spec["hostAliases"]),
         ("`dnsConfig`", &spec["dnsConfig"]),
+        ("`dnsPolicy`", &spec["dnsPolicy"]),
         ("`runAsUser`, as it runs as root under kpush", &spec["securityContext"]["runAsUser"]),
     ];
     others.into_iter().filter(|(_, value)| !values::is_empty(value)).for_each(|(what, _)| lose(what.to_owned()));

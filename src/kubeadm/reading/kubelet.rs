@@ -7,6 +7,8 @@ use super::cluster::Basics;
 use super::report::Report;
 use super::values::{self, entries};
 use crate::components::kubelet::PROTECTED;
+use crate::kubeadm::KUBELET_EXTRA_PATHS;
+use crate::names::is_word;
 
 const NAME: &str = "kubelet";
 /// The settings, each with its flag, that kpush makes itself to the same effect.
@@ -64,7 +66,8 @@ pub fn read(member: &Member<'_>, basics: &Basics, report: &mut Report) -> Value 
     REPLACED.into_iter().for_each(|(key, flag)| drop(take(key, flag)));
     for (key, flag, usual) in FIXED {
         if let Some(value) = take(key, flag).filter(|value| value.trim_end_matches('/') != usual && !value.is_empty()) {
-            let text = format!("the kubelet's {flag} {value}: kpush depends on its own value");
+            let name = if host.kubelet_flags.contains_key(flag) { format!("--{flag}") } else { key.to_owned() };
+            let text = format!("the kubelet's {name} {value}: kpush depends on its own value");
             report.cannot_carry_over.add_on(member.name, text);
         }
     }
@@ -96,6 +99,12 @@ pub fn read(member: &Member<'_>, basics: &Basics, report: &mut Report) -> Value 
     for (name, path) in entries(&flags).filter(|(name, _)| name.contains("config") || name.ends_with("bin-dir")) {
         let text = format!("the kubelet's --{name}={path}, which stays on the host; one that joins later needs it too");
         report.keeps.add_on(member.name, text);
+    }
+    for path in KUBELET_EXTRA_PATHS {
+        let names = host.state.lines(path).filter_map(|line| Some(line.split_once('=')?.0.trim()));
+        for name in names.filter(|name| is_word(name, "_") && *name != "KUBELET_EXTRA_ARGS") {
+            report.cannot_carry_over.add_on(member.name, format!("the kubelet's variable {name}, from {path}"));
+        }
     }
     let drop_ins = host.state.drop_ins.iter().filter(|it| it.changes_start && it.path.contains("/kubelet.service.d/"));
     for drop_in in drop_ins.filter(|it| !it.path.ends_with("/10-kubeadm.conf")) {

@@ -58,7 +58,7 @@ pub(super) fn add_the_usual(report: &mut Report) {
     }
     for text in [
         "etcd, the control plane, containerd and the kubelet restart, one host at a time, on kpush's files and certificates",
-        "Secrets are encrypted at rest, and the API servers verify kubelets' certificates, once the last host is done",
+        "the API servers verify kubelets' certificates, once the last host is done",
         "the control plane's profiling is off, unless a flag in the inventory turns it on",
         "each master saves a daily backup on its disk, and /etc/hosts gets the names of all hosts",
     ] {

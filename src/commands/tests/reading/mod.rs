@@ -190,7 +190,7 @@ async fn workers_are_pooled_by_what_operators_chose_and_keep_their_own_settings(
     cluster.write(
         "w2",
         "/etc/default/kubelet",
-        "KUBELET_EXTRA_ARGS=--fail-swap-on=false --v 3 --cert-dir=/srv --node-labels=a=b\n",
+        "KUBELET_EXTRA_ARGS=--fail-swap-on=false --v 3 --cert-dir=/srv --node-labels=a=b\nHTTPS_PROXY=http://proxy.example\n",
     );
 
     let read = read(&cluster).await;

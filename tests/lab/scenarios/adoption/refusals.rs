@@ -35,6 +35,11 @@ pub fn each_refusal_leaves_every_file_as_it_was(site: &Site) {
     assert_refused(site, &["m1", "/etc/kubernetes/pki/ca.key is missing"]);
     m1.sh("mv /root/ca.key /etc/kubernetes/pki");
 
+    // Only its metadata is copied, or the kubelet would restart the scheduler.
+    m1.sh("cd /etc/kubernetes/manifests && sed /^spec:/q kube-scheduler.yaml >kube-scheduler.yaml.bak");
+    assert_refused(site, &["m1", "kube-scheduler.yaml.bak"]);
+    m1.sh("rm /etc/kubernetes/manifests/kube-scheduler.yaml.bak");
+
     // CRI-O is not packaged, so only the kubelet's setting stands in for it.
     w1.write(
         "/etc/default/kubelet",
