@@ -11,6 +11,9 @@ use crate::plan::Scope;
 use crate::project::Project;
 use crate::state::credentials::{Credential, has_passed};
 
+/// What makes the holders of kubeadm's `admin.conf` administrators, in an adopted cluster.
+const KUBEADMS_BINDING: &str = "kubeadm:cluster-admins";
+
 /// The result of `kpush credentials`.
 #[derive(Serialize)]
 pub struct Listing {
@@ -45,7 +48,14 @@ pub async fn list(
     let probed = ProbeResults::take_serving(project, fleet, &Scope::none(), events).await?;
     let (keys, record) = probed.existing()?;
     let (revoked, now) = (&record.revoked, probed.earliest(&project.inventory, fleet, now).await);
-    let bound = Credential::all_in(&probed.bindings(&project.inventory, fleet).await?);
+    let bindings = probed.bindings(&project.inventory, fleet).await?;
+    if bindings.keys().any(|binding| binding.name == KUBEADMS_BINDING) {
+        events.warn(format!(
+            "copies of kubeadm's admin.conf are not listed, and work until the ClusterRoleBinding {KUBEADMS_BINDING} is \
+             deleted; those of its super-admin.conf, until `kpush rotate authority`"
+        ));
+    }
+    let bound = Credential::all_in(&bindings);
     let gone = revoked.by_id.iter().filter(|(id, _)| bound.iter().all(|it| it.id != **id)).map(|(id, it)| {
         let (id, user, expires) = (id.clone(), it.user.clone(), it.expires.clone());
         Listed { credential: Credential { id, user, expires, ..Credential::default() }, state: State::Revoked }

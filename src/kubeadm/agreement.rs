@@ -20,6 +20,7 @@ use crate::render::Desired;
 use crate::state::{Member, encryption};
 
 const API_CERTIFICATE: &str = "/etc/kubernetes/pki/apiserver.crt";
+const CONTAINERD_CONFIG: &str = "/etc/containerd/config.toml";
 const WRITTEN: &str = "`kpush adopt` writes an inventory that agrees with the cluster";
 
 /// The flags that tokens, addresses and routes depend on, by component.
@@ -148,6 +149,9 @@ pub fn of_files(member: &Member<'_>, host: &Host<'_>, desired: &[Desired]) -> Ve
     if let Some(config) = text("/kubelet.yaml").and_then(|text| serde_saphyr::from_str::<Value>(text).ok()) {
         errors.extend(of_kubelet(member, host, &config));
     }
+    if let Some(config) = text(CONTAINERD_CONFIG) {
+        errors.extend(of_containerd(host.state.text(CONTAINERD_CONFIG).unwrap_or_default(), config));
+    }
     let names = |pem: Option<&str>| names_in(pem?.as_bytes());
     if let Some((old, new)) = names(host.state.text(API_CERTIFICATE)).zip(names(text(API_CERTIFICATE))) {
         let lost = Vec::from_iter(old.iter().map(|name| name.to_lowercase()).filter(|name| !new.contains(name)));
@@ -180,6 +184,28 @@ fn of_kubelet(member: &Member<'_>, host: &Host<'_>, config: &Value) -> Vec<Error
         let old = value(host.kubelet_flags.get(flag).and_then(|values| values.last()), &host.kubelet_config);
         let name = if key.is_empty() { format!("--{flag}") } else { key.to_owned() };
         changed(&format!("the kubelet's {name}"), &old, &value(own_flags.and_then(|flags| flags.get(flag)), config))
+    };
+    settings.into_iter().filter_map(compare).collect()
+}
+
+/// containerd's settings by which it finds its containers, their files and their network.
+fn of_containerd(old: &str, new: &str) -> Vec<Error> {
+    let [old, new] = [old, new].map(|text| toml::from_str::<Value>(text).unwrap_or_default());
+    let settings = [
+        ("root", None, "/var/lib/containerd"),
+        ("state", None, "/run/containerd"),
+        ("snapshotter", Some("containerd"), "overlayfs"),
+        ("conf_dir", Some("cni"), "/etc/cni/net.d"),
+    ];
+    let compare = |(key, table, default): (&str, Option<&str>, &str)| {
+        // The CRI's plugins have other names in each version of the file, and the newer ones leave out a table.
+        let [old, new] = [&old, &new].map(|file| {
+            let plugins = file["plugins"].as_object().into_iter().flatten().filter(|(name, _)| name.contains("cri"));
+            let nested = plugins.flat_map(|(_, plugin)| [&plugin[key], &plugin[table.unwrap_or_default()][key]]);
+            let found = if table.is_some() { nested.filter_map(as_flag).next() } else { as_flag(&file[key]) };
+            json!(found.as_deref().unwrap_or(default).trim_end_matches('/'))
+        });
+        changed(&format!("containerd's {key}"), &old, &new)
     };
     settings.into_iter().filter_map(compare).collect()
 }

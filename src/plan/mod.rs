@@ -134,7 +134,8 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     moves.close(cluster, &mut graph);
     maintenance::end(cluster, run, &mut graph);
     adoption::advance(cluster, run, &mut graph);
-    if cluster.decided.is_some() && !cluster.pods_can_run() {
+    // A running cluster whose API cannot be read may well have its CNI.
+    if cluster.decided.is_some() && !cluster.pods_can_run() && (cluster.observed.api.is_some() || !cluster.has_past()) {
         let pods = cluster.inventory.network.pods;
         graph.note(format!(
             "the nodes stay NotReady until they have a CNI: install one for {pods}, then run `kpush check`"

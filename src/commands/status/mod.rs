@@ -21,6 +21,7 @@ use crate::event::Events;
 use crate::family::{PerFamily, serialize_node_ips};
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
+use crate::kubeadm::takeover::is_untaken;
 use crate::pipeline::{ProbeResults, policies, unlisted};
 use crate::pki::expiry;
 use crate::plan::Scope;
@@ -222,7 +223,9 @@ pub async fn of(
         status.problems.extend(members.get(&id).and_then(|member| member.lost_address()).map(|error| error.message));
         let damaged = probed.damaged.iter().filter(|(host, _)| *host == id);
         status.problems.extend(damaged.map(|(_, path)| format!("{path} is damaged; `kpush up` writes it again")));
-        if let Some(state) = &probed.states[id] {
+        if probed.states[id].as_ref().is_some_and(|state| record.has_kubeadm_hosts() && is_untaken(state)) {
+            status.problems.push("it is still kubeadm's".to_owned());
+        } else if let Some(state) = &probed.states[id] {
             status.problems.extend(probed.stored.claim_on(state).err().map(|error| error.message));
             if probed.stored.supersedes(state) && record.restoring.is_none() {
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());

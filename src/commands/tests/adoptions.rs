@@ -201,7 +201,9 @@ async fn midway_other_commands_wait_and_a_dead_host_can_be_given_up() {
     for command in [up(), reset, start_maintenance("w1"), Remove(vec!["w1".to_owned()], IfUnreachable::Refuse)] {
         assert!(fixture.refusal(&command).await.contains("kpush up --adopt"));
     }
-    assert!(fixture.problems().await[0].contains("kpush up --adopt"));
+    let problems = fixture.problems().await;
+    assert!(problems[0].contains("kpush up --adopt"));
+    assert_eq!(Vec::from_iter(problems.iter().filter(|it| it.starts_with("w2"))), ["w2: it is still kubeadm's"]);
 
     fixture.world.host("w2").on = false;
     assert!(!fixture.plan(&adopt()).await.has_sequel);
@@ -248,6 +250,8 @@ async fn what_cannot_be_adopted_is_refused_before_any_change() {
         },
         |it| it.world.host("w1").on = false,
         |it| it.replace("control_plane = \"static-pods\"", ""),
+        |it| it.append("[components.containerd.config]\nroot = \"/data\""),
+        |it| it.world.host("w1").write("/etc/containerd/config.toml", "plugins.cri.containerd.snapshotter = 'zfs'"),
         |it| it.replace("w1=", "w9="),
         |it| it.replace("  \"m3=198.51.100.13\",\n", ""),
         |it| it.replace("kubernetes = \"1.34.3\"", "kubernetes = \"1.35.0\""),

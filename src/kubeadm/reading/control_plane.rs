@@ -16,6 +16,7 @@ use crate::family::bracketed;
 use crate::kubeadm::host::Pod;
 use crate::kubeadm::{API_SERVER, CONTROLLER_MANAGER, ETCD, SCHEDULER};
 use crate::probe::cluster::{items, text};
+use crate::state::encryption;
 
 const USUAL_FLAGS: &str = include_str!("usual-flags.txt");
 /// The starts of the names that kubeadm gives its own volumes.
@@ -67,6 +68,10 @@ pub fn read(found: &Found<'_>, basics: &Basics, draft: &mut Draft) {
     issuer.into_iter().for_each(|issuer| draft.report.keeps.add(format!("the tokens' issuer {issuer}")));
     if first.flag(API_SERVER, ENCRYPTION).is_some() {
         draft.report.keeps.add("the keys that Secrets are encrypted with, which stay on the masters");
+        draft
+            .report
+            .changes
+            .add(format!("the keys for Secrets move to {}, where you go on rotating them by hand", encryption::PATH));
     } else {
         draft.report.changes.add("Secrets are encrypted at rest, once the last host is done");
     }
