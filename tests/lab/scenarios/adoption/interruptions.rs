@@ -78,7 +78,7 @@ pub fn five_kills_and_a_master_that_fails_leave_a_cluster_that_works(site: &Site
     tenant.assert_undisturbed(site);
 }
 
-/// The flag is one that the scheduler does not know, so etcd and the API server have been replaced before it fails.
+/// kube-proxy does not know the flag, and comes last in a turn, so all else has been replaced and must be put back.
 fn fail_the_second_master(site: &Site, tenant: &Tenant, writer: &Writer) {
     let plan = site.plan("--adopt");
     let restarts = plan.steps.iter().filter(|step| step["action"] == "restart" && step["playbook"] == "kube-scheduler");
@@ -86,7 +86,7 @@ fn fail_the_second_master(site: &Site, tenant: &Tenant, writer: &Writer) {
     let [first, second, third] = order[..] else { panic!("expected three masters in {:#?}", plan.changes()) };
 
     let (inventory, entry) = (site.inventory.text(), format!("address = \"{}\"", second.address));
-    let broken = inventory.replace(&entry, &format!("{entry}, components.kube-scheduler.flags.no-such-flag = 1"));
+    let broken = inventory.replace(&entry, &format!("{entry}, components.kube-proxy.flags.no-such-flag = 1"));
     assert_ne!(broken, inventory);
     site.inventory.write("kpush.toml", &broken);
     let before = [second, third].map(|host| host.sh(KUBEADMS_FILES));
