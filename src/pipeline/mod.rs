@@ -10,6 +10,7 @@ pub mod distrust;
 pub mod encryption;
 mod expect;
 pub mod held;
+mod hosts_block;
 pub mod local;
 pub mod lock;
 pub mod losses;
@@ -241,6 +242,7 @@ impl Prepared {
             held_lock,
             events,
             cordoned: Default::default(),
+            listing: Default::default(),
         };
         let mut until_released = Some(events.interrupt.heed());
         let work = async {
