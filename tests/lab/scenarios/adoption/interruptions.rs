@@ -13,10 +13,11 @@ use crate::harness::kubectl::text;
 use crate::harness::lab::Host;
 use crate::harness::site::Site;
 
-/// The digest, mode and target of each file by which kubeadm's kubelet and control plane run.
+/// The mode and digest of each file by which kubeadm's kubelet and control plane run. The kubelet's client certificate
+/// is its own to renew, and it keeps kpush's.
 const KUBEADMS_FILES: &str = "find /etc/kubernetes /etc/containerd/config.toml /etc/default/kubelet \
     /var/lib/kubelet/{config.yaml,kubeadm-flags.env} /usr/lib/systemd/system/kubelet.service* /usr/bin/kubelet \
-    -type f -printf '%m %U:%G ' -exec sha256sum {} ';'; readlink /var/lib/kubelet/pki/kubelet-client-current.pem";
+    -type f -printf '%m %U:%G ' -exec sha256sum {} ';'";
 
 /// Starts an adoption, and returns it as soon as the events so far meet the condition.
 #[track_caller]
