@@ -82,12 +82,18 @@ api_waits_for() {
   [ -e "$MANIFESTS/$1.yaml" ] && ! kubelet_has_api && has_no_process "$1"
 }
 
+uses_balancer() { grep -qs 'server: https://127.0.0.1:6444' /etc/kubernetes/kubelet.conf; }
+
 # start_kubelet_for NAME. The kubelet calls the API before it starts a pod. Unless its connection is refused, each call
 # takes up to a minute to fail, at an API server that has no etcd as at a balancer that has no API server. So whichever
 # it would meet is taken away until the pod runs: neither serves anybody.
 start_kubelet_for() {
+  # kubeadm's API server knows only this host's etcd, and an outside balancer may lead to it while the others serve.
+  if [ "$1" = etcd ] && ! uses_balancer; then
+    for api in $(pod_processes kube-apiserver); do [ -n "$(mark_of "$api")" ] || kill -KILL "$api" 2>/dev/null; done
+  fi
   if api_waits_for "$1"; then
-    if grep -q 'server: https://127.0.0.1:6444' /etc/kubernetes/kubelet.conf && systemctl -q is-active kpush-haproxy.service; then
+    if uses_balancer && systemctl -q is-active kpush-haproxy.service; then
       systemctl stop kpush-haproxy.service && systemctl start kubelet.service && within 20 has_pod "$1"
       systemctl start kpush-haproxy.service kubelet.service
       return
