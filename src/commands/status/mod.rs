@@ -231,6 +231,9 @@ pub async fn of(
                 status.problems.push("it is from before the last restore; `kpush up` brings it back in".to_owned());
             }
             status.problems.extend(expiry::problem(state, now));
+            status.problems.extend(state.facts.manifest_copies.iter().map(|path| {
+                format!("its kubelet runs {path} too, which has a pod of the control plane; move it out of that folder")
+            }));
             // Skip optional playbooks that the host has never had: a cluster from an earlier kpush is healthy without
             // them.
             for playbook in playbooks.iter().filter(|it| !it.gives_way || state.stamps.contains_key(&it.name)) {

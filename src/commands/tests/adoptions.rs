@@ -101,6 +101,7 @@ async fn the_backup_from_before_is_restored_and_adopted_again() {
     finish(&mut fixture).await;
     fixture.world.api.objects.extend([object("after")]);
 
+    assert!(fixture.plan(&restore).await.steps().all(|step| step.playbook != "coredns"));
     fixture.run(&restore).await;
     assert!(!fixture.world.api.objects.contains_key(&object("after").0));
     assert!(fixture.world.has_daemon_pod(PROXY, "w1") && fixture.refusal(&up()).await.contains("kpush up --adopt"));

@@ -268,6 +268,7 @@ async fn a_copy_in_the_kubelets_folder_stops_a_restart_and_a_change_of_form() {
     let mut fixture = bare(1, 0).installed().await;
     fixture.world.host("m1").facts.manifest_copies.push(format!("{LIVE_API_SERVER}.bak"));
     fixture.assert_converged().await;
+    assert!(fixture.problems().await.concat().contains("kube-apiserver.yaml.bak"));
     let inventory = fixture.inventory();
     fixture.append("[components.kube-apiserver]\nflags = { event-ttl = \"2h\" }");
     assert!(fixture.refusal(&up()).await.contains("kube-apiserver.yaml.bak"));

@@ -100,6 +100,11 @@ pub fn add(
             graph.note(format!("coredns is left as it is, as {policy} would block its new port; see `kpush plan`"));
             continue;
         }
+        // Data from before an adoption has kubeadm's CoreDNS, which only `up --adopt` takes over.
+        let is_kubeadms = run.takeover.is_none() && cluster.decided.is_some_and(|it| it.record.has_kubeadm_hosts());
+        if is_kubeadms && playbook.name == dns::PLAYBOOK {
+            continue;
+        }
         let manifest = manifests.all.iter().find(|manifest| manifest.playbook.name == playbook.name);
         let planner = Planner { cluster, manifests, playbook, timeout: timeout(cluster, playbook) };
         let dns = manifest.filter(|_| playbook.name == dns::PLAYBOOK);

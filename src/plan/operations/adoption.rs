@@ -200,6 +200,11 @@ pub fn advance(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Grap
         (Adoption::Hosts, Some(takeover)) if is_complete => {
             let prune = ApiAction::Prune(Proxy::name(), Dependents::Deleted);
             steps.extend((takeover.proxy != Proxy::NotTaken).then(|| step(prune, "every node has kpush's kube-proxy")));
+            // A restore can bring the label back to a node that has had its turn.
+            let is_labelled =
+                |it: &&Member<'_>| cluster.node(&it.name).is_some_and(|node| node.labels.contains_key(PROXY_LABEL));
+            let labelled = cluster.members.iter().filter(is_labelled).filter(|member| has_own_proxy(member));
+            steps.extend(labelled.map(|member| label(&member.name, Value::Null, "nothing selects the label any more")));
             let outage = if cluster.masters().count() == 1 { ", and so takes the API away once more" } else { "" };
             graph.note(format!(
                 "a second plan follows, for what needs every host: encrypted Secrets and verified kubelets. \

@@ -218,6 +218,7 @@ const KUBEADM_ENCRYPTED: Shape = Shape {
 
 /// What `make test` leaves out, so that CI keeps to its time. On a shared cluster, these come last where they can.
 pub const LONG: &[&str] = &[
+    "adopt::each_refusal_",
     "apps::a_release_is_taken_over_",
     "apps::work_by_hand",
     "machines::five_kills_",
