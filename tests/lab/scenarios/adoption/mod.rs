@@ -70,8 +70,9 @@ fn assert_adopted(site: &Site) {
         master.sh(
             "openssl x509 -noout -checkhost api.kpush.test -in /etc/kubernetes/pki/apiserver.crt | grep 'does match'",
         );
-        master.sh("test -n \"$(find /var/lib/kpush/backups -name snapshot.db -size +100k)\"");
     }
+    // The masters of the first run keep the backup, and no scenario leaves m1 out of that run.
+    site.lab.host("m1").sh("test -n \"$(find /var/lib/kpush/backups -name snapshot.db -size +100k)\"");
 }
 
 fn assert_runs_kpushs_programs(host: &Host) {
