@@ -17,6 +17,9 @@ use crate::harness::wait;
 
 const WORD: &str = "plain-as-a-pikestaff";
 const ASK: &str = "while true; do timeout 10 wget -qO- http://shop.tenant.svc.cluster.local/ || echo FAILED $(date); usleep 500000; done";
+/// A kubelet that starts marks its pods as not ready until it has probed them, and kubeadm leaves both of CoreDNS's pods
+/// on the first master. That kubelet starts up to five times in its turn, and each start can cost two lookups.
+const MAX_LOST_LOOKUPS: usize = 10;
 
 pub struct Tenant {
     token: String,
@@ -92,7 +95,8 @@ impl Tenant {
         }
     }
 
-    /// Ends the stay, once nothing has been replaced or restarted and no request has failed.
+    /// Ends the stay, once nothing has been replaced or restarted and each request whose name was found has been
+    /// answered.
     pub fn assert_undisturbed(self, site: &Site) {
         let kubectl = site.kubectl();
         kubectl.await_pods("-n tenant");
@@ -100,9 +104,15 @@ impl Tenant {
         assert_eq!(identity(site), self.identity);
 
         let log = kubectl.attempt("logs -n tenant customer").text();
-        let failures = Vec::from_iter(log.lines().filter(|line| !line.starts_with("on-")));
-        assert!(failures.is_empty() && log.lines().count() > 10, "of {} requests: {failures:#?}", log.lines().count());
-        print!("({} requests) ", log.lines().count());
+        let (answers, complaints): (Vec<_>, Vec<_>) = log.lines().partition(|line| line.starts_with("on-"));
+        let count = |words: &str| complaints.iter().filter(|line| line.contains(words)).count();
+        let unresolved = count("bad address");
+        assert!(
+            answers.len() > 10 && count("FAILED") == unresolved && unresolved <= MAX_LOST_LOOKUPS,
+            "beside {} answers: {complaints:#?}",
+            answers.len()
+        );
+        print!("({} answers, {unresolved} lookups lost) ", answers.len());
         kubectl
             .attempt("exec -n tenant customer -- nslookup -type=a owner.kpush.test.")
             .exits(0)
