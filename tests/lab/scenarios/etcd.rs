@@ -16,12 +16,14 @@ fn await_healthy(site: &Site) {
     wait::until("the cluster is healthy", || site.kpush("status").result());
 }
 
+/// The size and the alarm are read apart, so an etcd that has just started may have given only the alarm.
 fn await_full(site: &Site) {
     let report = wait::until("etcd is reported as full", || {
         let status = site.kpush("status");
-        if status.stdout.contains("etcd is full") { Ok(status.exits(4).stdout) } else { Err(status.to_string()) }
+        let is_whole = status.stdout.contains("etcd is full") && status.stdout.contains("% of its quota of 16.8 MB");
+        if is_whole { Ok(status.exits(4).stdout) } else { Err(status.to_string()) }
     });
-    assert!(report.contains("% of its quota of 16.8 MB") && report.contains("kpush etcd defrag"), "{report}");
+    assert!(report.contains("kpush etcd defrag"), "{report}");
 }
 
 pub fn a_full_etcd_is_reported_and_mended(site: &Site) {
