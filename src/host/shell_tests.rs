@@ -470,3 +470,19 @@ fn under_selinux_a_program_shares_no_label_with_the_store() {
     };
     assert_eq!([links("a", "has_selinux() { false; }"), links("b", "has_selinux() { true; }")], ["2\n", "1\n"]);
 }
+
+#[test]
+fn a_static_pods_log_is_that_of_the_pod_which_began_last() {
+    let scratch = Scratch::new();
+    let read =
+        |script: &str| scratch.sh(&format!("MANIFESTS=$D POD_LOGS=$ROOT/logs\ncd logs && {script}"), "").unwrap();
+    scratch.write("etc/etcd.yaml", "", 0o600);
+    scratch.write("logs/kube-system_etcd-m1_ended/etcd/0.log", "former\n", 0o600);
+    scratch.write("logs/kube-system_etcd-m1_live/etcd/0.log", "live\n", 0o600);
+    read("touch -d @1 *_ended/etcd *_ended && touch -d @2 $D/etcd.yaml && touch -d @3 *_live/etcd *_live");
+    assert_eq!(read("pod_journal etcd 5"), "live\n");
+    assert_eq!(read("rm *_ended/etcd/0.log && pod_journal etcd 5"), "live\n");
+
+    scratch.write("logs/kube-system_etcd-m1_live/etcd/1.log", "again\n", 0o600);
+    assert_eq!(read("touch *_ended/etcd && pod_journal etcd 5 && pod_restarts etcd"), "live\nagain\n1\n");
+}

@@ -16,6 +16,7 @@ use crate::inventory::HostId;
 use crate::pki::keys::{Keys, Pair};
 use crate::playbook::Playbook;
 use crate::playbook::pods::source_path;
+use crate::probe::authority::Reader;
 use crate::probe::objects::ObjectName;
 use crate::probe::stamp::{Contents, Fingerprints, Stamp};
 use crate::probe::{FileState, HostState};
@@ -45,6 +46,8 @@ pub struct Takeover {
     /// Whether no host has been changed yet, or every change has been undone.
     pub is_beginning: bool,
     pub proxy: Proxy,
+    /// The pods of CoreDNS that serve, if kpush is to take that over.
+    pub dns: Vec<Reader>,
 }
 
 /// A file that nothing reads yet, and that an undo or a backup will need.

@@ -15,6 +15,7 @@ use crate::names::HostName;
 use crate::pki::keys::Keys;
 use crate::plan::diff::dns;
 use crate::plan::{Flag, Loss, Plan};
+use crate::probe::authority::Reader;
 use crate::probe::cluster::ClusterState;
 use crate::probe::objects::ObjectName;
 use crate::probe::search::Search;
@@ -80,7 +81,7 @@ pub async fn enter(
         let encryption = encryption.await.map_err(|error| error.at(&member.name))?;
         untouched.insert(member.id, takeover::preparations(host, encryption));
     }
-    let proxy = proxy(inventory, fleet, &cluster).await?;
+    let (proxy, dns) = futures::try_join!(proxy(inventory, fleet, &cluster), dns_pods(inventory, fleet, &cluster))?;
     let listed = BTreeSet::from_iter(members.iter().map(|member| member.name.clone()));
 
     forget_departed(probed, &listed, &cluster);
@@ -90,7 +91,7 @@ pub async fn enter(
             takeover::assume(state, &project.playbooks[id], untouched.get(&id).map_or(&[], Vec::as_slice));
         }
     }
-    Ok(Some(Takeover { untouched, is_beginning, proxy }))
+    Ok(Some(Takeover { untouched, is_beginning, proxy, dns }))
 }
 
 /// Until a host has changed, nothing is lost by waiting: so all must answer, and a master must be there to save etcd.
@@ -193,6 +194,14 @@ async fn proxy(inventory: &Inventory, fleet: &impl ClusterReader, cluster: &Clus
     let Some(master) = cluster.master else { return Ok(Proxy::OnLabelled) };
     let found = fleet.search(master, &Search::Named([Proxy::name()].into())).await?;
     Ok(found.values().next().map_or(Proxy::NotTaken, |daemon_set| Proxy::of(&daemon_set.body)))
+}
+
+async fn dns_pods(inventory: &Inventory, fleet: &impl ClusterReader, cluster: &ClusterState) -> Result<Vec<Reader>> {
+    let Some(master) = cluster.master.filter(|_| inventory.addons.coredns) else { return Ok(Vec::new()) };
+    let mut pods = Reader::all(&fleet.search(master, &Search::AuthorityReaders(Some("kube-system".to_owned()))).await?);
+    // A Deployment's pod is named after it, with the hash of its template and an ending of its own.
+    pods.retain(|pod| pod.serves && pod.name.name.rsplitn(3, '-').nth(2) == Some("coredns"));
+    Ok(pods)
 }
 
 /// Takes out of the record the hosts that are neither listed nor Nodes any more, since no removal can run yet.

@@ -18,6 +18,7 @@ const COPIES: &str = r#"go-template={{range .items}}{{.kind}} {{.metadata.namesp
 
 const PODS: &str = r#"go-template={{range .items}}Pod {{.metadata.namespace}} {{.metadata.name}} uid={{.metadata.uid}}
 {{- " "}}created={{.metadata.creationTimestamp}}{{if .metadata.deletionTimestamp}} leaving={{end}}
+{{- with .spec.nodeName}} node={{urlquery .}}{{end}}
 {{- range .metadata.ownerReferences}}{{if .controller}} kind={{urlquery .kind}} owner={{urlquery .uid}}{{end}}{{end}}
 {{- range .status.conditions}}{{if and (eq .type "Ready") (eq .status "True")}} ready={{end}}{{end}}
 {{- range .status.containerStatuses}}{{with .state.running.startedAt}} started={{.}}{{end}}{{end}}
@@ -66,6 +67,7 @@ pub fn parse(list: &str) -> Vec<Value> {
 pub struct Reader {
     pub name: ObjectName,
     pub uid: String,
+    pub node: String,
     /// The kind and the uid of its controller.
     pub owner: Option<(String, String)>,
     pub has_empty_dir: bool,
@@ -86,6 +88,7 @@ impl Reader {
             Self {
                 name: name.clone(),
                 uid: text(&facts["uid"]),
+                node: text(&facts["node"]),
                 owner: has("owner").then(|| (text(&facts["kind"]), text(&facts["owner"]))),
                 has_empty_dir: has("scratch"),
                 serves: has("ready") && !has("leaving"),

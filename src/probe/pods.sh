@@ -4,6 +4,7 @@
 
 MANIFESTS=/etc/kubernetes/manifests
 POD_SOURCES=/etc/kubernetes/pods
+POD_LOGS=/var/log/pods
 
 # pod_processes NAME: prints the id of each process that is the component in a static pod. The kubelet mounts a file
 # from the pod's own folder into each container, and only a static pod's id has no dashes.
@@ -34,7 +35,9 @@ is_published() {
 # pod_logs NAME: prints the paths of the live pod's logs, oldest first. Each is numbered by the restarts before it.
 pod_logs() {
   newest=$MANIFESTS/$1.yaml
-  for folder in /var/log/pods/kube-system_"$1"-*/"$1"; do
+  # A folder counts only if it has a log, since the removal of an ended pod's logs renews its date too.
+  for log in "$POD_LOGS"/kube-system_"$1"-*/"$1"/*.log; do
+    folder=${log%/*}
     # shellcheck disable=SC3013 # Both dash and bash have -nt.
     if [ "$folder" -nt "$newest" ]; then newest=$folder; fi
   done

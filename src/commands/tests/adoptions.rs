@@ -1,6 +1,7 @@
 //! `up --adopt`, on a stand-in for kubeadm's cluster.
 
 use insta::assert_snapshot;
+use serde_json::json;
 
 use super::fixture::Command::{Add, Remove, Upgrade};
 use super::fixture::{Fixture, start_maintenance, up, up_with};
@@ -13,7 +14,7 @@ use crate::kubeadm::takeover::{ARCHIVE_PATH, BACKUP, PROXY, Proxy};
 use crate::kubeadm::{KEY_PATHS, manifest_path};
 use crate::pipeline::Operation;
 use crate::pipeline::membership::IfUnreachable;
-use crate::plan::Flag;
+use crate::plan::{Action, ApiAction, Flag, HostAction, Verb};
 use crate::state::encryption;
 use crate::state::record::Adoption;
 
@@ -107,6 +108,39 @@ async fn the_backup_from_before_is_restored_and_adopted_again() {
     assert!(fixture.world.has_daemon_pod(PROXY, "w1") && fixture.refusal(&up()).await.contains("kpush up --adopt"));
     finish(&mut fixture).await;
     assert!(!fixture.world.has_daemon_pod(PROXY, "w1"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn dns_keeps_a_pod_outside_the_host_that_has_its_turn() {
+    let mut fixture = cluster(1, 2).await;
+    let mut outline = async |pods: &[(&str, &str)]| {
+        fixture.world.api.objects.retain(|name, _| name.kind != "Pod");
+        for (name, node) in pods {
+            let metadata = json!({ "name": name, "namespace": "kube-system" });
+            let facts = json!({ "uid": name, "node": node, "ready": "", "kind": "ReplicaSet", "owner": "dns" });
+            fixture
+                .world
+                .put_object(&json!({ "apiVersion": "v1", "kind": "Pod", "metadata": metadata, "facts": facts }));
+        }
+        let (plan, mut words) = (fixture.plan(&adopt()).await, Vec::new());
+        for turn in &plan.turns {
+            words.extend(turn.steps().filter_map(|step| match &step.action {
+                Action::Api(ApiAction::Evict { pod, .. }) => Some(pod.name.as_str()),
+                Action::Until { .. } => Some("wait"),
+                Action::Host(HostAction::Unit(Verb::Restart, unit)) if unit == "kubelet.service" => {
+                    turn.host.as_ref().map(|host| host.as_str())
+                }
+                _ => None,
+            }));
+        }
+        words.join(" ")
+    };
+    let together = [("coredns-5d-a", "m1"), ("coredns-5d-b", "m1"), ("coredns-autoscaler-7f-c", "w1")];
+    assert_eq!(outline(&together).await, "coredns-5d-b wait w1 w2 wait m1 wait");
+    assert_eq!(outline(&[("coredns-5d-a", "m1"), ("coredns-5d-b", "w2")]).await, "w1 wait w2 wait wait m1 wait");
+    assert_eq!(outline(&together[..1]).await, "w1 w2 m1");
+    outline(&together).await;
+    finish(&mut fixture).await;
 }
 
 #[tokio::test(start_paused = true)]

@@ -10,7 +10,8 @@ use super::backups;
 use crate::error::Result;
 use crate::inventory::Role;
 use crate::kubeadm::takeover::{
-    ARCHIVE_PATH, BACKUP, PROXY, PROXY_LABEL, Proxy, REPLACING, Takeover, is_untaken, is_untouched, saved_paths,
+    ARCHIVE_PATH, BACKUP, KUBELET, PROXY, PROXY_LABEL, Proxy, REPLACING, Takeover, is_untaken, is_untouched,
+    saved_paths,
 };
 use crate::names::HostName;
 use crate::plan::diff::change::Change;
@@ -21,6 +22,7 @@ use crate::plan::{
     Step, TargetHost, Turn, add_rollouts,
 };
 use crate::playbook::Phase;
+use crate::probe::authority::{Awaited, Reader};
 use crate::probe::health::Check;
 use crate::probe::objects::ObjectName;
 use crate::render::{Content, Visibility};
@@ -77,6 +79,7 @@ pub fn take_hosts(
     add_turns(cluster, run, takeover, graph, changes, is_halfway)?;
     add_rollouts(cluster, run, graph, changes, |_, change| ADDING.contains(&change.playbook.name.as_str()))?;
     confine_proxy(cluster, takeover, graph);
+    spread_dns(cluster, takeover, graph, changes);
     graph.prerequisites = everything(graph);
     add_turns(cluster, run, takeover, graph, changes, |_| true)
 }
@@ -108,6 +111,11 @@ fn add_turns(
     let by_name = BTreeMap::from_iter(cluster.targets.iter().map(|target| (&target.member.name, target)));
     for Turn { host, parts, .. } in &mut graph.plan.turns[first..] {
         let Some(target) = host.as_ref().and_then(|name| by_name.get(name)) else { continue };
+        // The pod that `spread_dns` moves may be on a host whose turn comes before this one, or after it.
+        if let Some(wait) = await_dns(takeover).filter(|_| takeover.dns.iter().any(|pod| is_on(pod, target))) {
+            parts.insert(0, Part::plain(vec![wait.clone()]));
+            parts.push(Part::plain(vec![wait]));
+        }
         for part in parts {
             ask_for_node_last(&mut part.steps);
             if let Recovery::Undo(steps) = &mut part.on_failure {
@@ -166,6 +174,34 @@ fn confine_proxy(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Gra
     } });
     steps.push(step(ApiAction::Patch(Proxy::name(), patch), "it runs only on nodes with that label"));
     push(graph, None, everything(graph), steps);
+}
+
+fn is_on(pod: &Reader, target: &TargetHost<'_>) -> bool {
+    pod.node == target.member.name.as_str()
+}
+
+/// The step that waits until CoreDNS has as many Ready pods as now, or None if it has no pod to spare.
+fn await_dns(takeover: &Takeover) -> Option<Step> {
+    let [pod, _, ..] = &takeover.dns[..] else { return None };
+    let (_, owner) = pod.owner.clone()?;
+    let count = takeover.dns.iter().filter(|it| it.owner == pod.owner).count();
+    let awaited = Awaited::Ready { owner, count, like: pod.name.clone() };
+    Some(step(Action::Until { awaited, timeout: POD_TIMEOUT }, "a kubelet's start takes its pods out of the Service"))
+}
+
+/// Plans to move one pod of CoreDNS if all are on a host that has its turn in this run, as kubeadm leaves them on the
+/// first master. A kubelet that starts marks its pods as not Ready until it has probed them again.
+fn spread_dns(cluster: &ClusterView<'_>, takeover: &Takeover, graph: &mut Graph, changes: &[Vec<Change>]) {
+    let (Some(pod), Some(wait)) = (takeover.dns.last(), await_dns(takeover)) else { return };
+    let has_all = |(target, changes): (&TargetHost<'_>, &Vec<Change>)| {
+        changes.iter().any(|change| change.playbook.name == KUBELET) && takeover.dns.iter().all(|it| is_on(it, target))
+    };
+    if cluster.members.len() > 1 && cluster.targets.iter().zip(changes).any(has_all) {
+        let (version, timeout) = (cluster.release.eviction_version, POD_TIMEOUT);
+        let evict = ApiAction::Evict { pod: pod.name.clone(), uid: pod.uid.clone(), version, timeout };
+        let steps = vec![step(evict, &format!("all of CoreDNS is on {}", pod.node)), wait];
+        push(graph, None, everything(graph), steps);
+    }
 }
 
 /// Leaves the Node to the last gate that asks for it, as the API server comes after the kubelet in a turn and its undo.

@@ -17,9 +17,6 @@ use crate::harness::wait;
 
 const WORD: &str = "plain-as-a-pikestaff";
 const ASK: &str = "while true; do timeout 10 wget -qO- http://shop.tenant.svc.cluster.local/ || echo FAILED $(date); usleep 500000; done";
-/// A kubelet that starts marks its pods as not ready until it has probed them, and kubeadm leaves both of CoreDNS's pods
-/// on the first master. That kubelet starts up to five times in its turn, and each start can cost two lookups.
-const MAX_LOST_LOOKUPS: usize = 10;
 
 pub struct Tenant {
     token: String,
@@ -95,8 +92,7 @@ impl Tenant {
         }
     }
 
-    /// Ends the stay, once nothing has been replaced or restarted and each request whose name was found has been
-    /// answered.
+    /// Ends the stay, once nothing has been replaced or restarted and each request has been answered.
     pub fn assert_undisturbed(self, site: &Site) {
         let kubectl = site.kubectl();
         kubectl.await_pods("-n tenant");
@@ -105,14 +101,8 @@ impl Tenant {
 
         let log = kubectl.attempt("logs -n tenant customer").text();
         let (answers, complaints): (Vec<_>, Vec<_>) = log.lines().partition(|line| line.starts_with("on-"));
-        let count = |words: &str| complaints.iter().filter(|line| line.contains(words)).count();
-        let unresolved = count("bad address");
-        assert!(
-            answers.len() > 10 && count("FAILED") == unresolved && unresolved <= MAX_LOST_LOOKUPS,
-            "beside {} answers: {complaints:#?}",
-            answers.len()
-        );
-        print!("({} answers, {unresolved} lookups lost) ", answers.len());
+        assert!(answers.len() > 10 && complaints.is_empty(), "beside {} answers: {complaints:#?}", answers.len());
+        print!("({} answers) ", answers.len());
         kubectl
             .attempt("exec -n tenant customer -- nslookup -type=a owner.kpush.test.")
             .exits(0)
