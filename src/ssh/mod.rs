@@ -13,6 +13,7 @@ mod endpoint;
 #[cfg(test)]
 mod fuzz_tests;
 mod identity;
+mod input;
 mod key_rules;
 mod known_hosts;
 mod known_hosts_command;

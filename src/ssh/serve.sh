@@ -6,6 +6,8 @@
 #   stdout    the script's output, "\036MARK STATUS\n", and at last "\036MARK idle\n"
 #   stderr    the script's errors, "\036MARK ", and at last "\036MARK idle\n"
 #
+# If INPUT-SIZE is "packed", the input is any number of "SIZE\n" and a gzip member of that size, and then "0\n".
+#
 # The braces make the shell read all of this before it runs any, so that it cannot read
 # ahead into the first request, which arrives on the same input.
 {
@@ -14,6 +16,21 @@
     unset TMOUT
     umask 077
     cd / || exit
+
+    # `head -c` would copy as exactly, but in pieces of 8 kB, at twice the cost.
+    kpush_copy() { dd bs=128K count="$1" iflag=count_bytes,fullblock status=none; }
+
+    # Prints this request's input, and reads nothing of the next. `cat` takes what a gzip that failed has left.
+    kpush_input() {
+        if [ "$kpush_input_size" = packed ]; then
+            while read -r kpush_size && [ "$kpush_size" != 0 ]; do kpush_copy "$kpush_size"; done | {
+                gzip -d
+                cat >/dev/null
+            }
+        else
+            kpush_copy "$kpush_input_size"
+        fi
+    }
 
     kpush_answer() {
         (eval "$kpush_script")
@@ -35,9 +52,7 @@
             if [ "$kpush_input_size" = 0 ]; then
                 kpush_answer </dev/null
             else
-                # `dd` passes on exactly this request's input. `head -c` would too, but in pieces
-                # of 8 kB, at twice the cost.
-                dd bs=128K count="$kpush_input_size" iflag=count_bytes,fullblock status=none | kpush_answer
+                kpush_input | kpush_answer
             fi 2>&1 >&3 3>&- | cat >&2
         } 3>&1 | cat
         printf '\036%s idle\n' "$kpush_mark" >&2

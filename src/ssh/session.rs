@@ -1,23 +1,21 @@
 //! Runs requests on one host, one at a time. A request that fails is never repeated, because its command may still be
 //! running after the connection is lost. The next request reconnects.
 
-use std::io::SeekFrom;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures::{StreamExt as _, stream};
-use tokio::fs::File;
-use tokio::io::{AsyncReadExt as _, AsyncSeekExt as _};
-use tokio::sync::{Mutex, Notify};
+use tokio::sync::{Mutex, Notify, OnceCell};
 
 use super::connection::ConnectError;
 use super::endpoint::Endpoint;
+use super::input::Input;
 use super::shell::Shell;
 use super::{Dialer, Output};
 use crate::error::{Error, Result};
 
-const CHUNK: usize = 256 << 10;
+/// Uploads are compressed from this round trip on. A host that is closer is most likely on a network that carries bytes
+/// faster than it could unpack them.
+const FAR: Duration = Duration::from_millis(8);
 /// An upload fails after this long without progress. Its script has the same time to finish after the last byte.
 const STALL_TIMEOUT: Duration = Duration::from_secs(120);
 
@@ -27,11 +25,12 @@ pub struct Session {
     /// The idle shell. It is `None` after a request that did not end cleanly, and the next request then opens a new
     /// one.
     shell: Mutex<Option<Shell>>,
+    is_far: OnceCell<bool>,
 }
 
 impl Session {
     pub(super) fn new(dialer: Dialer, endpoint: Endpoint, shell: Shell) -> Self {
-        Self { dialer, endpoint, shell: Mutex::new(Some(shell)) }
+        Self { dialer, endpoint, shell: Mutex::new(Some(shell)), is_far: OnceCell::new() }
     }
 
     /// The name or address that was dialled, after ssh_config's aliases.
@@ -55,10 +54,8 @@ impl Session {
         check(script)?;
         let mut slot = self.shell.lock().await;
         let request = async {
-            let chunks = stream::iter(input.chunks(CHUNK).map(Bytes::copy_from_slice).map(Ok));
             let shell = self.open_shell(slot.take()).await?;
-            let size = input.len() as u64;
-            shell.request(script, size, chunks.boxed(), drop).await
+            shell.request(script, Input::of(input), drop).await
         };
         let (output, finished) = tokio::time::timeout(timeout, request).await.map_err(|_| {
             let timeout = humantime::format_duration(timeout);
@@ -78,23 +75,9 @@ impl Session {
         progress: &(dyn Fn(u64) + Send + Sync),
     ) -> Result<Output> {
         check(script)?;
-        let unreadable = |error: std::io::Error| {
-            Error::failed(format!("cannot read {}", input.display())).evidence(error.to_string())
-        };
         let mut slot = self.shell.lock().await;
-        let mut file = File::open(input).await.map_err(unreadable)?;
-        let size = file.metadata().await.map_err(unreadable)?.len().saturating_sub(offset);
-        file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
-        let chunks = stream::try_unfold((file, size), |(mut file, left)| async move {
-            if left == 0 {
-                return Ok(None);
-            }
-            let mut chunk = vec![0; left.min(CHUNK as u64) as usize];
-            let read = file.read_exact(&mut chunk).await.map_err(unreadable)?;
-            Ok(Some((Bytes::from(chunk), (file, left - read as u64))))
-        });
-
         let shell = self.open_shell(slot.take()).await?;
+        let input = Input::of_file(input, offset, self.is_far(&shell).await?).await?;
         let movement = Notify::new();
         let moved = |sent| {
             movement.notify_one();
@@ -105,7 +88,7 @@ impl Session {
             timed_out(format!("an upload made no progress for {}s", STALL_TIMEOUT.as_secs()))
         };
         let (output, finished) = tokio::select! {
-            answer = shell.request(script, size, chunks.boxed(), moved) => answer?,
+            answer = shell.request(script, input, moved) => answer?,
             error = stalled => return Err(error),
         };
         *slot = finished.reuse().await;
@@ -115,6 +98,19 @@ impl Session {
     /// Logs in on a new connection, and closes that again. The session's own stays open.
     pub async fn try_login(&self) -> Result<()> {
         self.open_shell(None).await.map(drop)
+    }
+
+    /// A busy host may be late with any one answer, so it is far only if three in a row are.
+    async fn is_far(&self, shell: &Shell) -> Result<bool> {
+        let measure = async || {
+            for _ in 0..3 {
+                if shell.round_trip().await? < FAR {
+                    return Ok(false);
+                }
+            }
+            Ok(true)
+        };
+        self.is_far.get_or_try_init(measure).await.copied()
     }
 
     async fn open_shell(&self, shell: Option<Shell>) -> Result<Shell> {

@@ -4,11 +4,9 @@
 //! an error, a timeout or a dropped future can never leave half a frame for the next request.
 
 use std::io::BufRead as _;
-use std::pin::pin;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use bytes::Bytes;
-use futures::{Stream, StreamExt as _};
+use futures::StreamExt as _;
 use russh::client::Msg;
 use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
 use secrecy::{ExposeSecret as _, SecretString};
@@ -16,6 +14,7 @@ use tokio::time::timeout;
 
 use super::connection::Connection;
 use super::endpoint::Endpoint;
+use super::input::Input;
 use super::prompts::{Attempt, NoPassword, Prompts};
 use super::{Output, output_tail};
 use crate::error::{Error, Result};
@@ -128,15 +127,18 @@ impl Shell {
         self.connection.is_closed()
     }
 
-    /// Runs `script` with `input`, which must yield exactly `size` bytes, as its standard input. `moved` is called with
-    /// the number of bytes sent so far.
-    pub async fn request(
-        mut self,
-        script: &str,
-        size: u64,
-        input: impl Stream<Item = Result<Bytes>>,
-        moved: impl Fn(u64),
-    ) -> Result<(Output, Finished)> {
+    /// How long sshd takes to answer a message that gives it no work.
+    pub async fn round_trip(&self) -> Result<Duration> {
+        let began = Instant::now();
+        match timeout(START_TIMEOUT, self.connection.handle.send_ping()).await {
+            Ok(Ok(())) => Ok(began.elapsed()),
+            _ => Err(broken()),
+        }
+    }
+
+    /// Runs `script` with `input` as its standard input. `moved` is called with the number of its bytes sent so far.
+    pub async fn request(mut self, script: &str, input: Input<'_>, moved: impl Fn(u64)) -> Result<(Output, Finished)> {
+        let Input { size, mut pieces } = input;
         let mut random = [0; 16];
         aws_lc_rs::rand::fill(&mut random).map_err(|_| Error::failed("this machine gives no random numbers"))?;
         let mark = hex::encode(random);
@@ -146,16 +148,15 @@ impl Shell {
 
         let Self { writer, reader, .. } = &mut self;
         let write = async {
-            let mut input = pin!(input);
             let mut sent = 0;
             let mut open = writer.data_bytes(head).await.is_ok();
-            while open && let Some(chunk) = input.next().await {
-                let chunk = match chunk {
-                    Ok(chunk) => chunk,
+            while open && let Some(piece) = pieces.next().await {
+                let piece = match piece {
+                    Ok(piece) => piece,
                     Err(error) => return error,
                 };
-                sent += chunk.len() as u64;
-                open = writer.data_bytes(chunk).await.is_ok();
+                sent += piece.stands_for;
+                open = writer.data_bytes(piece.bytes).await.is_ok();
                 moved(sent);
             }
             // The writer never finishes by itself, because only the reader can tell that the script or the connection

@@ -2,10 +2,15 @@
 
 use std::io::Write as _;
 use std::process::{Command, Stdio};
-use std::sync::Mutex;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::fixture::*;
 use crate::error::Kind;
@@ -242,6 +247,62 @@ async fn a_file_is_streamed_with_progress() {
     let shrunk = session.run_with_file("cat >/dev/null", &path, 0, &shrink).await;
     fails(shrunk, Kind::Failed, &["cannot read", "upload"]);
     assert_eq!(stdout(&session, "echo next").await, "next\n");
+}
+
+/// The port of a relay to `port` that holds up every answer, and how many bytes it has carried to the host.
+async fn far_away(port: u16) -> (u16, Arc<AtomicUsize>) {
+    let (listener, carried) = (TcpListener::bind("127.0.0.1:0").await.unwrap(), Arc::new(AtomicUsize::new(0)));
+    let found = (listener.local_addr().unwrap().port(), Arc::clone(&carried));
+    let carry = async |mut from: OwnedReadHalf, mut to: OwnedWriteHalf, delay: u64, count: &AtomicUsize| {
+        let mut buffer = vec![0; 1 << 16];
+        while let Ok(size @ 1..) = from.read(&mut buffer).await {
+            tokio::time::sleep(Duration::from_millis(delay)).await;
+            count.fetch_add(size, SeqCst);
+            to.write_all(&buffer[..size]).await.ok();
+        }
+    };
+    tokio::spawn(async move {
+        let (near, far) = (listener.accept().await.unwrap().0, TcpStream::connect(("127.0.0.1", port)).await.unwrap());
+        let ((asks, answered), (answers, asked), back) = (near.into_split(), far.into_split(), AtomicUsize::new(0));
+        tokio::join!(carry(asks, asked, 0, &carried), carry(answers, answered, 10, &back));
+    });
+    found
+}
+
+#[tokio::test]
+async fn a_file_for_a_far_host_is_compressed_and_arrives_as_it_was() {
+    if lacks(&[]) {
+        return;
+    }
+    let operator = Operator::new();
+    let host = operator.host();
+    let ((port, carried), mut target) = (far_away(host.port).await, host.target("root"));
+    target.ssh.port = Some(port);
+    let session = connect(&operator.dialer(), target).await.unwrap();
+    let (path, content) = (operator.path("upload"), [b"0\n".repeat(6 << 20), noise((1 << 20) + 1)].concat());
+    write(&path, &content);
+    for offset in [0, 12_345, content.len()] {
+        let reached = AtomicUsize::new(offset);
+        let progress = |sent| reached.store(sent as usize, SeqCst);
+        let output = session.run_with_file("sha256sum", &path, offset as u64, &progress).await;
+        assert!(output.unwrap().stdout.starts_with(Digest::of(&content[offset..]).as_str().as_bytes()));
+        assert_eq!(reached.into_inner(), content.len());
+    }
+    assert!(carried.load(SeqCst) < 3 << 20, "{carried:?}");
+
+    assert_eq!(session.run_with_file("exit 4", &path, 0, &drop).await.unwrap().status, 4);
+    assert_eq!((stdout(&session, "echo next").await.as_str(), host.connections()), ("next\n", 1));
+}
+
+#[test]
+fn what_gzip_cannot_read_is_not_taken_for_a_request() {
+    let mut shell = Command::new("sh");
+    shell.args(["-c", include_str!("../serve.sh")]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let (mut child, stray) = (shell.spawn().unwrap(), "X 12 0\necho stray\n#".repeat(20_000));
+    let requests = format!("A 7 packed\nwc -c\n#{0}\n{stray}{0}\n{stray}0\nB 11 0\necho next\n#", stray.len());
+    child.stdin.take().unwrap().write_all(requests.as_bytes()).unwrap();
+    let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
+    assert_eq!(output, "\x1ekpush-ready\n0\n\x1eA 0\n\x1eA idle\nnext\n\x1eB 0\n\x1eB idle\n");
 }
 
 #[tokio::test]

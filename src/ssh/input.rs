@@ -1,0 +1,85 @@
+//! A request's input, as the pieces in which it is sent. Only files are ever compressed, each by itself, so the size of
+//! what crosses the network says nothing about a script's secrets.
+
+use std::io::{self, Read as _, SeekFrom};
+use std::path::Path;
+
+use bytes::Bytes;
+use flate2::Compression;
+use flate2::bufread::GzEncoder;
+use futures::stream::{self, BoxStream};
+use futures::{Stream, StreamExt as _, TryStreamExt as _};
+use tokio::fs::File;
+use tokio::io::{AsyncReadExt as _, AsyncSeekExt as _};
+
+use crate::error::{Error, Result};
+
+const PLAIN_PIECE: usize = 256 << 10;
+/// The host starts a process for each packed piece, so these are larger.
+const PACKED_PIECE: usize = 1 << 20;
+/// This level brings Kubernetes' programs to a third. The next takes two thirds longer to save another 5%.
+const LEVEL: Compression = Compression::new(2);
+/// How many pieces of one file are compressed at once.
+const AHEAD: usize = 3;
+
+pub struct Input<'a> {
+    /// INPUT-SIZE, as `serve.sh` reads it.
+    pub size: String,
+    pub pieces: BoxStream<'a, Result<Piece>>,
+}
+
+pub struct Piece {
+    pub bytes: Bytes,
+    /// How many bytes the script reads for it.
+    pub stands_for: u64,
+}
+
+impl Piece {
+    fn plain(bytes: Vec<u8>) -> Self {
+        Self { stands_for: bytes.len() as u64, bytes: bytes.into() }
+    }
+
+    fn packed(plain: &[u8]) -> io::Result<Self> {
+        let mut member = Vec::new();
+        GzEncoder::new(plain, LEVEL).read_to_end(&mut member)?;
+        let bytes = [format!("{}\n", member.len()).into_bytes(), member].concat().into();
+        Ok(Self { bytes, stands_for: plain.len() as u64 })
+    }
+}
+
+impl<'a> Input<'a> {
+    pub fn of(bytes: &'a [u8]) -> Self {
+        let pieces = bytes.chunks(PLAIN_PIECE).map(|piece| Ok(Piece::plain(piece.to_vec())));
+        Self { size: bytes.len().to_string(), pieces: stream::iter(pieces).boxed() }
+    }
+
+    /// A file from `offset` on, which is compressed on its way if `packs`.
+    pub async fn of_file(path: &'a Path, offset: u64, packs: bool) -> Result<Self> {
+        let unreadable = move |error: io::Error| {
+            Error::failed(format!("cannot read {}", path.display())).evidence(error.to_string())
+        };
+        let mut file = File::open(path).await.map_err(unreadable)?;
+        let size = file.metadata().await.map_err(unreadable)?.len().saturating_sub(offset);
+        file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
+        if !packs || size == 0 {
+            let pieces = read(file, size, PLAIN_PIECE).map_ok(Piece::plain);
+            return Ok(Self { size: size.to_string(), pieces: pieces.map_err(unreadable).boxed() });
+        }
+        let pack = async |plain: Vec<u8>| tokio::task::spawn_blocking(move || Piece::packed(&plain)).await?;
+        let end = Piece { bytes: Bytes::from_static(b"0\n"), stands_for: 0 };
+        let pieces = read(file, size, PACKED_PIECE).map_ok(pack).try_buffered(AHEAD).chain(stream::iter([Ok(end)]));
+        Ok(Self { size: "packed".to_owned(), pieces: pieces.map_err(unreadable).boxed() })
+    }
+}
+
+/// Exactly `size` bytes of the file, or an error.
+fn read(file: File, size: u64, piece: usize) -> impl Stream<Item = io::Result<Vec<u8>>> {
+    stream::try_unfold((file, size), move |(mut file, left)| async move {
+        if left == 0 {
+            return Ok(None);
+        }
+        let mut bytes = vec![0; left.min(piece as u64) as usize];
+        let read = file.read_exact(&mut bytes).await?;
+        Ok(Some((bytes, (file, left - read as u64))))
+    })
+}
