@@ -9,11 +9,13 @@ from addons import addons
 from cluster import cluster, install
 from failover import failover
 from job import job, many
+from race import race_large, race_small
 from scale import scale
 from transfer import transfer
 
 BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
-    benchmark.__name__: benchmark for benchmark in (job, many, cluster, addons, install, transfer, scale, failover)
+    benchmark.__name__: benchmark
+    for benchmark in (race_small, race_large, job, many, cluster, addons, install, transfer, scale, failover)
 }
 
 

@@ -36,15 +36,16 @@ def make_leader(lab: Lab, master: str) -> None:
 def gap(lab: Lab, is_leader: bool) -> float:
     cut: str = holder(lab)
     make_leader(lab, cut if is_leader else next(name for name in MASTERS if name != cut))
-    words: Words = [*lab.seat, sys.executable, HERE / "writer.py", VIP, lab.home / "ca.crt", lab.home / "admin.pem"]
-    with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
+    words: Words = [*lab.seat, sys.executable, HERE / "writer.py", "0.1", "2", VIP, "ca.crt", "admin.pem"]
+    with subprocess.Popen(words, cwd=lab.home, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as writer:
         assert writer.stdout
         first: str = writer.stdout.readline()
         script("off", lab.name, cut)
         time.sleep(WATCHED_SECONDS)
         ended: float = time.monotonic()
         writer.stdin.close()
-        times: list[float] = sorted([ended, *map(float, [first, *writer.stdout])])
+        answered: list[str] = [line for line in (first, *writer.stdout) if "answered" in line]
+        times: list[float] = sorted([ended, *(float(line.split()[-1]) for line in answered)])
     lab.boot([cut])
     return max(later - earlier for earlier, later in pairwise(times))
 

@@ -81,7 +81,8 @@ class Lab:
             self.each(group, "systemctl is-system-running --wait; systemctl stop 'systemd-ask-password-*.path'")
 
     def wipe(self, hosts: Sequence[str]) -> None:
-        script("wipe", self.name, *hosts)
+        if known := [host for host in hosts if host in self.addresses]:
+            script("wipe", self.name, *known)
         self.boot(hosts)
 
     def each(self, hosts: Sequence[str], text: str, source: Path = Path(os.devnull)) -> list[str]:
@@ -135,6 +136,13 @@ class Lab:
         words: Words = [*self.seat, sys.executable, HERE / "delay.py", str(milliseconds)]
         with subprocess.Popen(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as line:
             assert line.stdout and line.stdout.readline() == b"ready\n"
+            yield
+
+    @contextmanager
+    def laptop(self) -> Iterator[None]:
+        """A round trip of 40 ms, and an uplink of 200 Mbit/s."""
+        with self.round_trip(40):
+            self.run(["sh", "-c", "tc qdisc add dev near root tbf rate 200mbit burst 256kb latency 100ms"])
             yield
 
     def sent(self) -> int:

@@ -1,5 +1,6 @@
-"""Usage: writer.py ADDRESS AUTHORITY CREDENTIAL. Begins a write every 100 ms, each on a connection of its own, until
-standard input ends. Prints when each was acknowledged."""
+"""Usage: writer.py INTERVAL PATIENCE API AUTHORITY CREDENTIAL [SERVER:PORT...]. Until standard input ends, begins a write
+at each interval, and a request to the next web server. Each has a connection of its own, and a line on how and when it
+ended."""
 
 import json
 import os
@@ -8,32 +9,40 @@ import ssl
 import sys
 import threading
 import time
-from http.client import HTTPException, HTTPSConnection
+from collections.abc import Iterator
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from itertools import cycle
 
-INTERVAL_SECONDS: float = 0.1
-PATIENCE_SECONDS: float = 2
+WRITE: tuple[str, str, str, dict[str, str]] = (
+    "POST",
+    "/api/v1/namespaces/default/configmaps",
+    json.dumps({"metadata": {"generateName": "write-"}}),
+    {"content-type": "application/json"},
+)
 
 
-def write(address: str, context: ssl.SSLContext) -> None:
-    connection: HTTPSConnection = HTTPSConnection(address, 6443, timeout=PATIENCE_SECONDS, context=context)
-    body: str = json.dumps({"metadata": {"generateName": "write-"}})
+def ask(kind: str, connection: HTTPConnection, request: tuple) -> None:
     try:
-        connection.request("POST", "/api/v1/namespaces/default/configmaps", body, {"content-type": "application/json"})
-        if connection.getresponse().status == 201:
-            os.write(sys.stdout.fileno(), f"{time.monotonic()}\n".encode())
+        connection.request(*request)
+        is_answered: bool = connection.getresponse().status < 300
     except (OSError, HTTPException):
-        # A write that is not acknowledged is what the gap consists of.
-        pass
-    finally:
-        connection.close()
+        is_answered = False
+    connection.close()
+    os.write(sys.stdout.fileno(), f"{kind} {'answered' if is_answered else 'failed'} {time.monotonic()}\n".encode())
 
 
 def main() -> None:
-    address, authority, credential = sys.argv[1:]
+    interval, patience = map(float, sys.argv[1:3])
+    api, authority, credential, *servers = sys.argv[3:]
     context: ssl.SSLContext = ssl.create_default_context(cafile=authority)
+    # A balancer's address is in no certificate.
+    context.check_hostname = False
     context.load_cert_chain(credential)
-    while not select.select([sys.stdin], [], [], INTERVAL_SECONDS)[0]:
-        threading.Thread(target=write, args=(address, context)).start()
+    turns: Iterator[str] = cycle(servers)
+    while not select.select([sys.stdin], [], [], interval)[0]:
+        threading.Thread(target=ask, args=("write", HTTPSConnection(api, 6443, timeout=patience, context=context), WRITE)).start()
+        if servers:
+            threading.Thread(target=ask, args=("request", HTTPConnection(next(turns), timeout=patience), ("GET", "/"))).start()
 
 
 main()

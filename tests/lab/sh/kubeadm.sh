@@ -112,6 +112,13 @@ resources:
 YAML
 }
 
+# A balancer before all of the lab's masters, whoever has installed them, unless it has one.
+balancer() {
+  local masters endpoint
+  mapfile -t masters < <(lab_hosts | grep ^m)
+  process_alive "$LAB/balancer.pid" || start_balancer
+}
+
 # The owner's balancer is at the operator's seat, so that it outlasts any master. It is the hosts' own HAProxy.
 start_balancer() {
   local name root
