@@ -106,7 +106,11 @@ impl Graph {
     /// nothing if the host has such turns already.
     pub fn stage(&mut self, cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) {
         let (mut seen, mut steps) = (BTreeSet::new(), Vec::new());
-        for change in changes {
+        // The control plane takes seconds to start, and what only the kubelet waits for can arrive meanwhile.
+        let (early, late): (Vec<&Change>, Vec<&Change>) = changes
+            .iter()
+            .partition(|it| matches!(it.playbook.phase, Phase::Binaries | Phase::Etcd | Phase::ControlPlane));
+        for change in early.into_iter().chain(late) {
             let lacking = change.blobs.iter().filter(|(blob, _)| !target.state.store.contains(&blob.digest));
             steps.extend(lacking.filter(|(blob, _)| seen.insert(&blob.digest)).map(|(blob, label)| {
                 let reason = format!("{:.1} MB that the host does not have", blob.size as f64 / 1e6);
