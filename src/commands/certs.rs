@@ -83,7 +83,7 @@ pub async fn list(project: &Project, fleet: &impl HostReader, now: OffsetDateTim
     }
     for member in members.iter().filter(|member| record.hosts.contains_key(&member.name)) {
         let Some(state) = member.state else { continue };
-        certificates.extend(project.playbooks[member.id].iter().flat_map(leaves).map(|file| {
+        certificates.extend(project.playbooks[member.id].iter().flat_map(|it| leaves(it)).map(|file| {
             let path = expiry::in_use(state, &file.path);
             listed(Some(member.name.to_string()), path.to_owned(), state.content(path).and_then(Certificate::read))
         }));

@@ -127,7 +127,7 @@ fn commands(action: &HostAction, input: &mut Vec<u8>) -> Vec<Vec<String>> {
         HostAction::Stamp { playbook, stamp } => {
             let path = format!("{STAMPS_FOLDER}/{playbook}.json");
             let write = match stamp {
-                Some(stamp) => plain(&["put_file", &path, "600", "root:root", &send(&to_stored(stamp))]),
+                Some(stamp) => plain(&["put_file", &path, "600", "root:root", &send(&to_stored(stamp.as_ref()))]),
                 None => plain(&["rm", "-f", &path]),
             };
             // Drop the files kept for an undo once the stamp is no longer pending: they are useless, and can be keys.

@@ -2,6 +2,7 @@
 //! any other, and its usual undo leads back to kubeadm's files.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use serde_json::Value;
 use time::OffsetDateTime;
@@ -143,7 +144,7 @@ pub fn preparations(host: &Host<'_>, encryption: Option<String>) -> Vec<Preparat
 
 /// Changes `state` to how the host will be once it has the `prepared` files, and gives it the stamps that it would have
 /// if kpush had installed what kubeadm did.
-pub fn assume(state: &mut HostState, playbooks: &[Playbook], prepared: &[Preparation]) {
+pub fn assume(state: &mut HostState, playbooks: &[Arc<Playbook>], prepared: &[Preparation]) {
     for Preparation { path, text, .. } in prepared {
         let content = Some(text.clone().into_bytes());
         state.files.insert(path.clone(), FileState { mode: 0o600, owner: "root:root".to_owned(), content });

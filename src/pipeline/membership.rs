@@ -2,6 +2,7 @@
 //! has been edited in memory.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::{Commands, Options, ProbeResults};
 use crate::error::{Error, Result};
@@ -155,7 +156,7 @@ pub fn to_wipe<'a>(library: &Library, member: &'a Member<'a>) -> Option<TargetHo
     let state = member.state?;
     let strangers = state.stamps.keys().filter(|name| library.get(name).is_none());
     let strangers = strangers.map(|name| Playbook { name: name.clone(), origin: Origin::User, ..Playbook::default() });
-    let retiring = library.playbooks.iter().cloned().chain(strangers).collect();
+    let retiring = library.playbooks.iter().cloned().chain(strangers).map(Arc::new).collect();
     Some(TargetHost { member, state, playbooks: &[], desired: &[], retiring })
 }
 

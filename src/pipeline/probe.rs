@@ -2,6 +2,7 @@
 //! empty.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
@@ -358,7 +359,13 @@ impl ProbeResults {
     }
 }
 
-fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &Scope, commands: Commands) -> Request {
+fn request(
+    inventory: &Inventory,
+    host: &Host,
+    playbooks: &[Arc<Playbook>],
+    scope: &Scope,
+    commands: Commands,
+) -> Request {
     let release = Release::of(&inventory.cluster.kubernetes);
     // A host may have run any pod network before, so the probe must recognise the interfaces of all of them.
     let mut request = Request {
@@ -384,7 +391,8 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         request.health.checks.extend([Check::Etcd, Check::api_server(&release)]);
         request.health.units.extend(["kube-apiserver.service", "kube-apiserver.pod"].map(str::to_owned));
         // Static pods need these two, which the scope may leave out.
-        let runs_pods = |playbook: &&Playbook| playbook.ensures(Ensure::Node) || runtime::holds_containers(playbook);
+        let runs_pods =
+            |playbook: &&Arc<Playbook>| playbook.ensures(Ensure::Node) || runtime::holds_containers(playbook);
         for playbook in playbooks.iter().filter(runs_pods).filter(|_| pods::are_wanted(inventory)) {
             request.health.units.extend(playbook.units.iter().map(|unit| unit.name.clone()));
             request.health.checks.extend(Check::of_gate(&playbook.gate, &release));
@@ -410,7 +418,7 @@ fn request(inventory: &Inventory, host: &Host, playbooks: &[Playbook], scope: &S
         if !scope.has_playbook(playbook) || (!selected && host.name.is_some()) {
             continue;
         }
-        in_scope.push(playbook);
+        in_scope.push(playbook.as_ref());
         for file in &playbook.files {
             match file.block {
                 true => request.blocks.insert((file.path.clone(), playbook.name.clone())),

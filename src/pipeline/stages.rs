@@ -1,6 +1,7 @@
 //! The stages of planning a run, which `converge` calls in order. None of them changes a host.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use time::OffsetDateTime;
 
@@ -494,7 +495,7 @@ fn targets<'a>(
             state,
             playbooks,
             desired: desired.map_or(&[], Vec::as_slice),
-            retiring: known.chain(&dropped).filter(retires).cloned().collect(),
+            retiring: known.chain(&dropped).filter(retires).cloned().map(Arc::new).collect(),
         })
     };
     members.iter().filter_map(target).collect()

@@ -1,6 +1,7 @@
 //! The planner's inputs, and the questions that it asks of them. They are only read, and no answer takes any I/O.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::{RestoreSource, Scope};
 use crate::components::{apiserver, network};
@@ -63,11 +64,11 @@ pub struct TargetHost<'a> {
     pub member: &'a Member<'a>,
     pub state: &'a HostState,
     /// All playbooks that apply to this host, whatever the scope.
-    pub playbooks: &'a [Playbook],
+    pub playbooks: &'a [Arc<Playbook>],
     /// The rendered form of the host's playbooks that are within the scope.
     pub desired: &'a [Desired],
     /// The playbooks within the scope that have a stamp on this host but no longer apply to it.
-    pub retiring: Vec<Playbook>,
+    pub retiring: Vec<Arc<Playbook>>,
 }
 
 /// The purpose of a run.

@@ -169,7 +169,7 @@ fn defer(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, cha
         let rollouts: BTreeSet<String> = disruptive.map(|change| change.playbook.rollout().to_owned()).collect();
         for change in changes.extract_if(.., |change| rollouts.contains(change.playbook.rollout())) {
             graph.deferred.insert((target.member.name.clone(), change.playbook.name.clone()));
-            deferred.entry(change.playbook.name).or_default().push(target.member.name.as_str());
+            deferred.entry(change.playbook.name.clone()).or_default().push(target.member.name.as_str());
         }
     }
     for (playbook, hosts) in deferred {

@@ -81,7 +81,7 @@ pub fn check(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Chan
     if !changes.iter().any(Change::starts_a_pod) {
         return Ok(());
     }
-    if target.retiring.iter().any(holds_containers) {
+    if target.retiring.iter().any(|it| holds_containers(it)) {
         return at(Error::failed("it cannot get static pods and another runtime in one run")
             .help("change its runtime first, with `control_plane = \"services\"`"));
     }

@@ -9,10 +9,10 @@ use super::selector::AnyOf;
 use crate::names::is_word;
 
 /// A host matches if all of the requirements hold.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct LabelSelector(Vec<Requirement>);
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 struct Requirement {
     key: String,
     /// None asks only whether the label is there.

@@ -10,7 +10,7 @@ use serde::{Deserialize, Deserializer, Serialize};
 
 use super::Selector;
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Playbook {
     /// The file's name, without `.toml`.
@@ -73,7 +73,7 @@ pub struct Playbook {
 }
 
 /// How `kpush check` proves that a built-in add-on works.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Proof {
     /// A template of objects for a throw-away namespace. Its Jobs must complete, its claims be bound, and its Services of
@@ -209,7 +209,7 @@ pub enum Ensure {
     Node,
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Package {
     /// A program whose presence on the host makes the package unnecessary.
@@ -223,7 +223,7 @@ pub struct Package {
 }
 
 /// An account. What is left out is the distribution's default for a new one, and stays as it is in an existing one.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct User {
     pub name: String,
@@ -241,7 +241,7 @@ pub struct User {
 }
 
 /// A directory. Without `mode` or `owner` those are left alone, as they must be for a mount point.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Directory {
     pub path: String,
@@ -253,7 +253,7 @@ pub struct Directory {
 }
 
 /// A program to install from an artifact.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Program {
     pub artifact: String,
@@ -271,7 +271,7 @@ impl Program {
     }
 }
 
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct File {
     pub path: String,
@@ -339,7 +339,7 @@ pub enum OnChange {
     None,
 }
 
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Unit {
     pub name: String,
@@ -353,7 +353,7 @@ pub struct Unit {
 }
 
 /// The escape hatch of users' playbooks: `run` is planned whenever `check` fails, or a path in `on_change` changes.
-#[derive(Clone, Debug, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Command {
     pub check: Option<String>,
@@ -379,7 +379,7 @@ impl Command {
 }
 
 /// What must hold on a host after a playbook's change, before the run goes on.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Gate {
     pub check: Option<Service>,

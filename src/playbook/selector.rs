@@ -16,7 +16,7 @@ pub const TOKENS_FILE: &str = "known_tokens.csv";
 pub const TOKENS_PATH: &str = "/etc/kubernetes/known_tokens.csv";
 
 /// The `on` table of a playbook or an entry. A host matches if every key that is set holds for it.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Selector {
     pub role: Option<AnyOf<Role>>,
@@ -39,7 +39,7 @@ pub struct Selector {
 }
 
 /// One value or a list of them.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct AnyOf<T>(pub Vec<T>);
 
 impl<'de, T: DeserializeOwned> Deserialize<'de> for AnyOf<T> {

@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use super::accounts::{self, Account};
 use super::blocks::{BLOCKS_SH, block_in, markers};
@@ -143,7 +144,7 @@ impl HostState {
 
     /// The drop-ins that none of `playbooks` writes, and that no stamp owns. Those that the distribution
     /// gives every service count only if they change how programs start.
-    pub fn foreign_drop_ins<'a>(&'a self, playbooks: &'a [Playbook]) -> impl Iterator<Item = &'a DropIn> {
+    pub fn foreign_drop_ins<'a>(&'a self, playbooks: &'a [Arc<Playbook>]) -> impl Iterator<Item = &'a DropIn> {
         self.drop_ins.iter().filter(move |DropIn { unit, path, changes_start }| {
             // A drop-in in /etc hides those of the same name elsewhere.
             let hider = format!("/etc/systemd/system/{unit}.d/{}", path.rsplit('/').next().unwrap_or_default());

@@ -1,6 +1,7 @@
 //! Reads the certificate authorities and passwords that an inventory points to. No message quotes either.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use x509_parser::pem::Pem;
 
@@ -45,7 +46,7 @@ pub fn read(inventory: &Inventory, folder: &Path) -> Access {
 
 /// Runs the commands for the passwords that these playbooks put on hosts. It runs one at a time, as each may ask a person
 /// to unlock something. A failure stays in its login.
-pub async fn ask_for(access: &Access, playbooks: &ByHost<Vec<Playbook>>) {
+pub async fn ask_for(access: &Access, playbooks: &ByHost<Vec<Arc<Playbook>>>) {
     let files = playbooks.values().flatten().flat_map(|playbook| &playbook.files);
     let has = |wanted: RegistryFile| files.clone().any(|file| file.registry.as_ref() == Some(&wanted));
     let has_logins = has(RegistryFile::ContainerdLogins) || has(RegistryFile::KubeletLogins);

@@ -12,6 +12,7 @@ mod sources;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use component_files::ComponentFiles;
 use folder::{addon_files, texts};
@@ -49,7 +50,7 @@ pub struct Project {
     /// The files that the inventory lists for components.
     pub component_files: ComponentFiles,
     /// The playbooks that each host should have.
-    pub playbooks: ByHost<Vec<Playbook>>,
+    pub playbooks: ByHost<Vec<Arc<Playbook>>>,
     /// A digest of the inventory, its includes, its sources' hosts, playbooks, templates and add-ons as they were read, by which `watch` notices edits.
     pub digest: Digest,
     /// The same without what sources and providers list.
@@ -67,7 +68,7 @@ pub struct Project {
 /// The playbooks that `--limit` and `--only` select.
 pub struct Selected<'a> {
     /// The selected playbooks of each host within the scope.
-    pub playbooks: ByHost<Vec<Playbook>>,
+    pub playbooks: ByHost<Vec<Arc<Playbook>>>,
     /// The selected playbooks that apply manifests to the cluster as a whole.
     pub manifests: Vec<&'a Playbook>,
 }
@@ -161,11 +162,9 @@ impl Project {
             templates: Templates::new(&library)?,
             documents: plain.chain(component_files.corefile(&inventory)).collect(),
             charts,
-            playbooks: inventory
-                .hosts
-                .iter()
-                .map(|host| (host.id(), component_files.fill(library.on_host(&inventory, host))))
-                .collect(),
+            playbooks: shared(
+                inventory.hosts.iter().map(|host| (host.id(), component_files.fill(library.on_host(&inventory, host)))),
+            ),
             component_files,
             inventory,
             library,
@@ -295,7 +294,7 @@ impl Project {
     /// The playbooks that install something from `artifact` on some host. If a static pod has its version, they include
     /// the one that loads archives, which may have the pod's image.
     pub fn playbooks_with(&self, artifact: &str) -> BTreeSet<String> {
-        let all = || self.playbooks.values().flatten();
+        let all = || self.playbooks.values().flatten().map(Arc::as_ref);
         let is_its_pod = |playbook: &Playbook| playbook.pod().is_some_and(|name| pods::artifact_of(name).0 == artifact);
         let has_pod = all().any(is_its_pod);
         let using = all().filter(|playbook| {
@@ -375,4 +374,14 @@ impl Project {
         }
         notes
     }
+}
+
+/// Lets each host share a playbook with the host before it, if they have it alike, as the hosts of a pool mostly do.
+fn shared(hosts: impl Iterator<Item = (HostId, Vec<Playbook>)>) -> ByHost<Vec<Arc<Playbook>>> {
+    let mut latest: BTreeMap<String, Arc<Playbook>> = BTreeMap::new();
+    let mut share = |playbook: Playbook| match latest.get(&playbook.name) {
+        Some(known) if **known == playbook => Arc::clone(known),
+        _ => Arc::clone(latest.entry(playbook.name.clone()).insert_entry(Arc::new(playbook)).get()),
+    };
+    hosts.map(|(id, playbooks)| (id, playbooks.into_iter().map(&mut share).collect())).collect()
 }

@@ -187,7 +187,7 @@ pub fn for_host(
     inputs: &Inputs<'_>,
     member: &Member<'_>,
     facts: &Facts,
-    playbooks: &[Playbook],
+    playbooks: &[Arc<Playbook>],
 ) -> Context {
     let host = member.host;
     let programs: BTreeMap<&str, &str> = (playbooks.iter().flat_map(|playbook| &playbook.artifacts))

@@ -4,6 +4,7 @@
 use std::borrow::Cow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::sync::Arc;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
@@ -27,7 +28,7 @@ use crate::text::Text;
 /// What one playbook should put on one host.
 #[derive(Clone, Debug)]
 pub struct Desired {
-    pub playbook: Playbook,
+    pub playbook: Arc<Playbook>,
     pub files: Vec<DesiredFile>,
     pub programs: Vec<Program>,
     pub units: Vec<DesiredUnit>,
@@ -118,8 +119,8 @@ pub struct DesiredUnit {
 }
 
 impl Desired {
-    pub fn new(inputs: &Inputs<'_>, member: &Member<'_>, playbook: &Playbook, context: &Context) -> Result<Self> {
-        let mut own = playbook.clone();
+    pub fn new(inputs: &Inputs<'_>, member: &Member<'_>, playbook: &Arc<Playbook>, context: &Context) -> Result<Self> {
+        let mut own = Playbook::clone(playbook);
         let has_apt = member.state.is_some_and(|state| state.facts.package_manager == Some(PackageManager::Apt));
         own.files.retain(|file| has_apt || !file.needs_apt);
         let stamp = member.state.and_then(|state| state.stamps.get(&playbook.name));
@@ -144,7 +145,7 @@ impl Desired {
         let mut desired = Self {
             files: files.collect::<Result<_>>()?,
             commands: commands.collect::<Result<_>>()?,
-            playbook: own,
+            playbook: if own == **playbook { Arc::clone(playbook) } else { Arc::new(own) },
             programs: Vec::new(),
             units: Vec::new(),
             images: BTreeMap::new(),

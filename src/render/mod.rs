@@ -24,6 +24,7 @@ pub mod transient;
 mod yaml;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 pub use config_keys::check_config_keys;
 pub use desired::{Content, Desired, DesiredCommand, DesiredFile, DesiredUnit, Form, Program, Visibility};
@@ -104,11 +105,19 @@ pub struct Rendered {
 }
 
 /// Renders each host's `playbooks`, and the cluster's `manifests`. A host that did not answer is left out.
-pub fn render(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
+pub fn render(
+    inputs: &Inputs<'_>,
+    playbooks: &ByHost<Vec<Arc<Playbook>>>,
+    manifests: &[&Playbook],
+) -> Result<Rendered> {
     limits::with_room(|| render_all(inputs, playbooks, manifests))?
 }
 
-fn render_all(inputs: &Inputs<'_>, playbooks: &ByHost<Vec<Playbook>>, manifests: &[&Playbook]) -> Result<Rendered> {
+fn render_all(
+    inputs: &Inputs<'_>,
+    playbooks: &ByHost<Vec<Arc<Playbook>>>,
+    manifests: &[&Playbook],
+) -> Result<Rendered> {
     if inputs.record.is_some() {
         pods::check_etcd_image(inputs.inventory, inputs.version_of(versions::ETCD).as_ref())?;
     }

@@ -5,6 +5,7 @@ pub mod redact;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, Write};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt as _, stream};
@@ -112,7 +113,7 @@ fn without_vars(inventory: &Inventory) -> Inventory {
 }
 
 /// What to collect from a host. Files from the templates `with_vars` are left out, as `vars` may hold secrets.
-fn items(role: Role, playbooks: &[Playbook], with_vars: &BTreeSet<&str>) -> Vec<Item> {
+fn items(role: Role, playbooks: &[Arc<Playbook>], with_vars: &BTreeSet<&str>) -> Vec<Item> {
     let item = |path: &str, call: &[&str]| (path.to_owned(), call.iter().map(|word| (*word).to_owned()).collect());
     let bytes = &BOUNDS.bytes.to_string();
     let units = Vec::from_iter(playbooks.iter().flat_map(|playbook| &playbook.units).map(|unit| unit.name.as_str()));

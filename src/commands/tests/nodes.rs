@@ -26,7 +26,7 @@ async fn room_is_reserved_on_a_new_clusters_hosts_that_have_some_to_spare() {
 fn crictl_comes_from(fixture: &Fixture) -> Vec<String> {
     let playbooks = fixture.project().playbooks.values().next().unwrap().clone();
     let installing = playbooks.into_iter().filter(|it| it.artifacts.iter().any(|program| program.file() == "crictl"));
-    installing.map(|playbook| playbook.name).collect()
+    installing.map(|playbook| playbook.name.clone()).collect()
 }
 
 #[tokio::test(start_paused = true)]

@@ -48,7 +48,7 @@ fn probe(host: &Host, request: &Request, plan: &Plan) -> String {
             Action::Host(HostAction::Write { path, content, mode, .. }) => put(path, *mode, content.text.to_string()),
             Action::Host(HostAction::Record { path, content }) => put(path, 0o600, content.text.to_string()),
             Action::Host(HostAction::Stamp { playbook, stamp }) => {
-                put(&format!("{STAMPS_FOLDER}/{playbook}.json"), 0o600, to_stored(stamp));
+                put(&format!("{STAMPS_FOLDER}/{playbook}.json"), 0o600, to_stored(&stamp.as_deref()));
             }
             Action::Host(HostAction::Block { path, playbook, content: Some(content), .. }) => {
                 let [begin, end] = markers(playbook);

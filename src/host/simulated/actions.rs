@@ -87,7 +87,7 @@ impl World {
                 machine.kept.remove(playbook);
             }
             HostAction::Stamp { playbook, stamp } => {
-                let file = stamp.as_ref().map(|stamp| File::new(to_stored(stamp), 0o600));
+                let file = stamp.as_ref().map(|stamp| File::new(to_stored(stamp.as_ref()), 0o600));
                 machine.put(&format!("{STAMPS_FOLDER}/{playbook}.json"), file)?;
                 if stamp.as_ref().is_none_or(|stamp| !stamp.pending) {
                     machine.kept.remove(playbook);

@@ -2,6 +2,7 @@
 //! playbook. `converge` makes the one that brings a host up to date.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::leftovers::Leftovers;
 pub use super::leftovers::{Handover, is_sshd};
@@ -17,7 +18,7 @@ use crate::probe::stamp::{Contents, Fingerprints, Stamp};
 
 /// The steps that converge or retire one playbook on one host, and the facts that a rollout needs to schedule them.
 pub struct Change {
-    pub playbook: Playbook,
+    pub playbook: Arc<Playbook>,
     /// The steps that prepare for an undo and mark the stamp pending. When changes share a turn, the `begin` steps of
     /// all of them come first.
     pub begin: Vec<Step>,
@@ -88,7 +89,7 @@ pub fn stepper<A: Into<Action>>(playbook: &Playbook) -> impl Fn((A, String)) -> 
 
 pub fn stamp(playbook: &Playbook, stamp: Option<Stamp>, reason: &str) -> (HostAction, String) {
     let playbook = playbook.name.clone();
-    (HostAction::Stamp { playbook, stamp: stamp.map(Box::new) }, reason.to_owned())
+    (HostAction::Stamp { playbook, stamp: stamp.map(Arc::new) }, reason.to_owned())
 }
 
 pub(super) fn is_unit_file(path: &str) -> bool {
@@ -97,7 +98,7 @@ pub(super) fn is_unit_file(path: &str) -> bool {
 
 impl Change {
     /// The change that removes everything that the playbook's stamp owns.
-    pub fn retire(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook, old: &Stamp) -> Self {
+    pub fn retire(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Arc<Playbook>, old: &Stamp) -> Self {
         let leftovers = Leftovers::of(&old.owns, target, &Contents::default());
         let mut change = Self::empty(cluster, target, playbook, leftovers.touched());
         change.retires = true;
@@ -179,7 +180,7 @@ impl Change {
     pub fn empty(
         cluster: &ClusterView<'_>,
         target: &TargetHost<'_>,
-        playbook: &Playbook,
+        playbook: &Arc<Playbook>,
         touched: Vec<(Verb, String)>,
     ) -> Self {
         let (old, duties) = (target.state.stamps.get(&playbook.name), duty::of(playbook, target));

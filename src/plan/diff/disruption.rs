@@ -1,5 +1,7 @@
 //! Puts the change of a playbook that says `disrupts` inside a drain, and gives it its reboot.
 
+use std::sync::Arc;
+
 use super::change::{Change, Impact, stepper};
 use super::units;
 use crate::plan::operations::reboot::{self, BOOT_TIMEOUT, When};
@@ -29,7 +31,7 @@ impl Change {
 /// The reboot for `playbook`, and a gate for each other playbook that was well before it. One that was not may be mended
 /// only later in the run.
 pub fn reboot_steps(cluster: &ClusterView<'_>, target: &TargetHost<'_>, playbook: &Playbook) -> Vec<Step> {
-    let was_well = |other: &&Playbook| {
+    let was_well = |other: &&Arc<Playbook>| {
         let is_active = |unit: &String| target.state.health.units.get(unit).is_none_or(|live| live.is_active());
         let stamp = target.state.stamps.get(&other.name).filter(|stamp| !stamp.pending);
         other.name != playbook.name

@@ -116,7 +116,7 @@ fn block(file: &DesiredFile, playbook: &str, state: &HostState, diffs: &mut Diff
     Some((action, reason.to_owned()))
 }
 
-/// A cache of the diffs of large files, since many hosts have the same ones. The key is the path and the digests of the
+/// A cache of diffs, since many hosts have the same ones. The key is the path and the digests of the
 /// old and the new content.
 #[derive(Default)]
 pub struct Diffs(BTreeMap<(String, Digest, Digest), Option<Text>>);
@@ -126,9 +126,6 @@ impl Diffs {
         let new = &file.content.text;
         if file.content.visibility != Visibility::Shown {
             return None;
-        }
-        if !new.is_large() {
-            return diff(&file.path, old, new);
         }
         let key = (file.path.clone(), old.digest().clone(), new.digest().clone());
         self.0.entry(key).or_insert_with(|| diff(&file.path, old, new)).clone()

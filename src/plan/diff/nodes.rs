@@ -146,12 +146,14 @@ fn await_network(cluster: &ClusterView<'_>, scope: &Scope, target: &TargetHost<'
 
 /// One of the user's playbooks that the host has never passed, and that this run leaves out.
 fn left_out<'a>(graph: &Graph, target: &TargetHost<'a>) -> Option<&'a Playbook> {
-    target.playbooks.iter().filter(|playbook| playbook.origin == Origin::User).find(|playbook| {
-        let has_passed = target.state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.good().is_some());
-        let is_planned = target.desired.iter().any(|desired| desired.playbook.name == playbook.name)
-            && !graph.deferred.contains(&(target.member.name.clone(), playbook.name.clone()));
-        !has_passed && !is_planned
-    })
+    target.playbooks.iter().map(AsRef::<Playbook>::as_ref).filter(|playbook| playbook.origin == Origin::User).find(
+        |playbook| {
+            let has_passed = target.state.stamps.get(&playbook.name).is_some_and(|stamp| stamp.good().is_some());
+            let is_planned = target.desired.iter().any(|desired| desired.playbook.name == playbook.name)
+                && !graph.deferred.contains(&(target.member.name.clone(), playbook.name.clone()));
+            !has_passed && !is_planned
+        },
+    )
 }
 
 /// Adds the turn that waits for the node's network, sets its labels and taints, runs its `after_ready` hooks and

@@ -95,7 +95,7 @@ fn refresh(
         && stamp.is_some_and(|stamp| !stamp.pending)
         && cluster.observed.api.is_some()
         && cluster.node(&target.member.name).is_none();
-    let purged = playbook.ensures(Ensure::Node) && target.retiring.iter().any(holds_containers);
+    let purged = playbook.ensures(Ensure::Node) && target.retiring.iter().any(|it| holds_containers(it));
     let never_worked = playbook.phase == Phase::Runtime
         && stamp.is_some_and(|stamp| stamp.good().is_none())
         && !is_well(&cluster.release, target, playbook);

@@ -212,7 +212,7 @@ pub enum HostAction {
     /// Writes a playbook's stamp, or removes it if `stamp` is None.
     Stamp {
         playbook: String,
-        stamp: Option<Box<Stamp>>,
+        stamp: Option<Arc<Stamp>>,
     },
     /// Writes one of kpush's own state files, such as the record or the keys.
     Record {

@@ -2,6 +2,7 @@
 //! removal before its first step that cannot be undone, so that running it again finishes it.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use crate::components::etcd::peer_url;
 use crate::error::{Error, Result};
@@ -142,7 +143,7 @@ pub fn wipe(cluster: &ClusterView<'_>, target: &TargetHost<'_>, record: Option<&
     if state.stamps.is_empty() && state.store.is_empty() && !has_files {
         return Vec::new();
     }
-    let stamped: Vec<(&Playbook, &Stamp)> = target
+    let stamped: Vec<(&Arc<Playbook>, &Stamp)> = target
         .retiring
         .iter()
         .rev()

@@ -186,7 +186,7 @@ fn reconnect(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Chan
     let runtime = changes.iter().any(|change| change.playbook.phase == Phase::Runtime);
     let restart = (runtime && !restarted).then(|| HostAction::Unit(Verb::Restart, KUBELET.to_owned()).into());
     // Check the kubelet's own health too, as the Node may still show what the previous kubelet process reported.
-    let kubelet = target.playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).unwrap_or(lead);
+    let kubelet = target.playbooks.iter().find(|playbook| playbook.ensures(Ensure::Node)).map_or(lead, |it| it);
     let (node, hold) = (Some(cluster.node_at(target)), cluster.inventory.rollout.hold);
     let mut gate = Gate { node, hold, ..units::undo_gate(cluster, target, kubelet) };
     gate.units.insert(KUBELET.to_owned(), None);
@@ -220,6 +220,7 @@ fn work(changes: &[Change]) -> Vec<Step> {
             stepper(&change.playbook)((Action::Gate(gate.clone()), reason.to_owned()))
         }));
     }
+    steps.shrink_to_fit();
     steps
 }
 

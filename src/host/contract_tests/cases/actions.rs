@@ -66,7 +66,7 @@ pub fn restore(blocks: &[&str]) -> HostAction {
 }
 
 pub fn stamp(playbook: &str, stamp: Option<Stamp>) -> HostAction {
-    HostAction::Stamp { playbook: playbook.to_owned(), stamp: stamp.map(Box::new) }
+    HostAction::Stamp { playbook: playbook.to_owned(), stamp: stamp.map(Into::into) }
 }
 
 pub fn install(path: &str, program: &str) -> HostAction {
