@@ -7,6 +7,7 @@ from pathlib import Path
 
 from addons import addons
 from cluster import cluster, install
+from crowd import thirty, thousand
 from failover import failover
 from job import job, many
 from race import race_large, race_small
@@ -15,7 +16,7 @@ from transfer import transfer
 
 BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
     benchmark.__name__: benchmark
-    for benchmark in (race_small, race_large, job, many, cluster, addons, install, transfer, scale, failover)
+    for benchmark in (race_small, race_large, thirty, thousand, job, many, cluster, addons, install, transfer, scale, failover)
 }
 
 

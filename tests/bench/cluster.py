@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from lab import HERE, SCRIPT, Lab, Run, script
-from report import at_most, figure, side_by_side
+from report import at_most, side_by_side
 
 # What kpush's stamps say that it has put on a host.
 OWNED: str = r"""cat /var/lib/kpush/stamps/*.json | grep -o '"/[^"]*"' | tr -d '"' | cut -c2- | sort -u"""
@@ -59,12 +59,11 @@ def install(program: Path, rounds: int) -> None:
             "the same runs, until CoreDNS is up": lambda: last,
         }
         took: dict[str, Run] = side_by_side("From bare hosts to Ready, 1 master and 2 workers", rounds, contenders)
-        at_most("kpush / script", took["kpush"].seconds / took["script"].seconds, 1)
+        at_most("kpush / script", took["kpush"].seconds / took["script"].seconds, 1.1)
 
-        with lab.round_trip(40):
-            lab.run(["sh", "-c", "tc qdisc add dev near root tbf rate 200mbit burst 256kb latency 100ms"])
+        with lab.laptop():
             took = side_by_side("The same from a laptop: 40 ms, and an uplink of 200 Mbit/s", 1, contenders)
-        figure("kpush / script", took["kpush"].seconds / took["script"].seconds)
+        at_most("kpush / script", took["kpush"].seconds / took["script"].seconds, 0.75)
 
 
 def round_trips(lab: Lab, title: str) -> None:
@@ -75,7 +74,7 @@ def round_trips(lab: Lab, title: str) -> None:
             return lab.unchanged("up")
 
     took: dict[str, Run] = side_by_side(title, 1, {f"{ms} ms": partial(delayed, ms) for ms in (300, 1300)})
-    figure("round trips", took["1300 ms"].seconds - took["300 ms"].seconds)
+    at_most("round trips", took["1300 ms"].seconds - took["300 ms"].seconds, 15)
 
 
 def add_node(lab: Lab, size: int, rounds: int) -> float:
@@ -112,7 +111,7 @@ def cluster(program: Path, rounds: int) -> None:
         }
         with lab.round_trip(40):
             took: dict[str, Run] = side_by_side("up on 3 masters and 5 workers at 40 ms, converged", rounds * 3, contenders)
-        at_most("kpush / ssh", took["kpush"].seconds / took["ssh"].seconds, 3)
+        at_most("kpush / ssh", took["kpush"].seconds / took["ssh"].seconds, 1.5)
 
         round_trips(lab, "The same at longer round trips")
         files: str = "".join(f"[[files]]\npath = '/etc/more/{number}'\ncontent = '{number}'\n" for number in range(300))

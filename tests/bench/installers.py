@@ -52,12 +52,13 @@ class Kpush:
 
     name: str = "kpush"
 
-    def __init__(self, lab: Lab) -> None:
+    def __init__(self, lab: Lab, settings: str = "") -> None:
         self.lab: Lab = lab
+        self.settings: str = settings
         self.programs: dict[str, str] = {version: script("program", "kubernetes", version) for version in (OLD, NEW)}
 
     def install(self, hosts: Sequence[str], version: str) -> Run:
-        self.lab.write_inventory(hosts)
+        self.lab.write_inventory(hosts, self.settings)
         text: str = (self.lab.home / "kpush.toml").read_text()
         text = text.replace(self.programs[NEW], self.programs[version]).replace(f'"{NEW}"', f'"{version}"')
         self.lab.write("kpush.toml", text)

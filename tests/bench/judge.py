@@ -1,7 +1,9 @@
 """Decides when a cluster works, in the same way whoever has installed it."""
 
+import base64
 import ctypes
 import json
+import re
 import socket
 import sys
 import threading
@@ -56,6 +58,15 @@ def first_answer(lab: Lab, host: str, given_up: threading.Event) -> float:
         if given_up.wait(INTERVAL_SECONDS):
             sys.exit(f"DNS does not answer on {host}")
     return time.time()
+
+
+def write_login(lab: Lab) -> None:
+    """Puts the administrator's admin.conf at the operator's seat, and its parts as ca.crt and admin.pem."""
+    config: str = lab.each(["m1"], f"{KUBECTL} config view --raw --flatten")[0]
+    data: dict[str, str] = {key: base64.b64decode(it).decode() for key, it in re.findall(r"(\S+)-data: (\S+)", config)}
+    lab.write("admin.conf", config)
+    lab.write("ca.crt", data["certificate-authority"])
+    lab.write("admin.pem", data["client-certificate"] + data["client-key"])
 
 
 def nodes(lab: Lab) -> list[dict]:

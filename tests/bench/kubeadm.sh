@@ -7,8 +7,8 @@ shopt -s inherit_errexit
 job=$1 version=$2
 shift 2
 options=("$@" -oControlMaster=auto -oControlPath=%h.socket -oControlPersist=600 '-oCiphers=^aes128-gcm@openssh.com')
-read -ra masters <<<"$MASTERS"
-read -ra workers <<<"$WORKERS"
+read -ra masters <<<"${MASTERS:?}"
+read -ra workers <<<"${WORKERS:?}"
 first=${masters[0]}
 everyone=("${masters[@]}" "${workers[@]}" ${NEW:+"$NEW"})
 kubectl='kubectl --kubeconfig /etc/kubernetes/admin.conf'

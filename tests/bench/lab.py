@@ -32,18 +32,18 @@ def script(*words: str) -> str:
     return subprocess.run([SCRIPT, *words], check=True, text=True, stdout=subprocess.PIPE).stdout.strip()
 
 
-def timed(words: Words, folder: Path, environment: dict[str, str]) -> Run:
-    """A command that has to succeed. Its output goes to files, which a daemon of its may keep open."""
+def timed(words: Words, folder: Path, environment: dict[str, str], expected: int = 0) -> Run:
+    """A command that has to end with the expected status. Its output goes to files, which a daemon of its may keep open."""
     with tempfile.TemporaryDirectory() as scratch:
         memory, out, err = (Path(scratch, name) for name in ("memory", "out", "err"))
         with out.open("w") as stdout, err.open("w") as stderr:
             began: float = time.monotonic()
             status: int = subprocess.call(
-                ["/usr/bin/time", "--format=%M", f"--output={memory}", *words],
+                ["/usr/bin/time", "--quiet", "--format=%M", f"--output={memory}", *words],
                 cwd=folder, env=environment, stdin=subprocess.DEVNULL, stdout=stdout, stderr=stderr,
             )
             seconds: float = time.monotonic() - began
-        if status != 0:
+        if status != expected:
             sys.exit(f"{' '.join(map(str, words))} failed:\n{out.read_text()[-4000:]}{err.read_text()[-4000:]}")
         return Run(seconds, int(memory.read_text()) * 1024 / 1e6, out.read_text(), err.read_text())
 
@@ -111,12 +111,12 @@ class Lab:
         kept += [f"masters.hosts = {listed(True)}", f"pools.web.hosts = {listed(False)}", more]
         self.write("kpush.toml", "\n".join(kept))
 
-    def run(self, words: Words) -> Run:
+    def run(self, words: Words, expected: int = 0) -> Run:
         environment: dict[str, str] = {"PATH": "/usr/sbin:/usr/bin", "HOME": str(self.home), "LC_ALL": "C.UTF-8"}
-        return timed([*self.seat, *words], self.home, environment)
+        return timed([*self.seat, *words], self.home, environment, expected)
 
-    def kpush(self, arguments: str) -> Run:
-        return self.run([self.program, *arguments.split()])
+    def kpush(self, arguments: str, expected: int = 0) -> Run:
+        return self.run([self.program, *arguments.split()], expected)
 
     def unchanged(self, arguments: str) -> Run:
         run: Run = self.kpush(arguments)

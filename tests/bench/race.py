@@ -1,6 +1,5 @@
 """kpush against the real kubeadm, on the same hosts, programs and link."""
 
-import base64
 import json
 import os
 import re
@@ -14,7 +13,7 @@ from pathlib import Path
 from statistics import median
 
 from installers import NEW, OLD, Installer, Kpush, Kubeadm
-from judge import KUBECTL, Verdict, assert_upgraded, judged
+from judge import KUBECTL, Verdict, assert_upgraded, judged, write_login
 from lab import HERE, Lab, Run, Words, script
 from report import at_most
 
@@ -51,10 +50,7 @@ def client(lab: Lab, hosts: Sequence[str]) -> Iterator[Counter[str]]:
     """A client at the operator's seat. It writes to the API through a balancer, and asks the shop on each worker in turn."""
     lab.write("shop.json", shop())
     lab.each(["m1"], f"{KUBECTL} create -f -; {KUBECTL} rollout status deployment/shop", lab.home / "shop.json")
-    config: str = lab.each(["m1"], f"{KUBECTL} config view --raw --flatten")[0]
-    data: dict[str, str] = {key: base64.b64decode(it).decode() for key, it in re.findall(r"(\S+)-data: (\S+)", config)}
-    lab.write("ca.crt", data["certificate-authority"])
-    lab.write("admin.pem", data["client-certificate"] + data["client-key"])
+    write_login(lab)
     shops: list[str] = [f"{lab.addresses[host]}:{NODE_PORT}" for host in hosts if host.startswith("w")]
     lab.each(["m1"], f"for at in {' '.join(shops)}; do curl -sS --retry 30 --retry-all-errors --retry-delay 1 $at; done")
     words: Words = [*lab.seat, sys.executable, HERE / "writer.py", "0.25", "5", "203.0.113.1", "ca.crt", "admin.pem", *shops]
