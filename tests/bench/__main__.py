@@ -11,12 +11,15 @@ from crowd import thirty, thousand
 from failover import failover
 from job import job, many
 from race import race_large, race_small
-from scale import scale
+from scale import routes, scale
 from transfer import transfer
 
 BENCHMARKS: dict[str, Callable[[Path, int], None]] = {
     benchmark.__name__: benchmark
-    for benchmark in (race_small, race_large, thirty, thousand, job, many, cluster, addons, install, transfer, scale, failover)
+    for benchmark in (
+        *(race_small, race_large, thirty, thousand),
+        *(job, many, cluster, addons, install, transfer, scale, routes, failover),
+    )
 }
 
 

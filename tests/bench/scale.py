@@ -4,6 +4,7 @@ import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from lab import Run, timed
@@ -34,3 +35,20 @@ def scale(program: Path, rounds: int) -> None:
             few, many = side_by_side(title, rounds, sizes).values()
             at_most("time", many.seconds / few.seconds, 12)
             at_most("memory", many.megabytes / few.megabytes, 12)
+
+
+def routes(program: Path, rounds: int) -> None:
+    """With this network every host has a route to every other."""
+    with tempfile.TemporaryDirectory() as scratch:
+        sizes: dict[str, Callable[[], Run]] = {}
+        for size in 250, 2500:
+            hosts: list[str] = [f"h{number}={IPv4Address('198.18.0.10') + number}" for number in range(size)]
+            inventory: Path = Path(scratch, f"{size}.toml")
+            inventory.write_text(
+                'cluster = { name = "large", kubernetes = "1.34.3" }\n'
+                'network = { engine = "routes", pods = "100.64.0.0/10" }\n'
+                f"masters.hosts = {hosts[:3]}\npools.web.hosts = {hosts[3:]}\n"
+            )
+            sizes[f"{size} hosts"] = partial(timed, [program, "validate", "-i", inventory], Path(scratch), {})
+        few, many = side_by_side("validate, with routes", rounds, sizes).values()
+        at_most("time", many.seconds / few.seconds, 12)
