@@ -69,7 +69,7 @@ class Kpush:
         return self.lab.kpush(f"add-node {new}={self.lab.addresses[new]} --pool web --timings")
 
     def upgrade(self, hosts: Sequence[str]) -> Run:
-        return self.lab.kpush(f"upgrade kubernetes {NEW} --from {self.programs[NEW]} --yes --timings")
+        return self.lab.kpush(f"upgrade kubernetes --to {NEW} --from {self.programs[NEW]} --yes --timings")
 
 
 class Kubeadm:

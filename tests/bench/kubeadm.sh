@@ -181,6 +181,8 @@ add() {
 }
 
 stage() {
+  # This opens the connection that the two transfers share.
+  on "$1" true
   send "$1" programs "mkdir -p /usr/bin/.next; tar -C /usr/bin/.next --strip-components=2 -x; mv /usr/bin/.next/kubeadm /usr/bin" &
   import_own "$1"
   wait $!
@@ -189,13 +191,17 @@ stage() {
 # The checks before an upgrade pull images and run one that the lab lacks. etcd and CoreDNS keep their versions, as with kpush.
 upgrade_node() { on "$1" 'kubeadm upgrade node --etcd-upgrade=false --skip-phases preflight,addon/coredns'; }
 
+# An API server that has just restarted refuses requests until it has read its roles.
+insist() { on "$first" "for try in 1 2 3 4 5; do $kubectl $1 && exit; sleep 1; done; exit 1"; }
+
 replace_kubelet() {
   local name
   name=$(on "$1" hostname)
-  on "$first" "$kubectl drain $name --ignore-daemonsets"
+  insist "drain $name --ignore-daemonsets"
   on "$1" 'mv /usr/bin/.next/kubelet /usr/bin; systemctl restart kubelet'
-  on "$first" "$kubectl wait --timeout=5m --for=jsonpath={.status.nodeInfo.kubeletVersion}=v$version node/$name
-    $kubectl wait --timeout=5m --for=condition=Ready node/$name; $kubectl uncordon $name"
+  insist "wait --timeout=5m --for=jsonpath={.status.nodeInfo.kubeletVersion}=v$version node/$name"
+  insist "wait --timeout=5m --for=condition=Ready node/$name"
+  insist "uncordon $name"
 }
 
 # One node is out at a time, as by kpush's default.
@@ -209,7 +215,7 @@ upgrade() {
   for address in "${masters[@]:1}"; do upgrade_node "$address"; done
   wait $!
   for address in "${everyone[@]}"; do replace_kubelet "$address"; done
-  on "$first" "$kubectl rollout status --timeout=5m -n kube-system daemonset/kube-proxy"
+  insist 'rollout status --timeout=5m -n kube-system daemonset/kube-proxy'
 }
 
 hang_up() { ssh "${options[@]}" -q -O exit "$1" || true; }

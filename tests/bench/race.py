@@ -84,7 +84,7 @@ def links(name: str, program: Path) -> Iterator[Iterator[tuple[Lab, str, list[In
     """A lab and its two installers, first with no delay and then from a laptop."""
     with Lab(name, program) as lab:
         kubeadm: Kubeadm = Kubeadm(lab)
-        installers: list[Installer] = [kubeadm, Kpush(lab)]
+        installers: list[Installer] = [Kpush(lab), kubeadm]
 
         def both() -> Iterator[tuple[Lab, str, list[Installer]]]:
             yield lab, "no delay", installers
