@@ -35,7 +35,7 @@ each() {
 is_master() { [[ " $MASTERS " == *" $1 "* ]]; }
 
 # send ADDRESS ARCHIVE COMMAND
-send() { on "$1" "${PACKED:+gzip -d | }$3" <"$version/$2.tar${PACKED:-}"; }
+send() { on "$1" "${PACKED:+gzip -d | }{ $3; }" <"$version/$2.tar${PACKED:-}"; }
 
 import() { send "$1" "$2" 'ctr -n k8s.io images import - >/dev/null'; }
 
