@@ -65,7 +65,7 @@ pub async fn members<'a>(
         let selected = options.scope.has_host(host, member.map(|member| &member.name).or(host.name.as_ref()));
         let playbooks = project.playbooks[id].iter().filter(|it| selected && options.scope.has_playbook(it));
         let answered_after = probed.answered_after[id];
-        Some(CheckedHost { id, host, state, member, playbooks: playbooks.map(AsRef::as_ref).collect(), answered_after })
+        Some(CheckedHost { id, host, state, member, playbooks: playbooks.cloned().collect(), answered_after })
     };
     let checked_hosts: Vec<CheckedHost<'_>> = inventory.hosts.iter().filter_map(checked).collect();
     let staying: Vec<Member<'_>> = members.iter().filter(|member| !leaves(member)).cloned().collect();

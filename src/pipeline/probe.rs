@@ -418,7 +418,7 @@ fn request(
         if !scope.has_playbook(playbook) || (!selected && host.name.is_some()) {
             continue;
         }
-        in_scope.push(playbook.as_ref());
+        in_scope.push(Arc::clone(playbook));
         for file in &playbook.files {
             match file.block {
                 true => request.blocks.insert((file.path.clone(), playbook.name.clone())),

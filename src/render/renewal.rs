@@ -26,14 +26,13 @@ impl Rendered {
             for desired in all {
                 // A file that the inventory has gained is left for `up` too, whose checks go by what a host still lacks.
                 let owned = &state.stamps[&desired.playbook.name].owns.files;
-                let files = std::mem::take(&mut Arc::make_mut(&mut desired.playbook).files)
-                    .into_iter()
-                    .zip(std::mem::take(&mut desired.files));
+                let playbook = Arc::make_mut(&mut desired.playbook);
+                let files = std::mem::take(&mut playbook.files).into_iter().zip(std::mem::take(&mut desired.files));
                 let stays = |(source, file): &(File, DesiredFile)| {
                     changes(source) || file.form != Form::Whole || owned.contains(&file.path)
                 };
-                (Arc::make_mut(&mut desired.playbook).files, desired.files) = files.filter(stays).unzip();
-                let files = Arc::make_mut(&mut desired.playbook).files.iter().zip(&mut desired.files);
+                (playbook.files, desired.files) = files.filter(stays).unzip();
+                let files = playbook.files.iter().zip(&mut desired.files);
                 for (_, file) in files.filter(|(source, file)| !changes(source) && file.form == Form::Whole) {
                     if let Some(text) = state.text(&file.path).filter(|_| file.content.visibility != Visibility::Binary)
                     {

@@ -1,8 +1,6 @@
 //! Finds what earlier use has left on a host that would interfere with kpush's services. It is only reported, never
 //! removed.
 
-use std::sync::Arc;
-
 use super::{CheckedHost, Finding, Preflight};
 use crate::components::{network, runtime};
 use crate::error::Error;
@@ -23,8 +21,8 @@ pub(super) fn findings(preflight: &Preflight<'_>, checked: &CheckedHost<'_>) -> 
 /// An error for each foreign drop-in that would change how a unit starts on a joining host. On a node, the plan and
 /// `kpush status` report drop-ins instead.
 fn drop_ins(checked: &CheckedHost<'_>) -> Vec<Error> {
-    let playbooks = Vec::from_iter(checked.playbooks.iter().map(|playbook| Arc::new((*playbook).clone())));
-    let foreign = checked.state.foreign_drop_ins(&playbooks).filter(|it| it.changes_start && checked.is_joining());
+    let foreign =
+        checked.state.foreign_drop_ins(&checked.playbooks).filter(|it| it.changes_start && checked.is_joining());
     let error = |DropIn { unit, path, .. }: &DropIn| {
         Error::failed(format!("{path} would change how {unit} starts"))
             .help(format!("remove the package that has it, run `rm {}` on it, or put it in a playbook", quote(path)))

@@ -15,6 +15,7 @@ mod unfit;
 mod vip;
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::time::Duration;
 
 pub use ports::{Dial, blocked, dials, preflight_request};
@@ -48,7 +49,7 @@ pub struct CheckedHost<'a> {
     /// The host as a member of the cluster, or None if its name or its node address is itself in error.
     pub member: Option<&'a Member<'a>>,
     /// The host's playbooks that are within the scope.
-    pub playbooks: Vec<&'a Playbook>,
+    pub playbooks: Vec<Arc<Playbook>>,
     /// How long after `Preflight::now` the host's answer came.
     pub answered_after: Duration,
 }

@@ -3,6 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::sync::Arc;
 
 use super::{CheckedHost, Finding, Preflight, Weight};
 use crate::components::network;
@@ -50,7 +51,7 @@ pub(super) fn of_engine(inventory: &Inventory) -> impl Iterator<Item = Port> {
 
 /// The ports that these playbooks open, each with its playbook and addresses. The pod network's ports count as those of
 /// `host`, the first playbook, since any later one may start the network.
-fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeMap<Port, (&'static str, Bind)> {
+fn opened(inventory: &Inventory, host: &Host, playbooks: &[Arc<Playbook>]) -> BTreeMap<Port, (&'static str, Bind)> {
     let moved = |name: &str, key: &str| {
         host.components.get(name).is_some_and(|own| own.config.contains_key(key) || own.flags.contains_key(key))
     };
@@ -61,7 +62,7 @@ fn opened(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> BTreeM
 }
 
 /// What the probe must read for preflight to judge these playbooks, or None if they are all the user's.
-pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[&Playbook]) -> Option<PreflightRequest> {
+pub fn preflight_request(inventory: &Inventory, host: &Host, playbooks: &[Arc<Playbook>]) -> Option<PreflightRequest> {
     let mut built_in = playbooks.iter().filter(|playbook| playbook.origin != Origin::User).peekable();
     built_in.peek()?;
     let files = playbooks.iter().flat_map(|playbook| &playbook.files).map(|file| &file.path);

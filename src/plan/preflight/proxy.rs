@@ -13,7 +13,7 @@ const NFT: [u32; 3] = [1, 0, 1];
 /// The mode that this run gives the host, unless it has that already.
 pub(super) fn new_mode(checked: &CheckedHost<'_>) -> Option<Mode> {
     let mode = Mode::of(checked.host);
-    (checked.playbooks.iter().copied().any(proxy::is_its) && Mode::on(checked.state) != Some(mode)).then_some(mode)
+    (checked.playbooks.iter().any(|it| proxy::is_its(it)) && Mode::on(checked.state) != Some(mode)).then_some(mode)
 }
 
 /// Whether a version such as `5.10.0-33-amd64` is below `least`. One that cannot be read is not.
