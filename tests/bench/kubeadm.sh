@@ -1,6 +1,6 @@
 #!/bin/bash
 # kubeadm.sh install|add|upgrade VERSION SSH-OPTION...: the real kubeadm, driven as a careful script would, as a baseline.
-# MASTERS, WORKERS and, for `add`, NEW have the hosts' addresses. The folder VERSION has the archives that kubeadm.py
+# MASTERS, WORKERS and, for `add`, NEW have the hosts' addresses. The folder VERSION has the archives that installers.py
 # makes. With PACKED=.gz their compressed copies are sent, as packages and registries would have them.
 set -euo pipefail
 shopt -s inherit_errexit
@@ -19,18 +19,8 @@ token=abcdef.0123456789abcdef
 certificate_key=$(printf %064d 1)
 registration='nodeRegistration: { imagePullPolicy: Never, ignorePreflightErrors: [SystemVerification, NumCPU, Mem] }'
 
-# shellcheck disable=SC2029 # The commands are meant to be expanded here.
-on() { ssh "${options[@]}" "$1" "set -e; $2"; }
-
-# each FUNCTION ADDRESS...: runs it for all at once.
-each() {
-  local address job jobs=()
-  for address in "${@:2}"; do
-    "$1" "$address" &
-    jobs+=($!)
-  done
-  for job in "${jobs[@]}"; do wait "$job"; done
-}
+# shellcheck source=tests/bench/hosts.sh
+source "$(dirname "$0")/hosts.sh"
 
 is_master() { [[ " $MASTERS " == *" $1 "* ]]; }
 

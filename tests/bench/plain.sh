@@ -10,17 +10,8 @@ for archive in *.tar; do addresses+=("${archive%.tar}"); done
 master=${addresses[0]}
 kubectl='kubectl --kubeconfig /etc/kubernetes/admin.conf'
 
-# shellcheck disable=SC2029 # The commands are meant to be expanded here.
-on() { ssh "${options[@]}" "$1" "set -e; $2"; }
-
-each() {
-  local address job jobs=()
-  for address in "${addresses[@]}"; do
-    "$1" "$address" &
-    jobs+=($!)
-  done
-  for job in "${jobs[@]}"; do wait "$job"; done
-}
+# shellcheck source=tests/bench/hosts.sh
+source "$(dirname "$0")/hosts.sh"
 
 prepare() {
   on "$1" 'tar -C / -x; sysctl -q --system; systemctl daemon-reload' <"$1.tar"
@@ -35,8 +26,8 @@ start() {
 
 hang_up() { ssh "${options[@]}" -q -O exit "$1"; }
 
-each prepare
+each prepare "${addresses[@]}"
 on "$master" "until $kubectl get --raw /readyz >/dev/null 2>&1; do sleep 0.2; done"
-each start
+each start "${addresses[@]}"
 on "$master" "until [ \"\$($kubectl get nodes 2>/dev/null | grep -cw Ready)\" = ${#addresses[@]} ]; do sleep 0.2; done"
-each hang_up
+each hang_up "${addresses[@]}"
