@@ -131,7 +131,7 @@ impl<'a, F: Transfers> Distribution<'a, F> {
             match self.route(host, digest, queue).await? {
                 Route::Direct => break upload().await,
                 Route::Seed => {
-                    // Open the socket first: a host takes one request at a time, and its next may be a long upload.
+                    // Open the socket first: on a host with only one shell, that could later queue behind a long upload.
                     let _ = self.open(host).await;
                     let outcome = upload().await;
                     self.update(|state| state.seeding.remove(digest));

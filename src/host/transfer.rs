@@ -5,7 +5,7 @@ use std::path::Path;
 
 use super::fleet::{Offer, Pulled};
 use super::request::{LOCKED, READ_TIMEOUT, WRITE_TIMEOUT, succeeded};
-use super::script::{self, WRITE_SH};
+use super::script::{self, LEASE_SH, WRITE_SH};
 use crate::error::{Error, Kind, Result};
 use crate::names::{Blob, quote};
 use crate::probe::READ_SH;
@@ -31,14 +31,15 @@ fn succeeded_under_lease(output: Output) -> Result<Vec<u8>> {
 
 impl Store<'_> {
     fn script(&self, command: &str) -> String {
-        format!("{}{WRITE_SH}{command}\n", script::under(&self.lease))
+        // The functions are in the order of a write's, so that a shell that has had one of the two knows them.
+        format!("{READ_SH}{LEASE_SH}{WRITE_SH}check_lease {}\n{command}\n", quote(&self.lease))
     }
 
     async fn arrived(&self, blob: &Blob) -> Result<u64> {
         if blob.size < WORTH_RESUMING {
             return Ok(0);
         }
-        let output = self.session.run(&self.script(&format!("arrived {}", blob.digest)), &[], READ_TIMEOUT).await?;
+        let output = self.session.run_transfer(&self.script(&format!("arrived {}", blob.digest)), READ_TIMEOUT).await?;
         let count = String::from_utf8_lossy(&succeeded_under_lease(output)?).trim().parse();
         Ok(count.ok().filter(|count| *count <= blob.size).unwrap_or(0))
     }
@@ -66,7 +67,7 @@ impl Store<'_> {
 
     pub async fn pull(&self, own: IpAddr, peer: SocketAddr, blob: &Blob) -> Result<Pulled> {
         let script = self.script(&format!("pull {} {} {own} {}", blob.digest, blob.size, quote(&peer.to_string())));
-        let output = self.session.run(&script, &[], WRITE_TIMEOUT).await?;
+        let output = self.session.run_transfer(&script, WRITE_TIMEOUT).await?;
         Ok(match output.status {
             0 => Pulled::Whole,
             NO_PROGRAM => Pulled::Unable,

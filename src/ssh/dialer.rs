@@ -123,9 +123,11 @@ impl Dialer {
     }
 
     pub(super) async fn shell(&self, endpoint: &Endpoint) -> Result<Shell, ConnectError> {
-        let connection = self.connect(endpoint).await?;
-        let password = self.0.laptop.sudo_password.as_ref();
-        Ok(Shell::start(connection, endpoint, &self.0.prompts, password).await?)
+        Ok(self.shell_on(Arc::new(self.connect(endpoint).await?), endpoint).await?)
+    }
+
+    pub(super) async fn shell_on(&self, connection: Arc<Connection>, endpoint: &Endpoint) -> Result<Shell> {
+        Shell::start(connection, endpoint, &self.0.prompts, self.0.laptop.sudo_password.as_ref()).await
     }
 
     fn connect<'a>(&'a self, endpoint: &'a Endpoint) -> BoxFuture<'a, Result<Connection, ConnectError>> {

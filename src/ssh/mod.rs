@@ -18,6 +18,7 @@ mod key_rules;
 mod known_hosts;
 mod known_hosts_command;
 mod laptop;
+mod longest;
 mod prompts;
 mod revoked;
 mod session;

@@ -2,14 +2,14 @@
 # Answers requests, one at a time, until its input ends. A script and its input may hold secrets, so
 # neither is written to a file or put on a command line. MARK is random for each request.
 #
-#   request   "MARK SCRIPT-SIZE INPUT-SIZE\n", the script, its input
+#   request   "MARK KNOWN SCRIPT-SIZE INPUT-SIZE\n", the script from its byte KNOWN on, its input
 #   stdout    the script's output, "\036MARK STATUS\n", and at last "\036MARK idle\n"
 #   stderr    the script's errors, "\036MARK ", and at last "\036MARK idle\n"
 #
+# A script's first KNOWN bytes are those of the longest script so far. Most scripts begin with the same functions.
 # If INPUT-SIZE is "packed", the input is any number of "SIZE\n" and a gzip member of that size, and then "0\n".
 #
-# The braces make the shell read all of this before it runs any, so that it cannot read
-# ahead into the first request, which arrives on the same input.
+# The braces keep the shell from running any of this if it did not arrive whole.
 {
     export LC_ALL=C PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
     # Where /bin/sh is bash, an exported TMOUT would end the wait for the next request.
@@ -41,11 +41,11 @@
         printf '\036%s %d\n' "$kpush_mark" "$kpush_status"
     }
 
-    printf '\036kpush-ready\n' >&2
-    printf '\036kpush-ready\n'
-    while read -r kpush_mark kpush_script_size kpush_input_size; do
-        kpush_script=$(head -c "$kpush_script_size")
+    unset word size script kpush_script kpush_longest
+    while read -r kpush_mark kpush_known kpush_script_size kpush_input_size; do
+        kpush_script=$(printf "%.${kpush_known}s" "$kpush_longest" && exec head -c $((kpush_script_size - kpush_known)))
         [ "${#kpush_script}" = "$kpush_script_size" ] || exit
+        [ "$kpush_script_size" -le "${#kpush_longest}" ] || kpush_longest=$kpush_script
         # Each script writes to pipes of its own. If it starts a daemon that keeps one open,
         # "idle" is never printed, and kpush moves to a new shell, where that daemon cannot write.
         {

@@ -4,17 +4,19 @@
 //! an error, a timeout or a dropped future can never leave half a frame for the next request.
 
 use std::io::BufRead as _;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use futures::StreamExt as _;
 use russh::client::Msg;
 use russh::{ChannelMsg, ChannelReadHalf, ChannelWriteHalf};
 use secrecy::{ExposeSecret as _, SecretString};
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use super::connection::Connection;
 use super::endpoint::Endpoint;
 use super::input::Input;
+use super::longest::Longest;
 use super::prompts::{Attempt, NoPassword, Prompts};
 use super::{Output, output_tail};
 use crate::error::{Error, Result};
@@ -22,7 +24,6 @@ use crate::error::{Error, Result};
 const LOGIN: &str = include_str!("login.sh");
 const SERVE: &str = include_str!("serve.sh");
 const ROOT: &[u8] = b"\x1ekpush-root ";
-const READY: &[u8] = b"\x1ekpush-ready\n";
 const SUDO_PROMPT: &[u8] = b"kpush-sudo-prompt";
 const NO_SUDO: &str = "kpush-no-sudo";
 
@@ -34,14 +35,27 @@ const START_TIMEOUT: Duration = Duration::from_secs(60);
 const IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Shell {
-    writer: ChannelWriteHalf<Msg>,
+    writer: Arc<ChannelWriteHalf<Msg>>,
     reader: Reader<ChannelReadHalf>,
-    connection: Connection,
+    connection: Arc<Connection>,
+    longest: Longest,
+    needed_password: bool,
+    last_used: Instant,
+}
+
+/// The connection may stay open for another shell, and a script that waits for the rest of its input must still end.
+impl Drop for Shell {
+    fn drop(&mut self) {
+        if let Ok(runtime) = tokio::runtime::Handle::try_current() {
+            let writer = Arc::clone(&self.writer);
+            runtime.spawn(async move { writer.close().await });
+        }
+    }
 }
 
 impl Shell {
     pub async fn start(
-        connection: Connection,
+        connection: Arc<Connection>,
         endpoint: &Endpoint,
         prompts: &Prompts,
         sudo_password: Option<&SecretString>,
@@ -57,18 +71,12 @@ impl Shell {
         let (channel, writer) = channel.split();
         // sshd hands this command to the user's login shell. A bare path works in all of them, csh included.
         writer.exec(true, "/bin/sh").await.map_err(|_| broken())?;
-        let mut shell = Self { writer, reader: Reader::new(channel, MAX_OUTPUT), connection };
+        let reader = Reader::new(channel, MAX_OUTPUT);
+        let (writer, longest, last_used) = (Arc::new(writer), Longest::default(), Instant::now());
+        let mut shell = Self { writer, reader, connection, longest, needed_password: false, last_used };
         shell.become_root(endpoint, prompts, sudo_password).await?;
-        shell.send(SERVE.into()).await?;
-        // Output before the "ready" markers comes from a login banner or a start-up file, and is discarded.
-        let ready = async {
-            shell.reader.until(Pipe::Stdout, READY).await?;
-            shell.reader.until(Pipe::Stderr, READY).await
-        };
-        match step(ready).await? {
-            Ok(_) => Ok(shell),
-            Err(end) => Err(shell.reader.no_root(end, &endpoint.user)),
-        }
+        shell.send(format!("{}\n{SERVE}", SERVE.len())).await?;
+        Ok(shell)
     }
 
     /// Sends text to the shell. A failed write is ignored, because the next read fails too and can tell why.
@@ -107,7 +115,7 @@ impl Shell {
                             .help("remove it from KPUSH_SUDO_PASSWORD"));
                     }
                     self.send(format!("{secret}\n")).await?;
-                    sent = Some(attempt);
+                    (sent, self.needed_password) = (Some(attempt), true);
                 }
                 (Ok(Login::Prompt), Some(attempt)) => {
                     attempt.refused().await;
@@ -127,6 +135,19 @@ impl Shell {
         self.connection.is_closed()
     }
 
+    /// The connection, if another shell may be started on it. A password for sudo may be good for one use only.
+    pub fn for_another(&self) -> Weak<Connection> {
+        if self.needed_password { Weak::new() } else { Arc::downgrade(&self.connection) }
+    }
+
+    pub fn is_on(&self, connection: &Arc<Connection>) -> bool {
+        Arc::ptr_eq(&self.connection, connection)
+    }
+
+    pub fn idle_for(&self) -> Duration {
+        self.last_used.elapsed()
+    }
+
     /// How long sshd takes to answer a message that gives it no work.
     pub async fn round_trip(&self) -> Result<Duration> {
         let began = Instant::now();
@@ -144,7 +165,10 @@ impl Shell {
         let mark = hex::encode(random);
         let marker = format!("\x1e{mark} ");
         // `serve.sh` reads the script with `$(...)`, which strips trailing newlines. A final `#` protects them.
-        let head = format!("{mark} {} {size}\n{script}\n#", script.len() + 2);
+        let script = format!("{script}\n#").into_bytes();
+        let known = self.longest.known_of(&script);
+        let head = [format!("{mark} {known} {} {size}\n", script.len()).as_bytes(), &script[known..]].concat();
+        drop(script);
 
         let Self { writer, reader, .. } = &mut self;
         let write = async {
@@ -197,6 +221,7 @@ impl Finished {
             reader.until(Pipe::Stderr, idle.as_bytes()).await
         };
         timeout(IDLE_TIMEOUT, wait).await.ok()?.ok()?;
+        self.shell.last_used = Instant::now();
         Some(self.shell)
     }
 }
@@ -284,8 +309,11 @@ impl<C: Messages> Reader<C> {
         loop {
             if self.stdout.take_until(ROOT).is_some() {
                 self.stderr.searched = 0;
-                let direct = self.until(Pipe::Stdout, b"\n").await? == b"direct";
-                return Ok(if direct { Login::Root } else { Login::Logged });
+                if self.until(Pipe::Stdout, b"\n").await? != b"direct" {
+                    return Ok(Login::Logged);
+                }
+                // Output before the greetings comes from a login banner or a start-up file, and is discarded.
+                return self.until(Pipe::Stderr, ROOT).await.map(|_| Login::Root);
             }
             if self.stderr.take_until(SUDO_PROMPT).is_some() {
                 return Ok(Login::Prompt);

@@ -5,7 +5,7 @@ use futures::executor::block_on;
 use memchr::memmem;
 use russh::ChannelMsg;
 
-use super::{End, Login, Messages, Pipe, READY, ROOT, Reader, SUDO_PROMPT};
+use super::{End, Login, Messages, ROOT, Reader, SUDO_PROMPT};
 use crate::fuzz_tests::{Verdict, fuzz};
 
 /// A limit that damaged samples often pass, in the place of 64 MB.
@@ -90,10 +90,9 @@ fn fuzz_the_framing_of_replies() {
 #[test]
 fn fuzz_the_framing_of_logins() {
     let samples = [
-        [ROOT, b"direct\n", READY, BETWEEN, READY].concat(),
-        [b"Welcome to Debian\r\n\x1b[0m\x1ekpush", ROOT, b"direct\n", READY, BETWEEN, b"sudo: no such host\n", READY]
-            .concat(),
-        [ROOT, b"direct\n", READY, BETWEEN, b"We trust you\n", SUDO_PROMPT, READY].concat(),
+        [ROOT, b"direct\n", BETWEEN, ROOT].concat(),
+        [b"Welcome to Debian\r\n\x1b[0m\x1ekpush", ROOT, b"direct\n", BETWEEN, b"sudo: no such host\n", ROOT].concat(),
+        [ROOT, b"direct\n", BETWEEN, b"We trust you\n", SUDO_PROMPT, ROOT].concat(),
     ];
     fuzz(
         4000,
@@ -102,7 +101,10 @@ fn fuzz_the_framing_of_logins() {
             let (stdout, stderr) = pipes(input);
             let greeting = split(stdout, ROOT).and_then(|(_, rest)| split(rest, b"\n"));
             let is_direct = greeting.is_some_and(|(word, _)| word == b"direct");
-            let is_ready = greeting.is_some_and(|(_, rest)| split(rest, READY).is_some());
+            let is_ready = split(stderr, ROOT).is_some();
+            // What came before a prompt may have been discarded with it.
+            let after_prompts = &stderr[memmem::rfind(stderr, SUDO_PROMPT).unwrap_or_default()..];
+            let must_pass = is_direct && split(after_prompts, ROOT).is_some();
             let mut accepted = true;
             for (size, mut reader) in readers(input) {
                 let mut prompts = 0;
@@ -111,7 +113,7 @@ fn fuzz_the_framing_of_logins() {
                         match reader.root_or_prompt().await? {
                             Login::Prompt => prompts += 1,
                             Login::Logged => return Ok(false),
-                            Login::Root => return reader.until(Pipe::Stdout, READY).await.map(|_| true),
+                            Login::Root => return Ok(true),
                         }
                     }
                 });
@@ -122,7 +124,7 @@ fn fuzz_the_framing_of_logins() {
                     // Secrets are sent only after a true here, so nothing but the exact word may give one.
                     Ok(trusted) => assert!(greeting.is_some() && trusted == is_direct && (is_ready || !trusted)),
                     Err(end) => {
-                        assert!(!(is_direct && is_ready) || matches!(end, End::Overflow) && input.len() > LIMIT);
+                        assert!(!must_pass || input.len() > LIMIT);
                         let shown = reader.no_root(end, "ops").to_string();
                         assert!(shown.chars().count() < 4400 && !shown.contains(|c: char| c.is_control() && c != '\n'));
                     }

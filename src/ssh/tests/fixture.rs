@@ -370,3 +370,9 @@ impl Operator {
         }
     }
 }
+
+pub async fn skip(time: Duration) {
+    tokio::time::pause();
+    tokio::time::advance(time).await;
+    tokio::time::resume();
+}

@@ -6,5 +6,6 @@ mod logins;
 mod refusals;
 mod requests;
 mod routes;
+mod second_shell;
 mod sudo;
 mod sudo_logs;

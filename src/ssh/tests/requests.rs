@@ -24,12 +24,6 @@ async fn session(user: &str) -> (Operator, Host, Session) {
     (operator, host, session.unwrap())
 }
 
-async fn skip(time: Duration) {
-    tokio::time::pause();
-    tokio::time::advance(time).await;
-    tokio::time::resume();
-}
-
 fn noise(size: usize) -> Vec<u8> {
     let mut bytes = vec![0; size];
     aws_lc_rs::rand::fill(&mut bytes).unwrap();
@@ -66,6 +60,28 @@ async fn bytes_arrive_intact_both_ways() {
     assert_eq!((output.status, output.stderr.as_str()), (7, "é"));
     assert!(output.stdout == input[3..]);
     fails(session.run("a\0b", b"", LONG).await, Kind::Failed, &["NUL"]);
+}
+
+#[tokio::test]
+async fn scripts_that_begin_alike_run_whole() {
+    if lacks(&["bash"]) {
+        return;
+    }
+    for is_bash in [false, true] {
+        let operator = Operator::new();
+        let host = operator.host();
+        if is_bash {
+            write(host.path("sh-is-bash"), "");
+        }
+        let session = connect(&operator.dialer(), host.target("root")).await.unwrap();
+        // The pieces have an odd size, so that a block ends at each of their bytes, also within a character.
+        let text = |pieces: usize, end: &str| "%s\\n é\n\u{81}\n\n".repeat(pieces) + end;
+        for (pieces, end) in [(9000, "a"), (9000, "b"), (400, "c"), (9000, "a"), (12_000, "d"), (0, "e"), (11_000, "f")]
+        {
+            let text = text(pieces, end);
+            assert!(stdout(&session, &format!("printf %s '{text}'")).await == text, "{pieces} {end} {is_bash}");
+        }
+    }
 }
 
 #[tokio::test]
@@ -122,7 +138,7 @@ fn a_truncated_script_never_runs_in_dash_or_bash() {
                 .stderr(Stdio::null())
                 .spawn()
                 .unwrap();
-            write!(child.stdin.take().unwrap(), "M {size} 0\necho ran\n#").unwrap();
+            write!(child.stdin.take().unwrap(), "M 0 {size} 0\necho ran\n#").unwrap();
             let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
             assert_eq!(output.contains("ran\n\x1eM 0\n"), runs, "{shell}: {output:?}");
             assert_eq!(output.contains("ran"), runs);
@@ -298,11 +314,11 @@ async fn a_file_for_a_far_host_is_compressed_and_arrives_as_it_was() {
 fn what_gzip_cannot_read_is_not_taken_for_a_request() {
     let mut shell = Command::new("sh");
     shell.args(["-c", include_str!("../serve.sh")]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
-    let (mut child, stray) = (shell.spawn().unwrap(), "X 12 0\necho stray\n#".repeat(20_000));
-    let requests = format!("A 7 packed\nwc -c\n#{0}\n{stray}{0}\n{stray}0\nB 11 0\necho next\n#", stray.len());
+    let (mut child, stray) = (shell.spawn().unwrap(), "X 0 12 0\necho stray\n#".repeat(20_000));
+    let requests = format!("A 0 7 packed\nwc -c\n#{0}\n{stray}{0}\n{stray}0\nB 0 11 0\necho next\n#", stray.len());
     child.stdin.take().unwrap().write_all(requests.as_bytes()).unwrap();
     let output = String::from_utf8(child.wait_with_output().unwrap().stdout).unwrap();
-    assert_eq!(output, "\x1ekpush-ready\n0\n\x1eA 0\n\x1eA idle\nnext\n\x1eB 0\n\x1eB idle\n");
+    assert_eq!(output, "0\n\x1eA 0\n\x1eA idle\nnext\n\x1eB 0\n\x1eB idle\n");
 }
 
 #[tokio::test]
