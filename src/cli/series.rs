@@ -61,7 +61,7 @@ async fn plans(project: &Project, fleet: &Remote, mut options: Options, mut term
         if prepared.plan.disrupts() {
             terms.approval = Approval::Given;
         }
-        first.get_or_insert_with(|| prepared.plan.view().digest);
+        first.get_or_insert_with(|| prepared.plan.digest());
         (last, all.notes) = (prepared.progress, std::mem::take(&mut prepared.plan.notes));
         silent = prepared.silent;
         all.append(prepared.plan);

@@ -154,10 +154,14 @@ async fn attempt(
 pub fn show(prepared: &Prepared, runner: &str, layout: Layout, ui: &Ui) -> Result<Outcome> {
     #[derive(Serialize)]
     struct Shown<'a> {
-        #[serde(flatten)]
-        plan: PlanView<'a>,
+        #[serde(flatten, serialize_with = "viewed")]
+        plan: &'a Plan,
         unreachable: &'a [String],
         blockers: &'a [Error],
+    }
+    /// Only `--json` needs the whole view at once.
+    fn viewed<S: serde::Serializer>(plan: &Plan, serializer: S) -> Result<S::Ok, S::Error> {
+        plan.view().serialize(serializer)
     }
     let (plan, outcome) = (&prepared.plan, warn(prepared, ui));
     let blockers = plan.blockers.iter().flat_map(|first| [first].into_iter().chain(&first.others)).map(|blocker| {
@@ -171,7 +175,7 @@ pub fn show(prepared: &Prepared, runner: &str, layout: Layout, ui: &Ui) -> Resul
     // The files of a whole new cluster would fill a terminal many times over.
     let is_brief = plan.is_first && ui.detail == Detail::Normal && io::stdout().is_terminal();
     let detail = if is_brief { Detail::Brief } else { ui.detail };
-    ui.result(&Shown { plan: plan.view(), unreachable, blockers: &plan.blockers }, || match layout {
+    ui.result(&Shown { plan, unreachable, blockers: &plan.blockers }, || match layout {
         Layout::Text => ui::plan::with_summary(plan, detail, Fit::of(&io::stdout())),
         Layout::Markdown => {
             let left_out = unreachable.iter().map(|message| format!("{message}; it is left for a later run"));

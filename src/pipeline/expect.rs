@@ -37,7 +37,7 @@ pub struct Approvals {
 impl Prepared {
     /// Fails unless the plan is the `expected` one, or what is left of it.
     pub fn expect(&mut self, expected: &Digest, project: &Project, options: &Options, events: &Events) -> Result<()> {
-        let planned = self.plan.view().digest;
+        let planned = self.plan.digest();
         let refusal = unexpected(expected, &planned);
         let refusal = self.silent.iter().take(LISTED).fold(refusal, |error, silent| error.evidence(&silent.message));
         if !is_up(project, options) {

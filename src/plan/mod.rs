@@ -248,6 +248,7 @@ fn add_rollouts(
 /// reverse order, and then the playbooks that it should have.
 fn compare(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Vec<Vec<Change>>> {
     let (mut all, mut errors, mut diffs) = (Vec::new(), Vec::new(), files::Diffs::default());
+    let mut stamps = BTreeMap::new();
     for target in cluster.targets {
         let stamped =
             target.retiring.iter().filter_map(|playbook| Some((playbook, target.state.stamps.get(&playbook.name)?)));
@@ -260,6 +261,8 @@ fn compare(cluster: &ClusterView<'_>, run: &RunOptions<'_>) -> Result<Vec<Vec<Ch
             }
         }
         errors.extend(safety::host(target, &changes));
+        changes.iter_mut().for_each(|change| change.share_stamps(&mut stamps));
+        changes.shrink_to_fit();
         all.push(changes);
     }
     Error::all(errors).map(|()| all)

@@ -142,7 +142,7 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph) {
     let may_enforce = needs_policy_pod || !cluster.inventory.network.wants_policy();
     let policies = if may_enforce && cluster.observed.api.is_some() { Policies::LetThrough } else { Policies::Nothing };
     let basic = NetworkCheck::new(cluster.inventory, nodes, RETRY_TIMEOUT, Depth::Pods);
-    let test = Action::NetworkCheck(NetworkCheck { policies, needs_policy_pod, ..basic });
+    let test = Action::NetworkCheck(Box::new(NetworkCheck { policies, needs_policy_pod, ..basic }));
     let step = Step::new("network", Phase::Network, test, "Ready nodes can still have a dead network");
     let needs = (0..graph.plan.turns.len()).collect();
     let id = graph.plan.push(Turn { needs, parts: vec![Part::plain(vec![step])], ..Turn::default() });

@@ -383,5 +383,6 @@ fn shared(hosts: impl Iterator<Item = (HostId, Vec<Playbook>)>) -> ByHost<Vec<Ar
         Some(known) if **known == playbook => Arc::clone(known),
         _ => Arc::clone(latest.entry(playbook.name.clone()).insert_entry(Arc::new(playbook)).get()),
     };
-    hosts.map(|(id, playbooks)| (id, playbooks.into_iter().map(&mut share).collect())).collect()
+    // Collecting from `into_iter` would keep the playbooks' own allocation, which is far larger.
+    hosts.map(|(id, mut playbooks)| (id, playbooks.drain(..).map(&mut share).collect())).collect()
 }

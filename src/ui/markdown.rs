@@ -18,7 +18,7 @@ pub fn text(plan: &Plan, warnings: impl Iterator<Item = String>) -> String {
     let warnings =
         if warnings.is_empty() { warnings } else { format!("\nWarnings:\n{}", block("", &warnings, ROOM_FOR_OTHERS)) };
     if plan.is_empty() {
-        return format!("### kpush: nothing to change\n{warnings}\nPlan digest: `{}`\n", plan.view().digest);
+        return format!("### kpush: nothing to change\n{warnings}\nPlan digest: `{}`\n", plan.digest());
     }
     let mut text = format!("### kpush: {}\n", plan::size(plan));
     let stakes = if plan.disrupts() { stakes::sentence(plan) } else { "This disrupts nothing.".to_owned() };
@@ -30,7 +30,7 @@ pub fn text(plan: &Plan, warnings: impl Iterator<Item = String>) -> String {
     // A diff is coloured only if its lines start with their signs.
     let steps = plan::text(plan, Detail::Normal);
     let steps = Vec::from_iter(steps.lines().map(|line| line.strip_prefix("    ").unwrap_or(line))).join("\n");
-    let (steps, digest) = (block("diff", &steps, ROOM_FOR_STEPS), plan.view().digest);
+    let (steps, digest) = (block("diff", &steps, ROOM_FOR_STEPS), plan.digest());
     format!(
         "{text}{warnings}\n<details><summary>Step by step</summary>\n{steps}\n</details>\n\nPlan digest: `{digest}`\n"
     )

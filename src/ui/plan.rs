@@ -6,7 +6,7 @@ use console::style;
 
 use super::{Detail, Fit, count, printable, summary};
 use crate::names::HostName;
-use crate::plan::Plan;
+use crate::plan::{Plan, Turn};
 use crate::text::Text;
 
 /// The plan as a command prints it. Diffs are never fitted, since a broken line would misquote the file.
@@ -26,16 +26,15 @@ pub(super) fn action_line(action: &str, rest: &str, fit: Fit) -> String {
 }
 
 fn steps(plan: &Plan, detail: Detail, fit: Fit) -> String {
-    let view = plan.view();
+    let turns = Vec::from_iter(plan.turns.iter().map(Turn::view));
     let mut text = String::new();
     let (mut heading, mut shown_for) = (String::new(), BTreeMap::new());
-    for (step, _) in view
-        .steps
-        .iter()
+    for (step, _) in plan
+        .step_views()
         .zip(plan.steps())
         .filter(|(_, step)| detail == Detail::Verbose || !step.action.is_bookkeeping())
     {
-        let turn = &view.turns[step.turn];
+        let turn = &turns[step.turn];
         let marks: Vec<&str> =
             [turn.batch, turn.disrupts.then_some("disrupts"), turn.undoable.then_some("undone if it fails")]
                 .into_iter()
@@ -79,7 +78,7 @@ fn steps(plan: &Plan, detail: Detail, fit: Fit) -> String {
     if detail == Detail::Brief {
         text += "\nWhat goes into new files is left out; -v shows it.";
     }
-    text + &format!("\n{}.\nPlan digest: {}\n", size(plan), view.digest)
+    text + &format!("\n{}.\nPlan digest: {}\n", size(plan), plan.digest())
 }
 
 /// The plan's size in words, such as `12 steps on 2 hosts`.

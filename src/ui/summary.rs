@@ -25,7 +25,7 @@ const KINDS: [&str; 12] = [
 const MOST_NAMES: usize = 6;
 
 /// What one host gets: the targets of each kind of action, by the kind's index in `KINDS`.
-type Work<'a> = BTreeMap<usize, BTreeSet<&'a str>>;
+type Work = BTreeMap<usize, BTreeSet<String>>;
 
 /// The summary that is printed before a plan's steps. Empty if the plan has none of the actions in `KINDS`.
 pub fn text(plan: &Plan, fit: Fit) -> String {
@@ -42,15 +42,14 @@ pub(super) fn some_of<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
 
 /// Each group of hosts that get the same work, with that work.
 pub(super) fn groups(plan: &Plan, fit: Fit) -> String {
-    let view = plan.view();
-    let mut hosts: BTreeMap<&str, Work<'_>> = BTreeMap::new();
+    let mut hosts: BTreeMap<&str, Work> = BTreeMap::new();
     // Of all that is removed, only accounts are worth a line.
-    for step in view.steps.iter().filter(|step| step.action != "remove" || step.target.starts_with("the user ")) {
+    for step in plan.step_views().filter(|step| step.action != "remove" || step.target.starts_with("the user ")) {
         if let Some((host, kind)) = step.host.zip(KINDS.iter().position(|action| *action == step.action)) {
-            hosts.entry(host.as_str()).or_default().entry(kind).or_default().insert(object(step));
+            hosts.entry(host.as_str()).or_default().entry(kind).or_default().insert(object(&step).to_owned());
         }
     }
-    let mut groups: BTreeMap<&Work<'_>, Vec<&str>> = BTreeMap::new();
+    let mut groups: BTreeMap<&Work, Vec<&str>> = BTreeMap::new();
     hosts.iter().for_each(|(host, work)| groups.entry(work).or_default().push(host));
     let mut groups = Vec::from_iter(groups);
     groups.sort_by_key(|(_, names)| names[0]);
@@ -59,7 +58,11 @@ pub(super) fn groups(plan: &Plan, fit: Fit) -> String {
     for (work, names) in groups {
         text += &format!("{}\n", style(fit.lines(&some_of(names))).bold());
         for (kind, objects) in work {
-            text += &super::plan::action_line(KINDS[*kind], &Vec::from_iter(objects.iter().copied()).join(", "), fit);
+            text += &super::plan::action_line(
+                KINDS[*kind],
+                &Vec::from_iter(objects.iter().map(String::as_str)).join(", "),
+                fit,
+            );
         }
     }
     text

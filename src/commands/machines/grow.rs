@@ -88,7 +88,7 @@ impl<F: Fleet> Run<'_, F> {
             return self.join(&joining).await;
         }
         self.agree(&self.project, &mut machines)?;
-        self.report.digest.get_or_insert(machines.plan.view().digest);
+        self.report.digest.get_or_insert(machines.plan.digest());
         self.report.plan.notes.append(&mut machines.plan.notes);
 
         let (mut joined, mut has_made) = (None, false);
@@ -174,7 +174,7 @@ impl<F: Fleet> Run<'_, F> {
             prepared.plan.notes = census.notes();
         }
 
-        let (planned, new) = (prepared.plan.view().digest, BTreeSet::from_iter(new.iter().map(name)));
+        let (planned, new) = (prepared.plan.digest(), BTreeSet::from_iter(new.iter().map(name)));
         let expected = self.expected();
         let begun = expected.and_then(|expected| Approved::begun(expected, project, &new));
         let is_expected = match expected {
@@ -210,7 +210,7 @@ impl<F: Fleet> Run<'_, F> {
             prepared.check_lock()?;
             prepared.expect(expected, &self.project, &options, self.conditions.events)?;
         }
-        let planned = prepared.plan.view().digest;
+        let planned = prepared.plan.digest();
         self.check_joining(&mut prepared, &self.project, joining)?;
         self.report.digest.get_or_insert(planned);
         self.execute(prepared).await?;

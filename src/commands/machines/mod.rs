@@ -184,7 +184,7 @@ impl<'a, F: Fleet> Run<'a, F> {
 
     /// Checks a plan, and has it approved. The first must be the expected one.
     fn consent(&mut self, prepared: &mut Prepared) -> Result<(), Halt> {
-        let planned = prepared.plan.view().digest;
+        let planned = prepared.plan.digest();
         if let Some(expected) = self.expected().filter(|expected| **expected != planned) {
             prepared.check_lock()?;
             return Err(pipeline::unexpected(expected, &planned).into());

@@ -365,8 +365,10 @@ impl Transfers for Simulated<'_> {
     }
 
     async fn upload(&self, master: HostId, restore: &RestoreSource) -> Result<()> {
-        self.act(master, Action::Upload(restore.clone()), |world, address| world.receive_snapshot(address, restore))
-            .await
+        self.act(master, Action::Upload(Box::new(restore.clone())), |world, address| {
+            world.receive_snapshot(address, restore)
+        })
+        .await
     }
 
     async fn download(&self, host: HostId, path: &str, piece: u64) -> Result<Vec<u8>> {

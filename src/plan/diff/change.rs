@@ -1,7 +1,7 @@
 //! What one playbook must change on one host, in the pieces that a turn is assembled from, and the change that retires a
 //! playbook. `converge` makes the one that brings a host up to date.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::leftovers::Leftovers;
@@ -155,6 +155,18 @@ impl Change {
         self.undo_early.extend(old_packages);
         self.undo_early
             .extend(commands::for_undo(self.good.as_ref(), owing, |it| self.resumes || changed.contains(it)));
+    }
+
+    /// Uses the stamps that an earlier host's steps have alike. `latest` has them by playbook and by the step's reason.
+    pub fn share_stamps(&mut self, latest: &mut BTreeMap<(String, String), Arc<Stamp>>) {
+        for step in self.begin.iter_mut().chain(&mut self.work).chain(&mut self.seal) {
+            if let Action::Host(HostAction::Stamp { playbook, stamp: Some(stamp) }) = &mut step.action {
+                match latest.entry((playbook.clone(), step.reason.clone())).or_insert_with(|| Arc::clone(stamp)) {
+                    known if known == stamp => *stamp = Arc::clone(known),
+                    known => *known = Arc::clone(stamp),
+                }
+            }
+        }
     }
 
     pub fn retires_balancer(&self) -> bool {

@@ -218,7 +218,7 @@ impl<'a> DnsChange<'a> {
             timeout: *timeout,
             patience: inventory.rollout.gate_timeout.unwrap_or(PATIENCE),
         };
-        Some(self.step(Action::DnsGate(gate), reason))
+        Some(self.step(Action::DnsGate(Box::new(gate)), reason))
     }
 
     /// The inventory's upstreams, unless CoreDNS has these already: their outage must not hold up another change.

@@ -101,7 +101,7 @@ pub struct Step {
     pub losses: Vec<Loss>,
 }
 
-/// What a step does.
+/// What a step does. Large and rare actions are boxed, since a plan may have half a million steps.
 #[derive(Clone, Debug)]
 pub enum Action {
     /// Puts an artifact into the host's store.
@@ -110,7 +110,7 @@ pub enum Action {
         label: String,
     },
     /// Puts a backup's snapshot on a master.
-    Upload(RestoreSource),
+    Upload(Box<RestoreSource>),
     Host(HostAction),
     Api(ApiAction),
     Gate(Gate),
@@ -132,13 +132,13 @@ pub enum Action {
         timeout: Duration,
     },
     /// Waits until a pod resolves a name, with pods that it removes again.
-    DnsGate(DnsGate),
+    DnsGate(Box<DnsGate>),
     Helm(HelmAction),
     Machine(MachineAction),
     /// Runs one of the operator's hooks for a node, on that host or on the operator's machine.
     Hook(Box<HookRun>),
     /// Tests the pod network, with pods that it removes again.
-    NetworkCheck(NetworkCheck),
+    NetworkCheck(Box<NetworkCheck>),
     /// Reboots the host unless its boot id is no longer `boot`, and waits until it has changed. With no `boot`, it always
     /// reboots.
     Reboot {

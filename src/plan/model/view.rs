@@ -4,10 +4,11 @@
 use std::collections::BTreeSet;
 
 use serde::Serialize;
+use serde_json::json;
 use sha2::{Digest as _, Sha256};
 
 use super::effect::Effect;
-use super::step::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Remains, Step, Verb};
+use super::step::{Action, ApiAction, Guard, HostAction, Part, Plan, Recovery, Remains, Step, Turn, Verb};
 use crate::names::{Digest, HostName};
 use crate::plan::operations::reboot::When;
 use crate::plan::{HelmAction, Resolver};
@@ -226,60 +227,58 @@ impl Verb {
 
 impl Plan {
     pub fn view(&self) -> PlanView<'_> {
-        let turns: Vec<TurnView<'_>> = (self.turns.iter())
-            .map(|turn| TurnView {
-                host: turn.host.as_ref(),
-                after: turn.needs.union(&turn.follows).copied().collect(),
-                batch: turn.batch.as_deref(),
-                disrupts: turn.disrupts,
-                undoable: turn
-                    .parts
-                    .iter()
-                    .any(|part| matches!(&part.on_failure, Recovery::Undo(steps) if steps.iter().any(restores)))
-                    || turn.steps().any(rolls_back),
-            })
-            .collect();
+        let (turns, steps) = (self.turns.iter().map(Turn::view).collect(), self.step_views().collect());
+        PlanView { digest: self.digest(), notes: &self.notes, unlisted: &self.unlisted, turns, steps }
+    }
+
+    /// The view of each of `steps`, one at a time. All of a large plan's together take as much room as the plan.
+    pub fn step_views(&self) -> impl Iterator<Item = StepView<'_>> {
         let numbered =
             self.turns.iter().enumerate().flat_map(|(number, turn)| turn.steps().map(move |step| (number, turn, step)));
-        let steps: Vec<StepView<'_>> = numbered
-            .map(|(number, turn, step)| {
-                let (action, target) = step.action.describe();
-                StepView {
-                    turn: number,
-                    host: turn.host.as_ref(),
-                    playbook: &step.playbook,
-                    phase: step.phase,
-                    action,
-                    target,
-                    reason: &step.reason,
-                    diff: step.action.diff(),
-                    effect: step.effect(turn),
-                    losses: step.losses.iter().map(|loss| LossView { what: &loss.what, flag: loss.advice() }).collect(),
-                }
-            })
-            .collect();
-        let mut hasher = Sha256::new_with_prefix(serde_json::json!(turns).to_string());
-        for (view, step) in steps.iter().zip(self.steps()) {
-            let StepView { turn, host, playbook, phase, action, target, reason, diff, effect, losses } = view;
-            let (diff, digest_input) = (diff.map(Text::digest), step.action.digest_input());
-            hasher.update(
-                serde_json::json!([
-                    turn,
-                    host,
-                    playbook,
-                    phase,
-                    action,
-                    target,
-                    reason,
-                    diff,
-                    digest_input,
-                    effect,
-                    losses
-                ])
-                .to_string(),
-            );
+        numbered.map(|(number, turn, step)| {
+            let (action, target) = step.action.describe();
+            StepView {
+                turn: number,
+                host: turn.host.as_ref(),
+                playbook: &step.playbook,
+                phase: step.phase,
+                action,
+                target,
+                reason: &step.reason,
+                diff: step.action.diff(),
+                effect: step.effect(turn),
+                losses: step.losses.iter().map(|loss| LossView { what: &loss.what, flag: loss.advice() }).collect(),
+            }
+        })
+    }
+
+    pub fn digest(&self) -> Digest {
+        let mut hasher = Sha256::new_with_prefix("[");
+        for (number, turn) in self.turns.iter().enumerate() {
+            hasher.update(if number == 0 { "" } else { "," });
+            hasher.update(json!(turn.view()).to_string());
         }
-        PlanView { digest: Digest::from_hasher(hasher), notes: &self.notes, unlisted: &self.unlisted, turns, steps }
+        hasher.update("]");
+        for (view, step) in self.step_views().zip(self.steps()) {
+            let StepView { turn, host, playbook, phase, action, target, reason, diff, effect, losses } = view;
+            let (diff, input) = (diff.map(Text::digest), step.action.digest_input());
+            let all = (turn, host, playbook, phase, action, target, reason, diff, input, effect, json!(losses));
+            hasher.update(serde_json::to_vec(&all).expect("a view has only text keys"));
+        }
+        Digest::from_hasher(hasher)
+    }
+}
+
+impl Turn {
+    pub fn view(&self) -> TurnView<'_> {
+        let undoes = |part: &Part| matches!(&part.on_failure, Recovery::Undo(steps) if steps.iter().any(restores));
+        TurnView {
+            host: self.host.as_ref(),
+            after: self.needs.union(&self.follows).copied().collect(),
+            batch: self.batch.as_deref(),
+            disrupts: self.disrupts,
+            undoable: self.parts.iter().any(undoes) || self.steps().any(rolls_back),
+        }
     }
 }
 

@@ -172,7 +172,7 @@ pub fn hand_over(cluster: &ClusterView<'_>, removals: &[Removal<'_>], graph: &mu
             let source = Source::Master { id: giver.member.id, host, name: name.clone() };
             let (blob, taken) = (kept.blob.clone(), kept.taken.clone());
             let restore = RestoreSource { source, blob, taken, bump: 0, backup_secrets: BackupSecrets::default() };
-            steps.push(step(Action::Upload(restore), &reason));
+            steps.push(step(Action::Upload(Box::new(restore)), &reason));
             steps.push(step(HostAction::Data(DataAction::Adopt(name.clone())), &reason));
         }
         if !steps.is_empty() {

@@ -137,7 +137,7 @@ pub fn unpack(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph
             bump: restore.bump,
         };
         let steps = stage.into_iter().chain([
-            step(Phase::Etcd, Action::Upload(restore.clone()), &size),
+            step(Phase::Etcd, Action::Upload(Box::new(restore.clone())), &size),
             step(Phase::Etcd, HostAction::Data(unpack), "beside any data that is there"),
         ]);
         graph.prerequisites.insert(graph.plan.push(Turn {

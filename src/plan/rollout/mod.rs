@@ -200,8 +200,8 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
     // A host that is down uses up budget until it is repaired, so the first batch also waits for such repairs.
     let mut barrier = graph.rolled.clone();
     let mut swapped: Vec<(usize, &Change)> = Vec::new();
-    for work in &free {
-        for change in &work.changes {
+    for work in &mut free {
+        for change in &mut work.changes {
             let mut turn = turn::alone(cluster, work.target, change);
             let joins = change.etcd_status >= EtcdStatus::Learner;
             if joins {
@@ -217,6 +217,8 @@ pub fn add(cluster: &ClusterView<'_>, run: &RunOptions<'_>, graph: &mut Graph, m
             if change.mends().any(|duty| duty != Duty::Node || change.good.is_some()) {
                 graph.repairs.insert(id);
             }
+            // The turn has its own copy of the steps, and those of thousands of hosts would be held twice.
+            (change.begin, change.work, change.seal, change.gate) = Default::default();
             swapped.push((id, change));
         }
     }

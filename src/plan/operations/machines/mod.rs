@@ -23,7 +23,7 @@ pub enum MachineAction {
     Create {
         name: HostName,
         /// If its `approval` is empty, that is filled in once the plan has its digest.
-        mark: Mark,
+        mark: Box<Mark>,
         /// A digest of all that the machine and the cluster's plan after it are made from.
         from: String,
     },
@@ -32,7 +32,7 @@ pub enum MachineAction {
         names: BTreeSet<HostName>,
         timeout: Duration,
     },
-    Delete(Machine),
+    Delete(Box<Machine>),
 }
 
 impl MachineAction {
@@ -48,7 +48,9 @@ impl MachineAction {
 
     pub fn digest_input(&self) -> String {
         match self {
-            Self::Create { mark, from, .. } => format!("{} {from}", Mark { approval: String::new(), ..mark.clone() }),
+            Self::Create { mark, from, .. } => {
+                format!("{} {from}", Mark { approval: String::new(), ..Mark::clone(mark) })
+            }
             Self::Await { .. } => String::new(),
             Self::Delete(machine) => format!("{} {}", machine.mark, machine.known_as),
         }
@@ -97,7 +99,7 @@ pub fn add_creations(
                 format!("{}, in place of {}", size(settings(mark)), inventory.cluster.machine_name(&mark.group, old))
             }
         };
-        let create = MachineAction::Create { name: name.clone(), mark: mark.clone(), from: from.to_owned() };
+        let create = MachineAction::Create { name: name.clone(), mark: Box::new(mark.clone()), from: from.to_owned() };
         let parts = vec![Part::plain(vec![step(create, reason)])];
         created.insert(plan.push(Turn { host: Some(name), needs: needs.clone(), parts, ..Turn::default() }));
     }
@@ -116,7 +118,8 @@ pub fn add_deletions<'a>(plan: &mut Plan, machines: impl IntoIterator<Item = &'a
     for machine in machines {
         let name = &machine.name;
         let loss = Loss::new(Flag::Command, name, format!("the machine {name}, with its disk"));
-        let parts = vec![Part::plain(vec![step(MachineAction::Delete(machine.clone()), reason).losing([loss])])];
+        let parts =
+            vec![Part::plain(vec![step(MachineAction::Delete(Box::new(machine.clone())), reason).losing([loss])])];
         plan.push(Turn { host: Some(name.clone()), needs: needs.clone(), parts, disrupts: true, ..Turn::default() });
     }
 }
@@ -139,7 +142,7 @@ impl Plan {
     pub fn new_marks(&mut self) -> impl Iterator<Item = &mut Mark> {
         let steps = self.turns.iter_mut().flat_map(|turn| &mut turn.parts).flat_map(|part| &mut part.steps);
         steps.filter_map(|step| match &mut step.action {
-            Action::Machine(MachineAction::Create { mark, .. }) if mark.approval.is_empty() => Some(mark),
+            Action::Machine(MachineAction::Create { mark, .. }) if mark.approval.is_empty() => Some(&mut **mark),
             _ => None,
         })
     }
