@@ -126,8 +126,8 @@ read_lease() {
     read -r lease_id lease_process lease_renewed lease_holder <"$STATE/lease"; } 2>/dev/null || true
 }
 
-# Succeeds if a run is writing or uploading now. Its heartbeat queues behind that work, so the work itself must count as
-# a sign of life.
+# Succeeds if a run is writing or uploading now. Its heartbeat may queue behind that work, so the work itself must count
+# as a sign of life.
 is_writing() {
   [ ! -e "$WRITE_LOCK" ] || flock -n -E 75 "$WRITE_LOCK" true 2>/dev/null
   [ $? != 75 ] || return 0
@@ -255,7 +255,7 @@ show_units() {
 }
 
 # run_check NUMBER COMMAND...: runs a check in the background, once for each word of $TRIES until it passes, and prints
-# "NUMBER STATUS LAST-LINE".
+# "NUMBER STATUS LAST-LINE". One that passes gets no last line, which would take two more programs.
 run_check() {
   (
     number=$1
@@ -266,7 +266,8 @@ run_check() {
       # Do not retry a refused connection (curl's 7), a missing curl (127) or a user's command.
       case $1:$status in *:0 | *:7 | *:127 | check_command:*) break ;; esac
     done
-    printf '%s %s %s\n' "$number" "$status" "$(printf '%s' "$said" | tail -n 1 | head -c 300)"
+    if [ "$status" = 0 ]; then said=''; else said=$(printf '%s' "$said" | tail -n 1 | head -c 300); fi
+    printf '%s %s %s\n' "$number" "$status" "$said"
   ) &
 }
 

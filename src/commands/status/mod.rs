@@ -143,11 +143,14 @@ pub async fn of(
     warnings.extend(running.and_then(|version| Release::of(version).end_of_support(now.date())));
     warnings.extend(probed.maintenance_notes().chain(held_pools(&project.inventory, now)));
     let mut problems = cluster::problems(&project.inventory, probed, record, &members, cluster);
-    if let Some(answering) = cluster.master.zip(cluster.api.as_ref()) {
-        problems.extend(policies::ignored(&project.inventory, record, fleet, answering).await);
-        problems.extend(addons::problems(&project.inventory, answering.1));
-        problems.extend(cluster::dead_endpoint(&project.inventory, fleet, &members, answering.1).await);
-    }
+    let ask_cluster = async {
+        let Some(answering) = cluster.master.zip(cluster.api.as_ref()) else { return Vec::new() };
+        let (ignored, dead) = tokio::join!(
+            policies::ignored(&project.inventory, record, fleet, answering),
+            cluster::dead_endpoint(&project.inventory, fleet, &members, answering.1)
+        );
+        ignored.into_iter().chain(addons::problems(&project.inventory, answering.1)).chain(dead).collect()
+    };
     let api_vip = project.inventory.cluster.api_vip.map(|address| vip::Vip::of(address, &members));
     problems.extend(api_vip.as_ref().and_then(vip::Vip::problem));
     problems.extend(vip::out_of_step(project.inventory.cluster.api_vip, &members));
@@ -250,7 +253,8 @@ pub async fn of(
         }
         hosts.push(status);
     }
-    let hosts = join_all(hosts.into_iter().map(|host| host.with_own_versions(fleet))).await;
+    let (asked, hosts) = tokio::join!(ask_cluster, join_all(hosts.into_iter().map(|it| it.with_own_versions(fleet))));
+    problems.extend(asked);
 
     let versions: BTreeMap<String, String> =
         record.components.iter().map(|(name, component)| (name.clone(), component.current.label())).collect();

@@ -53,7 +53,7 @@ async fn the_keys_and_the_members_stay_and_nothing_is_drained() {
     let before = kept(&mut fixture.world);
     let plan = fixture.plan(&adopt()).await;
     assert!(plan.disrupts() && !plan.interrupts_api);
-    assert_eq!(plan.view().digest, fixture.plan(&adopt()).await.view().digest);
+    assert_eq!(plan.digest(), fixture.plan(&adopt()).await.digest());
 
     fixture.run(&adopt()).await;
     let first_restart = fixture.world.log.iter().position(|line| line.contains(": restart ")).unwrap();

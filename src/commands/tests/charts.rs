@@ -60,7 +60,7 @@ async fn a_chart_is_installed_upgraded_and_removed() {
     assert_eq!(names(&fixture), ["till", "stock", "safe"]);
     fixture.replace("tills = 1", "tills = 2");
     let upgrade = plan_text(&mut fixture).await;
-    assert_eq!(fixture.plan(&up()).await.view().digest, fixture.plan(&up()).await.view().digest);
+    assert_eq!(fixture.plan(&up()).await.digest(), fixture.plan(&up()).await.digest());
     fixture.converge().await;
     assert_eq!(object(&mut fixture, "till")["spec"]["replicas"], 2);
 

@@ -134,7 +134,7 @@ async fn a_restore_onto_bare_masters_drops_all_even_if_it_is_killed_or_repeated(
     let (bare, plan) = (fixture.world.clone(), fixture.plan(&restore).await);
     assert!(plan.notes.concat().contains(SAID));
     fixture.today += Duration::MINUTE;
-    assert_eq!(fixture.plan(&restore).await.view().digest, plan.view().digest);
+    assert_eq!(fixture.plan(&restore).await.digest(), plan.digest());
 
     fixture.run(&restore).await;
     let place = |word: &str| fixture.world.log.iter().position(|line| line.contains(word)).unwrap();

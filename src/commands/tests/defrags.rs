@@ -33,7 +33,7 @@ async fn a_full_etcd_is_compacted_and_defragmented_with_the_leader_last() {
     assert!(plan.disrupts());
     assert_snapshot!(ui::plan::text(&plan, Detail::Normal));
     fixture.world.databases.history += MEGABYTE;
-    assert_eq!(fixture.plan(&defrag()).await.view().digest, plan.view().digest);
+    assert_eq!(fixture.plan(&defrag()).await.digest(), plan.digest());
 
     fixture.run(&defrag()).await;
     let done =

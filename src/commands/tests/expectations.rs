@@ -42,7 +42,7 @@ async fn attempt(fixture: &mut Fixture, digest: &Digest, options: &Options) -> R
 
 /// Approves the plan of `up`, and kills its run after so many actions.
 async fn begin(fixture: &mut Fixture, options: &Options, actions: usize) -> Digest {
-    let digest = fixture.plan(&up_with(|it| *it = options.clone())).await.view().digest;
+    let digest = fixture.plan(&up_with(|it| *it = options.clone())).await.digest();
     let (_checkout, run) = prepare(fixture, &digest, options).await.unwrap();
     assert!(fixture.execute(&run, actions).await.is_none());
     digest
@@ -64,7 +64,7 @@ async fn retry_everywhere(fixture: Fixture, ends: Option<Code>) {
 async fn retry_at(stride: usize, mut fixture: Fixture, only: &str, ends: Option<Code>) {
     let scope = Scope { only: only.split_terminator(',').map(str::to_owned).collect(), ..Scope::default() };
     let (options, command) = (&Options { scope, ..Options::default() }, up_within("", only));
-    let digest = fixture.plan(&command).await.view().digest;
+    let digest = fixture.plan(&command).await.digest();
     let (_checkout, run) = prepare(&mut fixture, &digest, options).await.unwrap();
     let world = fixture.world.clone();
     assert_eq!(fixture.execute(&run, usize::MAX).await.unwrap().err().map(|error| error.code), ends);
@@ -239,6 +239,6 @@ async fn a_plan_without_the_checks_says_so_beside_its_digest() {
     assert!(!warns(&fixture.plan(&unchecked).await));
     fixture.write("playbooks/own.toml", "commands = [{ run = 'touch /etc/own', check = 'test -e /etc/own' }]");
     let (with, without) = (fixture.plan(&up()).await, fixture.plan(&unchecked).await);
-    assert_ne!(with.view().digest, without.view().digest);
+    assert_ne!(with.digest(), without.digest());
     assert!(warns(&without) && !warns(&with));
 }

@@ -113,7 +113,7 @@ async fn a_rollout_takes_each_node_out_and_puts_it_back_before_the_next() {
 
     fixture.replace("'sync' }", "'sync', timeout = '1s' }");
     let other = fixture.plan(&up()).await;
-    assert!(other.view().digest != plan.view().digest && !other.beyond(&plan.permits()).is_empty());
+    assert!(other.digest() != plan.digest() && !other.beyond(&plan.permits()).is_empty());
 
     fixture.converge().await;
     assert_eq!(story(&mut fixture), [round_trip("w1"), round_trip("w2")].join("\n"));

@@ -32,11 +32,11 @@ async fn each_architecture_gets_its_own_programs() {
 #[tokio::test(start_paused = true)]
 async fn two_plans_for_bare_hosts_have_one_digest_and_change_nothing() {
     let mut fixture = Fixture::new(3, 1);
-    let first = fixture.plan(&up()).await.view().digest;
+    let first = fixture.plan(&up()).await.digest();
     fixture.today += time::Duration::days(1);
-    assert_eq!(fixture.plan(&up()).await.view().digest, first);
+    assert_eq!(fixture.plan(&up()).await.digest(), first);
     fixture.append("[components.kubelet]\nflags = { v = 2 }");
-    assert_ne!(fixture.plan(&up()).await.view().digest, first);
+    assert_ne!(fixture.plan(&up()).await.digest(), first);
     assert!(fixture.world.log.is_empty());
 }
 

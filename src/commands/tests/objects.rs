@@ -326,7 +326,7 @@ async fn a_token_that_was_replaced_or_revoked_returns_only_by_revert() {
     let mut fixture = Fixture::new(1, 0);
     fixture.append(TOKEN);
     fixture.write("ci.token", "marker");
-    assert_eq!(fixture.plan(&up()).await.view().digest, fixture.plan(&up()).await.view().digest);
+    assert_eq!(fixture.plan(&up()).await.digest(), fixture.plan(&up()).await.digest());
     fixture.converge().await;
     fixture.write("ci.token", "second");
     fixture.converge().await;

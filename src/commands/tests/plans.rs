@@ -8,7 +8,7 @@ use crate::ui::{self, Detail};
 
 /// The plan's notes and text, with the digest masked because any edit to a template changes it.
 fn text(plan: &Plan) -> String {
-    let text = ui::plan::text(plan, Detail::Normal).replace(plan.view().digest.as_str(), "[digest]");
+    let text = ui::plan::text(plan, Detail::Normal).replace(plan.digest().as_str(), "[digest]");
     let notes: String = plan.notes.iter().map(|note| format!("note: {note}\n")).collect();
     notes + &console::strip_ansi_codes(&text)
 }

@@ -11,7 +11,7 @@ use crate::host::simulated::Simulated;
 use crate::pipeline::{Options, Prepared};
 
 async fn expecting(fixture: &mut Fixture) -> Given {
-    Given { expect: Some(fixture.shown(Verb::Up).await.view().digest), ..Given::default() }
+    Given { expect: Some(fixture.shown(Verb::Up).await.digest()), ..Given::default() }
 }
 
 #[tokio::test(start_paused = true)]

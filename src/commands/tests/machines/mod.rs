@@ -193,7 +193,7 @@ async fn one_up_goes_from_nothing_to_a_cluster() {
     assert_eq!(fixture.cloud(), "");
 
     let report = fixture.succeed(Verb::Up).await;
-    assert_eq!(report.digest, Some(plan.view().digest));
+    assert_eq!(report.digest, Some(plan.digest()));
     fixture.assert_is("masters-1 masters-2 masters-3 web-1 web-2").await;
 }
 
