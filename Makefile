@@ -51,13 +51,20 @@ lint:
 setup:
 	@tests/lab/setup build quick lab lint
 
+# `scale` times two of the library's tests, and the same two of the last release.
+SCALES = $(filter scale,$(or $(ONLY),scale))
+RELEASED = $(TARGET)/released
+release_tests = "$$($(CARGO) test --locked --release --lib --no-run --manifest-path "$1/Cargo.toml" --target-dir "$2" \
+	--message-format json-render-diagnostics | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')"
+
 # kpush beside its baselines. `make bench ONLY="job scale" ROUNDS=5` picks benchmarks and their runs.
 bench:
 	@tests/lab/setup build lab bench
 	$(CARGO) build --locked --release
-	set -eu; tests=$$($(CARGO) test --locked --release --lib --no-run --message-format json-render-diagnostics | \
-		sed -n 's/.*"executable":"\([^"]*\)".*/\1/p'); \
-	KPUSH_BENCH_TESTS=$$tests tests/lab/as-root /usr/bin/python3 -B tests/bench "$(TARGET)/release/kpush" $(ONLY) --rounds $(or $(ROUNDS),3)
+	$(if $(SCALES),mkdir -p "$(RELEASED)" && git archive e6d2fc7 | tar -x -C "$(RELEASED)")
+	$(if $(SCALES),KPUSH_BENCH_TESTS=$(call release_tests,$(CURDIR),$(TARGET))) \
+	$(if $(SCALES),KPUSH_BENCH_RELEASED_TESTS=$(call release_tests,$(RELEASED),$(RELEASED)/target)) \
+	tests/lab/as-root /usr/bin/python3 -B tests/bench "$(TARGET)/release/kpush" $(ONLY) --rounds $(or $(ROUNDS),3)
 
 # An archive for this machine's platform, under target/dist.
 dist:

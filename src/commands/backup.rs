@@ -55,7 +55,7 @@ pub async fn take(
     let probed = ProbeResults::take(project, fleet, &Scope::none(), Commands::Skip, events).await?;
     let (keys, record) = probed.existing()?;
     probed.check_agreement()?;
-    let leased = lock::hosts(&project.inventory, &probed, |id| project.inventory.host(id).role == Role::Master);
+    let leased = lock::hosts(&project.inventory, &probed, |host| host.role == Role::Master);
     lease::check_free(&leased)?;
 
     // Fall back on members without a quorum: they can still give their data, and a backup is then needed most.

@@ -13,7 +13,7 @@ use crate::execute::lease::{self, Leased};
 use crate::execute::run_log;
 use crate::host::fleet::Claim;
 use crate::host::{HostReader, Writer};
-use crate::inventory::{ByHost, HostId, Inventory, Role};
+use crate::inventory::{ByHost, Host, HostId, Inventory, Role};
 use crate::names::Digest;
 use crate::plan::Scope;
 use crate::probe::{HostState, Lease, Request};
@@ -36,15 +36,15 @@ pub fn this_run() -> Lease {
 }
 
 /// The hosts to lease: those that answered and that `wanted` accepts, masters first and then by address.
-pub fn hosts(inventory: &Inventory, probed: &ProbeResults, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
+pub fn hosts(inventory: &Inventory, probed: &ProbeResults, wanted: impl Fn(&Host) -> bool) -> Vec<Leased> {
     leased(inventory, &probed.states, wanted)
 }
 
-fn leased(inventory: &Inventory, states: &ByHost<Option<HostState>>, wanted: impl Fn(HostId) -> bool) -> Vec<Leased> {
+fn leased(inventory: &Inventory, states: &ByHost<Option<HostState>>, wanted: impl Fn(&Host) -> bool) -> Vec<Leased> {
     let hosts = &inventory.hosts;
     let majority = hosts.iter().filter(|host| host.role == Role::Master).count() / 2 + 1;
-    let all = states.of(hosts).map(|(host, value)| (host.id(), (host, value))).filter(|(id, _)| wanted(*id));
-    let mut answered: Vec<_> = all.filter_map(|(id, (host, state))| Some((id, host, state.as_ref()?))).collect();
+    let all = states.of(hosts).filter(|(host, _)| wanted(host));
+    let mut answered: Vec<_> = all.filter_map(|(host, state)| Some((host.id(), host, state.as_ref()?))).collect();
     answered.sort_by_key(|(_, host, _)| (host.role, &host.address, host.ssh.port));
     let leased = answered.into_iter().map(|(id, host, state)| Leased {
         id,

@@ -110,7 +110,8 @@ impl ProbeResults {
             (host.id(), answer.map_err(|error| error.at(host.label())), began.elapsed())
         });
         let (mut answers, mut errors) = (join_all(probes).await, Vec::new());
-        let by_host = answers.iter_mut().map(|(id, answer, _)| (project.inventory.host(*id), answer));
+        let by_host = project.playbooks.of(&project.inventory.hosts).zip(&mut answers);
+        let by_host = by_host.map(|((host, _), (_, answer, _))| (host, answer));
         hosts_block::complete(fleet, by_host.collect()).await;
         let answered_after = answers.iter().map(|(id, _, elapsed)| (*id, *elapsed)).collect();
         let state = |(id, answer, _): (HostId, Result<HostState>, _)| {

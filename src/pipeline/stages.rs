@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 use crate::event::Events;
 use crate::execute::survey;
 use crate::host::{ClusterReader, HostReader};
-use crate::inventory::{HostId, Role};
+use crate::inventory::{Host, HostId, Role};
 use crate::kubeadm::takeover::Takeover;
 use crate::names::HostName;
 use crate::pki::leaf::Renewal;
@@ -385,9 +385,11 @@ impl<'a> Run<'a> {
         let silent = probed.missed().chain(&self.unfit).filter(|(id, _)| self.in_scope(*id));
         let uses_masters = plan.steps().any(|step| step.playbook == "record" || matches!(step.action, Action::Api(_)));
         // An unfit master is leased all the same, since the lock needs a majority of the listed masters.
-        let is_leased = |id: HostId| match inventory.host(id).role {
-            Role::Master => self.needs_cluster || self.in_scope(id) || uses_masters,
-            Role::Worker => (self.needs_cluster || self.in_scope(id)) && self.unfit.iter().all(|(it, _)| *it != id),
+        let is_leased = |host: &Host| match (host.role, host.id()) {
+            (Role::Master, id) => self.needs_cluster || self.in_scope(id) || uses_masters,
+            (Role::Worker, id) => {
+                (self.needs_cluster || self.in_scope(id)) && self.unfit.iter().all(|(it, _)| *it != id)
+            }
         };
         Prepared {
             plan,

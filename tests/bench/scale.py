@@ -11,11 +11,13 @@ from lab import Run, timed
 from report import at_most, side_by_side
 
 SIZES: tuple[int, int] = (500, 5000)
+RELEASED: str = "KPUSH_BENCH_RELEASED_TESTS"
 
 
-def ignored_test(name: str, folder: Path, **settings: str) -> Run:
+def ignored_test(name: str, folder: Path, program: str = "KPUSH_BENCH_TESTS", **settings: str) -> Run:
+    """`program` is the variable that has the path of the library's tests."""
     environment: dict[str, str] = {"KPUSH_BENCH_FOLDER": str(folder), "HOME": str(folder)} | settings
-    words: list[str] = [os.environ["KPUSH_BENCH_TESTS"], "--ignored", "--exact", f"commands::tests::scale::{name}"]
+    words: list[str] = [os.environ[program], "--ignored", f"tests::scale::{name}"]
     run: Run = timed(words, folder, environment)
     assert "1 passed" in run.stdout, run.stdout
     return run
@@ -35,6 +37,18 @@ def scale(program: Path, rounds: int) -> None:
             few, many = side_by_side(title, rounds, sizes).values()
             at_most("time", many.seconds / few.seconds, 12)
             at_most("memory", many.megabytes / few.megabytes, 12)
+
+        # Each kpush reads the reports that it has recorded itself.
+        released: Path = Path(scratch, "released")
+        released.mkdir()
+        ignored_test("record", released, RELEASED, KPUSH_BENCH_HOSTS=str(SIZES[1]))
+        both: dict[str, Callable[[], Run]] = {
+            "e6d2fc7": partial(ignored_test, "replay", released, RELEASED, KPUSH_BENCH_CASE="install"),
+            "kpush": partial(ignored_test, "replay", folders[SIZES[1]], KPUSH_BENCH_CASE="install"),
+        }
+        old, new = side_by_side(f"The first plan for {SIZES[1]} hosts", rounds, both).values()
+        at_most("kpush / e6d2fc7", new.seconds / old.seconds, 1 / 3)
+        at_most("MB", new.megabytes, 500)
 
 
 def routes(program: Path, rounds: int) -> None:

@@ -227,7 +227,7 @@ impl<'a> Survey<'a> {
             check_listing(self.project, fleet).await?;
         }
         let masters = BTreeSet::<HostId>::from_iter(self.masters().map(Host::id));
-        let leased = self.probed().map(|probed| lock::hosts(inventory, probed, |id| masters.contains(&id)));
+        let leased = self.probed().map(|probed| lock::hosts(inventory, probed, |host| masters.contains(&host.id())));
         Ok(Prepared {
             plan,
             leased: leased.unwrap_or_default(),
