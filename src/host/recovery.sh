@@ -82,17 +82,6 @@ drop_snapshot() { rm -rf "${1%/*}"; }
 
 revision_in() { sed -n 's/.*"revision": *\([0-9][0-9]*\).*/\1/p'; }
 
-# measure_disk FOLDER: sets $disk_size and $disk_free, in bytes, for the filesystem that holds FOLDER.
-measure_disk() {
-  blocks=$(stat -f -c '%S %b %a' -- "$1") || return
-  # shellcheck disable=SC2086 # They are three numbers.
-  set -- $blocks
-  # shellcheck disable=SC2034 # The callers read them.
-  disk_size=$(($1 * $2)) disk_free=$(($1 * $3))
-}
-
-megabytes() { echo "$(($1 / 1000000)).$(($1 / 100000 % 10)) MB"; }
-
 # copy_database PATH: makes a snapshot of the member's own file, by adding the digest that etcd would.
 copy_database() {
   for last in '' '' yes; do

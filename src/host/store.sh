@@ -19,6 +19,20 @@ find_earlier() {
 # arrived DIGEST: prints how many bytes of the artifact an earlier transfer left.
 arrived() { find_earlier "$1" && { stat -c %s "$earlier" || echo 0; }; }
 
+has_room() { measure_disk "$STATE" && [ "$disk_free" -ge "$1" ]; }
+
+# make_room SIZE: fails unless an artifact of that size fits. What broken transfers left is given up first.
+make_room() {
+  has_room "$1" || { rm -f "$STATE"/store/.upload.* && has_room "$1"; } ||
+    fail "it needs $(megabytes "$1") free in $STATE, and has $(megabytes "$disk_free"); make room there"
+}
+
+# before_upload DIGEST SIZE: as `arrived`, but fails now if the upload would, as that shows only after its last byte.
+before_upload() {
+  command -v gzip >/dev/null || fail "the host has no gzip; install it" || return
+  make_room "$2" && arrived "$1"
+}
+
 # stage DIGEST SIZE OFFSET: stores an artifact, from the first OFFSET bytes of an earlier transfer and then standard
 # input. A file that ends early is kept for the next try. Each try writes a new file, because the writer of a broken
 # transfer may still be alive.
@@ -34,7 +48,7 @@ stage() {
   } 7<"$earlier"
   case $seen in
     "$1 "*) chmod 755 "$new" && mv -f "$new" "$STATE/store/$1" && remember "$STATE/store/$1" "$1" && return ;;
-    *unwritten*) ;;
+    *unwritten*) rm -f "$new" && fail "it could not be written to $STATE/store" || return ;;
     *) [ "$(stat -c %s "$new")" -ge "$2" ] || fail "the transfer broke off" || return ;;
   esac
   rm -f "$new"
@@ -46,9 +60,9 @@ stage() {
 record_and_hash() { { dd bs=64K iflag=fullblock status=none | { tee "$new" || echo unwritten >&6; } | hash_input; } 6>&1; }
 
 # pull DIGEST SIZE OWN-ADDRESS PEER: stores an artifact from another host's share. It gives up on a peer that is slower
-# than most uplinks.
+# than most uplinks. Status 127 says that the fault is this host's, and not the peer's.
 pull() {
-  command -v curl >/dev/null || exit 127
+  command -v curl >/dev/null && make_room "$2" || exit 127
   offset=$(arrived "$1")
   direct_curl --show-error --fail --interface "$3" --connect-timeout 3 \
     --speed-limit 250000 --speed-time 15 --max-filesize "$2" "http://$4/$1/$offset" </dev/null |

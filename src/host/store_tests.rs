@@ -21,6 +21,28 @@ fn a_transfer_goes_on_from_what_has_arrived() {
 }
 
 #[test]
+fn an_upload_that_cannot_succeed_is_refused_before_it_begins() {
+    let (scratch, digest) = (Scratch::new(), Digest::of("program"));
+    scratch.write(&format!("state/store/.upload.{digest}.AbC123"), "pro", 0o600);
+    assert_eq!(scratch.sh(&format!("before_upload {digest} 7"), "").unwrap(), "3\n");
+    assert!(scratch.sh(&format!("PATH=/nowhere; before_upload {digest} 7"), "").unwrap_err().contains("no gzip"));
+
+    let too_large = 1_u64 << 60;
+    let refusal = scratch.sh(&format!("before_upload {digest} {too_large}"), "").unwrap_err();
+    assert!(refusal.contains("MB free in") && scratch.list("state/store").is_empty(), "{refusal}");
+    let pull = format!("curl() {{ :; }}; (pull {digest} {too_large} 127.0.0.1 127.0.0.1:1); echo $?");
+    assert_eq!(scratch.sh(&pull, "").unwrap(), "127\n");
+}
+
+#[test]
+fn a_write_that_fails_is_not_blamed_on_the_digest() {
+    let (scratch, digest) = (Scratch::new(), Digest::of("program"));
+    let failure = scratch.sh(&format!("tee() {{ cat; false; }}; stage {digest} 7 0"), "program").unwrap_err();
+    assert!(failure.contains("could not be written") && !failure.contains("digest"), "{failure}");
+    assert!(scratch.list("state/store").is_empty());
+}
+
+#[test]
 fn a_spoiled_first_part_is_not_kept() {
     let (scratch, digest) = (Scratch::new(), Digest::of("program"));
     scratch.write(&format!("state/store/.upload.{digest}.AbC123"), "\0\0\0", 0o600);

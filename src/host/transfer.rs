@@ -15,8 +15,8 @@ pub const SHARE_SH: &str = include_str!("share.sh");
 
 /// The size from which a transfer is resumed. Sending a smaller artifact again is as quick as asking what has arrived.
 const WORTH_RESUMING: u64 = 1 << 20;
-/// The exit status with which `pull` in store.sh says that the host has no curl.
-const NO_PROGRAM: i32 = 127;
+/// The exit status with which `pull` in store.sh says that the host has no curl, or no room.
+const UNABLE: i32 = 127;
 
 /// One host's artifact store, with the id of the lease under which it is written.
 pub struct Store<'a> {
@@ -35,11 +35,13 @@ impl Store<'_> {
         format!("{READ_SH}{LEASE_SH}{WRITE_SH}check_lease {}\n{command}\n", quote(&self.lease))
     }
 
+    /// How much of the artifact the host has already. Fails if it has no room for the whole.
     async fn arrived(&self, blob: &Blob) -> Result<u64> {
         if blob.size < WORTH_RESUMING {
             return Ok(0);
         }
-        let output = self.session.run_transfer(&self.script(&format!("arrived {}", blob.digest)), READ_TIMEOUT).await?;
+        let script = self.script(&format!("before_upload {} {}", blob.digest, blob.size));
+        let output = self.session.run_transfer(&script, READ_TIMEOUT).await?;
         let count = String::from_utf8_lossy(&succeeded_under_lease(output)?).trim().parse();
         Ok(count.ok().filter(|count| *count <= blob.size).unwrap_or(0))
     }
@@ -70,7 +72,7 @@ impl Store<'_> {
         let output = self.session.run_transfer(&script, WRITE_TIMEOUT).await?;
         Ok(match output.status {
             0 => Pulled::Whole,
-            NO_PROGRAM => Pulled::Unable,
+            UNABLE => Pulled::Unable,
             LOCKED => return Err(Error::locked(output.stderr.trim())),
             _ => Pulled::Failed(output.stderr.lines().next().unwrap_or_default().to_owned()),
         })

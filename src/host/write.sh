@@ -22,6 +22,17 @@ fail() {
   return 1
 }
 
+# measure_disk FOLDER: sets $disk_size and $disk_free, in bytes, for the filesystem that holds FOLDER.
+measure_disk() {
+  blocks=$(stat -f -c '%S %b %a' -- "$1") || return
+  # shellcheck disable=SC2086 # They are three numbers.
+  set -- $blocks
+  # shellcheck disable=SC2034 # The callers read them.
+  disk_size=$(($1 * $2)) disk_free=$(($1 * $3))
+}
+
+megabytes() { echo "$(($1 / 1000000)).$(($1 / 100000 % 10)) MB"; }
+
 # beside PATH: sets $new to a free temporary name in the same folder as PATH.
 beside() {
   new=${1%/*}/.${1##*/}.kpush-new
