@@ -199,6 +199,14 @@ fn without_middle(line: &str) -> String {
     }
 }
 
+/// A text that may have several lines, such as a playbook's command, for a place that has room for one.
+pub fn first_line(text: &str) -> String {
+    match text.trim().split_once('\n') {
+        Some((first, _)) => format!("{} ...", first.trim_end()),
+        None => text.trim().to_owned(),
+    }
+}
+
 /// Lists the first few names, and says how many more there are.
 pub fn some(names: &[String]) -> String {
     const SHOWN: usize = 8;
@@ -229,6 +237,11 @@ impl std::error::Error for Error {}
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_command_of_several_lines_is_named_by_its_first() {
+        assert_eq!([first_line("\nset -e \nreboot\n"), first_line("reboot\n")], ["set -e ...", "reboot"]);
+    }
 
     #[test]
     fn a_message_that_quotes_a_long_line_keeps_only_its_ends() {

@@ -113,8 +113,13 @@ impl Events {
     }
 
     pub fn status(&self, message: impl Into<String>) {
+        self.status_as(message, Spent::Work);
+    }
+
+    /// Like `status`, for a stage whose time does not go to work.
+    pub fn status_as(&self, message: impl Into<String>, spent: Spent) {
         let message = message.into();
-        self.timeline.begin(&message, Spent::Work);
+        self.timeline.begin(&message, spent);
         self.send(Event::Status { message });
     }
 

@@ -1,7 +1,9 @@
 //! Notes where a command's time goes, for `--timings`. The spans follow each other without a gap: they are the command's
 //! own stages and, while a plan runs, the steps on its critical path.
 
+use std::cell::Cell;
 use std::sync::Mutex;
+use std::time::Duration;
 
 use serde::Serialize;
 use tokio::time::Instant;
@@ -43,6 +45,23 @@ pub struct Span {
 #[derive(Default)]
 pub struct Timeline(Option<Mutex<Vec<Mark>>>);
 
+tokio::task_local! {
+    /// How long the step that is being polled has stood in queues.
+    static QUEUED: Cell<Duration>;
+}
+
+/// Awaits a place in a host's queue of requests, and notes the wait for `count_queueing`.
+pub async fn in_queue<T>(wait: impl Future<Output = T>) -> T {
+    let (began, place) = (Instant::now(), wait.await);
+    QUEUED.try_with(|queued| queued.set(queued.get() + began.elapsed())).ok();
+    place
+}
+
+/// Runs `step`, and also returns how long its requests waited for others to their hosts.
+pub async fn count_queueing<T>(step: impl Future<Output = T>) -> (T, Duration) {
+    QUEUED.scope(Cell::default(), async { (step.await, QUEUED.with(Cell::get)) }).await
+}
+
 impl Mark {
     pub fn now(host: Option<&HostName>, what: impl Into<String>, spent: Spent) -> Self {
         Self { at: Instant::now(), host: host.cloned(), what: what.into(), spent }
@@ -73,6 +92,7 @@ impl Timeline {
     pub fn spans(&self) -> Option<Vec<Span>> {
         let mut marks = lock(self.0.as_ref()?).clone();
         marks.sort_by_key(|mark| mark.at);
+        marks.dedup_by(|next, mark| (&next.host, &next.what) == (&mark.host, &mark.what));
         let (first, ends) = (marks[0].at, marks.iter().skip(1).map(|next| next.at).chain([Instant::now()]));
         let span = |(Mark { at, host, what, spent }, end): (&Mark, Instant)| Span {
             start: (*at - first).as_secs_f64(),

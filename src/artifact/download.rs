@@ -24,6 +24,7 @@ use crate::error::{Error, Result};
 use crate::event::{Event, Events};
 use crate::inventory::{Access, Credentials, LazyLogin};
 use crate::names::Digest;
+use crate::timeline::Spent;
 
 pub const USER_AGENT: &str = concat!("kpush/", env!("CARGO_PKG_VERSION"));
 const ATTEMPTS: u32 = 3;
@@ -249,6 +250,7 @@ impl Downloader {
         total: Option<u64>,
         body: impl Stream<Item = Result<Bytes, Failure>>,
     ) -> Result<Item, Failure> {
+        self.events.timeline.begin("fetching artifacts", Spent::Transfer);
         let report = |done, total| {
             self.events.send(Event::Transfer { host: None, what: title.to_owned(), done, total });
         };

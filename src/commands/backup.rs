@@ -25,6 +25,7 @@ use crate::probe::{ETCD_DATA_PATH, HostState, Request};
 use crate::project::{Project, folder};
 use crate::state::backup_secrets::BackupSecrets;
 use crate::state::encryption;
+use crate::timeline::Spent;
 
 /// Where the snapshot lies on the master while it is being downloaded.
 const SNAPSHOT_PATH: &str = "/var/lib/kpush/backup/snapshot.db";
@@ -121,6 +122,7 @@ pub async fn take(
         let master = project.inventory.host(id).label();
         let copy = async {
             let size = snapshot_size(fleet, id).await.map_err(|error| error.at(&master))?;
+            events.timeline.begin("downloading etcd's snapshot", Spent::Transfer);
             let mut done = 0;
             let next = async || {
                 let piece = fleet.download(id, SNAPSHOT_PATH, done / PIECE).await;

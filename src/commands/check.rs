@@ -21,6 +21,7 @@ use crate::playbook::release::Release;
 use crate::project::Project;
 use crate::render::{Inputs, manifest};
 use crate::state::identify;
+use crate::timeline::Spent;
 
 /// How long an add-on's proof may take beyond `--timeout`, for its pods to start and its first metrics to come.
 const PROOF_TIME: Duration = Duration::from_secs(90);
@@ -94,7 +95,7 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
         report.add(State::Broken, Error::failed("no node can run a pod"));
         return Ok(report);
     }
-    events.status("testing the pod network");
+    events.status_as("testing the pod network", Spent::Waiting);
     let inventory = &project.inventory;
     let dns =
         inventory.network.api_address().zip(inventory.network.dns_addresses()).filter(|_| inventory.addons.coredns);
@@ -120,7 +121,7 @@ pub async fn check(project: &Project, fleet: &impl Fleet, timeout: Duration, eve
     report.passed.extend(verdict.passed.into_iter().map(str::to_owned));
     verdict.faults.into_iter().for_each(|fault| report.add(State::Broken, fault));
 
-    events.status("testing the add-ons");
+    events.status_as("testing the add-ons", Spent::Waiting);
     let (_, record) = probed.existing()?;
     let members = identify(inventory, &probed.states, Some(record))?;
     let (access, templates, documents) = (&project.access, &project.templates, &project.documents);

@@ -1,9 +1,12 @@
 //! Waits for another run to release the lock, for no longer than `--lock-timeout`.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::error::{Error, Kind};
 use crate::event::Events;
+use crate::timeline::Spent;
 
 const PAUSE: Duration = Duration::from_secs(2);
 
@@ -27,6 +30,7 @@ impl LockWait {
         if !std::mem::replace(&mut self.told, true) {
             events.warn(format!("{}; waiting up to {}", error.message, humantime::format_duration(self.limit)));
         }
+        events.timeline.begin("another run's lock", Spent::Waiting);
         tokio::time::sleep(PAUSE).await;
         true
     }

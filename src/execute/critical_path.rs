@@ -2,9 +2,15 @@
 //! one start, and so on back to the beginning.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
+
+use tokio::time::Instant;
 
 use crate::plan::{Action, ApiAction, Step, Turn};
 use crate::timeline::{Mark, Spent};
+
+/// A wait for the lock or in a queue gets a mark only from this length on.
+pub const NOTABLE_WAIT: Duration = Duration::from_millis(10);
 
 /// What is known of the turns that have ended, by their indexes.
 #[derive(Default)]
@@ -29,8 +35,8 @@ impl CriticalPath {
     }
 }
 
-/// The mark for `steps`, which begin now and go in one request.
-pub fn mark(turn: &Turn, steps: &[Step], is_undo: bool) -> Mark {
+/// The marks for `steps`, which went in one request from `began` until now, and stood in a host's queue for `queued`.
+pub fn marks(turn: &Turn, steps: &[Step], is_undo: bool, began: Instant, queued: Duration) -> Vec<Mark> {
     let shown = Vec::from_iter(steps.iter().filter(|step| !step.action.is_bookkeeping()));
     let step = shown.last().copied().unwrap_or(&steps[0]);
     let (action, target) = step.action.describe();
@@ -50,5 +56,10 @@ pub fn mark(turn: &Turn, steps: &[Step], is_undo: bool) -> Mark {
         | Action::Api(ApiAction::Drain { .. } | ApiAction::Evict { .. } | ApiAction::Promote { .. }) => Spent::Waiting,
         Action::Host(_) | Action::Api(_) | Action::Helm(_) | Action::Hook(_) | Action::SaveInventory => Spent::Work,
     };
-    Mark::now(turn.host.as_ref(), what, spent)
+    let mark = |at, what, spent| Mark { at, host: turn.host.clone(), what, spent };
+    if spent != Spent::Work || queued < NOTABLE_WAIT {
+        return vec![mark(began, what, spent)];
+    }
+    let queue = mark(began, "another step on the host".to_owned(), Spent::Waiting);
+    vec![queue, mark(began + queued.min(began.elapsed()), what, spent)]
 }

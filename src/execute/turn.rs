@@ -8,12 +8,13 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use tokio::time::Instant;
 
 use super::api::{GRACE, until};
 use super::lease::HeldLock;
 use super::shared_read::SharedRead;
 use super::{Distribution, critical_path, dns_gate, gate, network_check, reboot};
-use crate::error::{Code, Error, Kind, Result};
+use crate::error::{Code, Error, Kind, Result, first_line};
 use crate::event::{Event, Events, Progress};
 use crate::host::Fleet;
 use crate::interrupt::Interrupt;
@@ -23,7 +24,7 @@ use crate::plan::{Action, ApiAction, Guard, HostAction, Plan, Recovery, Step, Tu
 use crate::probe::cluster::Api;
 use crate::probe::health::{Check, HealthRequest};
 use crate::project::Project;
-use crate::timeline::{Mark, Spent};
+use crate::timeline::{Mark, Spent, count_queueing};
 
 /// How long two masters may both have the floating address. If they hear each other, one gives way within a second.
 const TWO_HOLDERS: Duration = Duration::from_secs(10);
@@ -144,8 +145,10 @@ impl<F: Fleet> Executor<'_, F> {
             return Ok(());
         }
         let name = turn.host.as_ref().map_or("the cluster", HostName::as_str);
-        course.marks.push(Mark::now(turn.host.as_ref(), "the lock", Spent::Waiting));
-        self.begin(turn, course).await?;
+        let wait = Mark::now(turn.host.as_ref(), "the lock", Spent::Waiting);
+        let begun = self.begin(turn, course).await;
+        course.marks.extend((wait.at.elapsed() >= critical_path::NOTABLE_WAIT).then_some(wait));
+        begun?;
         for part in &turn.parts {
             let before = course.done;
             course.delicate |= matches!(part.on_failure, Recovery::Undo(_));
@@ -216,10 +219,11 @@ impl<F: Fleet> Executor<'_, F> {
                 (course.interrupt, course.seen_through) = (Interrupt::default(), true);
             }
             report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
+            let began = Instant::now();
+            let (outcome, queued) = count_queueing(self.run(turn.host.as_ref(), run, &course.interrupt)).await;
             if self.events.timeline.is_on() {
-                course.marks.push(critical_path::mark(turn, run, direction == Direction::Undo));
+                course.marks.extend(critical_path::marks(turn, run, direction == Direction::Undo, began, queued));
             }
-            let outcome = self.run(turn.host.as_ref(), run, &course.interrupt).await;
             let done = outcome.as_ref().map_or_else(|(place, _)| (*place).min(run.len() - 1), |()| run.len());
             run[..done].iter().for_each(|step| report(step, Progress::Done));
             course.done += done;
@@ -261,7 +265,11 @@ impl<F: Fleet> Executor<'_, F> {
                     Action::Guard(_) => Code::NoRoom,
                     _ => Code::StepFailed,
                 };
-                return Err(Stop::Failed(error.code(code).at(format!("{}: {action} {target}", step.playbook))));
+                return Err(Stop::Failed(error.code(code).at(format!(
+                    "{}: {action} {}",
+                    step.playbook,
+                    first_line(&target)
+                ))));
             }
         }
         Ok(())

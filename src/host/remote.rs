@@ -34,6 +34,7 @@ use crate::probe::{HostState, Lease, READ_SH, Request, TEXT_LIMIT, TORN_READ};
 use crate::provider::{self, Listed};
 use crate::render::chart::Chart;
 use crate::ssh::{Dialer, MAX_OUTPUT, Output, Prompter, Session, Target, output_tail};
+use crate::timeline::Spent;
 
 /// How long a machine that refused the login is left alone. Its first boot may not have made the user yet.
 const MACHINE_RETRY: Duration = Duration::from_secs(60);
@@ -118,7 +119,7 @@ impl Remote {
         prompter: Option<Arc<dyn Prompter>>,
         events: &Events,
     ) -> Self {
-        events.status("connecting");
+        events.status_as("connecting", Spent::Waiting);
         let dialer = Dialer::new(prompter, folder.clone(), events.clone());
         let mut remote = Self { dialer, folder, lease: Mutex::default(), sessions: BTreeMap::new() };
         remote.redial(inventory).await;

@@ -19,11 +19,13 @@ find_earlier() {
 # arrived DIGEST: prints how many bytes of the artifact an earlier transfer left.
 arrived() { find_earlier "$1" && { stat -c %s "$earlier" || echo 0; }; }
 
-has_room() { measure_disk "$STATE" && [ "$disk_free" -ge "$1" ]; }
+make_store() { (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store"); }
 
 # make_room SIZE: fails unless an artifact of that size fits. What broken transfers left is given up first.
 make_room() {
-  has_room "$1" || { rm -f "$STATE"/store/.upload.* && has_room "$1"; } ||
+  make_store && measure_disk "$STATE/store" || return
+  [ "$disk_free" -ge "$1" ] || { rm -f "$STATE"/store/.upload.* && measure_disk "$STATE/store"; } || return
+  [ "$disk_free" -ge "$1" ] ||
     fail "it needs $(megabytes "$1") free in $STATE, and has $(megabytes "$disk_free"); make room there"
 }
 
@@ -37,7 +39,7 @@ before_upload() {
 # input. A file that ends early is kept for the next try. Each try writes a new file, because the writer of a broken
 # transfer may still be alive.
 stage() {
-  (umask 077 && mkdir -p "$STATE/digests" "$STATE/stamps" "$STATE/store") || return
+  make_store || return
   [ "$3" = 0 ] || [ "$(arrived "$1")" -ge "$3" ] || fail "the first part of the upload has gone" || return
   find_earlier "$1"
   {

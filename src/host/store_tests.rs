@@ -23,6 +23,7 @@ fn a_transfer_goes_on_from_what_has_arrived() {
 #[test]
 fn an_upload_that_cannot_succeed_is_refused_before_it_begins() {
     let (scratch, digest) = (Scratch::new(), Digest::of("program"));
+    assert_eq!(scratch.sh(&format!("rm -r $STATE; before_upload {digest} 7"), "").unwrap(), "0\n");
     scratch.write(&format!("state/store/.upload.{digest}.AbC123"), "pro", 0o600);
     assert_eq!(scratch.sh(&format!("before_upload {digest} 7"), "").unwrap(), "3\n");
     assert!(scratch.sh(&format!("PATH=/nowhere; before_upload {digest} 7"), "").unwrap_err().contains("no gzip"));

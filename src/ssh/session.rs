@@ -13,6 +13,7 @@ use super::input::Input;
 use super::shell::Shell;
 use super::{Dialer, Output, lock};
 use crate::error::{Error, Result};
+use crate::timeline::in_queue;
 
 /// Uploads are compressed from this round trip on. A host that is closer is most likely on a network that carries bytes
 /// faster than it could unpack them.
@@ -154,7 +155,7 @@ impl Session {
                 *lock(&self.connection) = Weak::new();
             }
         }
-        (self.shell.lock().await, Queue::Requests)
+        (in_queue(self.shell.lock()).await, Queue::Requests)
     }
 
     async fn open_shell(&self, queue: Queue, shell: Option<Shell>) -> Result<Shell> {

@@ -4,6 +4,7 @@ use std::io;
 use std::time::Instant;
 
 use super::{Detail, Fit, Format, printable, say};
+use crate::error::first_line;
 use crate::event::{Event, Progress};
 use crate::names::HostName;
 
@@ -35,7 +36,7 @@ pub fn describe(event: &Event, detail: Detail) -> Option<String> {
                 (Progress::Failed, _) => ": FAILED",
             };
             let (host, undo) = (host.as_ref().map_or("cluster", HostName::as_str), if *undo { "undo: " } else { "" });
-            Some(format!("{host} [{phase}] {undo}{action} {target}{outcome}"))
+            Some(format!("{host} [{phase}] {undo}{action} {}{outcome}", printable(&first_line(target))))
         }
     }
 }

@@ -7,7 +7,8 @@ use std::time::Duration;
 use indicatif::{MultiProgress, ProgressBar, ProgressDrawTarget, ProgressStyle, TermLike};
 
 use super::margin::WithMargin;
-use super::{Detail, Fit, lines};
+use super::{Detail, Fit, lines, printable};
+use crate::error::first_line;
 use crate::event::{Event, Progress};
 use crate::mutex;
 use crate::names::HostName;
@@ -63,6 +64,7 @@ impl Live {
             Event::Step { host, phase, action, target, state, undo, bookkeeping, .. } => {
                 self.status(&mut bars).inc(u64::from(*state == Progress::Done));
                 let Some(bar) = bars.hosts.get(host) else { return };
+                let target = printable(&first_line(target));
                 match state {
                     Progress::Started if *bookkeeping => {}
                     Progress::Started => bar.set_message(format!("{phase}: {action} {target}")),

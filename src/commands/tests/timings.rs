@@ -1,9 +1,13 @@
 //! `--timings`, on the paused clock, where each wait has an exact length.
 
+use std::time::Duration;
+
 use insta::assert_snapshot;
 use tokio::time::Instant;
 
+use super::super::lock_wait::LockWait;
 use super::fixture::{Command, Fixture, up};
+use crate::error::Error;
 use crate::event::Events;
 use crate::host::simulated::{CRASHES, Simulated};
 use crate::timeline::{Span, Spent};
@@ -44,4 +48,12 @@ async fn a_run_that_fails_shows_its_undo() {
     let mut fixture = Fixture::new(1, 0).installed().await;
     fixture.append(&format!("[components.kube-scheduler]\nflags = {{ bad = \"{CRASHES}\" }}"));
     assert_snapshot!(timings::text(&timed(&mut fixture, &up()).await, Detail::Normal));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_wait_for_another_runs_lock_is_one_span_of_waiting() {
+    let (events, mut wait) = (Events::discard().timed(), LockWait::new(Duration::from_secs(6)));
+    while wait.waits_out(&Error::locked("it is held"), &events).await {}
+    let spans = events.timeline.spans().unwrap();
+    assert_eq!(Vec::from_iter(spans[1..].iter().map(|span| (span.spent, span.seconds))), [(Spent::Waiting, 6.0)]);
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::fixture::*;
 use crate::error::Kind;
 use crate::ssh::Session;
+use crate::timeline::count_queueing;
 
 async fn session(user: &str, settings: &str) -> (Operator, Host, Session) {
     let operator = Operator::new();
@@ -39,6 +40,17 @@ async fn a_request_does_not_wait_for_an_upload() {
         assert_eq!(upload.unwrap().stdout, b"0 8388608\n");
         assert_eq!(host.connections(), 1);
     }
+}
+
+#[tokio::test]
+async fn the_time_behind_another_request_is_counted_as_queueing() {
+    if lacks(&["sudo"]) {
+        return;
+    }
+    let (_operator, _host, session) = session("root", "").await;
+    let request = async |script| count_queueing(stdout(&session, script)).await.1;
+    let (first, second) = tokio::join!(biased; request("sleep 0.2"), request("true"));
+    assert!(first < second && second >= Duration::from_millis(200), "{first:?} and {second:?}");
 }
 
 #[tokio::test]
