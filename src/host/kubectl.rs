@@ -68,6 +68,12 @@ pub async fn call(master: &Master<'_>, action: &ApiAction) -> Result<()> {
             patch(master, node, |_| Some(mark_hooks(&HookMark { pool: pool.clone(), ready: true }))).await
         }
         ApiAction::Drain { node, flags, override_budgets, .. } => {
+            // After its leader has restarted, no controller manager acts until the lease runs out. A pod that was
+            // evicted meanwhile would still get its Service's traffic after it had ended.
+            if read_node(master, node).await?.is_cordon_unnoticed() {
+                let help = "start kube-controller-manager on a master, or pass --no-drain; then run the command again";
+                return Err(again(Error::failed("no controller manager has acted on the cordon").help(help)));
+            }
             if *override_budgets {
                 delete_stuck_pods(master, node).await?;
             }
@@ -183,13 +189,17 @@ fn mark_hooks(mark: &HookMark) -> Value {
     json!({ "metadata": { "annotations": { HOOKS_ANNOTATION: json!(mark).to_string() } } })
 }
 
-/// Reads a Node and applies the patch that `patch_for` makes for it, if any. Failures are marked for another try, since
-/// the Node may not have registered yet, or another writer may have changed it first.
-async fn patch(master: &Master<'_>, name: &HostName, patch_for: impl Fn(&Node) -> Option<Value>) -> Result<()> {
+async fn read_node(master: &Master<'_>, name: &HostName) -> Result<Node> {
     let answer = kube(master, &["get", "--raw", &format!("/api/v1/nodes/{name}")], &[]).await.map_err(again)?;
     let node =
         serde_json::from_slice(&answer).map_err(|error| Error::failed(format!("cannot read the Node: {error}")))?;
-    match patch_for(&Node::from_json(&node)) {
+    Ok(Node::from_json(&node))
+}
+
+/// Reads a Node and applies the patch that `patch_for` makes for it, if any. Failures are marked for another try, since
+/// the Node may not have registered yet, or another writer may have changed it first.
+async fn patch(master: &Master<'_>, name: &HostName, patch_for: impl Fn(&Node) -> Option<Value>) -> Result<()> {
+    match patch_for(&read_node(master, name).await?) {
         Some(patch) => {
             kube(master, &["patch", "node", name.as_str(), "--type=merge", "--patch", &patch.to_string()], &[])
                 .await

@@ -214,6 +214,12 @@ impl Node {
         }
     }
 
+    /// Whether it is cordoned, but lacks the taint with which the controller manager answers a cordon.
+    pub fn is_cordon_unnoticed(&self) -> bool {
+        let is_tainted = self.taints.iter().any(|taint| taint["key"] == "node.kubernetes.io/unschedulable");
+        self.cordon.is_some() && !self.uncordoned && !is_tainted
+    }
+
     pub fn from_json(node: &Value) -> Self {
         let conditions = items(&node["status"]["conditions"]);
         let ready = conditions.iter().find(|condition| condition["type"] == "Ready").unwrap_or(&Value::Null);

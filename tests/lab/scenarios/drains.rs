@@ -54,6 +54,28 @@ pub fn each_obstacle_has_its_flag_and_an_operators_cordon_stays(site: &Site) {
     deployment::clear(site);
 }
 
+/// The frozen process stands in for the time after a restart in which no controller manager leads.
+pub fn a_drain_evicts_nothing_while_no_controller_manager_acts(site: &Site) {
+    let pod = deployment::bare_pod(site, "spared", &pinned(site, "m1"));
+    let inventory = site.inventory.text();
+    site.inventory.set("rollout.drain_timeout", r#""1s""#);
+    site.inventory.write("playbooks/held.toml", "disrupts = 'drain'\nfiles = [{ path = '/etc/held', content = 'a' }]");
+
+    site.lab.host("m1").sh("systemctl kill --signal STOP kube-controller-manager");
+    let run = site.kpush("up --only held --yes --delete-unmanaged-pods --delete-emptydir-data");
+    site.lab.host("m1").sh("systemctl kill --signal CONT kube-controller-manager");
+    run.exits(1).says(&["no controller manager has acted on the cordon", "--no-drain"]);
+    let pods = site.kubectl().list("pods").expect("the pods");
+    let now = pods.iter().find(|other| other["metadata"]["uid"] == pod["metadata"]["uid"]).expect("the pod");
+    assert_eq!(now["metadata"]["deletionTimestamp"], Value::Null);
+    assert_eq!(nodes_out(site), [""; 0]);
+
+    deployment::clear(site);
+    site.inventory.remove("playbooks/held.toml");
+    site.inventory.write("kpush.toml", &inventory);
+    site.kpush("up --yes --drop-playbook held").exits(0);
+}
+
 /// The drain has hooks too. The one that fails is owed by the next run, although `--no-drain` left no cordon.
 pub fn a_drain_names_a_finalizer_and_does_not_wait_for_it(site: &Site) {
     let pod = deployment::bare_pod(site, "kept", &pinned(site, "m1"));

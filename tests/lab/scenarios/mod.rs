@@ -330,6 +330,7 @@ pub fn all() -> Vec<Scenario> {
             content::a_token_authenticates_and_is_audited_until_it_is_removed,
             credentials::a_revoked_admin_is_refused_and_another_is_not,
             pipelines::the_documented_pipeline_survives_a_kill,
+            drains::a_drain_evicts_nothing_while_no_controller_manager_acts,
             drains::a_drain_names_a_finalizer_and_does_not_wait_for_it,
             etcd::a_full_etcd_is_reported_and_mended,
             etcd::the_timers_backup_restores_the_cluster,
