@@ -2,6 +2,7 @@
 
 import json
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -56,6 +57,12 @@ def thousand(program: Path, rounds: int) -> None:
 
         def shops_on(node: str) -> list[str]:
             return lab.run([*kubectl, "get", "pods", "-lapp=shop", f"--field-selector=spec.nodeName={node}", "-oname"]).stdout.split()
+
+        # A drain waits for its cordon's taint, which the controller manager would queue behind those of the new stand-ins.
+        deadline: float = time.monotonic() + 600
+        while "not-ready" in lab.run([*kubectl, "get", "nodes", "-ojsonpath={.items[*].spec.taints[*].key}"]).stdout:
+            assert time.monotonic() < deadline, "the controller manager has not caught up with the stand-ins"
+            time.sleep(2)
 
         listed: dict = json.loads(lab.run([*kubectl, "get", "--raw", "/api/v1/namespaces/crowd/pods?limit=1"]).stdout)
         assert listed["metadata"]["remainingItemCount"] == PODS - 1, listed["metadata"]
