@@ -21,6 +21,9 @@ const PACKED_PIECE: usize = 1 << 20;
 const LEVEL: Compression = Compression::new(2);
 /// How many pieces of one file are compressed at once.
 const AHEAD: usize = 3;
+/// So many samples, of at most this size, tell whether a file is worth compressing.
+const SAMPLES: u64 = 16;
+const SAMPLE_SIZE: u64 = 16 << 10;
 
 pub struct Input<'a> {
     /// INPUT-SIZE, as `serve.sh` reads it.
@@ -53,15 +56,16 @@ impl<'a> Input<'a> {
         Self { size: bytes.len().to_string(), pieces: stream::iter(pieces).boxed() }
     }
 
-    /// A file from `offset` on, which is compressed on its way if `packs`.
+    /// A file from `offset` on, which is compressed on its way if `packs`, unless that would gain little.
     pub async fn of_file(path: &'a Path, offset: u64, packs: bool) -> Result<Self> {
         let unreadable = move |error: io::Error| {
             Error::failed(format!("cannot read {}", path.display())).evidence(error.to_string())
         };
         let mut file = File::open(path).await.map_err(unreadable)?;
         let size = file.metadata().await.map_err(unreadable)?.len().saturating_sub(offset);
+        let packs = packs && size > 0 && shrinks(&mut file, offset, size).await.map_err(unreadable)?;
         file.seek(SeekFrom::Start(offset)).await.map_err(unreadable)?;
-        if !packs || size == 0 {
+        if !packs {
             let pieces = read(file, size, PLAIN_PIECE).map_ok(Piece::plain);
             return Ok(Self { size: size.to_string(), pieces: pieces.map_err(unreadable).boxed() });
         }
@@ -70,6 +74,17 @@ impl<'a> Input<'a> {
         let pieces = read(file, size, PACKED_PIECE).map_ok(pack).try_buffered(AHEAD).chain(stream::iter([Ok(end)]));
         Ok(Self { size: "packed".to_owned(), pieces: pieces.map_err(unreadable).boxed() })
     }
+}
+
+/// Whether samples from all over these bytes shrink by a tenth. Those of an image with compressed layers do not, and
+/// packing it again would only slow its upload.
+async fn shrinks(file: &mut File, offset: u64, size: u64) -> io::Result<bool> {
+    let (stride, mut samples) = (size.div_ceil(SAMPLES), Vec::new());
+    for number in 0..SAMPLES {
+        file.seek(SeekFrom::Start(offset + number * stride)).await?;
+        file.take(SAMPLE_SIZE.min(stride)).read_to_end(&mut samples).await?;
+    }
+    Ok(Piece::packed(&samples)?.bytes.len() * 10 < samples.len() * 9)
 }
 
 /// Exactly `size` bytes of the file, or an error.

@@ -13,10 +13,10 @@ MB: int = 1_000_000
 
 
 def publish(lab: Lab, name: str, megabytes: int, public: bool) -> str:
-    """Writes an artifact and a playbook of this name. Returns its line for the inventory."""
+    """Writes an artifact and a playbook of this name. Returns its line for the inventory. Only `text` can be compressed."""
     with (lab.home / name).open("wb") as file:
         for _ in range(megabytes):
-            file.write(os.urandom(MB))
+            file.write(os.urandom(MB // 2).hex().encode() if name == "text" else os.urandom(MB))
     lab.write(f"playbooks/{name}.toml", f"artifacts = [{{ artifact = '{name}', path = '/opt/{name}' }}]")
     return f"artifacts.{name} = {{ path = '{name}', public = {str(public).lower()} }}\n"
 
@@ -39,7 +39,9 @@ def transfer(program: Path, rounds: int) -> None:
     hosts: list[str] = names(20)
     with Lab("transfer", program) as lab:
         lab.boot(hosts)
-        artifacts: list[tuple[str, int, bool]] = [("large", 500, False), ("small", 50, False), ("a", 140, True), ("b", 60, True)]
+        artifacts: list[tuple[str, int, bool]] = [
+            ("large", 500, False), ("small", 50, False), ("text", 50, False), ("a", 140, True), ("b", 60, True),
+        ]
         lab.write_inventory(hosts, "".join(publish(lab, *artifact) for artifact in artifacts))
         lab.kpush("fetch --arch " + os.uname().machine)
 
@@ -55,7 +57,9 @@ def transfer(program: Path, rounds: int) -> None:
                 at_least(f"throughput, kpush / {baseline}", took[baseline].seconds / took["kpush"].seconds, 0.9)
 
         counts: dict[str, Callable[[], Run]] = {
-            f"{count} at once": partial(by_kpush, lab, hosts[:count], "small") for count in (1, 10, 20)
+            f"{count} at once, {kind}": partial(by_kpush, lab, hosts[:count], artifact)
+            for artifact, kind in (("small", "as it is"), ("text", "compressed"))
+            for count in (1, 10, 20)
         }
         with lab.round_trip(40):
             side_by_side("50 MB to each host directly, at 40 ms", 1, counts)

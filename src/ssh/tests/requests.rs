@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::TryStreamExt as _;
 use futures::future::join_all;
 use tokio::io::{AsyncReadExt as _, AsyncWriteExt as _};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
@@ -15,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use super::fixture::*;
 use crate::error::Kind;
 use crate::names::Digest;
+use crate::ssh::input::Input;
 use crate::ssh::{Dialer, Session};
 
 async fn session(user: &str) -> (Operator, Host, Session) {
@@ -308,6 +310,26 @@ async fn a_file_for_a_far_host_is_compressed_and_arrives_as_it_was() {
 
     assert_eq!(session.run_with_file("exit 4", &path, 0, &drop).await.unwrap().status, 4);
     assert_eq!((stdout(&session, "echo next").await.as_str(), host.connections()), ("next\n", 1));
+}
+
+#[tokio::test]
+async fn a_file_that_would_hardly_shrink_is_sent_as_it_is() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, text, noise) = (folder.path().join("upload"), b"text\n".repeat(200_000), noise(1 << 20));
+    for (content, offset, is_packed) in [
+        ([&text[..20_000], &noise].concat(), 0, false),
+        ([&noise[..], &text].concat(), 0, true),
+        ([&text[..], &noise].concat(), text.len(), false),
+        (b"a".to_vec(), 0, false),
+    ] {
+        write(&path, &content);
+        let input = Input::of_file(&path, offset as u64, true).await.unwrap();
+        assert_eq!(input.size == "packed", is_packed, "{} bytes from {offset}", content.len());
+        if !is_packed {
+            let sent = input.pieces.map_ok(|piece| piece.bytes.to_vec()).try_concat().await.unwrap();
+            assert!(sent == content[offset..]);
+        }
+    }
 }
 
 #[test]
