@@ -1,12 +1,12 @@
 //! A request's input, as the pieces in which it is sent. Only files are ever compressed, each by itself, so the size of
 //! what crosses the network says nothing about a script's secrets.
 
-use std::io::{self, Read as _, SeekFrom};
+use std::cell::RefCell;
+use std::io::{self, SeekFrom};
 use std::path::Path;
 
 use bytes::Bytes;
-use flate2::Compression;
-use flate2::bufread::GzEncoder;
+use flate2::{Compress, Compression, FlushCompress, Status};
 use futures::stream::{self, BoxStream};
 use futures::{Stream, StreamExt as _, TryStreamExt as _};
 use tokio::fs::File;
@@ -17,6 +17,8 @@ use crate::error::{Error, Result};
 const PLAIN_PIECE: usize = 256 << 10;
 /// The host starts a process for each packed piece, so these are larger.
 const PACKED_PIECE: usize = 1 << 20;
+/// The width of the line with a packed piece's size. The host's `read` drops the spaces that pad it.
+const SIZE_DIGITS: usize = 8;
 /// This level brings Kubernetes' programs to a third. The next takes two thirds longer to save another 5%.
 const LEVEL: Compression = Compression::new(2);
 /// How many pieces of one file are compressed at once.
@@ -43,10 +45,22 @@ impl Piece {
     }
 
     fn packed(plain: &[u8]) -> io::Result<Self> {
-        let mut member = Vec::new();
-        GzEncoder::new(plain, LEVEL).read_to_end(&mut member)?;
-        let bytes = [format!("{}\n", member.len()).into_bytes(), member].concat().into();
-        Ok(Self { bytes, stands_for: plain.len() as u64 })
+        // A new compressor and a growing buffer for each piece would leave hundreds of megabytes of holes in the heap.
+        thread_local!(static GZIP: RefCell<Compress> = RefCell::new(Compress::new_gzip(LEVEL, 15)));
+        // Deflate takes at most nine bits for a byte.
+        let mut bytes = Vec::with_capacity(plain.len() + plain.len() / 8 + 1024);
+        bytes.resize(SIZE_DIGITS, b' ');
+        bytes.push(b'\n');
+        let status = GZIP.with_borrow_mut(|gzip| {
+            gzip.reset();
+            gzip.compress_vec(plain, &mut bytes, FlushCompress::Finish)
+        })?;
+        if status != Status::StreamEnd {
+            return Err(io::Error::other("a piece grew when it was compressed"));
+        }
+        let size = format!("{:SIZE_DIGITS$}", bytes.len() - SIZE_DIGITS - 1);
+        bytes[..SIZE_DIGITS].copy_from_slice(size.as_bytes());
+        Ok(Self { bytes: bytes.into(), stands_for: plain.len() as u64 })
     }
 }
 
