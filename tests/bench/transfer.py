@@ -12,11 +12,11 @@ from report import at_least, at_most, side_by_side
 MB: int = 1_000_000
 
 
-def publish(lab: Lab, name: str, megabytes: int, public: bool) -> str:
-    """Writes an artifact and a playbook of this name. Returns its line for the inventory. Only `text` can be compressed."""
+def publish(lab: Lab, name: str, megabytes: int, public: bool = False, compressible: bool = False) -> str:
+    """Writes an artifact and a playbook of this name. Returns its line for the inventory."""
     with (lab.home / name).open("wb") as file:
         for _ in range(megabytes):
-            file.write(os.urandom(MB // 2).hex().encode() if name == "text" else os.urandom(MB))
+            file.write(os.urandom(MB // 2).hex().encode() if compressible else os.urandom(MB))
     lab.write(f"playbooks/{name}.toml", f"artifacts = [{{ artifact = '{name}', path = '/opt/{name}' }}]")
     return f"artifacts.{name} = {{ path = '{name}', public = {str(public).lower()} }}\n"
 
@@ -39,10 +39,14 @@ def transfer(program: Path, rounds: int) -> None:
     hosts: list[str] = names(20)
     with Lab("transfer", program) as lab:
         lab.boot(hosts)
-        artifacts: list[tuple[str, int, bool]] = [
-            ("large", 500, False), ("small", 50, False), ("text", 50, False), ("a", 140, True), ("b", 60, True),
+        artifacts: list[str] = [
+            publish(lab, "large", 500),
+            publish(lab, "small", 50),
+            publish(lab, "text", 50, compressible=True),
+            publish(lab, "a", 140, public=True),
+            publish(lab, "b", 60, public=True),
         ]
-        lab.write_inventory(hosts, "".join(publish(lab, *artifact) for artifact in artifacts))
+        lab.write_inventory(hosts, "".join(artifacts))
         lab.kpush("fetch --arch " + os.uname().machine)
 
         uploads: dict[str, Callable[[], Run]] = {
