@@ -10,13 +10,13 @@ use crate::error::{Error, Kind, Result};
 use crate::host::{ClusterReader, HostReader};
 use crate::interrupt::Interrupt;
 use crate::inventory::HostId;
-use crate::plan::{Gate, Log};
+use crate::plan::{Action, Gate, HostAction, Log, Step, Verb};
 use crate::playbook::pods;
 use crate::probe::cluster::Readiness;
 use crate::probe::health::{Check, Health, HealthRequest};
 use crate::probe::objects::ObjectName;
 
-/// After systemd has restarted a unit this many times during a gate, the unit counts as crash-looping.
+/// A unit that systemd or the kubelet has restarted this many times counts as crash-looping.
 const CRASHES: u32 = 3;
 
 /// A time limit for retrying something, which also spaces out the tries.
@@ -61,14 +61,21 @@ struct Fault {
 }
 
 /// Polls the host until the gate's conditions have held for `gate.hold`. Fails at the timeout, or on a fatal fault.
-pub async fn pass(fleet: &impl HostReader, host: HostId, gate: &Gate, interrupt: &Interrupt) -> Result<()> {
+/// `just_done` has the steps that ran immediately before the gate.
+pub async fn pass(
+    fleet: &impl HostReader,
+    host: HostId,
+    gate: &Gate,
+    just_done: &[Step],
+    interrupt: &Interrupt,
+) -> Result<()> {
     let question = HealthRequest {
         units: gate.units.keys().cloned().collect(),
         checks: gate.checks.clone(),
         node: gate.node.clone(),
     };
     let deadline = Deadline::new(gate.timeout + gate.hold).until(interrupt);
-    let mut first_restarts = BTreeMap::new();
+    let mut first_restarts = new_pods(just_done.iter().map(|step| &step.action));
     // Since when the gate has been met, and each unit's invocation id then. A restart begins the hold again.
     let mut well: Option<(Instant, Vec<String>)> = None;
     let mut last: Option<Fault> = None;
@@ -139,8 +146,18 @@ fn with_lines(error: Error, label: &str, text: &str) -> Error {
     lines.fold(error, |error, line| error.evidence(format!("{label}{}", String::from_iter(line.chars().take(300)))))
 }
 
-/// The worst fault in one health report, or None if the gate is met. `first_restarts` keeps each unit's restart count
-/// from the first report, so that older restarts do not count as crashes.
+/// The static pods that these actions started, each with the restart count that it began with. A pod's quick restarts
+/// may be over before its gate begins, and the kubelet waits so long before the later ones that the gate would time out.
+fn new_pods<'a>(actions: impl Iterator<Item = &'a Action>) -> BTreeMap<String, u32> {
+    let started = actions.filter_map(|action| match action {
+        Action::Host(HostAction::Unit(Verb::Start | Verb::Restart | Verb::Reload, unit)) => Some(unit),
+        _ => None,
+    });
+    started.filter(|unit| pods::is_pod(unit)).map(|unit| (unit.clone(), 0)).collect()
+}
+
+/// The worst fault in one health report, or None if the gate is met. A unit that `first_restarts` lacks gets its restart
+/// count from this report, so that older restarts do not count as crashes.
 fn judge(gate: &Gate, health: &Health, first_restarts: &mut BTreeMap<String, u32>) -> Option<Fault> {
     let mut faults = Vec::new();
     for (name, program) in &gate.units {
@@ -187,4 +204,37 @@ fn node_fault(health: &Health, wanted: Readiness) -> Option<String> {
     let started = health.units.values().map(|unit| &unit.started).max()?;
     let heard = health.lease_renewed.iter().chain([&node.heartbeat]).any(|time| time >= started);
     (!heard).then(|| "its kubelet has not reported since the restart".to_owned())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::probe::health::UnitState;
+
+    /// The report at which a gate gives up on `unit`, if it does, when each report has the next of `restarts`.
+    fn gives_up_at(unit: &str, before: &[(Verb, &str)], restarts: &[u32]) -> Option<u32> {
+        let gate = Gate { units: [(unit.to_owned(), None)].into(), ..Gate::default() };
+        let before = Vec::from_iter(before.iter().map(|(verb, unit)| HostAction::Unit(*verb, unit.to_string()).into()));
+        let mut first_restarts = new_pods(before.iter());
+        restarts.iter().copied().find(|restarts| {
+            let state = UnitState { active: "activating".into(), restarts: *restarts, ..UnitState::default() };
+            let health = Health { units: [(unit.to_owned(), state)].into(), ..Health::default() };
+            judge(&gate, &health, &mut first_restarts).unwrap().fatal
+        })
+    }
+
+    #[test]
+    fn a_new_pods_crashes_count_although_they_came_before_its_gate() {
+        for verb in [Verb::Start, Verb::Restart] {
+            assert_eq!(gives_up_at("etcd.pod", &[(verb, "etcd.pod")], &[2, 3, 4]), Some(3));
+        }
+    }
+
+    #[test]
+    fn the_earlier_restarts_of_anything_else_do_not_count() {
+        let restarts = [7, 8, 9, 10];
+        assert_eq!(gives_up_at("etcd.pod", &[], &restarts), Some(10));
+        assert_eq!(gives_up_at("etcd.pod", &[(Verb::Restart, "kube-apiserver.pod")], &restarts), Some(10));
+        assert_eq!(gives_up_at("etcd.service", &[(Verb::Reload, "etcd.service")], &restarts), Some(10));
+    }
 }

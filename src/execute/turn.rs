@@ -211,6 +211,7 @@ impl<F: Fleet> Executor<'_, F> {
                 bookkeeping: step.action.is_bookkeeping(),
             });
         };
+        let mut previous: &[Step] = &[];
         for run in steps.chunk_by(|a, b| matches!((&a.action, &b.action), (Action::Host(_), Action::Host(_)))) {
             if self.must_stop(course) {
                 return Err(Stop::Interrupted(course.done));
@@ -220,7 +221,9 @@ impl<F: Fleet> Executor<'_, F> {
             }
             report(run.iter().rfind(|step| !step.action.is_bookkeeping()).unwrap_or(&run[0]), Progress::Started);
             let began = Instant::now();
-            let (outcome, queued) = count_queueing(self.run(turn.host.as_ref(), run, &course.interrupt)).await;
+            let (outcome, queued) =
+                count_queueing(self.run(turn.host.as_ref(), run, previous, &course.interrupt)).await;
+            previous = run;
             if self.events.timeline.is_on() {
                 course.marks.extend(critical_path::marks(turn, run, direction == Direction::Undo, began, queued));
             }
@@ -275,9 +278,15 @@ impl<F: Fleet> Executor<'_, F> {
         Ok(())
     }
 
-    /// Performs `run`, which is one step, or several host steps that go in one request. An error comes with the index
-    /// in `run` of the step that failed.
-    async fn run(&self, host: Option<&HostName>, run: &[Step], interrupt: &Interrupt) -> Result<(), (usize, Error)> {
+    /// Performs `run`, which is one step, or several host steps that go in one request. `previous` is the run before it.
+    /// An error comes with the index in `run` of the step that failed.
+    async fn run(
+        &self,
+        host: Option<&HostName>,
+        run: &[Step],
+        previous: &[Step],
+        interrupt: &Interrupt,
+    ) -> Result<(), (usize, Error)> {
         let first = |error: Error| (0, error);
         let name = || host.ok_or_else(|| first(Error::failed("the step has no host")));
         let here = || self.plan.id_of(name()?).map_err(first);
@@ -297,7 +306,7 @@ impl<F: Fleet> Executor<'_, F> {
                     .map_or_else(here, |node| self.plan.id_of(&node.name).map_err(first))?;
                 tokio::select! {
                     biased;
-                    outcome = gate::pass(self.fleet, place, gate, interrupt) => outcome,
+                    outcome = gate::pass(self.fleet, place, gate, previous, interrupt) => outcome,
                     // Stop if another run takes the host: whatever the gate saw next could be that run's doing.
                     error = self.held_lock.loss_of(place) => Err(error),
                 }
