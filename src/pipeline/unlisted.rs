@@ -13,13 +13,11 @@ use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::names::HostName;
 use crate::playbook::release::Release;
-use crate::probe::health::{Check, HealthRequest};
+use crate::probe::health::{Check, HealthRequest, KUBELET_PORT};
 use crate::probe::{BALANCER_PATHS, ETCD_DATA_PATH, HostState};
 use crate::state::Member;
 use crate::state::record::Record;
 use crate::state::stored::{epoch_of, membership_of, record_on};
-
-const KUBELET_PORT: u16 = 10250;
 
 /// Hosts' names by their node addresses.
 type Hosts = BTreeMap<IpAddr, String>;

@@ -2,16 +2,20 @@
 //! servers, and goes ahead of them only on a master where it could not start a pod as it is.
 
 use std::collections::BTreeSet;
+use std::net::SocketAddr;
 
 use super::diff::change::{Change, Impact, stepper};
 use super::diff::units;
 use super::graph::Graph;
+use super::rollout::duty::Duty;
 use super::{Action, ClusterView, Gate, HostAction, Part, RunOptions, Step, TargetHost, Turn, Verb};
 use crate::components::pods::copied_manifest;
 use crate::components::runtime::holds_containers;
 use crate::error::{Error, Result};
+use crate::kubeadm::takeover::is_untaken;
 use crate::pki::leaf::{EXPIRED, FOREIGN, SUPERSEDED};
 use crate::playbook::{Ensure, NODE_ROLLOUT, Origin, Phase, Playbook, pods};
+use crate::probe::health::{Check, KUBELET_PORT};
 use crate::render::Desired;
 
 pub const KUBELET: &str = "kubelet.service";
@@ -33,6 +37,20 @@ impl Change {
         let live = target.state.health.unit(&pods::unit(name));
         let is_in_use = live.active == "active" && live.image.as_deref() == Some(wanted);
         self.pulls = (self.starts_a_pod() && !is_in_use).then(|| wanted.to_owned());
+    }
+
+    /// Another build of the kubelet may replace every static pod, which one of another minor does. So its change is
+    /// guarded as a restart of etcd and the API server, and its gate waits until it has no pod left to replace.
+    pub(super) fn expect_new_pods(&mut self, cluster: &ClusterView<'_>, target: &TargetHost<'_>) {
+        let is_replaced = is_kubelets(&self.playbook) && self.good.is_some() && !self.swaps.is_empty();
+        // A kubelet that goes ahead of the pods cannot wait for them, and one that takes over from kubeadm's keeps them.
+        if !is_replaced || !has_pods(target) || lacks_kubelet(cluster, target) || is_untaken(target.state) {
+            return;
+        }
+        self.downs.extend([Duty::Etcd, Duty::ApiServer]);
+        if let Some(gate) = &mut self.gate {
+            gate.checks.insert(Check::KeepsPods(SocketAddr::new(target.member.node_ip(), KUBELET_PORT)));
+        }
     }
 
     fn starts_a_pod(&self) -> bool {

@@ -19,6 +19,8 @@ use crate::playbook::{Gate, Service, pods};
 /// How many datagrams test a UDP port. Half must arrive, so that neither a lost one nor a stranger's decides the test.
 const DATAGRAMS: u64 = 32;
 
+pub const KUBELET_PORT: u16 = 10250;
+
 /// A test that runs on a host, and passes or fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {
@@ -58,6 +60,8 @@ pub enum Check {
     },
     /// No pod on the host runs a program of this name.
     NoPod(&'static str),
+    /// The host's kubelet, which listens here, has no static pod of the control plane left to replace.
+    KeepsPods(SocketAddr),
     /// The host has this address.
     Holds(IpAddr),
     /// Nothing on the host's network has this address.
@@ -125,6 +129,9 @@ impl Check {
             }
             Self::NetworkPod { test, .. } => format!("eval {}", quote(test)),
             Self::NoPod(program) => format!("check_no_pod {program}"),
+            Self::KeepsPods(kubelet) => {
+                format!("check_keeps_pods {} {}", quote(&kubelet.to_string()), pods::COMPONENTS.join(" "))
+            }
             Self::Holds(address) => format!("check_holds {address}"),
             Self::Vacant(address) => format!("check_vacant {address}"),
             Self::Resolves { name, address } => format!("check_resolves {} {address}", quote(name)),
@@ -162,6 +169,7 @@ impl fmt::Display for Check {
                 write!(f, "the address {address}")
             }
             Self::NoPod(program) => write!(f, "the end of {program}'s pod"),
+            Self::KeepsPods(_) => f.write_str("the control plane's pods"),
             Self::PackageLock => f.write_str("the package manager's lock"),
         }
     }

@@ -1,6 +1,6 @@
 # shellcheck shell=sh
-# Functions that read static pods; read.sh comes first. They ask neither the kubelet nor the runtime, since a pod
-# outlives both. NAME is a component, such as etcd.
+# Functions that read static pods; read.sh comes first. A pod's state comes from neither the kubelet nor the runtime,
+# since it outlives both. NAME is a component, such as etcd.
 
 MANIFESTS=/etc/kubernetes/manifests
 POD_SOURCES=/etc/kubernetes/pods
@@ -106,4 +106,18 @@ describe_pod() {
 show_pods() {
   section pods
   for name; do describe_pod "$name"; done
+}
+
+# check_keeps_pods KUBELET NAME...: succeeds if each pod runs under an id that the kubelet at this address knows. The id
+# is a hash that differs between releases, and a kubelet ends a pod whose id it does not know, some time after its start.
+check_keeps_pods() {
+  client=$PKI/apiserver-kubelet-client
+  known=$(fetch --fail --insecure --cert "$client.crt" --key "$client.key" "https://$1/pods") || return
+  shift
+  for name; do
+    [ -e "$MANIFESTS/$name.yaml" ] || continue
+    find_pod "$name"
+    id=$(sed -En "s|.*/([0-9a-f]{32})/containers/$name/.*|\\1|p" "/proc/${pid:-0}/mountinfo" 2>/dev/null | head -n 1)
+    case $known in *"\"uid\":\"${id:-none}\""*) ;; *) echo "the kubelet has yet to start $name anew" && return 1 ;; esac
+  done
 }

@@ -1,5 +1,7 @@
 //! A control plane of static pods, through all that a control plane of services goes through.
 
+use std::collections::BTreeSet;
+
 use insta::assert_snapshot;
 
 use super::fixture::Command::{Add, Remove, Rollback, Upgrade};
@@ -10,7 +12,10 @@ use crate::host::simulated::CRASHES;
 use crate::pipeline::artifacts::image_needs;
 use crate::pipeline::membership::IfUnreachable;
 use crate::pki::rotation::KeyName::{Authorities, EncryptionKey};
+use crate::plan::pods::KUBELET;
+use crate::plan::{Action, Guard, HostAction, Step, Verb};
 use crate::playbook::pods::{self, COMPONENTS};
+use crate::probe::health::Check;
 
 const PODS: &str = "control_plane = \"static-pods\"";
 const LIVE_API_SERVER: &str = "/etc/kubernetes/manifests/kube-apiserver.yaml";
@@ -91,6 +96,34 @@ async fn an_upgrade_pulls_everywhere_before_anything_stops_and_moves_kubelets_la
     assert_eq!(tags(&fixture, "kube-scheduler"), ["v1.35.0"; 3]);
     assert_snapshot!(fixture.did("back-up pull restart").join("\n"));
     assert!(fixture.refusal(&Rollback("kubernetes")).await.contains("cannot go back"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_masters_new_kubelet_is_guarded_and_gated_as_the_pods_that_it_replaces() {
+    let mut fixture = bare(3, 1).installed().await;
+    fixture.publish("kubernetes", "1.35.0", "");
+    let plan = fixture.plan(&Upgrade("kubernetes", "1.35.0")).await;
+    let restarts =
+        |it: &Step| matches!(&it.action, Action::Host(HostAction::Unit(Verb::Restart, unit)) if unit == KUBELET);
+    let turns = plan.turns.iter().filter(|turn| turn.steps().any(restarts));
+    let care = turns.map(|turn| {
+        let (mut guarded, mut gated) = (BTreeSet::new(), BTreeSet::new());
+        for step in turn.steps() {
+            match &step.action {
+                Action::Guard(Guard::Masters { check, .. }) => guarded.extend([check]),
+                Action::Gate(gate) => gated.extend(&gate.checks),
+                _ => {}
+            }
+        }
+        let both = [Check::Etcd, Check::ApiServer { path: "/readyz" }];
+        let waits = gated.iter().any(|check| matches!(check, Check::KeepsPods(_)));
+        (turn.host.as_ref().unwrap().as_str(), both.iter().all(|it| guarded.contains(it) && gated.contains(it)), waits)
+    });
+    // The etcd leader, which is m1, goes last.
+    assert_eq!(
+        Vec::from_iter(care),
+        [("w1", false, false), ("m2", true, true), ("m3", true, true), ("m1", true, true)]
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -318,6 +318,10 @@ impl World {
             Check::NetworkPod { .. } => self.faults.lacks_network_pods.as_ref() != Some(&machine.facts.hostname),
             Check::Snapshot { path, digest } => machine.snapshot_digest(path).as_ref() == Some(digest),
             Check::NoPod(name) => !self.has_daemon_pod(name, &machine.facts.hostname),
+            Check::KeepsPods(_) => {
+                let mut published = pods::COMPONENTS.into_iter().filter(|it| machine.live_manifest(it).is_some());
+                answers("kubelet.service") && published.all(|it| answers(&pods::unit(it)))
+            }
             Check::Sends(_) => true,
             Check::Received { family, port, .. } => {
                 !machine.dropped_ports.contains(port) && self.faults.drops_family != Some(*family)

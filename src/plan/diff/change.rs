@@ -40,7 +40,7 @@ pub struct Change {
     pub exposed: Duties,
     /// What this change takes of the node, if the playbook asks for that and the change is more than bookkeeping.
     pub disruption: Option<Disruption>,
-    /// The duties that the change's reboot takes down.
+    /// The duties that the change takes down besides its own, by a reboot or as a new kubelet replaces static pods.
     pub downs: Duties,
     /// What an undo does beyond files and units: once the files are back, and last of all.
     pub undo_early: Vec<HostAction>,

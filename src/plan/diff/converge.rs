@@ -187,6 +187,7 @@ impl Change {
 
         change.note_artifacts(desired, &changed, &images, &owed);
         change.note_image(target, desired);
+        change.expect_new_pods(cluster, target);
         let mut change = change.with_steps(target, changed, taken_on, begin, work, seal);
         if reboots {
             let mut steps = disruption::reboot_steps(cluster, target, playbook);

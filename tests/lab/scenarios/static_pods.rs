@@ -108,6 +108,7 @@ pub fn a_minor_upgrade_loses_no_write(site: &Site) {
     preload(site, "1.34.3");
     site.kpush(&format!("upgrade kubernetes --to 1.34.3 --from {} --yes", program("kubernetes", "1.34.3").display()))
         .exits(0);
+    let settled = all_processes(site);
     writer.finish_and_check(site);
     for master in site.lab.masters() {
         assert_eq!(site.kubectl().through(master).attempt("get --raw /version").json()["minor"], "34");
@@ -118,6 +119,7 @@ pub fn a_minor_upgrade_loses_no_write(site: &Site) {
     }
     site.assert_converged("");
     site.kpush("status").exits(0);
+    assert_eq!(all_processes(site), settled, "a new kubelet replaced pods after the run had ended");
 }
 
 pub fn a_backup_is_restored(site: &Site) {
