@@ -1,7 +1,8 @@
 //! The kubelet, with kube-proxy beside it: their certificates, the flags that kpush depends on, and how a Node
 //! registers.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, SocketAddr};
 
 use serde_json::json;
 
@@ -12,6 +13,8 @@ use crate::pki::expiry;
 use crate::pki::leaf::{Leaf, Life};
 use crate::playbook::File;
 use crate::probe::{Facts, TWO_GIGABYTES};
+
+const USUAL_PORT: u16 = 10250;
 
 /// The packages of kubeadm have a drop-in of this name, which starts their own kubelet. One in /etc hides theirs.
 pub const KUBEADM_DROP_IN: &str = "/etc/systemd/system/kubelet.service.d/10-kubeadm.conf";
@@ -62,6 +65,27 @@ pub fn certificates<'a>(subject: &Subject<'a>) -> Certificates<'a> {
 /// with an underscore, and a kubelet's signing request can have no names.
 fn restored_name(epoch: u64, node_ip: IpAddr) -> String {
     format!("{epoch}.{node_ip}._restored.invalid").replace(':', "-")
+}
+
+/// What the operator has chosen for a setting whose flag has the same name. The flag wins, as it does in the kubelet.
+fn chosen(host: &Host, key: &str) -> Option<String> {
+    let flag = host.components.get("kubelet")?.flags.get(key).cloned();
+    flag.or_else(|| host.kubelet_setting(key).map(|it| it.as_str().map_or_else(|| it.to_string(), str::to_owned)))
+}
+
+fn port(host: &Host) -> u16 {
+    chosen(host, "port").and_then(|port| port.parse().ok()).filter(|port| *port != 0).unwrap_or(USUAL_PORT)
+}
+
+/// Where the host's kubelet serves.
+pub fn endpoint(host: &Host, node_ip: IpAddr) -> SocketAddr {
+    let address = chosen(host, "address").and_then(|address| address.parse::<IpAddr>().ok());
+    SocketAddr::new(address.filter(|address| !address.is_unspecified()).unwrap_or(node_ip), port(host))
+}
+
+/// The ports on which to look for the kubelet of a host that the inventory lacks: the usual one, and any listed host's.
+pub fn likely_ports(inventory: &Inventory) -> BTreeSet<u16> {
+    inventory.hosts.iter().map(port).chain([USUAL_PORT]).collect()
 }
 
 /// Whether kpush turns swap off on the host. It does unless the operator has set `failSwapOn` to false.

@@ -8,12 +8,13 @@ use futures::future::{join_all, try_join};
 
 use super::ProbeResults;
 use crate::components::apiserver::{self, API_PORT};
+use crate::components::kubelet;
 use crate::error::{Error, Result};
 use crate::host::{ClusterReader, HostReader};
 use crate::inventory::{HostId, Inventory, Role};
 use crate::names::HostName;
 use crate::playbook::release::Release;
-use crate::probe::health::{Check, HealthRequest, KUBELET_PORT};
+use crate::probe::health::{Check, HealthRequest};
 use crate::probe::{BALANCER_PATHS, ETCD_DATA_PATH, HostState};
 use crate::state::Member;
 use crate::state::record::Record;
@@ -39,34 +40,50 @@ fn masters_of(record: &Record) -> Hosts {
     record.masters().map(|(name, host)| (host.node_ip(), name.to_string())).collect()
 }
 
-/// The names of the `hosts` that pass `check` when it runs on the host `asker`.
+/// The names of the `hosts` that pass `check` for one of the `ports`, when it runs on the host `asker`.
 async fn passing(
     fleet: &impl HostReader,
     asker: HostId,
     hosts: &Hosts,
-    check: impl Fn(IpAddr) -> Check,
+    ports: &BTreeSet<u16>,
+    check: impl Fn(SocketAddr) -> Check,
 ) -> Result<Vec<String>> {
     if hosts.is_empty() {
         return Ok(Vec::new());
     }
-    let checks = hosts.keys().copied().map(&check).collect();
+    let checks_of = |address: IpAddr| ports.iter().map(move |port| SocketAddr::new(address, *port)).map(&check);
+    let checks = hosts.keys().copied().flat_map(checks_of).collect();
     let health = fleet.health(asker, &HealthRequest { checks, ..HealthRequest::default() }).await?;
-    Ok(hosts.iter().filter(|(address, _)| health.passes(&check(**address))).map(|(_, name)| name.clone()).collect())
+    let passed = hosts.iter().filter(|(address, _)| checks_of(**address).any(|check| health.passes(&check)));
+    Ok(passed.map(|(_, name)| name.clone()).collect())
 }
 
-/// The names of the `hosts` that answer `asker` on this port, with a certificate from the cluster's authority.
-async fn answering(fleet: &impl HostReader, asker: HostId, hosts: &Hosts, port: u16) -> Result<Vec<String>> {
-    passing(fleet, asker, hosts, |address| Check::Serves(format!("https://{}", SocketAddr::new(address, port)))).await
+/// The names of the `hosts` that answer `asker` on one of the ports, with a certificate from the cluster's authority.
+async fn answering(
+    fleet: &impl HostReader,
+    asker: HostId,
+    hosts: &Hosts,
+    ports: &BTreeSet<u16>,
+) -> Result<Vec<String>> {
+    passing(fleet, asker, hosts, ports, |address| Check::Serves(format!("https://{address}"))).await
 }
 
 /// The names of the `masters` that are still masters and switched on. An API server that is down may be back in a
 /// moment, so an answering kubelet counts too, unless its host is listed: that one has become a worker.
-async fn living(fleet: &impl HostReader, probed: &ProbeResults, asker: HostId, masters: &Hosts) -> Result<Vec<String>> {
+async fn living(
+    inventory: &Inventory,
+    fleet: &impl HostReader,
+    probed: &ProbeResults,
+    asker: HostId,
+    masters: &Hosts,
+) -> Result<Vec<String>> {
     let mut unlisted = masters.clone();
     unlisted
         .retain(|address, _| probed.states.values().flatten().all(|state| !state.facts.addresses.contains(address)));
+    let (api_ports, kubelet_ports) = ([API_PORT].into(), kubelet::likely_ports(inventory));
     let (servers, kubelets) =
-        try_join(answering(fleet, asker, masters, API_PORT), answering(fleet, asker, &unlisted, KUBELET_PORT)).await?;
+        try_join(answering(fleet, asker, masters, &api_ports), answering(fleet, asker, &unlisted, &kubelet_ports))
+            .await?;
     Ok(BTreeSet::from_iter(servers.into_iter().chain(kubelets)).into_iter().collect())
 }
 
@@ -91,7 +108,8 @@ async fn check_masters(
     let asked = members.map(async |(id, host, state)| {
         let mut unlisted = Some(followed(state)).filter(|masters| !masters.is_empty()).unwrap_or_else(|| saved.clone());
         unlisted.retain(|address, _| !listed.contains(address));
-        let mut serving = living(fleet, probed, id, &unlisted).await.map_err(|error| error.at(host.label()))?;
+        let mut serving =
+            living(inventory, fleet, probed, id, &unlisted).await.map_err(|error| error.at(host.label()))?;
         if endpoint.is_some() && host.role == Role::Worker && serving.is_empty() {
             let (url, check) = (apiserver::url(inventory), Check::Serves(apiserver::url(inventory)));
             let health =
@@ -171,7 +189,7 @@ pub async fn spare_workers(inventory: &Inventory, fleet: &impl HostReader, probe
         let is_of_this_epoch = record.founded && epoch_of(state) == Some(record.epoch);
         let is_doubtful = |name: &str| is_behind || (is_of_this_epoch && !known.contains(name));
         others.retain(|address, name| !listed.contains(address) && is_doubtful(name));
-        let doubt = match living(fleet, probed, host.id(), &others).await.map(|names| names.join(", ")) {
+        let doubt = match living(inventory, fleet, probed, host.id(), &others).await.map(|names| names.join(", ")) {
             Err(error) => error,
             Ok(names) if names.is_empty() => return None,
             Ok(names) if others.keys().all(|address| masters_of(record).contains_key(address)) => {
@@ -226,9 +244,10 @@ pub async fn check_reset(
     // lists hosts that were restored without it. Those do not block the reset.
     let (mut own, mut others) = (Vec::from_iter(unlisted.values().cloned()), Vec::new());
     if let Some(asker) = asker {
-        let follows = |address| Check::Follows { kubelet: SocketAddr::new(address, KUBELET_PORT), epoch: record.epoch };
-        own = passing(fleet, asker.id, &unlisted, follows).await?;
-        others = answering(fleet, asker.id, &unlisted, KUBELET_PORT).await?;
+        let ports = kubelet::likely_ports(inventory);
+        let follows = |kubelet| Check::Follows { kubelet, epoch: record.epoch };
+        own = passing(fleet, asker.id, &unlisted, &ports, follows).await?;
+        others = answering(fleet, asker.id, &unlisted, &ports).await?;
         others.retain(|name| !own.contains(name));
     }
     let alive = match probed.cluster(inventory, fleet).await.api {

@@ -2,20 +2,20 @@
 //! servers, and goes ahead of them only on a master where it could not start a pod as it is.
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
 
 use super::diff::change::{Change, Impact, stepper};
 use super::diff::units;
 use super::graph::Graph;
 use super::rollout::duty::Duty;
 use super::{Action, ClusterView, Gate, HostAction, Part, RunOptions, Step, TargetHost, Turn, Verb};
+use crate::components::kubelet;
 use crate::components::pods::copied_manifest;
 use crate::components::runtime::holds_containers;
 use crate::error::{Error, Result};
 use crate::kubeadm::takeover::is_untaken;
 use crate::pki::leaf::{EXPIRED, FOREIGN, SUPERSEDED};
 use crate::playbook::{Ensure, NODE_ROLLOUT, Origin, Phase, Playbook, pods};
-use crate::probe::health::{Check, KUBELET_PORT};
+use crate::probe::health::Check;
 use crate::render::Desired;
 
 pub const KUBELET: &str = "kubelet.service";
@@ -49,7 +49,7 @@ impl Change {
         }
         self.downs.extend([Duty::Etcd, Duty::ApiServer]);
         if let Some(gate) = &mut self.gate {
-            gate.checks.insert(Check::KeepsPods(SocketAddr::new(target.member.node_ip(), KUBELET_PORT)));
+            gate.checks.insert(Check::KeepsPods(kubelet::endpoint(target.member.host, target.member.node_ip())));
         }
     }
 

@@ -19,8 +19,6 @@ use crate::playbook::{Gate, Service, pods};
 /// How many datagrams test a UDP port. Half must arrive, so that neither a lost one nor a stranger's decides the test.
 const DATAGRAMS: u64 = 32;
 
-pub const KUBELET_PORT: u16 = 10250;
-
 /// A test that runs on a host, and passes or fails.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Check {

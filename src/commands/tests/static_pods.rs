@@ -127,6 +127,24 @@ async fn a_masters_new_kubelet_is_guarded_and_gated_as_the_pods_that_it_replaces
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_new_kubelet_is_asked_for_its_pods_where_it_serves() {
+    for (settings, expected) in [
+        ("config = { port = 10350 }", "198.51.100.11:10350"),
+        ("config = { port = 10350, address = '0.0.0.0' }\nflags = { port = 10450 }", "198.51.100.11:10450"),
+        ("flags = { address = '192.0.2.7' }", "192.0.2.7:10250"),
+    ] {
+        let mut fixture = bare(1, 0);
+        fixture.append(&format!("[components.kubelet]\n{settings}"));
+        fixture.converge().await;
+        fixture.publish("kubernetes", "1.35.0", "");
+        let plan = fixture.plan(&Upgrade("kubernetes", "1.35.0")).await;
+        let asks = Check::KeepsPods(expected.parse().unwrap());
+        let mut steps = plan.turns.iter().flat_map(|turn| turn.steps());
+        assert!(steps.any(|it| matches!(&it.action, Action::Gate(gate) if gate.checks.contains(&asks))), "{settings}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn no_scope_gets_around_the_skew_or_the_backup() {
     let mut fixture = bare(3, 0).installed().await;
     fixture.publish("kubernetes", "1.35.0", "");

@@ -61,6 +61,22 @@ async fn a_reset_from_a_copy_with_one_of_productions_addresses_is_refused() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn unlisted_hosts_are_found_by_kubelets_on_the_inventorys_own_port() {
+    let mut fixture = Fixture::new(3, 1);
+    fixture.append("[components.kubelet.config]\nport = 10350");
+    fixture.converge().await;
+    assert_eq!(fixture.world.host("m2").kubelet_port(), 10350);
+    ["m1", "m2", "m3"].into_iter().for_each(|master| fixture.world.host(master).stop("kube-apiserver.service"));
+    let (reset, production) = (up_with(|options| options.operation = Operation::Reset), fixture.inventory());
+    for (kept, expected) in [("11", "alive: m2, m3, w1"), ("21", "still serving: m1, m2, m3")] {
+        let copy = production.replace("198.51.100.", "203.0.113.");
+        fixture.write("kpush.toml", copy.replace(&format!("203.0.113.{kept}"), &format!("198.51.100.{kept}")));
+        fixture.world.machines.retain(|address, _| address.starts_with("198."));
+        assert!(fixture.refusal(&reset).await.contains(expected));
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_host_whose_node_is_ready_is_not_dead() {
     let mut fixture = Fixture::new(1, 2).installed().await;
     fixture.world.host("w2").refusal = Some(crate::error::Error::unreachable("connection refused"));

@@ -139,6 +139,11 @@ impl Machine {
         }
     }
 
+    pub fn kubelet_port(&self) -> u16 {
+        let mut lines = self.files.get("/etc/kubernetes/kubelet.yaml").into_iter().flat_map(|file| file.text.lines());
+        lines.find_map(|line| line.strip_prefix("port: ")?.parse().ok()).unwrap_or(10250)
+    }
+
     pub fn write(&mut self, path: &str, text: impl Into<String>) {
         self.files.entry(path.to_owned()).or_insert_with(|| File::new("", 0o644)).text = text.into();
     }

@@ -307,20 +307,25 @@ impl World {
             Check::Serves(url) => self.machines.iter().any(|(address, other)| {
                 let address = bracketed(address);
                 *url == format!("https://{address}:6443") && self.serves_api(other)
-                    || *url == format!("https://{address}:10250") && self.answers(other, "kubelet.service")
+                    || *url == format!("https://{address}:{}", other.kubelet_port())
+                        && self.answers(other, "kubelet.service")
             }),
             Check::Follows { kubelet, epoch } => self.machines.get(&kubelet.ip().to_string()).is_some_and(|other| {
                 let joined = other.files.get(MEMBERSHIP_PATH).and_then(|file| serde_json::from_str(&file.text).ok());
                 let said = joined.and_then(|joined: serde_json::Value| joined["epoch"].as_u64());
-                self.answers(other, "kubelet.service") && said.unwrap_or(1) == *epoch
+                other.kubelet_port() == kubelet.port()
+                    && self.answers(other, "kubelet.service")
+                    && said.unwrap_or(1) == *epoch
             }),
             Check::Runs { unit, version } => running_version(machine, unit).is_none_or(|said| said == version),
             Check::NetworkPod { .. } => self.faults.lacks_network_pods.as_ref() != Some(&machine.facts.hostname),
             Check::Snapshot { path, digest } => machine.snapshot_digest(path).as_ref() == Some(digest),
             Check::NoPod(name) => !self.has_daemon_pod(name, &machine.facts.hostname),
-            Check::KeepsPods(_) => {
+            Check::KeepsPods(kubelet) => {
                 let mut published = pods::COMPONENTS.into_iter().filter(|it| machine.live_manifest(it).is_some());
-                answers("kubelet.service") && published.all(|it| answers(&pods::unit(it)))
+                machine.kubelet_port() == kubelet.port()
+                    && answers("kubelet.service")
+                    && published.all(|it| answers(&pods::unit(it)))
             }
             Check::Sends(_) => true,
             Check::Received { family, port, .. } => {

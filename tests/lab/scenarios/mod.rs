@@ -120,6 +120,9 @@ const UPGRADE: Shape =
 const PODS: Shape =
     Shape { name: "pods", hosts: &["m1", "m2", "m3"], networks: Networks::One, prepare: static_pods::prepare };
 
+const PODS_ON_ONE: Shape =
+    Shape { name: "pods", hosts: &["m1"], networks: Networks::One, prepare: static_pods::prepare };
+
 const PULLED: Shape =
     Shape { name: "pulled", hosts: &["m1"], networks: Networks::One, prepare: static_pods::prepare_to_pull };
 
@@ -505,6 +508,7 @@ pub fn all() -> Vec<Scenario> {
             static_pods::a_backup_is_restored,
             static_pods::the_control_plane_becomes_services_and_loses_no_write,
         ],
+        Bare(&PODS_ON_ONE) => [static_pods::the_only_master_moves_up_a_minor],
         Cluster(&PULLED) => [
             static_pods::pulled_pods_pass_the_security_check,
             static_pods::the_only_etcd_is_brought_back_from_a_bad_flag,

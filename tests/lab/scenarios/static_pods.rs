@@ -122,6 +122,20 @@ pub fn a_minor_upgrade_loses_no_write(site: &Site) {
     assert_eq!(all_processes(site), settled, "a new kubelet replaced pods after the run had ended");
 }
 
+/// The wait for replaced pods asks the kubelet, whose port is not the usual one here.
+pub fn the_only_master_moves_up_a_minor(site: &Site) {
+    site.inventory.set("components.kubelet.config.port", "10350");
+    site.install();
+    preload(site, "1.34.3");
+    let programs = program("kubernetes", "1.34.3");
+    site.kpush(&format!("upgrade kubernetes --to 1.34.3 --from {} --yes --no-drain", programs.display())).exits(0);
+    let settled = all_processes(site);
+    assert_eq!(site.kubectl().attempt("get --raw /version").json()["minor"], "34");
+    site.assert_converged("");
+    site.kpush("check").exits(0);
+    assert_eq!(all_processes(site), settled, "a new kubelet replaced pods after the run had ended");
+}
+
 pub fn a_backup_is_restored(site: &Site) {
     store(site, "before");
     site.kpush("backup --out backup --unencrypted").exits(0);
