@@ -146,13 +146,13 @@ async fn a_large_file_is_hashed_again_only_when_it_has_been_touched() {
     let hash = async || laptop.open().unwrap().resolve_file(&file).await.unwrap().digest;
     // A file gets its memo only once the clock has moved on from its last change.
     let start = Instant::now();
-    while laptop.cached().is_empty() {
+    while laptop.cached_with_memos().is_empty() {
         assert_eq!(hash().await, Digest::of(vec![1; 1 << 20]));
         assert!(start.elapsed() < Duration::from_secs(10));
     }
 
     // A false digest is written into the memo. Getting it back proves that the file was not read again.
-    let (memo, planted) = (laptop.cached().remove(0), Digest::of("planted"));
+    let (memo, planted) = (laptop.cached_with_memos().remove(0), Digest::of("planted"));
     let text = fs::read_to_string(&memo).unwrap();
     fs::write(&memo, text.replace(hash().await.as_str(), planted.as_str())).unwrap();
     assert_eq!(hash().await, planted);

@@ -66,8 +66,15 @@ impl Laptop {
         fs::read_to_string(self.path("kpush.lock")).unwrap()
     }
 
-    /// Every file in the cache, the temporary ones too.
+    /// Every file in the cache, the temporary ones too, but for memos.
     fn cached(&self) -> Vec<PathBuf> {
+        // Whether a large source gets a memo of its digest depends on how long ago it was written.
+        Vec::from_iter(
+            self.cached_with_memos().into_iter().filter(|file| !file.starts_with(self.cache().join("hashes"))),
+        )
+    }
+
+    fn cached_with_memos(&self) -> Vec<PathBuf> {
         let list = |path: PathBuf| fs::read_dir(path).into_iter().flatten();
         let files = list(self.cache()).flat_map(|folder| list(folder.unwrap().path()));
         files.map(|file| file.unwrap().path()).collect()
