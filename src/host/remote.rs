@@ -259,14 +259,20 @@ impl HostReader for Remote {
     }
 
     async fn journal(&self, host: HostId, unit: &str) -> Result<String> {
-        let script = match crate::playbook::pods::component_of(unit) {
+        let lines = match crate::playbook::pods::component_of(unit) {
             // Each line of a container's log begins with its time, its stream and a flag.
-            Some(component) => format!("{READ_SH}pod_journal {component} 15 | sed -E 's/^[^ ]+ std(out|err) [FP] //'"),
-            None => format!("journalctl --quiet --no-pager --output cat --lines 15 --unit {}", quote(unit)),
+            Some(component) => {
+                format!("{READ_SH}pod_journal {component} 1000 | sed -E 's/^[^ ]+ std(out|err) [FP] //'")
+            }
+            None => format!("journalctl --quiet --no-pager --output cat --lines 1000 --unit {}", quote(unit)),
         };
+        let script = format!("{lines} | {WITHOUT_USAGE} | tail -n 15");
         Ok(String::from_utf8_lossy(&succeeded(self.read(host, &script).await?)?).into_owned())
     }
 }
+
+/// Drops a program's usage text from its log. The text follows a bad flag, and would push out the line that names it.
+const WITHOUT_USAGE: &str = "awk '/^Usage:/ { usage = 1 } !/^$|^[ \t]|:$/ { usage = 0 } !usage'";
 
 impl ClusterReader for Remote {
     async fn observe(&self, master: HostId, question: &Question) -> Result<ClusterState> {

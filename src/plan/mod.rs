@@ -3,6 +3,7 @@
 
 mod barriers;
 pub mod diff;
+mod dns_wait;
 pub mod etcd;
 pub mod graph;
 pub mod hooks;
@@ -301,6 +302,10 @@ fn finish(cluster: &ClusterView<'_>, run: &RunOptions<'_>, mut graph: Graph) -> 
     if run.edit.is_some() && !plan.steps().any(|step| matches!(step.action, Action::SaveInventory)) {
         let everything = (0..plan.turns.len()).collect();
         record::save(&mut plan, everything, "the cluster now matches it");
+    }
+    // A restore brings back other objects than those that the probe saw.
+    if run.restore.is_none() {
+        dns_wait::after_uncordon(cluster, &mut plan);
     }
     let api_server = Check::api_server(&cluster.release);
     let mut masters: Vec<&TargetHost<'_>> = cluster.masters().collect();

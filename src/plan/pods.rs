@@ -53,6 +53,11 @@ impl Change {
         }
     }
 
+    /// Whether `expect_new_pods` found that the change may replace the master's pods.
+    pub(super) fn replaces_pods(&self) -> bool {
+        self.gate.iter().flat_map(|gate| &gate.checks).any(|check| matches!(check, Check::KeepsPods(_)))
+    }
+
     fn starts_a_pod(&self) -> bool {
         self.touched.iter().any(|(verb, unit)| *verb != Verb::Stop && pods::is_pod(unit))
     }

@@ -7,8 +7,8 @@ use insta::assert_snapshot;
 use super::fixture::{Command, Fixture, up, up_with};
 use crate::host::simulated::CRASHES;
 use crate::pipeline::Operation;
-use crate::plan::Drain;
 use crate::plan::operations::reboot::{Request, When};
+use crate::plan::{Action, Drain};
 use crate::probe::cluster::Cordon;
 use crate::probe::read_stored;
 use crate::probe::reboot::{FORMAT, Mark, PATH, Stage};
@@ -189,4 +189,18 @@ async fn a_ready_node_whose_network_pods_are_down_stays_cordoned_and_stops_the_r
     fixture.world.faults.lacks_network_pods = None;
     fixture.run(&reboot("", None)).await;
     assert!(boots(&fixture) == [1; 3] && all_serve(&fixture));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_run_that_drains_the_only_node_ends_by_waiting_for_dns() {
+    for (workers, waits) in [(0, true), (1, false)] {
+        let mut fixture = Fixture::new(1, workers).installed().await;
+        fixture.publish("kubernetes", "1.35.0", "");
+        for command in [reboot("", None), Command::Upgrade("kubernetes", "1.35.0")] {
+            let plan = fixture.plan(&command).await;
+            let last = &plan.steps().last().unwrap().action;
+            assert_eq!(matches!(last, Action::Await { objects, .. } if objects[0].name == "coredns"), waits);
+            fixture.run(&command).await;
+        }
+    }
 }

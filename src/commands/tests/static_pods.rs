@@ -13,7 +13,7 @@ use crate::pipeline::artifacts::image_needs;
 use crate::pipeline::membership::IfUnreachable;
 use crate::pki::rotation::KeyName::{Authorities, EncryptionKey};
 use crate::plan::pods::KUBELET;
-use crate::plan::{Action, Guard, HostAction, Step, Verb};
+use crate::plan::{Action, Guard, HostAction, Recovery, Step, Verb};
 use crate::playbook::pods::{self, COMPONENTS};
 use crate::probe::health::Check;
 
@@ -142,6 +142,28 @@ async fn a_new_kubelet_is_asked_for_its_pods_where_it_serves() {
         let mut steps = plan.turns.iter().flat_map(|turn| turn.steps());
         assert!(steps.any(|it| matches!(&it.action, Action::Gate(gate) if gate.checks.contains(&asks))), "{settings}");
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_only_masters_outage_is_put_down_to_its_kubelet() {
+    let mut fixture = bare(1, 0).installed().await;
+    fixture.publish("kubernetes", "1.35.0", "");
+    let notes = fixture.plan(&Upgrade("kubernetes", "1.35.0")).await.notes.join("\n");
+    assert!(notes.contains("while the kubelet with its static pods restarts") && !notes.contains("proxy"), "{notes}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_undo_of_etcd_waits_for_the_api_server() {
+    let mut fixture = bare(1, 0).installed().await;
+    fixture.append(&format!("[components.etcd.flags]\nbad = '{CRASHES}'"));
+    let plan = fixture.plan(&up()).await;
+    let undo = plan.turns.iter().flat_map(|turn| &turn.parts).find_map(|part| match &part.on_failure {
+        Recovery::Undo(steps) => steps.last(),
+        _ => None,
+    });
+    let ready = Check::ApiServer { path: "/readyz" };
+    assert!(matches!(&undo.unwrap().action, Action::Gate(gate) if gate.checks.contains(&ready)));
+    assert!(fixture.failure(&up()).await.contains("m1 is back on what it had before"));
 }
 
 #[tokio::test(start_paused = true)]

@@ -383,9 +383,12 @@ fn masters_guards(
     guarded: &Duties,
     mending: &Repairs,
 ) -> Result<Vec<(Guard, String)>> {
-    let what = match work.changes.iter().any(|change| change.stops) {
-        true => work.lead().name.clone(),
-        false => format!("whatever the commands of {} touch", work.lead().name),
+    let stops_a_master = |change: &&Change| change.stops && change.duties.iter().any(|duty| *duty != Duty::Node);
+    let what = match work.changes.iter().find(stops_a_master) {
+        Some(change) => change.playbook.name.clone(),
+        None if work.changes.iter().any(Change::replaces_pods) => "the kubelet with its static pods".to_owned(),
+        None if work.changes.iter().any(|change| change.stops) => work.lead().name.clone(),
+        None => format!("whatever the commands of {} touch", work.lead().name),
     };
     let mut guards = Vec::new();
     for duty in guarded.iter().filter(|duty| **duty != Duty::Node) {

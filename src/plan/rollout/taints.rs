@@ -11,8 +11,8 @@ use crate::plan::diff::change::stepper;
 use crate::plan::diff::{nodes, units};
 use crate::plan::graph::Graph;
 use crate::plan::{
-    Action, ApiAction, ClusterView, Gate, Intent, Log, Part, Recovery, Restarts, RunOptions, Step, TargetHost, Turn,
-    rollout,
+    Action, ApiAction, ClusterView, Gate, Intent, Part, Recovery, Restarts, RunOptions, Step, TargetHost, Turn,
+    dns_wait, rollout,
 };
 use crate::playbook::{Ensure, Playbook};
 use crate::probe::cluster::Node;
@@ -113,17 +113,8 @@ fn taint(cluster: &ClusterView<'_>, Job { target, kubelet, taints }: &Job<'_>) -
         step(patch(nodes::wanted(target)), &format!("{taints} evicts every pod that does not tolerate it")),
         step(Action::Gate(gate), "the evicted pods get time to start elsewhere"),
     ];
-    let has_dns =
-        cluster.library.get("coredns").is_some_and(|dns| dns.on.matches(cluster.inventory, target.member.host));
-    let live = cluster.observed.api.iter().flat_map(|api| &api.objects);
-    let dns = live.filter(|(name, object)| has_dns && object.playbook == "coredns" && name.runs_pods() && !object.down);
-    let objects: Vec<_> = dns.map(|(name, _)| name.clone()).collect();
-    if !objects.is_empty() {
-        steps.push(step(
-            Action::Await { objects, timeout, log: Log::Shown },
-            "the cluster's DNS must have somewhere to run",
-        ));
-    }
+    let dns = dns_wait::action(cluster, target, timeout);
+    steps.extend(dns.map(|wait| step(wait, "the cluster's DNS must have somewhere to run")));
     let undo = cluster.node(name).map(|node| Recovery::Undo(vec![step(patch(node.owned.clone()), "undo")]));
     Part { steps, on_failure: undo.unwrap_or_default() }
 }

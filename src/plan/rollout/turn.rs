@@ -11,7 +11,7 @@ use crate::plan::{
     Action, ApiAction, ClusterView, Drain, Eviction, Gate, Guard, HostAction, Part, Recovery, Step, TargetHost, Turn,
     Verb, network_pods,
 };
-use crate::playbook::{Ensure, Origin, Phase, Playbook};
+use crate::playbook::{Ensure, Origin, Phase, Playbook, Service};
 use crate::probe::cluster::Cordon;
 use crate::probe::health::Check;
 use crate::probe::stamp::Stamp;
@@ -96,6 +96,7 @@ pub fn rolled(
     let mut steps = work(changes);
     let mut back = undo(cluster, target, changes);
     steps.extend(last_gate(cluster, target, changes, gated, lead));
+    back.extend(api_after_undo(cluster, target, changes));
     if of_node && target.is_node() {
         back.extend(reconnect(cluster, target, changes, lead));
     }
@@ -176,6 +177,16 @@ fn last_gate(
     let what = if whole.node.is_some() { "the node is Ready" } else { "the master is healthy" };
     let reason = format!("{what} and stays so for {}", humantime::format_duration(whole.hold));
     Some(stepper(lead)((Action::Gate(whole), reason)))
+}
+
+/// The wait for the host's API server after an undo of its etcd. That server went down with it, and may be backing off.
+fn api_after_undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Option<Step> {
+    changes
+        .iter()
+        .find(|it| it.duties.contains(&Duty::Etcd) && it.stops && it.good.is_some() && it.adopted.is_empty())?;
+    let server = target.playbooks.iter().find(|playbook| playbook.gate.check == Some(Service::ApiServer))?;
+    let gate = Action::Gate(units::undo_gate(cluster, target, server));
+    Duty::ApiServer.is_served(cluster, target).then(|| stepper(server)((gate, "undo".to_owned())))
 }
 
 /// The last steps of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn NotReady only

@@ -128,7 +128,10 @@ pub fn the_only_master_moves_up_a_minor(site: &Site) {
     site.install();
     preload(site, "1.34.3");
     let programs = program("kubernetes", "1.34.3");
-    site.kpush(&format!("upgrade kubernetes --to 1.34.3 --from {} --yes --no-drain", programs.display())).exits(0);
+    site.kpush(&format!("upgrade kubernetes --to 1.34.3 --from {} --yes", programs.display()))
+        .exits(0)
+        .says(&["the API is down while the kubelet with its static pods restarts"]);
+    site.kpush("status").exits(0);
     let settled = all_processes(site);
     assert_eq!(site.kubectl().attempt("get --raw /version").json()["minor"], "34");
     site.assert_converged("");
@@ -194,7 +197,12 @@ pub fn pulled_pods_pass_the_security_check(site: &Site) {
 pub fn the_only_etcd_is_brought_back_from_a_bad_flag(site: &Site) {
     let key = "components.etcd.flags.no-such-flag";
     site.inventory.set(key, r#""1""#);
-    site.kpush("up --yes").exits(1).says(&["etcd.pod keeps dying", "m1 is back on what it had before"]);
+    site.kpush("up --yes").exits(1).says(&[
+        "etcd.pod keeps dying",
+        "flag provided but not defined: -no-such-flag",
+        "m1 is back on what it had before",
+    ]);
+    site.kubectl().attempt("get --raw /readyz").exits(0);
     site.inventory.unset(key);
     site.kpush("up --yes").exits(0);
     site.assert_converged("");
