@@ -77,6 +77,10 @@ async fn living(
     asker: HostId,
     masters: &Hosts,
 ) -> Result<Vec<String>> {
+    // Every worker is asked about on every run, usually with no masters, and the ports take a pass over all hosts.
+    if masters.is_empty() {
+        return Ok(Vec::new());
+    }
     let mut unlisted = masters.clone();
     unlisted
         .retain(|address, _| probed.states.values().flatten().all(|state| !state.facts.addresses.contains(address)));

@@ -2,11 +2,11 @@
 
 use std::time::Duration;
 
+use super::diff::dns::PLAYBOOK;
 use super::{Action, ApiAction, ClusterView, Log, Part, Plan, Step, TargetHost, Turn};
 use crate::playbook::Phase;
 use crate::probe::cluster::Cordon;
 
-const PLAYBOOK: &str = "coredns";
 const TIMEOUT: Duration = Duration::from_mins(5);
 
 /// The wait for CoreDNS, or None if the cluster has none. One that was down already is not waited for, unless that is
