@@ -153,16 +153,18 @@ async fn the_only_masters_outage_is_put_down_to_its_kubelet() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_undo_of_etcd_waits_for_the_api_server() {
+async fn the_undo_of_etcd_restarts_the_api_server_and_waits_for_it() {
     let mut fixture = bare(1, 0).installed().await;
     fixture.append(&format!("[components.etcd.flags]\nbad = '{CRASHES}'"));
     let plan = fixture.plan(&up()).await;
     let undo = plan.turns.iter().flat_map(|turn| &turn.parts).find_map(|part| match &part.on_failure {
-        Recovery::Undo(steps) => steps.last(),
+        Recovery::Undo(steps) => steps.last_chunk(),
         _ => None,
     });
     let ready = Check::ApiServer { path: "/readyz" };
-    assert!(matches!(&undo.unwrap().action, Action::Gate(gate) if gate.checks.contains(&ready)));
+    let [restart, gate] = undo.unwrap();
+    assert!(matches!(&restart.action, Action::Host(HostAction::Unit(Verb::Restart, it)) if it == "kube-apiserver.pod"));
+    assert!(matches!(&gate.action, Action::Gate(gate) if gate.checks.contains(&ready)));
     assert!(fixture.failure(&up()).await.contains("m1 is back on what it had before"));
 }
 

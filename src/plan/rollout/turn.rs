@@ -179,14 +179,25 @@ fn last_gate(
     Some(stepper(lead)((Action::Gate(whole), reason)))
 }
 
-/// The wait for the host's API server after an undo of its etcd. That server went down with it, and may be backing off.
-fn api_after_undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Option<Step> {
-    changes
-        .iter()
-        .find(|it| it.duties.contains(&Duty::Etcd) && it.stops && it.good.is_some() && it.adopted.is_empty())?;
-    let server = target.playbooks.iter().find(|playbook| playbook.gate.check == Some(Service::ApiServer))?;
-    let gate = Action::Gate(units::undo_gate(cluster, target, server));
-    Duty::ApiServer.is_served(cluster, target).then(|| stepper(server)((gate, "undo".to_owned())))
+/// The steps that bring back the host's API server after an undo of its etcd, with which it went down. It has one
+/// connection to etcd for each kind of object, and those may back off for long after /readyz passes; so it is restarted.
+fn api_after_undo(cluster: &ClusterView<'_>, target: &TargetHost<'_>, changes: &[Change]) -> Vec<Step> {
+    let stops_etcd =
+        |it: &Change| it.duties.contains(&Duty::Etcd) && it.stops && it.good.is_some() && it.adopted.is_empty();
+    let is_due = changes.iter().any(stops_etcd) && Duty::ApiServer.is_served(cluster, target);
+    let server = target.playbooks.iter().find(|playbook| playbook.gate.check == Some(Service::ApiServer));
+    let Some(server) = server.filter(|_| is_due) else { return Vec::new() };
+    // Files that have not passed their gate must not be started here, and a server of this turn has its own undo.
+    let has_own_undo = changes.iter().any(|change| change.playbook.name == server.name && change.stops);
+    let settled = target.state.stamps.get(&server.name).filter(|stamp| !stamp.pending && !has_own_undo);
+    let mut gate = units::undo_gate(cluster, target, server);
+    let mut actions: Vec<Action> = Vec::new();
+    for unit in settled.iter().flat_map(|stamp| stamp.owns.units.keys()) {
+        actions.push(HostAction::Unit(Verb::Restart, unit.clone()).into());
+        gate.units.insert(unit.clone(), None);
+    }
+    actions.push(Action::Gate(gate));
+    actions.into_iter().map(|action| stepper(server)((action, "undo".to_owned()))).collect()
 }
 
 /// The last steps of an undo on a node. A kubelet whose runtime was away for long backs off, and may turn NotReady only
