@@ -338,8 +338,8 @@ impl<F: ClusterReader + Writer> Run<'_, F> {
     fn unentered(&self, silent: &BTreeMap<String, String>) -> Option<Error> {
         let nodes = self.network_check.nodes.iter().enumerate();
         let lines = nodes.filter_map(|(place, node)| Some(format!("on {node}: {}", silent.get(&self.pod(place))?)));
-        let help = "the likely cause is a kubelet that is down, or a firewall that keeps the masters from its port, \
-                    which is usually TCP 10250";
+        let help = "the likely cause is a kubelet that is down or listens on another `address`, or a firewall that \
+                    keeps the masters from its port, which is usually TCP 10250";
         Some(Vec::from_iter(lines))
             .filter(|lines| !lines.is_empty())
             .map(|lines| fault("the API server cannot run a command in a pod", lines, help))

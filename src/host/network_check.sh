@@ -49,7 +49,8 @@ probe_from() {
     if said=$(kube --request-timeout 30s exec --namespace kube-system "$pod" -- sh -c "$PROBES" probes "$@" 2>&1 </dev/null); then
       printf '%s\n' "$said"
     else
-      printf 'silent %s %s\n' "$pod" "$(printf '%s' "$said" | tail -n 1 | head -c 300)"
+      # The kubelet's URL has the whole script in its query, which would push out the cause.
+      printf 'silent %s %s\n' "$pod" "$(printf '%s' "$said" | tail -n 1 | sed 's/?command=[^"]*//' | head -c 300)"
     fi
   ) &
 }

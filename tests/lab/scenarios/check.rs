@@ -65,6 +65,13 @@ pub fn check_names_dropped_traffic(site: &Site) {
     w2.sh(&format!("iptables -t nat -D {unmasqueraded}"));
     assert_eq!(report["findings"][0]["evidence"], json!(["from w2"]), "{report}");
     assert!(report["findings"][0]["message"].to_string().contains("their node's address"), "{report}");
+
+    let kubelet_refuses = format!("INPUT -s {} -p tcp --dport 10250 -j REJECT", site.lab.host("m1").node_ip);
+    w2.sh(&format!("iptables -I {kubelet_refuses}"));
+    let report = check(site, "--timeout 5s", 1);
+    w2.sh(&format!("iptables -D {kubelet_refuses}"));
+    let said = report["findings"][0]["evidence"].to_string();
+    assert!(said.contains("connection refused") && !said.contains("command="), "{report}");
 }
 
 pub fn check_names_a_stopped_kubelet_a_stray_and_dead_dns(site: &Site) {
