@@ -149,6 +149,10 @@ pub fn plan(cluster: &ClusterView<'_>, run: &RunOptions<'_>, manifests: &Manifes
     }
     graph.unless_blocked(safety::majority(cluster, run, &graph.plan));
     let mut plan = finish(cluster, run, graph);
+    // A restore brings back other objects than those that the probe saw.
+    if run.restore.is_none() {
+        dns_wait::after_uncordon(cluster, &mut plan);
+    }
     plan.notes.extend(vip::notes(cluster, &plan));
     graph::keep_clear_of_reboots(&mut plan);
     Ok(plan)
@@ -303,10 +307,7 @@ fn finish(cluster: &ClusterView<'_>, run: &RunOptions<'_>, mut graph: Graph) -> 
         let everything = (0..plan.turns.len()).collect();
         record::save(&mut plan, everything, "the cluster now matches it");
     }
-    // A restore brings back other objects than those that the probe saw.
-    if run.restore.is_none() {
-        dns_wait::after_uncordon(cluster, &mut plan);
-    }
+    plan.notes.extend(dns_wait::warning(cluster, &plan));
     let api_server = Check::api_server(&cluster.release);
     let mut masters: Vec<&TargetHost<'_>> = cluster.masters().collect();
     masters.sort_by_key(|target| !target.state.health.passes(&api_server));

@@ -8,7 +8,7 @@ use super::fixture::{Command, Fixture, up, up_with};
 use crate::host::simulated::CRASHES;
 use crate::pipeline::Operation;
 use crate::plan::operations::reboot::{Request, When};
-use crate::plan::{Action, Drain};
+use crate::plan::{Action, Drain, HostAction, Plan};
 use crate::probe::cluster::Cordon;
 use crate::probe::read_stored;
 use crate::probe::reboot::{FORMAT, Mark, PATH, Stage};
@@ -192,15 +192,42 @@ async fn a_ready_node_whose_network_pods_are_down_stays_cordoned_and_stops_the_r
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_run_that_drains_the_only_node_ends_by_waiting_for_dns() {
-    for (workers, waits) in [(0, true), (1, false)] {
+async fn a_run_that_drains_the_only_node_warns_and_waits_for_dns() {
+    for (workers, is_alone) in [(0, true), (1, false)] {
         let mut fixture = Fixture::new(1, workers).installed().await;
         fixture.publish("kubernetes", "1.35.0", "");
         for command in [reboot("", None), Command::Upgrade("kubernetes", "1.35.0")] {
             let plan = fixture.plan(&command).await;
-            let last = &plan.steps().last().unwrap().action;
-            assert_eq!(matches!(last, Action::Await { objects, .. } if objects[0].name == "coredns"), waits);
+            assert_eq!(ends_with_dns(&plan), is_alone);
+            assert_eq!(plan.notes.iter().any(|note| note.ends_with("from its drain until it is uncordoned")), is_alone);
             fixture.run(&command).await;
         }
     }
+}
+
+fn ends_with_dns(plan: &Plan) -> bool {
+    let last = plan.steps().filter(|step| !matches!(step.action, Action::Host(HostAction::Record { .. }))).last();
+    matches!(&last.unwrap().action, Action::Await { objects, .. } if objects[0].name == "coredns")
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_operators_cordon_of_the_only_node_is_said_to_keep_dns_down() {
+    let mut fixture = Fixture::new(1, 0).installed().await;
+    fixture.world.api.nodes.get_mut("m1").unwrap().cordon = Some(Cordon::Operator);
+    let plan = fixture.plan(&reboot("", None)).await;
+    assert!(plan.notes.iter().any(|note| note.contains("until you run `kubectl uncordon m1`")), "{:?}", plan.notes);
+    assert!(!ends_with_dns(&plan));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_round_stays_open_until_dns_is_back_on_the_only_node() {
+    let (mut fixture, command) = (Fixture::new(1, 0).installed().await, reboot("", None));
+    let plan = fixture.plan(&command).await;
+    let from_the_wait = plan.steps().skip_while(|step| !matches!(step.action, Action::Await { .. }));
+    assert_eq!(from_the_wait.filter(|step| matches!(step.action, Action::Host(HostAction::Record { .. }))).count(), 2);
+    kill_at(&mut fixture, &command, "api: uncordon m1").await;
+    let rest = fixture.plan(&command).await;
+    assert!(ends_with_dns(&rest) && rest.notes[0].ends_with("so it is only checked"));
+    fixture.run(&command).await;
+    assert_eq!(boots(&fixture), [1]);
 }

@@ -10,6 +10,7 @@ use crate::error::{Error, Result};
 use crate::names::{Digest, HostName};
 use crate::plan::diff::change::stepper;
 use crate::plan::diff::units;
+use crate::plan::dns_wait::{self, IfDown};
 use crate::plan::graph::Graph;
 use crate::plan::rollout::batches::{self, Candidate};
 use crate::plan::rollout::duty::Duty;
@@ -130,6 +131,9 @@ pub fn plan(
     }
     if !done.is_empty() {
         graph.note(format!("this goes on with an earlier `kpush reboot`, which finished with {}", done.join(", ")));
+    }
+    for job in jobs.iter().filter(|job| job.progress == Progress::Rebooted) {
+        graph.note(format!("{} has rebooted in an unfinished `kpush reboot`, so it is only checked", job.name()));
     }
     Error::all(jobs.iter().filter_map(|job| check(cluster, run.drain, job).err()))?;
     add_turns(cluster, run, &mut graph, &jobs, request, &round)?;
@@ -258,7 +262,7 @@ fn guards(
     Ok(guards.into_iter().map(|(guard, reason)| step(Action::Guard(guard), &reason)).collect())
 }
 
-/// The three parts of a host's turn: guards and drain; command, reboot and gates; uncordon and the final mark.
+/// The three parts of a host's turn: guards and drain; command, reboot and gates; uncordon, DNS and the final mark.
 fn parts(
     cluster: &ClusterView<'_>,
     drain: Drain,
@@ -294,10 +298,16 @@ fn parts(
     work.extend(gates(cluster, target));
     let retreat = if job.progress == Progress::Untouched { vec![uncordon.clone()] } else { Vec::new() };
     let stays = "a reboot has no undo, and a node that kpush cordoned stays so until a later run finds it Ready";
+    // DNS is waited for before the mark, so that a rerun waits for it too, and does not begin another round.
+    let dns = dns_wait::on_only_node(
+        cluster,
+        if job.progress == Progress::Untouched { IfDown::Ignore } else { IfDown::Wait },
+    );
+    let done = mark(target, round, Stage::Done, "a rerun leaves it alone");
     vec![
         Part { steps: before, on_failure: if retreat.is_empty() { Recovery::None } else { Recovery::Undo(retreat) } },
         Part { steps: work, on_failure: Recovery::Unsafe(stays.to_owned()) },
-        Part::plain(vec![uncordon, mark(target, round, Stage::Done, "a rerun leaves it alone")]),
+        Part::plain([uncordon].into_iter().chain(dns).chain([done]).collect()),
     ]
 }
 

@@ -113,7 +113,7 @@ fn taint(cluster: &ClusterView<'_>, Job { target, kubelet, taints }: &Job<'_>) -
         step(patch(nodes::wanted(target)), &format!("{taints} evicts every pod that does not tolerate it")),
         step(Action::Gate(gate), "the evicted pods get time to start elsewhere"),
     ];
-    let dns = dns_wait::action(cluster, target, timeout);
+    let dns = dns_wait::action(cluster, target, timeout, dns_wait::IfDown::Ignore);
     steps.extend(dns.map(|wait| step(wait, "the cluster's DNS must have somewhere to run")));
     let undo = cluster.node(name).map(|node| Recovery::Undo(vec![step(patch(node.owned.clone()), "undo")]));
     Part { steps, on_failure: undo.unwrap_or_default() }

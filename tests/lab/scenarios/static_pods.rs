@@ -202,14 +202,18 @@ pub fn the_only_etcd_is_brought_back_from_a_bad_flag(site: &Site) {
         "flag provided but not defined: -no-such-flag",
         "m1 is back on what it had before",
     ]);
-    site.kubectl().attempt("get --raw /readyz").exits(0);
+    // Each kind has its own connection to etcd, and /readyz speaks for none of them.
+    site.kubectl()
+        .attempt("get -A --request-timeout 5s namespaces,services,serviceaccounts,secrets,nodes,pods")
+        .exits(0);
     site.inventory.unset(key);
     site.kpush("up --yes").exits(0);
     site.assert_converged("");
 }
 
 pub fn the_pods_come_back_from_a_reboot_and_a_reset_leaves_none(site: &Site) {
-    site.kpush("reboot --yes --no-drain").exits(0);
+    site.kpush("reboot --yes").exits(0).says(&["m1 is the only node"]);
+    site.kpush("status").exits(0);
     site.assert_converged("");
     site.kpush("reset --yes").exits(0);
     let m1 = site.lab.host("m1");
