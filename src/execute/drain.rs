@@ -1,5 +1,5 @@
 //! Looks at the pods that a try at a drain has left on its node. kubectl waits until their objects are gone, which a
-//! finalizer can put off for ever, while a host's turn needs only their containers to have ended.
+//! finalizer can put off for ever, while a host's turn needs only that the kubelet is done with them.
 
 use super::Executor;
 use crate::error::Error;
@@ -21,7 +21,7 @@ impl<F: Fleet> Executor<'_, F> {
 }
 
 impl Stragglers {
-    /// Whether the drain failed only for pods that run nothing any more.
+    /// Whether the drain failed only for pods that run and mount nothing any more.
     pub fn have_all_ended(&self) -> bool {
         !self.0.is_empty() && self.0.iter().all(|pod| pod.has_ended)
     }

@@ -66,7 +66,7 @@ pub struct Pod {
     pub tolerations: Vec<Value>,
     /// The finalizers that keep it, if it has been deleted.
     pub finalizers: Vec<String>,
-    /// Whether none of its containers runs, or will run again.
+    /// Whether none of its containers runs, or will run again. A pod that is deleted must have been released too.
     pub has_ended: bool,
 }
 
@@ -176,7 +176,7 @@ impl Workloads {
                 budgets: budgets.iter().filter(|budget| covers(budget, pod)).map(|budget| full_name(budget)).collect(),
                 tolerations: items(&pod["spec"]["tolerations"]).to_vec(),
                 finalizers: items(&pod["metadata"]["finalizers"]).iter().filter(|_| is_deleted).map(text).collect(),
-                has_ended: is_finished(pod) || (is_deleted && containers_have_ended(pod)),
+                has_ended: if is_deleted { is_released(pod) } else { is_finished(pod) },
             })
         };
         self.pods.extend(pods.into_iter().filter_map(evictable));
@@ -186,6 +186,12 @@ impl Workloads {
 
 fn is_finished(pod: &Value) -> bool {
     matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"))
+}
+
+/// Whether a deleted pod holds nothing on its node. The kubelet reports the end of the containers first, then unmounts
+/// the volumes, and only then cuts the grace period to zero. A forced deletion does that too, while containers still run.
+fn is_released(pod: &Value) -> bool {
+    pod["metadata"]["deletionGracePeriodSeconds"] == 0 && (is_finished(pod) || containers_have_ended(pod))
 }
 
 /// Whether the kubelet has reported the end of every container. Older kubelets leave a deleted pod's phase at Running.
@@ -241,12 +247,17 @@ mod tests {
     }
 
     #[test]
-    fn a_pod_has_ended_once_it_is_finished_or_is_deleted_and_runs_nothing() {
-        let read = |deleted: Option<&str>, phase: &str, states: &[&str]| {
+    fn a_pod_has_ended_once_it_is_finished_or_is_deleted_and_holds_nothing() {
+        let read = |grace: Option<u32>, phase: &str, states: &[&str]| {
+            let deleted = grace.map(|_| "2026-12-01T02:00:00Z");
             let statuses = Vec::from_iter(states.iter().map(|state| json!({ "state": { *state: {} } })));
             let list = json!({ "items": [{
                 "kind": "Pod",
-                "metadata": { "deletionTimestamp": deleted, "finalizers": ["example.com/keep"] },
+                "metadata": {
+                    "deletionTimestamp": deleted,
+                    "deletionGracePeriodSeconds": grace,
+                    "finalizers": ["example.com/keep"],
+                },
                 "status": { "phase": phase, "containerStatuses": statuses },
             }] });
             let Workloads { pods, finished, .. } = Workloads::parse(list.to_string().as_bytes()).unwrap();
@@ -254,7 +265,11 @@ mod tests {
             let pod = [pods, finished].concat().remove(0);
             (pod.has_ended, pod.finalizers.len())
         };
-        let deleted = Some("2026-12-01T02:00:00Z");
+        // The kubelet has yet to unmount the volumes of these two.
+        assert_eq!(read(Some(30), "Failed", &["terminated"]), (false, 1));
+        assert_eq!(read(Some(30), "Running", &["terminated"]), (false, 1));
+        assert_eq!(read(None, "Failed", &["terminated"]), (true, 0));
+        let deleted = Some(0);
         assert_eq!(read(deleted, "Failed", &["terminated"]), (true, 1));
         assert_eq!(read(deleted, "Running", &["terminated", "terminated"]), (true, 1));
         assert_eq!(read(deleted, "Running", &["terminated", "running"]), (false, 1));

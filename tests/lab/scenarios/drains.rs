@@ -76,6 +76,32 @@ pub fn a_drain_evicts_nothing_while_no_controller_manager_acts(site: &Site) {
     site.kpush("up --yes --drop-playbook held").exits(0);
 }
 
+/// The process that sits in the volume stands in for storage that is slow to unmount.
+pub fn a_drain_lasts_until_an_ended_pods_volume_is_unmounted(site: &Site) {
+    let (pod, m1) = (deployment::bare_pod(site, "mounted", &pinned(site, "m1")), site.lab.host("m1"));
+    let volume = format!("/var/lib/kubelet/pods/{}/volumes/*projected/*", text(&pod, "/metadata/uid"));
+    m1.sh(&format!("cd {volume} && systemd-run --unit busy --service-type exec --same-dir sleep infinity"));
+    let inventory = site.inventory.text();
+    site.inventory.set("rollout.hold", r#""1s""#);
+    site.inventory.set("rollout.drain_timeout", r#""30s""#);
+    site.inventory.write("playbooks/late.toml", "disrupts = 'drain'\nfiles = [{ path = '/etc/late', content = 'a' }]");
+
+    let command = "up --yes --delete-unmanaged-pods --delete-emptydir-data";
+    site.kpush(command).exits(1).says(&["not within 30s", "mounted"]);
+    assert_eq!(site.kubectl().get("pod mounted").expect("the pod")["status"]["phase"], "Failed");
+    assert!(!m1.exists("/etc/late"));
+
+    m1.sh("systemctl stop busy");
+    site.inventory.unset("rollout.drain_timeout");
+    site.kpush(command).exits(0);
+    assert!(m1.exists("/etc/late") && !still_exists(site, &pod));
+
+    site.inventory.remove("playbooks/late.toml");
+    site.kpush("up --yes --no-drain --drop-playbook late").exits(0);
+    site.inventory.write("kpush.toml", &inventory);
+    site.kubectl().await_cluster();
+}
+
 /// The drain has hooks too. The one that fails is owed by the next run, although `--no-drain` left no cordon.
 pub fn a_drain_names_a_finalizer_and_does_not_wait_for_it(site: &Site) {
     let pod = deployment::bare_pod(site, "kept", &pinned(site, "m1"));
